@@ -1,0 +1,29 @@
+# Each target sets up what it needs in .venv. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/examples
+	$(BIN)/shoal run -n 2 examples/digits.py
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/examples
+	$(BIN)/shoal bench collectives
+	$(BIN)/shoal bench train
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/examples .venv/dev: pyproject.toml setup.py $(wildcard src/shoal/groups/kernel/*) | $(BIN)/pip
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$(@F)]"
+	touch $@

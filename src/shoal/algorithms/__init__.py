@@ -1,0 +1,1 @@
+"""Update rules: how replicas that train on different data come to agree."""

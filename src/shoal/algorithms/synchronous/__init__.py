@@ -1,0 +1,48 @@
+"""Synchronous SGD, and the four parts that make it equal to one process and fast."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, final
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.synchronous.batch_norm import use_global_statistics
+from shoal.algorithms.synchronous.exchange import GradientExchange
+from shoal.algorithms.synchronous.steps import StepGuards
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class SynchronousSGD(Algorithm):
+    """Every replica applies the gradient of the whole batch, so N replicas end where one would.
+
+    When `backward()` returns, `.grad` is the mean of the replicas' gradients, weighted by their
+    shares of the batch. Despite the name, it works with any optimizer.
+
+    Args:
+        reduction: "mean" if each replica's loss is a mean over its share, "sum" if it is a sum.
+        global_batch_norm: Whether BatchNorm takes its statistics over the whole batch. Turning it
+            off saves two collectives a layer, and gives up the same answer as one process.
+    """
+
+    reduction: Literal["mean", "sum"] = "mean"
+    global_batch_norm: bool = True
+
+    def __post_init__(self) -> None:
+        if self.reduction not in ("mean", "sum"):
+            raise ValueError(f"Unknown reduction {self.reduction!r}. Use 'mean' or 'sum'.")
+
+    def attach(
+        self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
+    ) -> list[RemovableHandle]:
+        summed = self.reduction == "sum"
+        handles = [replica.service(GradientExchange).track(model, summed)]
+        for optimizer in optimizers:
+            handles += replica.service(StepGuards).guard(optimizer)
+        replica.service(StepGuards)  # It also finds optimizers that are made later.
+        if self.global_batch_norm and replica.group.size > 1:
+            handles += use_global_statistics(model, replica, summed)
+        return handles

@@ -1,0 +1,307 @@
+"""When gradients are weighted and exchanged: at the end of a backward, or else before a step."""
+
+import itertools
+import struct
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, NoReturn
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from shoal.algorithms.algorithm import Replica
+from shoal.algorithms.synchronous.gradients import (
+    STATE_BITS,
+    STATE_MASK,
+    Gradient,
+    Marks,
+    State,
+    TrackedModel,
+    average,
+    common_layout,
+)
+from shoal.base import compat
+from shoal.base.digests import digest
+from shoal.base.errors import ShoalError
+from shoal.data.shares import Shares
+from shoal.groups.group import Call, named
+
+# One key for both, so that a replica with no weight and no real backward can join in from its step.
+BACKWARD = named("backward()")
+STEP = Call(BACKWARD.key, "optimizer.step()")
+
+_HEADER = struct.Struct("<???qqqQ")
+_MODEL = struct.Struct("<II")
+
+
+class Report(NamedTuple):
+    """What a replica tells the others at the end of a backward, or before a step."""
+
+    stepping: bool
+    idle: bool  # It has no weight.
+    wants_new_plan: bool
+    progress: int  # A hash of how far it is in its data.
+    batch: int  # A hash of the batch that the gradients came from, or 0 if that is unknown.
+    settings: int  # A hash of the weights in a backward, or of the hyperparameters in a step.
+    edits: int  # A digest of the gradients that the user has edited.
+    codes: bytes
+
+    def pack(self) -> bytes:
+        return _HEADER.pack(*self[:-1]) + self.codes
+
+    @classmethod
+    def unpack(cls, note: bytes) -> "Report":
+        return cls._make([*_HEADER.unpack_from(note), note[_HEADER.size :]])
+
+
+class GradientExchange:
+    """Exchanges the gradients of all of a replica's models together, once a backward."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._group = replica.group
+        self._ledger = replica.ledger
+        self._models: dict[int, weakref.ref[TrackedModel]] = {}
+        self._numbers = itertools.count()
+        self._backward: int | None = None  # The engine's id for the one under way.
+        self._shares = Shares((1,))
+        self._factor = 1.0
+        self._postponed = 0  # A hash of the batches that are in pending gradients.
+        self.before_exchange: list[Callable[[], None]] = []
+
+    @property
+    def models(self) -> Iterator[tuple[int, TrackedModel]]:
+        return ((n, model) for n, ref in list(self._models.items()) if (model := ref()) is not None)
+
+    def track(self, model: nn.Module, summed: bool) -> RemovableHandle:
+        tracked, number = TrackedModel(model, summed), next(self._numbers)
+        for name, parameter in model.named_parameters():
+            if self.find(parameter) is None and _is_differentiable(parameter):
+                self.add(tracked, name, parameter)
+        self._models[number] = weakref.ref(tracked, lambda _: self._models.pop(number))
+        return compat.keep_alive_with(model, tracked)
+
+    def add(self, tracked: TrackedModel, name: str, parameter: Tensor) -> Gradient:
+        marks = Marks(tracked.summed)
+        gradient = Gradient(name, parameter, marks, partial(self._on_gradient, marks))
+        tracked.gradients.append(gradient)
+        tracked.by_parameter[id(parameter)] = gradient
+        return gradient
+
+    def find(self, parameter: Tensor) -> Gradient | None:
+        found = (model.by_parameter.get(id(parameter)) for _, model in self.models)
+        return next(filter(None, found), None)
+
+    def factor(self, shares: Shares, summed: bool) -> float:
+        factor = shares.factors[self._group.rank]
+        return self._group.size if summed and factor else factor
+
+    # ---- During a backward ----
+
+    @compat.uncompiled
+    def _on_gradient(
+        self, marks: Marks, grads: tuple[Tensor | None]
+    ) -> tuple[Tensor | None] | None:
+        """Weight a contribution just before autograd adds it to `.grad`."""
+        if compat.backward_id() != self._backward:
+            self._begin()
+        if not self._factor or grads[0] is None:
+            return (None,)  # Left out, not multiplied by 0: it may be NaN.
+        marks.pending = True
+        factor = self._group.size if marks.summed else self._factor
+        return None if factor == 1 else (grads[0] * factor,)
+
+    def _begin(self) -> None:
+        shares = self._ledger.for_backward()
+        self._shares, self._factor = shares, shares.factors[self._group.rank]
+        uneven = not shares.is_even and any(shares.parts)
+        if self._postponed or uneven:
+            for _, model in self.models:
+                for gradient in model.gradients:
+                    gradient.refuse_if_edited_while_pending()
+                    if gradient.marks.pending:
+                        gradient.forget()  # This backward may add to it.
+                    elif (
+                        uneven and not model.summed and gradient.code() & STATE_MASK == State.EDITED
+                    ):
+                        gradient.weigh(self._factor)  # It may be a local one, made by hand.
+        self._backward = compat.backward_id()
+        compat.at_end_of_backward(self._end)
+
+    @compat.uncompiled
+    def _end(self) -> None:
+        if (outer := compat.running_node()) is not None:
+            # Reentrant checkpointing runs a backward inside a backward. Wait for the outermost.
+            outer.register_hook(self._end_later)
+            return
+        if self._backward is None:
+            return
+        self._backward = None
+        shares = self._ledger.for_backward()
+        if shares.factors != self._shares.factors:
+            self._ledger.refuse_to_guess(shares, self._shares)
+        for prepare in self.before_exchange:
+            prepare()
+        self._ledger.settled(shares)
+
+        gradients = {number: model.gradients for number, model in self.models}
+        if self._replica.postponing:
+            self._postponed = hash((self._postponed, self._ledger.places)) or 1
+            for gradient in itertools.chain(*gradients.values()):
+                if gradient.marks.pending:
+                    gradient.remember()
+            return
+        codes = b""
+        for number, each in gradients.items():
+            pending = bytes([g.code() if g.marks.pending else State.ABSENT for g in each])
+            if any(pending):
+                codes += _MODEL.pack(number, len(pending)) + pending
+        batch = hash(shares.place) if shares.place else 0
+        report = Report(
+            False, False, False, self._progress(), batch, hash(shares.factors), 0, codes
+        )
+        self._exchange_after_backward(BACKWARD, self._compare(BACKWARD, report))
+
+    @compat.uncompiled
+    def _end_later(self, *gradients: object) -> None:
+        compat.at_end_of_backward(self._end)
+
+    def _exchange_after_backward(self, call: Call, reports: list[Report]) -> None:
+        if any(report.stepping and not report.idle for report in reports):
+            self._group.disagree(
+                f"{call.text} {self._whereabouts()}",
+                "Some replicas stepped without a backward through a prepared model",
+                "To sit a batch out, call `strategy.weigh(0)`, and then `backward` and `step`.",
+            )
+        reports = [report for report in reports if not report.stepping]
+        batches = {report.batch for report in reports} - {0}
+        if len(batches) > 1 or len({report.settings for report in reports}) > 1:
+            self._out_of_step(call)
+
+        columns: dict[int, list[bytes]] = {}
+        for report in reports:
+            for number, codes in _by_model(report.codes):
+                columns.setdefault(number, []).append(codes)
+        models, due = dict(self.models), []
+        for number, rows in sorted(columns.items()):
+            gradients = models[number].gradients
+            if len(rows) == 1 and len(rows[0]) == len(gradients):
+                due += [
+                    (g, code >> STATE_BITS)
+                    for g, code in zip(gradients, rows[0], strict=True)
+                    if code
+                ]
+            else:
+                everyone = zip(gradients, zip(*rows, strict=False), strict=False)
+                due += [(g, common_layout(codes)) for g, codes in everyone if any(codes)]
+        average(self._group, BACKWARD, due)
+        self._postponed = 0
+
+    # ---- Before a step ----
+
+    def settle(
+        self, gradients: Sequence[Gradient], settings: int, wants_new_plan: bool
+    ) -> list[Report]:
+        """Exchange whatever of `gradients` is not global yet. Returns the distinct reports."""
+        while True:
+            if self._postponed:
+                for gradient in gradients:
+                    gradient.refuse_if_edited_while_pending()
+            codes = bytes([gradient.code() for gradient in gradients])
+            edits = 0 if self._group.size == 1 else _digest_edits(gradients, codes)
+            idle = self._ledger.has_declined or self._ledger.has_no_rows
+            report = Report(True, idle, wants_new_plan, self._progress(), 0, settings, edits, codes)
+            reports = self._compare(STEP, report)
+            if all(report.stepping for report in reports):
+                break
+            self._exchange_after_backward(STEP, reports)
+            self._ledger.settled(self._ledger.for_backward())
+            for gradient in gradients:
+                gradient.forget()  # The others may have clipped theirs since.
+
+        if len({(report.settings, len(report.codes)) for report in reports}) > 1:
+            return reports
+        edits_differ = len({report.edits for report in reports}) > 1
+        if self._postponed or edits_differ or any(report.codes != codes for report in reports):
+            self._exchange_before_step(gradients, reports, edits_differ)
+        self._ledger.stepped()
+        for gradient in gradients:
+            gradient.marks.pending = False
+            gradient.forget()  # Unless a backward comes first, the next step must look closely.
+        return reports
+
+    def _exchange_before_step(
+        self, gradients: Sequence[Gradient], reports: list[Report], edits_differ: bool
+    ) -> None:
+        due, shares = [], None
+        everyone = zip(*(report.codes for report in reports), strict=True)
+        for gradient, codes in zip(gradients, everyone, strict=True):
+            states = {code & STATE_MASK for code in codes}
+            if State.PENDING not in states:
+                differs = State.EDITED in states and edits_differ
+                if not differs and not (State.ABSENT in states and len(states) > 1):
+                    continue
+                if gradient.marks.summed:
+                    raise ShoalError(
+                        f"The gradient of `{gradient.name}` was set or changed differently on each "
+                        "replica, and with `reduction='sum'` it is unclear what to add up. Call "
+                        "`strategy.all_reduce(parameter.grad)` on gradients that you make by hand."
+                    )
+                shares = shares or self._ledger.for_gradients_set_by_hand()
+                gradient.weigh(shares.factors[self._group.rank])
+                if not any(shares.parts):
+                    continue
+            due.append((gradient, common_layout(codes)))
+        average(self._group, STEP, due)
+        if shares is not None:
+            self._ledger.settled(shares)
+        if not any(g.marks.pending for _, model in self.models for g in model.gradients):
+            self._postponed = 0
+
+    # ---- Both ----
+
+    def _progress(self) -> int:
+        return hash((self._postponed, self._ledger.places))
+
+    def _compare(self, call: Call, report: Report) -> list[Report]:
+        """The distinct reports of all replicas, in the same order on each."""
+        note = report.pack()
+        notes = self._group.meet(call, note)
+        if notes.count(note) == len(notes):
+            return [report]
+        reports = [Report.unpack(other) for other in dict.fromkeys(notes)]
+        if len({other.progress for other in reports}) > 1:
+            self._out_of_step(call)
+        return reports
+
+    def _out_of_step(self, call: Call) -> NoReturn:
+        self._group.disagree(
+            f"{call.text} {self._whereabouts()}",
+            "Replicas are not training on the same batches",
+            "No replica may skip a batch or leave the loop alone. To sit a batch out, call "
+            "`strategy.weigh(0)`; to stop early, agree on it with `strategy.any(flag)`.",
+        )
+
+    def _whereabouts(self) -> str:
+        places = self._ledger.places or ([self._shares.place] if self._shares.place else [])
+        return f"on {' and '.join(map(str, places))}" if places else "outside any batch loop"
+
+
+def _is_differentiable(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
+def _by_model(codes: bytes) -> Iterator[tuple[int, bytes]]:
+    while codes:
+        number, count = _MODEL.unpack_from(codes)
+        yield number, codes[_MODEL.size : _MODEL.size + count]
+        codes = codes[_MODEL.size + count :]
+
+
+def _digest_edits(gradients: Sequence[Gradient], codes: bytes) -> int:
+    """Clipping leaves gradients equal and must cost no exchange; setting them by hand does not."""
+    if not any(code & STATE_MASK == State.EDITED for code in set(codes)):
+        return 0
+    pairs = zip(gradients, codes, strict=True)
+    return digest([g.parameter.grad for g, code in pairs if code & STATE_MASK == State.EDITED])

@@ -1,0 +1,293 @@
+"""Doing each update once a host, rather than once a replica.
+
+The replicas of a host hold the same weights and gradients, so they divide the elements among them.
+Each steps a *twin* of the user's optimizer that holds only its pieces, and then they copy the new
+weights to one another. The user's optimizer is never altered, so a step that raises leaves it whole.
+
+The optimizer's state exists once, in shared memory. Twins write to it; the user's optimizer shows
+all of it through a copy-on-write mapping, so that `state_dict()` needs no collective and an edit
+stays private until the next step takes it up.
+"""
+
+import mmap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from shoal.algorithms.synchronous.gradients import memory_order
+from shoal.base import compat
+from shoal.base.digests import digest
+from shoal.base.errors import MismatchError
+from shoal.groups.group import Group, named
+from shoal.groups.messages import exchange_json
+from shoal.groups.regions import RegionError, share_region
+
+# These treat every element independently. Their subclasses may not.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
+)
+_OVERHEAD = 8192  # Handling a tensor at all costs about as much as updating this many elements.
+_GRAIN = 1024  # Cuts fall on multiples of this, so each element meets the same vector code.
+
+_WEIGHTS = named("optimizer.step(), copying the new weights")
+_STATE = named("optimizer.step(), sharing its state")
+
+
+def divide(sizes: Sequence[int], owners: int) -> list[list[tuple[int, int, int]]]:
+    """Cut tensors of these sizes into (start, stop, owner), giving each owner about as much."""
+    quota = (sum(sizes) + _OVERHEAD * len(sizes)) / owners
+    cuts, done = [], 0
+    for size in sizes:
+        pieces, start = [], 0
+        while start < size or not pieces:
+            owner = min(int((done + start + _OVERHEAD) / quota), owners - 1)
+            room = int(quota * (owner + 1) - done) // _GRAIN * _GRAIN
+            stop = max(room, start + _OVERHEAD)
+            stop = size if stop > size - _OVERHEAD or owner == owners - 1 else stop
+            pieces.append((start, stop, owner))
+            start = stop
+        cuts.append(pieces)
+        done += size + _OVERHEAD
+    return cuts
+
+
+@dataclass(eq=False)
+class _Piece:
+    """Consecutive elements of a parameter, in memory order, and the replica that updates them."""
+
+    parameter: Tensor
+    group: int
+    start: int
+    stop: int
+    owner: int
+
+    def __post_init__(self) -> None:
+        self.is_whole = self.stop - self.start == self.parameter.numel()
+        self.order = memory_order(self.parameter)
+        self.weights = self.parameter.detach().permute(self.order).view(-1)[self.start : self.stop]
+        self.stand_in = self.parameter if self.is_whole else self.weights.detach()
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        """This piece of something shaped like the parameter. Scalars belong to every piece."""
+        if self.is_whole or tensor.ndim == 0:
+            return tensor
+        flat = tensor if self.parameter.is_contiguous() else tensor.permute(self.order)
+        return flat.reshape(-1)[self.start : self.stop]
+
+
+class SharedUpdate:
+    def __init__(self, host: Group) -> None:
+        self._host = host
+        self._is_on = True
+        self._twin: Any = None
+        self._state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # The twin's.
+        self._pieces: list[_Piece] = []
+        self._mine: list[list[_Piece]] = []  # By parameter group.
+        self._updated: list[_Piece] | None = None  # In the step under way.
+        self._fingerprint: list[Any] | None = None
+        self._shared_entries = -1
+        self._view: mmap.mmap | None = None
+        self._held: list[Tensor] = []  # Keeps the ids in the fingerprint from being reused.
+        self._has_new_state = torch.zeros(host.size, dtype=torch.bool)
+        self._flags = self._has_new_state.split(1)
+
+    @staticmethod
+    def suits(optimizer: Optimizer) -> bool:
+        return type(optimizer) in _ELEMENTWISE and not optimizer.defaults.get("differentiable")
+
+    def invalidate(self) -> None:
+        self._fingerprint = None
+
+    def is_stale(self, optimizer: Optimizer) -> bool:
+        """Whether the user has changed something that the plan rests on."""
+        return self._is_on and self._fingerprint != self._take_fingerprint(optimizer)
+
+    def twin_of(self, optimizer: Optimizer) -> Optimizer:
+        """What the step is to run on. `begin` decides what it holds."""
+        if self._twin is None:
+            self._twin = object.__new__(type(optimizer))
+            self._twin.__dict__ = dict(vars(optimizer))
+        return self._twin if self._is_on else optimizer  # type: ignore[no-any-return]
+
+    def begin(self, optimizer: Optimizer, plan_again: bool) -> None:
+        """Fill the twin for one step. Gradients are global, and so the same on every replica."""
+        if not self._is_on:
+            return
+        twin = self.twin_of(optimizer)
+        twin.__dict__ = dict(vars(optimizer))
+        groups = optimizer.param_groups
+        grads = [grad for group in groups for p in group["params"] if (grad := p.grad) is not None]
+        updated = [piece for piece in self._pieces if piece.parameter.grad is not None]
+        if any([grad.is_sparse for grad in grads]):  # noqa: C419
+            return self.stop(optimizer)
+        if plan_again or len(grads) != [piece.start for piece in updated].count(0):
+            if not self._plan(optimizer):
+                return self.stop(optimizer)
+            updated = [piece for piece in self._pieces if piece.parameter.grad is not None]
+
+        for piece in self._split_pieces():
+            grad = piece.parameter.grad
+            piece.stand_in.grad = None if grad is None else piece.cut(grad.detach())
+        twin.state = self._state  # type: ignore[assignment]
+        twin.param_groups = [
+            group | {"params": [piece.stand_in for piece in mine]}
+            for group, mine in zip(groups, self._mine, strict=True)
+        ]
+        self._updated = updated
+
+    def finish(self, optimizer: Optimizer) -> None:
+        updated, self._updated = self._updated, None
+        if updated is None:
+            return
+        host = self._host
+        for piece in self._split_pieces():
+            piece.stand_in.grad = None
+        flags = self._has_new_state.numpy()
+        flags[host.rank] = sum(map(len, self._state.values())) != self._shared_entries
+        weights = [piece.weights for piece in updated]
+        owners = [piece.owner for piece in updated]
+        host.spread(_WEIGHTS, [*self._flags, *weights], [*range(host.size), *owners])
+        if any(flags.tolist()):
+            self._share_state(optimizer)
+        elif self._view is not None:
+            self._view.madvise(mmap.MADV_DONTNEED)  # Drop any pages copied by a write to `.data`.
+
+    def stop(self, optimizer: Optimizer) -> None:
+        """From now on every replica does the whole update, on state of its own."""
+        if self._is_on:
+            for piece in self._pieces:
+                if piece.start == 0 and (state := optimizer.state.get(piece.parameter)):
+                    state.update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
+            self._is_on, self._view, self._twin = False, None, None
+            self._pieces, self._mine, self._state, self._held = [], [], {}, []
+            self._host.barrier()  # Nobody's twin writes again, and everybody has its copy.
+
+    def _split_pieces(self) -> list[_Piece]:
+        return [piece for mine in self._mine for piece in mine if not piece.is_whole]
+
+    def _take_fingerprint(self, optimizer: Optimizer) -> list[Any]:
+        marks: list[Any] = [piece.parameter.data_ptr() for piece in self._pieces]
+        for state in optimizer.state.values():
+            for value in state.values():
+                marks += (id(value), compat.version(value) if isinstance(value, Tensor) else 0)
+        return marks
+
+    def _plan(self, optimizer: Optimizer) -> bool:
+        """Divide the parameters afresh, and give the twin its pieces of the optimizer's state."""
+        known = {id(piece.parameter) for piece in self._pieces}
+        chosen = [
+            (parameter, index)
+            for index, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+            if parameter.grad is not None or id(parameter) in known
+        ]
+        states = [optimizer.state.get(parameter, {}) for parameter, _ in chosen]
+        suitable = len({id(parameter) for parameter, _ in chosen}) == len(chosen) and all(
+            _can_be_cut(parameter, state)
+            for (parameter, _), state in zip(chosen, states, strict=True)
+        )
+        contents = digest([sorted(state.items()) for state in states])
+        answers = exchange_json(self._host, _STATE, [suitable, contents])
+        if any(theirs != contents for _, theirs in answers):
+            raise MismatchError(
+                "Replicas have different optimizer state. Call `load_state_dict`, or edit the "
+                "state, in the same way on every replica."
+            )
+        if not all(suitable for suitable, _ in answers):
+            return False
+
+        cuts = divide([parameter.numel() for parameter, _ in chosen], self._host.size)
+        self._pieces, self._state = [], defaultdict(dict)
+        self._mine = [[] for _ in optimizer.param_groups]
+        for (parameter, group), state, pieces in zip(chosen, states, cuts, strict=True):
+            for start, stop, owner in pieces:
+                self._pieces.append(piece := _Piece(parameter, group, start, stop, owner))
+                if owner == self._host.rank:
+                    self._mine[group].append(piece)
+                    self._state[piece.stand_in] = {
+                        k: piece.cut(v).clone() for k, v in state.items()
+                    }
+        self._shared_entries = -1
+        return True
+
+    def _share_state(self, optimizer: Optimizer) -> None:
+        """Move the twins' state, some of which they have just created, into shared memory."""
+        host, entries = self._host, self._list_entries()
+        sizes = [-(-like.nbytes // 64) * 64 for _, _, like in entries]
+        shared = self._view = None
+        try:
+            if sum(sizes):
+                access = mmap.ACCESS_WRITE, mmap.ACCESS_COPY
+                meet = partial(host.meet, _STATE)
+                shared, self._view = share_region(meet, host.rank, sum(sizes), access)
+        except RegionError:
+            pass  # Assemble the state privately instead, and stop sharing.
+
+        offset = 0
+        for (pieces, name, like), size in zip(entries, sizes, strict=True):
+            whole = _tensor_in(shared, offset, like)
+            holders = pieces if like.ndim else pieces[:1]
+            for piece in holders:
+                if piece.owner == host.rank:
+                    state = self._state[piece.stand_in]
+                    state[name] = piece.cut(whole).copy_(state[name])
+            if shared is None:
+                host.spread(_STATE, [p.cut(whole) for p in holders], [p.owner for p in holders])
+            shown = whole if shared is None else _tensor_in(self._view, offset, like)
+            optimizer.state[pieces[0].parameter][name] = shown
+            offset += size
+        host.barrier()
+        self._shared_entries = sum(map(len, self._state.values()))
+        self._held = [value for state in optimizer.state.values() for value in state.values()]
+        self._fingerprint = self._take_fingerprint(optimizer)
+        if shared is None and sum(sizes):
+            self.stop(optimizer)
+
+    def _list_entries(self) -> list[tuple[list[_Piece], str, Tensor]]:
+        """Each tensor of state: its parameter's pieces, its name, and a meta tensor like it."""
+        by_parameter = list(_by_parameter(self._pieces))
+        mine = {
+            index: [
+                (name, str(v.dtype).removeprefix("torch."), v.ndim) for name, v in state.items()
+            ]
+            for index, (first, *_) in enumerate(by_parameter)
+            if first.owner == self._host.rank and (state := self._state.get(first.stand_in))
+        }
+        everyone = exchange_json(self._host, _STATE, mine)
+        entries = []
+        for index, pieces in enumerate(by_parameter):
+            for name, dtype, ndim in everyone[pieces[0].owner].get(str(index), []):
+                model = pieces[0].parameter if ndim else torch.empty(())
+                like = torch.empty_like(model, dtype=getattr(torch, dtype), device="meta")
+                entries.append((pieces, name, like))
+        return entries
+
+
+def _by_parameter(pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
+    starts = [index for index, piece in enumerate(pieces) if piece.start == 0]
+    for start, stop in zip(starts, [*starts[1:], len(pieces)], strict=False):
+        yield list(pieces[start:stop])
+
+
+def _can_be_cut(parameter: Tensor, state: dict[str, Any]) -> bool:
+    return (
+        parameter.is_cpu
+        and type(parameter) in (Tensor, torch.nn.Parameter)
+        and parameter.permute(memory_order(parameter)).is_contiguous()
+        and all(isinstance(v, Tensor) and v.shape in ((), parameter.shape) for v in state.values())
+    )
+
+
+def _tensor_in(region: mmap.mmap | None, offset: int, like: Tensor) -> Tensor:
+    """A tensor laid out as `like`, with a storage of its own: `torch.save` writes whole storages."""
+    if region is None or like.numel() == 0:
+        return torch.empty_like(like, device="cpu")
+    flat = torch.frombuffer(region, dtype=like.dtype, count=like.numel(), offset=offset)
+    return flat.as_strided(like.shape, like.stride()).detach()

@@ -1,0 +1,226 @@
+"""What happens around an optimizer's step, so that it is the same step on every replica."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from shoal.algorithms.algorithm import Replica
+from shoal.algorithms.synchronous.exchange import GradientExchange
+from shoal.algorithms.synchronous.gradients import Gradient, TrackedModel
+from shoal.algorithms.synchronous.shared_update import SharedUpdate
+from shoal.base import compat
+from shoal.base.digests import digest, digest_text
+from shoal.base.errors import MismatchError, ShoalError, contrast
+from shoal.groups.group import named
+from shoal.groups.messages import exchange_json
+from shoal.values.reductions import weighted_mean
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_PLAIN = frozenset([float, int, bool, str, type(None)])
+
+
+class StepGuards:
+    """Guards every optimizer that steps a replica's prepared parameters, given to us or not."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._exchange = replica.service(GradientExchange)
+        self._guards: weakref.WeakSet[_Guard] = weakref.WeakSet()
+        self._exchange.before_exchange.append(self._find_new_parameters)
+        _Strangers.watch(self)
+
+    def guard(self, optimizer: Optimizer) -> list[RemovableHandle]:
+        if optimizer in _Strangers.guarded:
+            return []
+        _Strangers.guarded.add(optimizer)
+        guard = _Guard(self._replica, optimizer)
+        self._guards.add(guard)
+        return guard.handles
+
+    def concerns(self, optimizer: Optimizer) -> bool:
+        models = (tracked.model() for _, tracked in self._exchange.models)
+        ours = {id(p) for model in models if model is not None for p in model.parameters()}
+        return any(id(p) in ours for group in optimizer.param_groups for p in group["params"])
+
+    def _find_new_parameters(self) -> None:
+        for guard in sorted(self._guards, key=lambda guard: guard.handles[0].id):
+            guard.find_new_parameters(quickly=True)
+
+
+class _Strangers:
+    """Notices the first step of an optimizer that `prepare` was not given."""
+
+    guarded: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+    _unrelated: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+    _watchers: "weakref.WeakSet[StepGuards]" = weakref.WeakSet()
+    _lock = threading.Lock()
+    _hook: RemovableHandle | None = None
+
+    @classmethod
+    def watch(cls, guards: StepGuards) -> None:
+        with cls._lock:
+            cls._watchers.add(guards)
+            cls._hook = cls._hook or register_optimizer_step_pre_hook(cls._before_any_step)
+
+    @staticmethod
+    @compat.eager
+    def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        cls = _Strangers
+        if optimizer in cls.guarded or optimizer in cls._unrelated:
+            return
+        with cls._lock:
+            watchers = list(cls._watchers)
+        for guards in watchers:
+            if guards.concerns(optimizer):
+                guards.guard(optimizer)  # An optimizer's own hooks run after this global one.
+                return
+        cls._unrelated.add(optimizer)
+
+
+class _Guard:
+    def __init__(self, replica: Replica, optimizer: Optimizer) -> None:
+        self._replica = replica
+        self._exchange = replica.service(GradientExchange)
+        self._optimizer = weakref.ref(optimizer)
+        self._ids: list[list[int]] = []
+        self._gradients: list[Gradient] = []
+        self._models: list[TrackedModel] = []  # Their hooks must last as long as the optimizer.
+        host = replica.group.host
+        self._shared = SharedUpdate(host) if host and SharedUpdate.suits(optimizer) else None
+        self.handles = compat.hook_step(optimizer, self._before, self._after)
+        self.find_new_parameters()
+
+    def find_new_parameters(self, quickly: bool = False) -> bool:
+        """Follow the optimizer's parameters. Returns whether they have changed."""
+        optimizer = self._optimizer()
+        groups = [group["params"] for group in optimizer.param_groups] if optimizer else []
+        if quickly and list(map(len, groups)) == list(map(len, self._ids)):
+            return False
+        ids = [list(map(id, group)) for group in groups]
+        if ids == self._ids:
+            return False
+        self._ids = ids
+        parameters = [
+            p for group in groups for p in group if p.is_floating_point() or p.is_complex()
+        ]
+        self._gradients = [self._exchange.find(p) or self._adopt(p, quickly) for p in parameters]
+        held = set(map(id, parameters))
+        self._models = [m for _, m in self._exchange.models if held & m.by_parameter.keys()]
+        if self._shared:
+            self._shared.invalidate()
+        return True
+
+    def _adopt(self, parameter: Tensor, in_backward: bool) -> Gradient:
+        """Track a parameter that was added after `prepare`, starting from replica 0's value."""
+        models = [tracked for _, tracked in self._exchange.models]
+        owner, name = (self._models or models)[-1], "a parameter added after prepare"
+        for tracked in models:
+            model = tracked.model()
+            for candidate, held in model.named_parameters() if model is not None else ():
+                if held is parameter:
+                    owner, name = tracked, candidate
+        call = named(f"adding `{name}`, of shape {tuple(parameter.shape)}")
+        self._replica.group.spread(call, [parameter.data], [0])
+        gradient = self._exchange.add(owner, name, parameter)
+        if in_backward and parameter.grad is not None:
+            gradient.weigh(self._exchange.factor(self._replica.ledger.for_backward(), owner.summed))
+        return gradient
+
+    @compat.eager
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments:
+        if compat.backward_id() != -1:
+            raise ShoalError(
+                "`optimizer.step()` was called during `backward`, while gradients are only this "
+                "replica's. Step after `backward` has returned."
+            )
+        if self._shared and not compat.is_last_before_step(optimizer, self.handles[0]):
+            self._shared.stop(optimizer)  # A later hook may change what the step does.
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._agree(optimizer)
+        elif len(args) > 1:
+            args = (args[0], self._global(optimizer, closure), *args[2:])
+        else:
+            kwargs = kwargs | {"closure": self._global(optimizer, closure)}
+        # The step function runs on whatever is first in its arguments.
+        return ((self._shared.twin_of(optimizer), *args[1:]) if self._shared else args), kwargs
+
+    @compat.eager
+    def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self._shared:
+            self._shared.finish(optimizer)
+
+    def _global(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """The closure as one process would have it: global gradients, and the global loss."""
+        ledger, group = self._replica.ledger, self._replica.group
+        stated = ledger.stated
+
+        @compat.eager
+        def evaluate() -> Any:
+            if stated is not None:
+                ledger.weighed(stated)
+            loss = closure()
+            self._agree(optimizer)
+            parts = ledger.for_mean().parts
+            if not any(model.summed for model in self._models):
+                return weighted_mean(group, loss, parts)
+            counted = tuple(map(bool, parts))
+            return loss if loss is None else weighted_mean(group, loss, counted) * sum(counted)
+
+        return evaluate
+
+    def _agree(self, optimizer: Optimizer) -> None:
+        self.find_new_parameters()
+        for gradient in self._gradients:
+            if gradient.parameter.dtype is not gradient.dtype:
+                raise ShoalError(
+                    f"`{gradient.name}` became {gradient.parameter.dtype} after `prepare`, which "
+                    "lost its gradient hook. Convert the model first, and then prepare it."
+                )
+        alone = self._replica.group.size == 1
+        settings = 0 if alone else digest_text(repr(_hyperparameters(optimizer))) >> 1
+        stale = self._shared is not None and self._shared.is_stale(optimizer)
+        reports = self._exchange.settle(self._gradients, settings, stale)
+        if len({(report.settings, len(report.codes)) for report in reports}) > 1:
+            self._explain_settings(optimizer)
+        if self._shared:
+            self._shared.begin(optimizer, any(report.wants_new_plan for report in reports))
+
+    def _explain_settings(self, optimizer: Optimizer) -> NoReturn:
+        mine = {"the number of parameter groups": str(len(optimizer.param_groups))}
+        for index, group in enumerate(optimizer.param_groups):
+            for name, value in group.items():
+                shown = value.tolist() if isinstance(value, Tensor) else _comparable(value)
+                shown = len(value) if name == "params" else shown
+                mine[f"`{name}` of parameter group {index}"] = str(shown)
+        everyone = exchange_json(self._replica.group, named("comparing hyperparameters"), mine)
+        columns = {name: [each.get(name) for each in everyone] for one in everyone for name in one}
+        differences = (f"{n} is {contrast(v)}" for n, v in columns.items() if len(set(v)) > 1)
+        raise MismatchError(
+            f"Replicas have different hyperparameters: {next(differences, 'their order differs')}. "
+            "Set them from values that all share: give a scheduler `strategy.mean(loss)`, not the "
+            "local loss, and step it on every replica."
+        )
+
+
+def _hyperparameters(optimizer: Optimizer) -> list[Any]:
+    return [
+        value if type(value) in _PLAIN else _comparable(value)
+        for group in optimizer.param_groups
+        for name, value in group.items()
+        if name != "params" and name != "param_names"
+    ]
+
+
+def _comparable(value: Any) -> Any:
+    """The value if its `repr` is exact and the same on every replica; otherwise its digest."""
+    if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+        return value
+    return float(value) if isinstance(value, float) else digest(value)

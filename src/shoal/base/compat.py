@@ -1,0 +1,135 @@
+"""Every use of torch's private interface, so that a new torch release is checked in one place."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
+
+# ---- Autograd ----
+
+backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward.
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+mark_changed: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def version(tensor: Tensor) -> int:
+    """A count that rises with each change in place, except one made through `.data`."""
+    return tensor._version
+
+
+def in_autograd_grad() -> bool:
+    """Whether the running backward was asked for particular gradients only."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+# ---- torch.compile ----
+
+
+def eager(fn: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return cast(F, torch._disable_dynamo(fn))
+
+
+def uncompiled(fn: F) -> F:
+    """As `eager`, and free of cost, for a function that only the autograd engine calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
+
+
+# ---- Hooks ----
+
+
+def hook_forward(
+    module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]
+) -> list[RemovableHandle]:
+    """Call `before(module, args, kwargs)` and `after(module, args, output)` around `forward`.
+
+    A deep copy or pickle of the module has neither hook, and loads without Shoal.
+    """
+    first = module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+    last = module.register_forward_hook(after)
+    _keep_from_copies(module._forward_pre_hooks, first.id)
+    _keep_from_copies(module._forward_pre_hooks_with_kwargs, first.id)
+    _keep_from_copies(module._forward_hooks, last.id)
+    return [first, last]
+
+
+def keep_alive_with(module: nn.Module, thing: object) -> RemovableHandle:
+    """Have `module` hold `thing`, in a place that costs nothing and that copies leave out."""
+    handle = module.register_load_state_dict_post_hook(lambda *_, thing=thing: None)
+    _keep_from_copies(module._load_state_dict_post_hooks, handle.id)
+    return cast(RemovableHandle, handle)
+
+
+def _keep_from_copies(hooks: dict[int, Any], key: int) -> None:
+    # `copy` and `pickle` look `__reduce_ex__` up on the instance. The dict itself has to stay,
+    # because the handles of the user's own hooks refer to it.
+    private = vars(hooks).setdefault("private", set())
+    private.add(key)
+    reference = weakref.ref(hooks)
+
+    def reduce(protocol: int) -> tuple[Any, ...]:
+        kept = [item for item in (reference() or {}).items() if item[0] not in private]
+        return OrderedDict, (), None, None, iter(kept)
+
+    vars(hooks)["__reduce_ex__"] = reduce
+
+
+def is_last_before_step(optimizer: Optimizer, handle: RemovableHandle) -> bool:
+    return next(reversed(optimizer._optimizer_step_pre_hooks)) == handle.id
+
+
+def hook_step(
+    optimizer: Optimizer, before: Callable[..., Any], after: Callable[..., Any]
+) -> list[RemovableHandle]:
+    """Hook a step as closely as can be: after the other pre-hooks, before the other post-hooks."""
+    handles = [optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after)]
+    cast(OrderedDict[int, Any], optimizer._optimizer_step_post_hooks).move_to_end(
+        handles[1].id, last=False
+    )
+    return handles
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    """False for a wrapper that subclasses `Optimizer` but never initialises it."""
+    return isinstance(optimizer, Optimizer) and hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+# ---- torch.distributed ----
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def gloo_backend(store: dist.Store, rank: int, size: int, address: str | None, timeout: Any) -> Any:
+    """A Gloo group that listens on `address`, or where torch would choose if that is None."""
+    gloo: Any = dist.ProcessGroupGloo
+    if address is None:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
+
+
+def nccl_backend(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    return nccl(store, rank, size, options)

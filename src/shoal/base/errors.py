@@ -1,0 +1,44 @@
+"""Shoal's exceptions, and the wording that their messages share."""
+
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+
+
+class ShoalError(RuntimeError):
+    """The base of every failure of a job. Bad arguments raise `ValueError` or `TypeError`."""
+
+
+class MismatchError(ShoalError):
+    """Replicas disagree about something that they must agree on."""
+
+
+class ReplicaLostError(ShoalError):
+    """A replica died, failed or left while it was needed."""
+
+
+class StallError(ShoalError):
+    """A replica did not arrive within the timeout."""
+
+
+def name_replicas(ids: Iterable[int]) -> str:
+    """Word a set of ids: "replica 3", or "replicas 0-2, 5"."""
+    ordered = sorted(set(ids))
+    runs = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in pairs)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"replica{'' if len(ordered) == 1 else 's'} {', '.join(runs)}"
+
+
+def holders(values: Mapping[int, object] | list[str]) -> dict[str, str]:
+    """Map each distinct value, as text, to the wording of the replicas that hold it."""
+    ids: dict[str, list[int]] = {}
+    for replica, value in values.items() if isinstance(values, Mapping) else enumerate(values):
+        ids.setdefault(str(value), []).append(replica)
+    return {value: name_replicas(replicas) for value, replicas in ids.items()}
+
+
+def contrast(values: Iterable[object]) -> str:
+    """Word one value a replica: "100 on replicas 0-2 and 99 on replica 3"."""
+    found = holders([str(value) for value in values])
+    return " and ".join(f"{value} on {replicas}" for value, replicas in found.items())

@@ -1,0 +1,1 @@
+"""Splitting batches among replicas, and remembering what each replica's part counts for."""

@@ -1,0 +1,174 @@
+"""The batches that a training loop iterates over."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, final
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from shoal.base.errors import MismatchError, contrast
+from shoal.base.nests import map_leaves, tensors_in
+from shoal.data import randomness
+from shoal.data.indexed import IndexedSource
+from shoal.data.ledger import Ledger, Pass
+from shoal.data.shares import Place, Shares, tag
+from shoal.data.source import Position, Readers, Source, Step, length_of
+from shoal.data.splitting import count_rows
+from shoal.data.streamed import BatchSource, StreamSource
+from shoal.groups.group import Group, named
+from shoal.groups.messages import exchange_json
+
+
+def source_for(loader: Iterable[Any], readers: Readers) -> Source:
+    """The way to split `loader`. Raises `TypeError` or `ValueError` if there is none."""
+    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    if is_plain and isinstance(loader, DataLoader) and loader.batch_sampler is not None:
+        streams = isinstance(loader.dataset, IterableDataset)
+        return StreamSource(loader, readers) if streams else IndexedSource(loader, readers)
+
+    wrong = (Dataset, DistributedDataset, Iterator, Mapping, torch.Tensor, str, bytes)
+    if isinstance(loader, wrong) or not isinstance(loader, Iterable):
+        raise TypeError(
+            f"A {type(loader).__name__} cannot be split among replicas. Pass "
+            "`DataLoader(dataset, batch_size=global_batch_size)` or a list of batches, or build "
+            "each worker's own data with `distribute_datasets_from_function`."
+        )
+    if isinstance(loader, Sequence) or (is_plain and length_of(loader)):
+        with randomness.set_aside([]):  # Refuse unbatched data now rather than in the loop.
+            for batch in loader:
+                count_rows(batch)
+                break
+    return BatchSource(loader, readers)
+
+
+@dataclass(frozen=True)
+class Consumers:
+    """The replicas of this process, to which a dataset hands its shares."""
+
+    workers: Group  # This process among the job's.
+    ledgers: Sequence[Ledger]
+    devices: Sequence[torch.device]
+    bundle: Callable[[list[Any]], Any]  # Makes the loop's variable from one share a replica.
+
+
+@final
+class DistributedDataset:
+    """This process's shares of a loader's batches, on the right device. Iterate it once an epoch.
+
+    While an iterator is open each replica has its own random stream. Finishing, closing or
+    dropping the iterator puts back the stream that all replicas share.
+    """
+
+    def __init__(self, source: Source, consumers: Consumers, number: int) -> None:
+        self._source = source
+        self._consumers = consumers
+        self._number = number
+        lengths = source.lengths()
+        call = named("distribute_dataset()")
+        everyone = exchange_json(consumers.workers, call, [source.draw_seed(), lengths])
+        for name in lengths:
+            values = [theirs.get(name) for _, theirs in everyone]
+            if len(set(values)) > 1:
+                raise MismatchError(
+                    f"Replicas built different loaders: the {name} is {contrast(values)}. Give all "
+                    "the whole dataset, or use `distribute_datasets_from_function`."
+                )
+        self._length = lengths["number of batches"]
+        self._position = Position(seed=everyone[0][0])
+        self._restored = False
+
+    @property
+    def epoch(self) -> int:
+        """The number of passes that reached their end."""
+        return self._position.epoch
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("This dataset has no length, because its loader has none.")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return self._length != 0
+
+    def state_dict(self) -> dict[str, int]:
+        """The seed and how far iteration has got. It is the same on every replica."""
+        return self._position._asdict()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Make the next pass yield what remained of the saved one, which may be nothing."""
+        if set(state) != set(Position._fields):
+            raise ValueError(
+                f"This is not a distributed dataset's state: it has the keys {sorted(state)}, "
+                f"not {sorted(Position._fields)}."
+            )
+        self._position = Position(**state)
+        self._restored = True
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        start = self._position
+        if not self._restored and start.batches:
+            start = Position(start.seed, start.epoch, start.attempt + 1)
+        self._position, self._restored = start, False
+        workers, ledgers = self._consumers.workers, self._consumers.ledgers
+        passes = [Pass(self._number, start.batches) for _ in ledgers]
+        position, ended = start, False
+        try:
+            with randomness.set_aside(self._consumers.devices):
+                for step in self._source.read(start):
+                    place = Place(self._number, start.epoch, position.batches)
+                    self._check(place, step.content)
+                    samples = position.samples + sum(step.sizes)
+                    self._position = position = Position(*start[:3], place.batch + 1, samples)
+                    yield self._deliver(step, place, passes)
+                self._check(Place(self._number, start.epoch, position.batches), None)
+                ended = True
+        finally:
+            for ledger, each in zip(ledgers, passes, strict=True):
+                ledger.closed(each)
+            # `zip` takes the last batch of its second iterator without asking for another.
+            if ended or position.batches == self._length:
+                self._position, workers.remark = Position(start.seed, start.epoch + 1), ""
+            else:
+                workers.remark = f"it left a batch loop early, after {position.batches} batches"
+
+    def _check(self, place: Place, content: int | None) -> None:
+        if not self._source.may_differ:
+            return
+        workers = self._consumers.workers
+        mine = "no more data" if content is None else f"data with digest {content:016x}"
+        found = f"{mine} as {place}"
+        if len(set(workers.meet(named("fetching a batch"), found.encode()))) > 1:
+            workers.disagree(
+                found,
+                "The loader gave replicas different data",
+                "`distribute_dataset` splits one sequence of batches, so every replica must read the "
+                "same. Seed the stream or sampler alike everywhere, or, for data that each worker "
+                "has of its own, use `distribute_datasets_from_function`.",
+            )
+
+    def _deliver(self, step: Step, place: Place, passes: list[Pass]) -> Any:
+        consumers, shares, batches = self._consumers, Shares(tuple(step.sizes), place), []
+        key = self._position[:4]
+        for batch, ledger, device, origin in zip(
+            step.shares, consumers.ledgers, consumers.devices, passes, strict=True
+        ):
+            tensors = tensors_in(batch)
+            if device.type != "cpu" or not all(tensor.is_cpu for tensor in tensors):
+                batch = _moved(batch, device)
+                tensors = tensors_in(batch)
+            tag(tensors, shares)
+            ledger.fetched(origin, shares)
+            randomness.seed_device(device, key, ledger.rank)
+            batches.append(batch)
+        randomness.seed_all(key, consumers.ledgers[0].rank)
+        return consumers.bundle(batches)
+
+
+def _moved(batch: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=device.type != "cpu")
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_leaves(move, batch)

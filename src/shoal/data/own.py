@@ -1,0 +1,115 @@
+"""Reading data that each worker builds for itself, of any length."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import torch
+
+from shoal.data.randomness import seed_all
+from shoal.data.source import Position, Readers, Source, Step, announce_epoch, length_of
+from shoal.data.splitting import column_lengths, take_rows
+from shoal.groups.group import Group, named
+from shoal.groups.messages import broadcast_value, exchange_json
+
+
+@final
+@dataclass(frozen=True)
+class InputContext:
+    """Tells an input function which part of the data to build. Each worker has one pipeline."""
+
+    num_input_pipelines: int = 1
+    input_pipeline_id: int = 0
+    num_replicas_in_sync: int = 1
+
+    def get_per_replica_batch_size(self, global_batch_size: int) -> int:
+        """One replica's part of `global_batch_size`. Raises `ValueError` if it does not divide."""
+        size, left_over = divmod(global_batch_size, self.num_replicas_in_sync)
+        if left_over or size < 1:
+            raise ValueError(
+                f"A global batch of {global_batch_size} does not divide among "
+                f"{self.num_replicas_in_sync} replicas. Use {(size + 1) * self.num_replicas_in_sync}, "
+                "or `distribute_dataset`, which takes any size."
+            )
+        return size
+
+
+@final
+class OwnSource(Source):
+    """Deals a worker's batches to its replicas. One that runs out gets empty ones until all have."""
+
+    def __init__(
+        self, build: Callable[[InputContext], Iterable[Any]], readers: Readers, workers: Group
+    ) -> None:
+        context = InputContext(workers.size, workers.rank, readers.size)
+        self._build = lambda: build(context)
+        self._readers = readers
+        self._workers = workers
+        self._data: Iterable[Any] | None = self._build()
+        if not isinstance(self._data, Iterable) and not hasattr(self._data, "__getitem__"):
+            raise TypeError(
+                f"The input function returned a {type(self._data).__name__}. It must return this "
+                "worker's batches: a DataLoader, a list or a generator."
+            )
+        own = length_of(self._data)
+        steps = None if own is None else math.ceil(own / len(readers.replicas))
+        everyone = exchange_json(workers, named("distribute_datasets_from_function()"), steps)
+        self._length = None if None in everyone else max(everyone)
+
+    def lengths(self) -> dict[str, int | None]:
+        return {"number of batches": self._length}
+
+    def read(self, start: Position) -> Iterator[Step]:
+        def seed(*key: int) -> None:
+            seed_all(start[:3], self._workers.rank, *key)
+
+        seed()
+        data = self._build() if self._data is None else self._data
+        if isinstance(data, Iterator):
+            self._data = None  # It can be read only once, so the next pass builds another.
+        announce_epoch(data, start.epoch)
+        batches, local, empty = iter(data), len(self._readers.replicas), None
+        for number in itertools.count():
+            seed(number)
+            shares = list(itertools.islice(batches, local))
+            rows = [_rows(share) for share in shares]
+            if shares and rows[0] is not None:
+                empty = take_rows(shares[0], slice(0, 0))
+            if number < start.batches:
+                continue
+
+            mine = [1 if count is None else count for count in rows] + [None] * (local - len(rows))
+            reports = exchange_json(self._workers, named("fetching a batch"), [mine, None in rows])
+            sizes = [size for worker_sizes, _ in reports for size in worker_sizes]
+            if sizes.count(None) == len(sizes):
+                return
+            if None in sizes:
+                if any(scalars for _, scalars in reports):
+                    warnings.warn(_DROPPED, stacklevel=3)
+                    return
+                if number == start.batches:
+                    empty = self._lend_form(empty, [worker_sizes[0] for worker_sizes, _ in reports])
+                shares += [take_rows(empty, slice(0, 0)) for _ in range(local - len(shares))]
+            yield Step([size or 0 for size in sizes], shares)
+
+    def _lend_form(self, empty: Any, first_sizes: list[int | None]) -> Any:
+        """A worker with no data at all learns from another what a batch looks like."""
+        call = named("describing an empty batch")
+        if all(exchange_json(self._workers, call, empty is not None)):
+            return empty
+        lender = next(worker for worker, size in enumerate(first_sizes) if size is not None)
+        lent = broadcast_value(self._workers, call, empty, lender, torch.device("cpu"))
+        return lent if empty is None else empty
+
+
+_DROPPED = (
+    "The last elements were dropped: some replicas had run out, and an unbatched element has no "
+    "empty form to give them. Batch the data to keep everything."
+)
+
+
+def _rows(batch: Any) -> int | None:
+    return next((length for length in column_lengths(batch) if length is not None), None)

@@ -1,0 +1,70 @@
+"""The global random streams: torch's, NumPy's and Python's, handled as one."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from shoal.base.digests import digest_text
+
+# The states that open passes will put back, outermost first. Like the streams, it is per process.
+_suspended: list[list[dict[str, Any]]] = []
+
+
+def mix(*key: object) -> int:
+    """A 63-bit seed that depends on all of `key`."""
+    return digest_text(repr(key)) >> 1
+
+
+def seed_all(*key: object) -> None:
+    seed = mix(*key)
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed >> 31)  # torch reads only the low 32 bits.
+    random.seed(seed)
+
+
+def seed_device(device: torch.device, *key: object) -> None:
+    if device.type == "cuda":
+        torch.cuda.init()
+        torch.cuda.default_generators[device.index].manual_seed(mix(*key))
+
+
+def get_state(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
+    """The state of every stream, in values that can be sent or saved."""
+    numpy_state: Any = np.random.get_state()
+    name, words, *rest = numpy_state
+    return {
+        "torch": torch.get_rng_state(),
+        "numpy": (name, words.tobytes(), *rest),
+        "python": random.getstate(),
+        "cuda": [torch.cuda.get_rng_state(device) for device in devices if device.type == "cuda"],
+    }
+
+
+def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
+    name, words, *rest = state["numpy"]
+    torch.set_rng_state(state["torch"])
+    np.random.set_state((name, np.frombuffer(words, np.uint32), *rest))
+    random.setstate(state["python"])
+    gpus = [device for device in devices if device.type == "cuda"]
+    for device, gpu_state in zip(gpus, state["cuda"], strict=False):
+        torch.cuda.set_rng_state(gpu_state, device)
+
+
+@contextmanager
+def set_aside(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Put the streams back as they were, once this and every use that began later have ended."""
+    mine = [get_state(devices)]
+    _suspended.append(mine)
+    try:
+        yield
+    finally:
+        depth = next(i for i, entry in enumerate(_suspended) if entry is mine)
+        del _suspended[depth]
+        if depth < len(_suspended):  # Two loaders in a `zip` end in the order that they began.
+            _suspended[depth][0] = mine[0]
+        else:
+            set_state(mine[0], devices)

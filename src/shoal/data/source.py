@@ -1,0 +1,83 @@
+"""The interface between a distributed dataset and the things that it can read from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from shoal.base.digests import digest
+from shoal.data.randomness import get_state
+
+
+@dataclass(frozen=True)
+class Readers:
+    """Whom one process reads for: its own `replicas`, out of `size` in the job."""
+
+    replicas: range
+    size: int
+
+
+class Position(NamedTuple):
+    """Where a pass begins, and all that its randomness depends on."""
+
+    seed: int
+    epoch: int = 0
+    attempt: int = 0  # How many passes over this epoch were abandoned.
+    batches: int = 0
+    samples: int = 0
+
+
+class Step(NamedTuple):
+    """One global batch, as far as this process holds it."""
+
+    sizes: Sequence[int]  # Of every replica's share.
+    shares: Sequence[Any]  # Of this process's replicas.
+    content: int = 0  # A digest that every process should have got, if the source `may_differ`.
+
+
+class Source(ABC):
+    may_differ = False  # Whether processes could disagree about the global batches.
+
+    @abstractmethod
+    def read(self, start: Position) -> Iterator[Step]:
+        """One pass. It may reseed the global random streams as it likes."""
+
+    @abstractmethod
+    def lengths(self) -> dict[str, int | None]:
+        """The "number of batches", and other sizes on which all processes must agree."""
+
+    def draw_seed(self) -> int:
+        """A seed that follows from the user's own. Only shuffling consumes any randomness."""
+        return digest(get_state()["torch"])
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def announce_epoch(data: Any, epoch: int) -> None:
+    """Call `set_epoch` wherever in a loader, its dataset or its samplers there is one."""
+    seen: list[Any] = []
+    pending = [data]
+    while pending:
+        part = pending.pop()
+        if part is not None and not any(part is other for other in seen):
+            seen.append(part)
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch)
+            pending += [
+                getattr(part, name, None) for name in ("batch_sampler", "sampler", "dataset")
+            ]
+
+
+def loader_like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataLoader[Any]:
+    """A loader with the same workers as `loader`, which never touches the global random state."""
+    names = "num_workers pin_memory timeout worker_init_fn multiprocessing_context prefetch_factor"
+    settings = {name: getattr(loader, name) for name in names.split()}
+    return DataLoader(dataset, generator=torch.Generator(), **settings | changes)

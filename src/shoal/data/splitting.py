@@ -1,0 +1,95 @@
+"""Cutting a batch into shares."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from shoal.base.nests import children, rebuild
+
+_ARRAYS = (Tensor, np.ndarray)
+
+
+@lru_cache(maxsize=1024)
+def share_sizes(rows: int, replicas: int) -> tuple[int, ...]:
+    """Sizes that add up to `rows` and differ by at most one, larger first."""
+    smaller, larger_count = divmod(rows, replicas)
+    return tuple(smaller + (replica < larger_count) for replica in range(replicas))
+
+
+def share_of(rows: int, replicas: int, replica: int) -> slice:
+    smaller, larger_count = divmod(rows, replicas)
+    start = replica * smaller + min(replica, larger_count)
+    return slice(start, start + smaller + (replica < larger_count))
+
+
+def collate_share(collate: Callable[[Any], Any], load: Callable[[slice], Any], rows: slice) -> Any:
+    """Collate some rows of a batch. With no rows, the result still has a batch's form."""
+    if rows.start < rows.stop:
+        return collate(load(rows))
+    # No collate function takes an empty list. Whatever grows from one row to two holds the rows.
+    first = list(load(slice(0, 1)))
+    return _without_rows(collate(_spare(first)), collate(_spare(first) + _spare(first)))
+
+
+def _spare(samples: list[Any]) -> list[Any]:
+    """The samples in containers of their own, since a collate function may pop from them."""
+    return [s if (items := children(s)) is None else rebuild(s, items) for s in samples]
+
+
+def _without_rows(one: Any, two: Any) -> Any:
+    if isinstance(one, _ARRAYS):
+        grown = [axis for axis, size in enumerate(one.shape) if size != two.shape[axis]]
+        return _cut(one, slice(0, 0), grown[0]) if grown else one
+    ones, twos = children(one), children(two)
+    if ones is None or twos is None:
+        return one
+    return rebuild(one, [] if len(ones) != len(twos) else [*map(_without_rows, ones, twos)])
+
+
+def _cut(column: Any, rows: slice, axis: int = 0) -> Any:
+    if isinstance(column, Tensor) and column.is_sparse:
+        return column.narrow_copy(axis, rows.start, rows.stop - rows.start)
+    part = column[(slice(None),) * axis + (rows,)] if axis else column[rows]
+    # An empty view would keep the whole batch alive, and pass for one of its other parts.
+    return part.clone() if isinstance(part, Tensor) and rows.start == rows.stop else part
+
+
+def _is_column(node: Any) -> bool:
+    """Whether `node` holds one item a row, as opposed to the fields of a batch."""
+    if isinstance(node, _ARRAYS):
+        return node.ndim > 0
+    if isinstance(node, list):
+        return all(isinstance(item, (str, bytes, int, float)) for item in node)
+    return type(node) is tuple and all(isinstance(item, (str, bytes)) for item in node)
+
+
+def column_lengths(batch: Any) -> list[int | None]:
+    """The rows in each field of a ready-made batch; None for a field that is a lone number."""
+    if _is_column(batch):
+        return [len(batch)]
+    if isinstance(batch, (*_ARRAYS, np.generic, int, float)):
+        return [None]
+    return [length for item in children(batch) or () for length in column_lengths(item)]
+
+
+def count_rows(batch: Any) -> int:
+    """The rows in a ready-made batch that is to be split. Raises if it cannot be."""
+    lengths = column_lengths(batch)
+    if len(set(lengths)) != 1 or lengths[0] is None:
+        found = ", ".join("a scalar" if n is None else f"{n} rows" for n in lengths) or "no tensors"
+        raise ValueError(
+            f"This batch cannot be split by rows: it holds {found}. Pass a DataLoader with a "
+            "`batch_size`, or build each worker's data with `distribute_datasets_from_function`."
+        )
+    return lengths[0]
+
+
+def take_rows(batch: Any, rows: slice) -> Any:
+    """Some rows of a ready-made batch, in the same containers."""
+    if _is_column(batch):
+        return _cut(batch, rows)
+    items = children(batch)
+    return batch if items is None else rebuild(batch, [take_rows(item, rows) for item in items])

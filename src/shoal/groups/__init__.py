@@ -1,0 +1,1 @@
+"""The `Group` interface, and the transports that carry it."""

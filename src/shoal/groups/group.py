@@ -1,0 +1,217 @@
+"""What a set of replicas can do together, whether they are threads or processes."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple, NoReturn, get_args
+
+import torch
+from torch import Tensor
+
+from shoal.base import compat
+from shoal.base.digests import digest_text
+from shoal.base.errors import MismatchError, holders
+from shoal.cluster.patience import call_site
+
+Op = Literal["sum", "mean", "min", "max"]
+
+_INTEGRAL = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.bool)
+_FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
+
+
+class Call(NamedTuple):
+    """What a replica is doing. All must make the same call, and compare keys to be sure."""
+
+    key: int
+    text: str
+
+
+@lru_cache(maxsize=4096)
+def named(text: str) -> Call:
+    return Call(digest_text(text), text)
+
+
+def describe(dtype: torch.dtype, shape: Sequence[int], sparse: bool = False) -> str:
+    return f"{'sparse ' if sparse else ''}{str(dtype).removeprefix('torch.')} {tuple(shape)}"
+
+
+@lru_cache(maxsize=4096)
+def all_reduce_call(op: Op, dtype: torch.dtype, shape: torch.Size, sparse: bool = False) -> Call:
+    """Name an all-reduce, or raise if there is no such thing."""
+    if op not in get_args(Op):
+        raise ValueError(f"Unknown op {op!r}. Use 'sum', 'mean', 'min' or 'max'.")
+    if dtype not in _INTEGRAL + _FLOATING + _COMPLEX:
+        raise TypeError(f"Tensors of {dtype} cannot be combined. Convert them to float32 or int64.")
+    if op == "mean" and dtype in _INTEGRAL:
+        raise TypeError(f"A mean does not fit in {dtype}. Pass `tensor.float()`, or use 'sum'.")
+    if op in ("min", "max") and (sparse or dtype in _COMPLEX):
+        raise TypeError(f"{op!r} needs a dense tensor of real numbers. Convert it, or use 'sum'.")
+    return named(f"all_reduce({describe(dtype, shape, sparse)}, {op!r})")
+
+
+def layout_key(call: Call, tensors: Sequence[Tensor], roots: Sequence[int] = ()) -> int:
+    """A key that also covers how much each tensor holds and where it comes from."""
+    return digest_text(f"{call.key}{[(t.dtype, t.numel()) for t in tensors]}{list(roots)}")
+
+
+class Group(ABC):
+    """One replica's end of a group.
+
+    Every member calls the same collectives in the same order. If they do not, all raise
+    `MismatchError` and nothing changes; if one is gone or late, the others raise
+    `ReplicaLostError` or `StallError`. Results are bit-identical on all members.
+    """
+
+    transport: str
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.remark = ""  # Something this member did that could explain a later mismatch.
+
+    @property
+    def host(self) -> "Group | None":
+        """The members, this one among them, that are processes able to share memory."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None:
+        """Leave the group. Members that wait for this one raise `ReplicaLostError`."""
+
+    # A transport supplies three primitives, which report a mismatch rather than raise it.
+    # Their tensors are contiguous, real and detached.
+
+    @abstractmethod
+    def _meet(self, call: Call, note: bytes) -> list[bytes] | None: ...
+
+    @abstractmethod
+    def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
+        """Combine in place. The tensors have one dtype and device."""
+
+    @abstractmethod
+    def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool: ...
+
+    def meet(self, call: Call, note: bytes = b"") -> list[bytes]:
+        """Wait for all members, and return each one's note."""
+        if self.size == 1:
+            return [note]
+        return self._meet(call, note) or self._mismatch(call)
+
+    def barrier(self) -> None:
+        self.meet(named("barrier()"))
+
+    def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
+        """Replace a dense or sparse COO tensor by its combination over all members."""
+        self.reduce(all_reduce_call(op, tensor.dtype, tensor.shape, tensor.is_sparse), [tensor], op)
+
+    def broadcast(self, tensor: Tensor, root: int = 0) -> None:
+        """Replace a dense or sparse COO tensor by `root`'s."""
+        what = describe(tensor.dtype, tensor.shape, tensor.is_sparse)
+        call = named(f"broadcast({what}, root={root})")
+        if tensor.is_sparse:
+            with torch.no_grad():
+                tensor.copy_(self.gather(call, tensor)[root])
+        else:
+            self.spread(call, [tensor], [root])
+
+    def reduce(self, call: Call, tensors: Sequence[Tensor], op: Op) -> None:
+        """All-reduce many tensors in place, in one exchange for each dtype."""
+        if self.size == 1:
+            return
+        kinds: dict[object, list[Tensor]] = {}
+        for tensor in tensors:
+            kinds.setdefault(tensor.is_sparse or (tensor.dtype, tensor.is_cpu), []).append(tensor)
+        sparse = kinds.pop(True, [])
+        for alike in kinds.values():
+            plain = [_plain(tensor) for tensor in alike]
+            if not self._reduce(call, plain, op):
+                self._mismatch(call)
+            _write_back(alike, plain)
+        for tensor in sparse:
+            self._reduce_sparse(call, tensor, op)
+
+    def spread(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]) -> None:
+        """Broadcast many dense tensors in place and at once, each from its own root."""
+        if self.size == 1:
+            return
+        plain = [_plain(tensor) for tensor in tensors]
+        if not self._spread(call, plain, roots):
+            self._mismatch(call)
+        received = [i for i, root in enumerate(roots) if root != self.rank]
+        _write_back([tensors[i] for i in received], [plain[i] for i in received])
+
+    def gather(self, call: Call, tensor: Tensor) -> list[Tensor]:
+        """Every member's tensor. Shapes may differ; dtypes may not."""
+        if tensor.is_sparse:
+            mine = tensor.detach().coalesce()
+            shapes = self._shapes(named(f"{call.text} (sparse)"), mine)
+            parts = zip(self.gather(call, mine.indices()), self.gather(call, mine.values()), shapes)
+            return [
+                torch.sparse_coo_tensor(*part, is_coalesced=True, check_invariants=False)
+                for part in parts
+            ]
+        gathered = [tensor.new_empty(shape) for shape in self._shapes(call, tensor)]
+        gathered[self.rank].copy_(tensor.detach())
+        self.spread(call, gathered, range(self.size))
+        return gathered
+
+    def disagree(self, doing: str, problem: str, repair: str) -> NoReturn:
+        """Raise `MismatchError` with what each member is `doing`. Every member calls this."""
+        account = doing + call_site() + (f" ({self.remark})" if self.remark else "")
+        accounts = self._meet(named("explaining a mismatch"), account.encode()) or []
+        lines = [
+            f"  {who}: {what}" for what, who in holders([*map(bytes.decode, accounts)]).items()
+        ]
+        raise MismatchError("\n".join([f"{problem}:", *lines, repair]))
+
+    def _mismatch(self, call: Call) -> NoReturn:
+        self.disagree(
+            call.text,
+            "Replicas made different calls",
+            "Every replica must make the same calls in the same order, with the same shapes and "
+            "dtypes. To stop together use `strategy.any`; to sit a batch out, `strategy.weigh(0)`.",
+        )
+
+    def _shapes(self, call: Call, tensor: Tensor) -> list[list[int]]:
+        typed = named(f"{call.text} of {tensor.dtype}")
+        return [json.loads(note) for note in self.meet(typed, json.dumps(tensor.shape).encode())]
+
+    @torch.no_grad()
+    def _reduce_sparse(self, call: Call, tensor: Tensor, op: Op) -> None:
+        parts = self.gather(
+            named(f"{call.text} in {tensor.sparse_dim()} sparse dimensions"), tensor
+        )
+        indices = torch.cat([part.indices() for part in parts], 1)
+        values = torch.cat([part.values() for part in parts])
+        total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False)
+        tensor.copy_(total.coalesce() / self.size if op == "mean" else total.coalesce())
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """The tensor as transports take it: itself, or a view of it, wherever that is possible."""
+    if tensor.layout != torch.strided:
+        raise TypeError(f"Tensors in {tensor.layout} are not supported. Use `.to_sparse_coo()`.")
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.detach().resolve_conj().resolve_neg().contiguous())
+    if tensor.requires_grad or not tensor.is_contiguous() or tensor.is_neg():
+        return tensor.detach().resolve_neg().contiguous()
+    return tensor
+
+
+def _write_back(tensors: Sequence[Tensor], plain: Sequence[Tensor]) -> None:
+    compat.mark_changed(tensors)
+    for tensor, result in zip(tensors, plain, strict=True):
+        if result is not tensor and result.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(torch.view_as_complex(result) if tensor.is_complex() else result)
+
+
+def fold(parts: Sequence[Tensor], op: Op) -> Tensor:
+    """Combine first to last, rounding 16-bit floats once: what every transport must compute."""
+    dtype = parts[0].dtype
+    total = parts[0].to(torch.float32 if dtype in _FLOATING[2:] else dtype, copy=True)
+    combine = {"min": torch.minimum, "max": torch.maximum}.get(op, torch.add)
+    for part in parts[1:]:
+        combine(total, part.to(total.device), out=total)
+    return (total.div_(len(parts)) if op == "mean" else total).to(dtype)

@@ -1,0 +1,284 @@
+#define _GNU_SOURCE
+#include "channel.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    LINE = 128, /* A cache line on Apple's Arm; a prefetched pair of them on x86. */
+    BUFFER_BYTES = 256 << 10,
+    DIRECT_BYTES = 16 << 10, /* Up to this much in all, reading everything beats a second round. */
+    YIELD_AFTER_NS = 20000,
+    NAP_NS = 50000000,
+};
+_Static_assert(BUFFER_BYTES / MAX_RANKS >= LINE, "every rank needs a cell in a buffer");
+
+/* The header shares a cache line with the first bytes of data: a small call costs one transfer. */
+struct buffer {
+    alignas(LINE) _Atomic uint64_t round;
+    uint64_t key, note_bytes;
+    alignas(32) char small[LINE - 32];
+    char data[BUFFER_BYTES];
+};
+
+struct region {
+    alignas(LINE) _Atomic uint32_t bell; /* The futex; it changes when a round is complete. */
+    _Atomic uint32_t sleepers;
+    alignas(LINE) _Atomic bool left[MAX_RANKS];
+    struct buffer buffers[][2];
+};
+
+static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+static struct region *region_of(const struct channel *c) { return (struct region *)c->region; }
+
+static struct buffer *buffer_of(const struct channel *c, int rank, uint64_t round) {
+    return &region_of(c)->buffers[rank][round & 1];
+}
+
+/* Where a rank puts a message that takes a single round. */
+static char *message_of(const struct channel *c, int rank, uint64_t round, size_t bytes) {
+    struct buffer *buffer = buffer_of(c, rank, round);
+    return bytes <= sizeof buffer->small ? buffer->small : buffer->data;
+}
+
+size_t region_bytes(int size) { return sizeof(struct region) + sizeof(struct buffer) * 2 * size; }
+
+void channel_leave(struct channel *c) { atomic_store(&region_of(c)->left[c->rank], true); }
+
+bool channel_left(const struct channel *c, int rank) {
+    return atomic_load(&region_of(c)->left[rank]);
+}
+
+/* ---- Rounds ---- */
+
+bool channel_arrived(const struct channel *c, int rank) {
+    return atomic_load(&buffer_of(c, rank, c->round)->round) == c->round;
+}
+
+static bool all_arrived(const struct channel *c) {
+    for (int rank = 0; rank < c->size; rank++)
+        if (!channel_arrived(c, rank)) return false;
+    return true;
+}
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Sleep until the bell rings; false if a signal or the end of the nap came first.
+ * The atomics are sequentially consistent, so either we see the last rank arrive or it sees us. */
+static bool nap(struct channel *c) {
+    struct region *region = region_of(c);
+    struct timespec limit = {.tv_nsec = NAP_NS};
+    atomic_fetch_add(&region->sleepers, 1);
+    uint32_t bell = atomic_load(&region->bell);
+    bool rang = all_arrived(c) ||
+                syscall(SYS_futex, &region->bell, FUTEX_WAIT, bell, &limit, NULL, 0) == 0 ||
+                errno == EAGAIN;
+    atomic_fetch_sub(&region->sleepers, 1);
+    return rang;
+}
+
+static bool await_all(struct channel *c) {
+    int64_t start = now_ns();
+    while (!all_arrived(c)) {
+        int64_t waited = now_ns() - start;
+        if (waited >= c->spin_ns) {
+            if (!nap(c) && !c->keep_waiting(c, (now_ns() - start) * 1e-9)) return false;
+        } else if (waited >= YIELD_AFTER_NS) {
+            sched_yield(); /* The rank we wait for may need this very core. */
+        } else {
+            relax();
+        }
+    }
+    return true;
+}
+
+/* Announce what this rank wrote for the next round, and wait until all have. */
+static enum outcome advance(struct channel *c, uint64_t key) {
+    struct region *region = region_of(c);
+    struct buffer *mine = buffer_of(c, c->rank, ++c->round);
+    mine->key = key;
+    atomic_store(&mine->round, c->round);
+    if (!all_arrived(c)) {
+        if (!await_all(c)) return ABANDONED;
+    } else if (atomic_load(&region->sleepers)) {
+        atomic_fetch_add(&region->bell, 1);
+        syscall(SYS_futex, &region->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    }
+    for (int rank = 0; rank < c->size; rank++)
+        if (buffer_of(c, rank, c->round)->key != key) return MISMATCH;
+    return DONE;
+}
+
+enum outcome channel_meet(struct channel *c, uint64_t key, const char *note, size_t bytes) {
+    buffer_of(c, c->rank, c->round + 1)->note_bytes = bytes;
+    memcpy(message_of(c, c->rank, c->round + 1, bytes), note, bytes);
+    return advance(c, key);
+}
+
+const char *channel_note(const struct channel *c, int rank, size_t *bytes) {
+    *bytes = smaller(buffer_of(c, rank, c->round)->note_bytes, NOTE_BYTES);
+    return message_of(c, rank, c->round, *bytes);
+}
+
+/* ---- Segments, read as one stream ---- */
+
+struct cursor {
+    const struct segment *at, *end;
+    size_t offset;
+    int root; /* Segments of other roots are passed over. */
+};
+
+static struct cursor cursor_over(const struct segment *segments, size_t count, int root) {
+    return (struct cursor){segments, segments + count, 0, root};
+}
+
+/* Step over the next contiguous stretch, of at most `limit` bytes. Its length is 0 at the end. */
+static size_t take(struct cursor *cursor, size_t limit, char **data) {
+    for (; cursor->at < cursor->end; cursor->at++, cursor->offset = 0) {
+        size_t left = cursor->at->bytes - cursor->offset;
+        if (left == 0 || cursor->at->root != cursor->root) continue;
+        size_t bytes = smaller(left, limit);
+        *data = cursor->at->data + cursor->offset;
+        cursor->offset += bytes;
+        return bytes;
+    }
+    return 0;
+}
+
+static void skip(struct cursor *cursor, size_t bytes) {
+    char *data;
+    for (size_t n; (n = take(cursor, bytes, &data));) bytes -= n;
+}
+
+static void send(struct cursor *cursor, char *shared, size_t bytes) {
+    char *data;
+    for (size_t n; (n = take(cursor, bytes, &data)); shared += n, bytes -= n)
+        memcpy(shared, data, n);
+}
+
+static void receive(struct cursor *cursor, const char *shared, size_t bytes) {
+    char *data;
+    for (size_t n; (n = take(cursor, bytes, &data)); shared += n, bytes -= n)
+        memcpy(data, shared, n);
+}
+
+/* Combine the next `bytes` in place with the other ranks' `sources`, and into `copy` if given. */
+static void fold(const struct channel *c, struct cursor *cursor, const char **sources, char *copy,
+                 size_t bytes, combine_fn *combine) {
+    char *data;
+    for (size_t n; (n = take(cursor, bytes, &data)); bytes -= n) {
+        sources[c->rank] = data;
+        combine(data, copy ? copy : data, sources, c->size, n);
+        for (int rank = 0; rank < c->size; rank++) sources[rank] += n;
+        if (copy) copy += n;
+    }
+}
+
+/* Ranks with different segments would run different numbers of rounds, so the key covers them. */
+static uint64_t keyed_by(uint64_t key, const struct segment *segments, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        key = (key ^ (segments[i].bytes * MAX_RANKS + segments[i].root)) * 0x9e3779b97f4a7c15u;
+        key ^= key >> 32;
+    }
+    return key;
+}
+
+/* ---- Collectives ---- */
+
+/* One round: every rank combines everything. */
+static enum outcome reduce_directly(struct channel *c, uint64_t key, struct cursor cursor,
+                                    size_t bytes, combine_fn *combine) {
+    struct cursor outgoing = cursor;
+    send(&outgoing, message_of(c, c->rank, c->round + 1, bytes), bytes);
+    enum outcome outcome = advance(c, key);
+    if (outcome != DONE) return outcome;
+    const char *sources[MAX_RANKS];
+    for (int rank = 0; rank < c->size; rank++) sources[rank] = message_of(c, rank, c->round, bytes);
+    fold(c, &cursor, sources, NULL, bytes, combine);
+    return DONE;
+}
+
+/* A pipeline over chunks of one cell a rank. Rank r combines cell r for all: in its buffer, the
+ * other cells carry its contributions to this chunk, and cell r its result for the last one. */
+static enum outcome reduce_in_cells(struct channel *c, uint64_t key, struct cursor cursor,
+                                    size_t bytes, combine_fn *combine) {
+    size_t size = c->size, me = c->rank;
+    size_t cell = smaller(BUFFER_BYTES / size, bytes / size + LINE) / LINE * LINE;
+    size_t chunks = (bytes + cell * size - 1) / (cell * size);
+    struct cursor outgoing = cursor, combining = cursor, incoming = cursor;
+    const char *sources[MAX_RANKS];
+
+    for (size_t chunk = 0; chunk <= chunks; chunk++) {
+        for (size_t rank = 0; rank < size; rank++) {
+            if (rank == me) skip(&outgoing, cell);
+            else send(&outgoing, buffer_of(c, me, c->round + 1)->data + rank * cell, cell);
+        }
+        enum outcome outcome = advance(c, key);
+        if (outcome != DONE) return outcome;
+
+        for (size_t rank = 0; rank < size; rank++)
+            sources[rank] = buffer_of(c, rank, c->round)->data + me * cell;
+        skip(&combining, me * cell);
+        fold(c, &combining, sources, buffer_of(c, me, c->round + 1)->data + me * cell, cell, combine);
+        skip(&combining, (size - me - 1) * cell);
+
+        for (size_t rank = 0; chunk > 0 && rank < size; rank++) {
+            if (rank == me) skip(&incoming, cell);
+            else receive(&incoming, buffer_of(c, rank, c->round)->data + rank * cell, cell);
+        }
+    }
+    return DONE;
+}
+
+enum outcome channel_reduce(struct channel *c, uint64_t key, const struct segment *segments,
+                            size_t count, combine_fn *combine) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++) bytes += segments[i].bytes;
+    return (bytes * c->size <= DIRECT_BYTES ? reduce_directly : reduce_in_cells)(
+        c, keyed_by(key, segments, count), cursor_over(segments, count, 0), bytes, combine);
+}
+
+enum outcome channel_spread(struct channel *c, uint64_t key, const struct segment *segments,
+                            size_t count) {
+    struct cursor cursors[MAX_RANKS];
+    size_t totals[MAX_RANKS], longest = 0, sent = 0;
+    for (int rank = 0; rank < c->size; rank++) {
+        cursors[rank] = cursor_over(segments, count, rank);
+        totals[rank] = 0;
+    }
+    for (size_t i = 0; i < count; i++) {
+        size_t total = totals[segments[i].root] += segments[i].bytes;
+        if (total > longest) longest = total;
+    }
+    key = keyed_by(key, segments, count);
+    do {
+        send(&cursors[c->rank], buffer_of(c, c->rank, c->round + 1)->data, BUFFER_BYTES);
+        enum outcome outcome = advance(c, key);
+        if (outcome != DONE) return outcome;
+        for (int rank = 0; rank < c->size; rank++)
+            if (rank != c->rank)
+                receive(&cursors[rank], buffer_of(c, rank, c->round)->data, BUFFER_BYTES);
+    } while ((sent += BUFFER_BYTES) < longest);
+    return DONE;
+}

@@ -1,0 +1,64 @@
+/* Collectives between the processes that map one region of memory.
+ *
+ * Everything proceeds in rounds. In a round each rank writes its own buffer, announces the round
+ * with the key of the call it is in, waits for the others' announcements, and reads their buffers.
+ * A rank has two buffers and alternates between them, so one wait a round is enough: nobody can
+ * announce round r + 1 before it has finished reading round r.
+ *
+ * Callers' data stay in private memory and stream through the buffers, which fit in the cache.
+ */
+#ifndef SHOAL_CHANNEL_H
+#define SHOAL_CHANNEL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "combine.h"
+
+enum { MAX_RANKS = 1024 };
+
+enum outcome {
+    DONE,
+    MISMATCH,  /* Keys or sizes differ. Every rank sees this, and no data have changed. */
+    ABANDONED, /* `keep_waiting` gave up. The channel is of no further use. */
+};
+
+struct channel {
+    char *region; /* `region_bytes(size)` bytes, page-aligned and at first zero. */
+    int rank, size;
+    int64_t spin_ns; /* How long to poll before sleeping. */
+    /* Called some twenty times a second during a wait, and after a signal. */
+    bool (*keep_waiting)(struct channel *, double seconds_waited);
+    uint64_t round; /* The last that this rank announced; at first 0. */
+};
+
+/* A stretch of the caller's memory. `root` matters to `channel_spread` alone. */
+struct segment {
+    char *data;
+    size_t bytes;
+    int root;
+};
+
+size_t region_bytes(int size);
+
+/* Whether `rank` has reached the round that this rank is in. */
+bool channel_arrived(const struct channel *, int rank);
+
+/* Say that this rank will take part in nothing more; ask whether another has said so. */
+void channel_leave(struct channel *);
+bool channel_left(const struct channel *, int rank);
+
+/* Post a note of up to `NOTE_BYTES`, which `channel_note` gives to all until their next call. */
+enum { NOTE_BYTES = 4096 };
+enum outcome channel_meet(struct channel *, uint64_t key, const char *note, size_t bytes);
+const char *channel_note(const struct channel *, int rank, size_t *bytes);
+
+/* Replace the segments by their combination over all ranks. */
+enum outcome channel_reduce(struct channel *, uint64_t key, const struct segment *, size_t count,
+                            combine_fn *);
+
+/* Copy each segment from its root to all other ranks. All roots send at once. */
+enum outcome channel_spread(struct channel *, uint64_t key, const struct segment *, size_t count);
+
+#endif

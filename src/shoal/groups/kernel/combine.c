@@ -1,0 +1,138 @@
+#include "combine.h"
+
+#include <stdint.h>
+#include <string.h>
+
+/* The loops are plain C for the compiler to vectorise; the loader picks the widest build that the
+ * processor runs. Every width gives the same bits, since each element is folded in rank order. */
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+/* Arrays coincide exactly or not at all, so no iteration depends on another. */
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE float from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE uint32_t to_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* Shift right by `by` bits, rounding to nearest and ties to even. */
+INLINE uint32_t round_off(uint32_t bits, int by) {
+    return (bits + (1u << (by - 1)) - 1 + (bits >> by & 1)) >> by;
+}
+
+INLINE float from_bf16(uint16_t half) { return from_bits((uint32_t)half << 16); }
+
+INLINE uint16_t to_bf16(float value) {
+    return value != value ? 0x7fc0 : round_off(to_bits(value), 16);
+}
+
+/* A half has 13 fewer mantissa bits than a float, and an exponent bias that is 112 smaller. */
+INLINE float from_f16(uint16_t half) {
+    uint32_t magnitude = half & 0x7fffu;
+    uint32_t subnormal = to_bits((float)(int32_t)magnitude * 0x1p-24f);
+    uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224u : 112u) << 23);
+    return from_bits((uint32_t)(half & 0x8000u) << 16 | (magnitude < 0x400 ? subnormal : normal));
+}
+
+INLINE uint16_t to_f16(float value) {
+    uint32_t magnitude = to_bits(value) & 0x7fffffffu;
+    /* Floats in [0.5, 1) are 2^-24 apart, as subnormal halves are, so this addition rounds. */
+    uint32_t subnormal = to_bits(from_bits(magnitude) + 0.5f) - to_bits(0.5f);
+    uint32_t normal = round_off(magnitude - (112u << 23), 13);
+    uint32_t half = magnitude < to_bits(0x1p-14f) ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
+    return (to_bits(value) >> 16 & 0x8000u) | (value != value ? 0x7e00 : half);
+}
+
+#define SAME(x) (x)
+#define ADD(a, b) ((a) + (b))
+#define LOWER(a, b) ((b) < (a) || (b) != (b) ? (b) : (a)) /* NaN wins, as in torch.minimum. */
+#define HIGHER(a, b) ((b) > (a) || (b) != (b) ? (b) : (a))
+#define WHOLE(x, n) (x)
+#define DIVIDED(x, n) ((x) / (n))
+
+enum { BLOCK = 512 }; /* Elements folded at a time: the partial results stay in the L1 cache. */
+
+/* Elements are stored as T and folded as WIDE, so 16-bit floats are rounded only once. */
+#define COMBINER(name, T, WIDE, LOAD, STORE, FOLD, FINISH)                                        \
+    VECTORISED static void name(void *out_, void *copy_, const char *const *sources, int n,       \
+                                size_t bytes) {                                                   \
+        T *out = out_, *copy = copy_;                                                             \
+        const T *first = (const T *)sources[0], *last = (const T *)sources[n - 1];                \
+        size_t count = bytes / sizeof(T);                                                         \
+        if (n == 2) {                                                                             \
+            INDEPENDENT for (size_t i = 0; i < count; i++) {                                      \
+                WIDE a = LOAD(first[i]), b = LOAD(last[i]);                                       \
+                out[i] = copy[i] = STORE(FINISH(FOLD(a, b), 2));                                  \
+            }                                                                                     \
+            return;                                                                               \
+        }                                                                                         \
+        for (size_t start = 0; start < count; start += BLOCK) {                                   \
+            size_t length = count - start < BLOCK ? count - start : BLOCK;                        \
+            WIDE partial[BLOCK];                                                                  \
+            for (size_t i = 0; i < length; i++) partial[i] = LOAD(first[start + i]);              \
+            for (int source = 1; source < n; source++) {                                          \
+                const T *next = (const T *)sources[source] + start;                               \
+                for (size_t i = 0; i < length; i++) {                                             \
+                    WIDE b = LOAD(next[i]);                                                       \
+                    partial[i] = FOLD(partial[i], b);                                             \
+                }                                                                                 \
+            }                                                                                     \
+            INDEPENDENT for (size_t i = 0; i < length; i++)                                       \
+                out[start + i] = copy[start + i] = STORE(FINISH(partial[i], n));                  \
+        }                                                                                         \
+    }
+
+#define FLOATING(name, T, WIDE, LOAD, STORE)                                                      \
+    COMBINER(name##_sum, T, WIDE, LOAD, STORE, ADD, WHOLE)                                        \
+    COMBINER(name##_mean, T, WIDE, LOAD, STORE, ADD, DIVIDED)                                     \
+    COMBINER(name##_min, T, WIDE, LOAD, STORE, LOWER, WHOLE)                                      \
+    COMBINER(name##_max, T, WIDE, LOAD, STORE, HIGHER, WHOLE)
+
+/* Sums are unsigned, because they wrap around and signed overflow is undefined. */
+#define INTEGRAL(name, T, UNSIGNED)                                                               \
+    COMBINER(name##_sum, UNSIGNED, UNSIGNED, SAME, SAME, ADD, WHOLE)                              \
+    COMBINER(name##_min, T, T, SAME, SAME, LOWER, WHOLE)                                          \
+    COMBINER(name##_max, T, T, SAME, SAME, HIGHER, WHOLE)
+
+FLOATING(f32, float, float, SAME, SAME)
+FLOATING(f64, double, double, SAME, SAME)
+FLOATING(f16, uint16_t, float, from_f16, to_f16)
+FLOATING(bf16, uint16_t, float, from_bf16, to_bf16)
+INTEGRAL(i8, int8_t, uint8_t)
+INTEGRAL(i16, int16_t, uint16_t)
+INTEGRAL(i32, int32_t, uint32_t)
+INTEGRAL(i64, int64_t, uint64_t)
+INTEGRAL(u8, uint8_t, uint8_t)
+
+combine_fn *combiner(unsigned dtype, unsigned op) {
+    static combine_fn *const table[DTYPE_COUNT][OP_COUNT] = {
+        [F32] = {f32_sum, f32_mean, f32_min, f32_max},
+        [F64] = {f64_sum, f64_mean, f64_min, f64_max},
+        [F16] = {f16_sum, f16_mean, f16_min, f16_max},
+        [BF16] = {bf16_sum, bf16_mean, bf16_min, bf16_max},
+        [I8] = {i8_sum, NULL, i8_min, i8_max},
+        [I16] = {i16_sum, NULL, i16_min, i16_max},
+        [I32] = {i32_sum, NULL, i32_min, i32_max},
+        [I64] = {i64_sum, NULL, i64_min, i64_max},
+        [U8] = {u8_sum, NULL, u8_min, u8_max},
+        [BOOL] = {u8_max, NULL, u8_min, u8_max}, /* Adding booleans is "or", as in torch. */
+    };
+    return dtype < DTYPE_COUNT && op < OP_COUNT ? table[dtype][op] : NULL;
+}

@@ -1,0 +1,63 @@
+"""Memory that several processes map, and that vanishes with the last of them."""
+
+import json
+import mmap
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+Exchange = Callable[[bytes], list[bytes]]
+
+
+class RegionError(OSError):
+    """Some process could not map the region. Every process raises this, with the same text."""
+
+
+def share_region(
+    exchange: Exchange, rank: int, nbytes: int, access: tuple[int, ...] = (mmap.ACCESS_WRITE,)
+) -> list[mmap.mmap]:
+    """Map the same new, zeroed memory in every process, once for each kind of `access`.
+
+    Every process calls this. `exchange` passes a note from each to all.
+    """
+    with ExitStack() as stack:
+        address, failure, maps = b"", b"", []
+        try:
+            if rank == 0:
+                address = stack.enter_context(_create(nbytes))
+        except (OSError, AttributeError) as error:  # Only Linux has `memfd_create`.
+            failure = str(error).encode()
+        address = exchange(address)[0]
+        try:
+            if address:
+                descriptor = _open(address)
+                stack.callback(os.close, descriptor)
+                maps = [mmap.mmap(descriptor, nbytes, access=kind) for kind in access]
+        except OSError as error:
+            failure = str(error).encode()
+        for who, text in enumerate(exchange(failure)):
+            if text:
+                raise RegionError(f"shared memory failed on replica {who}: {text.decode()}")
+    return maps
+
+
+@contextmanager
+def _create(nbytes: int) -> Iterator[bytes]:
+    # A memfd has no file to leave behind, and is not bound by the size of /dev/shm.
+    name = f"shoal-{secrets.token_hex(8)}"
+    descriptor = os.memfd_create(name)
+    try:
+        os.posix_fallocate(descriptor, 0, nbytes)  # Fail now, not with a bus error at first touch.
+        yield json.dumps([os.getpid(), descriptor, name]).encode()
+    finally:
+        os.close(descriptor)
+
+
+def _open(address: bytes) -> int:
+    pid, descriptor, name = json.loads(address)
+    path = f"/proc/{int(pid)}/fd/{int(descriptor)}"
+    # In another container or on another machine, the same path is some unrelated file.
+    if not os.readlink(path).startswith(f"/memfd:{name}"):
+        raise OSError("the processes do not see the same /proc")
+    return os.open(path, os.O_RDWR)

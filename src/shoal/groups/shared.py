@@ -1,0 +1,125 @@
+"""A group of processes on one host, which talk through shared memory and the C kernel."""
+
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import final
+
+import torch
+from torch import Tensor
+
+from shoal.base import compat
+from shoal.cluster.machine import Process, usable_cores
+from shoal.cluster.patience import Patience
+from shoal.groups import _kernel
+from shoal.groups.group import Call, Group, Op, all_reduce_call, named
+
+# Numbered as in kernel/combine.h.
+_OPS = {"sum": 0, "mean": 1, "min": 2, "max": 3}
+_DTYPES = {
+    getattr(torch, name): code
+    for code, name in enumerate(
+        "float32 float64 float16 bfloat16 int8 int16 int32 int64 uint8 bool".split()  # noqa: SIM905
+    )
+}
+
+# Waking from sleep costs tens of microseconds, so a replica with a core to itself polls through the
+# ordinary jitter of a step. One that shares a core sleeps at once, to let the latecomer run.
+_SPIN_SECONDS = 0.005
+
+
+@lru_cache(maxsize=4096)
+def _plan(op: Op, dtype: torch.dtype, shape: torch.Size) -> tuple[Call, int, int, int] | None:
+    call = all_reduce_call(op, dtype, shape)
+    if dtype not in _DTYPES:
+        return None
+    return call, _DTYPES[dtype], _OPS[op], shape.numel() * dtype.itemsize
+
+
+@final
+class SharedMemoryGroup(Group):
+    transport = "shm"
+
+    def __init__(
+        self, rank: int, processes: Sequence[Process], region: mmap.mmap, patience: Patience
+    ) -> None:
+        super().__init__(rank, len(processes))
+        self._processes = processes
+        self._patience = patience
+        self._call = named("")
+        this = weakref.proxy(self)
+        spin = _SPIN_SECONDS if self.size <= usable_cores() else 0.0
+        self._channel = _kernel.Channel(region, rank, self.size, spin, lambda s: this._on_wait(s))
+        weakref.finalize(self, _leave, self._channel, os.getpid())
+
+    @property
+    def host(self) -> Group:
+        return self
+
+    def close(self) -> None:
+        self._channel.leave()
+
+    def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
+        # The kernel takes about a microsecond, so the commonest case skips the general path.
+        if (
+            tensor.is_cpu
+            and tensor.layout is torch.strided
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+            and (plan := _plan(op, tensor.dtype, tensor.shape))
+        ):
+            call, dtype, code, nbytes = plan
+            self._call = call
+            if not self._channel.reduce(call.key, dtype, code, tensor.data_ptr(), nbytes):
+                self._mismatch(call)
+            compat.mark_changed((tensor,))
+        else:
+            super().all_reduce(tensor, op)
+
+    def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
+        self._call = call
+        limit = _kernel.NOTE_BYTES
+        notes = pieces = self._channel.meet(call.key, note[:limit])
+        while notes and pieces and limit in map(len, pieces):  # A full piece has a sequel.
+            note = note[limit:]
+            pieces = self._channel.meet(call.key, note[:limit])
+            notes = pieces and [*map(bytes.__add__, notes, pieces)]
+        return notes
+
+    def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
+        self._call = call
+        staged = _on_host(tensors)
+        segments = [number for t in staged for number in (t.data_ptr(), t.nbytes)]
+        agreed = self._channel.reduce(call.key, _DTYPES[staged[0].dtype], _OPS[op], *segments)
+        return agreed and _copy_back(tensors, staged)
+
+    def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
+        self._call = call
+        staged = _on_host(tensors)
+        pairs = zip(staged, roots, strict=True)
+        segments = [number for t, root in pairs for number in (t.data_ptr(), t.nbytes, root)]
+        return self._channel.spread(call.key, *segments) and _copy_back(tensors, staged)
+
+    def _on_wait(self, seconds: float) -> None:
+        # Fates first: a member that arrives and then leaves must not be taken for lost.
+        fates = {r: "died" for r in self._channel.missing() if self._processes[r].has_died()}
+        fates |= dict.fromkeys(self._channel.departed(), "left the job")
+        self._patience.check(self._call.text, seconds, self._channel.missing(), fates)
+
+
+def _leave(channel: _kernel.Channel, pid: int) -> None:
+    if os.getpid() == pid:  # A forked child speaks for nobody.
+        channel.leave()
+
+
+def _on_host(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
+
+
+def _copy_back(tensors: list[Tensor], staged: list[Tensor]) -> bool:
+    for tensor, copy in zip(tensors, staged, strict=True):
+        if copy is not tensor:
+            tensor.copy_(copy)
+    return True

@@ -1,0 +1,1 @@
+"""Starting a job's processes, relaying their output, and ending them."""

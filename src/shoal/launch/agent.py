@@ -1,0 +1,194 @@
+"""Supervising a host's workers, as an agent of torch.distributed.elastic."""
+
+import os
+import signal
+import socket
+import tempfile
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import PrefixStore
+from torch.distributed.elastic.agent.server import api as elastic
+from torch.distributed.elastic.events import Event, EventSource
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousStoreInfo,
+)
+
+from shoal.cluster.machine import usable_cores
+from shoal.cluster.patience import choose_timeout
+from shoal.cluster.rendezvous import LOOPBACK, exit_key, serve_store
+from shoal.launch.crew import Crew
+from shoal.launch.report import Report
+
+_POLL_SECONDS = 0.02
+_GRACE_SECONDS = 3.0  # For workers to clean up after a signal.
+_CAUSE_SECONDS = 1.0  # For the replica that others have lost to show why it left.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to run, and how."""
+
+    command: Sequence[str]  # A script or `-m module`, with its arguments.
+    replicas: int
+    timeout: float | None = None
+    port: int = 0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.replicas, bool) or not isinstance(self.replicas, int):
+            raise TypeError(f"The number of replicas must be an int, not {self.replicas!r}.")
+        if self.replicas < 1:
+            raise ValueError(f"A job needs at least 1 replica, not {self.replicas}. Try 2.")
+        choose_timeout(self.timeout)
+
+
+class Interrupted(BaseException):
+    """The launcher got a signal, which the workers are to get too."""
+
+    def __init__(self, how: signal.Signals) -> None:
+        self.how = how
+
+
+def run_job(plan: Plan) -> Report | None:
+    """Run to the end, and return what went wrong, if anything did. No process is left."""
+    with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
+        return _Agent(plan, Path(folder)).supervise()
+
+
+class _OneHost(RendezvousHandler):
+    """The rendezvous of a job on one host: a store on loopback, which the workers use too."""
+
+    def __init__(self, port: int) -> None:
+        self.store = serve_store(LOOPBACK, port)
+        self._run_id = uuid.uuid4().hex
+
+    @property
+    def use_agent_store(self) -> bool:
+        return True
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        address = RendezvousStoreInfo(LOOPBACK, self.store.port)
+        return RendezvousInfo(PrefixStore(self._run_id, self.store), 0, 1, address)
+
+    def get_backend(self) -> str:
+        return "shoal"
+
+    def get_run_id(self) -> str:
+        return self._run_id
+
+    def num_nodes_waiting(self) -> int:
+        return 0
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        pass
+
+    def shutdown(self) -> bool:
+        return True
+
+
+class _Agent(elastic.SimpleElasticAgent):
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._meeting = _OneHost(plan.port)
+        self._crew: Crew | None = None
+        self._report: Report | None = None
+        super().__init__(
+            elastic.WorkerSpec(
+                role="default",
+                local_world_size=plan.replicas,
+                rdzv_handler=self._meeting,
+                entrypoint=plan.command[0],
+                max_restarts=0,
+                monitor_interval=_POLL_SECONDS,
+            )
+        )
+
+    def supervise(self) -> Report | None:
+        try:
+            self._invoke_run()
+        except KeyboardInterrupt:
+            self._shutdown(signal.SIGINT)
+            raise
+        except Interrupted as interruption:
+            self._shutdown(interruption.how)
+            raise
+        finally:
+            self._shutdown()
+        return self._report
+
+    def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
+        crew = self._crew = Crew(self._folder)
+        return {
+            worker.local_rank: crew.start(
+                worker.global_rank, self._plan.command, self._environment(worker_group, worker)
+            )
+            for worker in worker_group.workers
+        }
+
+    def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
+        assert self._crew is not None
+        codes = self._crew.exit_codes()
+        if failures := self._crew.failures():
+            if all(failure.is_consequence for failure in failures):
+                self._crew.wait(_CAUSE_SECONDS)
+            self._report = Report(self._crew.failures())
+            return elastic.RunResult(elastic.WorkerState.FAILED)
+        if None not in codes.values():
+            return elastic.RunResult(elastic.WorkerState.SUCCEEDED)
+        for rank, code in codes.items():
+            if code is not None:
+                self._meeting.store.set(exit_key(rank), "")
+        return elastic.RunResult(elastic.WorkerState.HEALTHY)
+
+    def _stop_workers(self, worker_group: elastic.WorkerGroup, *_: Any, **__: Any) -> None:
+        self._shutdown()
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 0) -> None:
+        crew, self._crew = self._crew, None
+        if crew is not None:
+            crew.stop(death_sig, _GRACE_SECONDS)
+
+    def _construct_event(self, state: str, source: EventSource, *_: Any, **__: Any) -> Event:
+        # The inherited one looks up this machine's name, which can take many seconds to fail.
+        return Event(f"shoal.{state}", source)
+
+    def _environment(self, group: elastic.WorkerGroup, worker: elastic.Worker) -> dict[str, str]:
+        """The user's variables, over our defaults and under those that torchrun sets."""
+        plan = self._plan
+        defaults = {
+            "OMP_NUM_THREADS": max(1, usable_cores() // plan.replicas),
+            "GLOO_SOCKET_IFNAME": _loopback_interface(),  # For the user's own process group.
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        }
+        fixed = {
+            "RANK": worker.global_rank,
+            "WORLD_SIZE": worker.world_size,
+            "LOCAL_RANK": worker.local_rank,
+            "LOCAL_WORLD_SIZE": plan.replicas,
+            "GROUP_RANK": group.group_rank,
+            "GROUP_WORLD_SIZE": group.group_world_size,
+            "ROLE_NAME": group.spec.role,
+            "ROLE_RANK": worker.role_rank,
+            "ROLE_WORLD_SIZE": worker.role_world_size,
+            "MASTER_ADDR": group.master_addr,
+            "MASTER_PORT": group.master_port,
+            "TORCHELASTIC_RUN_ID": self._meeting.get_run_id(),
+            "TORCHELASTIC_RESTART_COUNT": group.spec.max_restarts - self._remaining_restarts,
+            "TORCHELASTIC_MAX_RESTARTS": group.spec.max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "SHOAL_TIMEOUT": choose_timeout(plan.timeout),
+        }
+        return {name: str(value) for name, value in {**defaults, **os.environ, **fixed}.items()}
+
+
+def _loopback_interface() -> str:
+    return "lo0" if any(name == "lo0" for _, name in socket.if_nameindex()) else "lo"

@@ -1,0 +1,17 @@
+"""The script by which `shoal.launch` runs a function. Its argument is the folder with the call."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    folder, rank = Path(sys.argv.pop()), os.environ["RANK"]
+    with (folder / "call").open("rb") as file:
+        sys.path[:] = pickle.load(file)
+        fn, args = pickle.load(file)
+    result = fn(*args)
+
+    import cloudpickle
+
+    (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))

@@ -1,0 +1,53 @@
+"""Turning the failures of many processes into one short account of the cause."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError, name_replicas
+
+_OWN_ERRORS = {kind.__name__: kind for kind in (MismatchError, StallError)}
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    exit_code: int  # Negative for a signal.
+    time: float = 0.0
+    kind: str = ""  # The class of the exception, if there was one.
+    text: str = ""
+
+    @property
+    def is_consequence(self) -> bool:
+        return self.kind == ReplicaLostError.__name__
+
+
+class Report:
+    """The first failure that was not caused by another, and who else failed in the same way."""
+
+    def __init__(self, failures: Sequence[Failure]) -> None:
+        cause = min(failures, key=lambda failure: (failure.is_consequence, failure.time))
+        self._cause = cause
+        alike = (cause.exit_code, cause.kind, cause.text.splitlines()[-1:])
+        self._ranks = [
+            f.rank for f in failures if (f.exit_code, f.kind, f.text.splitlines()[-1:]) == alike
+        ]
+
+    @property
+    def exit_code(self) -> int:
+        code = self._cause.exit_code
+        return code if code > 0 else 128 - code
+
+    def as_error(self) -> ShoalError:
+        return _OWN_ERRORS.get(self._cause.kind, ReplicaLostError)(str(self))
+
+    def __str__(self) -> str:
+        cause, who = self._cause, name_replicas(self._ranks)
+        if cause.text:
+            return f"{who} failed:\n{cause.text.rstrip()}"
+        if cause.exit_code > 0:
+            return f"{who} exited with code {cause.exit_code}."
+        names = {number.value: number.name for number in signal.Signals}
+        name = names.get(-cause.exit_code, f"signal {-cause.exit_code}")
+        hint = " If nobody sent it, the machine ran out of memory." if name == "SIGKILL" else ""
+        return f"{who} {'was' if len(self._ranks) == 1 else 'were'} killed by {name}.{hint}"

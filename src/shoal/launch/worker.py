@@ -1,0 +1,57 @@
+"""What each launched process runs: the user's script, with a failure written down, not printed.
+
+The launcher can then report one traceback instead of many. This file is run by its path and
+imports neither Shoal nor torch, so the script starts as it would under plain `python`.
+
+Usage: worker.py FAILURE_FILE (SCRIPT | -m MODULE) [ARGUMENT ...]
+"""
+
+import json
+import os
+import runpy
+import sys
+import time
+import traceback
+from pathlib import Path
+
+
+def main() -> None:
+    failure_file, target, *arguments = sys.argv[1:]
+    pid = os.getpid()
+    try:
+        if target == "-m":
+            sys.argv = arguments
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = [target, *arguments]
+            sys.path.insert(0, str(Path(target).resolve().parent))
+            runpy.run_path(os.path.abspath(target), run_name="__main__")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if os.getpid() != pid:
+            raise
+        failure = {"time": time.time(), "kind": type(error).__name__, "text": describe(error)}
+        Path(f"{failure_file}.part").write_text(json.dumps(failure))
+        os.replace(f"{failure_file}.part", failure_file)
+        sys.exit(1)
+
+
+def describe(error: Exception) -> str:
+    """The traceback, without our own frames, nor the libraries' when the message is Shoal's."""
+    report = traceback.TracebackException.from_exception(error)
+    package = f"{Path(__file__).parent.parent}{os.sep}"
+    ours = (f"{Path(__file__).parent}{os.sep}", "<frozen runpy>", runpy.__file__)
+    frames = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    deliberate = isinstance(error, (ValueError, TypeError)) or "shoal" in type(error).__module__
+    if deliberate and frames and frames[-1].filename.startswith(package):
+        libraries = (package, f"{os.sep}torch{os.sep}")
+        while frames and any(library in frames[-1].filename for library in libraries):
+            frames.pop()
+    report.stack = traceback.StackSummary.from_list(frames)
+    return "".join(report.format())
+
+
+if __name__ == "__main__":
+    main()

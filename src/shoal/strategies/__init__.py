@@ -1,0 +1,1 @@
+"""Strategies: where the replicas live. They compose the layers below."""

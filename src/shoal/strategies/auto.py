@@ -1,0 +1,21 @@
+"""Choosing a strategy from the environment."""
+
+from shoal.cluster.job import find_job
+from shoal.cluster.patience import choose_timeout
+from shoal.groups.connect import choose_transport
+from shoal.strategies.devices import default_device
+from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
+from shoal.strategies.one_device import OneDeviceStrategy
+from shoal.strategies.strategy import Strategy
+
+
+def auto_strategy(*, transport: str | None = None, timeout: float | None = None) -> Strategy:
+    """The strategy that the environment describes.
+
+    That is one replica under plain `python`, and one a process under `shoal run` or `torchrun`.
+    The arguments are those of `MultiWorkerMirroredStrategy`.
+    """
+    transport, timeout = choose_transport(transport), choose_timeout(timeout)
+    if find_job().size == 1:
+        return OneDeviceStrategy(default_device(0))
+    return MultiWorkerMirroredStrategy(transport=transport, timeout=timeout)

@@ -1,0 +1,127 @@
+"""Checking a model and its optimizers, and making them the same on every replica."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.synchronous.gradients import memory_order
+from shoal.base import compat
+from shoal.base.digests import digest
+from shoal.base.errors import MismatchError, contrast
+from shoal.data.forward import watch_inputs
+from shoal.groups.group import Group, describe, named
+from shoal.groups.messages import broadcast_value, exchange_json
+
+_PREPARE = named("prepare()")
+
+_prepared: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+def check_arguments(model: Any, optimizers: Sequence[Any], algorithm: Any) -> None:
+    """Raise `TypeError` or `ValueError`, before anything has changed, if these cannot be prepared."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"`prepare` takes a torch.nn.Module first, not a {type(model).__name__}: "
+            "`strategy.prepare(model, optimizer)`."
+        )
+    if not isinstance(algorithm, Algorithm):
+        raise TypeError(
+            f"`algorithm` must be an algorithm object, not {algorithm!r}: "
+            "`algorithm=shoal.SynchronousSGD()`."
+        )
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise ValueError("Shoal takes the place of DistributedDataParallel. Pass the plain model.")
+    others = list(_prepared)
+    known = {id(parameter) for other in others for parameter in other.parameters()}
+    own = {id(parameter) for parameter in model.parameters()}
+    if any(module in others for module in model.modules()) or (own and own <= known):
+        raise ValueError(
+            "This model is already prepared. Call `prepare` once a model, with all of its "
+            "optimizers: `strategy.prepare(model, first, second)`."
+        )
+    if lazy := [name for name, tensor in _tensors(model).items() if is_lazy(tensor)]:
+        raise ValueError(
+            f"`{lazy[0]}` has no shape yet. Run one batch through the model before `prepare`."
+        )
+    for optimizer in optimizers:
+        if not compat.takes_step_hooks(optimizer):
+            raise TypeError(
+                f"`prepare` takes one model and then its torch optimizers, not a "
+                f"{type(optimizer).__name__}. Prepare each model in a call of its own, give "
+                "loaders to `distribute_dataset`, and leave schedulers and wrappers out."
+            )
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if strays := [p for p in held if id(p) not in own and id(p) not in known]:
+            raise ValueError(
+                f"{len(strays)} of the optimizer's {len(held)} parameters are not the model's; the "
+                f"first has shape {tuple(strays[0].shape)}. Build it from `model.parameters()`, or "
+                "prepare one module that holds them all, such as `nn.ModuleList([model, head])`."
+            )
+
+
+def prepare(
+    replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
+) -> None:
+    """Give every replica the chief's model and optimizer state, and attach the algorithm."""
+    group = replica.group
+    model.to(replica.device)
+    tensors = _tensors(model)
+    facts = {"the algorithm": repr(algorithm)}
+    facts["the list of optimizers"] = str([type(optimizer).__name__ for optimizer in optimizers])
+    facts |= {f"`{name}`": _describe(tensor) for name, tensor in tensors.items()}
+    _require_equal(group, facts)
+
+    dense = [tensor.detach() for tensor in tensors.values() if not tensor.is_sparse]
+    group.spread(_PREPARE, dense, [0] * len(dense))
+    for tensor in tensors.values():
+        if tensor.is_sparse:
+            group.broadcast(tensor)
+    for optimizer in optimizers:
+        _copy_state(replica, optimizer)
+
+    watch_inputs(model, replica.ledger)
+    algorithm.attach(replica, model, optimizers)
+    _prepared.add(model)
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _describe(tensor: Tensor) -> str:
+    text = describe(tensor.dtype, tensor.shape, tensor.is_sparse)
+    if tensor.is_sparse or tensor.is_contiguous():
+        return text
+    return f"{text} in memory order {memory_order(tensor)}"
+
+
+def _require_equal(group: Group, facts: dict[str, str]) -> None:
+    if len(set(exchange_json(group, _PREPARE, digest(facts)))) == 1:
+        return
+    everyone = exchange_json(group, _PREPARE, facts)
+    columns = {n: [each.get(n, "missing") for each in everyone] for one in everyone for n in one}
+    differences = (f"{n} is {contrast(v)}" for n, v in columns.items() if len(set(v)) > 1)
+    raise MismatchError(
+        f"Replicas built different models: {next(differences, 'the parameters differ in order')}. "
+        "Build the model from the same configuration everywhere."
+    )
+
+
+def _copy_state(replica: Replica, optimizer: Optimizer) -> None:
+    """Copy the chief's state if it alone loaded some, and move state to its parameter's device."""
+    group = replica.group
+    parameters = [parameter for each in optimizer.param_groups for parameter in each["params"]]
+    states = [optimizer.state.get(parameter, {}) for parameter in parameters]
+    if len(set(exchange_json(group, _PREPARE, digest(states)))) > 1:
+        states = broadcast_value(group, _PREPARE, states, 0, replica.device)
+        optimizer.state.clear()
+        optimizer.state.update(
+            {p: state for p, state in zip(parameters, states, strict=True) if state}
+        )
+    if optimizer.state and replica.device.type != "cpu":
+        optimizer.load_state_dict(optimizer.state_dict())

@@ -1,0 +1,1 @@
+"""Values that differ by replica, and the ways to combine them."""
