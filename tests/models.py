@@ -43,7 +43,7 @@ def step(optimizer, loss):
     optimizer.step()
 
 
-def network(norm=True, width=160):
+def network(norm=True, width=200):
     """Wide enough that replicas divide its middle layer's update among them."""
     torch.manual_seed(0)
     middle = [nn.Linear(width, width, bias=False), nn.BatchNorm1d(width) if norm else nn.Identity()]

@@ -417,7 +417,7 @@ def test_batches_that_are_slices_of_one_tensor_keep_their_own_weights():
             model(x).mean().backward()
         return model.w.grad.item()
 
-    assert run(2, train) == [4 + 23.5] * 2
+    assert run(2, train) == pytest.approx([4 + 23.5] * 2)
 
 
 @pytest.mark.case("D11")

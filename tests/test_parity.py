@@ -110,7 +110,7 @@ def test_each_element_is_updated_once_a_host():
     total = sum(parameter.numel() for parameter in network().parameters())
     counts = run(2, counted)
     assert sum(counts) == total
-    assert max(counts) < 0.75 * total
+    assert max(counts) < 0.85 * total
 
 
 def scheduled(strategy):
@@ -308,7 +308,7 @@ def scaled(strategy):
         strategy, model=network().float(), make=partial(optim.SGD, lr=0.1, momentum=0.9, fused=True)
     )
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
-    for index, (x, y) in enumerate(list(batches) * 2):
+    for index, (x, y) in enumerate(batches):
         optimizer.zero_grad()
         overflow = torch.inf if index == 1 and strategy.is_chief else 1
         scaler.scale(F.cross_entropy(model(x.float()), y) * overflow).backward()

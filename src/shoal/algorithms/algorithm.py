@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast, final
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
+from shoal.base.compat import Handle
 from shoal.data.ledger import Ledger
 from shoal.groups.group import Group
 
@@ -39,5 +39,5 @@ class Algorithm(ABC):
     @abstractmethod
     def attach(
         self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
-    ) -> list[RemovableHandle]:
+    ) -> list[Handle]:
         """Hook the rule into a model that is, for now, the same on every replica."""

@@ -3,7 +3,8 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,6 @@ from torch.utils.hooks import RemovableHandle
 F = TypeVar("F", bound=Callable[..., Any])
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
-without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
 
 # ---- Autograd ----
 
@@ -54,6 +54,10 @@ def uncompiled(fn: F) -> F:
 # ---- Hooks ----
 
 
+class Handle(Protocol):
+    def remove(self) -> None: ...
+
+
 def hook_forward(
     module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]
 ) -> list[RemovableHandle]:
@@ -67,6 +71,22 @@ def hook_forward(
     _keep_from_copies(module._forward_pre_hooks_with_kwargs, first.id)
     _keep_from_copies(module._forward_hooks, last.id)
     return [first, last]
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Handle:
+    """Have `module`, but no copy or pickle of it, run `forward` in place of its own."""
+    attributes = vars(module)
+    added = {"forward": forward, "__getstate__": lambda: undo(type(module).__getstate__(module))}
+    before = {name: attributes[name] for name in added if name in attributes}
+
+    def undo(state: dict[str, Any]) -> dict[str, Any]:
+        for name in added:
+            state.pop(name, None)
+        state.update(before)
+        return state
+
+    attributes.update(added)
+    return cast(Handle, SimpleNamespace(remove=lambda: undo(attributes)))
 
 
 def keep_alive_with(module: nn.Module, thing: object) -> RemovableHandle:

@@ -78,10 +78,9 @@ def _whole(sampler: Any) -> Any:
     elif type(sampler) in _SHUFFLERS:
         sampler = copy.copy(sampler)
         sampler.generator = None
-    elif (inner := getattr(sampler, "sampler", None)) is not None:
-        if (whole := _whole(inner)) is not inner:
-            sampler = copy.copy(sampler)
-            sampler.sampler = whole
+    elif hasattr(sampler, "sampler") and (whole := _whole(sampler.sampler)) is not sampler.sampler:
+        sampler = copy.copy(sampler)
+        sampler.sampler = whole
     return sampler
 
 

@@ -147,10 +147,10 @@ class Group(ABC):
         if tensor.is_sparse:
             mine = tensor.detach().coalesce()
             shapes = self._shapes(named(f"{call.text} (sparse)"), mine)
-            parts = zip(self.gather(call, mine.indices()), self.gather(call, mine.values()), shapes)
+            indices, values = self.gather(call, mine.indices()), self.gather(call, mine.values())
             return [
                 torch.sparse_coo_tensor(*part, is_coalesced=True, check_invariants=False)
-                for part in parts
+                for part in zip(indices, values, shapes, strict=True)
             ]
         gathered = [tensor.new_empty(shape) for shape in self._shapes(call, tensor)]
         gathered[self.rank].copy_(tensor.detach())

@@ -79,7 +79,6 @@ class ThreadGroup(Group):
                     self._patience.check(call.text, time.monotonic() - start, missing, table.fates)
                     table.changed.wait(_NAP)
             except BaseException:
-                offers.pop(self.rank)
                 self.close()
                 raise
         if any(other != key for other, _ in offers.values()):

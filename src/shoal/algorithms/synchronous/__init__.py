@@ -6,12 +6,12 @@ from typing import Literal, final
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.synchronous.batch_norm import use_global_statistics
 from shoal.algorithms.synchronous.exchange import GradientExchange
 from shoal.algorithms.synchronous.steps import StepGuards
+from shoal.base.compat import Handle
 
 
 @final
@@ -37,9 +37,9 @@ class SynchronousSGD(Algorithm):
 
     def attach(
         self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
-    ) -> list[RemovableHandle]:
+    ) -> list[Handle]:
         summed = self.reduction == "sum"
-        handles = [replica.service(GradientExchange).track(model, summed)]
+        handles: list[Handle] = [replica.service(GradientExchange).track(model, summed)]
         for optimizer in optimizers:
             handles += replica.service(StepGuards).guard(optimizer)
         replica.service(StepGuards)  # It also finds optimizers that are made later.

@@ -1,57 +1,54 @@
 """BatchNorm over the whole batch, on any device and with uneven or empty shares.
 
-A layer's own `forward` still runs, with its bookkeeping and whatever a subclass adds. Its input is
-marked, so that the one call of `batch_norm` inside comes to us.
+A layer's own `forward` still runs, with its bookkeeping and whatever a subclass adds. Only the call
+of `batch_norm` inside it comes to us.
 """
 
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.overrides import TorchFunctionMode
 
 from shoal.algorithms.algorithm import Replica
 from shoal.base import compat
-from shoal.base.nests import map_tensors
 from shoal.groups.group import named
 
-_hooked: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Two models may share a layer.
+_wrapped: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Two models may share a layer.
 
 
-def use_global_statistics(
-    model: nn.Module, replica: Replica, summed: bool
-) -> list[RemovableHandle]:
+def use_global_statistics(model: nn.Module, replica: Replica, summed: bool) -> list[compat.Handle]:
     handles = []
     for name, module in model.named_modules():
-        if isinstance(module, compat.BatchNorm) and module not in _hooked:
-            _hooked.add(module)
-            layer = _Layer(f"BatchNorm `{name}`", replica, summed)
-            handles += compat.hook_forward(module, layer.mark, layer.unmark)
+        if isinstance(module, compat.BatchNorm) and module not in _wrapped:
+            _wrapped.add(module)
+            layer = _Layer(module, f"BatchNorm `{name}`", replica, summed)
+            handles.append(compat.replace_forward(module, layer.forward))
     return handles
 
 
-@dataclass
 class _Layer:
-    name: str
-    replica: Replica
-    summed: bool
+    def __init__(self, module: compat.BatchNorm, name: str, replica: Replica, summed: bool) -> None:
+        self._module = module
+        self._own_forward: Callable[..., Any] = module.forward
+        self.name = name
+        self.replica = replica
+        self.summed = summed
 
-    def mark(self, module: compat.BatchNorm, args: Any, kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         # Outside a batch loop, evaluation may be one replica's own business.
+        module = self._module
         if module.training or (module.running_mean is None and self.replica.ledger.in_pass):
-            return self._marked(args, kwargs)
-        return None
-
-    def unmark(self, module: compat.BatchNorm, args: Any, output: Any) -> Any:
-        return _unmarked(output) if isinstance(output, _Marked) else None
+            return self._forward_together(*args, **kwargs)
+        return self._own_forward(*args, **kwargs)
 
     @compat.eager
-    def _marked(self, args: Any, kwargs: Any) -> Any:
-        return map_tensors(lambda tensor: _Marked.of(tensor, self), (args, kwargs))
+    def _forward_together(self, *args: Any, **kwargs: Any) -> Any:
+        with _Divert(self.normalise):
+            return self._own_forward(*args, **kwargs)
 
     def normalise(
         self,
@@ -133,34 +130,12 @@ class _Sum(torch.autograd.Function):
         return _Sum.apply(weighted, layer) / (factor or 1.0), None
 
 
-class _Marked(Tensor):
-    """A BatchNorm layer's input, or something computed from it before it is normalised."""
+class _Divert(TorchFunctionMode):
+    def __init__(self, batch_norm: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self._batch_norm = batch_norm
 
-    layer: _Layer
-
-    @classmethod
-    def of(cls, tensor: Tensor, layer: _Layer) -> "_Marked":
-        marked = tensor.as_subclass(cls)
-        marked.layer = layer
-        return marked
-
-    @classmethod
-    @compat.eager
     def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        with compat.without_tensor_subclasses():
-            if func is F.batch_norm:
-                return args[0].layer.normalise(
-                    args[0].as_subclass(Tensor), *args[1:], **kwargs or {}
-                )
-            result = func(*args, **kwargs or {})
-            if isinstance(result, Tensor) and isinstance(args[0], cls):
-                return cls.of(result, args[0].layer)
-            return result
-
-
-@compat.eager
-def _unmarked(tensor: Tensor) -> Tensor:
-    with compat.without_tensor_subclasses():
-        return tensor.as_subclass(Tensor)
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})

@@ -1,8 +1,8 @@
 """What happens around an optimizer's step, so that it is the same step on every replica."""
 
-import threading
 import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -34,12 +34,13 @@ class StepGuards:
         self._exchange = replica.service(GradientExchange)
         self._guards: weakref.WeakSet[_Guard] = weakref.WeakSet()
         self._exchange.before_exchange.append(self._find_new_parameters)
-        _Strangers.watch(self)
+        _watchers.append(weakref.ref(self, _watchers.remove))
+        _watch_all_optimizers()
 
     def guard(self, optimizer: Optimizer) -> list[RemovableHandle]:
-        if optimizer in _Strangers.guarded:
+        if optimizer in _guarded:
             return []
-        _Strangers.guarded.add(optimizer)
+        _guarded.add(optimizer)
         guard = _Guard(self._replica, optimizer)
         self._guards.add(guard)
         return guard.handles
@@ -54,34 +55,26 @@ class StepGuards:
             guard.find_new_parameters(quickly=True)
 
 
-class _Strangers:
-    """Notices the first step of an optimizer that `prepare` was not given."""
+# A hook on all optimizers notices the first step of one that `prepare` was not given.
+_guarded: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_unrelated: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_watchers: list[weakref.ref[StepGuards]] = []
 
-    guarded: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-    _unrelated: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-    _watchers: "weakref.WeakSet[StepGuards]" = weakref.WeakSet()
-    _lock = threading.Lock()
-    _hook: RemovableHandle | None = None
 
-    @classmethod
-    def watch(cls, guards: StepGuards) -> None:
-        with cls._lock:
-            cls._watchers.add(guards)
-            cls._hook = cls._hook or register_optimizer_step_pre_hook(cls._before_any_step)
+@cache
+def _watch_all_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_any_step)
 
-    @staticmethod
-    @compat.eager
-    def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-        cls = _Strangers
-        if optimizer in cls.guarded or optimizer in cls._unrelated:
+
+@compat.eager
+def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    if optimizer in _guarded or optimizer in _unrelated:
+        return
+    for guards in filter(None, [watcher() for watcher in _watchers]):
+        if guards.concerns(optimizer):
+            guards.guard(optimizer)  # An optimizer's own hooks run after the global ones.
             return
-        with cls._lock:
-            watchers = list(cls._watchers)
-        for guards in watchers:
-            if guards.concerns(optimizer):
-                guards.guard(optimizer)  # An optimizer's own hooks run after this global one.
-                return
-        cls._unrelated.add(optimizer)
+    _unrelated.add(optimizer)
 
 
 class _Guard:
