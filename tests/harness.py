@@ -60,6 +60,7 @@ def outcomes(n, fn, *, transport="auto", timeout=60, wait_for=None, env=None):
         "MASTER_PORT": str(store.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
         "SHOAL_TRANSPORT": transport,
         "SHOAL_TIMEOUT": str(timeout),
     }

@@ -71,10 +71,8 @@ def test_fine_tuning_a_language_model_equals_one_process(tmp_path):
 
 
 def test_the_benchmarks_time_every_contender():
-    def measure(strategy):
-        return collectives.measure(256, 2, 0.001), training.measure("small-mlp", 2, 0.001)
-
-    sizes, steps = run(2, measure)[0]
+    sizes, _ = run(2, lambda _: collectives.measure(256, 2, 0.001))
+    steps, _ = run(2, lambda _: training.measure("small-mlp", 2, 0.001))
     assert list(sizes) == ["4 B", "256 B"]
     assert {name: len(times) for name, times in steps.seconds.items()} == {
         "Shoal": 2,

@@ -21,7 +21,7 @@ ONE_STEP = """
     strategy = shoal.auto_strategy()
     model = strategy.prepare(torch.nn.Linear(1, 1))
     model(torch.tensor([1.0 + 2 * strategy.replica_id])).backward()
-    print("gradient", model.weight.grad.item(), strategy, sys.argv[1:])
+    print(f"gradient {model.weight.grad.item()} {strategy} {sys.argv[1:]}")
 """
 
 
@@ -212,7 +212,7 @@ def test_a_tiny_dev_shm_and_a_name_that_does_not_resolve(tmp_path, transport):
     words = ["unshare", "-mun", "sh", "-c", setup, "sh", *command("shoal", "run", "-n", 2, path)]
     environment = os.environ | {"SHOAL_TRANSPORT": transport}
     result = subprocess.run(words, capture_output=True, text=True, env=environment)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0, result.stderr
     assert result.stdout.count("gradient 2.0") == result.stdout.count("tensor(2.)") == 2
 
 

@@ -1,5 +1,7 @@
 """Every use of torch's private interface, so that a new torch release is checked in one place."""
 
+import functools
+import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -22,12 +24,12 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward.
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 mark_changed: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
+storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
-def version(tensor: Tensor) -> int:
-    """A count that rises with each change in place, except one made through `.data`."""
-    return tensor._version
+# A count that rises with each change in place, except one made through `.data`.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def in_autograd_grad() -> bool:
@@ -38,17 +40,23 @@ def in_autograd_grad() -> bool:
 # ---- torch.compile ----
 
 
-def eager(fn: F) -> F:
-    """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return cast(F, torch._disable_dynamo(fn))
-
-
 def uncompiled(fn: F) -> F:
-    """As `eager`, and free of cost, for a function that only the autograd engine calls."""
+    """Keep the compiler out of a function that no traced code calls, and out of all it calls."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
     return fn
+
+
+def eager(fn: F) -> F:
+    """`torch.compiler.disable`, but cheaper to call, and without importing the compiler."""
+    disabled = torch._disable_dynamo(fn)
+
+    @uncompiled
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if torch.compiler.is_dynamo_compiling() else fn)(*args, **kwargs)
+
+    return cast(F, functools.update_wrapper(call, fn))
 
 
 # ---- Hooks ----
@@ -111,7 +119,7 @@ def _keep_from_copies(hooks: dict[int, Any], key: int) -> None:
 
 
 def is_last_before_step(optimizer: Optimizer, handle: RemovableHandle) -> bool:
-    return next(reversed(optimizer._optimizer_step_pre_hooks)) == handle.id
+    return bool(next(reversed(optimizer._optimizer_step_pre_hooks)) == handle.id)
 
 
 def hook_step(

@@ -39,7 +39,7 @@ def _feed(state: xxhash.xxh3_64, value: Any) -> None:
         _feed(state, (sparse.indices(), sparse.values()))
     elif isinstance(value, Tensor):
         state.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        state.update(_on_host(bytes_of(value)).numpy())
+        state.update(_on_host(bytes_of(value)).numpy().data)
     elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         state.update(value.tobytes())
     elif isinstance(value, (str, bytes, int, float, complex)):

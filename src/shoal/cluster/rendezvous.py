@@ -34,7 +34,7 @@ def is_loopback(host: str) -> bool:
 
 
 def serve_store(host: str, port: int) -> dist.TCPStore:
-    """Start a store, on any free port if `port` is 0. It listens widely only if `host` is remote."""
+    """Start a store, on any free port if `port` is 0. It listens on loopback if `host` is."""
     local = is_loopback(host)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

@@ -142,7 +142,7 @@ class DistributedDataset:
             workers.disagree(
                 found,
                 "The loader gave replicas different data",
-                "`distribute_dataset` splits one sequence of batches, so every replica must read the "
+                "`distribute_dataset` splits one sequence of batches, so all must read the "
                 "same. Seed the stream or sampler alike everywhere, or, for data that each worker "
                 "has of its own, use `distribute_datasets_from_function`.",
             )

@@ -1,4 +1,4 @@
-"""Watching a model's inputs: to learn which batch it runs on, and to get it through an empty one."""
+"""Watching a model's inputs: to learn which batch it runs on, and get it past an empty one."""
 
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ def watch_inputs(model: nn.Module, ledger: Ledger) -> list[RemovableHandle]:
 
 
 class _Watcher:
-    """Many models fail on no rows, so an empty share runs on one stand-in row that is cut off again.
+    """Many models fail on no rows, so an empty share runs on a stand-in row, later cut off.
 
     The hooks can be traced by `torch.compile`, where they forgo recognising the batch.
     """

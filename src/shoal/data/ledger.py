@@ -77,7 +77,7 @@ class Ledger:
     @property
     def places(self) -> tuple[Place, ...]:
         """How far each open pass has got."""
-        return tuple(each.latest for each in self._open if each.latest)
+        return tuple([each.latest for each in self._open if each.latest])
 
     # ---- What happens in the loop ----
 
@@ -160,10 +160,15 @@ class Ledger:
         if statement := self._statement():
             return statement.shares
         known = self._reached or self._entered
-        shares = self._only(known.values() if known else self._waiting(self._training_passes()))
+        if known:
+            shares = self._only(known.values())
+        elif self._open or self._unused:
+            shares = self._only(self._waiting(self._training_passes()))
+        else:
+            shares = self._equal
         if self._spent is not None and self._spent.factors != shares.factors:
             raise ShoalError(
-                f"An earlier backward on this batch was weighed {self._spent}, but by rows this one "
+                f"An earlier backward on this batch was weighed {self._spent}; by rows this one "
                 f"would count {shares}. Call `strategy.weigh(count)` before each backward."
             )
         return shares
@@ -195,7 +200,7 @@ class Ledger:
         )
 
     def _statement(self) -> Statement | None:
-        return next(reversed(self._statements.values()), None)
+        return next(reversed(self._statements.values())) if self._statements else None
 
     def _withdraw(self, scope: Pass | None) -> None:
         del self._statements[scope]

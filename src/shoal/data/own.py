@@ -31,15 +31,15 @@ class InputContext:
         if left_over or size < 1:
             raise ValueError(
                 f"A global batch of {global_batch_size} does not divide among "
-                f"{self.num_replicas_in_sync} replicas. Use {(size + 1) * self.num_replicas_in_sync}, "
-                "or `distribute_dataset`, which takes any size."
+                f"{self.num_replicas_in_sync} replicas. Use a multiple of that, or "
+                "`distribute_dataset`, which takes any size."
             )
         return size
 
 
 @final
 class OwnSource(Source):
-    """Deals a worker's batches to its replicas. One that runs out gets empty ones until all have."""
+    """Deals a worker's batches to its replicas, and empty ones until all have run out."""
 
     def __init__(
         self, build: Callable[[InputContext], Iterable[Any]], readers: Readers, workers: Group

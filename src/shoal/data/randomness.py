@@ -45,9 +45,9 @@ def get_state(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
 
 
 def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
-    name, words, *rest = state["numpy"]
+    name, words, position, has_gauss, gauss = state["numpy"]
     torch.set_rng_state(state["torch"])
-    np.random.set_state((name, np.frombuffer(words, np.uint32), *rest))
+    np.random.set_state((name, np.frombuffer(words, np.uint32), position, has_gauss, gauss))
     random.setstate(state["python"])
     gpus = [device for device in devices if device.type == "cuda"]
     for device, gpu_state in zip(gpus, state["cuda"], strict=False):

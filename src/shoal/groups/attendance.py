@@ -46,7 +46,7 @@ class Attendance:
         self._briefly(lambda: self._store.set(str(self._rank), f"{round} left"))
 
     def _briefly(self, ask: Callable[[], T]) -> T | None:
-        """The answer, or None if the store does not give one soon: over a cut link it never will."""
+        """The answer, or None if the store gives none soon: over a cut link it never will."""
         answers: list[T] = []
 
         def run() -> None:

@@ -2,9 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Literal, NamedTuple, NoReturn, get_args
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 import torch
 from torch import Tensor
@@ -120,6 +121,10 @@ class Group(ABC):
         """All-reduce many tensors in place, in one exchange for each dtype."""
         if self.size == 1:
             return
+        if len(forms := set(map(_form, tensors))) == 1 and _are_plain(forms.pop(), tensors):
+            if not self._reduce(call, list(tensors), op):
+                self._mismatch(call)
+            return compat.mark_changed(tensors)
         kinds: dict[object, list[Tensor]] = {}
         for tensor in tensors:
             kinds.setdefault(tensor.is_sparse or (tensor.dtype, tensor.is_cpu), []).append(tensor)
@@ -141,6 +146,12 @@ class Group(ABC):
             self._mismatch(call)
         received = [i for i, root in enumerate(roots) if root != self.rank]
         _write_back([tensors[i] for i in received], [plain[i] for i in received])
+
+    def repeated_spread(
+        self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
+    ) -> Callable[[], None]:
+        """`spread`, set up once for contiguous tensors whose memory never moves."""
+        return partial(self.spread, call, tensors, roots)
 
     def gather(self, call: Call, tensor: Tensor) -> list[Tensor]:
         """Every member's tensor. Shapes may differ; dtypes may not."""
@@ -187,6 +198,20 @@ class Group(ABC):
         values = torch.cat([part.values() for part in parts])
         total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False)
         tensor.copy_(total.coalesce() / self.size if op == "mean" else total.coalesce())
+
+
+_form = attrgetter("dtype", "is_cpu", "layout", "requires_grad")
+
+
+def _are_plain(form: tuple[Any, ...], tensors: Sequence[Tensor]) -> bool:
+    """Whether `_plain` would leave them all as they are, found without a Python call for each."""
+    dtype, _, layout, requires_grad = form
+    return (
+        layout is torch.strided
+        and not (requires_grad or dtype.is_complex)
+        and all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+    )
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ def exchange_json(group: Group, call: Call, value: Any) -> list[Any]:
 
 
 def all_equal(group: Group, call: Call, value: Any) -> bool:
-    """Whether every member holds the same value, bit for bit. The order of a dict does not count."""
+    """Whether every member holds the same value, bit for bit. A dict's order does not count."""
     tensors: list[Tensor] = []
 
     def canonical(entry: dict[str, Any]) -> Any:

@@ -3,8 +3,10 @@
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
+from operator import attrgetter
 from typing import final
 
 import torch
@@ -89,18 +91,32 @@ class SharedMemoryGroup(Group):
         return notes
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
+        staged = tensors if tensors[0].is_cpu else [tensor.cpu() for tensor in tensors]
         self._call = call
-        staged = _on_host(tensors)
-        segments = [number for t in staged for number in (t.data_ptr(), t.nbytes)]
-        agreed = self._channel.reduce(call.key, _DTYPES[staged[0].dtype], _OPS[op], *segments)
-        return agreed and _copy_back(tensors, staged)
+        agreed = self._channel.reduce(call.key, _DTYPES[staged[0].dtype], _OPS[op], *_spans(staged))
+        return agreed and (staged is tensors or _copy_back(tensors, staged))
 
     def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
+        staged = [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
         self._call = call
-        staged = _on_host(tensors)
-        pairs = zip(staged, roots, strict=True)
-        segments = [number for t, root in pairs for number in (t.data_ptr(), t.nbytes, root)]
-        return self._channel.spread(call.key, *segments) and _copy_back(tensors, staged)
+        return self._channel.spread(call.key, *_spans(staged, roots)) and _copy_back(
+            tensors, staged
+        )
+
+    def repeated_spread(
+        self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
+    ) -> Callable[[], None]:
+        if not all(tensor.is_cpu for tensor in tensors):
+            return super().repeated_spread(call, tensors, roots)
+        spans = tuple(_spans(tensors, roots))
+
+        def spread() -> None:
+            self._call = call
+            if not self._channel.spread(call.key, *spans):
+                self._mismatch(call)
+            compat.mark_changed(tensors)
+
+        return spread
 
     def _on_wait(self, seconds: float) -> None:
         # Fates first: a member that arrives and then leaves must not be taken for lost.
@@ -114,8 +130,10 @@ def _leave(channel: _kernel.Channel, pid: int) -> None:
         channel.leave()
 
 
-def _on_host(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
+def _spans(tensors: Sequence[Tensor], *columns: Sequence[int]) -> Iterator[int]:
+    """Each tensor's address and length, and its entry in any further column."""
+    addresses, lengths = map(Tensor.data_ptr, tensors), map(attrgetter("nbytes"), tensors)
+    return chain.from_iterable(zip(addresses, lengths, *columns, strict=True))
 
 
 def _copy_back(tensors: list[Tensor], staged: list[Tensor]) -> bool:

@@ -23,7 +23,7 @@ _prepared: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def check_arguments(model: Any, optimizers: Sequence[Any], algorithm: Any) -> None:
-    """Raise `TypeError` or `ValueError`, before anything has changed, if these cannot be prepared."""
+    """Raise `TypeError` or `ValueError`, before anything changes, if these cannot be prepared."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"`prepare` takes a torch.nn.Module first, not a {type(model).__name__}: "

@@ -7,7 +7,7 @@ import numbers
 from abc import ABC
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, TypeVarTuple, overload
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -27,14 +27,13 @@ from shoal.values import reductions
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=nn.Module)
-Optimizers = TypeVarTuple("Optimizers")
 
 
 class Strategy(ABC):  # noqa: B024
     """Says where the replicas of a job live, and lets them work together.
 
     Unless a method says otherwise, every replica calls it, in the same order. If they do not, all
-    raise `MismatchError`; if one is gone or late, the rest raise `ReplicaLostError` or `StallError`.
+    raise `MismatchError`. If one is gone the rest raise `ReplicaLostError`; if late, `StallError`.
     """
 
     def __init__(self, group: Group, device: torch.device) -> None:
@@ -80,8 +79,8 @@ class Strategy(ABC):  # noqa: B024
 
     @overload
     def prepare(
-        self, model: Model, *optimizers: *Optimizers, algorithm: Algorithm | None = None
-    ) -> tuple[Model, *Optimizers]: ...
+        self, model: Model, *optimizers: Any, algorithm: Algorithm | None = None
+    ) -> tuple[Model, *tuple[Any, ...]]: ...
 
     def prepare(self, model: Any, *optimizers: Any, algorithm: Algorithm | None = None) -> Any:
         """Move `model` to this replica's device, give it the chief's weights, and keep it in step.
@@ -112,7 +111,7 @@ class Strategy(ABC):  # noqa: B024
         """
         if not callable(fn):
             raise TypeError(
-                f"Expected a function that builds this worker's batches, not a {type(fn).__name__}: "
+                f"Expected a function that builds a worker's batches, not a {type(fn).__name__}: "
                 "`strategy.distribute_datasets_from_function(lambda context: loader)`."
             )
         return self._dataset(OwnSource(fn, self._readers(), self._replica.group))
@@ -167,7 +166,7 @@ class Strategy(ABC):  # noqa: B024
 
     @eager
     def gather(self, value: Any, axis: int = 0) -> Any:
-        """Join the replicas' tensors along `axis`, in replica order. Parts may be uneven or empty."""
+        """Join the replicas' tensors along `axis`, in order. Parts may be uneven or empty."""
         return reductions.gather(self._replica.group, value, axis)
 
     # ---- A replica's collectives ----
@@ -175,7 +174,7 @@ class Strategy(ABC):  # noqa: B024
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> Tensor:
         """Replace `tensor` by its "sum", "mean", "min" or "max" over replicas, and return it."""
         if torch.compiler.is_dynamo_compiling():
-            return eager(Strategy.all_reduce)(self, tensor, op)
+            return _all_reduce_eagerly(self, tensor, op)
         if not isinstance(tensor, Tensor):
             raise TypeError(
                 f"`all_reduce` works in place on a tensor, not on a {type(tensor).__name__}. "
@@ -215,3 +214,6 @@ class Strategy(ABC):  # noqa: B024
         replica = self._replica
         consumers = Consumers(replica.group, [replica.ledger], [replica.device], lambda b: b[0])
         return DistributedDataset(source, consumers, next(self._datasets))
+
+
+_all_reduce_eagerly = eager(Strategy.all_reduce)  # A wrapper would add a third to a small call.

@@ -71,8 +71,8 @@ class GradientExchange:
         self.before_exchange: list[Callable[[], None]] = []
 
     @property
-    def models(self) -> Iterator[tuple[int, TrackedModel]]:
-        return ((n, model) for n, ref in list(self._models.items()) if (model := ref()) is not None)
+    def models(self) -> list[tuple[int, TrackedModel]]:
+        return [(n, model) for n, ref in self._models.copy().items() if (model := ref())]
 
     def track(self, model: nn.Module, summed: bool) -> RemovableHandle:
         tracked, number = TrackedModel(model, summed), next(self._numbers)
@@ -301,7 +301,7 @@ def _by_model(codes: bytes) -> Iterator[tuple[int, bytes]]:
 
 def _digest_edits(gradients: Sequence[Gradient], codes: bytes) -> int:
     """Clipping leaves gradients equal and must cost no exchange; setting them by hand does not."""
-    if not any(code & STATE_MASK == State.EDITED for code in set(codes)):
+    if State.EDITED not in [code & STATE_MASK for code in set(codes)]:
         return 0
     pairs = zip(gradients, codes, strict=True)
     return digest([g.parameter.grad for g, code in pairs if code & STATE_MASK == State.EDITED])

@@ -118,7 +118,8 @@ class Gradient:
 
 def memory_order(tensor: Tensor) -> list[int]:
     """The permutation under which a channels-last or transposed tensor is contiguous."""
-    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    strides = tensor.stride()
+    return sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
 
 
 def common_layout(codes: Sequence[int]) -> int:
@@ -143,7 +144,10 @@ def average(group: Group, call: Call, due: Sequence[tuple[Gradient, int]]) -> No
 
 def _overlap(tensors: Sequence[Tensor]) -> bool:
     """Autograd can hand two parameters views of one tensor, as for `a.view(-1) + b.view(-1)`."""
-    spans = sorted([(t.data_ptr(), t.nbytes) for t in tensors if not t.is_sparse])
+    dense = [tensor for tensor in tensors if not tensor.is_sparse]
+    if len(set(map(compat.storage_id, dense))) == len(dense):
+        return False
+    spans = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in dense])
     return any(start + length > following for (start, length), (following, _) in pairwise(spans))
 
 

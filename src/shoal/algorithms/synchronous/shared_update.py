@@ -2,7 +2,7 @@
 
 The replicas of a host hold the same weights and gradients, so they divide the elements among them.
 Each steps a *twin* of the user's optimizer that holds only its pieces, and then they copy the new
-weights to one another. The user's optimizer is never altered, so a step that raises leaves it whole.
+weights to one another. The user's optimizer is untouched, so a step that raises leaves it whole.
 
 The optimizer's state exists once, in shared memory. Twins write to it; the user's optimizer shows
 all of it through a copy-on-write mapping, so that `state_dict()` needs no collective and an edit
@@ -11,7 +11,7 @@ stays private until the next step takes it up.
 
 import mmap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -45,7 +45,8 @@ def divide(sizes: Sequence[int], owners: int) -> list[list[tuple[int, int, int]]
     quota = (sum(sizes) + _OVERHEAD * len(sizes)) / owners
     cuts, done = [], 0
     for size in sizes:
-        pieces, start = [], 0
+        pieces: list[tuple[int, int, int]] = []
+        start = 0
         while start < size or not pieces:
             owner = min(int((done + start + _OVERHEAD) / quota), owners - 1)
             room = int(quota * (owner + 1) - done) // _GRAIN * _GRAIN
@@ -70,15 +71,16 @@ class _Piece:
 
     def __post_init__(self) -> None:
         self.is_whole = self.stop - self.start == self.parameter.numel()
-        self.order = memory_order(self.parameter)
-        self.weights = self.parameter.detach().permute(self.order).view(-1)[self.start : self.stop]
+        order = memory_order(self.parameter)
+        self.order = None if self.parameter.is_contiguous() else order
+        self.weights = self.parameter.detach().permute(order).view(-1)[self.start : self.stop]
         self.stand_in = self.parameter if self.is_whole else self.weights.detach()
 
     def cut(self, tensor: Tensor) -> Tensor:
         """This piece of something shaped like the parameter. Scalars belong to every piece."""
         if self.is_whole or tensor.ndim == 0:
             return tensor
-        flat = tensor if self.parameter.is_contiguous() else tensor.permute(self.order)
+        flat = tensor if self.order is None else tensor.permute(self.order)
         return flat.reshape(-1)[self.start : self.stop]
 
 
@@ -89,14 +91,16 @@ class SharedUpdate:
         self._twin: Any = None
         self._state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # The twin's.
         self._pieces: list[_Piece] = []
-        self._mine: list[list[_Piece]] = []  # By parameter group.
-        self._updated: list[_Piece] | None = None  # In the step under way.
-        self._fingerprint: list[Any] | None = None
+        self._mine: list[list[Tensor]] = []  # The twin's parameters, by group.
+        self._split: list[_Piece] = []  # Those of them that are only part of a parameter.
+        self._layouts: list[torch.layout | None] = []  # Of the gradients at the last step.
+        self._copy_weights: Callable[[], None] = lambda: None
+        self._is_stepping = False
+        self._fingerprint: list[int] | None = None
         self._shared_entries = -1
         self._view: mmap.mmap | None = None
-        self._held: list[Tensor] = []  # Keeps the ids in the fingerprint from being reused.
-        self._has_new_state = torch.zeros(host.size, dtype=torch.bool)
-        self._flags = self._has_new_state.split(1)
+        self._held: list[Tensor] = []  # The state that the user's optimizer was given to show.
+        self._has_new_state = bytearray(host.size)  # It travels with the weights.
 
     @staticmethod
     def suits(optimizer: Optimizer) -> bool:
@@ -114,47 +118,41 @@ class SharedUpdate:
         if self._twin is None:
             self._twin = object.__new__(type(optimizer))
             self._twin.__dict__ = dict(vars(optimizer))
-        return self._twin if self._is_on else optimizer  # type: ignore[no-any-return]
+        return self._twin if self._is_on else optimizer
 
     def begin(self, optimizer: Optimizer, plan_again: bool) -> None:
         """Fill the twin for one step. Gradients are global, and so the same on every replica."""
         if not self._is_on:
             return
-        twin = self.twin_of(optimizer)
+        twin: Any = self.twin_of(optimizer)
         twin.__dict__ = dict(vars(optimizer))
         groups = optimizer.param_groups
-        grads = [grad for group in groups for p in group["params"] if (grad := p.grad) is not None]
-        updated = [piece for piece in self._pieces if piece.parameter.grad is not None]
-        if any([grad.is_sparse for grad in grads]):  # noqa: C419
-            return self.stop(optimizer)
-        if plan_again or len(grads) != [piece.start for piece in updated].count(0):
-            if not self._plan(optimizer):
+        grads = [parameter.grad for group in groups for parameter in group["params"]]
+        layouts = [None if grad is None else grad.layout for grad in grads]
+        if plan_again or layouts != self._layouts:
+            if torch.sparse_coo in layouts or not self._choose_pieces(optimizer, plan_again):
                 return self.stop(optimizer)
-            updated = [piece for piece in self._pieces if piece.parameter.grad is not None]
+            self._layouts = layouts
 
-        for piece in self._split_pieces():
+        for piece in self._split:
             grad = piece.parameter.grad
-            piece.stand_in.grad = None if grad is None else piece.cut(grad.detach())
-        twin.state = self._state  # type: ignore[assignment]
+            piece.stand_in.grad = None if grad is None else piece.cut(grad)
+        twin.state = self._state
         twin.param_groups = [
-            group | {"params": [piece.stand_in for piece in mine]}
-            for group, mine in zip(groups, self._mine, strict=True)
+            group | {"params": mine} for group, mine in zip(groups, self._mine, strict=True)
         ]
-        self._updated = updated
+        self._is_stepping = True
 
     def finish(self, optimizer: Optimizer) -> None:
-        updated, self._updated = self._updated, None
-        if updated is None:
+        if not self._is_stepping:
             return
-        host = self._host
-        for piece in self._split_pieces():
+        self._is_stepping = False
+        for piece in self._split:
             piece.stand_in.grad = None
-        flags = self._has_new_state.numpy()
-        flags[host.rank] = sum(map(len, self._state.values())) != self._shared_entries
-        weights = [piece.weights for piece in updated]
-        owners = [piece.owner for piece in updated]
-        host.spread(_WEIGHTS, [*self._flags, *weights], [*range(host.size), *owners])
-        if any(flags.tolist()):
+        flags = self._has_new_state
+        flags[self._host.rank] = sum(map(len, self._state.values())) != self._shared_entries
+        self._copy_weights()
+        if any(flags):
             self._share_state(optimizer)
         elif self._view is not None:
             self._view.madvise(mmap.MADV_DONTNEED)  # Drop any pages copied by a write to `.data`.
@@ -169,15 +167,26 @@ class SharedUpdate:
             self._pieces, self._mine, self._state, self._held = [], [], {}, []
             self._host.barrier()  # Nobody's twin writes again, and everybody has its copy.
 
-    def _split_pieces(self) -> list[_Piece]:
-        return [piece for mine in self._mine for piece in mine if not piece.is_whole]
+    def _take_fingerprint(self, optimizer: Optimizer) -> list[int]:
+        values = [value for state in optimizer.state.values() for value in state.values()]
+        addresses = [piece.parameter.data_ptr() for piece in self._pieces]
+        return [*addresses, *map(id, values), *map(compat.version, self._held)]
 
-    def _take_fingerprint(self, optimizer: Optimizer) -> list[Any]:
-        marks: list[Any] = [piece.parameter.data_ptr() for piece in self._pieces]
-        for state in optimizer.state.values():
-            for value in state.values():
-                marks += (id(value), compat.version(value) if isinstance(value, Tensor) else 0)
-        return marks
+    def _choose_pieces(self, optimizer: Optimizer, plan_again: bool) -> bool:
+        """Set up the copying of whatever has a gradient, dividing afresh if that is needed."""
+        known = {id(piece.parameter) for piece in self._pieces}
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        has_newcomer = any(p.grad is not None and id(p) not in known for p in parameters)
+        if (plan_again or has_newcomer) and not self._plan(optimizer):
+            return False
+        updated = [piece for piece in self._pieces if piece.parameter.grad is not None]
+        flags = torch.frombuffer(self._has_new_state, dtype=torch.uint8).split(1)
+        self._copy_weights = self._host.repeated_spread(
+            _WEIGHTS,
+            [*flags, *(piece.weights for piece in updated)],
+            [*range(self._host.size), *(piece.owner for piece in updated)],
+        )
+        return True
 
     def _plan(self, optimizer: Optimizer) -> bool:
         """Divide the parameters afresh, and give the twin its pieces of the optimizer's state."""
@@ -204,13 +213,14 @@ class SharedUpdate:
             return False
 
         cuts = divide([parameter.numel() for parameter, _ in chosen], self._host.size)
-        self._pieces, self._state = [], defaultdict(dict)
+        self._pieces, self._split, self._state = [], [], defaultdict(dict)
         self._mine = [[] for _ in optimizer.param_groups]
         for (parameter, group), state, pieces in zip(chosen, states, cuts, strict=True):
             for start, stop, owner in pieces:
                 self._pieces.append(piece := _Piece(parameter, group, start, stop, owner))
                 if owner == self._host.rank:
-                    self._mine[group].append(piece)
+                    self._mine[group].append(piece.stand_in)
+                    self._split += [] if piece.is_whole else [piece]
                     self._state[piece.stand_in] = {
                         k: piece.cut(v).clone() for k, v in state.items()
                     }
@@ -245,9 +255,10 @@ class SharedUpdate:
             offset += size
         host.barrier()
         self._shared_entries = sum(map(len, self._state.values()))
-        self._held = [value for state in optimizer.state.values() for value in state.values()]
+        values = [value for state in optimizer.state.values() for value in state.values()]
+        self._held = [value for value in values if isinstance(value, Tensor)]
         self._fingerprint = self._take_fingerprint(optimizer)
-        if shared is None and sum(sizes):
+        if shared is None and offset:
             self.stop(optimizer)
 
     def _list_entries(self) -> list[tuple[list[_Piece], str, Tensor]]:
@@ -286,7 +297,7 @@ def _can_be_cut(parameter: Tensor, state: dict[str, Any]) -> bool:
 
 
 def _tensor_in(region: mmap.mmap | None, offset: int, like: Tensor) -> Tensor:
-    """A tensor laid out as `like`, with a storage of its own: `torch.save` writes whole storages."""
+    """A tensor laid out as `like`, in its own storage: `torch.save` writes whole storages."""
     if region is None or like.numel() == 0:
         return torch.empty_like(like, device="cpu")
     flat = torch.frombuffer(region, dtype=like.dtype, count=like.numel(), offset=offset)

@@ -32,7 +32,7 @@ class StepGuards:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._exchange = replica.service(GradientExchange)
-        self._guards: weakref.WeakSet[_Guard] = weakref.WeakSet()
+        self._guards: list[weakref.ref[_Guard]] = []
         self._exchange.before_exchange.append(self._find_new_parameters)
         _watchers.append(weakref.ref(self, _watchers.remove))
         _watch_all_optimizers()
@@ -42,7 +42,7 @@ class StepGuards:
             return []
         _guarded.add(optimizer)
         guard = _Guard(self._replica, optimizer)
-        self._guards.add(guard)
+        self._guards.append(weakref.ref(guard, self._guards.remove))
         return guard.handles
 
     def concerns(self, optimizer: Optimizer) -> bool:
@@ -51,8 +51,9 @@ class StepGuards:
         return any(id(p) in ours for group in optimizer.param_groups for p in group["params"])
 
     def _find_new_parameters(self) -> None:
-        for guard in sorted(self._guards, key=lambda guard: guard.handles[0].id):
-            guard.find_new_parameters(quickly=True)
+        for reference in self._guards.copy():
+            if (guard := reference()) is not None and guard.has_grown():
+                guard.find_new_parameters(in_backward=True)
 
 
 # A hook on all optimizers notices the first step of one that `prepare` was not given.
@@ -90,25 +91,29 @@ class _Guard:
         self.handles = compat.hook_step(optimizer, self._before, self._after)
         self.find_new_parameters()
 
-    def find_new_parameters(self, quickly: bool = False) -> bool:
-        """Follow the optimizer's parameters. Returns whether they have changed."""
+    def has_grown(self) -> bool:
+        optimizer = self._optimizer()
+        groups = optimizer.param_groups if optimizer else ()
+        return sum([len(group["params"]) for group in groups]) > sum(map(len, self._ids))
+
+    def find_new_parameters(self, in_backward: bool = False) -> None:
+        """Follow the optimizer's parameters, which the user may add to at any time."""
         optimizer = self._optimizer()
         groups = [group["params"] for group in optimizer.param_groups] if optimizer else []
-        if quickly and list(map(len, groups)) == list(map(len, self._ids)):
-            return False
         ids = [list(map(id, group)) for group in groups]
         if ids == self._ids:
-            return False
+            return
         self._ids = ids
         parameters = [
             p for group in groups for p in group if p.is_floating_point() or p.is_complex()
         ]
-        self._gradients = [self._exchange.find(p) or self._adopt(p, quickly) for p in parameters]
+        self._gradients = [
+            self._exchange.find(p) or self._adopt(p, in_backward) for p in parameters
+        ]
         held = set(map(id, parameters))
         self._models = [m for _, m in self._exchange.models if held & m.by_parameter.keys()]
         if self._shared:
             self._shared.invalidate()
-        return True
 
     def _adopt(self, parameter: Tensor, in_backward: bool) -> Gradient:
         """Track a parameter that was added after `prepare`, starting from replica 0's value."""
