@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench test-xla
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
@@ -20,6 +20,16 @@ lint: .venv/dev
 bench: .venv/examples
 	$(BIN)/shoal bench collectives
 	$(BIN)/shoal bench train
+	$(BIN)/shoal bench threads
+
+# torch_xla needs an older torch, several gigabytes of it, so this stays out of `make test`.
+test-xla: .venv-xla/ready
+	PJRT_DEVICE=CPU .venv-xla/bin/pytest tests/test_xla.py
+
+.venv-xla/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install --quiet torch==2.9.0 hypothesis pytest pytest-timeout --editable ".[xla]"
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

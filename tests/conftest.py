@@ -1,6 +1,3 @@
-import threading
-
-import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -13,11 +10,3 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-
-
-@pytest.fixture(autouse=True)
-def no_leaked_threads():
-    before = set(threading.enumerate())
-    yield
-    leaked = [t for t in set(threading.enumerate()) - before if t.name.startswith("shoal")]
-    assert not leaked

@@ -90,6 +90,12 @@ class Plain:
     def reduce(self, op, value):
         return value
 
+    def run(self, fn, args=()):
+        return fn(*args)
+
+    def local_results(self, value):
+        return (value,)
+
     def no_sync(self):
         return torch.enable_grad()
 

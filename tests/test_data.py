@@ -459,3 +459,42 @@ def test_an_epoch_ends_only_when_every_batch_has_been_handed_out():
     again = list(itertools.islice(batches, 3))
     assert torch.equal(again[0], first)
     assert (batches.epoch, len(batches)) == (1, 3)
+
+
+@pytest.mark.case("D10")
+def test_reused_batches_that_cannot_be_recognised_are_an_error():
+    def train(strategy):
+        model, optimizer = scalar(strategy)
+        for x in itertools.islice(itertools.cycle(counting(strategy, 3, 3)), 2):
+            step(optimizer, model(x / 2).mean())
+
+    assert_all_raised(attempt(2, train), MismatchError, "strategy.weigh")
+
+
+def test_weighing_in_evaluation_ends_with_its_batch():
+    def train(strategy):
+        model, _ = scalar(strategy)
+        means = []
+        with torch.no_grad():
+            for x in counting(strategy, 2, 2):
+                strategy.weigh(1 + 2 * strategy.replica_id)
+                means += [strategy.mean(model(x).mean() + x.mean()).item() for _ in range(2)]
+        for x in counting(strategy, 3, 3):
+            model(x).mean().backward()
+        return [*means, model.w.grad.item()]
+
+    assert run(2, train) == [pytest.approx([1.75, 1.75, 2])] * 2
+
+
+def test_a_split_made_before_the_strategy_must_agree():
+    def train(strategy):
+        strategy.distribute_dataset(DataLoader(data.Subset(range(9), [strategy.replica_id, 5])))
+
+    assert_all_raised(attempt(2, train), MismatchError, "before any random split")
+
+
+def test_replaying_a_shuffled_epoch_gets_a_warning():
+    batches = shoal.auto_strategy().distribute_dataset(DataLoader(range(6), 2, shuffle=True))
+    assert (len(batches.dataset), batches.batch_size) == (6, 2)
+    with pytest.warns(UserWarning, match="keep one iterator"):
+        assert len({tuple(next(iter(batches)).tolist()) for _ in range(3)}) == 1

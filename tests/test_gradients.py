@@ -397,3 +397,23 @@ def test_a_prepared_model_can_be_freed():
         return model.w.item()
 
     assert run(2, train) == [-2, -2]
+
+
+def test_weights_loaded_on_one_replica_are_an_error():
+    def train(strategy):
+        model, optimizer = scalar(strategy)
+        if strategy.is_chief:
+            model.load_state_dict({"w": values(1)[0]})
+        step(optimizer, model(values(1)).mean())
+
+    assert_all_raised(attempt(2, train), MismatchError, "`w` was changed outside the optimizer")
+
+
+def test_an_optimizer_of_unprepared_parameters_gets_a_warning():
+    def train(strategy):
+        model, _ = Scalar(), scalar(strategy)
+        for x in counting(strategy, 2, 2):
+            with pytest.warns(UserWarning, match="each replica trains its own"):
+                step(optim.SGD(model.parameters()), model(x).mean())
+
+    run(2, train)

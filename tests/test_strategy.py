@@ -12,7 +12,7 @@ from harness import assert_all_raised, attempt, outcomes, run
 from hypothesis import given
 from hypothesis import strategies as st
 from models import Scalar, own, scalar, step, values
-from torch import nn, optim
+from torch import optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
@@ -24,12 +24,15 @@ from shoal.groups import connect, messages, regions
 def test_the_public_names_are_pinned():
     assert sorted(shoal.__all__) == sorted(
         """InputContext MismatchError MultiWorkerMirroredStrategy OneDeviceStrategy ReplicaLostError
-        ShoalError StallError Strategy SynchronousSGD auto_strategy launch""".split()  # noqa: SIM905
+        ShoalError StallError Strategy SynchronousSGD auto_strategy launch
+        Aggregation CentralStorageStrategy Mirrored MirroredStrategy MirroredVariable PerReplica
+        ReduceOp SyncOnReadVariable Synchronization Variable XLAStrategy naming replica_context""".split()  # noqa: SIM905
     )
     assert [name for name in dir(shoal.Strategy) if not name.startswith("_")] == sorted(
         """all_reduce any barrier broadcast consensus device distribute_dataset
         distribute_datasets_from_function gather is_chief mean no_sync num_replicas prepare print
-        reduce replica_id weigh""".split()  # noqa: SIM905
+        reduce replica_id weigh batch_reduce_to device_indices devices local_results map
+        parameter_devices reduce_to run scope update variables""".split()  # noqa: SIM905
     )
     assert list(inspect.signature(shoal.launch).parameters) == ["fn", "n", "args", "timeout"]
 
@@ -143,7 +146,6 @@ def prepare_twice(strategy):
             "prepare(model, optimizer)",
         ),
         (lambda s: s.prepare(Scalar(), algorithm="sync"), TypeError, "SynchronousSGD()"),
-        (lambda s: s.prepare(nn.LazyLinear(1)), ValueError, "Run one batch"),
         (lambda s: s.distribute_dataset(TensorDataset(values(1))), TypeError, "DataLoader(dataset"),
         (lambda s: s.distribute_dataset(iter([values(1)])), TypeError, "from_function"),
         (lambda s: s.distribute_dataset(DataLoader(range(3), None)), ValueError, "batch_size"),

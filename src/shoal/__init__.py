@@ -1,21 +1,49 @@
 """Train a PyTorch model on many cores, GPUs or machines, from your own loop."""
 
+from shoal import naming
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError
 from shoal.data.own import InputContext
 from shoal.launch.function import launch
 from shoal.strategies.auto import auto_strategy
+from shoal.strategies.central_storage import CentralStorageStrategy
+from shoal.strategies.mirrored import MirroredStrategy
 from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 from shoal.strategies.one_device import OneDeviceStrategy
 from shoal.strategies.strategy import Strategy
+from shoal.strategies.xla import XLAStrategy
+from shoal.values.context import replica_context
+from shoal.values.distributed import Mirrored, PerReplica
+from shoal.values.reductions import ReduceOp
+from shoal.values.variables import (
+    Aggregation,
+    MirroredVariable,
+    Synchronization,
+    SyncOnReadVariable,
+    Variable,
+)
 
 __all__ = [  # noqa: RUF022
     # Where replicas live
     "auto_strategy",
     "Strategy",
     "OneDeviceStrategy",
+    "MirroredStrategy",
     "MultiWorkerMirroredStrategy",
+    "CentralStorageStrategy",
+    "XLAStrategy",
     "InputContext",
+    # What they hold
+    "replica_context",
+    "PerReplica",
+    "Mirrored",
+    "ReduceOp",
+    "Variable",
+    "MirroredVariable",
+    "SyncOnReadVariable",
+    "Aggregation",
+    "Synchronization",
+    "naming",
     # How they agree
     "SynchronousSGD",
     # Starting them

@@ -26,6 +26,11 @@ class Replica:
         self.postponing = 0  # How many `no_sync` blocks are open.
         self._services: dict[object, Any] = {}
 
+    def start_afresh(self) -> None:
+        """Forget a step that failed part of the way through."""
+        for each in (self.ledger, *self._services.values()):
+            getattr(each, "start_afresh", lambda: None)()
+
     def service(self, kind: Callable[["Replica"], T]) -> T:
         """The one `kind(self)` that all of this replica's models share."""
         if kind not in self._services:

@@ -63,7 +63,7 @@ def _check_target(target: str, is_module: bool) -> None:
             raise ValueError(f"There is no module `{target}`. To run a file, leave out -m.")
     elif Path(target).name.startswith("python") and not target.endswith(".py"):
         raise ValueError(f"Leave out `{target}`: `shoal run -n 2 train.py`.")
-    elif not Path(target).is_file() and not (Path(target) / "__main__.py").is_file():
+    elif not Path(target).is_file():
         raise ValueError(
             f"There is no script `{target}` (looking from {os.getcwd()}). Check the path, "
             "or add -m to run a module."

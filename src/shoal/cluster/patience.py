@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,10 +48,10 @@ def call_site() -> str:
 
 @dataclass
 class Patience:
-    """Judges the waits of one replica among `everyone`."""
+    """Judges the waits of the member `rank`. Each of the `members` stands for some replicas."""
 
-    replica: int
-    everyone: Collection[int]
+    rank: int
+    members: Sequence[Sequence[int]]
     timeout: float
     _warned_at: float = math.inf
 
@@ -64,12 +64,14 @@ class Patience:
         """
         if waited < self._warned_at:
             self._warned_at = math.inf  # This is another wait.
-        lost = {replica: fates[replica] for replica in missing if replica in fates}
+        lost = {r: fates[rank] for rank in missing if rank in fates for r in self.members[rank]}
         overdue = waited >= min(self.timeout / 4, _LONGEST_QUIET_WAIT)
         if not lost and not (missing and overdue):
             return
 
-        present = [replica for replica in self.everyone if replica not in missing]
+        arrived = [rank for rank in range(len(self.members)) if rank not in missing]
+        present = [replica for rank in arrived for replica in self.members[rank]]
+        absent = [replica for rank in missing for replica in self.members[rank]]
         where = f"in {doing}{call_site()}"
         if lost:
             what = " and ".join(f"{who} {fate}" for fate, who in holders(lost).items())
@@ -78,11 +80,11 @@ class Patience:
                 "must make the same calls; to stop early, agree on it with `strategy.any(flag)`."
             )
         stall = (
-            f"{name_replicas(missing).capitalize()} has been missing for {waited:.0f} s, "
-            f"with {name_replicas(present)} waiting {where}."
-        ).replace(" has ", " has " if len(missing) == 1 else " have ", 1)
+            f"{name_replicas(absent).capitalize()} {'has' if len(absent) == 1 else 'have'} been "
+            f"missing for {waited:.0f} s, with {name_replicas(present)} waiting {where}."
+        )
         if waited >= self.timeout:
             raise StallError(f"{stall} If so long a wait is normal, raise SHOAL_TIMEOUT.")
-        if self._warned_at == math.inf and self.replica == min(present):
+        if self._warned_at == math.inf and self.rank == min(arrived):
             self._warned_at = waited
             log.warning("shoal: %s The job fails at %g s.", stall, self.timeout)

@@ -64,7 +64,7 @@ class Rendezvous:
     def __init__(self, job: Job, timeout: float) -> None:
         self.job = job
         self.timeout = timeout
-        self._patience = Patience(job.rank, range(job.size), timeout)
+        self._patience = Patience(job.rank, [[rank] for rank in range(job.size)], timeout)
         self._root = compat.default_store() if job.host is None else self._reach(job.host, job.port)
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"shoal/{restarts}/{next(_meetings)}", self._root)
@@ -97,7 +97,7 @@ class Rendezvous:
             return _serve_once(host, port)
         # TCPStore would retry by itself, but with pages of warnings and deaf to Ctrl-C.
         start = time.monotonic()
-        patience = Patience(self.job.rank, [0, self.job.rank], self.timeout)
+        patience = Patience(1, [[0], [self.job.rank]], self.timeout)
         while True:
             try:
                 socket.create_connection((host, port), min(self.timeout, 5)).close()

@@ -72,9 +72,9 @@ class DistributedDataset:
             if len(set(values)) > 1:
                 raise MismatchError(
                     f"Replicas built different loaders: the {name} is {contrast(values)}. Give all "
-                    "the whole dataset, or use `distribute_datasets_from_function`."
+                    "the same dataset, and create the strategy before any random split. For data "
+                    "that each has of its own, use `distribute_datasets_from_function`."
                 )
-        self._length = lengths["number of batches"]
         self._position = Position(seed=everyone[0][0])
         self._restored = False
 
@@ -83,10 +83,19 @@ class DistributedDataset:
         """The number of passes that reached their end."""
         return self._position.epoch
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._source.loader, name)  # Loops often ask for `len(loader.dataset)`.
+
+    @property
+    def _length(self) -> int | None:
+        return self._source.length()
+
     def __len__(self) -> int:
-        if self._length is None:
+        if (length := self._length) is None:
             raise TypeError("This dataset has no length, because its loader has none.")
-        return self._length
+        return length
 
     def __bool__(self) -> bool:
         return self._length != 0
@@ -115,7 +124,7 @@ class DistributedDataset:
         position, ended = start, False
         try:
             with randomness.set_aside(self._consumers.devices):
-                for step in self._source.read(start):
+                for step in _on_the_host(self._source.read, start):
                     place = Place(self._number, start.epoch, position.batches)
                     self._check(place, step.content)
                     samples = position.samples + sum(step.sizes)
@@ -163,6 +172,21 @@ class DistributedDataset:
             batches.append(batch)
         randomness.seed_all(key, consumers.ledgers[0].rank)
         return consumers.bundle(batches)
+
+
+def _on_the_host(read: Callable[[Position], Iterator[Step]], start: Position) -> Iterator[Step]:
+    """Read on the CPU, even where a strategy's scope has made a GPU the default device."""
+    if torch.get_default_device().type == "cpu":
+        yield from read(start)
+        return
+    with torch.device("cpu"):
+        steps = read(start)
+    while True:
+        with torch.device("cpu"):
+            step = next(steps, None)
+        if step is None:
+            return
+        yield step
 
 
 def _moved(batch: Any, device: torch.device) -> Any:

@@ -29,7 +29,7 @@ class _Watcher:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._batches: list[Shares] = []
-        self._stand_in_axis: int | None = None
+        self._empty_shape: tuple[int, ...] | None = None
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         ledger = self._ledger
@@ -38,6 +38,7 @@ class _Watcher:
         if not torch.compiler.is_compiling():
             self._batches = tags_of(tensors)
             ledger.entered(self._batches)
+            ledger.input_rows = len(tensors[0]) if tensors and tensors[0].ndim else 0
             if self._batches:
                 no_rows = any(not shares.parts[ledger.rank] for shares in self._batches)
 
@@ -45,12 +46,12 @@ class _Watcher:
         empty = [tensor for tensor in tensors if tensor.numel() == 0]
         stand_in = bool(empty) and (no_rows or ledger.has_declined or len(empty) == len(tensors))
         ledger.is_sitting_out = stand_in or ledger.has_declined
-        self._stand_in_axis = _empty_axis(empty[0]) if stand_in else None
+        self._empty_shape = tuple(empty[0].shape) if stand_in else None
         return map_tensors(_with_a_row, (args, kwargs)) if stand_in else None
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if self._stand_in_axis is not None:
-            output = map_tensors(partial(_without_the_row, axis=self._stand_in_axis), output)
+        if self._empty_shape is not None:
+            output = map_tensors(partial(_without_the_row, input_shape=self._empty_shape), output)
         if not torch.compiler.is_compiling() and self._batches:
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
@@ -63,14 +64,10 @@ def _reached(ledger: Ledger, batches: list[Shares], gradients: object) -> None:
     ledger.reached(batches)
 
 
-def _empty_axis(tensor: Tensor) -> int:
-    return [size == 0 for size in tensor.shape].index(True)
-
-
 def _with_a_row(tensor: Tensor) -> Tensor:
     if tensor.numel() > 0:
         return tensor
-    axis = _empty_axis(tensor)
+    axis = tuple(tensor.shape).index(0)
     # Ones pass for token ids, masks and lengths. Joining keeps an upstream model in the graph.
     row = torch.ones(
         [*tensor.shape[:axis], 1, *tensor.shape[axis + 1 :]],
@@ -80,8 +77,10 @@ def _with_a_row(tensor: Tensor) -> Tensor:
     return torch.cat([tensor, row.to_sparse() if tensor.is_sparse else row], axis)
 
 
-def _without_the_row(tensor: Tensor, axis: int) -> Tensor:
-    for candidate in (axis, 0):
-        if tensor.ndim > candidate and tensor.shape[candidate] == 1:
-            return tensor.narrow(candidate, 0, 0)
+def _without_the_row(tensor: Tensor, input_shape: tuple[int, ...]) -> Tensor:
+    for axis in (input_shape.index(0), 0):
+        if tensor.ndim > axis and tensor.shape[axis] == 1:
+            return tensor.narrow(axis, 0, 0)
+    if tensor.ndim == 2 and (0, len(tensor)) == input_shape:  # Rows and tokens, flattened.
+        return tensor[:0]
     return tensor

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
@@ -23,13 +24,17 @@ from shoal.data.source import (
 )
 from shoal.data.splitting import collate_share, share_of, share_sizes
 
+_REPLAYED = (
+    "This pass has the order of the last two, since an epoch advances only when a pass reaches "
+    "its end. To train for a number of steps at a time, keep one iterator and `islice` it."
+)
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 @final
 class IndexedSource(Source):
     def __init__(self, loader: DataLoader[Any], readers: Readers) -> None:
-        self._original = loader
+        self.loader = loader
         self._sampler = _whole(loader.batch_sampler)
         plain = type(self._sampler) is BatchSampler
         self._order = type(self._sampler.sampler) if plain else None
@@ -46,27 +51,35 @@ class IndexedSource(Source):
         )
         self._first_replica = readers.replicas[0]
 
+    def length(self) -> int | None:
+        return length_of(self._sampler)
+
     def lengths(self) -> dict[str, int | None]:
-        return {
-            "number of rows": length_of(self._original.dataset),
-            "batch size": self._original.batch_size,
-            "number of batches": length_of(self._sampler),
-        }
+        return super().lengths() | {"digest of the subset": _digest_subset(self.loader.dataset)}
 
     def draw_seed(self) -> int:
         if self._order is SequentialSampler:
             return super().draw_seed()
-        own = getattr(self._original.sampler, "generator", None) or self._original.generator
+        own = getattr(self.loader.sampler, "generator", None) or self.loader.generator
         generator = own if isinstance(own, torch.Generator) else None
         return int(torch.randint(2**62, (), generator=generator, device="cpu"))
 
     def read(self, start: Position) -> Iterator[Step]:
         announce_epoch(self._sampler, start.epoch)
-        announce_epoch(self._original.dataset, start.epoch)
+        announce_epoch(self.loader.dataset, start.epoch)
+        if start.attempt == 2 and self._order is not SequentialSampler:
+            warnings.warn(_REPLAYED, stacklevel=3)
         self._tickets.start = start
         assert self._loader.generator is not None
         self._loader.generator.manual_seed(mix(start[:3], self._first_replica))
         return iter(self._loader)
+
+
+def _digest_subset(dataset: Any) -> int:
+    """This catches a `random_split` that ran before replicas shared their random state."""
+    if not isinstance(dataset, data.Subset):
+        return 0
+    return digest((torch.as_tensor(dataset.indices), _digest_subset(dataset.dataset)))
 
 
 def _whole(sampler: Any) -> Any:

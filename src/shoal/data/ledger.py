@@ -51,6 +51,11 @@ class Statement:
     for_evaluation: bool
     read: bool = False  # By `mean`.
 
+    @property
+    def is_done(self) -> bool:
+        """Whether it ends with its batch, rather than wait for a backward."""
+        return self.read or self.for_evaluation
+
 
 class Ledger:
     """One replica's record. Replicas that run the same loop reach the same conclusions."""
@@ -60,6 +65,8 @@ class Ledger:
         self.has_no_rows = False  # In the latest batch.
         self.has_declined = False  # By `weigh(0)`, for the coming backward.
         self.is_sitting_out = False  # Of the latest forward, whose rows must not count.
+        self.input_rows = 0  # Of the first tensor that went into the latest forward.
+        self._has_split_unevenly = False
         self._equal = Shares((1,) * size)
         self._open: list[Pass] = []  # The most recently fetched from is last.
         self._unused: dict[int, list[Shares]] = {}  # Fetched ahead, in passes that have closed.
@@ -84,15 +91,18 @@ class Ledger:
     def fetched(self, origin: Pass, shares: Shares) -> None:
         if origin in self._open:
             self._open.remove(origin)
+        for other in self._open:  # An iterator that was only peeked at may stay open for ever.
+            other.evaluating |= other.dataset == origin.dataset
         self._open.append(origin)
         origin.add(shares)
+        self._has_split_unevenly |= not shares.is_even
         self.has_no_rows = not shares.parts[self.rank]
         self.is_sitting_out = False
         self._batch = self._current = shares
         self._spent = None
         self._entered = _not_from(origin, self._entered)
         for scope in (origin, None):
-            if scope in self._statements and self._statements[scope].read:
+            if scope in self._statements and self._statements[scope].is_done:
                 self._withdraw(scope)
 
     def closed(self, origin: Pass) -> None:
@@ -104,7 +114,7 @@ class Ledger:
         self._entered = _not_from(origin, self._entered)
         self._reached = _not_from(origin, self._reached)
         self.has_no_rows = False
-        if origin in self._statements and self._statements[origin].read:
+        if origin in self._statements and self._statements[origin].is_done:
             self._withdraw(origin)
         if self._open:
             self._current = None
@@ -126,12 +136,12 @@ class Ledger:
                 if shares.place and each.latest and shares.place[:2] == each.latest[:2]:
                     each.oldest = max(each.oldest, min(shares.place.batch, each.latest.batch))
                     each.used, each.evaluating = True, not training
-        if not batches and not training and self._open:
-            self._open[-1].used = True
+        if not batches and self._open:
+            self._open[-1].used = not training  # In training, only a backward uses a batch up.
 
         if batches and batches[0] is not self._batch:
             self._batch, self._spent = batches[0], None
-        elif self._spent is not None and (batches or self._open):
+        elif self._current is not self._batch and (batches or self._open):
             return  # Still the batch that `weigh` spoke of.
         statement = self._statement()
         if statement is None or statement.read:
@@ -153,6 +163,10 @@ class Ledger:
 
     def stepped(self) -> None:
         self._reached, self._statements, self.has_declined = {}, {}, False
+
+    def start_afresh(self) -> None:
+        self.stepped()
+        self._entered, self._spent = {}, None
 
     # ---- What follows from it ----
 
@@ -182,9 +196,13 @@ class Ledger:
         for scope, statement in list(self._statements.items()):
             if statement.shares is self._current:
                 statement.read = True
-                if statement.for_evaluation:
+                if statement.for_evaluation and scope is None:
                     self._withdraw(scope)
         return self._current or self._only(self._waiting(self._open[-1:]))
+
+    def rows_in_doubt(self, shares: Shares) -> int:
+        """If equal weights are only a default, and uneven batches exist: what must be equal too."""
+        return self.input_rows if shares is self._equal and self._has_split_unevenly else 0
 
     @property
     def stated(self) -> Shares | None:
@@ -196,7 +214,7 @@ class Ledger:
         raise ShoalError(
             "Cannot tell which batch this loss came from, and it matters: replicas might count "
             f"{one} or {other}. Call `strategy.weigh(len(batch))` before `backward` or `mean` when "
-            "you fetch ahead, skip batches or use two loaders at once."
+            "you fetch ahead, skip batches or use two loaders at once. Evaluate under `no_grad`."
         )
 
     def _statement(self) -> Statement | None:

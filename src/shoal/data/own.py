@@ -59,8 +59,8 @@ class OwnSource(Source):
         everyone = exchange_json(workers, named("distribute_datasets_from_function()"), steps)
         self._length = None if None in everyone else max(everyone)
 
-    def lengths(self) -> dict[str, int | None]:
-        return {"number of batches": self._length}
+    def length(self) -> int | None:
+        return self._length
 
     def read(self, start: Position) -> Iterator[Step]:
         def seed(*key: int) -> None:

@@ -39,15 +39,24 @@ class Step(NamedTuple):
 
 
 class Source(ABC):
+    loader: Any = None  # What the user gave.
     may_differ = False  # Whether processes could disagree about the global batches.
 
     @abstractmethod
     def read(self, start: Position) -> Iterator[Step]:
         """One pass. It may reseed the global random streams as it likes."""
 
-    @abstractmethod
+    def length(self) -> int | None:
+        """The number of steps in a pass, if that is known."""
+        return length_of(self.loader)
+
     def lengths(self) -> dict[str, int | None]:
-        """The "number of batches", and other sizes on which all processes must agree."""
+        """Sizes on which all processes must agree."""
+        return {
+            "number of rows": length_of(getattr(self.loader, "dataset", None)),
+            "batch size": getattr(self.loader, "batch_size", None),
+            "number of batches": self.length(),
+        }
 
     def draw_seed(self) -> int:
         """A seed that follows from the user's own. Only shuffling consumes any randomness."""
@@ -69,7 +78,9 @@ def announce_epoch(data: Any, epoch: int) -> None:
         part = pending.pop()
         if part is not None and not any(part is other for other in seen):
             seen.append(part)
-            if callable(getattr(part, "set_epoch", None)):
+            # An epoch that cannot have come from us is the user's own choice, and stands.
+            is_ours = getattr(part, "epoch", 0) in (0, epoch - 1, epoch)
+            if is_ours and callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
             pending += [
                 getattr(part, name, None) for name in ("batch_sampler", "sampler", "dataset")

@@ -16,7 +16,6 @@ from shoal.data.source import (
     Source,
     Step,
     announce_epoch,
-    length_of,
     loader_like,
 )
 from shoal.data.splitting import collate_share, count_rows, share_of, share_sizes, take_rows
@@ -29,18 +28,11 @@ class StreamSource(Source):
     may_differ = True
 
     def __init__(self, loader: DataLoader[Any], readers: Readers) -> None:
-        self._original = loader
+        self.loader = loader
         self._split = _Split(loader.collate_fn, readers)
 
-    def lengths(self) -> dict[str, int | None]:
-        return {
-            "number of rows": length_of(self._original.dataset),
-            "batch size": self._original.batch_size,
-            "number of batches": length_of(self._original),
-        }
-
     def read(self, start: Position) -> Iterator[Step]:
-        original = self._original
+        original = self.loader
         announce_epoch(original.dataset, start.epoch)
         # Workers never persist: their streams must follow from the seed and the epoch alone.
         loader = loader_like(
@@ -62,16 +54,13 @@ class BatchSource(Source):
     may_differ = True
 
     def __init__(self, batches: Iterable[Any], readers: Readers) -> None:
-        self._batches = batches
+        self.loader = batches
         self._readers = readers
 
-    def lengths(self) -> dict[str, int | None]:
-        return {"number of batches": length_of(self._batches)}
-
     def read(self, start: Position) -> Iterator[Step]:
-        announce_epoch(self._batches, start.epoch)
+        announce_epoch(self.loader, start.epoch)
         size = self._readers.size
-        for batch in _in_unison(self._batches, start):
+        for batch in _in_unison(self.loader, start):
             rows = count_rows(batch)
             shares = [take_rows(batch, share_of(rows, size, r)) for r in self._readers.replicas]
             yield Step(share_sizes(rows, size), shares, digest(batch))

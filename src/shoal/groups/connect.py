@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from functools import cache
+from itertools import accumulate, pairwise
 
 from shoal.base.errors import MismatchError, ShoalError, contrast, name_replicas
 from shoal.cluster.job import Job
@@ -37,19 +38,29 @@ def choose_transport(transport: str | None) -> str:
     return chosen
 
 
-def connect(job: Job, transport: str, timeout: float, on_gpu: bool = False) -> Group:
+def alone(replicas: int) -> Group:
+    """The group of workers of a job that has only this one."""
+    group = ThreadGroup(0, 1, [])
+    group.members = [range(replicas)]
+    return group
+
+
+def connect(
+    job: Job, transport: str, timeout: float, on_gpu: bool = False, replicas: int = 1
+) -> Group:
     """Join the job's other processes, each of which calls this."""
     if job.size == 1:
-        return ThreadGroup.create(1)[0]
+        return alone(replicas)
     rendezvous = Rendezvous(job, timeout)
-    hello = json.dumps([Process.this(), transport, HAS_KERNEL, on_gpu]).encode()
-    identities, asked, kernels, gpus = zip(
+    hello = json.dumps([Process.this(), transport, HAS_KERNEL, on_gpu, replicas]).encode()
+    identities, asked, kernels, gpus, counts = zip(
         *map(json.loads, rendezvous.exchange(hello)), strict=True
     )
     if len(set(asked)) > 1:
         raise MismatchError(f"The transport is {contrast(asked)}. Ask for the same everywhere.")
     processes = [Process(*identity) for identity in identities]
-    patience = Patience(job.rank, range(job.size), timeout)
+    members = [range(*ends) for ends in pairwise([0, *accumulate(counts)])]
+    patience = Patience(job.rank, members, timeout)
     one_machine = all(process.is_visible for process in processes)
 
     if transport == "shm" or (transport == "auto" and one_machine and not all(gpus)):

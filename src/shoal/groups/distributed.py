@@ -19,7 +19,7 @@ from shoal.base.errors import ReplicaLostError
 from shoal.cluster.machine import Process
 from shoal.cluster.patience import Patience
 from shoal.groups.attendance import Attendance
-from shoal.groups.group import Call, Group, Op, fold, layout_key
+from shoal.groups.group import WIDER, Call, Group, Op, fold, layout_key
 
 # Every collective opens with an all-gather of one envelope each: the key, then a note. Small
 # tensors travel in the note, so that checking them costs no second round trip.
@@ -28,14 +28,6 @@ _NOTE_BYTES = 496
 _BUCKET_BYTES = 25 << 20  # Tensors are packed together up to this size.
 _NAP = timedelta(seconds=0.25)
 _ROLL_CALL_SECONDS = 2.0  # How long the survivors of a broken connection get to sign in.
-
-# What is summed in another type: because Gloo lacks it, or to round and overflow as `fold` does.
-_WIDER = {
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-    torch.int16: torch.int32,
-    torch.bool: torch.int32,
-}
 
 
 @final
@@ -53,6 +45,7 @@ class DistributedGroup(Group):
         super().__init__(rank, len(processes))
         self._store = store
         self._patience = patience
+        self.members = patience.members
         self._attendance = Attendance(store, rank, processes)
         self._round = 0
         self._pid = os.getpid()
@@ -93,9 +86,12 @@ class DistributedGroup(Group):
             parts = [torch.frombuffer(bytearray(note), dtype=tensors[0].dtype) for note in notes]
             _unpack(fold(parts, op), tensors)
         else:
-            for bucket in _buckets(tensors):
-                _unpack(self._combine(call, _packed(bucket), op), bucket)
+            self._reduce_agreed(call, tensors, op)
         return True
+
+    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op) -> None:
+        for bucket in _buckets(tensors):
+            _unpack(self._combine(call, _packed(bucket), op), bucket)
 
     def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         if self._meet(Call(layout_key(call, tensors, roots), call.text), b"") is None:
@@ -115,7 +111,7 @@ class DistributedGroup(Group):
         if op in ("min", "max") and flat.is_floating_point():  # The backends may drop a NaN.
             parts = self._all_gather(call, bytes_of(flat))
             return fold([part.view(flat.dtype) for part in parts], op)
-        wide = flat.to(_WIDER.get(flat.dtype, flat.dtype))
+        wide = flat.to(WIDER.get(flat.dtype, flat.dtype))
         kind = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op, dist.ReduceOp.SUM)
         self._run(call, wide, "allreduce", wide, kind)
         return wide.div_(self.size) if op == "mean" else wide

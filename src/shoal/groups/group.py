@@ -22,6 +22,15 @@ _FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 
 
+# What is summed in another type: so as to round once, or because Gloo lacks it.
+WIDER = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.int16: torch.int32,
+    torch.bool: torch.int32,
+}
+
+
 class Call(NamedTuple):
     """What a replica is doing. All must make the same call, and compare keys to be sure."""
 
@@ -70,6 +79,7 @@ class Group(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self.members: Sequence[Sequence[int]] = [[r] for r in range(size)]  # Each one's replicas.
         self.remark = ""  # Something this member did that could explain a later mismatch.
 
     @property
@@ -90,6 +100,11 @@ class Group(ABC):
     @abstractmethod
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         """Combine in place. The tensors have one dtype and device."""
+
+    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op) -> None:
+        """As `_reduce`, when all are known to be in this call: a costly check may be skipped."""
+        if not self._reduce(call, tensors, op):
+            self._mismatch(call)
 
     @abstractmethod
     def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool: ...
@@ -117,13 +132,16 @@ class Group(ABC):
         else:
             self.spread(call, [tensor], [root])
 
-    def reduce(self, call: Call, tensors: Sequence[Tensor], op: Op) -> None:
-        """All-reduce many tensors in place, in one exchange for each dtype."""
+    def reduce(self, call: Call, tensors: Sequence[Tensor], op: Op, agreed: bool = False) -> None:
+        """All-reduce many tensors in place, in one exchange for each dtype.
+
+        `agreed` says that members have just established that they all make this call.
+        """
         if self.size == 1:
             return
+        combine = self._reduce_agreed if agreed else partial(Group._reduce_agreed, self)
         if len(forms := set(map(_form, tensors))) == 1 and _are_plain(forms.pop(), tensors):
-            if not self._reduce(call, list(tensors), op):
-                self._mismatch(call)
+            combine(call, list(tensors), op)
             return compat.mark_changed(tensors)
         kinds: dict[object, list[Tensor]] = {}
         for tensor in tensors:
@@ -131,8 +149,7 @@ class Group(ABC):
         sparse = kinds.pop(True, [])
         for alike in kinds.values():
             plain = [_plain(tensor) for tensor in alike]
-            if not self._reduce(call, plain, op):
-                self._mismatch(call)
+            combine(call, plain, op)
             _write_back(alike, plain)
         for tensor in sparse:
             self._reduce_sparse(call, tensor, op)
@@ -172,9 +189,9 @@ class Group(ABC):
         """Raise `MismatchError` with what each member is `doing`. Every member calls this."""
         account = doing + call_site() + (f" ({self.remark})" if self.remark else "")
         accounts = self._meet(named("explaining a mismatch"), account.encode()) or []
-        lines = [
-            f"  {who}: {what}" for what, who in holders([*map(bytes.decode, accounts)]).items()
-        ]
+        pairs = zip(self.members, accounts, strict=False)
+        by_replica = {replica: text.decode() for replicas, text in pairs for replica in replicas}
+        lines = [f"  {who}: {what}" for what, who in holders(by_replica).items()]
         raise MismatchError("\n".join([f"{problem}:", *lines, repair]))
 
     def _mismatch(self, call: Call) -> NoReturn:
@@ -182,7 +199,8 @@ class Group(ABC):
             call.text,
             "Replicas made different calls",
             "Every replica must make the same calls in the same order, with the same shapes and "
-            "dtypes. To stop together use `strategy.any`; to sit a batch out, `strategy.weigh(0)`.",
+            "dtypes. To stop together use `strategy.any`; to sit a batch out, `strategy.weigh(0)`; "
+            "to run a model with BatchNorm on one replica, `model.eval()`.",
         )
 
     def _shapes(self, call: Call, tensor: Tensor) -> list[list[int]]:
@@ -228,15 +246,19 @@ def _plain(tensor: Tensor) -> Tensor:
 def _write_back(tensors: Sequence[Tensor], plain: Sequence[Tensor]) -> None:
     compat.mark_changed(tensors)
     for tensor, result in zip(tensors, plain, strict=True):
-        if result is not tensor and result.data_ptr() != tensor.data_ptr():
+        if result is not tensor and not compat.shares_memory(result, tensor):
             tensor.detach().copy_(torch.view_as_complex(result) if tensor.is_complex() else result)
 
 
-def fold(parts: Sequence[Tensor], op: Op) -> Tensor:
+def fold(parts: Sequence[Tensor], op: Op, reuse_first: bool = False) -> Tensor:
     """Combine first to last, rounding 16-bit floats once: what every transport must compute."""
     dtype = parts[0].dtype
-    total = parts[0].to(torch.float32 if dtype in _FLOATING[2:] else dtype, copy=True)
-    combine = {"min": torch.minimum, "max": torch.maximum}.get(op, torch.add)
+    total = parts[0].to(torch.float32 if dtype in _FLOATING[2:] else dtype, copy=not reuse_first)
     for part in parts[1:]:
-        combine(total, part.to(total.device), out=total)
+        if op in ("min", "max"):
+            (torch.minimum if op == "min" else torch.maximum)(
+                total, part.to(total.device), out=total
+            )
+        else:
+            total.add_(part.to(total.device))
     return (total.div_(len(parts)) if op == "mean" else total).to(dtype)

@@ -50,6 +50,7 @@ class SharedMemoryGroup(Group):
         super().__init__(rank, len(processes))
         self._processes = processes
         self._patience = patience
+        self.members = patience.members
         self._call = named("")
         this = weakref.proxy(self)
         spin = _SPIN_SECONDS if self.size <= usable_cores() else 0.0

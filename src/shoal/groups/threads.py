@@ -1,86 +1,79 @@
 """A group whose members are threads of one process."""
 
-import threading
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, final
 
 from torch import Tensor
 
 from shoal.cluster.patience import DEFAULT_TIMEOUT, Patience
 from shoal.groups.group import Call, Group, Op, fold, layout_key
-
-_NAP = 0.05
-
-
-@dataclass
-class _Table:
-    changed: threading.Condition = field(default_factory=threading.Condition)
-    offers: dict[int, tuple[int, Any]] = field(default_factory=dict)  # Of the round under way.
-    fates: dict[int, str] = field(default_factory=dict)
+from shoal.groups.table import Table
 
 
 @final
 class ThreadGroup(Group):
+    """Its members meet at the last of `tables`, a stack that whoever runs them maintains."""
+
     transport = "threads"
 
-    def __init__(self, rank: int, size: int, table: _Table, timeout: float) -> None:
+    def __init__(self, rank: int, size: int, tables: list[Table], on_one: bool = False) -> None:
         super().__init__(rank, size)
-        self._table = table
-        self._patience = Patience(rank, range(size), timeout)
+        self._tables = tables
+        self._on_one = on_one  # Whether member 0 does all the arithmetic, on its own device.
 
     @classmethod
     def create(cls, size: int, timeout: float = DEFAULT_TIMEOUT) -> list["ThreadGroup"]:
-        """Every member's end of a new group."""
-        table = _Table()
-        return [cls(rank, size, table, timeout) for rank in range(size)]
+        """Every member's end of a new group, for threads that run freely."""
+        members = [[rank] for rank in range(size)]
+        tables = [Table(size, [Patience(rank, members, timeout) for rank in range(size)])]
+        return [cls(rank, size, tables) for rank in range(size)]
 
     def close(self) -> None:
-        with self._table.changed:
-            self._table.fates[self.rank] = "left the job"
-            self._table.changed.notify_all()
+        for table in self._tables:
+            table.fates[self.rank] = "left the job"
+
+    def swap(self, call: Call, offer: Any) -> list[Any] | None:
+        """Every member's object, itself and not a copy; None if they are in different calls."""
+        if self.size == 1:
+            return [offer]
+        if not self._tables:
+            raise RuntimeError(
+                f"With several replicas in a process, {call.text} belongs inside a function that "
+                "is given to `strategy.run`."
+            )
+        return self._tables[-1].swap(self.rank, call, offer)
 
     def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
-        return self._swap(call, call.key, note)
+        return self.swap(call, note)
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        everyone = self._swap(call, layout_key(call, tensors), tensors)
+        everyone = self.swap(Call(layout_key(call, tensors), call.text), tensors)
         if everyone is None:
             return False
-        # Each member combines its own slice of each tensor, for all.
         for copies in zip(*everyone, strict=True):
-            slices = [copy.view(-1).tensor_split(self.size)[self.rank] for copy in copies]
-            result = fold(slices, op)
-            for destination in slices:
-                destination.copy_(result)
+            if not self._on_one:  # Each member combines its own slice, for all.
+                _combine([c.view(-1).tensor_split(self.size)[self.rank] for c in copies], op)
+            elif self.rank == 0:
+                _combine(copies, op)
         return self._meet(call, b"") is not None
 
     def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        everyone = self._swap(call, layout_key(call, tensors, roots), tensors)
+        everyone = self.swap(Call(layout_key(call, tensors, roots), call.text), tensors)
         if everyone is None:
             return False
         for index, (tensor, root) in enumerate(zip(tensors, roots, strict=True)):
             if root != self.rank:
-                tensor.view(-1).copy_(everyone[root][index].view(-1))
+                tensor.copy_(reachable(everyone[root][index]).view(tensor.shape))
         return self._meet(call, b"") is not None
 
-    def _swap(self, call: Call, key: int, offer: Any) -> list[Any] | None:
-        """Every member's offer, or None if their keys differ."""
-        table, start = self._table, time.monotonic()
-        with table.changed:
-            offers = table.offers
-            offers[self.rank] = key, offer
-            if len(offers) == self.size:
-                table.offers = {}
-                table.changed.notify_all()
-            try:
-                while missing := [rank for rank in range(self.size) if rank not in offers]:
-                    self._patience.check(call.text, time.monotonic() - start, missing, table.fates)
-                    table.changed.wait(_NAP)
-            except BaseException:
-                self.close()
-                raise
-        if any(other != key for other, _ in offers.values()):
-            return None
-        return [offers[rank][1] for rank in range(self.size)]
+
+def _combine(copies: Sequence[Tensor], op: Op) -> None:
+    result = fold([reachable(copy) for copy in copies], op, reuse_first=True)
+    for copy in copies:
+        if copy is not result:
+            copy.copy_(result)
+
+
+def reachable(tensor: Tensor) -> Tensor:
+    """XLA devices cannot read one another's memory, so their tensors go through the host."""
+    return tensor.cpu() if tensor.device.type == "xla" else tensor

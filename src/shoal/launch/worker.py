@@ -13,20 +13,25 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from types import ModuleType
 
 
 def main() -> None:
     failure_file, target, *arguments = sys.argv[1:]
     pid = os.getpid()
+    # Unlike runpy's, this module is still `__main__` for exit handlers and threads that run on.
+    sys.modules["__shoal_worker__"] = sys.modules["__main__"]
+    script = sys.modules["__main__"] = ModuleType("__main__")
     try:
         if target == "-m":
             sys.argv = arguments
             sys.path.insert(0, os.getcwd())
-            runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+            runpy._run_module_as_main(arguments[0])  # type: ignore[attr-defined]
         else:
             sys.argv = [target, *arguments]
             sys.path.insert(0, str(Path(target).resolve().parent))
-            runpy.run_path(os.path.abspath(target), run_name="__main__")
+            script.__file__ = os.path.abspath(target)
+            exec(compile(Path(target).read_bytes(), script.__file__, "exec"), vars(script))
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

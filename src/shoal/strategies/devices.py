@@ -1,5 +1,7 @@
 """Naming and choosing devices."""
 
+from collections.abc import Sequence
+
 import torch
 
 DeviceLike = str | int | torch.device
@@ -28,3 +30,48 @@ def default_device(local_rank: int) -> torch.device:
             f"at most {count} processes here, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     return torch.device("cuda", local_rank) if count else torch.device("cpu")
+
+
+def device_list(devices: Sequence[DeviceLike] | None) -> list[torch.device]:
+    """Distinct devices, each with an index. By default every GPU, or else the CPU."""
+    if devices is None:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        devices = [f"cuda:{index}" for index in range(count)] or ["cpu"]
+    if isinstance(devices, (str, int, torch.device)) or not devices:
+        raise ValueError(f"`devices` must list some, such as ['cpu:0', 'cpu:1'], not {devices!r}.")
+    chosen = [torch.device(d.type, d.index or 0) for d in map(canonical, devices)]
+    for device in chosen:
+        if chosen.count(device) > 1:
+            raise ValueError(f"{device} is listed twice in {list(devices)}. List each device once.")
+    return chosen
+
+
+def central_device(devices: Sequence[torch.device]) -> torch.device:
+    """Where central storage keeps the variables."""
+    return devices[0] if len(devices) == 1 else torch.device("cpu", 0)
+
+
+def reduces_on_one_device(
+    devices: Sequence[torch.device], concurrent: bool, ops: str | None
+) -> bool:
+    """Dividing a sum among devices pays only if they are alike, and can work at the same time."""
+    if ops not in (None, "all_reduce", "one_device"):
+        raise ValueError(f"Unknown cross_device_ops {ops!r}. Use 'all_reduce' or 'one_device'.")
+    kinds = {device.type for device in devices}
+    divisible = kinds == {"cuda"} or (kinds == {"cpu"} and concurrent)
+    return not divisible if ops is None else ops == "one_device"
+
+
+def xla_placement(
+    hosts: Sequence[Sequence[torch.device]], max_cores: int | None
+) -> list[list[torch.device]]:
+    """The XLA devices to use on each host: the first `max_cores` of all, in numeric order."""
+    if max_cores is not None and max_cores < 1:
+        raise ValueError(f"`max_cores` must be at least 1, not {max_cores}.")
+    chosen: list[list[torch.device]] = []
+    for devices in hosts:
+        cores = sorted((d for d in devices if d.type == "xla"), key=lambda d: d.index or 0)
+        chosen.append(cores[: None if max_cores is None else max_cores - sum(map(len, chosen))])
+    if not any(chosen):
+        raise ValueError("There is no XLA device. Set PJRT_DEVICE to TPU or CPU.")
+    return [cores for cores in chosen if cores]

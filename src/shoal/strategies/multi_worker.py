@@ -8,21 +8,22 @@ import torch
 from shoal.cluster.job import find_job
 from shoal.cluster.patience import choose_timeout
 from shoal.groups.connect import choose_transport, connect
-from shoal.strategies.devices import DeviceLike, canonical, default_device
+from shoal.strategies.devices import DeviceLike, default_device, device_list
 from shoal.strategies.strategy import Strategy
 
 
 @final
 class MultiWorkerMirroredStrategy(Strategy):
-    """One replica in each process of a job started by `shoal run`, `shoal.launch` or `torchrun`.
+    """Replicas in each process of a job started by `shoal run`, `shoal.launch` or `torchrun`.
 
     Every process constructs it, and waits for the others. If torch.distributed is already
-    initialised, its ranks are the replicas. Afterwards all have the chief's random state.
+    initialised, its ranks are the workers. Afterwards all have the chief's random state.
 
     Args:
-        devices: This process's device, in a list. By default its own GPU, or else the CPU.
+        devices: One for each of this process's replicas. By default its own GPU, or else the CPU.
         transport: "shm", "gloo" or "auto". By default `SHOAL_TRANSPORT`, or else "auto".
         timeout: Seconds to wait for a replica. By default `SHOAL_TIMEOUT`, or else 1800.
+        concurrent: As for `MirroredStrategy`.
     """
 
     def __init__(
@@ -31,14 +32,13 @@ class MultiWorkerMirroredStrategy(Strategy):
         *,
         transport: str | None = None,
         timeout: float | None = None,
+        concurrent: bool = False,
     ) -> None:
         job = find_job()
-        if devices is not None and (isinstance(devices, str) or len(devices) != 1):
-            raise ValueError(f"`devices` must list one device, such as ['cpu'], not {devices!r}.")
-        device = default_device(job.local_rank) if devices is None else canonical(devices[0])
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        group = connect(
-            job, choose_transport(transport), choose_timeout(timeout), device.type == "cuda"
-        )
-        super().__init__(group, device)
+        chosen = [default_device(job.local_rank)] if devices is None else device_list(devices)
+        on_gpu = chosen[0].type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(chosen[0])
+        timeout = choose_timeout(timeout)
+        workers = connect(job, choose_transport(transport), timeout, on_gpu, len(chosen))
+        super().__init__(chosen, workers, concurrent=concurrent, timeout=timeout)

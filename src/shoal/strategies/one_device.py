@@ -2,7 +2,6 @@
 
 from typing import final
 
-from shoal.groups.threads import ThreadGroup
 from shoal.strategies.devices import DeviceLike, canonical
 from shoal.strategies.strategy import Strategy
 
@@ -12,4 +11,4 @@ class OneDeviceStrategy(Strategy):
     """A job of one replica, on `device`. It runs the same code as a job of many."""
 
     def __init__(self, device: DeviceLike) -> None:
-        super().__init__(ThreadGroup.create(1)[0], canonical(device))
+        super().__init__([canonical(device)])

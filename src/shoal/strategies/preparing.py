@@ -1,9 +1,11 @@
 """Checking a model and its optimizers, and making them the same on every replica."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -44,10 +46,6 @@ def check_arguments(model: Any, optimizers: Sequence[Any], algorithm: Any) -> No
             "This model is already prepared. Call `prepare` once a model, with all of its "
             "optimizers: `strategy.prepare(model, first, second)`."
         )
-    if lazy := [name for name, tensor in _tensors(model).items() if is_lazy(tensor)]:
-        raise ValueError(
-            f"`{lazy[0]}` has no shape yet. Run one batch through the model before `prepare`."
-        )
     for optimizer in optimizers:
         if not compat.takes_step_hooks(optimizer):
             raise TypeError(
@@ -68,8 +66,49 @@ def prepare(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
 ) -> None:
     """Give every replica the chief's model and optimizer state, and attach the algorithm."""
+    model.to("cpu" if replica.device.type == "cpu" else replica.device)
+    watch_inputs(model, replica.ledger)
+    _prepared.add(model)
+    finish = partial(_finish, replica, model, optimizers, algorithm)
+    if _is_lazy(model):
+        _finish_at_first_call(model, finish)
+    else:
+        finish()
+
+
+def _is_lazy(model: nn.Module) -> bool:
+    return any(map(is_lazy, _tensors(model).values()))
+
+
+def _finish_at_first_call(model: nn.Module, finish: Callable[[], None]) -> None:
+    """A lazy layer has no weights to copy or hook until an input has shown their shape."""
+
+    @compat.eager
+    def on_call(module: nn.Module, args: Any, kwargs: Any) -> None:
+        if module is not model:
+            raise RuntimeError("A lazy model's first call must be to the whole of it: `model(x)`.")
+        for handle in handles:
+            handle.remove()
+        modes = {each: each.training for each in model.modules()}
+        if _is_lazy(model):
+            with torch.no_grad():
+                model.eval().forward(*args, **kwargs)
+        for each, training in modes.items():
+            each.training = training
+        if _is_lazy(model):
+            raise RuntimeError(
+                "The first call left some lazy layers unused. Give them their sizes."
+            )
+        finish()
+
+    hooked = [each for each in model.modules() if each is model or _is_lazy(each)]
+    handles = [each.register_forward_pre_hook(on_call, with_kwargs=True) for each in hooked]
+
+
+def _finish(
+    replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
+) -> None:
     group = replica.group
-    model.to(replica.device)
     tensors = _tensors(model)
     facts = {"the algorithm": repr(algorithm)}
     facts["the list of optimizers"] = str([type(optimizer).__name__ for optimizer in optimizers])
@@ -84,9 +123,7 @@ def prepare(
     for optimizer in optimizers:
         _copy_state(replica, optimizer)
 
-    watch_inputs(model, replica.ledger)
     algorithm.attach(replica, model, optimizers)
-    _prepared.add(model)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from enum import StrEnum
 from functools import partial
 from typing import Any, cast
 
@@ -14,16 +15,25 @@ from shoal.base.nests import children, rebuild
 from shoal.groups.group import Group, all_reduce_call, describe, named
 from shoal.groups.messages import broadcast_value, exchange_json
 
-OPS = ("sum", "mean", "only_first_replica")
+
+class ReduceOp(StrEnum):
+    SUM = "sum"
+    MEAN = "mean"
+    ONLY_FIRST_REPLICA = "only_first_replica"
 
 
-def reduce(group: Group, op: str, value: Any, axis: int | None) -> Any:
-    """Combine over replicas and, if given, along `axis`, where the parts may differ in length."""
-    if op not in OPS:
+def check_op(op: str) -> None:
+    if op not in list(ReduceOp):
         raise ValueError(
             f"Unknown op {op!r}. `reduce` takes 'sum', 'mean' or 'only_first_replica'; "
             "for 'min' and 'max' use `all_reduce`."
         )
+
+
+def reduce(group: Group, op: str, value: Any, axis: int | None) -> Any:
+    """Combine over replicas and, if given, along `axis`, where the parts may differ in length."""
+    check_op(op)
+    op = str(op)
 
     def combine(tensor: Tensor, name: str) -> Tensor:
         doing = f"reduce({op!r}{name}, axis={axis})"
@@ -81,7 +91,7 @@ def gather(group: Group, value: Any, axis: int) -> Any:
     if items is not None:
         return rebuild(value, [gather(group, item, axis) for item in items])
 
-    tensor = _as_tensor(value)
+    tensor = as_tensor(value)
     _check_axis(tensor, axis, "gather")
     parts = group.gather(named(f"gather(axis={axis})"), tensor)
     # An empty part need not match: it may be `torch.empty(0)`, or padded to another length.
@@ -110,10 +120,10 @@ def _each_leaf(
     name = f" of value{path}" if path else ""
     if isinstance(value, (int, float, np.number, np.bool_)):
         return on_number(value.item() if isinstance(value, np.generic) else value, name)
-    return None if value is None else on_tensor(_as_tensor(value), name)
+    return None if value is None else on_tensor(as_tensor(value), name)
 
 
-def _as_tensor(value: Any) -> Tensor:
+def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach()
     if isinstance(value, (np.ndarray, np.generic, int, float)):

@@ -31,7 +31,7 @@ from shoal.groups.group import Call, named
 BACKWARD = named("backward()")
 STEP = Call(BACKWARD.key, "optimizer.step()")
 
-_HEADER = struct.Struct("<???qqqQ")
+_HEADER = struct.Struct("<??BqqqQ")
 _MODEL = struct.Struct("<II")
 
 
@@ -40,7 +40,7 @@ class Report(NamedTuple):
 
     stepping: bool
     idle: bool  # It has no weight.
-    wants_new_plan: bool
+    changes: int  # Flags for what the user has changed since the last step.
     progress: int  # A hash of how far it is in its data.
     batch: int  # A hash of the batch that the gradients came from, or 0 if that is unknown.
     settings: int  # A hash of the weights in a backward, or of the hyperparameters in a step.
@@ -92,6 +92,9 @@ class GradientExchange:
     def find(self, parameter: Tensor) -> Gradient | None:
         found = (model.by_parameter.get(id(parameter)) for _, model in self.models)
         return next(filter(None, found), None)
+
+    def start_afresh(self) -> None:
+        self._backward, self._postponed = None, 0
 
     def factor(self, shares: Shares, summed: bool) -> float:
         factor = shares.factors[self._group.rank]
@@ -157,10 +160,9 @@ class GradientExchange:
             pending = bytes([g.code() if g.marks.pending else State.ABSENT for g in each])
             if any(pending):
                 codes += _MODEL.pack(number, len(pending)) + pending
+        weights = hash((shares.factors, self._ledger.rows_in_doubt(shares)))
         batch = hash(shares.place) if shares.place else 0
-        report = Report(
-            False, False, False, self._progress(), batch, hash(shares.factors), 0, codes
-        )
+        report = Report(False, False, 0, self._progress(), batch, weights, 0, codes)
         self._exchange_after_backward(BACKWARD, self._compare(BACKWARD, report))
 
     @compat.uncompiled
@@ -172,12 +174,19 @@ class GradientExchange:
             self._group.disagree(
                 f"{call.text} {self._whereabouts()}",
                 "Some replicas stepped without a backward through a prepared model",
-                "To sit a batch out, call `strategy.weigh(0)`, and then `backward` and `step`.",
+                "All must call `backward` equally often. To sit one out, call `strategy.weigh(0)` "
+                "first; to cut a share into micro-batches, use `tensor_split`.",
             )
         reports = [report for report in reports if not report.stepping]
         batches = {report.batch for report in reports} - {0}
-        if len(batches) > 1 or len({report.settings for report in reports}) > 1:
+        if len(batches) > 1:
             self._out_of_step(call)
+        if len({report.settings for report in reports}) > 1:
+            self._group.disagree(
+                f"{call.text} after a forward on {self._ledger.input_rows} rows",
+                "Cannot tell which batch this loss came from, and the shares are uneven",
+                "Call `strategy.weigh(len(batch))` before `backward` when you reuse batches.",
+            )
 
         columns: dict[int, list[bytes]] = {}
         for report in reports:
@@ -200,9 +209,7 @@ class GradientExchange:
 
     # ---- Before a step ----
 
-    def settle(
-        self, gradients: Sequence[Gradient], settings: int, wants_new_plan: bool
-    ) -> list[Report]:
+    def settle(self, gradients: Sequence[Gradient], settings: int, changes: int) -> list[Report]:
         """Exchange whatever of `gradients` is not global yet. Returns the distinct reports."""
         while True:
             if self._postponed:
@@ -211,7 +218,7 @@ class GradientExchange:
             codes = bytes([gradient.code() for gradient in gradients])
             edits = 0 if self._group.size == 1 else _digest_edits(gradients, codes)
             idle = self._ledger.has_declined or self._ledger.has_no_rows
-            report = Report(True, idle, wants_new_plan, self._progress(), 0, settings, edits, codes)
+            report = Report(True, idle, changes, self._progress(), 0, settings, edits, codes)
             reports = self._compare(STEP, report)
             if all(report.stepping for report in reports):
                 break

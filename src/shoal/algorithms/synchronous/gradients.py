@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
 from shoal.base import compat
 from shoal.base.errors import ShoalError
@@ -46,7 +46,7 @@ class Marks:
 class Gradient:
     """Follows one parameter's `.grad`."""
 
-    __slots__ = ("_node", "_order", "_seen", "_version", "dtype", "marks", "name", "parameter")
+    __slots__ = ("_node", "_order", "_seen", "_version", "marks", "name", "parameter")
 
     def __init__(
         self, name: str, parameter: Tensor, marks: Marks, hook: Callable[..., Any]
@@ -54,17 +54,16 @@ class Gradient:
         self.name = name
         self.parameter = parameter
         self.marks = marks
-        self.dtype = parameter.dtype
         self._order = None if parameter.is_contiguous() else memory_order(parameter)
         self._seen: Callable[[], Tensor | None] = lambda: None
         self._version = -1
         # Hooks on the accumulating node do not fire for `autograd.grad`, nor reach copies of the
         # model. A frozen parameter gets one too, for the day that it is thawed.
-        trainable = parameter.requires_grad
-        with torch.enable_grad():
-            self._node = get_gradient_edge(parameter.requires_grad_()).node
-        parameter.requires_grad_(trainable)
+        self._node = _accumulator(parameter)
         self._node.register_prehook(hook)
+
+    def is_hooked(self) -> bool:
+        return _accumulator(self.parameter) is self._node
 
     def code(self) -> int:
         grad = self.parameter.grad
@@ -116,6 +115,14 @@ class Gradient:
         return self._seen() is grad and self._version == compat.version(grad)
 
 
+def _accumulator(parameter: Tensor) -> Node:
+    trainable = parameter.requires_grad
+    with torch.enable_grad():
+        node = get_gradient_edge(parameter.requires_grad_()).node
+    parameter.requires_grad_(trainable)
+    return node
+
+
 def memory_order(tensor: Tensor) -> list[int]:
     """The permutation under which a channels-last or transposed tensor is contiguous."""
     strides = tensor.stride()
@@ -136,7 +143,7 @@ def average(group: Group, call: Call, due: Sequence[tuple[Gradient, int]]) -> No
             for gradient, _ in due:
                 gradient.weigh(1.0)  # This gives it memory of its own.
             tensors = [gradient.offer(layout) for gradient, layout in due]
-        group.reduce(call, tensors, "mean")
+        group.reduce(call, tensors, "mean", agreed=True)
     for gradient, _ in due:
         gradient.marks.pending = False
         gradient.remember()

@@ -1,5 +1,6 @@
 """What happens around an optimizer's step, so that it is the same step on every replica."""
 
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -16,13 +17,14 @@ from shoal.algorithms.synchronous.gradients import Gradient, TrackedModel
 from shoal.algorithms.synchronous.shared_update import SharedUpdate
 from shoal.base import compat
 from shoal.base.digests import digest, digest_text
-from shoal.base.errors import MismatchError, ShoalError, contrast
+from shoal.base.errors import MismatchError, ShoalError, contrast, holders
 from shoal.groups.group import named
 from shoal.groups.messages import exchange_json
 from shoal.values.reductions import weighted_mean
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_WEIGHTS_CHANGED, _PLAN_IS_STALE = 1, 2
 _PLAIN = frozenset([float, int, bool, str, type(None)])
 
 
@@ -44,6 +46,10 @@ class StepGuards:
         guard = _Guard(self._replica, optimizer)
         self._guards.append(weakref.ref(guard, self._guards.remove))
         return guard.handles
+
+    @property
+    def is_training(self) -> bool:
+        return self._replica.group.size > 1 and self._replica.ledger.in_pass
 
     def concerns(self, optimizer: Optimizer) -> bool:
         models = (tracked.model() for _, tracked in self._exchange.models)
@@ -71,10 +77,22 @@ def _watch_all_optimizers() -> None:
 def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     if optimizer in _guarded or optimizer in _unrelated:
         return
-    for guards in filter(None, [watcher() for watcher in _watchers]):
+    everyone = [guards for watcher in _watchers.copy() if (guards := watcher())]
+    for guards in everyone:
         if guards.concerns(optimizer):
             guards.guard(optimizer)  # An optimizer's own hooks run after the global ones.
             return
+    leave_alone(optimizer)
+    if any(guards.is_training for guards in everyone):
+        warnings.warn(
+            f"This {type(optimizer).__name__} steps on distributed batches, but none of its "
+            "parameters is in a prepared model, so each replica trains its own. Put them in a "
+            "module and give it to `strategy.prepare`.",
+            stacklevel=4,
+        )
+
+
+def leave_alone(optimizer: Optimizer) -> None:
     _unrelated.add(optimizer)
 
 
@@ -86,10 +104,12 @@ class _Guard:
         self._ids: list[list[int]] = []
         self._gradients: list[Gradient] = []
         self._models: list[TrackedModel] = []  # Their hooks must last as long as the optimizer.
+        self._parameters: list[Tensor] = []
         host = replica.group.host
         self._shared = SharedUpdate(host) if host and SharedUpdate.suits(optimizer) else None
         self.handles = compat.hook_step(optimizer, self._before, self._after)
         self.find_new_parameters()
+        self._weights = self._mark_weights()
 
     def has_grown(self) -> bool:
         optimizer = self._optimizer()
@@ -110,7 +130,7 @@ class _Guard:
         self._gradients = [
             self._exchange.find(p) or self._adopt(p, in_backward) for p in parameters
         ]
-        held = set(map(id, parameters))
+        self._parameters, held = parameters, set(map(id, parameters))
         self._models = [m for _, m in self._exchange.models if held & m.by_parameter.keys()]
         if self._shared:
             self._shared.invalidate()
@@ -154,6 +174,29 @@ class _Guard:
     def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._shared:
             self._shared.finish(optimizer)
+        self._weights = self._mark_weights()
+
+    def _mark_weights(self) -> list[int]:
+        parameters = self._parameters
+        return [*map(compat.version, parameters), *map(compat.storage_id, parameters)]
+
+    def _check_weights(self) -> None:
+        """Someone has changed weights by hand. That is fine only if all did the same."""
+        for gradient in self._gradients:
+            if not gradient.is_hooked():
+                raise ShoalError(
+                    f"`{gradient.name}` changed dtype or device after `prepare`, which lost its "
+                    "gradient hook. Convert the model first, and then prepare it."
+                )
+        group, call = self._replica.group, named("comparing weights")
+        everyone = exchange_json(group, call, [digest(p) for p in self._parameters])
+        for gradient, digests in zip(self._gradients, zip(*everyone, strict=True), strict=True):
+            if len(set(digests)) > 1:
+                raise MismatchError(
+                    f"`{gradient.name}` was changed outside the optimizer, and now differs between "
+                    f"{' and '.join(holders(dict(enumerate(digests))).values())}. Load or edit "
+                    "weights in the same way on every replica."
+                )
 
     def _global(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         """The closure as one process would have it: global gradients, and the global loss."""
@@ -176,20 +219,19 @@ class _Guard:
 
     def _agree(self, optimizer: Optimizer) -> None:
         self.find_new_parameters()
-        for gradient in self._gradients:
-            if gradient.parameter.dtype is not gradient.dtype:
-                raise ShoalError(
-                    f"`{gradient.name}` became {gradient.parameter.dtype} after `prepare`, which "
-                    "lost its gradient hook. Convert the model first, and then prepare it."
-                )
         alone = self._replica.group.size == 1
         settings = 0 if alone else digest_text(repr(_hyperparameters(optimizer))) >> 1
-        stale = self._shared is not None and self._shared.is_stale(optimizer)
-        reports = self._exchange.settle(self._gradients, settings, stale)
+        changes = _WEIGHTS_CHANGED * (self._weights != self._mark_weights())
+        changes |= _PLAN_IS_STALE * (self._shared is not None and self._shared.is_stale(optimizer))
+        reports = self._exchange.settle(self._gradients, settings, changes)
         if len({(report.settings, len(report.codes)) for report in reports}) > 1:
             self._explain_settings(optimizer)
+        for report in reports:
+            changes |= report.changes
+        if changes & _WEIGHTS_CHANGED:
+            self._check_weights()
         if self._shared:
-            self._shared.begin(optimizer, any(report.wants_new_plan for report in reports))
+            self._shared.begin(optimizer, bool(changes & _PLAN_IS_STALE))
 
     def _explain_settings(self, optimizer: Optimizer) -> NoReturn:
         mine = {"the number of parameter groups": str(len(optimizer.param_groups))}

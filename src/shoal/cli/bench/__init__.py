@@ -60,6 +60,17 @@ def bench_train(
         Console().print(table)
 
 
+@app.command("threads")
+def bench_threads(replicas: Replicas = 2, rounds: Rounds = 9, seconds: Seconds = 0.5) -> None:
+    """Replicas in one process: wide-mlp beside tuned DDP, and the cost of an empty `run`."""
+    results = launch(training.measure_threads, replicas, ("wide-mlp", rounds, seconds))[0]
+    _show(
+        f"A training step on {replicas} concurrent threads", "model", {"wide-mlp": results["step"]}
+    )
+    for mode in results["run"].seconds:
+        print(f"An empty run, {mode}: {results['run'].median(mode) * 1e6:.0f} µs")
+
+
 def _show(title: str, heading: str, results: dict[str, Comparison]) -> None:
     names = list(next(iter(results.values())).seconds)
     table = Table(

@@ -1,0 +1,37 @@
+"""Several replicas in one process, each with all of the model."""
+
+from collections.abc import Sequence
+from typing import final
+
+from shoal.strategies.devices import DeviceLike, device_list
+from shoal.strategies.strategy import Strategy
+
+
+@final
+class MirroredStrategy(Strategy):
+    """One replica on each of `devices`, as threads that `run` drives. It needs no launcher.
+
+    Args:
+        devices: GPUs, or logical CPU devices such as "cpu:0" and "cpu:1". By default every GPU,
+            or else the CPU.
+        concurrent: Whether replicas run at the same time. By default they take turns, which is
+            repeatable and still overlaps GPU kernels.
+        cross_device_ops: "all_reduce", in which every device adds up one slice, or "one_device".
+            By default the first for like devices that can work at once, otherwise the second.
+        timeout: Seconds to wait for a replica. By default `SHOAL_TIMEOUT`, or else 1800.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[DeviceLike] | None = None,
+        *,
+        concurrent: bool = False,
+        cross_device_ops: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(
+            device_list(devices),
+            concurrent=concurrent,
+            cross_device_ops=cross_device_ops,
+            timeout=timeout,
+        )
