@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from types import SimpleNamespace
 from typing import Any, Protocol, TypeVar, cast
 
@@ -36,6 +36,11 @@ version: Callable[[Tensor], int] = operator.attrgetter("_version")
 def in_autograd_grad() -> bool:
     """Whether the running backward was asked for particular gradients only."""
     return not torch.autograd._is_checkpoint_valid()
+
+
+def unnoticed(*tensors: Tensor) -> AbstractContextManager[None]:
+    """Changes in this block do not invalidate graphs that hold the tensors."""
+    return torch.autograd._unsafe_preserve_version_counter(tensors)  # type: ignore[attr-defined]
 
 
 def shares_memory(one: Tensor, other: Tensor) -> bool:

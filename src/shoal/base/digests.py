@@ -39,7 +39,7 @@ def _feed(state: xxhash.xxh3_64, value: Any) -> None:
         _feed(state, (sparse.indices(), sparse.values()))
     elif isinstance(value, Tensor):
         state.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        state.update(_on_host(bytes_of(value)).numpy().data)
+        state.update(_on_host(bytes_of(value if value.is_cuda else value.cpu())).numpy().data)
     elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         state.update(value.tobytes())
     elif isinstance(value, (str, bytes, int, float, complex)):
@@ -53,7 +53,7 @@ def _feed(state: xxhash.xxh3_64, value: Any) -> None:
 
 
 def _on_host(data: Tensor) -> Tensor:
-    """Bring bytes to the host; from an accelerator, only their sums by column."""
+    """Bring bytes to the host; from a GPU, only their sums by column."""
     if data.is_cpu:
         return data
     whole = len(data) // _FOLD_WIDTH * _FOLD_WIDTH

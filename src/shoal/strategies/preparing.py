@@ -66,7 +66,7 @@ def prepare(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
 ) -> None:
     """Give every replica the chief's model and optimizer state, and attach the algorithm."""
-    model.to("cpu" if replica.device.type == "cpu" else replica.device)
+    _move(model, optimizers, replica.device)
     watch_inputs(model, replica.ledger)
     _prepared.add(model)
     finish = partial(_finish, replica, model, optimizers, algorithm)
@@ -74,6 +74,23 @@ def prepare(
         _finish_at_first_call(model, finish)
     else:
         finish()
+
+
+def _move(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+    """Moving to some devices, XLA's among them, replaces the parameters. Optimizers follow."""
+    before = dict(model.named_parameters(remove_duplicate=False))
+    model.to("cpu" if device.type == "cpu" else device)
+    moved: dict[Tensor, Tensor] = {}
+    for name, old in before.items():
+        new = moved.setdefault(old, model.get_parameter(name))
+        if new is not old:  # Setting it under every name keeps tied weights tied.
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, new)
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["params"][:] = [moved.get(old, old) for old in group["params"]]
+        for old in list(optimizer.state):
+            optimizer.state[moved.get(old, old)] = optimizer.state.pop(old)
 
 
 def _is_lazy(model: nn.Module) -> bool:

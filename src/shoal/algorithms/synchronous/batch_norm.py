@@ -71,10 +71,10 @@ class _Layer:
         if count == 1:
             raise ValueError(f"Expected more than 1 value per channel when training {self.name}.")
         if count and running_mean is not None and running_var is not None:
-            # Through `.data`: as with torch's own kernel, graphs that hold the buffers stay valid.
-            running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
             unbiased = var.detach() * (count / (count - 1))
-            running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
+            with compat.unnoticed(running_mean, running_var):  # As with torch's own kernel.
+                running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
+                running_var.lerp_(unbiased.to(running_var.dtype), momentum)
 
         shape = (-1, *[1] * (x.ndim - 2))
         scale = torch.rsqrt(var + eps).to(x.dtype)
