@@ -42,9 +42,13 @@ def _cpu_quotas(root: Path) -> list[float]:
     return quotas
 
 
-@cache
 def _pid_space() -> str:
-    """Equal in two processes if a pid means the same to both."""
+    """Equal in two processes if a pid means the same to both, and `SHOAL_HOST` is the same."""
+    return f"{_pid_namespace()}/{os.environ.get('SHOAL_HOST', '')}"
+
+
+@cache
+def _pid_namespace() -> str:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.readlink('/proc/self/ns/pid')}"
