@@ -6,6 +6,7 @@ import typer
 
 from shoal.base.errors import ShoalError
 from shoal.cli import bench
+from shoal.cli.doctor import doctor
 from shoal.cli.run import run
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 # Everything after the script's name is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(doctor)
 app.add_typer(bench.app, name="bench")
 
 

@@ -3,13 +3,30 @@
 import os
 import signal
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
+from shoal.cluster.addresses import own_addresses
+from shoal.cluster.hosts import Host, fill, find_host_rank, parse_hosts, read_hostfile
 from shoal.launch.agent import Interrupted, Plan, run_job
+
+HostsOption = Annotated[
+    str | None, typer.Option(metavar="A:4,B:4", help="Every host, with its number of replicas.")
+]
+HostfileOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The same, as lines of `a slots=4` or `a:4`.")
+]
+HostRankOption = Annotated[
+    int | None,
+    typer.Option(help="This host's position in the list, from 0. [default: by address or name]"),
+]
+InterfaceOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The network interface that reaches the others.")
+]
 
 
 def run(
@@ -17,7 +34,12 @@ def run(
         list[str] | None,
         typer.Argument(metavar="SCRIPT [ARGS]...", help="The script, and its own arguments."),
     ] = None,
-    replicas: Annotated[int, typer.Option("-n", "--replicas", help="Processes to start.")] = 1,
+    replicas: Annotated[
+        int | None,
+        typer.Option(
+            "-n", "--replicas", help="Processes in the whole job. [default: 1, or one a slot]"
+        ),
+    ] = None,
     module: Annotated[
         bool, typer.Option("-m", "--module", help="SCRIPT names a module, as in `python -m`.")
     ] = False,
@@ -28,14 +50,34 @@ def run(
         ),
     ] = None,
     port: Annotated[
-        int, typer.Option(min=0, max=65535, help="Where replicas meet; 0 picks a free port.")
+        int,
+        typer.Option(
+            min=0,
+            max=65535,
+            help="Where replicas meet; 0 picks a free port, or 29500 with several hosts.",
+        ),
     ] = 0,
+    hosts: HostsOption = None,
+    hostfile: HostfileOption = None,
+    host_rank: HostRankOption = None,
+    interface: InterfaceOption = None,
 ) -> None:
-    """Run a training script on several processes."""
+    """Run a training script on several processes. For several hosts, run the same on each."""
     if not command:
         raise ValueError("Say which script to run: `shoal run -n 2 train.py`.")
     _check_target(command[0], module)
-    plan = Plan(["-m", *command] if module else command, replicas, timeout, port)
+    words = ["-m", *command] if module else command
+    plan = Plan(words, 1 if replicas is None else replicas, timeout, port, interface=interface)
+    if interface is not None:
+        own_addresses(interface)  # Raises if there is no such interface.
+    if listed := listed_hosts(hosts, hostfile, host_rank):
+        listed = fill(listed, replicas)
+        rank = find_host_rank(listed, host_rank, interface)
+        if listed[rank].slots == 0:
+            print(f"shoal: -n {replicas} leaves none for {listed[rank].name}.", file=sys.stderr)
+            return
+        used = [host for host in listed if host.slots]
+        plan = replace(plan, replicas=listed[rank].slots, hosts=used, host_rank=rank)
     for how in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if how != signal.SIGHUP or signal.getsignal(how) != signal.SIG_IGN:  # Respect `nohup`.
             signal.signal(how, _interrupt)
@@ -47,6 +89,19 @@ def run(
     if report is not None:
         print(f"shoal: {report}", file=sys.stderr)
         raise typer.Exit(report.exit_code)
+
+
+def listed_hosts(hosts: str | None, hostfile: Path | None, host_rank: int | None) -> list[Host]:
+    """The hosts that the options name, if they name any."""
+    if hosts is not None and hostfile is not None:
+        raise ValueError("Both --hosts and --hostfile are given. Keep one.")
+    if hosts is not None:
+        return parse_hosts(hosts)
+    if hostfile is not None:
+        return read_hostfile(hostfile)
+    if host_rank is not None:
+        raise ValueError("--host-rank needs a list of hosts. Add --hosts or --hostfile.")
+    return []
 
 
 def _interrupt(number: int, frame: object) -> NoReturn:

@@ -1,22 +1,22 @@
 """The key-value store through which a job's processes talk until they have a faster way."""
 
 import errno
-import ipaddress
 import itertools
 import os
 import socket
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 
 import torch.distributed as dist
 
 from shoal.base import compat
-from shoal.base.errors import ReplicaLostError, ShoalError
+from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
+from shoal.cluster.addresses import LOOPBACK as LOOPBACK
+from shoal.cluster.addresses import is_loopback as is_loopback
 from shoal.cluster.job import Job
 from shoal.cluster.patience import Patience
-
-LOOPBACK = "127.0.0.1"
 
 _meetings = itertools.count()  # Every process creates its strategies in the same order.
 
@@ -24,13 +24,6 @@ _meetings = itertools.count()  # Every process creates its strategies in the sam
 def exit_key(rank: int) -> str:
     """The key that a launcher sets when a process has exited."""
     return f"shoal/exited/{rank}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def serve_store(host: str, port: int) -> dist.TCPStore:
@@ -58,6 +51,51 @@ def serve_store(host: str, port: int) -> dist.TCPStore:
 _serve_once = cache(serve_store)
 
 
+def reach_store(host: str, port: int, patience: Patience) -> dist.TCPStore:
+    """Connect to the store that member 0 serves, or will soon."""
+    # TCPStore would retry by itself, but with pages of warnings and deaf to Ctrl-C.
+    start = time.monotonic()
+    patience = Patience(1, [patience.members[0], patience.members[patience.rank]], patience.timeout)
+    while True:
+        try:
+            socket.create_connection((host, port), min(patience.timeout, 5)).close()
+            return dist.TCPStore(host, port, timeout=timedelta(seconds=patience.timeout))
+        except OSError as error:
+            doing = f"the job's start (connecting to {host}:{port}: {error})"
+            patience.check(doing, time.monotonic() - start, [0], {})
+            time.sleep(0.05)
+
+
+def exchange_notes(
+    store: dist.Store,
+    note: bytes,
+    patience: Patience,
+    has_exited: Callable[[int], bool] = lambda _: False,
+) -> list[bytes]:
+    """Every member's note, by rank. `store` must not have been used for this before."""
+    ranks = range(len(patience.members))
+    keys = [str(rank) for rank in ranks]
+    missing: list[int] = []
+    try:
+        store.set(keys[patience.rank], note)  # type: ignore[arg-type]
+        start = time.monotonic()
+        while not store.check(keys):
+            waited = time.monotonic() - start
+            if waited > 0.2:
+                exited = {rank: "exited" for rank in ranks if has_exited(rank)}
+                missing = [rank for rank in ranks if not store.check([keys[rank]])]
+                patience.check("the job's start", waited, missing, exited)
+            time.sleep(min(0.05, 0.001 + waited / 10))
+        return store.multi_get(keys)
+    except dist.DistError:
+        # Replica 0 may have started first, and so have given up on the missing first.
+        absent = [replica for rank in missing for replica in patience.members[rank]]
+        when = f"with {name_replicas(absent)} still missing" if absent else "before all had started"
+        raise ReplicaLostError(
+            f"The job's store went away {when}. See the output of replica 0, or of its launcher."
+        ) from None
+
+
 class Rendezvous:
     """One strategy's private corner of the job's store."""
 
@@ -67,42 +105,19 @@ class Rendezvous:
         self._patience = Patience(job.rank, [[rank] for rank in range(job.size)], timeout)
         self._root = compat.default_store() if job.host is None else self._reach(job.host, job.port)
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self.store = dist.PrefixStore(f"shoal/{restarts}/{next(_meetings)}", self._root)
+        self.store = dist.PrefixStore(
+            f"shoal/{job.run_id}/{restarts}/{next(_meetings)}", self._root
+        )
         self._rounds = itertools.count()
 
     def exchange(self, note: bytes) -> list[bytes]:
         """Every process's note, by rank."""
-        turn = next(self._rounds)
-        keys = [f"{turn}/{rank}" for rank in range(self.job.size)]
-        try:
-            self.store.set(keys[self.job.rank], note)  # type: ignore[arg-type]
-            start = time.monotonic()
-            while not self.store.check(keys):
-                waited = time.monotonic() - start
-                if waited > 0.2:
-                    ranks = range(self.job.size)
-                    exited = {r: "exited" for r in ranks if self._root.check([exit_key(r)])}
-                    missing = [r for r in ranks if not self.store.check([keys[r]])]
-                    self._patience.check("the job's start", waited, missing, exited)
-                time.sleep(min(0.05, 0.001 + waited / 10))
-            return [self.store.get(key) for key in keys]
-        except dist.DistError:
-            raise ReplicaLostError(
-                "The job's store went away before all replicas had started. "
-                "See the output of replica 0, or of its launcher."
-            ) from None
+        store = dist.PrefixStore(str(next(self._rounds)), self.store)
+        return exchange_notes(
+            store, note, self._patience, lambda rank: self._root.check([exit_key(rank)])
+        )
 
     def _reach(self, host: str, port: int) -> dist.Store:
         if self.job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return _serve_once(host, port)
-        # TCPStore would retry by itself, but with pages of warnings and deaf to Ctrl-C.
-        start = time.monotonic()
-        patience = Patience(1, [[0], [self.job.rank]], self.timeout)
-        while True:
-            try:
-                socket.create_connection((host, port), min(self.timeout, 5)).close()
-                return dist.TCPStore(host, port, timeout=timedelta(seconds=self.timeout))
-            except OSError as error:
-                doing = f"the job's start (connecting to {host}:{port}: {error})"
-                patience.check(doing, time.monotonic() - start, [0], {})
-                time.sleep(0.05)
+        return reach_store(host, port, self._patience)

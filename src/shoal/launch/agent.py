@@ -4,26 +4,21 @@ import os
 import signal
 import socket
 import tempfile
-import uuid
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import PrefixStore
 from torch.distributed.elastic.agent.server import api as elastic
 from torch.distributed.elastic.events import Event, EventSource
-from torch.distributed.elastic.rendezvous import (
-    RendezvousHandler,
-    RendezvousInfo,
-    RendezvousStoreInfo,
-)
 
+from shoal.cluster.hosts import Host
 from shoal.cluster.machine import usable_cores
 from shoal.cluster.patience import choose_timeout
-from shoal.cluster.rendezvous import LOOPBACK, exit_key, serve_store
 from shoal.launch.crew import Crew
-from shoal.launch.report import Report
+from shoal.launch.meeting import ManyHosts, Meeting, OneHost
+from shoal.launch.report import Failure, Report
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 3.0  # For workers to clean up after a signal.
@@ -35,9 +30,16 @@ class Plan:
     """What to run, and how."""
 
     command: Sequence[str]  # A script or `-m module`, with its arguments.
-    replicas: int
+    replicas: int  # On this host.
     timeout: float | None = None
     port: int = 0
+    hosts: Sequence[Host] = ()  # All of the job's, where it has several.
+    host_rank: int = 0
+    interface: str | None = None
+
+    @property
+    def spans_hosts(self) -> bool:
+        return len(self.hosts) > 1
 
     def __post_init__(self) -> None:
         if isinstance(self.replicas, bool) or not isinstance(self.replicas, int):
@@ -60,45 +62,17 @@ def run_job(plan: Plan) -> Report | None:
         return _Agent(plan, Path(folder)).supervise()
 
 
-class _OneHost(RendezvousHandler):
-    """The rendezvous of a job on one host: a store on loopback, which the workers use too."""
-
-    def __init__(self, port: int) -> None:
-        self.store = serve_store(LOOPBACK, port)
-        self._run_id = uuid.uuid4().hex
-
-    @property
-    def use_agent_store(self) -> bool:
-        return True
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        address = RendezvousStoreInfo(LOOPBACK, self.store.port)
-        return RendezvousInfo(PrefixStore(self._run_id, self.store), 0, 1, address)
-
-    def get_backend(self) -> str:
-        return "shoal"
-
-    def get_run_id(self) -> str:
-        return self._run_id
-
-    def num_nodes_waiting(self) -> int:
-        return 0
-
-    def is_closed(self) -> bool:
-        return False
-
-    def set_closed(self) -> None:
-        pass
-
-    def shutdown(self) -> bool:
-        return True
+def _meet(plan: Plan) -> Meeting:
+    if plan.spans_hosts:
+        return ManyHosts(plan.hosts, plan.host_rank, plan.port, choose_timeout(plan.timeout))
+    return OneHost(plan.port)
 
 
 class _Agent(elastic.SimpleElasticAgent):
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._plan = plan
         self._folder = folder
-        self._meeting = _OneHost(plan.port)
+        self._meeting = _meet(plan)
         self._crew: Crew | None = None
         self._report: Report | None = None
         super().__init__(
@@ -116,14 +90,20 @@ class _Agent(elastic.SimpleElasticAgent):
         try:
             self._invoke_run()
         except KeyboardInterrupt:
-            self._shutdown(signal.SIGINT)
+            self._abandon(signal.SIGINT)
             raise
         except Interrupted as interruption:
-            self._shutdown(interruption.how)
+            self._abandon(interruption.how)
             raise
         finally:
             self._shutdown()
+            self._meeting.shutdown()
         return self._report
+
+    def _abandon(self, how: signal.Signals) -> None:
+        ranks = self._crew.exit_codes() if self._crew else {}
+        self._meeting.announce([], [Failure(rank, -how) for rank in ranks])
+        self._shutdown(how)
 
     def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
         crew = self._crew = Crew(self._folder)
@@ -137,17 +117,27 @@ class _Agent(elastic.SimpleElasticAgent):
     def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
         assert self._crew is not None
         codes = self._crew.exit_codes()
-        if failures := self._crew.failures():
-            if all(failure.is_consequence for failure in failures):
-                self._crew.wait(_CAUSE_SECONDS)
-            self._report = Report(self._crew.failures())
+        failures = self._compare_notes(self._crew)
+        if failures:
+            deadline = time.monotonic() + _CAUSE_SECONDS
+            while all(f.is_consequence for f in failures) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                failures = self._compare_notes(self._crew) or failures
+            self._report = Report(failures)
             return elastic.RunResult(elastic.WorkerState.FAILED)
-        if None not in codes.values():
-            return elastic.RunResult(elastic.WorkerState.SUCCEEDED)
-        for rank, code in codes.items():
-            if code is not None:
-                self._meeting.store.set(exit_key(rank), "")
-        return elastic.RunResult(elastic.WorkerState.HEALTHY)
+        if None in codes.values() or self._meeting.is_needed():
+            return elastic.RunResult(elastic.WorkerState.HEALTHY)
+        return elastic.RunResult(elastic.WorkerState.SUCCEEDED)
+
+    def _compare_notes(self, crew: Crew) -> list[Failure]:
+        """Tell the other hosts how this one's workers fare, and return the failures of all."""
+        exited = [rank for rank, code in crew.exit_codes().items() if code == 0]
+        failures = crew.failures()
+        self._meeting.announce(exited, failures)
+        return [*failures, *self._meeting.failures_elsewhere()]
+
+    def _exit_barrier(self) -> None:
+        pass  # `is_needed` has done this, and unlike the inherited one it notices a lost host.
 
     def _stop_workers(self, worker_group: elastic.WorkerGroup, *_: Any, **__: Any) -> None:
         self._shutdown()
@@ -164,9 +154,8 @@ class _Agent(elastic.SimpleElasticAgent):
     def _environment(self, group: elastic.WorkerGroup, worker: elastic.Worker) -> dict[str, str]:
         """The user's variables, over our defaults and under those that torchrun sets."""
         plan = self._plan
-        defaults = {
+        defaults: dict[str, object] = {
             "OMP_NUM_THREADS": max(1, usable_cores() // plan.replicas),
-            "GLOO_SOCKET_IFNAME": _loopback_interface(),  # For the user's own process group.
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
         }
         fixed = {
@@ -187,6 +176,13 @@ class _Agent(elastic.SimpleElasticAgent):
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "SHOAL_TIMEOUT": choose_timeout(plan.timeout),
         }
+        if plan.spans_hosts:
+            fixed["SHOAL_HOST"] = plan.hosts[plan.host_rank].name
+        else:
+            defaults["GLOO_SOCKET_IFNAME"] = _loopback_interface()  # For the user's process group.
+        if plan.interface:
+            fixed["GLOO_SOCKET_IFNAME"] = plan.interface
+            fixed["NCCL_SOCKET_IFNAME"] = f"={plan.interface}"  # Without "=" it is a prefix.
         return {name: str(value) for name, value in {**defaults, **os.environ, **fixed}.items()}
 
 

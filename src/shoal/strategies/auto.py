@@ -12,10 +12,12 @@ from shoal.strategies.strategy import Strategy
 def auto_strategy(*, transport: str | None = None, timeout: float | None = None) -> Strategy:
     """The strategy that the environment describes.
 
-    That is one replica under plain `python`, and one a process under `shoal run` or `torchrun`.
+    That is one replica under plain `python`, and one a process under `shoal run`, `torchrun`,
+    `srun`, `mpiexec` or `TF_CONFIG`. A cluster's evaluator is on its own.
     The arguments are those of `MultiWorkerMirroredStrategy`.
     """
     transport, timeout = choose_transport(transport), choose_timeout(timeout)
-    if find_job().size == 1:
+    job = find_job()
+    if job.size == 1 and (job.task is None or job.task.type == "evaluator"):
         return OneDeviceStrategy(default_device(0))
     return MultiWorkerMirroredStrategy(transport=transport, timeout=timeout)

@@ -1,0 +1,133 @@
+"""The hosts that `shoal run` spans, how many replicas each has, and which one this is."""
+
+import os
+import re
+import socket
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from shoal.cluster import addresses
+from shoal.cluster.nodelist import MOST_NODES, expand, split_list
+from shoal.cluster.text import brief, read_text, whole_number
+
+_MOST_SLOTS = 4096
+
+
+class Host(NamedTuple):
+    name: str
+    slots: int
+
+    def __str__(self) -> str:
+        return addresses.join_address(self.name, self.slots)
+
+
+def parse_hosts(text: str) -> list[Host]:
+    """Read "a:4,b:4". A bare name has one slot, and the slots of a repeated one add up."""
+    return _collect([("--hosts", text)], "--hosts")
+
+
+def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
+    """Read lines such as Open MPI's "a slots=4" or MPICH's "a:4", with comments after "#"."""
+    lines = enumerate(read_text(path).split("\n"), 1)
+    return _collect(((f"{path}, line {n}", line.partition("#")[0]) for n, line in lines), str(path))
+
+
+def fill(hosts: Sequence[Host], replicas: int | None) -> list[Host]:
+    """The hosts with just `replicas` slots, taken in order. The last may be left with none."""
+    slots = sum(host.slots for host in hosts)
+    if replicas is None:
+        return list(hosts)
+    if replicas > slots:
+        raise ValueError(
+            f"{replicas} replicas do not fit in the hosts' {slots} slots. Ask for at most {slots}, "
+            "or add slots."
+        )
+    return [
+        Host(host.name, max(0, min(host.slots, replicas - ranks.start)))
+        for host, ranks in zip(hosts, ranks_by_host(hosts), strict=True)
+    ]
+
+
+def ranks_by_host(hosts: Sequence[Host]) -> list[range]:
+    return [range(*ends) for ends in pairwise([0, *accumulate(host.slots for host in hosts)])]
+
+
+def find_host_rank(hosts: Sequence[Host], given: int | None, interface: str | None) -> int:
+    """This machine's position among `hosts`: `given`, else by its addresses or its name."""
+    own, name = addresses.own_addresses(interface), socket.gethostname().lower()
+    if given is not None:
+        if not 0 <= given < len(hosts):
+            raise ValueError(f"--host-rank must be from 0 to {len(hosts) - 1}, not {given}.")
+        return given
+
+    def is_named(host: str) -> bool:
+        if addresses.is_address(host):
+            return host in own
+        return host in ("localhost", name, name.partition(".")[0]) or host.startswith(f"{name}.")
+
+    # Asking a name server about every host is slow, so that comes last.
+    found = [rank for rank, host in enumerate(hosts) if is_named(host.name)] or [
+        rank for rank, host in enumerate(hosts) if own & addresses.resolve(host.name)
+    ]
+    if len(found) != 1:
+        names = brief([hosts[rank].name for rank in found or range(len(hosts))])
+        raise ValueError(
+            f"This machine ({name}, at {', '.join(sorted(own))}) is "
+            f"{'more than one' if found else 'none'} of the hosts {names}. Give its position in "
+            "the list, from 0, with --host-rank."
+        )
+    return found[0]
+
+
+def _collect(lines: Iterable[tuple[str, str]], source: str) -> list[Host]:
+    slots: Counter[str] = Counter()
+    entries = 0
+    for where, line in lines:
+        try:
+            for host in _parse_line(line):
+                slots[host.name] += host.slots
+                entries += 1
+                if slots[host.name] > _MOST_SLOTS:
+                    raise ValueError(f"{host.name} has over {_MOST_SLOTS} slots. Check the count.")
+                if entries > MOST_NODES:
+                    raise ValueError(f"There are over {MOST_NODES:,} hosts. Check the ranges.")
+        except ValueError as error:
+            raise ValueError(f"In {where}: {error}") from None
+    if not slots:
+        raise ValueError(f"{source} names no host. List each with its slots, such as `node1:4`.")
+    addresses.require_reachable(slots)
+    return [Host(*item) for item in slots.items()]
+
+
+def _parse_line(line: str) -> Iterable[Host]:
+    tight = re.sub(r" ?([=:]) ?", r"\1", " ".join(line.split()))
+    entries: list[tuple[str, dict[str, str]]] = []
+    for word in split_list(tight):
+        key, equals, value = word.partition("=")
+        if not equals:
+            entries.append(_split_count(word))
+            continue
+        key = key.lower().replace("-", "_")
+        if not entries or key not in ("slots", "max_slots") or key in entries[-1][1]:
+            raise ValueError(f"{brief(word)} is out of place. Write `node1 slots=4` or `node1:4`.")
+        entries[-1][1][key] = value
+    for pattern, counts in entries:
+        slots = whole_number(counts.get("slots", counts.get("max_slots", "1")), "A count of slots")
+        if slots == 0:
+            raise ValueError(f"{brief(pattern)} has 0 slots. Give it some, or leave it out.")
+        if pattern.isdecimal():
+            raise ValueError(f"{brief(pattern)} is not a host. For slots, write `node1:4`.")
+        for name in expand(pattern):
+            yield Host(addresses.host_name(name), slots)
+
+
+def _split_count(word: str) -> tuple[str, dict[str, str]]:
+    if addresses.is_address(word):  # The colons are IPv6's.
+        return word, {}
+    found = re.fullmatch(r"\[([^\]]*:[^\]]*)\](?::(.*))?", word)
+    name, count = found.groups() if found else (*word.split(":", 1), None)[:2]
+    if not name:
+        raise ValueError(f"{brief(word)} lacks a host's name. Write `node1:4`.")
+    return name, {} if count is None else {"slots": count}
