@@ -135,3 +135,46 @@ def test_what_replicas_must_not_share_is_refused(misuse):
     else:
         with pytest.raises(RuntimeError, match="what `prepare` returned"):
             strategy.run(lambda: original(torch.ones(1)).backward())
+
+
+class Tempered(nn.Sequential):
+    def __init__(self):
+        super().__init__(*network())
+        self.settings = {"temperature": 1.0}
+        self[0].weight.register_hook(lambda grad: grad * 0.5)
+
+    def forward(self, x):
+        return super().forward(x) / self.settings["temperature"]
+
+
+@pytest.mark.parametrize("name", ["mirrored", "central"])
+def test_scalers_hooks_attributes_and_held_parameters(name):
+    def train(strategy):
+        model = Tempered()
+        model, optimizer = strategy.prepare(model, optim.SGD(model.parameters(), 0.1, 0.9))
+        model, scaler = model.to("cpu"), torch.amp.GradScaler("cpu", init_scale=4.0)
+        held = list(model.parameters())
+
+        def backward(x, y):
+            scaler.scale(F.cross_entropy(model.train()(x), y)).backward()
+
+        for batch in strategy.distribute_dataset(loader()):
+            optimizer.zero_grad()
+            strategy.run(backward, batch)
+            scaler.step(optimizer)
+            scaler.update()
+            model.eval()
+            strategy.run(lambda x, _: model(x), batch)
+            held[0].data.clamp_(-0.2, 0.2)
+            model.settings["temperature"] *= 2
+        return everything(model, optimizer)
+
+    assert_same_as_one_process([train(STRATEGIES[name][1]())], train(Plain()))
+
+
+def test_a_layer_replaced_outside_run_is_refused():
+    strategy = shoal.MirroredStrategy(cpus(2))
+    model = strategy.prepare(nn.Sequential(nn.Linear(1, 1), nn.Tanh()))
+    model.add_module("1", nn.ReLU())
+    with pytest.raises(RuntimeError, match="before `prepare`"):
+        strategy.run(print)

@@ -410,3 +410,29 @@ def test_compiled_functions_use_each_replicas_live_components(on_two):
         assert model.b.grad is None
 
     on_two(check)
+
+
+def test_no_way_of_writing_leaves_components_different(strategy):
+    v, count = Variable([1.0, 2.0]), Variable(0, aggregation="sum")
+    nn.init.constant_(v, 3)
+    v.data.sub_(1)
+    v[0] += 1
+    assert listed(strategy, v) == [[3, 2]] * 2
+    assert (v != 2).tolist() == [True, False]
+    strategy.run(lambda: count.assign_add(len("ab")))
+    assert count == 4
+    with pytest.raises(ValueError, match="once for each"):
+        strategy.run(lambda: count.mul_(2))
+
+
+def test_a_read_by_one_worker_alone_is_explained():
+    def work():
+        strategy = shoal.MultiWorkerMirroredStrategy(cpus(2))
+        with strategy.scope():
+            v = Variable(1.0, None, "sum", "on_read")
+        assert strategy.is_chief or v.shape == ()
+        v.item() if strategy.is_chief else strategy.barrier()
+
+    for error in outcomes(2, work):
+        assert isinstance(error, shoal.MismatchError)
+        assert "replica 2: barrier()" in str(error)

@@ -4,8 +4,11 @@ import json
 import logging
 import os
 import socket
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from itertools import accumulate, pairwise
+
+import torch.distributed as dist
 
 from shoal.base.errors import MismatchError, ShoalError, contrast, name_replicas
 from shoal.cluster.job import Job
@@ -14,6 +17,7 @@ from shoal.cluster.patience import Patience
 from shoal.cluster.rendezvous import LOOPBACK, Rendezvous
 from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Group
+from shoal.groups.nested import NestedGroup
 from shoal.groups.regions import RegionError, share_region
 from shoal.groups.threads import ThreadGroup
 
@@ -41,7 +45,7 @@ def choose_transport(transport: str | None) -> str:
 def alone(replicas: int) -> Group:
     """The group of workers of a job that has only this one."""
     group = ThreadGroup(0, 1, [])
-    group.members = [range(replicas)]
+    group.members, group.reason = [range(replicas)], "the job is a single process"
     return group
 
 
@@ -51,41 +55,117 @@ def connect(
     """Join the job's other processes, each of which calls this."""
     if job.size == 1:
         return alone(replicas)
-    rendezvous = Rendezvous(job, timeout)
-    hello = json.dumps([Process.this(), transport, HAS_KERNEL, on_gpu, replicas]).encode()
-    identities, asked, kernels, gpus, counts = zip(
-        *map(json.loads, rendezvous.exchange(hello)), strict=True
-    )
-    if len(set(asked)) > 1:
-        raise MismatchError(f"The transport is {contrast(asked)}. Ask for the same everywhere.")
-    processes = [Process(*identity) for identity in identities]
-    members = [range(*ends) for ends in pairwise([0, *accumulate(counts)])]
-    patience = Patience(job.rank, members, timeout)
-    one_machine = all(process.is_visible for process in processes)
-
-    if transport == "shm" or (transport == "auto" and one_machine and not all(gpus)):
-        try:
-            if lacking := [rank for rank, kernel in enumerate(kernels) if not kernel]:
-                raise RegionError(
-                    f"the shared-memory kernel is not installed on {name_replicas(lacking)} "
-                    "(it needs Linux, and a C compiler when Shoal is installed)"
-                )
-            (region,) = share_region(rendezvous.exchange, job.rank, _kernel.region_bytes(job.size))
-        except RegionError as error:
-            if transport == "shm":
-                raise ShoalError(
-                    f"The 'shm' transport cannot start: {error}. Use 'auto'."
-                ) from None
-            if job.rank == 0:
-                _warn_once(f"shoal: using Gloo, which is slower, because {error}.")
-        else:
-            return _opened(SharedMemoryGroup(job.rank, processes, region, patience))
-    address = _own_address(job, one_machine)
-    return _opened(DistributedGroup(job.rank, processes, rendezvous.store, address, patience))
-
-
-def _opened(group: Group) -> Group:
+    builder = _Builder(Rendezvous(job, timeout), transport, on_gpu, replicas)
+    group = builder.build("main")
+    group.is_of_workers = True
+    if group.spans_hosts and not builder.on_gpus:  # Two NCCL collectives at once can deadlock.
+        group.lane = builder.build("lane")
     group.barrier()  # Nobody may exit, and take the store along, while others still read it.
+    return group
+
+
+class _Builder:
+    def __init__(self, rendezvous: Rendezvous, transport: str, on_gpu: bool, replicas: int) -> None:
+        self._rendezvous = rendezvous
+        self._rank = rendezvous.job.rank
+        self._transport = transport
+        hello = json.dumps([Process.this(), transport, HAS_KERNEL, on_gpu, replicas]).encode()
+        identities, asked, self._kernels, gpus, counts = zip(
+            *map(json.loads, rendezvous.exchange(hello)), strict=True
+        )
+        if len(set(asked)) > 1:
+            raise MismatchError(f"The transport is {contrast(asked)}. Ask for the same everywhere.")
+        self.on_gpus = all(gpus)
+        self._processes = [Process(*identity) for identity in identities]
+        self._members = [range(*ends) for ends in pairwise([0, *accumulate(counts)])]
+        machines: dict[str, list[int]] = {}
+        for rank, process in enumerate(self._processes):
+            machines.setdefault(process.pid_space, []).append(rank)
+        self._machines = list(machines.values())
+
+    def build(self, name: str) -> Group:
+        everyone = range(len(self._processes))
+        flat = partial(self._distributed, f"{name}/all", [[rank] for rank in everyone], name)
+        if self._transport == "gloo":
+            return _explained(flat(), "it was asked for")
+        inner, parts, trouble = self._within_hosts(name)
+        if self._transport == "shm" and (trouble or len(parts) > 1):
+            why = trouble or "the job spans hosts"
+            raise ShoalError(f"The 'shm' transport cannot start: {why}. Use 'auto'.")
+        if trouble and self._rank == 0:
+            _warn_once(f"shoal: using Gloo, which is slower, because {trouble}.")
+        if len(parts) == 1:
+            return _explained(inner, "all processes are on one host")
+        if len(parts) == len(everyone):
+            return _explained(flat(), trouble or "each host has one process")
+
+        part = next(index for index, ranks in enumerate(parts) if self._rank in ranks)
+        outer = self._distributed(f"{name}/leaders", parts, name) if inner.rank == 0 else None
+        group = NestedGroup(inner, outer, parts, part, flat)
+        group.members, group.spans_hosts = self._members, len(self._machines) > 1
+        group.transport = "gloo" if self.on_gpus else "shm+gloo"
+        return _explained(group, f"the processes are on {len(parts)} hosts")
+
+    def _within_hosts(self, name: str) -> tuple[Group, list[list[int]], str]:
+        """This process's inner group, every inner group's ranks, and why any fell apart."""
+        here = next(ranks for ranks in self._machines if self._rank in ranks)
+        inner, trouble = alone(1), ""
+        if self.on_gpus and self._transport == "auto":
+            if len(here) > 1:
+                inner = self._distributed(f"{name}/{here[0]}", [[rank] for rank in here], name)
+            return inner, self._machines, ""
+
+        def exchange(note: bytes) -> list[bytes]:  # Every host goes through the same rounds.
+            notes = self._rendezvous.exchange(note)
+            return [notes[rank] for rank in here]
+
+        lacking = [rank for rank in here if not self._kernels[rank]]
+        try:
+            nbytes = 1 if lacking else _kernel.region_bytes(len(here))
+            (region,) = share_region(exchange, here.index(self._rank), nbytes)
+        except RegionError as error:
+            trouble = str(error)
+        if lacking:
+            trouble = (
+                f"the shared-memory kernel is not installed on {name_replicas(lacking)} "
+                "(it needs Linux, and a C compiler when Shoal is installed)"
+            )
+        if len(here) == 1:
+            trouble = ""
+        elif not trouble:
+            patience = self._patience([[rank] for rank in here])
+            inner = SharedMemoryGroup(
+                patience.rank, [self._processes[r] for r in here], region, patience
+            )
+            inner.is_quiet = name == "lane"
+
+        troubles = [note.decode() for note in self._rendezvous.exchange(trouble.encode())]
+        parts = [
+            part
+            for ranks in self._machines
+            for part in ([[rank] for rank in ranks] if troubles[ranks[0]] else [ranks])
+        ]
+        return inner, sorted(parts), next(filter(None, troubles), "")
+
+    def _distributed(self, key: str, parts: Sequence[Sequence[int]], name: str) -> Group:
+        """A group of the first process of each of `parts`."""
+        patience = self._patience(parts)
+        processes = [self._processes[ranks[0]] for ranks in parts]
+        store = dist.PrefixStore(key, self._rendezvous.store)
+        address = own_address(self._rendezvous.job, len(self._machines) == 1)
+        group = DistributedGroup(patience.rank, processes, store, address, patience)
+        group.spans_hosts = len({process.pid_space for process in processes}) > 1
+        group.is_quiet = name == "lane"
+        return group
+
+    def _patience(self, parts: Sequence[Sequence[int]]) -> Patience:
+        members = [[replica for r in ranks for replica in self._members[r]] for ranks in parts]
+        rank = [ranks[0] for ranks in parts].index(self._rank)
+        return Patience(rank, members, self._rendezvous.timeout)
+
+
+def _explained(group: Group, reason: str) -> Group:
+    group.reason = reason
     return group
 
 
@@ -94,8 +174,8 @@ def _warn_once(message: str) -> None:
     log.warning(message)
 
 
-def _own_address(job: Job, one_machine: bool) -> str | None:
-    """Where Gloo should listen; None leaves that to torch."""
+def own_address(job: Job, one_machine: bool) -> str | None:
+    """The address by which the job's other processes reach this one; None leaves it to torch."""
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return None
     if one_machine:

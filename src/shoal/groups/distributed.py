@@ -19,7 +19,7 @@ from shoal.base.errors import ReplicaLostError
 from shoal.cluster.machine import Process
 from shoal.cluster.patience import Patience
 from shoal.groups.attendance import Attendance
-from shoal.groups.group import WIDER, Call, Group, Op, fold, layout_key
+from shoal.groups.group import WIDER, Call, Group, Op, Route, fold, layout_key
 
 # Every collective opens with an all-gather of one envelope each: the key, then a note. Small
 # tensors travel in the note, so that checking them costs no second round trip.
@@ -50,7 +50,7 @@ class DistributedGroup(Group):
         self._round = 0
         self._pid = os.getpid()
         # Ours must expire first, since it can name the replica.
-        self._backend_timeout = timedelta(seconds=patience.timeout + 30)
+        self._backend_timeout = timedelta(seconds=2 * patience.timeout + 30)
         self._gloo = compat.gloo_backend(
             dist.PrefixStore("gloo", store), rank, self.size, address, self._backend_timeout
         )
@@ -86,12 +86,13 @@ class DistributedGroup(Group):
             parts = [torch.frombuffer(bytearray(note), dtype=tensors[0].dtype) for note in notes]
             _unpack(fold(parts, op), tensors)
         else:
-            self._reduce_agreed(call, tensors, op)
+            self._reduce_agreed(call, tensors, op, Route())
         return True
 
-    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op) -> None:
+    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
+        compress = route.compress and self.spans_hosts and tensors[0].is_floating_point()
         for bucket in _buckets(tensors):
-            _unpack(self._combine(call, _packed(bucket), op), bucket)
+            _unpack(self._combine(call, _packed(bucket), op, compress), bucket)
 
     def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         if self._meet(Call(layout_key(call, tensors, roots), call.text), b"") is None:
@@ -107,13 +108,14 @@ class DistributedGroup(Group):
                     _unpack(flat, bucket)
         return True
 
-    def _combine(self, call: Call, flat: Tensor, op: Op) -> Tensor:
+    def _combine(self, call: Call, flat: Tensor, op: Op, compress: bool) -> Tensor:
         if op in ("min", "max") and flat.is_floating_point():  # The backends may drop a NaN.
             parts = self._all_gather(call, bytes_of(flat))
             return fold([part.view(flat.dtype) for part in parts], op)
-        wide = flat.to(WIDER.get(flat.dtype, flat.dtype))
+        wide = flat.to(torch.bfloat16 if compress else WIDER.get(flat.dtype, flat.dtype))
         kind = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op, dist.ReduceOp.SUM)
         self._run(call, wide, "allreduce", wide, kind)
+        wide = wide.float() if compress else wide
         return wide.div_(self.size) if op == "mean" else wide
 
     def _gather_bytes(self, call: Call, data: bytes) -> list[bytes]:
@@ -136,12 +138,13 @@ class DistributedGroup(Group):
             getattr(self._nccl, collective)(*args).wait()  # This orders streams; it does not block.
             return
         self._round += 1
-        work = getattr(self._gloo, collective)(*args)
+        gloo = self._gloo  # Another thread may close the group meanwhile.
+        work = getattr(gloo, collective)(*args)
         try:
             self._await(call, work)
         except BaseException:
             # Destroying the backend would wait for the abandoned work, and hold up our exit.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(gloo))
             self.close()
             raise
 
@@ -152,7 +155,7 @@ class DistributedGroup(Group):
                 if _succeeds(work.wait):
                     return
                 break
-            waited = time.monotonic() - start
+            waited = self._as_judged(time.monotonic() - start, self._patience.timeout)
             missing, fates = self._attendance.take(self._round)
             if not work.is_completed():
                 # All have signed if one was lost in the middle of the transfer.

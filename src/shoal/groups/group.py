@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
@@ -29,6 +30,14 @@ WIDER = {
     torch.int16: torch.int32,
     torch.bool: torch.int32,
 }
+
+
+class Route(NamedTuple):
+    """How an all-reduce is to travel between hosts."""
+
+    fuse: bool = True
+    hierarchical: bool = True
+    compress: bool = False  # To bfloat16.
 
 
 class Call(NamedTuple):
@@ -61,6 +70,15 @@ def all_reduce_call(op: Op, dtype: torch.dtype, shape: torch.Size, sparse: bool 
     return named(f"all_reduce({describe(dtype, shape, sparse)}, {op!r})")
 
 
+def join_notes(notes: Sequence[bytes]) -> bytes:
+    return b"%b\n%b" % (json.dumps([len(note) for note in notes]).encode(), b"".join(notes))
+
+
+def split_notes(joined: bytes) -> list[bytes]:
+    lengths, _, data = joined.partition(b"\n")
+    return [data[start:stop] for start, stop in pairwise([0, *accumulate(json.loads(lengths))])]
+
+
 def layout_key(call: Call, tensors: Sequence[Tensor], roots: Sequence[int] = ()) -> int:
     """A key that also covers how much each tensor holds and where it comes from."""
     return digest_text(f"{call.key}{[(t.dtype, t.numel()) for t in tensors]}{list(roots)}")
@@ -75,6 +93,11 @@ class Group(ABC):
     """
 
     transport: str
+    reason = ""  # Why that transport.
+    spans_hosts = False
+    is_of_workers = False  # Its members are all the job's processes.
+    lane: "Group | None" = None  # The same members again, for a thread that overlaps with this one.
+    is_quiet = False  # Another group is judging this wait, and names the culprit better.
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
@@ -101,7 +124,7 @@ class Group(ABC):
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         """Combine in place. The tensors have one dtype and device."""
 
-    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op) -> None:
+    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
         """As `_reduce`, when all are known to be in this call: a costly check may be skipped."""
         if not self._reduce(call, tensors, op):
             self._mismatch(call)
@@ -132,16 +155,23 @@ class Group(ABC):
         else:
             self.spread(call, [tensor], [root])
 
-    def reduce(self, call: Call, tensors: Sequence[Tensor], op: Op, agreed: bool = False) -> None:
+    def reduce(
+        self, call: Call, tensors: Sequence[Tensor], op: Op, route: Route | None = None
+    ) -> None:
         """All-reduce many tensors in place, in one exchange for each dtype.
 
-        `agreed` says that members have just established that they all make this call.
+        Give a `route` only when members have just established that they all make this call.
         """
         if self.size == 1:
             return
-        combine = self._reduce_agreed if agreed else partial(Group._reduce_agreed, self)
+        if route is not None and not route.fuse and len(tensors) > 1:
+            for tensor in tensors:
+                self.reduce(call, [tensor], op, route)
+            return
+        combine = partial(Group._reduce_agreed, self) if route is None else self._reduce_agreed
+        route = route or Route()
         if len(forms := set(map(_form, tensors))) == 1 and _are_plain(forms.pop(), tensors):
-            combine(call, list(tensors), op)
+            combine(call, list(tensors), op, route)
             return compat.mark_changed(tensors)
         kinds: dict[object, list[Tensor]] = {}
         for tensor in tensors:
@@ -149,7 +179,7 @@ class Group(ABC):
         sparse = kinds.pop(True, [])
         for alike in kinds.values():
             plain = [_plain(tensor) for tensor in alike]
-            combine(call, plain, op)
+            combine(call, plain, op, route)
             _write_back(alike, plain)
         for tensor in sparse:
             self._reduce_sparse(call, tensor, op)
@@ -188,11 +218,24 @@ class Group(ABC):
     def disagree(self, doing: str, problem: str, repair: str) -> NoReturn:
         """Raise `MismatchError` with what each member is `doing`. Every member calls this."""
         account = doing + call_site() + (f" ({self.remark})" if self.remark else "")
-        accounts = self._meet(named("explaining a mismatch"), account.encode()) or []
-        pairs = zip(self.members, accounts, strict=False)
-        by_replica = {replica: text.decode() for replicas, text in pairs for replica in replicas}
+        # A worker with several replicas may be explaining itself to the group of those replicas.
+        is_nested = self.is_of_workers and max(map(len, self.members)) > 1
+        note = account.encode()
+        note = join_notes([note] * len(self.members[self.rank])) if is_nested else note
+        notes = self._meet(named("explaining a mismatch"), note) or []
+        by_replica = {
+            replica: text.decode()
+            for replicas, theirs in zip(self.members, notes, strict=False)
+            for replica, text in zip(
+                replicas, split_notes(theirs) if is_nested else [theirs], strict=False
+            )
+        }
         lines = [f"  {who}: {what}" for what, who in holders(by_replica).items()]
         raise MismatchError("\n".join([f"{problem}:", *lines, repair]))
+
+    def _as_judged(self, waited: float, timeout: float) -> float:
+        """A quiet wait counts for nothing until well after the other group's would have failed."""
+        return 0.0 if self.is_quiet and waited < 2 * timeout else waited
 
     def _mismatch(self, call: Call) -> NoReturn:
         self.disagree(

@@ -1,64 +1,79 @@
 """A group of groups: members act among themselves first, and their leaders across groups."""
 
-import json
-from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import final
 
 from torch import Tensor
 
-from shoal.groups.group import WIDER, Call, Group, Op, layout_key
+from shoal.groups.group import WIDER, Call, Group, Op, Route, join_notes, layout_key, split_notes
 
 
 @final
 class NestedGroup(Group):
-    """Part `part` has `sizes[part]` consecutive members, and its first is also in `outer`."""
+    """`parts` lists the ranks in each inner group. The first of each is also in `outer`.
+
+    `flat` makes a plain group of the same members, for routes that are not hierarchical.
+    """
 
     def __init__(
-        self, inner: Group, outer: Group | None, sizes: Sequence[int], part: int, transport: str
+        self,
+        inner: Group,
+        outer: Group | None,
+        parts: Sequence[Sequence[int]],
+        part: int,
+        flat: Callable[[], Group] | None = None,
     ) -> None:
-        self._starts = [0, *accumulate(sizes)]
-        super().__init__(self._starts[part] + inner.rank, self._starts[-1])
-        self.transport = transport
-        self.inner = inner
-        self.outer = outer
+        super().__init__(parts[part][inner.rank], sum(map(len, parts)))
+        self._inner = inner
+        self._outer = outer
         self._part = part
+        self._places = {r: (p, i) for p, ranks in enumerate(parts) for i, r in enumerate(ranks)}
+        self._flat = cache(flat) if flat else None
 
     @property
     def host(self) -> Group | None:
-        return self.inner.host
+        return self._inner.host
 
     def close(self) -> None:
-        self.inner.close()
-        if self.outer is not None:
-            self.outer.close()
+        self._inner.close()
+        if self._outer is not None:
+            self._outer.close()
 
     def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
-        local, relayed = self.inner._meet(call, note), b""
-        if self.outer is not None:
-            # A part that disagrees within itself makes a call that no other part can match.
-            key = call.key if local else self._part
-            parts = self.outer._meet(Call(key, call.text), _join(local or []))
-            relayed = _join([note for part in parts for note in _split(part)]) if parts else b""
-        relayed = self.inner.meet(Call(0, call.text), relayed)[0]
-        return _split(relayed) if relayed else None
+        local, relayed = self._inner._meet(call, note), b""
+        with self._across() as outer:
+            if outer is not None:
+                # A part that disagrees within itself makes a call that no other part can match.
+                key = call.key if local else self._part
+                relayed = join_notes(
+                    outer._meet(Call(key, call.text), join_notes(local or [])) or []
+                )
+            parts = [
+                split_notes(part)
+                for part in split_notes(self._inner.meet(call._replace(key=0), relayed)[0])
+            ]
+        return [parts[p][i] for _, (p, i) in sorted(self._places.items())] if parts else None
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         if self._meet(Call(layout_key(call, tensors), call.text), b"") is None:
             return False
-        self._reduce_agreed(call, tensors, op)
+        self._reduce_agreed(call, tensors, op, Route())
         return True
 
-    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op) -> None:
+    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
+        if self._flat is not None and not route.hierarchical:
+            return self._flat().reduce(call, tensors, op, route)
         wide = [tensor.to(WIDER.get(tensor.dtype, tensor.dtype)) for tensor in tensors]
         partial_op: Op = "sum" if op == "mean" else op
-        self.inner.reduce(call, wide, partial_op, agreed=True)
-        if self.outer is not None:
-            self.outer.reduce(call, wide, partial_op, agreed=True)
-            for tensor in wide if op == "mean" else ():
-                tensor.div_(self.size)
-        self.inner.spread(call, wide, [0] * len(wide))
+        self._inner.reduce(call, wide, partial_op, Route())
+        with self._across() as outer:
+            if outer is not None:
+                outer.reduce(call, wide, partial_op, route)
+                for tensor in wide if op == "mean" else ():
+                    tensor.div_(self.size)
+            self._inner.spread(call, wide, [0] * len(wide))
         for tensor, result in zip(tensors, wide, strict=True):
             if result is not tensor:
                 tensor.copy_(result)
@@ -66,21 +81,25 @@ class NestedGroup(Group):
     def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         if self._meet(Call(layout_key(call, tensors, roots), call.text), b"") is None:
             return False
-        parts = [bisect_right(self._starts, root) - 1 for root in roots]
-        ours = [index for index, part in enumerate(parts) if part == self._part]
-        first = self._starts[self._part]
-        self.inner.spread(call, [tensors[i] for i in ours], [roots[i] - first for i in ours])
-        if self.outer is not None:
-            self.outer.spread(call, tensors, parts)
-        theirs = [tensor for tensor, part in zip(tensors, parts, strict=True) if part != self._part]
-        self.inner.spread(call, theirs, [0] * len(theirs))
+        places = [self._places[root] for root in roots]
+        ours = [index for index, (part, _) in enumerate(places) if part == self._part]
+        self._inner.spread(call, [tensors[i] for i in ours], [places[i][1] for i in ours])
+        theirs = [t for t, (part, _) in zip(tensors, places, strict=True) if part != self._part]
+        with self._across() as outer:
+            if outer is not None:
+                outer.spread(call, tensors, [part for part, _ in places])
+            self._inner.spread(call, theirs, [0] * len(theirs))
         return True
 
-
-def _join(notes: Sequence[bytes]) -> bytes:
-    return b"%b\n%b" % (json.dumps([len(note) for note in notes]).encode(), b"".join(notes))
-
-
-def _split(joined: bytes) -> list[bytes]:
-    lengths, _, data = joined.partition(b"\n")
-    return [data[start:stop] for start, stop in pairwise([0, *accumulate(json.loads(lengths))])]
+    @contextmanager
+    def _across(self) -> Iterator[Group | None]:
+        """While the leader deals with other parts, its own must not blame it for the wait."""
+        was_quiet, self._inner.is_quiet = self._inner.is_quiet, True
+        try:
+            yield self._outer
+        except BaseException:
+            if self._inner.host is not None:
+                self._inner.close()  # So that the other processes here stop waiting.
+            raise
+        finally:
+            self._inner.is_quiet = was_quiet

@@ -123,6 +123,7 @@ class SharedMemoryGroup(Group):
         # Fates first: a member that arrives and then leaves must not be taken for lost.
         fates = {r: "died" for r in self._channel.missing() if self._processes[r].has_died()}
         fates |= dict.fromkeys(self._channel.departed(), "left the job")
+        seconds = self._as_judged(seconds, self._patience.timeout)
         self._patience.check(self._call.text, seconds, self._channel.missing(), fates)
 
 

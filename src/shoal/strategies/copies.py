@@ -6,7 +6,7 @@ is carried to the others when the next `run` begins.
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,9 @@ from shoal.base.errors import MismatchError
 from shoal.values.context import Site
 from shoal.values.distributed import Distributed
 
-_SETTING_TYPES = frozenset([bool, int, float, str, tuple, type(None)])
+_RETURN_THE_MODULE = frozenset(
+    "train eval requires_grad_ apply to cpu cuda float double half bfloat16".split()  # noqa: SIM905
+)
 
 
 def copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
@@ -49,61 +51,82 @@ class Copies(Distributed):
         raise NotImplementedError
 
 
+class _Look(NamedTuple):
+    """Enough about a module to tell later what has changed."""
+
+    structure: list[Any]
+    attributes: list[dict[str, tuple[Any, Any]]]  # For each submodule: values, and their marks.
+    tensors: list[Any]  # A mark for each tensor, and then one for its gradient.
+
+    @classmethod
+    def at(cls, model: nn.Module) -> "_Look":
+        modules, tensors = list(model.modules()), _values_and_grads(model)
+        structure = [(id(module), compat.forward_hook_ids(module)) for module in modules]
+        attributes = [
+            {k: (v, _mark(v)) for k, v in vars(module).items() if k not in compat.MODULE_INTERNALS}
+            for module in modules
+        ]
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors[::2]]
+        return cls([*structure, *dtypes], attributes, [_mark(tensor) for tensor in tensors])
+
+
 @final
 class ModuleCopies(Copies):
     def __init__(self, site: Site, primary: nn.Module, copies: Sequence[nn.Module]) -> None:
         super().__init__(site, primary, copies)
-        self._seen = self._look()
+        self._seen = _Look.at(primary)
         self._contents: list[int] | None = None
+        self._is_held = False
 
-    def expose(self) -> None:
-        """The user is about to hold the primary's tensors, and may write through `.data`."""
+    def expose(self, for_good: bool = False) -> None:
+        """The user has the primary's tensors, and may write to them in ways that leave no mark."""
+        self._is_held |= for_good
         if self._contents is None:
             self._contents = self._digests()
 
+    def distrust(self) -> None:
+        """A run failed, so the copies may differ in anything."""
+        self._contents = [-1] * len(self._seen.tensors)
+
     def before_run(self) -> None:
-        (settings, marks), (old_settings, old_marks) = self._look(), self._seen
-        contents, self._contents = self._contents, None
-        if len(marks) != len(old_marks) or len(settings) != len(old_settings):
+        now, contents, self._contents = _Look.at(self.primary), self._contents, None
+        if now.structure != self._seen.structure:
             raise RuntimeError(
-                "Layers or parameters were added to or removed from one copy of a prepared model. "
-                "Change the model before `prepare`, or inside `strategy.run`."
+                "The layers, hooks or dtypes of a prepared model were changed outside `run`, where "
+                "only one copy can be reached. Change them before `prepare`."
             )
-        changed = [new != old for new, old in zip(marks, old_marks, strict=True)]
+        changed = [new != old for new, old in zip(now.tensors, self._seen.tensors, strict=True)]
         if contents is not None:
             differs = map(int.__ne__, contents, self._digests())
             changed = [one or other for one, other in zip(changed, differs, strict=True)]
         for follower in self.followers:
-            if settings != old_settings:
-                for module, new, old in zip(
-                    follower.modules(), settings, old_settings, strict=True
-                ):
-                    vars(module).update({k: v for k, v in new.items() if old.get(k) is not v})
+            carry_attributes(now, self._seen, follower)
             if any(changed):
                 pairs = zip(tensors_of(self.primary), tensors_of(follower), strict=True)
                 for pair, value, grad in zip(pairs, changed[::2], changed[1::2], strict=True):
                     _carry(*pair, value, grad)
-        self._seen = settings, marks
+        self._seen = _Look.at(self.primary) if any(changed) else now
 
     def after_run(self) -> None:
-        self._seen = self._look()
-
-    def _look(self) -> tuple[list[dict[str, Any]], list[Any]]:
-        settings = [
-            {k: v for k, v in vars(module).items() if type(v) in _SETTING_TYPES and k[0] != "_"}
-            for module in self.primary.modules()
-        ]
-        return settings, [_mark(tensor) for tensor in self._values_and_grads()]
+        self._seen = _Look.at(self.primary)
+        if self._is_held:
+            self.expose()
 
     def _digests(self) -> list[int]:
-        return [digest(tensor) for tensor in self._values_and_grads()]
+        return [digest(tensor) for tensor in _values_and_grads(self.primary)]
 
-    def _values_and_grads(self) -> list[Tensor | None]:
-        return [
-            each
-            for tensor in tensors_of(self.primary)
-            for each in ((None, None) if is_lazy(tensor) else (tensor, tensor.grad))
-        ]
+
+def carry_attributes(now: _Look, before: _Look, target: nn.Module) -> None:
+    """Set on `target`'s submodules the plain attributes that have changed on the primary's."""
+    for module, new, old in zip(target.modules(), now.attributes, before.attributes, strict=True):
+        for name, (value, mark) in new.items():
+            if name not in old or old[name][1] != mark:
+                vars(module)[name] = copy.copy(value) if type(value) in (list, dict) else value
+
+
+def _values_and_grads(model: nn.Module) -> list[Tensor | None]:
+    pairs = ((None, None) if is_lazy(t) else (t, t.grad) for t in tensors_of(model))
+    return [tensor for pair in pairs for tensor in pair]
 
 
 @final
@@ -136,7 +159,7 @@ class OptimizerCopies(Copies):
 
     def _look(self) -> list[Any]:
         states = self.primary.state.values()
-        return [_mark(v) if isinstance(v, Tensor) else id(v) for s in states for v in s.values()]
+        return [_mark(value) for state in states for value in state.values()]
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:
@@ -151,13 +174,17 @@ def _carry(source: Tensor, target: Tensor, value: bool, grad: bool) -> None:
         target.requires_grad_(source.requires_grad)
     if grad:
         target.grad = None if source.grad is None else source.grad.to(target.device, copy=True)
+        compat.mark_changed([] if source.grad is None else [source.grad])  # Edited on all alike.
 
 
-def _mark(tensor: Tensor | None) -> tuple[int, ...] | None:
-    if tensor is None:
-        return None
-    storage = 0 if tensor.is_sparse else compat.storage_id(tensor)
-    return id(tensor), compat.version(tensor), storage, tensor.requires_grad
+def _mark(value: Any) -> Any:
+    """Something that changes when `value` is replaced, or is edited in an ordinary way."""
+    if isinstance(value, Tensor) and not is_lazy(value):
+        storage = 0 if value.is_sparse else compat.storage_id(value)
+        return id(value), compat.version(value), storage, value.requires_grad
+    if type(value) in (list, dict):
+        return [*map(id, value.values() if isinstance(value, dict) else value)]
+    return id(value)
 
 
 def _sizes(optimizer: Optimizer) -> list[int]:
@@ -202,12 +229,12 @@ class ModuleProxy(Proxy):
         return self._copies.current()(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        module = (
-            self._copies.current() if name in ("train", "eval", "training") else self._exposed()
-        )
-        if name in ("train", "eval", "requires_grad_", "apply"):  # These return the module itself.
-            return lambda *args, **kwargs: (getattr(module, name)(*args, **kwargs), self)[1]
-        return getattr(module, name)
+        if name in _RETURN_THE_MODULE:
+            method = getattr(self._exposed() if name == "apply" else self._copies.current(), name)
+            return lambda *args, **kwargs: (method(*args, **kwargs), self)[1]
+        if name == "training":
+            return self._copies.current().training
+        return getattr(self._exposed(for_good=name.endswith("parameters")), name)
 
     def __getitem__(self, key: Any) -> Any:
         return self._exposed()[key]
@@ -221,9 +248,9 @@ class ModuleProxy(Proxy):
     def __bool__(self) -> bool:
         return bool(self._copies.primary)
 
-    def _exposed(self) -> Any:
+    def _exposed(self, for_good: bool = False) -> Any:
         if self._copies.site.own_context() is None:
-            self._copies.expose()
+            self._copies.expose(for_good)
         return self._copies.current()
 
 
@@ -231,9 +258,17 @@ class ModuleProxy(Proxy):
 class OptimizerProxy(Proxy):
     """Outside `run`, `step` and `zero_grad` act on every copy."""
 
-    def __init__(self, copies: Copies, run: Callable[..., Any]) -> None:
+    _step_supports_amp_scaling = False  # A `GradScaler` could tell only the primary its scale.
+
+    def __init__(self, copies: Copies, model: Copies, run: Callable[..., Any]) -> None:
         super().__init__(copies)
-        vars(self)["_run"] = run
+        vars(self).update(_model=model, _run=run)
+
+    @property
+    def param_groups(self) -> Any:
+        if self._copies.site.own_context() is None:
+            self._model.expose()  # Unscaling gradients leaves no mark on them.
+        return self._copies.current().param_groups
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "step":  # A scheduler wraps ours.

@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal.algorithms.algorithm import Replica
 from shoal.base.nests import map_leaves
 from shoal.groups.group import named
+from shoal.groups.messages import broadcast_value
 from shoal.strategies.devices import canonical
 from shoal.strategies.local import LocalReplicas
 from shoal.values import reductions
@@ -31,9 +32,10 @@ def reduce(local: LocalReplicas, op: str, value: Any, axis: int | None) -> Any:
         parts = contributions(local.site, op, value)
         return local.together(lambda r, part: reductions.reduce(r.group, op, part, axis), parts)
     items = [reductions.as_tensor(item).cpu() for part in value.values for item in part]
-    stack = reductions.gather(
-        local.site.workers, torch.stack(items) if items else torch.empty(0), 0
-    )
+    workers, call = local.site.workers, named("reducing a map")
+    if not (first := broadcast_value(workers, call, items[:1], 0, torch.device("cpu"))):
+        raise ValueError("`map` was given no items, so there is nothing to reduce.")
+    stack = reductions.gather(workers, torch.stack(items) if items else first[0][None][:0], 0)
     reductions.check_op(op)
     if op == "only_first_replica":
         return stack[0]

@@ -69,6 +69,7 @@ class LocalReplicas:
         except BaseException:
             for replica in self.replicas:
                 replica.start_afresh()  # Some got further than others.
+            self._replicator.after_failure()
             raise
         self._replicator.after_run()
         return results
@@ -100,7 +101,10 @@ class LocalReplicas:
                 return given, [model, *optimizers]
             copies = self._replicator.replicate(given)
             modules, *others = self._replicator.register(given[0], copies)
-            return copies, [ModuleProxy(modules), *(OptimizerProxy(o, self._call) for o in others)]
+            return copies, [
+                ModuleProxy(modules),
+                *(OptimizerProxy(o, modules, self._call) for o in others),
+            ]
 
         def on_replica(index: int) -> list[Any]:
             given = tuple(self.select(each, index) for each in (model, list(optimizers)))
@@ -144,10 +148,10 @@ class LocalReplicas:
 
 def _group(threads: ThreadGroup, workers: Group) -> Group:
     """A replica's group of all the job's replicas."""
-    sizes = [len(replicas) for replicas in workers.members]
     if workers.size == 1:
         return threads
-    if max(sizes) == 1:
+    if max(map(len, workers.members)) == 1:
         return workers
-    outer = workers if threads.rank == 0 else None
-    return NestedGroup(threads, outer, sizes, workers.rank, f"threads+{workers.transport}")
+    group = NestedGroup(threads, None if threads.rank else workers, workers.members, workers.rank)
+    group.transport = f"threads+{workers.transport}"
+    return group

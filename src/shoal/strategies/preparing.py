@@ -80,7 +80,7 @@ def _move(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.devic
     """Moving to some devices, XLA's among them, replaces the parameters. Optimizers follow."""
     before = dict(model.named_parameters(remove_duplicate=False))
     model.to("cpu" if device.type == "cpu" else device)
-    moved: dict[Tensor, Tensor] = {}
+    moved: dict[Tensor, nn.Parameter] = {}
     for name, old in before.items():
         new = moved.setdefault(old, model.get_parameter(name))
         if new is not old:  # Setting it under every name keeps tied weights tied.
@@ -89,8 +89,8 @@ def _move(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.devic
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["params"][:] = [moved.get(old, old) for old in group["params"]]
-        for old in list(optimizer.state):
-            optimizer.state[moved.get(old, old)] = optimizer.state.pop(old)
+        for key in list(optimizer.state):
+            optimizer.state[moved.get(key, key)] = optimizer.state.pop(key)
 
 
 def _is_lazy(model: nn.Module) -> bool:

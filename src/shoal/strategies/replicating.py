@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.algorithms.synchronous.steps import leave_alone
+from shoal.base import compat
 from shoal.strategies.copies import (
     Copies,
     ModuleCopies,
@@ -19,6 +20,7 @@ from shoal.strategies.copies import (
     tensors_of,
 )
 from shoal.values.context import Site
+from shoal.values.variables import Variable
 
 Trainable = tuple[nn.Module, list[Optimizer]]
 
@@ -57,23 +59,36 @@ class Replicator:
         for copies in self.live:
             copies.after_run()
 
+    def after_failure(self) -> None:
+        for copies in self.live:
+            if isinstance(copies, ModuleCopies):
+                copies.distrust()
+
     def _copy(self, trainable: Trainable, index: int) -> Trainable:
-        memo = self._memo(index)
-        for buffer in filter(is_lazy, trainable[0].buffers()):  # `deepcopy` refuses these.
-            memo[id(buffer)] = nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
-        model = copy.deepcopy(trainable[0], memo)
+        memo = self._memo(trainable[0], index)
+        model = _copy_model(trainable[0], memo)
         return model, [copy_optimizer(optimizer, memo) for optimizer in trainable[1]]
 
-    def _memo(self, index: int) -> dict[int, Any]:
-        """What earlier models' tensors became on this replica, in case the new one shares some."""
-        return {
-            id(source): target
-            for each in self.live
-            if isinstance(each, ModuleCopies)
-            for source, target in zip(
-                tensors_of(each.primary), tensors_of(each.copies[index]), strict=True
-            )
-        }
+    def _memo(self, model: nn.Module, index: int) -> dict[int, Any]:
+        """For `deepcopy`: what must not be copied, or has been as part of an earlier model."""
+        held = [value for module in model.modules() for value in vars(module).values()]
+        memo: dict[int, Any] = {id(value): value for value in held if isinstance(value, Variable)}
+        for each in self.live:
+            if isinstance(each, ModuleCopies):
+                earlier = map(id, tensors_of(each.primary))
+                memo.update(zip(earlier, tensors_of(each.copies[index]), strict=True))
+        return memo
+
+
+def _copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    for buffer in model.buffers():
+        lazy: Any = type(buffer) if is_lazy(buffer) else None  # `deepcopy` refuses these.
+        if lazy:
+            memo[id(buffer)] = lazy(device=buffer.device, dtype=buffer.dtype)
+    twin = copy.deepcopy(model, memo)
+    for source, target in zip(model.parameters(), twin.parameters(), strict=True):
+        compat.copy_gradient_hooks(source, target)
+    return twin
 
 
 @final
@@ -86,7 +101,7 @@ class CentralReplicator(Replicator):
     def replicate(self, given: Sequence[Trainable]) -> list[Trainable]:
         model, optimizers = given[0]
         model.cpu()  # With several devices, that is where the variables live.
-        copies, memos = [], [self._memo(index) for index in range(len(given))]
+        copies, memos = [], [self._memo(model, index) for index in range(len(given))]
         for memo, device in zip(memos, self._site.devices, strict=True):
             for parameter in model.parameters():
                 if is_lazy(parameter):
@@ -94,18 +109,44 @@ class CentralReplicator(Replicator):
                 near = parameter.is_cpu and device.type == "cpu"
                 view = parameter.detach() if near else parameter.detach().to(device)
                 memo.setdefault(id(parameter), nn.Parameter(view, parameter.requires_grad))
-            copies.append(copy.deepcopy(model, memo))
+            copies.append(_copy_model(model, memo))
+        for module in model.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                compat.hook_forward(module, self._refuse_in_run, lambda *_: None)
         delegates = [[_Delegate(self._site, o, memo) for o in optimizers] for memo in memos]
         return list(zip(copies, delegates, strict=True))  # type: ignore[arg-type]
 
     def after_run(self) -> None:
+        """The primary does not run, so it takes from the first replica what running changed."""
         for each in self.live:
-            if isinstance(each, ModuleCopies):  # Buffers and gradients are made on the replicas.
-                first, central = each.copies[0], each.primary
-                for source, target in zip(first.buffers(), central.buffers(), strict=True):
-                    target.copy_(source)
-                _take_gradients(first.parameters(), central.parameters())
+            first, central = each.copies[0], each.primary
+            if isinstance(each, OptimizerCopies):
+                first.share_hyperparameters()
+                continue
+            for source, target in zip(first.modules(), central.modules(), strict=False):
+                target.training = source.training
+            if not _are_views(list(first.parameters()), list(central.parameters())):
+                raise RuntimeError(
+                    "Under central storage, change a model's layers before `prepare`."
+                )
+            for source, target in zip(first.buffers(), central.buffers(), strict=True):
+                target.copy_(source)
+            _take_gradients(first.parameters(), central.parameters())
         super().after_run()
+
+    def _refuse_in_run(self, *_: object) -> None:
+        if self._site.own_context() is not None:
+            raise RuntimeError(
+                "This layer belongs to the central copy. Inside `run`, reach it through what "
+                "`prepare` returned."
+            )
+
+
+def _are_views(views: Sequence[Tensor], originals: Sequence[Tensor]) -> bool:
+    return len(views) == len(originals) and all(
+        view.device != original.device or compat.shares_memory(view, original)
+        for view, original in zip(views, originals, strict=True)
+    )
 
 
 class _Delegate(Optimizer):
@@ -117,6 +158,21 @@ class _Delegate(Optimizer):
         self._site = site
         self._central = central
         leave_alone(central)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_central"):
+            raise RuntimeError("Under central storage, add parameter groups before `prepare`.")
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._central.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._central.load_state_dict(state_dict)
+        _copy_hyperparameters(self._central, self)
+
+    def share_hyperparameters(self) -> None:
+        _copy_hyperparameters(self, self._central)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if closure is not None and isinstance(self._central, torch.optim.LBFGS):
@@ -131,8 +187,7 @@ class _Delegate(Optimizer):
     def _step_centrally(self, everyone: list[list[Tensor]]) -> None:
         central = _parameters(self._central)
         _take_gradients(everyone[0], central)
-        for ours, theirs in zip(self.param_groups, self._central.param_groups, strict=True):
-            theirs.update({name: value for name, value in ours.items() if name != "params"})
+        self.share_hyperparameters()
         self._central.step()
         for parameter, *caches in zip(central, *everyone, strict=True):
             for cache in caches:
@@ -140,8 +195,14 @@ class _Delegate(Optimizer):
                     cache.copy_(parameter)
 
 
+def _copy_hyperparameters(source: Optimizer, target: Optimizer) -> None:
+    for ours, theirs in zip(source.param_groups, target.param_groups, strict=True):
+        theirs.update({name: value for name, value in ours.items() if name != "params"})
+
+
 def _take_gradients(sources: Iterable[Tensor], targets: Iterable[Tensor]) -> None:
     for source, target in zip(sources, targets, strict=True):
+        target.requires_grad_(source.requires_grad)
         target.grad = None if source.grad is None else source.grad.to(target.device)
 
 

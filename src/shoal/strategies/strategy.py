@@ -54,6 +54,9 @@ class Strategy(ABC):  # noqa: B024
     is what is given to `run`, and top-level code speaks for them all, with `PerReplica` values.
     """
 
+    cluster: Any = None  # The job's `ClusterSpec`, if it was described by one.
+    task: tuple[str, int] | None = None  # This process's type and index in it.
+
     def __init__(
         self,
         devices: Sequence[torch.device],
@@ -74,7 +77,7 @@ class Strategy(ABC):  # noqa: B024
         chiefs = broadcast_value(workers, call, randomness.get_state(devices), 0, devices[0])
         if workers.rank != 0:
             randomness.set_state(chiefs, devices)
-        log.info("%r", self)
+        log.info("%r%s", self, f", task {self.task} of {self.cluster}" if self.cluster else "")
 
     def __repr__(self) -> str:
         who = f"{name_replicas(self._local.site.ids)} of {self.num_replicas}"

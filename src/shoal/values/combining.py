@@ -26,7 +26,11 @@ def contributions(site: Site, op: str, value: Any) -> list[Any]:
     def spelled_out(leaf: Any) -> Any:
         if isinstance(leaf, Distributed) and not leaf._local_results():
             raise ValueError("This PerReplica has no values. Give it one for each replica.")
-        if op == "sum" and count > 1 and not isinstance(leaf, (Distributed, Unanimous, type(None))):
+        if (
+            op == "sum"
+            and count > 1
+            and not isinstance(leaf, (Distributed, Unanimous, bool, type(None)))
+        ):
             raise ValueError(
                 f"A sum of one plain {type(leaf).__name__} over {count} replicas is ambiguous: it "
                 "could count once, or once for each. Pass a PerReplica, or a tensor that each "

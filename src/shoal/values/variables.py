@@ -170,6 +170,11 @@ class Variable(TensorLike, Distributed):
         elif method == "requires_grad_":
             for part in self._local_results():
                 part.requires_grad_(*args, **kwargs)
+        elif self._sums_writes():
+            raise ValueError(
+                f"Replicas' writes to `{self.name}` are summed, so `{method}` would count once for "
+                "each. Use `assign_add`, or `strategy.update` outside `run`."
+            )
         else:
             changed = getattr(self._tensor().detach().clone(), method)(*args, **kwargs)
             self._assign("copy_", changed, False)
@@ -183,6 +188,17 @@ class Variable(TensorLike, Distributed):
         if len(parts) > 1 or self._homes[0].type == replica.device.type:
             return parts[replica._index % len(parts)]
         return parts[0].to(replica.device)  # From central storage.
+
+    def _any_tensor(self) -> Tensor:
+        return self._local_results()[0]
+
+    def _set_grad(self, grad: Tensor | None) -> None:
+        is_own = self._site is not None and self._site.own_context() is not None
+        for part in [self._tensor()] if is_own and len(self._parts) > 1 else self._parts:
+            part.grad = None if grad is None else grad.to(part.device, copy=True)
+
+    def _sums_writes(self) -> bool:
+        return False
 
     def _read_for_all(self) -> Tensor:
         return self._parts[0]
@@ -209,6 +225,10 @@ class Variable(TensorLike, Distributed):
 class MirroredVariable(Variable):
     """Its components are always equal. Replicas' writes are aggregated, then applied to all."""
 
+    def _sums_writes(self) -> bool:
+        assert self._site is not None
+        return self.aggregation is Aggregation.SUM and self._site.own_context() is not None
+
     def _write(self, method: str, value: Any) -> None:
         site = self._site
         assert site is not None
@@ -222,7 +242,8 @@ class MirroredVariable(Variable):
             )
 
         def aggregate(values: list[Any]) -> None:
-            shared = len(values) > 1 and all(other is value for other in values)
+            # Equal counts are often the very same int, and are still one for each replica.
+            shared = len(values) > 1 and all(v is value and not isinstance(v, int) for v in values)
             fitted = [_fitted(each, self._parts[0], self.name) for each in values]
             (total,) = reduce_all(
                 site, self.aggregation, [fitted[0] if shared else PerReplica(fitted)]

@@ -1,4 +1,4 @@
-"""Synchronous SGD, and the four parts that make it equal to one process and fast."""
+"""Synchronous SGD, and the parts that make it equal to one process and fast."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from shoal.algorithms.synchronous.batch_norm import use_global_statistics
 from shoal.algorithms.synchronous.exchange import GradientExchange
 from shoal.algorithms.synchronous.steps import StepGuards
 from shoal.base.compat import Handle
+from shoal.groups.group import Route
 
 
 @final
@@ -26,20 +27,29 @@ class SynchronousSGD(Algorithm):
         reduction: "mean" if each replica's loss is a mean over its share, "sum" if it is a sum.
         global_batch_norm: Whether BatchNorm takes its statistics over the whole batch. Turning it
             off saves two collectives a layer, and gives up the same answer as one process.
+        fuse: Whether gradients travel together, in buckets, or in a call each.
+        hierarchical: Whether to add up within each host before crossing between hosts.
+        compression: "bf16" halves what crosses between hosts, and rounds it to 8 bits.
     """
 
     reduction: Literal["mean", "sum"] = "mean"
     global_batch_norm: bool = True
+    fuse: bool = True
+    hierarchical: bool = True
+    compression: Literal["bf16"] | None = None
 
     def __post_init__(self) -> None:
         if self.reduction not in ("mean", "sum"):
             raise ValueError(f"Unknown reduction {self.reduction!r}. Use 'mean' or 'sum'.")
+        if self.compression not in ("bf16", None):
+            raise ValueError(f"Unknown compression {self.compression!r}. Use 'bf16' or None.")
 
     def attach(
         self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
     ) -> list[Handle]:
         summed = self.reduction == "sum"
-        handles: list[Handle] = [replica.service(GradientExchange).track(model, summed)]
+        route = Route(self.fuse, self.hierarchical, self.compression == "bf16")
+        handles: list[Handle] = [replica.service(GradientExchange).track(model, summed, route)]
         for optimizer in optimizers:
             handles += replica.service(StepGuards).guard(optimizer)
         replica.service(StepGuards)  # It also finds optimizers that are made later.

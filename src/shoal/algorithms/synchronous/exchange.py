@@ -21,17 +21,18 @@ from shoal.algorithms.synchronous.gradients import (
     average,
     common_layout,
 )
+from shoal.algorithms.synchronous.overlap import Overlap
 from shoal.base import compat
 from shoal.base.digests import digest
-from shoal.base.errors import ShoalError
+from shoal.base.errors import MismatchError, ShoalError
 from shoal.data.shares import Shares
-from shoal.groups.group import Call, named
+from shoal.groups.group import Call, Route, named
 
 # One key for both, so that a replica with no weight and no real backward can join in from its step.
 BACKWARD = named("backward()")
 STEP = Call(BACKWARD.key, "optimizer.step()")
 
-_HEADER = struct.Struct("<??BqqqQ")
+_HEADER = struct.Struct("<??BqqqQI")
 _MODEL = struct.Struct("<II")
 
 
@@ -40,11 +41,12 @@ class Report(NamedTuple):
 
     stepping: bool
     idle: bool  # It has no weight.
-    changes: int  # Flags for what the user has changed since the last step.
+    changes: int  # Flags for what has changed under a plan: since the last step, or a bucket.
     progress: int  # A hash of how far it is in its data.
     batch: int  # A hash of the batch that the gradients came from, or 0 if that is unknown.
     settings: int  # A hash of the weights in a backward, or of the hyperparameters in a step.
     edits: int  # A digest of the gradients that the user has edited.
+    sent: int  # Buckets that went ahead during the backward.
     codes: bytes
 
     def pack(self) -> bytes:
@@ -68,14 +70,15 @@ class GradientExchange:
         self._shares = Shares((1,))
         self._factor = 1.0
         self._postponed = 0  # A hash of the batches that are in pending gradients.
+        self._overlap = Overlap(self._group.lane) if self._group.lane else None
         self.before_exchange: list[Callable[[], None]] = []
 
     @property
     def models(self) -> list[tuple[int, TrackedModel]]:
         return [(n, model) for n, ref in self._models.copy().items() if (model := ref())]
 
-    def track(self, model: nn.Module, summed: bool) -> RemovableHandle:
-        tracked, number = TrackedModel(model, summed), next(self._numbers)
+    def track(self, model: nn.Module, summed: bool, route: Route) -> RemovableHandle:
+        tracked, number = TrackedModel(model, summed, route), next(self._numbers)
         for name, parameter in model.named_parameters():
             if self.find(parameter) is None and _is_differentiable(parameter):
                 self.add(tracked, name, parameter)
@@ -83,8 +86,10 @@ class GradientExchange:
         return compat.keep_alive_with(model, tracked)
 
     def add(self, tracked: TrackedModel, name: str, parameter: Tensor) -> Gradient:
-        marks = Marks(tracked.summed)
+        marks = Marks(tracked.summed, tracked.route)
         gradient = Gradient(name, parameter, marks, partial(self._on_gradient, marks))
+        if self._overlap:
+            gradient.after_accumulating(partial(self._on_accumulated, marks))
         tracked.gradients.append(gradient)
         tracked.by_parameter[id(parameter)] = gradient
         return gradient
@@ -115,6 +120,11 @@ class GradientExchange:
         factor = self._group.size if marks.summed else self._factor
         return None if factor == 1 else (grads[0] * factor,)
 
+    @compat.uncompiled
+    def _on_accumulated(self, marks: Marks, *gradients: object) -> None:
+        if self._overlap and not self._replica.postponing:
+            self._overlap.on_accumulated(marks)
+
     def _begin(self) -> None:
         shares = self._ledger.for_backward()
         self._shares, self._factor = shares, shares.factors[self._group.rank]
@@ -130,7 +140,7 @@ class GradientExchange:
                     ):
                         gradient.weigh(self._factor)  # It may be a local one, made by hand.
         self._backward = compat.backward_id()
-        compat.at_end_of_backward(self._end)
+        self._end_later()
 
     @compat.uncompiled
     def _end(self) -> None:
@@ -162,7 +172,8 @@ class GradientExchange:
                 codes += _MODEL.pack(number, len(pending)) + pending
         weights = hash((shares.factors, self._ledger.rows_in_doubt(shares)))
         batch = hash(shares.place) if shares.place else 0
-        report = Report(False, False, 0, self._progress(), batch, weights, 0, codes)
+        spoiled, sent = (self._overlap.is_spoiled, self._overlap.sent) if self._overlap else (0, 0)
+        report = Report(False, False, spoiled, self._progress(), batch, weights, 0, sent, codes)
         self._exchange_after_backward(BACKWARD, self._compare(BACKWARD, report))
 
     @compat.uncompiled
@@ -204,6 +215,9 @@ class GradientExchange:
             else:
                 everyone = zip(gradients, zip(*rows, strict=False), strict=False)
                 due += [(g, common_layout(codes)) for g, codes in everyone if any(codes)]
+        if self._overlap:
+            spoiled = any(report.changes for report in reports)
+            due = self._overlap.finish(due, max(report.sent for report in reports), spoiled)
         average(self._group, BACKWARD, due)
         self._postponed = 0
 
@@ -218,7 +232,7 @@ class GradientExchange:
             codes = bytes([gradient.code() for gradient in gradients])
             edits = 0 if self._group.size == 1 else _digest_edits(gradients, codes)
             idle = self._ledger.has_declined or self._ledger.has_no_rows
-            report = Report(True, idle, changes, self._progress(), 0, settings, edits, codes)
+            report = Report(True, idle, changes, self._progress(), 0, settings, edits, 0, codes)
             reports = self._compare(STEP, report)
             if all(report.stepping for report in reports):
                 break
@@ -241,7 +255,7 @@ class GradientExchange:
     def _exchange_before_step(
         self, gradients: Sequence[Gradient], reports: list[Report], edits_differ: bool
     ) -> None:
-        due, shares = [], None
+        due, shares, anyone_idle = [], None, any(report.idle for report in reports)
         everyone = zip(*(report.codes for report in reports), strict=True)
         for gradient, codes in zip(gradients, everyone, strict=True):
             states = {code & STATE_MASK for code in codes}
@@ -249,6 +263,11 @@ class GradientExchange:
                 differs = State.EDITED in states and edits_differ
                 if not differs and not (State.ABSENT in states and len(states) > 1):
                     continue
+                if State.SETTLED in states and State.EDITED in states and not anyone_idle:
+                    raise MismatchError(
+                        f"Only some replicas changed the gradient of `{gradient.name}`. Clip it on "
+                        "all; inside `run`, take the parameters from the prepared model each time."
+                    )
                 if gradient.marks.summed:
                     raise ShoalError(
                         f"The gradient of `{gradient.name}` was set or changed differently on each "

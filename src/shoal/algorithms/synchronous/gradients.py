@@ -9,7 +9,7 @@ does no harm to postpone it or to do it twice.
 import weakref
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from shoal.base import compat
 from shoal.base.errors import ShoalError
-from shoal.groups.group import Call, Group
+from shoal.groups.group import Call, Group, Route
 
 
 class State(IntEnum):
@@ -36,10 +36,11 @@ STATE_MASK = (1 << STATE_BITS) - 1
 class Marks:
     """What a parameter's hook writes to. It must not refer back, or the model would never die."""
 
-    __slots__ = ("pending", "summed")
+    __slots__ = ("pending", "route", "summed")
 
-    def __init__(self, summed: bool) -> None:
+    def __init__(self, summed: bool, route: Route) -> None:
         self.summed = summed
+        self.route = route
         self.pending = False
 
 
@@ -62,6 +63,9 @@ class Gradient:
         self._node = _accumulator(parameter)
         self._node.register_prehook(hook)
 
+    def after_accumulating(self, hook: Callable[..., None]) -> None:
+        self._node.register_hook(hook)
+
     def is_hooked(self) -> bool:
         return _accumulator(self.parameter) is self._node
 
@@ -79,6 +83,10 @@ class Gradient:
         """Note the gradient as it is now, so as to notice an edit."""
         if (grad := self.parameter.grad) is not None:
             self._seen, self._version = weakref.ref(grad), compat.version(grad)
+
+    def mark_settled(self) -> None:
+        self.marks.pending = False
+        self.remember()
 
     def forget(self) -> None:
         self._version = -1
@@ -110,6 +118,12 @@ class Gradient:
         elif grad.is_sparse and not sparse_dims:
             grad = parameter.grad = grad.to_dense()
         return grad if self._order is None or sparse_dims else grad.permute(self._order)
+
+    def snapshot(self) -> Tensor:
+        """What `offer` would give as a dense gradient, without changing `.grad`."""
+        grad = self.parameter.grad
+        grad = torch.zeros_like(self.parameter) if grad is None else grad.detach().to_dense()
+        return grad if self._order is None else grad.permute(self._order)
 
     def _is_as_seen(self, grad: Tensor) -> bool:
         return self._seen() is grad and self._version == compat.version(grad)
@@ -143,10 +157,11 @@ def average(group: Group, call: Call, due: Sequence[tuple[Gradient, int]]) -> No
             for gradient, _ in due:
                 gradient.weigh(1.0)  # This gives it memory of its own.
             tensors = [gradient.offer(layout) for gradient, layout in due]
-        group.reduce(call, tensors, "mean", agreed=True)
+        routes = [gradient.marks.route for gradient, _ in due]
+        for route in dict.fromkeys(routes):
+            group.reduce(call, list(compress(tensors, map(route.__eq__, routes))), "mean", route)
     for gradient, _ in due:
-        gradient.marks.pending = False
-        gradient.remember()
+        gradient.mark_settled()
 
 
 def _overlap(tensors: Sequence[Tensor]) -> bool:
@@ -161,8 +176,9 @@ def _overlap(tensors: Sequence[Tensor]) -> bool:
 class TrackedModel:
     """The gradients of one prepared model. The model keeps this alive, and not the reverse."""
 
-    def __init__(self, model: nn.Module, summed: bool) -> None:
+    def __init__(self, model: nn.Module, summed: bool, route: Route) -> None:
         self.model = weakref.ref(model)
         self.summed = summed
+        self.route = route
         self.gradients: list[Gradient] = []
         self.by_parameter: dict[int, Gradient] = {}
