@@ -2,6 +2,7 @@
 
 from shoal import naming
 from shoal.algorithms.synchronous import SynchronousSGD
+from shoal.backend import register as _register_backend
 from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError
 from shoal.data.own import InputContext
 from shoal.launch.function import launch
@@ -54,3 +55,5 @@ __all__ = [  # noqa: RUF022
     "ReplicaLostError",
     "StallError",
 ]
+
+_register_backend()

@@ -192,3 +192,11 @@ def nccl_backend(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
     options = nccl.Options()
     options._timeout = timeout
     return nccl(store, rank, size, options)
+
+
+def attach_backends(group: dist.ProcessGroup, backends: dict[str, Any]) -> None:
+    """Give `group` its Gloo backend, under "cpu", and perhaps its NCCL one, under "cuda"."""
+    kinds = {"cpu": group.BackendType.GLOO, "cuda": group.BackendType.NCCL}
+    group._set_default_backend(kinds["cpu"])
+    for device, backend in backends.items():
+        group._register_backend(torch.device(device), kinds[device], backend)

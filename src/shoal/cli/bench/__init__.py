@@ -6,7 +6,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from shoal.cli.bench import collectives, training
+from shoal.cli.bench import backend, collectives, training
 from shoal.cli.bench.timing import Comparison
 from shoal.cli.bench.workloads import WORKLOADS
 from shoal.launch.function import launch
@@ -17,6 +17,9 @@ app = typer.Typer(
 
 Replicas = Annotated[int, typer.Option("-n", "--replicas", min=2, help="Processes to start.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
+Models = Annotated[
+    list[str] | None, typer.Option(help=f"One of {', '.join(WORKLOADS)}. [default: all]")
+]
 Seconds = Annotated[float, typer.Option(min=0.001, help="The length of a turn.")]
 
 
@@ -37,15 +40,11 @@ def bench_train(
     replicas: Replicas = 2,
     rounds: Rounds = 9,
     seconds: Seconds = 0.5,
-    model: Annotated[
-        list[str] | None, typer.Option(help=f"One of {', '.join(WORKLOADS)}. [default: all]")
-    ] = None,
+    model: Models = None,
     memory: Annotated[bool, typer.Option(help="Also measure memory, in a job for each.")] = True,
 ) -> None:
     """A training step, beside tuned DDP and the limit: the same step with no communication."""
-    names = model or list(WORKLOADS)
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise ValueError(f"Unknown model {unknown[0]!r}. Use one of {', '.join(WORKLOADS)}.")
+    names = _choose(model)
     results = {
         name: launch(training.measure, replicas, (name, rounds, seconds))[0] for name in names
     }
@@ -69,6 +68,29 @@ def bench_threads(replicas: Replicas = 2, rounds: Rounds = 9, seconds: Seconds =
     )
     for mode in results["run"].seconds:
         print(f"An empty run, {mode}: {results['run'].median(mode) * 1e6:.0f} µs")
+
+
+@app.command("backend")
+def bench_backend(
+    replicas: Replicas = 2,
+    rounds: Rounds = 9,
+    seconds: Seconds = 0.5,
+    model: Models = None,
+    tuned: Annotated[bool, typer.Option(help="Use bucket views and a static graph.")] = False,
+) -> None:
+    """A DDP step on the "shoal" backend, beside the same step on Gloo."""
+    results = {
+        name: launch(backend.measure, replicas, (name, tuned, rounds, seconds))[0]
+        for name in _choose(model)
+    }
+    _show(f"A {'tuned' if tuned else 'stock'} DDP step on {replicas} replicas", "model", results)
+
+
+def _choose(model: list[str] | None) -> list[str]:
+    names = model or list(WORKLOADS)
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise ValueError(f"Unknown model {unknown[0]!r}. Use one of {', '.join(WORKLOADS)}.")
+    return names
 
 
 def _show(title: str, heading: str, results: dict[str, Comparison]) -> None:

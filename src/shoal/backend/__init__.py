@@ -1,0 +1,10 @@
+"""Shoal's collectives under existing DDP code: `torch.distributed.init_process_group("shoal")`."""
+
+import torch.distributed as dist
+
+from shoal.backend.process_group import NAME, ShoalProcessGroup
+
+
+def register() -> None:
+    """Make the backend's name known to torch. No default changes."""
+    dist.Backend.register_backend(NAME, ShoalProcessGroup, devices=["cpu", "cuda"])

@@ -1,0 +1,139 @@
+"""The process group that sends each call to shared memory, Gloo or NCCL."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, final
+
+import torch
+import torch.distributed as dist
+
+from shoal.backend import collectives
+from shoal.backend.joining import Meeting
+from shoal.backend.lane import Task
+from shoal.base import compat
+from shoal.cluster.patience import choose_timeout
+
+NAME = "shoal"
+
+# Every collective but the barrier, with its shared-memory form if it has one, under each name that
+# some release of torch calls it by. Sends and receives go to Gloo or NCCL with no help from us.
+_COLLECTIVES: dict[str, Callable[..., Task | None] | None] = {
+    "allreduce": collectives.all_reduce,
+    "allreduce_coalesced": None,
+    "broadcast": collectives.broadcast,
+    "reduce": collectives.reduce,
+    "allgather": collectives.all_gather,
+    "allgather_coalesced": None,
+    "all_gather_single": collectives.all_gather_single,
+    "_allgather_base": collectives.all_gather_single,
+    "all_gather_single_coalesced": None,
+    "allgather_into_tensor_coalesced": None,
+    "gather": None,
+    "scatter": None,
+    "reduce_scatter": None,
+    "reduce_scatter_single": collectives.reduce_scatter_single,
+    "_reduce_scatter_base": collectives.reduce_scatter_single,
+    "reduce_scatter_single_coalesced": None,
+    "reduce_scatter_tensor_coalesced": None,
+    "alltoall": None,
+    "all_to_all_single": None,
+    "alltoall_base": None,
+}
+
+
+@final
+class ShoalProcessGroup(dist.ProcessGroup):
+    """One rank's end of a group. Torch creates it, in `init_process_group` and `new_group`.
+
+    Shared-memory collectives run in the order of their calls, and a blocking collective of either
+    kind starts after those before it. A barrier ends after every earlier collective.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        given = None if timeout == dist.default_pg_timeout else timeout.total_seconds()
+        timeout = timedelta(seconds=choose_timeout(given))
+        meeting = Meeting(store, rank, size, timeout.total_seconds())
+        self._store = store
+        self._shared = meeting.share_memory()
+        self._used_stock = False  # Since the last barrier. It is the same on every rank.
+
+        gloo_store, nccl_store = (dist.PrefixStore(n, meeting.store) for n in ("gloo", "nccl"))
+        backends = {"cpu": compat.gloo_backend(gloo_store, rank, size, meeting.address, timeout)}
+        if torch.cuda.is_available() and dist.is_nccl_available():
+            backends["cuda"] = compat.nccl_backend(nccl_store, rank, size, timeout)
+        # Our own base class would hand calls back to us, so they go to a plain twin.
+        self._stock: Any = dist.ProcessGroup(store, rank, size)
+        compat.attach_backends(self._stock, backends)
+        compat.attach_backends(self, backends)
+        if self._shared:
+            self._shared[0].barrier()  # Nobody may take the store away while others still read it.
+
+    @property
+    def transport(self) -> str:
+        """What carries the hot collectives of CPU tensors: "shm" or "gloo"."""
+        return "shm" if self._shared else "gloo"
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def barrier(self, opts: Any = None, **keywords: Any) -> Any:  # type: ignore[override]
+        arguments = () if opts is None else (opts,)
+        if self._shared is None:
+            return self._stock.barrier(*arguments, **keywords)
+        group, lane = self._shared
+        # Only Gloo's own barrier knows when Gloo's earlier collectives have ended.
+        earlier = self._stock.barrier(*arguments, **keywords) if self._used_stock else None
+        self._used_stock = False
+
+        def run() -> None:
+            group.barrier()
+            if earlier is not None:
+                earlier.wait()
+
+        return lane.submit(Task(run, []), _is_blocking(opts), prompt=earlier is None)
+
+    def shutdown(self) -> None:
+        """Finish what was started, then leave: ranks that wait for this one raise."""
+        if self._shared:
+            self._shared[1].close()
+        self._leave()
+        self._stock.shutdown()
+
+    def abort(self) -> None:
+        self._leave()
+        self._stock.abort()
+
+    def _leave(self) -> None:
+        if self._shared:
+            self._shared[0].close()
+        self._shared = None
+
+
+def _is_blocking(options: object) -> bool:
+    return not getattr(options, "asyncOp", True)
+
+
+def _route(name: str, plan: Callable[..., Task | None] | None) -> Callable[..., Any]:
+    def collective(self: ShoalProcessGroup, *arguments: Any, **keywords: Any) -> Any:
+        if self._shared:
+            group, lane = self._shared
+            options = arguments[-1] if arguments else None
+            blocking = _is_blocking(options)
+            # Torch's shorthand overloads, which take no options, are left to it.
+            if plan and hasattr(options, "asyncOp") and (task := plan(group, *arguments)):
+                return lane.submit(task, blocking)
+            if blocking:
+                lane.drain()
+            self._used_stock = True
+        return getattr(self._stock, name)(*arguments, **keywords)
+
+    return collective
+
+
+for _name, _plan in _COLLECTIVES.items():
+    if hasattr(dist.ProcessGroup, _name):
+        setattr(ShoalProcessGroup, _name, _route(_name, _plan))
