@@ -38,8 +38,7 @@ def _from_open_mpi() -> Claim | None:
     names = [f"OMPI_COMM_WORLD_{end}" for end in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
     if not any(map(variable, names[:2])):
         return None
-    run_id = variable("PMIX_NAMESPACE") + variable("PMIX_SERVER_TMPDIR") * _on_one_host(names)
-    return _from_mpi("Open MPI", names, run_id)
+    return _from_mpi("Open MPI", names, variable("PMIX_NAMESPACE"))
 
 
 def _from_mpich() -> Claim | None:

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch.distributed import DistError
 from torch.distributed.elastic.agent.server import api as elastic
 from torch.distributed.elastic.events import Event, EventSource
 
+from shoal.base.errors import ReplicaLostError
 from shoal.cluster.hosts import Host
 from shoal.cluster.machine import usable_cores
 from shoal.cluster.patience import choose_timeout
@@ -59,7 +61,13 @@ class Interrupted(BaseException):
 def run_job(plan: Plan) -> Report | None:
     """Run to the end, and return what went wrong, if anything did. No process is left."""
     with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
-        return _Agent(plan, Path(folder)).supervise()
+        try:
+            return _Agent(plan, Path(folder)).supervise()
+        except DistError as error:
+            raise ReplicaLostError(
+                f"The job's store failed before the workers had started ({error}). See the output "
+                "of the first host's launcher, and give each job its own --port."
+            ) from None
 
 
 def _meet(plan: Plan) -> Meeting:
