@@ -14,7 +14,7 @@ import torch.distributed as dist
 from shoal.base import compat
 from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
 from shoal.cluster.addresses import LOOPBACK as LOOPBACK
-from shoal.cluster.addresses import is_loopback as is_loopback
+from shoal.cluster.addresses import is_loopback
 from shoal.cluster.job import Job
 from shoal.cluster.patience import Patience
 

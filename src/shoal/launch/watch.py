@@ -45,7 +45,7 @@ class Watch:
         if reported := [failure for failures in self._reported for failure in failures]:
             return reported
         if self._store_is_gone:
-            return self._lose(0, "is gone, and the job's store with it")
+            return self._lose(0, "is gone or cut off, and the job's store with it")
         overdue = time.monotonic() - self._timeout - _MARGIN_SECONDS
         for other in self._others:
             if not self._left[other] and self._heard_at[other] < overdue:
