@@ -24,7 +24,7 @@ from shoal.groups import connect, messages, regions
 def test_the_public_names_are_pinned():
     assert sorted(shoal.__all__) == sorted(
         """InputContext MismatchError MultiWorkerMirroredStrategy OneDeviceStrategy ReplicaLostError
-        ShoalError StallError Strategy SynchronousSGD auto_strategy launch
+        ShoalError StallError Strategy SynchronousSGD auto_strategy launch ClusterSpec
         Aggregation CentralStorageStrategy Mirrored MirroredStrategy MirroredVariable PerReplica
         ReduceOp SyncOnReadVariable Synchronization Variable XLAStrategy naming replica_context""".split()  # noqa: SIM905
     )
@@ -32,7 +32,7 @@ def test_the_public_names_are_pinned():
         """all_reduce any barrier broadcast consensus device distribute_dataset
         distribute_datasets_from_function gather is_chief mean no_sync num_replicas prepare print
         reduce replica_id weigh batch_reduce_to device_indices devices local_results map
-        parameter_devices reduce_to run scope update variables""".split()  # noqa: SIM905
+        parameter_devices reduce_to run scope update variables cluster task""".split()  # noqa: SIM905
     )
     assert list(inspect.signature(shoal.launch).parameters) == ["fn", "n", "args", "timeout"]
 

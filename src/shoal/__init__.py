@@ -4,6 +4,7 @@ from shoal import naming
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.backend import register as _register_backend
 from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError
+from shoal.cluster.spec import ClusterSpec
 from shoal.data.own import InputContext
 from shoal.launch.function import launch
 from shoal.strategies.auto import auto_strategy
@@ -49,6 +50,7 @@ __all__ = [  # noqa: RUF022
     "SynchronousSGD",
     # Starting them
     "launch",
+    "ClusterSpec",
     # What can go wrong
     "ShoalError",
     "MismatchError",
