@@ -26,7 +26,8 @@ def test_the_public_names_are_pinned():
         """InputContext MismatchError MultiWorkerMirroredStrategy OneDeviceStrategy ReplicaLostError
         ShoalError StallError Strategy SynchronousSGD auto_strategy launch ClusterSpec
         Aggregation CentralStorageStrategy Mirrored MirroredStrategy MirroredVariable PerReplica
-        ReduceOp SyncOnReadVariable Synchronization Variable XLAStrategy naming replica_context""".split()  # noqa: SIM905
+        ReduceOp SyncOnReadVariable Synchronization Variable XLAStrategy
+        naming replica_context""".split()  # noqa: SIM905
     )
     assert [name for name in dir(shoal.Strategy) if not name.startswith("_")] == sorted(
         """all_reduce any barrier broadcast consensus device distribute_dataset
