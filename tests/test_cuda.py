@@ -23,3 +23,17 @@ def test_a_gpu_a_process_equals_one_process(n):
     gpus = {"CUDA_VISIBLE_DEVICES": "0,1"}
     results = run(n, train, env=lambda rank: gpus | {"LOCAL_RANK": str(rank)})
     assert_same_as_one_process(results, train(Plain()))
+
+
+@pytest.mark.case("STORE-6", "SPARSE-4")
+@pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs 3 GPUs")
+def test_nccl_within_hosts_and_then_across():
+    def work(strategy):
+        rows = torch.eye(3, device=strategy.device)[strategy.replica_id].to_sparse()
+        assert strategy.all_reduce(rows).to_dense().tolist() == [1, 1, 1]
+        return train(strategy)
+
+    def environment(rank):
+        return {"CUDA_VISIBLE_DEVICES": "0,1,2", "LOCAL_RANK": str(rank), "SHOAL_HOST": "aab"[rank]}
+
+    assert_same_as_one_process(run(3, work, env=environment), train(Plain()))
