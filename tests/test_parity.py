@@ -475,7 +475,7 @@ def test_sparse_embeddings(make):
 def test_optimizer_state_falls_back_to_private_memory():
     def train(strategy):
         if strategy.replica_id == 1:
-            shoal.groups.regions._open = lambda address: open("/no/such/memory")  # noqa: SIM115
+            shoal.groups.regions.open_memory = lambda address: open("/no/such/memory")  # noqa: SIM115
         return fit(*prepared(strategy))
 
     check(3, train)

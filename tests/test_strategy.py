@@ -27,13 +27,16 @@ def test_the_public_names_are_pinned():
         ShoalError StallError Strategy SynchronousSGD auto_strategy launch ClusterSpec
         Aggregation CentralStorageStrategy Mirrored MirroredStrategy MirroredVariable PerReplica
         ReduceOp SyncOnReadVariable Synchronization Variable XLAStrategy
-        naming replica_context""".split()  # noqa: SIM905
+        naming replica_context
+        AdaptiveSGD Algorithm DiLoCo GradientMonitor LocalSGD PairAveraging ParameterServerStrategy
+        Replica StoreError SynchronousAveraging""".split()  # noqa: SIM905
     )
     assert [name for name in dir(shoal.Strategy) if not name.startswith("_")] == sorted(
         """all_reduce any barrier broadcast consensus device distribute_dataset
         distribute_datasets_from_function gather is_chief mean no_sync num_replicas prepare print
         reduce replica_id weigh batch_reduce_to device_indices devices local_results map
-        parameter_devices reduce_to run scope update variables cluster task""".split()  # noqa: SIM905
+        parameter_devices reduce_to run scope update variables
+        store synchronize cluster task""".split()  # noqa: SIM905
     )
     assert list(inspect.signature(shoal.launch).parameters) == ["fn", "n", "args", "timeout"]
 
@@ -215,7 +218,7 @@ def test_all_fall_back_to_gloo_when_shared_memory_fails_on_one(fault):
         if fault == "create":
             os.posix_fallocate = fail
         elif os.environ["RANK"] == "1":
-            regions._open, connect.HAS_KERNEL = fail, fault != "kernel"
+            regions.open_memory, connect.HAS_KERNEL = fail, fault != "kernel"
         with pytest.raises(shoal.ShoalError, match="Use 'auto'"):
             shoal.auto_strategy(transport="shm")
         return one_step(shoal.auto_strategy())

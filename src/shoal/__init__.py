@@ -1,9 +1,16 @@
 """Train a PyTorch model on many cores, GPUs or machines, from your own loop."""
 
 from shoal import naming
+from shoal.algorithms.adaptive_sgd import AdaptiveSGD
+from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.diloco import DiLoCo
+from shoal.algorithms.local_sgd import LocalSGD
+from shoal.algorithms.pair_averaging import PairAveraging
 from shoal.algorithms.synchronous import SynchronousSGD
+from shoal.algorithms.synchronous.monitor import GradientMonitor
+from shoal.algorithms.synchronous_averaging import SynchronousAveraging
 from shoal.backend import register as _register_backend
-from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError
+from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError, StoreError
 from shoal.cluster.spec import ClusterSpec
 from shoal.data.own import InputContext
 from shoal.launch.function import launch
@@ -12,6 +19,7 @@ from shoal.strategies.central_storage import CentralStorageStrategy
 from shoal.strategies.mirrored import MirroredStrategy
 from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 from shoal.strategies.one_device import OneDeviceStrategy
+from shoal.strategies.parameter_server import ParameterServerStrategy
 from shoal.strategies.strategy import Strategy
 from shoal.strategies.xla import XLAStrategy
 from shoal.values.context import replica_context
@@ -33,6 +41,7 @@ __all__ = [  # noqa: RUF022
     "MirroredStrategy",
     "MultiWorkerMirroredStrategy",
     "CentralStorageStrategy",
+    "ParameterServerStrategy",
     "XLAStrategy",
     "InputContext",
     # What they hold
@@ -48,6 +57,14 @@ __all__ = [  # noqa: RUF022
     "naming",
     # How they agree
     "SynchronousSGD",
+    "SynchronousAveraging",
+    "AdaptiveSGD",
+    "LocalSGD",
+    "DiLoCo",
+    "PairAveraging",
+    "GradientMonitor",
+    "Algorithm",
+    "Replica",
     # Starting them
     "launch",
     "ClusterSpec",
@@ -56,6 +73,7 @@ __all__ = [  # noqa: RUF022
     "MismatchError",
     "ReplicaLostError",
     "StallError",
+    "StoreError",
 ]
 
 _register_backend()

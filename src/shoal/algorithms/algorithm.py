@@ -1,30 +1,55 @@
 """The interface of an update rule, and the replica that it is attached to."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast, final
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, TypeVar, cast, final
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.base.compat import Handle
 from shoal.data.ledger import Ledger
-from shoal.groups.group import Group
+from shoal.groups.group import Group, named
+from shoal.peers.store import PeerStore
 
 T = TypeVar("T")
 
 
 @final
 class Replica:
-    """One replica, as an algorithm sees it. It may be a thread or a process."""
+    """One replica, as an algorithm sees it. It may be a thread or a process.
 
-    def __init__(self, group: Group, device: torch.device) -> None:
-        self.group = group
+    Algorithms outside Shoal may rely on `replica_id`, `num_replicas`, `device`, `store`, `average`,
+    `broadcast` and `barrier`.
+    """
+
+    def __init__(
+        self, group: Group, device: torch.device, store: PeerStore, is_first_in_process: bool
+    ) -> None:
+        self.replica_id = group.rank
+        self.num_replicas = group.size
         self.device = device
+        self.store = store
+        self.group = group
+        self.is_first_in_process = is_first_in_process
         self.ledger = Ledger(group.rank, group.size)
         self.postponing = 0  # How many `no_sync` blocks are open.
+        self.max_lost = int(os.environ.get("SHOAL_MAX_LOST") or 0)
         self._services: dict[object, Any] = {}
+
+    def average(self, tensors: Iterable[Tensor], doing: str = "averaging") -> None:
+        """Replace each tensor by its mean over all replicas, which must all be `doing` the same."""
+        self.group.reduce(named(doing), list(tensors), "mean")
+
+    def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> None:
+        """Replace each tensor by that of replica `root`. Every replica calls this."""
+        listed = list(tensors)
+        self.group.spread(named("broadcasting"), listed, [root] * len(listed))
+
+    def barrier(self) -> None:
+        self.group.barrier()
 
     def start_afresh(self) -> None:
         """Forget a step that failed part of the way through."""
@@ -39,10 +64,25 @@ class Replica:
 
 
 class Algorithm(ABC):
-    """An update rule. It holds settings only, so one object can serve many models and replicas."""
+    """An update rule. It holds settings only, so one object can serve many models and replicas.
+
+    Attributes:
+        asynchronous: Whether replicas go at their own pace. If so `weigh` and `mean` are local,
+            and iterators end independently.
+    """
+
+    asynchronous: ClassVar[bool] = False
+
+    def __repr__(self) -> str:
+        """Replicas compare this, to be sure that they follow the same rule."""
+        settings = {k: v for k, v in vars(self).items() if isinstance(v, (int, float, str))}
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in settings.items())})"
 
     @abstractmethod
     def attach(
         self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
-    ) -> list[Handle]:
-        """Hook the rule into a model that is, for now, the same on every replica."""
+    ) -> Sequence[Handle] | None:
+        """Hook the rule into a model that is, for now, the same on every replica.
+
+        Every replica calls this, from `prepare`. Returns the handles of the hooks that it added.
+        """

@@ -40,7 +40,7 @@ def in_autograd_grad() -> bool:
 
 def unnoticed(*tensors: Tensor) -> AbstractContextManager[None]:
     """Changes in this block do not invalidate graphs that hold the tensors."""
-    return torch.autograd._unsafe_preserve_version_counter(tensors)  # type: ignore[attr-defined]
+    return torch.autograd._unsafe_preserve_version_counter(tensors)
 
 
 def shares_memory(one: Tensor, other: Tensor) -> bool:
@@ -147,6 +147,20 @@ def _keep_from_copies(hooks: dict[int, Any], key: int) -> None:
         return OrderedDict, (), None, None, iter(kept)
 
     vars(hooks)["__reduce_ex__"] = reduce
+
+
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+
+def forward_hook_ids(module: nn.Module) -> list[int]:
+    return [*module._forward_pre_hooks, *module._forward_hooks, *module._backward_hooks]
+
+
+def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
 
 
 def is_last_before_step(optimizer: Optimizer, handle: RemovableHandle) -> bool:

@@ -20,6 +20,10 @@ class StallError(ShoalError):
     """A replica did not arrive within the timeout."""
 
 
+class StoreError(ShoalError):
+    """The peer store cannot give what was asked for."""
+
+
 def name_replicas(ids: Iterable[int]) -> str:
     """Word a set of ids: "replica 3", or "replicas 0-2, 5"."""
     ordered = sorted(set(ids))

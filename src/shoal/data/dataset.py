@@ -1,5 +1,6 @@
 """The batches that a training loop iterates over."""
 
+import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, final
@@ -7,7 +8,7 @@ from typing import Any, final
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from shoal.base.errors import MismatchError, contrast
+from shoal.base.errors import MismatchError, contrast, name_replicas
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.data import randomness
 from shoal.data.indexed import IndexedSource
@@ -18,6 +19,10 @@ from shoal.data.splitting import count_rows
 from shoal.data.streamed import BatchSource, StreamSource
 from shoal.groups.group import Group, named
 from shoal.groups.messages import exchange_json
+
+log = logging.getLogger("shoal")
+
+_ROWS_LOST = "shoal: at least %d rows of epoch %d were left out, because they fell to dead %s."
 
 
 def source_for(loader: Iterable[Any], readers: Readers) -> Source:
@@ -121,7 +126,8 @@ class DistributedDataset:
         self._position, self._restored = start, False
         workers, ledgers = self._consumers.workers, self._consumers.ledgers
         passes = [Pass(self._number, start.batches) for _ in ledgers]
-        position, ended = start, False
+        position, ended, rows_lost = start, False, 0
+        self._source.is_independent = ledgers[0].is_independent
         try:
             with randomness.set_aside(self._consumers.devices):
                 for step in _on_the_host(self._source.read, start):
@@ -129,12 +135,15 @@ class DistributedDataset:
                     self._check(place, step.content)
                     samples = position.samples + sum(step.sizes)
                     self._position = position = Position(*start[:3], place.batch + 1, samples)
+                    rows_lost += sum(step.sizes[replica] for replica in ledgers[0].lost)
                     yield self._deliver(step, place, passes)
                 self._check(Place(self._number, start.epoch, position.batches), None)
                 ended = True
         finally:
             for ledger, each in zip(ledgers, passes, strict=True):
                 ledger.closed(each)
+            if rows_lost and workers.rank == 0:
+                log.warning(_ROWS_LOST, rows_lost, start.epoch, name_replicas(ledgers[0].lost))
             # `zip` takes the last batch of its second iterator without asking for another.
             if ended or position.batches == self._length:
                 self._position, workers.remark = Position(start.seed, start.epoch + 1), ""
@@ -142,7 +151,7 @@ class DistributedDataset:
                 workers.remark = f"it left a batch loop early, after {position.batches} batches"
 
     def _check(self, place: Place, content: int | None) -> None:
-        if not self._source.may_differ:
+        if not self._source.may_differ or self._consumers.ledgers[0].is_independent:
             return
         workers = self._consumers.workers
         mine = "no more data" if content is None else f"data with digest {content:016x}"

@@ -67,6 +67,8 @@ class Ledger:
         self.is_sitting_out = False  # Of the latest forward, whose rows must not count.
         self.input_rows = 0  # Of the first tensor that went into the latest forward.
         self._has_split_unevenly = False
+        self.is_independent = False  # Under an asynchronous algorithm: nothing may wait for others.
+        self.lost: set[int] = set()  # Replicas that have died.
         self._equal = Shares((1,) * size)
         self._open: list[Pass] = []  # The most recently fetched from is last.
         self._unused: dict[int, list[Shares]] = {}  # Fetched ahead, in passes that have closed.
@@ -85,6 +87,10 @@ class Ledger:
     def places(self) -> tuple[Place, ...]:
         """How far each open pass has got."""
         return tuple([each.latest for each in self._open if each.latest])
+
+    @property
+    def whereabouts(self) -> str:
+        return f", on {' and '.join(map(str, self.places))}" if self.places else ""
 
     # ---- What happens in the loop ----
 
@@ -163,6 +169,8 @@ class Ledger:
 
     def stepped(self) -> None:
         self._reached, self._statements, self.has_declined = {}, {}, False
+        for each in self._open:
+            each.used = True
 
     def start_afresh(self) -> None:
         self.stepped()
@@ -199,6 +207,10 @@ class Ledger:
                 if statement.for_evaluation and scope is None:
                     self._withdraw(scope)
         return self._current or self._only(self._waiting(self._open[-1:]))
+
+    def is_default(self, shares: Shares) -> bool:
+        """Whether these are equal only because nothing was known."""
+        return shares is self._equal
 
     def rows_in_doubt(self, shares: Shares) -> int:
         """If equal weights are only a default, and uneven batches exist: what must be equal too."""

@@ -57,10 +57,11 @@ class OwnSource(Source):
         own = length_of(self._data)
         steps = None if own is None else math.ceil(own / len(readers.replicas))
         everyone = exchange_json(workers, named("distribute_datasets_from_function()"), steps)
+        self._own_length = steps
         self._length = None if None in everyone else max(everyone)
 
     def length(self) -> int | None:
-        return self._length
+        return self._own_length if self.is_independent else self._length
 
     def read(self, start: Position) -> Iterator[Step]:
         def seed(*key: int) -> None:
@@ -82,7 +83,16 @@ class OwnSource(Source):
                 continue
 
             mine = [1 if count is None else count for count in rows] + [None] * (local - len(rows))
-            reports = exchange_json(self._workers, named("fetching a batch"), [mine, None in rows])
+            reports: list[Any]
+            if self.is_independent:  # As if every other worker's batches were like ours.
+                members = self._workers.members
+                reports = [
+                    [(mine * len(theirs))[: len(theirs)], None in rows] for theirs in members
+                ]
+            else:
+                reports = exchange_json(
+                    self._workers, named("fetching a batch"), [mine, None in rows]
+                )
             sizes = [size for worker_sizes, _ in reports for size in worker_sizes]
             if sizes.count(None) == len(sizes):
                 return
@@ -90,7 +100,7 @@ class OwnSource(Source):
                 if any(scalars for _, scalars in reports):
                     warnings.warn(_DROPPED, stacklevel=3)
                     return
-                if number == start.batches:
+                if number == start.batches and not self.is_independent:
                     empty = self._lend_form(empty, [worker_sizes[0] for worker_sizes, _ in reports])
                 shares += [take_rows(empty, slice(0, 0)) for _ in range(local - len(shares))]
             yield Step([size or 0 for size in sizes], shares)

@@ -40,6 +40,7 @@ class Step(NamedTuple):
 
 class Source(ABC):
     loader: Any = None  # What the user gave.
+    is_independent = False  # Whether reading must not wait for other processes.
     may_differ = False  # Whether processes could disagree about the global batches.
 
     @abstractmethod

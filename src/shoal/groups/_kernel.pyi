@@ -1,4 +1,7 @@
-"""The shared-memory kernel. Every collective raises whatever `on_wait` or a signal raises."""
+"""The shared-memory kernel. Every collective raises whatever `on_wait` or a signal raises.
+
+`on_wait` gets the seconds waited so far, or -1 if this rank has left and cannot wait at all.
+"""
 
 from collections.abc import Callable
 from mmap import mmap

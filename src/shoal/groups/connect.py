@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from functools import cache, partial
 from itertools import accumulate, pairwise
 
+import psutil
 import torch.distributed as dist
 
 from shoal.base.errors import MismatchError, ShoalError, contrast, name_replicas
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
 from shoal.cluster.patience import Patience
-from shoal.cluster.rendezvous import LOOPBACK, Rendezvous
+from shoal.cluster.rendezvous import LOOPBACK, Rendezvous, is_loopback
 from shoal.groups.distributed import DistributedGroup
-from shoal.groups.group import Group
+from shoal.groups.group import Group, Origin
 from shoal.groups.nested import NestedGroup
 from shoal.groups.regions import RegionError, share_region
 from shoal.groups.threads import ThreadGroup
@@ -55,9 +56,10 @@ def connect(
     """Join the job's other processes, each of which calls this."""
     if job.size == 1:
         return alone(replicas)
-    builder = _Builder(Rendezvous(job, timeout), transport, on_gpu, replicas)
+    rendezvous = Rendezvous(job, timeout)
+    builder = _Builder(rendezvous, transport, on_gpu, replicas)
     group = builder.build("main")
-    group.is_of_workers = True
+    group.origin = Origin(job, rendezvous.store, builder.processes)
     if group.spans_hosts and not builder.on_gpus:  # Two NCCL collectives at once can deadlock.
         group.lane = builder.build("lane")
     group.barrier()  # Nobody may exit, and take the store along, while others still read it.
@@ -76,15 +78,15 @@ class _Builder:
         if len(set(asked)) > 1:
             raise MismatchError(f"The transport is {contrast(asked)}. Ask for the same everywhere.")
         self.on_gpus = all(gpus)
-        self._processes = [Process(*identity) for identity in identities]
+        self.processes = [Process(*identity) for identity in identities]
         self._members = [range(*ends) for ends in pairwise([0, *accumulate(counts)])]
         machines: dict[str, list[int]] = {}
-        for rank, process in enumerate(self._processes):
+        for rank, process in enumerate(self.processes):
             machines.setdefault(process.pid_space, []).append(rank)
         self._machines = list(machines.values())
 
     def build(self, name: str) -> Group:
-        everyone = range(len(self._processes))
+        everyone = range(len(self.processes))
         flat = partial(self._distributed, f"{name}/all", [[rank] for rank in everyone], name)
         if self._transport == "gloo":
             return _explained(flat(), "it was asked for")
@@ -135,7 +137,7 @@ class _Builder:
         elif not trouble:
             patience = self._patience([[rank] for rank in here])
             inner = SharedMemoryGroup(
-                patience.rank, [self._processes[r] for r in here], region, patience
+                patience.rank, [self.processes[r] for r in here], region, patience
             )
             inner.is_quiet = name == "lane"
 
@@ -150,7 +152,7 @@ class _Builder:
     def _distributed(self, key: str, parts: Sequence[Sequence[int]], name: str) -> Group:
         """A group of the first process of each of `parts`."""
         patience = self._patience(parts)
-        processes = [self._processes[ranks[0]] for ranks in parts]
+        processes = [self.processes[ranks[0]] for ranks in parts]
         store = dist.PrefixStore(key, self._rendezvous.store)
         address = own_address(self._rendezvous.job, len(self._machines) == 1)
         group = DistributedGroup(patience.rank, processes, store, address, patience)
@@ -186,4 +188,11 @@ def own_address(job: Job, one_machine: bool) -> str | None:
     family, kind, _, _, store = socket.getaddrinfo(job.host, job.port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(store)
-        return str(probe.getsockname()[0])
+        address = str(probe.getsockname()[0])
+    if is_loopback(address) and not is_loopback(job.host):  # Debian maps a host's own name there.
+        addresses = (a for each in psutil.net_if_addrs().values() for a in each)
+        outward = [
+            a.address for a in addresses if a.family == family and not is_loopback(a.address)
+        ]
+        return outward[0] if outward else address
+    return address

@@ -130,7 +130,7 @@ class DistributedGroup(Group):
     def _run(self, call: Call, tensor: Tensor, collective: str, *args: Any) -> None:
         """Run a collective on the backend for `tensor`'s device."""
         if self._gloo is None:
-            raise RuntimeError("This replica has left its group, after an earlier error.")
+            raise ReplicaLostError("This replica has left its group, after an earlier error.")
         if tensor.is_cuda:
             if self._nccl is None:
                 store = dist.PrefixStore("nccl", self._store)

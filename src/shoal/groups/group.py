@@ -10,10 +10,13 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 import torch
 from torch import Tensor
+from torch.distributed import Store
 
 from shoal.base import compat
 from shoal.base.digests import digest_text
 from shoal.base.errors import MismatchError, holders
+from shoal.cluster.job import Job
+from shoal.cluster.machine import Process
 from shoal.cluster.patience import call_site
 
 Op = Literal["sum", "mean", "min", "max"]
@@ -30,6 +33,14 @@ WIDER = {
     torch.int16: torch.int32,
     torch.bool: torch.int32,
 }
+
+
+class Origin(NamedTuple):
+    """How the group of a job's workers was formed, for those who have more to arrange."""
+
+    job: Job
+    store: Store
+    processes: Sequence[Process]
 
 
 class Route(NamedTuple):
@@ -95,7 +106,7 @@ class Group(ABC):
     transport: str
     reason = ""  # Why that transport.
     spans_hosts = False
-    is_of_workers = False  # Its members are all the job's processes.
+    origin: "Origin | None" = None
     lane: "Group | None" = None  # The same members again, for a thread that overlaps with this one.
     is_quiet = False  # Another group is judging this wait, and names the culprit better.
 
@@ -219,7 +230,7 @@ class Group(ABC):
         """Raise `MismatchError` with what each member is `doing`. Every member calls this."""
         account = doing + call_site() + (f" ({self.remark})" if self.remark else "")
         # A worker with several replicas may be explaining itself to the group of those replicas.
-        is_nested = self.is_of_workers and max(map(len, self.members)) > 1
+        is_nested = self.origin is not None and max(map(len, self.members)) > 1
         note = account.encode()
         note = join_notes([note] * len(self.members[self.rank])) if is_nested else note
         notes = self._meet(named("explaining a mismatch"), note) or []

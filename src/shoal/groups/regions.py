@@ -4,8 +4,8 @@ import json
 import mmap
 import os
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 
 Exchange = Callable[[bytes], list[bytes]]
 
@@ -25,13 +25,14 @@ def share_region(
         address, failure, maps = b"", b"", []
         try:
             if rank == 0:
-                address = stack.enter_context(_create(nbytes))
+                descriptor, address = create_memory(nbytes)
+                stack.callback(os.close, descriptor)
         except (OSError, AttributeError) as error:  # Only Linux has `memfd_create`.
             failure = str(error).encode()
         address = exchange(address)[0]
         try:
             if address:
-                descriptor = _open(address)
+                descriptor = open_memory(address)
                 stack.callback(os.close, descriptor)
                 maps = [mmap.mmap(descriptor, nbytes, access=kind) for kind in access]
         except OSError as error:
@@ -42,19 +43,20 @@ def share_region(
     return maps
 
 
-@contextmanager
-def _create(nbytes: int) -> Iterator[bytes]:
+def create_memory(nbytes: int) -> tuple[int, bytes]:
+    """A descriptor of new memory, and the address by which others open it while that is open."""
     # A memfd has no file to leave behind, and is not bound by the size of /dev/shm.
     name = f"shoal-{secrets.token_hex(8)}"
     descriptor = os.memfd_create(name)
     try:
         os.posix_fallocate(descriptor, 0, nbytes)  # Fail now, not with a bus error at first touch.
-        yield json.dumps([os.getpid(), descriptor, name]).encode()
-    finally:
+    except OSError:
         os.close(descriptor)
+        raise
+    return descriptor, json.dumps([os.getpid(), descriptor, name]).encode()
 
 
-def _open(address: bytes) -> int:
+def open_memory(address: bytes) -> int:
     pid, descriptor, name = json.loads(address)
     path = f"/proc/{int(pid)}/fd/{int(descriptor)}"
     # In another container or on another machine, the same path is some unrelated file.

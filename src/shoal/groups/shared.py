@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal.base import compat
+from shoal.base.errors import ReplicaLostError
 from shoal.cluster.machine import Process, usable_cores
 from shoal.cluster.patience import Patience
 from shoal.groups import _kernel
@@ -120,6 +121,8 @@ class SharedMemoryGroup(Group):
         return spread
 
     def _on_wait(self, seconds: float) -> None:
+        if seconds < 0:
+            raise ReplicaLostError("This replica has left its group, after an earlier error.")
         # Fates first: a member that arrives and then leaves must not be taken for lost.
         fates = {r: "died" for r in self._channel.missing() if self._processes[r].has_died()}
         fates |= dict.fromkeys(self._channel.departed(), "left the job")

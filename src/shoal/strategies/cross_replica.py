@@ -97,8 +97,8 @@ def update(
         return leaf.read_value() if isinstance(leaf, Variable) else leaf
 
     arguments, results = map_leaves(check, [list(args), dict(kwargs)]), []
-    with local.site.acting(None):
-        for index, component in enumerate(variable._components()):
+    with local.site.acting(None), variable._updating() as components:
+        for index, component in enumerate(components):
             its_args, its_kwargs = local.select(arguments, index)
             results.append(fn(component, *its_args, **its_kwargs))
     return regroup(results)

@@ -1,8 +1,11 @@
 """The replicas of this process: their groups, their threads, and their copies of each model."""
 
+import os
 import re
+import secrets
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +13,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.groups.group import Group
+from shoal.algorithms.synchronous import SynchronousSGD
+from shoal.groups.group import Group, named
 from shoal.groups.nested import NestedGroup
 from shoal.groups.table import Table
 from shoal.groups.threads import ThreadGroup
+from shoal.peers.directory import Directory
+from shoal.peers.store import PeerStore
+from shoal.peers.wire import key_of
 from shoal.strategies import preparing
 from shoal.strategies.copies import ModuleProxy, OptimizerProxy
 from shoal.strategies.replicating import CentralReplicator, Replicator, Trainable
@@ -42,8 +49,15 @@ class LocalReplicas:
             ThreadGroup(i, self.count, self._tables, on_one_device) for i in range(self.count)
         ]
         self.site = Site(strategy, workers, threads, devices, central)
+        self.key = _agree_on_key(workers)
+        origin = workers.origin
+        directory = (
+            None if origin is None else Directory(origin.store, origin.job, origin.processes)
+        )
+        self.store = PeerStore(workers, directory, self.key, timeout, partial(_running, self.site))
         self.replicas = [
-            Replica(_group(t, workers), d) for t, d in zip(threads, devices, strict=True)
+            Replica(_group(own, workers), device, self.store, own.rank == 0)
+            for own, device in zip(threads, devices, strict=True)
         ]
         self._team = Team(self.site, self._tables, concurrent, timeout)
         self._replicator = (Replicator if central is None else CentralReplicator)(self.site)
@@ -81,6 +95,13 @@ class LocalReplicas:
             return fn(replica, value if type(value) is torch.Tensor else self.select(value, index))
         return self.together(fn, [self.select(value, index) for index in range(self.count)])
 
+    def on_copies(self, fn: Callable[[Replica, Any], None], model: Any) -> None:
+        """`fn(replica, its copy of model)`, from a replica or for all of them."""
+        if self.own is not None:
+            self.each(fn, model)
+        else:
+            self.run(lambda index: fn(self.replicas[index], self.select(model, index)))
+
     def together(self, fn: Callable[[Replica, Any], Any], values: Sequence[Any]) -> Any:
         if self.count == 1:
             return fn(self.replicas[0], values[0])
@@ -96,6 +117,11 @@ class LocalReplicas:
 
         def replicate(given: list[Trainable]) -> tuple[list[Trainable], list[Any]]:
             preparing.check_arguments(*given[0], algorithm)
+            is_shared = self.count > 1 and self.site.central_device is not None
+            if is_shared and not isinstance(algorithm, SynchronousSGD):
+                raise ValueError(
+                    f"{algorithm} needs weights on each replica. Use MirroredStrategy."
+                )
             self._names[given[0][0]] = self._new_name(given[0][0])
             if self.count == 1:
                 return given, [model, *optimizers]
@@ -144,6 +170,19 @@ class LocalReplicas:
         earlier = self.site.module_names[name]
         self.site.module_names[name] += 1
         return f"{name}_{earlier}" if earlier else name
+
+
+def _agree_on_key(workers: Group) -> bytes:
+    """What requests between processes must carry: from `SHOAL_SECRET`, or else the chief's draw."""
+    secret = os.environ.get("SHOAL_SECRET")
+    drawn = workers.meet(named("creating the strategy"), b"" if secret else secrets.token_bytes(32))
+    return key_of(secret) if secret else drawn[0]
+
+
+def _running(site: Site) -> Sequence[int]:
+    """The replicas for which the running code speaks."""
+    context = site.own_context()
+    return site.ids if context is None else [context.replica_id]
 
 
 def _group(threads: ThreadGroup, workers: Group) -> Group:

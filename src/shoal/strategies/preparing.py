@@ -11,13 +11,17 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.equalising import copy_from_chief
+from shoal.algorithms.local_steps import keep_gradients_local
+from shoal.algorithms.on_servers import SynchronouslyOnServers
+from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.algorithms.synchronous.gradients import memory_order
 from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, contrast
 from shoal.data.forward import watch_inputs
 from shoal.groups.group import Group, describe, named
-from shoal.groups.messages import broadcast_value, exchange_json
+from shoal.groups.messages import exchange_json
 
 _PREPARE = named("prepare()")
 
@@ -132,14 +136,10 @@ def _finish(
     facts |= {f"`{name}`": _describe(tensor) for name, tensor in tensors.items()}
     _require_equal(group, facts)
 
-    dense = [tensor.detach() for tensor in tensors.values() if not tensor.is_sparse]
-    group.spread(_PREPARE, dense, [0] * len(dense))
-    for tensor in tensors.values():
-        if tensor.is_sparse:
-            group.broadcast(tensor)
-    for optimizer in optimizers:
-        _copy_state(replica, optimizer)
-
+    copy_from_chief(replica, model, optimizers)
+    replica.ledger.is_independent |= algorithm.asynchronous
+    if not isinstance(algorithm, (SynchronousSGD, SynchronouslyOnServers)):
+        keep_gradients_local(replica, model, optimizers)
     algorithm.attach(replica, model, optimizers)
 
 
@@ -164,18 +164,3 @@ def _require_equal(group: Group, facts: dict[str, str]) -> None:
         f"Replicas built different models: {next(differences, 'the parameters differ in order')}. "
         "Build the model from the same configuration everywhere."
     )
-
-
-def _copy_state(replica: Replica, optimizer: Optimizer) -> None:
-    """Copy the chief's state if it alone loaded some, and move state to its parameter's device."""
-    group = replica.group
-    parameters = [parameter for each in optimizer.param_groups for parameter in each["params"]]
-    states = [optimizer.state.get(parameter, {}) for parameter in parameters]
-    if len(set(exchange_json(group, _PREPARE, digest(states)))) > 1:
-        states = broadcast_value(group, _PREPARE, states, 0, replica.device)
-        optimizer.state.clear()
-        optimizer.state.update(
-            {p: state for p, state in zip(parameters, states, strict=True) if state}
-        )
-    if optimizer.state and replica.device.type != "cpu":
-        optimizer.load_state_dict(optimizer.state_dict())

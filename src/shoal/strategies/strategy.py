@@ -15,9 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.equalising import average_model
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
+from shoal.base.nests import map_tensors
 from shoal.cluster.patience import choose_timeout
 from shoal.data import randomness
 from shoal.data.dataset import Consumers, DistributedDataset, source_for
@@ -28,6 +30,7 @@ from shoal.data.splitting import share_of
 from shoal.groups.connect import alone
 from shoal.groups.group import Group, Op, named
 from shoal.groups.messages import all_equal, broadcast_value, exchange_json
+from shoal.peers.store import PeerStore
 from shoal.strategies import cross_replica
 from shoal.strategies.cross_replica import require_outside_run
 from shoal.strategies.devices import reduces_on_one_device
@@ -143,9 +146,17 @@ class Strategy(ABC):  # noqa: B024
         pickles leave out. With several they are proxies for the running replica's copy.
         `algorithm` is `SynchronousSGD()` unless given.
         """
-        algorithm = SynchronousSGD() if algorithm is None else algorithm
-        prepared = self._local.prepare(model, optimizers, algorithm)
+        prepared = self._local.prepare(model, optimizers, self._choose_algorithm(algorithm))
         return tuple(prepared) if optimizers else prepared[0]
+
+    def synchronize(self, model: nn.Module) -> None:
+        """Average the weights and buffers of replicas that an algorithm has let drift apart."""
+        self._local.on_copies(average_model, model)
+
+    @property
+    def store(self) -> PeerStore:
+        """The peer store. It starts serving at the first `save`."""
+        return self._local.store
 
     def distribute_dataset(self, loader: Iterable[Any]) -> DistributedDataset:
         """Split each of `loader`'s batches among the replicas, with nothing padded or repeated.
@@ -352,6 +363,9 @@ class Strategy(ABC):  # noqa: B024
     def _replica(self) -> Replica:
         return self._local.own or self._local.replicas[0]
 
+    def _choose_algorithm(self, algorithm: Algorithm | None) -> Algorithm:
+        return SynchronousSGD() if algorithm is None else algorithm
+
     def _require_own_values(self, method: str, value: object) -> None:
         if self._local.own is None and not isinstance(value, (PerReplica, Unanimous)):
             raise RuntimeError(
@@ -381,10 +395,15 @@ def _weigh(replica: Replica, count: Any) -> float:
     if not 0 <= float(number) < math.inf:
         raise ValueError(f"`weigh` takes a finite count that is 0 or more, not {number}.")
     number = int(number) if isinstance(number, numbers.Integral) else float(number)
+    if replica.ledger.is_independent:
+        replica.ledger.weighed(Shares((number,) * replica.num_replicas))
+        return cast(float, number)
     parts: list[float] = exchange_json(replica.group, named("weigh()"), number)
     replica.ledger.weighed(Shares(tuple(parts)))
     return sum(parts)
 
 
 def _mean(replica: Replica, value: Any) -> Any:
+    if replica.ledger.is_independent:
+        return map_tensors(Tensor.detach, resolved(value))
     return reductions.weighted_mean(replica.group, resolved(value), replica.ledger.for_mean().parts)

@@ -13,6 +13,7 @@ from shoal.base import compat
 from shoal.base.errors import MismatchError
 from shoal.groups.group import Group, named
 from shoal.groups.threads import ThreadGroup
+from shoal.peers.client import Servers
 from shoal.values.distributed import regroup, select
 
 
@@ -36,6 +37,8 @@ class Site:
         self.size = sum(map(len, workers.members))
         self.contexts = [ReplicaContext(self, index) for index in range(len(devices))]
         self.variables: dict[str, Any] = {}  # For get-or-create.
+        self.servers: Servers | None = None  # Where variables live, under that strategy.
+        self.is_asynchronous = False
         self.module_names: Counter[str] = Counter()
 
     def own_context(self) -> "ReplicaContext | None":
@@ -137,7 +140,11 @@ def current_site() -> Site | None:
     if state.site is not None:
         return state.site
     site = _latest()
-    return site if site is not None and len(site.devices) == 1 < site.size else None
+    return (
+        site
+        if site is not None and len(site.devices) == 1 and (site.size > 1 or site.servers)
+        else None
+    )
 
 
 def replica_context() -> ReplicaContext | None:

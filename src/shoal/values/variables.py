@@ -1,6 +1,7 @@
 """Variables: tensors that have a component on each replica, and rules for writing them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import StrEnum
 from typing import Any, Self, TypeVar, final
 
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 
 from shoal.base import compat
 from shoal.base.errors import MismatchError, contrast
+from shoal.cluster.spec import Task
 from shoal.groups.group import named
 from shoal.groups.messages import broadcast_value, exchange_json
+from shoal.peers.client import Remote
 from shoal.values.combining import reduce_all
 from shoal.values.context import Site, current_site, state
 from shoal.values.distributed import Distributed, Mirrored, PerReplica
@@ -215,13 +218,16 @@ class Variable(TensorLike, Distributed):
             raise RuntimeError(f"`{self.name}` is lazy and has no value yet. Call `initialize()`.")
         return self._parts
 
+    @contextmanager
+    def _updating(self) -> Iterator[list[Component]]:
+        yield self._components()
+
     def _components(self) -> list[Component]:
         """The parts as `Component`s. A prepared module's parameters are aliased by them."""
         parts = self._local_results()
         return [p if isinstance(p, Component) else Component(p.detach(), False) for p in parts]
 
 
-@final
 class MirroredVariable(Variable):
     """Its components are always equal. Replicas' writes are aggregated, then applied to all."""
 
@@ -281,6 +287,52 @@ class SyncOnReadVariable(Variable):
         return reduce_all(self._site, self.aggregation, [self])[0]
 
 
+@final
+class ServerVariable(MirroredVariable):
+    """It lives on the `ps` task `task`. Each read pulls it.
+
+    Asynchronous workers' writes are applied as they arrive. Synchronous ones are aggregated first.
+    """
+
+    _remote: Remote
+
+    @property
+    def task(self) -> tuple[str, int]:
+        return Task("ps", self._remote.task)
+
+    def _local_results(self) -> Sequence[Tensor]:
+        assert self._site is not None
+        assert self._site.servers is not None
+        parts = super()._local_results()
+        self._site.servers.pull([self._remote])
+        return parts
+
+    def _write(self, method: str, value: Any) -> None:
+        assert self._site is not None
+        if self._site.is_asynchronous or self._site.size == 1:
+            return self._write_all(method, value)
+        super()._write(method, value)
+
+    def _write_all(self, method: str, value: Any) -> None:
+        site = self._site
+        assert site is not None
+        assert site.servers is not None
+        value = _fitted(
+            value.values[0] if isinstance(value, Mirrored) else value, self._parts[0], self.name
+        )
+        barrier = (lambda: None) if site.is_asynchronous else site.workers.barrier
+        barrier()  # Everyone has read the old value.
+        if site.is_asynchronous or site.workers.rank == 0:
+            site.servers.write([self._remote], [value], method)
+        barrier()
+
+    @contextmanager
+    def _updating(self) -> Iterator[list[Component]]:
+        before = self._local_results()[0].detach().clone()
+        yield [scratch := Component(before.clone(), False)]
+        self._write_all("add_", scratch - before)  # So that others' writes meanwhile are kept.
+
+
 _unscoped: dict[str, Variable] = {}
 
 
@@ -306,7 +358,7 @@ def get_variable(
 
 def over(site: Site, name: str, parts: Sequence[Tensor]) -> Variable:
     """A mirrored variable whose components are tensors that exist already."""
-    variable = _blank(site, name, Aggregation.MEAN, Synchronization.AUTO)
+    variable = _blank(site, name, Aggregation.MEAN, Synchronization.AUTO, may_be_remote=False)
     variable._parts = parts
     return variable
 
@@ -341,10 +393,18 @@ def _create(
     return made
 
 
-def _blank(site: Site | None, name: str, how: Aggregation, when: Synchronization) -> Variable:
+def _blank(
+    site: Site | None,
+    name: str,
+    how: Aggregation,
+    when: Synchronization,
+    may_be_remote: bool = True,
+) -> Variable:
     on_read = when is Synchronization.ON_READ
-    kind = SyncOnReadVariable if on_read else MirroredVariable
-    variable: Variable = object.__new__(Variable if site is None or site.size == 1 else kind)
+    kind: type[Variable] = SyncOnReadVariable if on_read else MirroredVariable
+    kind = Variable if site is None or site.size == 1 else kind
+    is_remote = site is not None and site.servers is not None and not on_read and may_be_remote
+    variable: Variable = object.__new__(ServerVariable if is_remote else kind)
     variable.name, variable.aggregation, variable.synchronization = name, how, when
     variable._site = site
     if site is None:
@@ -375,6 +435,9 @@ def _make_parts(variable: Variable, value: Any, requires_grad: bool | None) -> l
         replica = site.ids[index] if site is not None else 0
         part.name, part.owner = f"{name}/replica_{replica}" if replica else name, variable
         parts.append(part)
+    if isinstance(variable, ServerVariable) and site is not None and site.servers is not None:
+        (variable._remote,) = site.servers.place([parts[0].detach()])
+        site.workers.barrier()
     return parts
 
 

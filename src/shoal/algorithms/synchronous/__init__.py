@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.synchronous.batch_norm import use_global_statistics
 from shoal.algorithms.synchronous.exchange import GradientExchange
+from shoal.algorithms.synchronous.monitor import GradientMonitor
 from shoal.algorithms.synchronous.steps import StepGuards
 from shoal.base.compat import Handle
 from shoal.groups.group import Route
@@ -30,6 +31,7 @@ class SynchronousSGD(Algorithm):
         fuse: Whether gradients travel together, in buckets, or in a call each.
         hierarchical: Whether to add up within each host before crossing between hosts.
         compression: "bf16" halves what crosses between hosts, and rounds it to 8 bits.
+        monitor: A `GradientMonitor` to keep up to date.
     """
 
     reduction: Literal["mean", "sum"] = "mean"
@@ -37,6 +39,7 @@ class SynchronousSGD(Algorithm):
     fuse: bool = True
     hierarchical: bool = True
     compression: Literal["bf16"] | None = None
+    monitor: GradientMonitor | None = None
 
     def __post_init__(self) -> None:
         if self.reduction not in ("mean", "sum"):
@@ -49,7 +52,9 @@ class SynchronousSGD(Algorithm):
     ) -> list[Handle]:
         summed = self.reduction == "sum"
         route = Route(self.fuse, self.hierarchical, self.compression == "bf16")
-        handles: list[Handle] = [replica.service(GradientExchange).track(model, summed, route)]
+        handles: list[Handle] = [
+            replica.service(GradientExchange).track(model, summed, route, self.monitor)
+        ]
         for optimizer in optimizers:
             handles += replica.service(StepGuards).guard(optimizer)
         replica.service(StepGuards)  # It also finds optimizers that are made later.

@@ -21,7 +21,9 @@ from shoal.algorithms.synchronous.gradients import (
     average,
     common_layout,
 )
+from shoal.algorithms.synchronous.monitor import GradientMonitor
 from shoal.algorithms.synchronous.overlap import Overlap
+from shoal.algorithms.synchronous.probe import Probe
 from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, ShoalError
@@ -71,14 +73,19 @@ class GradientExchange:
         self._factor = 1.0
         self._postponed = 0  # A hash of the batches that are in pending gradients.
         self._overlap = Overlap(self._group.lane) if self._group.lane else None
+        self._probes: list[Probe] = []
         self.before_exchange: list[Callable[[], None]] = []
 
     @property
     def models(self) -> list[tuple[int, TrackedModel]]:
         return [(n, model) for n, ref in self._models.copy().items() if (model := ref())]
 
-    def track(self, model: nn.Module, summed: bool, route: Route) -> RemovableHandle:
+    def track(
+        self, model: nn.Module, summed: bool, route: Route, monitor: GradientMonitor | None
+    ) -> RemovableHandle:
         tracked, number = TrackedModel(model, summed, route), next(self._numbers)
+        if monitor is not None:
+            self._probes.append(Probe(monitor, tracked, self._replica))
         for name, parameter in model.named_parameters():
             if self.find(parameter) is None and _is_differentiable(parameter):
                 self.add(tracked, name, parameter)
@@ -157,6 +164,8 @@ class GradientExchange:
         for prepare in self.before_exchange:
             prepare()
         self._ledger.settled(shares)
+        for probe in self._probes:
+            probe.count(shares)
 
         gradients = {number: model.gradients for number, model in self.models}
         if self._replica.postponing:
@@ -215,10 +224,13 @@ class GradientExchange:
             else:
                 everyone = zip(gradients, zip(*rows, strict=False), strict=False)
                 due += [(g, common_layout(codes)) for g, codes in everyone if any(codes)]
+        probing = [probe for probe in self._probes if probe.measure_own(due)]
         if self._overlap:
             spoiled = any(report.changes for report in reports)
             due = self._overlap.finish(due, max(report.sent for report in reports), spoiled)
         average(self._group, BACKWARD, due)
+        for probe in probing:
+            probe.measure_all()
         self._postponed = 0
 
     # ---- Before a step ----
@@ -247,6 +259,8 @@ class GradientExchange:
         if self._postponed or edits_differ or any(report.codes != codes for report in reports):
             self._exchange_before_step(gradients, reports, edits_differ)
         self._ledger.stepped()
+        for probe in self._probes:
+            probe.stepped(gradients)
         for gradient in gradients:
             gradient.marks.pending = False
             gradient.forget()  # Unless a backward comes first, the next step must look closely.

@@ -60,14 +60,14 @@ class Gradient:
         self._version = -1
         # Hooks on the accumulating node do not fire for `autograd.grad`, nor reach copies of the
         # model. A frozen parameter gets one too, for the day that it is thawed.
-        self._node = _accumulator(parameter)
+        self._node = accumulator(parameter)
         self._node.register_prehook(hook)
 
     def after_accumulating(self, hook: Callable[..., None]) -> None:
         self._node.register_hook(hook)
 
     def is_hooked(self) -> bool:
-        return _accumulator(self.parameter) is self._node
+        return accumulator(self.parameter) is self._node
 
     def code(self) -> int:
         grad = self.parameter.grad
@@ -129,7 +129,7 @@ class Gradient:
         return self._seen() is grad and self._version == compat.version(grad)
 
 
-def _accumulator(parameter: Tensor) -> Node:
+def accumulator(parameter: Tensor) -> Node:
     trainable = parameter.requires_grad
     with torch.enable_grad():
         node = get_gradient_edge(parameter.requires_grad_()).node

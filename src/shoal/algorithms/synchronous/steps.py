@@ -92,6 +92,10 @@ def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None
         )
 
 
+def guard_from_next_step(optimizer: Optimizer) -> None:
+    _unrelated.discard(optimizer)
+
+
 def leave_alone(optimizer: Optimizer) -> None:
     _unrelated.add(optimizer)
 

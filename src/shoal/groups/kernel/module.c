@@ -25,11 +25,14 @@ static bool keep_waiting(struct channel *channel, double seconds_waited) {
 }
 
 static bool enter(Channel *self) {
-    if (self->busy || self->left) {
-        PyErr_SetString(PyExc_RuntimeError,
-                        self->left ? "This replica has left its group, after an earlier error."
-                                   : "Two collectives overlap on one replica. Call them from one "
-                                     "thread, and not from a signal handler.");
+    if (self->busy) {
+        PyErr_SetString(PyExc_RuntimeError, "Two collectives overlap on one replica. Call them "
+                                            "from one thread, and not from a signal handler.");
+        return false;
+    }
+    if (self->left) {
+        Py_XDECREF(PyObject_CallFunction(self->on_wait, "d", -1.0));
+        if (!PyErr_Occurred()) PyErr_SetString(PyExc_RuntimeError, "The channel is closed.");
         return false;
     }
     self->busy = true;

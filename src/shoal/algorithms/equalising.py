@@ -1,0 +1,51 @@
+"""Making replicas that have drifted apart equal again. Every replica calls these."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shoal.algorithms.algorithm import Replica
+from shoal.algorithms.survivors import Survivors
+from shoal.base.digests import digest
+from shoal.groups.group import named
+from shoal.groups.messages import broadcast_value, exchange_json
+
+_COPYING = named("copying the chief's model")
+
+
+def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """Weights, buffers and optimizer state."""
+    group, tensors = replica.group, [*model.parameters(), *model.buffers()]
+    replica.broadcast(tensor.detach() for tensor in tensors if not tensor.is_sparse)
+    for tensor in tensors:
+        if tensor.is_sparse:
+            group.broadcast(tensor)
+    for optimizer in optimizers:
+        parameters = [parameter for each in optimizer.param_groups for parameter in each["params"]]
+        states = [optimizer.state.get(parameter, {}) for parameter in parameters]
+        if len(set(exchange_json(group, _COPYING, digest(states)))) > 1:
+            states = broadcast_value(group, _COPYING, states, 0, replica.device)
+            optimizer.state.clear()
+            optimizer.state.update({p: s for p, s in zip(parameters, states, strict=True) if s})
+        if optimizer.state and replica.device.type != "cpu":
+            optimizer.load_state_dict(optimizer.state_dict())  # This moves it to the device.
+
+
+@torch.no_grad()
+def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> None:
+    """Weights and buffers. Integer buffers, which are counts, get their rounded mean."""
+    tensors = [*(model.parameters() if weights else ()), *model.buffers()]
+    if not tensors:
+        return replica.barrier()
+    fractional: list[Tensor] = [
+        t.detach() if t.is_floating_point() or t.is_complex() else t.double() for t in tensors
+    ]
+    if replica.max_lost:
+        replica.service(Survivors).average(fractional)
+    else:
+        replica.average(fractional, "synchronize()")
+    for tensor, mean in zip(tensors, fractional, strict=True):
+        if tensor.dtype != mean.dtype:
+            tensor.copy_(mean.round())

@@ -1,0 +1,79 @@
+"""What algorithms share when each replica applies its own gradient."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shoal.algorithms.algorithm import Replica
+from shoal.algorithms.synchronous.gradients import accumulator
+from shoal.algorithms.synchronous.steps import leave_alone
+from shoal.base import compat
+from shoal.base.compat import Handle
+from shoal.data.ledger import Ledger
+
+# Gets the number of steps that came before this one, and the optimizer's parameters.
+Action = Callable[[int, list[Tensor]], object]
+
+
+def keep_gradients_local(
+    replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
+) -> list[Handle]:
+    """A replica with no rows, or of weight 0, adds nothing to its gradient: it might add NaN."""
+    ledger = replica.ledger
+    nodes = [accumulator(p) for p in model.parameters() if p.is_floating_point() or p.is_complex()]
+    handles: list[Handle] = [node.register_prehook(partial(_screen, ledger)) for node in nodes]
+    handles.append(compat.keep_alive_with(model, nodes))
+    for optimizer in optimizers:
+        leave_alone(optimizer)
+        handles.append(optimizer.register_step_post_hook(compat.eager(lambda *_: ledger.stepped())))
+    return handles
+
+
+@compat.uncompiled
+def _screen(ledger: Ledger, gradients: object) -> tuple[None] | None:
+    return (None,) if ledger.is_sitting_out or ledger.has_declined or ledger.has_no_rows else None
+
+
+def around_step(
+    optimizer: Optimizer, before: Action | None = None, after: Action | None = None
+) -> list[Handle]:
+    steps = 0
+
+    @compat.eager
+    def on_start(optimizer: Optimizer, *_: Any) -> None:
+        if before is not None:
+            with torch.no_grad():
+                before(steps, parameters_of(optimizer))
+
+    @compat.eager
+    def on_end(optimizer: Optimizer, *_: Any) -> None:
+        nonlocal steps
+        if after is not None:
+            with torch.no_grad():
+                after(steps, parameters_of(optimizer))
+        steps += 1
+
+    return [optimizer.register_step_pre_hook(on_start), optimizer.register_step_post_hook(on_end)]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def require_optimizers(algorithm: object, optimizers: Sequence[Optimizer]) -> None:
+    if not optimizers:
+        raise ValueError(
+            f"{type(algorithm).__name__} acts at each step, so it needs the optimizer: "
+            "`strategy.prepare(model, optimizer, algorithm=...)`."
+        )
+
+
+def require_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(
+            f"`{name}` must be a whole number of steps, {least} or more, not {value!r}."
+        )

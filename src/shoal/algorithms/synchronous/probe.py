@@ -1,0 +1,60 @@
+"""Feeding a `GradientMonitor` from one replica's exchanges."""
+
+import struct
+import weakref
+from collections.abc import Sequence
+
+from shoal.algorithms.algorithm import Replica
+from shoal.algorithms.synchronous.gradients import Gradient, TrackedModel
+from shoal.algorithms.synchronous.monitor import GradientMonitor, squared_norm
+from shoal.data.shares import Shares
+from shoal.groups.group import named
+
+_CALL = named("backward(), measuring the gradients")
+_NOTE = struct.Struct("<dd")
+
+
+class Probe:
+    def __init__(self, monitor: GradientMonitor, model: TrackedModel, replica: Replica) -> None:
+        self._monitor = monitor
+        self._model = weakref.ref(model)
+        self._replica = replica
+        self._steps = 0
+        self._is_fresh = True  # No exchanged gradient is mixed into `.grad` yet.
+        self._rows = 0.0  # This replica's, in what is pending.
+        self._gradients: list[Gradient] = []
+        self._own_square = 0.0
+
+    def count(self, shares: Shares) -> None:
+        ledger = self._replica.ledger
+        rows = ledger.input_rows if ledger.is_default(shares) else 0
+        self._rows += rows or shares.parts[ledger.rank]
+
+    def stepped(self, gradients: Sequence[Gradient]) -> None:
+        model = self._model()
+        if model and any(id(g.parameter) in model.by_parameter for g in gradients):
+            self._steps, self._is_fresh, self._rows = self._steps + 1, True, 0.0
+
+    def measure_own(self, due: Sequence[tuple[Gradient, int]]) -> bool:
+        """Before an exchange. Returns whether to `measure_all` after it."""
+        model = self._model()
+        mine = [g for g, _ in due if model and id(g.parameter) in model.by_parameter]
+        if not mine or not self._is_fresh or self._steps % self._monitor.every:
+            return False
+        self._gradients, self._own_square = mine, squared_norm(g.parameter.grad for g in mine)
+        return True
+
+    def measure_all(self) -> None:
+        group, model, self._is_fresh = self._replica.group, self._model(), False
+        notes = group.meet(_CALL, _NOTE.pack(self._rows, self._own_square))
+        parts, squares = zip(*map(_NOTE.unpack, notes), strict=True)
+        gradients, self._gradients = self._gradients, []
+        if model is None or not any(parts) or not self._replica.is_first_in_process:
+            return
+        # Undo the weighting: `.grad` held `factor * g`; for a summed loss, times all the rows.
+        unit = sum(parts) if model.summed else 1
+        factors = [factor * unit or 1 for factor in Shares(parts).factors]
+        own = [square / factor**2 for square, factor in zip(squares, factors, strict=True)]
+        self._monitor._observe(
+            parts, own, squared_norm(g.parameter.grad for g in gradients) / unit**2
+        )

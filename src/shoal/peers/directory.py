@@ -1,0 +1,54 @@
+"""Where a job's processes post the addresses of their stores, and say that they have finished."""
+
+import json
+import os
+import socket
+from collections.abc import Sequence
+
+import psutil
+import torch.distributed as dist
+
+from shoal.cluster.job import Job
+from shoal.cluster.machine import Process
+from shoal.groups.connect import own_address
+
+
+class Directory:
+    def __init__(self, store: dist.Store, job: Job, processes: Sequence[Process]) -> None:
+        self._store = dist.PrefixStore("peers", store)
+        self._job = job
+        self.processes = processes
+
+    def own_host(self) -> str:
+        """The address to listen on: loopback, unless the job spans hosts."""
+        one_machine = all(process.is_visible for process in self.processes)
+        if address := own_address(self._job, one_machine):
+            return address
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+        addresses = psutil.net_if_addrs().get(interface, [])
+        return next(
+            (a.address for a in addresses if a.family == socket.AF_INET), socket.gethostname()
+        )
+
+    def post(self, host: str, port: int) -> None:
+        self._store.set(f"address/{self._job.rank}", json.dumps([host, port]))
+        self._store.set("in use", "")
+
+    def address_of(self, worker: int) -> tuple[str, int] | None:
+        if not self._store.check([f"address/{worker}"]):
+            return None
+        host, port = json.loads(self._store.get(f"address/{worker}"))
+        return host, port
+
+    def is_in_use(self) -> bool:
+        return self._store.check(["in use"])
+
+    def finish(self) -> None:
+        self._store.set(f"finished/{self._job.rank}", "")
+
+    def unfinished(self) -> list[int]:
+        return [
+            worker
+            for worker, process in enumerate(self.processes)
+            if not process.has_died() and not self._store.check([f"finished/{worker}"])
+        ]

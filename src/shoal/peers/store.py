@@ -1,0 +1,225 @@
+"""The peer store: a replica saves tensors, and the others read them without its help."""
+
+import atexit
+import fcntl
+import operator
+import os
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from shoal.base.errors import StoreError
+from shoal.base.nests import map_tensors
+from shoal.groups.group import Group, describe
+from shoal.peers.directory import Directory
+from shoal.peers.shelf import NotYet, Shelf, Slot, Snapshot
+from shoal.peers.wire import Client, Refused, Server, Unreachable
+
+_MAX_REQUEST_BYTES = 1 << 16
+_MAPPED_PER_NAME = 4
+
+
+class OwnerLost(StoreError):
+    """The replica that was asked is dead."""
+
+
+class _Connections(threading.local):
+    def __init__(self) -> None:
+        self.clients: dict[int, Client] = {}
+        self.slots: dict[tuple[int, str], OrderedDict[bytes, Slot]] = {}
+
+
+@final
+class PeerStore:
+    """Named, versioned snapshots of tensors. None of its methods is a collective.
+
+    Attributes:
+        keep: How many versions of each name are kept: the highest ones.
+    """
+
+    def __init__(
+        self,
+        workers: Group,
+        directory: Directory | None,
+        key: bytes,
+        timeout: float,
+        owners: Callable[[], Sequence[int]],
+    ) -> None:
+        self.keep = 3
+        self._workers = workers
+        self._directory = directory
+        self._key = key
+        self._timeout = timeout
+        self._owners = owners  # The replicas whose code is running.
+        self._worker_of = {r: w for w, replicas in enumerate(workers.members) for r in replicas}
+        self._may_map = "shm" in workers.transport
+        self._shelf = Shelf()
+        self._server: Server | None = None
+        self._starting = threading.Lock()
+        self._connections = _Connections()
+        if directory is not None:
+            atexit.register(self._serve_until_all_finish, os.getpid())
+
+    def save(self, name: str, tensor: Any, version: int | None = None) -> None:
+        """Keep a snapshot of a tensor, or of a container of them. With no `version`, overwrite."""
+        version = _checked(name, version)
+        if self.keep < 1:
+            raise ValueError(f"`store.keep` must be at least 1, not {self.keep}.")
+        value = tensor.read_value() if hasattr(tensor, "read_value") else tensor
+        for replica in self._owners():
+            self._shelf.save(replica, name, value, version, self.keep)
+        self._start()
+
+    def request(
+        self,
+        replica: int,
+        name: str,
+        version: int | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        wait: float = 0,
+    ) -> Any:
+        """A copy, on the CPU, of what `replica` saved; with no `version`, of its newest save.
+
+        It waits up to `wait` seconds for a name or version that is not saved yet. Raises
+        `StoreError` if there is none, it has another `shape` or `dtype`, or its owner is dead.
+        """
+        with self._borrow(replica, name, version, wait) as value:
+            if shape is not None or dtype is not None:
+                found = describe(value.dtype, value.shape)
+                expected = describe(dtype or value.dtype, value.shape if shape is None else shape)
+                if found != expected:
+                    raise StoreError(
+                        f"Replica {replica}'s {name!r} has another shape or dtype: it is {found}, "
+                        f"not {expected}."
+                    )
+            return map_tensors(Tensor.clone, value)
+
+    @contextmanager
+    def _borrow(
+        self, replica: int, name: str, version: int | None = None, wait: float = 0
+    ) -> Iterator[Any]:
+        """The saved value itself, which holds still until the block ends. Do not write to it."""
+        version = _checked(name, version)
+        if replica not in self._worker_of:
+            raise ValueError(
+                f"`replica` must be from 0 to {len(self._worker_of) - 1}, not {replica}."
+            )
+        what = repr(name) + ("" if version is None else f" version {version}")
+        start = time.monotonic()
+        with ExitStack() as stack:
+            while True:
+                try:
+                    value = self._find(stack, replica, name, version)
+                    break
+                except Refused as error:
+                    waited = time.monotonic() - start
+                    if not isinstance(error, NotYet) or waited >= wait:
+                        raise StoreError(
+                            f"Replica {replica} cannot give {what}: {error}."
+                        ) from None
+                    time.sleep(min(0.05, 0.001 + waited / 10))
+                except Unreachable as error:
+                    raise OwnerLost(
+                        f"Replica {replica} cannot give {what}: it {error} (dead)."
+                    ) from None
+            yield value
+
+    def _find(self, stack: ExitStack, replica: int, name: str, version: int | None) -> Any:
+        worker = self._worker_of[replica]
+        if worker == self._workers.rank:
+            return stack.enter_context(self._shelf.pinned(replica, name, version)).value()
+        assert self._directory is not None
+        owner, clients = self._directory.processes[worker], self._connections.clients
+        if worker not in clients:
+            if owner.has_died():
+                raise Unreachable("is gone")
+            if (address := self._directory.address_of(worker)) is None:
+                raise NotYet("the name is unknown; it has saved nothing")
+            clients[worker] = Client(*address, self._key, self._timeout)
+
+        # The owner may reuse a slot before we lock it. After a few tries, let it send the bytes.
+        for may_map in [True] * 3 * (self._may_map and owner.is_visible) + [False]:
+            kind, *answer = clients[worker].ask([replica, name, version, may_map])
+            if kind == "not yet":
+                raise NotYet(*answer)
+            if kind == "value":
+                return answer[0]
+            address, nbytes, serial, description, sizes = answer
+            with suppress(OSError), ExitStack() as attempt:
+                slot = self._mapped((replica, name), address.encode(), nbytes)
+                if attempt.enter_context(slot.locked(fcntl.LOCK_SH)) and slot.serial == serial:
+                    stack.push(attempt.pop_all())
+                    return Snapshot(slot, description.encode(), sizes).value()
+        raise Refused("its answer makes no sense")
+
+    def _mapped(self, key: tuple[int, str], address: bytes, nbytes: int) -> Slot:
+        slots = self._connections.slots.setdefault(key, OrderedDict())
+        slots[address] = slot = slots.pop(address, None) or Slot(nbytes, address)
+        if len(slots) > _MAPPED_PER_NAME:
+            slots.popitem(last=False)
+        return slot
+
+    def _answer(self, request: Any) -> list[Any]:
+        replica, name, version, may_map = request
+        try:
+            with self._shelf.pinned(replica, name, version) as snapshot:
+                slot, description = snapshot.slot, snapshot.description.decode()
+                if not may_map or slot.address is None:
+                    return ["value", map_tensors(Tensor.clone, snapshot.value())]
+                address, nbytes = slot.address.decode(), len(slot.memory)
+                return ["mapped", address, nbytes, slot.serial, description, snapshot.sizes]
+        except NotYet as error:
+            return ["not yet", str(error)]
+
+    def _start(self) -> None:
+        with self._starting:
+            if self._server is None and self._directory is not None:
+                host = self._directory.own_host()
+                self._server = Server(self._answer, host, 0, self._key, _MAX_REQUEST_BYTES)
+                self._thread = threading.Thread(
+                    target=self._server.serve, name="shoal-store", daemon=True
+                )
+                self._thread.start()
+                self._directory.post(host, self._server.port)
+
+    def _serve_until_all_finish(self, pid: int) -> None:
+        """A replica that ends early stays, for as long as others train and ask for things."""
+        directory, server, start = self._directory, self._server, time.monotonic()
+        if os.getpid() != pid or directory is None:
+            return
+        has_failed = hasattr(sys, "last_value")
+        with suppress(RuntimeError):  # The job's store may have gone with its chief.
+            if not has_failed and directory.is_in_use():
+                self._workers.close()
+                directory.finish()
+                while (server or self._workers.rank == 0) and directory.unfinished():
+                    if (
+                        time.monotonic()
+                        > max(start, server.last_request if server else 0) + self._timeout
+                    ):
+                        break
+                    time.sleep(0.05)
+        if server is not None:
+            server.stop()
+            self._thread.join(5)
+
+
+def _checked(name: object, version: Any) -> int | None:
+    """The version as an int: it may be given as a tensor or a variable."""
+    if not isinstance(name, str):
+        raise TypeError(f"A name in the store is a string, such as 'weights', not {name!r}.")
+    try:
+        return None if version is None else operator.index(version)
+    except TypeError:
+        raise TypeError(
+            f"A version is a whole number, such as the step, not {version!r}."
+        ) from None

@@ -1,0 +1,200 @@
+"""Requests and replies over ZeroMQ. A message is a small header, and a raw frame for each tensor.
+
+    header = MAGIC + a 32-byte digest of the job's secret + JSON that describes the value
+
+Nothing is unpickled, and nothing is allocated on the strength of what a header claims.
+"""
+
+import hashlib
+import hmac
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import zmq
+from torch import Tensor
+from zmq.utils.monitor import recv_monitor_message
+
+from shoal.base.digests import bytes_of
+from shoal.cluster.addresses import is_loopback, join_address
+from shoal.groups.messages import decode, encode
+
+MAGIC = b"shoal/1\n"
+_KEY_BYTES = 32
+_POLL_MS = 100
+_CLAIM = {"op": "open"}  # The one request that a server without a secret takes.
+
+
+class Refused(Exception):
+    """The server answered with an error."""
+
+
+class Unreachable(Exception):
+    """The server is gone, or did not answer in time."""
+
+
+def key_of(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode()).digest()
+
+
+def to_frames(value: Any) -> tuple[bytes, list[Tensor]]:
+    tensors: list[Tensor] = []
+    description = json.dumps(encode(value, tensors)).encode()
+    return description, [bytes_of(tensor.cpu()) for tensor in tensors]
+
+
+def from_frames(description: bytes, frames: Sequence[memoryview]) -> Any:
+    """The value, whose tensors are views of `frames`. Raises if the two do not fit together."""
+    tensors: list[Tensor] = []
+
+    def view(entry: dict[str, Any]) -> dict[str, Any]:
+        if "tensor" in entry:
+            _, name, shape, _ = entry["tensor"]
+            dtype, frame = vars(torch).get(name), frames[len(tensors)]
+            if not isinstance(dtype, torch.dtype) or "qint" in name or "quint" in name:
+                raise ValueError(f"{name!r} is not a dtype")
+            if math.prod(shape) * dtype.itemsize != frame.nbytes:
+                raise ValueError(f"{frame.nbytes} bytes are not {name} of shape {shape}")
+            flat = torch.frombuffer(frame, dtype=dtype) if frame else torch.empty(0, dtype=dtype)
+            tensors.append(flat.view(shape))
+        return entry
+
+    return decode(json.loads(description, object_hook=view), tensors)
+
+
+def _send(socket: Any, prefix: list[bytes], key: bytes, value: Any) -> None:
+    description, tensors = to_frames(value)
+    frames = [tensor.numpy() for tensor in tensors]
+    socket.send_multipart([*prefix, MAGIC + key + description, *frames])
+
+
+def _new_socket(kind: int, host: str) -> Any:
+    socket: Any = zmq.Context.instance().socket(kind)
+    socket.linger, socket.ipv6 = 0, ":" in host
+    return socket
+
+
+class Server:
+    """Answers each request with `handle(request)`. No message makes it stop.
+
+    With no `key`, it takes that of the first request to open it. A frame over `max_bytes` is
+    dropped with its connection.
+    """
+
+    def __init__(
+        self, handle: Callable[[Any], Any], host: str, port: int, key: bytes | None, max_bytes: int
+    ) -> None:
+        self.last_request = time.monotonic()
+        self._handle = handle
+        self._key = key
+        self._stopping = threading.Event()
+        self._socket = _new_socket(zmq.ROUTER, host)
+        self._socket.maxmsgsize = max_bytes
+        # A name is bound on every interface, since it may resolve differently for the others.
+        is_name = not host.replace(".", "").isdigit() and ":" not in host
+        bound = ("127.0.0.1" if is_loopback(host) else "0.0.0.0") if is_name else host
+        self._socket.bind(f"tcp://{join_address(bound, port)}")
+        self.port = int(self._socket.last_endpoint.rpartition(b":")[2])
+
+    def serve(self, until: Callable[[], bool] = lambda: False) -> None:
+        with self._socket as socket:
+            while not self._stopping.is_set() and not until():
+                if socket.poll(_POLL_MS):
+                    sender, *frames = socket.recv_multipart(copy=False)
+                    _send(socket, [sender.bytes], bytes(_KEY_BYTES), self._answer(frames))
+            socket.linger = 1000  # Let the last reply out.
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _answer(self, frames: Sequence[Any]) -> dict[str, Any]:
+        header, start = frames[0].bytes, len(MAGIC) + _KEY_BYTES
+        if not header.startswith(MAGIC) or len(header) < start:
+            return {"error": "the message is malformed"}
+        key = header[len(MAGIC) : start]
+        if self._key is None and header[start:] == to_frames(_CLAIM)[0]:
+            self._key = key
+        if self._key is None or not hmac.compare_digest(key, self._key):
+            return {"error": "the request lacks this job's secret"}
+        try:
+            request = from_frames(header[start:], [frame.buffer for frame in frames[1:]])
+        except Exception as error:
+            return {"error": f"the message is malformed: {error}"[:500]}
+        self.last_request = time.monotonic()
+        try:
+            return {"result": self._handle(request)}
+        except Refused as error:
+            return {"error": str(error)}
+        except Exception as error:
+            return {"error": f"{type(error).__name__}: {error}"[:2000]}
+
+
+class Client:
+    """One thread's connection to a server. With `is_starting`, the server may not be up yet."""
+
+    def __init__(
+        self, host: str, port: int, key: bytes, timeout: float, is_starting: bool = False
+    ) -> None:
+        self._address = host, port
+        self._key = key
+        self._timeout = timeout
+        self._is_starting = is_starting
+        self._socket: Any = None
+        self._is_waiting = False
+        self._is_gone = False
+
+    def __del__(self) -> None:
+        self._close()
+
+    def open(self) -> None:
+        self.ask(_CLAIM)
+
+    def ask(self, request: Any) -> Any:
+        self.send(request)
+        return self.receive()
+
+    def send(self, request: Any) -> None:
+        if self._is_gone:
+            raise Unreachable("is gone")
+        if self._socket is None or self._is_waiting:  # An interrupted request's reply may yet come.
+            self._connect()
+        _send(self._socket, [], self._key, request)
+        self._is_waiting = True
+
+    def receive(self) -> Any:
+        deadline = time.monotonic() + self._timeout
+        while self._socket not in (ready := dict(self._poller.poll(_POLL_MS))):
+            if self._monitor in ready:
+                event = recv_monitor_message(self._monitor)["event"]
+                self._is_gone = event == zmq.EVENT_DISCONNECTED or not self._is_starting
+                if self._is_gone and not self._socket.poll(_POLL_MS):
+                    raise Unreachable("is gone")
+            if time.monotonic() > deadline:
+                raise Unreachable(f"has not answered for {self._timeout:g} s")
+        header, *frames = self._socket.recv_multipart(copy=False)
+        self._is_waiting = self._is_starting = False
+        reply = from_frames(header.bytes[len(MAGIC) + _KEY_BYTES :], [f.buffer for f in frames])
+        if "error" in reply:
+            raise Refused(reply["error"])
+        return reply["result"]
+
+    def _connect(self) -> None:
+        self._close()
+        self._socket = _new_socket(zmq.DEALER, self._address[0])
+        self._monitor = self._socket.get_monitor_socket(
+            zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        )
+        self._socket.connect(f"tcp://{join_address(*self._address)}")
+        self._poller = zmq.Poller()
+        for socket in (self._socket, self._monitor):
+            self._poller.register(socket, zmq.POLLIN)
+
+    def _close(self) -> None:
+        if self._socket is not None and not self._socket.closed:
+            self._socket.disable_monitor()
+            self._monitor.close(0)
+            self._socket.close()

@@ -1,0 +1,107 @@
+"""Workers that compute, and `ps` tasks that hold the variables."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, final
+
+from torch import nn
+
+from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.equalising import average_model
+from shoal.algorithms.local_steps import require_count
+from shoal.algorithms.on_servers import AsynchronouslyOnServers, OnServers, SynchronouslyOnServers
+from shoal.cluster.addresses import split_address
+from shoal.cluster.job import find_job
+from shoal.cluster.patience import choose_timeout
+from shoal.cluster.spec import ClusterLike, Task, TaskLike
+from shoal.groups.connect import choose_transport, connect
+from shoal.peers.client import PLACEMENTS, Servers
+from shoal.peers.server import ParameterServer
+from shoal.peers.wire import key_of
+from shoal.strategies.devices import DeviceLike, default_device, device_list
+from shoal.strategies.strategy import Strategy
+
+
+@final
+class ParameterServerStrategy(Strategy):
+    """Parameters and variables live on the cluster's `ps` tasks, which also run the optimizer.
+
+    Start it with `shoal run -n 4 --ps 2 train.py`, or on a cluster that has a `ps` job. On a `ps`
+    task the constructor serves until the workers have finished, and then exits with code 0.
+
+    Args:
+        devices: This worker's one device, in a list. By default its own GPU, or else the CPU.
+        synchronous: Whether each step applies the whole batch's gradient, as one process would.
+            By default each worker's is applied as it arrives.
+        max_staleness: How many steps a worker may be ahead of the slowest. By default any number.
+        placement: "round_robin", or "by_size" to put each value on the task that holds least.
+
+    The other arguments are those of `MultiWorkerMirroredStrategy`.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[DeviceLike] | None = None,
+        *,
+        synchronous: bool = False,
+        max_staleness: int | None = None,
+        placement: str = "round_robin",
+        cluster: ClusterLike | None = None,
+        task: TaskLike | None = None,
+        transport: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if placement not in PLACEMENTS:
+            raise ValueError(f"Unknown placement {placement!r}. Use 'round_robin' or 'by_size'.")
+        if max_staleness is not None:
+            require_count("max_staleness", max_staleness, 0)
+        job, timeout = find_job(cluster, task), choose_timeout(timeout)
+        if not job.cluster or "ps" not in job.cluster or not job.cluster.workers or not job.task:
+            raise ValueError(
+                f"This strategy needs a cluster with workers and a 'ps' job, not {job.cluster}. "
+                "Start it with `shoal run -n 4 --ps 2 train.py`."
+            )
+        self.cluster, self.task = job.cluster, job.task
+        if job.task.type == "ps":
+            secret = os.environ.get("SHOAL_SECRET")
+            host, port = split_address(job.cluster["ps"][job.task.index])
+            server = ParameterServer(len(job.cluster.workers))
+            server.serve(host, port, key_of(secret) if secret else None, timeout)
+            sys.exit(0)
+        if not job.trains:
+            raise ValueError(f"{job.task} holds no replica. It can use `shoal.auto_strategy()`.")
+
+        chosen = [default_device(job.local_rank)] if devices is None else device_list(devices)
+        if len(chosen) > 1:
+            raise ValueError("A worker of this strategy has one device. Start a worker for each.")
+        on_gpu = chosen[0].type == "cuda"
+        super().__init__(
+            chosen, connect(job, choose_transport(transport), timeout, on_gpu), timeout=timeout
+        )
+        site = self._local.site
+        site.servers = Servers(job.cluster["ps"], self._local.key, site.workers, timeout, placement)
+        site.is_asynchronous = not synchronous
+        kind = SynchronouslyOnServers if synchronous else AsynchronouslyOnServers
+        self._rule: OnServers = kind(site.servers, None if synchronous else max_staleness)
+
+    @property
+    def parameter_devices(self) -> tuple[Any, ...]:
+        """The `ps` tasks."""
+        return tuple(Task("ps", index) for index in range(len(self._rule.servers)))
+
+    def synchronize(self, model: nn.Module) -> None:
+        """Wait for every worker, pull the servers' weights, and average the buffers."""
+        servers = self._rule.servers
+        servers.ask_all("rest", worker=servers.worker)
+        self.barrier()
+        self._rule.pull(model)
+        average_model(self._replica, model, weights=False)
+
+    def _choose_algorithm(self, algorithm: Algorithm | None) -> Algorithm:
+        if algorithm is not None:
+            raise ValueError(
+                "Parameter servers have their own rule, so leave `algorithm` out. Choose with "
+                "`ParameterServerStrategy(synchronous=True)`."
+            )
+        return self._rule
