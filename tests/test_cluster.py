@@ -211,7 +211,6 @@ def test_a_slurm_step_has_a_port_of_its_own(given_variables):
     ("variables", "phrase"),
     [
         (tf_config(TWO, index=5), "TF_CONFIG: `task.index` is 5, but `cluster.worker` lists 2"),
-        (tf_config(TWO | {"ps": ["c:1"]}, "ps"), "is ps 0 by TF_CONFIG"),
         ({"TF_CONFIG": '{"cluster": '}, "TF_CONFIG is not valid JSON.*column 12"),
         ({"TF_CONFIG": "[" * 50_000}, "TF_CONFIG is not valid JSON"),
         ({"TF_CONFIG": '{"cluster": {}, "cluster": {}}'}, "'cluster' appears twice"),

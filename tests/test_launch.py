@@ -5,11 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
+import textwrap
 import time
 
 import nbformat
 import psutil
 import pytest
+import torch
 from harness import command, execute, script
 from nbclient import NotebookClient
 
@@ -51,10 +53,31 @@ def test_two_jobs_at_once_by_script_and_by_module(tmp_path, monkeypatch):
 
 
 def test_torchrun(tmp_path):
+    training = """
+    torch.manual_seed(0)
+    model, rows = torch.nn.Linear(3, 1), torch.randn(10, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    initial, batches = model.weight.detach().clone(), list(rows.split(4))
+    if __name__ == "__main__":
+        model, optimizer = strategy.prepare(model, optimizer)
+        batches = strategy.distribute_dataset(batches)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    if __name__ == "__main__":
+        torch.save(model.weight.detach(), f"{__file__}.{strategy.replica_id}")
+    """
+    alone = {"torch": torch, "__name__": "alone"}
+    exec(textwrap.dedent(training), alone)
+    expected, path = alone["model"].weight.detach(), script(tmp_path, ONE_STEP + training)
+    assert not torch.allclose(expected, alone["initial"])
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port
-    assert_trained(execute("torch.distributed.run", *options, script(tmp_path, ONE_STEP)).stdout)
+    assert_trained(execute("torch.distributed.run", *options, path).stdout)
+    for replica in range(2):
+        torch.testing.assert_close(torch.load(f"{path}.{replica}"), expected)
 
 
 @pytest.mark.case("L2")
@@ -75,6 +98,9 @@ def test_a_port_that_is_taken_is_named(tmp_path):
         (["-m", "missing"], "leave out -m"),
         (["python", __file__], "Leave out `python`"),
         (["--timeout", "-1", __file__], "positive number"),
+        (["--ps", "-1", __file__], "0 or more"),
+        (["--max-lost", "-1", __file__], "0 or more"),
+        (["--ps", "1", "--hosts", "127.0.0.1:1,127.0.0.2:1", __file__], "TF_CONFIG"),
     ],
 )
 def test_bad_commands_get_one_line(words, repair, monkeypatch, capsys):

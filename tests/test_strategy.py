@@ -38,7 +38,7 @@ def test_the_public_names_are_pinned():
         parameter_devices reduce_to run scope update variables
         store synchronize cluster task""".split()  # noqa: SIM905
     )
-    assert list(inspect.signature(shoal.launch).parameters) == ["fn", "n", "args", "timeout"]
+    assert list(inspect.signature(shoal.launch).parameters) == ["fn", "n", "args", "timeout", "ps"]
 
 
 def test_plain_python_is_a_job_of_one(capsys):

@@ -43,6 +43,16 @@ def run(
     module: Annotated[
         bool, typer.Option("-m", "--module", help="SCRIPT names a module, as in `python -m`.")
     ] = False,
+    ps: Annotated[
+        int,
+        typer.Option(metavar="N", help="Parameter servers to start too, from the same script."),
+    ] = 0,
+    max_lost: Annotated[
+        int,
+        typer.Option(
+            metavar="K", help="Replicas other than the chief that may die while the rest go on."
+        ),
+    ] = 0,
     timeout: Annotated[
         float | None,
         typer.Option(
@@ -67,17 +77,18 @@ def run(
         raise ValueError("Say which script to run: `shoal run -n 2 train.py`.")
     _check_target(command[0], module)
     words = ["-m", *command] if module else command
-    plan = Plan(words, 1 if replicas is None else replicas, timeout, port, interface=interface)
+    count = 1 if replicas is None else replicas
+    plan = Plan(words, count, timeout, port, interface=interface, ps=ps, max_lost=max_lost)
     if interface is not None:
         own_addresses(interface)  # Raises if there is no such interface.
     if listed := listed_hosts(hosts, hostfile, host_rank):
         listed = fill(listed, replicas)
+        plan = replace(plan, hosts=[host for host in listed if host.slots])
         rank = find_host_rank(listed, host_rank, interface)
         if listed[rank].slots == 0:
             print(f"shoal: -n {replicas} leaves none for {listed[rank].name}.", file=sys.stderr)
             return
-        used = [host for host in listed if host.slots]
-        plan = replace(plan, replicas=listed[rank].slots, hosts=used, host_rank=rank)
+        plan = replace(plan, replicas=listed[rank].slots, host_rank=rank)
     for how in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if how != signal.SIGHUP or signal.getsignal(how) != signal.SIG_IGN:  # Respect `nohup`.
             signal.signal(how, _interrupt)

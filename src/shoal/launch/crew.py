@@ -22,8 +22,11 @@ _KEEPER = "trap '' HUP INT QUIT TERM TTIN TTOU; read -r _; kill -s KILL 0"
 
 
 class Crew:
-    def __init__(self, folder: Path) -> None:
+    """The replicas' processes; or with `is_ps`, the `ps` tasks, whose ranks are their indices."""
+
+    def __init__(self, folder: Path, is_ps: bool = False) -> None:
         self._folder = folder
+        self._is_ps = is_ps
         self._keeper = subprocess.Popen(
             ["/bin/sh", "-c", _KEEPER],
             stdin=subprocess.PIPE,
@@ -46,7 +49,7 @@ class Crew:
             process_group=self._keeper.pid,
         )
         for name in ("stdout", "stderr"):
-            self._relays.append(relay(getattr(worker, name), name, f"[{rank}] "))
+            self._relays.append(relay(getattr(worker, name), name, f"[{self._name(rank)}] "))
         return worker.pid
 
     def exit_codes(self) -> dict[int, int | None]:
@@ -57,10 +60,15 @@ class Crew:
         found = []
         for rank, code in self.exit_codes().items():
             if self._failure_file(rank).exists():
-                found.append(Failure(rank, 1, **json.loads(self._failure_file(rank).read_text())))
+                raised = json.loads(self._failure_file(rank).read_text())
+                found.append(Failure(rank, 1, **raised, is_ps=self._is_ps))
             elif code:
-                found.append(Failure(rank, code))
+                found.append(Failure(rank, code, is_ps=self._is_ps))
         return found
+
+    def kill(self, rank: int) -> None:
+        if rank in self._workers:
+            self._workers[rank].kill()
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -87,5 +95,8 @@ class Crew:
             for thread in self._relays:
                 thread.join(max(0, deadline - time.monotonic()))
 
+    def _name(self, rank: int) -> str:
+        return f"ps {rank}" if self._is_ps else str(rank)
+
     def _failure_file(self, rank: int) -> Path:
-        return self._folder / f"failure-{rank}.json"
+        return self._folder / f"failure-{self._name(rank)}.json"

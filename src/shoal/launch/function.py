@@ -15,13 +15,20 @@ T = TypeVar("T")
 
 
 def launch(
-    fn: Callable[..., T], n: int, args: Sequence[Any] = (), *, timeout: float | None = None
+    fn: Callable[..., T],
+    n: int,
+    args: Sequence[Any] = (),
+    *,
+    timeout: float | None = None,
+    ps: int = 0,
 ) -> list[T]:
     """Call `fn(*args)` in each of `n` new processes, and return the results by replica.
 
     `fn` calls `shoal.auto_strategy()` to join the others. It may be defined in a notebook cell, or
     be a closure. If it fails anywhere, every process is ended and a `ShoalError` that holds the
     traceback is raised. `timeout` is how many seconds a replica waits for another.
+
+    `ps` more processes call `fn` as parameter servers. They have no results.
     """
     from shoal.launch.agent import Plan, run_job  # Only launchers pay for importing elastic.
 
@@ -32,7 +39,7 @@ def launch(
     # The pickles stay in a folder that only this user can read or write.
     with tempfile.TemporaryDirectory(prefix="shoal-") as name:
         folder = Path(name)
-        plan = Plan([str(Path(__file__).with_name("function_worker.py")), name], n, timeout)
+        plan = Plan([str(Path(__file__).with_name("function_worker.py")), name], n, timeout, ps=ps)
         with (folder / "call").open("wb") as file:
             pickle.dump(sys.path, file)
             try:

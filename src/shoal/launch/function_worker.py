@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    folder, rank = Path(sys.argv.pop()), os.environ["RANK"]
+    folder, rank = Path(sys.argv.pop()), os.environ.get("RANK")
     with (folder / "call").open("rb") as file:
         sys.path[:] = pickle.load(file)
         fn, args = pickle.load(file)
     result = fn(*args)
 
-    import cloudpickle
+    if rank is not None:  # A `ps` task has no rank, and no result.
+        import cloudpickle
 
-    (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))
+        (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))

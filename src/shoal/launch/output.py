@@ -18,6 +18,11 @@ def relay(pipe: IO[bytes], stream_name: str, label: str) -> threading.Thread:
     return thread
 
 
+def say(message: str) -> None:
+    """Write a message of the launcher's own, between the workers' lines."""
+    _write("stderr", "", f"shoal: {message}\n".encode(errors="replace").splitlines(keepends=True))
+
+
 def _copy(pipe: IO[bytes], stream_name: str, label: str) -> None:
     unfinished = b""
     with pipe:

@@ -16,6 +16,7 @@ class Failure:
     time: float = 0.0
     kind: str = ""  # The class of the exception, if there was one.
     text: str = ""
+    is_ps: bool = False  # If so, `rank` is the task's index.
 
     @property
     def is_consequence(self) -> bool:
@@ -25,13 +26,11 @@ class Failure:
 class Report:
     """The first failure that was not caused by another, and who else failed in the same way."""
 
-    def __init__(self, failures: Sequence[Failure]) -> None:
+    def __init__(self, failures: Sequence[Failure], remark: str = "") -> None:
         cause = min(failures, key=lambda failure: (failure.is_consequence, failure.time))
         self._cause = cause
-        alike = (cause.exit_code, cause.kind, cause.text.splitlines()[-1:])
-        self._ranks = [
-            f.rank for f in failures if (f.exit_code, f.kind, f.text.splitlines()[-1:]) == alike
-        ]
+        self._ranks = [f.rank for f in failures if _manner(f) == _manner(cause)]
+        self._remark = remark
 
     @property
     def exit_code(self) -> int:
@@ -42,7 +41,12 @@ class Report:
         return _OWN_ERRORS.get(self._cause.kind, ReplicaLostError)(str(self))
 
     def __str__(self) -> str:
+        return f"{self._account()}\n{self._remark}" if self._remark else self._account()
+
+    def _account(self) -> str:
         cause, who = self._cause, name_replicas(self._ranks)
+        if cause.is_ps:
+            who = ", ".join(f"ps {index}" for index in sorted(self._ranks))
         if cause.text:
             return f"{who} failed:\n{cause.text.rstrip()}"
         if cause.exit_code > 0:
@@ -51,3 +55,7 @@ class Report:
         name = names.get(-cause.exit_code, f"signal {-cause.exit_code}")
         hint = " If nobody sent it, the machine ran out of memory." if name == "SIGKILL" else ""
         return f"{who} {'was' if len(self._ranks) == 1 else 'were'} killed by {name}.{hint}"
+
+
+def _manner(failure: Failure) -> tuple[object, ...]:
+    return failure.is_ps, failure.exit_code, failure.kind, failure.text.splitlines()[-1:]

@@ -41,9 +41,10 @@ class Watch:
         self._exited, self._failures = frozenset(exited), failures
 
     def failures_elsewhere(self) -> list[Failure]:
-        """What other hosts have reported; or else, the replicas of those that have gone silent."""
-        if reported := [failure for failures in self._reported for failure in failures]:
-            return reported
+        """What other hosts have reported, and the replicas of one that has gone silent."""
+        return [*(failure for failures in self._reported for failure in failures), *self._silent()]
+
+    def _silent(self) -> list[Failure]:
         if self._store_is_gone:
             return self._lose(0, "is gone or cut off, and the job's store with it")
         overdue = time.monotonic() - self._timeout - _MARGIN_SECONDS

@@ -32,11 +32,18 @@ def main() -> None:
             sys.path.insert(0, str(Path(target).resolve().parent))
             script.__file__ = os.path.abspath(target)
             exec(compile(Path(target).read_bytes(), script.__file__, "exec"), vars(script))
-    except KeyboardInterrupt:
+    # As after any uncaught error, `sys.last_value` tells exit handlers not to wait for the others.
+    except KeyboardInterrupt as interruption:
+        sys.last_value = interruption
         sys.exit(130)
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            sys.last_value = request
+        raise
     except Exception as error:
         if os.getpid() != pid:
             raise
+        sys.last_value = error
         failure = {"time": time.time(), "kind": type(error).__name__, "text": describe(error)}
         Path(f"{failure_file}.part").write_text(json.dumps(failure))
         os.replace(f"{failure_file}.part", failure_file)

@@ -10,12 +10,14 @@ import torch.distributed as dist
 
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
+from shoal.cluster.rendezvous import exit_key
 from shoal.groups.connect import own_address
 
 
 class Directory:
     def __init__(self, store: dist.Store, job: Job, processes: Sequence[Process]) -> None:
         self._store = dist.PrefixStore("peers", store)
+        self._root = store.underlying_store if isinstance(store, dist.PrefixStore) else store
         self._job = job
         self.processes = processes
 
@@ -50,5 +52,7 @@ class Directory:
         return [
             worker
             for worker, process in enumerate(self.processes)
-            if not process.has_died() and not self._store.check([f"finished/{worker}"])
+            if not process.has_died()
+            and not self._store.check([f"finished/{worker}"])
+            and not self._root.check([exit_key(worker)])  # A death on another host.
         ]
