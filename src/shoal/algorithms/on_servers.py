@@ -83,15 +83,11 @@ class _Link:
         self._groups = [[next(homes) for _ in group["params"]] for group in optimizer.param_groups]
         self._tasks = sorted({remote.task for remote in remotes})
         if replica.replica_id == 0:
-            common = {
-                "number": number,
-                "kind": class_name(type(optimizer)),
-                "defaults": optimizer.defaults,
-            }
-            groups: dict[int, Any] = {
-                task: common | {"groups": self._groups_on(task, optimizer)} for task in self._tasks
-            }
-            self._servers.ask("create_optimizer", groups)
+            kind, defaults = class_name(type(optimizer)), optimizer.defaults
+            common = {"number": number, "kind": kind, "defaults": defaults}
+            for task in self._tasks:
+                request = common | {"groups": self._groups_on(task, optimizer)}
+                self._servers.ask("create_optimizer", {task: request})
         self._send_state(optimizer)
         self.handles: list[Handle] = [
             optimizer.register_step_pre_hook(self._step),

@@ -176,7 +176,7 @@ class Client:
             if time.monotonic() > deadline:
                 raise Unreachable(f"has not answered for {self._timeout:g} s")
         header, *frames = self._socket.recv_multipart(copy=False)
-        self._is_waiting = self._is_starting = False
+        self._is_waiting = False
         reply = from_frames(header.bytes[len(MAGIC) + _KEY_BYTES :], [f.buffer for f in frames])
         if "error" in reply:
             raise Refused(reply["error"])
