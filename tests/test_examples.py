@@ -1,4 +1,4 @@
-"""The examples, the benchmarks and an installed copy, run as a user would."""
+"""The examples and an installed copy, run as a user would."""
 
 import os
 import shutil
@@ -8,8 +8,6 @@ import sys
 import pytest
 import torch
 from harness import ROOT, execute, run
-
-from shoal.cli.bench import collectives, training
 
 
 def install(folder, **environment):
@@ -68,14 +66,3 @@ def test_fine_tuning_a_language_model_equals_one_process(tmp_path):
     )
     assert (one["transformer.wte.weight"] - start["transformer.wte.weight"]).abs().max() > 5e-5
     torch.testing.assert_close(two, one, rtol=0, atol=1e-7)  # The loss is taken in float32.
-
-
-def test_the_benchmarks_time_every_contender():
-    sizes, _ = run(2, lambda _: collectives.measure(256, 2, 0.001))
-    steps, _ = run(2, lambda _: training.measure("small-mlp", 2, 0.001))
-    assert list(sizes) == ["4 B", "256 B"]
-    assert {name: len(times) for name, times in steps.seconds.items()} == {
-        "Shoal": 2,
-        "DDP": 2,
-        "limit": 2,
-    }

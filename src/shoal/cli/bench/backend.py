@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from shoal.cli.bench.timing import Comparison, compare
-from shoal.cli.bench.workloads import WORKLOADS
+from shoal.cli.bench.workloads import build
 from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 
 
@@ -27,7 +27,7 @@ def _step(group: object, workload: str, tuned: bool) -> Callable[[], None]:
     # A model that has learnt its one batch by heart has denormal gradients, which are slow.
     torch.set_flush_denormal(True)
     torch.manual_seed(dist.get_rank())
-    model, inputs, targets = WORKLOADS[workload]()
+    model, inputs, targets = build(workload)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     model = DistributedDataParallel(
         model, process_group=group, gradient_as_bucket_view=tuned, static_graph=tuned

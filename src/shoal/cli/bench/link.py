@@ -1,4 +1,4 @@
-"""`shoal bench link`: training on two hosts made of network namespaces, over a limited link."""
+"""`shoal bench train --link`: a job on two hosts made of network namespaces, over a slow link."""
 
 import os
 import pickle
@@ -32,7 +32,8 @@ def on_two_hosts(rate: str, replicas: int, fn: Callable[..., Any], *args: Any) -
             launchers.append(
                 subprocess.Popen([*host.prefix, *command], env=environment | os.environ)
             )
-            stack.callback(launchers[-1].kill)
+            stack.callback(launchers[-1].wait)
+            stack.callback(launchers[-1].terminate)  # Killed, it could not stop its replicas.
         if any(launcher.wait(_DEADLINE_SECONDS) for launcher in launchers):
             raise ShoalError("The benchmark failed. See the output above.")
         return pickle.loads((Path(folder) / "result-0").read_bytes())

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,11 +46,45 @@ def compare(
         for fraction in (0.1, 1):  # The first estimate doubles as a warm-up.
             counts[name] = math.ceil(fraction * seconds / time_calls(call, counts[name]))
 
-    names = list(contenders)
-    times: dict[str, list[float]] = {name: [] for name in names}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in _turns(list(contenders), rounds):
+        time_calls(contenders[name], 1)  # Refill the caches.
+        times[name].append(time_calls(contenders[name], counts[name]))
+    return Comparison(times)
+
+
+def compare_in_windows(
+    strategy: Strategy,
+    contenders: Mapping[str, Callable[[], object]],
+    independent: Container[str],
+    rounds: int,
+    seconds: float,
+) -> Comparison:
+    """Give each contender `rounds` windows of `seconds`. The mean of the replicas' paces counts.
+
+    In the `independent` contenders, each replica goes by its own clock and waits for nobody.
+    """
+
+    def time_window(name: str, seconds: float) -> float:
+        # Replicas that wait for each other must make the same number of calls.
+        agree: Callable[[object], bool] = bool if name in independent else strategy.any
+        strategy.barrier()
+        start, calls = time.perf_counter(), 0
+        while not calls or not agree(time.perf_counter() - start >= seconds):
+            contenders[name]()
+            calls += 1
+        pace = torch.tensor(calls / (time.perf_counter() - start), dtype=torch.float64)
+        return 1 / strategy.all_reduce(pace, "mean").item()
+
+    for name in _turns(list(contenders), 3):  # A warm-up.
+        time_window(name, 0)
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in _turns(list(contenders), rounds):
+        times[name].append(time_window(name, seconds))
+    return Comparison(times)
+
+
+def _turns(names: list[str], rounds: int) -> Iterator[str]:
     for round in range(rounds):
         first = round % len(names)  # Nobody always follows the same contender.
-        for name in names[first:] + names[:first]:
-            time_calls(contenders[name], 1)  # Refill the caches.
-            times[name].append(time_calls(contenders[name], counts[name]))
-    return Comparison(times)
+        yield from names[first:] + names[:first]

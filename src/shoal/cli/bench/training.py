@@ -1,83 +1,122 @@
 """What each replica runs for `shoal bench train`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import psutil
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch.nn.parallel import DistributedDataParallel
 
-from shoal.cli.bench.timing import Comparison, compare
-from shoal.cli.bench.workloads import WORKLOADS
+from shoal.cli.bench.contender import Contender
+from shoal.cli.bench.setup import Setup
+from shoal.cli.bench.timing import Comparison, compare, compare_in_windows
+from shoal.cluster.rendezvous import LOOPBACK, serve_store
 from shoal.strategies.mirrored import MirroredStrategy
 from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 from shoal.strategies.strategy import Strategy
 
 
-def measure(workload: str, rounds: int, seconds: float) -> Comparison:
-    strategy = MultiWorkerMirroredStrategy(["cpu"])
-    dist.init_process_group("gloo")
-    steps = {who: _step(strategy, workload, who) for who in ("Shoal", "DDP", "limit")}
-    result = compare(strategy, steps, rounds, seconds)
-    del steps
+@dataclass(frozen=True)
+class Result:
+    step: Comparison
+    global_batch_size: int
+    model_bytes: int
+    sent_bytes: dict[str, float]  # A step, by the host that sends most. Empty without a link.
+
+    def samples_per_second(self, name: str) -> float:
+        return self.global_batch_size / self.step.median(name)
+
+
+def measure(setup: Setup, rounds: int, seconds: float) -> Result:
+    strategy = setup.make_strategy()
+    contenders = {"Shoal": Contender(strategy, setup, "Shoal")}
+    if setup.monitor_every:  # On a strategy of its own, so that the other pays for none of it.
+        contenders["monitored"] = Contender(setup.make_strategy(), setup, "monitored")
+    _start_gloo(strategy, setup)
+    contenders |= {who: Contender(strategy, setup, who) for who in ("DDP", "limit")}
+
+    if setup.straggler_seconds:
+        independent = [who for who, each in contenders.items() if each.is_independent]
+        periods = compare_in_windows(strategy, contenders, independent, rounds, seconds)
+    else:
+        periods = compare(strategy, contenders, rounds, seconds)
+    step = {
+        who: [t / each.period for t in periods.seconds[who]] for who, each in contenders.items()
+    }
+    result = Result(
+        Comparison(step),
+        strategy.reduce("sum", contenders["Shoal"].rows),
+        contenders["Shoal"].model_bytes,
+        {who: _sent_bytes(strategy, each) for who, each in contenders.items() if setup.link},
+    )
+    del contenders
     dist.destroy_process_group()
     return result
 
 
 def measure_threads(workload: str, rounds: int, seconds: float) -> dict[str, Comparison]:
     """The chief runs every replica as a thread, while the other processes sleep."""
-    strategy = MultiWorkerMirroredStrategy(["cpu"])
+    setup, strategy = Setup(workload), MultiWorkerMirroredStrategy(["cpu"])
     dist.init_process_group("gloo")
     devices = [f"cpu:{index}" for index in range(strategy.num_replicas)]
     turns, threads = MirroredStrategy(devices), MirroredStrategy(devices, concurrent=True)
     contenders: dict[str, Callable[[], object]] = {
-        "threads": partial(threads.run, _step(threads, workload, "Shoal")),
+        "threads": partial(threads.run, Contender(threads, setup, "Shoal").step),
         "taking turns": partial(turns.run, lambda: None),
         "concurrent": partial(threads.run, lambda: None),
     }
     if not strategy.is_chief:
         contenders = dict.fromkeys(contenders, lambda: None)
-    steps = {"threads": contenders.pop("threads"), "DDP": _step(strategy, workload, "DDP")}
+    ddp = Contender(strategy, setup, "DDP")
+    steps = {"threads": contenders.pop("threads"), "DDP": ddp.step}
     results = {"step": compare(strategy, steps, rounds, seconds)}
     results["run"] = compare(strategy, contenders, rounds, seconds / 5)
-    del steps
+    del steps, ddp
     dist.destroy_process_group()
     return results
 
 
-def memory(workload: str, who: str) -> int:
+def memory(setup: Setup, who: str) -> int:
     """This replica's proportional set size, in bytes, at its highest over some steps."""
-    strategy = MultiWorkerMirroredStrategy(["cpu"])
+    strategy = setup.make_strategy()
     if who == "DDP":
         dist.init_process_group("gloo")
-    step, samples = _step(strategy, workload, who), []
-    for _ in range(10):
-        step()
+    contender, samples = Contender(strategy, setup, who), []
+    for _ in range(max(10, contender.period)):
+        contender.step()
         strategy.barrier()
         samples.append(psutil.Process().memory_full_info().pss)
         strategy.barrier()
-    del step
+    del contender
     if who == "DDP":
         dist.destroy_process_group()
     return max(samples)
 
 
-def _step(strategy: Strategy, workload: str, who: str) -> Callable[[], None]:
-    # A model that has learnt its one batch by heart has denormal gradients, which are slow.
-    torch.set_flush_denormal(True)
-    torch.manual_seed(strategy.replica_id)
-    model, inputs, targets = WORKLOADS[workload]()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    if who == "Shoal":
-        model, optimizer = strategy.prepare(model, optimizer)
-    elif who == "DDP":
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+def _start_gloo(strategy: Strategy, setup: Setup) -> None:
+    if not setup.servers:
+        dist.init_process_group("gloo")
+        return
+    # DDP's group is the workers alone, which a cluster with servers does not describe to torch.
+    served = serve_store(LOOPBACK, 0) if strategy.is_chief else None
+    port = strategy.broadcast(served.port if served else 0)
+    store = served or dist.TCPStore(LOOPBACK, port)
+    rank, size = strategy.replica_id, strategy.num_replicas
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
-    def step() -> None:
-        optimizer.zero_grad()
-        F.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
 
-    return step
+def _sent_bytes(strategy: Strategy, contender: Contender, periods: int = 2) -> float:
+    """What the busiest host sends a step, headers and acknowledgements included."""
+
+    def read_counter() -> int:
+        strategy.barrier()  # Everything has arrived,
+        counters = psutil.net_io_counters(pernic=True)
+        strategy.barrier()  # and nobody sends more until all have looked.
+        return sum(each.bytes_sent for name, each in counters.items() if name != "lo")
+
+    before = read_counter()
+    for _ in range(periods):
+        contender()
+    most = strategy.all_reduce(torch.tensor(read_counter() - before), "max")
+    return most.item() / (periods * contender.period)
