@@ -1,6 +1,8 @@
 import copy
 import json
+import logging
 import os
+import re
 import socket
 import time
 from contextlib import ExitStack
@@ -175,6 +177,17 @@ def test_a_sparse_step_moves_only_the_rows_that_changed(make):
         return sum(moved)
 
     assert all(0 < nbytes < 200 for nbytes in on_cluster(2, work))
+
+
+@case("CLUSTER-17")
+def test_creating_the_strategy_logs_its_place(tmp_path):
+    def work(strategy):
+        logging.getLogger("shoal").setLevel(logging.INFO)
+        logging.getLogger("shoal").addHandler(logging.FileHandler(tmp_path / "log"))
+        shoal.ParameterServerStrategy()
+
+    on_cluster(1, work)
+    assert re.search(r"on cpu.*task worker 0 of ClusterSpec.*'ps'", (tmp_path / "log").read_text())
 
 
 def test_what_a_server_cannot_do_is_refused():

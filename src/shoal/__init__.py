@@ -24,11 +24,10 @@ from shoal.strategies.strategy import Strategy
 from shoal.strategies.xla import XLAStrategy
 from shoal.values.context import replica_context
 from shoal.values.distributed import Mirrored, PerReplica
+from shoal.values.options import Aggregation, Synchronization
 from shoal.values.reductions import ReduceOp
 from shoal.values.variables import (
-    Aggregation,
     MirroredVariable,
-    Synchronization,
     SyncOnReadVariable,
     Variable,
 )

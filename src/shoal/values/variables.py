@@ -2,70 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from enum import StrEnum
-from typing import Any, Self, TypeVar, final
+from typing import Any, final
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal.base import compat
 from shoal.base.errors import MismatchError, contrast
 from shoal.cluster.spec import Task
 from shoal.groups.group import named
 from shoal.groups.messages import broadcast_value, exchange_json
-from shoal.peers.client import Remote
+from shoal.peers.client import Remote, Servers
 from shoal.values.combining import reduce_all
+from shoal.values.component import Component, fitted
 from shoal.values.context import Site, current_site, state
 from shoal.values.distributed import Distributed, Mirrored, PerReplica
 from shoal.values.naming import scoped, without_numbers
+from shoal.values.options import Aggregation, Synchronization, parse_options
 from shoal.values.tensor_like import TensorLike, resolved
-
-E = TypeVar("E", bound=StrEnum)
-
-
-class Aggregation(StrEnum):
-    """How the replicas' writes (mirrored) or components (sync-on-read) become one value."""
-
-    NONE = "none"
-    SUM = "sum"
-    MEAN = "mean"
-    ONLY_FIRST_REPLICA = "only_first_replica"
-
-
-class Synchronization(StrEnum):
-    """When components are combined: at each write, which is what AUTO means, or when read."""
-
-    AUTO = "auto"
-    NONE = "none"
-    ON_WRITE = "on_write"
-    ON_READ = "on_read"
-
-
-@final
-class Component(nn.Parameter):
-    """A variable's tensor on one device. Writing to it involves no other replica."""
-
-    name: str = ""
-    owner: "Variable | None" = None
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-    def read_value(self) -> Tensor:
-        return self.detach().clone()
-
-    def assign(self, value: Any) -> Self:
-        return self.write("copy_", value)
-
-    def assign_add(self, value: Any) -> Self:
-        return self.write("add_", value)
-
-    def assign_sub(self, value: Any) -> Self:
-        return self.write("sub_", value)
-
-    def write(self, method: str, value: Any) -> Self:
-        getattr(self.detach(), method)(_fitted(value, self, self.name))
-        return self
 
 
 class Variable(TensorLike, Distributed):
@@ -159,7 +113,7 @@ class Variable(TensorLike, Distributed):
             raise ValueError(f"`{self.name}` takes one value here. Use `strategy.reduce` first.")
         value = value.values[0] if isinstance(value, Mirrored) else value
         parts = self._local_results()
-        value = _fitted(value, parts[0], self.name).clone()  # It may be one of the components.
+        value = fitted(value, parts[0], self.name).clone()  # It may be one of the components.
         for part in parts:
             getattr(part.detach(), method)(value.to(part.device))
 
@@ -231,13 +185,13 @@ class Variable(TensorLike, Distributed):
 class MirroredVariable(Variable):
     """Its components are always equal. Replicas' writes are aggregated, then applied to all."""
 
+    _site: Site
+
     def _sums_writes(self) -> bool:
-        assert self._site is not None
         return self.aggregation is Aggregation.SUM and self._site.own_context() is not None
 
     def _write(self, method: str, value: Any) -> None:
         site = self._site
-        assert site is not None
         if site.own_context() is None:
             return self._write_all(method, value)
         if self.aggregation is Aggregation.NONE:
@@ -250,9 +204,9 @@ class MirroredVariable(Variable):
         def aggregate(values: list[Any]) -> None:
             # Equal counts are often the very same int, and are still one for each replica.
             shared = len(values) > 1 and all(v is value and not isinstance(v, int) for v in values)
-            fitted = [_fitted(each, self._parts[0], self.name) for each in values]
+            tensors = [fitted(each, self._parts[0], self.name) for each in values]
             (total,) = reduce_all(
-                site, self.aggregation, [fitted[0] if shared else PerReplica(fitted)]
+                site, self.aggregation, [tensors[0] if shared else PerReplica(tensors)]
             )
             self._write_all(method, total)
 
@@ -263,22 +217,22 @@ class MirroredVariable(Variable):
 class SyncOnReadVariable(Variable):
     """Each replica reads and writes its own component. Cross-replica reads aggregate them."""
 
+    _site: Site
+
     def _write(self, method: str, value: Any) -> None:
-        assert self._site is not None
         if self._site.own_context() is not None:
             mine = self._tensor().detach()
-            getattr(mine, method)(_fitted(value, mine, self.name))
+            getattr(mine, method)(fitted(value, mine, self.name))
         elif self.aggregation is not Aggregation.SUM:
             self._write_all(method, value)
         elif self._local_results()[0].is_floating_point():  # So that the sum changes by `value`.
-            self._write_all(method, _fitted(value, self._parts[0], self.name) / self._site.size)
+            self._write_all(method, fitted(value, self._parts[0], self.name) / self._site.size)
         else:  # An integer need not divide, so the chief takes all of it.
             self._write_all(method, 0)
             if self._site.ids[0] == 0:
                 self._components()[0].write(method, value)
 
     def _read_for_all(self) -> Tensor:
-        assert self._site is not None
         if self.aggregation is Aggregation.NONE:
             raise ValueError(
                 f"`{self.name}` has no aggregation, so only replicas can read it. "
@@ -294,6 +248,8 @@ class ServerVariable(MirroredVariable):
     Asynchronous workers' writes are applied as they arrive. Synchronous ones are aggregated first.
     """
 
+    _site: Site
+    _servers: Servers
     _remote: Remote
 
     @property
@@ -301,29 +257,24 @@ class ServerVariable(MirroredVariable):
         return Task("ps", self._remote.task)
 
     def _local_results(self) -> Sequence[Tensor]:
-        assert self._site is not None
-        assert self._site.servers is not None
         parts = super()._local_results()
-        self._site.servers.pull([self._remote])
+        self._servers.pull([self._remote])
         return parts
 
     def _write(self, method: str, value: Any) -> None:
-        assert self._site is not None
         if self._site.is_asynchronous or self._site.size == 1:
             return self._write_all(method, value)
         super()._write(method, value)
 
     def _write_all(self, method: str, value: Any) -> None:
-        site = self._site
-        assert site is not None
-        assert site.servers is not None
-        value = _fitted(
-            value.values[0] if isinstance(value, Mirrored) else value, self._parts[0], self.name
+        site, parts = self._site, super()._local_results()
+        value = fitted(
+            value.values[0] if isinstance(value, Mirrored) else value, parts[0], self.name
         )
         barrier = (lambda: None) if site.is_asynchronous else site.workers.barrier
         barrier()  # Everyone has read the old value.
         if site.is_asynchronous or site.workers.rank == 0:
-            site.servers.write([self._remote], [value], method)
+            self._servers.write([self._remote], [value], method)
         barrier()
 
     @contextmanager
@@ -348,7 +299,7 @@ def get_variable(
     """The variable of this name in the open variable scopes; made, as by `Variable`, if need be."""
     site, name = current_site(), scoped(name, "variable")
     known = _unscoped if site is None else site.variables
-    _check_settings(name, aggregation, synchronization)
+    parse_options(name, aggregation, synchronization)
     if name not in known:
         if value is None:
             raise ValueError(f"There is no variable `{name}` yet. Give a `value` to create it.")
@@ -367,7 +318,7 @@ def over(site: Site, name: str, parts: Sequence[Tensor]) -> Variable:
 def _create(
     value: Any, name: str, how: Any, when: Any, requires_grad: bool | None, lazy: bool
 ) -> Variable:
-    aggregation, synchronization = _check_settings(name, how, when)
+    aggregation, synchronization = parse_options(name, how, when)
     if lazy and not callable(value):
         raise TypeError(f"`{name}` is lazy, so its value must be a function that makes it.")
     site = current_site()
@@ -436,31 +387,7 @@ def _make_parts(variable: Variable, value: Any, requires_grad: bool | None) -> l
         part.name, part.owner = f"{name}/replica_{replica}" if replica else name, variable
         parts.append(part)
     if isinstance(variable, ServerVariable) and site is not None and site.servers is not None:
+        variable._servers = site.servers
         (variable._remote,) = site.servers.place([parts[0].detach()])
         site.workers.barrier()
     return parts
-
-
-def _check_settings(name: str, how: Any, when: Any) -> tuple[Aggregation, Synchronization]:
-    def parse(options: Sequence[E], given: Any, setting: str) -> E:
-        for option in options:
-            if given is None or given == option:
-                return option
-        raise ValueError(
-            f"`{name}` cannot have the {setting} {given!r}. Use one of "
-            f"{', '.join(repr(str(option)) for option in options)}."
-        )
-
-    usable = [option for option in Synchronization if option is not Synchronization.NONE]
-    return parse(list(Aggregation), how, "aggregation"), parse(usable, when, "synchronization")
-
-
-def _fitted(value: Any, target: Tensor, name: str) -> Tensor:
-    """`value` as a tensor that can be written to `target`."""
-    value = resolved(value)
-    given = torch.as_tensor(value)
-    if not torch.can_cast(given.dtype, target.dtype):
-        raise TypeError(f"`{name}` holds {target.dtype}, so a value of {given.dtype} does not fit.")
-    if given.ndim and given.shape != target.shape:
-        raise ValueError(f"`{name}` has shape {tuple(target.shape)}, not {tuple(given.shape)}.")
-    return torch.as_tensor(value, dtype=target.dtype, device=target.device).detach()

@@ -1,11 +1,10 @@
 """When gradients are weighted and exchanged: at the end of a backward, or else before a step."""
 
 import itertools
-import struct
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -24,6 +23,7 @@ from shoal.algorithms.synchronous.gradients import (
 from shoal.algorithms.synchronous.monitor import GradientMonitor
 from shoal.algorithms.synchronous.overlap import Overlap
 from shoal.algorithms.synchronous.probe import Probe
+from shoal.algorithms.synchronous.report import Report, by_model, of_model
 from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, ShoalError
@@ -33,30 +33,6 @@ from shoal.groups.group import Call, Route, named
 # One key for both, so that a replica with no weight and no real backward can join in from its step.
 BACKWARD = named("backward()")
 STEP = Call(BACKWARD.key, "optimizer.step()")
-
-_HEADER = struct.Struct("<??BqqqQI")
-_MODEL = struct.Struct("<II")
-
-
-class Report(NamedTuple):
-    """What a replica tells the others at the end of a backward, or before a step."""
-
-    stepping: bool
-    idle: bool  # It has no weight.
-    changes: int  # Flags for what has changed under a plan: since the last step, or a bucket.
-    progress: int  # A hash of how far it is in its data.
-    batch: int  # A hash of the batch that the gradients came from, or 0 if that is unknown.
-    settings: int  # A hash of the weights in a backward, or of the hyperparameters in a step.
-    edits: int  # A digest of the gradients that the user has edited.
-    sent: int  # Buckets that went ahead during the backward.
-    codes: bytes
-
-    def pack(self) -> bytes:
-        return _HEADER.pack(*self[:-1]) + self.codes
-
-    @classmethod
-    def unpack(cls, note: bytes) -> "Report":
-        return cls._make([*_HEADER.unpack_from(note), note[_HEADER.size :]])
 
 
 class GradientExchange:
@@ -178,7 +154,7 @@ class GradientExchange:
         for number, each in gradients.items():
             pending = bytes([g.code() if g.marks.pending else State.ABSENT for g in each])
             if any(pending):
-                codes += _MODEL.pack(number, len(pending)) + pending
+                codes += of_model(number, pending)
         weights = hash((shares.factors, self._ledger.rows_in_doubt(shares)))
         batch = hash(shares.place) if shares.place else 0
         spoiled, sent = (self._overlap.is_spoiled, self._overlap.sent) if self._overlap else (0, 0)
@@ -210,7 +186,7 @@ class GradientExchange:
 
         columns: dict[int, list[bytes]] = {}
         for report in reports:
-            for number, codes in _by_model(report.codes):
+            for number, codes in by_model(report.codes):
                 columns.setdefault(number, []).append(codes)
         models, due = dict(self.models), []
         for number, rows in sorted(columns.items()):
@@ -330,13 +306,6 @@ class GradientExchange:
 
 def _is_differentiable(parameter: Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
-
-
-def _by_model(codes: bytes) -> Iterator[tuple[int, bytes]]:
-    while codes:
-        number, count = _MODEL.unpack_from(codes)
-        yield number, codes[_MODEL.size : _MODEL.size + count]
-        codes = codes[_MODEL.size + count :]
 
 
 def _digest_edits(gradients: Sequence[Gradient], codes: bytes) -> int:
