@@ -84,9 +84,10 @@ def fit(strategy, name, images, epochs):
 
 
 def job(names, folder, epochs):
-    """Print a row of the table for each of `names`."""
+    """The row of the table for each of `names`."""
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to these, which are slow.
     train, test = Images(folder, "train"), Images(folder, "t10k")
+    rows = []
     for name in names:
         if name in ON_SERVERS:
             strategy = shoal.ParameterServerStrategy(["cpu"], synchronous=name == "ps-sync")
@@ -97,8 +98,8 @@ def job(names, folder, epochs):
         seconds, (x, y) = time.perf_counter() - start, test[:]
         with torch.no_grad():
             accuracy = (model(x).argmax(1) == y).double().mean().item()
-        row = f"{name:10}{accuracy:10.4f}{accuracy - PUBLISHED:+14.4f}{seconds:9.0f}"
-        strategy.print(row, flush=True)
+        rows.append(f"{name:10}{accuracy:10.4f}{accuracy - PUBLISHED:+14.4f}{seconds:9.0f}")
+    return rows
 
 
 def main():
@@ -118,12 +119,15 @@ def main():
         )
 
     print(f"{'algorithm':10}{'accuracy':>10}{f'over {PUBLISHED}':>14}{'seconds':>9}", flush=True)
-    names, settings = options.only or everything, (options.data, options.epochs)
-    if among_peers := [name for name in names if name in ALGORITHMS]:
-        shoal.launch(job, options.replicas, (among_peers, *settings))
-    for name in names:
-        if name in ON_SERVERS:  # A server lasts as long as one strategy.
-            shoal.launch(job, options.replicas, ([name], *settings), ps=1)
+    names = options.only or everything
+    # Starting processes is slow, so most share one job. A server lasts only as long as a strategy.
+    jobs = [([name for name in names if name in ALGORITHMS], 0)]
+    jobs += [([name], 1) for name in names if name in ON_SERVERS]
+    for chosen, servers in jobs:
+        if chosen:
+            args = chosen, options.data, options.epochs
+            for row in shoal.launch(job, options.replicas, args, ps=servers)[0]:
+                print(row, flush=True)
 
 
 if __name__ == "__main__":

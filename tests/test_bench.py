@@ -114,9 +114,11 @@ def test_bad_options_are_refused_with_the_repair(invoke, options, message):
 
 @case("STORE-8")
 def test_sgd_and_adam_run_at_one_hundredth():
-    for name, kind in {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}.items():
-        optimizer = OPTIMIZERS[name](torch.nn.Linear(1, 1).parameters())
-        assert (type(optimizer), optimizer.defaults["lr"]) == (kind, 0.01)
+    def describe(_):
+        made = [OPTIMIZERS[name](torch.nn.Linear(1, 1).parameters()) for name in ("sgd", "adam")]
+        return [(type(each).__name__, each.defaults["lr"]) for each in made]
+
+    assert run(1, describe) == [[("SGD", 0.01), ("Adam", 0.01)]]
 
 
 @case("STORE-8")
@@ -185,7 +187,7 @@ def example(name, *words):
     return [call.args[0] for call in printed.call_args_list]
 
 
-def test_the_convergence_table_has_a_row_for_each_algorithm(tmp_path):
+def test_the_convergence_table_has_a_row_for_each_algorithm_among_peers(tmp_path):
     labels = torch.arange(600, dtype=torch.uint8) % 2
     pixels = (labels * 255).repeat_interleave(784)
     for part in ("train", "t10k"):
@@ -195,7 +197,7 @@ def test_the_convergence_table_has_a_row_for_each_algorithm(tmp_path):
 
     def on_replica(_):
         def launch(fn, n, args, ps=0):  # This process is a replica already.
-            return None if ps else fn(*args)
+            return [[] if ps else fn(*args)]
 
         with mock.patch.object(shoal, "launch", launch):
             return example("convergence.py", "--data", tmp_path, "--epochs", 4)
