@@ -146,13 +146,26 @@ def test_pair_averaging(transport, fuse):
     assert run(2, work, transport=transport) == [pytest.approx([1.995] * 2), pytest.approx([3] * 2)]
 
 
+def test_gossip_keeps_weights_that_were_loaded_after_prepare():
+    def work(strategy):
+        model, optimizer = scalar(strategy, algorithm=shoal.PairAveraging())
+        for turn in range(2):
+            if turn == strategy.replica_id:
+                model.load_state_dict({"w": values(5)[0]})
+                step(optimizer, model(0))
+            strategy.barrier()
+        return model.w.item()
+
+    assert run(2, work) == [5, 5]
+
+
 def test_peers_are_picked_uniformly():
     strategy, asked = shoal.MirroredStrategy(cpus(4)), collections.Counter()
     model, optimizer = scalar(strategy, algorithm=shoal.PairAveraging())
     borrow = strategy.store._borrow
-    strategy.store._borrow = lambda peer, *rest: (
+    strategy.store._borrow = lambda peer, *rest, **options: (
         asked.update([(strategy.replica_id, peer)]),
-        borrow(peer, *rest),
+        borrow(peer, *rest, **options),
     )[1]
     for _ in range(300):
         strategy.run(lambda: step(optimizer, model(1)))

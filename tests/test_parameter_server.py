@@ -21,7 +21,7 @@ from shoal.peers import wire
 case = pytest.mark.case
 
 
-def on_cluster(workers, fn, ps=2, transport="auto", **options):
+def on_cluster(workers, fn, ps=2, transport="auto", before=lambda: None, **options):
     """What `fn(strategy)` returned on each worker. Every ps task must exit with code 0."""
     with ExitStack() as stack:
         probes = [
@@ -46,6 +46,7 @@ def on_cluster(workers, fn, ps=2, transport="auto", **options):
             else {"type": "ps", "index": rank - workers}
         )
         os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": own})
+        before()
         try:
             strategy = (
                 shoal.ParameterServerStrategy(**options) if options else shoal.auto_strategy()
@@ -104,6 +105,20 @@ def test_asynchronous_workers_push_at_their_own_pace(transport):
         return before, model.w.item()
 
     assert on_cluster(2, work, transport=transport) == [(-3, -8), (-8, -8)]
+
+
+def test_loaded_weights_and_scaled_gradients_reach_the_servers_right():
+    def work(strategy):
+        model, scaler = nn.ParameterList([torch.zeros(1)]), torch.amp.GradScaler("cpu")
+        model, optimizer = strategy.prepare(model, optim.SGD(model.parameters(), 1, fused=True))
+        model.load_state_dict({"0": torch.full((1,), 5.0)})
+        strategy.synchronize(model)
+        scaler.scale(model[0].sum()).backward()
+        scaler.step(optimizer)
+        strategy.synchronize(model)
+        return model[0].item()
+
+    assert on_cluster(2, work, synchronous=True) == [4, 4]
 
 
 def test_staleness_can_be_bounded():
@@ -181,12 +196,11 @@ def test_a_sparse_step_moves_only_the_rows_that_changed(make):
 
 @case("CLUSTER-17")
 def test_creating_the_strategy_logs_its_place(tmp_path):
-    def work(strategy):
+    def start_logging():
         logging.getLogger("shoal").setLevel(logging.INFO)
         logging.getLogger("shoal").addHandler(logging.FileHandler(tmp_path / "log"))
-        shoal.ParameterServerStrategy()
 
-    on_cluster(1, work)
+    on_cluster(1, lambda _: None, before=start_logging)
     assert re.search(r"on cpu.*task worker 0 of ClusterSpec.*'ps'", (tmp_path / "log").read_text())
 
 

@@ -1,6 +1,7 @@
 """N replicas end where one process of plain PyTorch does."""
 
 import copy
+import gc
 import io
 import sys
 from functools import partial
@@ -266,6 +267,22 @@ def checkpointed(strategy, reentrant):
     return fit(*prepared(strategy, model=Checkpointed(*shared)))
 
 
+def checkpointed_and_accumulated(strategy):
+    model, optimizer, batches = prepared(strategy, model=network(norm=False))
+    for x, y in batches:
+        hidden = checkpoint(model[1:5], model[0](x), use_reentrant=True)
+        F.cross_entropy(model[5](hidden), y).backward()
+    optimizer.step()
+    return everything(model, optimizer)
+
+
+def after_another_model(strategy):
+    fit(*prepared(strategy))
+    if strategy.is_chief:
+        gc.collect()
+    return fit(*prepared(strategy))
+
+
 def all_inside_a_reentrant_checkpoint(strategy):
     model, optimizer, batches = prepared(strategy)
     for x, y in batches:
@@ -415,6 +432,8 @@ LOOPS = [
     pytest.param(partial(checkpointed, reentrant=True), id="reentrant_checkpoints"),
     pytest.param(partial(checkpointed, reentrant=False), id="checkpoints"),
     all_inside_a_reentrant_checkpoint,
+    checkpointed_and_accumulated,
+    after_another_model,
     previous_gradient_kept,
     forwards_before_backwards,
     summed,

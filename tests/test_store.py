@@ -135,7 +135,7 @@ def server(request):
     if request.param == "store":
         store = shoal.auto_strategy().store
         store.save("x", 7)
-        handle, exchange = store._answer, ([0, "x", None, False], ["value", 7])
+        handle, exchange = store._answer, ([0, "x", None, False, None], ["value", 7])
     else:
         handle, exchange = ParameterServer(1)._handle, ({"op": "lead", "worker": 0}, 0)
     server = wire.Server(handle, "127.0.0.1", 0, KEY, 4096)

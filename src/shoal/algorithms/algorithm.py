@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar, cast, final
+from weakref import WeakKeyDictionary, WeakMethod
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,8 @@ class Replica:
         self.ledger = Ledger(group.rank, group.size)
         self.postponing = 0  # How many `no_sync` blocks are open.
         self.max_lost = int(os.environ.get("SHOAL_MAX_LOST") or 0)
+        self.after_synchronizing: WeakKeyDictionary[nn.Module, list[WeakMethod[Any]]]
+        self.after_synchronizing = WeakKeyDictionary()
         self._services: dict[object, Any] = {}
 
     def average(self, tensors: Iterable[Tensor], doing: str = "averaging") -> None:

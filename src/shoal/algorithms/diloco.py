@@ -48,7 +48,7 @@ class DiLoCo(Algorithm):
             if (step + 1) % self.sync_every:
                 return
             replica.average(weights, f"averaging after step {step + 1}{replica.ledger.whereabouts}")
-            for weight in weights:
+            for weight in [weight for weight in weights if weight.requires_grad]:
                 change = starts[weight] - weight
                 velocity = velocities.setdefault(weight, torch.zeros_like(weight))
                 velocity.mul_(self.outer_momentum).add_(change)

@@ -49,3 +49,5 @@ def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> N
     for tensor, mean in zip(tensors, fractional, strict=True):
         if tensor.dtype != mean.dtype:
             tensor.copy_(mean.round())
+    for listener in filter(None, [ref() for ref in replica.after_synchronizing.get(model, [])]):
+        listener()

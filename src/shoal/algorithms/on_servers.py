@@ -44,10 +44,10 @@ class OnServers(Algorithm):
         replica.barrier()
         return handles
 
-    def pull(self, model: nn.Module) -> None:
+    def remotes_of(self, model: nn.Module) -> list[Remote]:
         if model not in self.remotes:
             raise ValueError("This model is not prepared. Pass what `strategy.prepare` returned.")
-        self.servers.pull(list(self.remotes[model].values()))
+        return list(self.remotes[model].values())
 
 
 @final
@@ -89,6 +89,7 @@ class _Link:
                 request = common | {"groups": self._groups_on(task, optimizer)}
                 self._servers.ask("create_optimizer", {task: request})
         self._send_state(optimizer)
+        compat.unscale_before_step(optimizer)  # The servers know nothing of a `GradScaler`.
         self.handles: list[Handle] = [
             optimizer.register_step_pre_hook(self._step),
             optimizer.register_state_dict_pre_hook(self._fetch_state),
@@ -113,13 +114,12 @@ class _Link:
 
         # The step function runs on whatever is first in its arguments: here, on no parameters.
         idle = object.__new__(type(optimizer))
-        groups = [group | {"params": []} for group in optimizer.param_groups]
+        groups: list[Any] = [group | {"params": []} for group in optimizer.param_groups]
         vars(idle).update(vars(optimizer), param_groups=groups)
         return (idle,), {}
 
     def _push(self, optimizer: Optimizer) -> None:
-        if edited := [remote for remote in self._remotes if remote.is_edited]:  # Loaded, say.
-            self._servers.write(edited, [remote.cache for remote in edited], "copy_")
+        self._servers.send_edits(self._remotes)
         gradients = by_task(self._remotes, [parameter.grad for parameter in self._parameters])
         versions = by_task(self._remotes, [remote.version for remote in self._remotes])
         requests = {

@@ -128,11 +128,20 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Handle:
     return cast(Handle, SimpleNamespace(remove=lambda: undo(attributes)))
 
 
-def keep_alive_with(module: nn.Module, thing: object) -> RemovableHandle:
-    """Have `module` hold `thing`, in a place that costs nothing and that copies leave out."""
-    handle = module.register_load_state_dict_post_hook(lambda *_, thing=thing: None)
+def after_loading(module: nn.Module, hook: Callable[[], object]) -> RemovableHandle:
+    """Call `hook` after `module`, but no copy of it, has loaded a state dict."""
+
+    def call(*_: object) -> None:
+        hook()
+
+    handle = module.register_load_state_dict_post_hook(call)
     _keep_from_copies(module._load_state_dict_post_hooks, handle.id)
     return cast(RemovableHandle, handle)
+
+
+def keep_alive_with(module: nn.Module, thing: object) -> RemovableHandle:
+    """Have `module` hold `thing`, in a place that costs nothing and that copies leave out."""
+    return after_loading(module, lambda: thing)
 
 
 def _keep_from_copies(hooks: dict[int, Any], key: int) -> None:
@@ -176,6 +185,11 @@ def hook_step(
         handles[1].id, last=False
     )
     return handles
+
+
+def unscale_before_step(optimizer: Optimizer) -> None:
+    """Stop a `GradScaler` from leaving the unscaling to a fused optimizer's step."""
+    vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
 def takes_step_hooks(optimizer: object) -> bool:

@@ -77,6 +77,11 @@ class Servers:
         requests = by_task(remotes, values).items()
         self.ask("write", {task: {"values": each, "method": method} for task, each in requests})
 
+    def send_edits(self, remotes: Sequence[Remote]) -> None:
+        """Replace on the servers whatever this worker has loaded or edited."""
+        if edited := [remote for remote in remotes if remote.is_edited]:
+            self.write(edited, [remote.cache for remote in edited], "copy_")
+
     def pull(self, remotes: Sequence[Remote]) -> None:
         versions = by_task(remotes, [remote.version for remote in remotes])
         refresh(remotes, self.ask("pull", {task: {"versions": v} for task, v in versions.items()}))

@@ -20,6 +20,8 @@ import torch
 from shoal.groups.regions import create_memory, open_memory
 from shoal.peers.wire import Refused, from_frames, to_frames
 
+Part = tuple[int, int] | None  # A slice of a saved list, or else all of the value.
+
 _ALIGNMENT = 64  # The serial number takes up the first.
 
 
@@ -77,8 +79,9 @@ class Snapshot:
         self.description = description
         self.sizes = sizes
 
-    def value(self) -> Any:
-        return from_frames(self.description, self.slot.frames(self.sizes))
+    def value(self, part: Part = None) -> Any:
+        whole = from_frames(self.description, self.slot.frames(self.sizes))
+        return whole if part is None else whole[slice(*part)]
 
 
 class Shelf:

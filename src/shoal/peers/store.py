@@ -19,7 +19,7 @@ from shoal.base.errors import StoreError
 from shoal.base.nests import map_tensors
 from shoal.groups.group import Group, describe
 from shoal.peers.directory import Directory
-from shoal.peers.shelf import NotYet, Shelf, Slot, Snapshot
+from shoal.peers.shelf import NotYet, Part, Shelf, Slot, Snapshot
 from shoal.peers.wire import Client, Refused, Server, Unreachable
 
 _MAX_REQUEST_BYTES = 1 << 16
@@ -94,6 +94,10 @@ class PeerStore:
         """
         with self._borrow(replica, name, version, wait) as value:
             if shape is not None or dtype is not None:
+                if not isinstance(value, Tensor):
+                    raise StoreError(
+                        f"Replica {replica}'s {name!r} is not one tensor, with one shape."
+                    )
                 found = describe(value.dtype, value.shape)
                 expected = describe(dtype or value.dtype, value.shape if shape is None else shape)
                 if found != expected:
@@ -105,7 +109,12 @@ class PeerStore:
 
     @contextmanager
     def _borrow(
-        self, replica: int, name: str, version: int | None = None, wait: float = 0
+        self,
+        replica: int,
+        name: str,
+        version: int | None = None,
+        wait: float = 0,
+        part: Part = None,
     ) -> Iterator[Any]:
         """The saved value itself, which holds still until the block ends. Do not write to it."""
         version = _checked(name, version)
@@ -118,7 +127,7 @@ class PeerStore:
         with ExitStack() as stack:
             while True:
                 try:
-                    value = self._find(stack, replica, name, version)
+                    value = self._find(stack, replica, name, version, part)
                     break
                 except Refused as error:
                     waited = time.monotonic() - start
@@ -133,10 +142,12 @@ class PeerStore:
                     ) from None
             yield value
 
-    def _find(self, stack: ExitStack, replica: int, name: str, version: int | None) -> Any:
+    def _find(
+        self, stack: ExitStack, replica: int, name: str, version: int | None, part: Part
+    ) -> Any:
         worker = self._worker_of[replica]
         if worker == self._workers.rank:
-            return stack.enter_context(self._shelf.pinned(replica, name, version)).value()
+            return stack.enter_context(self._shelf.pinned(replica, name, version)).value(part)
         assert self._directory is not None
         owner, clients = self._directory.processes[worker], self._connections.clients
         if worker not in clients:
@@ -148,7 +159,7 @@ class PeerStore:
 
         # The owner may reuse a slot before we lock it. After a few tries, let it send the bytes.
         for may_map in [True] * 3 * (self._may_map and owner.is_visible) + [False]:
-            kind, *answer = clients[worker].ask([replica, name, version, may_map])
+            kind, *answer = clients[worker].ask([replica, name, version, may_map, part])
             if kind == "not yet":
                 raise NotYet(*answer)
             if kind == "value":
@@ -158,7 +169,7 @@ class PeerStore:
                 slot = self._mapped((replica, name), address.encode(), nbytes)
                 if attempt.enter_context(slot.locked(fcntl.LOCK_SH)) and slot.serial == serial:
                     stack.push(attempt.pop_all())
-                    return Snapshot(slot, description.encode(), sizes).value()
+                    return Snapshot(slot, description.encode(), sizes).value(part)
         raise Refused("its answer makes no sense")
 
     def _mapped(self, key: tuple[int, str], address: bytes, nbytes: int) -> Slot:
@@ -169,12 +180,12 @@ class PeerStore:
         return slot
 
     def _answer(self, request: Any) -> list[Any]:
-        replica, name, version, may_map = request
+        replica, name, version, may_map, part = request
         try:
             with self._shelf.pinned(replica, name, version) as snapshot:
                 slot, description = snapshot.slot, snapshot.description.decode()
                 if not may_map or slot.address is None:
-                    return ["value", map_tensors(Tensor.clone, snapshot.value())]
+                    return ["value", map_tensors(Tensor.clone, snapshot.value(part))]
                 address, nbytes = slot.address.decode(), len(slot.memory)
                 return ["mapped", address, nbytes, slot.serial, description, snapshot.sizes]
         except NotYet as error:

@@ -90,12 +90,17 @@ class ParameterServerStrategy(Strategy):
         """The `ps` tasks."""
         return tuple(Task("ps", index) for index in range(len(self._rule.servers)))
 
+    def barrier(self) -> None:
+        """Wait until every worker has arrived. Meanwhile `max_staleness` holds none back for us."""
+        self._rule.servers.ask_all("rest", worker=self._rule.servers.worker)
+        super().barrier()
+
     def synchronize(self, model: nn.Module) -> None:
         """Wait for every worker, pull the servers' weights, and average the buffers."""
-        servers = self._rule.servers
-        servers.ask_all("rest", worker=servers.worker)
+        servers, remotes = self._rule.servers, self._rule.remotes_of(model)
+        servers.send_edits(remotes)
         self.barrier()
-        self._rule.pull(model)
+        servers.pull(remotes)
         average_model(self._replica, model, weights=False)
 
     def _choose_algorithm(self, algorithm: Algorithm | None) -> Algorithm:

@@ -118,9 +118,7 @@ class GradientExchange:
                     gradient.refuse_if_edited_while_pending()
                     if gradient.marks.pending:
                         gradient.forget()  # This backward may add to it.
-                    elif (
-                        uneven and not model.summed and gradient.code() & STATE_MASK == State.EDITED
-                    ):
+                    elif uneven and not model.summed and gradient.is_new():
                         gradient.weigh(self._factor)  # It may be a local one, made by hand.
         self._backward = compat.backward_id()
         self._end_later()
@@ -148,7 +146,7 @@ class GradientExchange:
             self._postponed = hash((self._postponed, self._ledger.places)) or 1
             for gradient in itertools.chain(*gradients.values()):
                 if gradient.marks.pending:
-                    gradient.remember()
+                    gradient.remember(State.PENDING)
             return
         codes = b""
         for number, each in gradients.items():
@@ -239,7 +237,7 @@ class GradientExchange:
             probe.stepped(gradients)
         for gradient in gradients:
             gradient.marks.pending = False
-            gradient.forget()  # Unless a backward comes first, the next step must look closely.
+            gradient.remember(None)  # Unless a backward comes first, the next step looks closely.
         return reports
 
     def _exchange_before_step(

@@ -47,8 +47,6 @@ class Marks:
 class Gradient:
     """Follows one parameter's `.grad`."""
 
-    __slots__ = ("_node", "_order", "_seen", "_version", "marks", "name", "parameter")
-
     def __init__(
         self, name: str, parameter: Tensor, marks: Marks, hook: Callable[..., Any]
     ) -> None:
@@ -58,6 +56,7 @@ class Gradient:
         self._order = None if parameter.is_contiguous() else memory_order(parameter)
         self._seen: Callable[[], Tensor | None] = lambda: None
         self._version = -1
+        self._vouched: State | None = None  # What we know it to be, unless it has changed since.
         # Hooks on the accumulating node do not fire for `autograd.grad`, nor reach copies of the
         # model. A frozen parameter gets one too, for the day that it is thawed.
         self._node = accumulator(parameter)
@@ -76,24 +75,33 @@ class Gradient:
         if self.marks.pending:
             state = State.PENDING
         else:
-            state = State.SETTLED if self._is_as_seen(grad) else State.EDITED
+            state = (
+                State.SETTLED
+                if self._vouched is State.SETTLED and self._is_as_seen(grad)
+                else State.EDITED
+            )
         return state | grad.sparse_dim() << STATE_BITS if grad.is_sparse else state
 
-    def remember(self) -> None:
-        """Note the gradient as it is now, so as to notice an edit."""
+    def remember(self, state: State | None) -> None:
+        """Note the gradient as it is now, so as to notice an edit. None vouches for nothing."""
+        self._vouched = state
         if (grad := self.parameter.grad) is not None:
             self._seen, self._version = weakref.ref(grad), compat.version(grad)
 
     def mark_settled(self) -> None:
         self.marks.pending = False
-        self.remember()
+        self.remember(State.SETTLED)
 
     def forget(self) -> None:
-        self._version = -1
+        self._vouched = None
+
+    def is_new(self) -> bool:
+        """Whether the user has set or changed it since we last looked."""
+        return (grad := self.parameter.grad) is not None and not self._is_as_seen(grad)
 
     def refuse_if_edited_while_pending(self) -> None:
         grad = self.parameter.grad
-        if not self.marks.pending or grad is None or self._version < 0 or self._is_as_seen(grad):
+        if self._vouched is not State.PENDING or grad is None or self._is_as_seen(grad):
             return
         if (grad.coalesce().values() if grad.is_sparse else grad).any():  # Zeroing is harmless.
             raise ShoalError(

@@ -12,8 +12,9 @@ from torch import Tensor
 class GradientMonitor:
     """Measures how much the replicas' gradients differ. Give it to `SynchronousSGD(monitor=...)`.
 
-    Every replica reads the same values. They are None until a backward has had two shares with
-    rows. Only the first exchange of a step is measured, so accumulate under `no_sync`.
+    Every replica reads the same values. They change at `optimizer.step()`, and are None until a
+    step has had two shares with rows. Only the first exchange of a step is measured, so
+    accumulate under `no_sync`.
 
     Args:
         decay: Of the moving averages whose ratio is the noise scale.

@@ -24,6 +24,7 @@ class Probe:
         self._rows = 0.0  # This replica's, in what is pending.
         self._gradients: list[Gradient] = []
         self._own_square = 0.0
+        self._observation: tuple[Sequence[float], Sequence[float], float] | None = None
 
     def count(self, shares: Shares) -> None:
         ledger = self._replica.ledger
@@ -31,9 +32,13 @@ class Probe:
         self._rows += rows or shares.parts[ledger.rank]
 
     def stepped(self, gradients: Sequence[Gradient]) -> None:
+        """A backward counts only if this model steps next: a GAN's other one passes through it."""
         model = self._model()
         if model and any(id(g.parameter) in model.by_parameter for g in gradients):
-            self._steps, self._is_fresh, self._rows = self._steps + 1, True, 0.0
+            self._steps += 1
+            if self._observation is not None:
+                self._monitor._observe(*self._observation)
+        self._is_fresh, self._rows, self._observation = True, 0.0, None
 
     def measure_own(self, due: Sequence[tuple[Gradient, int]]) -> bool:
         """Before an exchange. Returns whether to `measure_all` after it."""
@@ -55,6 +60,4 @@ class Probe:
         unit = sum(parts) if model.summed else 1
         factors = [factor * unit or 1 for factor in Shares(parts).factors]
         own = [square / factor**2 for square, factor in zip(squares, factors, strict=True)]
-        self._monitor._observe(
-            parts, own, squared_norm(g.parameter.grad for g in gradients) / unit**2
-        )
+        self._observation = parts, own, squared_norm(g.parameter.grad for g in gradients) / unit**2
