@@ -41,7 +41,7 @@ class _Value:
 
 
 class ParameterServer:
-    """Each public method is a request. They are served one at a time, so each is atomic."""
+    """Public methods are requests. They are served one at a time, so each is atomic."""
 
     def __init__(self, workers: int) -> None:
         self._values: dict[int, _Value] = {}

@@ -211,13 +211,13 @@ class GradientExchange:
 
     def settle(self, gradients: Sequence[Gradient], settings: int, changes: int) -> list[Report]:
         """Exchange whatever of `gradients` is not global yet. Returns the distinct reports."""
+        idle = self._ledger.has_declined or self._ledger.has_no_rows
         while True:
             if self._postponed:
                 for gradient in gradients:
                     gradient.refuse_if_edited_while_pending()
             codes = bytes([gradient.code() for gradient in gradients])
             edits = 0 if self._group.size == 1 else _digest_edits(gradients, codes)
-            idle = self._ledger.has_declined or self._ledger.has_no_rows
             report = Report(True, idle, changes, self._progress(), 0, settings, edits, 0, codes)
             reports = self._compare(STEP, report)
             if all(report.stepping for report in reports):
