@@ -61,7 +61,7 @@ def connect(
     group = builder.build("main")
     group.origin = Origin(job, rendezvous.store, builder.processes)
     if group.spans_hosts and not builder.on_gpus:  # Two NCCL collectives at once can deadlock.
-        group.lane = builder.build("lane")
+        group.lanes = [builder.build(f"lane {number}") for number in range(2)]
     group.barrier()  # Nobody may exit, and take the store along, while others still read it.
     return group
 
@@ -136,10 +136,11 @@ class _Builder:
             trouble = ""
         elif not trouble:
             patience = self._patience([[rank] for rank in here])
+            may_spin = len(self._machines) == 1  # Otherwise the network's threads need the cores.
             inner = SharedMemoryGroup(
-                patience.rank, [self.processes[r] for r in here], region, patience
+                patience.rank, [self.processes[r] for r in here], region, patience, may_spin
             )
-            inner.is_quiet = name == "lane"
+            inner.is_quiet = name != "main"
 
         troubles = [note.decode() for note in self._rendezvous.exchange(trouble.encode())]
         parts = [
@@ -157,7 +158,7 @@ class _Builder:
         address = own_address(self._rendezvous.job, len(self._machines) == 1)
         group = DistributedGroup(patience.rank, processes, store, address, patience)
         group.spans_hosts = len({process.pid_space for process in processes}) > 1
-        group.is_quiet = name == "lane"
+        group.is_quiet = name != "main"
         return group
 
     def _patience(self, parts: Sequence[Sequence[int]]) -> Patience:

@@ -107,7 +107,7 @@ class Group(ABC):
     reason = ""  # Why that transport.
     spans_hosts = False
     origin: "Origin | None" = None
-    lane: "Group | None" = None  # The same members again, for a thread that overlaps with this one.
+    lanes: Sequence["Group"] = ()  # The same members again, for threads that run beside this one.
     is_quiet = False  # Another group is judging this wait, and names the culprit better.
 
     def __init__(self, rank: int, size: int) -> None:

@@ -46,7 +46,12 @@ class SharedMemoryGroup(Group):
     transport = "shm"
 
     def __init__(
-        self, rank: int, processes: Sequence[Process], region: mmap.mmap, patience: Patience
+        self,
+        rank: int,
+        processes: Sequence[Process],
+        region: mmap.mmap,
+        patience: Patience,
+        may_spin: bool = True,
     ) -> None:
         super().__init__(rank, len(processes))
         self._processes = processes
@@ -54,7 +59,7 @@ class SharedMemoryGroup(Group):
         self.members = patience.members
         self._call = named("")
         this = weakref.proxy(self)
-        spin = _SPIN_SECONDS if self.size <= usable_cores() else 0.0
+        spin = _SPIN_SECONDS if may_spin and self.size <= usable_cores() else 0.0
         self._channel = _kernel.Channel(region, rank, self.size, spin, lambda s: this._on_wait(s))
         weakref.finalize(self, _leave, self._channel, os.getpid())
 

@@ -56,7 +56,7 @@ class ParameterServer:
             if time.monotonic() - server.last_request > timeout:
                 raise StallError(
                     f"No worker has spoken to this parameter server for {timeout:g} s; workers "
-                    f"{list(self._steps)} have not finished. If that is normal, raise SHOAL_TIMEOUT."
+                    f"{list(self._steps)} have not finished. If that is usual, raise SHOAL_TIMEOUT."
                 )
             return not self._steps
 

@@ -1,17 +1,17 @@
 """Sending gradients between hosts while the rest of the backward still runs.
 
 Which parameters a backward will reach is not known until it ends, so this is a bet that it reaches
-the same as the last two. Buckets carry copies, in a fixed order and on a lane of their own. If the
+the same as the last two. Buckets carry copies, in a fixed order and on lanes of their own. If the
 bet turns out wrong the copies are dropped, and the ordinary exchange takes over.
 """
 
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-import torch
 from torch import Tensor
 
 from shoal.algorithms.synchronous.gradients import Gradient, Marks
@@ -19,85 +19,112 @@ from shoal.base import compat
 from shoal.groups.group import Group, Route, named
 
 Due = list[tuple[Gradient, int]]
-_Parcel = tuple[Tensor, Route, Future[Tensor]]
+_Parcel = tuple[Tensor, Route, Future[None]]
 
-_BUCKET_BYTES = 2 << 20
+_BUCKET_BYTES = 2 << 20  # Small gradients are joined up to this size, and large ones cut to it.
 _CALL = named("backward()")
 
 
+class _Bucket:
+    def __init__(self, gradients: list[Gradient]) -> None:
+        self.gradients = gradients
+        self.route = gradients[0].marks.route
+        sizes = [gradient.parameter.numel() for gradient in gradients]
+        self.flat = gradients[0].parameter.new_empty(sum(sizes))
+        self.parts = self.flat.split(sizes)
+        self.transfers: list[Future[None]] = []
+
+
 class Overlap:
-    def __init__(self, lane: Group) -> None:
+    def __init__(self, lanes: Sequence[Group]) -> None:
+        self.sent = 0  # Buckets, in this backward.
         self.is_spoiled = False  # A gradient changed after its copy was sent.
         self._is_on = True
         self._last: list[Gradient] = []
-        self._buckets: list[list[Gradient]] = []
+        self._buckets: list[_Bucket] = []
         self._ready: set[Marks] = set()
-        self._results: list[Future[Tensor]] = []
-        self._parcels: SimpleQueue[_Parcel | None] = SimpleQueue()
-        threading.Thread(
-            target=_send, args=(lane, self._parcels), name="shoal-lane", daemon=True
-        ).start()
-        weakref.finalize(self, self._parcels.put, None)
-
-    @property
-    def sent(self) -> int:
-        return len(self._results)
+        # While one lane's parcel crosses the link, the other's is added up within the host.
+        queues: list[SimpleQueue[_Parcel | None]] = [SimpleQueue() for _ in lanes]
+        for lane, queue in zip(lanes, queues, strict=True):
+            thread = threading.Thread(
+                target=_send, args=(lane, queue), name="shoal-lane", daemon=True
+            )
+            thread.start()
+            weakref.finalize(self, _dismiss, thread, queue)
+        self._queues = itertools.cycle(queues)
 
     @compat.uncompiled
     def on_accumulated(self, marks: Marks) -> None:
         # This also catches what a backward that raised has left behind.
-        if marks in self._ready:
-            self.is_spoiled |= bool(self._buckets)
+        self.is_spoiled |= marks in self._ready and bool(self._buckets)
         self._ready.add(marks)
-        for bucket in self._buckets[self.sent :]:
-            if not all(gradient.marks in self._ready for gradient in bucket):
+        while self.sent < len(self._buckets):
+            if not all(g.marks in self._ready for g in self._buckets[self.sent].gradients):
                 break
-            self._launch(bucket)
+            self._send_next()
 
     def finish(self, due: Due, most_sent: int, spoiled: bool) -> Due:
         """Take the buckets' results, and return what is still to be exchanged."""
-        for bucket in self._buckets[self.sent : most_sent]:
-            self._launch(bucket)
+        while self.sent < most_sent:
+            self._send_next()
         dense = [gradient for gradient, layout in due if not layout]
-        wanted = set() if spoiled else set(dense)
-        done = set()
-        for bucket, result in zip(self._buckets, self._results, strict=False):
-            parts = result.result().split([gradient.parameter.numel() for gradient in bucket])
-            for gradient, part in zip(bucket, parts, strict=True):
+        wanted, done = set() if spoiled else set(dense), set()
+        for bucket in self._buckets[: self.sent]:
+            for transfer in bucket.transfers:
+                transfer.result()  # The lanes keep the deadline.
+            for gradient, part in zip(bucket.gradients, bucket.parts, strict=True):
                 if gradient in wanted:
                     target = gradient.offer(0).detach()
                     target.copy_(part.view(target.shape))
                     gradient.mark_settled()
                     done.add(gradient)
-        self._ready, self._results, self.is_spoiled = set(), [], False
+
+        self._ready, self.sent, self.is_spoiled = set(), 0, False
         self._is_on &= not spoiled
-        self._plan(dense if self._is_on and dense == self._last else [])
+        if not self._is_on or dense != self._last:
+            self._buckets = []
+        elif not self._buckets:
+            self._buckets = _plan(dense)
         self._last = dense
         return [pair for pair in due if pair[0] not in done]
 
-    def _launch(self, bucket: Sequence[Gradient]) -> None:
-        result: Future[Tensor] = Future()
-        flat = torch.cat([gradient.snapshot().reshape(-1) for gradient in bucket])
-        self._parcels.put((flat, bucket[0].marks.route, result))
-        self._results.append(result)
+    def _send_next(self) -> None:
+        bucket = self._buckets[self.sent]
+        for gradient, part in zip(bucket.gradients, bucket.parts, strict=True):
+            snapshot = gradient.snapshot()
+            part.view(snapshot.shape).copy_(snapshot)
+        bucket.transfers = []
+        for parcel in bucket.flat.tensor_split(max(1, bucket.flat.nbytes // _BUCKET_BYTES)):
+            bucket.transfers.append(Future())
+            next(self._queues).put((parcel, bucket.route, bucket.transfers[-1]))
+        self.sent += 1
 
-    def _plan(self, gradients: Sequence[Gradient]) -> None:
-        self._buckets, room, kind = [], 0, None
-        for gradient in reversed(gradients):  # Later layers' gradients come first.
-            route, parameter = gradient.marks.route, gradient.parameter
-            if room <= 0 or kind != (route, parameter.dtype):
-                self._buckets.append([])
-                room, kind = _BUCKET_BYTES * route.fuse, (route, parameter.dtype)
-            self._buckets[-1].append(gradient)
-            room -= parameter.nbytes
+
+def _plan(gradients: Sequence[Gradient]) -> list[_Bucket]:
+    groups: list[list[Gradient]] = []
+    room, kind = 0, None
+    for gradient in reversed(gradients):  # Later layers' gradients come first.
+        route, parameter = gradient.marks.route, gradient.parameter
+        if room <= 0 or kind != (route, parameter.dtype):
+            groups.append([])
+            room, kind = _BUCKET_BYTES * route.fuse, (route, parameter.dtype)
+        groups[-1].append(gradient)
+        room -= parameter.nbytes
+    return [_Bucket(group) for group in groups]
+
+
+def _dismiss(thread: threading.Thread, parcels: SimpleQueue[_Parcel | None]) -> None:
+    """A thread that is still inside torch when the interpreter ends would abort the process."""
+    parcels.put(None)
+    if thread is not threading.current_thread():
+        thread.join(1)
 
 
 def _send(lane: Group, parcels: SimpleQueue[_Parcel | None]) -> None:
     while parcel := parcels.get():
-        flat, route, result = parcel
+        tensor, route, transfer = parcel
         try:
-            lane.reduce(_CALL, [flat], "mean", route)
-            result.set_result(flat)
+            lane.reduce(_CALL, [tensor], "mean", route)
+            transfer.set_result(None)
         except Exception as error:
-            result.set_exception(error)
-        del parcel, flat, result
+            transfer.set_exception(error)

@@ -64,7 +64,7 @@ def measure_threads(workload: str, rounds: int, seconds: float) -> dict[str, Com
     contenders: dict[str, Callable[[], object]] = {
         "threads": partial(threads.run, Contender(threads, setup, "Shoal").step),
         "taking turns": partial(turns.run, lambda: None),
-        "concurrent": partial(threads.run, lambda: None),
+        "concurrent": partial(MirroredStrategy(devices, concurrent=True).run, lambda: None),
     }
     if not strategy.is_chief:
         contenders = dict.fromkeys(contenders, lambda: None)
