@@ -7,6 +7,8 @@ from typing import final
 import torch
 from torch import Tensor
 
+_WORTH_SLICING = 1 << 17
+
 
 @final
 class GradientMonitor:
@@ -18,7 +20,7 @@ class GradientMonitor:
 
     Args:
         decay: Of the moving averages whose ratio is the noise scale.
-        every: Measure one step in this many. It costs two passes over the gradients.
+        every: Measure one step in this many. It costs up to two passes over the gradients.
 
     Attributes:
         variance: The weighted mean of `|g_r|²`, less `|G|²`, at the latest measured step.
@@ -55,11 +57,15 @@ class GradientMonitor:
         self.noise_scale = self._noise / self._signal if self._signal else math.inf
 
 
-def squared_norm(gradients: Iterable[Tensor | None]) -> float:
+def squared_norm(gradients: Iterable[Tensor | None], part: int = 0, parts: int = 1) -> float:
+    """The sum of squares; or one of some `parts` of it, which replicas can compute at once."""
     total = 0.0
-    for gradient in gradients:
-        if gradient is not None:
-            flat = (gradient.coalesce().values() if gradient.is_sparse else gradient).reshape(-1)
-            flat = flat.float() if flat.itemsize < 4 else flat
-            total += abs(torch.vdot(flat, flat).item())
+    for index, gradient in enumerate(gradients):
+        is_large = gradient is not None and gradient.numel() > _WORTH_SLICING
+        if gradient is None or (not is_large and index % parts != part):
+            continue
+        flat = (gradient.coalesce().values() if gradient.is_sparse else gradient).reshape(-1)
+        flat = flat.tensor_split(parts)[part] if is_large and parts > 1 else flat
+        flat = flat.float() if flat.itemsize < 4 else flat
+        total += abs(torch.vdot(flat, flat).item())
     return total

@@ -11,7 +11,7 @@ from shoal.data.shares import Shares
 from shoal.groups.group import named
 
 _CALL = named("backward(), measuring the gradients")
-_NOTE = struct.Struct("<dd")
+_NOTE = struct.Struct("<ddd")
 
 
 class Probe:
@@ -51,13 +51,14 @@ class Probe:
 
     def measure_all(self) -> None:
         group, model, self._is_fresh = self._replica.group, self._model(), False
-        notes = group.meet(_CALL, _NOTE.pack(self._rows, self._own_square))
-        parts, squares = zip(*map(_NOTE.unpack, notes), strict=True)
         gradients, self._gradients = self._gradients, []
+        part = squared_norm((g.parameter.grad for g in gradients), group.rank, group.size)
+        notes = group.meet(_CALL, _NOTE.pack(self._rows, self._own_square, part))
+        parts, squares, global_parts = zip(*map(_NOTE.unpack, notes), strict=True)
         if model is None or not any(parts) or not self._replica.is_first_in_process:
             return
         # Undo the weighting: `.grad` held `factor * g`; for a summed loss, times all the rows.
         unit = sum(parts) if model.summed else 1
         factors = [factor * unit or 1 for factor in Shares(parts).factors]
         own = [square / factor**2 for square, factor in zip(squares, factors, strict=True)]
-        self._observation = parts, own, squared_norm(g.parameter.grad for g in gradients) / unit**2
+        self._observation = parts, own, sum(global_parts) / unit**2
