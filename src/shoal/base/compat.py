@@ -192,6 +192,11 @@ def unscale_before_step(optimizer: Optimizer) -> None:
     vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Tell schedulers that it has stepped, when the call did not go through their wrapper."""
+    vars(optimizer)["_opt_called"] = True
+
+
 def takes_step_hooks(optimizer: object) -> bool:
     """False for a wrapper that subclasses `Optimizer` but never initialises it."""
     return isinstance(optimizer, Optimizer) and hasattr(optimizer, "_optimizer_step_pre_hooks")

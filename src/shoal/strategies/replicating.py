@@ -189,6 +189,7 @@ class _Delegate(Optimizer):
         _take_gradients(everyone[0], central)
         self.share_hyperparameters()
         self._central.step()
+        compat.mark_stepped(self._central)
         for parameter, *caches in zip(central, *everyone, strict=True):
             for cache in caches:
                 if cache.device != parameter.device:
