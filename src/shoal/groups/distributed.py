@@ -21,7 +21,7 @@ from shoal.cluster.patience import Patience
 from shoal.groups.attendance import Attendance
 from shoal.groups.group import WIDER, Call, Group, Op, Route, fold, layout_key
 
-# Every collective opens with an all-gather of one envelope each: the key, then a note. Small
+# Every collective opens with a swap of one envelope each: the key, then a note. Small
 # tensors travel in the note, so that checking them costs no second round trip.
 _HEADER = struct.Struct("<QQ")
 _NOTE_BYTES = 496
@@ -119,8 +119,11 @@ class DistributedGroup(Group):
         return wide.div_(self.size) if op == "mean" else wide
 
     def _gather_bytes(self, call: Call, data: bytes) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        return [part.numpy().tobytes() for part in self._all_gather(call, mine)]
+        # Gloo's all-gather is a ring. Sending everyone a copy takes one hop, and a third as long.
+        copies = torch.frombuffer(bytearray(data * self.size), dtype=torch.uint8)
+        everyone = torch.empty_like(copies)
+        self._run(call, copies, "alltoall_base", everyone, copies, [], [])
+        return [row.tobytes() for row in everyone.numpy().reshape(self.size, -1)]
 
     def _all_gather(self, call: Call, tensor: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
