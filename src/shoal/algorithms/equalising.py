@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from shoal.algorithms.algorithm import Replica
 from shoal.algorithms.survivors import Survivors
 from shoal.base.digests import digest
+from shoal.base.optimizers import parameters_of
 from shoal.groups.group import named
 from shoal.groups.messages import broadcast_value, exchange_json
 
@@ -23,7 +24,7 @@ def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Opt
         if tensor.is_sparse:
             group.broadcast(tensor)
     for optimizer in optimizers:
-        parameters = [parameter for each in optimizer.param_groups for parameter in each["params"]]
+        parameters = parameters_of(optimizer)
         states = [optimizer.state.get(parameter, {}) for parameter in parameters]
         if len(set(exchange_json(group, _COPYING, digest(states)))) > 1:
             states = broadcast_value(group, _COPYING, states, 0, replica.device)

@@ -13,6 +13,7 @@ from shoal.algorithms.synchronous.gradients import accumulator
 from shoal.algorithms.synchronous.steps import leave_alone
 from shoal.base import compat
 from shoal.base.compat import Handle
+from shoal.base.optimizers import parameters_of
 from shoal.data.ledger import Ledger
 
 # Gets the number of steps that came before this one, and the optimizer's parameters.
@@ -58,10 +59,6 @@ def around_step(
         steps += 1
 
     return [optimizer.register_step_pre_hook(on_start), optimizer.register_step_post_hook(on_end)]
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def require_optimizers(algorithm: object, optimizers: Sequence[Optimizer]) -> None:

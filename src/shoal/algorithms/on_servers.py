@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.local_steps import parameters_of, require_optimizers
+from shoal.algorithms.local_steps import require_optimizers
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.base import compat
 from shoal.base.compat import Handle
 from shoal.base.errors import StallError
+from shoal.base.optimizers import parameters_of
 from shoal.peers.client import Remote, Servers, by_task, refresh
 from shoal.peers.server import class_name
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.local_steps import around_step, parameters_of, require_optimizers
+from shoal.algorithms.local_steps import around_step, require_optimizers
 from shoal.algorithms.survivors import Survivors
 from shoal.base import compat
 from shoal.base.compat import Handle
+from shoal.base.optimizers import parameters_of
 
 
 @final

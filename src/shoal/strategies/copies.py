@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
+from shoal.base.optimizers import copy_hyperparameters
 from shoal.values.context import Site
 from shoal.values.distributed import Distributed
 
@@ -145,8 +146,7 @@ class OptimizerCopies(Copies):
                 )
             if state_changed and isinstance(follower, type(self.primary)):
                 follower.load_state_dict(copy.deepcopy(self.primary.state_dict()))
-            for ours, theirs in zip(self.primary.param_groups, follower.param_groups, strict=True):
-                theirs.update({k: v for k, v in ours.items() if k != "params"})
+            copy_hyperparameters(self.primary, follower)
 
     def after_run(self) -> None:
         self._seen = self._look()

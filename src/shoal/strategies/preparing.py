@@ -19,6 +19,7 @@ from shoal.algorithms.synchronous.gradients import memory_order
 from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, contrast
+from shoal.base.optimizers import parameters_of
 from shoal.data.forward import watch_inputs
 from shoal.groups.group import Group, describe, named
 from shoal.groups.messages import exchange_json
@@ -57,7 +58,7 @@ def check_arguments(model: Any, optimizers: Sequence[Any], algorithm: Any) -> No
                 f"{type(optimizer).__name__}. Prepare each model in a call of its own, give "
                 "loaders to `distribute_dataset`, and leave schedulers and wrappers out."
             )
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        held = parameters_of(optimizer)
         if strays := [p for p in held if id(p) not in own and id(p) not in known]:
             raise ValueError(
                 f"{len(strays)} of the optimizer's {len(held)} parameters are not the model's; the "

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.synchronous.steps import leave_alone
 from shoal.base import compat
+from shoal.base.optimizers import copy_hyperparameters, parameters_of
 from shoal.strategies.copies import (
     Copies,
     ModuleCopies,
@@ -169,10 +170,10 @@ class _Delegate(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._central.load_state_dict(state_dict)
-        _copy_hyperparameters(self._central, self)
+        copy_hyperparameters(self._central, self)
 
     def share_hyperparameters(self) -> None:
-        _copy_hyperparameters(self, self._central)
+        copy_hyperparameters(self, self._central)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if closure is not None and isinstance(self._central, torch.optim.LBFGS):
@@ -180,12 +181,12 @@ class _Delegate(Optimizer):
         loss = closure() if closure is not None else None
         replica = self._site.own_context()
         assert replica is not None
-        replica._once("optimizer.step()", self._step_centrally, _parameters(self))
+        replica._once("optimizer.step()", self._step_centrally, parameters_of(self))
         return loss
 
     @torch.no_grad()
     def _step_centrally(self, everyone: list[list[Tensor]]) -> None:
-        central = _parameters(self._central)
+        central = parameters_of(self._central)
         _take_gradients(everyone[0], central)
         self.share_hyperparameters()
         self._central.step()
@@ -196,16 +197,7 @@ class _Delegate(Optimizer):
                     cache.copy_(parameter)
 
 
-def _copy_hyperparameters(source: Optimizer, target: Optimizer) -> None:
-    for ours, theirs in zip(source.param_groups, target.param_groups, strict=True):
-        theirs.update({name: value for name, value in ours.items() if name != "params"})
-
-
 def _take_gradients(sources: Iterable[Tensor], targets: Iterable[Tensor]) -> None:
     for source, target in zip(sources, targets, strict=True):
         target.requires_grad_(source.requires_grad)
         target.grad = None if source.grad is None else source.grad.to(target.device)
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -24,6 +24,7 @@ from shoal.algorithms.synchronous.gradients import memory_order
 from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
+from shoal.base.optimizers import parameters_of
 from shoal.groups.group import Group, named
 from shoal.groups.messages import exchange_json
 from shoal.groups.regions import RegionError, share_region
@@ -175,7 +176,7 @@ class SharedUpdate:
     def _choose_pieces(self, optimizer: Optimizer, plan_again: bool) -> bool:
         """Set up the copying of whatever has a gradient, dividing afresh if that is needed."""
         known = {id(piece.parameter) for piece in self._pieces}
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = parameters_of(optimizer)
         has_newcomer = any(p.grad is not None and id(p) not in known for p in parameters)
         if (plan_again or has_newcomer) and not self._plan(optimizer):
             return False

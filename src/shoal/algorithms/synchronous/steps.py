@@ -18,6 +18,7 @@ from shoal.algorithms.synchronous.shared_update import SharedUpdate
 from shoal.base import compat
 from shoal.base.digests import digest, digest_text
 from shoal.base.errors import MismatchError, ShoalError, contrast, holders
+from shoal.base.optimizers import parameters_of
 from shoal.groups.group import named
 from shoal.groups.messages import exchange_json
 from shoal.values.reductions import weighted_mean
@@ -54,7 +55,7 @@ class StepGuards:
     def concerns(self, optimizer: Optimizer) -> bool:
         models = (tracked.model() for _, tracked in self._exchange.models)
         ours = {id(p) for model in models if model is not None for p in model.parameters()}
-        return any(id(p) in ours for group in optimizer.param_groups for p in group["params"])
+        return any(id(p) in ours for p in parameters_of(optimizer))
 
     def _find_new_parameters(self) -> None:
         for reference in self._guards.copy():
