@@ -27,7 +27,8 @@ from shoal.cluster.hosts import (
     ranks_by_host,
     read_hostfile,
 )
-from shoal.launch.agent import Plan, run_job
+from shoal.launch.agent import run_job
+from shoal.launch.plan import Plan
 
 HOSTFILE = "# Café cluster\n\na\tslots=2  # fast\n  b:1\nc\n"
 TRAIN = """

@@ -12,7 +12,9 @@ import typer
 
 from shoal.cluster.addresses import own_addresses
 from shoal.cluster.hosts import Host, fill, find_host_rank, parse_hosts, read_hostfile
-from shoal.launch.agent import Interrupted, Plan, run_job
+from shoal.launch.agent import run_job
+from shoal.launch.plan import Plan
+from shoal.launch.signals import Interrupted
 
 HostsOption = Annotated[
     str | None, typer.Option(metavar="A:4,B:4", help="Every host, with its number of replicas.")
@@ -53,6 +55,16 @@ def run(
             metavar="K", help="Replicas other than the chief that may die while the rest go on."
         ),
     ] = 0,
+    max_restarts: Annotated[
+        int, typer.Option(metavar="K", help="Times that all processes start again after a failure.")
+    ] = 0,
+    grace: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="How long workers have to save after SIGTERM. [default: SHOAL_GRACE or 30]",
+        ),
+    ] = None,
     timeout: Annotated[
         float | None,
         typer.Option(
@@ -64,11 +76,21 @@ def run(
         typer.Option(
             min=0,
             max=65535,
-            help="Where replicas meet; 0 picks a free port, or 29500 with several hosts.",
+            help="Where the job meets; 0 picks a free port, or 29500 with several hosts.",
         ),
     ] = 0,
     hosts: HostsOption = None,
     hostfile: HostfileOption = None,
+    min_hosts: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Go on while this many of the hosts are there. [default: --max-hosts]"
+        ),
+    ] = None,
+    max_hosts: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Use at most this many of the hosts. [default: all]"),
+    ] = None,
     host_rank: HostRankOption = None,
     interface: InterfaceOption = None,
 ) -> None:
@@ -76,20 +98,33 @@ def run(
     if not command:
         raise ValueError("Say which script to run: `shoal run -n 2 train.py`.")
     _check_target(command[0], module)
-    words = ["-m", *command] if module else command
-    count = 1 if replicas is None else replicas
-    plan = Plan(words, count, timeout, port, interface=interface, ps=ps, max_lost=max_lost)
     if interface is not None:
         own_addresses(interface)  # Raises if there is no such interface.
     if listed := listed_hosts(hosts, hostfile, host_rank):
+        if replicas is not None and (min_hosts, max_hosts) != (None, None):
+            raise ValueError("Where hosts come and go, each fills its slots. Leave out -n.")
         listed = fill(listed, replicas)
-        plan = replace(plan, hosts=[host for host in listed if host.slots])
+    plan = Plan(
+        ["-m", *command] if module else command,
+        1 if replicas is None else replicas,
+        timeout,
+        port,
+        hosts=[host for host in listed if host.slots],
+        interface=interface,
+        ps=ps,
+        max_lost=max_lost,
+        max_restarts=max_restarts,
+        min_hosts=min_hosts,
+        max_hosts=max_hosts,
+        grace=grace,
+    )
+    if listed:
         rank = find_host_rank(listed, host_rank, interface)
         if listed[rank].slots == 0:
             print(f"shoal: -n {replicas} leaves none for {listed[rank].name}.", file=sys.stderr)
             return
         plan = replace(plan, replicas=listed[rank].slots, host_rank=rank)
-    for how in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+    for how in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # `run_job` sees to SIGTERM.
         if how != signal.SIGHUP or signal.getsignal(how) != signal.SIG_IGN:  # Respect `nohup`.
             signal.signal(how, _interrupt)
     try:

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -52,6 +52,12 @@ def fill(hosts: Sequence[Host], replicas: int | None) -> list[Host]:
 
 def ranks_by_host(hosts: Sequence[Host]) -> list[range]:
     return [range(*ends) for ends in pairwise([0, *accumulate(host.slots for host in hosts)])]
+
+
+def name_hosts(hosts: Sequence[Host], ranks: Collection[int]) -> str:
+    """The hosts at these positions, as "a, b, c, d and 3 more"."""
+    names = [hosts[rank].name for rank in sorted(ranks)]
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def find_host_rank(hosts: Sequence[Host], given: int | None, interface: str | None) -> int:

@@ -70,6 +70,11 @@ class Crew:
         if rank in self._workers:
             self._workers[rank].kill()
 
+    def send(self, how: signal.Signals) -> None:
+        for worker in self._workers.values():
+            worker.send_signal(how)
+            worker.send_signal(signal.SIGCONT)  # A stopped process handles no other signal.
+
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while None in self.exit_codes().values() and time.monotonic() < deadline:
@@ -78,9 +83,7 @@ class Crew:
     def stop(self, how: signal.Signals, grace_seconds: float) -> None:
         """Ask the workers to end, and then kill whatever is left of them and their children."""
         try:
-            for worker in self._workers.values():
-                worker.send_signal(how)
-                worker.send_signal(signal.SIGCONT)  # A stopped process handles no other signal.
+            self.send(how)
             self.wait(grace_seconds)
         finally:
             with suppress(ProcessLookupError, PermissionError):

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from shoal.base.errors import ReplicaLostError
+from shoal.launch.plan import Plan
+from shoal.launch.signals import Interrupted
 
 T = TypeVar("T")
 
@@ -21,6 +23,7 @@ def launch(
     *,
     timeout: float | None = None,
     ps: int = 0,
+    max_restarts: int = 0,
 ) -> list[T]:
     """Call `fn(*args)` in each of `n` new processes, and return the results by replica.
 
@@ -28,9 +31,11 @@ def launch(
     be a closure. If it fails anywhere, every process is ended and a `ShoalError` that holds the
     traceback is raised. `timeout` is how many seconds a replica waits for another.
 
-    `ps` more processes call `fn` as parameter servers. They have no results.
+    `ps` more processes call `fn` as parameter servers. They have no results. After a failure all
+    start again, up to `max_restarts` times. SIGTERM is passed on to the workers, and once they
+    have saved and exited this raises `SystemExit(143)`.
     """
-    from shoal.launch.agent import Plan, run_job  # Only launchers pay for importing elastic.
+    from shoal.launch.agent import run_job  # Only launchers pay for importing elastic.
 
     if not callable(fn):
         raise TypeError(f"`launch` takes a function first, not {fn!r}: `shoal.launch(train, 2)`.")
@@ -39,7 +44,8 @@ def launch(
     # The pickles stay in a folder that only this user can read or write.
     with tempfile.TemporaryDirectory(prefix="shoal-") as name:
         folder = Path(name)
-        plan = Plan([str(Path(__file__).with_name("function_worker.py")), name], n, timeout, ps=ps)
+        command = [str(Path(__file__).with_name("function_worker.py")), name]
+        plan = Plan(command, n, timeout, ps=ps, max_restarts=max_restarts)
         with (folder / "call").open("wb") as file:
             pickle.dump(sys.path, file)
             try:
@@ -49,7 +55,11 @@ def launch(
                     f"The function or its arguments cannot be sent to a new process: {error}. "
                     "Create the strategy, open files and the like inside the function."
                 ) from None
-        if report := run_job(plan):
+        try:
+            report = run_job(plan)
+        except Interrupted as interruption:
+            raise SystemExit(128 + interruption.how) from None
+        if report is not None:
             raise report.as_error()
         results = [folder / f"result-{rank}" for rank in range(n)]
         for rank, result in enumerate(results):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 if __name__ == "__main__":
     folder, rank = Path(sys.argv.pop()), os.environ.get("RANK")
+    (folder / f"result-{rank}").unlink(missing_ok=True)  # That of an earlier generation.
     with (folder / "call").open("rb") as file:
         sys.path[:] = pickle.load(file)
         fn, args = pickle.load(file)

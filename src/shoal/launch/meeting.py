@@ -1,128 +1,162 @@
-"""How a job's launchers, one a host, find one another."""
+"""A launcher's dealings with the job's others: elastic's rendezvous, and the news in between."""
 
-import json
-import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import final
 
-from torch.distributed import PrefixStore, Store
+from torch.distributed import HashStore, Store
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousInfo,
     RendezvousStoreInfo,
 )
 
-from shoal.base.errors import MismatchError
 from shoal.cluster.addresses import DEFAULT_PORT, LOOPBACK, is_loopback, own_addresses, resolve
 from shoal.cluster.hosts import Host, ranks_by_host
-from shoal.cluster.patience import Patience
-from shoal.cluster.rendezvous import exchange_notes, exit_key, reach_store, serve_store
+from shoal.cluster.patience import choose_timeout
+from shoal.cluster.rendezvous import exit_key, serve_store
+from shoal.launch.board import Board
+from shoal.launch.lobby import Lobby
+from shoal.launch.notice import Notice, Roster
+from shoal.launch.plan import Plan
 from shoal.launch.report import Failure
-from shoal.launch.watch import Watch
+
+_SILENCE_SECONDS = 5.0  # After which an elastic job goes on without a host.
+_MARGIN_SECONDS = 3.0  # Past the timeout. Workers speak first: they can say where they waited.
 
 
+@dataclass
+class News:
+    """How the current generation fares, on all its hosts. Hosts go by their place in the list."""
+
+    failures: list[Failure] = field(default_factory=list)
+    is_finished: bool = False  # Every replica has exited, with code 0 or under `--max-lost`.
+    is_idle: bool = True  # No host that is still there has a worker left.
+    wants_save: bool = False  # Some launcher has sent its workers SIGTERM.
+    is_disbanded: bool = False  # Some launcher is through with this generation.
+    lost: list[int] = field(default_factory=list)
+    leaving: dict[int, int] = field(default_factory=dict)  # With the signal that each got.
+    joining: list[int] = field(default_factory=list)
+
+
+@final
 class Meeting(RendezvousHandler):
-    """A store, which the workers use too, and this launcher's place among those that share it."""
+    """Each generation gets a fresh store, so that no key of an earlier one can mislead it.
 
-    def __init__(self, store: Store, address: RendezvousStoreInfo, rank: int, size: int) -> None:
-        self._store = store
-        self._address = address
-        self._rank = rank
-        self._size = size
-        self._rounds = 0
-        self._run_id = store.compare_set("shoal/run", "", uuid.uuid4().hex).decode()
+    `check` is called while this launcher waits for others, and may raise.
+    """
 
-    def announce(self, exited: Collection[int], failures: Sequence[Failure]) -> None:
-        """Tell the rest of the job which of this host's workers have exited, or failed."""
-        for rank in exited:
-            self._store.set(exit_key(rank), "")
+    def __init__(self, plan: Plan, check: Callable[[], None]) -> None:
+        self.hosts = plan.hosts if plan.spans_hosts else [Host(LOOPBACK, plan.replicas)]
+        self.ranks: dict[int, range] = {}  # The replicas of each host of this generation.
+        self.restarts = 0
+        self.must_regroup = False
+        self._plan = plan
+        self._check = check
+        self._store: Store | None = None
+        self._exit_keys: set[int] = set()
+        terms = f"--hosts {','.join(map(str, self.hosts))} --max-restarts {plan.max_restarts}"
+        silence = choose_timeout(plan.timeout) + _MARGIN_SECONDS
+        if plan.is_elastic:
+            terms += f" --min-hosts {plan.fewest_hosts} --max-hosts {plan.most_hosts}"
+            silence = _SILENCE_SECONDS
+        names = [host.name for host in self.hosts]
+        self.board = Board(names, plan.host_rank, plan.port or DEFAULT_PORT, terms, silence)
 
-    def failures_elsewhere(self) -> list[Failure]:
-        return []
+    def next_rendezvous(self) -> RendezvousInfo:
+        self._store, self._exit_keys, self.must_regroup = None, set(), False
+        lobby = Lobby(self._plan, self.hosts, self.board, self._serve)
+        roster = lobby.wait(self.restarts, self._check)
+        address = RendezvousStoreInfo(self._store_address(roster), roster.port)
+        self.board.post(
+            roster=roster, ticket="", exited=[], failures=[], is_idle=False, wants_save=False
+        )
+        ranks = ranks_by_host([self.hosts[host] for host in roster.hosts])
+        self.ranks, self.restarts = dict(zip(roster.hosts, ranks, strict=True)), roster.restarts
+        # Launchers have no use for the store: over a cut link, a call to it would not return.
+        rank = roster.hosts.index(self._plan.host_rank)
+        return RendezvousInfo(HashStore(), rank, len(roster.hosts), address)
 
-    def is_needed(self) -> bool:
-        """Whether other hosts still depend on this launcher."""
-        return False
+    def news(self) -> News:
+        notices, present = self.board.read()
+        roster, news, exited = self.board.mine.roster, News(), set[int]()
+        assert roster is not None
+        for host, ticket in zip(roster.hosts, roster.tickets, strict=True):
+            notice = notices[host]
+            if notice.roster == roster:
+                exited.update(notice.exited)
+                news.failures += notice.failures
+                news.wants_save |= notice.wants_save
+                news.is_disbanded |= bool(notice.ticket or notice.ending)
+                if notice.signal:
+                    news.leaving[host] = notice.signal
+                if host in present:
+                    news.is_idle &= notice.is_idle
+                elif not (notice.ending or (notice.signal and notice.is_idle)):
+                    news.lost.append(host)
+            elif host in present and notice.ticket == ticket:  # It has yet to see the roster.
+                news.is_idle = False
+            else:
+                news.lost.append(host)
+        news.is_finished = len(exited) == sum(map(len, self.ranks.values()))
+        if len(roster.hosts) < self._plan.most_hosts:
+            members = [notices[host] for host in roster.hosts]
+            outsiders = (notices[host] for host in sorted(present - self.ranks.keys()))
+            news.joining = [each.host for each in outsiders if _can_join(each, members)]
+        self._tell_workers(exited)
+        return news
+
+    def all_have_spoken(self, since: float) -> bool:
+        """Whether every host of this generation has been heard since then, or is known gone."""
+        _, present = self.board.read()
+        return all(self.board.has_heard(host, since) for host in present & self.ranks.keys())
+
+    def _tell_workers(self, exited: Collection[int]) -> None:
+        if self._store is not None:
+            for rank in set(exited) - self._exit_keys:
+                self._store.set(exit_key(rank), "")
+                self._exit_keys.add(rank)
+
+    def _serve(self) -> int:
+        is_first = not self._plan.spans_hosts and self.board.mine.roster is None
+        name = self.hosts[self._plan.host_rank].name
+        store = self._store = serve_store(name, self._plan.port if is_first else 0)
+        return store.port
+
+    def _store_address(self, roster: Roster) -> str:
+        """Many a machine resolves its own name to loopback, where no other could reach Gloo."""
+        name = self.hosts[roster.hosts[0]].name
+        if self._store is None or len(roster.hosts) == 1:
+            return name
+        seen = self.board.read()[0][roster.hosts[1]].leader_addresses
+        shared = [address for address in seen if address in own_addresses()]
+        return shared[0] if shared and any(map(is_loopback, resolve(name))) else name
 
     @property
     def use_agent_store(self) -> bool:
         return True
 
-    def next_rendezvous(self) -> RendezvousInfo:
-        self._rounds += 1
-        store = PrefixStore(f"{self._run_id}/{self._rounds}", self._store)
-        return RendezvousInfo(store, self._rank, self._size, self._address)
-
     def get_backend(self) -> str:
         return "shoal"
 
     def get_run_id(self) -> str:
-        return self._run_id
+        return self.board.mine.roster.run_id if self.board.mine.roster else ""
 
     def num_nodes_waiting(self) -> int:
-        return 0
+        """Any but 0 makes elastic's agent regroup, without counting a restart."""
+        return int(self.must_regroup)
 
     def is_closed(self) -> bool:
-        return False
+        return bool(self.board.mine.ending)
 
     def set_closed(self) -> None:
         pass
 
     def shutdown(self) -> bool:
+        self.board.close()
+        self._store = None
         return True
 
 
-@final
-class OneHost(Meeting):
-    def __init__(self, port: int) -> None:
-        store = serve_store(LOOPBACK, port)
-        super().__init__(store, RendezvousStoreInfo(LOOPBACK, store.port), 0, 1)
-
-
-@final
-class ManyHosts(Meeting):
-    """The first host serves the store. Constructing this waits until all have come to it."""
-
-    def __init__(self, hosts: Sequence[Host], rank: int, port: int, timeout: float) -> None:
-        first, port = hosts[0].name, port or DEFAULT_PORT
-        patience = Patience(rank, ranks_by_host(hosts), timeout)
-        store = serve_store(first, port) if rank == 0 else reach_store(first, port, patience)
-        layout = ",".join(map(str, hosts))
-        # Before waiting: launchers with different lists would wait for different company.
-        if rank == 0:
-            store.set("shoal/hosts", layout)
-        elif (theirs := store.get("shoal/hosts").decode()) != layout:
-            raise MismatchError(
-                f"The hosts are {layout} here, but {theirs} on the first of them. Give the same "
-                "hosts and -n everywhere."
-            )
-        if store.add(f"shoal/taken/{rank}", 1) > 1:
-            raise MismatchError(
-                f"Another launcher already runs as host {rank} ({hosts[rank].name}) on port "
-                f"{port}. Give each host its own --host-rank, and each job its own --port."
-            )
-        note = json.dumps(sorted(resolve(first))).encode()
-        notes = exchange_notes(PrefixStore("shoal/launchers", store), note, patience)
-        if rank == 0:
-            first = _as_others_know_it(first, json.loads(notes[1]))
-        super().__init__(store, RendezvousStoreInfo(first, port), rank, len(hosts))
-        self._watch = Watch(store, hosts, rank, timeout)
-
-    def announce(self, exited: Collection[int], failures: Sequence[Failure]) -> None:
-        self._watch.announce(exited, failures)
-
-    def failures_elsewhere(self) -> list[Failure]:
-        return self._watch.failures_elsewhere()
-
-    def is_needed(self) -> bool:
-        return self._watch.is_needed()
-
-    def shutdown(self) -> bool:
-        self._watch.close()
-        return True
-
-
-def _as_others_know_it(name: str, seen: list[str]) -> str:
-    """Many a machine resolves its own name to loopback, where no other host could reach Gloo."""
-    shared = [address for address in seen if address in own_addresses()]
-    return shared[0] if shared and any(map(is_loopback, resolve(name))) else name
+def _can_join(outsider: Notice, members: Sequence[Notice]) -> bool:
+    return not (outsider.signal or outsider.ending) and all(map(outsider.is_in_touch, members))

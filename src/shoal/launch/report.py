@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError, name_replicas
 
+STOPPED = 128 + signal.SIGTERM.value  # The code of a worker that has saved after SIGTERM.
+
 _OWN_ERRORS = {kind.__name__: kind for kind in (MismatchError, StallError)}
 
 
@@ -21,6 +23,11 @@ class Failure:
     @property
     def is_consequence(self) -> bool:
         return self.kind == ReplicaLostError.__name__
+
+    @property
+    def is_crash(self) -> bool:
+        """Whether it is more than SIGTERM and its consequences would explain."""
+        return not self.is_consequence and self.exit_code not in (STOPPED, -signal.SIGTERM)
 
 
 class Report:
@@ -45,16 +52,19 @@ class Report:
 
     def _account(self) -> str:
         cause, who = self._cause, name_replicas(self._ranks)
+        was = "was" if len(self._ranks) == 1 else "were"
         if cause.is_ps:
             who = ", ".join(f"ps {index}" for index in sorted(self._ranks))
         if cause.text:
             return f"{who} failed:\n{cause.text.rstrip()}"
+        if cause.exit_code == STOPPED:
+            return f"{who} {was} stopped by SIGTERM."
         if cause.exit_code > 0:
             return f"{who} exited with code {cause.exit_code}."
         names = {number.value: number.name for number in signal.Signals}
         name = names.get(-cause.exit_code, f"signal {-cause.exit_code}")
         hint = " If nobody sent it, the machine ran out of memory." if name == "SIGKILL" else ""
-        return f"{who} {'was' if len(self._ranks) == 1 else 'were'} killed by {name}.{hint}"
+        return f"{who} {was} killed by {name}.{hint}"
 
 
 def _manner(failure: Failure) -> tuple[object, ...]:

@@ -1,6 +1,10 @@
 """A parameter server: it holds weights and runs the optimizer, for workers that push gradients."""
 
 import inspect
+import math
+import signal
+import sys
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -12,6 +16,7 @@ from torch.optim import Optimizer
 
 from shoal.base.errors import StallError
 from shoal.base.nests import map_tensors
+from shoal.cluster.patience import choose_grace
 from shoal.peers.wire import Refused, Server
 
 MAX_TENSOR_BYTES = 4 << 30
@@ -50,9 +55,20 @@ class ParameterServer:
         self._idle: set[int] = set()
 
     def serve(self, host: str, port: int, key: bytes | None, timeout: float) -> None:
-        """Return when every worker has finished."""
+        """Return when every worker has finished.
+
+        After SIGTERM the workers still need this server to save, so it serves on for the grace
+        period, and only then exits with code 143.
+        """
+        grace, deadline = choose_grace(), math.inf
+
+        def set_deadline(number: int, frame: object) -> None:
+            nonlocal deadline
+            deadline = min(deadline, time.monotonic() + grace)
 
         def is_over() -> bool:
+            if time.monotonic() > deadline:
+                sys.exit(128 + signal.SIGTERM)
             if time.monotonic() - server.last_request > timeout:
                 raise StallError(
                     f"No worker has spoken to this parameter server for {timeout:g} s; workers "
@@ -60,6 +76,8 @@ class ParameterServer:
                 )
             return not self._steps
 
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, set_deadline)
         server = Server(self._handle, host, port, key, MAX_TENSOR_BYTES)
         server.serve(until=is_over)
 
