@@ -10,7 +10,15 @@ from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.algorithms.synchronous.monitor import GradientMonitor
 from shoal.algorithms.synchronous_averaging import SynchronousAveraging
 from shoal.backend import register as _register_backend
-from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError, StoreError
+from shoal.base.errors import (
+    CheckpointError,
+    MismatchError,
+    ReplicaLostError,
+    ShoalError,
+    StallError,
+    StoreError,
+)
+from shoal.checkpoint.checkpointer import Checkpointer
 from shoal.cluster.spec import ClusterSpec
 from shoal.data.own import InputContext
 from shoal.launch.function import launch
@@ -64,14 +72,16 @@ __all__ = [  # noqa: RUF022
     "GradientMonitor",
     "Algorithm",
     "Replica",
-    # Starting them
+    # Starting and resuming them
     "launch",
+    "Checkpointer",
     "ClusterSpec",
     # What can go wrong
     "ShoalError",
     "MismatchError",
     "ReplicaLostError",
     "StallError",
+    "CheckpointError",
     "StoreError",
 ]
 

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
-from typing import final
+from typing import Any, final
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.equalising import copy_from_chief
-from shoal.algorithms.local_steps import around_step, require_count, require_optimizers
+from shoal.algorithms.local_steps import AroundStep, require_count, require_optimizers
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.algorithms.synchronous.steps import guard_from_next_step
 from shoal.algorithms.synchronous_averaging import SynchronousAveraging, pull_towards_mean
@@ -35,26 +34,50 @@ class AdaptiveSGD(Algorithm):
         self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
     ) -> list[Handle]:
         require_optimizers(self, optimizers)
-        handles: list[Handle] = []
-        averaging = list(optimizers)
+        return [_Phases(self, replica, model, optimizers)]
 
-        def change_over() -> None:
-            averaging.clear()
-            copy_from_chief(replica, model, optimizers)
-            handles.extend(SynchronousSGD().attach(replica, model, []))
-            for optimizer in optimizers:  # Its hooks are running, so it can take no more now.
+
+class _Phases:
+    def __init__(
+        self, rule: AdaptiveSGD, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
+    ) -> None:
+        self._rule = rule
+        self._replica = replica
+        self._model = model
+        self._optimizers = optimizers
+        self._is_synchronous = False
+        self._counters = [AroundStep(each, self._pull) for each in optimizers[:-1]]
+        self._counters.append(AroundStep(optimizers[-1], self._pull, self._count))
+        self._handles: list[Handle] = [*self._counters]
+        if rule.change_step == 0:
+            self._change_over()
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = [counter.state_dict() for counter in self._counters]
+        return {"is_synchronous": self._is_synchronous, "counters": counters}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for counter, saved in zip(self._counters, state["counters"], strict=False):
+            counter.load_state_dict(saved)
+        if state["is_synchronous"] or self._is_synchronous:
+            self._change_over()
+
+    def _pull(self, step: int, weights: list[Tensor]) -> None:
+        if not self._is_synchronous:
+            pull_towards_mean(self._replica, self._rule.alpha, step, weights)
+
+    def _count(self, step: int, weights: list[Tensor]) -> None:
+        if not self._is_synchronous and step + 1 >= self._rule.change_step:
+            self._change_over()
+
+    def _change_over(self) -> None:
+        copy_from_chief(self._replica, self._model, self._optimizers)
+        if not self._is_synchronous:
+            self._is_synchronous = True
+            self._handles += SynchronousSGD().attach(self._replica, self._model, [])
+            for optimizer in self._optimizers:  # Its hooks are running, so it can take no more now.
                 guard_from_next_step(optimizer)
-
-        def pull(step: int, weights: list[Tensor]) -> None:
-            if averaging:
-                pull_towards_mean(replica, self.alpha, step, weights)
-
-        def count(optimizer: Optimizer, step: int, weights: list[Tensor]) -> None:
-            if averaging and step + 1 == self.change_step and optimizer is optimizers[-1]:
-                change_over()
-
-        for optimizer in optimizers:
-            handles += around_step(optimizer, pull, partial(count, optimizer))
-        if self.change_step == 0:
-            change_over()
-        return handles

@@ -4,7 +4,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar, cast, final
-from weakref import WeakKeyDictionary, WeakMethod
 
 import torch
 from torch import Tensor, nn
@@ -38,8 +37,6 @@ class Replica:
         self.ledger = Ledger(group.rank, group.size)
         self.postponing = 0  # How many `no_sync` blocks are open.
         self.max_lost = int(os.environ.get("SHOAL_MAX_LOST") or 0)
-        self.after_synchronizing: WeakKeyDictionary[nn.Module, list[WeakMethod[Any]]]
-        self.after_synchronizing = WeakKeyDictionary()
         self._services: dict[object, Any] = {}
 
     def average(self, tensors: Iterable[Tensor], doing: str = "averaging") -> None:
@@ -88,4 +85,5 @@ class Algorithm(ABC):
         """Hook the rule into a model that is, for now, the same on every replica.
 
         Every replica calls this, from `prepare`. Returns the handles of the hooks that it added.
+        Checkpoints of the model include any of them that has `state_dict` and `load_state_dict`.
         """

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import final
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.local_steps import around_step, require_count, require_optimizers
+from shoal.algorithms.local_steps import AroundStep, require_count, require_optimizers
 from shoal.base.compat import Handle
+from shoal.base.optimizers import parameters_of
 
 
 @final
@@ -36,25 +37,42 @@ class DiLoCo(Algorithm):
         self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
     ) -> list[Handle]:
         require_optimizers(self, optimizers)
-        starts: dict[Tensor, Tensor] = {}
-        velocities: dict[Tensor, Tensor] = {}
+        return [_Rounds(self, replica, optimizer) for optimizer in optimizers]
 
-        def begin_round(step: int, weights: list[Tensor]) -> None:
-            for weight in weights:
-                if step % self.sync_every == 0 or weight not in starts:
-                    starts[weight] = weight.detach().clone()
 
-        def end_round(step: int, weights: list[Tensor]) -> None:
-            if (step + 1) % self.sync_every:
-                return
-            replica.average(weights, f"averaging after step {step + 1}{replica.ledger.whereabouts}")
-            for weight in [weight for weight in weights if weight.requires_grad]:
-                change = starts[weight] - weight
-                velocity = velocities.setdefault(weight, torch.zeros_like(weight))
-                velocity.mul_(self.outer_momentum).add_(change)
-                ahead = change.add_(velocity, alpha=self.outer_momentum)
-                weight.copy_(starts[weight].sub_(ahead, alpha=self.outer_lr))
+class _Rounds(AroundStep):
+    def __init__(self, rule: DiLoCo, replica: Replica, optimizer: Optimizer) -> None:
+        super().__init__(optimizer, self._begin, self._end)
+        self._rule = rule
+        self._replica = replica
+        self._starts: dict[int, Tensor] = {}  # By the weight's position in the optimizer.
+        self._velocities: dict[int, Tensor] = {}
 
-        return [
-            handle for each in optimizers for handle in around_step(each, begin_round, end_round)
-        ]
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"starts": self._starts, "velocities": self._velocities}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        weights = parameters_of(self.optimizer)
+        self._starts, self._velocities = (
+            {i: saved.to(weights[i].device) for i, saved in state[name].items() if i < len(weights)}
+            for name in ("starts", "velocities")
+        )
+
+    def _begin(self, step: int, weights: list[Tensor]) -> None:
+        for index, weight in enumerate(weights):
+            if step % self._rule.sync_every == 0 or index not in self._starts:
+                self._starts[index] = weight.detach().clone()
+
+    def _end(self, step: int, weights: list[Tensor]) -> None:
+        rule, replica = self._rule, self._replica
+        if (step + 1) % rule.sync_every:
+            return
+        replica.average(weights, f"averaging after step {step + 1}{replica.ledger.whereabouts}")
+        for index, weight in enumerate(weights):
+            if weight.requires_grad:
+                change = self._starts[index] - weight
+                velocity = self._velocities.setdefault(index, torch.zeros_like(weight))
+                velocity.mul_(rule.outer_momentum).add_(change)
+                ahead = change.add_(velocity, alpha=rule.outer_momentum)
+                weight.copy_(self._starts[index].sub_(ahead, alpha=rule.outer_lr))

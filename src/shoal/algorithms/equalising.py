@@ -1,4 +1,4 @@
-"""Making replicas that have drifted apart equal again. Every replica calls these."""
+"""Finding that replicas have drifted apart, and making them equal. Every replica calls these."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Replica
+from shoal.algorithms.attachment import Attachment
 from shoal.algorithms.survivors import Survivors
 from shoal.base.digests import digest
+from shoal.base.errors import MismatchError, holders
 from shoal.base.optimizers import parameters_of
 from shoal.groups.group import named
 from shoal.groups.messages import broadcast_value, exchange_json
 
 _COPYING = named("copying the chief's model")
+_CHECKING = named("check_replicas()")
 
 
 def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -50,5 +53,24 @@ def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> N
     for tensor, mean in zip(tensors, fractional, strict=True):
         if tensor.dtype != mean.dtype:
             tensor.copy_(mean.round())
-    for listener in filter(None, [ref() for ref in replica.after_synchronizing.get(model, [])]):
-        listener()
+    if weights and (attachment := Attachment.of(model)):
+        attachment.after_replacing_weights()
+
+
+def require_equal_weights(replica: Replica, model: nn.Module) -> None:
+    """Raise `MismatchError`, naming the parameters that are not the same on every replica."""
+    mine = {name: digest(parameter) for name, parameter in model.named_parameters()}
+    if len(set(exchange_json(replica.group, _CHECKING, digest(mine)))) == 1:
+        return
+    everyone = exchange_json(replica.group, _CHECKING, mine)
+    drifted: dict[str, list[str]] = {}  # By the camps into which each splits the replicas.
+    for name in {name: None for theirs in everyone for name in theirs}:
+        camps = holders([str(theirs.get(name)) for theirs in everyone])
+        if len(camps) > 1:
+            drifted.setdefault(" and ".join(camps.values()), []).append(f"`{name}`")
+    lines = [f"  between {camps}: {', '.join(names)}" for camps, names in drifted.items()]
+    advice = (
+        "Change weights in the same way on every replica. Under an algorithm that lets them "
+        "drift, call `strategy.synchronize(model)` first."
+    )
+    raise MismatchError("\n".join(["Replicas have drifted apart:", *lines, advice]))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.local_steps import around_step, require_count, require_optimizers
+from shoal.algorithms.local_steps import AroundStep, require_count, require_optimizers
 from shoal.base.compat import Handle
 
 
@@ -36,4 +36,4 @@ class LocalSGD(Algorithm):
                     weights, f"averaging after step {step + 1}{replica.ledger.whereabouts}"
                 )
 
-        return [handle for each in optimizers for handle in around_step(each, after=average)]
+        return [AroundStep(optimizer, after=average) for optimizer in optimizers]

@@ -39,26 +39,43 @@ def _screen(ledger: Ledger, gradients: object) -> tuple[None] | None:
     return (None,) if ledger.is_sitting_out or ledger.has_declined or ledger.has_no_rows else None
 
 
-def around_step(
-    optimizer: Optimizer, before: Action | None = None, after: Action | None = None
-) -> list[Handle]:
-    steps = 0
+class AroundStep:
+    """A rule for one optimizer: what to do `before` and `after` its steps, which this counts."""
+
+    def __init__(
+        self, optimizer: Optimizer, before: Action | None = None, after: Action | None = None
+    ) -> None:
+        self.optimizer = optimizer
+        self._before = before
+        self._after = after
+        self._steps = 0
+        self._handles = [
+            optimizer.register_step_pre_hook(self._on_start),
+            optimizer.register_step_post_hook(self._on_end),
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps = state["steps"]
 
     @compat.eager
-    def on_start(optimizer: Optimizer, *_: Any) -> None:
-        if before is not None:
+    def _on_start(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._before is not None:
             with torch.no_grad():
-                before(steps, parameters_of(optimizer))
+                self._before(self._steps, parameters_of(optimizer))
 
     @compat.eager
-    def on_end(optimizer: Optimizer, *_: Any) -> None:
-        nonlocal steps
-        if after is not None:
+    def _on_end(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._after is not None:
             with torch.no_grad():
-                after(steps, parameters_of(optimizer))
-        steps += 1
-
-    return [optimizer.register_step_pre_hook(on_start), optimizer.register_step_post_hook(on_end)]
+                self._after(self._steps, parameters_of(optimizer))
+        self._steps += 1
 
 
 def require_optimizers(algorithm: object, optimizers: Sequence[Optimizer]) -> None:

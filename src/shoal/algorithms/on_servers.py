@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, final
 
@@ -43,7 +44,7 @@ class OnServers(Algorithm):
             remotes = [known[parameter] for parameter in parameters_of(optimizer)]
             handles += _Link(self, replica, optimizer, remotes, next(self._numbers)).handles
         replica.barrier()
-        return handles
+        return [*handles, _Weights(self.servers, replica, self.remotes_of(model))]
 
     def remotes_of(self, model: nn.Module) -> list[Remote]:
         if model not in self.remotes:
@@ -61,6 +62,28 @@ class AsynchronouslyOnServers(OnServers):
 @final
 class SynchronouslyOnServers(OnServers):
     """The workers first agree on the whole batch's gradient, and the chief pushes it."""
+
+
+@dataclass
+class _Weights:
+    """A worker's model is only a cache of the servers' weights."""
+
+    servers: Servers
+    replica: Replica
+    remotes: list[Remote]
+
+    def remove(self) -> None:
+        pass
+
+    def before_saving_weights(self) -> None:
+        self.servers.send_edits(self.remotes)
+        self.servers.pull(self.remotes)
+
+    def after_replacing_weights(self) -> None:
+        if self.replica.replica_id == 0:
+            self.servers.send_edits(self.remotes)
+        self.replica.barrier()
+        self.servers.pull(self.remotes)
 
 
 class _Link:

@@ -1,7 +1,5 @@
 """Gossip, as in AD-PSGD (Lian et al., 2018) and KungFu: average with one peer, wait for none."""
 
-import random
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -11,11 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.local_steps import around_step, require_optimizers
+from shoal.algorithms.local_steps import AroundStep, require_optimizers
 from shoal.algorithms.survivors import Survivors
 from shoal.base import compat
 from shoal.base.compat import Handle
 from shoal.base.optimizers import parameters_of
+from shoal.data.randomness import mix
 
 
 @final
@@ -38,11 +37,7 @@ class PairAveraging(Algorithm):
         handles: list[Handle] = []
         for optimizer in optimizers:
             gossip = _Gossip(replica, optimizer, self.fuse)
-            handles += around_step(optimizer, gossip.mix, gossip.publish)
-            handles.append(compat.after_loading(model, gossip.start_over))
-            replica.after_synchronizing.setdefault(model, []).append(
-                weakref.WeakMethod(gossip.start_over)
-            )
+            handles += [gossip, compat.after_loading(model, gossip.after_replacing_weights)]
         replica.barrier()
         return handles
 
@@ -51,29 +46,29 @@ def _numbers(replica: Replica) -> Iterator[int]:
     return count()
 
 
-class _Gossip:
+class _Gossip(AroundStep):
     def __init__(self, replica: Replica, optimizer: Optimizer, fuse: bool) -> None:
+        super().__init__(optimizer, self._mix, self._publish)
         self._name = f"shoal/weights/{next(replica.service(_numbers))}"
-        self._optimizer = optimizer
+        self._replica_id = replica.replica_id
         self._fuse = fuse
         self._store = replica.store
         self._survivors = replica.service(Survivors)
-        self._random = random.Random(replica.replica_id)  # The user's streams stay untouched.
         self._era = 0
-        self.start_over()
+        self.after_replacing_weights()
 
-    def start_over(self) -> None:
-        """The weights were replaced. What a peer published before it did the same is void."""
+    def after_replacing_weights(self) -> None:
+        """What a peer published before it did the same is void."""
         self._era += 1
-        self.publish(0, parameters_of(self._optimizer))
+        self._publish(0, parameters_of(self.optimizer))
 
-    def publish(self, step: int, weights: list[Tensor]) -> None:
+    def _publish(self, step: int, weights: list[Tensor]) -> None:
         self._store.save(self._name, [[self._era, weight] for weight in weights])
 
-    def mix(self, step: int, weights: list[Tensor]) -> None:
+    def _mix(self, step: int, weights: list[Tensor]) -> None:
         singly = [(index, index + 1) for index in range(len(weights))]
         while peers := self._survivors.peers:
-            peer = self._random.choice(peers)
+            peer = peers[mix(self._replica_id, step) % len(peers)]  # It draws on no stream.
             with self._survivors.tolerating(peer):
                 for part in [None] if self._fuse else singly:
                     with self._store._borrow(peer, self._name, part=part) as theirs:

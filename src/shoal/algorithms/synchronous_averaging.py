@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.local_steps import around_step, require_optimizers
+from shoal.algorithms.local_steps import AroundStep, require_optimizers
 from shoal.base.compat import Handle
 
 
@@ -31,7 +31,7 @@ class SynchronousAveraging(Algorithm):
     ) -> list[Handle]:
         require_optimizers(self, optimizers)
         pull = partial(pull_towards_mean, replica, self.alpha)
-        return [handle for each in optimizers for handle in around_step(each, before=pull)]
+        return [AroundStep(optimizer, before=pull) for optimizer in optimizers]
 
 
 def pull_towards_mean(replica: Replica, alpha: float, step: int, weights: list[Tensor]) -> None:

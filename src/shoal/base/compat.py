@@ -90,6 +90,23 @@ def eager(fn: F) -> F:
     return cast(F, functools.update_wrapper(call, fn))
 
 
+def uncompiled_module(module: nn.Module) -> nn.Module:
+    """The module that was given to `torch.compile`."""
+    return cast(nn.Module, vars(module).get("_modules", {}).get("_orig_mod", module))
+
+
+def plain_key(key: str) -> str:
+    """A key of a state dict, as it would be if no module in the model were compiled."""
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def load_by_key(module: nn.Module, value_of: Callable[[str], Any]) -> None:
+    """Load a state dict that carries the versions which the module's own would."""
+    state = module.state_dict()
+    state.update({key: value_of(key) for key in state})
+    module.load_state_dict(state)
+
+
 # ---- Hooks ----
 
 

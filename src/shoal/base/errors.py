@@ -20,6 +20,10 @@ class StallError(ShoalError):
     """A replica did not arrive within the timeout."""
 
 
+class CheckpointError(ShoalError):
+    """A checkpoint cannot be written, is damaged, or does not fit what it is to be loaded into."""
+
+
 class StoreError(ShoalError):
     """The peer store cannot give what was asked for."""
 

@@ -57,6 +57,9 @@ class IndexedSource(Source):
     def lengths(self) -> dict[str, int | None]:
         return super().lengths() | {"digest of the subset": _digest_subset(self.loader.dataset)}
 
+    def sizes_behind_position(self) -> dict[str, int | None]:
+        return {"number of rows": length_of(self.loader.dataset)}  # It skips samples, not batches.
+
     def draw_seed(self) -> int:
         if self._order is SequentialSampler:
             return super().draw_seed()

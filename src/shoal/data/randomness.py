@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shoal.base.digests import digest_text
+from shoal.base.digests import digest, digest_text
 
 # The states that open passes will put back, outermost first. Like the streams, it is per process.
 _suspended: list[list[dict[str, Any]]] = []
@@ -52,6 +52,27 @@ def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> No
     gpus = [device for device in devices if device.type == "cuda"]
     for device, gpu_state in zip(gpus, state["cuda"], strict=False):
         torch.cuda.set_rng_state(gpu_state, device)
+
+
+def branch(state: dict[str, Any], devices: Sequence[torch.device], key: int) -> dict[str, Any]:
+    """Another state, which follows from this one and `key`."""
+    with set_aside(devices):
+        seed_all(seed := digest(state), key)
+        for index, device in enumerate(devices):
+            seed_device(device, seed, key, index)
+        return get_state(devices)
+
+
+def get_lasting_state(devices: Sequence[torch.device]) -> dict[str, Any]:
+    """The state outside batch loops. Inside one, each batch reseeds the streams."""
+    return _suspended[0][0] if _suspended else get_state(devices)
+
+
+def set_lasting_state(state: dict[str, Any], devices: Sequence[torch.device]) -> None:
+    if _suspended:
+        _suspended[0][0] = state
+    else:
+        set_state(state, devices)
 
 
 @contextmanager

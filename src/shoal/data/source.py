@@ -1,14 +1,16 @@
 """The interface between a distributed dataset and the things that it can read from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
 from shoal.base.digests import digest
+from shoal.cluster import preemption
 from shoal.data.randomness import get_state
 
 
@@ -59,6 +61,10 @@ class Source(ABC):
             "number of batches": self.length(),
         }
 
+    def sizes_behind_position(self) -> dict[str, int | None]:
+        """Those of `lengths` that must not change, if a place in an epoch is to mean the same."""
+        return {name: self.lengths()[name] for name in ("number of rows", "batch size")}
+
     def draw_seed(self) -> int:
         """A seed that follows from the user's own. Only shuffling consumes any randomness."""
         return digest(get_state()["torch"])
@@ -91,5 +97,12 @@ def announce_epoch(data: Any, epoch: int) -> None:
 def loader_like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataLoader[Any]:
     """A loader with the same workers as `loader`, which never touches the global random state."""
     names = "num_workers pin_memory timeout worker_init_fn multiprocessing_context prefetch_factor"
-    settings = {name: getattr(loader, name) for name in names.split()}
-    return DataLoader(dataset, generator=torch.Generator(), **settings | changes)
+    settings = {name: getattr(loader, name) for name in names.split()} | changes
+    settings["worker_init_fn"] = partial(_start_worker, settings["worker_init_fn"])
+    return DataLoader(dataset, generator=torch.Generator(), **settings)
+
+
+def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
+    preemption.outlast_in_loader_worker()
+    if then is not None:
+        then(worker)

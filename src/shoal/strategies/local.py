@@ -6,7 +6,7 @@ import secrets
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -22,7 +22,7 @@ from shoal.peers.directory import Directory
 from shoal.peers.store import PeerStore
 from shoal.peers.wire import key_of
 from shoal.strategies import preparing
-from shoal.strategies.copies import ModuleProxy, OptimizerProxy
+from shoal.strategies.copies import Copies, ModuleProxy, OptimizerProxy, Proxy
 from shoal.strategies.replicating import CentralReplicator, Replicator, Trainable
 from shoal.strategies.team import Team, Work
 from shoal.values import variables
@@ -142,9 +142,15 @@ class LocalReplicas:
         context = self.site.own_context()
         return on_replica(context._index) if context else list(self.run(on_replica)[0])
 
+    def copies_of(self, thing: object) -> Copies | None:
+        """The copies that `prepare` made of a model or optimizer, given its proxy or any one."""
+        if isinstance(thing, Proxy):
+            return cast(Copies, thing._copies)
+        live = self._replicator.live
+        return next((c for c in live if any(thing is one for one in (c.primary, *c.copies))), None)
+
     def variables_of(self, model: nn.Module) -> dict[str, variables.Variable]:
-        sets = (each for each in self._replicator.live if any(model is c for c in each.copies))
-        copies = model._copies if isinstance(model, ModuleProxy) else next(sets, None)
+        copies = self.copies_of(model)
         primary = model if copies is None else copies.primary
         if primary not in self._names:
             raise ValueError("This model is not prepared. Pass what `strategy.prepare` returned.")

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.attachment import Attachment
 from shoal.algorithms.equalising import copy_from_chief
 from shoal.algorithms.local_steps import keep_gradients_local
 from shoal.algorithms.on_servers import SynchronouslyOnServers
@@ -74,9 +74,13 @@ def prepare(
     _move(model, optimizers, replica.device)
     watch_inputs(model, replica.ledger)
     _prepared.add(model)
-    finish = partial(_finish, replica, model, optimizers, algorithm)
+    attachment = Attachment(model, type(algorithm).__name__)
+
+    def finish() -> None:
+        attachment.handles = _finish(replica, model, optimizers, algorithm) or ()
+
     if _is_lazy(model):
-        _finish_at_first_call(model, finish)
+        _finish_at_first_call(model, attachment, finish)
     else:
         finish()
 
@@ -102,15 +106,25 @@ def _is_lazy(model: nn.Module) -> bool:
     return any(map(is_lazy, _tensors(model).values()))
 
 
-def _finish_at_first_call(model: nn.Module, finish: Callable[[], None]) -> None:
+def _finish_at_first_call(
+    model: nn.Module, attachment: Attachment, finish: Callable[[], None]
+) -> None:
     """A lazy layer has no weights to copy or hook until an input has shown their shape."""
+
+    def unhook() -> None:
+        attachment.finish = None
+        for handle in handles:
+            handle.remove()
+
+    def on_loaded() -> None:
+        unhook()
+        finish()
 
     @compat.eager
     def on_call(module: nn.Module, args: Any, kwargs: Any) -> None:
         if module is not model:
             raise RuntimeError("A lazy model's first call must be to the whole of it: `model(x)`.")
-        for handle in handles:
-            handle.remove()
+        unhook()
         modes = {each: each.training for each in model.modules()}
         if _is_lazy(model):
             with torch.no_grad():
@@ -125,11 +139,12 @@ def _finish_at_first_call(model: nn.Module, finish: Callable[[], None]) -> None:
 
     hooked = [each for each in model.modules() if each is model or _is_lazy(each)]
     handles = [each.register_forward_pre_hook(on_call, with_kwargs=True) for each in hooked]
+    attachment.finish = on_loaded
 
 
 def _finish(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
-) -> None:
+) -> Sequence[compat.Handle] | None:
     group = replica.group
     tensors = _tensors(model)
     facts = {"the algorithm": repr(algorithm)}
@@ -141,7 +156,7 @@ def _finish(
     replica.ledger.is_independent |= algorithm.asynchronous
     if not isinstance(algorithm, (SynchronousSGD, SynchronouslyOnServers)):
         keep_gradients_local(replica, model, optimizers)
-    algorithm.attach(replica, model, optimizers)
+    return algorithm.attach(replica, model, optimizers)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

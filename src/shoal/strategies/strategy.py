@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.equalising import average_model
+from shoal.algorithms.equalising import average_model, require_equal_weights
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
@@ -152,6 +152,10 @@ class Strategy(ABC):  # noqa: B024
     def synchronize(self, model: nn.Module) -> None:
         """Average the weights and buffers of replicas that an algorithm has let drift apart."""
         self._local.on_copies(average_model, model)
+
+    def check_replicas(self, model: nn.Module) -> None:
+        """Compare checksums, and raise `MismatchError` naming each parameter that differs."""
+        self._local.on_copies(require_equal_weights, model)
 
     @property
     def store(self) -> PeerStore:

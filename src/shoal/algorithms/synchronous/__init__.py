@@ -52,9 +52,7 @@ class SynchronousSGD(Algorithm):
     ) -> list[Handle]:
         summed = self.reduction == "sum"
         route = Route(self.fuse, self.hierarchical, self.compression == "bf16")
-        handles: list[Handle] = [
-            replica.service(GradientExchange).track(model, summed, route, self.monitor)
-        ]
+        handles = replica.service(GradientExchange).track(model, summed, route, self.monitor)
         for optimizer in optimizers:
             handles += replica.service(StepGuards).guard(optimizer)
         replica.service(StepGuards)  # It also finds optimizers that are made later.

@@ -7,7 +7,6 @@ from functools import partial
 from typing import NoReturn
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from shoal.algorithms.algorithm import Replica
 from shoal.algorithms.synchronous.gradients import (
@@ -58,15 +57,15 @@ class GradientExchange:
 
     def track(
         self, model: nn.Module, summed: bool, route: Route, monitor: GradientMonitor | None
-    ) -> RemovableHandle:
+    ) -> list[compat.Handle]:
         tracked, number = TrackedModel(model, summed, route), next(self._numbers)
-        if monitor is not None:
-            self._probes.append(Probe(monitor, tracked, self._replica))
+        probes = [] if monitor is None else [Probe(monitor, tracked, self._replica)]
+        self._probes += probes
         for name, parameter in model.named_parameters():
             if self.find(parameter) is None and _is_differentiable(parameter):
                 self.add(tracked, name, parameter)
         self._models[number] = weakref.ref(tracked, lambda _: self._models.pop(number))
-        return compat.keep_alive_with(model, tracked)
+        return [compat.keep_alive_with(model, tracked), *probes]
 
     def add(self, tracked: TrackedModel, name: str, parameter: Tensor) -> Gradient:
         marks = Marks(tracked.summed, tracked.route)

@@ -2,7 +2,8 @@
 
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from shoal.algorithms.algorithm import Replica
 from shoal.algorithms.synchronous.gradients import Gradient, TrackedModel
@@ -12,12 +13,13 @@ from shoal.groups.group import named
 
 _CALL = named("backward(), measuring the gradients")
 _NOTE = struct.Struct("<ddd")
+_SAVED = {"variance": "variance", "scale": "noise_scale", "noise": "_noise", "signal": "_signal"}
 
 
 class Probe:
     def __init__(self, monitor: GradientMonitor, model: TrackedModel, replica: Replica) -> None:
         self._monitor = monitor
-        self._model = weakref.ref(model)
+        self._model: Callable[[], TrackedModel | None] = weakref.ref(model)
         self._replica = replica
         self._steps = 0
         self._is_fresh = True  # No exchanged gradient is mixed into `.grad` yet.
@@ -25,6 +27,16 @@ class Probe:
         self._gradients: list[Gradient] = []
         self._own_square = 0.0
         self._observation: tuple[Sequence[float], Sequence[float], float] | None = None
+
+    def remove(self) -> None:
+        self._model = lambda: None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps} | {k: getattr(self._monitor, v) for k, v in _SAVED.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps = state["steps"]
+        vars(self._monitor).update({attribute: state[key] for key, attribute in _SAVED.items()})
 
     def count(self, shares: Shares) -> None:
         ledger = self._replica.ledger

@@ -47,7 +47,7 @@ def compare(
             counts[name] = math.ceil(fraction * seconds / time_calls(call, counts[name]))
 
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in _turns(list(contenders), rounds):
+    for name in turns(list(contenders), rounds):
         time_calls(contenders[name], 1)  # Refill the caches.
         times[name].append(time_calls(contenders[name], counts[name]))
     return Comparison(times)
@@ -76,15 +76,15 @@ def compare_in_windows(
         pace = torch.tensor(calls / (time.perf_counter() - start), dtype=torch.float64)
         return 1 / strategy.all_reduce(pace, "mean").item()
 
-    for name in _turns(list(contenders), 3):  # A warm-up.
+    for name in turns(list(contenders), 3):  # A warm-up.
         time_window(name, 0)
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in _turns(list(contenders), rounds):
+    for name in turns(list(contenders), rounds):
         times[name].append(time_window(name, seconds))
     return Comparison(times)
 
 
-def _turns(names: list[str], rounds: int) -> Iterator[str]:
+def turns(names: list[str], rounds: int) -> Iterator[str]:
     for round in range(rounds):
         first = round % len(names)  # Nobody always follows the same contender.
         yield from names[first:] + names[:first]

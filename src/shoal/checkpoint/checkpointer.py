@@ -1,0 +1,192 @@
+"""When a job saves: at steps that are due, and at one that all agree on after SIGTERM."""
+
+import logging
+import operator
+import os
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, final
+
+from shoal.base import compat
+from shoal.base.errors import MismatchError, contrast
+from shoal.checkpoint import restoring, saving
+from shoal.checkpoint.background import BackgroundWriter
+from shoal.checkpoint.entries import entries_for
+from shoal.checkpoint.folder import Folder
+from shoal.checkpoint.party import Party, SurvivingParty
+from shoal.cluster import preemption
+from shoal.strategies.cross_replica import require_outside_run
+from shoal.strategies.strategy import Strategy
+
+log = logging.getLogger("shoal")
+
+_SAVE = "Checkpointer.save()"
+_LOOK_SECONDS = 0.1  # How often a replica that waits for nobody asks whether it is to stop.
+
+
+@final
+class Checkpointer:
+    """Saves a job, so that it resumes as if it had never stopped.
+
+    Every process makes the same one, after `prepare`, and calls its methods outside `run`. A
+    checkpoint also holds each replica's random state and each model's algorithm's state.
+
+    Args:
+        folder: Where checkpoints go. Hosts need not share it.
+        every: A step is due when it is a multiple of this.
+        keep: How many checkpoints stay. The oldest goes only once the newest is whole.
+        background: Whether `save` returns as soon as it has copied the state.
+        objects: By name: models, optimizers, variables, distributed datasets, and anything else
+            with `state_dict` and `load_state_dict`, such as schedulers and scalers.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        folder: str | os.PathLike[str],
+        *,
+        every: int = 1,
+        keep: int = 3,
+        background: bool = False,
+        **objects: Any,
+    ) -> None:
+        _check_arguments(strategy, folder, objects)
+        self._local = local = strategy._local
+        self._require_outside_run()
+        self._every = _whole_number("every", every, 1)
+        keep = _whole_number("keep", keep, 1)
+        self._entries = entries_for(objects, local)
+        self._everyone = Party(local.site.workers)
+        settings = f"every={every}, background={background}, objects {sorted(objects)}"
+        notes = self._everyone.swap([settings, secrets.token_hex(4)], "Checkpointer()")
+        if len({theirs for theirs, _ in notes.values()}) > 1:
+            found = contrast(theirs for theirs, _ in notes.values())
+            raise MismatchError(f"Replicas made different checkpointers: {found}. Make the same.")
+        self._key = f"shoal/checkpoints/{notes[0][1]}"
+        self._folder = Folder(Path(folder).expanduser().absolute(), keep, notes[0][1])
+        self._writer = BackgroundWriter(self._folder, local.store._timeout) if background else None
+        self._survivors = SurvivingParty(local.site.workers, local.replicas[0], self._key)
+        self._writes: bool | None = None
+        self._notice = preemption.Notice()
+        self._stop_step: int | None = None
+        self._looked_at = 0.0
+
+    @compat.eager
+    def restore(self) -> int:
+        """Load the newest whole checkpoint, and return its step; or 0 if there is none.
+
+        A damaged one is reported and passed over. Raises `CheckpointError`, with no object
+        changed, if all are damaged, or the checkpoint does not fit or has a newer format.
+        """
+        self.wait()
+        return restoring.restore(self._folder, self._entries, self._everyone)
+
+    @compat.eager
+    def save(self, step: int, *, force: bool = False) -> None:
+        """Call this last in each step, with the number of steps done. It writes if that is due.
+
+        `force` makes it due. Once any replica has had SIGTERM, all write one step and raise
+        `SystemExit(143)`. Raises `CheckpointError` if a write fails; earlier ones are untouched.
+        """
+        self._require_outside_run()
+        step = _whole_number("step", step, 0)
+        is_due, is_last = self._agree(step, bool(force) or step % self._every == 0)
+        if is_due or is_last:
+            self._write(step)
+        if is_last:
+            self.wait()
+            if self._party.rank == 0:
+                log.warning("shoal: saved step %d after SIGTERM. Run again to resume.", step)
+            raise SystemExit(preemption.EXIT_CODE)
+
+    def wait(self) -> None:
+        """Return once the latest save is on every disk. Raises `CheckpointError` if it failed."""
+        self._require_outside_run()
+        if self._writer is not None:
+            self._party.together(self._writer.wait, "Checkpointer.wait()")
+
+    @property
+    def _is_independent(self) -> bool:
+        return self._local.replicas[0].ledger.is_independent and len(self._everyone.members) > 1
+
+    @property
+    def _party(self) -> Party:
+        may_lose = self._is_independent and self._local.replicas[0].max_lost
+        return self._survivors if may_lose else self._everyone
+
+    def _agree(self, step: int, is_due: bool) -> tuple[bool, bool]:
+        """Whether to write now, and whether to exit afterwards.
+
+        Replicas that go at their own pace meet only when there is something to do. To stop, those
+        that are behind catch up with the one in front, which waits.
+        """
+        has_failed = self._writer is not None and self._writer.failure is not None
+        if self._is_independent:
+            if self._stop_step is not None and step < self._stop_step:
+                return False, False
+            if not (self._is_anyone_stopping() or is_due or self._stop_step is not None):
+                return False, False
+            if servers := self._local.site.servers:  # `max_staleness` must not wait for this one.
+                servers.ask_all("rest", worker=servers.worker)
+        while True:
+            notes = self._party.swap([step, is_due, self._notice.is_given, has_failed], _SAVE)
+            steps, due, stopping, failed = zip(*notes.values(), strict=True)
+            if len(set(steps)) == 1:
+                return any(due) or any(failed), any(stopping)
+            if not (self._is_independent and any(stopping)):
+                raise MismatchError(
+                    f"Replicas are saving different steps: {contrast(steps)}. Each must count its "
+                    "own steps, from what `restore()` returned, and call `save` after every one."
+                )
+            self._stop_step = max(steps)
+            if step < self._stop_step:
+                return False, False
+
+    def _is_anyone_stopping(self) -> bool:
+        origin = self._local.site.workers.origin
+        assert origin is not None
+        with suppress(RuntimeError):  # The job's store may have gone with a chief that is done.
+            if self._notice.is_given:
+                origin.store.set(self._key, "")
+            elif time.monotonic() > self._looked_at + _LOOK_SECONDS:
+                self._looked_at = time.monotonic()
+                return origin.store.check([self._key])
+        return self._notice.is_given
+
+    def _write(self, step: int) -> None:
+        party = self._party
+        self.wait()
+        if self._writes is None:
+            self._writes = saving.is_first_to_see(self._folder, party)
+        self._local.run(lambda _: None)  # Copies take up what has changed outside `run`.
+        snapshot = saving.collect(step, self._entries, party, self._writes)
+        party.together(lambda: snapshot and (self._writer or self._folder).add(snapshot), _SAVE)
+
+    def _require_outside_run(self) -> None:
+        if self._local.count > 1:
+            require_outside_run(self._local, "Checkpointer")
+
+
+def _check_arguments(strategy: object, folder: object, objects: dict[str, Any]) -> None:
+    example = "`shoal.Checkpointer(strategy, 'checkpoints', model=model, optimizer=optimizer)`"
+    if not isinstance(strategy, Strategy) or not isinstance(folder, (str, os.PathLike)):
+        raise TypeError(f"A Checkpointer takes the strategy and then a folder: {example}.")
+    if not os.fspath(folder) or "://" in str(folder) or Path(folder).expanduser().is_file():
+        raise ValueError(f"{str(folder)!r} is not a folder on a mounted disk: {example}.")
+    if not objects:
+        raise ValueError(f"Name what is to be saved: {example}.")
+    for name in objects:
+        if not name.isidentifier():
+            raise ValueError(f"{name!r} cannot name a file. Use letters, digits and underscores.")
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"`{name}` must be a whole number, not {value!r}.") from None
+    if number < least:
+        raise ValueError(f"`{name}` must be {least} or more, not {number}.")
+    return number

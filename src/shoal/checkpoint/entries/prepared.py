@@ -1,0 +1,175 @@
+"""The entries of what `prepare` takes: models, optimizers and algorithms."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from shoal.algorithms.attachment import Attachment
+from shoal.base import compat
+from shoal.base.optimizers import parameters_of
+from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
+from shoal.groups.group import describe
+from shoal.strategies.local import LocalReplicas
+
+
+class _Copied(Entry):
+    """Something of which `prepare` gives each replica a copy."""
+
+    def __init__(self, name: str, thing: Any, local: LocalReplicas) -> None:
+        copies = local.copies_of(thing)
+        super().__init__(name, thing if copies is None else copies.primary, local)
+        self.copies = [thing] if copies is None else list(copies.copies)
+        self.holders = self.copies if local.site.central_device is None else [self.thing]
+
+    def states(self) -> list[Any]:
+        return [self._get(each) for each in self.holders] * (self.local.count // len(self.holders))
+
+    def load(self, states: Sequence[Any]) -> None:
+        if len(self.holders) == 1:
+            self._set(self.thing, states[0])
+        else:
+            self.local.run(lambda index: self._set(self.holders[index], states[index]))
+
+    @abstractmethod
+    def _get(self, holder: Any) -> Any: ...
+
+    @abstractmethod
+    def _set(self, holder: Any, state: Any) -> None: ...
+
+
+@final
+class ModelEntry(_Copied):
+    kind = "model"
+
+    def attachments(self, index: int) -> dict[str, Attachment]:
+        """Those of the prepared models in a replica's copy, by their paths in it."""
+        modules = self.copies[index].named_modules() if index < len(self.copies) else ()
+        found = {compat.plain_key(path): Attachment.of(module) for path, module in modules}
+        return {path: attachment for path, attachment in found.items() if attachment}
+
+    def states(self) -> list[Any]:
+        for attachment in self.attachments(0).values():
+            attachment.before_saving_weights()
+        states = super().states()
+        if any(map(is_lazy, states[0].values())):
+            raise ValueError(f"`{self.name}` is lazy and has no weights yet. Save after a step.")
+        return states
+
+    def load(self, states: Sequence[Any]) -> None:
+        def finish_preparing(index: int) -> None:
+            for attachment in self.attachments(index).values():
+                if attachment.finish is not None:
+                    attachment.finish()
+
+        def announce(index: int) -> None:
+            for attachment in self.attachments(index).values():
+                attachment.after_replacing_weights()
+
+        if any(attachment.finish for attachment in self.attachments(0).values()):
+            super().load(states)  # This gives lazy layers their shapes.
+            self.local.run(finish_preparing)
+        super().load(states)
+        self.local.run(announce)
+
+    def misfits(self, about: About, state: Any) -> Iterator[str]:
+        own = self._get(self.thing)
+        for key in own | state:
+            if key not in state or key not in own:
+                yield f"`{key}` is only in the {'model' if key in own else 'checkpoint'}"
+            elif isinstance(own[key], Tensor) and not is_lazy(own[key]):
+                yield from tensor_misfits(f"`{key}`", state[key], own[key])
+
+    def resize(self, states: list[Any], size: int) -> list[Any]:
+        """Replicas that had drifted apart are averaged, as `synchronize` would."""
+        merged = dict(states[0])
+        for key, first in states[0].items():
+            is_fractional = isinstance(first, Tensor) and first.is_floating_point()
+            if is_fractional and any(state[key] is not first for state in states):
+                merged[key] = torch.stack([state[key] for state in states]).mean(0)
+        return [merged] * size
+
+    def _get(self, holder: nn.Module) -> dict[str, Any]:
+        return {compat.plain_key(k): v for k, v in holder.state_dict(keep_vars=True).items()}
+
+    def _set(self, holder: nn.Module, state: Any) -> None:
+        def value_of(key: str) -> Any:
+            value = state[compat.plain_key(key)]
+            return (
+                unshared(value) if key.endswith("_extra_state") else value
+            )  # The rest are copied.
+
+        compat.load_by_key(holder, value_of)
+
+
+@final
+class OptimizerEntry(_Copied):
+    kind = "optimizer"
+
+    def about(self) -> About:
+        groups = [group["params"] for group in self.thing.param_groups]
+        forms = [[None if is_lazy(p) else describe(p.dtype, p.shape) for p in g] for g in groups]
+        return {"class": type(self.thing).__name__, "parameters": forms}
+
+    def misfits(self, about: About, state: Any) -> Iterator[str]:
+        own = self.about()
+        saved, groups = about["parameters"], own["parameters"]
+        if about["class"] != own["class"]:
+            yield f"it is {about['class']} in the checkpoint, and {own['class']} here"
+        elif (then := list(map(len, saved))) != (now := list(map(len, groups))):
+            yield f"its `param_groups` have {then} parameters in the checkpoint, and {now} here"
+        else:
+            for number, pair in enumerate(zip(saved, groups, strict=True)):
+                for index, (old, new) in enumerate(zip(*pair, strict=True)):
+                    if new not in (None, old):
+                        where = f"parameter {index} of group {number}"
+                        yield f"{where} is {old} in the checkpoint, and {new} here"
+
+    def _get(self, holder: Optimizer) -> Any:
+        return holder.state_dict()
+
+    def _set(self, holder: Optimizer, state: Any) -> None:
+        numbers = [number for group in state["param_groups"] for number in group["params"]]
+
+        def lay_out(optimizer: Optimizer) -> None:
+            # Loading casts state to its parameter's dtype, which loses bits. And fused kernels
+            # take for granted that the two lie alike in memory.
+            for number, parameter in zip(numbers, parameters_of(optimizer), strict=True):
+                for name, saved in state["state"].get(number, {}).items():
+                    loaded = optimizer.state[parameter].get(name)
+                    if not isinstance(saved, Tensor) or saved.is_sparse or loaded is None:
+                        optimizer.state[parameter][name] = unshared(loaded)
+                    else:
+                        like = parameter if saved.shape == parameter.shape else loaded
+                        fresh = torch.empty_like(like, dtype=saved.dtype, device=loaded.device)
+                        optimizer.state[parameter][name] = fresh.copy_(saved)
+
+        with holder.register_load_state_dict_post_hook(lay_out, prepend=True):
+            holder.load_state_dict(unshared({**state, "state": {}}) | {"state": state["state"]})
+
+
+@final
+class AlgorithmEntry(Entry):
+    """The state of the algorithms that are attached to a model's entry."""
+
+    kind = "algorithm"
+
+    def about(self) -> About:
+        return {"classes": {path: a.algorithm for path, a in self.thing.attachments(0).items()}}
+
+    def states(self) -> list[Any]:
+        everyone = map(self.thing.attachments, range(self.local.count))
+        return [{path: [a.algorithm, a.states()] for path, a in own.items()} for own in everyone]
+
+    def load(self, states: Sequence[Any]) -> None:
+        def load(index: int) -> None:
+            for path, attachment in self.thing.attachments(index).items():
+                algorithm, saved = states[index].get(path, [None, []])
+                if algorithm == attachment.algorithm:  # Another starts afresh.
+                    attachment.load(unshared(saved))
+
+        self.local.run(load)

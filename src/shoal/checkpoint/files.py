@@ -1,0 +1,142 @@
+"""One checkpoint's files. docs/checkpoints.md describes the format."""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from shoal.base import compat
+from shoal.base.errors import CheckpointError
+from shoal.checkpoint.record import Record
+
+FORMAT = 1
+
+_MANIFEST = "manifest.json"
+_OUTLINES = "shoal-state.json"  # No object's name has a hyphen.
+_TENSORS = "shoal-state.safetensors"
+
+
+class Damaged(Exception):
+    """The files are not as they were written."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A whole job at one step."""
+
+    step: int
+    about: dict[str, dict[str, Any]]  # For each state: its "kind", and what it must fit.
+    records: list[Record]  # Replica 0's, and then what differs from it on each other replica.
+
+    def states(self, name: str) -> list[Any]:
+        """Each replica's. Those that are the same as replica 0's are the same object."""
+        base = self.records[0]
+        first = base.state(name)
+        return [first] + [
+            own.over(base).state(name)
+            if name in own.outlines or any(key.partition("/")[0] == name for key in own.tensors)
+            else first
+            for own in self.records[1:]
+        ]
+
+
+def write(snapshot: Snapshot, path: Path) -> None:
+    """Fill the empty folder `path`, and flush it to the disk. Raises `OSError`."""
+    files: dict[str, dict[str, Tensor]] = {_TENSORS: {}}
+    for replica, record in enumerate(snapshot.records):
+        files[_TENSORS] |= {f"{replica}/{key}": tensor for key, tensor in record.tensors.items()}
+    for name in [name for name, about in snapshot.about.items() if about["kind"] == "model"]:
+        keys = [
+            key for key in snapshot.records[0].state(name) if f"0/{name}/{key}" in files[_TENSORS]
+        ]
+        files[f"{name}.safetensors"] = {key: files[_TENSORS].pop(f"0/{name}/{key}") for key in keys}
+
+    outlines = [record.outlines for record in snapshot.records]
+    contents = {"step": snapshot.step, "objects": snapshot.about, "replicas": outlines}
+    (path / _OUTLINES).write_text(json.dumps(contents))
+    for name, tensors in files.items():
+        try:
+            save_file(_apart(tensors), path / name, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        shutil.copymode(path / _OUTLINES, path / name)  # The library ignores the umask.
+    listed = {name: _measure(path / name) for name in (_OUTLINES, *files)}
+    (path / _MANIFEST).write_text(json.dumps({"format": FORMAT, "files": listed}, indent=1))
+    for name in (*listed, _MANIFEST, "."):
+        flush(path / name)
+
+
+def read(path: Path) -> Snapshot:
+    """Check every byte, and map the tensors. Raises `Damaged`, or `CheckpointError` if too new."""
+    try:
+        names = _verify(path)
+        contents = json.loads((path / _OUTLINES).read_bytes())
+        records = [Record(outlines, {}) for outlines in contents["replicas"]]
+        for name in names:
+            if name.endswith(".safetensors"):
+                prefix = "" if name == _TENSORS else f"0/{name.removesuffix('.safetensors')}/"
+                for key, tensor in load_file(path / name).items():
+                    replica, _, key = (prefix + key).partition("/")
+                    records[int(replica)].tensors[key] = tensor
+        snapshot = Snapshot(contents["step"], contents["objects"], records)
+        for name in snapshot.about:
+            snapshot.states(name)  # Whatever it refers to is there.
+        return snapshot
+    except PermissionError as error:
+        raise CheckpointError(f"{path} cannot be read: {error}.") from None
+    except FileNotFoundError as error:
+        raise Damaged(f"{Path(error.filename or path).name} is missing") from None
+    except (OSError, SafetensorError) as error:
+        raise Damaged(f"it cannot be read ({error})") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Damaged(f"its {_MANIFEST} or {_OUTLINES} is malformed ({error})") from None
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _verify(path: Path) -> list[str]:
+    manifest = json.loads((path / _MANIFEST).read_bytes())
+    if manifest["format"] > FORMAT:
+        raise CheckpointError(
+            f"{path} has format version {manifest['format']}, and this Shoal reads up to version "
+            f"{FORMAT}. Upgrade Shoal."
+        )
+    listed = manifest["files"]
+    if manifest["format"] < 1 or _OUTLINES not in listed or any(os.sep in n for n in listed):
+        raise Damaged(f"its {_MANIFEST} is malformed")
+    for name, expected in listed.items():
+        if (size := (path / name).stat().st_size) != expected["bytes"]:
+            raise Damaged(f"{name} has {size} bytes instead of {expected['bytes']}")
+        if _measure(path / name) != expected:
+            raise Damaged(f"{name} does not match its checksum")
+    return list(listed)
+
+
+def _measure(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        checksum = hashlib.file_digest(file, xxhash.xxh3_128)
+        return {"bytes": file.tell(), "xxh128": checksum.hexdigest()}
+
+
+def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors takes only packed tensors that share no memory, so tied weights go in twice."""
+    apart, storages = {}, set()
+    for key, tensor in tensors.items():
+        packed = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        apart[key] = packed.clone() if compat.storage_id(packed) in storages else packed
+        storages.add(compat.storage_id(packed))
+    return apart

@@ -1,0 +1,106 @@
+"""A folder of checkpoints, in which each is either whole or absent, whenever the writer dies."""
+
+import re
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from shoal.base.errors import CheckpointError
+from shoal.checkpoint import files
+from shoal.checkpoint.files import Snapshot
+
+# A step that is saved again is called ".new" until the earlier one has gone: no rename can
+# replace a folder in one go.
+_WHOLE = re.compile(r"step-([0-9]+)(\.new)?")
+_PARTIAL = ".partial-"
+
+
+class Folder:
+    def __init__(self, path: Path, keep: int, job: str) -> None:
+        self.path = path
+        self.damaged: set[str] = set()  # Found so by a restore.
+        self._keep = keep
+        self._ours = f"{_PARTIAL}{job}-"
+
+    def listing(self) -> list[tuple[int, str]]:
+        """Each checkpoint's step and name, newest first."""
+        try:
+            names = [entry.name for entry in self.path.iterdir()]
+        except FileNotFoundError:
+            return []
+        matches = filter(None, map(_WHOLE.fullmatch, names))
+        return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
+
+    def identity(self, name: str) -> str:
+        """What processes that see the very same checkpoint have in common."""
+        with suppress(FileNotFoundError):
+            status = (self.path / name).stat()
+            return f"{status.st_ino} {status.st_ctime_ns}"
+        return ""
+
+    def marker(self, process: int) -> Path:
+        """A file by which processes find out whether they share this folder."""
+        return self.path / f"{self._ours}{process}"
+
+    def make(self) -> None:
+        missing = [each for each in (self.path, *self.path.parents) if not each.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        for each in missing:
+            files.flush(each.parent)
+
+    def add(self, snapshot: Snapshot) -> None:
+        """Write a checkpoint, and only then drop the oldest. Raises `CheckpointError`."""
+        partial = self._scratch()
+        try:
+            self._make_way(snapshot.step)
+            partial.mkdir()
+            files.write(snapshot, partial)
+            self._commit(partial, self.path / f"step-{snapshot.step:09d}")
+            for _, name in self.listing()[self._keep :]:
+                self._remove(self.path / name)
+        except OSError as error:
+            raise CheckpointError(
+                f"Step {snapshot.step} could not be saved in {self.path}: {error}. Earlier "
+                "checkpoints are untouched. The folder needs room for one more than it keeps."
+            ) from None
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _make_way(self, step: int) -> None:
+        self.make()
+        for saved, name in self.listing():
+            if name in self.damaged:  # It no longer counts, but may be worth a look.
+                with suppress(FileNotFoundError):
+                    (self.path / name).rename(self.path / f"damaged-{name}-{secrets.token_hex(2)}")
+            elif saved > step:
+                raise CheckpointError(
+                    f"Step {step} was not saved, because {self.path} already holds step {saved}. "
+                    "Count on from what `restore()` returns, or start afresh in an empty folder."
+                )
+            elif name.endswith(".new"):
+                self._settle(self.path / name)
+        self.damaged = set()
+        for leftover in self.path.glob(f"{_PARTIAL}*"):
+            if not leftover.name.startswith(self._ours):
+                shutil.rmtree(leftover, True) if leftover.is_dir() else leftover.unlink(True)
+
+    def _commit(self, partial: Path, final: Path) -> None:
+        is_repeat = final.exists()
+        partial.rename(final.with_suffix(".new") if is_repeat else final)
+        files.flush(self.path)
+        if is_repeat:
+            self._settle(final.with_suffix(".new"))
+
+    def _settle(self, new: Path) -> None:
+        self._remove(new.with_suffix(""))
+        new.rename(new.with_suffix(""))
+        files.flush(self.path)
+
+    def _remove(self, checkpoint: Path) -> None:
+        """By way of another name: half of a checkpoint would look like a damaged one."""
+        with suppress(FileNotFoundError):
+            shutil.rmtree(checkpoint.rename(self._scratch()), ignore_errors=True)
+
+    def _scratch(self) -> Path:
+        return self.path / f"{self._ours}{secrets.token_hex(8)}"

@@ -1,0 +1,92 @@
+"""Putting off SIGTERM until the job has saved its work."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+from weakref import WeakSet
+
+EXIT_CODE = 128 + signal.SIGTERM
+DEFAULT_GRACE_SECONDS = 30.0
+
+log = logging.getLogger("shoal")
+
+
+class Notice:
+    """While one of these lives, SIGTERM only sets `is_given`, and starts the grace period."""
+
+    def __init__(self) -> None:
+        self.is_given = False
+        self.pid = os.getpid()
+        self.grace_seconds = choose_grace()
+        _handler.install(self)
+
+
+def choose_grace() -> float:
+    given = os.environ.get("SHOAL_GRACE") or DEFAULT_GRACE_SECONDS
+    try:
+        if 0 <= float(given) < 1e9:
+            return float(given)
+    except ValueError:
+        pass
+    raise ValueError(f"SHOAL_GRACE must be a number of seconds, such as 30, not {given}.")
+
+
+class _Handler:
+    def __init__(self) -> None:
+        self._notices: WeakSet[Notice] = WeakSet()
+        self._previous: Any = signal.SIG_DFL
+
+    def install(self, notice: Notice) -> None:
+        self._notices.add(notice)
+        if signal.getsignal(signal.SIGTERM) is self:
+            return
+        try:
+            self._previous = signal.signal(signal.SIGTERM, self)
+        except ValueError:
+            log.warning("shoal: only a Checkpointer made on the main thread can save on SIGTERM.")
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        notices = [each for each in self._notices if each.pid == os.getpid()]  # Not a fork's.
+        if notices and not any(notice.is_given for notice in notices):
+            threading.Thread(target=_expire, args=[notices[0].grace_seconds], daemon=True).start()
+        for notice in notices:
+            notice.is_given = True
+        if callable(self._previous):
+            self._previous(number, frame)
+        elif not notices and self._previous is not signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+
+_handler = _Handler()
+
+
+def _expire(seconds: float) -> None:
+    time.sleep(seconds)
+    log.error(
+        "shoal: still running %g s after SIGTERM, so stopping now. Call `save` after every step, "
+        "or allow more time with --grace or SHOAL_GRACE.",
+        seconds,
+    )
+    os._exit(EXIT_CODE)
+
+
+def outlast_in_loader_worker() -> None:
+    """A scheduler signals every process, and a loader worker's death would end the last step.
+
+    So the worker of a process that puts SIGTERM off heeds it only from that process.
+    """
+    if signal.getsignal(signal.SIGTERM) is not _handler or not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def await_the_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=await_the_parent, daemon=True).start()
