@@ -13,7 +13,6 @@ import torch
 from shoal.base.errors import ReplicaLostError, StallError, holders, name_replicas
 
 DEFAULT_TIMEOUT = 1800.0
-DEFAULT_GRACE = 30.0
 _LONGEST_QUIET_WAIT = 60.0
 _LIBRARIES = tuple(
     f"{Path(file).parent}{os.sep}" for file in (Path(__file__).parent, torch.__file__)
@@ -24,25 +23,16 @@ log = logging.getLogger("shoal")
 
 def choose_timeout(seconds: float | None) -> float:
     """`seconds` if given, else `SHOAL_TIMEOUT`, else the default."""
-    return _choose_seconds(seconds, "timeout", "SHOAL_TIMEOUT", DEFAULT_TIMEOUT)
-
-
-def choose_grace(seconds: float | None = None) -> float:
-    """How long a job has to save after SIGTERM: `seconds`, else `SHOAL_GRACE`, else the default."""
-    return _choose_seconds(seconds, "--grace", "SHOAL_GRACE", DEFAULT_GRACE)
-
-
-def _choose_seconds(seconds: float | None, name: str, variable: str, default: float) -> float:
-    given = str(seconds)
+    name, given = "timeout", str(seconds)
     if seconds is None:
-        name, given = variable, os.environ.get(variable) or str(default)
+        name, given = "SHOAL_TIMEOUT", os.environ.get("SHOAL_TIMEOUT") or str(DEFAULT_TIMEOUT)
     try:
-        chosen = float(given)
+        timeout = float(given)
     except ValueError:
-        chosen = math.nan
-    if not 0 < chosen < 1e9:
+        timeout = math.nan
+    if not 0 < timeout < 1e9:
         raise ValueError(f"{name} must be a positive number of seconds, such as 600, not {given}.")
-    return chosen
+    return timeout
 
 
 def call_site() -> str:

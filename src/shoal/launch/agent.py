@@ -18,7 +18,6 @@ from torch.distributed.elastic.rendezvous import RendezvousGracefulExitError
 
 from shoal.base.errors import ReplicaLostError, name_replicas
 from shoal.cluster.hosts import name_hosts
-from shoal.cluster.patience import choose_grace
 from shoal.launch.generation import Generation
 from shoal.launch.losses import Losses
 from shoal.launch.meeting import Meeting, News
@@ -201,7 +200,7 @@ class _Agent(elastic.SimpleElasticAgent):
     def _await_save(self, news: News) -> News:
         """Meanwhile the store and the `ps` tasks stay up."""
         assert self._generation is not None
-        workers, grace = self._generation.workers, choose_grace(self._plan.grace)
+        workers, grace = self._generation.workers, self._plan.grace_seconds
         deadline = time.monotonic() + grace
         while True:
             if (

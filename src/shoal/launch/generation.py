@@ -10,7 +10,7 @@ from pathlib import Path
 from torch.distributed.elastic.agent.server.api import Worker, WorkerGroup
 
 from shoal.cluster.machine import usable_cores
-from shoal.cluster.patience import choose_grace, choose_timeout
+from shoal.cluster.patience import choose_timeout
 from shoal.launch.crew import Crew
 from shoal.launch.local_cluster import LocalCluster
 from shoal.launch.plan import Plan
@@ -92,7 +92,7 @@ class Generation:
         }
         fixed: dict[str, object] = {
             "SHOAL_TIMEOUT": choose_timeout(plan.timeout),
-            "SHOAL_GRACE": choose_grace(plan.grace),
+            "SHOAL_GRACE": plan.grace_seconds,
             "SHOAL_MAX_LOST": plan.max_lost,
             "SHOAL_LAUNCHER_REPORTS_LOST": 1,
         }

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.cluster.hosts import Host
-from shoal.cluster.patience import choose_grace, choose_timeout
+from shoal.cluster.patience import choose_timeout
+from shoal.cluster.preemption import choose_grace
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Plan:
     @property
     def spans_hosts(self) -> bool:
         return len(self.hosts) > 1
+
+    @property
+    def grace_seconds(self) -> float:
+        return choose_grace() if self.grace is None else self.grace
 
     @property
     def is_elastic(self) -> bool:
@@ -59,7 +64,8 @@ class Plan:
             )
         self._check_host_limits()
         choose_timeout(self.timeout)
-        choose_grace(self.grace)
+        if not 0 <= self.grace_seconds < 1e9:
+            raise ValueError(f"--grace must be a number of seconds, such as 30, not {self.grace}.")
 
     def _check_host_limits(self) -> None:
         for option, count in (("--min-hosts", self.min_hosts), ("--max-hosts", self.max_hosts)):

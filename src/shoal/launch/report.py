@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError, name_replicas
+from shoal.cluster import preemption
 
-STOPPED = 128 + signal.SIGTERM.value  # The code of a worker that has saved after SIGTERM.
+STOPPED = preemption.EXIT_CODE  # That of a worker that has saved after SIGTERM.
 
 _OWN_ERRORS = {kind.__name__: kind for kind in (MismatchError, StallError)}
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from shoal.base.errors import StallError
 from shoal.base.nests import map_tensors
-from shoal.cluster.patience import choose_grace
+from shoal.cluster.preemption import EXIT_CODE, choose_grace
 from shoal.peers.wire import Refused, Server
 
 MAX_TENSOR_BYTES = 4 << 30
@@ -68,7 +68,7 @@ class ParameterServer:
 
         def is_over() -> bool:
             if time.monotonic() > deadline:
-                sys.exit(128 + signal.SIGTERM)
+                sys.exit(EXIT_CODE)
             if time.monotonic() - server.last_request > timeout:
                 raise StallError(
                     f"No worker has spoken to this parameter server for {timeout:g} s; workers "
