@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from shoal.algorithms.synchronous.monitor import GradientMonitor
-from shoal.cli.bench import backend, collectives, embedding, report, training
+from shoal.cli.bench import backend, collectives, embedding, report, restart, training
 from shoal.cli.bench.link import on_two_hosts
 from shoal.cli.bench.setup import ALGORITHMS, OPTIMIZERS, Setup
 from shoal.cli.bench.workloads import STANDARD, WORKLOADS, find
@@ -179,6 +179,12 @@ def bench_backend(
     report.comparisons(
         f"A {'tuned' if tuned else 'stock'} DDP step on {replicas} replicas", "model", results
     )
+
+
+@app.command("restart")
+def bench_restart(replicas: Replicas = 2, rounds: Rounds = 7) -> None:
+    """From killing a worker to the next step, beside torchrun with DDP and torch.save."""
+    restart.show(restart.measure(replicas, rounds), replicas)
 
 
 def _choose(model: list[str] | None) -> list[str]:
