@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 import xxhash
-from harness import ROOT, Died, assert_all_raised, attempt, run
+from harness import ROOT, Died, assert_all_raised, attempt, execute, run, script
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from resumable import Log, build, train
@@ -268,9 +268,25 @@ def test_a_background_save_holds_the_state_as_it_was(one, tmp_path, monkeypatch)
 
 def test_a_new_run_does_not_overwrite_an_old_one(one, tmp_path):
     counting(one, tmp_path, [7, 8])
-    with pytest.raises(shoal.CheckpointError, match=r"already holds step 8.*restore"):
-        counting(one, tmp_path, [1])
+    for step in (1, 8):
+        with pytest.raises(shoal.CheckpointError, match=r"already holds step 8.*restore"):
+            counting(one, tmp_path, [step])
     assert steps_in(tmp_path) == [7, 8]
+    with pytest.raises(ValueError, match="is one checkpoint"):
+        counting(one, tmp_path / "step-000000007")
+
+
+def test_a_last_write_that_fails_in_the_background_fails_the_job(tmp_path):
+    source = """
+        import resource, shoal, torch
+        saver = shoal.Checkpointer(shoal.auto_strategy(), "run", background=True, t=torch.ones(9))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        saver.save(1)
+    """
+    script(tmp_path, source)
+    result = execute("train", cwd=tmp_path)
+    assert result.returncode == 1
+    assert "Step 1 could not be saved" in result.stderr
 
 
 # ---- What does not fit ----
@@ -282,9 +298,11 @@ class Strict(Log):
         assert not self.batches, "too many"
 
 
-def objects(strategy, model=None, kind=optim.Adam, rows=12, **changes):
-    model = model or build()
-    optimizer = kind(model.parameters())
+def objects(strategy, model=None, kind=optim.Adam, rows=12, swaps=False, **changes):
+    model = model or swapped(4, nn.Linear(8, 3))
+    parameters = list(model.parameters())
+    parameters[1:3] = parameters[2:0:-1] if swaps else parameters[1:3]
+    optimizer = kind(parameters)
     return {
         "a_log": Log(),
         "model": model,
@@ -298,6 +316,7 @@ def objects(strategy, model=None, kind=optim.Adam, rows=12, **changes):
 
 def swapped(index, layer):
     model = build()
+    model[1] = nn.LayerNorm(8).double()
     model[index] = layer.double()
     return model
 
@@ -311,11 +330,12 @@ MISFITS = {
         "model": swapped(4, nn.Linear(8, 5))
     },
     "`4.bias` is only in the checkpoint": lambda: {"model": swapped(4, nn.Linear(8, 3, False))},
-    "`1.weight` is only in the model": lambda: {"model": swapped(1, nn.LayerNorm(8))},
-    "`0.weight` is float64 .* float32": lambda: {"model": build().float()},
+    "`2.weight` is only in the model": lambda: {"model": swapped(2, nn.LayerNorm(8))},
+    "`0.weight` is float64 .* float32": lambda: {"model": swapped(4, nn.Linear(8, 3)).float()},
     "Adam in the checkpoint, and SGD here": lambda: {"kind": optim.SGD},
-    r"have \[4\] parameters .* \[2\] here": lambda: {"kind": lambda p: optim.Adam([*p][:2])},
+    r"have \[6\] parameters .* \[2\] here": lambda: {"kind": lambda p: optim.Adam([*p][:2])},
     "parameter 0 of group 0": lambda: {"kind": lambda p: optim.Adam([*p][::-1])},
+    "`model.1.weight` stands where `model.0.bias` did": lambda: {"swaps": True},
     "StepLR .* ConstantLR": lambda: {"scheduler": optim.lr_scheduler.ConstantLR(sgd())},
     r"`variable`: it is float32 \(2,\)": lambda: {"variable": shoal.Variable(0.0)},
     "number of rows was 12 and not 13": lambda: {"rows": 13},

@@ -1,5 +1,7 @@
 """A job that stops and resumes ends where an unbroken one does."""
 
+import contextlib
+import itertools
 import os
 import random
 import signal
@@ -299,7 +301,100 @@ def test_asynchronous_servers_resume_with_every_push_counted_once(tmp_path):
     assert on_cluster(2, partial(job, last=7), max_staleness=1) == [(-21, 14)] * 2
 
 
+def zipped(first, second):
+    while first.epoch < 3:
+        yield from (a + b for a, b in zip(first, second, strict=False))
+
+
+def noise_first(first, second):
+    endless = (batch for _ in itertools.count() for batch in first)
+    return (torch.randn(6) + next(endless) for _ in itertools.count())
+
+
+@pytest.mark.parametrize("stop", [3, 4])
+@pytest.mark.parametrize(("loop", "rows"), [(zipped, 12), (zipped, 20), (noise_first, 12)])
+def test_other_shapes_of_loop(loop, rows, stop, tmp_path):
+    def job(folder, last):
+        strategy, model = shoal.OneDeviceStrategy("cpu"), build(0.5)
+        first, second = (
+            strategy.distribute_dataset(DataLoader(Samples(n).x, 4, True)) for n in (12, rows)
+        )
+        total, own = torch.zeros(3), torch.Generator().manual_seed(0)
+        checkpointer = shoal.Checkpointer(strategy, folder, a=first, b=second, t=total, g=own)
+        for done, x in enumerate(loop(first, second), checkpointer.restore() + 1):
+            total += model(x).detach().sum(0) * torch.rand(3, generator=own)
+            checkpointer.save(done)
+            if done == last:
+                return total
+
+    job(tmp_path / "a", stop)
+    assert_equal(job(tmp_path / "a", 9), job(tmp_path / "b", 9))
+
+
+def test_a_restore_inside_the_loop_rewinds_it(tmp_path):
+    strategy, seen = shoal.OneDeviceStrategy("cpu"), []
+    batches = strategy.distribute_dataset(DataLoader(range(4)))
+    checkpointer = shoal.Checkpointer(strategy, tmp_path, batches=batches)
+    for x in batches:
+        seen.append(x.item())
+        if len(seen) == 2:
+            checkpointer.save(2)
+        elif len(seen) == 4:
+            checkpointer.restore()
+    assert (seen, batches.epoch) == ([0, 1, 2, 3, 2, 3], 1)
+    early = iter(batches)
+    checkpointer.restore()
+    assert [x.item() for x in early] == [2, 3]
+
+
+def test_a_lost_position_is_reported(tmp_path, caplog):
+    strategy = shoal.OneDeviceStrategy("cpu")
+    model, optimizer = scalar(strategy)
+    batches = strategy.distribute_dataset(DataLoader(range(4)))
+    for x in itertools.islice(batches, 1):
+        step(optimizer, model(x).sum())
+    shoal.Checkpointer(strategy, tmp_path, optimizer=optimizer).save(1)
+    assert "lack the position in the data" in caplog.text
+    batches.load_state_dict(batches.state_dict())
+    next(iter(batches))
+    assert "the restored position is lost" in caplog.text
+
+
+def test_servers_forget_state_that_came_after_the_checkpoint(tmp_path):
+    def job(strategy):
+        model = build()
+        model, adam = strategy.prepare(model, optim.Adam(model.parameters()))
+        checkpointer = shoal.Checkpointer(strategy, tmp_path, model=model, adam=adam)
+        checkpointer.save(0)
+        for _ in range(2):
+            checkpointer.restore()
+            step(adam, model(Samples().x).sum())
+        return adam.state_dict()["state"][0]["step"]
+
+    assert under("servers", job) == [1, 1]
+
+
 # ---- SIGTERM ----
+
+
+def test_sigterm_waits_for_the_step_and_for_the_fullest_checkpointer(tmp_path):
+    def job(strategy):
+        signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "handled").touch())
+        model, optimizer = scalar(strategy)
+        best = shoal.Checkpointer(strategy, tmp_path / "best", every=99, model=model)
+        full = shoal.Checkpointer(strategy, tmp_path, every=99, model=model, optimizer=optimizer)
+        with contextlib.suppress(SystemExit):
+            for done in range(1, 20):
+                model(1.0).backward()
+                if done % 4 == 0:
+                    optimizer.step()
+                if done == 2:
+                    signal.raise_signal(signal.SIGTERM)
+                best.save(done)
+                full.save(done)
+
+    run(2, job)
+    assert sorted(os.listdir(tmp_path)) == ["handled", "step-000000004"]
 
 
 def preempted(strategy, folder, **options):

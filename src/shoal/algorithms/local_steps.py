@@ -36,6 +36,7 @@ def keep_gradients_local(
 
 @compat.uncompiled
 def _screen(ledger: Ledger, gradients: object) -> tuple[None] | None:
+    ledger.is_accumulating = True
     return (None,) if ledger.is_sitting_out or ledger.has_declined or ledger.has_no_rows else None
 
 

@@ -112,7 +112,8 @@ class _Link:
             for task in self._tasks:
                 request = common | {"groups": self._groups_on(task, optimizer)}
                 self._servers.ask("create_optimizer", {task: request})
-        self._send_state(optimizer)
+        if optimizer.state:
+            self._send_state(optimizer)
         compat.unscale_before_step(optimizer)  # The servers know nothing of a `GradScaler`.
         self.handles: list[Handle] = [
             optimizer.register_step_pre_hook(self._step),
@@ -187,7 +188,7 @@ class _Link:
             optimizer.state.update({parameter: state for parameter, state in pairs if state})
 
     def _send_state(self, optimizer: Optimizer) -> None:
-        if self._replica.replica_id == 0 and optimizer.state:
+        if self._replica.replica_id == 0:
             states = by_task(self._remotes, [optimizer.state.get(p, {}) for p in self._parameters])
             self._servers.ask(
                 "set_state", {t: {"number": self._number, "states": s} for t, s in states.items()}

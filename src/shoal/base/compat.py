@@ -214,6 +214,12 @@ def mark_stepped(optimizer: Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+def scheduler_classes(scheduler: object) -> str:
+    """Its class, and those of the schedulers that it chains: "SequentialLR(LinearLR, StepLR)"."""
+    inner = ", ".join(map(scheduler_classes, getattr(scheduler, "_schedulers", ())))
+    return type(scheduler).__name__ + (f"({inner})" if inner else "")
+
+
 def takes_step_hooks(optimizer: object) -> bool:
     """False for a wrapper that subclasses `Optimizer` but never initialises it."""
     return isinstance(optimizer, Optimizer) and hasattr(optimizer, "_optimizer_step_pre_hooks")

@@ -1,7 +1,10 @@
 """Writing a checkpoint while training goes on."""
 
+import atexit
 import logging
 import mmap
+import os
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -45,13 +48,15 @@ class BackgroundWriter:
                 )
         failure, self.failure = self.failure, None
         if failure is not None:
+            atexit.unregister(_fail_the_job)
             raise CheckpointError(failure)
 
     def _write(self, snapshot: Snapshot) -> None:
         try:
             self._folder.add(snapshot)
         except Exception as error:
-            log.error("shoal: %s", error)  # There may be no later `save` to raise it.
+            log.error("shoal: %s", error)
+            atexit.register(_fail_the_job)  # There may be no later `save` to raise it.
             self.failure = str(error)
 
     def _copy(self, records: list[Record]) -> list[Record]:
@@ -69,6 +74,11 @@ class BackgroundWriter:
                 copy.tensors[key] = flat[: tensor.numel()].view(tensor.shape).copy_(tensor)
                 offset += _room(tensor)
         return copies
+
+
+def _fail_the_job() -> None:
+    sys.stdout.flush()
+    os._exit(1)
 
 
 def _room(tensor: Tensor) -> int:

@@ -11,7 +11,7 @@ from typing import Any, final
 
 from shoal.base import compat
 from shoal.base.errors import MismatchError, contrast
-from shoal.checkpoint import restoring, saving
+from shoal.checkpoint import files, restoring, saving
 from shoal.checkpoint.background import BackgroundWriter
 from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.folder import Folder
@@ -58,6 +58,7 @@ class Checkpointer:
         self._every = _whole_number("every", every, 1)
         keep = _whole_number("keep", keep, 1)
         self._entries = entries_for(objects, local)
+        self._has_optimizer = any(entry.kind == "optimizer" for entry in self._entries)
         self._everyone = Party(local.site.workers)
         settings = f"every={every}, background={background}, objects {sorted(objects)}"
         notes = self._everyone.swap([settings, secrets.token_hex(4)], "Checkpointer()")
@@ -87,19 +88,21 @@ class Checkpointer:
     def save(self, step: int, *, force: bool = False) -> None:
         """Call this last in each step, with the number of steps done. It writes if that is due.
 
-        `force` makes it due. Once any replica has had SIGTERM, all write one step and raise
-        `SystemExit(143)`. Raises `CheckpointError` if a write fails; earlier ones are untouched.
+        With `force` it writes, and waits for the disk. Once any replica has had SIGTERM, all write
+        one step and raise `SystemExit(143)`. Raises `CheckpointError` if a write fails.
         """
         self._require_outside_run()
         step = _whole_number("step", step, 0)
+        self._notice.claim = len(self._entries)  # One for the best weights must not end the job.
         is_due, is_last = self._agree(step, bool(force) or step % self._every == 0)
         if is_due or is_last:
             self._write(step)
-        if is_last:
+        if force or is_last:
             self.wait()
+        if is_last:
             if self._party.rank == 0:
                 log.warning("shoal: saved step %d after SIGTERM. Run again to resume.", step)
-            raise SystemExit(preemption.EXIT_CODE)
+            self._notice.exit()
 
     def wait(self) -> None:
         """Return once the latest save is on every disk. Raises `CheckpointError` if it failed."""
@@ -126,12 +129,12 @@ class Checkpointer:
         if self._is_independent:
             if self._stop_step is not None and step < self._stop_step:
                 return False, False
-            if not (self._is_anyone_stopping() or is_due or self._stop_step is not None):
+            if not (self._has_heard_of_a_stop() or is_due or self._stop_step is not None):
                 return False, False
             if servers := self._local.site.servers:  # `max_staleness` must not wait for this one.
                 servers.ask_all("rest", worker=servers.worker)
         while True:
-            notes = self._party.swap([step, is_due, self._notice.is_given, has_failed], _SAVE)
+            notes = self._party.swap([step, is_due, self._is_ready_to_stop(), has_failed], _SAVE)
             steps, due, stopping, failed = zip(*notes.values(), strict=True)
             if len(set(steps)) == 1:
                 return any(due) or any(failed), any(stopping)
@@ -144,7 +147,13 @@ class Checkpointer:
             if step < self._stop_step:
                 return False, False
 
-    def _is_anyone_stopping(self) -> bool:
+    def _is_ready_to_stop(self) -> bool:
+        """Gradients are not saved, so if there is time those that accumulate get their step."""
+        notice, ledger = self._notice, self._local.replicas[0].ledger
+        can_wait = ledger.is_accumulating and self._has_optimizer and not self._is_independent
+        return notice.is_given and (notice.is_pressing or not can_wait)
+
+    def _has_heard_of_a_stop(self) -> bool:
         origin = self._local.site.workers.origin
         assert origin is not None
         with suppress(RuntimeError):  # The job's store may have gone with a chief that is done.
@@ -160,9 +169,20 @@ class Checkpointer:
         self.wait()
         if self._writes is None:
             self._writes = saving.is_first_to_see(self._folder, party)
+            self._warn_of_unsaved_data()
         self._local.run(lambda _: None)  # Copies take up what has changed outside `run`.
         snapshot = saving.collect(step, self._entries, party, self._writes)
-        party.together(lambda: snapshot and (self._writer or self._folder).add(snapshot), _SAVE)
+        destination = self._writer or self._folder
+        party.together(lambda: None if snapshot is None else destination.add(snapshot), _SAVE)
+
+    def _warn_of_unsaved_data(self) -> None:
+        is_needed = self._has_optimizer and self._local.replicas[0].ledger.has_trained_on_a_pass
+        is_saved = any(entry.kind == "dataset" for entry in self._entries)
+        if is_needed and not is_saved and self._party.rank == 0:
+            log.warning(
+                "shoal: these checkpoints lack the position in the data, so a resumed run starts "
+                "from the first batch. Add what `distribute_dataset` returned: `batches=batches`."
+            )
 
     def _require_outside_run(self) -> None:
         if self._local.count > 1:
@@ -175,6 +195,8 @@ def _check_arguments(strategy: object, folder: object, objects: dict[str, Any]) 
         raise TypeError(f"A Checkpointer takes the strategy and then a folder: {example}.")
     if not os.fspath(folder) or "://" in str(folder) or Path(folder).expanduser().is_file():
         raise ValueError(f"{str(folder)!r} is not a folder on a mounted disk: {example}.")
+    if files.is_checkpoint(Path(folder)):
+        raise ValueError(f"{folder} is one checkpoint. Give the folder that holds it.")
     if not objects:
         raise ValueError(f"Name what is to be saved: {example}.")
     for name in objects:

@@ -100,6 +100,10 @@ def read(path: Path) -> Snapshot:
         raise Damaged(f"its {_MANIFEST} or {_OUTLINES} is malformed ({error})") from None
 
 
+def is_checkpoint(path: Path) -> bool:
+    return (path / _OUTLINES).exists()
+
+
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

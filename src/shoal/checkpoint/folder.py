@@ -12,7 +12,7 @@ from shoal.checkpoint.files import Snapshot
 
 # A step that is saved again is called ".new" until the earlier one has gone: no rename can
 # replace a folder in one go.
-_WHOLE = re.compile(r"step-([0-9]+)(\.new)?")
+_WHOLE = re.compile(r"step-([0-9]{9,})(\.new)?")
 _PARTIAL = ".partial-"
 
 
@@ -20,6 +20,7 @@ class Folder:
     def __init__(self, path: Path, keep: int, job: str) -> None:
         self.path = path
         self.damaged: set[str] = set()  # Found so by a restore.
+        self.latest: int | None = None  # The step that this job last restored or wrote.
         self._keep = keep
         self._ours = f"{_PARTIAL}{job}-"
 
@@ -57,6 +58,7 @@ class Folder:
             partial.mkdir()
             files.write(snapshot, partial)
             self._commit(partial, self.path / f"step-{snapshot.step:09d}")
+            self.latest = snapshot.step
             for _, name in self.listing()[self._keep :]:
                 self._remove(self.path / name)
         except OSError as error:
@@ -65,7 +67,7 @@ class Folder:
                 "checkpoints are untouched. The folder needs room for one more than it keeps."
             ) from None
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            _delete(partial)
 
     def _make_way(self, step: int) -> None:
         self.make()
@@ -73,17 +75,17 @@ class Folder:
             if name in self.damaged:  # It no longer counts, but may be worth a look.
                 with suppress(FileNotFoundError):
                     (self.path / name).rename(self.path / f"damaged-{name}-{secrets.token_hex(2)}")
-            elif saved > step:
+            elif saved > step or saved == step != self.latest:
                 raise CheckpointError(
                     f"Step {step} was not saved, because {self.path} already holds step {saved}. "
-                    "Count on from what `restore()` returns, or start afresh in an empty folder."
+                    "Count on from what `restore()` returns, or use a folder of its own."
                 )
             elif name.endswith(".new"):
                 self._settle(self.path / name)
         self.damaged = set()
         for leftover in self.path.glob(f"{_PARTIAL}*"):
             if not leftover.name.startswith(self._ours):
-                shutil.rmtree(leftover, True) if leftover.is_dir() else leftover.unlink(True)
+                _delete(leftover)
 
     def _commit(self, partial: Path, final: Path) -> None:
         is_repeat = final.exists()
@@ -100,7 +102,13 @@ class Folder:
     def _remove(self, checkpoint: Path) -> None:
         """By way of another name: half of a checkpoint would look like a damaged one."""
         with suppress(FileNotFoundError):
-            shutil.rmtree(checkpoint.rename(self._scratch()), ignore_errors=True)
+            _delete(checkpoint.rename(self._scratch()))
 
     def _scratch(self) -> Path:
         return self.path / f"{self._ours}{secrets.token_hex(8)}"
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()  # It was a file, or a link.

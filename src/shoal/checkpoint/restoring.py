@@ -1,6 +1,5 @@
 """Finding the newest whole checkpoint that any process can see, and loading it into all."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint import files
 from shoal.checkpoint.entries import Entry
+from shoal.checkpoint.entries.entry import unshared
 from shoal.checkpoint.files import Snapshot
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.party import Party
@@ -31,39 +31,25 @@ def restore(folder: Folder, entries: Sequence[Entry], party: Party) -> int:
     step = party.share(snapshot and snapshot.step, reader)
     states = _deal(_by_replica(snapshot, entries, party) if snapshot else {}, party, reader)
     _load(entries, states, party, path)
+    folder.latest = step
     return int(step)
 
 
 def _find(folder: Folder, party: Party) -> tuple[int, Path, Snapshot | None] | None:
     """The process that has read it, its path, and on that process its contents."""
-
-    def look() -> list[tuple[int, str, str]]:
-        try:
-            return [(step, name, folder.identity(name)) for step, name in folder.listing()]
-        except OSError as error:
-            raise CheckpointError(f"{folder.path} cannot be listed: {error}.") from None
-
-    def read(reader: int, path: Path) -> Snapshot | str | None:
-        try:
-            return files.read(path) if reader == party.rank else None
-        except files.Damaged as damage:
-            folder.damaged.add(path.name)
-            return f"{path} is damaged: {damage}"
-
-    listings = party.swap(party.together(look, _DOING), _DOING)
-    # The same name may be damaged on one host's disk and whole on another's.
-    readers = {tuple(one): rank for rank in sorted(listings)[::-1] for one in listings[rank]}
     damage: dict[str, None] = {}
-    for (_, name, _), reader in sorted(readers.items(), key=_preference, reverse=True):
+    for name, reader in _candidates(folder, party):
         path = folder.path / name
-        outcome = party.together(partial(read, reader, path), _DOING)
-        if problem := party.swap(outcome if isinstance(outcome, str) else None, _DOING)[reader]:
+        snapshot, problem = party.together(partial(_read, path, reader == party.rank), _DOING)
+        if problem:
+            folder.damaged.add(name)
+        if problem := party.swap(problem, _DOING)[reader]:
             damage[problem] = None
             continue
-        for problem in damage if party.rank == 0 else ():
-            log.warning("shoal: %s. Restoring %s instead.", problem, name)
-        assert not isinstance(outcome, str)
-        return reader, path, outcome
+        if party.rank == 0:
+            for problem in damage:
+                log.warning("shoal: %s. Restoring %s instead.", problem, name)
+        return reader, path, snapshot
     if damage:
         raise CheckpointError(
             "\n  ".join(["No checkpoint is whole:", *damage])
@@ -72,9 +58,29 @@ def _find(folder: Folder, party: Party) -> tuple[int, Path, Snapshot | None] | N
     return None
 
 
-def _preference(candidate: tuple[tuple[Any, ...], int]) -> tuple[int, str, int]:
-    (step, name, _), reader = candidate
-    return step, name, -reader
+def _candidates(folder: Folder, party: Party) -> list[tuple[str, int]]:
+    """Each copy of each checkpoint, newest first, with the first process that sees it."""
+
+    def look() -> list[tuple[int, str, str]]:
+        try:
+            return [(step, name, folder.identity(name)) for step, name in folder.listing()]
+        except OSError as error:
+            raise CheckpointError(f"{folder.path} cannot be listed: {error}.") from None
+
+    readers: dict[tuple[int, str, str], int] = {}
+    for rank, listing in party.swap(party.together(look, _DOING), _DOING).items():
+        for step, name, identity in listing:
+            readers.setdefault((step, name, identity), rank)
+    newest_first = sorted(readers, key=lambda copy: copy[:2], reverse=True)
+    return [(copy[1], readers[copy]) for copy in newest_first]
+
+
+def _read(path: Path, is_reader: bool) -> tuple[Snapshot | None, str | None]:
+    """The contents, or what is wrong with them."""
+    try:
+        return files.read(path) if is_reader else None, None
+    except files.Damaged as damage:
+        return None, f"{path} is damaged: {damage}"
 
 
 def _require_fit(snapshot: Snapshot, entries: Sequence[Entry], path: Path) -> None:
@@ -115,7 +121,7 @@ def _by_replica(snapshot: Snapshot, entries: Sequence[Entry], party: Party) -> d
     )
     columns = {entry.name: snapshot.states(entry.name) for entry in entries}
     for entry in entries:
-        is_own = is_same_rule or entry.kind in ("object", "variable", "random")
+        is_own = is_same_rule or entry.kind not in ("model", "optimizer", "algorithm")
         if len(snapshot.records) != size or not is_own:
             columns[entry.name] = entry.resize(columns[entry.name], size)
     return columns
@@ -134,14 +140,15 @@ def _deal(columns: dict[str, list[Any]], party: Party, reader: int) -> dict[str,
     for rank, replicas in enumerate(party.members):
         for replica in replicas:
             own = receive({name: s[replica] for name, s in given if s[replica] is not s[0]})
-            for name in common if rank == party.rank else ():
-                mine[name].append(own.get(name, common[name]))
+            if rank == party.rank:
+                for name, state in (common | own).items():
+                    mine[name].append(state)
     return mine
 
 
 def _load(entries: Sequence[Entry], states: dict[str, list[Any]], party: Party, path: Path) -> None:
     doubtful = [entry for entry in entries if entry.kind == "object"]
-    before = [copy.deepcopy(entry.states()) for entry in doubtful]
+    before = [unshared(entry.states()) for entry in doubtful]
 
     def attempt() -> None:
         for entry in doubtful:
@@ -157,6 +164,7 @@ def _load(entries: Sequence[Entry], states: dict[str, list[Any]], party: Party, 
             if any(own):  # A disabled `GradScaler` has no state, and refuses to load none.
                 entry.load(own)
         raise
-    for entry in entries[len(doubtful) :]:
-        entry.load(states[entry.name])
+    for entry in entries:
+        if entry not in doubtful:
+            entry.load(states[entry.name])
     party.swap(None, _DOING)  # Nobody trains against a peer or server that has yet to load.

@@ -55,7 +55,7 @@ def _gather(whole: list[Record], party: Party, writes: bool) -> list[Record]:
     own = [record.only(_unlike(mine, chiefs)) for record, mine in zip(whole, digests, strict=True)]
     # A writer on another host has replica 0's state already, but for where its own differs.
     lacking = list(_unlike(chiefs, digests[0])) if writes else []
-    notes = party.swap([lacking, any(map(any, own))], _DOING)
+    notes = party.swap([lacking, any(record.outlines or record.tensors for record in own)], _DOING)
 
     records = [whole[0]] + [Record({}, {})] * (sum(map(len, party.members)) - 1)
     if wanted := {key for keys, _ in notes.values() for key in keys}:

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 EXIT_CODE = 128 + signal.SIGTERM
@@ -16,13 +16,34 @@ log = logging.getLogger("shoal")
 
 
 class Notice:
-    """While one of these lives, SIGTERM only sets `is_given`, and starts the grace period."""
+    """While one of these lives, SIGTERM only starts the grace period.
+
+    Attributes:
+        claim: Of several notices, only those with the highest claim are given.
+    """
 
     def __init__(self) -> None:
-        self.is_given = False
+        self.claim = 0
         self.pid = os.getpid()
         self.grace_seconds = choose_grace()
+        self.signalled_at: float | None = None
         _handler.install(self)
+
+    @property
+    def is_given(self) -> bool:
+        return self.signalled_at is not None and self.claim >= _handler.highest_claim()
+
+    @property
+    def is_pressing(self) -> bool:
+        """Whether half of the grace period has gone."""
+        since = self.signalled_at
+        return since is not None and time.monotonic() - since > self.grace_seconds / 2
+
+    def exit(self) -> NoReturn:
+        """End the process, by way of any handler that the program had for SIGTERM."""
+        if self.signalled_at is not None and callable(_handler.previous):
+            _handler.previous(signal.SIGTERM, None)
+        raise SystemExit(EXIT_CODE)
 
 
 def choose_grace() -> float:
@@ -38,26 +59,29 @@ def choose_grace() -> float:
 class _Handler:
     def __init__(self) -> None:
         self._notices: WeakSet[Notice] = WeakSet()
-        self._previous: Any = signal.SIG_DFL
+        self.previous: Any = signal.SIG_DFL
 
     def install(self, notice: Notice) -> None:
         self._notices.add(notice)
         if signal.getsignal(signal.SIGTERM) is self:
             return
         try:
-            self._previous = signal.signal(signal.SIGTERM, self)
+            self.previous = signal.signal(signal.SIGTERM, self)
         except ValueError:
             log.warning("shoal: only a Checkpointer made on the main thread can save on SIGTERM.")
 
+    def highest_claim(self) -> int:
+        return max(notice.claim for notice in self._notices)
+
     def __call__(self, number: int, frame: FrameType | None) -> None:
         notices = [each for each in self._notices if each.pid == os.getpid()]  # Not a fork's.
-        if notices and not any(notice.is_given for notice in notices):
+        if notices:
             threading.Thread(target=_expire, args=[notices[0].grace_seconds], daemon=True).start()
-        for notice in notices:
-            notice.is_given = True
-        if callable(self._previous):
-            self._previous(number, frame)
-        elif not notices and self._previous is not signal.SIG_IGN:
+            for notice in notices:
+                notice.signalled_at = notice.signalled_at or time.monotonic()
+        elif callable(self.previous):
+            self.previous(number, frame)
+        elif self.previous is not signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 

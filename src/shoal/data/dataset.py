@@ -23,6 +23,10 @@ from shoal.groups.messages import exchange_json
 log = logging.getLogger("shoal")
 
 _ROWS_LOST = "shoal: at least %d rows of epoch %d were left out, because they fell to dead %s."
+_PEEKED = (
+    "shoal: the rest of epoch %d was dropped after one unused batch, so the restored position is "
+    "lost. To look at a batch first, do so before `restore()`."
+)
 
 
 def source_for(loader: Iterable[Any], readers: Readers) -> Source:
@@ -120,15 +124,29 @@ class DistributedDataset:
         self._restored = True
 
     def __iter__(self) -> Generator[Any, None, None]:
-        start = self._position
-        if not self._restored and start.batches:
-            start = Position(start.seed, start.epoch, start.attempt + 1)
-        self._position, self._restored = start, False
+        batches = self._iterate()
+        next(batches)  # The pass has begun, even if `zip` drops it without asking for a batch.
+        return batches
+
+    def _iterate(self) -> Generator[Any, None, None]:
+        position = self._position
+        if not self._restored and position.batches:
+            self._position = Position(position.seed, position.epoch, position.attempt + 1)
+        yield from self._pass(pauses=True)
+        while self._restored:  # A state was loaded meanwhile, so the loop goes on from that.
+            yield from self._pass(pauses=False)
+
+    def _pass(self, pauses: bool) -> Generator[Any, None, None]:
+        start, is_resumed, self._restored = self._position, self._restored, False
         workers, ledgers = self._consumers.workers, self._consumers.ledgers
         passes = [Pass(self._number, start.batches) for _ in ledgers]
         position, ended, rows_lost = start, False, 0
-        self._source.is_independent = ledgers[0].is_independent
         try:
+            if pauses:
+                yield None
+            if self._restored:
+                return
+            self._source.is_independent = ledgers[0].is_independent
             with randomness.set_aside(self._consumers.devices):
                 for step in _on_the_host(self._source.read, start):
                     place = Place(self._number, start.epoch, position.batches)
@@ -137,18 +155,28 @@ class DistributedDataset:
                     self._position = position = Position(*start[:3], place.batch + 1, samples)
                     rows_lost += sum(step.sizes[replica] for replica in ledgers[0].lost)
                     yield self._deliver(step, place, passes)
+                    if self._restored:
+                        return
                 self._check(Place(self._number, start.epoch, position.batches), None)
                 ended = True
         finally:
+            is_peek = position.batches == start.batches + 1 and not passes[0].used
             for ledger, each in zip(ledgers, passes, strict=True):
                 ledger.closed(each)
             if rows_lost and workers.rank == 0:
                 log.warning(_ROWS_LOST, rows_lost, start.epoch, name_replicas(ledgers[0].lost))
-            # `zip` takes the last batch of its second iterator without asking for another.
-            if ended or position.batches == self._length:
-                self._position, workers.remark = Position(start.seed, start.epoch + 1), ""
-            else:
-                workers.remark = f"it left a batch loop early, after {position.batches} batches"
+            if not self._restored:
+                # `zip` takes the last batch of its second iterator without asking for another.
+                self._end(position, ended or position.batches == self._length)
+                if is_resumed and is_peek and start.batches and not ended and workers.rank == 0:
+                    log.warning(_PEEKED, start.epoch)
+
+    def _end(self, position: Position, is_complete: bool) -> None:
+        workers = self._consumers.workers
+        if is_complete:
+            self._position, workers.remark = Position(position.seed, position.epoch + 1), ""
+        else:
+            workers.remark = f"it left a batch loop early, after {position.batches} batches"
 
     def _check(self, place: Place, content: int | None) -> None:
         if not self._source.may_differ or self._consumers.ledgers[0].is_independent:

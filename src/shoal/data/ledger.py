@@ -69,6 +69,8 @@ class Ledger:
         self._has_split_unevenly = False
         self.is_independent = False  # Under an asynchronous algorithm: nothing may wait for others.
         self.lost: set[int] = set()  # Replicas that have died.
+        self.is_accumulating = False  # A backward has come since the last step.
+        self.has_trained_on_a_pass = False
         self._equal = Shares((1,) * size)
         self._open: list[Pass] = []  # The most recently fetched from is last.
         self._unused: dict[int, list[Shares]] = {}  # Fetched ahead, in passes that have closed.
@@ -163,14 +165,16 @@ class Ledger:
         self._spent = shares if self._statements and known_batch else None
         self._current = shares
         self._entered, self._reached, self._statements = {}, {}, {}
-        self.has_declined = False
+        self.has_declined, self.is_accumulating = False, True
         for each in self._open:
             each.used = True
 
     def stepped(self) -> None:
         self._reached, self._statements, self.has_declined = {}, {}, False
+        self.is_accumulating = False
         for each in self._open:
             each.used = True
+            self.has_trained_on_a_pass = True
 
     def start_afresh(self) -> None:
         self.stepped()

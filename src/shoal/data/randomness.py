@@ -12,6 +12,8 @@ from shoal.base.digests import digest, digest_text
 
 # The states that open passes will put back, outermost first. Like the streams, it is per process.
 _suspended: list[list[dict[str, Any]]] = []
+# What the next pass is to put back, after a restore into mid-epoch. Seeding by hand voids it.
+_resumed: dict[int, dict[str, Any]] = {}
 
 
 def mix(*key: object) -> int:
@@ -63,22 +65,32 @@ def branch(state: dict[str, Any], devices: Sequence[torch.device], key: int) -> 
         return get_state(devices)
 
 
-def get_lasting_state(devices: Sequence[torch.device]) -> dict[str, Any]:
-    """The state outside batch loops. Inside one, each batch reseeds the streams."""
-    return _suspended[0][0] if _suspended else get_state(devices)
+def get_shared_state() -> dict[str, Any] | None:
+    """The state that the end of the batch loop will put back; None outside one."""
+    return _suspended[0][0] if _suspended else _awaiting_a_pass()
 
 
-def set_lasting_state(state: dict[str, Any], devices: Sequence[torch.device]) -> None:
+def resume(
+    state: dict[str, Any], shared: dict[str, Any] | None, devices: Sequence[torch.device]
+) -> None:
+    """Go on from what `get_state` and `get_shared_state` gave, whether or not a pass is open."""
+    set_state(state, devices)
+    _resumed.clear()
     if _suspended:
-        _suspended[0][0] = state
-    else:
-        set_state(state, devices)
+        _suspended[0][0] = shared or state
+    elif shared is not None:
+        _resumed[torch.initial_seed()] = shared
+
+
+def _awaiting_a_pass() -> dict[str, Any] | None:
+    return _resumed.get(torch.initial_seed())
 
 
 @contextmanager
 def set_aside(devices: Sequence[torch.device]) -> Iterator[None]:
     """Put the streams back as they were, once this and every use that began later have ended."""
-    mine = [get_state(devices)]
+    mine = [_awaiting_a_pass() or get_state(devices)]
+    _resumed.clear()
     _suspended.append(mine)
     try:
         yield

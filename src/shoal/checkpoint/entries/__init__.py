@@ -2,12 +2,19 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.base import compat
 from shoal.checkpoint.entries.entry import Entry
-from shoal.checkpoint.entries.plain import DatasetEntry, ObjectEntry, RandomEntry, VariableEntry
+from shoal.checkpoint.entries.plain import (
+    DatasetEntry,
+    GeneratorEntry,
+    ObjectEntry,
+    RandomEntry,
+    TensorEntry,
+    VariableEntry,
+)
 from shoal.checkpoint.entries.prepared import AlgorithmEntry, ModelEntry, OptimizerEntry
 from shoal.data.dataset import DistributedDataset
 from shoal.strategies.local import LocalReplicas
@@ -17,12 +24,14 @@ _KINDS: list[tuple[type, type[Entry]]] = [
     (Optimizer, OptimizerEntry),
     (Variable, VariableEntry),
     (DistributedDataset, DatasetEntry),
+    (Tensor, TensorEntry),
+    (Generator, GeneratorEntry),
 ]
-_ORDER = ["object", "model", "optimizer", "algorithm", "variable", "dataset", "random"]
+_FIRST = ["model", "optimizer", "algorithm"]  # Each rests on the one before.
 
 
 def entries_for(objects: dict[str, Any], local: LocalReplicas) -> list[Entry]:
-    """In the order in which they load: first what may fail, and each after what it rests on."""
+    """In the order in which they load, which is the same in every process."""
     entries: list[Entry] = [RandomEntry("shoal-random", None, local)]
     for name, thing in objects.items():
         if isinstance(thing, nn.Module):
@@ -33,4 +42,7 @@ def entries_for(objects: dict[str, Any], local: LocalReplicas) -> list[Entry]:
         else:
             kind = next((kind for base, kind in _KINDS if isinstance(thing, base)), ObjectEntry)
             entries.append(kind(name, thing, local))
-    return sorted(entries, key=lambda entry: (_ORDER.index(entry.kind), entry.name))
+    for entry in entries:
+        if isinstance(entry, OptimizerEntry):
+            entry.models = [each for each in entries if isinstance(each, ModelEntry)]
+    return sorted(entries, key=lambda e: ([*_FIRST, e.kind].index(e.kind), e.name))

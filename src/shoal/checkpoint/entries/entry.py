@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from shoal.base.nests import map_tensors
 from shoal.groups.group import describe
 from shoal.strategies.local import LocalReplicas
 
@@ -51,4 +52,4 @@ def tensor_misfits(what: str, saved: Any, own: Tensor) -> Iterator[str]:
 
 def unshared(state: Any) -> Any:
     """A copy. Replicas may be given the same state, and its tensors may be a file's pages."""
-    return copy.deepcopy(state)
+    return copy.deepcopy(map_tensors(Tensor.detach, state))

@@ -7,6 +7,7 @@ from typing import Any, final
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from shoal.base import compat
 from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
 from shoal.checkpoint.record import Record
 from shoal.data import randomness
@@ -71,32 +72,69 @@ class DatasetEntry(Entry):
 
 @final
 class RandomEntry(Entry):
-    """The global streams, which are the process's, and that of each replica's GPU."""
+    """The process's streams and each replica's GPU's: as they are, and as replicas share them."""
 
     kind = "random"
 
     def states(self) -> list[Any]:
-        devices = self.local.site.devices
-        state = randomness.get_lasting_state(devices)
-        version, words, gauss = state["python"]
-        shared = state | {"python": (version, torch.tensor(words, device="cpu"), gauss)}
-        gpus = iter(state["cuda"])
-        return [shared | {"cuda": [next(gpus)] if d.type == "cuda" else []} for d in devices]
+        own = self._split(randomness.get_state(self.local.site.devices))
+        shared = randomness.get_shared_state()
+        shared_parts = [None] * len(own) if shared is None else self._split(shared)
+        return [{"own": a, "shared": b} for a, b in zip(own, shared_parts, strict=True)]
 
     def load(self, states: Sequence[Any]) -> None:
-        version, words, gauss = states[0]["python"]
-        gpus = [gpu for state in states for gpu in state["cuda"]]
-        state = states[0] | {"python": (version, tuple(words.tolist()), gauss), "cuda": gpus}
-        devices, state = self.local.site.devices, unshared(state)
-        if "branch" in state:
-            state = randomness.branch(state, devices, state["branch"])
-        randomness.set_lasting_state(state, devices)
+        devices, own = self.local.site.devices, self._join([state["own"] for state in states])
+        if "branch" in states[0]:
+            own = randomness.branch(own, devices, states[0]["branch"])
+        shared = states[0]["shared"] and self._join([state["shared"] for state in states])
+        randomness.resume(own, shared, devices)
 
     def resize(self, states: list[Any], size: int) -> list[Any]:
         """A shared stream stays shared. Where each had its own, newcomers get theirs."""
-        if all(state is states[0] for state in states):
+        if states[0]["shared"] is None and all(state is states[0] for state in states):
             return states[:1] * size
         return [*states[:size], *(states[0] | {"branch": r} for r in range(len(states), size))]
+
+    def _split(self, state: dict[str, Any]) -> list[Any]:
+        version, words, gauss = state["python"]
+        common = state | {"python": (version, torch.tensor(words, device="cpu"), gauss)}
+        gpus, devices = iter(state["cuda"]), self.local.site.devices
+        return [common | {"cuda": [next(gpus)] if d.type == "cuda" else []} for d in devices]
+
+    def _join(self, parts: list[Any]) -> Any:
+        version, words, gauss = parts[0]["python"]
+        gpus = [gpu for part in parts for gpu in part["cuda"]]
+        return unshared(
+            parts[0] | {"python": (version, tuple(words.tolist()), gauss), "cuda": gpus}
+        )
+
+
+@final
+class TensorEntry(Entry):
+    kind = "tensor"
+
+    def states(self) -> list[Any]:
+        return [self.thing] * self.local.count
+
+    def load(self, states: Sequence[Any]) -> None:
+        self.thing.detach().copy_(states[0])
+
+    def misfits(self, about: About, state: Any) -> Iterator[str]:
+        return tensor_misfits("it", state, self.thing)
+
+
+@final
+class GeneratorEntry(Entry):
+    kind = "generator"
+
+    def states(self) -> list[Any]:
+        return [self.thing.get_state()] * self.local.count
+
+    def load(self, states: Sequence[Any]) -> None:
+        self.thing.set_state(states[0].clone())
+
+    def misfits(self, about: About, state: Any) -> Iterator[str]:
+        return tensor_misfits("its state", state, self.thing.get_state())
 
 
 @final
@@ -107,8 +145,8 @@ class ObjectEntry(Entry):
 
     def __init__(self, name: str, thing: Any, local: LocalReplicas) -> None:
         super().__init__(name, thing, local)
-        is_each = isinstance(thing, Distributed)
-        self._holders = [local.select(thing, index) for index in range(local.count * is_each or 1)]
+        count = local.count if isinstance(thing, Distributed) else 1
+        self._holders = [local.select(thing, index) for index in range(count)]
         if not all(hasattr(self._holders[0], m) for m in ("state_dict", "load_state_dict")):
             raise TypeError(
                 f"`{name}` is a {type(self._holders[0]).__name__}, which has no `state_dict` and "
@@ -118,7 +156,7 @@ class ObjectEntry(Entry):
         Record.of({name: self.states()[0]})  # Fail now, rather than at the first save.
 
     def about(self) -> About:
-        return {"class": type(self._holders[0]).__name__}
+        return {"class": compat.scheduler_classes(self._holders[0])}
 
     def states(self) -> list[Any]:
         states = [holder.state_dict() for holder in self._holders]

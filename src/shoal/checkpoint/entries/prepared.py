@@ -1,5 +1,6 @@
 """The entries of what `prepare` takes: models, optimizers and algorithms."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, final
@@ -16,6 +17,8 @@ from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshare
 from shoal.groups.group import describe
 from shoal.strategies.local import LocalReplicas
 
+log = logging.getLogger("shoal")
+
 
 class _Copied(Entry):
     """Something of which `prepare` gives each replica a copy."""
@@ -23,8 +26,17 @@ class _Copied(Entry):
     def __init__(self, name: str, thing: Any, local: LocalReplicas) -> None:
         copies = local.copies_of(thing)
         super().__init__(name, thing if copies is None else copies.primary, local)
-        self.copies = [thing] if copies is None else list(copies.copies)
-        self.holders = self.copies if local.site.central_device is None else [self.thing]
+        self._proxy = thing  # It keeps the copies alive.
+
+    @property
+    def copies(self) -> Sequence[Any]:
+        copies = self.local.copies_of(self.thing)
+        return [self.thing] if copies is None else copies.copies
+
+    @property
+    def holders(self) -> Sequence[Any]:
+        """Those whose state counts. Under central storage the copies are only views."""
+        return self.copies if self.local.site.central_device is None else [self.thing]
 
     def states(self) -> list[Any]:
         return [self._get(each) for each in self.holders] * (self.local.count // len(self.holders))
@@ -109,11 +121,18 @@ class ModelEntry(_Copied):
 @final
 class OptimizerEntry(_Copied):
     kind = "optimizer"
+    models: Sequence[ModelEntry] = ()  # They give its parameters names.
 
     def about(self) -> About:
         groups = [group["params"] for group in self.thing.param_groups]
         forms = [[None if is_lazy(p) else describe(p.dtype, p.shape) for p in g] for g in groups]
-        return {"class": type(self.thing).__name__, "parameters": forms}
+        known = {
+            id(parameter): f"{model.name}.{compat.plain_key(key)}"
+            for model in sorted(self.models, key=lambda model: model.name)
+            for key, parameter in model.thing.named_parameters()
+        }
+        names = [known.get(id(parameter)) for parameter in parameters_of(self.thing)]
+        return {"class": type(self.thing).__name__, "parameters": forms, "names": names}
 
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         own = self.about()
@@ -128,6 +147,9 @@ class OptimizerEntry(_Copied):
                     if new not in (None, old):
                         where = f"parameter {index} of group {number}"
                         yield f"{where} is {old} in the checkpoint, and {new} here"
+            for old, new in zip(about["names"], own["names"], strict=True):
+                if old != new and None not in (old, new) and old in own["names"]:
+                    yield f"`{new}` stands where `{old}` did"
 
     def _get(self, holder: Optimizer) -> Any:
         return holder.state_dict()
@@ -169,7 +191,13 @@ class AlgorithmEntry(Entry):
         def load(index: int) -> None:
             for path, attachment in self.thing.attachments(index).items():
                 algorithm, saved = states[index].get(path, [None, []])
-                if algorithm == attachment.algorithm:  # Another starts afresh.
+                if algorithm == attachment.algorithm:
                     attachment.load(unshared(saved))
+                elif self.local.site.ids[index] == 0:
+                    log.info(
+                        "The checkpoint is %s's, so %s starts afresh.",
+                        algorithm,
+                        attachment.algorithm,
+                    )
 
         self.local.run(load)
