@@ -6,6 +6,7 @@ imports neither Shoal nor torch, so the script starts as it would under plain `p
 Usage: worker.py FAILURE_FILE (SCRIPT | -m MODULE) [ARGUMENT ...]
 """
 
+import gc
 import json
 import os
 import runpy
@@ -15,10 +16,14 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
+_START_UP_SECONDS = 5.0
+
 
 def main() -> None:
     failure_file, target, *arguments = sys.argv[1:]
     pid = os.getpid()
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        postpone_full_collections()
     # Unlike runpy's, this module is still `__main__` for exit handlers and threads that run on.
     sys.modules["__shoal_worker__"] = sys.modules["__main__"]
     script = sys.modules["__main__"] = ModuleType("__main__")
@@ -48,6 +53,20 @@ def main() -> None:
         Path(f"{failure_file}.part").write_text(json.dumps(failure))
         os.replace(f"{failure_file}.part", failure_file)
         sys.exit(1)
+
+
+def postpone_full_collections() -> None:
+    """They take a fifth of torch's import time, and find next to nothing. Young ones go on."""
+    usual, deadline = gc.get_threshold(), time.monotonic() + _START_UP_SECONDS
+    gc.set_threshold(*usual[:2], 1 << 30)
+    postponed = gc.get_threshold()
+
+    def resume(phase: str, info: object) -> None:
+        # Unless the script has chosen its own thresholds meanwhile.
+        if time.monotonic() > deadline and gc.get_threshold() == postponed:
+            gc.set_threshold(*usual)
+
+    gc.callbacks.append(resume)
 
 
 def describe(error: Exception) -> str:
