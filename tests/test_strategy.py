@@ -38,7 +38,9 @@ def test_the_public_names_are_pinned():
         parameter_devices reduce_to run scope update variables
         store synchronize check_replicas cluster task""".split()  # noqa: SIM905
     )
-    assert [*inspect.signature(shoal.launch).parameters][:5] == ["fn", "n", "args", "timeout", "ps"]
+    assert (
+        " ".join(inspect.signature(shoal.launch).parameters) == "fn n args timeout ps max_restarts"
+    )
 
 
 def test_plain_python_is_a_job_of_one(capsys):

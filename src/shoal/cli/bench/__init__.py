@@ -1,12 +1,13 @@
 """`shoal bench`: Shoal beside its peers, measured in turns within one job."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shoal.algorithms.synchronous.monitor import GradientMonitor
-from shoal.cli.bench import backend, collectives, embedding, report, restart, training
+from shoal.cli.bench import backend, collectives, embedding, report, restart, saving, training
 from shoal.cli.bench.link import on_two_hosts
 from shoal.cli.bench.setup import ALGORITHMS, OPTIMIZERS, Setup
 from shoal.cli.bench.workloads import STANDARD, WORKLOADS, find
@@ -185,6 +186,21 @@ def bench_backend(
 def bench_restart(replicas: Replicas = 2, rounds: Rounds = 7) -> None:
     """From killing a worker to the next step, beside torchrun with DDP and torch.save."""
     restart.show(restart.measure(replicas, rounds), replicas)
+
+
+@app.command("save")
+def bench_save(
+    replicas: Annotated[int, typer.Option("-n", "--replicas", min=1, help="Processes.")] = 2,
+    rounds: Rounds = 9,
+    megabytes: Annotated[int, typer.Option(min=1, help="Of weights and Adam's state.")] = 1000,
+    folder: Annotated[
+        Path, typer.Option(exists=True, file_okay=False, help="On the disk to write to.")
+    ] = Path(),
+) -> None:
+    """How long a checkpoint holds training, beside torch.save."""
+    result, copies = launch(saving.measure, replicas, (megabytes * 10**6, rounds, folder))[0]
+    report.comparisons(f"A save on {replicas} replicas", "state", {f"{megabytes} MB": result})
+    print(f"Saving in the background added {copies:.2f} copies of the state to peak memory.")
 
 
 def _choose(model: list[str] | None) -> list[str]:
