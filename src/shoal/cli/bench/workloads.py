@@ -4,6 +4,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -13,11 +14,36 @@ from shoal.cli.bench.resnet import resnet50
 
 Workload = tuple[nn.Module, Tensor, Tensor]
 
+ROWS_A_REPLICA = 32
+MLPS = {  # The widths of the layers.
+    "small-mlp": (64, 256, 256, 10),
+    "wide-mlp": (784, 2048, 2048, 2048, 10),  # 10.0 million parameters.
+    "huge-mlp": (784, 6880, 6880, 6880, 10),  # 100.2 million.
+}
 
-def _mlp(*widths: int, rows: int = 32) -> Workload:
+
+class _Residual(nn.Linear):
+    """One of `depth` layers. Each adds 1 / `depth` of the variance, so that at any depth the
+    activations and gradients neither vanish nor explode."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__(width, width)
+        self._scale: float = depth**-0.5
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.add(super().forward(input).tanh(), alpha=self._scale)
+
+
+def _mlp(*widths: int, rows: int = ROWS_A_REPLICA) -> Workload:
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     inputs, targets = torch.randn(rows, widths[0]), torch.randint(widths[-1], (rows,))
     return nn.Sequential(*layers[:-1]), inputs, targets
+
+
+def _small_tensors(count: int, width: int = 32, rows: int = ROWS_A_REPLICA) -> Workload:
+    depth = count // 2 - 1  # Each layer has a weight and a bias, and so has the head.
+    model = nn.Sequential(*(_Residual(width, depth) for _ in range(depth)), nn.Linear(width, 10))
+    return model, torch.randn(rows, width), torch.randint(10, (rows,))
 
 
 def _transformer(vocabulary: int = 8192, width: int = 256) -> Workload:
@@ -28,8 +54,9 @@ def _transformer(vocabulary: int = 8192, width: int = 256) -> Workload:
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "small-mlp": lambda: _mlp(64, 256, 256, 10),
-    "wide-mlp": lambda: _mlp(784, 2048, 2048, 2048, 10),
+    **{name: partial(_mlp, *widths) for name, widths in MLPS.items()},
+    "some-tensors": partial(_small_tensors, 200),
+    "many-tensors": partial(_small_tensors, 2000),
     "transformer": _transformer,
     "resnet50": lambda: (resnet50(), torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))),
 }
