@@ -17,9 +17,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/examples
-	$(BIN)/shoal bench collectives
-	$(BIN)/shoal bench train
+bench: .venv/dev
+	$(BIN)/shoal bench --plot
+	$(BIN)/shoal bench epoch
 	$(BIN)/shoal bench threads
 
 # torch_xla needs an older torch, several gigabytes of it, so this stays out of `make test`.

@@ -1,7 +1,10 @@
 """The benchmarks, and the examples that measure something, on tiny settings."""
 
+import contextlib
 import gzip
+import importlib.util
 import json
+import re
 import runpy
 import sys
 import time
@@ -15,7 +18,18 @@ from typer.testing import CliRunner
 
 import shoal
 from shoal.cli import bench
-from shoal.cli.bench import collectives, embedding, timing, training, workloads
+from shoal.cli.bench import (
+    collectives,
+    commands,
+    embedding,
+    epoch,
+    jobs,
+    mpi,
+    timing,
+    training,
+    workloads,
+)
+from shoal.cli.bench.charts import Comparisons, duration
 from shoal.cli.bench.contender import Contender
 from shoal.cli.bench.setup import OPTIMIZERS, Setup
 
@@ -41,10 +55,10 @@ def forked(fn, n, args=(), ps=0):
 
 @pytest.fixture
 def invoke(monkeypatch):
-    monkeypatch.setattr(bench, "launch", forked)
+    monkeypatch.setattr(commands, "launch", forked)
 
-    def invoke(words):
-        words = f"{words} --rounds 2 --seconds 0.001".split()
+    def invoke(words, briefly="--rounds 2 --seconds 0.001"):
+        words = f"{words} {briefly}".split()
         result = CliRunner().invoke(bench.app, words, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout
@@ -86,7 +100,7 @@ def test_every_algorithm_is_measured_beside_ddp(invoke, options):
 
 def test_tables_show_the_monitor_the_straggler_and_memory(invoke):
     output = invoke("train --model small-mlp --monitor-every 2 --straggler 0.001 --memory")
-    for phrase in ("monitored", "every=2 adds", "Samples a second", "PSS"):
+    for phrase in ("monitored", "every=2 adds", "Samples a second", "PSS", "added by DDP"):
         assert phrase in output
 
 
@@ -178,6 +192,170 @@ def test_embeddings_are_timed_by_size_and_rows_touched(invoke):
     steps = json.loads(invoke(f"{words} --json"))["steps"]
     assert [(step["rows"], step["touched"]) for step in steps] == [(10, 3), (1000, 3)]
     assert "1,000 rows" in invoke(words)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [
+        (8.5e-7, "850 ns"),
+        (1.616e-6, "1.62 µs"),
+        (9.997e-4, "1.00 ms"),
+        (0.01, "10.0 ms"),
+        (0.1595672, "160 ms"),
+        (1234, "1,230 s"),
+    ],
+)
+def test_times_have_three_figures_in_a_unit_that_suits_them(seconds, text):
+    assert duration(seconds) == text
+
+
+def test_the_larger_workloads_are_ten_times_the_smaller():
+    with torch.device("meta"):
+        wide, huge, some, many = (
+            [parameter.numel() for parameter in workloads.build(name)[0].parameters()]
+            for name in ("wide-mlp", "huge-mlp", "some-tensors", "many-tensors")
+        )
+    assert sum(huge) == pytest.approx(10 * sum(wide), rel=0.001)
+    assert (len(some), len(many)) == (200, 2000)
+
+
+def test_each_of_many_tensors_has_a_healthy_gradient():
+    model, inputs, targets = workloads.build("many-tensors")
+    torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+    assert all(1e-4 < parameter.grad.norm() < 10 for parameter in model.parameters())
+
+
+def test_added_memory_leaves_out_what_was_there_before_the_model(invoke):
+    output = json.loads(invoke("train --model small-mlp --json"))
+    for who in ("Shoal", "DDP"):
+        figures = output["models"]["small-mlp"]["contenders"][who]
+        assert figures["added_memory_bytes"] < figures["memory_bytes"]
+
+
+def test_saving_is_timed_three_ways_and_leaves_no_file(invoke, tmp_path):
+    output = invoke(f"save --megabytes 1 --folder {tmp_path}", "--rounds 1")
+    for phrase in ("speed over torch.save", "speed over blocking", "copies of the state"):
+        assert phrase in output
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_soak_crosses_epochs_and_ends_at_its_last_step(invoke, tmp_path):
+    output = invoke(f"soak --steps 205 --plot-file {tmp_path / 'soak.svg'}", "")
+    assert re.search(r"after warm-up\W+22\b.*at the end\W+205\b.*bytes a step", output, re.DOTALL)
+    assert "warm-up" in (tmp_path / "soak.svg").read_text()
+
+
+def test_an_epoch_is_timed_within_its_job(monkeypatch, tmp_path):
+    def run_script():
+        with contextlib.chdir(tmp_path):
+            runpy.run_path("train.py")
+
+    @contextlib.contextmanager
+    def running(words, replicas, files):  # On forked workers, as launchers take seconds to start.
+        for name, content in files.items():
+            (tmp_path / name).write_bytes(content)
+        assert (b"shoal" in files["train.py"]) != ("torch.distributed.run" in words)
+        job = mock.Mock(folder=tmp_path, launched_at=time.time())
+        forked(run_script, replicas)
+        yield job
+
+    monkeypatch.setattr(epoch, "running", running)
+    first_step, alone, whole = epoch.measure((4, 2), 130, 0, replicas=2, rounds=1).values()
+    assert list(whole.seconds) == ["Shoal", "DDP"]
+    for name in whole.seconds:
+        assert 0 < first_step.median(name) < whole.median(name)
+        assert 0 < alone.median(name) < whole.median(name)
+
+
+def test_an_epoch_takes_only_an_mlp(invoke):
+    with pytest.raises(ValueError, match="Use one of small-mlp, wide-mlp, huge-mlp"):
+        invoke("epoch --model transformer", "")
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "message"),
+    [("exit('broken')", 60, r"exit status 1\):\nbroken"), ("import time; time.sleep(9)", 0, "0 s")],
+)
+def test_a_job_that_fails_or_overruns_is_reported_and_ended(code, seconds, message):
+    with (
+        jobs.running([sys.executable, "-c", code], 1, {}) as job,
+        pytest.raises(shoal.ShoalError, match=message),
+    ):
+        job.finish(seconds)
+    assert job.launcher.returncode is not None
+    assert not job.folder.exists()
+
+
+needs_mpi = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py")
+
+
+@needs_mpi
+def test_mpi_takes_turns_with_shoal_and_gloo(invoke):
+    output = invoke("collectives --mpi --max-bytes 4")
+    for phrase in (mpi.library_version(), "4 B", "speed over Gloo", "speed over MPI"):
+        assert phrase in output
+
+
+@needs_mpi
+def test_without_mpiexec_the_error_has_the_repair(invoke, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    with pytest.raises(shoal.ShoalError, match=r"no mpiexec.*pip install"):
+        invoke("collectives --mpi")
+
+
+def test_without_mpi4py_the_error_has_the_repair(invoke, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(shoal.ShoalError, match="pip install mpi4py"):
+        invoke("collectives --mpi")
+
+
+@pytest.fixture
+def measured(invoke, monkeypatch, tmp_path):
+    """Stands in for the job of `collectives`, in an empty working directory."""
+    result = timing.Comparison({"Shoal": [1e-6, 2e-6], "Gloo": [3e-4, 5e-4]})
+    launch = mock.Mock(return_value=[{"4 B": result}])
+    monkeypatch.setattr(commands, "launch", launch)
+    monkeypatch.chdir(tmp_path)
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("words", "files"),
+    [
+        ("collectives", []),
+        ("--plot collectives", ["shoal-bench.png"]),
+        ("collectives --plot", ["shoal-bench.png"]),
+        ("--plot-file a.svg collectives --plot", ["a.svg"]),
+        ("collectives --plot-file a.png", ["a.png"]),
+    ],
+)
+def test_plot_options_stand_before_or_after_the_command(invoke, measured, tmp_path, words, files):
+    invoke(words)
+    assert [file.name for file in tmp_path.iterdir() if file.stat().st_size] == files
+
+
+def test_plot_alone_draws_the_standard_comparisons(invoke, measured, monkeypatch, tmp_path):
+    steps = Comparisons("A training step", "model", {"small-mlp": timing.Comparison({"it": [1]})})
+    monkeypatch.setattr(commands, "bench_train", lambda: [steps])
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    invoke("--plot-file all.svg", "")
+    for phrase in ("All-reduce on 2 replicas", "over Gloo", "quartiles", "A training step"):
+        assert phrase in (tmp_path / "all.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("a.pdf", ".png or .svg"), ("absent/a.png", "Cannot write"), ("a.png", "pip install matp")],
+)
+def test_a_plot_that_cannot_be_drawn_fails_before_measuring(
+    invoke, measured, monkeypatch, tmp_path, file, message
+):
+    monkeypatch.delitem(sys.modules, "shoal.cli.bench.figure", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
+    with pytest.raises((ValueError, shoal.ShoalError), match=message):
+        invoke(f"collectives --plot-file {file}")
+    assert not measured.called
+    assert not list(tmp_path.iterdir())
 
 
 def example(name, *words):

@@ -1,209 +1,29 @@
-"""`shoal bench`: Shoal beside its peers, measured in turns within one job."""
-
-from dataclasses import replace
-from pathlib import Path
-from typing import Annotated
+"""`shoal bench`: Shoal beside its peers, measured in turns."""
 
 import typer
 
-from shoal.algorithms.synchronous.monitor import GradientMonitor
-from shoal.cli.bench import backend, collectives, embedding, report, restart, saving, training
-from shoal.cli.bench.link import on_two_hosts
-from shoal.cli.bench.setup import ALGORITHMS, OPTIMIZERS, Setup
-from shoal.cli.bench.workloads import STANDARD, WORKLOADS, find
-from shoal.launch.function import launch
+from shoal.cli.bench import commands
+from shoal.cli.bench.plotting import Plot, PlotFile, drawing, plottable
 
 app = typer.Typer(
-    help="Measure Shoal on this machine.", no_args_is_help=True, rich_markup_mode=None
+    help="Measure Shoal on this machine. With --plot and no command, it runs collectives (beside "
+    "MPI, if that is installed) and train.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
 )
-
-Replicas = Annotated[int, typer.Option("-n", "--replicas", min=2, help="Processes to start.")]
-Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
-Models = Annotated[
-    list[str] | None,
-    typer.Option(
-        help=f"One of {', '.join(WORKLOADS)}; or module:function, which returns a model, "
-        f"inputs and targets. [default: {', '.join(STANDARD)}]"
-    ),
-]
-Seconds = Annotated[float, typer.Option(min=0.001, help="The length of a turn.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+app.command("collectives")(plottable(commands.bench_collectives))
+app.command("train")(plottable(commands.bench_train))
+app.command("epoch")(plottable(commands.bench_epoch))
+app.command("soak")(plottable(commands.bench_soak))
+app.command("embedding")(plottable(commands.bench_embedding))
+app.command("threads")(plottable(commands.bench_threads))
+app.command("backend")(plottable(commands.bench_backend))
+app.command("restart")(plottable(commands.bench_restart))
+app.command("save")(plottable(commands.bench_save))
 
 
-@app.command("collectives")
-def bench_collectives(
-    replicas: Replicas = 2,
-    rounds: Rounds = 9,
-    seconds: Seconds = 0.1,
-    max_bytes: Annotated[int, typer.Option(min=4, help="The largest size to try.")] = 64 << 20,
-) -> None:
-    """All-reduce of float32, beside Gloo."""
-    results = launch(collectives.measure, replicas, (max_bytes, rounds, seconds))[0]
-    report.comparisons(f"All-reduce on {replicas} replicas", "size", results)
-
-
-@app.command("train")
-def bench_train(
-    replicas: Replicas = 2,
-    rounds: Annotated[
-        int | None,
-        typer.Option(
-            min=1, help="Turns that each contender gets. [default: 9; 5 with a link or a straggler]"
-        ),
-    ] = None,
-    seconds: Annotated[
-        float | None,
-        typer.Option(min=0.001, help="The length of a turn. [default: 0.5, or 50 T if longer]"),
-    ] = None,
-    model: Models = None,
-    optimizer: Annotated[str, typer.Option(help=f"One of {', '.join(OPTIMIZERS)}.")] = "adamw",
-    algorithm: Annotated[
-        str,
-        typer.Option(
-            help=f"One of {', '.join(ALGORITHMS)}. As in local:16, local and diloco take a period, "
-            "and adaptive the step of its change."
-        ),
-    ] = "sync",
-    fuse: Annotated[bool, typer.Option(help="Send tensors together (sync and pair).")] = True,
-    transport: Annotated[str | None, typer.Option(help="One of auto, shm, gloo.")] = None,
-    hierarchical: Annotated[bool, typer.Option(help="Add up within each host first.")] = True,
-    compression: Annotated[str | None, typer.Option(help="bf16, between hosts.")] = None,
-    monitor: Annotated[bool, typer.Option(help="Add a contender with a GradientMonitor.")] = False,
-    monitor_every: Annotated[
-        int | None, typer.Option(min=1, help="Steps to a measurement. It implies --monitor.")
-    ] = None,
-    straggler: Annotated[
-        float,
-        typer.Option(min=0, metavar="T", help="Replicas sleep T seconds a step, and the last 4 T."),
-    ] = 0,
-    link: Annotated[
-        str | None,
-        typer.Option(
-            metavar="RATE",
-            help="Split the replicas between two network namespaces, joined at a rate such as "
-            "1gbit. It needs root.",
-        ),
-    ] = None,
-    memory: Annotated[
-        bool | None,
-        typer.Option(
-            help="Also measure memory, in a job for each. [default: unless there is a link, a "
-            "straggler, a monitor or a server]"
-        ),
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """A training step, beside tuned DDP and the limit: the same step with no communication."""
-    common = Setup(
-        optimizer=optimizer,
-        algorithm=algorithm,
-        fuse=fuse,
-        transport=transport,
-        hierarchical=hierarchical,
-        compression=compression,
-        monitor_every=monitor_every or (GradientMonitor().every if monitor else None),
-        straggler_seconds=straggler,
-        link=link,
-    )
-    if link and replicas % 2:
-        raise ValueError(f"Two hosts cannot share {replicas} replicas evenly. Give an even `-n`.")
-    if memory and (link or common.servers):
-        raise ValueError("Memory is measured on one host with no server. Leave `--memory` out.")
-    if memory is None:
-        memory = not (link or straggler or common.monitor_every or common.servers)
-    rounds = rounds or (5 if link or straggler else 9)
-    seconds = seconds or max(0.5, 50 * straggler)
-
-    results, memories = {}, {}
-    for name in _choose(model):
-        setup = replace(common, workload=name)
-        args = (setup, rounds, seconds)
-        if link:
-            results[name] = on_two_hosts(link, replicas // 2, training.measure, *args)
-        else:
-            results[name] = launch(training.measure, replicas, args, ps=setup.servers)[0]
-        if memory:
-            memories[name] = {
-                who: sum(launch(training.memory, replicas, (setup, who)))
-                for who in ("Shoal", "DDP")
-            }
-    (report.training_json if as_json else report.training)(common, replicas, results, memories)
-
-
-@app.command("embedding")
-def bench_embedding(
-    replicas: Annotated[int, typer.Option("-n", "--replicas", min=1, help="Workers to start.")] = 1,
-    rounds: Rounds = 9,
-    seconds: Seconds = 0.2,
-    rows: Annotated[
-        list[int] | None, typer.Option(min=1, help="In a table. [default: 10000, 1000000]")
-    ] = None,
-    touched: Annotated[
-        list[int] | None, typer.Option(min=1, help="Rows that a step uses. [default: 100, 10000]")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """A parameter-server step on a sparse embedding, by the table's rows and the rows touched."""
-    rows, touched = rows or [10_000, 1_000_000], touched or [100, 10_000]
-    if max(touched) > min(rows):
-        raise ValueError(
-            f"A step cannot touch {max(touched):,} rows of {min(rows):,}. Lower `--touched`."
-        )
-    results = launch(embedding.measure, replicas, (rows, touched, rounds, seconds), ps=1)[0]
-    (report.embedding_json if as_json else report.embedding)(results)
-
-
-@app.command("threads")
-def bench_threads(replicas: Replicas = 2, rounds: Rounds = 9, seconds: Seconds = 0.5) -> None:
-    """Replicas in one process: wide-mlp beside tuned DDP, and the cost of an empty `run`."""
-    results = launch(training.measure_threads, replicas, ("wide-mlp", rounds, seconds))[0]
-    report.comparisons(
-        f"A training step on {replicas} concurrent threads", "model", {"wide-mlp": results["step"]}
-    )
-    for mode in results["run"].seconds:
-        print(f"An empty run, {mode}: {results['run'].median(mode) * 1e6:.0f} µs")
-
-
-@app.command("backend")
-def bench_backend(
-    replicas: Replicas = 2,
-    rounds: Rounds = 9,
-    seconds: Seconds = 0.5,
-    model: Models = None,
-    tuned: Annotated[bool, typer.Option(help="Use bucket views and a static graph.")] = False,
-) -> None:
-    """A DDP step on the "shoal" backend, beside the same step on Gloo."""
-    results = {
-        name: launch(backend.measure, replicas, (name, tuned, rounds, seconds))[0]
-        for name in _choose(model)
-    }
-    report.comparisons(
-        f"A {'tuned' if tuned else 'stock'} DDP step on {replicas} replicas", "model", results
-    )
-
-
-@app.command("restart")
-def bench_restart(replicas: Replicas = 2, rounds: Rounds = 7) -> None:
-    """From killing a worker to the next step, beside torchrun with DDP and torch.save."""
-    restart.show(restart.measure(replicas, rounds), replicas)
-
-
-@app.command("save")
-def bench_save(
-    replicas: Annotated[int, typer.Option("-n", "--replicas", min=1, help="Processes.")] = 2,
-    rounds: Rounds = 9,
-    megabytes: Annotated[int, typer.Option(min=1, help="Of weights and Adam's state.")] = 1000,
-    folder: Annotated[
-        Path, typer.Option(exists=True, file_okay=False, help="On the disk to write to.")
-    ] = Path(),
-) -> None:
-    """How long a checkpoint holds training, beside torch.save."""
-    result, copies = launch(saving.measure, replicas, (megabytes * 10**6, rounds, folder))[0]
-    report.comparisons(f"A save on {replicas} replicas", "state", {f"{megabytes} MB": result})
-    print(f"Saving in the background added {copies:.2f} copies of the state to peak memory.")
-
-
-def _choose(model: list[str] | None) -> list[str]:
-    for name in model or ():
-        find(name)  # Fail before any process starts.
-    return model or list(STANDARD)
+@app.callback(invoke_without_command=True)
+def bench(context: typer.Context, plot: Plot = False, plot_file: PlotFile = None) -> None:
+    if context.invoked_subcommand is None:
+        with drawing(plot, plot_file) as charts:
+            charts += commands.bench_standard()

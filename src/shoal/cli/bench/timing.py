@@ -20,6 +20,9 @@ class Comparison:
     def median(self, name: str) -> float:
         return float(np.median(self.seconds[name]))
 
+    def quartiles(self, name: str) -> list[float]:
+        return list(np.quantile(self.seconds[name], [0.25, 0.5, 0.75]))
+
     def speed_over(self, name: str) -> list[float]:
         """The quartiles of Shoal's speed over `name`'s, taken round by round."""
         ratios = np.divide(self.seconds[name], next(iter(self.seconds.values())))

@@ -8,10 +8,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from shoal.cli.bench import gloo
 from shoal.cli.bench.contender import Contender
-from shoal.cli.bench.setup import Setup
+from shoal.cli.bench.setup import OPTIMIZERS, Setup
 from shoal.cli.bench.timing import Comparison, compare, compare_in_windows
-from shoal.cluster.rendezvous import LOOPBACK, serve_store
 from shoal.strategies.mirrored import MirroredStrategy
 from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 from shoal.strategies.strategy import Strategy
@@ -28,12 +28,27 @@ class Result:
         return self.global_batch_size / self.step.median(name)
 
 
+@dataclass(frozen=True)
+class Memory:
+    """Proportional set size, which counts a shared page once over all the processes that map it."""
+
+    highest_bytes: int
+    added_bytes: int  # Over the size before the model was built.
+
+    @classmethod
+    def total(cls, replicas: list["Memory"]) -> "Memory":
+        return cls(sum(r.highest_bytes for r in replicas), sum(r.added_bytes for r in replicas))
+
+
 def measure(setup: Setup, rounds: int, seconds: float) -> Result:
     strategy = setup.make_strategy()
     contenders = {"Shoal": Contender(strategy, setup, "Shoal")}
     if setup.monitor_every:  # On a strategy of its own, so that the other pays for none of it.
         contenders["monitored"] = Contender(setup.make_strategy(), setup, "monitored")
-    _start_gloo(strategy, setup)
+    if setup.servers:  # DDP's group is the workers alone.
+        gloo.join_on_one_host(strategy)
+    else:
+        dist.init_process_group("gloo")
     contenders |= {who: Contender(strategy, setup, who) for who in ("DDP", "limit")}
 
     if setup.straggler_seconds:
@@ -77,33 +92,29 @@ def measure_threads(workload: str, rounds: int, seconds: float) -> dict[str, Com
     return results
 
 
-def memory(setup: Setup, who: str) -> int:
-    """This replica's proportional set size, in bytes, at its highest over some steps."""
+def memory(setup: Setup, who: str) -> Memory:
+    """This replica's memory, at its highest over some steps."""
     strategy = setup.make_strategy()
     if who == "DDP":
         dist.init_process_group("gloo")
-    contender, samples = Contender(strategy, setup, who), []
+
+    def sample() -> int:
+        strategy.barrier()
+        nbytes = psutil.Process().memory_full_info().pss
+        strategy.barrier()
+        return int(nbytes)
+
+    # The first optimizer imports torch's compiler, whose size has nothing to do with the model's.
+    OPTIMIZERS[setup.optimizer]([torch.zeros(1)])
+    before = sample()
+    contender, highest = Contender(strategy, setup, who), 0
     for _ in range(max(10, contender.period)):
         contender.step()
-        strategy.barrier()
-        samples.append(psutil.Process().memory_full_info().pss)
-        strategy.barrier()
+        highest = max(highest, sample())
     del contender
     if who == "DDP":
         dist.destroy_process_group()
-    return max(samples)
-
-
-def _start_gloo(strategy: Strategy, setup: Setup) -> None:
-    if not setup.servers:
-        dist.init_process_group("gloo")
-        return
-    # DDP's group is the workers alone, which a cluster with servers does not describe to torch.
-    served = serve_store(LOOPBACK, 0) if strategy.is_chief else None
-    port = strategy.broadcast(served.port if served else 0)
-    store = served or dist.TCPStore(LOOPBACK, port)
-    rank, size = strategy.replica_id, strategy.num_replicas
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    return Memory(highest, highest - before)
 
 
 def _sent_bytes(strategy: Strategy, contender: Contender, periods: int = 2) -> float:
