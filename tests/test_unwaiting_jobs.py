@@ -105,7 +105,7 @@ def test_every_push_counts_and_all_exit_by_themselves(tmp_path):
         print(model.weight.item(), model.bias.item())
         """,
     )
-    result = execute("shoal", "run", "-n", 2, "--ps", 2, "--timeout", 60, path)
+    result = execute("shoal", "run", "-n", 2, "--ps", 2, path)
     assert (result.returncode, result.stderr) == (0, "")
     assert sorted(result.stdout.splitlines()) == [
         "[0] -8.0 -8.0",

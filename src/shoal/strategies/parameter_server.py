@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, final
 
+import torch
 from torch import nn
 
 from shoal.algorithms.algorithm import Algorithm
@@ -76,6 +77,8 @@ class ParameterServerStrategy(Strategy):
         if len(chosen) > 1:
             raise ValueError("A worker of this strategy has one device. Start a worker for each.")
         on_gpu = chosen[0].type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(chosen[0])
         super().__init__(
             chosen, connect(job, choose_transport(transport), timeout, on_gpu), timeout=timeout
         )
