@@ -1,18 +1,31 @@
 """The shared-memory kernel. Every collective raises whatever `on_wait` or a signal raises.
 
 `on_wait` gets the seconds waited so far, or -1 if this rank has left and cannot wait at all.
+`on_mismatch` must raise.
 """
 
 from collections.abc import Callable
 from mmap import mmap
-from typing import final
+from typing import Any, final
 
 NOTE_BYTES: int
 
 def region_bytes(size: int, /) -> int: ...
+def configure(
+    dlpack: object,
+    tensor_type: type,
+    parameter_type: type,
+    is_negated: Callable[[Any], bool],
+    mark_changed: Callable[[Any], None],
+    /,
+) -> bool:
+    """Say how to read tensors. False if `dlpack` is no table of DLPack's C functions."""
 
 @final
 class Channel:
+    call: Any  # What is under way, for the callbacks. Only `try_all_reduce` sets it by itself.
+    waited_ns: int  # In all, for other ranks to arrive.
+
     def __new__(
         cls,
         region: mmap,
@@ -20,6 +33,8 @@ class Channel:
         size: int,
         spin_seconds: float,
         on_wait: Callable[[float], None],
+        on_mismatch: Callable[[], object] = ...,
+        plan: Callable[[Any, Any], tuple[Any, int, int]] = ...,
         /,
     ) -> Channel: ...
     def meet(self, key: int, note: bytes, /) -> list[bytes] | None:
@@ -30,6 +45,12 @@ class Channel:
 
     def spread(self, key: int, /, *address_bytes_and_root: int) -> bool:
         """Copy each segment from its root; False if keys or segments differ."""
+
+    def try_reduce(self, key: int, op: int, tensors: list[Any], /) -> bool:
+        """`reduce`; or False, with nothing sent, unless they are contiguous, alike and apart."""
+
+    def try_all_reduce(self, tensor: Any, op: Any, /) -> bool:
+        """Likewise for one tensor. It asks `plan` for the call, key and op, and remembers them."""
 
     def missing(self) -> list[int]:
         """The ranks that have not reached the present round."""

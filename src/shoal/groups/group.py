@@ -115,6 +115,7 @@ class Group(ABC):
         self.size = size
         self.members: Sequence[Sequence[int]] = [[r] for r in range(size)]  # Each one's replicas.
         self.remark = ""  # Something this member did that could explain a later mismatch.
+        self.try_all_reduce: Callable[[Any, Any], bool] = lambda tensor, op: False  # See below.
 
     @property
     def host(self) -> "Group | None":
@@ -152,9 +153,19 @@ class Group(ABC):
     def barrier(self) -> None:
         self.meet(named("barrier()"))
 
+    def try_reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
+        """A short cut to `reduce`, as `try_all_reduce` is to `all_reduce`.
+
+        False means that nothing was sent: the transport has none, or the tensors are unusual or
+        overlap. Members need not agree on taking it.
+        """
+        return False
+
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
         """Replace a dense or sparse COO tensor by its combination over all members."""
-        self.reduce(all_reduce_call(op, tensor.dtype, tensor.shape, tensor.is_sparse), [tensor], op)
+        if not self.try_all_reduce(tensor, op):
+            call = all_reduce_call(op, tensor.dtype, tensor.shape, tensor.is_sparse)
+            self.reduce(call, [tensor], op)
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> None:
         """Replace a dense or sparse COO tensor by `root`'s."""

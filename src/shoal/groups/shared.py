@@ -4,20 +4,19 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
 from typing import final
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.base import compat
 from shoal.base.errors import ReplicaLostError
 from shoal.cluster.machine import Process, usable_cores
 from shoal.cluster.patience import Patience
 from shoal.groups import _kernel
-from shoal.groups.group import Call, Group, Op, all_reduce_call, named
+from shoal.groups.group import Call, Group, Op, all_reduce_call
 
 # Numbered as in kernel/combine.h.
 _OPS = {"sum": 0, "mean": 1, "min": 2, "max": 3}
@@ -33,12 +32,18 @@ _DTYPES = {
 _SPIN_SECONDS = 0.005
 
 
-@lru_cache(maxsize=4096)
-def _plan(op: Op, dtype: torch.dtype, shape: torch.Size) -> tuple[Call, int, int, int] | None:
-    call = all_reduce_call(op, dtype, shape)
-    if dtype not in _DTYPES:
-        return None
-    return call, _DTYPES[dtype], _OPS[op], shape.numel() * dtype.itemsize
+_kernel.configure(
+    getattr(Tensor, "__dlpack_c_exchange_api__", None),  # Older torch takes the general path.
+    Tensor,
+    nn.Parameter,
+    Tensor.is_neg,
+    compat.mark_changed,
+)
+
+
+def _plan(tensor: Tensor, op: Op) -> tuple[Call, int, int]:
+    call = all_reduce_call(op, tensor.dtype, tensor.shape)
+    return call, call.key, _OPS[op]
 
 
 @final
@@ -57,10 +62,19 @@ class SharedMemoryGroup(Group):
         self._processes = processes
         self._patience = patience
         self.members = patience.members
-        self._call = named("")
         this = weakref.proxy(self)
         spin = _SPIN_SECONDS if may_spin and self.size <= usable_cores() else 0.0
-        self._channel = _kernel.Channel(region, rank, self.size, spin, lambda s: this._on_wait(s))
+        self._channel = _kernel.Channel(
+            region,
+            rank,
+            self.size,
+            spin,
+            lambda seconds: this._on_wait(seconds),
+            lambda: this._mismatch(this._channel.call),
+            _plan,
+        )
+        # A small all-reduce takes about as long as a call in Python, so this skips even that.
+        self.try_all_reduce = self._channel.try_all_reduce
         weakref.finalize(self, _leave, self._channel, os.getpid())
 
     @property
@@ -70,25 +84,12 @@ class SharedMemoryGroup(Group):
     def close(self) -> None:
         self._channel.leave()
 
-    def all_reduce(self, tensor: Tensor, op: Op = "sum") -> None:
-        # The kernel takes about a microsecond, so the commonest case skips the general path.
-        if (
-            tensor.is_cpu
-            and tensor.layout is torch.strided
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-            and (plan := _plan(op, tensor.dtype, tensor.shape))
-        ):
-            call, dtype, code, nbytes = plan
-            self._call = call
-            if not self._channel.reduce(call.key, dtype, code, tensor.data_ptr(), nbytes):
-                self._mismatch(call)
-            compat.mark_changed((tensor,))
-        else:
-            super().all_reduce(tensor, op)
+    def try_reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
+        self._channel.call = call
+        return self._channel.try_reduce(call.key, _OPS[op], tensors)
 
     def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
-        self._call = call
+        self._channel.call = call
         limit = _kernel.NOTE_BYTES
         notes = pieces = self._channel.meet(call.key, note[:limit])
         while notes and pieces and limit in map(len, pieces):  # A full piece has a sequel.
@@ -99,13 +100,13 @@ class SharedMemoryGroup(Group):
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         staged = tensors if tensors[0].is_cpu else [tensor.cpu() for tensor in tensors]
-        self._call = call
+        self._channel.call = call
         agreed = self._channel.reduce(call.key, _DTYPES[staged[0].dtype], _OPS[op], *_spans(staged))
         return agreed and (staged is tensors or _copy_back(tensors, staged))
 
     def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         staged = [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
-        self._call = call
+        self._channel.call = call
         return self._channel.spread(call.key, *_spans(staged, roots)) and _copy_back(
             tensors, staged
         )
@@ -118,7 +119,7 @@ class SharedMemoryGroup(Group):
         spans = tuple(_spans(tensors, roots))
 
         def spread() -> None:
-            self._call = call
+            self._channel.call = call
             if not self._channel.spread(call.key, *spans):
                 self._mismatch(call)
             compat.mark_changed(tensors)
@@ -132,7 +133,7 @@ class SharedMemoryGroup(Group):
         fates = {r: "died" for r in self._channel.missing() if self._processes[r].has_died()}
         fates |= dict.fromkeys(self._channel.departed(), "left the job")
         seconds = self._as_judged(seconds, self._patience.timeout)
-        self._patience.check(self._call.text, seconds, self._channel.missing(), fates)
+        self._patience.check(self._channel.call.text, seconds, self._channel.missing(), fates)
 
 
 def _leave(channel: _kernel.Channel, pid: int) -> None:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.equalising import average_model, require_equal_weights
@@ -75,6 +76,7 @@ class Strategy(ABC):  # noqa: B024
         self._local = LocalReplicas(
             self, devices, workers, central, concurrent, on_one, choose_timeout(timeout)
         )
+        self._try_all_reduce = self._local.replicas[0].group.try_all_reduce
         self._datasets = itertools.count()
         call = named("creating the strategy")
         chiefs = broadcast_value(workers, call, randomness.get_state(devices), 0, devices[0])
@@ -320,11 +322,15 @@ class Strategy(ABC):  # noqa: B024
 
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> Tensor:
         """Replace `tensor` by its "sum", "mean", "min" or "max" over replicas, and return it."""
-        if torch.compiler.is_dynamo_compiling():
-            return _all_reduce_eagerly(self, tensor, op)
+        # A small call takes under a microsecond, so even the `eager` wrapper would show.
+        if is_dynamo_compiling() or not self._try_all_reduce(tensor, op):
+            self._all_reduce(tensor, op)
+        return tensor
+
+    @eager
+    def _all_reduce(self, tensor: Tensor, op: Op) -> None:
         if isinstance(tensor, Tensor) and (replica := self._local.own) is not None:
-            replica.group.all_reduce(tensor, op)
-            return tensor
+            return replica.group.all_reduce(tensor, op)
         self._require_own_values("all_reduce", tensor)
         if not isinstance(tensor, PerReplica):
             raise TypeError(
@@ -332,7 +338,6 @@ class Strategy(ABC):  # noqa: B024
                 "For numbers and containers use `strategy.reduce('sum', value)`."
             )
         self._local.each(lambda _, own: self.all_reduce(own, op), tensor)
-        return tensor
 
     @eager
     def broadcast(self, value: T, root: int = 0) -> T:
@@ -387,9 +392,6 @@ class Strategy(ABC):  # noqa: B024
         site, ledgers = self._local.site, [replica.ledger for replica in self._local.replicas]
         consumers = Consumers(site.workers, ledgers, site.devices, partial(regroup, batches=True))
         return DistributedDataset(source, consumers, next(self._datasets))
-
-
-_all_reduce_eagerly = eager(Strategy.all_reduce)  # A wrapper would add a third to a small call.
 
 
 def _weigh(replica: Replica, count: Any) -> float:

@@ -11,12 +11,18 @@
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 enum {
     LINE = 128, /* A cache line on Apple's Arm; a prefetched pair of them on x86. */
     BUFFER_BYTES = 256 << 10,
     DIRECT_BYTES = 16 << 10, /* Up to this much in all, reading everything beats a second round. */
+    STREAM_BYTES = 4 << 20,  /* So much from one rank would not stay in the cache anyway. */
+    BLIND_POLLS = 64,        /* Before the first look at the clock, which takes longer than a poll. */
     YIELD_AFTER_NS = 20000,
+    MOST_DOUBLINGS = 6, /* Of that. */
     NAP_NS = 50000000,
 };
 _Static_assert(BUFFER_BYTES / MAX_RANKS >= LINE, "every rank needs a cell in a buffer");
@@ -98,18 +104,31 @@ static bool nap(struct channel *c) {
     return rang;
 }
 
-static bool await_all(struct channel *c) {
+/* The rank we wait for may need this very core. But a trip through the system slows the code that
+ * follows it, so while nobody takes up the offer it comes later and later. */
+static void offer_core(struct channel *c) {
     int64_t start = now_ns();
-    while (!all_arrived(c)) {
-        int64_t waited = now_ns() - start;
+    sched_yield();
+    if (now_ns() - start > YIELD_AFTER_NS) c->yields_in_vain = 0;
+    else if (c->yields_in_vain < MOST_DOUBLINGS) c->yields_in_vain++;
+}
+
+static bool await_all(struct channel *c) {
+    for (int poll = 0; c->spin_ns && poll < BLIND_POLLS; poll++) {
+        if (all_arrived(c)) return true;
+        relax();
+    }
+    int64_t start = now_ns(), waited = 0;
+    for (; !all_arrived(c); waited = now_ns() - start) {
         if (waited >= c->spin_ns) {
             if (!nap(c) && !c->keep_waiting(c, (now_ns() - start) * 1e-9)) return false;
-        } else if (waited >= YIELD_AFTER_NS) {
-            sched_yield(); /* The rank we wait for may need this very core. */
+        } else if (waited >= YIELD_AFTER_NS << c->yields_in_vain) {
+            offer_core(c);
         } else {
             relax();
         }
     }
+    c->waited_ns += waited;
     return true;
 }
 
@@ -119,6 +138,8 @@ static enum outcome advance(struct channel *c, uint64_t key) {
     struct buffer *mine = buffer_of(c, c->rank, ++c->round);
     mine->key = key;
     atomic_store(&mine->round, c->round);
+    if (c->meanwhile) c->meanwhile(c);
+    c->meanwhile = NULL;
     if (!all_arrived(c)) {
         if (!await_all(c)) return ABANDONED;
     } else if (atomic_load(&region->sleepers)) {
@@ -177,10 +198,26 @@ static void send(struct cursor *cursor, char *shared, size_t bytes) {
         memcpy(shared, data, n);
 }
 
-static void receive(struct cursor *cursor, const char *shared, size_t bytes) {
+typedef void *copy_fn(void *to, const void *from, size_t bytes);
+
+static void receive(struct cursor *cursor, const char *shared, size_t bytes, copy_fn *copy) {
     char *data;
-    for (size_t n; (n = take(cursor, bytes, &data)); shared += n, bytes -= n)
-        memcpy(data, shared, n);
+    for (size_t n; (n = take(cursor, bytes, &data)); shared += n, bytes -= n) copy(data, shared, n);
+}
+
+/* `memcpy` that writes past the cache, and so need not first read what it overwrites. */
+static void *stream(void *to, const void *from, size_t bytes) {
+    size_t done = 0;
+#ifdef __SSE2__
+    done = smaller(-(uintptr_t)to % 64, bytes);
+    memcpy(to, from, done);
+    for (; done + 16 <= bytes; done += 16)
+        _mm_stream_si128((__m128i *)((char *)to + done),
+                         _mm_loadu_si128((const __m128i *)((const char *)from + done)));
+    _mm_sfence();
+#endif
+    memcpy((char *)to + done, (const char *)from + done, bytes - done);
+    return to;
 }
 
 /* Combine the next `bytes` in place with the other ranks' `sources`, and into `copy` if given. */
@@ -197,10 +234,8 @@ static void fold(const struct channel *c, struct cursor *cursor, const char **so
 
 /* Ranks with different segments would run different numbers of rounds, so the key covers them. */
 static uint64_t keyed_by(uint64_t key, const struct segment *segments, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        key = (key ^ (segments[i].bytes * MAX_RANKS + segments[i].root)) * 0x9e3779b97f4a7c15u;
-        key ^= key >> 32;
-    }
+    for (size_t i = 0; i < count; i++)
+        key = mixed(key, segments[i].bytes * MAX_RANKS + segments[i].root);
     return key;
 }
 
@@ -245,7 +280,7 @@ static enum outcome reduce_in_cells(struct channel *c, uint64_t key, struct curs
 
         for (size_t rank = 0; chunk > 0 && rank < size; rank++) {
             if (rank == me) skip(&incoming, cell);
-            else receive(&incoming, buffer_of(c, rank, c->round)->data + rank * cell, cell);
+            else receive(&incoming, buffer_of(c, rank, c->round)->data + rank * cell, cell, memcpy);
         }
     }
     return DONE;
@@ -272,13 +307,14 @@ enum outcome channel_spread(struct channel *c, uint64_t key, const struct segmen
         if (total > longest) longest = total;
     }
     key = keyed_by(key, segments, count);
+    copy_fn *copy = longest >= STREAM_BYTES ? stream : memcpy;
     do {
         send(&cursors[c->rank], buffer_of(c, c->rank, c->round + 1)->data, BUFFER_BYTES);
         enum outcome outcome = advance(c, key);
         if (outcome != DONE) return outcome;
         for (int rank = 0; rank < c->size; rank++)
             if (rank != c->rank)
-                receive(&cursors[rank], buffer_of(c, rank, c->round)->data, BUFFER_BYTES);
+                receive(&cursors[rank], buffer_of(c, rank, c->round)->data, BUFFER_BYTES, copy);
     } while ((sent += BUFFER_BYTES) < longest);
     return DONE;
 }

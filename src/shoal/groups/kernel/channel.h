@@ -30,7 +30,11 @@ struct channel {
     int64_t spin_ns; /* How long to poll before sleeping. */
     /* Called some twenty times a second during a wait, and after a signal. */
     bool (*keep_waiting)(struct channel *, double seconds_waited);
-    uint64_t round; /* The last that this rank announced; at first 0. */
+    /* If set, called once, while the next announcement is on its way to the other cores. */
+    void (*meanwhile)(struct channel *);
+    uint64_t round;    /* The last that this rank announced; at first 0. */
+    int yields_in_vain; /* How many in a row found that nothing else wanted the core. */
+    int64_t waited_ns; /* In all, for other ranks to arrive. */
 };
 
 /* A stretch of the caller's memory. `root` matters to `channel_spread` alone. */
@@ -39,6 +43,12 @@ struct segment {
     size_t bytes;
     int root;
 };
+
+/* A step of the hash that keys are made with. */
+static inline uint64_t mixed(uint64_t hash, uint64_t value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
+    return hash ^ hash >> 32;
+}
 
 size_t region_bytes(int size);
 

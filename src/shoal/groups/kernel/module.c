@@ -1,20 +1,41 @@
 /* The Python face of a channel; _kernel.pyi documents it. Stable ABI, and no link to torch. */
-#define Py_LIMITED_API 0x030b0000
-#include <Python.h>
+#include "tensors.h"
 
-#include "channel.h"
+#include <structmember.h>
+
+enum { PLANS = 64 };
+
+/* What `plan` said of one operation on one form of tensor. */
+struct plan {
+    uint64_t form, key;
+    PyObject *op, *call;
+    combine_fn *combine;
+};
 
 typedef struct {
     PyObject_HEAD
     struct channel channel;
     Py_buffer region;
-    PyObject *on_wait;
+    PyObject *on_wait, *on_mismatch, *plan, *call;
+    struct plan plans[PLANS];
+    PyObject *changing;    /* The tensors of the collective under way, if it was given any. */
     PyThreadState *thread; /* Set while a collective runs without the GIL. */
     bool busy, left;
 } Channel;
 
+static Channel *owner_of(struct channel *channel) {
+    return (Channel *)((char *)channel - offsetof(Channel, channel));
+}
+
+/* What need not come before a collective's first round, and takes about as long as that does. */
+static void meanwhile(struct channel *channel) {
+    Channel *self = owner_of(channel);
+    if (self->changing && !tensors_mark_changed(self->changing)) PyErr_WriteUnraisable(NULL);
+    self->thread = PyEval_SaveThread();
+}
+
 static bool keep_waiting(struct channel *channel, double seconds_waited) {
-    Channel *self = (Channel *)((char *)channel - offsetof(Channel, channel));
+    Channel *self = owner_of(channel);
     PyEval_RestoreThread(self->thread);
     PyObject *result = NULL;
     if (PyErr_CheckSignals() == 0) result = PyObject_CallFunction(self->on_wait, "d", seconds_waited);
@@ -24,7 +45,8 @@ static bool keep_waiting(struct channel *channel, double seconds_waited) {
     return go_on;
 }
 
-static bool enter(Channel *self) {
+/* A collective must follow, and then `finish`. */
+static bool enter(Channel *self, PyObject *changing) {
     if (self->busy) {
         PyErr_SetString(PyExc_RuntimeError, "Two collectives overlap on one replica. Call them "
                                             "from one thread, and not from a signal handler.");
@@ -36,7 +58,8 @@ static bool enter(Channel *self) {
         return false;
     }
     self->busy = true;
-    self->thread = PyEval_SaveThread();
+    self->changing = changing;
+    self->channel.meanwhile = meanwhile;
     return true;
 }
 
@@ -57,7 +80,7 @@ static PyObject *Channel_meet(Channel *self, PyObject *const *args, Py_ssize_t n
     Py_ssize_t length;
     if (PyErr_Occurred() || PyBytes_AsStringAndSize(args[1], &note, &length) < 0) return NULL;
     if (length > NOTE_BYTES) return PyErr_Format(PyExc_ValueError, "the note is too long");
-    if (!enter(self)) return NULL;
+    if (!enter(self, NULL)) return NULL;
     PyObject *agreed = finish(self, channel_meet(&self->channel, key, note, length));
     if (!agreed) return NULL;
     Py_DECREF(agreed);
@@ -92,20 +115,27 @@ static struct segment *read_segments(Channel *self, PyObject *const *numbers, si
     return NULL;
 }
 
+/* The combiner, or NULL with an exception. `key` is changed to cover which one it is. */
+static combine_fn *choose_combiner(long dtype, long op, uint64_t *key) {
+    combine_fn *combine = combiner(dtype, op);
+    if (!combine) PyErr_Format(PyExc_ValueError, "no op %ld for dtype %ld", op, dtype);
+    else *key += dtype * OP_COUNT + op + 1;
+    return combine;
+}
+
 static PyObject *Channel_reduce(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs < 3 || nargs % 2 != 1)
         return PyErr_Format(PyExc_TypeError, "expected key, dtype, op and pairs");
     uint64_t key = PyLong_AsUnsignedLongLong(args[0]);
     long dtype = PyLong_AsLong(args[1]), op = PyLong_AsLong(args[2]);
     if (PyErr_Occurred()) return NULL;
-    combine_fn *combine = combiner(dtype, op);
-    if (!combine) return PyErr_Format(PyExc_ValueError, "no op %ld for dtype %ld", op, dtype);
-    key += dtype * OP_COUNT + op + 1;
+    combine_fn *combine = choose_combiner(dtype, op, &key);
+    if (!combine) return NULL;
 
     size_t count = (nargs - 3) / 2;
     struct segment *segments = read_segments(self, args + 3, count, false);
     PyObject *agreed = NULL;
-    if (segments && enter(self))
+    if (segments && enter(self, NULL))
         agreed = finish(self, channel_reduce(&self->channel, key, segments, count, combine));
     PyMem_Free(segments);
     return agreed;
@@ -119,11 +149,91 @@ static PyObject *Channel_spread(Channel *self, PyObject *const *args, Py_ssize_t
     size_t count = nargs / 3;
     struct segment *segments = read_segments(self, args + 1, count, true);
     PyObject *agreed = NULL;
-    if (segments && enter(self))
+    if (segments && enter(self, NULL))
         agreed = finish(self, channel_spread(&self->channel, ~key, segments, count));
     PyMem_Free(segments);
     return agreed;
 }
+
+/* ---- Collectives on tensors ---- */
+
+static void replace(PyObject **slot, PyObject *value) {
+    PyObject *old = *slot;
+    *slot = Py_NewRef(value);
+    Py_XDECREF(old);
+}
+
+/* True, or NULL with an exception. */
+static PyObject *reduce_tensors(Channel *self, const struct plan *plan, PyObject *tensors,
+                                const struct segment *segments, size_t count) {
+    if (!enter(self, tensors)) return NULL;
+    struct channel *c = &self->channel;
+    PyObject *agreed = finish(self, channel_reduce(c, plan->key, segments, count, plan->combine));
+    if (agreed != Py_False) return agreed;
+    Py_DECREF(agreed);
+    Py_XDECREF(PyObject_CallNoArgs(self->on_mismatch));
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_RuntimeError, "The calls differ.");
+    return NULL;
+}
+
+static struct plan *find_plan(Channel *self, PyObject *object, struct tensor *tensor, PyObject *op) {
+    struct plan *plan = &self->plans[mixed(tensor->form, (uintptr_t)op) % PLANS];
+    if (plan->op == op && plan->form == tensor->form) return plan;
+
+    PyObject *answer = PyObject_CallFunctionObjArgs(self->plan, object, op, NULL), *call;
+    unsigned long long given;
+    long code;
+    combine_fn *combine = NULL;
+    if (answer && PyArg_ParseTuple(answer, "OKl", &call, &given, &code)) {
+        uint64_t key = given;
+        if ((combine = choose_combiner(tensor->dtype, code, &key))) {
+            plan->form = tensor->form, plan->key = key, plan->combine = combine;
+            replace(&plan->op, op);
+            replace(&plan->call, call);
+        }
+    }
+    Py_XDECREF(answer);
+    return combine ? plan : NULL;
+}
+
+static PyObject *Channel_try_all_reduce(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 2) return PyErr_Format(PyExc_TypeError, "expected tensor and op");
+    struct tensor tensor;
+    if (!tensors_read(args[0], &tensor)) Py_RETURN_FALSE;
+    struct plan *plan = find_plan(self, args[0], &tensor, args[1]);
+    PyObject *tensors = plan ? PyTuple_Pack(1, args[0]) : NULL;
+    if (!tensors) return NULL;
+    replace(&self->call, plan->call);
+    PyObject *result = reduce_tensors(self, plan, tensors, &tensor.memory, 1);
+    Py_DECREF(tensors);
+    return result;
+}
+
+static PyObject *Channel_try_reduce(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 3) return PyErr_Format(PyExc_TypeError, "expected key, op and a list of tensors");
+    struct plan plan = {.key = PyLong_AsUnsignedLongLong(args[0])};
+    long op = PyLong_AsLong(args[1]);
+    Py_ssize_t count = PyList_Size(args[2]), read = 0;
+    if (PyErr_Occurred()) return NULL;
+    struct segment *segments = PyMem_Calloc(2 * count + 1, sizeof *segments);
+    if (!segments) return PyErr_NoMemory();
+
+    struct segment *spares = segments + count;
+    enum dtype dtype = DTYPE_COUNT;
+    for (struct tensor tensor; read < count; read++) {
+        if (!tensors_read(PyList_GetItem(args[2], read), &tensor)) break;
+        if (read > 0 && tensor.dtype != dtype) break;
+        segments[read] = spares[read] = tensor.memory, dtype = tensor.dtype;
+    }
+    PyObject *result = NULL;
+    if (count == 0 || read < count || tensors_overlap(spares, count)) result = Py_NewRef(Py_False);
+    else if ((plan.combine = choose_combiner(dtype, op, &plan.key)))
+        result = reduce_tensors(self, &plan, args[2], segments, count);
+    PyMem_Free(segments);
+    return result;
+}
+
+/* ---- The rest ---- */
 
 static PyObject *ranks_where(Channel *self, bool (*test)(const struct channel *, int), bool value) {
     PyObject *ranks = PyList_New(0);
@@ -154,15 +264,18 @@ static PyObject *Channel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     Channel *self = (Channel *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     struct channel *c = &self->channel;
-    PyObject *on_wait;
+    PyObject *on_wait, *on_mismatch = Py_None, *plan = Py_None;
     double spin_seconds;
-    if (PyArg_ParseTuple(args, "w*iidO", &self->region, &c->rank, &c->size, &spin_seconds, &on_wait)) {
+    if (PyArg_ParseTuple(args, "w*iidO|OO", &self->region, &c->rank, &c->size, &spin_seconds,
+                         &on_wait, &on_mismatch, &plan)) {
         if (c->size >= 2 && c->size <= MAX_RANKS && c->rank >= 0 && c->rank < c->size &&
             (size_t)self->region.len >= region_bytes(c->size)) {
             c->region = self->region.buf;
             c->spin_ns = spin_seconds * 1e9;
             c->keep_waiting = keep_waiting;
             self->on_wait = Py_NewRef(on_wait);
+            self->on_mismatch = Py_NewRef(on_mismatch);
+            self->plan = Py_NewRef(plan);
             return (PyObject *)self;
         }
         PyErr_SetString(PyExc_ValueError, "the rank, size and region do not fit together");
@@ -175,6 +288,13 @@ static void Channel_dealloc(Channel *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     PyBuffer_Release(&self->region);
     Py_XDECREF(self->on_wait);
+    Py_XDECREF(self->on_mismatch);
+    Py_XDECREF(self->plan);
+    Py_XDECREF(self->call);
+    for (int i = 0; i < PLANS; i++) {
+        Py_XDECREF(self->plans[i].op);
+        Py_XDECREF(self->plans[i].call);
+    }
     PyObject_Free(self);
     Py_DECREF(type);
 }
@@ -189,18 +309,30 @@ static PyObject *module_region_bytes(PyObject *Py_UNUSED(module), PyObject *args
 static PyMethodDef methods[] = {
     METHOD(meet, METH_FASTCALL),   METHOD(reduce, METH_FASTCALL), METHOD(spread, METH_FASTCALL),
     METHOD(missing, METH_NOARGS),  METHOD(departed, METH_NOARGS), METHOD(leave, METH_NOARGS),
+    METHOD(try_reduce, METH_FASTCALL), METHOD(try_all_reduce, METH_FASTCALL),
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"call", T_OBJECT, offsetof(Channel, call), 0, NULL},
+    {"waited_ns", T_LONGLONG, offsetof(Channel, channel.waited_ns), READONLY, NULL},
     {0},
 };
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, Channel_new}, {Py_tp_dealloc, Channel_dealloc}, {Py_tp_methods, methods}, {0},
+    {Py_tp_new, Channel_new}, {Py_tp_dealloc, Channel_dealloc}, {Py_tp_methods, methods},
+    {Py_tp_members, members}, {0},
 };
 
 static PyType_Spec spec = {
     "shoal.groups._kernel.Channel", sizeof(Channel), 0, Py_TPFLAGS_DEFAULT, slots,
 };
 
-static PyMethodDef functions[] = {{"region_bytes", module_region_bytes, METH_VARARGS, NULL}, {0}};
+static PyMethodDef functions[] = {
+    {"region_bytes", module_region_bytes, METH_VARARGS, NULL},
+    {"configure", tensors_configure, METH_VARARGS, NULL},
+    {0},
+};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = functions};
 
