@@ -30,8 +30,9 @@ from shoal import MismatchError, ReplicaLostError, ShoalError
 
 def count_exchanges(strategy):
     group, calls = strategy._replica.group, []
-    original = group._reduce
-    group._reduce = lambda *args: calls.append(args[0].text) or original(*args)
+    general, short_cut = group._reduce, group.try_reduce
+    group._reduce = lambda *args: calls.append(args[0].text) or general(*args)
+    group.try_reduce = lambda *args: short_cut(*args) and not calls.append(args[0].text)
     return calls
 
 

@@ -56,4 +56,7 @@ def map_tensors(fn: Callable[[Tensor], Any], nest: Any) -> Any:
 def tensors_in(nest: Any) -> list[Tensor]:
     if isinstance(nest, Tensor):
         return [nest]
-    return [tensor for item in children(nest) or () for tensor in tensors_in(item)]
+    found = []
+    for item in children(nest) or ():
+        found += [item] if isinstance(item, Tensor) else tensors_in(item)
+    return found

@@ -38,7 +38,8 @@ class _Watcher:
         if not torch.compiler.is_compiling():
             self._batches = tags_of(tensors)
             ledger.entered(self._batches)
-            ledger.input_rows = len(tensors[0]) if tensors and tensors[0].ndim else 0
+            shape = tensors[0].shape if tensors else ()
+            ledger.input_rows = shape[0] if shape else 0
             if self._batches:
                 no_rows = any(not shares.parts[ledger.rank] for shares in self._batches)
 

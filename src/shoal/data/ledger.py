@@ -183,7 +183,7 @@ class Ledger:
     # ---- What follows from it ----
 
     def for_backward(self) -> Shares:
-        if statement := self._statement():
+        if self._statements and (statement := self._statement()):
             return statement.shares
         known = self._reached or self._entered
         if known:
@@ -251,7 +251,7 @@ class Ledger:
         return [self._equal, *(shares for unused in self._unused.values() for shares in unused)]
 
     def _only(self, candidates: Iterable[Shares]) -> Shares:
-        first, *others = list(candidates) or [self._equal]
+        first, *others = [*candidates] or [self._equal]
         for other in others:
             if other.factors != first.factors:
                 self.refuse_to_guess(first, other)

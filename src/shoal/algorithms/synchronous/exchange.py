@@ -20,9 +20,10 @@ from shoal.algorithms.synchronous.gradients import (
     common_layout,
 )
 from shoal.algorithms.synchronous.monitor import GradientMonitor
-from shoal.algorithms.synchronous.overlap import Overlap
+from shoal.algorithms.synchronous.overlap import Due, Overlap
 from shoal.algorithms.synchronous.probe import Probe
 from shoal.algorithms.synchronous.report import Report, by_model, of_model
+from shoal.algorithms.synchronous.routine import Routine, is_routine
 from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, ShoalError
@@ -49,6 +50,7 @@ class GradientExchange:
         self._postponed = 0  # A hash of the batches that are in pending gradients.
         self._overlap = Overlap(self._group.lanes) if self._group.lanes else None
         self._probes: list[Probe] = []
+        self._routine: Routine | None = None
         self.before_exchange: list[Callable[[], None]] = []
 
     @property
@@ -64,10 +66,11 @@ class GradientExchange:
         for name, parameter in model.named_parameters():
             if self.find(parameter) is None and _is_differentiable(parameter):
                 self.add(tracked, name, parameter)
-        self._models[number] = weakref.ref(tracked, lambda _: self._models.pop(number))
+        self._models[number] = weakref.ref(tracked, lambda _: self._drop(number))
         return [compat.keep_alive_with(model, tracked), *probes]
 
     def add(self, tracked: TrackedModel, name: str, parameter: Tensor) -> Gradient:
+        self._end_routine()
         marks = Marks(tracked.summed, tracked.route)
         gradient = Gradient(name, parameter, marks, partial(self._on_gradient, marks))
         if self._overlap:
@@ -86,6 +89,15 @@ class GradientExchange:
     def factor(self, shares: Shares, summed: bool) -> float:
         factor = shares.factors[self._group.rank]
         return self._group.size if summed and factor else factor
+
+    def _drop(self, number: int) -> None:
+        del self._models[number]
+        self._end_routine()  # It would keep the model's parameters alive.
+
+    def _end_routine(self) -> None:
+        routine, self._routine = self._routine, None
+        if routine is not None:
+            routine.hand_back()
 
     # ---- During a backward ----
 
@@ -112,6 +124,7 @@ class GradientExchange:
         self._shares, self._factor = shares, shares.factors[self._group.rank]
         uneven = not shares.is_even and any(shares.parts)
         if self._postponed or uneven:
+            self._end_routine()
             for _, model in self.models:
                 for gradient in model.gradients:
                     gradient.refuse_if_edited_while_pending()
@@ -120,7 +133,7 @@ class GradientExchange:
                     elif uneven and not model.summed and gradient.is_new():
                         gradient.weigh(self._factor)  # It may be a local one, made by hand.
         self._backward = compat.backward_id()
-        self._end_later()
+        compat.at_end_of_backward(self._end)
 
     @compat.uncompiled
     def _end(self) -> None:
@@ -140,29 +153,49 @@ class GradientExchange:
         for probe in self._probes:
             probe.count(shares)
 
-        gradients = {number: model.gradients for number, model in self.models}
         if self._replica.postponing:
-            self._postponed = hash((self._postponed, self._ledger.places)) or 1
-            for gradient in itertools.chain(*gradients.values()):
-                if gradient.marks.pending:
-                    gradient.remember(State.PENDING)
-            return
-        codes = b""
-        for number, each in gradients.items():
-            pending = bytes([g.code() if g.marks.pending else State.ABSENT for g in each])
-            if any(pending):
-                codes += of_model(number, pending)
+            return self._postpone()
+
+        routine = self._routine
+        grads = None if routine is None else routine.repeats()
+        codes = self._pending_codes() if routine is None or grads is None else routine.codes
         weights = hash((shares.factors, self._ledger.rows_in_doubt(shares)))
         batch = hash(shares.place) if shares.place else 0
         spoiled, sent = (self._overlap.is_spoiled, self._overlap.sent) if self._overlap else (0, 0)
         report = Report(False, False, spoiled, self._progress(), batch, weights, 0, sent, codes)
-        self._exchange_after_backward(BACKWARD, self._compare(BACKWARD, report))
+        reports = self._compare(BACKWARD, report)
+        if routine and grads and len(reports) == 1:
+            if not routine.average(self._group, BACKWARD, grads):
+                routine.hand_back()
+                self._exchange_after_backward(BACKWARD, reports)
+            return
+        self._end_routine()
+        due = self._exchange_after_backward(BACKWARD, reports)
+        if len(reports) == 1 and not self._overlap and not self._probes and is_routine(due):
+            tracked = [gradient for _, model in self.models for gradient in model.gradients]
+            self._routine = Routine(tracked, [gradient for gradient, _ in due], codes)
+
+    def _postpone(self) -> None:
+        self._end_routine()
+        self._postponed = hash((self._postponed, self._ledger.places)) or 1
+        for _, model in self.models:
+            for gradient in model.gradients:
+                if gradient.marks.pending:
+                    gradient.remember(State.PENDING)
+
+    def _pending_codes(self) -> bytes:
+        codes = b""
+        for number, model in self.models:
+            pending = [g.code() if g.marks.pending else State.ABSENT for g in model.gradients]
+            if any(pending):
+                codes += of_model(number, bytes(pending))
+        return codes
 
     @compat.uncompiled
     def _end_later(self, *gradients: object) -> None:
         compat.at_end_of_backward(self._end)
 
-    def _exchange_after_backward(self, call: Call, reports: list[Report]) -> None:
+    def _exchange_after_backward(self, call: Call, reports: list[Report]) -> Due:
         if any(report.stepping and not report.idle for report in reports):
             self._group.disagree(
                 f"{call.text} {self._whereabouts()}",
@@ -205,24 +238,30 @@ class GradientExchange:
         for probe in probing:
             probe.measure_all()
         self._postponed = 0
+        return due
 
     # ---- Before a step ----
 
     def settle(self, gradients: Sequence[Gradient], settings: int, changes: int) -> list[Report]:
         """Exchange whatever of `gradients` is not global yet. Returns the distinct reports."""
         idle = self._ledger.has_declined or self._ledger.has_no_rows
+        routine = self._routine
+        known = None if routine is None else routine.codes_before_step(gradients)
         while True:
-            if self._postponed:
-                for gradient in gradients:
-                    gradient.refuse_if_edited_while_pending()
-            codes = bytes([gradient.code() for gradient in gradients])
-            edits = 0 if self._group.size == 1 else _digest_edits(gradients, codes)
+            codes, edits = self._look_closely(gradients) if known is None else (known, 0)
             report = Report(True, idle, changes, self._progress(), 0, settings, edits, 0, codes)
             reports = self._compare(STEP, report)
+            if routine is not None:
+                if known is not None and len(reports) == 1:
+                    self._ledger.stepped()
+                    routine.stepped()
+                    return reports
+                routine.hand_back()
             if all(report.stepping for report in reports):
                 break
             self._exchange_after_backward(STEP, reports)
             self._ledger.settled(self._ledger.for_backward())
+            known = None
             for gradient in gradients:
                 gradient.forget()  # The others may have clipped theirs since.
 
@@ -238,6 +277,16 @@ class GradientExchange:
             gradient.marks.pending = False
             gradient.remember(None)  # Unless a backward comes first, the next step looks closely.
         return reports
+
+    def _look_closely(self, gradients: Sequence[Gradient]) -> tuple[bytes, int]:
+        """Each gradient's code, and a digest of those that were edited."""
+        if self._routine is not None:
+            self._routine.hand_back()
+        if self._postponed:
+            for gradient in gradients:
+                gradient.refuse_if_edited_while_pending()
+        codes = bytes([gradient.code() for gradient in gradients])
+        return codes, 0 if self._group.size == 1 else _digest_edits(gradients, codes)
 
     def _exchange_before_step(
         self, gradients: Sequence[Gradient], reports: list[Report], edits_differ: bool

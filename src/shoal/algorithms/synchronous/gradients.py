@@ -53,7 +53,7 @@ class Gradient:
         self.name = name
         self.parameter = parameter
         self.marks = marks
-        self._order = None if parameter.is_contiguous() else memory_order(parameter)
+        self.order = None if parameter.is_contiguous() else memory_order(parameter)
         self._seen: Callable[[], Tensor | None] = lambda: None
         self._version = -1
         self._vouched: State | None = None  # What we know it to be, unless it has changed since.
@@ -87,6 +87,10 @@ class Gradient:
         self._vouched = state
         if (grad := self.parameter.grad) is not None:
             self._seen, self._version = weakref.ref(grad), compat.version(grad)
+
+    def recall(self, state: State | None, seen: Callable[[], Tensor | None], version: int) -> None:
+        """`remember`, as of an earlier moment."""
+        self._vouched, self._seen, self._version = state, seen, version
 
     def mark_settled(self) -> None:
         self.marks.pending = False
@@ -125,13 +129,13 @@ class Gradient:
             grad = parameter.grad = grad.to_sparse(sparse_dims) if sparse_dims else grad
         elif grad.is_sparse and not sparse_dims:
             grad = parameter.grad = grad.to_dense()
-        return grad if self._order is None or sparse_dims else grad.permute(self._order)
+        return grad if self.order is None or sparse_dims else grad.permute(self.order)
 
     def snapshot(self) -> Tensor:
         """What `offer` would give as a dense gradient, without changing `.grad`."""
         grad = self.parameter.grad
         grad = torch.zeros_like(self.parameter) if grad is None else grad.detach().to_dense()
-        return grad if self._order is None else grad.permute(self._order)
+        return grad if self.order is None else grad.permute(self.order)
 
     def _is_as_seen(self, grad: Tensor) -> bool:
         return self._seen() is grad and self._version == compat.version(grad)

@@ -11,16 +11,17 @@ stays private until the next step takes it up.
 
 import mmap
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shoal.algorithms.synchronous.gradients import memory_order
+from shoal.algorithms.synchronous.fused_adam import FusedAdam
+from shoal.algorithms.synchronous.pieces import Piece, by_parameter, can_be_cut, divide
 from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
@@ -34,55 +35,9 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
 )
-_OVERHEAD = 8192  # Handling a tensor at all costs about as much as updating this many elements.
-_GRAIN = 1024  # Cuts fall on multiples of this, so each element meets the same vector code.
 
 _WEIGHTS = named("optimizer.step(), copying the new weights")
 _STATE = named("optimizer.step(), sharing its state")
-
-
-def divide(sizes: Sequence[int], owners: int) -> list[list[tuple[int, int, int]]]:
-    """Cut tensors of these sizes into (start, stop, owner), giving each owner about as much."""
-    quota = (sum(sizes) + _OVERHEAD * len(sizes)) / owners
-    cuts, done = [], 0
-    for size in sizes:
-        pieces: list[tuple[int, int, int]] = []
-        start = 0
-        while start < size or not pieces:
-            owner = min(int((done + start + _OVERHEAD) / quota), owners - 1)
-            room = int(quota * (owner + 1) - done) // _GRAIN * _GRAIN
-            stop = max(room, start + _OVERHEAD)
-            stop = size if stop > size - _OVERHEAD or owner == owners - 1 else stop
-            pieces.append((start, stop, owner))
-            start = stop
-        cuts.append(pieces)
-        done += size + _OVERHEAD
-    return cuts
-
-
-@dataclass(eq=False)
-class _Piece:
-    """Consecutive elements of a parameter, in memory order, and the replica that updates them."""
-
-    parameter: Tensor
-    group: int
-    start: int
-    stop: int
-    owner: int
-
-    def __post_init__(self) -> None:
-        self.is_whole = self.stop - self.start == self.parameter.numel()
-        order = memory_order(self.parameter)
-        self.order = None if self.parameter.is_contiguous() else order
-        self.weights = self.parameter.detach().permute(order).view(-1)[self.start : self.stop]
-        self.stand_in = self.parameter if self.is_whole else self.weights.detach()
-
-    def cut(self, tensor: Tensor) -> Tensor:
-        """This piece of something shaped like the parameter. Scalars belong to every piece."""
-        if self.is_whole or tensor.ndim == 0:
-            return tensor
-        flat = tensor if self.order is None else tensor.permute(self.order)
-        return flat.reshape(-1)[self.start : self.stop]
 
 
 class SharedUpdate:
@@ -91,11 +46,13 @@ class SharedUpdate:
         self._is_on = True
         self._twin: Any = None
         self._state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # The twin's.
-        self._pieces: list[_Piece] = []
+        self._pieces: list[Piece] = []
+        self._divided: list[Tensor] = []  # Their parameters.
         self._mine: list[list[Tensor]] = []  # The twin's parameters, by group.
-        self._split: list[_Piece] = []  # Those of them that are only part of a parameter.
+        self._split: list[Piece] = []  # Those of them that are only part of a parameter.
         self._layouts: list[torch.layout | None] = []  # Of the gradients at the last step.
         self._copy_weights: Callable[[], None] = lambda: None
+        self._fused: FusedAdam | None = None  # Once the pieces and their state have settled.
         self._is_stepping = False
         self._fingerprint: list[int] | None = None
         self._shared_entries = -1
@@ -126,7 +83,7 @@ class SharedUpdate:
         if not self._is_on:
             return
         twin: Any = self.twin_of(optimizer)
-        twin.__dict__ = dict(vars(optimizer))
+        twin.__dict__ = vars(optimizer).copy()
         groups = optimizer.param_groups
         grads = [parameter.grad for group in groups for parameter in group["params"]]
         layouts = [None if grad is None else grad.layout for grad in grads]
@@ -135,28 +92,38 @@ class SharedUpdate:
                 return self.stop(optimizer)
             self._layouts = layouts
 
+        self._is_stepping = True
+        if self._fused is not None and FusedAdam.suits(optimizer):
+            twin.param_groups = []  # `finish` takes the step.
+            return
+        self._fused = None
         for piece in self._split:
-            grad = piece.parameter.grad
-            piece.stand_in.grad = None if grad is None else piece.cut(grad)
+            piece.stand_in.grad = piece.gradient()
         twin.state = self._state
         twin.param_groups = [
             group | {"params": mine} for group, mine in zip(groups, self._mine, strict=True)
         ]
-        self._is_stepping = True
 
     def finish(self, optimizer: Optimizer) -> None:
         if not self._is_stepping:
             return
         self._is_stepping = False
-        for piece in self._split:
-            piece.stand_in.grad = None
-        flags = self._has_new_state
-        flags[self._host.rank] = sum(map(len, self._state.values())) != self._shared_entries
+        flags, rank = self._has_new_state, self._host.rank
+        if self._fused is not None:
+            self._fused.step(optimizer)
+            flags[rank] = False
+        else:
+            for piece in self._split:
+                piece.stand_in.grad = None
+            flags[rank] = sum(map(len, self._state.values())) != self._shared_entries
         self._copy_weights()
         if any(flags):
-            self._share_state(optimizer)
-        elif self._view is not None:
+            return self._share_state(optimizer)
+        if self._view is not None:
             self._view.madvise(mmap.MADV_DONTNEED)  # Drop any pages copied by a write to `.data`.
+        if self._fused is None and FusedAdam.suits(optimizer):
+            mine = [p for p in self._pieces if p.owner == rank and p.parameter.grad is not None]
+            self._fused = FusedAdam(mine, self._state)
 
     def stop(self, optimizer: Optimizer) -> None:
         """From now on every replica does the whole update, on state of its own."""
@@ -164,17 +131,20 @@ class SharedUpdate:
             for piece in self._pieces:
                 if piece.start == 0 and (state := optimizer.state.get(piece.parameter)):
                     state.update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
-            self._is_on, self._view, self._twin = False, None, None
+            self._is_on, self._view, self._twin, self._fused = False, None, None, None
             self._pieces, self._mine, self._state, self._held = [], [], {}, []
             self._host.barrier()  # Nobody's twin writes again, and everybody has its copy.
 
     def _take_fingerprint(self, optimizer: Optimizer) -> list[int]:
-        values = [value for state in optimizer.state.values() for value in state.values()]
-        addresses = [piece.parameter.data_ptr() for piece in self._pieces]
-        return [*addresses, *map(id, values), *map(compat.version, self._held)]
+        return [
+            *map(Tensor.data_ptr, self._divided),
+            *map(id, chain.from_iterable(map(dict.values, optimizer.state.values()))),
+            *map(compat.version, self._held),
+        ]
 
     def _choose_pieces(self, optimizer: Optimizer, plan_again: bool) -> bool:
         """Set up the copying of whatever has a gradient, dividing afresh if that is needed."""
+        self._fused = None
         known = {id(piece.parameter) for piece in self._pieces}
         parameters = parameters_of(optimizer)
         has_newcomer = any(p.grad is not None and id(p) not in known for p in parameters)
@@ -200,7 +170,7 @@ class SharedUpdate:
         ]
         states = [optimizer.state.get(parameter, {}) for parameter, _ in chosen]
         suitable = len({id(parameter) for parameter, _ in chosen}) == len(chosen) and all(
-            _can_be_cut(parameter, state)
+            can_be_cut(parameter, state)
             for (parameter, _), state in zip(chosen, states, strict=True)
         )
         contents = digest([sorted(state.items()) for state in states])
@@ -215,10 +185,11 @@ class SharedUpdate:
 
         cuts = divide([parameter.numel() for parameter, _ in chosen], self._host.size)
         self._pieces, self._split, self._state = [], [], defaultdict(dict)
+        self._divided = [parameter for parameter, _ in chosen]
         self._mine = [[] for _ in optimizer.param_groups]
         for (parameter, group), state, pieces in zip(chosen, states, cuts, strict=True):
             for start, stop, owner in pieces:
-                self._pieces.append(piece := _Piece(parameter, group, start, stop, owner))
+                self._pieces.append(piece := Piece(parameter, group, start, stop, owner))
                 if owner == self._host.rank:
                     self._mine[group].append(piece.stand_in)
                     self._split += [] if piece.is_whole else [piece]
@@ -232,7 +203,7 @@ class SharedUpdate:
         """Move the twins' state, some of which they have just created, into shared memory."""
         host, entries = self._host, self._list_entries()
         sizes = [-(-like.nbytes // 64) * 64 for _, _, like in entries]
-        shared = self._view = None
+        shared = self._view = self._fused = None
         try:
             if sum(sizes):
                 access = mmap.ACCESS_WRITE, mmap.ACCESS_COPY
@@ -262,39 +233,24 @@ class SharedUpdate:
         if shared is None and offset:
             self.stop(optimizer)
 
-    def _list_entries(self) -> list[tuple[list[_Piece], str, Tensor]]:
+    def _list_entries(self) -> list[tuple[list[Piece], str, Tensor]]:
         """Each tensor of state: its parameter's pieces, its name, and a meta tensor like it."""
-        by_parameter = list(_by_parameter(self._pieces))
+        parameters = list(by_parameter(self._pieces))
         mine = {
             index: [
                 (name, str(v.dtype).removeprefix("torch."), v.ndim) for name, v in state.items()
             ]
-            for index, (first, *_) in enumerate(by_parameter)
+            for index, (first, *_) in enumerate(parameters)
             if first.owner == self._host.rank and (state := self._state.get(first.stand_in))
         }
         everyone = exchange_json(self._host, _STATE, mine)
         entries = []
-        for index, pieces in enumerate(by_parameter):
+        for index, pieces in enumerate(parameters):
             for name, dtype, ndim in everyone[pieces[0].owner].get(str(index), []):
                 model = pieces[0].parameter if ndim else torch.empty(())
                 like = torch.empty_like(model, dtype=getattr(torch, dtype), device="meta")
                 entries.append((pieces, name, like))
         return entries
-
-
-def _by_parameter(pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
-    starts = [index for index, piece in enumerate(pieces) if piece.start == 0]
-    for start, stop in zip(starts, [*starts[1:], len(pieces)], strict=False):
-        yield list(pieces[start:stop])
-
-
-def _can_be_cut(parameter: Tensor, state: dict[str, Any]) -> bool:
-    return (
-        parameter.is_cpu
-        and type(parameter) in (Tensor, torch.nn.Parameter)
-        and parameter.permute(memory_order(parameter)).is_contiguous()
-        and all(isinstance(v, Tensor) and v.shape in ((), parameter.shape) for v in state.values())
-    )
 
 
 def _tensor_in(region: mmap.mmap | None, offset: int, like: Tensor) -> Tensor:

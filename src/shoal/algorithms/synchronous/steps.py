@@ -4,6 +4,8 @@ import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache
+from itertools import chain
+from operator import is_, itemgetter
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -27,6 +29,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _WEIGHTS_CHANGED, _PLAN_IS_STALE = 1, 2
 _PLAIN = frozenset([float, int, bool, str, type(None)])
+_parameters = itemgetter("params")
 
 
 class StepGuards:
@@ -106,10 +109,12 @@ class _Guard:
         self._replica = replica
         self._exchange = replica.service(GradientExchange)
         self._optimizer = weakref.ref(optimizer)
-        self._ids: list[list[int]] = []
+        self._ids: list[int] = []
+        self._count = 0
         self._gradients: list[Gradient] = []
         self._models: list[TrackedModel] = []  # Their hooks must last as long as the optimizer.
         self._parameters: list[Tensor] = []
+        self._settings = _Settings()
         host = replica.group.host
         self._shared = SharedUpdate(host) if host and SharedUpdate.suits(optimizer) else None
         self.handles = compat.hook_step(optimizer, self._before, self._after)
@@ -119,16 +124,16 @@ class _Guard:
     def has_grown(self) -> bool:
         optimizer = self._optimizer()
         groups = optimizer.param_groups if optimizer else ()
-        return sum([len(group["params"]) for group in groups]) > sum(map(len, self._ids))
+        return sum(map(len, map(_parameters, groups))) > self._count
 
     def find_new_parameters(self, in_backward: bool = False) -> None:
         """Follow the optimizer's parameters, which the user may add to at any time."""
         optimizer = self._optimizer()
-        groups = [group["params"] for group in optimizer.param_groups] if optimizer else []
-        ids = [list(map(id, group)) for group in groups]
+        groups = list(map(_parameters, optimizer.param_groups)) if optimizer else []
+        ids = [*map(len, groups), *map(id, chain.from_iterable(groups))]
         if ids == self._ids:
             return
-        self._ids = ids
+        self._ids, self._count = ids, sum(map(len, groups))
         parameters = [
             p for group in groups for p in group if p.is_floating_point() or p.is_complex()
         ]
@@ -224,12 +229,11 @@ class _Guard:
 
     def _agree(self, optimizer: Optimizer) -> None:
         self.find_new_parameters()
-        alone = self._replica.group.size == 1
-        settings = 0 if alone else digest_text(repr(_hyperparameters(optimizer))) >> 1
+        settings = 0 if self._replica.group.size == 1 else self._settings.digest(optimizer)
         changes = _WEIGHTS_CHANGED * (self._weights != self._mark_weights())
         changes |= _PLAN_IS_STALE * (self._shared is not None and self._shared.is_stale(optimizer))
         reports = self._exchange.settle(self._gradients, settings, changes)
-        if len({(report.settings, len(report.codes)) for report in reports}) > 1:
+        if len(reports) > 1 and len({(each.settings, len(each.codes)) for each in reports}) > 1:
             self._explain_settings(optimizer)
         for report in reports:
             changes |= report.changes
@@ -255,13 +259,23 @@ class _Guard:
         )
 
 
-def _hyperparameters(optimizer: Optimizer) -> list[Any]:
-    return [
-        value if type(value) in _PLAIN else _comparable(value)
-        for group in optimizer.param_groups
-        for name, value in group.items()
-        if name != "params" and name != "param_names"
-    ]
+class _Settings:
+    """A digest of the hyperparameters, which stands for as long as they are the same objects."""
+
+    def __init__(self) -> None:
+        self._values: list[Any] = []
+        self._digest = 0
+
+    def digest(self, optimizer: Optimizer) -> int:
+        values = list(chain.from_iterable(map(dict.values, optimizer.param_groups)))
+        if len(values) != len(self._values) or not all(map(is_, values, self._values)):
+            groups = optimizer.param_groups
+            own = [v for g in groups for k, v in g.items() if k not in ("params", "param_names")]
+            comparable = [v if type(v) in _PLAIN else _comparable(v) for v in own]
+            self._digest = digest_text(repr(comparable)) >> 1
+            is_immutable = all(map(is_, own, comparable))
+            self._values = values if is_immutable else []
+        return self._digest
 
 
 def _comparable(value: Any) -> Any:

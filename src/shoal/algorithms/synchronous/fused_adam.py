@@ -1,0 +1,63 @@
+"""Calling torch's fused Adam kernel on a replica's pieces, with the arguments kept ready.
+
+The optimizer's own `step` gathers and sorts them anew each time, which for a small model takes
+twice as long as the kernel. The kernel and its arguments are the same, and so is the result.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from shoal.algorithms.synchronous.pieces import Piece
+from shoal.base import compat
+
+State = Mapping[Tensor, Mapping[str, Tensor]]
+
+
+class FusedAdam:
+    """For `pieces` that have gradients, and state that stays where it is."""
+
+    def __init__(self, pieces: Sequence[Piece], state: State) -> None:
+        alike: dict[tuple[int, object], list[Piece]] = {}
+        for piece in pieces:
+            alike.setdefault((piece.group, piece.parameter.dtype), []).append(piece)
+        self._calls = [_Call(group, each, state) for (group, _), each in alike.items()]
+
+    @staticmethod
+    def suits(optimizer: Optimizer) -> bool:
+        """Whether this step is an ordinary one: a `GradScaler`, for one, adds arguments."""
+        if type(optimizer) not in (optim.Adam, optim.AdamW) or hasattr(optimizer, "found_inf"):
+            return False
+        for group in optimizer.param_groups:
+            if not group["fused"] or group["amsgrad"] or group["differentiable"]:
+                return False
+            if not all(map(float.__instancecheck__, (group["lr"], *group["betas"]))):
+                return False
+        return True
+
+    def step(self, optimizer: Optimizer) -> None:
+        for call in self._calls:
+            call.make(optimizer.param_groups[call.group])
+
+
+class _Call:
+    def __init__(self, group: int, pieces: list[Piece], state: State) -> None:
+        self.group = group
+        self._pieces = pieces
+        self._weights = [piece.stand_in.detach() for piece in pieces]
+        self._averages, self._squares, self._steps = (
+            [state[piece.stand_in][name] for piece in pieces]
+            for name in ("exp_avg", "exp_avg_sq", "step")
+        )
+        # Counting through torch would cost several microseconds a tensor.
+        self._counts: list[Any] = [step.view(1).numpy().data for step in self._steps]
+
+    def make(self, settings: dict[str, Any]) -> None:
+        grads = [piece.gradient() for piece in self._pieces]
+        for count in self._counts:
+            count[0] += 1
+        compat.fused_adam(
+            self._weights, grads, self._averages, self._squares, self._steps, settings
+        )

@@ -1,0 +1,78 @@
+"""Cutting parameters into pieces, so that each replica of a host has about as much to update."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.algorithms.synchronous.gradients import memory_order
+
+_OVERHEAD = 8192  # Handling a tensor at all costs about as much as updating this many elements.
+_GRAIN = 1024  # Cuts fall on multiples of this, so each element meets the same vector code.
+
+
+def divide(sizes: Sequence[int], owners: int) -> list[list[tuple[int, int, int]]]:
+    """Cut tensors of these sizes into (start, stop, owner), giving each owner about as much."""
+    quota = (sum(sizes) + _OVERHEAD * len(sizes)) / owners
+    cuts, done = [], 0
+    for size in sizes:
+        pieces: list[tuple[int, int, int]] = []
+        start = 0
+        while start < size or not pieces:
+            owner = min(int((done + start + _OVERHEAD) / quota), owners - 1)
+            room = int(quota * (owner + 1) - done) // _GRAIN * _GRAIN
+            stop = max(room, start + _OVERHEAD)
+            stop = size if stop > size - _OVERHEAD or owner == owners - 1 else stop
+            pieces.append((start, stop, owner))
+            start = stop
+        cuts.append(pieces)
+        done += size + _OVERHEAD
+    return cuts
+
+
+@dataclass(eq=False)
+class Piece:
+    """Consecutive elements of a parameter, in memory order, and the replica that updates them."""
+
+    parameter: Tensor
+    group: int
+    start: int
+    stop: int
+    owner: int
+
+    def __post_init__(self) -> None:
+        self.is_whole = self.stop - self.start == self.parameter.numel()
+        order = memory_order(self.parameter)
+        self.order = None if self.parameter.is_contiguous() else order
+        self.weights = self.parameter.detach().permute(order).view(-1)[self.start : self.stop]
+        self.stand_in = self.parameter if self.is_whole else self.weights.detach()
+
+    def gradient(self) -> Tensor | None:
+        grad = self.parameter.grad
+        return grad if self.is_whole or grad is None else self.cut(grad)
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        """This piece of something shaped like the parameter. Scalars belong to every piece."""
+        if self.is_whole or tensor.ndim == 0:
+            return tensor
+        flat = tensor if self.order is None else tensor.permute(self.order)
+        if not flat.is_contiguous():
+            return flat.reshape(-1)[self.start : self.stop]
+        return flat.as_strided([self.stop - self.start], [1], flat.storage_offset() + self.start)
+
+
+def by_parameter(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    starts = [index for index, piece in enumerate(pieces) if piece.start == 0]
+    for start, stop in zip(starts, [*starts[1:], len(pieces)], strict=False):
+        yield list(pieces[start:stop])
+
+
+def can_be_cut(parameter: Tensor, state: dict[str, Any]) -> bool:
+    return (
+        parameter.is_cpu
+        and type(parameter) in (Tensor, torch.nn.Parameter)
+        and parameter.permute(memory_order(parameter)).is_contiguous()
+        and all(isinstance(v, Tensor) and v.shape in ((), parameter.shape) for v in state.values())
+    )
