@@ -8,7 +8,9 @@ BIN := .venv/bin
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
 
+# The tests start hundreds of processes, which should not each compile the source.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/dev

@@ -17,6 +17,7 @@ from shoal.base import compat
 from shoal.base.compat import Handle
 from shoal.base.errors import StallError
 from shoal.base.optimizers import parameters_of
+from shoal.base.timeline import timed
 from shoal.peers.client import Remote, Servers, by_task, refresh
 from shoal.peers.server import class_name
 
@@ -159,6 +160,7 @@ class _Link:
         }
         refresh(self._remotes, self._servers.ask("step", requests))
 
+    @timed("waiting", "the slowest worker")
     def _wait_for_the_slowest(self) -> None:
         bound, start = self._rule.max_staleness, time.monotonic()
         task, request = self._tasks[0], {"worker": self._servers.worker}

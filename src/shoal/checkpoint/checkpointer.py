@@ -11,6 +11,7 @@ from typing import Any, final
 
 from shoal.base import compat
 from shoal.base.errors import MismatchError, contrast
+from shoal.base.timeline import timed
 from shoal.checkpoint import files, restoring, saving
 from shoal.checkpoint.background import BackgroundWriter
 from shoal.checkpoint.entries import entries_for
@@ -164,6 +165,7 @@ class Checkpointer:
                 return origin.store.check([self._key])
         return self._notice.is_given
 
+    @timed("saving", "a checkpoint")
     def _write(self, step: int) -> None:
         party = self._party
         self.wait()

@@ -1,11 +1,11 @@
 """The `shoal` command."""
 
+import gc
 import sys
 
 import typer
 
 from shoal.base.errors import ShoalError
-from shoal.cli import bench
 from shoal.cli.doctor import doctor
 from shoal.cli.run import run
 
@@ -19,10 +19,14 @@ app = typer.Typer(
 # Everything after the script's name is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(doctor)
-app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    if sys.argv[1:2] != ["run"]:  # A job should not wait for these imports.
+        from shoal.cli import bench
+
+        app.add_typer(bench.app, name="bench")
+    gc.freeze()  # Otherwise exiting spends half a second on collecting torch's modules.
     try:
         app(prog_name="shoal")
     except (ShoalError, ValueError) as error:

@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from shoal.cli.profile import profiling
 from shoal.cluster.addresses import own_addresses
 from shoal.cluster.hosts import Host, fill, find_host_rank, parse_hosts, read_hostfile
 from shoal.launch.agent import run_job
@@ -79,6 +80,10 @@ def run(
             help="Where the job meets; 0 picks a free port, or 29500 with several hosts.",
         ),
     ] = 0,
+    profile: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Show where the time went, and leave a trace in DIR."),
+    ] = None,
     hosts: HostsOption = None,
     hostfile: HostfileOption = None,
     min_hosts: Annotated[
@@ -117,6 +122,7 @@ def run(
         min_hosts=min_hosts,
         max_hosts=max_hosts,
         grace=grace,
+        profile=profile and profile.absolute(),
     )
     if listed:
         rank = find_host_rank(listed, host_rank, interface)
@@ -128,7 +134,8 @@ def run(
         if how != signal.SIGHUP or signal.getsignal(how) != signal.SIG_IGN:  # Respect `nohup`.
             signal.signal(how, _interrupt)
     try:
-        report = run_job(plan)
+        with profiling(profile):
+            report = run_job(plan)
     except Interrupted as interruption:
         print(f"shoal: stopped by {interruption.how.name}.", file=sys.stderr)
         raise typer.Exit(128 + interruption.how) from None

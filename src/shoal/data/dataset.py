@@ -1,7 +1,9 @@
 """The batches that a training loop iterates over."""
 
 import logging
+import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from shoal.base.errors import MismatchError, contrast, name_replicas
 from shoal.base.nests import map_leaves, tensors_in
+from shoal.base.timeline import timed
 from shoal.data import randomness
 from shoal.data.indexed import IndexedSource
 from shoal.data.ledger import Ledger, Pass
@@ -193,6 +196,7 @@ class DistributedDataset:
                 "has of its own, use `distribute_datasets_from_function`.",
             )
 
+    @timed("data", "delivering")
     def _deliver(self, step: Step, place: Place, passes: list[Pass]) -> Any:
         consumers, shares, batches = self._consumers, Shares(tuple(step.sizes), place), []
         key = self._position[:4]
@@ -213,17 +217,19 @@ class DistributedDataset:
 
 def _on_the_host(read: Callable[[Position], Iterator[Step]], start: Position) -> Iterator[Step]:
     """Read on the CPU, even where a strategy's scope has made a GPU the default device."""
-    if torch.get_default_device().type == "cpu":
-        yield from read(start)
-        return
-    with torch.device("cpu"):
-        steps = read(start)
+    host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with host:
+        steps = _begin(read, start)
     while True:
-        with torch.device("cpu"):
-            step = next(steps, None)
+        with host:
+            step = _fetch(steps, None)
         if step is None:
             return
         yield step
+
+
+_begin = timed("data", "starting a pass")(operator.call)
+_fetch = timed("data", "a batch")(next)
 
 
 def _moved(batch: Any, device: torch.device) -> Any:

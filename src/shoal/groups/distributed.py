@@ -16,6 +16,7 @@ from torch import Tensor
 from shoal.base import compat
 from shoal.base.digests import bytes_of
 from shoal.base.errors import ReplicaLostError
+from shoal.base.timeline import timed
 from shoal.cluster.machine import Process
 from shoal.cluster.patience import Patience
 from shoal.groups.attendance import Attendance
@@ -65,6 +66,7 @@ class DistributedGroup(Group):
                 self._nccl.shutdown()
             self._gloo = self._nccl = None
 
+    @timed("waiting")
     def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
         envelope = _HEADER.pack(call.key, len(note)) + note[:_NOTE_BYTES].ljust(_NOTE_BYTES)
         envelopes = self._gather_bytes(call, envelope)
@@ -89,11 +91,13 @@ class DistributedGroup(Group):
             self._reduce_agreed(call, tensors, op, Route())
         return True
 
+    @timed("exchange")
     def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
         compress = route.compress and self.spans_hosts and tensors[0].is_floating_point()
         for bucket in _buckets(tensors):
             _unpack(self._combine(call, _packed(bucket), op, compress), bucket)
 
+    @timed("exchange")
     def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         if self._meet(Call(layout_key(call, tensors, roots), call.text), b"") is None:
             return False

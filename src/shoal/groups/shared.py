@@ -4,6 +4,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import final
@@ -11,7 +12,7 @@ from typing import final
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat
+from shoal.base import compat, timeline
 from shoal.base.errors import ReplicaLostError
 from shoal.cluster.machine import Process, usable_cores
 from shoal.cluster.patience import Patience
@@ -31,6 +32,7 @@ _DTYPES = {
 # ordinary jitter of a step. One that shares a core sleeps at once, to let the latecomer run.
 _SPIN_SECONDS = 0.005
 
+_exchanging = timeline.timed("exchange", waited_ns=attrgetter("_channel.waited_ns"))
 
 _kernel.configure(
     getattr(Tensor, "__dlpack_c_exchange_api__", None),  # Older torch takes the general path.
@@ -73,8 +75,8 @@ class SharedMemoryGroup(Group):
             lambda: this._mismatch(this._channel.call),
             _plan,
         )
-        # A small all-reduce takes about as long as a call in Python, so this skips even that.
-        self.try_all_reduce = self._channel.try_all_reduce
+        if not timeline.IS_ON:  # A small all-reduce takes no longer than a call in Python would.
+            self.try_all_reduce = self._channel.try_all_reduce
         weakref.finalize(self, _leave, self._channel, os.getpid())
 
     @property
@@ -84,10 +86,12 @@ class SharedMemoryGroup(Group):
     def close(self) -> None:
         self._channel.leave()
 
+    @_exchanging
     def try_reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         self._channel.call = call
         return self._channel.try_reduce(call.key, _OPS[op], tensors)
 
+    @timeline.timed("waiting")
     def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
         self._channel.call = call
         limit = _kernel.NOTE_BYTES
@@ -98,12 +102,14 @@ class SharedMemoryGroup(Group):
             notes = pieces and [*map(bytes.__add__, notes, pieces)]
         return notes
 
+    @_exchanging
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         staged = tensors if tensors[0].is_cpu else [tensor.cpu() for tensor in tensors]
         self._channel.call = call
         agreed = self._channel.reduce(call.key, _DTYPES[staged[0].dtype], _OPS[op], *_spans(staged))
         return agreed and (staged is tensors or _copy_back(tensors, staged))
 
+    @_exchanging
     def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         staged = [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
         self._channel.call = call
@@ -116,15 +122,14 @@ class SharedMemoryGroup(Group):
     ) -> Callable[[], None]:
         if not all(tensor.is_cpu for tensor in tensors):
             return super().repeated_spread(call, tensors, roots)
-        spans = tuple(_spans(tensors, roots))
+        return partial(self._spread_again, call, tensors, tuple(_spans(tensors, roots)))
 
-        def spread() -> None:
-            self._channel.call = call
-            if not self._channel.spread(call.key, *spans):
-                self._mismatch(call)
-            compat.mark_changed(tensors)
-
-        return spread
+    @_exchanging
+    def _spread_again(self, call: Call, tensors: Sequence[Tensor], spans: Sequence[int]) -> None:
+        self._channel.call = call
+        if not self._channel.spread(call.key, *spans):
+            self._mismatch(call)
+        compat.mark_changed(tensors)
 
     def _on_wait(self, seconds: float) -> None:
         if seconds < 0:

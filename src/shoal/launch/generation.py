@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torch.distributed.elastic.agent.server.api import Worker, WorkerGroup
 
+from shoal.base import timeline
 from shoal.cluster.machine import usable_cores
 from shoal.cluster.patience import choose_timeout
 from shoal.launch.crew import Crew
@@ -94,6 +95,7 @@ class Generation:
             "SHOAL_TIMEOUT": choose_timeout(plan.timeout),
             "SHOAL_GRACE": plan.grace_seconds,
             "SHOAL_MAX_LOST": plan.max_lost,
+            timeline.VARIABLE: plan.profile or "",
             "SHOAL_LAUNCHER_REPORTS_LOST": 1,
         }
         if self._cluster is not None:

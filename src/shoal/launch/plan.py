@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from shoal.cluster.hosts import Host
 from shoal.cluster.patience import choose_timeout
@@ -23,6 +24,7 @@ class Plan:
     min_hosts: int | None = None
     max_hosts: int | None = None
     grace: float | None = None  # Seconds that workers get to save, after SIGTERM.
+    profile: Path | None = None  # Where workers leave a record of their time.
 
     @property
     def spans_hosts(self) -> bool:

@@ -22,8 +22,7 @@ _START_UP_SECONDS = 5.0
 def main() -> None:
     failure_file, target, *arguments = sys.argv[1:]
     pid = os.getpid()
-    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
-        postpone_full_collections()
+    postpone_full_collections()
     # Unlike runpy's, this module is still `__main__` for exit handlers and threads that run on.
     sys.modules["__shoal_worker__"] = sys.modules["__main__"]
     script = sys.modules["__main__"] = ModuleType("__main__")

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shoal.base import compat
 from shoal.base.errors import ReplicaLostError, ShoalError
+from shoal.base.timeline import timed
 from shoal.cluster.addresses import split_address
 from shoal.groups.group import Group
 from shoal.peers.wire import Client, Refused, Unreachable
@@ -89,6 +90,7 @@ class Servers:
     def ask_all(self, op: str, **arguments: Any) -> dict[int, Any]:
         return self.ask(op, dict.fromkeys(range(len(self)), arguments))
 
+    @timed("exchange", "the parameter servers")
     def ask(self, op: str, arguments: Mapping[int, Mapping[str, Any]]) -> dict[int, Any]:
         """Send each task its request, and then collect the replies, so that they work at once."""
         replies = {}

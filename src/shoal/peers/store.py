@@ -17,6 +17,7 @@ from torch import Tensor
 
 from shoal.base.errors import StoreError
 from shoal.base.nests import map_tensors
+from shoal.base.timeline import timed
 from shoal.groups.group import Group, describe
 from shoal.peers.directory import Directory
 from shoal.peers.shelf import NotYet, Part, Shelf, Slot, Snapshot
@@ -67,6 +68,7 @@ class PeerStore:
         if directory is not None:
             atexit.register(self._serve_until_all_finish, os.getpid())
 
+    @timed("exchange", "publishing to peers")
     def save(self, name: str, tensor: Any, version: int | None = None) -> None:
         """Keep a snapshot of a tensor, or of a container of them. With no `version`, overwrite."""
         version = _checked(name, version)
@@ -142,6 +144,7 @@ class PeerStore:
                     ) from None
             yield value
 
+    @timed("exchange", "reading from a peer")
     def _find(
         self, stack: ExitStack, replica: int, name: str, version: int | None, part: Part
     ) -> Any:

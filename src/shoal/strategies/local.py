@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+import statistics
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +16,9 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.synchronous import SynchronousSGD
+from shoal.base import timeline
 from shoal.groups.group import Group, named
+from shoal.groups.messages import exchange_json
 from shoal.groups.nested import NestedGroup
 from shoal.groups.table import Table
 from shoal.groups.threads import ThreadGroup
@@ -49,6 +53,7 @@ class LocalReplicas:
             ThreadGroup(i, self.count, self._tables, on_one_device) for i in range(self.count)
         ]
         self.site = Site(strategy, workers, threads, devices, central)
+        timeline.open_for(self.site.ids, self.site.size, _clock_offset(workers))
         self.key = _agree_on_key(workers)
         origin = workers.origin
         directory = (
@@ -137,6 +142,7 @@ class LocalReplicas:
             copies, results = self.site.contexts[index]._once("prepare()", replicate, given)
             own_model, own_optimizers = copies[index]
             preparing.prepare(self.replicas[index], own_model, own_optimizers, algorithm)
+            timeline.training_begins()
             return list(results)
 
         context = self.site.own_context()
@@ -183,6 +189,18 @@ def _agree_on_key(workers: Group) -> bytes:
     secret = os.environ.get("SHOAL_SECRET")
     drawn = workers.meet(named("creating the strategy"), b"" if secret else secrets.token_bytes(32))
     return key_of(secret) if secret else drawn[0]
+
+
+def _clock_offset(workers: Group) -> int:
+    """What turns this host's clock into the chief's. All leave a meeting at about one moment."""
+    if not workers.spans_hosts:
+        return 0
+    call, moments = named("creating the strategy"), []
+    for _ in range(7):
+        workers.meet(call)
+        moments.append(time.monotonic_ns())
+    chiefs = exchange_json(workers, call, moments)[0]
+    return statistics.median_low(map(int.__sub__, chiefs, moments))
 
 
 def _running(site: Site) -> Sequence[int]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shoal.algorithms.synchronous.gradients import Gradient, Marks
 from shoal.base import compat
+from shoal.base.timeline import timed
 from shoal.groups.group import Group, Route, named
 
 Due = list[tuple[Gradient, int]]
@@ -63,6 +64,7 @@ class Overlap:
                 break
             self._send_next()
 
+    @timed("exchange", "the last buckets")
     def finish(self, due: Due, most_sent: int, spoiled: bool) -> Due:
         """Take the buckets' results, and return what is still to be exchanged."""
         while self.sent < most_sent:

@@ -1,0 +1,112 @@
+"""Recording where this process's time goes, for `shoal run --profile`.
+
+Whether to record is settled at import. If not, `timed` returns its function as it is, so a job that
+is not profiled pays nothing.
+"""
+
+import atexit
+import functools
+import json
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import monotonic_ns
+from typing import Any, Literal, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+Kind = Literal["data", "exchange", "waiting", "saving"]  # The rest is compute.
+Span = tuple[Kind, str, int, int]  # With a name, a start and an end.
+
+VARIABLE = "SHOAL_PROFILE"  # The folder.
+IS_ON = bool(os.environ.get(VARIABLE))
+MOST_SPANS = 50_000  # Of a thread, in the trace. The totals count all.
+
+
+class _Track:
+    """One thread's record."""
+
+    def __init__(self) -> None:
+        self.name = threading.current_thread().name
+        self.spans: list[Span] = []
+        self.totals: dict[Kind, int] = dict.fromkeys(("data", "exchange", "waiting", "saving"), 0)
+        self.counted = 0  # The sum of the totals: a span leaves out what was counted within it.
+        self.end = 0
+        _recording.tracks.append(self)
+
+
+class _Recording(threading.local):
+    tracks: list[_Track] = []  # noqa: RUF012 - All threads share it.
+    own: _Track | None = None
+
+
+_recording = _Recording()
+_start = 0
+_job: dict[str, Any] = {}
+
+
+def timed(
+    kind: Kind, name: str | None = None, waited_ns: Callable[[Any], int] | None = None
+) -> Callable[[F], F]:
+    """Count a function's calls as `kind`. With no `name`, it is a method that takes a `Call` first.
+
+    `waited_ns(self)` is a running total of time that is waiting instead.
+    """
+
+    def decorate(fn: F) -> F:
+        @functools.wraps(fn)
+        def record(*args: Any, **kwargs: Any) -> Any:
+            track = _recording.own
+            if track is None:
+                track = _recording.own = _Track()
+            counted, waited = track.counted, waited_ns(args[0]) if waited_ns else 0
+            start = monotonic_ns()
+            try:
+                return fn(*args, **kwargs)
+            finally:
+                track.end = end = monotonic_ns()
+                waited = waited_ns(args[0]) - waited if waited_ns else 0
+                track.totals[kind] += end - start - waited - (track.counted - counted)
+                track.totals["waiting"] += waited
+                track.counted = counted + end - start
+                if len(track.spans) < MOST_SPANS:
+                    track.spans.append((kind, name or args[1].text, start, end))
+                    if waited:
+                        track.spans.append(("waiting", "the others", start, start + waited))
+
+        return cast(F, record) if IS_ON else fn
+
+    return decorate
+
+
+def open_for(replicas: Sequence[int], size: int, clock_offset_ns: int) -> None:
+    """Have the record written at exit. The offset turns this process's clock into the chief's."""
+    if IS_ON and not _job:
+        _job.update(replicas=list(replicas), size=size, offset=clock_offset_ns, has_begun=False)
+        atexit.register(_write, Path(os.environ[VARIABLE]), os.getpid())
+        _clear()
+
+
+def training_begins() -> None:
+    """Forget the start-up, in which replicas wait for each other's imports."""
+    if _job and not _job["has_begun"]:
+        _job["has_begun"] = True
+        _clear()
+
+
+def _clear() -> None:
+    global _start
+    _start = monotonic_ns()
+    for track in _recording.tracks:
+        track.spans, track.totals = [], dict.fromkeys(track.totals, 0)
+
+
+def _write(folder: Path, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    end = max([_start, *(track.end for track in _recording.tracks)])
+    threads = [{"name": t.name, "totals": t.totals, "spans": t.spans} for t in _recording.tracks]
+    record = _job | {"start": _start, "end": end, "threads": threads}
+    partial = folder / f".replica-{_job['replicas'][0]}.part"
+    partial.write_text(json.dumps(record))
+    partial.replace(folder / f"replica-{_job['replicas'][0]}.json")
