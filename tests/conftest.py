@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -10,3 +13,5 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

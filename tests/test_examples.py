@@ -19,7 +19,7 @@ def install(folder, **environment):
         shutil.copy(ROOT / name, source)
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target"]
     subprocess.run([*pip, folder / "site", source], env=os.environ | environment, check=True)
-    return {"PYTHONPATH": str(folder / "site")}
+    return {"PYTHONPATH": os.pathsep.join([str(folder / "site"), os.environ["PYTHONPATH"]])}
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])

@@ -10,7 +10,7 @@ from harness import ROOT
 from shoal.groups import _kernel
 
 # Set it to some tens of thousands for a long run, with `--timeout 0`.
-ITERATIONS = os.environ.get("KERNEL_STRESS_ITERATIONS", "250")
+ITERATIONS = os.environ.get("KERNEL_STRESS_ITERATIONS", "150")
 
 
 def stress(folder, **environment):

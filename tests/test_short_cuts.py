@@ -1,9 +1,11 @@
 """The fast paths change no result and skip no check, whenever a loop leaves its rut."""
 
 import itertools
+import platform
 import random
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from harness import assert_all_raised, attempt, run
@@ -200,6 +202,19 @@ def test_remembered_calls_still_tell_shapes_apart():
         strategy.all_reduce(torch.ones(shapes[3 + strategy.replica_id]))
 
     assert_all_raised(attempt(2, job), shoal.MismatchError, "float32 (2, 3)", "float32 (3, 2)")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is glibc that is told.")
+@pytest.mark.parametrize("own", [{}, {"MALLOC_TRIM_THRESHOLD_": "100000"}], ids=repr)
+def test_freed_gradients_stay_mapped_unless_the_user_tunes_malloc(own):
+    def given_back(strategy):
+        model = strategy.prepare(nn.ParameterList([torch.zeros(10 << 20)]))
+        model[0].square().sum().backward()
+        before = psutil.Process().memory_info().rss
+        model.zero_grad()
+        return before - psutil.Process().memory_info().rss > 30 << 20
+
+    assert run(2, given_back, env=lambda rank: own) == [bool(own)] * 2
 
 
 def test_a_large_broadcast_arrives_whole_at_any_alignment():

@@ -17,6 +17,7 @@ from shoal.algorithms.on_servers import SynchronouslyOnServers
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.algorithms.synchronous.gradients import memory_order
 from shoal.base import compat
+from shoal.base.allocator import keep_freed_memory
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, contrast
 from shoal.base.optimizers import parameters_of
@@ -152,6 +153,9 @@ def _finish(
     facts |= {f"`{name}`": _describe(tensor) for name, tensor in tensors.items()}
     _require_equal(group, facts)
 
+    if group.size > 1 and replica.device.type == "cpu":
+        dense = [p.nbytes for p in model.parameters() if not p.is_sparse]
+        keep_freed_memory(max(dense, default=0))
     copy_from_chief(replica, model, optimizers)
     replica.ledger.is_independent |= algorithm.asynchronous
     if not isinstance(algorithm, (SynchronousSGD, SynchronouslyOnServers)):

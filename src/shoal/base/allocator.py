@@ -1,0 +1,33 @@
+"""Stopping glibc from giving back, at every step, memory that the next step needs again.
+
+`zero_grad` frees the gradients and backward allocates them anew. If the system gets the pages in
+between, it must clear and map each again, which can take a quarter of a step.
+"""
+
+import ctypes
+import os
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # As in malloc.h.
+_LEAST_THRESHOLD = 32 << 20  # What glibc would work up to by itself.
+_USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
+
+_threshold = 0
+
+
+def keep_freed_memory(largest_bytes: int) -> None:
+    """Reuse blocks of up to this size. Larger ones, such as a dataset, still go back when freed."""
+    global _threshold
+    wanted = max(_LEAST_THRESHOLD, largest_bytes + (1 << 20))
+    if wanted <= _threshold or _is_users_choice() or platform.libc_ver()[0] != "glibc":
+        return
+    _threshold, mallopt = wanted, ctypes.CDLL(None).mallopt
+    mallopt(_TRIM_THRESHOLD, -1)
+    if wanted >= 1 << 31 or not mallopt(_MMAP_THRESHOLD, wanted):  # Older ones take 32 MiB at most.
+        mallopt(_MMAP_MAX, 0)
+
+
+def _is_users_choice() -> bool:
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    is_tuned = "glibc.malloc.trim_threshold" in tunables or "glibc.malloc.mmap_" in tunables
+    return is_tuned or any(name in os.environ for name in _USERS_OWN)
