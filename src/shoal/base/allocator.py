@@ -27,6 +27,12 @@ def keep_freed_memory(largest_bytes: int) -> None:
         mallopt(_MMAP_MAX, 0)
 
 
+def release_freed_memory() -> None:
+    """Give back what is kept, after work that will not be repeated."""
+    if _threshold:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _is_users_choice() -> bool:
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     is_tuned = "glibc.malloc.trim_threshold" in tunables or "glibc.malloc.mmap_" in tunables

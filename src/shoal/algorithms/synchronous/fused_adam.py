@@ -4,9 +4,11 @@ The optimizer's own `step` gathers and sorts them anew each time, which for a sm
 twice as long as the kernel. The kernel and its arguments are the same, and so is the result.
 """
 
+import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
@@ -14,6 +16,8 @@ from shoal.algorithms.synchronous.pieces import Piece
 from shoal.base import compat
 
 State = Mapping[Tensor, Mapping[str, Tensor]]
+
+_NUMBERS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
 
 class FusedAdam:
@@ -46,18 +50,18 @@ class _Call:
     def __init__(self, group: int, pieces: list[Piece], state: State) -> None:
         self.group = group
         self._pieces = pieces
-        self._weights = [piece.stand_in.detach() for piece in pieces]
+        self._weights = [piece.stand_in for piece in pieces]
         self._averages, self._squares, self._steps = (
             [state[piece.stand_in][name] for piece in pieces]
             for name in ("exp_avg", "exp_avg_sq", "step")
         )
         # Counting through torch would cost several microseconds a tensor.
-        self._counts: list[Any] = [step.view(1).numpy().data for step in self._steps]
+        self._counts = [_NUMBERS[step.dtype].from_address(step.data_ptr()) for step in self._steps]
 
     def make(self, settings: dict[str, Any]) -> None:
         grads = [piece.gradient() for piece in self._pieces]
         for count in self._counts:
-            count[0] += 1
+            count.value += 1
         compat.fused_adam(
             self._weights, grads, self._averages, self._squares, self._steps, settings
         )

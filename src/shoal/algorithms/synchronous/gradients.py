@@ -47,6 +47,8 @@ class Marks:
 class Gradient:
     """Follows one parameter's `.grad`."""
 
+    __slots__ = ("_node", "_seen", "_version", "_vouched", "marks", "name", "order", "parameter")
+
     def __init__(
         self, name: str, parameter: Tensor, marks: Marks, hook: Callable[..., Any]
     ) -> None:
@@ -54,7 +56,7 @@ class Gradient:
         self.parameter = parameter
         self.marks = marks
         self.order = None if parameter.is_contiguous() else memory_order(parameter)
-        self._seen: Callable[[], Tensor | None] = lambda: None
+        self._seen: Callable[[], Tensor | None] = _nothing
         self._version = -1
         self._vouched: State | None = None  # What we know it to be, unless it has changed since.
         # Hooks on the accumulating node do not fire for `autograd.grad`, nor reach copies of the
@@ -139,6 +141,10 @@ class Gradient:
 
     def _is_as_seen(self, grad: Tensor) -> bool:
         return self._seen() is grad and self._version == compat.version(grad)
+
+
+def _nothing() -> None:
+    pass
 
 
 def accumulator(parameter: Tensor) -> Node:

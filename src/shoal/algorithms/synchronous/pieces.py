@@ -1,7 +1,7 @@
 """Cutting parameters into pieces, so that each replica of a host has about as much to update."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def divide(sizes: Sequence[int], owners: int) -> list[list[tuple[int, int, int]]
     return cuts
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Piece:
     """Consecutive elements of a parameter, in memory order, and the replica that updates them."""
 
@@ -41,12 +41,17 @@ class Piece:
     start: int
     stop: int
     owner: int
+    is_whole: bool = field(init=False)
+    order: list[int] | None = field(init=False)
+    weights: Tensor = field(init=False)
+    stand_in: Tensor = field(init=False)  # What the owner's optimizer takes for a parameter.
 
     def __post_init__(self) -> None:
         self.is_whole = self.stop - self.start == self.parameter.numel()
         order = memory_order(self.parameter)
         self.order = None if self.parameter.is_contiguous() else order
-        self.weights = self.parameter.detach().permute(order).view(-1)[self.start : self.stop]
+        flat = self.parameter.detach().permute(order).view(-1)
+        self.weights = flat[self.start : self.stop].detach()  # A view would keep `flat` too.
         self.stand_in = self.parameter if self.is_whole else self.weights.detach()
 
     def gradient(self) -> Tensor | None:

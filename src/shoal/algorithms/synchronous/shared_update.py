@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 from shoal.algorithms.synchronous.fused_adam import FusedAdam
 from shoal.algorithms.synchronous.pieces import Piece, by_parameter, can_be_cut, divide
 from shoal.base import compat
+from shoal.base.allocator import release_freed_memory
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import parameters_of
@@ -118,7 +119,8 @@ class SharedUpdate:
             flags[rank] = sum(map(len, self._state.values())) != self._shared_entries
         self._copy_weights()
         if any(flags):
-            return self._share_state(optimizer)
+            self._share_state(optimizer)
+            return release_freed_memory()  # The state was private at first.
         if self._view is not None:
             self._view.madvise(mmap.MADV_DONTNEED)  # Drop any pages copied by a write to `.data`.
         if self._fused is None and FusedAdam.suits(optimizer):
@@ -214,8 +216,8 @@ class SharedUpdate:
 
         offset = 0
         for (pieces, name, like), size in zip(entries, sizes, strict=True):
-            whole = _tensor_in(shared, offset, like)
             holders = pieces if like.ndim else pieces[:1]
+            whole = _tensor_in(shared, offset, like)
             for piece in holders:
                 if piece.owner == host.rank:
                     state = self._state[piece.stand_in]
