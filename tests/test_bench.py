@@ -245,6 +245,11 @@ def test_a_soak_crosses_epochs_and_ends_at_its_last_step(invoke, tmp_path):
     assert "warm-up" in (tmp_path / "soak.svg").read_text()
 
 
+def test_profiling_is_timed_beside_its_absence(invoke):
+    output = invoke("profile --model small-mlp --rounds 1 --seconds 0.001", "")
+    assert re.search(r"profiled.*plain.*speed over plain.*small-mlp", output, re.DOTALL)
+
+
 def test_an_epoch_is_timed_within_its_job(monkeypatch, tmp_path):
     def run_script():
         with contextlib.chdir(tmp_path):

@@ -1,6 +1,7 @@
 """`shoal run --profile`. The times asserted on are sleeps, far above any noise."""
 
 import json
+import os
 
 import pytest
 from harness import execute, outcomes, script
@@ -47,7 +48,7 @@ def test_a_slow_loader_is_named_and_traced(tmp_path):
         assert max(own["ts"], other["ts"]) <= min(e["ts"] + e["dur"] for e in (own, other))
 
 
-def leave_record(folder, replica, size, offset=0, **seconds):
+def leave_record(folder, replica, size, offset=0, generation=1, **seconds):
     totals = {kind: value * SECOND for kind, value in seconds.items()}
     spans = [["exchange", "x", SECOND - offset, 2 * SECOND - offset]]
     record = {"replicas": [replica], "size": size, "offset": offset, "start": -offset}
@@ -55,11 +56,13 @@ def leave_record(folder, replica, size, offset=0, **seconds):
         {"name": "MainThread", "totals": totals, "spans": spans},
         {"name": "shoal-lane", "totals": {"exchange": 5 * SECOND}, "spans": []},
     ]
-    record |= {"end": 10 * SECOND - offset, "threads": threads}
-    (folder / f"replica-{replica}.json").write_text(json.dumps(record))
+    record |= {"end": 10 * SECOND - offset, "threads": threads, "generation": generation}
+    (folder / f"shoal-replica-{replica}.json").write_text(json.dumps(record))
 
 
 def test_the_table_adds_up_and_clocks_are_brought_together(tmp_path):
+    leave_record(tmp_path, 2, 3, generation=0)
+    os.utime(tmp_path / "shoal-replica-2.json", (0, 0))
     leave_record(tmp_path, 0, 3, data=1, exchange=2, waiting=3)
     leave_record(tmp_path, 1, 3, offset=77 * SECOND, data=1, exchange=2, waiting=2.5)
     lines = sum_up(tmp_path).splitlines()

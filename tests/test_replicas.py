@@ -232,7 +232,7 @@ def test_reducing_onto_devices(ops):
     strategy = shoal.MirroredStrategy(cpus(2), cross_device_ops=ops)
     for ids in strategy.run(me), strategy.run(lambda: torch.tensor(me())):
         assert listed(strategy, strategy.reduce_to("sum", ids, "cpu:0")) == [1]
-    first = strategy.reduce_to(shoal.ReduceOp.ONLY_FIRST_REPLICA, PerReplica([3, 8]), "cpu:0")
+    first = strategy.reduce_to(shoal.Aggregation.ONLY_FIRST_REPLICA, PerReplica([3, 8]), "cpu:0")
     assert listed(strategy, first) == [3]
 
     one = shoal.OneDeviceStrategy("cpu:0")

@@ -1,5 +1,6 @@
 """The fast paths change no result and skip no check, whenever a loop leaves its rut."""
 
+import copy
 import itertools
 import platform
 import random
@@ -11,6 +12,7 @@ import torch
 from harness import assert_all_raised, attempt, run
 from models import Plain, assert_same_as_one_process, everything
 from torch import nn, optim
+from torch.utils.data import DataLoader
 
 import shoal
 from shoal.algorithms.synchronous.routine import Routine
@@ -95,6 +97,22 @@ class Loop:
         self._loss().backward()
         self.adam.step()
 
+    def by_closure(self):
+        self.adam.step(lambda: (self.adam.zero_grad(), self._loss().backward())[1])
+
+    def reloaded(self):
+        self.adam.load_state_dict(copy.deepcopy(self.adam.state_dict()))
+        self.plain()
+
+    def with_a_second_optimizer(self):
+        self.plain(optim.SGD([self.model.turned], 0.01).step)
+
+    def after_a_backward_that_raised(self):
+        (loss := self._loss()).register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loss.backward()
+        self.plain()
+
     def new_rate(self):
         self.adam.param_groups[1]["lr"] *= 0.9
         self.plain()
@@ -152,6 +170,29 @@ def test_checks_still_hold_in_a_rut(message):
         loop.plain(lambda: strategy.is_chief or MISTAKES[message](loop))
 
     assert_all_raised(attempt(2, job), shoal.MismatchError, message)
+
+
+def test_a_model_may_be_collected_in_the_middle_of_an_exchange():
+    def job(strategy):
+        loop, others = Loop(strategy), [strategy.prepare(nn.Linear(1, 1))]
+        for number in range(5):
+            if number == 3 and strategy.num_replicas > 1 and strategy.is_chief:
+                group, meet = strategy._replica.group, strategy._replica.group.meet
+                group.meet = lambda *args, meet=meet: others.clear() or meet(*args)
+            loop.plain()
+        return everything(loop.model, loop.adam)
+
+    assert_same_as_one_process(run(2, job), job(Plain()), 1e-7)
+
+
+def test_a_loader_worker_cannot_pass_for_its_replica():
+    def job(strategy):
+        loader = DataLoader([0], num_workers=1, collate_fn=lambda _: strategy.barrier())
+        with pytest.raises(RuntimeError, match="is no replica"):
+            next(iter(loader))
+        return strategy.all_reduce(torch.ones(())).item()
+
+    assert run(2, job) == [2, 2]
 
 
 def test_fused_adam_gives_the_stock_optimizers_bits():

@@ -26,7 +26,7 @@ def test_the_public_names_are_pinned():
         """InputContext MismatchError MultiWorkerMirroredStrategy OneDeviceStrategy ReplicaLostError
         ShoalError StallError Strategy SynchronousSGD auto_strategy launch ClusterSpec
         Aggregation CentralStorageStrategy Mirrored MirroredStrategy MirroredVariable PerReplica
-        ReduceOp SyncOnReadVariable Synchronization Variable XLAStrategy
+        SyncOnReadVariable Synchronization Variable XLAStrategy
         naming replica_context Checkpointer CheckpointError
         AdaptiveSGD Algorithm DiLoCo GradientMonitor LocalSGD PairAveraging ParameterServerStrategy
         Replica StoreError SynchronousAveraging""".split()  # noqa: SIM905

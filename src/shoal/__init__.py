@@ -1,5 +1,8 @@
 """Train a PyTorch model on many cores, GPUs or machines, from your own loop."""
 
+from shoal.base import quick_start as _  # noqa: F401
+
+# isort: split
 from shoal import naming
 from shoal.algorithms.adaptive_sgd import AdaptiveSGD
 from shoal.algorithms.algorithm import Algorithm, Replica
@@ -33,7 +36,6 @@ from shoal.strategies.xla import XLAStrategy
 from shoal.values.context import replica_context
 from shoal.values.distributed import Mirrored, PerReplica
 from shoal.values.options import Aggregation, Synchronization
-from shoal.values.reductions import ReduceOp
 from shoal.values.variables import (
     MirroredVariable,
     SyncOnReadVariable,
@@ -55,7 +57,6 @@ __all__ = [  # noqa: RUF022
     "replica_context",
     "PerReplica",
     "Mirrored",
-    "ReduceOp",
     "Variable",
     "MirroredVariable",
     "SyncOnReadVariable",

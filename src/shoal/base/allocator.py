@@ -8,7 +8,7 @@ import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # As in malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # As in malloc.h.
 _LEAST_THRESHOLD = 32 << 20  # What glibc would work up to by itself.
 _USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
 
@@ -18,13 +18,13 @@ _threshold = 0
 def keep_freed_memory(largest_bytes: int) -> None:
     """Reuse blocks of up to this size. Larger ones, such as a dataset, still go back when freed."""
     global _threshold
-    wanted = max(_LEAST_THRESHOLD, largest_bytes + (1 << 20))
+    wanted = min(max(_LEAST_THRESHOLD, largest_bytes + (1 << 20)), (1 << 31) - 1)
     if wanted <= _threshold or _is_users_choice() or platform.libc_ver()[0] != "glibc":
         return
     _threshold, mallopt = wanted, ctypes.CDLL(None).mallopt
     mallopt(_TRIM_THRESHOLD, -1)
-    if wanted >= 1 << 31 or not mallopt(_MMAP_THRESHOLD, wanted):  # Older ones take 32 MiB at most.
-        mallopt(_MMAP_MAX, 0)
+    if not mallopt(_MMAP_THRESHOLD, wanted):
+        mallopt(_MMAP_THRESHOLD, _LEAST_THRESHOLD)  # Older releases take no more.
 
 
 def release_freed_memory() -> None:

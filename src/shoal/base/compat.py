@@ -18,6 +18,8 @@ from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+DLPACK_FUNCTIONS = getattr(Tensor, "__dlpack_c_exchange_api__", None)  # Older torch has none.
+
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 # ---- Autograd ----

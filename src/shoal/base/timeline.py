@@ -79,22 +79,27 @@ def timed(
     return decorate
 
 
+def is_timed(fn: object) -> bool:
+    return getattr(getattr(fn, "__code__", None), "co_filename", None) == __file__
+
+
 def open_for(replicas: Sequence[int], size: int, clock_offset_ns: int) -> None:
     """Have the record written at exit. The offset turns this process's clock into the chief's."""
     if IS_ON and not _job:
         _job.update(replicas=list(replicas), size=size, offset=clock_offset_ns, has_begun=False)
+        _job["generation"] = os.environ.get("MASTER_PORT")  # Each meets at a new one.
         atexit.register(_write, Path(os.environ[VARIABLE]), os.getpid())
-        _clear()
+        clear()
 
 
 def training_begins() -> None:
     """Forget the start-up, in which replicas wait for each other's imports."""
     if _job and not _job["has_begun"]:
         _job["has_begun"] = True
-        _clear()
+        clear()
 
 
-def _clear() -> None:
+def clear() -> None:
     global _start
     _start = monotonic_ns()
     for track in _recording.tracks:
@@ -107,6 +112,6 @@ def _write(folder: Path, pid: int) -> None:
     end = max([_start, *(track.end for track in _recording.tracks)])
     threads = [{"name": t.name, "totals": t.totals, "spans": t.spans} for t in _recording.tracks]
     record = _job | {"start": _start, "end": end, "threads": threads}
-    partial = folder / f".replica-{_job['replicas'][0]}.part"
+    partial = folder / f".shoal-replica-{_job['replicas'][0]}.part"
     partial.write_text(json.dumps(record))
-    partial.replace(folder / f"replica-{_job['replicas'][0]}.json")
+    partial.replace(folder / f"shoal-replica-{_job['replicas'][0]}.json")

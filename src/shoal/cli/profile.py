@@ -11,7 +11,7 @@ from typing import Any
 from shoal.base.errors import name_replicas
 from shoal.launch.output import say
 
-_RECORDS = "replica-[0-9]*.json"
+_RECORDS = "shoal-replica-*.json"
 _BUSY = ("data", "compute", "saving")
 _COLUMNS = ("data", "compute", "exchange", "waiting", "saving")
 _STRAGGLING = 0.1  # Busier than the others by this part of the whole time.
@@ -66,8 +66,9 @@ def sum_up(folder: Path) -> str:
     records = [json.loads(path.read_text()) for path in paths]
     if not records:
         return "there is no profile: no worker made a strategy and then exited by itself."
-    size = records[-1]["size"]  # Records of another size are from before hosts came or went.
-    current = sorted((r for r in records if r["size"] == size), key=lambda r: r["replicas"])
+    size, generation = records[-1]["size"], records[-1]["generation"]
+    current = [record for record in records if record["generation"] == generation]
+    current.sort(key=lambda record: record["replicas"])
     processes = [_Process(record) for record in current]
     (folder / "trace.json").write_text(json.dumps({"traceEvents": [*_events(processes)]}))
 

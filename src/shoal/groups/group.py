@@ -115,7 +115,8 @@ class Group(ABC):
         self.size = size
         self.members: Sequence[Sequence[int]] = [[r] for r in range(size)]  # Each one's replicas.
         self.remark = ""  # Something this member did that could explain a later mismatch.
-        self.try_all_reduce: Callable[[Any, Any], bool] = lambda tensor, op: False  # See below.
+        # `all_reduce` by a short cut, on the terms of `try_reduce`. An attribute can be a C method.
+        self.try_all_reduce: Callable[[Any, Any], bool] = lambda tensor, op: False
 
     @property
     def host(self) -> "Group | None":
@@ -154,7 +155,7 @@ class Group(ABC):
         self.meet(named("barrier()"))
 
     def try_reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        """A short cut to `reduce`, as `try_all_reduce` is to `all_reduce`.
+        """A short cut to `reduce`.
 
         False means that nothing was sent: the transport has none, or the tensors are unusual or
         overlap. Members need not agree on taking it.

@@ -35,7 +35,7 @@ _SPIN_SECONDS = 0.005
 _exchanging = timeline.timed("exchange", waited_ns=attrgetter("_channel.waited_ns"))
 
 _kernel.configure(
-    getattr(Tensor, "__dlpack_c_exchange_api__", None),  # Older torch takes the general path.
+    compat.DLPACK_FUNCTIONS,
     Tensor,
     nn.Parameter,
     Tensor.is_neg,

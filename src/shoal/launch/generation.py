@@ -95,7 +95,6 @@ class Generation:
             "SHOAL_TIMEOUT": choose_timeout(plan.timeout),
             "SHOAL_GRACE": plan.grace_seconds,
             "SHOAL_MAX_LOST": plan.max_lost,
-            timeline.VARIABLE: plan.profile or "",
             "SHOAL_LAUNCHER_REPORTS_LOST": 1,
         }
         if self._cluster is not None:
@@ -105,6 +104,8 @@ class Generation:
         else:
             fixed["SHOAL_SECRET"] = self._secret
             defaults["GLOO_SOCKET_IFNAME"] = loopback_interface()  # For the user's process group.
+        if plan.profile:
+            fixed[timeline.VARIABLE] = plan.profile
         if plan.interface:
             fixed["GLOO_SOCKET_IFNAME"] = plan.interface
             fixed["NCCL_SOCKET_IFNAME"] = f"={plan.interface}"  # Without "=" it is a prefix.

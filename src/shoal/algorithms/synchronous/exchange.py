@@ -165,8 +165,11 @@ class GradientExchange:
         report = Report(False, False, spoiled, self._progress(), batch, weights, 0, sent, codes)
         reports = self._compare(BACKWARD, report)
         if routine and grads and len(reports) == 1:
-            if not routine.average(self._group, BACKWARD, grads):
+            # The garbage collector may end the routine at any moment, by dropping another model.
+            is_done = routine.average(self._group, BACKWARD, grads)
+            if not is_done or routine is not self._routine:
                 routine.hand_back()
+            if not is_done:
                 self._exchange_after_backward(BACKWARD, reports)
             return
         self._end_routine()

@@ -15,6 +15,7 @@ from shoal.cli.bench import (
     embedding,
     epoch,
     mpi,
+    profiling,
     report,
     restart,
     saving,
@@ -172,6 +173,20 @@ def bench_soak(
     samples = launch(soak.measure, replicas, (steps,))[0]
     chart = MemoryCurve(f"{steps:,} steps of small-mlp on {replicas} replicas", samples)
     report.memory_curve(chart)
+    return [chart]
+
+
+def bench_profile(
+    replicas: Replicas = 2, rounds: Rounds = 101, seconds: Seconds = 0.05, model: Models = None
+) -> list[Chart]:
+    """A step from a DataLoader under `shoal run --profile`, beside the same step without it."""
+    with profiling.recording():
+        results = {
+            name: launch(profiling.measure, replicas, (name, rounds, seconds))[0]
+            for name in choose_models(model)
+        }
+    chart = Comparisons(f"A profiled step on {replicas} replicas", "model", results)
+    report.comparisons(chart)
     return [chart]
 
 

@@ -1,9 +1,14 @@
 /* The Python face of a channel; _kernel.pyi documents it. Stable ABI, and no link to torch. */
 #include "tensors.h"
 
+#include <pthread.h>
 #include <structmember.h>
 
 enum { PLANS = 64 };
+
+static unsigned forks; /* How many lie between this process and the one that loaded the module. */
+
+static void count_fork(void) { forks++; }
 
 /* What `plan` said of one operation on one form of tensor. */
 struct plan {
@@ -20,6 +25,7 @@ typedef struct {
     struct plan plans[PLANS];
     PyObject *changing;    /* The tensors of the collective under way, if it was given any. */
     PyThreadState *thread; /* Set while a collective runs without the GIL. */
+    unsigned forks;
     bool busy, left;
 } Channel;
 
@@ -47,6 +53,11 @@ static bool keep_waiting(struct channel *channel, double seconds_waited) {
 
 /* A collective must follow, and then `finish`. */
 static bool enter(Channel *self, PyObject *changing) {
+    if (self->forks != forks) {
+        PyErr_SetString(PyExc_RuntimeError, "A forked process, such as a loader worker, is no "
+                                            "replica. Call collectives from the training loop.");
+        return false;
+    }
     if (self->busy) {
         PyErr_SetString(PyExc_RuntimeError, "Two collectives overlap on one replica. Call them "
                                             "from one thread, and not from a signal handler.");
@@ -273,6 +284,7 @@ static PyObject *Channel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
             c->region = self->region.buf;
             c->spin_ns = spin_seconds * 1e9;
             c->keep_waiting = keep_waiting;
+            self->forks = forks;
             self->on_wait = Py_NewRef(on_wait);
             self->on_mismatch = Py_NewRef(on_mismatch);
             self->plan = Py_NewRef(plan);
@@ -337,6 +349,7 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
+    if (pthread_atfork(NULL, NULL, count_fork) != 0) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition), *type = PyType_FromSpec(&spec);
     if (!module || !type || PyModule_AddObjectRef(module, "Channel", type) < 0 ||
         PyModule_AddIntMacro(module, NOTE_BYTES) < 0)

@@ -45,7 +45,8 @@ static enum dtype dtype_of(const struct dl_tensor *view) {
     switch (view->code) {
     case DL_FLOAT: return bits == 32 ? F32 : bits == 64 ? F64 : bits == 16 ? F16 : DTYPE_COUNT;
     case DL_BFLOAT: return bits == 16 ? BF16 : DTYPE_COUNT;
-    case DL_INT: return bits == 8 ? I8 : bits == 16 ? I16 : bits == 32 ? I32 : bits == 64 ? I64 : DTYPE_COUNT;
+    case DL_INT:
+        return bits == 8 ? I8 : bits == 16 ? I16 : bits == 32 ? I32 : bits == 64 ? I64 : DTYPE_COUNT;
     case DL_UINT: return bits == 8 ? U8 : DTYPE_COUNT;
     case DL_BOOL: return BOOL;
     default: return DTYPE_COUNT;
@@ -67,17 +68,18 @@ bool tensors_read(PyObject *object, struct tensor *tensor) {
         PyErr_Clear();
         return false;
     }
-    tensor->form = tensor->dtype = dtype_of(&view);
+    tensor->dtype = dtype_of(&view);
+    tensor->form = mixed(UINT64_MAX, tensor->dtype);
     if (view.device_type != DL_CPU || !view.data || tensor->dtype == DTYPE_COUNT) return false;
 
     int64_t elements = 1;
     for (int axis = view.ndim - 1; axis >= 0; axis--) {
         if (view.strides && view.shape[axis] != 1 && view.strides[axis] != elements) return false;
         elements *= view.shape[axis];
-        tensor->form = mixed(mixed(tensor->form, axis + 1), view.shape[axis]);
+        tensor->form = mixed(tensor->form, view.shape[axis]);
     }
     tensor->memory = (struct segment){view.data + view.byte_offset, elements * (view.bits / 8), 0};
-    return true;
+    return elements > 0;
 }
 
 static int by_address(const void *a, const void *b) {
