@@ -256,13 +256,3 @@ def test_freed_gradients_stay_mapped_unless_the_user_tunes_malloc(own):
         return before - psutil.Process().memory_info().rss > 30 << 20
 
     assert run(2, given_back, env=lambda rank: own) == [bool(own)] * 2
-
-
-def test_a_large_broadcast_arrives_whole_at_any_alignment():
-    def job(strategy):
-        expected = torch.randint(256, [(5 << 20) + 13], dtype=torch.uint8)
-        tensor = (expected * strategy.is_chief)[3:]
-        strategy._replica.broadcast([tensor[:5], tensor[5:]])
-        return tensor.equal(expected[3:])
-
-    assert run(2, job) == [True, True]

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic_ns
+from types import FunctionType
 from typing import Any, Literal, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,6 +22,7 @@ Span = tuple[Kind, str, int, int]  # With a name, a start and an end.
 VARIABLE = "SHOAL_PROFILE"  # The folder.
 IS_ON = bool(os.environ.get(VARIABLE))
 MOST_SPANS = 50_000  # Of a thread, in the trace. The totals count all.
+_NOTICEABLE_NS = 20_000  # Shorter waits are part of any exchange.
 
 
 class _Track:
@@ -59,20 +61,23 @@ def timed(
             track = _recording.own
             if track is None:
                 track = _recording.own = _Track()
-            counted, waited = track.counted, waited_ns(args[0]) if waited_ns else 0
+            counted, waited = track.counted, waited_ns and waited_ns(args[0])
             start = monotonic_ns()
             try:
-                return fn(*args, **kwargs)
+                return fn(*args, **kwargs) if kwargs else fn(*args)
             finally:
                 track.end = end = monotonic_ns()
-                waited = waited_ns(args[0]) - waited if waited_ns else 0
-                track.totals[kind] += end - start - waited - (track.counted - counted)
-                track.totals["waiting"] += waited
-                track.counted = counted + end - start
-                if len(track.spans) < MOST_SPANS:
+                own = end - start - (track.counted - counted)
+                track.counted += own
+                has_room = len(track.spans) < MOST_SPANS
+                if has_room:
                     track.spans.append((kind, name or args[1].text, start, end))
-                    if waited:
+                if waited_ns and (waited := waited_ns(args[0]) - (waited or 0)) > _NOTICEABLE_NS:
+                    own -= waited
+                    track.totals["waiting"] += waited
+                    if has_room:
                         track.spans.append(("waiting", "the others", start, start + waited))
+                track.totals[kind] += own
 
         return cast(F, record) if IS_ON else fn
 
@@ -80,7 +85,8 @@ def timed(
 
 
 def is_timed(fn: object) -> bool:
-    return getattr(getattr(fn, "__code__", None), "co_filename", None) == __file__
+    is_wrapper = isinstance(fn, FunctionType) and hasattr(fn, "__wrapped__")
+    return is_wrapper and cast(FunctionType, fn).__code__.co_filename == __file__
 
 
 def open_for(replicas: Sequence[int], size: int, clock_offset_ns: int) -> None:

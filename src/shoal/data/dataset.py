@@ -196,7 +196,6 @@ class DistributedDataset:
                 "has of its own, use `distribute_datasets_from_function`.",
             )
 
-    @timed("data", "delivering")
     def _deliver(self, step: Step, place: Place, passes: list[Pass]) -> Any:
         consumers, shares, batches = self._consumers, Shares(tuple(step.sizes), place), []
         key = self._position[:4]

@@ -86,7 +86,7 @@ class SharedMemoryGroup(Group):
     def close(self) -> None:
         self._channel.leave()
 
-    @_exchanging
+    @timeline.timed("exchange")  # It follows a meeting, which has taken the wait.
     def try_reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         self._channel.call = call
         return self._channel.try_reduce(call.key, _OPS[op], tensors)

@@ -18,7 +18,7 @@ from shoal.data import dataset
 from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 from shoal.strategies.strategy import Strategy
 
-_STEPS_A_CALL = {"small-mlp": 50}
+_STEPS_A_CALL = {"small-mlp": 10}
 
 
 @contextmanager

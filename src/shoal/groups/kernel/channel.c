@@ -11,16 +11,12 @@
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
 
 enum {
     LINE = 128, /* A cache line on Apple's Arm; a prefetched pair of them on x86. */
     BUFFER_BYTES = 256 << 10,
     DIRECT_BYTES = 16 << 10, /* Up to this much in all, reading everything beats a second round. */
-    STREAM_BYTES = 4 << 20,  /* So much from one rank would not stay in the cache anyway. */
-    BLIND_POLLS = 64,        /* Before the first look at the clock, which takes longer than a poll. */
+    BLIND_POLLS = 64,        /* Before a look at the clock, which takes longer than a poll. */
     YIELD_AFTER_NS = 20000,
     MOST_DOUBLINGS = 6, /* Of that. */
     NAP_NS = 50000000,
@@ -198,26 +194,10 @@ static void send(struct cursor *cursor, char *shared, size_t bytes) {
         memcpy(shared, data, n);
 }
 
-typedef void *copy_fn(void *to, const void *from, size_t bytes);
-
-static void receive(struct cursor *cursor, const char *shared, size_t bytes, copy_fn *copy) {
+static void receive(struct cursor *cursor, const char *shared, size_t bytes) {
     char *data;
-    for (size_t n; (n = take(cursor, bytes, &data)); shared += n, bytes -= n) copy(data, shared, n);
-}
-
-/* `memcpy` that writes past the cache, and so need not first read what it overwrites. */
-static void *stream(void *to, const void *from, size_t bytes) {
-    size_t done = 0;
-#ifdef __SSE2__
-    done = smaller(-(uintptr_t)to % 64, bytes);
-    memcpy(to, from, done);
-    for (; done + 16 <= bytes; done += 16)
-        _mm_stream_si128((__m128i *)((char *)to + done),
-                         _mm_loadu_si128((const __m128i *)((const char *)from + done)));
-    _mm_sfence();
-#endif
-    memcpy((char *)to + done, (const char *)from + done, bytes - done);
-    return to;
+    for (size_t n; (n = take(cursor, bytes, &data)); shared += n, bytes -= n)
+        memcpy(data, shared, n);
 }
 
 /* Combine the next `bytes` in place with the other ranks' `sources`, and into `copy` if given. */
@@ -280,7 +260,7 @@ static enum outcome reduce_in_cells(struct channel *c, uint64_t key, struct curs
 
         for (size_t rank = 0; chunk > 0 && rank < size; rank++) {
             if (rank == me) skip(&incoming, cell);
-            else receive(&incoming, buffer_of(c, rank, c->round)->data + rank * cell, cell, memcpy);
+            else receive(&incoming, buffer_of(c, rank, c->round)->data + rank * cell, cell);
         }
     }
     return DONE;
@@ -307,14 +287,13 @@ enum outcome channel_spread(struct channel *c, uint64_t key, const struct segmen
         if (total > longest) longest = total;
     }
     key = keyed_by(key, segments, count);
-    copy_fn *copy = longest >= STREAM_BYTES ? stream : memcpy;
     do {
         send(&cursors[c->rank], buffer_of(c, c->rank, c->round + 1)->data, BUFFER_BYTES);
         enum outcome outcome = advance(c, key);
         if (outcome != DONE) return outcome;
         for (int rank = 0; rank < c->size; rank++)
             if (rank != c->rank)
-                receive(&cursors[rank], buffer_of(c, rank, c->round)->data, BUFFER_BYTES, copy);
+                receive(&cursors[rank], buffer_of(c, rank, c->round)->data, BUFFER_BYTES);
     } while ((sent += BUFFER_BYTES) < longest);
     return DONE;
 }
