@@ -61,7 +61,7 @@ def timed(
             track = _recording.own
             if track is None:
                 track = _recording.own = _Track()
-            counted, waited = track.counted, waited_ns and waited_ns(args[0])
+            counted, waited = track.counted, waited_ns(args[0]) if waited_ns else 0
             start = monotonic_ns()
             try:
                 return fn(*args, **kwargs) if kwargs else fn(*args)
@@ -72,7 +72,7 @@ def timed(
                 has_room = len(track.spans) < MOST_SPANS
                 if has_room:
                     track.spans.append((kind, name or args[1].text, start, end))
-                if waited_ns and (waited := waited_ns(args[0]) - (waited or 0)) > _NOTICEABLE_NS:
+                if waited_ns and (waited := waited_ns(args[0]) - waited) > _NOTICEABLE_NS:
                     own -= waited
                     track.totals["waiting"] += waited
                     if has_room:

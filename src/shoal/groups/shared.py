@@ -4,7 +4,6 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import final
@@ -122,7 +121,8 @@ class SharedMemoryGroup(Group):
     ) -> Callable[[], None]:
         if not all(tensor.is_cpu for tensor in tensors):
             return super().repeated_spread(call, tensors, roots)
-        return partial(self._spread_again, call, tensors, tuple(_spans(tensors, roots)))
+        spans = tuple(_spans(tensors, roots))
+        return lambda: self._spread_again(call, tensors, spans)
 
     @_exchanging
     def _spread_again(self, call: Call, tensors: Sequence[Tensor], spans: Sequence[int]) -> None:

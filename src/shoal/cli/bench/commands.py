@@ -177,7 +177,7 @@ def bench_soak(
 
 
 def bench_profile(
-    replicas: Replicas = 2, rounds: Rounds = 101, seconds: Seconds = 0.05, model: Models = None
+    replicas: Replicas = 2, rounds: Rounds = 401, seconds: Seconds = 0.001, model: Models = None
 ) -> list[Chart]:
     """A step from a DataLoader under `shoal run --profile`, beside the same step without it."""
     with profiling.recording():

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,20 +40,16 @@ def measure(workload: str, rounds: int, seconds: float) -> Comparison:
     owners = [type(strategy._local.site.workers), dataset, dataset.DistributedDataset]
     timed = [(o, n, fn) for o in owners for n, fn in vars(o).items() if timeline.is_timed(fn)]
 
-    def contender(records: bool) -> Callable[[], None]:
-        epoch = _epoch(strategy, workload, steps)
+    epoch = _epoch(strategy, workload, steps)  # One model: two would differ by where they lie.
 
-        def call() -> None:
-            timeline.clear()  # A full trace takes no more spans, and is cheaper.
-            for owner, name, fn in timed:
-                setattr(owner, name, fn if records else fn.__wrapped__)
-            epoch()
+    def call(records: bool) -> None:
+        timeline.clear()  # A full trace takes no more spans, and is cheaper.
+        for owner, name, fn in timed:
+            setattr(owner, name, fn if records else fn.__wrapped__)
+        epoch()
 
-        return call
-
-    calls = compare(
-        strategy, {"profiled": contender(True), "plain": contender(False)}, rounds, seconds
-    )
+    contenders = {"profiled": partial(call, True), "plain": partial(call, False)}
+    calls = compare(strategy, contenders, rounds, seconds)
     return Comparison({name: [t / steps for t in times] for name, times in calls.seconds.items()})
 
 
