@@ -224,9 +224,9 @@ def test_a_ps_task_serves_through_the_grace_period():
 
     def work():
         if os.environ["RANK"] == "0":
-            (server,) = (p for p in psutil.Process().parent().children() if listens(p))
             client = Client(host, port, key_of("secret"), 20, is_starting=True)
             client.ask({"op": "open"})
+            (server,) = (p for p in psutil.Process().parent().children() if listens(p))
             server.terminate()
             time.sleep(0.3)
             return client.ask({"op": "lead", "worker": 0})
@@ -236,7 +236,6 @@ def test_a_ps_task_serves_through_the_grace_period():
         return request.value.code
 
     def listens(process):
-        Client(host, port, key_of("secret"), 20, is_starting=True).ask({"op": "open"})
         return any(c.status == "LISTEN" and c.laddr.port == port for c in process.net_connections())
 
     assert outcomes(2, work, env=lambda _: {"SHOAL_SECRET": "secret", "SHOAL_GRACE": "1"}) == [

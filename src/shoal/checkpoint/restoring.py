@@ -32,6 +32,7 @@ def restore(folder: Folder, entries: Sequence[Entry], party: Party) -> int:
     states = _deal(_by_replica(snapshot, entries, party) if snapshot else {}, party, reader)
     _load(entries, states, party, path)
     folder.latest = step
+    log.info("Restored %s.", path)
     return int(step)
 
 

@@ -2,6 +2,8 @@
 
 import gc
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -19,6 +21,21 @@ app = typer.Typer(
 # Everything after the script's name is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(doctor)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print("shoal", version("shoal"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -3,8 +3,6 @@
 import builtins
 import itertools
 import logging
-import math
-import numbers
 from abc import ABC
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -20,19 +18,17 @@ from shoal.algorithms.equalising import average_model, require_equal_weights
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
-from shoal.base.nests import map_tensors
 from shoal.cluster.patience import choose_timeout
 from shoal.data import randomness
 from shoal.data.dataset import Consumers, DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
-from shoal.data.shares import Shares
 from shoal.data.source import Readers, Source
 from shoal.data.splitting import share_of
 from shoal.groups.connect import alone
 from shoal.groups.group import Group, Op, named
-from shoal.groups.messages import all_equal, broadcast_value, exchange_json
+from shoal.groups.messages import all_equal, broadcast_value
 from shoal.peers.store import PeerStore
-from shoal.strategies import cross_replica
+from shoal.strategies import cross_replica, weighing
 from shoal.strategies.cross_replica import require_outside_run
 from shoal.strategies.devices import reduces_on_one_device
 from shoal.strategies.local import LocalReplicas
@@ -198,7 +194,7 @@ class Strategy(ABC):  # noqa: B024
         With 0 a replica sits the batch out, but still calls `backward` and `step`.
         """
         self._require_own_values("weigh", count)
-        return cast(float, self._local.each(_weigh, count))
+        return cast(float, self._local.each(weighing.weigh, count))
 
     @eager
     def mean(self, value: T) -> T:
@@ -206,7 +202,7 @@ class Strategy(ABC):  # noqa: B024
 
         It weighs replicas as `backward` does. The result is detached, and the same on all.
         """
-        return cast(T, self._local.each(_mean, value))
+        return cast(T, self._local.each(weighing.mean, value))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -392,24 +388,3 @@ class Strategy(ABC):  # noqa: B024
         site, ledgers = self._local.site, [replica.ledger for replica in self._local.replicas]
         consumers = Consumers(site.workers, ledgers, site.devices, partial(regroup, batches=True))
         return DistributedDataset(source, consumers, next(self._datasets))
-
-
-def _weigh(replica: Replica, count: Any) -> float:
-    number = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
-    if not isinstance(number, numbers.Real):
-        raise TypeError(f"`weigh` takes one number, such as `mask.sum()`, not {count!r}.")
-    if not 0 <= float(number) < math.inf:
-        raise ValueError(f"`weigh` takes a finite count that is 0 or more, not {number}.")
-    number = int(number) if isinstance(number, numbers.Integral) else float(number)
-    if replica.ledger.is_independent:
-        replica.ledger.weighed(Shares((number,) * replica.num_replicas))
-        return cast(float, number)
-    parts: list[float] = exchange_json(replica.group, named("weigh()"), number)
-    replica.ledger.weighed(Shares(tuple(parts)))
-    return sum(parts)
-
-
-def _mean(replica: Replica, value: Any) -> Any:
-    if replica.ledger.is_independent:
-        return map_tensors(Tensor.detach, resolved(value))
-    return reductions.weighted_mean(replica.group, resolved(value), replica.ledger.for_mean().parts)

@@ -1,0 +1,36 @@
+"""The work behind `strategy.weigh` and `strategy.mean`, on one replica."""
+
+import math
+import numbers
+from typing import Any, cast
+
+from torch import Tensor
+
+from shoal.algorithms.algorithm import Replica
+from shoal.base.nests import map_tensors
+from shoal.data.shares import Shares
+from shoal.groups.group import named
+from shoal.groups.messages import exchange_json
+from shoal.values import reductions
+from shoal.values.tensor_like import resolved
+
+
+def weigh(replica: Replica, count: Any) -> float:
+    number = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"`weigh` takes one number, such as `mask.sum()`, not {count!r}.")
+    if not 0 <= float(number) < math.inf:
+        raise ValueError(f"`weigh` takes a finite count that is 0 or more, not {number}.")
+    number = int(number) if isinstance(number, numbers.Integral) else float(number)
+    if replica.ledger.is_independent:
+        replica.ledger.weighed(Shares((number,) * replica.num_replicas))
+        return cast(float, number)
+    parts: list[float] = exchange_json(replica.group, named("weigh()"), number)
+    replica.ledger.weighed(Shares(tuple(parts)))
+    return sum(parts)
+
+
+def mean(replica: Replica, value: Any) -> Any:
+    if replica.ledger.is_independent:
+        return map_tensors(Tensor.detach, resolved(value))
+    return reductions.weighted_mean(replica.group, resolved(value), replica.ledger.for_mean().parts)
