@@ -11,7 +11,7 @@ demo: .venv/examples
 # The tests start hundreds of processes, which should not each compile the source.
 test: lint
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -282,7 +282,8 @@ def test_cutting_the_link_ends_the_job_and_names_the_lost(train):
         started(*on_both(hosts, "--timeout", timeout, train, "forever")) as jobs,
     ):
         for job in jobs:
-            assert changes(job.stdout.readline()), job.stderr.read()
+            lines = iter(job.stdout.readline, "")  # Older torch has Gloo print lines of its own.
+            assert any(map(changes, lines)), job.stderr.read()
         workers = [child for job in jobs for child in psutil.Process(job.pid).children()]
         hosts[1].cut()
         start = time.monotonic()

@@ -1,6 +1,7 @@
 """Real jobs: output, signals, crashes and ports."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -176,7 +177,7 @@ def test_a_failure_gets_one_short_report(tmp_path, monkeypatch, transport, fault
     assert all(phrase in result.stderr for phrase in phrases), result.stderr
     assert result.stderr.count("Traceback") <= 1
     assert len(result.stderr.splitlines()) <= 8
-    assert "STOP" in fault or time.time() - float(result.stdout.split()[1]) < 5
+    assert "STOP" in fault or time.time() - float(re.search(r"\] (\d+\.\d+)", result.stdout)[1]) < 5
 
 
 def test_a_replica_that_exits_before_joining_is_named():

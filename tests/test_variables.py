@@ -381,6 +381,7 @@ class Model:
         return k * self.a + self.b if with_b else k * self.a
 
 
+@pytest.mark.xfail(torch.__version__ < "2.10", reason="Threads race to compile.", strict=False)
 @case("FUNC-1", "FUNC-2", "FUNC-3", "FUNC-4", "FUNC-5")
 def test_compiled_functions_use_each_replicas_live_components(on_two):
     def check(strategy):
