@@ -110,26 +110,6 @@ def on(start):
     return on
 
 
-@pytest.mark.parametrize(
-    ("words", "repair"),
-    [
-        ("--max-restarts -1", "0 or more"),
-        ("--grace -1", "--grace must be a number of seconds"),
-        ("--min-hosts 1", "Add --hosts"),
-        ("--hosts a,b --min-hosts 0", "from 1 to the 2 listed"),
-        ("--hosts a,b --max-hosts 3", "from 1 to the 2 listed"),
-        ("--hosts a,b --min-hosts 2 --max-hosts 1", "Try --min-hosts 1 --max-hosts 2"),
-        ("--hosts a,b --min-hosts 1 -n 2", "Leave out -n"),
-    ],
-)
-def test_bad_options_get_one_line(words, repair, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["shoal", "run", *words.split(), __file__])
-    with pytest.raises(SystemExit, match="2"):
-        main()
-    (line,) = capsys.readouterr().err.splitlines()
-    assert repair in line
-
-
 # Restarts
 
 

@@ -144,6 +144,13 @@ def test_a_host_finds_its_own_place(monkeypatch):
         ("--hosts a,b --host-rank 2", "from 0 to 1"),
         ("--hosts a:2,b -n 4", "3 slots"),
         ("--interface nothing0", "no interface 'nothing0'"),
+        ("--max-restarts -1", "0 or more"),
+        ("--grace -1", "--grace must be a number of seconds"),
+        ("--min-hosts 1", "Add --hosts"),
+        ("--hosts a,b --min-hosts 0", "from 1 to the 2 listed"),
+        ("--hosts a,b --max-hosts 3", "from 1 to the 2 listed"),
+        ("--hosts a,b --min-hosts 2 --max-hosts 1", "Try --min-hosts 1 --max-hosts 2"),
+        ("--hosts a,b --min-hosts 1 -n 2", "Leave out -n"),
     ],
 )
 def test_bad_options_get_one_line(words, phrase, monkeypatch, capsys):

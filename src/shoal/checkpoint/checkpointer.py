@@ -132,8 +132,8 @@ class Checkpointer:
                 return False, False
             if not (self._has_heard_of_a_stop() or is_due or self._stop_step is not None):
                 return False, False
-            if servers := self._local.site.servers:  # `max_staleness` must not wait for this one.
-                servers.ask_all("rest", worker=servers.worker)
+            if servers := self._local.site.servers:
+                servers.rest()
         while True:
             notes = self._party.swap([step, is_due, self._is_ready_to_stop(), has_failed], _SAVE)
             steps, due, stopping, failed = zip(*notes.values(), strict=True)

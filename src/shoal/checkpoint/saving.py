@@ -35,7 +35,7 @@ def is_first_to_see(folder: Folder, party: Party) -> bool:
 def collect(step: int, entries: Sequence[Entry], party: Party, writes: bool) -> Snapshot | None:
     """The job's state, if this process `writes`. Its tensors may be the live ones.
 
-    Only digests travel, and then whatever differs from replica 0's: as a rule, nothing.
+    Only digests travel, and then whatever differs from replica 0's: often just the random state.
     """
     columns = {entry.name: entry.states() for entry in entries}
     replicas = party.members[party.rank]
@@ -44,8 +44,10 @@ def collect(step: int, entries: Sequence[Entry], party: Party, writes: bool) -> 
         for index in range(len(replicas))
     ]
     records = whole if len(party.members) == len(whole) == 1 else _gather(whole, party, writes)
+    if not writes:
+        return None
     about = {entry.name: {"kind": entry.kind} | entry.about() for entry in entries}
-    return Snapshot(step, about, records) if writes else None
+    return Snapshot(step, about, records)
 
 
 def _gather(whole: list[Record], party: Party, writes: bool) -> list[Record]:

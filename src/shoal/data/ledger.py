@@ -251,7 +251,7 @@ class Ledger:
         return [self._equal, *(shares for unused in self._unused.values() for shares in unused)]
 
     def _only(self, candidates: Iterable[Shares]) -> Shares:
-        first, *others = [*candidates] or [self._equal]
+        first, *others = list(candidates) or [self._equal]
         for other in others:
             if other.factors != first.factors:
                 self.refuse_to_guess(first, other)

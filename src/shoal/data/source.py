@@ -63,7 +63,8 @@ class Source(ABC):
 
     def sizes_behind_position(self) -> dict[str, int | None]:
         """Those of `lengths` that must not change, if a place in an epoch is to mean the same."""
-        return {name: self.lengths()[name] for name in ("number of rows", "batch size")}
+        lengths = self.lengths()
+        return {name: lengths[name] for name in ("number of rows", "batch size")}
 
     def draw_seed(self) -> int:
         """A seed that follows from the user's own. Only shuffling consumes any randomness."""

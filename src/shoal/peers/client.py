@@ -87,6 +87,10 @@ class Servers:
         versions = by_task(remotes, [remote.version for remote in remotes])
         refresh(remotes, self.ask("pull", {task: {"versions": v} for task, v in versions.items()}))
 
+    def rest(self) -> None:
+        """This worker is about to wait for the others, so `max_staleness` must not wait for it."""
+        self.ask_all("rest", worker=self.worker)
+
     def ask_all(self, op: str, **arguments: Any) -> dict[int, Any]:
         return self.ask(op, dict.fromkeys(range(len(self)), arguments))
 

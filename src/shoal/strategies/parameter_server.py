@@ -95,7 +95,7 @@ class ParameterServerStrategy(Strategy):
 
     def barrier(self) -> None:
         """Wait until every worker has arrived. Meanwhile `max_staleness` holds none back for us."""
-        self._rule.servers.ask_all("rest", worker=self._rule.servers.worker)
+        self._rule.servers.rest()
         super().barrier()
 
     def synchronize(self, model: nn.Module) -> None:
