@@ -26,7 +26,7 @@ bench: .venv/dev
 
 # torch_xla needs an older torch, several gigabytes of it, so this stays out of `make test`.
 test-xla: .venv-xla/ready
-	PJRT_DEVICE=CPU .venv-xla/bin/pytest tests/test_xla.py
+	PJRT_DEVICE=CPU .venv-xla/bin/pytest tests/strategies/test_xla.py
 
 .venv-xla/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-xla

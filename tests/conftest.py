@@ -15,5 +15,5 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
-paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+paths = [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

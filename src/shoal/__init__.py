@@ -24,7 +24,15 @@ from shoal.base.errors import (
 from shoal.checkpoint.checkpointer import Checkpointer
 from shoal.cluster.spec import ClusterSpec
 from shoal.data.own import InputContext
-from shoal.launch.function import launch
+from shoal.launcher.function import launch
+from shoal.replicas.context import replica_context
+from shoal.replicas.distributed import Mirrored, PerReplica
+from shoal.replicas.options import Aggregation, Synchronization
+from shoal.replicas.variables import (
+    MirroredVariable,
+    SyncOnReadVariable,
+    Variable,
+)
 from shoal.strategies.auto import auto_strategy
 from shoal.strategies.central_storage import CentralStorageStrategy
 from shoal.strategies.mirrored import MirroredStrategy
@@ -33,14 +41,6 @@ from shoal.strategies.one_device import OneDeviceStrategy
 from shoal.strategies.parameter_server import ParameterServerStrategy
 from shoal.strategies.strategy import Strategy
 from shoal.strategies.xla import XLAStrategy
-from shoal.values.context import replica_context
-from shoal.values.distributed import Mirrored, PerReplica
-from shoal.values.options import Aggregation, Synchronization
-from shoal.values.variables import (
-    MirroredVariable,
-    SyncOnReadVariable,
-    Variable,
-)
 
 __all__ = [  # noqa: RUF022
     # Where replicas live

@@ -41,15 +41,19 @@ class Replica:
 
     def average(self, tensors: Iterable[Tensor], doing: str = "averaging") -> None:
         """Replace each tensor by its mean over all replicas, which must all be `doing` the same."""
-        self.group.reduce(named(doing), list(tensors), "mean")
+        self.group.all_reduce_many(named(doing), list(tensors), "mean")
 
     def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> None:
         """Replace each tensor by that of replica `root`. Every replica calls this."""
         listed = list(tensors)
-        self.group.spread(named("broadcasting"), listed, [root] * len(listed))
+        self.group.broadcast_many(named("broadcasting"), listed, [root] * len(listed))
 
     def barrier(self) -> None:
         self.group.barrier()
+
+    def close(self) -> None:
+        """Let go of what this replica's models share."""
+        self._services.clear()
 
     def start_afresh(self) -> None:
         """Forget a step that failed part of the way through."""

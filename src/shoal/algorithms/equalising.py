@@ -13,7 +13,7 @@ from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, holders
 from shoal.base.optimizers import parameters_of
 from shoal.groups.group import named
-from shoal.groups.messages import broadcast_value, exchange_json
+from shoal.groups.messages import all_gather_json, broadcast_value
 
 _COPYING = named("copying the chief's model")
 _CHECKING = named("check_replicas()")
@@ -29,7 +29,7 @@ def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Opt
     for optimizer in optimizers:
         parameters = parameters_of(optimizer)
         states = [optimizer.state.get(parameter, {}) for parameter in parameters]
-        if len(set(exchange_json(group, _COPYING, digest(states)))) > 1:
+        if len(set(all_gather_json(group, _COPYING, digest(states)))) > 1:
             states = broadcast_value(group, _COPYING, states, 0, replica.device)
             optimizer.state.clear()
             optimizer.state.update({p: s for p, s in zip(parameters, states, strict=True) if s})
@@ -60,9 +60,9 @@ def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> N
 def require_equal_weights(replica: Replica, model: nn.Module) -> None:
     """Raise `MismatchError`, naming the parameters that are not the same on every replica."""
     mine = {name: digest(parameter) for name, parameter in model.named_parameters()}
-    if len(set(exchange_json(replica.group, _CHECKING, digest(mine)))) == 1:
+    if len(set(all_gather_json(replica.group, _CHECKING, digest(mine)))) == 1:
         return
-    everyone = exchange_json(replica.group, _CHECKING, mine)
+    everyone = all_gather_json(replica.group, _CHECKING, mine)
     drifted: dict[str, list[str]] = {}  # By the camps into which each splits the replicas.
     for name in {name: None for theirs in everyone for name in theirs}:
         camps = holders([str(theirs.get(name)) for theirs in everyone])

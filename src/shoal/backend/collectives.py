@@ -41,7 +41,8 @@ def reduce(group: Group, tensors: list[Tensor], options: Any) -> Task | None:
         return None
     call, data = _call("reduce", tensors[0], f"{op!r}, dst={root}"), tensors[0].data
     return Task(
-        lambda: group.reduce(call, [data if group.rank == root else data.clone()], op), tensors
+        lambda: group.all_reduce_many(call, [data if group.rank == root else data.clone()], op),
+        tensors,
     )
 
 
@@ -52,7 +53,7 @@ def reduce_scatter_single(group: Group, part: Tensor, whole: Tensor, options: An
 
     def run() -> None:
         total = source.clone(memory_format=torch.contiguous_format)
-        group.reduce(call, [total], op)
+        group.all_reduce_many(call, [total], op)
         target.copy_(total.view(group.size, *target.shape)[group.rank])
 
     return Task(run, [part])
@@ -63,7 +64,7 @@ def broadcast(group: Group, tensors: list[Tensor], options: Any) -> Task | None:
     if not (_is_single(tensors) and 0 <= root < group.size):
         return None
     call = _call("broadcast", tensors[0], f"src={root}")
-    return Task(partial(group.spread, call, [tensors[0].data], [root]), tensors)
+    return Task(partial(group.broadcast_many, call, [tensors[0].data], [root]), tensors)
 
 
 def all_gather(
@@ -93,7 +94,7 @@ def all_gather_single(group: Group, whole: Tensor, part: Tensor, options: Any) -
 
 def _gather(group: Group, parts: Sequence[Tensor], mine: Tensor) -> None:
     parts[group.rank].copy_(mine)
-    group.spread(_call("all_gather", mine), parts, range(group.size))
+    group.broadcast_many(_call("all_gather", mine), parts, range(group.size))
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from shoal.backend.lane import COUNTER_BYTES, Lane
 from shoal.base.errors import MismatchError, ShoalError, contrast, name_replicas
+from shoal.cluster.deadline import Deadline
 from shoal.cluster.machine import Process
-from shoal.cluster.patience import Patience
 from shoal.cluster.rendezvous import LOOPBACK, exchange_notes
 from shoal.groups.connect import HAS_KERNEL, choose_transport
 from shoal.groups.group import Group
@@ -35,7 +35,7 @@ class Meeting:
         self.store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/visits/{rank}', 1)}", store)
         self._rank = rank
         self._size = size
-        self._patience = Patience(rank, [[r] for r in range(size)], timeout)
+        self._patience = Deadline(rank, [[r] for r in range(size)], timeout)
         self._rounds = itertools.count()
         self._transport = choose_transport(None)
         hello = json.dumps([Process.this(), self._transport, HAS_KERNEL]).encode()

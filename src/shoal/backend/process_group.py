@@ -11,7 +11,7 @@ from shoal.backend import collectives
 from shoal.backend.joining import Meeting
 from shoal.backend.lane import Task
 from shoal.base import compat
-from shoal.cluster.patience import choose_timeout
+from shoal.cluster.deadline import choose_timeout
 
 NAME = "shoal"
 

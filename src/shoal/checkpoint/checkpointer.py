@@ -16,7 +16,7 @@ from shoal.checkpoint import files, restoring, saving
 from shoal.checkpoint.background import BackgroundWriter
 from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.folder import Folder
-from shoal.checkpoint.party import Party, SurvivingParty
+from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
 from shoal.cluster import preemption
 from shoal.strategies.cross_replica import require_outside_run
 from shoal.strategies.strategy import Strategy
@@ -60,7 +60,7 @@ class Checkpointer:
         keep = _whole_number("keep", keep, 1)
         self._entries = entries_for(objects, local)
         self._has_optimizer = any(entry.kind == "optimizer" for entry in self._entries)
-        self._everyone = Party(local.site.workers)
+        self._everyone = CheckpointGroup(local.site.workers)
         settings = f"every={every}, background={background}, objects {sorted(objects)}"
         notes = self._everyone.swap([settings, secrets.token_hex(4)], "Checkpointer()")
         if len({theirs for theirs, _ in notes.values()}) > 1:
@@ -69,7 +69,7 @@ class Checkpointer:
         self._key = f"shoal/checkpoints/{notes[0][1]}"
         self._folder = Folder(Path(folder).expanduser().absolute(), keep, notes[0][1])
         self._writer = BackgroundWriter(self._folder, local.store._timeout) if background else None
-        self._survivors = SurvivingParty(local.site.workers, local.replicas[0], self._key)
+        self._survivors = SurvivorGroup(local.site.workers, local.replicas[0], self._key)
         self._writes: bool | None = None
         self._notice = preemption.Notice()
         self._stop_step: int | None = None
@@ -116,7 +116,7 @@ class Checkpointer:
         return self._local.replicas[0].ledger.is_independent and len(self._everyone.members) > 1
 
     @property
-    def _party(self) -> Party:
+    def _party(self) -> CheckpointGroup:
         may_lose = self._is_independent and self._local.replicas[0].max_lost
         return self._survivors if may_lose else self._everyone
 

@@ -12,7 +12,7 @@ from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.entries.entry import unshared
 from shoal.checkpoint.files import Snapshot
 from shoal.checkpoint.folder import Folder
-from shoal.checkpoint.party import Party
+from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.record import Record
 
 log = logging.getLogger("shoal")
@@ -21,7 +21,7 @@ _DOING = "Checkpointer.restore()"
 _MISFITS_SHOWN = 5
 
 
-def restore(folder: Folder, entries: Sequence[Entry], party: Party) -> int:
+def restore(folder: Folder, entries: Sequence[Entry], party: CheckpointGroup) -> int:
     """Returns the step, or 0 if there is no checkpoint."""
     found = _find(folder, party)
     if found is None:
@@ -36,7 +36,7 @@ def restore(folder: Folder, entries: Sequence[Entry], party: Party) -> int:
     return int(step)
 
 
-def _find(folder: Folder, party: Party) -> tuple[int, Path, Snapshot | None] | None:
+def _find(folder: Folder, party: CheckpointGroup) -> tuple[int, Path, Snapshot | None] | None:
     """The process that has read it, its path, and on that process its contents."""
     damage: dict[str, None] = {}
     for name, reader in _candidates(folder, party):
@@ -59,7 +59,7 @@ def _find(folder: Folder, party: Party) -> tuple[int, Path, Snapshot | None] | N
     return None
 
 
-def _candidates(folder: Folder, party: Party) -> list[tuple[str, int]]:
+def _candidates(folder: Folder, party: CheckpointGroup) -> list[tuple[str, int]]:
     """Each copy of each checkpoint, newest first, with the first process that sees it."""
 
     def look() -> list[tuple[int, str, str]]:
@@ -111,7 +111,9 @@ def _refusal(path: Path, entry: Entry, misfits: list[str]) -> CheckpointError:
     )
 
 
-def _by_replica(snapshot: Snapshot, entries: Sequence[Entry], party: Party) -> dict[str, list[Any]]:
+def _by_replica(
+    snapshot: Snapshot, entries: Sequence[Entry], party: CheckpointGroup
+) -> dict[str, list[Any]]:
     """For each entry, a state for each of this job's replicas."""
     size = sum(map(len, party.members))
     # Weights that one algorithm let drift may be more than another can take.
@@ -128,7 +130,9 @@ def _by_replica(snapshot: Snapshot, entries: Sequence[Entry], party: Party) -> d
     return columns
 
 
-def _deal(columns: dict[str, list[Any]], party: Party, reader: int) -> dict[str, list[Any]]:
+def _deal(
+    columns: dict[str, list[Any]], party: CheckpointGroup, reader: int
+) -> dict[str, list[Any]]:
     """From the reader's `columns`, the states of this process's replicas."""
 
     def receive(states: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +151,9 @@ def _deal(columns: dict[str, list[Any]], party: Party, reader: int) -> dict[str,
     return mine
 
 
-def _load(entries: Sequence[Entry], states: dict[str, list[Any]], party: Party, path: Path) -> None:
+def _load(
+    entries: Sequence[Entry], states: dict[str, list[Any]], party: CheckpointGroup, path: Path
+) -> None:
     doubtful = [entry for entry in entries if entry.kind == "object"]
     before = [unshared(entry.states()) for entry in doubtful]
 

@@ -6,13 +6,13 @@ from shoal.base.errors import CheckpointError
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Snapshot
 from shoal.checkpoint.folder import Folder
-from shoal.checkpoint.party import Party
+from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.record import Record
 
 _DOING = "Checkpointer.save(), writing"
 
 
-def is_first_to_see(folder: Folder, party: Party) -> bool:
+def is_first_to_see(folder: Folder, party: CheckpointGroup) -> bool:
     """Whether no process before this one shares its folder.
 
     Each folder gets a whole checkpoint, so that the job can go on without any one disk.
@@ -32,7 +32,9 @@ def is_first_to_see(folder: Folder, party: Party) -> bool:
     return is_first
 
 
-def collect(step: int, entries: Sequence[Entry], party: Party, writes: bool) -> Snapshot | None:
+def collect(
+    step: int, entries: Sequence[Entry], party: CheckpointGroup, writes: bool
+) -> Snapshot | None:
     """The job's state, if this process `writes`. Its tensors may be the live ones.
 
     Only digests travel, and then whatever differs from replica 0's: often just the random state.
@@ -50,7 +52,7 @@ def collect(step: int, entries: Sequence[Entry], party: Party, writes: bool) -> 
     return Snapshot(step, about, records)
 
 
-def _gather(whole: list[Record], party: Party, writes: bool) -> list[Record]:
+def _gather(whole: list[Record], party: CheckpointGroup, writes: bool) -> list[Record]:
     """From this process's records: replica 0's, and what differs from it on each other."""
     digests = [record.digests() for record in whole]
     chiefs = party.share(digests[0], 0)

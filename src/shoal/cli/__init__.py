@@ -40,7 +40,7 @@ def _options(
 
 def main() -> None:
     if sys.argv[1:2] != ["run"]:  # A job should not wait for these imports.
-        from shoal.cli import bench
+        from shoal import bench
 
         app.add_typer(bench.app, name="bench")
     gc.freeze()  # Otherwise exiting spends half a second on collecting torch's modules.

@@ -11,10 +11,10 @@ import typer
 from shoal.base.errors import name_replicas
 from shoal.cli.run import HostfileOption, HostRankOption, HostsOption, InterfaceOption, listed_hosts
 from shoal.cluster.addresses import join_address
+from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.hosts import Host, find_host_rank, ranks_by_host
 from shoal.cluster.job import Job, find_job
 from shoal.cluster.machine import usable_cores
-from shoal.cluster.patience import choose_timeout
 from shoal.cluster.text import variable
 from shoal.groups.connect import HAS_KERNEL, choose_transport, connect
 from shoal.strategies.devices import default_device

@@ -15,8 +15,8 @@ from shoal.base import compat
 from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
 from shoal.cluster.addresses import LOOPBACK as LOOPBACK
 from shoal.cluster.addresses import is_loopback
+from shoal.cluster.deadline import Deadline
 from shoal.cluster.job import Job
-from shoal.cluster.patience import Patience
 
 _meetings = itertools.count()  # Every process creates its strategies in the same order.
 
@@ -51,11 +51,11 @@ def serve_store(host: str, port: int) -> dist.TCPStore:
 _serve_once = cache(serve_store)
 
 
-def reach_store(host: str, port: int, patience: Patience) -> dist.TCPStore:
+def reach_store(host: str, port: int, patience: Deadline) -> dist.TCPStore:
     """Connect to the store that member 0 serves, or will soon."""
     # TCPStore would retry by itself, but with pages of warnings and deaf to Ctrl-C.
     start = time.monotonic()
-    patience = Patience(1, [patience.members[0], patience.members[patience.rank]], patience.timeout)
+    patience = Deadline(1, [patience.members[0], patience.members[patience.rank]], patience.timeout)
     while True:
         try:
             socket.create_connection((host, port), min(patience.timeout, 5)).close()
@@ -69,7 +69,7 @@ def reach_store(host: str, port: int, patience: Patience) -> dist.TCPStore:
 def exchange_notes(
     store: dist.Store,
     note: bytes,
-    patience: Patience,
+    patience: Deadline,
     has_exited: Callable[[int], bool] = lambda _: False,
 ) -> list[bytes]:
     """Every member's note, by rank. `store` must not have been used for this before."""
@@ -102,7 +102,7 @@ class Rendezvous:
     def __init__(self, job: Job, timeout: float) -> None:
         self.job = job
         self.timeout = timeout
-        self._patience = Patience(job.rank, [[rank] for rank in range(job.size)], timeout)
+        self._patience = Deadline(job.rank, [[rank] for rank in range(job.size)], timeout)
         self._root = compat.default_store() if job.host is None else self._reach(job.host, job.port)
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(

@@ -21,7 +21,7 @@ from shoal.data.source import Position, Readers, Source, Step, length_of
 from shoal.data.splitting import count_rows
 from shoal.data.streamed import BatchSource, StreamSource
 from shoal.groups.group import Group, named
-from shoal.groups.messages import exchange_json
+from shoal.groups.messages import all_gather_json
 
 log = logging.getLogger("shoal")
 
@@ -78,7 +78,7 @@ class DistributedDataset:
         self._number = number
         lengths = source.lengths()
         call = named("distribute_dataset()")
-        everyone = exchange_json(consumers.workers, call, [source.draw_seed(), lengths])
+        everyone = all_gather_json(consumers.workers, call, [source.draw_seed(), lengths])
         for name in lengths:
             values = [theirs.get(name) for _, theirs in everyone]
             if len(set(values)) > 1:
@@ -187,8 +187,8 @@ class DistributedDataset:
         workers = self._consumers.workers
         mine = "no more data" if content is None else f"data with digest {content:016x}"
         found = f"{mine} as {place}"
-        if len(set(workers.meet(named("fetching a batch"), found.encode()))) > 1:
-            workers.disagree(
+        if len(set(workers.all_gather_bytes(named("fetching a batch"), found.encode()))) > 1:
+            workers.raise_mismatch(
                 found,
                 "The loader gave replicas different data",
                 "`distribute_dataset` splits one sequence of batches, so all must read the "

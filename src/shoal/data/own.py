@@ -13,7 +13,7 @@ from shoal.data.randomness import seed_all
 from shoal.data.source import Position, Readers, Source, Step, announce_epoch, length_of
 from shoal.data.splitting import column_lengths, take_rows
 from shoal.groups.group import Group, named
-from shoal.groups.messages import broadcast_value, exchange_json
+from shoal.groups.messages import all_gather_json, broadcast_value
 
 
 @final
@@ -56,7 +56,7 @@ class OwnSource(Source):
             )
         own = length_of(self._data)
         steps = None if own is None else math.ceil(own / len(readers.replicas))
-        everyone = exchange_json(workers, named("distribute_datasets_from_function()"), steps)
+        everyone = all_gather_json(workers, named("distribute_datasets_from_function()"), steps)
         self._own_length = steps
         self._length = None if None in everyone else max(everyone)
 
@@ -90,7 +90,7 @@ class OwnSource(Source):
                     [(mine * len(theirs))[: len(theirs)], None in rows] for theirs in members
                 ]
             else:
-                reports = exchange_json(
+                reports = all_gather_json(
                     self._workers, named("fetching a batch"), [mine, None in rows]
                 )
             sizes = [size for worker_sizes, _ in reports for size in worker_sizes]
@@ -108,7 +108,7 @@ class OwnSource(Source):
     def _lend_form(self, empty: Any, first_sizes: list[int | None]) -> Any:
         """A worker with no data at all learns from another what a batch looks like."""
         call = named("describing an empty batch")
-        if all(exchange_json(self._workers, call, empty is not None)):
+        if all(all_gather_json(self._workers, call, empty is not None)):
             return empty
         lender = next(worker for worker, size in enumerate(first_sizes) if size is not None)
         lent = broadcast_value(self._workers, call, empty, lender, torch.device("cpu"))

@@ -12,9 +12,9 @@ import psutil
 import torch.distributed as dist
 
 from shoal.base.errors import MismatchError, ShoalError, contrast, name_replicas
+from shoal.cluster.deadline import Deadline
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
-from shoal.cluster.patience import Patience
 from shoal.cluster.rendezvous import LOOPBACK, Rendezvous, is_loopback
 from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Group, Origin
@@ -161,10 +161,10 @@ class _Builder:
         group.is_quiet = name != "main"
         return group
 
-    def _patience(self, parts: Sequence[Sequence[int]]) -> Patience:
+    def _patience(self, parts: Sequence[Sequence[int]]) -> Deadline:
         members = [[replica for r in ranks for replica in self._members[r]] for ranks in parts]
         rank = [ranks[0] for ranks in parts].index(self._rank)
-        return Patience(rank, members, self._rendezvous.timeout)
+        return Deadline(rank, members, self._rendezvous.timeout)
 
 
 def _explained(group: Group, reason: str) -> Group:

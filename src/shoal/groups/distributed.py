@@ -17,10 +17,10 @@ from shoal.base import compat
 from shoal.base.digests import bytes_of
 from shoal.base.errors import ReplicaLostError
 from shoal.base.timeline import timed
+from shoal.cluster.deadline import Deadline
 from shoal.cluster.machine import Process
-from shoal.cluster.patience import Patience
-from shoal.groups.attendance import Attendance
-from shoal.groups.group import WIDER, Call, Group, Op, Route, fold, layout_key
+from shoal.groups.group import WIDER, Call, Group, Op, Route, layout_key, reduce_in_rank_order
+from shoal.groups.missing_ranks import MissingRanks
 
 # Every collective opens with a swap of one envelope each: the key, then a note. Small
 # tensors travel in the note, so that checking them costs no second round trip.
@@ -41,13 +41,13 @@ class DistributedGroup(Group):
         processes: Sequence[Process],
         store: dist.Store,
         address: str | None,
-        patience: Patience,
+        patience: Deadline,
     ) -> None:
         super().__init__(rank, len(processes))
         self._store = store
         self._patience = patience
         self.members = patience.members
-        self._attendance = Attendance(store, rank, processes)
+        self._missing_ranks = MissingRanks(store, rank, processes)
         self._round = 0
         self._pid = os.getpid()
         # Ours must expire first, since it can name the replica.
@@ -61,13 +61,13 @@ class DistributedGroup(Group):
     def close(self) -> None:
         atexit.unregister(self.close)
         if self._gloo is not None and os.getpid() == self._pid:
-            self._attendance.leave(self._round)
+            self._missing_ranks.leave(self._round)
             if self._nccl is not None:
                 self._nccl.shutdown()
             self._gloo = self._nccl = None
 
     @timed("waiting")
-    def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
+    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None:
         envelope = _HEADER.pack(call.key, len(note)) + note[:_NOTE_BYTES].ljust(_NOTE_BYTES)
         envelopes = self._gather_bytes(call, envelope)
         keys, lengths = zip(*map(_HEADER.unpack_from, envelopes), strict=True)
@@ -81,12 +81,14 @@ class DistributedGroup(Group):
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         call = Call(layout_key(call, tensors), call.text)
         small = tensors[0].is_cpu and sum(t.nbytes for t in tensors) <= _NOTE_BYTES
-        notes = self._meet(call, bytes_of(_packed(tensors)).numpy().tobytes() if small else b"")
+        notes = self._all_gather_bytes(
+            call, bytes_of(_packed(tensors)).numpy().tobytes() if small else b""
+        )
         if notes is None:
             return False
         if notes[0]:
             parts = [torch.frombuffer(bytearray(note), dtype=tensors[0].dtype) for note in notes]
-            _unpack(fold(parts, op), tensors)
+            _unpack(reduce_in_rank_order(parts, op), tensors)
         else:
             self._reduce_agreed(call, tensors, op, Route())
         return True
@@ -98,8 +100,8 @@ class DistributedGroup(Group):
             _unpack(self._combine(call, _packed(bucket), op, compress), bucket)
 
     @timed("exchange")
-    def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        if self._meet(Call(layout_key(call, tensors, roots), call.text), b"") is None:
+    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
+        if self._all_gather_bytes(Call(layout_key(call, tensors, roots), call.text), b"") is None:
             return False
         streams: dict[tuple[int, bool], list[Tensor]] = {}
         for tensor, root in zip(tensors, roots, strict=True):
@@ -115,7 +117,7 @@ class DistributedGroup(Group):
     def _combine(self, call: Call, flat: Tensor, op: Op, compress: bool) -> Tensor:
         if op in ("min", "max") and flat.is_floating_point():  # The backends may drop a NaN.
             parts = self._all_gather(call, bytes_of(flat))
-            return fold([part.view(flat.dtype) for part in parts], op)
+            return reduce_in_rank_order([part.view(flat.dtype) for part in parts], op)
         wide = flat.to(torch.bfloat16 if compress else WIDER.get(flat.dtype, flat.dtype))
         kind = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op, dist.ReduceOp.SUM)
         self._run(call, wide, "allreduce", wide, kind)
@@ -163,7 +165,7 @@ class DistributedGroup(Group):
                     return
                 break
             waited = self._as_judged(time.monotonic() - start, self._patience.timeout)
-            missing, fates = self._attendance.take(self._round)
+            missing, fates = self._missing_ranks.take(self._round)
             if not work.is_completed():
                 # All have signed if one was lost in the middle of the transfer.
                 stuck = waited > self._patience.timeout and self._others()
@@ -175,7 +177,7 @@ class DistributedGroup(Group):
     def _name_the_lost(self, call: Call) -> NoReturn:
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         while True:
-            missing, fates = self._attendance.take(self._round)
+            missing, fates = self._missing_ranks.take(self._round)
             self._patience.check(call.text, 0, missing, fates)
             if time.monotonic() > deadline:
                 break

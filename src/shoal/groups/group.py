@@ -15,9 +15,9 @@ from torch.distributed import Store
 from shoal.base import compat
 from shoal.base.digests import digest_text
 from shoal.base.errors import MismatchError, holders
+from shoal.cluster.deadline import call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
-from shoal.cluster.patience import call_site
 
 Op = Literal["sum", "mean", "min", "max"]
 
@@ -115,7 +115,7 @@ class Group(ABC):
         self.size = size
         self.members: Sequence[Sequence[int]] = [[r] for r in range(size)]  # Each one's replicas.
         self.remark = ""  # Something this member did that could explain a later mismatch.
-        # `all_reduce` by a short cut, on the terms of `try_reduce`. An attribute can be a C method.
+        # A fast path for `all_reduce`. It is an attribute so that it can be a C method.
         self.try_all_reduce: Callable[[Any, Any], bool] = lambda tensor, op: False
 
     @property
@@ -131,7 +131,7 @@ class Group(ABC):
     # Their tensors are contiguous, real and detached.
 
     @abstractmethod
-    def _meet(self, call: Call, note: bytes) -> list[bytes] | None: ...
+    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None: ...
 
     @abstractmethod
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
@@ -143,18 +143,18 @@ class Group(ABC):
             self._mismatch(call)
 
     @abstractmethod
-    def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool: ...
+    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool: ...
 
-    def meet(self, call: Call, note: bytes = b"") -> list[bytes]:
+    def all_gather_bytes(self, call: Call, note: bytes = b"") -> list[bytes]:
         """Wait for all members, and return each one's note."""
         if self.size == 1:
             return [note]
-        return self._meet(call, note) or self._mismatch(call)
+        return self._all_gather_bytes(call, note) or self._mismatch(call)
 
     def barrier(self) -> None:
-        self.meet(named("barrier()"))
+        self.all_gather_bytes(named("barrier()"))
 
-    def try_reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
+    def try_all_reduce_many(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         """A short cut to `reduce`.
 
         False means that nothing was sent: the transport has none, or the tensors are unusual or
@@ -166,7 +166,7 @@ class Group(ABC):
         """Replace a dense or sparse COO tensor by its combination over all members."""
         if not self.try_all_reduce(tensor, op):
             call = all_reduce_call(op, tensor.dtype, tensor.shape, tensor.is_sparse)
-            self.reduce(call, [tensor], op)
+            self.all_reduce_many(call, [tensor], op)
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> None:
         """Replace a dense or sparse COO tensor by `root`'s."""
@@ -176,9 +176,9 @@ class Group(ABC):
             with torch.no_grad():
                 tensor.copy_(self.gather(call, tensor)[root])
         else:
-            self.spread(call, [tensor], [root])
+            self.broadcast_many(call, [tensor], [root])
 
-    def reduce(
+    def all_reduce_many(
         self, call: Call, tensors: Sequence[Tensor], op: Op, route: Route | None = None
     ) -> None:
         """All-reduce many tensors in place, in one exchange for each dtype.
@@ -189,7 +189,7 @@ class Group(ABC):
             return
         if route is not None and not route.fuse and len(tensors) > 1:
             for tensor in tensors:
-                self.reduce(call, [tensor], op, route)
+                self.all_reduce_many(call, [tensor], op, route)
             return
         combine = partial(Group._reduce_agreed, self) if route is None else self._reduce_agreed
         route = route or Route()
@@ -207,21 +207,21 @@ class Group(ABC):
         for tensor in sparse:
             self._reduce_sparse(call, tensor, op)
 
-    def spread(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]) -> None:
+    def broadcast_many(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]) -> None:
         """Broadcast many dense tensors in place and at once, each from its own root."""
         if self.size == 1:
             return
         plain = [_plain(tensor) for tensor in tensors]
-        if not self._spread(call, plain, roots):
+        if not self._broadcast_many(call, plain, roots):
             self._mismatch(call)
         received = [i for i, root in enumerate(roots) if root != self.rank]
         _write_back([tensors[i] for i in received], [plain[i] for i in received])
 
-    def repeated_spread(
+    def persistent_broadcast(
         self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
     ) -> Callable[[], None]:
         """`spread`, set up once for contiguous tensors whose memory never moves."""
-        return partial(self.spread, call, tensors, roots)
+        return partial(self.broadcast_many, call, tensors, roots)
 
     def gather(self, call: Call, tensor: Tensor) -> list[Tensor]:
         """Every member's tensor. Shapes may differ; dtypes may not."""
@@ -235,17 +235,17 @@ class Group(ABC):
             ]
         gathered = [tensor.new_empty(shape) for shape in self._shapes(call, tensor)]
         gathered[self.rank].copy_(tensor.detach())
-        self.spread(call, gathered, range(self.size))
+        self.broadcast_many(call, gathered, range(self.size))
         return gathered
 
-    def disagree(self, doing: str, problem: str, repair: str) -> NoReturn:
+    def raise_mismatch(self, doing: str, problem: str, repair: str) -> NoReturn:
         """Raise `MismatchError` with what each member is `doing`. Every member calls this."""
         account = doing + call_site() + (f" ({self.remark})" if self.remark else "")
         # A worker with several replicas may be explaining itself to the group of those replicas.
         is_nested = self.origin is not None and max(map(len, self.members)) > 1
         note = account.encode()
         note = join_notes([note] * len(self.members[self.rank])) if is_nested else note
-        notes = self._meet(named("explaining a mismatch"), note) or []
+        notes = self._all_gather_bytes(named("explaining a mismatch"), note) or []
         by_replica = {
             replica: text.decode()
             for replicas, theirs in zip(self.members, notes, strict=False)
@@ -261,7 +261,7 @@ class Group(ABC):
         return 0.0 if self.is_quiet and waited < 2 * timeout else waited
 
     def _mismatch(self, call: Call) -> NoReturn:
-        self.disagree(
+        self.raise_mismatch(
             call.text,
             "Replicas made different calls",
             "Every replica must make the same calls in the same order, with the same shapes and "
@@ -271,7 +271,10 @@ class Group(ABC):
 
     def _shapes(self, call: Call, tensor: Tensor) -> list[list[int]]:
         typed = named(f"{call.text} of {tensor.dtype}")
-        return [json.loads(note) for note in self.meet(typed, json.dumps(tensor.shape).encode())]
+        return [
+            json.loads(note)
+            for note in self.all_gather_bytes(typed, json.dumps(tensor.shape).encode())
+        ]
 
     @torch.no_grad()
     def _reduce_sparse(self, call: Call, tensor: Tensor, op: Op) -> None:
@@ -316,7 +319,7 @@ def _write_back(tensors: Sequence[Tensor], plain: Sequence[Tensor]) -> None:
             tensor.detach().copy_(torch.view_as_complex(result) if tensor.is_complex() else result)
 
 
-def fold(parts: Sequence[Tensor], op: Op, reuse_first: bool = False) -> Tensor:
+def reduce_in_rank_order(parts: Sequence[Tensor], op: Op, reuse_first: bool = False) -> Tensor:
     """Combine first to last, rounding 16-bit floats once: what every transport must compute."""
     dtype = parts[0].dtype
     total = parts[0].to(torch.float32 if dtype in _FLOATING[2:] else dtype, copy=not reuse_first)

@@ -61,7 +61,7 @@ def broadcast_value(group: Group, call: Call, value: Any, root: int, device: tor
     """`root`'s value; the others' are ignored. What was on an accelerator arrives on `device`."""
     tensors: list[Tensor] = []
     note = json.dumps(encode(value, tensors)).encode() if group.rank == root else b""
-    note = group.meet(call, note)[root]
+    note = group.all_gather_bytes(call, note)[root]
 
     def allocate(entry: dict[str, Any]) -> dict[str, Any]:
         if "tensor" in entry and group.rank != root:
@@ -72,13 +72,13 @@ def broadcast_value(group: Group, call: Call, value: Any, root: int, device: tor
 
     description = json.loads(note, object_hook=allocate)
     if tensors:
-        group.spread(call, tensors, [root] * len(tensors))
+        group.broadcast_many(call, tensors, [root] * len(tensors))
     return value if group.rank == root else decode(description, tensors)
 
 
-def exchange_json(group: Group, call: Call, value: Any) -> list[Any]:
+def all_gather_json(group: Group, call: Call, value: Any) -> list[Any]:
     """Every member's value, which JSON can hold."""
-    return [json.loads(note) for note in group.meet(call, json.dumps(value).encode())]
+    return [json.loads(note) for note in group.all_gather_bytes(call, json.dumps(value).encode())]
 
 
 def all_equal(group: Group, call: Call, value: Any) -> bool:
@@ -91,4 +91,4 @@ def all_equal(group: Group, call: Call, value: Any) -> bool:
         return {"dict": sorted(entry["dict"], key=repr)} if "dict" in entry else entry
 
     outline = json.loads(json.dumps(encode(value, tensors)), object_hook=canonical)
-    return len(set(exchange_json(group, call, digest(repr(outline))))) == 1
+    return len(set(all_gather_json(group, call, digest(repr(outline))))) == 1

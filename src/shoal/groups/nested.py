@@ -41,54 +41,56 @@ class NestedGroup(Group):
         if self._outer is not None:
             self._outer.close()
 
-    def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
-        local, relayed = self._inner._meet(call, note), b""
+    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None:
+        local, relayed = self._inner._all_gather_bytes(call, note), b""
         with self._across() as outer:
             if outer is not None:
                 # A part that disagrees within itself makes a call that no other part can match.
                 key = call.key if local else self._part
                 relayed = join_notes(
-                    outer._meet(Call(key, call.text), join_notes(local or [])) or []
+                    outer._all_gather_bytes(Call(key, call.text), join_notes(local or [])) or []
                 )
             parts = [
                 split_notes(part)
-                for part in split_notes(self._inner.meet(call._replace(key=0), relayed)[0])
+                for part in split_notes(
+                    self._inner.all_gather_bytes(call._replace(key=0), relayed)[0]
+                )
             ]
         return [parts[p][i] for _, (p, i) in sorted(self._places.items())] if parts else None
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        if self._meet(Call(layout_key(call, tensors), call.text), b"") is None:
+        if self._all_gather_bytes(Call(layout_key(call, tensors), call.text), b"") is None:
             return False
         self._reduce_agreed(call, tensors, op, Route())
         return True
 
     def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
         if self._flat is not None and not route.hierarchical:
-            return self._flat().reduce(call, tensors, op, route)
+            return self._flat().all_reduce_many(call, tensors, op, route)
         wide = [tensor.to(WIDER.get(tensor.dtype, tensor.dtype)) for tensor in tensors]
         partial_op: Op = "sum" if op == "mean" else op
-        self._inner.reduce(call, wide, partial_op, Route())
+        self._inner.all_reduce_many(call, wide, partial_op, Route())
         with self._across() as outer:
             if outer is not None:
-                outer.reduce(call, wide, partial_op, route)
+                outer.all_reduce_many(call, wide, partial_op, route)
                 for tensor in wide if op == "mean" else ():
                     tensor.div_(self.size)
-            self._inner.spread(call, wide, [0] * len(wide))
+            self._inner.broadcast_many(call, wide, [0] * len(wide))
         for tensor, result in zip(tensors, wide, strict=True):
             if result is not tensor:
                 tensor.copy_(result)
 
-    def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        if self._meet(Call(layout_key(call, tensors, roots), call.text), b"") is None:
+    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
+        if self._all_gather_bytes(Call(layout_key(call, tensors, roots), call.text), b"") is None:
             return False
         places = [self._places[root] for root in roots]
         ours = [index for index, (part, _) in enumerate(places) if part == self._part]
-        self._inner.spread(call, [tensors[i] for i in ours], [places[i][1] for i in ours])
+        self._inner.broadcast_many(call, [tensors[i] for i in ours], [places[i][1] for i in ours])
         theirs = [t for t, (part, _) in zip(tensors, places, strict=True) if part != self._part]
         with self._across() as outer:
             if outer is not None:
-                outer.spread(call, tensors, [part for part, _ in places])
-            self._inner.spread(call, theirs, [0] * len(theirs))
+                outer.broadcast_many(call, tensors, [part for part, _ in places])
+            self._inner.broadcast_many(call, theirs, [0] * len(theirs))
         return True
 
     @contextmanager

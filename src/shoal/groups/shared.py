@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from shoal.base import compat, timeline
 from shoal.base.errors import ReplicaLostError
+from shoal.cluster.deadline import Deadline
 from shoal.cluster.machine import Process, usable_cores
-from shoal.cluster.patience import Patience
 from shoal.groups import _kernel
 from shoal.groups.group import Call, Group, Op, all_reduce_call
 
@@ -56,7 +56,7 @@ class SharedMemoryGroup(Group):
         rank: int,
         processes: Sequence[Process],
         region: mmap.mmap,
-        patience: Patience,
+        patience: Deadline,
         may_spin: bool = True,
     ) -> None:
         super().__init__(rank, len(processes))
@@ -86,12 +86,12 @@ class SharedMemoryGroup(Group):
         self._channel.leave()
 
     @timeline.timed("exchange")  # It follows a meeting, which has taken the wait.
-    def try_reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
+    def try_all_reduce_many(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         self._channel.call = call
         return self._channel.try_reduce(call.key, _OPS[op], tensors)
 
     @timeline.timed("waiting")
-    def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
+    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None:
         self._channel.call = call
         limit = _kernel.NOTE_BYTES
         notes = pieces = self._channel.meet(call.key, note[:limit])
@@ -109,18 +109,18 @@ class SharedMemoryGroup(Group):
         return agreed and (staged is tensors or _copy_back(tensors, staged))
 
     @_exchanging
-    def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
+    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         staged = [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
         self._channel.call = call
         return self._channel.spread(call.key, *_spans(staged, roots)) and _copy_back(
             tensors, staged
         )
 
-    def repeated_spread(
+    def persistent_broadcast(
         self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
     ) -> Callable[[], None]:
         if not all(tensor.is_cpu for tensor in tensors):
-            return super().repeated_spread(call, tensors, roots)
+            return super().persistent_broadcast(call, tensors, roots)
         spans = tuple(_spans(tensors, roots))
         return lambda: self._spread_again(call, tensors, spans)
 

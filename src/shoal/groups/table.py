@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from shoal.base.errors import MismatchError, holders
-from shoal.cluster.patience import Patience
+from shoal.cluster.deadline import Deadline
 from shoal.groups.group import Call, named
 
 RETURN = named("the end of its function")
@@ -24,7 +24,7 @@ class Table:
     With `turns`, only one runs at a time, in rank order, and hands on when it makes its offer.
     """
 
-    def __init__(self, size: int, patiences: list[Patience | None], turns: bool = False) -> None:
+    def __init__(self, size: int, patiences: list[Deadline | None], turns: bool = False) -> None:
         self.size = size
         self.failure: BaseException | None = None
         self.fates: dict[int, str] = {}

@@ -5,8 +5,8 @@ from typing import Any, final
 
 from torch import Tensor
 
-from shoal.cluster.patience import DEFAULT_TIMEOUT, Patience
-from shoal.groups.group import Call, Group, Op, fold, layout_key
+from shoal.cluster.deadline import DEFAULT_TIMEOUT, Deadline
+from shoal.groups.group import Call, Group, Op, layout_key, reduce_in_rank_order
 from shoal.groups.table import Table
 
 
@@ -25,7 +25,7 @@ class ThreadGroup(Group):
     def create(cls, size: int, timeout: float = DEFAULT_TIMEOUT) -> list["ThreadGroup"]:
         """Every member's end of a new group, for threads that run freely."""
         members = [[rank] for rank in range(size)]
-        tables = [Table(size, [Patience(rank, members, timeout) for rank in range(size)])]
+        tables = [Table(size, [Deadline(rank, members, timeout) for rank in range(size)])]
         return [cls(rank, size, tables) for rank in range(size)]
 
     def close(self) -> None:
@@ -43,7 +43,7 @@ class ThreadGroup(Group):
             )
         return self._tables[-1].swap(self.rank, call, offer)
 
-    def _meet(self, call: Call, note: bytes) -> list[bytes] | None:
+    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None:
         return self.swap(call, note)
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
@@ -55,20 +55,20 @@ class ThreadGroup(Group):
                 _combine([c.view(-1).tensor_split(self.size)[self.rank] for c in copies], op)
             elif self.rank == 0:
                 _combine(copies, op)
-        return self._meet(call, b"") is not None
+        return self._all_gather_bytes(call, b"") is not None
 
-    def _spread(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
+    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         everyone = self.swap(Call(layout_key(call, tensors, roots), call.text), tensors)
         if everyone is None:
             return False
         for index, (tensor, root) in enumerate(zip(tensors, roots, strict=True)):
             if root != self.rank:
                 tensor.copy_(reachable(everyone[root][index]).view(tensor.shape))
-        return self._meet(call, b"") is not None
+        return self._all_gather_bytes(call, b"") is not None
 
 
 def _combine(copies: Sequence[Tensor], op: Op) -> None:
-    result = fold([reachable(copy) for copy in copies], op, reuse_first=True)
+    result = reduce_in_rank_order([reachable(copy) for copy in copies], op, reuse_first=True)
     for copy in copies:
         if copy is not result:
             copy.copy_(result)

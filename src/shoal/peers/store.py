@@ -20,7 +20,7 @@ from shoal.base.nests import map_tensors
 from shoal.base.timeline import timed
 from shoal.groups.group import Group, describe
 from shoal.peers.directory import Directory
-from shoal.peers.shelf import NotYet, Part, Shelf, Slot, Snapshot
+from shoal.peers.snapshots import NotYet, Part, Slot, Snapshot, SnapshotCache
 from shoal.peers.wire import Client, Refused, Server, Unreachable
 
 _MAX_REQUEST_BYTES = 1 << 16
@@ -61,7 +61,7 @@ class PeerStore:
         self._owners = owners  # The replicas whose code is running.
         self._worker_of = {r: w for w, replicas in enumerate(workers.members) for r in replicas}
         self._may_map = "shm" in workers.transport
-        self._shelf = Shelf()
+        self._snapshots = SnapshotCache()
         self._server: Server | None = None
         self._starting = threading.Lock()
         self._connections = _Connections()
@@ -76,7 +76,7 @@ class PeerStore:
             raise ValueError(f"`store.keep` must be at least 1, not {self.keep}.")
         value = tensor.read_value() if hasattr(tensor, "read_value") else tensor
         for replica in self._owners():
-            self._shelf.save(replica, name, value, version, self.keep)
+            self._snapshots.save(replica, name, value, version, self.keep)
         self._start()
 
     def request(
@@ -150,7 +150,7 @@ class PeerStore:
     ) -> Any:
         worker = self._worker_of[replica]
         if worker == self._workers.rank:
-            return stack.enter_context(self._shelf.pinned(replica, name, version)).value(part)
+            return stack.enter_context(self._snapshots.pinned(replica, name, version)).value(part)
         assert self._directory is not None
         owner, clients = self._directory.processes[worker], self._connections.clients
         if worker not in clients:
@@ -185,7 +185,7 @@ class PeerStore:
     def _answer(self, request: Any) -> list[Any]:
         replica, name, version, may_map, part = request
         try:
-            with self._shelf.pinned(replica, name, version) as snapshot:
+            with self._snapshots.pinned(replica, name, version) as snapshot:
                 slot, description = snapshot.slot, snapshot.description.decode()
                 if not may_map or slot.address is None:
                     return ["value", map_tensors(Tensor.clone, snapshot.value(part))]

@@ -1,7 +1,7 @@
 """Choosing a strategy from the environment."""
 
+from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
-from shoal.cluster.patience import choose_timeout
 from shoal.groups.connect import choose_transport
 from shoal.strategies.devices import default_device
 from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from shoal.algorithms.algorithm import Replica
 from shoal.base.nests import map_leaves
+from shoal.groups import reductions
 from shoal.groups.group import named
 from shoal.groups.messages import broadcast_value
+from shoal.replicas.combining import contributions, reduce_all
+from shoal.replicas.context import state
+from shoal.replicas.distributed import Mapped, Mirrored, PerReplica, regroup
+from shoal.replicas.variables import SyncOnReadVariable, Variable
 from shoal.strategies.devices import canonical
 from shoal.strategies.local import LocalReplicas
-from shoal.values import reductions
-from shoal.values.combining import contributions, reduce_all
-from shoal.values.context import state
-from shoal.values.distributed import Mapped, Mirrored, PerReplica, regroup
-from shoal.values.variables import SyncOnReadVariable, Variable
 
 
 def require_outside_run(local: LocalReplicas, method: str) -> None:
@@ -48,7 +48,7 @@ def batch_reduce_to(
 ) -> list[Mirrored]:
     def add_up(replica: Replica, tensors: list[Tensor]) -> list[Tensor]:
         forms = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
-        replica.group.reduce(named(f"reduce_to({str(op)!r}) of {forms}"), tensors, "sum")
+        replica.group.all_reduce_many(named(f"reduce_to({str(op)!r}) of {forms}"), tensors, "sum")
         return tensors
 
     def all_reduce(rows: list[list[Tensor]]) -> list[Tensor]:

@@ -18,21 +18,21 @@ from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.base import timeline
 from shoal.groups.group import Group, named
-from shoal.groups.messages import exchange_json
+from shoal.groups.messages import all_gather_json
 from shoal.groups.nested import NestedGroup
 from shoal.groups.table import Table
 from shoal.groups.threads import ThreadGroup
 from shoal.peers.directory import Directory
 from shoal.peers.store import PeerStore
 from shoal.peers.wire import key_of
+from shoal.replicas import variables
+from shoal.replicas.context import Site, remember_latest
+from shoal.replicas.copies import Copies, ModuleProxy, OptimizerProxy, Proxy
+from shoal.replicas.distributed import select
+from shoal.replicas.naming import scoped
+from shoal.replicas.replicating import CentralReplicator, Replicator, Trainable
+from shoal.replicas.runner import Team, Work
 from shoal.strategies import preparing
-from shoal.strategies.copies import Copies, ModuleProxy, OptimizerProxy, Proxy
-from shoal.strategies.replicating import CentralReplicator, Replicator, Trainable
-from shoal.strategies.team import Team, Work
-from shoal.values import variables
-from shoal.values.context import Site, remember_latest
-from shoal.values.distributed import select
-from shoal.values.naming import scoped
 
 
 class LocalReplicas:
@@ -187,7 +187,9 @@ class LocalReplicas:
 def _agree_on_key(workers: Group) -> bytes:
     """What requests between processes must carry: from `SHOAL_SECRET`, or else the chief's draw."""
     secret = os.environ.get("SHOAL_SECRET")
-    drawn = workers.meet(named("creating the strategy"), b"" if secret else secrets.token_bytes(32))
+    drawn = workers.all_gather_bytes(
+        named("creating the strategy"), b"" if secret else secrets.token_bytes(32)
+    )
     return key_of(secret) if secret else drawn[0]
 
 
@@ -197,9 +199,9 @@ def _clock_offset(workers: Group) -> int:
         return 0
     call, moments = named("creating the strategy"), []
     for _ in range(7):
-        workers.meet(call)
+        workers.all_gather_bytes(call)
         moments.append(time.monotonic_ns())
-    chiefs = exchange_json(workers, call, moments)[0]
+    chiefs = all_gather_json(workers, call, moments)[0]
     return statistics.median_low(map(int.__sub__, chiefs, moments))
 
 

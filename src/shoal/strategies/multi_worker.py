@@ -5,8 +5,8 @@ from typing import final
 
 import torch
 
+from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
-from shoal.cluster.patience import choose_timeout
 from shoal.cluster.spec import ClusterLike, TaskLike
 from shoal.groups.connect import choose_transport, connect
 from shoal.strategies.devices import DeviceLike, default_device, device_list

@@ -11,14 +11,18 @@ from torch import nn
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.equalising import average_model
 from shoal.algorithms.local_steps import require_count
-from shoal.algorithms.on_servers import AsynchronouslyOnServers, OnServers, SynchronouslyOnServers
 from shoal.cluster.addresses import split_address
+from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
-from shoal.cluster.patience import choose_timeout
 from shoal.cluster.spec import ClusterLike, Task, TaskLike
 from shoal.groups.connect import choose_transport, connect
-from shoal.peers.client import PLACEMENTS, Servers
-from shoal.peers.server import ParameterServer
+from shoal.parameter_server.algorithm import (
+    AsynchronouslyOnServers,
+    OnServers,
+    SynchronouslyOnServers,
+)
+from shoal.parameter_server.client import PLACEMENTS, Servers
+from shoal.parameter_server.server import ParameterServer
 from shoal.peers.wire import key_of
 from shoal.strategies.devices import DeviceLike, default_device, device_list
 from shoal.strategies.strategy import Strategy

@@ -13,7 +13,6 @@ from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.attachment import Attachment
 from shoal.algorithms.equalising import copy_from_chief
 from shoal.algorithms.local_steps import keep_gradients_local
-from shoal.algorithms.on_servers import SynchronouslyOnServers
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.algorithms.synchronous.gradients import memory_order
 from shoal.base import compat
@@ -23,7 +22,8 @@ from shoal.base.errors import MismatchError, contrast
 from shoal.base.optimizers import parameters_of
 from shoal.data.forward import watch_inputs
 from shoal.groups.group import Group, describe, named
-from shoal.groups.messages import exchange_json
+from shoal.groups.messages import all_gather_json
+from shoal.parameter_server.algorithm import SynchronouslyOnServers
 
 _PREPARE = named("prepare()")
 
@@ -175,9 +175,9 @@ def _describe(tensor: Tensor) -> str:
 
 
 def _require_equal(group: Group, facts: dict[str, str]) -> None:
-    if len(set(exchange_json(group, _PREPARE, digest(facts)))) == 1:
+    if len(set(all_gather_json(group, _PREPARE, digest(facts)))) == 1:
         return
-    everyone = exchange_json(group, _PREPARE, facts)
+    everyone = all_gather_json(group, _PREPARE, facts)
     columns = {n: [each.get(n, "missing") for each in everyone] for one in everyone for n in one}
     differences = (f"{n} is {contrast(v)}" for n, v in columns.items() if len(set(v)) > 1)
     raise MismatchError(

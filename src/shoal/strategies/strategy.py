@@ -18,25 +18,32 @@ from shoal.algorithms.equalising import average_model, require_equal_weights
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
-from shoal.cluster.patience import choose_timeout
+from shoal.cluster.deadline import choose_timeout
 from shoal.data import randomness
 from shoal.data.dataset import Consumers, DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
 from shoal.data.source import Readers, Source
 from shoal.data.splitting import share_of
+from shoal.groups import reductions
 from shoal.groups.connect import alone
 from shoal.groups.group import Group, Op, named
 from shoal.groups.messages import all_equal, broadcast_value
 from shoal.peers.store import PeerStore
+from shoal.replicas.context import state
+from shoal.replicas.distributed import (
+    Mapped,
+    Mirrored,
+    PerReplica,
+    Unanimous,
+    local_results,
+    regroup,
+)
+from shoal.replicas.tensor_like import resolved
+from shoal.replicas.variables import Variable
 from shoal.strategies import cross_replica, weighing
 from shoal.strategies.cross_replica import require_outside_run
 from shoal.strategies.devices import reduces_on_one_device
 from shoal.strategies.local import LocalReplicas
-from shoal.values import reductions
-from shoal.values.context import state
-from shoal.values.distributed import Mapped, Mirrored, PerReplica, Unanimous, local_results, regroup
-from shoal.values.tensor_like import resolved
-from shoal.values.variables import Variable
 
 log = logging.getLogger("shoal")
 
@@ -355,7 +362,9 @@ class Strategy(ABC):  # noqa: B024
     @eager
     def any(self, flag: object) -> bool:
         """Whether `flag` is true on any replica. This is how to stop a loop together."""
-        votes = self._local.each(lambda r, f: r.group.meet(named("any()"), bytes([bool(f)])), flag)
+        votes = self._local.each(
+            lambda r, f: r.group.all_gather_bytes(named("any()"), bytes([bool(f)])), flag
+        )
         return b"\1" in votes
 
     @eager

@@ -9,10 +9,10 @@ from torch import Tensor
 from shoal.algorithms.algorithm import Replica
 from shoal.base.nests import map_tensors
 from shoal.data.shares import Shares
+from shoal.groups import reductions
 from shoal.groups.group import named
-from shoal.groups.messages import exchange_json
-from shoal.values import reductions
-from shoal.values.tensor_like import resolved
+from shoal.groups.messages import all_gather_json
+from shoal.replicas.tensor_like import resolved
 
 
 def weigh(replica: Replica, count: Any) -> float:
@@ -25,7 +25,7 @@ def weigh(replica: Replica, count: Any) -> float:
     if replica.ledger.is_independent:
         replica.ledger.weighed(Shares((number,) * replica.num_replicas))
         return cast(float, number)
-    parts: list[float] = exchange_json(replica.group, named("weigh()"), number)
+    parts: list[float] = all_gather_json(replica.group, named("weigh()"), number)
     replica.ledger.weighed(Shares(tuple(parts)))
     return sum(parts)
 

@@ -112,7 +112,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, layer: _Layer) -> Tensor:
         ctx.layer = layer
         total = tensor.clone(memory_format=torch.contiguous_format)
-        layer.replica.group.reduce(named(layer.name), [total], "sum")
+        layer.replica.group.all_reduce_many(named(layer.name), [total], "sum")
         return total
 
     @staticmethod

@@ -200,7 +200,7 @@ class GradientExchange:
 
     def _exchange_after_backward(self, call: Call, reports: list[Report]) -> Due:
         if any(report.stepping and not report.idle for report in reports):
-            self._group.disagree(
+            self._group.raise_mismatch(
                 f"{call.text} {self._whereabouts()}",
                 "Some replicas stepped without a backward through a prepared model",
                 "All must call `backward` equally often. To sit one out, call `strategy.weigh(0)` "
@@ -211,7 +211,7 @@ class GradientExchange:
         if len(batches) > 1:
             self._out_of_step(call)
         if len({report.settings for report in reports}) > 1:
-            self._group.disagree(
+            self._group.raise_mismatch(
                 f"{call.text} after a forward on {self._ledger.input_rows} rows",
                 "Cannot tell which batch this loss came from, and the shares are uneven",
                 "Call `strategy.weigh(len(batch))` before `backward` when you reuse batches.",
@@ -332,7 +332,7 @@ class GradientExchange:
     def _compare(self, call: Call, report: Report) -> list[Report]:
         """The distinct reports of all replicas, in the same order on each."""
         note = report.pack()
-        notes = self._group.meet(call, note)
+        notes = self._group.all_gather_bytes(call, note)
         if notes.count(note) == len(notes):
             return [report]
         reports = [Report.unpack(other) for other in dict.fromkeys(notes)]
@@ -341,7 +341,7 @@ class GradientExchange:
         return reports
 
     def _out_of_step(self, call: Call) -> NoReturn:
-        self._group.disagree(
+        self._group.raise_mismatch(
             f"{call.text} {self._whereabouts()}",
             "Replicas are not training on the same batches",
             "No replica may skip a batch or leave the loop alone. To sit a batch out, call "

@@ -177,7 +177,9 @@ def average(group: Group, call: Call, due: Sequence[tuple[Gradient, int]]) -> No
             tensors = [gradient.offer(layout) for gradient, layout in due]
         routes = [gradient.marks.route for gradient, _ in due]
         for route in dict.fromkeys(routes):
-            group.reduce(call, list(compress(tensors, map(route.__eq__, routes))), "mean", route)
+            group.all_reduce_many(
+                call, list(compress(tensors, map(route.__eq__, routes))), "mean", route
+            )
     for gradient, _ in due:
         gradient.mark_settled()
 

@@ -126,7 +126,7 @@ def _send(lane: Group, parcels: SimpleQueue[_Parcel | None]) -> None:
     while parcel := parcels.get():
         tensor, route, transfer = parcel
         try:
-            lane.reduce(_CALL, [tensor], "mean", route)
+            lane.all_reduce_many(_CALL, [tensor], "mean", route)
             transfer.set_result(None)
         except Exception as error:
             transfer.set_exception(error)

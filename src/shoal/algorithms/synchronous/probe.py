@@ -65,7 +65,7 @@ class Probe:
         group, model, self._is_fresh = self._replica.group, self._model(), False
         gradients, self._gradients = self._gradients, []
         part = squared_norm((g.parameter.grad for g in gradients), group.rank, group.size)
-        notes = group.meet(_CALL, _NOTE.pack(self._rows, self._own_square, part))
+        notes = group.all_gather_bytes(_CALL, _NOTE.pack(self._rows, self._own_square, part))
         parts, squares, global_parts = zip(*map(_NOTE.unpack, notes), strict=True)
         if model is None or not any(parts) or not self._replica.is_first_in_process:
             return

@@ -62,7 +62,7 @@ class Routine:
         offered = grads.copy()
         for index in self._permuted:
             offered[index] = self._due[index].offer(0)
-        if group.size > 1 and not group.try_reduce(doing, offered, "mean"):
+        if group.size > 1 and not group.try_all_reduce_many(doing, offered, "mean"):
             return False
         for marks in self._marks:
             marks.pending = False

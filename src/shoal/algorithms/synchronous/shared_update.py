@@ -28,7 +28,7 @@ from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import parameters_of
 from shoal.groups.group import Group, named
-from shoal.groups.messages import exchange_json
+from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError, share_region
 
 # These treat every element independently. Their subclasses may not.
@@ -154,7 +154,7 @@ class SharedUpdate:
             return False
         updated = [piece for piece in self._pieces if piece.parameter.grad is not None]
         flags = torch.frombuffer(self._has_new_state, dtype=torch.uint8).split(1)
-        self._copy_weights = self._host.repeated_spread(
+        self._copy_weights = self._host.persistent_broadcast(
             _WEIGHTS,
             [*flags, *(piece.weights for piece in updated)],
             [*range(self._host.size), *(piece.owner for piece in updated)],
@@ -176,7 +176,7 @@ class SharedUpdate:
             for (parameter, _), state in zip(chosen, states, strict=True)
         )
         contents = digest([sorted(state.items()) for state in states])
-        answers = exchange_json(self._host, _STATE, [suitable, contents])
+        answers = all_gather_json(self._host, _STATE, [suitable, contents])
         if any(theirs != contents for _, theirs in answers):
             raise MismatchError(
                 "Replicas have different optimizer state. Call `load_state_dict`, or edit the "
@@ -209,7 +209,7 @@ class SharedUpdate:
         try:
             if sum(sizes):
                 access = mmap.ACCESS_WRITE, mmap.ACCESS_COPY
-                meet = partial(host.meet, _STATE)
+                meet = partial(host.all_gather_bytes, _STATE)
                 shared, self._view = share_region(meet, host.rank, sum(sizes), access)
         except RegionError:
             pass  # Assemble the state privately instead, and stop sharing.
@@ -223,7 +223,9 @@ class SharedUpdate:
                     state = self._state[piece.stand_in]
                     state[name] = piece.cut(whole).copy_(state[name])
             if shared is None:
-                host.spread(_STATE, [p.cut(whole) for p in holders], [p.owner for p in holders])
+                host.broadcast_many(
+                    _STATE, [p.cut(whole) for p in holders], [p.owner for p in holders]
+                )
             shown = whole if shared is None else _tensor_in(self._view, offset, like)
             optimizer.state[pieces[0].parameter][name] = shown
             offset += size
@@ -245,7 +247,7 @@ class SharedUpdate:
             for index, (first, *_) in enumerate(parameters)
             if first.owner == self._host.rank and (state := self._state.get(first.stand_in))
         }
-        everyone = exchange_json(self._host, _STATE, mine)
+        everyone = all_gather_json(self._host, _STATE, mine)
         entries = []
         for index, pieces in enumerate(parameters):
             for name, dtype, ndim in everyone[pieces[0].owner].get(str(index), []):

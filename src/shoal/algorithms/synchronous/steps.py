@@ -22,8 +22,8 @@ from shoal.base.digests import digest, digest_text
 from shoal.base.errors import MismatchError, ShoalError, contrast, holders
 from shoal.base.optimizers import parameters_of
 from shoal.groups.group import named
-from shoal.groups.messages import exchange_json
-from shoal.values.reductions import weighted_mean
+from shoal.groups.messages import all_gather_json
+from shoal.groups.reductions import weighted_mean
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -155,7 +155,7 @@ class _Guard:
                 if held is parameter:
                     owner, name = tracked, candidate
         call = named(f"adding `{name}`, of shape {tuple(parameter.shape)}")
-        self._replica.group.spread(call, [parameter.data], [0])
+        self._replica.group.broadcast_many(call, [parameter.data], [0])
         gradient = self._exchange.add(owner, name, parameter)
         if in_backward and parameter.grad is not None:
             gradient.weigh(self._exchange.factor(self._replica.ledger.for_backward(), owner.summed))
@@ -199,7 +199,7 @@ class _Guard:
                     "gradient hook. Convert the model first, and then prepare it."
                 )
         group, call = self._replica.group, named("comparing weights")
-        everyone = exchange_json(group, call, [digest(p) for p in self._parameters])
+        everyone = all_gather_json(group, call, [digest(p) for p in self._parameters])
         for gradient, digests in zip(self._gradients, zip(*everyone, strict=True), strict=True):
             if len(set(digests)) > 1:
                 raise MismatchError(
@@ -249,7 +249,7 @@ class _Guard:
                 shown = value.tolist() if isinstance(value, Tensor) else _comparable(value)
                 shown = len(value) if name == "params" else shown
                 mine[f"`{name}` of parameter group {index}"] = str(shown)
-        everyone = exchange_json(self._replica.group, named("comparing hyperparameters"), mine)
+        everyone = all_gather_json(self._replica.group, named("comparing hyperparameters"), mine)
         columns = {name: [each.get(name) for each in everyone] for one in everyone for name in one}
         differences = (f"{n} is {contrast(v)}" for n, v in columns.items() if len(set(v)) > 1)
         raise MismatchError(

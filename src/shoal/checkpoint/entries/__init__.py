@@ -17,8 +17,8 @@ from shoal.checkpoint.entries.plain import (
 )
 from shoal.checkpoint.entries.prepared import AlgorithmEntry, ModelEntry, OptimizerEntry
 from shoal.data.dataset import DistributedDataset
+from shoal.replicas.variables import Variable
 from shoal.strategies.local import LocalReplicas
-from shoal.values.variables import Variable
 
 _KINDS: list[tuple[type, type[Entry]]] = [
     (Optimizer, OptimizerEntry),

@@ -11,10 +11,10 @@ from shoal.base import compat
 from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
 from shoal.checkpoint.record import Record
 from shoal.data import randomness
+from shoal.replicas.distributed import Distributed
+from shoal.replicas.options import Aggregation, Synchronization
+from shoal.replicas.variables import ServerVariable
 from shoal.strategies.local import LocalReplicas
-from shoal.values.distributed import Distributed
-from shoal.values.options import Aggregation, Synchronization
-from shoal.values.variables import ServerVariable
 
 log = logging.getLogger("shoal")
 

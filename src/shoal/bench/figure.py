@@ -1,0 +1,87 @@
+"""Charts as one figure, a row for each. Only this module needs matplotlib."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from shoal.bench.charts import Chart, Comparisons, MemoryCurve, duration
+
+_ROW_INCHES = (13, 4.2)
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_STYLES = (("#0072B2", "o"), ("#D55E00", "s"), ("#009E73", "^"), ("#CC79A7", "D"), ("#E69F00", "v"))
+
+
+def draw(charts: Sequence[Chart]) -> Figure:
+    width, height = _ROW_INCHES
+    figure = Figure(figsize=(width, height * len(charts)), layout="constrained")
+    rows = figure.subfigures(len(charts), squeeze=False).flat
+    for row, chart in zip(rows, charts, strict=True):
+        row.suptitle(chart.title, fontweight="bold")
+        if isinstance(chart, Comparisons):
+            _comparisons(row, chart)
+        else:
+            _memory(row.add_subplot(), chart)
+    for axes in figure.axes:
+        axes.grid(axis="y", alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return figure
+
+
+def _comparisons(row: SubFigure, chart: Comparisons) -> None:
+    """Times on the left, and the first contender's speed over each other's on the right."""
+    names, results = chart.contenders, chart.cases.values()
+    panels = row.subplots(1, min(2, len(names)), squeeze=False)[0]
+    times, speeds = panels[0], panels[-1]
+    for index, name in enumerate(names):
+        places = np.arange(len(results)) + 0.12 * (index - (len(names) - 1) / 2)
+        _points(times, places, [result.quartiles(name) for result in results], name, index)
+        if index:
+            ratios = [result.speed_over(name) for result in results]
+            _points(speeds, places, ratios, f"over {name}", index)
+            for place, (_, median, upper) in zip(places, ratios, strict=True):
+                label = f"{median:.2f}" if median < 10 else f"{median:,.0f}"
+                above = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
+                speeds.annotate(label, (place, upper), fontsize=8, **above)
+    if len(names) > 1:
+        speeds.axhline(1, color="gray", linestyle="--", linewidth=1, label="as fast")
+        _label(speeds, chart, f"Speed of {names[0]} (higher is better)")
+        speeds.yaxis.set_major_formatter("{x:,g}\N{MULTIPLICATION SIGN}")
+    _label(times, chart, "Time (lower is better)")
+    times.yaxis.set_major_formatter(lambda seconds, _: duration(seconds))
+
+
+def _points(
+    axes: Axes, places: np.ndarray, quartiles: list[list[float]], label: str, style: int
+) -> None:
+    lower, median, upper = np.transpose(quartiles)
+    color, marker = _STYLES[style % len(_STYLES)]
+    whiskers = (median - lower, upper - median)
+    axes.errorbar(places, median, whiskers, fmt=marker, color=color, ms=5, capsize=4, label=label)
+
+
+def _label(axes: Axes, chart: Comparisons, quantity: str) -> None:
+    count = len(chart.cases)
+    axes.set_xticks(range(count), list(chart.cases), rotation=30 if count > 5 else 0)
+    axes.set(xlim=(-0.5, count - 0.5), xlabel=chart.heading, ylabel=quantity)
+    axes.set_title("Medians over rounds; whiskers span the quartiles", fontsize=9, color="dimgray")
+    span = axes.dataLim.ymax / axes.dataLim.ymin
+    if span < 10:
+        axes.set_ylim(0, 1.15 * axes.dataLim.ymax)
+        return
+    axes.set_yscale("log")
+    axes.margins(y=0.1)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 1000 else (1,)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _memory(axes: Axes, chart: MemoryCurve) -> None:
+    mebibytes = [nbytes / 2**20 for nbytes in chart.bytes_by_step.values()]
+    axes.plot(list(chart.bytes_by_step), mebibytes, ".-", color=_STYLES[0][0], label="Shoal")
+    axes.axvspan(0, chart.warm_step, color="gray", alpha=0.15, label="warm-up")
+    axes.set(xlabel="step", ylabel="Memory of all replicas (RSS), MiB", xlim=(0, None))
+    axes.set_ylim(0, 1.15 * max(mebibytes))
+    axes.xaxis.set_major_formatter("{x:,.0f}")

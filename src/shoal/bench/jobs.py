@@ -1,0 +1,94 @@
+"""Jobs that are started by their launcher's command line: `shoal run`, torchrun or mpiexec."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal.base.errors import ShoalError
+from shoal.cluster.addresses import LOOPBACK
+from shoal.cluster.machine import usable_cores
+from shoal.launcher.generation import loopback_interface
+
+_POLL_SECONDS = 0.01  # Also how precisely an exit is timed.
+_STOP_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Job:
+    launcher: "subprocess.Popen[bytes]"
+    folder: Path  # Its working directory.
+    launched_at: float  # By `time.time`, which its workers can read too.
+
+    def wait_until(self, is_done: Callable[[], bool], goal: str, seconds: float) -> None:
+        """Raises `ShoalError`, with the job's output, if the job ends or `seconds` pass first."""
+        deadline = time.monotonic() + seconds
+        while True:
+            status = self.launcher.poll()
+            if is_done():
+                return
+            if status is not None or time.monotonic() > deadline:
+                why = f"within {seconds:g} s" if status is None else f"(exit status {status})"
+                output = (self.folder / "log").read_text(errors="replace")[-4000:]
+                raise ShoalError(f"The job did not {goal} {why}:\n{output}")
+            time.sleep(_POLL_SECONDS)
+
+    def finish(self, seconds: float) -> None:
+        self.wait_until(lambda: self.launcher.returncode == 0, "finish", seconds)
+
+
+@contextmanager
+def running(
+    words: Sequence[str], replicas: int, files: Mapping[str, bytes], **variables: str
+) -> Iterator[Job]:
+    """Run a command in a private folder that holds `files`. Afterwards both are gone."""
+    variables |= {
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // replicas)),
+        "GLOO_SOCKET_IFNAME": loopback_interface(),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    with tempfile.TemporaryDirectory(prefix="shoal-") as path:
+        folder = Path(path)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        with (folder / "log").open("w") as log:
+            launched_at = time.time()
+            launcher = subprocess.Popen(
+                words,
+                cwd=folder,
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        try:
+            yield Job(launcher, folder, launched_at)
+        finally:
+            launcher.send_signal(signal.SIGINT)  # Killed, it could not stop its workers.
+            try:
+                launcher.wait(_STOP_SECONDS)
+            finally:
+                launcher.kill()
+
+
+def launcher_words(name: str, replicas: int, restarts: int = 0) -> list[str]:
+    """What comes before the script on the command line of "Shoal" or "torchrun"."""
+    python, restarting = [sys.executable, "-m"], f"--max-restarts={restarts}"
+    if name == "Shoal":
+        return [*python, "shoal", "run", f"--replicas={replicas}", restarting]
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        port = probe.getsockname()[1]
+    # A job that never restarts can use the static rendezvous, which has the least to do.
+    rendezvous = "c10d" if restarts else "static"
+    return [
+        *(*python, "torch.distributed.run", f"--nproc-per-node={replicas}", restarting),
+        *(f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint={LOOPBACK}:{port}"),
+        f"--local-addr={LOOPBACK}",
+    ]

@@ -1,0 +1,92 @@
+"""The standard workloads. Each is a model and one replica's batch, trained by cross-entropy."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from shoal.bench.resnet import resnet50
+
+Workload = tuple[nn.Module, Tensor, Tensor]
+
+ROWS_A_REPLICA = 32
+MLPS = {  # The widths of the layers.
+    "small-mlp": (64, 256, 256, 10),
+    "wide-mlp": (784, 2048, 2048, 2048, 10),  # 10.0 million parameters.
+    "huge-mlp": (784, 6880, 6880, 6880, 10),  # 100.2 million.
+}
+
+
+class _Residual(nn.Linear):
+    """One of `depth` layers. Each adds 1 / `depth` of the variance, so that at any depth the
+    activations and gradients neither vanish nor explode."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__(width, width)
+        self._scale: float = depth**-0.5
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.add(super().forward(input).tanh(), alpha=self._scale)
+
+
+def _mlp(*widths: int, rows: int = ROWS_A_REPLICA) -> Workload:
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    inputs, targets = torch.randn(rows, widths[0]), torch.randint(widths[-1], (rows,))
+    return nn.Sequential(*layers[:-1]), inputs, targets
+
+
+def _small_tensors(count: int, width: int = 32, rows: int = ROWS_A_REPLICA) -> Workload:
+    depth = count // 2 - 1  # Each layer has a weight and a bias, and so has the head.
+    model = nn.Sequential(*(_Residual(width, depth) for _ in range(depth)), nn.Linear(width, 10))
+    return model, torch.randn(rows, width), torch.randint(10, (rows,))
+
+
+def _transformer(vocabulary: int = 8192, width: int = 256) -> Workload:
+    blocks = [nn.TransformerEncoderLayer(width, 4, 1024, 0.0, batch_first=True) for _ in range(4)]
+    head = nn.Linear(width, vocabulary)
+    model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, head, nn.Flatten(0, 1))
+    return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    **{name: partial(_mlp, *widths) for name, widths in MLPS.items()},
+    "some-tensors": partial(_small_tensors, 200),
+    "many-tensors": partial(_small_tensors, 2000),
+    "transformer": _transformer,
+    "resnet50": lambda: (resnet50(), torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))),
+}
+STANDARD = ("small-mlp", "wide-mlp", "transformer")
+
+
+def find(name: str) -> Callable[[], object]:
+    """What builds a named workload, or a `module:function` from the working directory or path."""
+    if name in WORKLOADS:
+        return WORKLOADS[name]
+    repair = f"Use one of {', '.join(WORKLOADS)}, or `module:function`."
+    if ":" not in name:
+        raise ValueError(f"Unknown model {name!r}. {repair}")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        function: object = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot import the model {name!r}: {error}. {repair}") from None
+    if not callable(function):
+        raise ValueError(f"The model {name!r} is not a function. {repair}")
+    return function
+
+
+def build(name: str) -> Workload:
+    match find(name)():
+        case (nn.Module() as model, Tensor() as inputs, Tensor() as targets):
+            return model, inputs, targets
+        case other:
+            raise ValueError(
+                f"{name} returned a {type(other).__name__} that is not a module and two tensors. "
+                "End it with `return model, inputs, targets`."
+            )

@@ -1,0 +1,90 @@
+"""The processes that save together: all of a job's, or under `--max-lost` those still alive."""
+
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar, final
+
+import torch
+from torch import Tensor
+
+from shoal.algorithms.algorithm import Replica
+from shoal.algorithms.survivors import Survivors
+from shoal.base.errors import CheckpointError
+from shoal.base.nests import map_tensors
+from shoal.groups.group import Group, named
+from shoal.groups.messages import all_gather_json, broadcast_value
+
+T = TypeVar("T")
+
+_CALL = named("Checkpointer")
+
+
+class CheckpointGroup:
+    """Every process calls the same methods in the same order."""
+
+    def __init__(self, workers: Group) -> None:
+        self.rank = workers.rank
+        self.members = workers.members
+        self._workers = workers
+
+    def swap(self, value: Any, doing: str) -> dict[int, Any]:
+        """Each process's value, which JSON can hold."""
+        if self._workers.size == 1:
+            return {0: value}
+        return dict(enumerate(all_gather_json(self._workers, named(doing), value)))
+
+    def share(self, value: Any, root: int) -> Any:
+        """The value of `root`, which may hold tensors; None if it has died."""
+        if self._workers.size == 1:
+            return value
+        value = map_tensors(Tensor.cpu, value) if self.rank == root else None
+        return broadcast_value(self._workers, _CALL, value, root, torch.device("cpu"))
+
+    def together(self, work: Callable[[], T], doing: str) -> T:
+        """`work()`. If it raises `CheckpointError` anywhere, that is raised everywhere."""
+        failure = None
+        try:
+            result = work()
+        except CheckpointError as error:
+            failure = str(error)
+        if failure := next(filter(None, self.swap(failure, doing).values()), None):
+            raise CheckpointError(failure)
+        return result
+
+
+@final
+class SurvivorGroup(CheckpointGroup):
+    """A collective would wait for the dead, so this goes through the peer store and the chief."""
+
+    def __init__(self, workers: Group, replica: Replica, name: str) -> None:
+        super().__init__(workers)
+        self._store = replica.store
+        self._survivors = replica.service(Survivors)
+        self._name = name
+        self._turns = itertools.count()
+
+    def swap(self, value: Any, doing: str) -> dict[int, Any]:
+        name, turn = f"{self._name}/notes", next(self._turns)
+        if self.rank != 0:
+            self._store.save(name, json.dumps(value), turn)
+            return dict(json.loads(self._fetch(0, name, turn)))
+        notes = {rank: self._fetch(rank, name, turn) for rank in range(1, len(self.members))}
+        values = {0: value} | {rank: json.loads(note) for rank, note in notes.items() if note}
+        self._store.save(name, json.dumps(list(values.items())), turn)
+        return values
+
+    def share(self, value: Any, root: int) -> Any:
+        if self.rank == root:
+            self._store.save(self._name, value)
+        self.swap(None, "it is there")
+        value = value if self.rank == root else self._fetch(root, self._name, None)
+        self.swap(None, "all have read it")
+        return value
+
+    def _fetch(self, rank: int, name: str, version: int | None) -> Any:
+        owner, store = self.members[rank][0], self._store
+        if owner in self._survivors.peers:
+            with self._survivors.tolerating(owner):
+                return store.request(owner, name, version, wait=store._timeout)
+        return None

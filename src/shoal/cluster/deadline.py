@@ -1,0 +1,90 @@
+"""How long a replica waits for the others, and what it says when they do not come."""
+
+import logging
+import math
+import os
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from shoal.base.errors import ReplicaLostError, StallError, holders, name_replicas
+
+DEFAULT_TIMEOUT = 1800.0
+_LONGEST_QUIET_WAIT = 60.0
+_LIBRARIES = tuple(
+    f"{Path(file).parent}{os.sep}" for file in (Path(__file__).parent, torch.__file__)
+)
+
+log = logging.getLogger("shoal")
+
+
+def choose_timeout(seconds: float | None) -> float:
+    """`seconds` if given, else `SHOAL_TIMEOUT`, else the default."""
+    name, given = "timeout", str(seconds)
+    if seconds is None:
+        name, given = "SHOAL_TIMEOUT", os.environ.get("SHOAL_TIMEOUT") or str(DEFAULT_TIMEOUT)
+    try:
+        timeout = float(given)
+    except ValueError:
+        timeout = math.nan
+    if not 0 < timeout < 1e9:
+        raise ValueError(f"{name} must be a positive number of seconds, such as 600, not {given}.")
+    return timeout
+
+
+def call_site() -> str:
+    """The innermost line of the user's own code that is running, as " at train.py:42"."""
+    frame = sys._getframe().f_back
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith((*_LIBRARIES, "<frozen")):
+            return f" at {Path(file).name}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+@dataclass
+class Deadline:
+    """Judges the waits of the member `rank`. Each of the `members` stands for some replicas."""
+
+    rank: int
+    members: Sequence[Sequence[int]]
+    timeout: float
+    _warned_at: float = math.inf
+
+    def check(
+        self, doing: str, waited: float, missing: Collection[int], fates: Mapping[int, str]
+    ) -> None:
+        """Warn or raise, as fits a wait of `waited` seconds in `doing` for the `missing`.
+
+        `fates` says what became of those known to be gone, such as "died".
+        """
+        if waited < self._warned_at:
+            self._warned_at = math.inf  # This is another wait.
+        lost = {r: fates[rank] for rank in missing if rank in fates for r in self.members[rank]}
+        overdue = waited >= min(self.timeout / 4, _LONGEST_QUIET_WAIT)
+        if not lost and not (missing and overdue):
+            return
+
+        arrived = [rank for rank in range(len(self.members)) if rank not in missing]
+        present = [replica for rank in arrived for replica in self.members[rank]]
+        absent = [replica for rank in missing for replica in self.members[rank]]
+        where = f"in {doing}{call_site()}"
+        if lost:
+            what = " and ".join(f"{who} {fate}" for fate, who in holders(lost).items())
+            raise ReplicaLostError(
+                f"{what.capitalize()} while {name_replicas(present)} waited {where}. Every replica "
+                "must make the same calls; to stop early, agree on it with `strategy.any(flag)`."
+            )
+        stall = (
+            f"{name_replicas(absent).capitalize()} {'has' if len(absent) == 1 else 'have'} been "
+            f"missing for {waited:.0f} s, with {name_replicas(present)} waiting {where}."
+        )
+        if waited >= self.timeout:
+            raise StallError(f"{stall} If so long a wait is normal, raise SHOAL_TIMEOUT.")
+        if self._warned_at == math.inf and self.rank == min(arrived):
+            self._warned_at = waited
+            log.warning("shoal: %s The job fails at %g s.", stall, self.timeout)

@@ -1,0 +1,63 @@
+"""Finding out who is missing from a collective, which Gloo and NCCL do not say."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from shoal.cluster.machine import Process
+
+T = TypeVar("T")
+
+_ANSWER_SECONDS = 1.5
+
+
+class MissingRanks:
+    """A member that has waited a while signs the job's store with the round that it is in."""
+
+    def __init__(self, store: dist.Store, rank: int, processes: Sequence[Process]) -> None:
+        self._store = dist.PrefixStore("attendance", store)
+        self._rank = rank
+        self._processes = processes
+        self._keys = [str(member) for member in range(len(processes))]
+        self._asking: threading.Thread | None = None
+        self._store.set(str(rank), "0")
+
+    def take(self, round: int) -> tuple[list[int], dict[int, str]]:
+        """Sign for `round`. Returns who has not, and the fates of those known to be gone."""
+
+        def ask() -> list[bytes]:
+            self._store.set(str(self._rank), str(round))
+            return self._store.multi_get(self._keys)
+
+        died = {r: "died" for r, process in enumerate(self._processes) if process.has_died()}
+        entries = self._briefly(ask)
+        if (
+            entries is None
+        ):  # The store is beside replica 0, and is cut off from us or gone with it.
+            remote = [r for r, process in enumerate(self._processes) if not process.is_visible]
+            return list(died) or remote or [0], died
+        missing = [r for r, entry in enumerate(entries) if int(entry.split()[0]) < round]
+        return missing, died | {r: "left the job" for r in missing if b"left" in entries[r]}
+
+    def leave(self, round: int) -> None:
+        self._briefly(lambda: self._store.set(str(self._rank), f"{round} left"))
+
+    def _briefly(self, ask: Callable[[], T]) -> T | None:
+        """The answer, or None if the store gives none soon: over a cut link it never will."""
+        answers: list[T] = []
+
+        def run() -> None:
+            with suppress(RuntimeError):
+                answers.append(ask())
+
+        if self._asking is None or not self._asking.is_alive():
+            try:
+                self._asking = threading.Thread(target=run, name="shoal-attendance", daemon=True)
+                self._asking.start()
+            except RuntimeError:  # The interpreter is shutting down.
+                return None
+            self._asking.join(_ANSWER_SECONDS)
+        return answers[0] if answers else None

@@ -1,0 +1,155 @@
+"""Carrying each launcher's notice to all the others, so that none of them is indispensable."""
+
+import errno
+import math
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from shoal.base.errors import ShoalError
+from shoal.cluster.addresses import LOOPBACK, is_address, is_loopback, join_address, resolve
+from shoal.launcher.notice import Notice
+
+_POLL_MS = 20
+_BEAT_SECONDS = 0.2
+_LOOKUP_SECONDS = 2.0
+_FAREWELL_SECONDS = 2.0  # For the last notice to get out.
+_LONGEST_NOTICE = 64 << 20
+
+
+class Board:
+    """Each launcher publishes on `port` of its own host, and subscribes to every other.
+
+    No call waits for the network. A host is present until its connection closes, or it has been
+    quiet for `silence` seconds. A board of one host opens nothing.
+    """
+
+    def __init__(
+        self, names: Sequence[str], host: int, port: int, terms: str, silence: float
+    ) -> None:
+        self.mine = Notice(host, secrets.token_hex(4), terms, hears=1 << host)
+        self.stranger: Notice | None = None  # The latest with other terms, or in our own place.
+        self._names = {other: name for other, name in enumerate(names) if other != host}
+        self._port = port
+        self._silence = silence
+        self._latest: dict[int, Notice] = {}
+        self._heard_at = dict.fromkeys(self._names, -math.inf)
+        self._endpoints: dict[int, str] = {}
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="shoal-board", daemon=True)
+        if self._names:
+            self._open(names[host])
+            threading.Thread(target=self._look_up, name="shoal-lookup", daemon=True).start()
+            self._thread.start()
+
+    def post(self, **changes: Any) -> None:
+        self.mine = replace(self.mine, **changes)
+
+    def read(self) -> tuple[dict[int, Notice], set[int]]:
+        """The latest notice of every host that has posted one, and which of them are present."""
+        present = self._present()  # First: a host's last notice comes before its absence.
+        return self._latest | {self.mine.host: self._signed()}, present
+
+    def has_heard(self, host: int, since: float) -> bool:
+        return self._heard_at.get(host, math.inf) > since
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._names:
+            self._thread.join(2 * _FAREWELL_SECONDS)
+
+    def _present(self) -> set[int]:
+        recently = time.monotonic() - self._silence
+        return {self.mine.host, *(host for host in self._names if self.has_heard(host, recently))}
+
+    def _signed(self) -> Notice:
+        return replace(self.mine, hears=sum(1 << host for host in self._present()))
+
+    def _open(self, name: str) -> None:
+        self._context = zmq.Context()
+        self._out, self._in = self._context.socket(zmq.PUB), self._context.socket(zmq.SUB)
+        self._out.ipv6 = self._in.ipv6 = any(":" in each for each in (name, *self._names.values()))
+        self._in.maxmsgsize = _LONGEST_NOTICE
+        self._in.connect_timeout = 2000  # Left to itself, TCP retries ever more rarely.
+        self._in.subscribe(b"")
+        self._hangups = self._in.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        address = "*" if not is_loopback(name) else name if is_address(name) else LOOPBACK
+        try:
+            self._out.bind(f"tcp://{join_address(address, self._port)}")
+        except zmq.ZMQError as error:
+            self._context.destroy(0)
+            reason = (
+                "is taken" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error})"
+            )
+            raise ShoalError(
+                f"Port {self._port} {reason} on {name}. Give each host its own --host-rank, and "
+                "each job its own --port."
+            ) from None
+
+    def _look_up(self) -> None:
+        """In a thread of its own, as a name server may be slow. A host may return elsewhere."""
+        while True:
+            for host in self._names.keys() - self._present():
+                name = self._names[host]
+                found = [name] if is_address(name) else [a for a in resolve(name) if ":" not in a]
+                if found:
+                    self._endpoints[host] = f"tcp://{join_address(min(found), self._port)}"
+            if self._closing.wait(_LOOKUP_SECONDS):
+                return
+
+    def _run(self) -> None:
+        dialled: dict[int, str] = {}
+        sent, sent_at, was_present = None, -math.inf, self._present()
+        while not self._closing.is_set():
+            self._listen(dialled)
+            present = self._present()
+            for host, endpoint in self._endpoints.copy().items():
+                # A host that lost power closed nothing, so its connection would stay mute for ever.
+                if dialled.get(host) != endpoint or host in was_present - present:
+                    with suppress(KeyError, zmq.ZMQError):
+                        self._in.disconnect(dialled[host])
+                    self._in.connect(endpoint)
+                    dialled[host] = endpoint
+            was_present = present
+            if (notice := self._signed()) != sent or time.monotonic() > sent_at + _BEAT_SECONDS:
+                self._out.send(notice.encode())
+                sent, sent_at = notice, time.monotonic()
+        self._out.send(self._signed().encode())
+        self._in.disable_monitor()
+        self._hangups.close(0)
+        self._in.close(0)
+        self._out.close(int(1000 * _FAREWELL_SECONDS))
+        self._context.term()
+
+    def _listen(self, dialled: dict[int, str]) -> None:
+        self._in.poll(_POLL_MS)
+        closed = {recv_monitor_message(each)["endpoint"].decode() for each in _ready(self._hangups)}
+        for each in _ready(self._in):
+            with suppress(ValueError, TypeError, KeyError):  # Whatever it was, no launcher sent it.
+                self._hear(Notice.decode(each.recv()))
+        for host, endpoint in dialled.items():
+            if endpoint in closed:
+                self._heard_at[host] = -math.inf
+
+    def _hear(self, notice: Notice) -> None:
+        host, now = notice.host, time.monotonic()
+        is_known = host in self._latest and notice.launcher == self._latest[host].launcher
+        if notice.ending and not is_known:
+            return  # The last words of the job that had this port before.
+        if notice.terms != self.mine.terms or host not in self._names:
+            self.stranger = notice
+        elif is_known or not self.has_heard(host, now - self._silence):
+            self._latest = self._latest | {host: notice}
+            self._heard_at[host] = now
+
+
+def _ready(socket: "zmq.Socket[bytes]") -> Iterator["zmq.Socket[bytes]"]:
+    while socket.poll(0):
+        yield socket

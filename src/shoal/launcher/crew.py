@@ -1,0 +1,105 @@
+"""One generation of worker processes on this host, none of which can outlive the launcher."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from shoal.launcher.output import relay
+from shoal.launcher.report import Failure
+
+_WORKER = Path(__file__).with_name("worker.py")
+
+# The keeper leads the workers' process group, which their children inherit. Its input closes when
+# the launcher ends, however that happens, and it then kills the whole group.
+_KEEPER = "trap '' HUP INT QUIT TERM TTIN TTOU; read -r _; kill -s KILL 0"
+
+
+class Crew:
+    """The replicas' processes; or with `is_ps`, the `ps` tasks, whose ranks are their indices."""
+
+    def __init__(self, folder: Path, is_ps: bool = False) -> None:
+        self._folder = folder
+        self._is_ps = is_ps
+        self._keeper = subprocess.Popen(
+            ["/bin/sh", "-c", _KEEPER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        self._workers: dict[int, subprocess.Popen[bytes]] = {}
+        self._relays: list[threading.Thread] = []
+
+    def start(self, rank: int, command: Sequence[str], environment: Mapping[str, str]) -> int:
+        """Start a script or `-m module` as `rank`, and return its pid."""
+        self._failure_file(rank).unlink(missing_ok=True)
+        worker = self._workers[rank] = subprocess.Popen(
+            [sys.executable, "-u", "-P", str(_WORKER), str(self._failure_file(rank)), *command],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            process_group=self._keeper.pid,
+        )
+        for name in ("stdout", "stderr"):
+            self._relays.append(relay(getattr(worker, name), name, f"[{self._name(rank)}] "))
+        return worker.pid
+
+    def exit_codes(self) -> dict[int, int | None]:
+        return {rank: worker.poll() for rank, worker in self._workers.items()}
+
+    def failures(self) -> list[Failure]:
+        """Who has raised or ended badly so far. One that raised may still be on its way out."""
+        found = []
+        for rank, code in self.exit_codes().items():
+            if self._failure_file(rank).exists():
+                raised = json.loads(self._failure_file(rank).read_text())
+                found.append(Failure(rank, 1, **raised, is_ps=self._is_ps))
+            elif code:
+                found.append(Failure(rank, code, is_ps=self._is_ps))
+        return found
+
+    def kill(self, rank: int) -> None:
+        if rank in self._workers:
+            self._workers[rank].kill()
+
+    def send(self, how: signal.Signals) -> None:
+        for worker in self._workers.values():
+            worker.send_signal(how)
+            worker.send_signal(signal.SIGCONT)  # A stopped process handles no other signal.
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while None in self.exit_codes().values() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def stop(self, how: signal.Signals, grace_seconds: float) -> None:
+        """Ask the workers to end, and then kill whatever is left of them and their children."""
+        try:
+            self.send(how)
+            self.wait(grace_seconds)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._keeper.pid, signal.SIGKILL)
+            for process in (*self._workers.values(), self._keeper):
+                process.kill()  # In case it left the group.
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(5)
+            assert self._keeper.stdin is not None
+            self._keeper.stdin.close()
+            deadline = time.monotonic() + 5
+            for thread in self._relays:
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _name(self, rank: int) -> str:
+        return f"ps {rank}" if self._is_ps else str(rank)
+
+    def _failure_file(self, rank: int) -> Path:
+        return self._folder / f"failure-{self._name(rank)}.json"

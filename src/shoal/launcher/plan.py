@@ -1,0 +1,92 @@
+"""What a launcher was asked to run, checked before any process starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal.cluster.deadline import choose_timeout
+from shoal.cluster.hosts import Host
+from shoal.cluster.preemption import choose_grace
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: Sequence[str]  # A script or `-m module`, with its arguments.
+    replicas: int  # On this host.
+    timeout: float | None = None
+    port: int = 0
+    hosts: Sequence[Host] = ()  # All of the job's, where it has several; or all that may join it.
+    host_rank: int = 0
+    interface: str | None = None
+    ps: int = 0  # Parameter servers, which run the same command.
+    max_lost: int = 0  # Replicas other than the chief that may die while the rest go on.
+    max_restarts: int = 0
+    min_hosts: int | None = None
+    max_hosts: int | None = None
+    grace: float | None = None  # Seconds that workers get to save, after SIGTERM.
+    profile: Path | None = None  # Where workers leave a record of their time.
+
+    @property
+    def spans_hosts(self) -> bool:
+        return len(self.hosts) > 1
+
+    @property
+    def grace_seconds(self) -> float:
+        return choose_grace() if self.grace is None else self.grace
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether hosts may come and go."""
+        return self.min_hosts is not None or self.max_hosts is not None
+
+    @property
+    def most_hosts(self) -> int:
+        return self.max_hosts or len(self.hosts) or 1
+
+    @property
+    def fewest_hosts(self) -> int:
+        return self.min_hosts or self.most_hosts
+
+    def __post_init__(self) -> None:
+        _require_int("The number of replicas", self.replicas)
+        if self.replicas < 1:
+            raise ValueError(f"A job needs at least 1 replica, not {self.replicas}. Try 2.")
+        for what, count in (
+            ("The number of ps tasks", self.ps),
+            ("--max-lost", self.max_lost),
+            ("The number of restarts", self.max_restarts),
+        ):
+            _require_int(what, count)
+            if count < 0:
+                raise ValueError(f"{what} must be 0 or more, not {count}. Try 1.")
+        if self.ps and self.spans_hosts:
+            raise ValueError(
+                f"--ps starts parameter servers on one host, but this job has {len(self.hosts)}. "
+                "Describe the cluster in TF_CONFIG, and start each task with `python train.py`."
+            )
+        self._check_host_limits()
+        choose_timeout(self.timeout)
+        if not 0 <= self.grace_seconds < 1e9:
+            raise ValueError(f"--grace must be a number of seconds, such as 30, not {self.grace}.")
+
+    def _check_host_limits(self) -> None:
+        for option, count in (("--min-hosts", self.min_hosts), ("--max-hosts", self.max_hosts)):
+            if count is not None and not self.hosts:
+                raise ValueError(
+                    f"{option} needs the hosts that may take part. Add --hosts or --hostfile."
+                )
+            if count is not None and not 1 <= count <= len(self.hosts):
+                raise ValueError(
+                    f"{option} must be from 1 to the {len(self.hosts)} listed, not {count}. "
+                    "Change it, or list every host that may take part."
+                )
+        if self.fewest_hosts > self.most_hosts:
+            raise ValueError(
+                f"--min-hosts {self.min_hosts} is more than --max-hosts {self.max_hosts}. Try "
+                f"--min-hosts {self.max_hosts} --max-hosts {self.min_hosts}."
+            )
+
+
+def _require_int(what: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{what} must be an int, not {value!r}.")

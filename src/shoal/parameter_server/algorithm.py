@@ -1,0 +1,197 @@
+"""Training with parameter servers, which hold the weights and take the optimizer's steps."""
+
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, final
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.local_steps import require_optimizers
+from shoal.algorithms.synchronous import SynchronousSGD
+from shoal.base import compat
+from shoal.base.compat import Handle
+from shoal.base.errors import StallError
+from shoal.base.optimizers import parameters_of
+from shoal.base.timeline import timed
+from shoal.parameter_server.client import Remote, Servers, by_task, refresh
+from shoal.parameter_server.server import class_name
+
+
+class OnServers(Algorithm):
+    """`optimizer.step()` pushes the gradients and hyperparameters, and pulls the new weights."""
+
+    def __init__(self, servers: Servers, max_staleness: int | None = None) -> None:
+        self.servers = servers
+        self.max_staleness = max_staleness
+        self.remotes: weakref.WeakKeyDictionary[nn.Module, dict[Tensor, Remote]]
+        self.remotes = weakref.WeakKeyDictionary()
+        self._numbers = count()
+
+    def attach(
+        self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
+    ) -> list[Handle]:
+        require_optimizers(self, optimizers)
+        known = {p: remote for each in self.remotes.values() for p, remote in each.items()}
+        new: list[Tensor] = [p for p in model.parameters() if p not in known]
+        known |= dict(zip(new, self.servers.place(p.detach() for p in new), strict=True))
+        self.remotes[model] = {parameter: known[parameter] for parameter in model.parameters()}
+        handles = [] if self.asynchronous else SynchronousSGD().attach(replica, model, optimizers)
+        for optimizer in optimizers:
+            remotes = [known[parameter] for parameter in parameters_of(optimizer)]
+            handles += _Link(self, replica, optimizer, remotes, next(self._numbers)).handles
+        replica.barrier()
+        return [*handles, _Weights(self.servers, replica, self.remotes_of(model))]
+
+    def remotes_of(self, model: nn.Module) -> list[Remote]:
+        if model not in self.remotes:
+            raise ValueError("This model is not prepared. Pass what `strategy.prepare` returned.")
+        return list(self.remotes[model].values())
+
+
+@final
+class AsynchronouslyOnServers(OnServers):
+    """Each worker's gradient is applied as it arrives."""
+
+    asynchronous = True
+
+
+@final
+class SynchronouslyOnServers(OnServers):
+    """The workers first agree on the whole batch's gradient, and the chief pushes it."""
+
+
+@dataclass
+class _Weights:
+    """A worker's model is only a cache of the servers' weights."""
+
+    servers: Servers
+    replica: Replica
+    remotes: list[Remote]
+
+    def remove(self) -> None:
+        pass
+
+    def before_saving_weights(self) -> None:
+        self.servers.send_edits(self.remotes)
+        self.servers.pull(self.remotes)
+
+    def after_replacing_weights(self) -> None:
+        if self.replica.replica_id == 0:
+            self.servers.send_edits(self.remotes)
+        self.replica.barrier()
+        self.servers.pull(self.remotes)
+
+
+class _Link:
+    """Ties a worker's optimizer to its counterparts on the servers."""
+
+    def __init__(
+        self,
+        rule: OnServers,
+        replica: Replica,
+        optimizer: Optimizer,
+        remotes: list[Remote],
+        number: int,
+    ) -> None:
+        self._rule = rule
+        self._servers = rule.servers
+        self._replica = replica
+        self._remotes = remotes
+        self._number = number
+        self._parameters = parameters_of(optimizer)
+        homes = iter(remotes)
+        self._groups = [[next(homes) for _ in group["params"]] for group in optimizer.param_groups]
+        self._tasks = sorted({remote.task for remote in remotes})
+        if replica.replica_id == 0:
+            kind, defaults = class_name(type(optimizer)), optimizer.defaults
+            common = {"number": number, "kind": kind, "defaults": defaults}
+            for task in self._tasks:
+                request = common | {"groups": self._groups_on(task, optimizer)}
+                self._servers.ask("create_optimizer", {task: request})
+        if optimizer.state:
+            self._send_state(optimizer)
+        compat.unscale_before_step(optimizer)  # The servers know nothing of a `GradScaler`.
+        self.handles: list[Handle] = [
+            optimizer.register_step_pre_hook(self._step),
+            optimizer.register_state_dict_pre_hook(self._fetch_state),
+            optimizer.register_load_state_dict_post_hook(self._send_state),
+        ]
+
+    @compat.eager
+    def _step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if [*map(id, parameters_of(optimizer))] != [*map(id, self._parameters)]:
+            raise RuntimeError("With parameter servers, add parameter groups before `prepare`.")
+        if any(map(callable, [*args[1:], *kwargs.values()])):
+            raise TypeError("A parameter server cannot call a closure. Call it, and then `step()`.")
+        is_together = not self._rule.asynchronous
+        if is_together:
+            self._replica.barrier()  # Nobody is still pulling the last step's weights.
+        if not is_together or self._replica.replica_id == 0:
+            self._push(optimizer)
+        if is_together:
+            self._replica.barrier()
+            self._servers.pull(self._remotes)
+        self._wait_for_the_slowest()
+
+        # The step function runs on whatever is first in its arguments: here, on no parameters.
+        idle = object.__new__(type(optimizer))
+        groups: list[Any] = [group | {"params": []} for group in optimizer.param_groups]
+        vars(idle).update(vars(optimizer), param_groups=groups)
+        return (idle,), {}
+
+    def _push(self, optimizer: Optimizer) -> None:
+        self._servers.send_edits(self._remotes)
+        gradients = by_task(self._remotes, [parameter.grad for parameter in self._parameters])
+        versions = by_task(self._remotes, [remote.version for remote in self._remotes])
+        requests = {
+            task: {
+                "worker": self._servers.worker,
+                "number": self._number,
+                "settings": self._groups_on(task, optimizer),
+                "gradients": {key: g for key, g in gradients[task].items() if g is not None},
+                "versions": versions[task],
+            }
+            for task in self._tasks
+        }
+        refresh(self._remotes, self._servers.ask("step", requests))
+
+    @timed("waiting", "the slowest worker")
+    def _wait_for_the_slowest(self) -> None:
+        bound, start = self._rule.max_staleness, time.monotonic()
+        task, request = self._tasks[0], {"worker": self._servers.worker}
+        while bound is not None and self._servers.ask("lead", {task: request})[task] > bound:
+            if (waited := time.monotonic() - start) > self._servers.timeout:
+                raise StallError(
+                    f"Replica {self._replica.replica_id} has waited {waited:.0f} s for the slowest "
+                    f"worker to come within {bound} steps. Raise `max_staleness` or SHOAL_TIMEOUT."
+                )
+            time.sleep(min(0.05, 0.001 + waited / 10))
+
+    def _groups_on(self, task: int, optimizer: Optimizer) -> list[dict[str, Any]]:
+        groups = [
+            {name: value for name, value in group.items() if name != "param_names"}
+            | {"params": [remote.key for remote in remotes if remote.task == task]}
+            for group, remotes in zip(optimizer.param_groups, self._groups, strict=True)
+        ]
+        return [group for group in groups if group["params"]]
+
+    def _fetch_state(self, optimizer: Optimizer) -> None:
+        held = by_task(self._remotes, self._parameters)
+        requests = {
+            task: {"number": self._number, "keys": list(each)} for task, each in held.items()
+        }
+        for task, states in self._servers.ask("get_state", requests).items():
+            pairs = zip(held[task].values(), states, strict=True)
+            optimizer.state.update({parameter: state for parameter, state in pairs if state})
+
+    def _send_state(self, optimizer: Optimizer) -> None:
+        if self._replica.replica_id == 0:
+            states = by_task(self._remotes, [optimizer.state.get(p, {}) for p in self._parameters])
+            self._servers.ask(
+                "set_state", {t: {"number": self._number, "states": s} for t, s in states.items()}
+            )

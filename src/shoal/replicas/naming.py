@@ -1,0 +1,49 @@
+"""Scopes that prefix the names of variables and of profiler labels."""
+
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from torch.profiler import record_function
+
+from shoal.replicas.context import state
+
+
+def name_scope(name: str | None, default_name: str | None = None) -> AbstractContextManager[None]:
+    """Prefix labels, and variables made by `shoal.Variable`, with `name` or else `default_name`."""
+    return _scope("name", name or default_name)
+
+
+def variable_scope(name: str) -> AbstractContextManager[None]:
+    """As `name_scope`, and also for the variables of `get_variable`."""
+    return _scope("variable", name)
+
+
+@contextmanager
+def label(name: str) -> Iterator[str]:
+    """Mark a block for torch's profiler, and yield its full name, such as "main/replica_1/a"."""
+    full_name = scoped(name, "name", "variable", "replica")
+    with record_function(full_name):
+        yield full_name
+
+
+def scoped(name: str, *kinds: str) -> str:
+    """`name`, after the open scopes of these kinds."""
+    return "/".join([*(scope for kind, scope in state.scopes if kind in kinds), name])
+
+
+def without_numbers(name: str) -> str:
+    """What replicas must agree on: "foo_1/bar_2" matches "foo/bar"."""
+    return re.sub(r"_\d+(?=/|$)", "", name)
+
+
+@contextmanager
+def _scope(kind: str, name: str | None) -> Iterator[None]:
+    if not name or not isinstance(name, str):
+        raise ValueError(f"A scope needs a name, such as 'encoder', not {name!r}.")
+    before = state.scopes
+    state.scopes = (*before, (kind, name))
+    try:
+        yield
+    finally:
+        state.scopes = before

@@ -1,0 +1,203 @@
+"""`prepare`, for a process with several replicas: making the copies, and keeping track of them."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from shoal.algorithms.synchronous.steps import leave_alone
+from shoal.base import compat
+from shoal.base.optimizers import copy_hyperparameters, parameters_of
+from shoal.replicas.context import Site
+from shoal.replicas.copies import (
+    Copies,
+    ModuleCopies,
+    OptimizerCopies,
+    copy_optimizer,
+    tensors_of,
+)
+from shoal.replicas.variables import Variable
+
+Trainable = tuple[nn.Module, list[Optimizer]]
+
+
+class Replicator:
+    """Gives each replica a whole copy. The first replica's is the user's own, and the primary."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._copies: list[weakref.ref[Copies]] = []
+
+    @property
+    def live(self) -> list[Copies]:
+        return [copies for ref in self._copies.copy() if (copies := ref()) is not None]
+
+    def replicate(self, given: Sequence[Trainable]) -> list[Trainable]:
+        """One model and its optimizers for each replica. Those that were given apart stay so."""
+        first = given[0][0]
+        return [
+            each if index == 0 or each[0] is not first else self._copy(each, index)
+            for index, each in enumerate(given)
+        ]
+
+    def register(self, primary: Trainable, copies: Sequence[Trainable]) -> list[Copies]:
+        sets: list[Copies] = [ModuleCopies(self._site, primary[0], [model for model, _ in copies])]
+        for index, optimizer in enumerate(primary[1]):
+            sets.append(OptimizerCopies(self._site, optimizer, [each[index] for _, each in copies]))
+        self._copies += [weakref.ref(each, self._copies.remove) for each in sets]
+        return sets
+
+    def before_run(self) -> None:
+        for copies in self.live:
+            copies.before_run()
+
+    def after_run(self) -> None:
+        for copies in self.live:
+            copies.after_run()
+
+    def after_failure(self) -> None:
+        for copies in self.live:
+            if isinstance(copies, ModuleCopies):
+                copies.distrust()
+
+    def _copy(self, trainable: Trainable, index: int) -> Trainable:
+        memo = self._memo(trainable[0], index)
+        model = _copy_model(trainable[0], memo)
+        return model, [copy_optimizer(optimizer, memo) for optimizer in trainable[1]]
+
+    def _memo(self, model: nn.Module, index: int) -> dict[int, Any]:
+        """For `deepcopy`: what must not be copied, or has been as part of an earlier model."""
+        held = [value for module in model.modules() for value in vars(module).values()]
+        memo: dict[int, Any] = {id(value): value for value in held if isinstance(value, Variable)}
+        for each in self.live:
+            if isinstance(each, ModuleCopies):
+                earlier = map(id, tensors_of(each.primary))
+                memo.update(zip(earlier, tensors_of(each.copies[index]), strict=True))
+        return memo
+
+
+def _copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    for buffer in model.buffers():
+        lazy: Any = type(buffer) if is_lazy(buffer) else None  # `deepcopy` refuses these.
+        if lazy:
+            memo[id(buffer)] = lazy(device=buffer.device, dtype=buffer.dtype)
+    twin = copy.deepcopy(model, memo)
+    for source, target in zip(model.parameters(), twin.parameters(), strict=True):
+        compat.copy_gradient_hooks(source, target)
+    return twin
+
+
+@final
+class CentralReplicator(Replicator):
+    """Keeps the user's model and optimizers as the one copy, on the central device.
+
+    A replica's parameters are views of that copy, or a cache of it if they are on another device.
+    """
+
+    def replicate(self, given: Sequence[Trainable]) -> list[Trainable]:
+        model, optimizers = given[0]
+        model.cpu()  # With several devices, that is where the variables live.
+        copies, memos = [], [self._memo(model, index) for index in range(len(given))]
+        for memo, device in zip(memos, self._site.devices, strict=True):
+            for parameter in model.parameters():
+                if is_lazy(parameter):
+                    raise ValueError("Run one batch through a lazy model before `prepare`.")
+                near = parameter.is_cpu and device.type == "cpu"
+                view = parameter.detach() if near else parameter.detach().to(device)
+                memo.setdefault(id(parameter), nn.Parameter(view, parameter.requires_grad))
+            copies.append(_copy_model(model, memo))
+        for module in model.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                compat.hook_forward(module, self._refuse_in_run, lambda *_: None)
+        delegates = [[_Delegate(self._site, o, memo) for o in optimizers] for memo in memos]
+        return list(zip(copies, delegates, strict=True))  # type: ignore[arg-type]
+
+    def after_run(self) -> None:
+        """The primary does not run, so it takes from the first replica what running changed."""
+        for each in self.live:
+            first, central = each.copies[0], each.primary
+            if isinstance(each, OptimizerCopies):
+                first.share_hyperparameters()
+                continue
+            for source, target in zip(first.modules(), central.modules(), strict=False):
+                target.training = source.training
+            if not _are_views(list(first.parameters()), list(central.parameters())):
+                raise RuntimeError(
+                    "Under central storage, change a model's layers before `prepare`."
+                )
+            for source, target in zip(first.buffers(), central.buffers(), strict=True):
+                target.copy_(source)
+            _take_gradients(first.parameters(), central.parameters())
+        super().after_run()
+
+    def _refuse_in_run(self, *_: object) -> None:
+        if self._site.own_context() is not None:
+            raise RuntimeError(
+                "This layer belongs to the central copy. Inside `run`, reach it through what "
+                "`prepare` returned."
+            )
+
+
+def _are_views(views: Sequence[Tensor], originals: Sequence[Tensor]) -> bool:
+    return len(views) == len(originals) and all(
+        view.device != original.device or compat.shares_memory(view, original)
+        for view, original in zip(views, originals, strict=True)
+    )
+
+
+class _Delegate(Optimizer):
+    """A replica's optimizer, which has the central one take a single step for all."""
+
+    def __init__(self, site: Site, central: Optimizer, memo: dict[int, Any]) -> None:
+        groups = [g | {"params": [memo[id(p)] for p in g["params"]]} for g in central.param_groups]
+        super().__init__(groups, {})
+        self._site = site
+        self._central = central
+        leave_alone(central)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_central"):
+            raise RuntimeError("Under central storage, add parameter groups before `prepare`.")
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._central.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._central.load_state_dict(state_dict)
+        copy_hyperparameters(self._central, self)
+
+    def share_hyperparameters(self) -> None:
+        copy_hyperparameters(self, self._central)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if closure is not None and isinstance(self._central, torch.optim.LBFGS):
+            raise TypeError("LBFGS evaluates the model many times a step. Use MirroredStrategy.")
+        loss = closure() if closure is not None else None
+        replica = self._site.own_context()
+        assert replica is not None
+        replica._once("optimizer.step()", self._step_centrally, parameters_of(self))
+        return loss
+
+    @torch.no_grad()
+    def _step_centrally(self, everyone: list[list[Tensor]]) -> None:
+        central = parameters_of(self._central)
+        _take_gradients(everyone[0], central)
+        self.share_hyperparameters()
+        self._central.step()
+        compat.mark_stepped(self._central)
+        for parameter, *caches in zip(central, *everyone, strict=True):
+            for cache in caches:
+                if cache.device != parameter.device:
+                    cache.copy_(parameter)
+
+
+def _take_gradients(sources: Iterable[Tensor], targets: Iterable[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.requires_grad_(source.requires_grad)
+        target.grad = None if source.grad is None else source.grad.to(target.device)

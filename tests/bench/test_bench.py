@@ -1,0 +1,397 @@
+"""The benchmarks, and the examples that measure something, on tiny settings."""
+
+import contextlib
+import gzip
+import importlib.util
+import json
+import re
+import runpy
+import sys
+import time
+from unittest import mock
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import shoal
+from shoal import bench
+from shoal.bench import (
+    collectives,
+    commands,
+    embedding,
+    epoch,
+    jobs,
+    mpi,
+    timing,
+    training,
+    workloads,
+)
+from shoal.bench.charts import Comparisons, duration
+from shoal.bench.contender import Contender
+from shoal.bench.setup import OPTIMIZERS, Setup
+from tests.support.harness import ROOT, outcomes, run
+from tests.support.servers import on_cluster
+
+
+def forked(fn, n, args=(), ps=0):
+    """`shoal.launch`, without the seconds that new interpreters take."""
+    if not ps:
+        results = outcomes(n, lambda: fn(*args))
+        assert not any(isinstance(result, Exception) for result in results), results
+        return results
+
+    def on_worker(strategy):
+        with (
+            mock.patch.object(Setup, "make_strategy", return_value=strategy),
+            mock.patch.object(embedding, "ParameterServerStrategy", return_value=strategy),
+        ):
+            return fn(*args)
+
+    return on_cluster(n, on_worker, ps, synchronous=getattr(args[0], "algorithm", "") == "ps-sync")
+
+
+@pytest.fixture
+def invoke(monkeypatch):
+    monkeypatch.setattr(commands, "launch", forked)
+
+    def invoke(words, briefly="--rounds 2 --seconds 0.001"):
+        words = f"{words} {briefly}".split()
+        result = CliRunner().invoke(bench.app, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return invoke
+
+
+def test_the_benchmarks_time_every_contender():
+    sizes, _ = run(2, lambda _: collectives.measure(256, 2, 0.001))
+    result, _ = run(2, lambda _: training.measure(Setup("small-mlp"), 2, 0.001))
+    assert list(sizes) == ["4 B", "256 B"]
+    rounds = {name: len(times) for name, times in result.step.seconds.items()}
+    assert rounds == {"Shoal": 2, "DDP": 2, "limit": 2}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--optimizer sgd --no-fuse --transport gloo",
+        "--optimizer adam --algorithm pair --no-fuse --straggler 0.001",
+        "--algorithm sma",
+        "--algorithm adaptive:2",
+        "--algorithm local:3 --straggler 0.001",
+        "--algorithm diloco:2",
+        "--algorithm ps --straggler 0.001",
+        "--algorithm ps-sync --straggler 0.001",
+        "--algorithm none",
+    ],
+)
+def test_every_algorithm_is_measured_beside_ddp(invoke, options):
+    output = json.loads(invoke(f"train --model small-mlp --no-memory --json {options}"))
+    model = output["models"]["small-mlp"]
+    assert model["global_batch_size"] == 64
+    assert list(model["contenders"]) == ["Shoal", "DDP", "limit"]
+    for figures in model["contenders"].values():
+        assert figures["samples_per_second"] * figures["step_seconds"] == pytest.approx(64)
+
+
+def test_tables_show_the_monitor_the_straggler_and_memory(invoke):
+    output = invoke("train --model small-mlp --monitor-every 2 --straggler 0.001 --memory")
+    for phrase in ("monitored", "every=2 adds", "Samples a second", "PSS", "added by DDP"):
+        assert phrase in output
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--optimizer lion", "Unknown optimizer 'lion'. Use one of sgd, adam, adamw"),
+        ("--algorithm gossip", "Unknown algorithm"),
+        ("--algorithm pair:4", "take a number of steps"),
+        ("--algorithm local:0", "sync_every"),
+        ("--algorithm local --monitor", "does not apply to local"),
+        ("--compression zip", "Unknown compression"),
+        ("--transport pigeon", "Unknown transport"),
+        ("--model vgg", "Unknown model"),
+        ("--model json:absent", "Cannot import"),
+        ("--link 1gbit -n 3", "even"),
+        ("--link 1gbit --algorithm ps", "one host"),
+    ],
+)
+def test_bad_options_are_refused_with_the_repair(invoke, options, message):
+    with pytest.raises(ValueError, match=message):
+        invoke(f"train {options}")
+
+
+def test_sgd_and_adam_run_at_one_hundredth():
+    def describe(_):
+        made = [OPTIMIZERS[name](torch.nn.Linear(1, 1).parameters()) for name in ("sgd", "adam")]
+        return [(type(each).__name__, each.defaults["lr"]) for each in made]
+
+    assert run(1, describe) == [[("SGD", 0.01), ("Adam", 0.01)]]
+
+
+def test_with_no_algorithm_one_replica_can_train_alone():
+    def train(strategy):
+        if strategy.is_chief:
+            Contender(strategy, Setup(algorithm="none"), "Shoal")()
+        return strategy.reduce("sum", 1)
+
+    assert run(2, train) == [2, 2]
+
+
+def test_resnet50_has_the_published_size():
+    with torch.device("meta"):
+        model, _, _ = workloads.build("resnet50")
+    assert sum(parameter.numel() for parameter in model.parameters()) == 25_557_032
+
+
+def test_a_model_can_come_from_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "own_workload.py").write_text(
+        "import torch\n"
+        "def good(): return torch.nn.Linear(3, 2), torch.ones(5, 3), torch.zeros(5).long()\n"
+        "def bad(): return torch.nn.Linear(3, 2)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    assert workloads.build("own_workload:good")[1].shape == (5, 3)
+    with pytest.raises(ValueError, match="return model, inputs, targets"):
+        workloads.build("own_workload:bad")
+
+
+def test_a_turn_is_whole_periods():
+    def count_steps(strategy):
+        contender = Contender(strategy, Setup(algorithm="local:5"), "Shoal")
+        with mock.patch.object(contender, "step") as step:
+            contender()
+        return step.call_count
+
+    assert run(2, count_steps) == [5, 5]
+
+
+def test_only_replicas_that_wait_for_each_other_agree_on_the_end_of_a_window():
+    def count_calls(strategy, independent):
+        call = mock.Mock(side_effect=lambda: time.sleep(0.005 * strategy.replica_id))
+        with mock.patch.object(strategy, "any", wraps=strategy.any) as votes:
+            timing.compare_in_windows(strategy, {"it": call}, independent, 1, 0.02)
+        return call.call_count, votes.call_count
+
+    fast, slow = run(2, count_calls, [])
+    assert fast == slow
+    assert [votes for _, votes in run(2, count_calls, ["it"])] == [0, 0]
+
+
+def test_embeddings_are_timed_by_size_and_rows_touched(invoke):
+    words = "embedding --rows 10 --rows 1000 --touched 3"
+    steps = json.loads(invoke(f"{words} --json"))["steps"]
+    assert [(step["rows"], step["touched"]) for step in steps] == [(10, 3), (1000, 3)]
+    assert "1,000 rows" in invoke(words)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [
+        (8.5e-7, "850 ns"),
+        (1.616e-6, "1.62 µs"),
+        (9.997e-4, "1.00 ms"),
+        (0.01, "10.0 ms"),
+        (0.1595672, "160 ms"),
+        (1234, "1,230 s"),
+    ],
+)
+def test_times_have_three_figures_in_a_unit_that_suits_them(seconds, text):
+    assert duration(seconds) == text
+
+
+def test_the_larger_workloads_are_ten_times_the_smaller():
+    with torch.device("meta"):
+        wide, huge, some, many = (
+            [parameter.numel() for parameter in workloads.build(name)[0].parameters()]
+            for name in ("wide-mlp", "huge-mlp", "some-tensors", "many-tensors")
+        )
+    assert sum(huge) == pytest.approx(10 * sum(wide), rel=0.001)
+    assert (len(some), len(many)) == (200, 2000)
+
+
+def test_each_of_many_tensors_has_a_healthy_gradient():
+    model, inputs, targets = workloads.build("many-tensors")
+    torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+    assert all(1e-4 < parameter.grad.norm() < 10 for parameter in model.parameters())
+
+
+def test_added_memory_leaves_out_what_was_there_before_the_model(invoke):
+    output = json.loads(invoke("train --model small-mlp --json"))
+    for who in ("Shoal", "DDP"):
+        figures = output["models"]["small-mlp"]["contenders"][who]
+        assert figures["added_memory_bytes"] < figures["memory_bytes"]
+
+
+def test_saving_is_timed_three_ways_and_leaves_no_file(invoke, tmp_path):
+    output = invoke(f"save --megabytes 1 --folder {tmp_path}", "--rounds 1")
+    for phrase in ("speed over torch.save", "speed over blocking", "copies of the state"):
+        assert phrase in output
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_soak_crosses_epochs_and_ends_at_its_last_step(invoke, tmp_path):
+    output = invoke(f"soak --steps 205 --plot-file {tmp_path / 'soak.svg'}", "")
+    assert re.search(r"after warm-up\W+22\b.*at the end\W+205\b.*bytes a step", output, re.DOTALL)
+    assert "warm-up" in (tmp_path / "soak.svg").read_text()
+
+
+def test_profiling_is_timed_beside_its_absence(invoke):
+    output = invoke("profile --model small-mlp --rounds 1 --seconds 0.001", "")
+    assert re.search(r"profiled.*plain.*speed over plain.*small-mlp", output, re.DOTALL)
+
+
+def test_an_epoch_is_timed_within_its_job(monkeypatch, tmp_path):
+    def run_script():
+        with contextlib.chdir(tmp_path):
+            runpy.run_path("train.py")
+
+    @contextlib.contextmanager
+    def running(words, replicas, files):  # On forked workers, as launchers take seconds to start.
+        for name, content in files.items():
+            (tmp_path / name).write_bytes(content)
+        assert (b"shoal" in files["train.py"]) != ("torch.distributed.run" in words)
+        job = mock.Mock(folder=tmp_path, launched_at=time.time())
+        forked(run_script, replicas)
+        yield job
+
+    monkeypatch.setattr(epoch, "running", running)
+    first_step, alone, whole = epoch.measure((4, 2), 130, 0, replicas=2, rounds=1).values()
+    assert list(whole.seconds) == ["Shoal", "DDP"]
+    for name in whole.seconds:
+        assert 0 < first_step.median(name) < whole.median(name)
+        assert 0 < alone.median(name) < whole.median(name)
+
+
+def test_an_epoch_takes_only_an_mlp(invoke):
+    with pytest.raises(ValueError, match="Use one of small-mlp, wide-mlp, huge-mlp"):
+        invoke("epoch --model transformer", "")
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "message"),
+    [("exit('broken')", 60, r"exit status 1\):\nbroken"), ("import time; time.sleep(9)", 0, "0 s")],
+)
+def test_a_job_that_fails_or_overruns_is_reported_and_ended(code, seconds, message):
+    with (
+        jobs.running([sys.executable, "-c", code], 1, {}) as job,
+        pytest.raises(shoal.ShoalError, match=message),
+    ):
+        job.finish(seconds)
+    assert job.launcher.returncode is not None
+    assert not job.folder.exists()
+
+
+needs_mpi = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py")
+
+
+@needs_mpi
+def test_mpi_takes_turns_with_shoal_and_gloo(invoke):
+    output = invoke("collectives --mpi --max-bytes 4")
+    for phrase in (mpi.library_version(), "4 B", "speed over Gloo", "speed over MPI"):
+        assert phrase in output
+
+
+@needs_mpi
+def test_without_mpiexec_the_error_has_the_repair(invoke, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    with pytest.raises(shoal.ShoalError, match=r"no mpiexec.*pip install"):
+        invoke("collectives --mpi")
+
+
+def test_without_mpi4py_the_error_has_the_repair(invoke, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(shoal.ShoalError, match="pip install mpi4py"):
+        invoke("collectives --mpi")
+
+
+@pytest.fixture
+def measured(invoke, monkeypatch, tmp_path):
+    """Stands in for the job of `collectives`, in an empty working directory."""
+    result = timing.Comparison({"Shoal": [1e-6, 2e-6], "Gloo": [3e-4, 5e-4]})
+    launch = mock.Mock(return_value=[{"4 B": result}])
+    monkeypatch.setattr(commands, "launch", launch)
+    monkeypatch.chdir(tmp_path)
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("words", "files"),
+    [
+        ("collectives", []),
+        ("--plot collectives", ["shoal-bench.png"]),
+        ("collectives --plot", ["shoal-bench.png"]),
+        ("--plot-file a.svg collectives --plot", ["a.svg"]),
+        ("collectives --plot-file a.png", ["a.png"]),
+    ],
+)
+def test_plot_options_stand_before_or_after_the_command(invoke, measured, tmp_path, words, files):
+    invoke(words)
+    assert [file.name for file in tmp_path.iterdir() if file.stat().st_size] == files
+
+
+def test_plot_alone_draws_the_standard_comparisons(invoke, measured, monkeypatch, tmp_path):
+    steps = Comparisons("A training step", "model", {"small-mlp": timing.Comparison({"it": [1]})})
+    monkeypatch.setattr(commands, "bench_train", lambda: [steps])
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    invoke("--plot-file all.svg", "")
+    for phrase in ("All-reduce on 2 replicas", "over Gloo", "quartiles", "A training step"):
+        assert phrase in (tmp_path / "all.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("a.pdf", ".png or .svg"), ("absent/a.png", "Cannot write"), ("a.png", "pip install matp")],
+)
+def test_a_plot_that_cannot_be_drawn_fails_before_measuring(
+    invoke, measured, monkeypatch, tmp_path, file, message
+):
+    monkeypatch.delitem(sys.modules, "shoal.bench.figure", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
+    with pytest.raises((ValueError, shoal.ShoalError), match=message):
+        invoke(f"collectives --plot-file {file}")
+    assert not measured.called
+    assert not list(tmp_path.iterdir())
+
+
+def example(name, *words):
+    """Run an example here, and return what it printed."""
+    with mock.patch("sys.argv", ["", *map(str, words)]), mock.patch("builtins.print") as printed:
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return [call.args[0] for call in printed.call_args_list]
+
+
+def test_the_convergence_table_has_a_row_for_each_algorithm_among_peers(tmp_path):
+    labels = torch.arange(600, dtype=torch.uint8) % 2
+    pixels = (labels * 255).repeat_interleave(784)
+    for part in ("train", "t10k"):
+        for name, header, values in (("images-idx3", 16, pixels), ("labels-idx1", 8, labels)):
+            content = gzip.compress(bytes(header) + values.numpy().tobytes())
+            (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(content)
+
+    def on_replica(_):
+        def launch(fn, n, args, ps=0):  # This process is a replica already.
+            return [[] if ps else fn(*args)]
+
+        with mock.patch.object(shoal, "launch", launch):
+            return example("convergence.py", "--data", tmp_path, "--epochs", 4)
+
+    rows = [line.split()[:2] for line in run(2, on_replica)[0][1:]]
+    assert rows == [
+        [name, "1.0000"] for name in ["sync", "pair", "sma", "adaptive", "local", "diloco"]
+    ]
+
+
+def test_the_convergence_script_says_where_to_get_its_data(tmp_path):
+    with pytest.raises(SystemExit, match="apt-get install dataset-fashion-mnist"):
+        example("convergence.py", "--data", tmp_path)
+
+
+def test_the_batch_grows_with_the_noise_scale():
+    *epochs, accuracy = run(2, lambda _: example("growing_batch.py", "--epochs", 4))[0]
+    sizes = [int(line.split("batch")[1].split(",")[0]) for line in epochs]
+    assert sizes == sorted(sizes)
+    assert sizes[-1] > sizes[0]
+    assert accuracy.startswith("accuracy: 9")

@@ -1,0 +1,303 @@
+"""Lists of hosts, and real jobs that a scheduler starts or that span hosts."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shoal
+from shoal.cli import main
+from shoal.cluster import addresses
+from shoal.cluster.hosts import (
+    Host,
+    fill,
+    find_host_rank,
+    parse_hosts,
+    ranks_by_host,
+    read_hostfile,
+)
+from shoal.launcher.agent import run_job
+from shoal.launcher.plan import Plan
+from tests.support.harness import DEADLINE, command, outcomes, script
+from tests.support.namespaces import two_hosts
+
+HOSTFILE = "# Café cluster\n\na\tslots=2  # fast\n  b:1\nc\n"
+TRAIN = """
+    import json, sys, torch, shoal
+    from torch.utils.data import DataLoader, TensorDataset
+    torch.manual_seed(0)
+    data = TensorDataset(torch.randn(17, 3), torch.randn(17, 1))
+    strategy = shoal.auto_strategy()
+    model = strategy.prepare(torch.nn.Linear(3, 1, bias=False))
+    start = model.weight.detach().clone()
+    for x, y in strategy.distribute_dataset(DataLoader(data, 7)):
+        model.zero_grad()
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        model.weight.data -= 0.1 * model.weight.grad
+    change = (model.weight - start).flatten().tolist()
+    print(f"={json.dumps([strategy.replica_id, change])}\\n", end="", flush=True)
+    while "forever" in sys.argv:
+        strategy.all_reduce(torch.ones(1))
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_host_files_as_people_save_them(tmp_path, encoding, newline):
+    (path := tmp_path / "hosts").write_text(HOSTFILE, encoding, newline=newline)
+    hosts = read_hostfile(path)
+    assert hosts == [("a", 2), ("b", 1), ("c", 1)]
+    assert list(map(list, ranks_by_host(fill(hosts, 3)))) == [[0, 1], [2], []]
+    with pytest.raises(ValueError, match=r"5 replicas .* 4 slots"):
+        fill(hosts, 5)
+
+
+@pytest.mark.parametrize(
+    ("text", "hosts"),
+    [
+        ("a:4, b:4", [("a", 4), ("b", 4)]),
+        ("a,b,A", [("a", 2), ("b", 1)]),
+        ("a slots = 2 max_slots=8, b max-slots=3", [("a", 2), ("b", 3)]),
+        ("n[08,10]:2", [("n08", 2), ("n10", 2)]),
+        ("[fd00::1]:2,fd00::2", [("fd00::1", 2), ("fd00::2", 1)]),
+    ],
+)
+def test_spellings(text, hosts):
+    assert parse_hosts(text) == hosts
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("# nobody", "names no host"),
+        ("a\nb slots=two", "line 2: A count of slots"),
+        ("a:0", "0 slots"),
+        ("a 4", "'4' is not a host"),
+        ("a:2 slots=3", "out of place"),
+        ("a cpus=3", "out of place"),
+        ("a;b", "not a host's name"),
+        ("localhost\nb", "b cannot reach"),
+        ("a:1000000000", "over 4096 slots"),
+        ("n[1-1000000000]", "over 100,000 hosts"),
+        pytest.param("a\n" * 500_001, "over 1 MB", id="huge"),
+    ],
+)
+def test_bad_host_files_are_refused_at_once(tmp_path, text, phrase):
+    (path := tmp_path / "hosts").write_text(text)
+    start = time.process_time()
+    with pytest.raises(ValueError, match=phrase):
+        read_hostfile(path)
+    assert time.process_time() - start < 0.5
+
+
+@given(
+    st.dictionaries(
+        st.text("abn-1.", max_size=4).map("h{}0".format), st.integers(1, 9), min_size=1
+    ),
+    st.sampled_from(["{}:{}", "{} slots={}", "\t{} : {} "]),
+)
+def test_any_hosts_read_back(slots, form):
+    hosts = [
+        (name, count) for name, count in slots.items() if ".." not in name and ".-" not in name
+    ]
+    assert parse_hosts(",".join(form.format(*host) for host in [*hosts, ("z", 1)]))[:-1] == hosts
+
+
+@given(st.lists(st.sampled_from([*"a01:,[]-=. \t²é", "slots", "::1"])).map("".join))
+def test_any_text_is_hosts_or_a_value_error(text):
+    try:
+        hosts = parse_hosts(text)
+    except ValueError as error:
+        assert str(error).endswith(".")  # noqa: PT017
+    else:
+        assert parse_hosts(",".join(map(str, hosts))) == hosts
+
+
+def test_a_host_finds_its_own_place(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "B.example")
+    monkeypatch.setattr(addresses, "own_addresses", lambda _: {"10.0.0.2"})
+    monkeypatch.setattr(addresses, "resolve", lambda name: {"10.0.0.2"} if name == "x" else set())
+    for text in ("a,b", "a,b.example", "10.0.0.1,10.0.0.2", "a,x"):
+        assert find_host_rank(parse_hosts(text), None, None) == 1
+    for text, phrase in (("a,c", "none of"), ("b,10.0.0.2", "more than one")):
+        with pytest.raises(ValueError, match=f"{phrase}.*--host-rank"):
+            find_host_rank(parse_hosts(text), None, None)
+        assert find_host_rank(parse_hosts(text), 0, None) == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        ("--hosts a --hostfile b", "Keep one"),
+        ("--hostfile missing", "Cannot read missing"),
+        ("--host-rank 1", "Add --hosts"),
+        ("--hosts a,b --host-rank 2", "from 0 to 1"),
+        ("--hosts a:2,b -n 4", "3 slots"),
+        ("--interface nothing0", "no interface 'nothing0'"),
+        ("--max-restarts -1", "0 or more"),
+        ("--grace -1", "--grace must be a number of seconds"),
+        ("--min-hosts 1", "Add --hosts"),
+        ("--hosts a,b --min-hosts 0", "from 1 to the 2 listed"),
+        ("--hosts a,b --max-hosts 3", "from 1 to the 2 listed"),
+        ("--hosts a,b --min-hosts 2 --max-hosts 1", "Try --min-hosts 1 --max-hosts 2"),
+        ("--hosts a,b --min-hosts 1 -n 2", "Leave out -n"),
+    ],
+)
+def test_bad_options_get_one_line(words, phrase, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["shoal", "run", *words.split(), __file__])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert phrase in line
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def launchers(path, *places, timeout=20):
+    """The report of a launcher for each (hosts, host rank), all of them on loopback."""
+    port = free_port()
+
+    def launcher():
+        text, rank = places[int(os.environ["RANK"])]
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        hosts = parse_hosts(text)
+        report = run_job(Plan([str(path)], hosts[rank].slots, timeout, port, hosts, rank))
+        return report and (report.exit_code, str(report))
+
+    return outcomes(len(places), launcher)
+
+
+PAIR = [("127.0.0.1:2,127.0.0.2:1", rank) for rank in range(2)]
+
+
+def test_workers_get_their_hosts_variables_and_the_store_outlasts_them(tmp_path):
+    text = """
+        import os, pathlib, time
+        names = "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK", "SHOAL_HOST", "GLOO_SOCKET_IFNAME"
+        time.sleep(int(os.environ["GROUP_RANK"]) * 2)
+        seen = " ".join(os.environ.get(name, "-") for name in names)
+        pathlib.Path(__file__).with_name(os.environ["RANK"]).write_text(seen)
+    """
+    assert launchers(script(tmp_path, text), *PAIR) == [None, None]
+    seen = [(tmp_path / rank).read_text() for rank in "012"]
+    assert seen == ["3 0 0 127.0.0.1 -", "3 1 0 127.0.0.1 -", "3 0 1 127.0.0.2 -"]
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_failure_ends_the_job_on_every_host(tmp_path, rank):
+    text = f"import os, time\nassert os.environ['RANK'] != '{rank}', 'boom'\ntime.sleep(100)"
+    for code, report in launchers(script(tmp_path, text), *PAIR):
+        assert code == 1
+        assert report.startswith(f"replica {rank} failed")
+        assert report.endswith("boom")
+
+
+def test_launchers_that_disagree_or_are_missing_are_named(tmp_path):
+    other = "127.0.0.1:1,127.0.0.2:1", 1
+    first, second = launchers(script(tmp_path, ""), PAIR[0], other, timeout=2)
+    assert isinstance(first, shoal.StallError)
+    assert "Replica 2 has been missing" in str(first)
+    assert isinstance(second, shoal.MismatchError)
+    assert all(text in str(second) for text in (PAIR[0][0], other[0]))
+
+
+def changes(output):
+    return dict(json.loads(line.partition("=")[2]) for line in output.splitlines() if "=[" in line)
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    return script(tmp_path_factory.mktemp("job"), TRAIN)
+
+
+@pytest.fixture(scope="module")
+def alone(train):
+    """How one process changes the weights."""
+
+    def work():
+        exec(train.read_text(), names := {})
+        return names["change"]
+
+    (change,) = outcomes(1, work)
+    assert max(map(abs, change)) > 0.01
+    return pytest.approx(change, abs=1e-6)
+
+
+@contextmanager
+def started(*commands):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        jobs = []
+        for words in commands:
+            jobs.append(stack.enter_context(subprocess.Popen(list(map(str, words)), **pipes)))
+            stack.callback(jobs[-1].terminate)
+        yield jobs
+
+
+def finish(*commands):
+    with started(*commands) as jobs:
+        outputs, errors = zip(*(job.communicate(timeout=DEADLINE) for job in jobs), strict=True)
+    assert [job.returncode for job in jobs] == [0] * len(jobs), errors
+    return changes("".join(outputs))
+
+
+@pytest.mark.parametrize(
+    "mpiexec", ["mpiexec.mpich", "mpiexec.openmpi --allow-run-as-root --oversubscribe"]
+)
+def test_mpiexec_gives_one_processes_weights(mpiexec, train, alone):
+    if not shutil.which(mpiexec.split()[0]):
+        pytest.skip(f"needs {mpiexec.split()[0]}")
+    assert finish([*mpiexec.split(), "-n", 2, sys.executable, train]) == {0: alone, 1: alone}
+
+
+def test_tf_config_gives_one_processes_weights(train, alone):
+    cluster = {"chief": [f"localhost:{free_port()}"], "worker": ["localhost:1"]}
+    configs = [{"cluster": cluster, "task": {"type": job, "index": 0}} for job in cluster]
+    commands = [["env", f"TF_CONFIG={json.dumps(c)}", sys.executable, train] for c in configs]
+    assert finish(*commands) == {0: alone, 1: alone}
+
+
+def on_both(hosts, *words):
+    listed = f"{Host(hosts[0].address, 2)},{Host(hosts[1].address, 1)}"
+    return [[*host.prefix, *command("shoal", "run", "--hosts", listed, *words)] for host in hosts]
+
+
+def test_two_hosts_give_one_processes_weights(train, alone):
+    with two_hosts() as hosts:
+        first, second = on_both(hosts, train)
+        second[-1:-1] = "--interface", hosts[1].interface
+        assert finish(first, second) == dict.fromkeys(range(3), alone)
+
+
+def test_cutting_the_link_ends_the_job_and_names_the_lost(train):
+    timeout = 10
+    with (
+        two_hosts() as hosts,
+        started(*on_both(hosts, "--timeout", timeout, train, "forever")) as jobs,
+    ):
+        for job in jobs:
+            lines = iter(job.stdout.readline, "")  # Older torch has Gloo print lines of its own.
+            assert any(map(changes, lines)), job.stderr.read()
+        workers = [child for job in jobs for child in psutil.Process(job.pid).children()]
+        hosts[1].cut()
+        start = time.monotonic()
+        errors = [job.communicate(timeout=DEADLINE)[1] for job in jobs]
+        assert time.monotonic() - start < timeout + 15
+    assert [job.returncode for job in jobs] == [1, 1]
+    for text, lost in zip(errors, ["replica 2", "replicas 0-1"], strict=True):
+        assert any(f"{lost} {verb}" in text.lower() for verb in ("ha", "failed:\nthe launcher")), (
+            text
+        )
+    assert not any(worker.is_running() for worker in workers)

@@ -1,0 +1,133 @@
+"""Jobs that span hosts, here declared apart by SHOAL_HOST."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+
+import shoal
+from shoal.algorithms.synchronous import overlap
+from shoal.groups.distributed import DistributedGroup
+from tests.support import samples
+from tests.support.harness import assert_all_raised, attempt, run
+from tests.support.loops import LOOPS, prepared
+from tests.support.models import Plain, assert_same_as_one_process, everything, fit, own, step
+
+
+def hosts(layout):
+    return {"env": lambda rank: {"SHOAL_HOST": layout[rank]}}
+
+
+def small_buckets(train):
+    def with_small_buckets(strategy):
+        overlap._BUCKET_BYTES = 4096
+        return train(strategy)
+
+    return with_small_buckets
+
+
+@pytest.mark.parametrize("layout", ["ab", "aab", "abab", "abcbb"])
+@pytest.mark.parametrize("options", [{}, {"fuse": False}, {"hierarchical": False}], ids=str)
+def test_the_same_answer_on_any_layout(layout, options):
+    def train(strategy):
+        return fit(*prepared(strategy, algorithm=shoal.SynchronousSGD(**options)))
+
+    assert_same_as_one_process(
+        run(len(layout), small_buckets(train), **hosts(layout)), train(Plain())
+    )
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_ordinary_loops_across_hosts(loop):
+    assert_same_as_one_process(run(3, small_buckets(loop), **hosts("aba")), loop(Plain()))
+
+
+def test_collectives_across_hosts():
+    def work(strategy):
+        group = strategy._replica.group
+        assert (group.transport, group.host.size if group.host else 1) == (
+            "shm+gloo",
+            [2, 1, 2][group.rank],
+        )
+        for dtype, op in samples.VALID:
+            tensor = strategy.all_reduce(samples.sample(group.rank, dtype, (300,)), op)
+            torch.testing.assert_close(tensor, samples.combined(3, dtype, (300,), op))
+        assert strategy.gather(torch.full((group.rank,), group.rank)).tolist() == [1, 2, 2]
+        for odd in range(3):
+            with pytest.raises(shoal.MismatchError, match=f"replica {odd}: all_reduce"):
+                strategy.all_reduce(torch.ones(1)) if group.rank == odd else strategy.barrier()
+
+    run(3, work, **hosts("aba"))
+
+
+def test_a_host_that_leaves_is_named():
+    results = attempt(4, lambda s: s.replica_id > 1 or s.barrier(), **hosts("aabb"))
+    assert_all_raised(results[:1], shoal.ReplicaLostError, "Replicas 2-3")
+    assert isinstance(results[1], shoal.ReplicaLostError)
+
+
+def test_buckets_leave_before_the_backward_ends_and_a_wrong_bet_does_no_harm():
+    def train(strategy):
+        model, optimizer, batches = prepared(strategy)
+        fit(model, optimizer, batches, epochs=1)
+        sent = []
+        if strategy.num_replicas > 1:
+            bet = strategy._replica.service(shoal.algorithms.synchronous.GradientExchange)._overlap
+            model[0].weight.register_hook(lambda _: sent.append(bet.sent))
+        fit(model, optimizer, batches, epochs=1)
+        assert all(sent)
+        for x, y in batches:
+            step(optimizer, F.cross_entropy(model[5](model[0](x)), y))
+        return everything(model, optimizer)
+
+    assert_same_as_one_process(run(3, small_buckets(train), **hosts("aab")), train(Plain()))
+
+
+def record_traffic():
+    """The tensors that this process hands to Gloo from now on."""
+    sent, original = [], DistributedGroup._run
+    DistributedGroup._run = lambda self, call, tensor, *rest: (
+        sent.append(tensor),
+        original(self, call, tensor, *rest),
+    )[1]
+    return sent
+
+
+@pytest.mark.parametrize("make", [optim.SGD, optim.Adam])
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [
+        ({}, [1, 0]),
+        ({"fuse": False}, [2, 0]),
+        ({"hierarchical": False}, [1, 1]),
+        ({"compression": "bf16"}, [1, 0]),
+    ],
+)
+def test_options_change_the_traffic_and_not_the_numbers(make, options, calls):
+    def train(strategy):
+        model = nn.ParameterList(torch.ones(1) for _ in range(2))
+        strategy.prepare(
+            model,
+            optimizer := make(model.parameters(), 0.01),
+            algorithm=shoal.SynchronousSGD(**options),
+        )
+        sent = record_traffic()
+        step(optimizer, sum(model) * own(strategy, 1, 3, 1, 3))
+        kind = torch.bfloat16 if "compression" in options else torch.float32
+        return model[0].item(), [tensor.dtype for tensor in sent].count(kind)
+
+    weight = pytest.approx(0.98 if make is optim.SGD else 0.99)
+    assert run(4, train, **hosts("aabb")) == [(weight, count) for count in calls] * 2
+
+
+def test_sparse_gradients_stay_sparse_on_the_wire():
+    def train(strategy):
+        table = strategy.prepare(nn.Embedding(100_000, 8, sparse=True))
+        sent = record_traffic()
+        for _ in range(4):
+            table(torch.tensor([strategy.replica_id])).sum().backward()
+        return table.weight.grad.to_dense()[:4, 0].tolist(), sum(
+            tensor.nbytes for tensor in sent
+        ) < 50_000
+
+    assert run(3, train, **hosts("aab")) == [(pytest.approx([4 / 3] * 3 + [0]), True)] * 3

@@ -1,0 +1,49 @@
+import mmap
+import os
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from shoal.groups import _kernel
+from tests.support.harness import ROOT
+
+# Set it to some tens of thousands for a long run, with `--timeout 0`.
+ITERATIONS = os.environ.get("KERNEL_STRESS_ITERATIONS", "150")
+
+
+def stress(folder, **environment):
+    words = [sys.executable, ROOT / "tests/support/kernel_stress.py", folder, ITERATIONS]
+    result = subprocess.run(words, env=os.environ | environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "ok\n", "")
+
+
+def test_the_installed_kernel_survives_a_randomised_run():
+    stress(os.path.dirname(_kernel.__file__))
+
+
+def test_the_kernel_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    flags = "-std=gnu11 -O1 -g -shared -fPIC -Wall -Wextra -Werror -fsanitize=address,undefined"
+    sources = sorted((ROOT / "src/shoal/groups/kernel").glob("*.c"))
+    include = f"-isystem{sysconfig.get_path('include')}"
+    subprocess.run(
+        ["gcc", *flags.split(), include, *sources, "-o", tmp_path / "_kernel.so"], check=True
+    )
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    stress(tmp_path, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0", PYTHONMALLOC="malloc")
+
+
+def test_the_kernel_refuses_arguments_that_would_corrupt_memory():
+    region = mmap.mmap(-1, _kernel.region_bytes(2))
+    with pytest.raises(ValueError, match="do not fit"):
+        _kernel.Channel(region, 0, 3, 0, print)
+    channel = _kernel.Channel(region, 0, 2, 0, print)
+    with pytest.raises(ValueError, match="too long"):
+        channel.meet(0, bytes(_kernel.NOTE_BYTES + 1))
+    with pytest.raises(ValueError, match="no memory"):
+        channel.reduce(0, 0, 0, 0, 4)
+    with pytest.raises(ValueError, match="no such root"):
+        channel.spread(0, 0, 0, 2)
+    with pytest.raises(ValueError, match="no op"):
+        channel.reduce(0, 99, 0)

@@ -1,0 +1,319 @@
+"""Jobs that restart, save on SIGTERM, and go on as hosts come and go.
+
+Most workers here import no torch, and launchers are forked, so that a job starts in a moment.
+"""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+import shoal
+from shoal.cli import main
+from shoal.launcher.local_cluster import LocalCluster
+from shoal.peers.wire import Client, key_of
+from tests.support import chaos
+from tests.support.chaos import until
+from tests.support.harness import DEADLINE, outcomes, script
+from tests.support.namespaces import move_to, two_hosts
+
+# Like a script with a Checkpointer, this takes SIGTERM as a request to save, which takes a while.
+PRELUDE = """
+    import os, pathlib, signal, socket, sys, time
+    here, rank = pathlib.Path(__file__).parent, int(os.environ.get("RANK", -1))
+    restarts, stop = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", -1)), []
+    signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
+    print(f"replica {rank} of {os.environ.get('WORLD_SIZE')} after {restarts} restarts")
+    def die():
+        os.kill(os.getpid(), signal.SIGKILL)
+    def work(saving=0.0):
+        while not stop and not (here / "done").exists():
+            time.sleep(0.01)
+        if stop:
+            time.sleep(saving)
+            socket.create_connection((os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]))
+            print("saved")
+            sys.exit(143)
+"""
+
+
+def _launch(words, log, host):
+    if host is not None:
+        move_to(host)
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    sys.argv = ["shoal", "run", *map(str, words)]
+    main()
+
+
+class Launcher:
+    def __init__(self, words, log, host):
+        log.touch()
+        self._log = log
+        context = multiprocessing.get_context("forkserver")
+        self.process = context.Process(target=_launch, args=(words, log, host))
+        self.process.start()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def says(self, phrase, times=1):
+        until(lambda: self.output.count(phrase) >= times or not self.process.is_alive())
+        assert self.output.count(phrase) >= times, self.output
+
+    def send(self, how):
+        os.kill(self.process.pid, how)
+
+    def ends(self, code, *phrases):
+        self.process.join(DEADLINE)
+        assert self.process.exitcode == code, self.output
+        assert all(phrase in self.output for phrase in phrases), self.output
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `shoal run` with some options, on a script that follows the prelude."""
+    launchers = []
+
+    def start(text, options, host=None):
+        if isinstance(text, str):
+            text = [script(tmp_path, f"{PRELUDE}    {text}\n", f"train{len(launchers)}.py")]
+        log = tmp_path / f"log{len(launchers)}"
+        launchers.append(Launcher([*options.split(), *text], log, host))
+        return launchers[-1]
+
+    yield start
+    for launcher in launchers:
+        launcher.process.kill()
+        launcher.process.join()
+
+
+@pytest.fixture
+def on(start):
+    """Starts the launcher of one of `count` hosts, all of them on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def on(rank, count, text, options=""):
+        hosts = ",".join(f"127.0.0.{number + 1}" for number in range(count))
+        return start(text, f"--hosts {hosts} --host-rank {rank} --port {port} {options}")
+
+    return on
+
+
+# Restarts
+
+
+def test_killed_workers_leave_no_trace_in_the_result(tmp_path):
+    doings, _ = chaos.survive(tmp_path, kills=2, seed=0)
+    assert doings.total() == 2
+
+
+def test_restarts_are_prompt_and_run_out(start):
+    job = start(
+        "time.sleep(0.2); die() if rank else time.sleep(100 * (restarts < 2))",
+        "-n 2 --max-restarts 2",
+    )
+    job.says("restart 1 of 2")
+    began = time.monotonic()
+    job.says("restart 2 of 2")
+    assert time.monotonic() - began < 3  # Replica 0 swallows SIGTERM, and is not waited for.
+    job.ends(137, "No restart is left of --max-restarts 2.")
+    assert job.output.count("replica 1 was killed by SIGKILL") == 3
+
+
+def test_nothing_of_a_generation_reaches_the_next():
+    def work():
+        store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        visits = store.add("visits", 1)
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+        return visits
+
+    assert shoal.launch(work, 1, max_restarts=1) == [1]
+
+
+def test_ps_tasks_restart_too_and_losses_count_afresh(start):
+    text = """
+    if rank < 0:
+        (here / "ps").write_text(str(os.getpid()))
+        sys.exit(work())
+    die() if rank == 1 else time.sleep(0.7)
+    assert restarts, "boom"
+    if restarts == 1:
+        os.kill(int((here / "ps").read_text()), signal.SIGKILL)
+        time.sleep(100)
+    (here / "done").touch()
+    """
+    job = start(text, "-n 2 --ps 1 --max-lost 1 --max-restarts 2")
+    job.ends(0, "boom", "ps 0 was killed", "restart 2 of 2", "finished without replica 1")
+    assert job.output.count("[ps 0] replica") == job.output.count("1 of --max-lost 1") == 3
+
+
+def test_all_hosts_restart_together_even_one_that_had_finished(on):
+    text = "time.sleep(0.3 * rank); assert restarts or not rank, 'boom'"
+    for job in [on(rank, 2, text, "--max-restarts 1") for rank in range(2)]:
+        job.ends(0, "boom", "restart 1 of 1", "of 2 after 1 restarts")
+
+
+def test_a_fixed_job_cannot_restart_without_one_of_its_hosts(on):
+    first, second = (on(rank, 2, "work()", "--max-restarts 1") for rank in range(2))
+    second.says("replica 1 of 2")
+    first.send(signal.SIGKILL)
+    second.ends(1, "The launcher on 127.0.0.1 is gone", "add --min-hosts")
+
+
+# Preemption
+
+
+def test_sigterm_gives_workers_the_grace_period_and_no_restart(start):
+    job = start("time.sleep(100) if rank else work(0.2)", "-n 2 --grace 1 --max-restarts 1")
+    job.says("of 2", 2)
+    job.send(signal.SIGTERM)
+    job.ends(143, "[0] saved", "killed replica 1, still running 1 s after", "stopped by SIGTERM")
+    assert "after 1 restarts" not in job.output
+
+
+def test_workers_that_stop_by_themselves_have_not_crashed(start):
+    job = start("stop.append(True); work(0.5 * rank)", "-n 2 --max-restarts 1")
+    job.ends(143, "[1] saved", "shoal: replicas 0-1 were stopped by SIGTERM.")
+    assert "after 1 restarts" not in job.output
+
+
+def test_the_store_outlasts_the_save_of_another_host(on):
+    first, second = (on(rank, 2, "work(0.7 * rank)") for rank in range(2))
+    first.says("replica 0")
+    second.says("replica 1")
+    first.send(signal.SIGTERM)
+    first.ends(143, "saved")
+    second.ends(143, "saved", "The launcher on 127.0.0.1 got SIGTERM.")
+
+
+def test_a_ps_task_serves_through_the_grace_period():
+    cluster = LocalCluster(1, 1)
+    config, (host, port) = cluster.tf_config("ps", 0), cluster._reservations[1].getsockname()
+    cluster.close()
+
+    def work():
+        if os.environ["RANK"] == "0":
+            client = Client(host, port, key_of("secret"), 20, is_starting=True)
+            client.ask({"op": "open"})
+            (server,) = (p for p in psutil.Process().parent().children() if listens(p))
+            server.terminate()
+            time.sleep(0.3)
+            return client.ask({"op": "lead", "worker": 0})
+        os.environ.update(RANK="", WORLD_SIZE="", MASTER_PORT="", TF_CONFIG=config)
+        with pytest.raises(SystemExit) as request:
+            shoal.auto_strategy()
+        return request.value.code
+
+    def listens(process):
+        return any(c.status == "LISTEN" and c.laddr.port == port for c in process.net_connections())
+
+    assert outcomes(2, work, env=lambda _: {"SHOAL_SECRET": "secret", "SHOAL_GRACE": "1"}) == [
+        0,
+        143,
+    ]
+
+
+# Hosts that come and go
+
+
+def test_any_host_may_die_or_stand_in(on, tmp_path):
+    def join(rank):
+        return on(rank, 3, "work()", "--min-hosts 1 --max-hosts 2")
+
+    first, third = join(0), join(2)
+    third.says("replica 1 of 2")
+    spare = join(1)
+    spare.says("the job runs on 127.0.0.1, 127.0.0.3 without this host")
+    first.send(signal.SIGKILL)
+    spare.says("replica 0 of 2 after 0 restarts")
+    third.says("replica 1 of 2 after 0 restarts", 2)
+    third.send(signal.SIGINT)
+    spare.says("replica 0 of 1")
+    (tmp_path / "done").touch()
+    spare.ends(0, "127.0.0.3 left the job")
+    third.ends(130, "lost 127.0.0.1")
+
+
+def test_too_few_hosts_fail_after_the_timeout(on):
+    first, second = (on(rank, 2, "work()", "--min-hosts 2 --timeout 2") for rank in range(2))
+    first.says("of 2 after")
+    second.says("of 2 after")
+    second.send(signal.SIGTERM)
+    second.ends(143, "saved")
+    first.ends(1, "saved", "1 of the 2 hosts that it needs, with no word from 127.0.0.2")
+
+
+def test_a_spare_host_ends_with_the_job(on, tmp_path):
+    first = on(0, 2, "work()", "--max-hosts 1")
+    first.says("replica 0 of 1")
+    spare = on(1, 2, "work()", "--max-hosts 1")
+    spare.says("without this host")
+    (tmp_path / "done").touch()
+    first.ends(0)
+    spare.ends(0, "the job finished on 127.0.0.1")
+
+
+def elastic_pair(hosts):
+    return f"--hosts {hosts[0].address},{hosts[1].address} --min-hosts 1 --timeout 60"
+
+
+def test_a_cut_link_is_noticed_in_seconds_and_the_sides_rejoin(start, tmp_path):
+    with two_hosts() as hosts:
+        jobs = [start("work()", elastic_pair(hosts), host) for host in hosts]
+        for job in jobs:
+            job.says("of 2 after")
+        hosts[0].cut()
+        began = time.monotonic()
+        for job in jobs:
+            job.says("replica 0 of 1 after 0 restarts")
+        assert time.monotonic() - began < 15
+        hosts[0].ip("link", "set", hosts[0].interface, "up")
+        for job in jobs:
+            job.says("of 2 after 0 restarts", 2)
+        (tmp_path / "done").touch()
+        for job in jobs:
+            job.ends(0, "lost 10.77.0.", "saved")
+
+
+def test_the_first_host_leaves_and_returns_with_the_same_result(start, tmp_path):
+    epochs, folders = 12, [tmp_path / "a", tmp_path / "b"]  # No folder is shared.
+    expected = chaos.unbroken(tmp_path / "unbroken", 1, epochs, 0.0)
+
+    def join(rank):
+        folders[rank].mkdir(exist_ok=True)
+        words = [chaos.__file__, "worker", folders[rank], epochs, 0.0, 0.2]
+        return start(words, elastic_pair(hosts), hosts[rank])
+
+    def step():
+        return chaos.status(folders[1], 0)[1]
+
+    with two_hosts() as hosts:
+        first, second = join(0), join(1)
+        until(lambda: step() >= 2)
+        first.send(signal.SIGTERM)
+        first.ends(143)
+        second.says(" on 1\n")
+        left_at = until(step)
+        until(lambda: step() > left_at + 1)
+        first = join(0)
+        first.says(" on 2\n")
+        for folder in folders:
+            (folder / "calm").touch()
+        first.ends(0)
+        second.ends(0, "10.77.0.1 left the job", "to go on with 10.77.0.1")
+    assert int(first.output.split("from step ")[1].split()[0]) > left_at
+    for folder in folders:
+        result = torch.load(folder / "result-0")
+        torch.testing.assert_close(result["weights"], expected["weights"])
+        assert (result["counts"] == 1).all()

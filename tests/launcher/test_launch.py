@@ -1,0 +1,250 @@
+"""Real jobs: output, signals, crashes and ports."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+
+import nbformat
+import psutil
+import pytest
+import torch
+from nbclient import NotebookClient
+
+import shoal
+from shoal.launcher import agent
+from tests.support.harness import command, execute, script
+
+ONE_STEP = """
+    import sys, torch, shoal
+    strategy = shoal.auto_strategy()
+    model = strategy.prepare(torch.nn.Linear(1, 1))
+    model(torch.tensor([1.0 + 2 * strategy.replica_id])).backward()
+    print(f"gradient {model.weight.grad.item()} {strategy} {sys.argv[1:]}")
+"""
+
+
+def start(*words):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command("shoal", "run", *words), text=True, **pipes)
+
+
+def assert_trained(output):
+    assert output.count("gradient 2.0") == 2
+    assert output.count("shm>") == 2
+
+
+def test_two_jobs_at_once_by_script_and_by_module(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script(tmp_path, ONE_STEP)
+    jobs = (
+        start("-n", 2, "train.py", "-n", 5, "--help"),
+        start("-n", 2, "-m", "train", "-n", 5, "--help"),
+    )
+    for job in jobs:
+        output, errors = job.communicate()
+        assert (job.returncode, errors) == (0, "")
+        assert_trained(output)
+        assert output.count("['-n', '5', '--help']") == 2
+
+
+def test_torchrun(tmp_path):
+    training = """
+    torch.manual_seed(0)
+    model, rows = torch.nn.Linear(3, 1), torch.randn(10, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    initial, batches = model.weight.detach().clone(), list(rows.split(4))
+    if __name__ == "__main__":
+        model, optimizer = strategy.prepare(model, optimizer)
+        batches = strategy.distribute_dataset(batches)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    if __name__ == "__main__":
+        torch.save(model.weight.detach(), f"{__file__}.{strategy.replica_id}")
+    """
+    alone = {"torch": torch, "__name__": "alone"}
+    exec(textwrap.dedent(training), alone)
+    expected, path = alone["model"].weight.detach(), script(tmp_path, ONE_STEP + training)
+    assert not torch.allclose(expected, alone["initial"])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port
+    assert_trained(execute("torch.distributed.run", *options, path).stdout)
+    for replica in range(2):
+        torch.testing.assert_close(torch.load(f"{path}.{replica}"), expected)
+
+
+def test_a_port_that_is_taken_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = execute("shoal", "run", "--port", port, script(tmp_path, ""))
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"shoal: Port {port} is taken")
+
+
+@pytest.mark.parametrize(
+    ("words", "repair"),
+    [
+        (["-n", "2", "missing.py"], "Check the path"),
+        (["-n", "0", __file__], "at least 1 replica"),
+        (["-n", "2"], "shoal run -n 2 train.py"),
+        (["-m", "missing"], "leave out -m"),
+        (["python", __file__], "Leave out `python`"),
+        (["--timeout", "-1", __file__], "positive number"),
+        (["--ps", "-1", __file__], "0 or more"),
+        (["--max-lost", "-1", __file__], "0 or more"),
+        (["--ps", "1", "--hosts", "127.0.0.1:1,127.0.0.2:1", __file__], "TF_CONFIG"),
+    ],
+)
+def test_bad_commands_get_one_line(words, repair, monkeypatch, capsys):
+    from shoal.cli import main
+
+    monkeypatch.setattr(sys, "argv", ["shoal", "run", *words])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert repair in line
+
+
+def test_output_comes_in_whole_marked_lines(tmp_path, capfd):
+    path = script(
+        tmp_path,
+        """
+        import os
+        for _ in range(200):
+            for _ in range(3):
+                os.write(1, os.environ["RANK"].encode() * 3000)
+            os.write(1, b"\\n")
+        os.write(2, b"\\xff unfinished")
+        """,
+    )
+    assert agent.run_job(agent.Plan([str(path)], 3)) is None
+    output, errors = capfd.readouterr()
+    assert sorted(output.splitlines()) == [f"[{r}] {r * 9000}" for r in "012" for _ in range(200)]
+    assert sorted(errors.splitlines()) == [f"[{r}] \ufffd unfinished" for r in "012"]
+
+
+@pytest.mark.parametrize(("given", "threads"), [(None, "2"), ("3", "3")])
+def test_threads_are_divided_among_replicas(monkeypatch, given, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4)))
+    monkeypatch.setattr("shoal.cluster.machine._cpu_quotas", lambda _: [])
+    monkeypatch.setenv("OMP_NUM_THREADS", given) if given else monkeypatch.delenv(
+        "OMP_NUM_THREADS", False
+    )
+    assert shoal.launch(lambda: os.environ["OMP_NUM_THREADS"], 2) == [threads] * 2
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize(
+    ("fault", "code", "phrases"),
+    [
+        ("raise KeyError('boom')", 1, ["shoal: replica 1 failed", "train.py", "KeyError: 'boom'"]),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 137, ["shoal: replica 1 was killed by SIGKILL"]),
+        (
+            "os.kill(os.getpid(), signal.SIGSTOP)",
+            1,
+            ["[0] shoal: Replica 1 has", "barrier() at train.py:8", "StallError: Replica 1 has"],
+        ),
+    ],
+    ids=["raises", "killed", "stopped"],
+)
+def test_a_failure_gets_one_short_report(tmp_path, monkeypatch, transport, fault, code, phrases):
+    monkeypatch.setenv("SHOAL_TRANSPORT", transport)
+    path = script(
+        tmp_path,
+        f"""
+        import os, signal, time, shoal
+        strategy = shoal.auto_strategy()
+        strategy.barrier()
+        if strategy.replica_id == 1:
+            print(time.time())
+            {fault}
+        strategy.barrier()
+        """,
+    )
+    result = execute("shoal", "run", "-n", 2, "--timeout", 5, path)
+    assert result.returncode == code
+    assert all(phrase in result.stderr for phrase in phrases), result.stderr
+    assert result.stderr.count("Traceback") <= 1
+    assert len(result.stderr.splitlines()) <= 8
+    assert "STOP" in fault or time.time() - float(re.search(r"\] (\d+\.\d+)", result.stdout)[1]) < 5
+
+
+def test_a_replica_that_exits_before_joining_is_named():
+    def work():
+        if os.environ["RANK"] == "0":
+            shoal.auto_strategy()
+
+    with pytest.raises(shoal.ReplicaLostError, match="Replica 1 exited"):
+        shoal.launch(work, 2)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_nothing_outlives_the_launcher(tmp_path, how):
+    path = script(
+        tmp_path,
+        """
+        import subprocess, time, shoal
+        from torch.utils.data import DataLoader
+        strategy = shoal.auto_strategy()
+        subprocess.Popen(["sleep", "100"])
+        for _ in strategy.distribute_dataset(DataLoader(range(100), 2, num_workers=1)):
+            strategy.barrier()
+            strategy.print("running")
+            time.sleep(100 * strategy.replica_id)
+        """,
+    )
+    with start("-n", 2, path) as job:
+        assert "running" in job.stdout.readline()
+        family = psutil.Process(job.pid).children(recursive=True)
+        assert len(family) >= 6
+        listening = [c for p in (psutil.Process(job.pid), *family) for c in p.net_connections()]
+        assert {c.laddr.ip for c in listening if c.status == "LISTEN"} == {"127.0.0.1"}
+        job.send_signal(how)
+        assert job.wait(10) != 0
+
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 10
+    while any(map(alive, family)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not any(map(alive, family))
+
+
+@pytest.mark.parametrize("transport", ["auto", "gloo"])
+def test_a_tiny_dev_shm_and_a_name_that_does_not_resolve(tmp_path, transport):
+    if subprocess.run(["unshare", "-mun", "true"], capture_output=True).returncode:
+        pytest.skip("needs permission to create namespaces")
+    path = script(tmp_path, ONE_STEP + "    print(strategy.all_reduce(torch.ones(1 << 22)).mean())")
+    setup = (
+        "mount -t tmpfs -o size=1m tmpfs /dev/shm && hostname nowhere.invalid && "
+        'ip link set lo up && exec "$@"'
+    )
+    words = ["unshare", "-mun", "sh", "-c", setup, "sh", *command("shoal", "run", "-n", 2, path)]
+    environment = os.environ | {"SHOAL_TRANSPORT": transport}
+    result = subprocess.run(words, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("gradient 2.0") == result.stdout.count("tensor(2.)") == 2
+
+
+def test_launching_from_a_notebook():
+    cells = [
+        "import torch, shoal\ntorch.ones(9, requires_grad=True).sum().backward()",
+        "def work(x):\n    return shoal.auto_strategy().reduce('sum', 1 / x)",
+        "print(shoal.launch(work, 2, (1,)), shoal.launch(work, 2, (2,)))",
+        "shoal.launch(work, 2, (0,))",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    NotebookClient(notebook, timeout=120, allow_errors=True).execute()
+    assert notebook.cells[2].outputs[0].text == "[2.0, 2.0] [1.0, 1.0]\n"
+    assert "ZeroDivisionError" in notebook.cells[3].outputs[-1].evalue

@@ -1,0 +1,191 @@
+"""The peer store, through shared memory and over the wire."""
+
+import json
+import os
+import signal
+import threading
+
+import pytest
+import torch
+import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shoal
+from shoal import StoreError
+from shoal.parameter_server.server import ParameterServer
+from shoal.peers import wire
+from tests.support.harness import attempt, run
+from tests.support.strategies import cpus
+
+
+@pytest.fixture(params=["shm", "gloo"])
+def transport(request):
+    return request.param
+
+
+def test_versions_are_requested_from_any_replica(transport):
+    def work(strategy):
+        x, step, seen = torch.zeros(10, dtype=torch.int32), torch.tensor(0), []
+        strategy.store.save("w", shoal.Variable(0.0) + strategy.replica_id)
+        for _ in range(3):
+            strategy.store.save("x", x.add_(1), step.add_(1))
+            strategy.barrier()
+            seen.append(
+                strategy.store.request(0, "x", step, shape=(10,), dtype=torch.int32).tolist()
+            )
+            assert [strategy.store.request(replica, "w") for replica in range(3)] == [0, 1, 2]
+            strategy.barrier()
+        return seen, bool(strategy.store._connections.slots)
+
+    expected = [[n] * 10 for n in (1, 2, 3)]
+    assert run(3, work, transport=transport) == [(expected, transport == "shm")] * 3
+
+
+def test_snapshots_and_what_cannot_be_given(transport):
+    def work(strategy):
+        store, x = strategy.store, torch.zeros(2, 3).t()
+        if strategy.is_chief:
+            with pytest.raises(StoreError, match="unknown; it has saved nothing"):
+                store.request(1, "x")
+        strategy.barrier()
+        if not strategy.is_chief:
+            for version in (1, 2, 5, 4):
+                store.save("x", x.fill_(version), version)
+            x.fill_(-1)
+            store.save(
+                "odd", {"empty": torch.empty(0, 2), "sparse": torch.eye(2).bfloat16().to_sparse()}
+            )
+        odd = store.request(1, "odd", wait=30)
+        assert (odd["empty"].shape, odd["sparse"].to_dense().tolist()) == ((0, 2), [[1, 0], [0, 1]])
+        assert [store.request(1, "x", version)[0, 0] for version in (None, 2, 5)] == [4, 2, 5]
+        for arguments, options, phrase in [
+            (["y"], {}, "unknown"),
+            (["x", 1], {"wait": 30}, "evicted"),
+            (["x", 6], {"wait": 0.1}, "future"),
+            (["x"], {"shape": (2, 3)}, r"\(3, 2\), not float32 \(2, 3\)"),
+            (["x"], {"dtype": torch.int32}, "not int32"),
+        ]:
+            with pytest.raises(StoreError, match=phrase):
+                store.request(1, *arguments, **options)
+        strategy.barrier()
+
+    run(2, work, transport=transport)
+
+
+def test_a_dead_owner_is_named(transport):
+    def work(strategy):
+        strategy.store.save("pid", os.getpid())
+        if not strategy.is_chief:
+            return signal.pause()
+        os.kill(strategy.store.request(1, "pid", wait=30), signal.SIGKILL)
+        while True:
+            strategy.store.request(1, "pid")
+
+    error, _ = attempt(2, work, transport=transport, wait_for=[0])
+    assert isinstance(error, StoreError)
+    assert "Replica 1" in str(error)
+    assert "dead" in str(error)
+
+
+def test_reads_under_constant_writes_are_never_torn(transport):
+    def work(strategy):
+        store, x, seen = strategy.store, torch.zeros(200_000), set()
+        store.save("x", x)
+        strategy.barrier()
+        done = threading.Event()
+
+        def write():
+            while not done.is_set():
+                store.save("x", x.add_(1))
+
+        (writer := threading.Thread(target=write)).start()
+        while len(seen) < 100:
+            for replica in range(2):
+                low, high = store.request(replica, "x").aminmax()
+                assert low == high
+            seen.add(low.item())
+        strategy.barrier()
+        done.set()
+        writer.join()
+        strategy.barrier()
+
+    run(2, work, transport=transport)
+
+
+def test_replicas_in_one_process_have_their_own_shelves():
+    strategy = shoal.MirroredStrategy(cpus(2))
+    strategy.store.keep = 1
+    for version in range(2):
+        strategy.run(
+            lambda v: strategy.store.save("id", torch.tensor(strategy.replica_id), v), (version,)
+        )
+    assert [strategy.store.request(replica, "id", 1) for replica in range(2)] == [0, 1]
+    with pytest.raises(StoreError, match="evicted"):
+        strategy.store.request(0, "id", 0)
+
+
+KEY = wire.key_of("a test")
+
+
+@pytest.fixture(scope="module", params=["store", "parameter server"])
+def server(request):
+    """A server on loopback, a request that it can answer, and the answer."""
+    if request.param == "store":
+        store = shoal.auto_strategy().store
+        store.save("x", 7)
+        handle, exchange = store._answer, ([0, "x", None, False, None], ["value", 7])
+    else:
+        handle, exchange = ParameterServer(1)._handle, ({"op": "lead", "worker": 0}, 0)
+    server = wire.Server(handle, "127.0.0.1", 0, KEY, 4096)
+    (thread := threading.Thread(target=server.serve)).start()
+    yield server.port, *exchange
+    server.stop()
+    thread.join()
+
+
+def reply_to(port, frames, milliseconds=10_000):
+    with zmq.Context.instance().socket(zmq.DEALER) as socket:
+        socket.linger = 0
+        socket.connect(f"tcp://127.0.0.1:{port}")
+        socket.send_multipart(frames)
+        return socket.recv_multipart()[0] if socket.poll(milliseconds) else None
+
+
+anything = st.recursive(
+    st.none()
+    | st.integers(-5, 10**12)
+    | st.sampled_from(["float32", "op", "serve", "_handle", "load", "x"]),
+    lambda inner: (
+        st.lists(inner, max_size=4)
+        | st.dictionaries(
+            st.sampled_from(["tensor", "dict", "list", "sparse", "bytes"]), inner, max_size=1
+        )
+    ),
+    max_leaves=8,
+)
+headers = st.binary(max_size=60) | st.builds(
+    lambda key, body: wire.MAGIC + key + body,
+    st.sampled_from([KEY, KEY, bytes(32), b""]),
+    st.binary(max_size=20)
+    | anything.map(lambda value: json.dumps(value).encode())
+    | st.just(b"[" * 3000),
+)
+
+
+@settings(max_examples=150)
+@given(header=headers, frames=st.lists(st.binary(max_size=16), max_size=2))
+def test_malformed_messages_are_refused_and_the_server_goes_on(server, header, frames):
+    port, request, answer = server
+    assert b'"error"' in reply_to(port, [header, *frames])
+    assert wire.Client("127.0.0.1", port, KEY, 10).ask(request) == answer
+
+
+def test_unauthorised_and_oversized_messages_are_refused(server):
+    port, request, answer = server
+    stranger = wire.Client("127.0.0.1", port, wire.key_of("another job"), 10)
+    for attempt_it in (stranger.open, lambda: stranger.ask(request)):
+        with pytest.raises(wire.Refused, match="secret"):
+            attempt_it()
+    assert reply_to(port, [wire.MAGIC + KEY + bytes(5000)], 200) is None
+    assert wire.Client("127.0.0.1", port, KEY, 10).ask(request) == answer

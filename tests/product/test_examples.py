@@ -1,0 +1,68 @@
+"""The examples and an installed copy, run as a user would."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.harness import ROOT, execute, run
+
+
+def install(folder, **environment):
+    source = folder / "source"
+    shutil.copytree(
+        ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info")
+    )
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target"]
+    subprocess.run([*pip, folder / "site", source], env=os.environ | environment, check=True)
+    return {"PYTHONPATH": os.pathsep.join([str(folder / "site"), os.environ["PYTHONPATH"]])}
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_the_demo_equals_one_process_also_when_installed_without_a_compiler(tmp_path, transport):
+    environment = install(tmp_path, CC="/no/compiler") if transport == "gloo" else {}
+    words = "shoal", "run", "-n", 2, ROOT / "examples/digits.py", "--epochs", 2
+    result = execute(*words, env=environment, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert f"{transport}>" in result.stdout
+    assert "of 360 (9" in result.stdout
+    assert float(result.stdout.split()[-1]) < 1e-9
+    assert result.stderr.count("using Gloo") == (transport == "gloo")
+
+
+def test_fine_tuning_a_language_model_equals_one_process(tmp_path):
+    import runpy
+
+    from safetensors.torch import load_file
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate("$abcdef")}, "$"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="$").save_pretrained(
+        tmp_path / "tiny"
+    )
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = GPT2Config(vocab_size=7, n_embd=8, n_layer=1, n_head=2, **no_dropout)
+    GPT2LMHeadModel(config).double().save_pretrained(tmp_path / "tiny")
+    (tmp_path / "text").write_text(
+        "\r\n\r\n".join("a b c d e f "[: 2 * n] for n in (1, 6, 3, 2, 5))
+    )
+
+    def tune(strategy, output):
+        sys.argv = ["", f"{tmp_path}/text", "--model", f"{tmp_path}/tiny", "--batch-size", "4"]
+        sys.argv += ["--output", f"{tmp_path}/{output}"]
+        runpy.run_path(ROOT / "examples/finetune_gpt2.py", run_name="__main__")
+
+    run(1, tune, "one")
+    run(2, tune, "two")
+    start, one, two = (
+        load_file(tmp_path / name / "model.safetensors") for name in ("tiny", "one", "two")
+    )
+    assert (one["transformer.wte.weight"] - start["transformer.wte.weight"]).abs().max() > 5e-5
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-7)  # The loss is taken in float32.

@@ -1,0 +1,41 @@
+"""XLAStrategy on torch_xla's CPU runtime. `make test-xla` runs these in their own environment."""
+
+import os
+
+import pytest
+import torch
+
+import shoal
+from tests.support.models import Plain, network
+from tests.support.strategies import trainer
+
+os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="3")
+pytest.importorskip("torch_xla")
+
+
+def test_devices_are_found_on_construction():
+    strategy = shoal.XLAStrategy()
+    assert strategy.devices == tuple(torch.device("xla", index) for index in range(3))
+    assert strategy.requires_static_shapes
+
+
+def test_variables_are_only_on_the_cores_in_use():
+    strategy = shoal.XLAStrategy(max_cores=2)
+    with strategy.scope():
+        v = shoal.Variable(1.0, aggregation="sum")
+    strategy.run(lambda: v.assign_add(v * (1 + strategy.replica_id)))
+    assert [(str(p.device), p.item()) for p in strategy.local_results(v)] == [
+        ("xla:0", 4),
+        ("xla:1", 4),
+    ]
+
+
+@pytest.mark.parametrize("norm", [False, True])
+def test_the_same_answer_as_one_process(norm):
+    def train(strategy):
+        model = network(norm)
+        model, optimizer = strategy.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
+        trainer(strategy, model, optimizer)()
+        return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+
+    torch.testing.assert_close(train(shoal.XLAStrategy()), train(Plain()), rtol=1e-9, atol=1e-9)

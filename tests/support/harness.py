@@ -1,0 +1,160 @@
+"""Running a test's function on several replicas.
+
+Processes are forked from a server that has already imported torch, so a job starts in milliseconds
+and every test still gets fresh ones.
+"""
+
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import cloudpickle
+import torch
+
+import shoal
+from shoal.cluster.job import find_job
+from shoal.cluster.rendezvous import serve_store
+from shoal.groups.connect import connect
+from shoal.groups.threads import ThreadGroup
+
+ROOT = Path(__file__).parents[2]
+DEADLINE = 150
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "shoal", "pytest", "hypothesis.strategies", "cloudpickle"]
+)
+
+
+class Died(Exception):
+    pass
+
+
+def _child(pipe, environment, call):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    # Loader workers are forked, as they would be in a script.
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        outcome = pickle.loads(call)()
+    except BaseException as error:
+        error.add_note(f"On replica {environment['RANK']}:\n{traceback.format_exc()}")
+        outcome = error if isinstance(error, Exception) else AssertionError(*error.__notes__)
+    pipe.send_bytes(cloudpickle.dumps(outcome))
+
+
+def outcomes(n, fn, *, transport="auto", timeout=60, wait_for=None, env=None):
+    """What `fn()` returned or raised in each of `n` processes that form a job."""
+    store = serve_store("127.0.0.1", 0)
+    job = {
+        "WORLD_SIZE": str(n),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+        "SHOAL_TRANSPORT": transport,
+        "SHOAL_TIMEOUT": str(timeout),
+    }
+    call, processes, pipes, results = cloudpickle.dumps(fn), [], {}, [None] * n
+    try:
+        for rank in range(n):
+            ours, theirs = _context.Pipe(duplex=False)
+            environment = job | {"RANK": str(rank)} | (env(rank) if env else {})
+            processes.append(_context.Process(target=_child, args=(theirs, environment, call)))
+            processes[-1].start()
+            theirs.close()
+            if wait_for is None or rank in wait_for:
+                pipes[ours] = rank
+        deadline = time.monotonic() + DEADLINE
+        while pipes:
+            ready = wait(list(pipes), deadline - time.monotonic())
+            assert ready, f"replicas {list(pipes.values())} never finished"
+            for pipe in ready:
+                with pipe:
+                    try:
+                        results[pipes[pipe]] = pickle.loads(pipe.recv_bytes())
+                    except EOFError:
+                        results[pipes[pipe]] = Died()
+                del pipes[pipe]
+        return results
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _unless_failed(results):
+    errors = [result for result in results if isinstance(result, Exception)]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, shoal.ReplicaLostError))
+    return results
+
+
+def attempt(n, fn, *args, **options):
+    """What `fn(strategy, *args)` returned or raised on each replica."""
+    return outcomes(n, lambda: fn(shoal.auto_strategy(), *args), **options)
+
+
+def run(n, fn, *args, **options):
+    """What `fn(strategy, *args)` returned on each replica. Raises what went wrong first."""
+    return _unless_failed(attempt(n, fn, *args, **options))
+
+
+def attempt_on_group(transport, n, fn, timeout=60, **options):
+    """What `fn(group)` returned or raised on each member of a bare group."""
+
+    def member(group):
+        try:
+            return fn(group)
+        except Exception as error:
+            return error
+        finally:
+            group.close()
+
+    if transport == "threads":
+        with ThreadPoolExecutor(n) as pool:
+            return list(pool.map(member, ThreadGroup.create(n, timeout)))
+    return outcomes(n, lambda: member(connect(find_job(), transport, timeout)), **options)
+
+
+def run_on_group(transport, n, fn):
+    return _unless_failed(attempt_on_group(transport, n, fn))
+
+
+def assert_all_raised(results, kind, *phrases):
+    for result in results:
+        assert isinstance(result, kind), repr(result)
+        for phrase in phrases:
+            assert phrase in str(result)
+
+
+def script(folder, text, name="train.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def command(*words):
+    return [sys.executable, "-m", *map(str, words)]
+
+
+def execute(*words, env=None, **options):
+    """Run `python -m words...` to its end."""
+    environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | (env or {})
+    return subprocess.run(
+        command(*words),
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+        **options,
+    )
