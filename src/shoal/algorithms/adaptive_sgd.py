@@ -9,10 +9,11 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.equalising import copy_from_chief
-from shoal.algorithms.local_steps import AroundStep, require_count, require_optimizers
+from shoal.algorithms.local_steps import AroundStep, require_optimizers
 from shoal.algorithms.synchronous import SynchronousSGD
 from shoal.algorithms.synchronous.steps import guard_from_next_step
 from shoal.algorithms.synchronous_averaging import SynchronousAveraging, pull_towards_mean
+from shoal.base.arguments import require_whole_number
 from shoal.base.compat import Handle
 
 
@@ -27,7 +28,7 @@ class AdaptiveSGD(Algorithm):
     alpha: float = 0.1
 
     def __post_init__(self) -> None:
-        require_count("change_step", self.change_step, 0)
+        require_whole_number("`change_step`", self.change_step, 0)
         SynchronousAveraging(self.alpha)
 
     def attach(

@@ -1,6 +1,5 @@
 """The interface of an update rule, and the replica that it is attached to."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar, cast, final
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal.base import environment
 from shoal.base.compat import Handle
 from shoal.data.ledger import Ledger
 from shoal.groups.group import Group, named
@@ -36,7 +36,7 @@ class Replica:
         self.is_first_in_process = is_first_in_process
         self.ledger = Ledger(group.rank, group.size)
         self.postponing = 0  # How many `no_sync` blocks are open.
-        self.max_lost = int(os.environ.get("SHOAL_MAX_LOST") or 0)
+        self.max_lost = environment.max_lost()
         self._services: dict[object, Any] = {}
 
     def average(self, tensors: Iterable[Tensor], doing: str = "averaging") -> None:

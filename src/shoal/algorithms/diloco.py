@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.local_steps import AroundStep, require_count, require_optimizers
+from shoal.algorithms.local_steps import AroundStep, require_optimizers
+from shoal.base.arguments import require_whole_number
 from shoal.base.compat import Handle
 from shoal.base.optimizers import parameters_of
 
@@ -29,7 +30,7 @@ class DiLoCo(Algorithm):
     outer_momentum: float = 0.9
 
     def __post_init__(self) -> None:
-        require_count("sync_every", self.sync_every, 1)
+        require_whole_number("`sync_every`", self.sync_every, 1)
         if not (self.outer_lr > 0 and 0 <= self.outer_momentum < 1):
             raise ValueError(f"{self} needs `outer_lr` above 0, and `outer_momentum` in [0, 1).")
 

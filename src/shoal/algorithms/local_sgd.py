@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.local_steps import AroundStep, require_count, require_optimizers
+from shoal.algorithms.local_steps import AroundStep, require_optimizers
+from shoal.base.arguments import require_whole_number
 from shoal.base.compat import Handle
 
 
@@ -23,7 +24,7 @@ class LocalSGD(Algorithm):
     sync_every: int
 
     def __post_init__(self) -> None:
-        require_count("sync_every", self.sync_every, 1)
+        require_whole_number("`sync_every`", self.sync_every, 1)
 
     def attach(
         self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]

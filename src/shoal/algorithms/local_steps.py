@@ -85,10 +85,3 @@ def require_optimizers(algorithm: object, optimizers: Sequence[Optimizer]) -> No
             f"{type(algorithm).__name__} acts at each step, so it needs the optimizer: "
             "`strategy.prepare(model, optimizer, algorithm=...)`."
         )
-
-
-def require_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ValueError(
-            f"`{name}` must be a whole number of steps, {least} or more, not {value!r}."
-        )

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from shoal.algorithms.algorithm import Replica
+from shoal.base import environment
 from shoal.base.errors import ReplicaLostError, name_replicas
-from shoal.cluster.text import variable
 from shoal.peers.store import OwnerLost
 
 log = logging.getLogger("shoal")
@@ -35,7 +35,7 @@ class Survivors:
                 ) from error
             self.peers.remove(peer)
             lost.add(peer)
-            if replica.replica_id == 0 and not variable("SHOAL_LAUNCHER_REPORTS_LOST"):
+            if replica.replica_id == 0 and not environment.launcher_reports_lost():
                 log.warning(
                     "shoal: replica %d died%s. The others go on, without its part of the data.",
                     peer,

@@ -15,12 +15,14 @@ from time import monotonic_ns
 from types import FunctionType
 from typing import Any, Literal, TypeVar, cast
 
+from shoal.base import environment
+
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["data", "exchange", "waiting", "saving"]  # The rest is compute.
 Span = tuple[Kind, str, int, int]  # With a name, a start and an end.
 
 VARIABLE = "SHOAL_PROFILE"  # The folder.
-IS_ON = bool(os.environ.get(VARIABLE))
+IS_ON = bool(environment.profile_folder())
 MOST_SPANS = 50_000  # Of a thread, in the trace. The totals count all.
 _NOTICEABLE_NS = 20_000  # Shorter waits are part of any exchange.
 
@@ -94,7 +96,7 @@ def open_for(replicas: Sequence[int], size: int, clock_offset_ns: int) -> None:
     if IS_ON and not _job:
         _job.update(replicas=list(replicas), size=size, offset=clock_offset_ns, has_begun=False)
         _job["generation"] = os.environ.get("MASTER_PORT")  # Each meets at a new one.
-        atexit.register(_write, Path(os.environ[VARIABLE]), os.getpid())
+        atexit.register(_write, Path(environment.profile_folder()), os.getpid())
         clear()
 
 

@@ -1,7 +1,6 @@
 """When a job saves: at steps that are due, and at one that all agree on after SIGTERM."""
 
 import logging
-import operator
 import os
 import secrets
 import time
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, final
 
 from shoal.base import compat
+from shoal.base.arguments import require_whole_number
 from shoal.base.errors import MismatchError, contrast
 from shoal.base.timeline import timed
 from shoal.checkpoint import files, restoring, saving
@@ -56,8 +56,8 @@ class Checkpointer:
         _check_arguments(strategy, folder, objects)
         self._local = local = strategy._local
         self._require_outside_run()
-        self._every = _whole_number("every", every, 1)
-        keep = _whole_number("keep", keep, 1)
+        self._every = require_whole_number("`every`", every, 1)
+        keep = require_whole_number("`keep`", keep, 1)
         self._entries = entries_for(objects, local)
         self._has_optimizer = any(entry.kind == "optimizer" for entry in self._entries)
         self._everyone = CheckpointGroup(local.site.workers)
@@ -93,7 +93,7 @@ class Checkpointer:
         one step and raise `SystemExit(143)`. Raises `CheckpointError` if a write fails.
         """
         self._require_outside_run()
-        step = _whole_number("step", step, 0)
+        step = require_whole_number("`step`", step, 0)
         self._notice.claim = len(self._entries)  # One for the best weights must not end the job.
         is_due, is_last = self._agree(step, bool(force) or step % self._every == 0)
         if is_due or is_last:
@@ -204,13 +204,3 @@ def _check_arguments(strategy: object, folder: object, objects: dict[str, Any]) 
     for name in objects:
         if not name.isidentifier():
             raise ValueError(f"{name!r} cannot name a file. Use letters, digits and underscores.")
-
-
-def _whole_number(name: str, value: Any, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"`{name}` must be a whole number, not {value!r}.") from None
-    if number < least:
-        raise ValueError(f"`{name}` must be {least} or more, not {number}.")
-    return number

@@ -8,6 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
+from shoal.base import environment
 from shoal.base.errors import name_replicas
 from shoal.cli.run import HostfileOption, HostRankOption, HostsOption, InterfaceOption, listed_hosts
 from shoal.cluster.addresses import join_address
@@ -15,7 +16,6 @@ from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.hosts import Host, find_host_rank, ranks_by_host
 from shoal.cluster.job import Job, find_job
 from shoal.cluster.machine import usable_cores
-from shoal.cluster.text import variable
 from shoal.groups.connect import HAS_KERNEL, choose_transport, connect
 from shoal.strategies.devices import default_device
 
@@ -35,7 +35,7 @@ def doctor(
     With --hosts or --hostfile it only shows where `shoal run` would put the replicas.
     """
     timeout = choose_timeout(timeout)
-    name = variable("SHOAL_HOST") or socket.gethostname()
+    name = environment.host() or socket.gethostname()
     _say("versions", f"shoal {version('shoal')}, torch {torch.__version__}")
     _say("machine", f"{name}, {usable_cores()} cores, {torch.cuda.device_count()} GPUs")
     _say("kernel", "installed" if HAS_KERNEL else "not installed, so Gloo carries everything")

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import psutil
 
-from shoal.cluster.text import brief, whole_number
+from shoal.base.arguments import brief, parse_whole_number
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500  # As torchrun's.
@@ -35,7 +35,7 @@ def host_name(text: str) -> str:
 
 
 def port_number(text: str, what: str) -> int:
-    port = whole_number(text, what)
+    port = parse_whole_number(what, text)
     if not 0 < port < 2**16:
         raise ValueError(f"{what} must be from 1 to 65535, not {port}.")
     return port

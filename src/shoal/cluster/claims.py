@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from shoal.base.environment import number, variable
 from shoal.cluster.addresses import LOOPBACK, is_loopback, require_reachable, split_address
 from shoal.cluster.spec import TRAINING_JOBS, ClusterLike, ClusterSpec, Task, TaskLike, find_task
-from shoal.cluster.text import number, parse_json, variable
+from shoal.cluster.text import parse_json
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
+from shoal.base import environment
 from shoal.base.errors import ReplicaLostError, StallError, holders, name_replicas
 
-DEFAULT_TIMEOUT = 1800.0
 _LONGEST_QUIET_WAIT = 60.0
 _LIBRARIES = tuple(
     f"{Path(file).parent}{os.sep}" for file in (Path(__file__).parent, torch.__file__)
@@ -20,19 +20,8 @@ _LIBRARIES = tuple(
 
 log = logging.getLogger("shoal")
 
-
-def choose_timeout(seconds: float | None) -> float:
-    """`seconds` if given, else `SHOAL_TIMEOUT`, else the default."""
-    name, given = "timeout", str(seconds)
-    if seconds is None:
-        name, given = "SHOAL_TIMEOUT", os.environ.get("SHOAL_TIMEOUT") or str(DEFAULT_TIMEOUT)
-    try:
-        timeout = float(given)
-    except ValueError:
-        timeout = math.nan
-    if not 0 < timeout < 1e9:
-        raise ValueError(f"{name} must be a positive number of seconds, such as 600, not {given}.")
-    return timeout
+DEFAULT_TIMEOUT = environment.DEFAULT_TIMEOUT
+choose_timeout = environment.timeout
 
 
 def call_site() -> str:

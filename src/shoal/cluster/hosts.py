@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from shoal.base.arguments import brief, parse_whole_number
 from shoal.cluster import addresses
 from shoal.cluster.nodelist import MOST_NODES, expand, split_list
-from shoal.cluster.text import brief, read_text, whole_number
+from shoal.cluster.text import read_text
 
 _MOST_SLOTS = 4096
 
@@ -120,7 +121,8 @@ def _parse_line(line: str) -> Iterable[Host]:
             raise ValueError(f"{brief(word)} is out of place. Write `node1 slots=4` or `node1:4`.")
         entries[-1][1][key] = value
     for pattern, counts in entries:
-        slots = whole_number(counts.get("slots", counts.get("max_slots", "1")), "A count of slots")
+        count = counts.get("slots", counts.get("max_slots", "1"))
+        slots = parse_whole_number("A count of slots", count)
         if slots == 0:
             raise ValueError(f"{brief(pattern)} has 0 slots. Give it some, or leave it out.")
         if pattern.isdecimal():

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from shoal.base.environment import number, variable
 from shoal.cluster.addresses import DEFAULT_PORT, LOOPBACK, port_number
 from shoal.cluster.claims import Claim, from_cluster, from_torchrun
 from shoal.cluster.schedulers import from_scheduler, refuse_idle_slurm_tasks
 from shoal.cluster.spec import TRAINING_JOBS, ClusterLike, ClusterSpec, Task, TaskLike
-from shoal.cluster.text import number, variable
 
 _DERIVED_PORTS = range(20000, 29400)  # Below torchrun's, and those that the system hands out.
 

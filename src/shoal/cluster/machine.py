@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import psutil
 
+from shoal.base import environment
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may keep busy, by its affinity and its cgroup's quota."""
@@ -44,7 +46,7 @@ def _cpu_quotas(root: Path) -> list[float]:
 
 def _pid_space() -> str:
     """Equal in two processes if a pid means the same to both, and `SHOAL_HOST` is the same."""
-    return f"{_pid_namespace()}/{os.environ.get('SHOAL_HOST', '')}"
+    return f"{_pid_namespace()}/{environment.host()}"
 
 
 @cache

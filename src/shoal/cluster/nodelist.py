@@ -4,7 +4,8 @@ import itertools
 import math
 import re
 
-from shoal.cluster.text import LARGEST_TEXT, brief
+from shoal.base.arguments import brief
+from shoal.cluster.text import LARGEST_TEXT
 
 MOST_NODES = 100_000
 _LONGEST_NAME = 253

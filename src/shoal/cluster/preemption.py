@@ -9,8 +9,9 @@ from types import FrameType
 from typing import Any, NoReturn
 from weakref import WeakSet
 
+from shoal.base import environment
+
 EXIT_CODE = 128 + signal.SIGTERM
-DEFAULT_GRACE_SECONDS = 30.0
 
 log = logging.getLogger("shoal")
 
@@ -25,7 +26,7 @@ class Notice:
     def __init__(self) -> None:
         self.claim = 0
         self.pid = os.getpid()
-        self.grace_seconds = choose_grace()
+        self.grace_seconds = environment.grace()
         self.signalled_at: float | None = None
         _handler.install(self)
 
@@ -44,16 +45,6 @@ class Notice:
         if self.signalled_at is not None and callable(_handler.previous):
             _handler.previous(signal.SIGTERM, None)
         raise SystemExit(EXIT_CODE)
-
-
-def choose_grace() -> float:
-    given = os.environ.get("SHOAL_GRACE") or DEFAULT_GRACE_SECONDS
-    try:
-        if 0 <= float(given) < 1e9:
-            return float(given)
-    except ValueError:
-        pass
-    raise ValueError(f"SHOAL_GRACE must be a number of seconds, such as 30, not {given}.")
 
 
 class _Handler:

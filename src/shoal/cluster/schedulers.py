@@ -4,10 +4,10 @@ import os
 
 import psutil
 
+from shoal.base.environment import number, variable
 from shoal.cluster.addresses import LOOPBACK
 from shoal.cluster.claims import Claim, rank_and_size, require
 from shoal.cluster.nodelist import expand
-from shoal.cluster.text import number, variable
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # From here up are the ids of batch scripts and interactive shells.
 

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
+from shoal.base.arguments import brief, parse_whole_number
 from shoal.cluster.addresses import join_address, split_address
-from shoal.cluster.text import brief, parse_json, read_text, whole_number
+from shoal.cluster.text import parse_json, read_text
 
 TRAINING_JOBS = ("chief", "worker")  # In the order of their replicas.
 JOBS = (*TRAINING_JOBS, "ps", "evaluator")
@@ -95,7 +96,7 @@ def find_task(cluster: ClusterSpec, task: object) -> Task:
     for field, value in zip(Task._fields, task, strict=True):
         if value is None:
             raise ValueError(f"`task.{field}` is missing. Give both type and index, {example}.")
-    kind, index = task[0], whole_number(str(task[1]), "`task.index`")
+    kind, index = task[0], parse_whole_number("`task.index`", str(task[1]))
     if kind == "evaluator" and kind not in cluster:  # By custom it is left out of the cluster.
         return Task(kind, index)
     if not isinstance(kind, str) or kind not in cluster:

@@ -7,33 +7,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+from shoal.base.arguments import brief
+
 LARGEST_TEXT = 1_000_000
 
 # A string comes first in each, so that nothing inside one is taken for a comment or a comma.
 _STRING = r'("(?:[^"\\]|\\.)*+"?)'
 _COMMENT = re.compile(rf"{_STRING}|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
 _LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])", re.S)
-
-
-def brief(value: object) -> str:
-    """`repr`, cut to fit in a message."""
-    text = repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-def whole_number(text: str, what: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text.strip()):
-        raise ValueError(f"{what} must be a whole number, 0 or more, not {brief(text)}.")
-    return int(text)
-
-
-def variable(name: str) -> str:
-    """An environment variable. One that is blank counts as unset."""
-    return os.environ.get(name, "").strip()
-
-
-def number(name: str, default: int) -> int:
-    return whole_number(variable(name), name) if variable(name) else default
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

@@ -11,6 +11,7 @@ from itertools import accumulate, pairwise
 import psutil
 import torch.distributed as dist
 
+from shoal.base import environment
 from shoal.base.errors import MismatchError, ShoalError, contrast, name_replicas
 from shoal.cluster.deadline import Deadline
 from shoal.cluster.job import Job
@@ -37,7 +38,7 @@ log = logging.getLogger("shoal")
 
 def choose_transport(transport: str | None) -> str:
     """`transport` if given, else `SHOAL_TRANSPORT`, else "auto"."""
-    chosen = transport or os.environ.get("SHOAL_TRANSPORT") or "auto"
+    chosen = transport or environment.transport()
     if chosen not in TRANSPORTS:
         raise ValueError(f"Unknown transport {chosen!r}. Use 'auto', 'shm' or 'gloo'.")
     return chosen

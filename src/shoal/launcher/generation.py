@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch.distributed.elastic.agent.server.api import Worker, WorkerGroup
 
-from shoal.base import timeline
+from shoal.base import environment, timeline
 from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.machine import usable_cores
 from shoal.launcher.crew import Crew
@@ -29,7 +29,7 @@ class Generation:
         self.servers = Crew(folder, is_ps=True) if plan.ps else None
         self._plan = plan
         self._cluster = LocalCluster(plan.replicas, plan.ps) if plan.ps else None
-        self._secret = os.environ.get("SHOAL_SECRET") or secrets.token_hex(32)
+        self._secret = environment.secret() or secrets.token_hex(32)
 
     def start(self, group: WorkerGroup, restarts: int) -> dict[int, int]:
         """Start every process, and return the workers' pids by local rank."""

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shoal.base import environment
+from shoal.base.arguments import require_whole_number
 from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.hosts import Host
-from shoal.cluster.preemption import choose_grace
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Plan:
 
     @property
     def grace_seconds(self) -> float:
-        return choose_grace() if self.grace is None else self.grace
+        return environment.grace(self.grace)
 
     @property
     def is_elastic(self) -> bool:
@@ -48,17 +49,12 @@ class Plan:
         return self.min_hosts or self.most_hosts
 
     def __post_init__(self) -> None:
-        _require_int("The number of replicas", self.replicas)
-        if self.replicas < 1:
-            raise ValueError(f"A job needs at least 1 replica, not {self.replicas}. Try 2.")
-        for what, count in (
-            ("The number of ps tasks", self.ps),
-            ("--max-lost", self.max_lost),
-            ("The number of restarts", self.max_restarts),
-        ):
-            _require_int(what, count)
-            if count < 0:
-                raise ValueError(f"{what} must be 0 or more, not {count}. Try 1.")
+        if self.replicas == 0:
+            raise ValueError("A job needs at least 1 replica, not 0. Try 2.")
+        require_whole_number("The number of replicas", self.replicas, 1)
+        require_whole_number("The number of ps tasks", self.ps, 0)
+        require_whole_number("--max-lost", self.max_lost, 0)
+        require_whole_number("The number of restarts", self.max_restarts, 0)
         if self.ps and self.spans_hosts:
             raise ValueError(
                 f"--ps starts parameter servers on one host, but this job has {len(self.hosts)}. "
@@ -66,8 +62,7 @@ class Plan:
             )
         self._check_host_limits()
         choose_timeout(self.timeout)
-        if not 0 <= self.grace_seconds < 1e9:
-            raise ValueError(f"--grace must be a number of seconds, such as 30, not {self.grace}.")
+        environment.grace(self.grace)
 
     def _check_host_limits(self) -> None:
         for option, count in (("--min-hosts", self.min_hosts), ("--max-hosts", self.max_hosts)):
@@ -85,8 +80,3 @@ class Plan:
                 f"--min-hosts {self.min_hosts} is more than --max-hosts {self.max_hosts}. Try "
                 f"--min-hosts {self.max_hosts} --max-hosts {self.min_hosts}."
             )
-
-
-def _require_int(what: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{what} must be an int, not {value!r}.")

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from shoal.base import environment
 from shoal.base.errors import StallError
 from shoal.base.nests import map_tensors
-from shoal.cluster.preemption import EXIT_CODE, choose_grace
+from shoal.cluster.preemption import EXIT_CODE
 from shoal.peers.wire import Refused, Server
 
 MAX_TENSOR_BYTES = 4 << 30
@@ -60,7 +61,7 @@ class ParameterServer:
         After SIGTERM the workers still need this server to save, so it serves on for the grace
         period, and only then exits with code 143.
         """
-        grace, deadline = choose_grace(), math.inf
+        grace, deadline = environment.grace(), math.inf
 
         def set_deadline(number: int, frame: object) -> None:
             nonlocal deadline

@@ -1,6 +1,5 @@
 """The replicas of this process: their groups, their threads, and their copies of each model."""
 
-import os
 import re
 import secrets
 import statistics
@@ -16,7 +15,7 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.synchronous import SynchronousSGD
-from shoal.base import timeline
+from shoal.base import environment, timeline
 from shoal.groups.group import Group, named
 from shoal.groups.messages import all_gather_json
 from shoal.groups.nested import NestedGroup
@@ -186,7 +185,7 @@ class LocalReplicas:
 
 def _agree_on_key(workers: Group) -> bytes:
     """What requests between processes must carry: from `SHOAL_SECRET`, or else the chief's draw."""
-    secret = os.environ.get("SHOAL_SECRET")
+    secret = environment.secret()
     drawn = workers.all_gather_bytes(
         named("creating the strategy"), b"" if secret else secrets.token_bytes(32)
     )

@@ -1,6 +1,5 @@
 """Workers that compute, and `ps` tasks that hold the variables."""
 
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any, final
@@ -10,7 +9,8 @@ from torch import nn
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.equalising import average_model
-from shoal.algorithms.local_steps import require_count
+from shoal.base import environment
+from shoal.base.arguments import require_whole_number
 from shoal.cluster.addresses import split_address
 from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
@@ -60,7 +60,7 @@ class ParameterServerStrategy(Strategy):
         if placement not in PLACEMENTS:
             raise ValueError(f"Unknown placement {placement!r}. Use 'round_robin' or 'by_size'.")
         if max_staleness is not None:
-            require_count("max_staleness", max_staleness, 0)
+            require_whole_number("`max_staleness`", max_staleness, 0)
         job, timeout = find_job(cluster, task), choose_timeout(timeout)
         if not job.cluster or "ps" not in job.cluster or not job.cluster.workers or not job.task:
             raise ValueError(
@@ -69,7 +69,7 @@ class ParameterServerStrategy(Strategy):
             )
         self.cluster, self.task = job.cluster, job.task
         if job.task.type == "ps":
-            secret = os.environ.get("SHOAL_SECRET")
+            secret = environment.secret()
             host, port = split_address(job.cluster["ps"][job.task.index])
             server = ParameterServer(len(job.cluster.workers))
             server.serve(host, port, key_of(secret) if secret else None, timeout)

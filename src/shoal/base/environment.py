@@ -1,0 +1,71 @@
+"""Reading the environment. Every `SHOAL_*` variable is read here, anew at each call."""
+
+import math
+import os
+
+from shoal.base.arguments import parse_whole_number
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+def variable(name: str) -> str:
+    """Any variable's text. One that is blank counts as unset, and gives ""."""
+    return os.environ.get(name, "").strip()
+
+
+def number(name: str, default: int) -> int:
+    return parse_whole_number(name, variable(name)) if variable(name) else default
+
+
+def timeout(given: float | None = None) -> float:
+    """Seconds that a replica waits for another: `given`, else `SHOAL_TIMEOUT`, else 1800."""
+    name = "SHOAL_TIMEOUT" if given is None else "timeout"
+    text = (variable(name) or str(DEFAULT_TIMEOUT)) if given is None else str(given)
+    if not 0 < _seconds(text) < 1e9:
+        raise ValueError(f"{name} must be a positive number of seconds, such as 600, not {text}.")
+    return float(text)
+
+
+def grace(given: float | None = None) -> float:
+    """Seconds that workers have to save after SIGTERM: `given`, else `SHOAL_GRACE`, else 30."""
+    name = "SHOAL_GRACE" if given is None else "--grace"
+    text = (variable(name) or "30") if given is None else str(given)
+    if not 0 <= _seconds(text) < 1e9:
+        raise ValueError(f"{name} must be a number of seconds, such as 30, not {text}.")
+    return float(text)
+
+
+def transport() -> str:
+    return variable("SHOAL_TRANSPORT") or "auto"
+
+
+def host() -> str:
+    """The name that this host goes by in its job, or "". Only equal names share memory."""
+    return variable("SHOAL_HOST")
+
+
+def secret() -> str:
+    """What requests between a job's processes must carry, or "" if none was set."""
+    return os.environ.get("SHOAL_SECRET", "")
+
+
+def max_lost() -> int:
+    """How many replicas may die while the rest go on."""
+    return number("SHOAL_MAX_LOST", 0)
+
+
+def launcher_reports_lost() -> bool:
+    """Whether a launcher tells the user of lost replicas, so that the chief need not."""
+    return bool(variable("SHOAL_LAUNCHER_REPORTS_LOST"))
+
+
+def profile_folder() -> str:
+    """Where this process leaves a record of its time, or "" if it keeps none."""
+    return os.environ.get("SHOAL_PROFILE", "")
+
+
+def _seconds(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
