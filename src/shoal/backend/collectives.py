@@ -32,7 +32,7 @@ def all_reduce(group: Group, tensors: list[Tensor], options: Any) -> Task | None
     if not (_is_single(tensors) and (op := _op(tensors[0], options))):
         return None
     call = _call("all_reduce", tensors[0], repr(op))
-    return Task(partial(group.reduce, call, [tensors[0].data], op), tensors)
+    return Task(partial(group.all_reduce_many, call, [tensors[0].data], op), tensors)
 
 
 def reduce(group: Group, tensors: list[Tensor], options: Any) -> Task | None:

@@ -62,7 +62,7 @@ def connect(
     group = builder.build("main")
     group.origin = Origin(job, rendezvous.store, builder.processes)
     if group.spans_hosts and not builder.on_gpus:  # Two NCCL collectives at once can deadlock.
-        group.lanes = [builder.build(f"lane {number}") for number in range(2)]
+        group._use_lanes([builder.build(f"lane {number}") for number in range(2)])
     group.barrier()  # Nobody may exit, and take the store along, while others still read it.
     return group
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal.base import compat
+from shoal.base.buckets import bucketed
 from shoal.base.digests import bytes_of
 from shoal.base.errors import ReplicaLostError
 from shoal.base.timeline import timed
@@ -199,16 +200,8 @@ def _succeeds(wait: Callable[[], object]) -> bool:
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    nbytes = 0
-    for tensor in tensors:
-        if nbytes and nbytes + tensor.nbytes > _BUCKET_BYTES:
-            yield bucket
-            bucket, nbytes = [], 0
-        bucket.append(tensor)
-        nbytes += tensor.nbytes
-    if nbytes:
-        yield bucket
+    filled = [tensor for tensor in tensors if tensor.numel()]
+    return bucketed(filled, _BUCKET_BYTES, nbytes=lambda tensor: tensor.nbytes, overfill=False)
 
 
 def _packed(tensors: Sequence[Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
@@ -18,6 +18,7 @@ from shoal.base.errors import MismatchError, holders
 from shoal.cluster.deadline import call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
+from shoal.groups.background import Handle, TaskQueue
 
 Op = Literal["sum", "mean", "min", "max"]
 
@@ -107,7 +108,6 @@ class Group(ABC):
     reason = ""  # Why that transport.
     spans_hosts = False
     origin: "Origin | None" = None
-    lanes: Sequence["Group"] = ()  # The same members again, for threads that run beside this one.
     is_quiet = False  # Another group is judging this wait, and names the culprit better.
 
     def __init__(self, rank: int, size: int) -> None:
@@ -117,6 +117,11 @@ class Group(ABC):
         self.remark = ""  # Something this member did that could explain a later mismatch.
         # A fast path for `all_reduce`. It is an attribute so that it can be a C method.
         self.try_all_reduce: Callable[[Any, Any], bool] = lambda tensor, op: False
+        self._use_lanes(())
+
+    def _use_lanes(self, lanes: Sequence["Group"]) -> None:
+        self.overlaps = bool(lanes)  # Whether `all_reduce_async` runs beside the caller.
+        self._lanes = cycle([(lane, TaskQueue("shoal-lane")) for lane in lanes])
 
     @property
     def host(self) -> "Group | None":
@@ -206,6 +211,23 @@ class Group(ABC):
             _write_back(alike, plain)
         for tensor in sparse:
             self._reduce_sparse(call, tensor, op)
+
+    def all_reduce_async(
+        self, call: Call, tensors: Sequence[Tensor], op: Op, route: Route | None = None
+    ) -> Handle:
+        """Start `all_reduce_many`. Leave the tensors alone until the handle's `wait` returns.
+
+        Where the group `overlaps`, members' asynchronous calls are matched in their own order,
+        whatever blocking calls come between. Elsewhere this is a blocking call like any other.
+        """
+        handle = Handle()
+        lane, queue = next(self._lanes, (self, None))
+        collective = partial(lane.all_reduce_many, call, list(tensors), op, route)
+        if queue is None:
+            handle.run(collective)
+        else:
+            queue.submit(partial(handle.run, collective))
+        return handle
 
     def broadcast_many(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]) -> None:
         """Broadcast many dense tensors in place and at once, each from its own root."""

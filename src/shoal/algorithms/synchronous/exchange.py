@@ -48,7 +48,7 @@ class GradientExchange:
         self._shares = Shares((1,))
         self._factor = 1.0
         self._postponed = 0  # A hash of the batches that are in pending gradients.
-        self._overlap = Overlap(self._group.lanes) if self._group.lanes else None
+        self._overlap = Overlap(self._group) if self._group.overlaps else None
         self._probes: list[Probe] = []
         self._routine: Routine | None = None
         self.before_exchange: list[Callable[[], None]] = []

@@ -5,22 +5,15 @@ the same as the last two. Buckets carry copies, in a fixed order and on lanes of
 bet turns out wrong the copies are dropped, and the ordinary exchange takes over.
 """
 
-import itertools
-import threading
-import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
-from queue import SimpleQueue
-
-from torch import Tensor
 
 from shoal.algorithms.synchronous.gradients import Gradient, Marks
 from shoal.base import compat
 from shoal.base.timeline import timed
-from shoal.groups.group import Group, Route, named
+from shoal.groups.background import Handle
+from shoal.groups.group import Group, named
 
 Due = list[tuple[Gradient, int]]
-_Parcel = tuple[Tensor, Route, Future[None]]
 
 _BUCKET_BYTES = 2 << 20  # Small gradients are joined up to this size, and large ones cut to it.
 _CALL = named("backward()")
@@ -33,26 +26,18 @@ class _Bucket:
         sizes = [gradient.parameter.numel() for gradient in gradients]
         self.flat = gradients[0].parameter.new_empty(sum(sizes))
         self.parts = self.flat.split(sizes)
-        self.transfers: list[Future[None]] = []
+        self.transfers: list[Handle] = []
 
 
 class Overlap:
-    def __init__(self, lanes: Sequence[Group]) -> None:
+    def __init__(self, group: Group) -> None:
         self.sent = 0  # Buckets, in this backward.
         self.is_spoiled = False  # A gradient changed after its copy was sent.
         self._is_on = True
         self._last: list[Gradient] = []
         self._buckets: list[_Bucket] = []
         self._ready: set[Marks] = set()
-        # While one lane's parcel crosses the link, the other's is added up within the host.
-        queues: list[SimpleQueue[_Parcel | None]] = [SimpleQueue() for _ in lanes]
-        for lane, queue in zip(lanes, queues, strict=True):
-            thread = threading.Thread(
-                target=_send, args=(lane, queue), name="shoal-lane", daemon=True
-            )
-            thread.start()
-            weakref.finalize(self, _dismiss, thread, queue)
-        self._queues = itertools.cycle(queues)
+        self._group = group
 
     @compat.uncompiled
     def on_accumulated(self, marks: Marks) -> None:
@@ -73,7 +58,7 @@ class Overlap:
         wanted, done = set() if spoiled else set(dense), set()
         for bucket in self._buckets[: self.sent]:
             for transfer in bucket.transfers:
-                transfer.result()  # The lanes keep the deadline.
+                transfer.wait()  # The lanes keep the deadline.
             for gradient, part in zip(bucket.gradients, bucket.parts, strict=True):
                 if gradient in wanted:
                     target = gradient.offer(0).detach()
@@ -97,8 +82,8 @@ class Overlap:
             part.view(snapshot.shape).copy_(snapshot)
         bucket.transfers = []
         for parcel in bucket.flat.tensor_split(max(1, bucket.flat.nbytes // _BUCKET_BYTES)):
-            bucket.transfers.append(Future())
-            next(self._queues).put((parcel, bucket.route, bucket.transfers[-1]))
+            handle = self._group.all_reduce_async(_CALL, [parcel], "mean", bucket.route)
+            bucket.transfers.append(handle)
         self.sent += 1
 
 
@@ -113,20 +98,3 @@ def _plan(gradients: Sequence[Gradient]) -> list[_Bucket]:
         groups[-1].append(gradient)
         room -= parameter.nbytes
     return [_Bucket(group) for group in groups]
-
-
-def _dismiss(thread: threading.Thread, parcels: SimpleQueue[_Parcel | None]) -> None:
-    """A thread that is still inside torch when the interpreter ends would abort the process."""
-    parcels.put(None)
-    if thread is not threading.current_thread():
-        thread.join(1)
-
-
-def _send(lane: Group, parcels: SimpleQueue[_Parcel | None]) -> None:
-    while parcel := parcels.get():
-        tensor, route, transfer = parcel
-        try:
-            lane.all_reduce_many(_CALL, [tensor], "mean", route)
-            transfer.set_result(None)
-        except Exception as error:
-            transfer.set_exception(error)
