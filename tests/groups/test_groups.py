@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from shoal import MismatchError, ReplicaLostError, StallError
 from shoal.groups.group import named
-from tests.support.harness import assert_all_raised, attempt_on_group, run_on_group
+from tests.support.groups import attempt_on_group, run_on_group
+from tests.support.harness import assert_all_raised
 from tests.support.samples import VALID, combined, sample
 
 CALL = named("a test")

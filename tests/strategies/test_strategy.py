@@ -1,6 +1,5 @@
 """The public interface: its names, its collectives, and what it says to bad input."""
 
-import inspect
 import json
 import math
 import os
@@ -21,7 +20,8 @@ from tests.support.harness import assert_all_raised, attempt, outcomes, run
 from tests.support.models import Scalar, own, scalar, step, values
 
 
-def test_the_public_names_are_pinned():
+def test_only_these_names_are_exported():
+    """Export little: `tests/release` shows that a released name can never be taken back."""
     assert sorted(shoal.__all__) == sorted(
         """InputContext MismatchError MultiWorkerMirroredStrategy OneDeviceStrategy ReplicaLostError
         ShoalError StallError Strategy SynchronousSGD auto_strategy launch ClusterSpec
@@ -30,16 +30,6 @@ def test_the_public_names_are_pinned():
         naming replica_context Checkpointer CheckpointError
         AdaptiveSGD Algorithm DiLoCo GradientMonitor LocalSGD PairAveraging ParameterServerStrategy
         Replica StoreError SynchronousAveraging""".split()  # noqa: SIM905
-    )
-    assert [name for name in dir(shoal.Strategy) if not name.startswith("_")] == sorted(
-        """all_reduce any barrier broadcast consensus device distribute_dataset
-        distribute_datasets_from_function gather is_chief mean no_sync num_replicas prepare print
-        reduce replica_id weigh batch_reduce_to device_indices devices local_results map
-        parameter_devices reduce_to run scope update variables
-        store synchronize check_replicas cluster task""".split()  # noqa: SIM905
-    )
-    assert (
-        " ".join(inspect.signature(shoal.launch).parameters) == "fn n args timeout ps max_restarts"
     )
 
 

@@ -1,29 +1,27 @@
 """Running a test's function on several replicas.
 
 Processes are forked from a server that has already imported torch, so a job starts in milliseconds
-and every test still gets fresh ones.
+and every test still gets fresh ones. Only Shoal's public interface is used, so that `tests/release`
+can run on an earlier release.
 """
 
 import multiprocessing
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import textwrap
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import cloudpickle
 import torch
+import torch.distributed as dist
 
 import shoal
-from shoal.cluster.job import find_job
-from shoal.cluster.rendezvous import serve_store
-from shoal.groups.connect import connect
-from shoal.groups.threads import ThreadGroup
 
 ROOT = Path(__file__).parents[2]
 DEADLINE = 150
@@ -51,9 +49,17 @@ def _child(pipe, environment, call):
     pipe.send_bytes(cloudpickle.dumps(outcome))
 
 
+def _loopback_store():
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
 def outcomes(n, fn, *, transport="auto", timeout=60, wait_for=None, env=None):
     """What `fn()` returned or raised in each of `n` processes that form a job."""
-    store = serve_store("127.0.0.1", 0)
+    store = _loopback_store()
     job = {
         "WORLD_SIZE": str(n),
         "MASTER_ADDR": "127.0.0.1",
@@ -92,7 +98,7 @@ def outcomes(n, fn, *, transport="auto", timeout=60, wait_for=None, env=None):
             process.join()
 
 
-def _unless_failed(results):
+def unless_failed(results):
     errors = [result for result in results if isinstance(result, Exception)]
     if errors:
         raise min(errors, key=lambda error: isinstance(error, shoal.ReplicaLostError))
@@ -106,28 +112,7 @@ def attempt(n, fn, *args, **options):
 
 def run(n, fn, *args, **options):
     """What `fn(strategy, *args)` returned on each replica. Raises what went wrong first."""
-    return _unless_failed(attempt(n, fn, *args, **options))
-
-
-def attempt_on_group(transport, n, fn, timeout=60, **options):
-    """What `fn(group)` returned or raised on each member of a bare group."""
-
-    def member(group):
-        try:
-            return fn(group)
-        except Exception as error:
-            return error
-        finally:
-            group.close()
-
-    if transport == "threads":
-        with ThreadPoolExecutor(n) as pool:
-            return list(pool.map(member, ThreadGroup.create(n, timeout)))
-    return outcomes(n, lambda: member(connect(find_job(), transport, timeout)), **options)
-
-
-def run_on_group(transport, n, fn):
-    return _unless_failed(attempt_on_group(transport, n, fn))
+    return unless_failed(attempt(n, fn, *args, **options))
 
 
 def assert_all_raised(results, kind, *phrases):
