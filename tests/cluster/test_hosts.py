@@ -25,8 +25,8 @@ from shoal.cluster.hosts import (
     ranks_by_host,
     read_hostfile,
 )
-from shoal.launcher.agent import run_job
 from shoal.launcher.plan import Plan
+from shoal.launcher.supervisor import run_job
 from tests.support.harness import DEADLINE, command, outcomes, script
 from tests.support.namespaces import two_hosts
 

@@ -16,7 +16,8 @@ import torch
 from nbclient import NotebookClient
 
 import shoal
-from shoal.launcher import agent
+from shoal.launcher.plan import Plan
+from shoal.launcher.supervisor import run_job
 from tests.support.harness import command, execute, script
 
 ONE_STEP = """
@@ -124,7 +125,7 @@ def test_output_comes_in_whole_marked_lines(tmp_path, capfd):
         os.write(2, b"\\xff unfinished")
         """,
     )
-    assert agent.run_job(agent.Plan([str(path)], 3)) is None
+    assert run_job(Plan([str(path)], 3)) is None
     output, errors = capfd.readouterr()
     assert sorted(output.splitlines()) == [f"[{r}] {r * 9000}" for r in "012" for _ in range(200)]
     assert sorted(errors.splitlines()) == [f"[{r}] \ufffd unfinished" for r in "012"]

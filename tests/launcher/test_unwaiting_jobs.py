@@ -11,8 +11,9 @@ import torch
 
 import shoal
 from shoal.cluster.hosts import Host
-from shoal.launcher.agent import Plan, run_job
 from shoal.launcher.local_cluster import LocalCluster
+from shoal.launcher.plan import Plan
+from shoal.launcher.supervisor import run_job
 from tests.support.harness import Died, assert_all_raised, execute, outcomes, script
 
 GOSSIP = """

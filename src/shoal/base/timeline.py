@@ -21,7 +21,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["data", "exchange", "waiting", "saving"]  # The rest is compute.
 Span = tuple[Kind, str, int, int]  # With a name, a start and an end.
 
-VARIABLE = "SHOAL_PROFILE"  # The folder.
 IS_ON = bool(environment.profile_folder())
 MOST_SPANS = 50_000  # Of a thread, in the trace. The totals count all.
 _NOTICEABLE_NS = 20_000  # Shorter waits are part of any exchange.

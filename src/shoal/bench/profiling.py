@@ -26,11 +26,11 @@ _STEPS_A_CALL = {"small-mlp": 10}
 def recording() -> Iterator[None]:
     """Jobs that are launched in this block record their time."""
     with tempfile.TemporaryDirectory() as folder:
-        os.environ[timeline.VARIABLE] = folder
+        os.environ["SHOAL_PROFILE"] = folder
         try:
             yield
         finally:
-            del os.environ[timeline.VARIABLE]
+            del os.environ["SHOAL_PROFILE"]
 
 
 def measure(workload: str, rounds: int, seconds: float) -> Comparison:

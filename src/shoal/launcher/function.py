@@ -35,7 +35,7 @@ def launch(
     start again, up to `max_restarts` times. SIGTERM is passed on to the workers, and once they
     have saved and exited this raises `SystemExit(143)`.
     """
-    from shoal.launcher.agent import run_job  # Only launchers pay for importing elastic.
+    from shoal.launcher.supervisor import run_job  # Here, so that workers need not import it.
 
     if not callable(fn):
         raise TypeError(f"`launch` takes a function first, not {fn!r}: `shoal.launch(train, 2)`.")

@@ -1,4 +1,8 @@
-"""Relaying the workers' output in whole lines, each marked with its replica."""
+"""Relaying the workers' output in whole lines, each marked with its replica.
+
+A progress bar is a line that redraws itself after carriage returns. A terminal shows it live, below
+the finished lines. Anything else gets only its last state, when the line ends.
+"""
 
 import os
 import sys
@@ -7,8 +11,11 @@ from contextlib import suppress
 from typing import IO
 
 _LONGEST_LINE = 1 << 20
+_ERASE_LINE = "\r\x1b[K"
+_UNWRAPPED = "\x1b[?7l{}\x1b[?7h"  # A bar that wrapped could not be erased whole.
 
 _lock = threading.Lock()
+_bars: dict[tuple[str, str], str] = {}  # By label and stream. Only the first in order is shown.
 
 
 def relay(pipe: IO[bytes], stream_name: str, label: str) -> threading.Thread:
@@ -20,34 +27,46 @@ def relay(pipe: IO[bytes], stream_name: str, label: str) -> threading.Thread:
 
 def say(message: str) -> None:
     """Write a message of the launcher's own, between the workers' lines."""
-    _write("stderr", "", f"shoal: {message}\n".encode(errors="replace").splitlines(keepends=True))
+    _write("stderr", "", f"shoal: {message}".encode(errors="replace").splitlines())
+
+
+def terminal_size() -> os.terminal_size | None:
+    """None if the output goes to no terminal, or to one that does not know its size."""
+    for stream in (sys.stderr, sys.stdout):
+        with suppress(OSError, ValueError):
+            if (size := os.get_terminal_size(stream.fileno())).columns:
+                return size
+    return None
 
 
 def _copy(pipe: IO[bytes], stream_name: str, label: str) -> None:
     unfinished = b""
     with pipe:
         while chunk := os.read(pipe.fileno(), 1 << 16):
-            unfinished += chunk
-            end = max(unfinished.rfind(b"\n"), unfinished.rfind(b"\r", 0, -1)) + 1
-            lines, unfinished = unfinished[:end].splitlines(keepends=True), unfinished[end:]
+            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            bar = _last_state(unfinished) if b"\r" in unfinished else b""
+            if bar:  # Forget its earlier states, but not whether the next text replaces this one.
+                unfinished = b"\r" + bar + (b"\r" if unfinished.endswith(b"\r") else b"")
             if len(unfinished) > _LONGEST_LINE:
-                lines, unfinished = [*lines, unfinished + b"\n"], b""
-            _write(stream_name, label, lines)
-    _write(stream_name, label, [unfinished + b"\n"] if unfinished else [])
+                lines, unfinished, bar = [*lines, unfinished], b"", b""
+            _write(stream_name, label, lines, bar)
+    _write(stream_name, label, [unfinished] if _last_state(unfinished).strip() else [])
 
 
-def _write(stream_name: str, label: str, lines: list[bytes]) -> None:
+def _last_state(line: bytes) -> bytes:
+    return line.rstrip(b"\r").rpartition(b"\r")[2]
+
+
+def _write(stream_name: str, label: str, lines: list[bytes], bar: bytes = b"") -> None:
     stream = getattr(sys, stream_name)  # Looked up late: a notebook replaces it.
-    # A progress bar redraws itself after a bare carriage return, which only a terminal can show.
-    redraws = stream.isatty()
-    text = "".join(
-        label
-        + line.decode(errors="replace")[:-1]
-        + ("\r" if redraws and line[-1:] == b"\r" else "\n")
-        for line in lines
-        if line != b"\r"
-    )
+    text = "".join(f"{label}{_last_state(line).decode(errors='replace')}\n" for line in lines)
     encoding = getattr(stream, "encoding", None) or "utf-8"
     with _lock, suppress(OSError, ValueError):  # A reader that went away must not block the job.
+        if stream.isatty():
+            text = _ERASE_LINE + text if _bars else text
+            _bars.pop((label, stream_name), None)
+            if bar.strip():
+                _bars[label, stream_name] = label + bar.decode(errors="replace")
+            text += _UNWRAPPED.format(_bars[min(_bars)]) if _bars else ""
         stream.write(text.encode(encoding, "replace").decode(encoding))
         stream.flush()

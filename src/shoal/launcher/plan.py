@@ -6,7 +6,6 @@ from pathlib import Path
 
 from shoal.base import environment
 from shoal.base.arguments import require_whole_number
-from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.hosts import Host
 
 
@@ -61,7 +60,7 @@ class Plan:
                 "Describe the cluster in TF_CONFIG, and start each task with `python train.py`."
             )
         self._check_host_limits()
-        choose_timeout(self.timeout)
+        environment.timeout(self.timeout)
         environment.grace(self.grace)
 
     def _check_host_limits(self) -> None:

@@ -12,7 +12,7 @@ class Interrupted(BaseException):
         self.how = how
 
 
-class Preemption:
+class DeferredSigterm:
     """Inside `with`, SIGTERM is only noted, so that the launcher outlasts the workers' save.
 
     A handler that the program has installed stays in charge.

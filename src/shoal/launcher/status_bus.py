@@ -1,6 +1,5 @@
-"""Carrying each launcher's notice to all the others, so that none of them is indispensable."""
+"""Carrying each launcher's status to all the others, so that none of them is indispensable."""
 
-import errno
 import math
 import secrets
 import threading
@@ -15,47 +14,47 @@ from zmq.utils.monitor import recv_monitor_message
 
 from shoal.base.errors import ShoalError
 from shoal.cluster.addresses import LOOPBACK, is_address, is_loopback, join_address, resolve
-from shoal.launcher.notice import Notice
+from shoal.launcher.status import HostStatus
 
 _POLL_MS = 20
-_BEAT_SECONDS = 0.2
+_HEARTBEAT_SECONDS = 0.2
 _LOOKUP_SECONDS = 2.0
-_FAREWELL_SECONDS = 2.0  # For the last notice to get out.
-_LONGEST_NOTICE = 64 << 20
+_LINGER_SECONDS = 2.0  # For the last status to get out.
+_LONGEST_STATUS = 64 << 20
 
 
-class Board:
+class StatusBus:
     """Each launcher publishes on `port` of its own host, and subscribes to every other.
 
     No call waits for the network. A host is present until its connection closes, or it has been
-    quiet for `silence` seconds. A board of one host opens nothing.
+    quiet for `silence` seconds. A bus of one host opens nothing.
     """
 
     def __init__(
-        self, names: Sequence[str], host: int, port: int, terms: str, silence: float
+        self, names: Sequence[str], host: int, port: int, options: str, silence: float
     ) -> None:
-        self.mine = Notice(host, secrets.token_hex(4), terms, hears=1 << host)
-        self.stranger: Notice | None = None  # The latest with other terms, or in our own place.
+        self.mine = HostStatus(host, secrets.token_hex(4), options, hears=1 << host)
+        self.conflicting: HostStatus | None = None  # Has other options, or our own host rank.
         self._names = {other: name for other, name in enumerate(names) if other != host}
         self._port = port
         self._silence = silence
-        self._latest: dict[int, Notice] = {}
+        self._latest: dict[int, HostStatus] = {}
         self._heard_at = dict.fromkeys(self._names, -math.inf)
         self._endpoints: dict[int, str] = {}
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="shoal-board", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="shoal-status-bus", daemon=True)
         if self._names:
             self._open(names[host])
             threading.Thread(target=self._look_up, name="shoal-lookup", daemon=True).start()
             self._thread.start()
 
-    def post(self, **changes: Any) -> None:
+    def publish(self, **changes: Any) -> None:
         self.mine = replace(self.mine, **changes)
 
-    def read(self) -> tuple[dict[int, Notice], set[int]]:
-        """The latest notice of every host that has posted one, and which of them are present."""
-        present = self._present()  # First: a host's last notice comes before its absence.
-        return self._latest | {self.mine.host: self._signed()}, present
+    def read(self) -> tuple[dict[int, HostStatus], set[int]]:
+        """The latest status of every host that has published one, and which of them are present."""
+        present = self._present()  # Read first, so an absent host's last status is included.
+        return self._latest | {self.mine.host: self._with_hosts_heard()}, present
 
     def has_heard(self, host: int, since: float) -> bool:
         return self._heard_at.get(host, math.inf) > since
@@ -63,20 +62,20 @@ class Board:
     def close(self) -> None:
         self._closing.set()
         if self._names:
-            self._thread.join(2 * _FAREWELL_SECONDS)
+            self._thread.join(2 * _LINGER_SECONDS)
 
     def _present(self) -> set[int]:
         recently = time.monotonic() - self._silence
         return {self.mine.host, *(host for host in self._names if self.has_heard(host, recently))}
 
-    def _signed(self) -> Notice:
+    def _with_hosts_heard(self) -> HostStatus:
         return replace(self.mine, hears=sum(1 << host for host in self._present()))
 
     def _open(self, name: str) -> None:
         self._context = zmq.Context()
         self._out, self._in = self._context.socket(zmq.PUB), self._context.socket(zmq.SUB)
         self._out.ipv6 = self._in.ipv6 = any(":" in each for each in (name, *self._names.values()))
-        self._in.maxmsgsize = _LONGEST_NOTICE
+        self._in.maxmsgsize = _LONGEST_STATUS
         self._in.connect_timeout = 2000  # Left to itself, TCP retries ever more rarely.
         self._in.subscribe(b"")
         self._hangups = self._in.get_monitor_socket(zmq.EVENT_DISCONNECTED)
@@ -85,16 +84,15 @@ class Board:
             self._out.bind(f"tcp://{join_address(address, self._port)}")
         except zmq.ZMQError as error:
             self._context.destroy(0)
-            reason = (
-                "is taken" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error})"
-            )
+            is_taken = error.errno == zmq.EADDRINUSE
+            reason = "is taken" if is_taken else f"cannot be opened ({error})"
             raise ShoalError(
                 f"Port {self._port} {reason} on {name}. Give each host its own --host-rank, and "
                 "each job its own --port."
             ) from None
 
     def _look_up(self) -> None:
-        """In a thread of its own, as a name server may be slow. A host may return elsewhere."""
+        """Resolve absent hosts, which may return at a new address. A name server may be slow."""
         while True:
             for host in self._names.keys() - self._present():
                 name = self._names[host]
@@ -105,48 +103,49 @@ class Board:
                 return
 
     def _run(self) -> None:
-        dialled: dict[int, str] = {}
+        connected: dict[int, str] = {}
         sent, sent_at, was_present = None, -math.inf, self._present()
         while not self._closing.is_set():
-            self._listen(dialled)
+            self._listen(connected)
             present = self._present()
             for host, endpoint in self._endpoints.copy().items():
                 # A host that lost power closed nothing, so its connection would stay mute for ever.
-                if dialled.get(host) != endpoint or host in was_present - present:
+                if connected.get(host) != endpoint or host in was_present - present:
                     with suppress(KeyError, zmq.ZMQError):
-                        self._in.disconnect(dialled[host])
+                        self._in.disconnect(connected[host])
                     self._in.connect(endpoint)
-                    dialled[host] = endpoint
+                    connected[host] = endpoint
             was_present = present
-            if (notice := self._signed()) != sent or time.monotonic() > sent_at + _BEAT_SECONDS:
-                self._out.send(notice.encode())
-                sent, sent_at = notice, time.monotonic()
-        self._out.send(self._signed().encode())
+            status = self._with_hosts_heard()
+            if status != sent or time.monotonic() > sent_at + _HEARTBEAT_SECONDS:
+                self._out.send(status.encode())
+                sent, sent_at = status, time.monotonic()
+        self._out.send(self._with_hosts_heard().encode())
         self._in.disable_monitor()
         self._hangups.close(0)
         self._in.close(0)
-        self._out.close(int(1000 * _FAREWELL_SECONDS))
+        self._out.close(int(1000 * _LINGER_SECONDS))
         self._context.term()
 
-    def _listen(self, dialled: dict[int, str]) -> None:
+    def _listen(self, connected: dict[int, str]) -> None:
         self._in.poll(_POLL_MS)
         closed = {recv_monitor_message(each)["endpoint"].decode() for each in _ready(self._hangups)}
         for each in _ready(self._in):
             with suppress(ValueError, TypeError, KeyError):  # Whatever it was, no launcher sent it.
-                self._hear(Notice.decode(each.recv()))
-        for host, endpoint in dialled.items():
+                self._hear(HostStatus.decode(each.recv()))
+        for host, endpoint in connected.items():
             if endpoint in closed:
                 self._heard_at[host] = -math.inf
 
-    def _hear(self, notice: Notice) -> None:
-        host, now = notice.host, time.monotonic()
-        is_known = host in self._latest and notice.launcher == self._latest[host].launcher
-        if notice.ending and not is_known:
-            return  # The last words of the job that had this port before.
-        if notice.terms != self.mine.terms or host not in self._names:
-            self.stranger = notice
+    def _hear(self, status: HostStatus) -> None:
+        host, now = status.host, time.monotonic()
+        is_known = host in self._latest and status.launcher_id == self._latest[host].launcher_id
+        if status.ending and not is_known:
+            return  # It is from the job that had this port before.
+        if status.options != self.mine.options or host not in self._names:
+            self.conflicting = status
         elif is_known or not self.has_heard(host, now - self._silence):
-            self._latest = self._latest | {host: notice}
+            self._latest = self._latest | {host: status}
             self._heard_at[host] = now
 
 

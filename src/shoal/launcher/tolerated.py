@@ -3,19 +3,16 @@
 from collections.abc import Sequence
 
 from shoal.base.errors import name_replicas
+from shoal.launcher.failures import Failure, FailureReport
 from shoal.launcher.output import say
-from shoal.launcher.report import Failure, Report
 
 
-class Losses:
-    """Every launcher of a job hears of all failures, so by this rule all decide alike."""
+class ToleratedFailures:
+    """The replicas lost so far. Every launcher hears of all failures, so all decide alike."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.ranks: set[int] = set()
-
-    def new(self, failures: Sequence[Failure]) -> list[Failure]:
-        return [f for f in failures if f.is_ps or f.rank not in self.ranks]
 
     def tolerate(self, failures: Sequence[Failure]) -> bool:
         """Whether the job goes on without all of these. If so, each is reported."""
@@ -24,7 +21,7 @@ class Losses:
         for failure in failures:
             self.ranks.add(failure.rank)
             say(
-                f"{Report([failure])}\nThe others go on without replica {failure.rank} "
+                f"{FailureReport([failure])}\nThe others go on without replica {failure.rank} "
                 f"({len(self.ranks)} of --max-lost {self._limit}). Its part of the data is no "
                 "longer trained on."
             )
@@ -43,10 +40,6 @@ class Losses:
             "--max-lost helps only while nothing waits for a lost replica. Use an asynchronous "
             "algorithm, such as PairAveraging, and no collective but `synchronize`."
         )
-
-    def sum_up(self) -> None:
-        if self.ranks:
-            say(f"the job finished without {name_replicas(self.ranks)}.")
 
 
 def _is_fatal(failure: Failure) -> bool:

@@ -31,13 +31,13 @@ class Failure:
         return not self.is_consequence and self.exit_code not in (STOPPED, -signal.SIGTERM)
 
 
-class Report:
+class FailureReport:
     """The first failure that was not caused by another, and who else failed in the same way."""
 
     def __init__(self, failures: Sequence[Failure], remark: str = "") -> None:
         cause = min(failures, key=lambda failure: (failure.is_consequence, failure.time))
         self._cause = cause
-        self._ranks = [f.rank for f in failures if _manner(f) == _manner(cause)]
+        self._ranks = [f.rank for f in failures if _signature(f) == _signature(cause)]
         self._remark = remark
 
     @property
@@ -68,5 +68,5 @@ class Report:
         return f"{who} {was} killed by {name}.{hint}"
 
 
-def _manner(failure: Failure) -> tuple[object, ...]:
+def _signature(failure: Failure) -> tuple[object, ...]:
     return failure.is_ps, failure.exit_code, failure.kind, failure.text.splitlines()[-1:]

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
-from shoal.launcher.report import Failure
+from shoal.launcher.failures import Failure
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Roster:
     """The hosts that run one generation of workers. The first serves that generation's store."""
 
     hosts: list[int]  # Positions in the job's list, in order.
-    tickets: list[str]  # One a host. They tell this generation from every other.
+    tickets: list[str]  # Each host's `ticket`, by which it knows that this roster is for it.
     generation: int
     restarts: int
     run_id: str
@@ -20,19 +20,19 @@ class Roster:
 
 
 @dataclass(frozen=True)
-class Notice:
-    """A launcher's whole state, never a change to it: only the latest notice matters."""
+class HostStatus:
+    """A launcher's whole state, never a change to it: only the latest status matters."""
 
     host: int
-    launcher: str  # Differs when a host returns.
-    terms: str  # The options that all launchers must share.
-    hears: int = 0  # A bit for each host.
+    launcher_id: str  # Random, so that a host that returns is told from its earlier launcher.
+    options: str  # The options that all launchers must share.
+    hears: int = 0  # Bit h is set while this launcher hears host h.
 
     # While it waits for the next generation:
-    ticket: str = ""  # Fresh for each wait; empty while its workers run.
+    ticket: str = ""  # Random, and new for each wait. Empty while its workers run.
     restarts: int = 0
-    leader: int = -1  # The host that it expects to draw up the roster,
-    leader_addresses: list[str] = field(default_factory=list)  # and where it finds that host.
+    leader: int = -1  # The host that it votes for.
+    leader_addresses: list[str] = field(default_factory=list)  # That host's, as resolved here.
 
     # Of its latest generation:
     roster: Roster | None = None

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from shoal.launcher.failures import Failure
 from shoal.launcher.output import relay
-from shoal.launcher.report import Failure
 
 _WORKER = Path(__file__).with_name("worker.py")
 
@@ -21,7 +21,7 @@ _WORKER = Path(__file__).with_name("worker.py")
 _KEEPER = "trap '' HUP INT QUIT TERM TTIN TTOU; read -r _; kill -s KILL 0"
 
 
-class Crew:
+class WorkerProcesses:
     """The replicas' processes; or with `is_ps`, the `ps` tasks, whose ranks are their indices."""
 
     def __init__(self, folder: Path, is_ps: bool = False) -> None:
@@ -37,12 +37,12 @@ class Crew:
         self._workers: dict[int, subprocess.Popen[bytes]] = {}
         self._relays: list[threading.Thread] = []
 
-    def start(self, rank: int, command: Sequence[str], environment: Mapping[str, str]) -> int:
-        """Start a script or `-m module` as `rank`, and return its pid."""
+    def start(self, rank: int, command: Sequence[str], variables: Mapping[str, object]) -> None:
+        """Start a script or `-m module` as `rank`."""
         self._failure_file(rank).unlink(missing_ok=True)
         worker = self._workers[rank] = subprocess.Popen(
             [sys.executable, "-u", "-P", str(_WORKER), str(self._failure_file(rank)), *command],
-            env=environment,
+            env={name: str(value) for name, value in variables.items()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -50,7 +50,6 @@ class Crew:
         )
         for name in ("stdout", "stderr"):
             self._relays.append(relay(getattr(worker, name), name, f"[{self._name(rank)}] "))
-        return worker.pid
 
     def exit_codes(self) -> dict[int, int | None]:
         return {rank: worker.poll() for rank, worker in self._workers.items()}

@@ -1,0 +1,146 @@
+"""Which hosts run the current generation of workers, and how they all fare."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from torch.distributed import Store
+
+from shoal.base import environment
+from shoal.base.errors import name_replicas
+from shoal.cluster.addresses import DEFAULT_PORT, LOOPBACK, is_loopback, own_addresses, resolve
+from shoal.cluster.hosts import Host, name_hosts, ranks_by_host
+from shoal.cluster.rendezvous import exit_key, serve_store
+from shoal.launcher.failures import STOPPED, Failure
+from shoal.launcher.generation import Placement
+from shoal.launcher.output import say
+from shoal.launcher.plan import Plan
+from shoal.launcher.status import HostStatus, Roster
+from shoal.launcher.status_bus import StatusBus
+from shoal.launcher.vote import MembershipVote
+
+_SILENCE_SECONDS = 5.0  # After which an elastic job goes on without a host.
+_MARGIN_SECONDS = 3.0  # Past the workers' timeout, whose error can say where they waited.
+
+
+@dataclass
+class JobStatus:
+    """The statuses of a generation's hosts, combined. Hosts go by their place in the list."""
+
+    failures: list[Failure] = field(default_factory=list)
+    is_finished: bool = False  # Every replica has exited, with code 0 or under `--max-lost`.
+    is_idle: bool = True  # No host that is still there has a worker left.
+    wants_save: bool = False  # Some launcher has sent its workers SIGTERM.
+    is_abandoned: bool = False  # Some launcher has ended, or waits for the next generation.
+    lost: list[int] = field(default_factory=list)
+    leaving: dict[int, int] = field(default_factory=dict)  # With the signal that each got.
+    joining: list[int] = field(default_factory=list)
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether a launcher or a worker, on any host, has been told to stop."""
+        has_stopped = any(failure.exit_code == STOPPED for failure in self.failures)
+        return bool(self.leaving) or self.wants_save or has_stopped
+
+
+class Membership:
+    """This launcher's part in a job. A job on one host is a membership of one."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.ranks: dict[int, range] = {}  # The replicas of each host of this generation.
+        self._hosts = plan.hosts if plan.spans_hosts else [Host(LOOPBACK, plan.replicas)]
+        self._plan = plan
+        self._store: Store | None = None  # Only on the generation's first host.
+        self._marked_exited: set[int] = set()
+        options = f"--hosts {','.join(map(str, self._hosts))} --max-restarts {plan.max_restarts}"
+        silence = environment.timeout(plan.timeout) + _MARGIN_SECONDS
+        if plan.is_elastic:
+            options += f" --min-hosts {plan.fewest_hosts} --max-hosts {plan.most_hosts}"
+            silence = _SILENCE_SECONDS
+        names = [host.name for host in self._hosts]
+        self.bus = StatusBus(names, plan.host_rank, plan.port or DEFAULT_PORT, options, silence)
+
+    def join(self, restarts: int, check: Callable[[], None]) -> Placement | None:
+        """Wait for a place in the next generation. None if the job finishes without this host.
+
+        Each generation gets a fresh store, so that no key of an earlier one can mislead it.
+        `check` is called during the wait, and may raise.
+        """
+        self._store, self._marked_exited = None, set()
+        vote = MembershipVote(self._plan, self._hosts, self.bus, self._serve_store)
+        if (roster := vote.wait(restarts, check)) is None:
+            return None
+        address = self._store_address(roster)
+        self.bus.publish(
+            roster=roster, ticket="", exited=[], failures=[], is_idle=False, wants_save=False
+        )
+        ranks = ranks_by_host([self._hosts[host] for host in roster.hosts])
+        self.ranks = dict(zip(roster.hosts, ranks, strict=True))
+        own = self.ranks[self._plan.host_rank]
+        if self._plan.is_elastic:
+            say(f"the job runs on {self.name_hosts(self.ranks)}, with {name_replicas(own)} here.")
+        return Placement(roster, own, ranks[-1].stop, address)
+
+    def job_status(self) -> JobStatus:
+        statuses, present = self.bus.read()
+        roster, job, exited = self.bus.mine.roster, JobStatus(), set[int]()
+        assert roster is not None
+        for host, ticket in zip(roster.hosts, roster.tickets, strict=True):
+            status = statuses[host]
+            if status.roster == roster:
+                exited.update(status.exited)
+                job.failures += status.failures
+                job.wants_save |= status.wants_save
+                job.is_abandoned |= bool(status.ticket or status.ending)
+                if status.signal:
+                    job.leaving[host] = status.signal
+                if host in present:
+                    job.is_idle &= status.is_idle
+                elif not (status.ending or (status.signal and status.is_idle)):
+                    job.lost.append(host)
+            elif host in present and status.ticket == ticket:  # It has yet to see the roster.
+                job.is_idle = False
+            else:
+                job.lost.append(host)
+        job.is_finished = len(exited) == sum(map(len, self.ranks.values()))
+        if len(roster.hosts) < self._plan.most_hosts:
+            members = [statuses[host] for host in roster.hosts]
+            outsiders = (statuses[host] for host in sorted(present - self.ranks.keys()))
+            job.joining = [each.host for each in outsiders if _can_join(each, members)]
+        if self._store is not None:  # So that no worker waits at the start for one that has exited.
+            for rank in exited - self._marked_exited:
+                self._store.set(exit_key(rank), "")
+            self._marked_exited |= exited
+        return job
+
+    def has_heard_all(self, since: float) -> bool:
+        """Whether every host of this generation has been heard since then, or is known gone."""
+        _, present = self.bus.read()
+        return all(self.bus.has_heard(host, since) for host in present & self.ranks.keys())
+
+    def name_hosts(self, hosts: Collection[int]) -> str:
+        return name_hosts(self._hosts, hosts)
+
+    def close(self) -> None:
+        self.bus.close()
+        self._store = None
+
+    def _serve_store(self) -> int:
+        # With several hosts `--port` is the bus's. After a restart it may not be free again yet.
+        is_first = not self._plan.spans_hosts and self.bus.mine.roster is None
+        name = self._hosts[self._plan.host_rank].name
+        store = self._store = serve_store(name, self._plan.port if is_first else 0)
+        return store.port
+
+    def _store_address(self, roster: Roster) -> str:
+        """The first host's name; but on that host, its address as the second host sees it, if the
+        name resolves to loopback there. Gloo would otherwise listen where no other host reaches."""
+        name = self._hosts[roster.hosts[0]].name
+        if self._store is None or len(roster.hosts) == 1:
+            return name
+        seen = self.bus.read()[0][roster.hosts[1]].leader_addresses
+        shared = [address for address in seen if address in own_addresses()]
+        return shared[0] if shared and any(map(is_loopback, resolve(name))) else name
+
+
+def _can_join(outsider: HostStatus, members: Sequence[HostStatus]) -> bool:
+    return not (outsider.signal or outsider.ending) and all(map(outsider.is_in_touch, members))

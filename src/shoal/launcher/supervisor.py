@@ -1,0 +1,206 @@
+"""The launcher's loop: agree on the hosts, start the workers, watch them, and end or start again.
+
+Every launcher of a job sees the same statuses and applies the same rules, so all of them restart
+or end together, and none is in charge.
+"""
+
+import signal
+import time
+from contextlib import closing
+from enum import Enum, auto
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from shoal.base.errors import ReplicaLostError, name_replicas
+from shoal.launcher.failures import STOPPED, Failure, FailureReport
+from shoal.launcher.generation import Generation
+from shoal.launcher.membership import JobStatus, Membership
+from shoal.launcher.output import say
+from shoal.launcher.plan import Plan
+from shoal.launcher.signals import DeferredSigterm, Interrupted
+from shoal.launcher.status import FAILED, FINISHED
+from shoal.launcher.tolerated import ToleratedFailures
+
+_POLL_SECONDS = 0.02
+_CAUSE_SECONDS = 1.0  # For the replica that others have lost to show why it left.
+
+
+class Next(Enum):
+    """What follows a generation of workers, unless the job has failed."""
+
+    FINISH = auto()
+    RESTART = auto()  # Uses up one of `--max-restarts`.
+    REGROUP = auto()  # Hosts have come or gone, which uses up none.
+
+
+def run_job(plan: Plan) -> FailureReport | None:
+    """Run to the end, and return what went wrong, if anything did. No process is left.
+
+    After SIGTERM, raises `Interrupted` once the workers have saved and exited.
+    """
+    with (
+        TemporaryDirectory(prefix="shoal-") as folder,
+        DeferredSigterm() as sigterm,
+        closing(Membership(plan)) as membership,
+    ):
+        bus, generation, restarts = membership.bus, None, 0
+        try:
+            while placement := membership.join(restarts, sigterm.check):
+                generation = Generation(plan, placement, Path(folder))
+                generation.start()
+                outcome = _Supervisor(plan, membership, generation, sigterm).watch()
+                if isinstance(outcome, FailureReport):
+                    bus.publish(ending=FAILED)
+                    return outcome
+                if outcome is Next.FINISH:
+                    return None
+                # With a peer gone no worker can save, and one that tried would delay the restart.
+                generation.stop(signal.SIGKILL)
+                restarts = placement.roster.restarts + (outcome is Next.RESTART)
+            return None  # The job has finished without this host.
+        except (KeyboardInterrupt, Interrupted) as interruption:
+            how = interruption.how if isinstance(interruption, Interrupted) else signal.SIGINT
+            bus.publish(signal=how)
+            if generation:
+                generation.stop(how)
+            is_needed = generation and not plan.is_elastic
+            bus.publish(is_idle=True, ending=FAILED if is_needed else "")
+            raise
+        finally:
+            if generation:
+                generation.stop(signal.SIGTERM)
+
+
+class _Supervisor:
+    """Watches one generation of workers, on all its hosts, and decides how it ends."""
+
+    def __init__(
+        self, plan: Plan, membership: Membership, generation: Generation, sigterm: DeferredSigterm
+    ) -> None:
+        self._plan = plan
+        self._membership = membership
+        self._generation = generation
+        self._sigterm = sigterm
+        self._tolerated = ToleratedFailures(plan.max_lost)
+
+    def watch(self) -> Next | FailureReport:
+        while True:
+            job = self._poll()
+            if job.is_finished and not job.failures:
+                return self._finish()
+            if not job.is_stopping and self._tolerated.tolerate(job.failures):
+                for failure in job.failures:  # One that raised may linger, and seem alive.
+                    self._generation.workers.kill(failure.rank)
+                job.failures = []
+            if job.failures:
+                job = self._await_cause(job)
+            if job.lost:
+                return self._on_lost_hosts(job)
+            if job.is_stopping or (job.joining and not job.failures):
+                return self._on_request_to_stop(job)
+            if job.failures:
+                return self._on_failures(job.failures)
+            if job.is_abandoned:
+                return Next.REGROUP
+            time.sleep(_POLL_SECONDS)
+
+    def _poll(self) -> JobStatus:
+        """Publish this host's status, and return the job's, less the failures already tolerated."""
+        codes, tolerated = self._generation.workers.exit_codes(), self._tolerated.ranks
+        self._membership.bus.publish(
+            exited=[rank for rank, code in codes.items() if code == 0 or rank in tolerated],
+            failures=self._generation.failures(),
+            is_idle=None not in codes.values(),
+            signal=signal.SIGTERM if self._sigterm.has_come else 0,
+        )
+        job = self._membership.job_status()
+        job.failures = [each for each in job.failures if each.is_ps or each.rank not in tolerated]
+        return job
+
+    def _await_cause(self, job: JobStatus) -> JobStatus:
+        """Wait while the failures may yet turn out to follow from another, or from a lost host."""
+        start = time.monotonic()
+        while not job.lost and not job.is_stopping:
+            is_unexplained = all(failure.is_consequence for failure in job.failures)
+            is_early = time.monotonic() < start + _CAUSE_SECONDS
+            # This wait is short too: a silent host of an elastic job counts as lost in seconds.
+            is_any_silent = self._plan.is_elastic and not self._membership.has_heard_all(start)
+            if not (is_unexplained and is_early) and not is_any_silent:
+                return self._poll()
+            time.sleep(_POLL_SECONDS)
+            job = self._poll()
+        return job
+
+    def _on_request_to_stop(self, job: JobStatus) -> Next | FailureReport:
+        """Let the workers of all hosts save and exit. Then regroup, or end."""
+        name = self._membership.name_hosts
+        if job.joining:
+            say(f"saving, to go on with {name(job.joining)} too.")
+        job = self._await_save(job)
+        self._sigterm.check()
+        if job.is_finished:
+            return self._finish()
+        if job.lost:
+            return self._on_lost_hosts(job)
+        if self._plan.is_elastic and (job.wants_save or job.leaving):
+            if job.leaving:
+                say(f"{name(job.leaving)} left the job.")
+            return Next.REGROUP
+        if not job.leaving:
+            return FailureReport([each for each in job.failures if each.exit_code == STOPPED])
+        host, how = min(job.leaving.items())
+        code = STOPPED if how == signal.SIGTERM else -how
+        remark = f"The launcher on {name([host])} got {signal.Signals(how).name}."
+        return FailureReport([Failure(rank, code) for rank in self._membership.ranks[host]], remark)
+
+    def _await_save(self, job: JobStatus) -> JobStatus:
+        """Give the workers the grace period. Meanwhile the store and the `ps` tasks stay up."""
+        workers, bus = self._generation.workers, self._membership.bus
+        grace = self._plan.grace_seconds
+        deadline = time.monotonic() + grace
+        while True:
+            if (job.leaving or job.joining or job.wants_save) and not bus.mine.wants_save:
+                bus.publish(wants_save=True)
+                workers.send(signal.SIGTERM)
+            time.sleep(_POLL_SECONDS)
+            job = self._poll()
+            if job.is_idle or job.lost or time.monotonic() > deadline:
+                break
+        late = [rank for rank, code in workers.exit_codes().items() if code is None]
+        if late and not job.lost:
+            say(
+                f"killed {name_replicas(late)}, still running {grace:g} s after SIGTERM. If a step "
+                "and a save take so long, raise --grace."
+            )
+        if crashes := [failure for failure in job.failures if failure.is_crash]:
+            say(f"as the workers stopped, {FailureReport(crashes)}")
+        self._generation.stop(signal.SIGKILL)
+        return job
+
+    def _on_lost_hosts(self, job: JobStatus) -> Next | FailureReport:
+        self._sigterm.check()
+        names = self._membership.name_hosts(job.lost)
+        if self._plan.is_elastic:
+            say(f"lost {names}. Going back to the last checkpoint.")
+            return Next.REGROUP
+        text = f"The launcher on {names} is gone or cut off. Check that host and the network."
+        ranks = [rank for host in job.lost for rank in self._membership.ranks[host]]
+        lost = [Failure(rank, 1, time.time(), ReplicaLostError.__name__, text) for rank in ranks]
+        remark = "To go on without a host, add --min-hosts." if self._plan.max_restarts else ""
+        return FailureReport(job.failures + lost, remark)
+
+    def _on_failures(self, failures: list[Failure]) -> Next | FailureReport:
+        remark, limit = self._tolerated.explain(failures), self._plan.max_restarts
+        if (used := self._generation.placement.roster.restarts) < limit:
+            say(f"{FailureReport(failures, remark)}\nThis is restart {used + 1} of {limit}.")
+            return Next.RESTART
+        if limit:
+            remark = f"{remark}\nNo restart is left of --max-restarts {limit}.".lstrip()
+        return FailureReport(failures, remark)
+
+    def _finish(self) -> Next:
+        self._membership.bus.publish(ending=FINISHED)
+        self._generation.let_servers_finish()
+        if self._tolerated.ranks:
+            say(f"the job finished without {name_replicas(self._tolerated.ranks)}.")
+        return Next.FINISH
