@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-xla
+.PHONY: demo test quick lint bench test-xla
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
@@ -12,6 +12,10 @@ demo: .venv/examples
 test: lint
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 3 --dist worksteal
+
+quick: .venv/dev
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -5,6 +5,8 @@ from pathlib import Path
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.support.slow"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

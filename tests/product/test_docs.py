@@ -12,7 +12,7 @@ import typer
 
 import shoal
 from shoal.cli import app
-from tests.support.harness import ROOT, outcomes
+from tests.support.harness import ROOT, outcomes, unless_failed
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
@@ -53,11 +53,7 @@ def execute(*pages):
 
 
 def succeed(n, fn):
-    results = outcomes(n, fn)
-    errors = [result for result in results if isinstance(result, Exception)]
-    if errors:
-        raise min(errors, key=lambda error: isinstance(error, shoal.ReplicaLostError))
-    return results
+    return unless_failed(outcomes(n, fn))
 
 
 def output_of(pages, n, folder):
@@ -120,6 +116,12 @@ def test_links_lead_to_files_and_headings():
         if not path.exists() or (anchor and anchor not in anchors(path))
     ]
     assert broken == []
+
+
+def test_the_tests_that_pages_name_exist():
+    paths = {path for page in PAGES for path in re.findall(r"\btests/[\w/.-]*\w", page.read_text())}
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    assert paths
 
 
 def test_the_readme_lists_every_page():

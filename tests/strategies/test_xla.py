@@ -13,10 +13,15 @@ os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="3")
 pytest.importorskip("torch_xla")
 
 
-def test_devices_are_found_on_construction():
+def test_each_device_computes_for_one_replica():
     strategy = shoal.XLAStrategy()
     assert strategy.devices == tuple(torch.device("xla", index) for index in range(3))
-    assert strategy.requires_static_shapes
+    results = strategy.run(lambda: torch.ones((), device=strategy.device) + strategy.replica_id)
+    assert [(str(r.device), r.item()) for r in strategy.local_results(results)] == [
+        ("xla:0", 1),
+        ("xla:1", 2),
+        ("xla:2", 3),
+    ]
 
 
 def test_variables_are_only_on_the_cores_in_use():
@@ -38,4 +43,6 @@ def test_the_same_answer_as_one_process(norm):
         trainer(strategy, model, optimizer)()
         return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
 
-    torch.testing.assert_close(train(shoal.XLAStrategy()), train(Plain()), rtol=1e-9, atol=1e-9)
+    expected = train(Plain())
+    assert not torch.equal(expected["0.weight"], network(norm)[0].weight)
+    torch.testing.assert_close(train(shoal.XLAStrategy()), expected, rtol=1e-9, atol=1e-9)
