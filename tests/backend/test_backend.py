@@ -15,9 +15,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
-from shoal.backend import joining
 from shoal.bench import backend as bench
-from shoal.cluster.machine import Process
+from shoal.groups import bootstrap
 from tests.support.harness import assert_all_raised, outcomes
 
 LATE = 0.1  # Long enough for the others' asynchronous calls to go to the background.
@@ -286,9 +285,9 @@ def test_a_stall_ends_by_the_groups_timeout():
 def test_gloo_does_it_all_where_memory_cannot_be_shared(obstacle):
     def check():
         if obstacle == "two hosts":
-            Process.is_visible = property(lambda process: process.pid == os.getpid())
+            os.environ["SHOAL_HOST"] = os.environ["RANK"]
         elif os.environ["RANK"] == "1":
-            joining.HAS_KERNEL = False
+            bootstrap.HAS_KERNEL = False
         dist.init_process_group("shoal")
         dist.all_reduce(value := torch.ones(1))
         dist.barrier()

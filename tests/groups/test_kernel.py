@@ -40,10 +40,10 @@ def test_the_kernel_refuses_arguments_that_would_corrupt_memory():
         _kernel.Channel(region, 0, 3, 0, print)
     channel = _kernel.Channel(region, 0, 2, 0, print)
     with pytest.raises(ValueError, match="too long"):
-        channel.meet(0, bytes(_kernel.NOTE_BYTES + 1))
+        channel.all_gather(0, bytes(_kernel.PAYLOAD_BYTES + 1))
     with pytest.raises(ValueError, match="no memory"):
         channel.reduce(0, 0, 0, 0, 4)
     with pytest.raises(ValueError, match="no such root"):
-        channel.spread(0, 0, 0, 2)
+        channel.broadcast(0, 0, 0, 2)
     with pytest.raises(ValueError, match="no op"):
         channel.reduce(0, 99, 0)

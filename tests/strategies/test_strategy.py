@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import shoal
 from shoal.base.errors import name_replicas
 from shoal.cluster.machine import usable_cores
-from shoal.groups import connect, messages, regions
+from shoal.groups import bootstrap, messages, regions
 from tests.support.harness import assert_all_raised, attempt, outcomes, run
 from tests.support.models import Scalar, own, scalar, step, values
 
@@ -209,7 +209,7 @@ def test_all_fall_back_to_gloo_when_shared_memory_fails_on_one(fault):
         if fault == "create":
             os.posix_fallocate = fail
         elif os.environ["RANK"] == "1":
-            regions.open_memory, connect.HAS_KERNEL = fail, fault != "kernel"
+            regions.open_memory, bootstrap.HAS_KERNEL = fail, fault != "kernel"
         with pytest.raises(shoal.ShoalError, match="Use 'auto'"):
             shoal.auto_strategy(transport="shm")
         return one_step(shoal.auto_strategy())

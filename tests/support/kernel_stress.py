@@ -67,13 +67,13 @@ def member(kernel, region, rank, size, iterations, seed):
         elif kind == "spread":
             roots = [shared.randrange(size) for _ in arrays]
             triples = [(a.ctypes.data, a.nbytes, r) for a, r in zip(arrays, roots, strict=True)]
-            assert channel.spread(key, *(number for triple in triples for number in triple))
+            assert channel.broadcast(key, *(number for triple in triples for number in triple))
             expected = [make(s[r], dtype, n) for s, r, n in zip(seeds, roots, lengths, strict=True)]
         else:
             expected = [array.copy() for array in arrays]
             if kind == "meet":
                 notes = [shared.randbytes(int(2 ** shared.uniform(-1, 12))) for _ in range(size)]
-                assert channel.meet(key, notes[rank]) == notes
+                assert channel.all_gather(key, notes[rank]) == notes
             else:
                 extra = np.zeros(8, "u1")
                 odd = [extra.ctypes.data, extra.nbytes] * (rank == shared.randrange(size))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from shoal.backend.lane import Task
+from shoal.backend.dispatcher import Task
 from shoal.groups.group import Call, Group, Op, describe, named
 
 _OPS: dict[object, Op] = {

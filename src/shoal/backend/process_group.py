@@ -1,17 +1,21 @@
 """The process group that sends each call to shared memory, Gloo or NCCL."""
 
+import itertools
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, final
 
-import torch
 import torch.distributed as dist
 
 from shoal.backend import collectives
-from shoal.backend.joining import Meeting
-from shoal.backend.lane import Task
+from shoal.backend.dispatcher import COUNTER_BYTES, Dispatcher, Task
 from shoal.base import compat
-from shoal.cluster.deadline import choose_timeout
+from shoal.cluster.deadline import Deadline, choose_timeout
+from shoal.cluster.rendezvous import exchange_notes
+from shoal.groups.bootstrap import Bootstrap
+from shoal.groups.connect import choose_transport, own_address
+from shoal.groups.group import Group
 
 NAME = "shoal"
 
@@ -53,19 +57,17 @@ class ShoalProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         given = None if timeout == dist.default_pg_timeout else timeout.total_seconds()
         timeout = timedelta(seconds=choose_timeout(given))
-        meeting = Meeting(store, rank, size, timeout.total_seconds())
         self._store = store
-        self._shared = meeting.share_memory()
+        # A group that is destroyed and made again gets the same store, with the old keys in it.
+        prefix = f"shoal/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{size}"
+        store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/visits/{rank}', 1)}", store)
+        bootstrap = _bootstrap(store, rank, size, timeout.total_seconds())
+        self._shared = _share_memory(bootstrap, size)
         self._used_stock = False  # Since the last barrier. It is the same on every rank.
-
-        gloo_store, nccl_store = (dist.PrefixStore(n, meeting.store) for n in ("gloo", "nccl"))
-        backends = {"cpu": compat.gloo_backend(gloo_store, rank, size, meeting.address, timeout)}
-        if torch.cuda.is_available() and dist.is_nccl_available():
-            backends["cuda"] = compat.nccl_backend(nccl_store, rank, size, timeout)
         # Our own base class would hand calls back to us, so they go to a plain twin.
         self._stock: Any = dist.ProcessGroup(store, rank, size)
-        compat.attach_backends(self._stock, backends)
-        compat.attach_backends(self, backends)
+        address = own_address(None, not bootstrap.spans_hosts)
+        compat.attach_backends([self._stock, self], store, address, timeout)
         if self._shared:
             self._shared[0].barrier()  # Nobody may take the store away while others still read it.
 
@@ -84,7 +86,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
         arguments = () if opts is None else (opts,)
         if self._shared is None:
             return self._stock.barrier(*arguments, **keywords)
-        group, lane = self._shared
+        group, dispatcher = self._shared
         # Only Gloo's own barrier knows when Gloo's earlier collectives have ended.
         earlier = self._stock.barrier(*arguments, **keywords) if self._used_stock else None
         self._used_stock = False
@@ -94,12 +96,12 @@ class ShoalProcessGroup(dist.ProcessGroup):
             if earlier is not None:
                 earlier.wait()
 
-        return lane.submit(Task(run, []), _is_blocking(opts), prompt=earlier is None)
+        return dispatcher.submit(Task(run, []), _is_blocking(opts), prompt=earlier is None)
 
     def shutdown(self) -> None:
         """Finish what was started, then leave: ranks that wait for this one raise."""
         if self._shared:
-            self._shared[1].close()
+            self._shared[1].drain()
         self._leave()
         self._stock.shutdown()
 
@@ -109,8 +111,30 @@ class ShoalProcessGroup(dist.ProcessGroup):
 
     def _leave(self) -> None:
         if self._shared:
-            self._shared[0].close()
+            group, dispatcher = self._shared
+            group.close()
+            dispatcher.close()
         self._shared = None
+
+
+def _bootstrap(store: dist.Store, rank: int, size: int, timeout: float) -> Bootstrap:
+    deadline, rounds = Deadline(rank, [[r] for r in range(size)], timeout), itertools.count()
+
+    def all_gather(payload: bytes) -> list[bytes]:
+        return exchange_notes(dist.PrefixStore(str(next(rounds)), store), payload, deadline)
+
+    return Bootstrap(rank, all_gather, timeout, choose_transport(None))
+
+
+def _share_memory(bootstrap: Bootstrap, size: int) -> tuple[Group, Dispatcher] | None:
+    """The shared-memory group and its dispatcher; or None, on all ranks, if Gloo must do it all."""
+    if bootstrap.transport == "gloo" or (bootstrap.transport == "auto" and bootstrap.spans_hosts):
+        return None
+    region, _, _ = bootstrap.map_memory(COUNTER_BYTES * size)
+    if region is None:
+        return None
+    group = bootstrap.shared_group(bootstrap.spec([[r] for r in range(size)], "shm"), region)
+    return group, Dispatcher(bootstrap.rank, memoryview(region)[-COUNTER_BYTES * size :])
 
 
 def _is_blocking(options: object) -> bool:
@@ -120,14 +144,14 @@ def _is_blocking(options: object) -> bool:
 def _route(name: str, plan: Callable[..., Task | None] | None) -> Callable[..., Any]:
     def collective(self: ShoalProcessGroup, *arguments: Any, **keywords: Any) -> Any:
         if self._shared:
-            group, lane = self._shared
+            group, dispatcher = self._shared
             options = arguments[-1] if arguments else None
             blocking = _is_blocking(options)
             # Torch's shorthand overloads, which take no options, are left to it.
             if plan and hasattr(options, "asyncOp") and (task := plan(group, *arguments)):
-                return lane.submit(task, blocking)
+                return dispatcher.submit(task, blocking)
             if blocking:
-                lane.drain()
+                dispatcher.drain()
             self._used_stock = True
         return getattr(self._stock, name)(*arguments, **keywords)
 

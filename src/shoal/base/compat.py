@@ -266,27 +266,28 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def gloo_backend(store: dist.Store, rank: int, size: int, address: str | None, timeout: Any) -> Any:
-    """A Gloo group that listens on `address`, or where torch would choose if that is None."""
-    gloo: Any = dist.ProcessGroupGloo
-    if address is None:
-        return gloo(store, rank, size, timeout)
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=address)]
-    options._timeout = timeout
-    return gloo(store, rank, size, options)
+def attach_backends(
+    groups: list[dist.ProcessGroup], store: dist.Store, address: str | None, timeout: Any
+) -> None:
+    """Give `groups` one new Gloo backend between them, and one of NCCL if there is a GPU.
 
-
-def nccl_backend(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
-    nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
-    options._timeout = timeout
-    return nccl(store, rank, size, options)
-
-
-def attach_backends(group: dist.ProcessGroup, backends: dict[str, Any]) -> None:
-    """Give `group` its Gloo backend, under "cpu", and perhaps its NCCL one, under "cuda"."""
-    kinds = {"cpu": group.BackendType.GLOO, "cuda": group.BackendType.NCCL}
-    group._set_default_backend(kinds["cpu"])
-    for device, backend in backends.items():
-        group._register_backend(torch.device(device), kinds[device], backend)
+    Every rank calls this. Gloo listens on `address`, or where torch would choose if that is None.
+    """
+    c10d: Any = dist
+    place, kinds = (groups[0].rank(), groups[0].size()), groups[0].BackendType
+    options = timeout
+    if address is not None:
+        options = c10d.ProcessGroupGloo._Options()
+        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
+        options._timeout = timeout
+    gloo = c10d.ProcessGroupGloo(dist.PrefixStore("gloo", store), *place, options)
+    backends = [("cpu", kinds.GLOO, gloo)]
+    if torch.cuda.is_available() and dist.is_nccl_available():
+        options = c10d.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        nccl = c10d.ProcessGroupNCCL(dist.PrefixStore("nccl", store), *place, options)
+        backends.append(("cuda", kinds.NCCL, nccl))
+    for group in groups:
+        group._set_default_backend(kinds.GLOO)
+        for device, kind, backend in backends:
+            group._register_backend(torch.device(device), kind, backend)

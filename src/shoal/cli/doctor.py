@@ -16,7 +16,8 @@ from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.hosts import Host, find_host_rank, ranks_by_host
 from shoal.cluster.job import Job, find_job
 from shoal.cluster.machine import usable_cores
-from shoal.groups.connect import HAS_KERNEL, choose_transport, connect
+from shoal.groups.bootstrap import HAS_KERNEL
+from shoal.groups.connect import choose_transport, connect
 from shoal.strategies.devices import default_device
 
 _BARRIERS = 10

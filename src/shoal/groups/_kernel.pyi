@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mmap import mmap
 from typing import Any, final
 
-NOTE_BYTES: int
+PAYLOAD_BYTES: int
 
 def region_bytes(size: int, /) -> int: ...
 def configure(
@@ -37,13 +37,13 @@ class Channel:
         plan: Callable[[Any, Any], tuple[Any, int, int]] = ...,
         /,
     ) -> Channel: ...
-    def meet(self, key: int, note: bytes, /) -> list[bytes] | None:
-        """Every rank's note, or None if keys differ."""
+    def all_gather(self, key: int, payload: bytes, /) -> list[bytes] | None:
+        """Every rank's payload, or None if keys differ."""
 
     def reduce(self, key: int, dtype: int, op: int, /, *address_and_bytes: int) -> bool:
         """Combine the segments in place; False if keys or segments differ."""
 
-    def spread(self, key: int, /, *address_bytes_and_root: int) -> bool:
+    def broadcast(self, key: int, /, *address_bytes_and_root: int) -> bool:
         """Copy each segment from its root; False if keys or segments differ."""
 
     def try_reduce(self, key: int, op: int, tensors: list[Any], /) -> bool:
@@ -58,4 +58,5 @@ class Channel:
     def departed(self) -> list[int]:
         """The ranks that have left for good."""
 
-    def leave(self) -> None: ...
+    def leave(self) -> None:
+        """Take part in nothing more, and let go of the region. A forked child tells nobody."""

@@ -3,10 +3,10 @@
 import atexit
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Queue
 from typing import final
 
-_EXIT_SECONDS = 1.0
+_CLOSE_SECONDS = 1.0
 
 
 @final
@@ -43,31 +43,35 @@ class TaskQueue:
     """
 
     def __init__(self, name: str) -> None:
-        self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._submitted = self._finished = 0
-        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
-
-    @property
-    def is_idle(self) -> bool:
-        return self._finished == self._submitted
+        self.tasks: Queue[Callable[[], object] | None] = Queue()
+        self.thread: threading.Thread | None = None
+        self._name = name
+        self._lock = threading.Lock()
 
     def submit(self, task: Callable[[], object]) -> None:
-        self._submitted += 1
-        self._tasks.put(task)
-        if self._submitted == 1:
-            self.thread.start()
-            # A thread that is still inside torch when Python finalises aborts the process.
-            atexit.register(self.close)
+        with self._lock:
+            self.tasks.put(task)
+            if self.thread is None:
+                self.thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                self.thread.start()
+                # A thread that is still inside torch when Python finalises aborts the process.
+                atexit.register(self.close)
 
-    def close(self, seconds: float | None = _EXIT_SECONDS) -> None:
-        """End the thread after the tasks that it has, and wait up to `seconds` for that."""
-        self._tasks.put(None)
-        if self.thread.is_alive() and self.thread is not threading.current_thread():
-            self.thread.join(seconds)
+    def close(self) -> None:
+        """End the thread after the tasks that it has, and wait a moment for that."""
         atexit.unregister(self.close)
+        if (thread := self.thread) is not None:
+            self.tasks.put(None)
+            if thread is not threading.current_thread():
+                thread.join(_CLOSE_SECONDS)
 
     def _serve(self) -> None:
-        while task := self._tasks.get():
-            task()
+        while True:
+            if task := self.tasks.get():
+                task()
+            self.tasks.task_done()
+            with self._lock:
+                if task is None and self.tasks.empty():
+                    self.thread = None
+                    return
             del task  # It holds tensors, and the next may be long in coming.
-            self._finished += 1

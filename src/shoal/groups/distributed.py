@@ -18,77 +18,74 @@ from shoal.base.buckets import bucketed
 from shoal.base.digests import bytes_of
 from shoal.base.errors import ReplicaLostError
 from shoal.base.timeline import timed
-from shoal.cluster.deadline import Deadline
-from shoal.cluster.machine import Process
-from shoal.groups.group import WIDER, Call, Group, Op, Route, layout_key, reduce_in_rank_order
+from shoal.groups.group import (
+    WIDER,
+    Call,
+    Group,
+    GroupSpec,
+    Op,
+    Route,
+    layout_key,
+    raise_closed,
+    reduce_in_rank_order,
+)
 from shoal.groups.missing_ranks import MissingRanks
 
-# Every collective opens with a swap of one envelope each: the key, then a note. Small
-# tensors travel in the note, so that checking them costs no second round trip.
+# Every collective opens with an all-gather of fixed size: the call's key, a length and a payload.
+# Small tensors travel as that payload, so that checking the call costs no second round trip.
 _HEADER = struct.Struct("<QQ")
-_NOTE_BYTES = 496
+_PAYLOAD_BYTES = 496
 _BUCKET_BYTES = 25 << 20  # Tensors are packed together up to this size.
-_NAP = timedelta(seconds=0.25)
-_ROLL_CALL_SECONDS = 2.0  # How long the survivors of a broken connection get to sign in.
+_POLL = timedelta(seconds=0.25)
+_CHECK_IN_SECONDS = 2.0  # How long the survivors of a broken connection get to check in.
 
 
 @final
 class DistributedGroup(Group):
-    transport = "gloo"
-
-    def __init__(
-        self,
-        rank: int,
-        processes: Sequence[Process],
-        store: dist.Store,
-        address: str | None,
-        patience: Deadline,
-    ) -> None:
-        super().__init__(rank, len(processes))
-        self._store = store
-        self._patience = patience
-        self.members = patience.members
-        self._missing_ranks = MissingRanks(store, rank, processes)
+    def __init__(self, spec: GroupSpec, store: dist.Store, address: str | None) -> None:
+        super().__init__(spec)
         self._round = 0
         self._pid = os.getpid()
-        # Ours must expire first, since it can name the replica.
-        self._backend_timeout = timedelta(seconds=2 * patience.timeout + 30)
-        self._gloo = compat.gloo_backend(
-            dist.PrefixStore("gloo", store), rank, self.size, address, self._backend_timeout
+        process_group = dist.ProcessGroup(store, self.rank, self.size)
+        # Our own deadline must expire first, since it can name the replica.
+        timeout = timedelta(seconds=2 * spec.timeout + 30)
+        compat.attach_backends([process_group], store, address, timeout)
+        self._connection: tuple[dist.ProcessGroup, MissingRanks] | None = (
+            process_group,
+            MissingRanks(store, self.rank, spec.processes),
         )
-        self._nccl: Any = None
-        atexit.register(self.close)
+        atexit.register(self._disconnect)
 
-    def close(self) -> None:
-        atexit.unregister(self.close)
-        if self._gloo is not None and os.getpid() == self._pid:
-            self._missing_ranks.leave(self._round)
-            if self._nccl is not None:
-                self._nccl.shutdown()
-            self._gloo = self._nccl = None
+    def _disconnect(self) -> None:
+        atexit.unregister(self._disconnect)
+        if os.getpid() == self._pid and (connection := self._connection):
+            self._connection = None
+            process_group, missing_ranks = connection
+            missing_ranks.leave(self._round)
+            process_group.shutdown()
 
     @timed("waiting")
-    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None:
-        envelope = _HEADER.pack(call.key, len(note)) + note[:_NOTE_BYTES].ljust(_NOTE_BYTES)
-        envelopes = self._gather_bytes(call, envelope)
-        keys, lengths = zip(*map(_HEADER.unpack_from, envelopes), strict=True)
+    def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
+        head = payload[:_PAYLOAD_BYTES].ljust(_PAYLOAD_BYTES)
+        messages = self._gather_bytes(call, _HEADER.pack(call.key, len(payload)) + head)
+        keys, lengths = zip(*map(_HEADER.unpack_from, messages), strict=True)
         if keys.count(call.key) < self.size:
             return None
-        notes = [envelope[_HEADER.size :] for envelope in envelopes]
-        if max(lengths) > _NOTE_BYTES:
-            notes = self._gather_bytes(call, note.ljust(max(lengths)))
-        return [padded[:length] for padded, length in zip(notes, lengths, strict=True)]
+        payloads = [message[_HEADER.size :] for message in messages]
+        if max(lengths) > _PAYLOAD_BYTES:
+            payloads = self._gather_bytes(call, payload.ljust(max(lengths)))
+        return [padded[:length] for padded, length in zip(payloads, lengths, strict=True)]
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         call = Call(layout_key(call, tensors), call.text)
-        small = tensors[0].is_cpu and sum(t.nbytes for t in tensors) <= _NOTE_BYTES
-        notes = self._all_gather_bytes(
+        small = tensors[0].is_cpu and sum(t.nbytes for t in tensors) <= _PAYLOAD_BYTES
+        payloads = self._all_gather_bytes(
             call, bytes_of(_packed(tensors)).numpy().tobytes() if small else b""
         )
-        if notes is None:
+        if payloads is None:
             return False
-        if notes[0]:
-            parts = [torch.frombuffer(bytearray(note), dtype=tensors[0].dtype) for note in notes]
+        if payloads[0]:
+            parts = [torch.frombuffer(bytearray(each), dtype=tensors[0].dtype) for each in payloads]
             _unpack(reduce_in_rank_order(parts, op), tensors)
         else:
             self._reduce_agreed(call, tensors, op, Route())
@@ -109,19 +106,24 @@ class DistributedGroup(Group):
             streams.setdefault((root, tensor.is_cpu), []).append(bytes_of(tensor))
         for (root, _), stream in streams.items():
             for bucket in _buckets(stream):
-                flat = _packed(bucket)
-                self._run(call, flat, "broadcast", flat, root)
-                if root != self.rank:
-                    _unpack(flat, bucket)
+                self._broadcast_bucket(call, bucket, root)
         return True
+
+    def _broadcast_bucket(self, call: Call, bucket: list[Tensor], root: int) -> None:
+        flat = _packed(bucket)
+        self._run(call, flat, lambda group: group.broadcast(flat, root))
+        if root != self.rank:
+            _unpack(flat, bucket)
 
     def _combine(self, call: Call, flat: Tensor, op: Op, compress: bool) -> Tensor:
         if op in ("min", "max") and flat.is_floating_point():  # The backends may drop a NaN.
-            parts = self._all_gather(call, bytes_of(flat))
+            mine = bytes_of(flat)
+            parts = [torch.empty_like(mine) for _ in range(self.size)]
+            self._run(call, mine, lambda group: group.allgather(parts, mine))
             return reduce_in_rank_order([part.view(flat.dtype) for part in parts], op)
         wide = flat.to(torch.bfloat16 if compress else WIDER.get(flat.dtype, flat.dtype))
         kind = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op, dist.ReduceOp.SUM)
-        self._run(call, wide, "allreduce", wide, kind)
+        self._run(call, wide, lambda group: group.allreduce(wide, kind))
         wide = wide.float() if compress else wide
         return wide.div_(self.size) if op == "mean" else wide
 
@@ -129,62 +131,53 @@ class DistributedGroup(Group):
         # Gloo's all-gather is a ring. Sending everyone a copy takes one hop, and a third as long.
         copies = torch.frombuffer(bytearray(data * self.size), dtype=torch.uint8)
         everyone = torch.empty_like(copies)
-        self._run(call, copies, "alltoall_base", everyone, copies, [], [])
+        self._run(call, copies, lambda group: group.alltoall_base(everyone, copies, [], []))
         return [row.tobytes() for row in everyone.numpy().reshape(self.size, -1)]
 
-    def _all_gather(self, call: Call, tensor: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        self._run(call, tensor, "allgather", parts, tensor)
-        return parts
-
-    def _run(self, call: Call, tensor: Tensor, collective: str, *args: Any) -> None:
-        """Run a collective on the backend for `tensor`'s device."""
-        if self._gloo is None:
-            raise ReplicaLostError("This replica has left its group, after an earlier error.")
+    def _run(self, call: Call, tensor: Tensor, start: Callable[[Any], dist.Work]) -> None:
+        """Start a collective of `tensor` on the process group, and wait for it."""
+        # Held here, because another thread may close the group meanwhile.
+        process_group, missing_ranks = self._connection or raise_closed()
+        work = start(process_group)
         if tensor.is_cuda:
-            if self._nccl is None:
-                store = dist.PrefixStore("nccl", self._store)
-                self._nccl = compat.nccl_backend(store, self.rank, self.size, self._backend_timeout)
-            getattr(self._nccl, collective)(*args).wait()  # This orders streams; it does not block.
+            work.wait()  # This orders streams; it does not block.
             return
         self._round += 1
-        gloo = self._gloo  # Another thread may close the group meanwhile.
-        work = getattr(gloo, collective)(*args)
         try:
-            self._await(call, work)
+            self._wait(call, work, missing_ranks)
         except BaseException:
-            # Destroying the backend would wait for the abandoned work, and hold up our exit.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(gloo))
-            self.close()
+            # Destroying Gloo would wait for the abandoned work and hold up our exit, so leak it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(process_group))
+            self._disconnect()
             raise
 
-    def _await(self, call: Call, work: Any) -> None:
+    def _wait(self, call: Call, work: dist.Work, missing_ranks: MissingRanks) -> None:
         start = time.monotonic()
-        while not _succeeds(lambda: work.wait(_NAP)):
+        while not _succeeds(lambda: work.wait(_POLL)):
             if work.is_completed():
                 if _succeeds(work.wait):
                     return
-                break
-            waited = self._as_judged(time.monotonic() - start, self._patience.timeout)
-            missing, fates = self._missing_ranks.take(self._round)
+                self._raise_lost(call, missing_ranks)
+            if self._connection is None:
+                raise_closed()
+            waited = time.monotonic() - start
+            missing, departed = missing_ranks.find(self._round)
             if not work.is_completed():
-                # All have signed if one was lost in the middle of the transfer.
-                stuck = waited > self._patience.timeout and self._others()
-                self._patience.check(call.text, waited, missing or stuck or [], fates)
-        else:
-            return
-        self._name_the_lost(call)
+                # If a member is lost in the middle of a transfer, all seem to have arrived.
+                stuck = self._others() if waited > self._deadline.timeout else []
+                self._check_deadline(call, waited, missing or stuck, departed)
 
-    def _name_the_lost(self, call: Call) -> NoReturn:
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+    def _raise_lost(self, call: Call, missing_ranks: MissingRanks) -> NoReturn:
+        """A connection broke, and Gloo does not say whose."""
+        deadline = time.monotonic() + _CHECK_IN_SECONDS
         while True:
-            missing, fates = self._missing_ranks.take(self._round)
-            self._patience.check(call.text, 0, missing, fates)
+            missing, departed = missing_ranks.find(self._round)
+            self._check_deadline(call, 0, missing, departed)
             if time.monotonic() > deadline:
                 break
             time.sleep(0.05)
-        suspects = missing or [r for r in fates if r != self.rank] or self._others()
-        self._patience.check(call.text, 0, suspects, dict.fromkeys(suspects, "lost its connection"))
+        suspects = missing or [r for r in departed if r != self.rank] or self._others()
+        self._check_deadline(call, 0, suspects, dict.fromkeys(suspects, "lost its connection"))
         raise ReplicaLostError(f"The connection broke in {call.text}.")
 
     def _others(self) -> list[int]:

@@ -2,9 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate, cycle, pairwise
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
@@ -14,8 +15,9 @@ from torch.distributed import Store
 
 from shoal.base import compat
 from shoal.base.digests import digest_text
-from shoal.base.errors import MismatchError, holders
-from shoal.cluster.deadline import call_site
+from shoal.base.environment import DEFAULT_TIMEOUT
+from shoal.base.errors import MismatchError, ReplicaLostError, holders
+from shoal.cluster.deadline import Deadline, call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
 from shoal.groups.background import Handle, TaskQueue
@@ -27,7 +29,7 @@ _FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 
 
-# What is summed in another type: so as to round once, or because Gloo lacks it.
+# Dtypes that are summed in a wider one: so as to round only once, or because Gloo lacks them.
 WIDER = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
@@ -37,11 +39,26 @@ WIDER = {
 
 
 class Origin(NamedTuple):
-    """How the group of a job's workers was formed, for those who have more to arrange."""
+    """The job that a group of workers belongs to, and the store through which it formed."""
 
     job: Job
     store: Store
     processes: Sequence[Process]
+
+
+class GroupSpec(NamedTuple):
+    """Everything about a group that is settled when it forms."""
+
+    rank: int
+    members: Sequence[Sequence[int]]  # The replicas that each member speaks for.
+    transport: str
+    reason: str = ""  # Why that transport.
+    spans_hosts: bool = False
+    processes: Sequence[Process] = ()
+    timeout: float = DEFAULT_TIMEOUT
+    origin: Origin | None = None
+    lanes: Sequence["Group"] = ()  # Further groups of the same members, for asynchronous calls.
+    is_lenient: bool = False  # Another group watches the same waits, and names a culprit better.
 
 
 class Route(NamedTuple):
@@ -53,7 +70,7 @@ class Route(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What a replica is doing. All must make the same call, and compare keys to be sure."""
+    """Names a collective. Members compare keys, and show the texts if those differ."""
 
     key: int
     text: str
@@ -82,11 +99,14 @@ def all_reduce_call(op: Op, dtype: torch.dtype, shape: torch.Size, sparse: bool 
     return named(f"all_reduce({describe(dtype, shape, sparse)}, {op!r})")
 
 
-def join_notes(notes: Sequence[bytes]) -> bytes:
-    return b"%b\n%b" % (json.dumps([len(note) for note in notes]).encode(), b"".join(notes))
+def join_payloads(payloads: Sequence[bytes]) -> bytes:
+    return b"%b\n%b" % (
+        json.dumps([*map(len, payloads)]).encode(),
+        b"".join(payloads),
+    )
 
 
-def split_notes(joined: bytes) -> list[bytes]:
+def split_payloads(joined: bytes) -> list[bytes]:
     lengths, _, data = joined.partition(b"\n")
     return [data[start:stop] for start, stop in pairwise([0, *accumulate(json.loads(lengths))])]
 
@@ -94,6 +114,13 @@ def split_notes(joined: bytes) -> list[bytes]:
 def layout_key(call: Call, tensors: Sequence[Tensor], roots: Sequence[int] = ()) -> int:
     """A key that also covers how much each tensor holds and where it comes from."""
     return digest_text(f"{call.key}{[(t.dtype, t.numel()) for t in tensors]}{list(roots)}")
+
+
+def raise_closed() -> NoReturn:
+    raise ReplicaLostError(
+        "This replica has left its group, by `close()` or after an earlier error. "
+        "To go on, create a new strategy in every process."
+    )
 
 
 class Group(ABC):
@@ -104,39 +131,50 @@ class Group(ABC):
     `ReplicaLostError` or `StallError`. Results are bit-identical on all members.
     """
 
-    transport: str
-    reason = ""  # Why that transport.
-    spans_hosts = False
-    origin: "Origin | None" = None
-    is_quiet = False  # Another group is judging this wait, and names the culprit better.
-
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank = rank
-        self.size = size
-        self.members: Sequence[Sequence[int]] = [[r] for r in range(size)]  # Each one's replicas.
+    def __init__(self, spec: GroupSpec) -> None:
+        self.rank = spec.rank
+        self.size = len(spec.members)
+        self.members = spec.members
+        self.transport = spec.transport
+        self.reason = spec.reason
+        self.spans_hosts = spec.spans_hosts
+        self.origin = spec.origin
+        self.overlaps = bool(spec.lanes)  # Whether `all_reduce_async` runs beside its caller.
         self.remark = ""  # Something this member did that could explain a later mismatch.
         # A fast path for `all_reduce`. It is an attribute so that it can be a C method.
         self.try_all_reduce: Callable[[Any, Any], bool] = lambda tensor, op: False
-        self._use_lanes(())
-
-    def _use_lanes(self, lanes: Sequence["Group"]) -> None:
-        self.overlaps = bool(lanes)  # Whether `all_reduce_async` runs beside the caller.
-        self._lanes = cycle([(lane, TaskQueue("shoal-lane")) for lane in lanes])
+        self._deadline = Deadline(spec.rank, spec.members, spec.timeout)
+        self._is_lenient = spec.is_lenient
+        self._is_closed = False
+        self._lanes = deque((lane, TaskQueue("shoal-lane")) for lane in spec.lanes)
 
     @property
     def host(self) -> "Group | None":
         """The members, this one among them, that are processes able to share memory."""
         return None
 
-    @abstractmethod
     def close(self) -> None:
-        """Leave the group. Members that wait for this one raise `ReplicaLostError`."""
+        """Leave the group, and free its threads, descriptors and memory. It may be repeated.
+
+        This is not a collective. Members that wait for this one raise `ReplicaLostError`, as do
+        this member's later calls, and asynchronous ones that do not end within a moment.
+        """
+        self._is_closed, self.origin = True, None
+        while self._lanes:
+            lane, queue = self._lanes.pop()
+            queue.close()
+            lane.close()
+            queue.close()  # Closing the lane has ended any call that was stuck in it.
+        self._disconnect()
+
+    @abstractmethod
+    def _disconnect(self) -> None: ...
 
     # A transport supplies three primitives, which report a mismatch rather than raise it.
-    # Their tensors are contiguous, real and detached.
+    # Their tensors are contiguous, real and detached. A mismatch is None or False.
 
     @abstractmethod
-    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None: ...
+    def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None: ...
 
     @abstractmethod
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
@@ -150,20 +188,22 @@ class Group(ABC):
     @abstractmethod
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool: ...
 
-    def all_gather_bytes(self, call: Call, note: bytes = b"") -> list[bytes]:
-        """Wait for all members, and return each one's note."""
+    def all_gather_bytes(self, call: Call, payload: bytes = b"") -> list[bytes]:
+        """Wait for all members, and return each one's payload."""
+        if self._is_closed:
+            raise_closed()
         if self.size == 1:
-            return [note]
-        return self._all_gather_bytes(call, note) or self._mismatch(call)
+            return [payload]
+        return self._all_gather_bytes(call, payload) or self._mismatch(call)
 
     def barrier(self) -> None:
         self.all_gather_bytes(named("barrier()"))
 
     def try_all_reduce_many(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        """A short cut to `reduce`.
+        """A fast path for `all_reduce_many`.
 
-        False means that nothing was sent: the transport has none, or the tensors are unusual or
-        overlap. Members need not agree on taking it.
+        False means that nothing was sent: the transport has no such path, or the tensors are
+        unusual or overlap. Members need not agree on taking it.
         """
         return False
 
@@ -190,6 +230,8 @@ class Group(ABC):
 
         Give a `route` only when members have just established that they all make this call.
         """
+        if self._is_closed:
+            raise_closed()
         if self.size == 1:
             return
         if route is not None and not route.fuse and len(tensors) > 1:
@@ -221,16 +263,21 @@ class Group(ABC):
         whatever blocking calls come between. Elsewhere this is a blocking call like any other.
         """
         handle = Handle()
-        lane, queue = next(self._lanes, (self, None))
-        collective = partial(lane.all_reduce_many, call, list(tensors), op, route)
-        if queue is None:
-            handle.run(collective)
-        else:
+        if self._lanes:
+            # Lanes take turns: while one's tensors cross the network, the other's are summed
+            # within the host.
+            lane, queue = self._lanes[0]
+            self._lanes.rotate()
+            collective = partial(lane.all_reduce_many, call, list(tensors), op, route)
             queue.submit(partial(handle.run, collective))
+        else:
+            handle.run(partial(self.all_reduce_many, call, tensors, op, route))
         return handle
 
     def broadcast_many(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]) -> None:
         """Broadcast many dense tensors in place and at once, each from its own root."""
+        if self._is_closed:
+            raise_closed()
         if self.size == 1:
             return
         plain = [_plain(tensor) for tensor in tensors]
@@ -242,7 +289,7 @@ class Group(ABC):
     def persistent_broadcast(
         self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
     ) -> Callable[[], None]:
-        """`spread`, set up once for contiguous tensors whose memory never moves."""
+        """`broadcast_many`, set up once for contiguous tensors whose memory never moves."""
         return partial(self.broadcast_many, call, tensors, roots)
 
     def gather(self, call: Call, tensor: Tensor) -> list[Tensor]:
@@ -263,24 +310,28 @@ class Group(ABC):
     def raise_mismatch(self, doing: str, problem: str, repair: str) -> NoReturn:
         """Raise `MismatchError` with what each member is `doing`. Every member calls this."""
         account = doing + call_site() + (f" ({self.remark})" if self.remark else "")
-        # A worker with several replicas may be explaining itself to the group of those replicas.
+        # A worker with several replicas sends a text for each, since its peers may have found the
+        # mismatch in the `NestedGroup` of all replicas, whose leaders send that.
         is_nested = self.origin is not None and max(map(len, self.members)) > 1
-        note = account.encode()
-        note = join_notes([note] * len(self.members[self.rank])) if is_nested else note
-        notes = self._all_gather_bytes(named("explaining a mismatch"), note) or []
+        payload = account.encode()
+        payload = join_payloads([payload] * len(self.members[self.rank])) if is_nested else payload
+        payloads = self._all_gather_bytes(named("explaining a mismatch"), payload) or []
         by_replica = {
             replica: text.decode()
-            for replicas, theirs in zip(self.members, notes, strict=False)
+            for replicas, theirs in zip(self.members, payloads, strict=False)
             for replica, text in zip(
-                replicas, split_notes(theirs) if is_nested else [theirs], strict=False
+                replicas, split_payloads(theirs) if is_nested else [theirs], strict=False
             )
         }
         lines = [f"  {who}: {what}" for what, who in holders(by_replica).items()]
         raise MismatchError("\n".join([f"{problem}:", *lines, repair]))
 
-    def _as_judged(self, waited: float, timeout: float) -> float:
-        """A quiet wait counts for nothing until well after the other group's would have failed."""
-        return 0.0 if self.is_quiet and waited < 2 * timeout else waited
+    def _check_deadline(
+        self, call: Call, waited: float, missing: Sequence[int], departed: dict[int, str]
+    ) -> None:
+        """Warn or raise about a wait. A lenient group lets the other group time out first."""
+        is_excused = self._is_lenient and waited < 2 * self._deadline.timeout
+        self._deadline.check(call.text, 0.0 if is_excused else waited, missing, departed)
 
     def _mismatch(self, call: Call) -> NoReturn:
         self.raise_mismatch(
@@ -294,8 +345,8 @@ class Group(ABC):
     def _shapes(self, call: Call, tensor: Tensor) -> list[list[int]]:
         typed = named(f"{call.text} of {tensor.dtype}")
         return [
-            json.loads(note)
-            for note in self.all_gather_bytes(typed, json.dumps(tensor.shape).encode())
+            json.loads(payload)
+            for payload in self.all_gather_bytes(typed, json.dumps(tensor.shape).encode())
         ]
 
     @torch.no_grad()
@@ -342,7 +393,7 @@ def _write_back(tensors: Sequence[Tensor], plain: Sequence[Tensor]) -> None:
 
 
 def reduce_in_rank_order(parts: Sequence[Tensor], op: Op, reuse_first: bool = False) -> Tensor:
-    """Combine first to last, rounding 16-bit floats once: what every transport must compute."""
+    """Combine from rank 0 up, rounding 16-bit floats once: what every transport must compute."""
     dtype = parts[0].dtype
     total = parts[0].to(torch.float32 if dtype in _FLOATING[2:] else dtype, copy=not reuse_first)
     for part in parts[1:]:

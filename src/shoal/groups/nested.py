@@ -2,60 +2,74 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import final
 
 from torch import Tensor
 
-from shoal.groups.group import WIDER, Call, Group, Op, Route, join_notes, layout_key, split_notes
+from shoal.groups.group import (
+    WIDER,
+    Call,
+    Group,
+    GroupSpec,
+    Op,
+    Route,
+    join_payloads,
+    layout_key,
+    split_payloads,
+)
 
 
 @final
 class NestedGroup(Group):
     """`parts` lists the ranks in each inner group. The first of each is also in `outer`.
 
-    `flat` makes a plain group of the same members, for routes that are not hierarchical.
+    `make_flat` makes a plain group of the same members, for routes that are not hierarchical.
     """
 
     def __init__(
         self,
+        spec: GroupSpec,
         inner: Group,
         outer: Group | None,
         parts: Sequence[Sequence[int]],
-        part: int,
-        flat: Callable[[], Group] | None = None,
+        make_flat: Callable[[], Group] | None = None,
     ) -> None:
-        super().__init__(parts[part][inner.rank], sum(map(len, parts)))
+        super().__init__(spec)
         self._inner = inner
         self._outer = outer
-        self._part = part
         self._places = {r: (p, i) for p, ranks in enumerate(parts) for i, r in enumerate(ranks)}
-        self._flat = cache(flat) if flat else None
+        self._part = self._places[self.rank][0]
+        self._make_flat = make_flat
+        self._flat: Group | None = None
+
+    @classmethod
+    def of_threads(cls, threads: Group, workers: Group) -> "NestedGroup":
+        """All of a job's replicas, from the group of this worker's threads and that of workers."""
+        replicas = [[replica] for member in workers.members for replica in member]
+        rank = workers.members[workers.rank][threads.rank]
+        spec = GroupSpec(rank, replicas, f"threads+{workers.transport}")
+        return cls(spec, threads, None if threads.rank else workers, workers.members)
 
     @property
     def host(self) -> Group | None:
         return self._inner.host
 
-    def close(self) -> None:
-        self._inner.close()
-        if self._outer is not None:
-            self._outer.close()
+    def _disconnect(self) -> None:
+        self._make_flat = None  # It holds the store.
+        for group in filter(None, (self._inner, self._outer, self._flat)):
+            group.close()
 
-    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None:
-        local, relayed = self._inner._all_gather_bytes(call, note), b""
-        with self._across() as outer:
+    def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
+        local, relayed = self._inner._all_gather_bytes(call, payload), b""
+        with self._between_parts() as outer:
             if outer is not None:
                 # A part that disagrees within itself makes a call that no other part can match.
                 key = call.key if local else self._part
-                relayed = join_notes(
-                    outer._all_gather_bytes(Call(key, call.text), join_notes(local or [])) or []
+                relayed = join_payloads(
+                    outer._all_gather_bytes(Call(key, call.text), join_payloads(local or [])) or []
                 )
-            parts = [
-                split_notes(part)
-                for part in split_notes(
-                    self._inner.all_gather_bytes(call._replace(key=0), relayed)[0]
-                )
-            ]
+            relayed = self._inner.all_gather_bytes(call._replace(key=0), relayed)[0]
+        parts = [split_payloads(part) for part in split_payloads(relayed)]
         return [parts[p][i] for _, (p, i) in sorted(self._places.items())] if parts else None
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
@@ -65,12 +79,13 @@ class NestedGroup(Group):
         return True
 
     def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
-        if self._flat is not None and not route.hierarchical:
-            return self._flat().all_reduce_many(call, tensors, op, route)
+        if self._make_flat is not None and not route.hierarchical:
+            self._flat = self._flat or self._make_flat()
+            return self._flat.all_reduce_many(call, tensors, op, route)
         wide = [tensor.to(WIDER.get(tensor.dtype, tensor.dtype)) for tensor in tensors]
         partial_op: Op = "sum" if op == "mean" else op
         self._inner.all_reduce_many(call, wide, partial_op, Route())
-        with self._across() as outer:
+        with self._between_parts() as outer:
             if outer is not None:
                 outer.all_reduce_many(call, wide, partial_op, route)
                 for tensor in wide if op == "mean" else ():
@@ -87,16 +102,16 @@ class NestedGroup(Group):
         ours = [index for index, (part, _) in enumerate(places) if part == self._part]
         self._inner.broadcast_many(call, [tensors[i] for i in ours], [places[i][1] for i in ours])
         theirs = [t for t, (part, _) in zip(tensors, places, strict=True) if part != self._part]
-        with self._across() as outer:
+        with self._between_parts() as outer:
             if outer is not None:
                 outer.broadcast_many(call, tensors, [part for part, _ in places])
             self._inner.broadcast_many(call, theirs, [0] * len(theirs))
         return True
 
     @contextmanager
-    def _across(self) -> Iterator[Group | None]:
-        """While the leader deals with other parts, its own must not blame it for the wait."""
-        was_quiet, self._inner.is_quiet = self._inner.is_quiet, True
+    def _between_parts(self) -> Iterator[Group | None]:
+        """The leaders' group, if this is a leader. Its own part does not blame it for the wait."""
+        was_lenient, self._inner._is_lenient = self._inner._is_lenient, True
         try:
             yield self._outer
         except BaseException:
@@ -104,4 +119,4 @@ class NestedGroup(Group):
                 self._inner.close()  # So that the other processes here stop waiting.
             raise
         finally:
-            self._inner.is_quiet = was_quiet
+            self._inner._is_lenient = was_lenient

@@ -7,19 +7,20 @@ import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 
-Exchange = Callable[[bytes], list[bytes]]
-
 
 class RegionError(OSError):
     """Some process could not map the region. Every process raises this, with the same text."""
 
 
 def share_region(
-    exchange: Exchange, rank: int, nbytes: int, access: tuple[int, ...] = (mmap.ACCESS_WRITE,)
+    all_gather: Callable[[bytes], list[bytes]],
+    rank: int,
+    nbytes: int,
+    access: tuple[int, ...] = (mmap.ACCESS_WRITE,),
 ) -> list[mmap.mmap]:
     """Map the same new, zeroed memory in every process, once for each kind of `access`.
 
-    Every process calls this. `exchange` passes a note from each to all.
+    Every process calls this. `all_gather` passes a payload from each to all.
     """
     with ExitStack() as stack:
         address, failure, maps = b"", b"", []
@@ -29,7 +30,7 @@ def share_region(
                 stack.callback(os.close, descriptor)
         except (OSError, AttributeError) as error:  # Only Linux has `memfd_create`.
             failure = str(error).encode()
-        address = exchange(address)[0]
+        address = all_gather(address)[0]
         try:
             if address:
                 descriptor = open_memory(address)
@@ -37,7 +38,7 @@ def share_region(
                 maps = [mmap.mmap(descriptor, nbytes, access=kind) for kind in access]
         except OSError as error:
             failure = str(error).encode()
-        for who, text in enumerate(exchange(failure)):
+        for who, text in enumerate(all_gather(failure)):
             if text:
                 raise RegionError(f"shared memory failed on replica {who}: {text.decode()}")
     return maps

@@ -1,7 +1,6 @@
 """A group of processes on one host, which talk through shared memory and the C kernel."""
 
 import mmap
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
@@ -12,11 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from shoal.base import compat, timeline
-from shoal.base.errors import ReplicaLostError
-from shoal.cluster.deadline import Deadline
-from shoal.cluster.machine import Process, usable_cores
+from shoal.cluster.machine import usable_cores
 from shoal.groups import _kernel
-from shoal.groups.group import Call, Group, Op, all_reduce_call
+from shoal.groups.group import Call, Group, GroupSpec, Op, all_reduce_call, raise_closed
 
 # Numbered as in kernel/combine.h.
 _OPS = {"sum": 0, "mean": 1, "min": 2, "max": 3}
@@ -33,13 +30,7 @@ _SPIN_SECONDS = 0.005
 
 _exchanging = timeline.timed("exchange", waited_ns=attrgetter("_channel.waited_ns"))
 
-_kernel.configure(
-    compat.DLPACK_FUNCTIONS,
-    Tensor,
-    nn.Parameter,
-    Tensor.is_neg,
-    compat.mark_changed,
-)
+_kernel.configure(compat.DLPACK_FUNCTIONS, Tensor, nn.Parameter, Tensor.is_neg, compat.mark_changed)
 
 
 def _plan(tensor: Tensor, op: Op) -> tuple[Call, int, int]:
@@ -49,25 +40,14 @@ def _plan(tensor: Tensor, op: Op) -> tuple[Call, int, int]:
 
 @final
 class SharedMemoryGroup(Group):
-    transport = "shm"
-
-    def __init__(
-        self,
-        rank: int,
-        processes: Sequence[Process],
-        region: mmap.mmap,
-        patience: Deadline,
-        may_spin: bool = True,
-    ) -> None:
-        super().__init__(rank, len(processes))
-        self._processes = processes
-        self._patience = patience
-        self.members = patience.members
+    def __init__(self, spec: GroupSpec, region: mmap.mmap, may_spin: bool) -> None:
+        super().__init__(spec)
+        self._processes = spec.processes
         this = weakref.proxy(self)
         spin = _SPIN_SECONDS if may_spin and self.size <= usable_cores() else 0.0
         self._channel = _kernel.Channel(
             region,
-            rank,
+            self.rank,
             self.size,
             spin,
             lambda seconds: this._on_wait(seconds),
@@ -76,30 +56,31 @@ class SharedMemoryGroup(Group):
         )
         if not timeline.IS_ON:  # A small all-reduce takes no longer than a call in Python would.
             self.try_all_reduce = self._channel.try_all_reduce
-        weakref.finalize(self, _leave, self._channel, os.getpid())
+        self._finalizer = weakref.finalize(self, self._channel.leave)
 
     @property
     def host(self) -> Group:
         return self
 
-    def close(self) -> None:
+    def _disconnect(self) -> None:
+        self._finalizer.detach()
         self._channel.leave()
 
-    @timeline.timed("exchange")  # It follows a meeting, which has taken the wait.
+    @timeline.timed("exchange")  # Callers have just gathered, so nobody is waited for here.
     def try_all_reduce_many(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         self._channel.call = call
         return self._channel.try_reduce(call.key, _OPS[op], tensors)
 
     @timeline.timed("waiting")
-    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None:
+    def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
         self._channel.call = call
-        limit = _kernel.NOTE_BYTES
-        notes = pieces = self._channel.meet(call.key, note[:limit])
-        while notes and pieces and limit in map(len, pieces):  # A full piece has a sequel.
-            note = note[limit:]
-            pieces = self._channel.meet(call.key, note[:limit])
-            notes = pieces and [*map(bytes.__add__, notes, pieces)]
-        return notes
+        limit = _kernel.PAYLOAD_BYTES
+        payloads = chunks = self._channel.all_gather(call.key, payload[:limit])
+        while payloads and chunks and limit in map(len, chunks):  # More follows a full chunk.
+            payload = payload[limit:]
+            chunks = self._channel.all_gather(call.key, payload[:limit])
+            payloads = chunks and [*map(bytes.__add__, payloads, chunks)]
+        return payloads
 
     @_exchanging
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
@@ -112,9 +93,8 @@ class SharedMemoryGroup(Group):
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         staged = [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
         self._channel.call = call
-        return self._channel.spread(call.key, *_spans(staged, roots)) and _copy_back(
-            tensors, staged
-        )
+        agreed = self._channel.broadcast(call.key, *_spans(staged, roots))
+        return agreed and _copy_back(tensors, staged)
 
     def persistent_broadcast(
         self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
@@ -122,28 +102,22 @@ class SharedMemoryGroup(Group):
         if not all(tensor.is_cpu for tensor in tensors):
             return super().persistent_broadcast(call, tensors, roots)
         spans = tuple(_spans(tensors, roots))
-        return lambda: self._spread_again(call, tensors, spans)
+        return lambda: self._broadcast_again(call, tensors, spans)
 
     @_exchanging
-    def _spread_again(self, call: Call, tensors: Sequence[Tensor], spans: Sequence[int]) -> None:
+    def _broadcast_again(self, call: Call, tensors: Sequence[Tensor], spans: Sequence[int]) -> None:
         self._channel.call = call
-        if not self._channel.spread(call.key, *spans):
+        if not self._channel.broadcast(call.key, *spans):
             self._mismatch(call)
         compat.mark_changed(tensors)
 
     def _on_wait(self, seconds: float) -> None:
         if seconds < 0:
-            raise ReplicaLostError("This replica has left its group, after an earlier error.")
-        # Fates first: a member that arrives and then leaves must not be taken for lost.
-        fates = {r: "died" for r in self._channel.missing() if self._processes[r].has_died()}
-        fates |= dict.fromkeys(self._channel.departed(), "left the job")
-        seconds = self._as_judged(seconds, self._patience.timeout)
-        self._patience.check(self._channel.call.text, seconds, self._channel.missing(), fates)
-
-
-def _leave(channel: _kernel.Channel, pid: int) -> None:
-    if os.getpid() == pid:  # A forked child speaks for nobody.
-        channel.leave()
+            raise_closed()
+        # Read departures before arrivals: a member that arrives and then leaves is not lost.
+        departed = {r: "died" for r in self._channel.missing() if self._processes[r].has_died()}
+        departed |= dict.fromkeys(self._channel.departed(), "left the job")
+        self._check_deadline(self._channel.call, seconds, self._channel.missing(), departed)
 
 
 def _spans(tensors: Sequence[Tensor], *columns: Sequence[int]) -> Iterator[int]:

@@ -6,7 +6,7 @@ from typing import Any, final
 from torch import Tensor
 
 from shoal.cluster.deadline import DEFAULT_TIMEOUT, Deadline
-from shoal.groups.group import Call, Group, Op, layout_key, reduce_in_rank_order
+from shoal.groups.group import Call, Group, GroupSpec, Op, layout_key, reduce_in_rank_order
 from shoal.groups.table import Table
 
 
@@ -14,10 +14,15 @@ from shoal.groups.table import Table
 class ThreadGroup(Group):
     """Its members meet at the last of `tables`, a stack that whoever runs them maintains."""
 
-    transport = "threads"
-
-    def __init__(self, rank: int, size: int, tables: list[Table], on_one: bool = False) -> None:
-        super().__init__(rank, size)
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        tables: list[Table],
+        on_one: bool = False,
+        spec: GroupSpec | None = None,
+    ) -> None:
+        super().__init__(spec or GroupSpec(rank, [[r] for r in range(size)], "threads"))
         self._tables = tables
         self._on_one = on_one  # Whether member 0 does all the arithmetic, on its own device.
 
@@ -28,7 +33,7 @@ class ThreadGroup(Group):
         tables = [Table(size, [Deadline(rank, members, timeout) for rank in range(size)])]
         return [cls(rank, size, tables) for rank in range(size)]
 
-    def close(self) -> None:
+    def _disconnect(self) -> None:
         for table in self._tables:
             table.fates[self.rank] = "left the job"
 
@@ -43,8 +48,8 @@ class ThreadGroup(Group):
             )
         return self._tables[-1].swap(self.rank, call, offer)
 
-    def _all_gather_bytes(self, call: Call, note: bytes) -> list[bytes] | None:
-        return self.swap(call, note)
+    def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
+        return self.swap(call, payload)
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         everyone = self.swap(Call(layout_key(call, tensors), call.text), tensors)

@@ -216,6 +216,4 @@ def _group(threads: ThreadGroup, workers: Group) -> Group:
         return threads
     if max(map(len, workers.members)) == 1:
         return workers
-    group = NestedGroup(threads, None if threads.rank else workers, workers.members, workers.rank)
-    group.transport = f"threads+{workers.transport}"
-    return group
+    return NestedGroup.of_threads(threads, workers)

@@ -18,21 +18,21 @@ enum {
     DIRECT_BYTES = 16 << 10, /* Up to this much in all, reading everything beats a second round. */
     BLIND_POLLS = 64,        /* Before a look at the clock, which takes longer than a poll. */
     YIELD_AFTER_NS = 20000,
-    MOST_DOUBLINGS = 6, /* Of that. */
-    NAP_NS = 50000000,
+    MOST_DOUBLINGS = 6, /* Of YIELD_AFTER_NS, while yields find nothing else to run. */
+    SLEEP_NS = 50000000,
 };
 _Static_assert(BUFFER_BYTES / MAX_RANKS >= LINE, "every rank needs a cell in a buffer");
 
 /* The header shares a cache line with the first bytes of data: a small call costs one transfer. */
 struct buffer {
     alignas(LINE) _Atomic uint64_t round;
-    uint64_t key, note_bytes;
+    uint64_t key, payload_bytes;
     alignas(32) char small[LINE - 32];
     char data[BUFFER_BYTES];
 };
 
 struct region {
-    alignas(LINE) _Atomic uint32_t bell; /* The futex; it changes when a round is complete. */
+    alignas(LINE) _Atomic uint32_t generation; /* The futex; it changes when a round is complete. */
     _Atomic uint32_t sleepers;
     alignas(LINE) _Atomic bool left[MAX_RANKS];
     struct buffer buffers[][2];
@@ -86,27 +86,27 @@ static void relax(void) {
 #endif
 }
 
-/* Sleep until the bell rings; false if a signal or the end of the nap came first.
+/* Sleep until the round is complete; false if a signal or the time limit came first.
  * The atomics are sequentially consistent, so either we see the last rank arrive or it sees us. */
-static bool nap(struct channel *c) {
+static bool sleep_on_futex(struct channel *c) {
     struct region *region = region_of(c);
-    struct timespec limit = {.tv_nsec = NAP_NS};
+    struct timespec limit = {.tv_nsec = SLEEP_NS};
     atomic_fetch_add(&region->sleepers, 1);
-    uint32_t bell = atomic_load(&region->bell);
-    bool rang = all_arrived(c) ||
-                syscall(SYS_futex, &region->bell, FUTEX_WAIT, bell, &limit, NULL, 0) == 0 ||
-                errno == EAGAIN;
+    uint32_t seen = atomic_load(&region->generation);
+    bool woken = all_arrived(c) ||
+                 !syscall(SYS_futex, &region->generation, FUTEX_WAIT, seen, &limit, NULL, 0) ||
+                 errno == EAGAIN;
     atomic_fetch_sub(&region->sleepers, 1);
-    return rang;
+    return woken;
 }
 
 /* The rank we wait for may need this very core. But a trip through the system slows the code that
- * follows it, so while nobody takes up the offer it comes later and later. */
-static void offer_core(struct channel *c) {
+ * follows it, so each yield that finds nothing else to run doubles the time to the next. */
+static void yield_core(struct channel *c) {
     int64_t start = now_ns();
     sched_yield();
-    if (now_ns() - start > YIELD_AFTER_NS) c->yields_in_vain = 0;
-    else if (c->yields_in_vain < MOST_DOUBLINGS) c->yields_in_vain++;
+    if (now_ns() - start > YIELD_AFTER_NS) c->idle_yields = 0;
+    else if (c->idle_yields < MOST_DOUBLINGS) c->idle_yields++;
 }
 
 static bool await_all(struct channel *c) {
@@ -117,9 +117,9 @@ static bool await_all(struct channel *c) {
     int64_t start = now_ns(), waited = 0;
     for (; !all_arrived(c); waited = now_ns() - start) {
         if (waited >= c->spin_ns) {
-            if (!nap(c) && !c->keep_waiting(c, (now_ns() - start) * 1e-9)) return false;
-        } else if (waited >= YIELD_AFTER_NS << c->yields_in_vain) {
-            offer_core(c);
+            if (!sleep_on_futex(c) && !c->keep_waiting(c, (now_ns() - start) * 1e-9)) return false;
+        } else if (waited >= YIELD_AFTER_NS << c->idle_yields) {
+            yield_core(c);
         } else {
             relax();
         }
@@ -134,27 +134,28 @@ static enum outcome advance(struct channel *c, uint64_t key) {
     struct buffer *mine = buffer_of(c, c->rank, ++c->round);
     mine->key = key;
     atomic_store(&mine->round, c->round);
-    if (c->meanwhile) c->meanwhile(c);
-    c->meanwhile = NULL;
+    if (c->after_announcing) c->after_announcing(c);
+    c->after_announcing = NULL;
     if (!all_arrived(c)) {
         if (!await_all(c)) return ABANDONED;
     } else if (atomic_load(&region->sleepers)) {
-        atomic_fetch_add(&region->bell, 1);
-        syscall(SYS_futex, &region->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        atomic_fetch_add(&region->generation, 1);
+        syscall(SYS_futex, &region->generation, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
     }
     for (int rank = 0; rank < c->size; rank++)
         if (buffer_of(c, rank, c->round)->key != key) return MISMATCH;
     return DONE;
 }
 
-enum outcome channel_meet(struct channel *c, uint64_t key, const char *note, size_t bytes) {
-    buffer_of(c, c->rank, c->round + 1)->note_bytes = bytes;
-    memcpy(message_of(c, c->rank, c->round + 1, bytes), note, bytes);
+enum outcome channel_all_gather(struct channel *c, uint64_t key, const char *payload,
+                                size_t bytes) {
+    buffer_of(c, c->rank, c->round + 1)->payload_bytes = bytes;
+    memcpy(message_of(c, c->rank, c->round + 1, bytes), payload, bytes);
     return advance(c, key);
 }
 
-const char *channel_note(const struct channel *c, int rank, size_t *bytes) {
-    *bytes = smaller(buffer_of(c, rank, c->round)->note_bytes, NOTE_BYTES);
+const char *channel_payload(const struct channel *c, int rank, size_t *bytes) {
+    *bytes = smaller(buffer_of(c, rank, c->round)->payload_bytes, PAYLOAD_BYTES);
     return message_of(c, rank, c->round, *bytes);
 }
 
@@ -201,8 +202,8 @@ static void receive(struct cursor *cursor, const char *shared, size_t bytes) {
 }
 
 /* Combine the next `bytes` in place with the other ranks' `sources`, and into `copy` if given. */
-static void fold(const struct channel *c, struct cursor *cursor, const char **sources, char *copy,
-                 size_t bytes, combine_fn *combine) {
+static void reduce_next(const struct channel *c, struct cursor *cursor, const char **sources,
+                        char *copy, size_t bytes, combine_fn *combine) {
     char *data;
     for (size_t n; (n = take(cursor, bytes, &data)); bytes -= n) {
         sources[c->rank] = data;
@@ -213,9 +214,9 @@ static void fold(const struct channel *c, struct cursor *cursor, const char **so
 }
 
 /* Ranks with different segments would run different numbers of rounds, so the key covers them. */
-static uint64_t keyed_by(uint64_t key, const struct segment *segments, size_t count) {
+static uint64_t key_with_layout(uint64_t key, const struct segment *segments, size_t count) {
     for (size_t i = 0; i < count; i++)
-        key = mixed(key, segments[i].bytes * MAX_RANKS + segments[i].root);
+        key = hash_combine(key, segments[i].bytes * MAX_RANKS + segments[i].root);
     return key;
 }
 
@@ -230,7 +231,7 @@ static enum outcome reduce_directly(struct channel *c, uint64_t key, struct curs
     if (outcome != DONE) return outcome;
     const char *sources[MAX_RANKS];
     for (int rank = 0; rank < c->size; rank++) sources[rank] = message_of(c, rank, c->round, bytes);
-    fold(c, &cursor, sources, NULL, bytes, combine);
+    reduce_next(c, &cursor, sources, NULL, bytes, combine);
     return DONE;
 }
 
@@ -255,7 +256,8 @@ static enum outcome reduce_in_cells(struct channel *c, uint64_t key, struct curs
         for (size_t rank = 0; rank < size; rank++)
             sources[rank] = buffer_of(c, rank, c->round)->data + me * cell;
         skip(&combining, me * cell);
-        fold(c, &combining, sources, buffer_of(c, me, c->round + 1)->data + me * cell, cell, combine);
+        reduce_next(c, &combining, sources, buffer_of(c, me, c->round + 1)->data + me * cell,
+                    cell, combine);
         skip(&combining, (size - me - 1) * cell);
 
         for (size_t rank = 0; chunk > 0 && rank < size; rank++) {
@@ -271,11 +273,11 @@ enum outcome channel_reduce(struct channel *c, uint64_t key, const struct segmen
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++) bytes += segments[i].bytes;
     return (bytes * c->size <= DIRECT_BYTES ? reduce_directly : reduce_in_cells)(
-        c, keyed_by(key, segments, count), cursor_over(segments, count, 0), bytes, combine);
+        c, key_with_layout(key, segments, count), cursor_over(segments, count, 0), bytes, combine);
 }
 
-enum outcome channel_spread(struct channel *c, uint64_t key, const struct segment *segments,
-                            size_t count) {
+enum outcome channel_broadcast(struct channel *c, uint64_t key, const struct segment *segments,
+                               size_t count) {
     struct cursor cursors[MAX_RANKS];
     size_t totals[MAX_RANKS], longest = 0, sent = 0;
     for (int rank = 0; rank < c->size; rank++) {
@@ -286,7 +288,7 @@ enum outcome channel_spread(struct channel *c, uint64_t key, const struct segmen
         size_t total = totals[segments[i].root] += segments[i].bytes;
         if (total > longest) longest = total;
     }
-    key = keyed_by(key, segments, count);
+    key = key_with_layout(key, segments, count);
     do {
         send(&cursors[c->rank], buffer_of(c, c->rank, c->round + 1)->data, BUFFER_BYTES);
         enum outcome outcome = advance(c, key);

@@ -31,13 +31,13 @@ struct channel {
     /* Called some twenty times a second during a wait, and after a signal. */
     bool (*keep_waiting)(struct channel *, double seconds_waited);
     /* If set, called once, while the next announcement is on its way to the other cores. */
-    void (*meanwhile)(struct channel *);
+    void (*after_announcing)(struct channel *);
     uint64_t round;    /* The last that this rank announced; at first 0. */
-    int yields_in_vain; /* How many in a row found that nothing else wanted the core. */
+    int idle_yields;   /* How many yields in a row found nothing else to run. */
     int64_t waited_ns; /* In all, for other ranks to arrive. */
 };
 
-/* A stretch of the caller's memory. `root` matters to `channel_spread` alone. */
+/* A stretch of the caller's memory. `root` matters to `channel_broadcast` alone. */
 struct segment {
     char *data;
     size_t bytes;
@@ -45,7 +45,7 @@ struct segment {
 };
 
 /* A step of the hash that keys are made with. */
-static inline uint64_t mixed(uint64_t hash, uint64_t value) {
+static inline uint64_t hash_combine(uint64_t hash, uint64_t value) {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
     return hash ^ hash >> 32;
 }
@@ -59,16 +59,17 @@ bool channel_arrived(const struct channel *, int rank);
 void channel_leave(struct channel *);
 bool channel_left(const struct channel *, int rank);
 
-/* Post a note of up to `NOTE_BYTES`, which `channel_note` gives to all until their next call. */
-enum { NOTE_BYTES = 4096 };
-enum outcome channel_meet(struct channel *, uint64_t key, const char *note, size_t bytes);
-const char *channel_note(const struct channel *, int rank, size_t *bytes);
+/* Send up to `PAYLOAD_BYTES`, which all can read with `channel_payload` until their next call. */
+enum { PAYLOAD_BYTES = 4096 };
+enum outcome channel_all_gather(struct channel *, uint64_t key, const char *payload, size_t bytes);
+const char *channel_payload(const struct channel *, int rank, size_t *bytes);
 
 /* Replace the segments by their combination over all ranks. */
 enum outcome channel_reduce(struct channel *, uint64_t key, const struct segment *, size_t count,
                             combine_fn *);
 
 /* Copy each segment from its root to all other ranks. All roots send at once. */
-enum outcome channel_spread(struct channel *, uint64_t key, const struct segment *, size_t count);
+enum outcome channel_broadcast(struct channel *, uint64_t key, const struct segment *,
+                               size_t count);
 
 #endif

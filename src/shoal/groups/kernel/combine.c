@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* The loops are plain C for the compiler to vectorise; the loader picks the widest build that the
- * processor runs. Every width gives the same bits, since each element is folded in rank order. */
+ * processor runs. Every width gives the same bits, since each element is reduced in rank order. */
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
@@ -67,10 +67,10 @@ INLINE uint16_t to_f16(float value) {
 #define WHOLE(x, n) (x)
 #define DIVIDED(x, n) ((x) / (n))
 
-enum { BLOCK = 512 }; /* Elements folded at a time: the partial results stay in the L1 cache. */
+enum { BLOCK = 512 }; /* Elements reduced at a time: the partial results stay in the L1 cache. */
 
-/* Elements are stored as T and folded as WIDE, so 16-bit floats are rounded only once. */
-#define COMBINER(name, T, WIDE, LOAD, STORE, FOLD, FINISH)                                        \
+/* Elements are stored as T and reduced as WIDE, so 16-bit floats are rounded only once. */
+#define COMBINER(name, T, WIDE, LOAD, STORE, OP, FINISH)                                          \
     VECTORISED static void name(void *out_, void *copy_, const char *const *sources, int n,       \
                                 size_t bytes) {                                                   \
         T *out = out_, *copy = copy_;                                                             \
@@ -79,7 +79,7 @@ enum { BLOCK = 512 }; /* Elements folded at a time: the partial results stay in 
         if (n == 2) {                                                                             \
             INDEPENDENT for (size_t i = 0; i < count; i++) {                                      \
                 WIDE a = LOAD(first[i]), b = LOAD(last[i]);                                       \
-                out[i] = copy[i] = STORE(FINISH(FOLD(a, b), 2));                                  \
+                out[i] = copy[i] = STORE(FINISH(OP(a, b), 2));                                    \
             }                                                                                     \
             return;                                                                               \
         }                                                                                         \
@@ -91,7 +91,7 @@ enum { BLOCK = 512 }; /* Elements folded at a time: the partial results stay in 
                 const T *next = (const T *)sources[source] + start;                               \
                 for (size_t i = 0; i < length; i++) {                                             \
                     WIDE b = LOAD(next[i]);                                                       \
-                    partial[i] = FOLD(partial[i], b);                                             \
+                    partial[i] = OP(partial[i], b);                                               \
                 }                                                                                 \
             }                                                                                     \
             INDEPENDENT for (size_t i = 0; i < length; i++)                                       \

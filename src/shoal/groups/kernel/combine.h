@@ -8,7 +8,7 @@
 enum dtype { F32, F64, F16, BF16, I8, I16, I32, I64, U8, BOOL, DTYPE_COUNT };
 enum op { SUM, MEAN, MIN, MAX, OP_COUNT };
 
-/* Fold `n >= 2` arrays of `bytes` bytes, first to last, into both `out` and `copy`.
+/* Reduce `n >= 2` arrays of `bytes` bytes, first to last, into both `out` and `copy`.
  * `out` may be one of the sources, and `copy` may be `out`. */
 typedef void combine_fn(void *out, void *copy, const char *const *sources, int n, size_t bytes);
 

@@ -6,7 +6,7 @@
 
 enum { PLANS = 64 };
 
-static unsigned forks; /* How many lie between this process and the one that loaded the module. */
+static unsigned forks; /* Rises in each forked child, so that a channel can tell it was forked. */
 
 static void count_fork(void) { forks++; }
 
@@ -33,8 +33,8 @@ static Channel *owner_of(struct channel *channel) {
     return (Channel *)((char *)channel - offsetof(Channel, channel));
 }
 
-/* What need not come before a collective's first round, and takes about as long as that does. */
-static void meanwhile(struct channel *channel) {
+/* Bump the tensors' versions and release the GIL, hidden in the latency of the first round. */
+static void after_announcing(struct channel *channel) {
     Channel *self = owner_of(channel);
     if (self->changing && !tensors_mark_changed(self->changing)) PyErr_WriteUnraisable(NULL);
     self->thread = PyEval_SaveThread();
@@ -44,11 +44,22 @@ static bool keep_waiting(struct channel *channel, double seconds_waited) {
     Channel *self = owner_of(channel);
     PyEval_RestoreThread(self->thread);
     PyObject *result = NULL;
-    if (PyErr_CheckSignals() == 0) result = PyObject_CallFunction(self->on_wait, "d", seconds_waited);
+    if (PyErr_CheckSignals() == 0)
+        result = PyObject_CallFunction(self->on_wait, "d", self->left ? -1.0 : seconds_waited);
     bool go_on = result != NULL;
     Py_XDECREF(result);
     self->thread = PyEval_SaveThread();
     return go_on;
+}
+
+/* Tell the other ranks, and let go of the region unless another thread is still using it. */
+static void leave(Channel *self) {
+    self->left = true;
+    if (!self->channel.region || self->forks != forks) return; /* A forked child is no rank. */
+    channel_leave(&self->channel);
+    if (self->busy) return;
+    self->channel.region = NULL;
+    PyBuffer_Release(&self->region);
 }
 
 /* A collective must follow, and then `finish`. */
@@ -70,7 +81,7 @@ static bool enter(Channel *self, PyObject *changing) {
     }
     self->busy = true;
     self->changing = changing;
-    self->channel.meanwhile = meanwhile;
+    self->channel.after_announcing = after_announcing;
     return true;
 }
 
@@ -79,33 +90,32 @@ static PyObject *finish(Channel *self, enum outcome outcome) {
     PyEval_RestoreThread(self->thread);
     self->busy = false;
     if (outcome != ABANDONED) return PyBool_FromLong(outcome == DONE);
-    self->left = true;
-    channel_leave(&self->channel);
+    leave(self);
     return NULL;
 }
 
-static PyObject *Channel_meet(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != 2) return PyErr_Format(PyExc_TypeError, "expected key and note");
+static PyObject *Channel_all_gather(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 2) return PyErr_Format(PyExc_TypeError, "expected key and payload");
     uint64_t key = PyLong_AsUnsignedLongLong(args[0]);
-    char *note;
+    char *payload;
     Py_ssize_t length;
-    if (PyErr_Occurred() || PyBytes_AsStringAndSize(args[1], &note, &length) < 0) return NULL;
-    if (length > NOTE_BYTES) return PyErr_Format(PyExc_ValueError, "the note is too long");
+    if (PyErr_Occurred() || PyBytes_AsStringAndSize(args[1], &payload, &length) < 0) return NULL;
+    if (length > PAYLOAD_BYTES) return PyErr_Format(PyExc_ValueError, "the payload is too long");
     if (!enter(self, NULL)) return NULL;
-    PyObject *agreed = finish(self, channel_meet(&self->channel, key, note, length));
+    PyObject *agreed = finish(self, channel_all_gather(&self->channel, key, payload, length));
     if (!agreed) return NULL;
     Py_DECREF(agreed);
     if (agreed == Py_False) Py_RETURN_NONE;
 
-    PyObject *notes = PyList_New(self->channel.size);
-    for (int rank = 0; notes && rank < self->channel.size; rank++) {
+    PyObject *payloads = PyList_New(self->channel.size);
+    for (int rank = 0; payloads && self->channel.region && rank < self->channel.size; rank++) {
         size_t bytes;
-        const char *data = channel_note(&self->channel, rank, &bytes);
+        const char *data = channel_payload(&self->channel, rank, &bytes);
         PyObject *item = PyBytes_FromStringAndSize(data, bytes);
-        if (item) PyList_SetItem(notes, rank, item);
-        else Py_CLEAR(notes);
+        if (item) PyList_SetItem(payloads, rank, item);
+        else Py_CLEAR(payloads);
     }
-    return notes;
+    return payloads;
 }
 
 /* Read `count` segments from integers: address, bytes and, if `rooted`, root. */
@@ -152,7 +162,7 @@ static PyObject *Channel_reduce(Channel *self, PyObject *const *args, Py_ssize_t
     return agreed;
 }
 
-static PyObject *Channel_spread(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
+static PyObject *Channel_broadcast(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs % 3 != 1) return PyErr_Format(PyExc_TypeError, "expected key and triples");
     uint64_t key = PyLong_AsUnsignedLongLong(args[0]);
     if (PyErr_Occurred()) return NULL;
@@ -161,7 +171,7 @@ static PyObject *Channel_spread(Channel *self, PyObject *const *args, Py_ssize_t
     struct segment *segments = read_segments(self, args + 1, count, true);
     PyObject *agreed = NULL;
     if (segments && enter(self, NULL))
-        agreed = finish(self, channel_spread(&self->channel, ~key, segments, count));
+        agreed = finish(self, channel_broadcast(&self->channel, ~key, segments, count));
     PyMem_Free(segments);
     return agreed;
 }
@@ -188,7 +198,7 @@ static PyObject *reduce_tensors(Channel *self, const struct plan *plan, PyObject
 }
 
 static struct plan *find_plan(Channel *self, PyObject *object, struct tensor *tensor, PyObject *op) {
-    struct plan *plan = &self->plans[mixed(tensor->form, (uintptr_t)op) % PLANS];
+    struct plan *plan = &self->plans[hash_combine(tensor->form, (uintptr_t)op) % PLANS];
     if (plan->op == op && plan->form == tensor->form) return plan;
 
     PyObject *answer = PyObject_CallFunctionObjArgs(self->plan, object, op, NULL), *call;
@@ -248,7 +258,7 @@ static PyObject *Channel_try_reduce(Channel *self, PyObject *const *args, Py_ssi
 
 static PyObject *ranks_where(Channel *self, bool (*test)(const struct channel *, int), bool value) {
     PyObject *ranks = PyList_New(0);
-    for (int rank = 0; ranks && rank < self->channel.size; rank++) {
+    for (int rank = 0; ranks && self->channel.region && rank < self->channel.size; rank++) {
         if (test(&self->channel, rank) != value) continue;
         PyObject *number = PyLong_FromLong(rank);
         if (!number || PyList_Append(ranks, number) < 0) Py_CLEAR(ranks);
@@ -266,8 +276,7 @@ static PyObject *Channel_departed(Channel *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyObject *Channel_leave(Channel *self, PyObject *Py_UNUSED(args)) {
-    self->left = true;
-    channel_leave(&self->channel);
+    leave(self);
     Py_RETURN_NONE;
 }
 
@@ -319,9 +328,10 @@ static PyObject *module_region_bytes(PyObject *Py_UNUSED(module), PyObject *args
 #define METHOD(name, flags) {#name, (PyCFunction)(void (*)(void))Channel_##name, flags, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(meet, METH_FASTCALL),   METHOD(reduce, METH_FASTCALL), METHOD(spread, METH_FASTCALL),
-    METHOD(missing, METH_NOARGS),  METHOD(departed, METH_NOARGS), METHOD(leave, METH_NOARGS),
-    METHOD(try_reduce, METH_FASTCALL), METHOD(try_all_reduce, METH_FASTCALL),
+    METHOD(all_gather, METH_FASTCALL),     METHOD(reduce, METH_FASTCALL),
+    METHOD(broadcast, METH_FASTCALL),      METHOD(try_reduce, METH_FASTCALL),
+    METHOD(try_all_reduce, METH_FASTCALL), METHOD(missing, METH_NOARGS),
+    METHOD(departed, METH_NOARGS),         METHOD(leave, METH_NOARGS),
     {0},
 };
 
@@ -352,7 +362,7 @@ PyMODINIT_FUNC PyInit__kernel(void) {
     if (pthread_atfork(NULL, NULL, count_fork) != 0) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition), *type = PyType_FromSpec(&spec);
     if (!module || !type || PyModule_AddObjectRef(module, "Channel", type) < 0 ||
-        PyModule_AddIntMacro(module, NOTE_BYTES) < 0)
+        PyModule_AddIntMacro(module, PAYLOAD_BYTES) < 0)
         Py_CLEAR(module);
     Py_XDECREF(type);
     return module;

@@ -69,14 +69,14 @@ bool tensors_read(PyObject *object, struct tensor *tensor) {
         return false;
     }
     tensor->dtype = dtype_of(&view);
-    tensor->form = mixed(UINT64_MAX, tensor->dtype);
+    tensor->form = hash_combine(UINT64_MAX, tensor->dtype);
     if (view.device_type != DL_CPU || !view.data || tensor->dtype == DTYPE_COUNT) return false;
 
     int64_t elements = 1;
     for (int axis = view.ndim - 1; axis >= 0; axis--) {
         if (view.strides && view.shape[axis] != 1 && view.strides[axis] != elements) return false;
         elements *= view.shape[axis];
-        tensor->form = mixed(tensor->form, view.shape[axis]);
+        tensor->form = hash_combine(tensor->form, view.shape[axis]);
     }
     tensor->memory = (struct segment){view.data + view.byte_offset, elements * (view.bits / 8), 0};
     return elements > 0;
