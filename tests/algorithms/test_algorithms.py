@@ -161,8 +161,8 @@ def test_gossip_keeps_weights_that_were_loaded_after_prepare():
 def test_peers_are_picked_uniformly():
     strategy, asked = shoal.MirroredStrategy(cpus(4)), collections.Counter()
     model, optimizer = scalar(strategy, algorithm=shoal.PairAveraging())
-    borrow = strategy.store._borrow
-    strategy.store._borrow = lambda peer, *rest, **options: (
+    borrow = strategy.store.borrow
+    strategy.store.borrow = lambda peer, *rest, **options: (
         asked.update([(strategy.replica_id, peer)]),
         borrow(peer, *rest, **options),
     )[1]

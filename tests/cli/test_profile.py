@@ -77,7 +77,7 @@ def test_hosts_measure_the_difference_between_their_clocks():
     def offset():
         strategy, clock = shoal.auto_strategy(), local.time.monotonic_ns
         local.time.monotonic_ns = lambda: clock() + 100 * SECOND * strategy.replica_id
-        return round(local._clock_offset(strategy._local.site.workers) / SECOND)
+        return round(local._clock_offset(strategy._local.workers) / SECOND)
 
     assert outcomes(2, offset, env=lambda rank: {"SHOAL_HOST": str(rank)}) == [0, -100]
 

@@ -102,7 +102,7 @@ def test_the_parameter_server_example_runs():
             strategy = execute(SERVERS)["strategy"]
         except SystemExit as exit:
             return exit.code
-        strategy._local.site.servers.finish()  # A forked process runs no exit handlers.
+        strategy.close()  # A forked process runs no exit handlers.
         return "trained"
 
     assert succeed(3, task) == ["trained", "trained", 0]

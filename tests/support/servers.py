@@ -44,7 +44,7 @@ def on_cluster(workers, fn, ps=2, transport="auto", before=lambda: None, **optio
         try:
             return fn(strategy)
         finally:
-            strategy._local.site.servers.finish()  # A forked process runs no exit handlers.
+            strategy.close()  # A forked process runs no exit handlers.
 
     results = outcomes(workers + ps, task, transport=transport)
     for result in results:

@@ -71,7 +71,7 @@ class _Gossip(AroundStep):
             peer = peers[mix(self._replica_id, step) % len(peers)]  # It draws on no stream.
             with self._survivors.tolerating(peer):
                 for part in [None] if self._fuse else singly:
-                    with self._store._borrow(peer, self._name, part=part) as theirs:
+                    with self._store.borrow(peer, self._name, part=part) as theirs:
                         # A peer may not have added its latest parameter group yet.
                         mine = weights[slice(*part)] if part else weights
                         for weight, (era, other) in zip(mine, theirs, strict=False):

@@ -45,16 +45,16 @@ class Survivors:
     def average(self, tensors: list[Tensor]) -> None:
         """Average over whoever is alive. The chief alone decides who that is, so all agree."""
         store, turn = self._replica.store, next(self._rounds)
-        wait, name = store._timeout, "shoal/synchronize"
+        wait, name = store.timeout, "shoal/synchronize"
         if self._replica.replica_id != 0:
             store.save(name, tensors, turn)
-            with self.tolerating(0), store._borrow(0, name, turn, wait) as means:
+            with self.tolerating(0), store.borrow(0, name, turn, wait) as means:
                 for tensor, mean in zip(tensors, means, strict=True):
                     tensor.copy_(mean)
             return
         totals = [tensor.clone() for tensor in tensors]
         for peer in self.peers.copy():
-            with self.tolerating(peer), store._borrow(peer, name, turn, wait) as theirs:
+            with self.tolerating(peer), store.borrow(peer, name, turn, wait) as theirs:
                 for total, other in zip(totals, theirs, strict=True):
                     total.add_(other.to(total.device))
         for tensor, total in zip(tensors, totals, strict=True):

@@ -102,6 +102,11 @@ def plain_key(key: str) -> str:
     return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
+def is_extra_state(key: str) -> bool:
+    """Whether a key of a state dict is for what a module's `get_extra_state` returned."""
+    return key.endswith("_extra_state")
+
+
 def load_by_key(module: nn.Module, value_of: Callable[[str], Any]) -> None:
     """Load a state dict that carries the versions which the module's own would."""
     state = module.state_dict()
@@ -206,9 +211,11 @@ def hook_step(
     return handles
 
 
-def unscale_before_step(optimizer: Optimizer) -> None:
+def unscale_before_step(optimizer: Optimizer) -> Handle:
     """Stop a `GradScaler` from leaving the unscaling to a fused optimizer's step."""
-    vars(optimizer)["_step_supports_amp_scaling"] = False
+    attributes, name = vars(optimizer), "_step_supports_amp_scaling"
+    before, attributes[name] = attributes.get(name, False), False
+    return cast(Handle, SimpleNamespace(remove=lambda: attributes.update({name: before})))
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

@@ -37,7 +37,7 @@ def measure(workload: str, rounds: int, seconds: float) -> Comparison:
     """Two jobs would differ by more than recording costs, so one job turns it on and off."""
     strategy = MultiWorkerMirroredStrategy(["cpu"])
     steps = _STEPS_A_CALL.get(workload, 1)
-    owners = [type(strategy._local.site.workers), dataset, dataset.DistributedDataset]
+    owners = [type(strategy._local.workers), dataset, dataset.DistributedDataset]
     timed = [(o, n, fn) for o in owners for n, fn in vars(o).items() if timeline.is_timed(fn)]
 
     epoch = _epoch(strategy, workload, steps)  # One model: two would differ by where they lie.

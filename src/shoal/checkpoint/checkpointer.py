@@ -18,7 +18,6 @@ from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
 from shoal.cluster import preemption
-from shoal.strategies.cross_replica import require_outside_run
 from shoal.strategies.strategy import Strategy
 
 log = logging.getLogger("shoal")
@@ -60,7 +59,7 @@ class Checkpointer:
         keep = require_whole_number("`keep`", keep, 1)
         self._entries = entries_for(objects, local)
         self._has_optimizer = any(entry.kind == "optimizer" for entry in self._entries)
-        self._everyone = CheckpointGroup(local.site.workers)
+        self._everyone = CheckpointGroup(local.workers)
         settings = f"every={every}, background={background}, objects {sorted(objects)}"
         notes = self._everyone.swap([settings, secrets.token_hex(4)], "Checkpointer()")
         if len({theirs for theirs, _ in notes.values()}) > 1:
@@ -68,8 +67,8 @@ class Checkpointer:
             raise MismatchError(f"Replicas made different checkpointers: {found}. Make the same.")
         self._key = f"shoal/checkpoints/{notes[0][1]}"
         self._folder = Folder(Path(folder).expanduser().absolute(), keep, notes[0][1])
-        self._writer = BackgroundWriter(self._folder, local.store._timeout) if background else None
-        self._survivors = SurvivorGroup(local.site.workers, local.replicas[0], self._key)
+        self._writer = BackgroundWriter(self._folder, local.store.timeout) if background else None
+        self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
         self._writes: bool | None = None
         self._notice = preemption.Notice()
         self._stop_step: int | None = None
@@ -132,8 +131,8 @@ class Checkpointer:
                 return False, False
             if not (self._has_heard_of_a_stop() or is_due or self._stop_step is not None):
                 return False, False
-            if servers := self._local.site.servers:
-                servers.rest()
+            if servers := self._local.servers:
+                servers.mark_idle()
         while True:
             notes = self._party.swap([step, is_due, self._is_ready_to_stop(), has_failed], _SAVE)
             steps, due, stopping, failed = zip(*notes.values(), strict=True)
@@ -155,7 +154,7 @@ class Checkpointer:
         return notice.is_given and (notice.is_pressing or not can_wait)
 
     def _has_heard_of_a_stop(self) -> bool:
-        origin = self._local.site.workers.origin
+        origin = self._local.workers.origin
         assert origin is not None
         with suppress(RuntimeError):  # The job's store may have gone with a chief that is done.
             if self._notice.is_given:
@@ -172,7 +171,7 @@ class Checkpointer:
         if self._writes is None:
             self._writes = saving.is_first_to_see(self._folder, party)
             self._warn_of_unsaved_data()
-        self._local.run(lambda _: None)  # Copies take up what has changed outside `run`.
+        self._local.for_each(lambda _: None)  # Copies take up what has changed outside `run`.
         snapshot = saving.collect(step, self._entries, party, self._writes)
         destination = self._writer or self._folder
         party.together(lambda: None if snapshot is None else destination.add(snapshot), _SAVE)
@@ -187,8 +186,7 @@ class Checkpointer:
             )
 
     def _require_outside_run(self) -> None:
-        if self._local.count > 1:
-            require_outside_run(self._local, "Checkpointer")
+        self._local.require_whole_process("Checkpointer")
 
 
 def _check_arguments(strategy: object, folder: object, objects: dict[str, Any]) -> None:

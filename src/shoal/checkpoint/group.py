@@ -86,5 +86,5 @@ class SurvivorGroup(CheckpointGroup):
         owner, store = self.members[rank][0], self._store
         if owner in self._survivors.peers:
             with self._survivors.tolerating(owner):
-                return store.request(owner, name, version, wait=store._timeout)
+                return store.request(owner, name, version, wait=store.timeout)
         return None

@@ -1,8 +1,7 @@
 """Combining one value a replica into one value for all. Every member of the group calls these."""
 
 import math
-from collections.abc import Callable, Mapping
-from enum import StrEnum
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -12,22 +11,42 @@ from torch import Tensor
 
 from shoal.base.errors import MismatchError, contrast
 from shoal.base.nests import children, rebuild
-from shoal.groups.group import Group, all_reduce_call, describe, named
+from shoal.groups.group import WIDER, Group, all_reduce_call, describe, named, reduce_in_rank_order
 from shoal.groups.messages import all_gather_json, broadcast_value
+from shoal.groups.threads import reachable
 
-
-class ReduceOp(StrEnum):
-    SUM = "sum"
-    MEAN = "mean"
-    ONLY_FIRST_REPLICA = "only_first_replica"
+_SUMMED_IN = WIDER | {torch.bool: torch.int64}
 
 
 def check_op(op: str) -> None:
-    if op not in list(ReduceOp):
+    if op not in ("sum", "mean", "only_first_replica"):
         raise ValueError(
             f"Unknown op {op!r}. `reduce` takes 'sum', 'mean' or 'only_first_replica'; "
             "for 'min' and 'max' use `all_reduce`."
         )
+
+
+def reduce_many(
+    group: Group,
+    doing: str,
+    op: str,
+    terms: Sequence[Sequence[Tensor]],
+    count: int,
+    axes: Sequence[int] = (),
+) -> list[Tensor]:
+    """Reduce several values in one exchange. `terms[i]` holds this member's terms of the i-th.
+
+    They are added in order, then along each of `axes`, then over members. A mean divides by
+    `count`. 16-bit floats are rounded once, at the end. The results are new tensors.
+    """
+    firsts = [own[0] for own in terms]
+    if op == "only_first_replica" and firsts:
+        chiefs = broadcast_value(group, named(doing), firsts, 0, firsts[0].device)
+        return [tensor.clone() for tensor in chiefs]
+    totals = [_local_sum(own, axes) for own in terms]
+    _sum_over_members(group, doing, totals)
+    totals = [total / count for total in totals] if op == "mean" else totals
+    return [*map(_narrowed, totals, firsts)]
 
 
 def reduce(group: Group, op: str, value: Any, axis: int | None) -> Any:
@@ -37,18 +56,11 @@ def reduce(group: Group, op: str, value: Any, axis: int | None) -> Any:
 
     def combine(tensor: Tensor, name: str) -> Tensor:
         doing = f"reduce({op!r}{name}, axis={axis})"
-        if op == "only_first_replica":
-            first: Tensor = broadcast_value(group, named(doing), tensor, 0, tensor.device)
-            return first.clone()
-        if axis is None:
-            total, count = _copy_to_add(tensor), group.size
-        else:
-            _check_axis(tensor, axis, "reduce")
-            lengths = group.all_gather_bytes(named(doing), b"%d" % tensor.shape[axis])
-            total, count = _copy_to_add(tensor).sum(axis), sum(map(int, lengths))
-        _add_up(group, doing, total)
-        total = total / count if op == "mean" else total
-        return total.to(tensor.dtype) if tensor.is_floating_point() else total
+        if axis is None or op == "only_first_replica":
+            return reduce_many(group, doing, op, [[tensor]], group.size)[0]
+        _check_axis(tensor, axis, "reduce")
+        lengths = group.all_gather_bytes(named(doing), b"%d" % tensor.shape[axis])
+        return reduce_many(group, doing, op, [[tensor]], sum(map(int, lengths)), [axis])[0]
 
     def combine_numbers(number: float, name: str) -> float:
         # Python's own arithmetic: exact for integers, and an idle replica's 0 adds to floats.
@@ -65,14 +77,13 @@ def weighted_mean(group: Group, value: Any, parts: tuple[float, ...]) -> Any:
     """The mean by `parts`, one a replica. A value with no weight is left out: it may be NaN."""
 
     def combine(tensor: Tensor, name: str) -> Tensor:
-        total = _copy_to_add(tensor)
+        total = _widened(tensor)
         if not total.is_floating_point() and not total.is_complex():
             total = total.double()
         mine = parts[group.rank]
         total = total.mul_(mine / sum(parts)) if mine else total.zero_()
-        _add_up(group, f"mean(){name}", total)
-        total = total if any(parts) else total.fill_(torch.nan)
-        return total.to(tensor.dtype) if tensor.is_floating_point() else total
+        _sum_over_members(group, f"mean(){name}", [total])
+        return _narrowed(total if any(parts) else total.fill_(torch.nan), tensor)
 
     def combine_numbers(number: float, name: str) -> float:
         numbers = all_gather_json(group, named(f"mean(){name} of a number"), number)
@@ -134,16 +145,30 @@ def as_tensor(value: Any) -> Tensor:
     )
 
 
-def _copy_to_add(tensor: Tensor) -> Tensor:
+def _widened(tensor: Tensor) -> Tensor:
     """A copy in a dtype that has room for a sum."""
-    wider = {torch.bool: torch.int64, torch.float16: torch.float32, torch.bfloat16: torch.float32}
-    return tensor.to(wider.get(tensor.dtype, tensor.dtype), copy=True)
+    return tensor.to(_SUMMED_IN.get(tensor.dtype, tensor.dtype), copy=True)
 
 
-def _add_up(group: Group, doing: str, total: Tensor) -> None:
-    all_reduce_call("sum", total.dtype, total.shape, total.is_sparse)  # Checks the dtype.
-    call = named(f"{doing} on {describe(total.dtype, total.shape, total.is_sparse)}")
-    group.all_reduce_many(call, [total], "sum")
+def _narrowed(total: Tensor, term: Tensor) -> Tensor:
+    return total.to(term.dtype) if term.is_floating_point() else total
+
+
+def _local_sum(terms: Sequence[Tensor], axes: Sequence[int]) -> Tensor:
+    total = _widened(terms[0])
+    if len(terms) > 1:
+        total = reduce_in_rank_order([*map(reachable, [total, *terms[1:]])], "sum", True)
+    for axis in axes:
+        total = total.sum(axis)
+    return total.coalesce() if total.is_sparse else total
+
+
+def _sum_over_members(group: Group, doing: str, totals: list[Tensor]) -> None:
+    forms = [(total.dtype, total.shape, total.is_sparse) for total in totals]
+    for form in forms:
+        all_reduce_call("sum", *form)  # Raises for a dtype that cannot be added.
+    call = named(f"{doing} on {', '.join([describe(*form) for form in forms])}")
+    group.all_reduce_many(call, totals, "sum")
 
 
 def _check_axis(tensor: Tensor, axis: int, function: str) -> None:

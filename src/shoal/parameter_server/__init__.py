@@ -1,1 +1,1 @@
-"""Parameter servers: the server, a worker's client, and the algorithm that ties them."""
+"""Parameter servers: the server, a worker's client, and the algorithm and variable that use it."""

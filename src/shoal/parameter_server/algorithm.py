@@ -43,14 +43,19 @@ class OnServers(Algorithm):
         handles = [] if self.asynchronous else SynchronousSGD().attach(replica, model, optimizers)
         for optimizer in optimizers:
             remotes = [known[parameter] for parameter in parameters_of(optimizer)]
-            handles += _Link(self, replica, optimizer, remotes, next(self._numbers)).handles
+            handles += _RemoteOptimizer(
+                self, replica, optimizer, remotes, next(self._numbers)
+            ).handles
         replica.barrier()
-        return [*handles, _Weights(self.servers, replica, self.remotes_of(model))]
+        return [*handles, _CachedWeights(self.servers, replica, self.remotes_of(model))]
 
     def remotes_of(self, model: nn.Module) -> list[Remote]:
         if model not in self.remotes:
             raise ValueError("This model is not prepared. Pass what `strategy.prepare` returned.")
         return list(self.remotes[model].values())
+
+
+# Checkpoints store the names of these two classes.
 
 
 @final
@@ -66,7 +71,7 @@ class SynchronouslyOnServers(OnServers):
 
 
 @dataclass
-class _Weights:
+class _CachedWeights:
     """A worker's model is only a cache of the servers' weights."""
 
     servers: Servers
@@ -74,7 +79,7 @@ class _Weights:
     remotes: list[Remote]
 
     def remove(self) -> None:
-        pass
+        """It has hooked nothing: checkpoints find it among the handles."""
 
     def before_saving_weights(self) -> None:
         self.servers.send_edits(self.remotes)
@@ -87,7 +92,7 @@ class _Weights:
         self.servers.pull(self.remotes)
 
 
-class _Link:
+class _RemoteOptimizer:
     """Ties a worker's optimizer to its counterparts on the servers."""
 
     def __init__(
@@ -109,14 +114,14 @@ class _Link:
         self._tasks = sorted({remote.task for remote in remotes})
         if replica.replica_id == 0:
             kind, defaults = class_name(type(optimizer)), optimizer.defaults
-            common = {"number": number, "kind": kind, "defaults": defaults}
-            for task in self._tasks:
-                request = common | {"groups": self._groups_on(task, optimizer)}
-                self._servers.ask("create_optimizer", {task: request})
+            groups = {task: {"groups": self._groups_on(task, optimizer)} for task in self._tasks}
+            self._servers.ask(
+                "create_optimizer", groups, number=number, kind=kind, defaults=defaults
+            )
         if optimizer.state:
             self._send_state(optimizer)
-        compat.unscale_before_step(optimizer)  # The servers know nothing of a `GradScaler`.
         self.handles: list[Handle] = [
+            compat.unscale_before_step(optimizer),  # The servers know nothing of a `GradScaler`.
             optimizer.register_step_pre_hook(self._step),
             optimizer.register_state_dict_pre_hook(self._fetch_state),
             optimizer.register_load_state_dict_post_hook(self._send_state),
@@ -128,37 +133,31 @@ class _Link:
             raise RuntimeError("With parameter servers, add parameter groups before `prepare`.")
         if any(map(callable, [*args[1:], *kwargs.values()])):
             raise TypeError("A parameter server cannot call a closure. Call it, and then `step()`.")
-        is_together = not self._rule.asynchronous
-        if is_together:
+        is_synchronous = not self._rule.asynchronous
+        if is_synchronous:
             self._replica.barrier()  # Nobody is still pulling the last step's weights.
-        if not is_together or self._replica.replica_id == 0:
+        if not is_synchronous or self._replica.replica_id == 0:
             self._push(optimizer)
-        if is_together:
+        if is_synchronous:
             self._replica.barrier()
             self._servers.pull(self._remotes)
         self._wait_for_the_slowest()
 
-        # The step function runs on whatever is first in its arguments: here, on no parameters.
+        # A pre-hook cannot cancel the local step, but it can replace its arguments, `self` among
+        # them. So the step runs on a stand-in that has no parameters.
         idle = object.__new__(type(optimizer))
         groups: list[Any] = [group | {"params": []} for group in optimizer.param_groups]
         vars(idle).update(vars(optimizer), param_groups=groups)
         return (idle,), {}
 
     def _push(self, optimizer: Optimizer) -> None:
-        self._servers.send_edits(self._remotes)
-        gradients = by_task(self._remotes, [parameter.grad for parameter in self._parameters])
-        versions = by_task(self._remotes, [remote.version for remote in self._remotes])
-        requests = {
-            task: {
-                "worker": self._servers.worker,
-                "number": self._number,
-                "settings": self._groups_on(task, optimizer),
-                "gradients": {key: g for key, g in gradients[task].items() if g is not None},
-                "versions": versions[task],
-            }
-            for task in self._tasks
-        }
-        refresh(self._remotes, self._servers.ask("step", requests))
+        servers, remotes = self._servers, self._remotes
+        servers.send_edits(remotes)
+        gradients = [parameter.grad for parameter in self._parameters]
+        requests = by_task(remotes, gradients=gradients, versions=[r.version for r in remotes])
+        for task, request in requests.items():
+            request["settings"] = self._groups_on(task, optimizer)
+        refresh(remotes, servers.ask("step", requests, worker=servers.worker, number=self._number))
 
     @timed("waiting", "the slowest worker")
     def _wait_for_the_slowest(self) -> None:
@@ -181,17 +180,14 @@ class _Link:
         return [group for group in groups if group["params"]]
 
     def _fetch_state(self, optimizer: Optimizer) -> None:
-        held = by_task(self._remotes, self._parameters)
-        requests = {
-            task: {"number": self._number, "keys": list(each)} for task, each in held.items()
-        }
-        for task, states in self._servers.ask("get_state", requests).items():
-            pairs = zip(held[task].values(), states, strict=True)
-            optimizer.state.update({parameter: state for parameter, state in pairs if state})
+        keys = by_task(self._remotes, keys=[None] * len(self._remotes))
+        states = self._servers.ask("get_state", keys, number=self._number)
+        for parameter, remote in zip(self._parameters, self._remotes, strict=True):
+            if state := states[remote.task][remote.key]:
+                optimizer.state[parameter] = state
 
     def _send_state(self, optimizer: Optimizer) -> None:
         if self._replica.replica_id == 0:
-            states = by_task(self._remotes, [optimizer.state.get(p, {}) for p in self._parameters])
-            self._servers.ask(
-                "set_state", {t: {"number": self._number, "states": s} for t, s in states.items()}
-            )
+            states = [optimizer.state.get(parameter, {}) for parameter in self._parameters]
+            requests = by_task(self._remotes, states=states)
+            self._servers.ask("set_state", requests, number=self._number)

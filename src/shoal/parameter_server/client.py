@@ -1,9 +1,6 @@
 """A worker's side of the parameter servers."""
 
-import atexit
 import itertools
-import os
-import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +14,6 @@ from shoal.base import compat
 from shoal.base.errors import ReplicaLostError, ShoalError
 from shoal.base.timeline import timed
 from shoal.cluster.addresses import split_address
-from shoal.groups.group import Group
 from shoal.peers.wire import Client, Refused, Unreachable
 
 PLACEMENTS = ("round_robin", "by_size")
@@ -33,33 +29,41 @@ class Remote:
     version: int = 0
 
     def __post_init__(self) -> None:
-        self.clean = compat.version(self.cache)
+        self.cache_version = compat.version(self.cache)
 
     @property
     def is_edited(self) -> bool:
         """Whether something other than a pull has changed the cache."""
-        return compat.version(self.cache) != self.clean
+        return compat.version(self.cache) != self.cache_version
 
 
 class Servers:
+    """The connections of the worker numbered `worker` to every `ps` task."""
+
     def __init__(
-        self, addresses: Sequence[str], key: bytes, workers: Group, timeout: float, placement: str
+        self,
+        addresses: Sequence[str],
+        key: bytes,
+        worker: int,
+        timeout: float,
+        placement: str,
+        is_asynchronous: bool,
     ) -> None:
-        self.worker = workers.rank
+        self.worker = worker
+        self.is_asynchronous = is_asynchronous
         self.timeout = timeout
         self._addresses = addresses
         self._by_size = placement == "by_size"
         self._loads = [0] * len(addresses)
         self._keys = itertools.count()
-        self._lock = threading.Lock()  # The process's replicas share the connections.
+        self._lock = threading.Lock()  # Any thread may read a variable.
         self._clients = [
             Client(*split_address(a), key, timeout, is_starting=True) for a in addresses
         ]
         self.ask_all("open")
-        atexit.register(self._finish, os.getpid())
 
     def __len__(self) -> int:
-        return len(self._clients)
+        return len(self._addresses)
 
     def place(self, tensors: Iterable[Tensor]) -> list[Remote]:
         """Give each tensor a home. Every worker calls this, and the first sends the values."""
@@ -70,13 +74,11 @@ class Servers:
             self._loads[task] += tensor.nbytes
             remotes.append(Remote(key, task, tensor))
         if self.worker == 0:
-            values = by_task(remotes, [remote.cache for remote in remotes])
-            self.ask("create", {task: {"values": each} for task, each in values.items()})
+            self.ask("create", by_task(remotes, values=[remote.cache for remote in remotes]))
         return remotes
 
     def write(self, remotes: Sequence[Remote], values: Sequence[Tensor], method: str) -> None:
-        requests = by_task(remotes, values).items()
-        self.ask("write", {task: {"values": each, "method": method} for task, each in requests})
+        self.ask("write", by_task(remotes, values=values), method=method)
 
     def send_edits(self, remotes: Sequence[Remote]) -> None:
         """Replace on the servers whatever this worker has loaded or edited."""
@@ -84,24 +86,30 @@ class Servers:
             self.write(edited, [remote.cache for remote in edited], "copy_")
 
     def pull(self, remotes: Sequence[Remote]) -> None:
-        versions = by_task(remotes, [remote.version for remote in remotes])
-        refresh(remotes, self.ask("pull", {task: {"versions": v} for task, v in versions.items()}))
+        refresh(remotes, self.ask("pull", by_task(remotes, versions=[r.version for r in remotes])))
 
-    def rest(self) -> None:
+    def mark_idle(self) -> None:
         """This worker is about to wait for the others, so `max_staleness` must not wait for it."""
-        self.ask_all("rest", worker=self.worker)
+        self.ask_all("mark_idle", worker=self.worker)
 
     def ask_all(self, op: str, **arguments: Any) -> dict[int, Any]:
         return self.ask(op, dict.fromkeys(range(len(self)), arguments))
 
     @timed("exchange", "the parameter servers")
-    def ask(self, op: str, arguments: Mapping[int, Mapping[str, Any]]) -> dict[int, Any]:
-        """Send each task its request, and then collect the replies, so that they work at once."""
+    def ask(
+        self, op: str, arguments: Mapping[int, Mapping[str, Any]], **common: Any
+    ) -> dict[int, Any]:
+        """Send each task its own `arguments` and the `common` ones. Returns the replies by task.
+
+        All requests go out before any reply is read, so that the tasks work at once.
+        """
+        if not self._clients:
+            raise RuntimeError("The strategy is closed, so its parameter servers are out of reach.")
         replies = {}
         with self._lock:
             try:
                 for task, its_arguments in arguments.items():
-                    self._clients[task].send({"op": op, **its_arguments})
+                    self._clients[task].send({"op": op, **common, **its_arguments})
                 for task in arguments:
                     replies[task] = self._clients[task].receive()
             except (Refused, Unreachable) as error:
@@ -111,31 +119,31 @@ class Servers:
                 raise ReplicaLostError(f"{who} {error}.") from None
         return replies
 
-    def finish(self) -> None:
-        """Tell the servers that this worker is done. They exit when all are."""
-        atexit.unregister(self._finish)
-        for task in range(len(self)):
+    def close(self, has_failed: bool) -> None:
+        """Hang up. A worker that has not failed says that it is done: servers exit when all are."""
+        for task in range(0 if has_failed else len(self._clients)):
             with suppress(ShoalError):
-                self.ask("finish", {task: {"worker": self.worker}})
-
-    def _finish(self, pid: int) -> None:
-        if os.getpid() == pid and not hasattr(sys, "last_value"):
-            self.finish()
+                self.ask("finish", {task: {}}, worker=self.worker)
+        while self._clients:
+            self._clients.pop().close()
 
 
-def by_task(remotes: Sequence[Remote], values: Iterable[Any]) -> dict[int, dict[int, Any]]:
-    grouped: dict[int, dict[int, Any]] = {}
-    for remote, value in zip(remotes, values, strict=True):
-        grouped.setdefault(remote.task, {})[remote.key] = value
-    return grouped
+def by_task(remotes: Sequence[Remote], **columns: Iterable[Any]) -> dict[int, dict[str, Any]]:
+    """Split columns, of one item a remote, into each task's {column: {remote's key: item}}."""
+    requests: dict[int, dict[str, Any]] = {r.task: {name: {} for name in columns} for r in remotes}
+    for name, items in columns.items():
+        for remote, item in zip(remotes, items, strict=True):
+            requests[remote.task][name][remote.key] = item
+    return requests
 
 
 @torch.no_grad()
 def refresh(remotes: Sequence[Remote], replies: Mapping[int, Mapping[int, Any]]) -> None:
+    """Bring each cache up to date from the reply to a "pull" or "step"."""
     for remote in remotes:
         remote.version, rows, values = replies[remote.task][remote.key]
         if rows is not None:
             remote.cache[rows] = values.to(remote.cache.device)
         elif values is not None:
             remote.cache.copy_(values)
-        remote.clean = compat.version(remote.cache)
+        remote.cache_version = compat.version(remote.cache)

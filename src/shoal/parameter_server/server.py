@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,7 +95,7 @@ class ParameterServer:
     def finish(self, worker: int) -> None:
         self._steps.pop(worker, None)
 
-    def rest(self, worker: int) -> None:
+    def mark_idle(self, worker: int) -> None:
         """This worker waits for the others, so they must not wait for it."""
         self._idle.add(worker)
 
@@ -130,22 +131,23 @@ class ParameterServer:
         worker: int,
         number: int,
         settings: list[dict[str, Any]],
-        gradients: dict[int, Tensor],
+        gradients: dict[int, Tensor | None],
         versions: dict[int, int],
     ) -> dict[int, list[Any]]:
         """Apply a worker's gradients with its hyperparameters, and return what it has not seen."""
         optimizer = self._optimizers[number]
+        given = {key: gradient for key, gradient in gradients.items() if gradient is not None}
         for group, its_settings in zip(optimizer.param_groups, settings, strict=True):
             group.update(its_settings | {"params": group["params"]})
         try:
-            for key, gradient in gradients.items():
+            for key, gradient in given.items():
                 self._values[key].tensor.grad = gradient
             by_rows = _changes_only_touched_rows(optimizer)
             optimizer.step()
         finally:
-            for key in gradients:
+            for key in given:
                 self._values[key].tensor.grad = None
-        for key, gradient in gradients.items():
+        for key, gradient in given.items():
             is_partial = by_rows and gradient.is_sparse
             self._values[key].changed(gradient.indices()[0].clone() if is_partial else None)
         self._steps[worker] += 1
@@ -157,9 +159,9 @@ class ParameterServer:
         busy = [steps for other, steps in self._steps.items() if other not in self._idle]
         return self._steps[worker] - min(busy, default=self._steps[worker])
 
-    def get_state(self, number: int, keys: list[int]) -> list[dict[str, Any]]:
+    def get_state(self, number: int, keys: Iterable[int]) -> dict[int, dict[str, Any]]:
         state = self._optimizers[number].state
-        return [state.get(self._values[key].tensor, {}) for key in keys]
+        return {key: state.get(self._values[key].tensor, {}) for key in keys}
 
     def set_state(self, number: int, states: dict[int, dict[str, Any]]) -> None:
         for key, state in states.items():

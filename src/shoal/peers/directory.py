@@ -3,23 +3,20 @@
 import json
 import os
 import socket
-from collections.abc import Sequence
 
 import psutil
 import torch.distributed as dist
 
-from shoal.cluster.job import Job
-from shoal.cluster.machine import Process
 from shoal.cluster.rendezvous import exit_key
 from shoal.groups.connect import own_address
+from shoal.groups.group import Origin
 
 
 class Directory:
-    def __init__(self, store: dist.Store, job: Job, processes: Sequence[Process]) -> None:
+    def __init__(self, origin: Origin) -> None:
+        self._job, store, self.processes = origin
         self._store = dist.PrefixStore("peers", store)
         self._root = store.underlying_store if isinstance(store, dist.PrefixStore) else store
-        self._job = job
-        self.processes = processes
 
     def own_host(self) -> str:
         """The address to listen on: loopback, unless the job spans hosts."""

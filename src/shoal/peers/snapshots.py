@@ -22,7 +22,7 @@ from shoal.peers.wire import Refused, from_frames, to_frames
 
 Part = tuple[int, int] | None  # A slice of a saved list, or else all of the value.
 
-_ALIGNMENT = 64  # The serial number takes up the first.
+_ALIGNMENT = 64  # Of each tensor, in bytes. The serial number takes up the first block.
 
 
 class NotYet(Refused):
@@ -30,6 +30,8 @@ class NotYet(Refused):
 
 
 class Slot:
+    """The memory of one snapshot: its serial number, and then each tensor's bytes."""
+
     def __init__(self, nbytes: int, address: bytes | None = None) -> None:
         """New memory; or, given an `address`, another process's."""
         self.pins = 0
@@ -73,7 +75,7 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate(rounded, initial=_ALIGNMENT))
 
 
-class Snapshot:
+class PeerSnapshot:
     def __init__(self, slot: Slot, description: bytes, sizes: list[int]) -> None:
         self.slot = slot
         self.description = description
@@ -89,7 +91,7 @@ class SnapshotCache:
         self._lock = threading.Lock()
         self._serials = itertools.count(1)
         # By replica and name: snapshots by version, the newest save last; and slots to reuse.
-        self._saved: dict[tuple[int, str], dict[int | None, Snapshot]] = {}
+        self._saved: dict[tuple[int, str], dict[int | None, PeerSnapshot]] = {}
         self._retired: dict[tuple[int, str], list[Slot]] = {}
 
     def save(self, replica: int, name: str, value: Any, version: int | None, keep: int) -> None:
@@ -113,13 +115,13 @@ class SnapshotCache:
         with self._lock:
             versions = self._saved.setdefault(key, {})
             dropped = [versions.pop(version, None)]
-            versions[version] = Snapshot(slot, description, sizes)
+            versions[version] = PeerSnapshot(slot, description, sizes)
             numbered = sorted(number for number in versions if number is not None)
             dropped += [versions.pop(number) for number in numbered[:-keep]]
             spares += [snapshot.slot for snapshot in dropped if snapshot is not None]
 
     @contextmanager
-    def pinned(self, replica: int, name: str, version: int | None) -> Iterator[Snapshot]:
+    def pinned(self, replica: int, name: str, version: int | None) -> Iterator[PeerSnapshot]:
         with self._lock:
             snapshot = self._find(replica, name, version)
             snapshot.slot.pins += 1
@@ -129,7 +131,7 @@ class SnapshotCache:
             with self._lock:
                 snapshot.slot.pins -= 1
 
-    def _find(self, replica: int, name: str, version: int | None) -> Snapshot:
+    def _find(self, replica: int, name: str, version: int | None) -> PeerSnapshot:
         versions = self._saved.get((replica, name))
         if not versions:
             names = sorted(known for owner, known in self._saved if owner == replica)

@@ -1,10 +1,8 @@
 """The peer store: a replica saves tensors, and the others read them without its help."""
 
-import atexit
 import fcntl
 import operator
-import os
-import sys
+import secrets
 import threading
 import time
 from collections import OrderedDict
@@ -15,13 +13,14 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
+from shoal.base import environment
 from shoal.base.errors import StoreError
 from shoal.base.nests import map_tensors
 from shoal.base.timeline import timed
-from shoal.groups.group import Group, describe
+from shoal.groups.group import Group, describe, named
 from shoal.peers.directory import Directory
-from shoal.peers.snapshots import NotYet, Part, Slot, Snapshot, SnapshotCache
-from shoal.peers.wire import Client, Refused, Server, Unreachable
+from shoal.peers.snapshots import NotYet, Part, PeerSnapshot, Slot, SnapshotCache
+from shoal.peers.wire import Client, Refused, Server, Unreachable, key_of
 
 _MAX_REQUEST_BYTES = 1 << 16
 _MAPPED_PER_NAME = 4
@@ -31,7 +30,16 @@ class OwnerLost(StoreError):
     """The replica that was asked is dead."""
 
 
+def agree_on_key(workers: Group) -> bytes:
+    """What requests between processes must carry: from `SHOAL_SECRET`, or else the chief's draw."""
+    secret, call = environment.secret(), named("creating the strategy")
+    drawn = workers.all_gather_bytes(call, b"" if secret else secrets.token_bytes(32))
+    return key_of(secret) if secret else drawn[0]
+
+
 class _Connections(threading.local):
+    """Each thread's sockets to peers, and the memory of theirs that it has mapped."""
+
     def __init__(self) -> None:
         self.clients: dict[int, Client] = {}
         self.slots: dict[tuple[int, str], OrderedDict[bytes, Slot]] = {}
@@ -45,19 +53,12 @@ class PeerStore:
         keep: How many versions of each name are kept: the highest ones.
     """
 
-    def __init__(
-        self,
-        workers: Group,
-        directory: Directory | None,
-        key: bytes,
-        timeout: float,
-        owners: Callable[[], Sequence[int]],
-    ) -> None:
+    def __init__(self, workers: Group, timeout: float, owners: Callable[[], Sequence[int]]) -> None:
         self.keep = 3
+        self.timeout = timeout
         self._workers = workers
-        self._directory = directory
-        self._key = key
-        self._timeout = timeout
+        self._directory = None if workers.origin is None else Directory(workers.origin)
+        self._key = agree_on_key(workers)
         self._owners = owners  # The replicas whose code is running.
         self._worker_of = {r: w for w, replicas in enumerate(workers.members) for r in replicas}
         self._may_map = "shm" in workers.transport
@@ -65,13 +66,12 @@ class PeerStore:
         self._server: Server | None = None
         self._starting = threading.Lock()
         self._connections = _Connections()
-        if directory is not None:
-            atexit.register(self._serve_until_all_finish, os.getpid())
+        self._is_closed = False
 
     @timed("exchange", "publishing to peers")
     def save(self, name: str, tensor: Any, version: int | None = None) -> None:
         """Keep a snapshot of a tensor, or of a container of them. With no `version`, overwrite."""
-        version = _checked(name, version)
+        version = self._checked(name, version)
         if self.keep < 1:
             raise ValueError(f"`store.keep` must be at least 1, not {self.keep}.")
         value = tensor.read_value() if hasattr(tensor, "read_value") else tensor
@@ -94,7 +94,7 @@ class PeerStore:
         It waits up to `wait` seconds for a name or version that is not saved yet. Raises
         `StoreError` if there is none, it has another `shape` or `dtype`, or its owner is dead.
         """
-        with self._borrow(replica, name, version, wait) as value:
+        with self.borrow(replica, name, version, wait) as value:
             if shape is not None or dtype is not None:
                 if not isinstance(value, Tensor):
                     raise StoreError(
@@ -110,7 +110,7 @@ class PeerStore:
             return map_tensors(Tensor.clone, value)
 
     @contextmanager
-    def _borrow(
+    def borrow(
         self,
         replica: int,
         name: str,
@@ -119,7 +119,7 @@ class PeerStore:
         part: Part = None,
     ) -> Iterator[Any]:
         """The saved value itself, which holds still until the block ends. Do not write to it."""
-        version = _checked(name, version)
+        version = self._checked(name, version)
         if replica not in self._worker_of:
             raise ValueError(
                 f"`replica` must be from 0 to {len(self._worker_of) - 1}, not {replica}."
@@ -158,7 +158,7 @@ class PeerStore:
                 raise Unreachable("is gone")
             if (address := self._directory.address_of(worker)) is None:
                 raise NotYet("the name is unknown; it has saved nothing")
-            clients[worker] = Client(*address, self._key, self._timeout)
+            clients[worker] = Client(*address, self._key, self.timeout)
 
         # The owner may reuse a slot before we lock it. After a few tries, let it send the bytes.
         for may_map in [True] * 3 * (self._may_map and owner.is_visible) + [False]:
@@ -172,7 +172,7 @@ class PeerStore:
                 slot = self._mapped((replica, name), address.encode(), nbytes)
                 if attempt.enter_context(slot.locked(fcntl.LOCK_SH)) and slot.serial == serial:
                     stack.push(attempt.pop_all())
-                    return Snapshot(slot, description.encode(), sizes).value(part)
+                    return PeerSnapshot(slot, description.encode(), sizes).value(part)
         raise Refused("its answer makes no sense")
 
     def _mapped(self, key: tuple[int, str], address: bytes, nbytes: int) -> Slot:
@@ -205,35 +205,43 @@ class PeerStore:
                 self._thread.start()
                 self._directory.post(host, self._server.port)
 
-    def _serve_until_all_finish(self, pid: int) -> None:
-        """A replica that ends early stays, for as long as others train and ask for things."""
-        directory, server, start = self._directory, self._server, time.monotonic()
-        if os.getpid() != pid or directory is None:
-            return
-        has_failed = hasattr(sys, "last_value")
-        with suppress(RuntimeError):  # The job's store may have gone with its chief.
-            if not has_failed and directory.is_in_use():
-                self._workers.close()
-                directory.finish()
-                while (server or self._workers.rank == 0) and directory.unfinished():
-                    if (
-                        time.monotonic()
-                        > max(start, server.last_request if server else 0) + self._timeout
-                    ):
-                        break
-                    time.sleep(0.05)
-        if server is not None:
-            server.stop()
-            self._thread.join(5)
+    def close(self, has_failed: bool) -> None:
+        """Free the server, sockets and snapshots. The strategy calls this, or else the exit does.
 
+        Unless this process has failed, it first serves on for as long as others train and ask.
+        """
+        self._is_closed, server = True, self._server
+        try:
+            if self._directory is not None:
+                with suppress(RuntimeError):  # The job's store may have gone with its chief.
+                    self._directory.finish()
+                    if not has_failed and self._directory.is_in_use():
+                        self._wait_for_the_others(self._directory)
+        finally:
+            if server is not None:
+                server.stop()
+                self._thread.join(5)
+            self._server = self._directory = None
+            self._snapshots, self._connections = SnapshotCache(), _Connections()
 
-def _checked(name: object, version: Any) -> int | None:
-    """The version as an int: it may be given as a tensor or a variable."""
-    if not isinstance(name, str):
-        raise TypeError(f"A name in the store is a string, such as 'weights', not {name!r}.")
-    try:
-        return None if version is None else operator.index(version)
-    except TypeError:
-        raise TypeError(
-            f"A version is a whole number, such as the step, not {version!r}."
-        ) from None
+    def _wait_for_the_others(self, directory: Directory) -> None:
+        server, start = self._server, time.monotonic()
+        self._workers.close()  # One that waits for this process in a collective must not hang.
+        # The chief stays even with nothing to serve: the job's store may be in its process.
+        while (server or self._workers.rank == 0) and directory.unfinished():
+            if time.monotonic() > max(start, server.last_request if server else 0) + self.timeout:
+                return
+            time.sleep(0.05)
+
+    def _checked(self, name: object, version: Any) -> int | None:
+        """The version as an int: it may be given as a tensor or a variable."""
+        if self._is_closed:
+            raise RuntimeError("The strategy is closed, and its store with it. Create a new one.")
+        if not isinstance(name, str):
+            raise TypeError(f"A name in the store is a string, such as 'weights', not {name!r}.")
+        try:
+            return None if version is None else operator.index(version)
+        except TypeError:
+            raise TypeError(
+                f"A version is a whole number, such as the step, not {version!r}."
+            ) from None

@@ -148,7 +148,7 @@ class Client:
         self._is_gone = False
 
     def __del__(self) -> None:
-        self._close()
+        self.close()
 
     def open(self) -> None:
         self.ask(_CLAIM)
@@ -183,7 +183,7 @@ class Client:
         return reply["result"]
 
     def _connect(self) -> None:
-        self._close()
+        self.close()
         self._socket = _new_socket(zmq.DEALER, self._address[0])
         self._monitor = self._socket.get_monitor_socket(
             zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
@@ -193,7 +193,7 @@ class Client:
         for socket in (self._socket, self._monitor):
             self._poller.register(socket, zmq.POLLIN)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._socket is not None and not self._socket.closed:
             self._socket.disable_monitor()
             self._monitor.close(0)

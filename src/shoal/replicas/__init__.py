@@ -1,1 +1,1 @@
-"""Values that differ by replica, and the ways to combine them."""
+"""tf.distribute's in-process model: replicas as threads, their copies of a model, and variables."""

@@ -1,11 +1,10 @@
 """Whose code is running: one replica's, or code that speaks for all of this process's replicas."""
 
 import threading
-import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, final
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -13,60 +12,147 @@ from shoal.base import compat
 from shoal.base.errors import MismatchError
 from shoal.groups.group import Group, named
 from shoal.groups.threads import ThreadGroup
-from shoal.parameter_server.client import Servers
 from shoal.replicas.distributed import regroup, select
 
+Work = Callable[[int], Any]  # It is given a replica's index among those of this process.
+Scopes = tuple[tuple[str, str], ...]  # The kind and name of each open scope of `shoal.naming`.
 
-class Site:
-    """This process's part of a strategy, as far as values need to know it."""
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.worker: WorkerContext | None = None  # That of the open `scope` or `run`.
+        self.index: int | None = None  # The running replica's; None in cross-replica code.
+        self.in_run = False
+        self.scopes: Scopes = ()
+
+
+state = _ThreadState()
+
+# Oldest first. Weak, so that a strategy which nothing uses can be collected without `close`.
+_open_workers: "WeakValueDictionary[int, WorkerContext]" = WeakValueDictionary()
+
+
+@final
+class WorkerContext:
+    """This process's part of a strategy: which replicas it holds, and where variables live.
+
+    Attributes:
+        group: This process among the job's.
+        threads: Each of its replicas' end of the group that they form among themselves.
+        ids: Their numbers in the job, which has `size` replicas in all.
+        central_device: Where the one copy of each variable lives, under central storage.
+        new_remote_variable: Makes an empty variable, if variables live outside the workers.
+    """
 
     def __init__(
         self,
         strategy: object,
-        workers: Group,
+        group: Group,
         threads: Sequence[ThreadGroup],
         devices: Sequence[torch.device],
-        central_device: torch.device | None = None,
+        central_device: torch.device | None,
+        new_remote_variable: Callable[[], Any] | None,
     ) -> None:
         self.strategy = strategy
-        self.workers = workers  # This process among the job's.
-        self.threads = threads  # Its replicas among themselves.
+        self.group = group
+        self.threads = threads
         self.devices = devices
-        self.central_device = central_device  # Where the one copy of each variable lives, if any.
-        self.ids = workers.members[workers.rank]
-        self.size = sum(map(len, workers.members))
-        self.contexts = [ReplicaContext(self, index) for index in range(len(devices))]
-        self.variables: dict[str, Any] = {}  # For get-or-create.
-        self.servers: Servers | None = None  # Where variables live, under that strategy.
-        self.is_asynchronous = False
-        self.module_names: Counter[str] = Counter()
+        self.central_device = central_device
+        self.new_remote_variable = new_remote_variable
+        self.count = len(devices)
+        self.ids = group.members[group.rank]
+        self.size = sum(map(len, group.members))
+        self.contexts = [ReplicaContext(self, index) for index in range(self.count)]
+        self.variables: dict[str, Any] = {}  # For `get_variable`.
+        self.is_closed = False
+        _open_workers[id(self)] = self
 
-    def own_context(self) -> "ReplicaContext | None":
-        """The replica whose code is running, or None in cross-replica code."""
-        if state.site is self:
-            return state.replica
-        return self.contexts[0] if len(self.contexts) == 1 else None
+    def close(self) -> None:
+        self.is_closed = True
+        _open_workers.pop(id(self), None)
+
+    def require_open(self, doing: str) -> None:
+        if self.is_closed:
+            raise RuntimeError(
+                f"The strategy is closed, so {doing} cannot be used. Create a new strategy, and "
+                "give it your own model and loader again."
+            )
+
+    def running_index(self) -> int | None:
+        """The index of the replica whose code is running, or None in cross-replica code."""
+        if state.worker is self:
+            return state.index
+        return 0 if self.count == 1 else None
+
+    def running_ids(self) -> Sequence[int]:
+        """The replicas for which the running code speaks."""
+        index = self.running_index()
+        return self.ids if index is None else [self.ids[index]]
 
     @contextmanager
-    def acting(self, replica: "ReplicaContext | None", in_run: bool = False) -> Iterator[None]:
-        before = state.site, state.replica, state.in_run
-        state.site, state.replica, state.in_run = self, replica, in_run
+    def acting_as(self, index: int | None, in_run: bool = False) -> Iterator[None]:
+        """Make the block a replica's code; or, given None, cross-replica code."""
+        before = state.worker, state.index, state.in_run
+        state.worker, state.index, state.in_run = self, index, in_run
         try:
             yield
         finally:
-            state.site, state.replica, state.in_run = before
+            state.worker, state.index, state.in_run = before
+
+    def run_as(self, index: int, work: Work, scopes: Scopes) -> Any:
+        """Call `work(index)` on this thread, as that replica's part of a `run`."""
+        before = state.worker, state.index, state.in_run, state.scopes
+        grad_enabled, device, number = torch.is_grad_enabled(), self.devices[index], self.ids[index]
+        state.worker, state.index, state.in_run = self, index, True
+        state.scopes = (*scopes, ("replica", f"replica_{number}")) if number else scopes
+        try:
+            if device.type == "cuda":
+                with torch.cuda.device(device):
+                    return work(index)
+            return work(index)
+        finally:
+            state.worker, state.index, state.in_run, state.scopes = before
+            if torch.is_grad_enabled() != grad_enabled:
+                torch.set_grad_enabled(grad_enabled)
+
+    @compat.eager
+    def merge(self, doing: str, fn: Callable[[list[Any]], Any], value: Any) -> Any:
+        """Call `fn(every local replica's value)` once, in cross-replica context.
+
+        Every local replica calls this, and gets the result or the exception. Code that is
+        cross-replica already calls it once, with one value for them all.
+        """
+        self.require_open(doing)
+        if (index := self.running_index()) is None:
+            return fn([value])
+        threads, call = self.threads[index], named(doing)
+        outcome: tuple[Any, Exception | None] = None, None
+        if (values := threads.swap(call, value)) is None:
+            threads.raise_mismatch(doing, "Replicas made different calls", "Make the same in each.")
+        if index == 0:
+            try:
+                with self.acting_as(None):
+                    outcome = fn(values), None
+            except Exception as error:
+                outcome = None, error  # Every replica gets it, so each may catch it and go on.
+        if (outcomes := threads.swap(call, outcome)) is None:
+            raise MismatchError(f"Replicas parted in the middle of {doing}.")
+        result, failure = outcomes[0]
+        if failure is not None:
+            raise failure
+        return result
 
 
 @final
 class ReplicaContext:
     """What `shoal.replica_context()` returns."""
 
-    def __init__(self, site: Site, index: int) -> None:
-        self._site = site
+    def __init__(self, worker: WorkerContext, index: int) -> None:
+        self._worker = worker
         self._index = index
-        self.replica_id = site.ids[index]
-        self.num_replicas = site.size
-        self.device = site.devices[index]
+        self.replica_id = worker.ids[index]
+        self.num_replicas = worker.size
+        self.device = worker.devices[index]
 
     def merge_call(
         self,
@@ -79,75 +165,37 @@ class ReplicaContext:
         The call is `fn(strategy, *args, **kwargs)`, in cross-replica context, with `PerReplica`
         values wherever the replicas' arguments differ. Each gets back its part of the result.
         """
-        site = self._site
-
-        def merge(everyone: list[Any]) -> Any:
-            merged_args, merged_kwargs = regroup(everyone)
-            return fn(site.strategy, *merged_args, **merged_kwargs)
-
-        result = self._once("merge_call()", merge, [list(args), dict(kwargs or {})])
-        return select(result, self._index, len(site.devices))
-
-    @compat.eager
-    def _once(self, doing: str, fn: Callable[[list[Any]], Any], offer: Any) -> Any:
-        """`fn(every local replica's offer)`, run by the first in cross-replica context."""
-        site, call = self._site, named(doing)
-        if site.own_context() is not self:
+        worker = self._worker
+        if worker.running_index() != self._index:
             raise RuntimeError(
-                f"{doing} belongs in the replica's own code: inside a function given to "
+                "merge_call() belongs in the replica's own code: inside a function given to "
                 "`strategy.run`, on the context that `shoal.replica_context()` returns there."
             )
-        threads = site.threads[self._index]
-        result: tuple[Any, Exception | None] = None, None
-        offers = threads.swap(call, offer)
-        if offers is None:
-            threads.raise_mismatch(doing, "Replicas made different calls", "Make the same in each.")
-        if self._index == 0:
-            try:
-                with site.acting(None):
-                    result = fn(offers), None
-            except Exception as error:
-                result = None, error  # Every replica gets it, so each may catch it and go on.
-        results = threads.swap(call, result)
-        if results is None:
-            raise MismatchError(f"Replicas parted in the middle of {doing}.")
-        value, failure = results[0]
-        if failure is not None:
-            raise failure
-        return value
+
+        def call(everyone: list[Any]) -> Any:
+            merged_args, merged_kwargs = regroup(everyone)
+            return fn(worker.strategy, *merged_args, **merged_kwargs)
+
+        result = worker.merge("merge_call()", call, [list(args), dict(kwargs or {})])
+        return select(result, self._index, worker.count)
 
 
-class _State(threading.local):
-    def __init__(self) -> None:
-        self.site: Site | None = None
-        self.replica: ReplicaContext | None = None
-        self.in_run = False
-        self.scopes: tuple[tuple[str, str], ...] = ()  # (kind, name), for `shoal.naming`.
+def latest_worker() -> WorkerContext | None:
+    """That of the newest strategy which is still open."""
+    return next(reversed(list(_open_workers.values())), None)
 
 
-state = _State()
-
-_latest: Callable[[], Site | None] = lambda: None  # noqa: E731
-
-
-def remember_latest(site: Site) -> None:
-    global _latest
-    _latest = weakref.ref(site)
-
-
-def current_site() -> Site | None:
-    """The strategy in scope. A process that is one replica of a job is always in its scope."""
-    if state.site is not None:
-        return state.site
-    site = _latest()
-    return (
-        site
-        if site is not None and len(site.devices) == 1 and (site.size > 1 or site.servers)
-        else None
-    )
+def worker_in_scope() -> WorkerContext | None:
+    """That of the strategy in scope. A process that is one replica of a job is always in it."""
+    if state.worker is not None or (worker := latest_worker()) is None:
+        return state.worker
+    is_in_a_job = worker.size > 1 or worker.new_remote_variable is not None
+    return worker if worker.count == 1 and is_in_a_job else None
 
 
 def replica_context() -> ReplicaContext | None:
     """The replica whose code is running; None in cross-replica code, or without a strategy."""
-    site = state.site or _latest()
-    return site.own_context() if site is not None else None
+    worker = state.worker or latest_worker()
+    if worker is None or (index := worker.running_index()) is None:
+        return None
+    return worker.contexts[index]

@@ -5,8 +5,9 @@ is carried to the others when the next `run` begins.
 """
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, cast, final
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import copy_hyperparameters
-from shoal.replicas.context import Site
+from shoal.replicas.context import Work, WorkerContext
 from shoal.replicas.distributed import Distributed
 
 _RETURN_THE_MODULE = frozenset(
@@ -34,94 +35,110 @@ def copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
     return twin
 
 
-class Copies(Distributed):
-    def __init__(self, site: Site, primary: Any, copies: Sequence[Any]) -> None:
-        self.site = site
+class Copies(ABC):
+    """The user's model or optimizer, and each replica's copy of it, which may be itself."""
+
+    def __init__(self, worker: WorkerContext, primary: Any, copies: Sequence[Any]) -> None:
+        self.worker = worker
         self.primary = primary
         self.copies = copies
         self.followers = [each for each in copies if each is not primary]
 
+    def for_replica(self, index: int | None) -> Any:
+        self.worker.require_open("a proxy that its `prepare` returned")
+        return self.primary if index is None else self.copies[index]
+
     def current(self) -> Any:
-        replica = self.site.own_context()
-        return self.primary if replica is None else self.copies[replica._index]
+        return self.for_replica(self.worker.running_index())
 
+    @abstractmethod
     def before_run(self) -> None:
-        raise NotImplementedError
+        """Carry to the followers whatever has been done to the primary since the last run."""
 
+    @abstractmethod
     def after_run(self) -> None:
-        raise NotImplementedError
+        """Note the primary as it is, for the next `before_run` to compare with."""
 
 
-class _Look(NamedTuple):
+class _ModuleState(NamedTuple):
     """Enough about a module to tell later what has changed."""
 
     structure: list[Any]
-    attributes: list[dict[str, tuple[Any, Any]]]  # For each submodule: values, and their marks.
-    tensors: list[Any]  # A mark for each tensor, and then one for its gradient.
+    attributes: list[dict[str, tuple[Any, Any]]]  # By submodule: values and their fingerprints.
+    tensors: list[Any]  # A fingerprint for each tensor, and then one for its gradient.
 
     @classmethod
-    def at(cls, model: nn.Module) -> "_Look":
+    def of(cls, model: nn.Module) -> "_ModuleState":
         modules, tensors = list(model.modules()), _values_and_grads(model)
         structure = [(id(module), compat.forward_hook_ids(module)) for module in modules]
         attributes = [
-            {k: (v, _mark(v)) for k, v in vars(module).items() if k not in compat.MODULE_INTERNALS}
+            {
+                k: (v, _fingerprint(v))
+                for k, v in vars(module).items()
+                if k not in compat.MODULE_INTERNALS
+            }
             for module in modules
         ]
         dtypes = [None if tensor is None else tensor.dtype for tensor in tensors[::2]]
-        return cls([*structure, *dtypes], attributes, [_mark(tensor) for tensor in tensors])
+        return cls([*structure, *dtypes], attributes, [_fingerprint(tensor) for tensor in tensors])
 
 
 @final
 class ModuleCopies(Copies):
-    def __init__(self, site: Site, primary: nn.Module, copies: Sequence[nn.Module]) -> None:
-        super().__init__(site, primary, copies)
-        self._seen = _Look.at(primary)
-        self._contents: list[int] | None = None
-        self._is_held = False
+    def __init__(
+        self, worker: WorkerContext, primary: nn.Module, copies: Sequence[nn.Module]
+    ) -> None:
+        super().__init__(worker, primary, copies)
+        self._seen = _ModuleState.of(primary)
+        self._hashes: list[int] | None = None
+        self._always_hashes = False
 
-    def expose(self, for_good: bool = False) -> None:
-        """The user has the primary's tensors, and may write to them in ways that leave no mark."""
-        self._is_held |= for_good
-        if self._contents is None:
-            self._contents = self._digests()
+    def hash_tensors(self, always: bool = False) -> None:
+        """Have the next run compare contents too: a write through `.data` changes no fingerprint.
 
-    def distrust(self) -> None:
+        Call this when the user gets at the primary's tensors; with `always`, if they may keep them.
+        """
+        self._always_hashes |= always
+        if self._hashes is None:
+            self._hashes = self._digests()
+
+    def invalidate(self) -> None:
         """A run failed, so the copies may differ in anything."""
-        self._contents = [-1] * len(self._seen.tensors)
+        self._hashes = [-1] * len(self._seen.tensors)
 
     def before_run(self) -> None:
-        now, contents, self._contents = _Look.at(self.primary), self._contents, None
+        now, hashes, self._hashes = _ModuleState.of(self.primary), self._hashes, None
         if now.structure != self._seen.structure:
             raise RuntimeError(
                 "The layers, hooks or dtypes of a prepared model were changed outside `run`, where "
                 "only one copy can be reached. Change them before `prepare`."
             )
         changed = [new != old for new, old in zip(now.tensors, self._seen.tensors, strict=True)]
-        if contents is not None:
-            differs = map(int.__ne__, contents, self._digests())
+        if hashes is not None:
+            differs = map(int.__ne__, hashes, self._digests())
             changed = [one or other for one, other in zip(changed, differs, strict=True)]
         for follower in self.followers:
-            carry_attributes(now, self._seen, follower)
+            _carry_attributes(now, self._seen, follower)
             if any(changed):
                 pairs = zip(tensors_of(self.primary), tensors_of(follower), strict=True)
                 for pair, value, grad in zip(pairs, changed[::2], changed[1::2], strict=True):
                     _carry(*pair, value, grad)
-        self._seen = _Look.at(self.primary) if any(changed) else now
+        self._seen = _ModuleState.of(self.primary) if any(changed) else now
 
     def after_run(self) -> None:
-        self._seen = _Look.at(self.primary)
-        if self._is_held:
-            self.expose()
+        self._seen = _ModuleState.of(self.primary)
+        if self._always_hashes:
+            self.hash_tensors()
 
     def _digests(self) -> list[int]:
         return [digest(tensor) for tensor in _values_and_grads(self.primary)]
 
 
-def carry_attributes(now: _Look, before: _Look, target: nn.Module) -> None:
+def _carry_attributes(now: _ModuleState, before: _ModuleState, target: nn.Module) -> None:
     """Set on `target`'s submodules the plain attributes that have changed on the primary's."""
     for module, new, old in zip(target.modules(), now.attributes, before.attributes, strict=True):
-        for name, (value, mark) in new.items():
-            if name not in old or old[name][1] != mark:
+        for name, (value, fingerprint) in new.items():
+            if name not in old or old[name][1] != fingerprint:
                 vars(module)[name] = copy.copy(value) if type(value) in (list, dict) else value
 
 
@@ -132,12 +149,14 @@ def _values_and_grads(model: nn.Module) -> list[Tensor | None]:
 
 @final
 class OptimizerCopies(Copies):
-    def __init__(self, site: Site, primary: Optimizer, copies: Sequence[Optimizer]) -> None:
-        super().__init__(site, primary, copies)
-        self._seen = self._look()
+    def __init__(
+        self, worker: WorkerContext, primary: Optimizer, copies: Sequence[Optimizer]
+    ) -> None:
+        super().__init__(worker, primary, copies)
+        self._seen = self._state_fingerprints()
 
     def before_run(self) -> None:
-        state_changed = self._look() != self._seen
+        state_changed = self._state_fingerprints() != self._seen
         for follower in self.followers:
             if _sizes(follower) != _sizes(self.primary):
                 raise RuntimeError(
@@ -149,7 +168,7 @@ class OptimizerCopies(Copies):
             copy_hyperparameters(self.primary, follower)
 
     def after_run(self) -> None:
-        self._seen = self._look()
+        self._seen = self._state_fingerprints()
         rates = [[float(g.get("lr") or 0) for g in each.param_groups] for each in self.copies]
         if rates.count(rates[0]) < len(rates):
             raise MismatchError(
@@ -157,9 +176,9 @@ class OptimizerCopies(Copies):
                 "schedulers, so step those once, outside `run`."
             )
 
-    def _look(self) -> list[Any]:
+    def _state_fingerprints(self) -> list[Any]:
         states = self.primary.state.values()
-        return [_mark(value) for state in states for value in state.values()]
+        return [_fingerprint(value) for state in states for value in state.values()]
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:
@@ -174,10 +193,10 @@ def _carry(source: Tensor, target: Tensor, value: bool, grad: bool) -> None:
         target.requires_grad_(source.requires_grad)
     if grad:
         target.grad = None if source.grad is None else source.grad.to(target.device, copy=True)
-        compat.mark_changed([] if source.grad is None else [source.grad])  # Edited on all alike.
+        compat.mark_changed([] if source.grad is None else [source.grad])  # As the copy's is new.
 
 
-def _mark(value: Any) -> Any:
+def _fingerprint(value: Any) -> Any:
     """Something that changes when `value` is replaced, or is edited in an ordinary way."""
     if isinstance(value, Tensor) and not is_lazy(value):
         storage = 0 if value.is_sparse else compat.storage_id(value)
@@ -208,7 +227,7 @@ class Proxy(Distributed):
         setattr(self._copies.current(), name, value)
 
     def __repr__(self) -> str:
-        return repr(self._copies.current())
+        return repr(self._copies.primary)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._copies.current().__reduce_ex__(protocol)
@@ -217,7 +236,7 @@ class Proxy(Distributed):
         return copy.deepcopy(self._copies.current(), memo)
 
     def _for_replica(self, index: int) -> Any:
-        return self._copies.copies[index]
+        return self._copies.for_replica(index)
 
     def _local_results(self) -> Sequence[Any]:
         return tuple(self._copies.copies)
@@ -230,17 +249,19 @@ class ModuleProxy(Proxy):
 
     def __getattr__(self, name: str) -> Any:
         if name in _RETURN_THE_MODULE:
-            method = getattr(self._exposed() if name == "apply" else self._copies.current(), name)
+            method = getattr(
+                self._handed_out() if name == "apply" else self._copies.current(), name
+            )
             return lambda *args, **kwargs: (method(*args, **kwargs), self)[1]
         if name == "training":
             return self._copies.current().training
-        return getattr(self._exposed(for_good=name.endswith("parameters")), name)
+        return getattr(self._handed_out(always=name.endswith("parameters")), name)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._exposed()[key]
+        return self._handed_out()[key]
 
     def __iter__(self) -> Any:
-        return iter(self._exposed())
+        return iter(self._handed_out())
 
     def __len__(self) -> int:
         return len(self._copies.primary)
@@ -248,9 +269,9 @@ class ModuleProxy(Proxy):
     def __bool__(self) -> bool:
         return bool(self._copies.primary)
 
-    def _exposed(self, for_good: bool = False) -> Any:
-        if self._copies.site.own_context() is None:
-            self._copies.expose(for_good)
+    def _handed_out(self, always: bool = False) -> Any:
+        if self._copies.worker.running_index() is None:
+            self._copies.hash_tensors(always)
         return self._copies.current()
 
 
@@ -258,16 +279,16 @@ class ModuleProxy(Proxy):
 class OptimizerProxy(Proxy):
     """Outside `run`, `step` and `zero_grad` act on every copy."""
 
-    _step_supports_amp_scaling = False  # A `GradScaler` could tell only the primary its scale.
-
-    def __init__(self, copies: Copies, model: Copies, run: Callable[..., Any]) -> None:
+    def __init__(self, copies: Copies, model: Copies, for_each: Callable[[Work], Any]) -> None:
         super().__init__(copies)
-        vars(self).update(_model=model, _run=run)
+        vars(self).update(_model=model, _for_each=for_each)
+        # A `GradScaler` could tell only the primary its scale.
+        compat.unscale_before_step(cast(Optimizer, self))
 
     @property
     def param_groups(self) -> Any:
-        if self._copies.site.own_context() is None:
-            self._model.expose()  # Unscaling gradients leaves no mark on them.
+        if self._copies.worker.running_index() is None:
+            self._model.hash_tensors()  # A `GradScaler` unscales without changing a fingerprint.
         return self._copies.current().param_groups
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -283,7 +304,4 @@ class OptimizerProxy(Proxy):
         self._on_each("zero_grad", args, kwargs)
 
     def _on_each(self, method: str, args: Any, kwargs: Any) -> Any:
-        def call() -> Any:
-            return getattr(self._copies.current(), method)(*args, **kwargs)
-
-        return self._run(call) if self._copies.site.own_context() is None else call()
+        return self._for_each(lambda _: getattr(self._copies.current(), method)(*args, **kwargs))[0]

@@ -55,7 +55,7 @@ class Mapped(PerReplica):
     """What `strategy.map` returns: a list of results for each replica. `reduce` takes them all."""
 
 
-class Unanimous:
+class CommonNumber:
     """A number that every replica returned.
 
     Python shares its constants and small integers, so equal counts can look like one shared object.
@@ -66,7 +66,7 @@ class Unanimous:
         return type(self).__bases__[1], (self + 0,)  # type: ignore[operator]
 
 
-_UNANIMOUS = {kind: type(kind.__name__, (Unanimous, kind), {}) for kind in (int, float)}
+_COMMON = {kind: type(kind.__name__, (CommonNumber, kind), {}) for kind in (int, float)}
 
 
 def select(nest: Any, index: int, count: int) -> Any:
@@ -88,8 +88,8 @@ def local_results(nest: Any, count: int) -> tuple[Any, ...]:
     lengths = [1]
 
     def note(leaf: Any) -> Any:
-        if isinstance(leaf, (Distributed, Unanimous)):
-            lengths.append(count if isinstance(leaf, Unanimous) else len(leaf._local_results()))
+        if isinstance(leaf, (Distributed, CommonNumber)):
+            lengths.append(count if isinstance(leaf, CommonNumber) else len(leaf._local_results()))
         return leaf
 
     def component(leaf: Any, index: int) -> Any:
@@ -109,7 +109,7 @@ def regroup(values: Sequence[Any], batches: bool = False) -> Any:
     if len(values) == 1:
         return first
     if not batches and all([value is first for value in values]):  # noqa: C419
-        return _UNANIMOUS[type(first)](first) if type(first) in _UNANIMOUS else first
+        return _COMMON[type(first)](first) if type(first) in _COMMON else first
     owner = getattr(first, "owner", None) if isinstance(first, torch.Tensor) else None
     if isinstance(owner, Distributed) and [*map(id, values)] == [*map(id, owner._local_results())]:
         return owner

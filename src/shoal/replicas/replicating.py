@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, final
+from typing import Any, cast, final
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 from shoal.algorithms.synchronous.steps import leave_alone
 from shoal.base import compat
 from shoal.base.optimizers import copy_hyperparameters, parameters_of
-from shoal.replicas.context import Site
+from shoal.replicas.context import WorkerContext
 from shoal.replicas.copies import (
     Copies,
     ModuleCopies,
     OptimizerCopies,
+    Proxy,
     copy_optimizer,
     tensors_of,
 )
@@ -29,16 +30,26 @@ Trainable = tuple[nn.Module, list[Optimizer]]
 class Replicator:
     """Gives each replica a whole copy. The first replica's is the user's own, and the primary."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, worker: WorkerContext) -> None:
+        self._worker = worker
         self._copies: list[weakref.ref[Copies]] = []
+        self._handles: list[compat.Handle] = []  # Of hooks on the user's own models.
 
     @property
     def live(self) -> list[Copies]:
         return [copies for ref in self._copies.copy() if (copies := ref()) is not None]
 
+    def copies_of(self, thing: object) -> Copies | None:
+        if isinstance(thing, Proxy):
+            return cast(Copies, thing._copies)
+        return next((c for c in self.live if id(thing) in map(id, (c.primary, *c.copies))), None)
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
     def replicate(self, given: Sequence[Trainable]) -> list[Trainable]:
-        """One model and its optimizers for each replica. Those that were given apart stay so."""
+        """One model and its optimizers for each replica. One that built its own keeps that."""
         first = given[0][0]
         return [
             each if index == 0 or each[0] is not first else self._copy(each, index)
@@ -46,9 +57,13 @@ class Replicator:
         ]
 
     def register(self, primary: Trainable, copies: Sequence[Trainable]) -> list[Copies]:
-        sets: list[Copies] = [ModuleCopies(self._site, primary[0], [model for model, _ in copies])]
+        sets: list[Copies] = [
+            ModuleCopies(self._worker, primary[0], [model for model, _ in copies])
+        ]
         for index, optimizer in enumerate(primary[1]):
-            sets.append(OptimizerCopies(self._site, optimizer, [each[index] for _, each in copies]))
+            sets.append(
+                OptimizerCopies(self._worker, optimizer, [each[index] for _, each in copies])
+            )
         self._copies += [weakref.ref(each, self._copies.remove) for each in sets]
         return sets
 
@@ -63,7 +78,7 @@ class Replicator:
     def after_failure(self) -> None:
         for copies in self.live:
             if isinstance(copies, ModuleCopies):
-                copies.distrust()
+                copies.invalidate()
 
     def _copy(self, trainable: Trainable, index: int) -> Trainable:
         memo = self._memo(trainable[0], index)
@@ -103,7 +118,7 @@ class CentralReplicator(Replicator):
         model, optimizers = given[0]
         model.cpu()  # With several devices, that is where the variables live.
         copies, memos = [], [self._memo(model, index) for index in range(len(given))]
-        for memo, device in zip(memos, self._site.devices, strict=True):
+        for memo, device in zip(memos, self._worker.devices, strict=True):
             for parameter in model.parameters():
                 if is_lazy(parameter):
                     raise ValueError("Run one batch through a lazy model before `prepare`.")
@@ -113,9 +128,11 @@ class CentralReplicator(Replicator):
             copies.append(_copy_model(model, memo))
         for module in model.modules():
             if next(module.parameters(recurse=False), None) is not None:
-                compat.hook_forward(module, self._refuse_in_run, lambda *_: None)
-        delegates = [[_Delegate(self._site, o, memo) for o in optimizers] for memo in memos]
-        return list(zip(copies, delegates, strict=True))  # type: ignore[arg-type]
+                self._handles += compat.hook_forward(module, self._refuse_in_run, lambda *_: None)
+        forwarders = [
+            [_ForwardingOptimizer(self._worker, o, memo) for o in optimizers] for memo in memos
+        ]
+        return list(zip(copies, forwarders, strict=True))  # type: ignore[arg-type]
 
     def after_run(self) -> None:
         """The primary does not run, so it takes from the first replica what running changed."""
@@ -136,7 +153,7 @@ class CentralReplicator(Replicator):
         super().after_run()
 
     def _refuse_in_run(self, *_: object) -> None:
-        if self._site.own_context() is not None:
+        if self._worker.running_index() is not None:
             raise RuntimeError(
                 "This layer belongs to the central copy. Inside `run`, reach it through what "
                 "`prepare` returned."
@@ -150,13 +167,13 @@ def _are_views(views: Sequence[Tensor], originals: Sequence[Tensor]) -> bool:
     )
 
 
-class _Delegate(Optimizer):
+class _ForwardingOptimizer(Optimizer):
     """A replica's optimizer, which has the central one take a single step for all."""
 
-    def __init__(self, site: Site, central: Optimizer, memo: dict[int, Any]) -> None:
+    def __init__(self, worker: WorkerContext, central: Optimizer, memo: dict[int, Any]) -> None:
         groups = [g | {"params": [memo[id(p)] for p in g["params"]]} for g in central.param_groups]
         super().__init__(groups, {})
-        self._site = site
+        self._worker = worker
         self._central = central
         leave_alone(central)
 
@@ -179,9 +196,7 @@ class _Delegate(Optimizer):
         if closure is not None and isinstance(self._central, torch.optim.LBFGS):
             raise TypeError("LBFGS evaluates the model many times a step. Use MirroredStrategy.")
         loss = closure() if closure is not None else None
-        replica = self._site.own_context()
-        assert replica is not None
-        replica._once("optimizer.step()", self._step_centrally, parameters_of(self))
+        self._worker.merge("optimizer.step()", self._step_centrally, parameters_of(self))
         return loss
 
     @torch.no_grad()

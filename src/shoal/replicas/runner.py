@@ -7,63 +7,65 @@ has a thread that waits a moment for the next function before it ends.
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
-
-import torch
+from typing import Any, final
 
 from shoal.base import compat
 from shoal.cluster.deadline import Deadline
 from shoal.groups.table import RETURN, Aborted, Table
-from shoal.replicas.context import ReplicaContext, Site, state
+from shoal.replicas.context import Scopes, Work, WorkerContext, state
 
 _IDLE_SECONDS = 1.0
 _UNWIND_SECONDS = 10.0  # For a replica that is inside a long call of C when another fails.
 
-Work = Callable[[int], Any]
 
+@final
+class ReplicaRunner:
+    """`tables` is the stack on whose top the replicas' groups meet: each `run` pushes its own."""
 
-class Team:
-    def __init__(self, site: Site, tables: list[Table], concurrent: bool, timeout: float) -> None:
-        self._site = site
+    def __init__(
+        self, worker: WorkerContext, tables: list[Table], concurrent: bool, timeout: float
+    ) -> None:
         self._tables = tables
-        self._concurrent = concurrent
-        self._timeout = timeout
-        self._shifts: dict[int, _Shift] = {}  # By depth: a merge function may call `run` again.
+        self._new_pool = lambda: _ThreadPool(worker, concurrent, timeout)
+        self._idle: dict[int, _ThreadPool] = {}  # By depth: a merge function may call `run` again.
 
-    def run(self, work: Work, in_run: bool = True) -> list[Any]:
+    @property
+    def is_running(self) -> bool:
+        return bool(self._tables)
+
+    def run(self, work: Work) -> list[Any]:
         """`work(index)` for each local replica. The first failure is raised once all end."""
-        site = self._site
-        if len(site.contexts) == 1:
-            return [_perform(site.contexts[0], work, in_run, state.scopes)]
         depth = len(self._tables)
-        shift = self._shifts.pop(depth, None)
-        if shift is None or not shift.claim():
-            shift = _Shift(site, self._concurrent, self._timeout)
-        self._tables.append(shift.table)
+        pool = self._idle.pop(depth, None)
+        if pool is None or not pool.claim():
+            pool = self._new_pool()
+        self._tables.append(pool.table)
         try:
-            results = shift.run(work, in_run)
+            results = pool.run(work)
         finally:
             self._tables.pop()
-        self._shifts[depth] = shift
+        self._idle[depth] = pool
         return results
 
+    def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[1].stop(Aborted())
 
-class _Shift:
-    """A set of threads, which serves until it fails or has nothing to do."""
 
-    def __init__(self, site: Site, concurrent: bool, timeout: float) -> None:
-        size = len(site.contexts)
+class _ThreadPool:
+    """A thread for each replica but the first. They end when a run fails, or none comes."""
+
+    def __init__(self, worker: WorkerContext, concurrent: bool, timeout: float) -> None:
         # The caller keeps the deadline for all: only it knows when it waits for another process.
-        patience = Deadline(0, [[replica] for replica in site.ids], timeout)
-        self.table = Table(size, [patience, *[None] * (size - 1)], turns=not concurrent)
-        self._contexts = site.contexts
+        size, deadline = worker.count, Deadline(0, [[replica] for replica in worker.ids], timeout)
+        self.table = Table(size, [deadline, *[None] * (size - 1)], turns=not concurrent)
+        self._worker = worker
         self._concurrent = concurrent
-        self._task: tuple[Work, bool, Any, Any] | None = None
+        self._task: tuple[Work, Scopes, Any] | None = None
         self._busy = threading.Lock()  # Held by the caller during a run, or for good once retired.
         self._busy.acquire()
-        self._at_work: set[int] = set()  # The idents of threads that are in the user's code.
+        self._in_user_code: set[int] = set()  # The idents of such threads.
         self._threads = [
             threading.Thread(target=self._serve, args=(i,), name=f"shoal-replica-{i}", daemon=True)
             for i in range(1, size)
@@ -72,79 +74,63 @@ class _Shift:
             thread.start()
 
     def claim(self) -> bool:
+        """Reserve the threads for a run. False if they have retired."""
         return self._busy.acquire(blocking=False)
 
-    def run(self, work: Work, in_run: bool) -> list[Any]:
+    def run(self, work: Work) -> list[Any]:
         table = self.table
-        self._task = work, in_run, state.scopes, compat.thread_modes()
+        self._task = work, state.scopes, compat.thread_modes()
         try:
             if self._concurrent:
                 for index in range(1, table.size):
                     table.wake(index)
-            result = _perform(self._contexts[0], work, in_run, state.scopes)
-            results = table.swap(0, RETURN, result)
+            results = table.swap(0, RETURN, self._worker.run_as(0, work, state.scopes))
             assert results is not None
         except BaseException as error:
-            table.abort(error)
+            self.stop(error)
         else:
             self._task = None
             self._busy.release()
             return results
-        self._unwind()
         assert table.failure is not None
         raise table.failure
+
+    def stop(self, reason: BaseException) -> None:
+        """End the threads. One that is waiting ends by itself; one that computes is interrupted."""
+        self.table.abort(reason)
+        deadline = time.monotonic() + _UNWIND_SECONDS
+        for thread in self._threads:
+            thread.join(0.05)
+            if thread.ident in self._in_user_code:
+                ident, kind = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Aborted)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, kind)
+            with suppress(RuntimeError):
+                thread.join(max(0, deadline - time.monotonic()))
 
     def _serve(self, index: int) -> None:
         table = self.table
         try:
             while True:
                 if table.wait(index, _IDLE_SECONDS):
-                    table.offer(index, RETURN, self._perform(index))
-                elif self.claim():
+                    table.offer(index, RETURN, self._run_task(index))
+                elif self.claim():  # No run is on, and now none can begin: retire.
                     table.abort(Aborted())
         except Aborted:
             pass
         except BaseException as error:
             if table.failure is None:
-                error.add_note(f"(on replica {self._contexts[index].replica_id})")
+                error.add_note(f"(on replica {self._worker.ids[index]})")
             table.abort(error)
 
-    def _perform(self, index: int) -> Any:
+    def _run_task(self, index: int) -> Any:
         assert self._task is not None
-        work, in_run, scopes, modes = self._task
-        self._at_work.add(ident := threading.get_ident())
+        work, scopes, modes = self._task
+        self._in_user_code.add(ident := threading.get_ident())
         try:
             if modes == compat.thread_modes():
-                return _perform(self._contexts[index], work, in_run, scopes)
+                return self._worker.run_as(index, work, scopes)
             with ExitStack() as stack:
                 compat.enter_thread_modes(stack, modes)
-                return _perform(self._contexts[index], work, in_run, scopes)
+                return self._worker.run_as(index, work, scopes)
         finally:
-            self._at_work.discard(ident)
-
-    def _unwind(self) -> None:
-        deadline = time.monotonic() + _UNWIND_SECONDS
-        for thread in self._threads:
-            thread.join(0.05)  # One that was waiting ends by itself. One that computes is told to.
-            if thread.ident in self._at_work:
-                ident, kind = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Aborted)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, kind)
-            with suppress(RuntimeError):
-                thread.join(max(0, deadline - time.monotonic()))
-
-
-def _perform(replica: ReplicaContext, work: Work, in_run: bool, scopes: Sequence[Any]) -> Any:
-    before = state.site, state.replica, state.in_run, state.scopes
-    grad_enabled = torch.is_grad_enabled()
-    own = [("replica", f"replica_{replica.replica_id}")] if replica.replica_id else []
-    state.site, state.replica, state.in_run = replica._site, replica, in_run
-    state.scopes = (*scopes, *own)
-    try:
-        if replica.device.type == "cuda":
-            with torch.cuda.device(replica.device):
-                return work(replica._index)
-        return work(replica._index)
-    finally:
-        state.site, state.replica, state.in_run, state.scopes = before
-        if torch.is_grad_enabled() != grad_enabled:
-            torch.set_grad_enabled(grad_enabled)
+            self._in_user_code.discard(ident)

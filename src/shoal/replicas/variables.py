@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, final
+from typing import Any, TypeVar, cast, final
 
 import torch
 from torch import Tensor
 
 from shoal.base import compat
 from shoal.base.errors import MismatchError, contrast
-from shoal.cluster.spec import Task
 from shoal.groups.group import named
 from shoal.groups.messages import all_gather_json, broadcast_value
-from shoal.parameter_server.client import Remote, Servers
-from shoal.replicas.combining import reduce_all
+from shoal.replicas.combining import reduce_variable
 from shoal.replicas.component import Component, fitted
-from shoal.replicas.context import Site, current_site, state
+from shoal.replicas.context import WorkerContext, state, worker_in_scope
 from shoal.replicas.distributed import Distributed, Mirrored, PerReplica
 from shoal.replicas.naming import scoped, without_numbers
 from shoal.replicas.options import Aggregation, Synchronization, parse_options
 from shoal.replicas.tensor_like import TensorLike, resolved
+
+T = TypeVar("T")
 
 
 class Variable(TensorLike, Distributed):
@@ -38,10 +38,10 @@ class Variable(TensorLike, Distributed):
     name: str
     aggregation: Aggregation
     synchronization: Synchronization
-    _site: Site | None
-    _homes: Sequence[torch.device]
-    _parts: Sequence[Tensor]
-    _make_parts: Callable[[], Sequence[Tensor]]
+    devices: Sequence[torch.device]  # One for each component.
+    _worker: WorkerContext | None
+    _parts: Sequence[Tensor] = ()
+    _initial: tuple[Any, bool | None]  # The arguments `value` and `requires_grad`.
 
     def __new__(
         cls,
@@ -69,17 +69,22 @@ class Variable(TensorLike, Distributed):
 
     def initialize(self) -> None:
         """Give every component of a lazy variable its value."""
-        self._for_all("initialize()", lambda _: setattr(self, "_parts", self._make_parts()), None)
+        _merge(self._worker, "initialize()", lambda _: self._initialize(), None)
+
+    def load_components(self, values: Sequence[Tensor]) -> None:
+        """Give each local component its own value, as checkpoints do. Every process calls this."""
+        for part, value in zip(self._local_results(), values, strict=False):
+            part.detach().copy_(value)
 
     def get(self, device: str | torch.device | None = None) -> Tensor:
         """The component on `device`; without one, the tensor that expressions here would use."""
         if device is None:
             return self._tensor()
         wanted = torch.device(device)
-        for home, part in zip(self._homes, self._local_results(), strict=True):
+        for home, part in zip(self.devices, self._local_results(), strict=True):
             if (home.type, home.index or 0) == (wanted.type, wanted.index or 0):
                 return part
-        raise ValueError(f"`{self.name}` is on {', '.join(map(str, self._homes))}, not {device}.")
+        raise ValueError(f"`{self.name}` is on {', '.join(map(str, self.devices))}, not {device}.")
 
     def read_value(self) -> Tensor:
         """A copy of the value. Inside `run`, gradients flow through it."""
@@ -101,7 +106,7 @@ class Variable(TensorLike, Distributed):
         return self._tensor().detach().clone() if read_value else None
 
     def _write(self, method: str, value: Any) -> None:
-        if state.in_run and state.site is not None and state.site.size > 1:
+        if state.in_run and state.worker is not None and state.worker.size > 1:
             raise RuntimeError(
                 f"`{self.name}` was made outside the strategy's scope, so replicas cannot write "
                 "to it. Create it under `with strategy.scope():`."
@@ -111,18 +116,39 @@ class Variable(TensorLike, Distributed):
     def _write_all(self, method: str, value: Any) -> None:
         if type(value) is PerReplica:
             raise ValueError(f"`{self.name}` takes one value here. Use `strategy.reduce` first.")
-        value = value.values[0] if isinstance(value, Mirrored) else value
-        parts = self._local_results()
-        value = fitted(value, parts[0], self.name).clone()  # It may be one of the components.
-        for part in parts:
+        value = self._one_value(value).clone()  # It may be one of the components.
+        for part in self._parts:
             getattr(part.detach(), method)(value.to(part.device))
+
+    def _one_value(self, value: Any) -> Tensor:
+        value = value.values[0] if isinstance(value, Mirrored) else value
+        return fitted(value, self._any_tensor(), self.name)
+
+    def _initialize(self) -> None:
+        (value, requires_grad), worker, name = self._initial, self._worker, self.name
+        tensor = torch.as_tensor(resolved(value() if callable(value) else value)).detach()
+        if worker is not None:
+            call = named(f"creating the variable `{name}`")
+            tensor = broadcast_value(worker.group, call, tensor, 0, worker.devices[0])
+        is_fractional = tensor.is_floating_point() or tensor.is_complex()
+        if self.aggregation is Aggregation.MEAN and not is_fractional:
+            raise ValueError(
+                f"A mean does not fit in `{name}`, of {tensor.dtype}. Start it at a float."
+            )
+        if requires_grad is None:
+            requires_grad = is_fractional and self.synchronization is not Synchronization.ON_READ
+        devices, ids = (self.devices, worker.ids) if worker else ([tensor.device], range(1))
+        parts = [Component(tensor.to(device, copy=True), requires_grad) for device in devices]
+        for part, replica in zip(parts, ids, strict=False):
+            part.name, part.owner = f"{name}/replica_{replica}" if replica else name, self
+        self._parts = parts
 
     def _change(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         args, kwargs = resolved(args), resolved(kwargs)
         if method in ("add_", "sub_", "copy_") and len(args) == 1 and not kwargs:
             self._assign(method, args[0], False)
         elif method in ("add_", "sub_"):
-            change = torch.zeros_like(self._local_results()[0]).add_(*args, **kwargs)
+            change = torch.zeros_like(self._any_tensor()).add_(*args, **kwargs)
             self._assign(method, change, False)
         elif method == "requires_grad_":
             for part in self._local_results():
@@ -137,21 +163,25 @@ class Variable(TensorLike, Distributed):
             self._assign("copy_", changed, False)
         return self
 
+    def _running_index(self) -> int | None:
+        return None if self._worker is None else self._worker.running_index()
+
     def _tensor(self) -> Tensor:
-        parts, site = self._local_results(), self._site
-        replica = site.own_context() if site is not None else None
-        if replica is None:
+        parts, index = self._local_results(), self._running_index()
+        if index is None or self._worker is None:
             return self._read_for_all()
-        if len(parts) > 1 or self._homes[0].type == replica.device.type:
-            return parts[replica._index % len(parts)]
-        return parts[0].to(replica.device)  # From central storage.
+        if len(parts) > 1 or self.devices[0].type == self._worker.devices[index].type:
+            return parts[index % len(parts)]
+        return parts[0].to(self._worker.devices[index])  # From central storage.
 
     def _any_tensor(self) -> Tensor:
-        return self._local_results()[0]
+        if not self._parts:
+            raise RuntimeError(f"`{self.name}` is lazy and has no value yet. Call `initialize()`.")
+        return self._parts[0]
 
     def _set_grad(self, grad: Tensor | None) -> None:
-        is_own = self._site is not None and self._site.own_context() is not None
-        for part in [self._tensor()] if is_own and len(self._parts) > 1 else self._parts:
+        is_own = self._running_index() is not None and len(self._parts) > 1
+        for part in [self._tensor()] if is_own else self._parts:
             part.grad = None if grad is None else grad.to(part.device, copy=True)
 
     def _sums_writes(self) -> bool:
@@ -160,39 +190,30 @@ class Variable(TensorLike, Distributed):
     def _read_for_all(self) -> Tensor:
         return self._parts[0]
 
-    def _for_all(self, doing: str, fn: Callable[[list[Any]], Any], offer: Any) -> Any:
-        replica = self._site.own_context() if self._site is not None else None
-        return fn([offer]) if replica is None else replica._once(doing, fn, offer)
-
     def _for_replica(self, index: int) -> "Variable":
         return self
 
     def _local_results(self) -> Sequence[Tensor]:
-        if not self._parts:
-            raise RuntimeError(f"`{self.name}` is lazy and has no value yet. Call `initialize()`.")
+        self._any_tensor()  # Raises if there is none yet.
         return self._parts
 
     @contextmanager
     def _updating(self) -> Iterator[list[Component]]:
-        yield self._components()
-
-    def _components(self) -> list[Component]:
-        """The parts as `Component`s. A prepared module's parameters are aliased by them."""
+        """The components, to be changed in place. A model's parameters are aliased by them."""
         parts = self._local_results()
-        return [p if isinstance(p, Component) else Component(p.detach(), False) for p in parts]
+        yield [p if isinstance(p, Component) else Component(p.detach(), False) for p in parts]
 
 
 class MirroredVariable(Variable):
     """Its components are always equal. Replicas' writes are aggregated, then applied to all."""
 
-    _site: Site
+    _worker: WorkerContext
 
     def _sums_writes(self) -> bool:
-        return self.aggregation is Aggregation.SUM and self._site.own_context() is not None
+        return self.aggregation is Aggregation.SUM and self._running_index() is not None
 
     def _write(self, method: str, value: Any) -> None:
-        site = self._site
-        if site.own_context() is None:
+        if self._running_index() is None:
             return self._write_all(method, value)
         if self.aggregation is Aggregation.NONE:
             raise ValueError(
@@ -205,32 +226,31 @@ class MirroredVariable(Variable):
             # Equal counts are often the very same int, and are still one for each replica.
             shared = len(values) > 1 and all(v is value and not isinstance(v, int) for v in values)
             tensors = [fitted(each, self._parts[0], self.name) for each in values]
-            (total,) = reduce_all(
-                site, self.aggregation, [tensors[0] if shared else PerReplica(tensors)]
-            )
+            given = tensors[0] if shared else PerReplica(tensors)
+            total = reduce_variable(self._worker, self.aggregation, self.name, given)
             self._write_all(method, total)
 
-        self._for_all(f"writing to `{self.name}` by {method}", aggregate, value)
+        self._worker.merge(f"writing to `{self.name}` by {method}", aggregate, value)
 
 
 @final
 class SyncOnReadVariable(Variable):
     """Each replica reads and writes its own component. Cross-replica reads aggregate them."""
 
-    _site: Site
+    _worker: WorkerContext
 
     def _write(self, method: str, value: Any) -> None:
-        if self._site.own_context() is not None:
+        if self._running_index() is not None:
             mine = self._tensor().detach()
             getattr(mine, method)(fitted(value, mine, self.name))
         elif self.aggregation is not Aggregation.SUM:
             self._write_all(method, value)
-        elif self._local_results()[0].is_floating_point():  # So that the sum changes by `value`.
-            self._write_all(method, fitted(value, self._parts[0], self.name) / self._site.size)
+        elif self._any_tensor().is_floating_point():  # So that the sum changes by `value`.
+            self._write_all(method, fitted(value, self._parts[0], self.name) / self._worker.size)
         else:  # An integer need not divide, so the chief takes all of it.
             self._write_all(method, 0)
-            if self._site.ids[0] == 0:
-                self._components()[0].write(method, value)
+            if self._worker.ids[0] == 0:
+                getattr(self._parts[0].detach(), method)(fitted(value, self._parts[0], self.name))
 
     def _read_for_all(self) -> Tensor:
         if self.aggregation is Aggregation.NONE:
@@ -238,50 +258,7 @@ class SyncOnReadVariable(Variable):
                 f"`{self.name}` has no aggregation, so only replicas can read it. "
                 "Use `strategy.local_results`, or create it with `aggregation='sum'`."
             )
-        return reduce_all(self._site, self.aggregation, [self])[0]
-
-
-@final
-class ServerVariable(MirroredVariable):
-    """It lives on the `ps` task `task`. Each read pulls it.
-
-    Asynchronous workers' writes are applied as they arrive. Synchronous ones are aggregated first.
-    """
-
-    _site: Site
-    _servers: Servers
-    _remote: Remote
-
-    @property
-    def task(self) -> tuple[str, int]:
-        return Task("ps", self._remote.task)
-
-    def _local_results(self) -> Sequence[Tensor]:
-        parts = super()._local_results()
-        self._servers.pull([self._remote])
-        return parts
-
-    def _write(self, method: str, value: Any) -> None:
-        if self._site.is_asynchronous or self._site.size == 1:
-            return self._write_all(method, value)
-        super()._write(method, value)
-
-    def _write_all(self, method: str, value: Any) -> None:
-        site, parts = self._site, super()._local_results()
-        value = fitted(
-            value.values[0] if isinstance(value, Mirrored) else value, parts[0], self.name
-        )
-        barrier = (lambda: None) if site.is_asynchronous else site.workers.barrier
-        barrier()  # Everyone has read the old value.
-        if site.is_asynchronous or site.workers.rank == 0:
-            self._servers.write([self._remote], [value], method)
-        barrier()
-
-    @contextmanager
-    def _updating(self) -> Iterator[list[Component]]:
-        before = self._local_results()[0].detach().clone()
-        yield [scratch := Component(before.clone(), False)]
-        self._write_all("add_", scratch - before)  # So that others' writes meanwhile are kept.
+        return reduce_variable(self._worker, self.aggregation, self.name, self)
 
 
 _unscoped: dict[str, Variable] = {}
@@ -297,21 +274,14 @@ def get_variable(
     lazy: bool = False,
 ) -> Variable:
     """The variable of this name in the open variable scopes; made, as by `Variable`, if need be."""
-    site, name = current_site(), scoped(name, "variable")
-    known = _unscoped if site is None else site.variables
+    worker, name = worker_in_scope(), scoped(name, "variable")
+    known = _unscoped if worker is None else worker.variables
     parse_options(name, aggregation, synchronization)
     if name not in known:
         if value is None:
             raise ValueError(f"There is no variable `{name}` yet. Give a `value` to create it.")
         known[name] = _create(value, name, aggregation, synchronization, requires_grad, lazy)
     return known[name]
-
-
-def over(site: Site, name: str, parts: Sequence[Tensor]) -> Variable:
-    """A mirrored variable whose components are tensors that exist already."""
-    variable = _blank(site, name, Aggregation.MEAN, Synchronization.AUTO, may_be_remote=False)
-    variable._parts = parts
-    return variable
 
 
 @compat.eager
@@ -321,73 +291,47 @@ def _create(
     aggregation, synchronization = parse_options(name, how, when)
     if lazy and not callable(value):
         raise TypeError(f"`{name}` is lazy, so its value must be a function that makes it.")
-    site = current_site()
+    worker = worker_in_scope()
 
     def create(names: list[str]) -> Variable:
-        if site is not None:
-            everyone = all_gather_json(site.workers, named("creating a variable"), names)
+        if worker is not None:
+            everyone = all_gather_json(worker.group, named("creating a variable"), names)
             names = [each for of_worker in everyone for each in of_worker]
         if len(set(map(without_numbers, names))) > 1:
             raise MismatchError(
                 f"Replicas created different variables: {contrast(f'`{n}`' for n in names)}. "
                 "Create the same ones, in the same order."
             )
-        variable = _blank(site, names[0], aggregation, synchronization)
-        variable._make_parts = lambda: _make_parts(variable, value, requires_grad)
-        variable._parts = [] if lazy else variable._make_parts()
+        variable = empty_variable(worker, names[0], aggregation, synchronization)
+        variable._initial = value, requires_grad
+        if not lazy:
+            variable._initialize()
         return variable
 
-    replica = site.own_context() if site is not None else None
-    made: Variable = (
-        replica._once("creating a variable", create, name) if replica else create([name])
-    )
-    return made
+    return _merge(worker, "creating a variable", create, name)
 
 
-def _blank(
-    site: Site | None,
+def _merge(worker: WorkerContext | None, doing: str, fn: Callable[[list[Any]], T], value: Any) -> T:
+    return fn([value]) if worker is None else cast(T, worker.merge(doing, fn, value))
+
+
+def empty_variable(
+    worker: WorkerContext | None,
     name: str,
-    how: Aggregation,
-    when: Synchronization,
+    aggregation: Aggregation,
+    synchronization: Synchronization,
     may_be_remote: bool = True,
 ) -> Variable:
-    on_read = when is Synchronization.ON_READ
+    """A variable of the class that the strategy calls for, with no components yet."""
+    on_read = synchronization is Synchronization.ON_READ
     kind: type[Variable] = SyncOnReadVariable if on_read else MirroredVariable
-    kind = Variable if site is None or site.size == 1 else kind
-    is_remote = site is not None and site.servers is not None and not on_read and may_be_remote
-    variable: Variable = object.__new__(ServerVariable if is_remote else kind)
-    variable.name, variable.aggregation, variable.synchronization = name, how, when
-    variable._site = site
-    if site is None:
-        variable._homes = [torch.get_default_device()]
-    else:
-        variable._homes = (
-            [site.central_device] if site.central_device and not on_read else site.devices
-        )
+    variable = object.__new__(Variable if worker is None or worker.size == 1 else kind)
+    devices: Sequence[torch.device] = worker.devices if worker else [torch.get_default_device()]
+    if worker is not None and not on_read:
+        if worker.new_remote_variable is not None and may_be_remote:
+            variable = worker.new_remote_variable()
+        if worker.central_device is not None:
+            devices = [worker.central_device]
+    variable.name, variable.devices, variable._worker = name, devices, worker
+    variable.aggregation, variable.synchronization = aggregation, synchronization
     return variable
-
-
-def _make_parts(variable: Variable, value: Any, requires_grad: bool | None) -> list[Tensor]:
-    site, name = variable._site, variable.name
-    tensor = torch.as_tensor(resolved(value() if callable(value) else value)).detach()
-    if site is not None:
-        call = named(f"creating the variable `{name}`")
-        tensor = broadcast_value(site.workers, call, tensor, 0, site.devices[0])
-    is_fractional = tensor.is_floating_point() or tensor.is_complex()
-    if variable.aggregation is Aggregation.MEAN and not is_fractional:
-        raise ValueError(
-            f"A mean does not fit in `{name}`, of {tensor.dtype}. Start it at a float."
-        )
-    if requires_grad is None:
-        requires_grad = is_fractional and variable.synchronization is not Synchronization.ON_READ
-    parts: list[Tensor] = []
-    for index, home in enumerate(variable._homes):
-        part = Component(tensor.to(home if site else tensor.device, copy=True), requires_grad)
-        replica = site.ids[index] if site is not None else 0
-        part.name, part.owner = f"{name}/replica_{replica}" if replica else name, variable
-        parts.append(part)
-    if isinstance(variable, ServerVariable) and site is not None and site.servers is not None:
-        variable._servers = site.servers
-        (variable._remote,) = site.servers.place([parts[0].detach()])
-        site.workers.barrier()
-    return parts

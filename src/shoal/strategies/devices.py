@@ -46,6 +46,14 @@ def device_list(devices: Sequence[DeviceLike] | None) -> list[torch.device]:
     return chosen
 
 
+def worker_devices(devices: Sequence[DeviceLike] | None, local_rank: int) -> list[torch.device]:
+    """Those of one process of a job. If the first is a GPU, it becomes the current one."""
+    chosen = [default_device(local_rank)] if devices is None else device_list(devices)
+    if chosen[0].type == "cuda":
+        torch.cuda.set_device(chosen[0])
+    return chosen
+
+
 def central_device(devices: Sequence[torch.device]) -> torch.device:
     """Where central storage keeps the variables."""
     return devices[0] if len(devices) == 1 else torch.device("cpu", 0)

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import final
 
-import torch
-
 from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
 from shoal.cluster.spec import ClusterLike, TaskLike
 from shoal.groups.connect import choose_transport, connect
-from shoal.strategies.devices import DeviceLike, default_device, device_list
+from shoal.strategies.devices import DeviceLike, worker_devices
 from shoal.strategies.strategy import Strategy
 
 
@@ -47,10 +45,7 @@ class MultiWorkerMirroredStrategy(Strategy):
                 "needs no 'ps' task, so start none."
             )
         self.cluster, self.task = job.cluster, job.task
-        chosen = [default_device(job.local_rank)] if devices is None else device_list(devices)
+        chosen, timeout = worker_devices(devices, job.local_rank), choose_timeout(timeout)
         on_gpu = chosen[0].type == "cuda"
-        if on_gpu:
-            torch.cuda.set_device(chosen[0])
-        timeout = choose_timeout(timeout)
         workers = connect(job, choose_transport(transport), timeout, on_gpu, len(chosen))
         super().__init__(chosen, workers, concurrent=concurrent, timeout=timeout)

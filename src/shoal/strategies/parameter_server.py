@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any, final
 
-import torch
 from torch import nn
 
 from shoal.algorithms.algorithm import Algorithm
@@ -23,8 +22,9 @@ from shoal.parameter_server.algorithm import (
 )
 from shoal.parameter_server.client import PLACEMENTS, Servers
 from shoal.parameter_server.server import ParameterServer
+from shoal.peers.store import agree_on_key
 from shoal.peers.wire import key_of
-from shoal.strategies.devices import DeviceLike, default_device, device_list
+from shoal.strategies.devices import DeviceLike, worker_devices
 from shoal.strategies.strategy import Strategy
 
 
@@ -77,20 +77,15 @@ class ParameterServerStrategy(Strategy):
         if not job.trains:
             raise ValueError(f"{job.task} holds no replica. It can use `shoal.auto_strategy()`.")
 
-        chosen = [default_device(job.local_rank)] if devices is None else device_list(devices)
+        chosen = worker_devices(devices, job.local_rank)
         if len(chosen) > 1:
             raise ValueError("A worker of this strategy has one device. Start a worker for each.")
-        on_gpu = chosen[0].type == "cuda"
-        if on_gpu:
-            torch.cuda.set_device(chosen[0])
-        super().__init__(
-            chosen, connect(job, choose_transport(transport), timeout, on_gpu), timeout=timeout
-        )
-        site = self._local.site
-        site.servers = Servers(job.cluster["ps"], self._local.key, site.workers, timeout, placement)
-        site.is_asynchronous = not synchronous
+        workers = connect(job, choose_transport(transport), timeout, chosen[0].type == "cuda")
+        key = agree_on_key(workers)
+        servers = Servers(job.cluster["ps"], key, workers.rank, timeout, placement, not synchronous)
+        super().__init__(chosen, workers, servers=servers, timeout=timeout)
         kind = SynchronouslyOnServers if synchronous else AsynchronouslyOnServers
-        self._rule: OnServers = kind(site.servers, None if synchronous else max_staleness)
+        self._rule: OnServers = kind(servers, None if synchronous else max_staleness)
 
     @property
     def parameter_devices(self) -> tuple[Any, ...]:
@@ -99,7 +94,7 @@ class ParameterServerStrategy(Strategy):
 
     def barrier(self) -> None:
         """Wait until every worker has arrived. Meanwhile `max_staleness` holds none back for us."""
-        self._rule.servers.rest()
+        self._rule.servers.mark_idle()
         super().barrier()
 
     def synchronize(self, model: nn.Module) -> None:

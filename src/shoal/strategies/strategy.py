@@ -1,17 +1,14 @@
 """What every strategy can do."""
 
 import builtins
-import itertools
 import logging
-from abc import ABC
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from shoal.algorithms.algorithm import Algorithm, Replica
 from shoal.algorithms.equalising import average_model, require_equal_weights
@@ -20,30 +17,27 @@ from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
 from shoal.cluster.deadline import choose_timeout
 from shoal.data import randomness
-from shoal.data.dataset import Consumers, DistributedDataset, source_for
+from shoal.data.dataset import DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
-from shoal.data.source import Readers, Source
 from shoal.data.splitting import share_of
-from shoal.groups import reductions
 from shoal.groups.connect import alone
-from shoal.groups.group import Group, Op, named
-from shoal.groups.messages import all_equal, broadcast_value
+from shoal.groups.group import Group, named
+from shoal.groups.messages import broadcast_value
+from shoal.groups.table import Table
+from shoal.groups.threads import ThreadGroup
+from shoal.parameter_server.client import Servers
+from shoal.parameter_server.variable import ServerVariable
 from shoal.peers.store import PeerStore
-from shoal.replicas.context import state
-from shoal.replicas.distributed import (
-    Mapped,
-    Mirrored,
-    PerReplica,
-    Unanimous,
-    local_results,
-    regroup,
-)
-from shoal.replicas.tensor_like import resolved
+from shoal.replicas import updates
+from shoal.replicas.context import WorkerContext, state
+from shoal.replicas.distributed import Mapped, PerReplica, local_results, regroup
+from shoal.replicas.runner import ReplicaRunner
 from shoal.replicas.variables import Variable
-from shoal.strategies import cross_replica, weighing
-from shoal.strategies.cross_replica import require_outside_run
+from shoal.strategies import weighing
+from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
-from shoal.strategies.local import LocalReplicas
+from shoal.strategies.local import SingleReplica
+from shoal.strategies.threaded import ThreadedReplicas
 
 log = logging.getLogger("shoal")
 
@@ -51,7 +45,7 @@ T = TypeVar("T")
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class Strategy(ABC):  # noqa: B024
+class Strategy(Collectives):
     """Says where the replicas of a job live, and lets them work together.
 
     Unless a method says otherwise, every replica calls it, in the same order. If they do not, all
@@ -70,17 +64,23 @@ class Strategy(ABC):  # noqa: B024
         workers: Group | None = None,
         *,
         central: torch.device | None = None,
+        servers: Servers | None = None,
         concurrent: bool = False,
         cross_device_ops: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        workers = workers or alone(len(devices))
+        count, timeout = len(devices), choose_timeout(timeout)
+        workers = workers or alone(count)
         on_one = reduces_on_one_device(devices, concurrent, cross_device_ops)
-        self._local = LocalReplicas(
-            self, devices, workers, central, concurrent, on_one, choose_timeout(timeout)
-        )
-        self._try_all_reduce = self._local.replicas[0].group.try_all_reduce
-        self._datasets = itertools.count()
+        tables: list[Table] = []
+        threads = [ThreadGroup(index, count, tables, on_one) for index in range(count)]
+        remote = None if servers is None else partial(ServerVariable.empty, servers)
+        self._context = context = WorkerContext(self, workers, threads, devices, central, remote)
+        if count == 1:
+            super().__init__(SingleReplica(context, servers, timeout), on_one)
+        else:
+            runner = ReplicaRunner(context, tables, concurrent, timeout)
+            super().__init__(ThreadedReplicas(context, runner, timeout), on_one)
         call = named("creating the strategy")
         chiefs = broadcast_value(workers, call, randomness.get_state(devices), 0, devices[0])
         if workers.rank != 0:
@@ -88,15 +88,33 @@ class Strategy(ABC):  # noqa: B024
         log.info("%r%s", self, f", task {self.task} of {self.cluster}" if self.cluster else "")
 
     def __repr__(self) -> str:
-        who = f"{name_replicas(self._local.site.ids)} of {self.num_replicas}"
+        who = f"{name_replicas(self._context.ids)} of {self.num_replicas}"
         where = ", ".join(map(str, self.devices))
         return f"<{type(self).__name__}: {who} on {where}, {self._replica.group.transport}>"
+
+    def close(self) -> None:
+        """Remove every hook, and free the threads, sockets and memory. A second call does nothing.
+
+        The models and optimizers that were given to `prepare` are then plain, and a new strategy
+        can prepare them. This one still says who it is; any other use of it, its datasets or its
+        proxies raises `RuntimeError`. If the peer store is in use, this serves it until all close.
+        """
+        self._close(has_failed=False)
+
+    def __enter__(self) -> Self:
+        self._context.require_open("`with`")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """As `close`; but after an exception, other than a clean exit, it waits for nobody."""
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._close(has_failed=not is_clean)
 
     # ---- Who am I ----
 
     @property
     def num_replicas(self) -> int:
-        return self._local.site.size
+        return self._context.size
 
     @property
     def replica_id(self) -> int:
@@ -115,7 +133,7 @@ class Strategy(ABC):  # noqa: B024
     @property
     def devices(self) -> tuple[torch.device, ...]:
         """The devices of this process's replicas."""
-        return tuple(self._local.site.devices)
+        return tuple(self._context.devices)
 
     @property
     def device_indices(self) -> PerReplica:
@@ -125,7 +143,7 @@ class Strategy(ABC):  # noqa: B024
     @property
     def parameter_devices(self) -> tuple[Any, ...]:
         """Where variables live."""
-        central = self._local.site.central_device
+        central = self._context.central_device
         return self.devices if central is None else (central,)
 
     def print(self, *values: object, **options: Any) -> None:
@@ -156,11 +174,11 @@ class Strategy(ABC):  # noqa: B024
 
     def synchronize(self, model: nn.Module) -> None:
         """Average the weights and buffers of replicas that an algorithm has let drift apart."""
-        self._local.on_copies(average_model, model)
+        self._on_copies(average_model, model)
 
     def check_replicas(self, model: nn.Module) -> None:
         """Compare checksums, and raise `MismatchError` naming each parameter that differs."""
-        self._local.on_copies(require_equal_weights, model)
+        self._on_copies(require_equal_weights, model)
 
     @property
     def store(self) -> PeerStore:
@@ -173,7 +191,7 @@ class Strategy(ABC):  # noqa: B024
         `loader` is a `DataLoader`, the same on every replica, whose `batch_size` is the global
         batch; or a list of batches. Shares are consecutive and differ by at most one row.
         """
-        return self._dataset(source_for(loader, self._readers()))
+        return self._local.dataset(partial(source_for, loader))
 
     def distribute_datasets_from_function(
         self, fn: Callable[[InputContext], Iterable[Any]]
@@ -191,7 +209,7 @@ class Strategy(ABC):  # noqa: B024
                 f"Expected a function that builds a worker's batches, not a {type(fn).__name__}: "
                 "`strategy.distribute_datasets_from_function(lambda context: loader)`."
             )
-        return self._dataset(OwnSource(fn, self._readers(), self._local.site.workers))
+        return self._local.dataset(lambda readers: OwnSource(fn, readers, self._local.workers))
 
     @eager
     def weigh(self, count: float | Tensor) -> float:
@@ -201,7 +219,7 @@ class Strategy(ABC):  # noqa: B024
         With 0 a replica sits the batch out, but still calls `backward` and `step`.
         """
         self._require_own_values("weigh", count)
-        return cast(float, self._local.each(weighing.weigh, count))
+        return cast(float, self._local.collective(weighing.weigh, count))
 
     @eager
     def mean(self, value: T) -> T:
@@ -209,11 +227,12 @@ class Strategy(ABC):  # noqa: B024
 
         It weighs replicas as `backward` does. The result is detached, and the same on all.
         """
-        return cast(T, self._local.each(weighing.mean, value))
+        return cast(T, self._local.collective(weighing.mean, value))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Postpone the exchange of gradients while they accumulate. The result is the same."""
+        self._context.require_open("`no_sync`")
         own = self._local.own
         replicas = self._local.replicas if own is None else [own]
         for replica in replicas:
@@ -229,15 +248,16 @@ class Strategy(ABC):  # noqa: B024
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Make variables that are created inside this block belong to this strategy."""
-        site = self._local.site
-        if state.site not in (None, site):
+        context = self._context
+        context.require_open("`scope`")
+        if state.worker not in (None, context):
             raise RuntimeError(
                 "Another strategy's scope is open. Leave it before entering this one."
             )
         # With a single device there is no doubt where new tensors belong.
         is_settled = self._local.count == 1 and self.device != torch.device("cpu")
         with (
-            site.acting(site.own_context(), state.in_run),
+            context.acting_as(context.running_index(), state.in_run),
             self.device if is_settled else nullcontext(),
         ):
             yield
@@ -255,7 +275,7 @@ class Strategy(ABC):  # noqa: B024
         exception is raised here.
         """
         local = self._local
-        require_outside_run(local, "run")
+        local.require_outside_run("run")
         if not isinstance(args, (tuple, list)):
             raise TypeError(
                 f"`args` must be a tuple, not a {type(args).__name__}: `args=(value,)`."
@@ -269,8 +289,8 @@ class Strategy(ABC):  # noqa: B024
 
     def map(self, fn: Callable[[Any], Any], items: Iterable[Any]) -> PerReplica:
         """Call `fn` on each item, in a share for each replica. `reduce` combines all results."""
-        require_outside_run(self._local, "map")
-        items, ids = list(items), self._local.site.ids
+        self._local.require_outside_run("map")
+        items, ids = list(items), self._context.ids
         shares = [items[share_of(len(items), self.num_replicas, replica)] for replica in ids]
         return Mapped(self._local.run(lambda index: [fn(item) for item in shares[index]]))
 
@@ -280,7 +300,8 @@ class Strategy(ABC):  # noqa: B024
 
     def variables(self, model: nn.Module) -> dict[str, Variable]:
         """A prepared model's parameters as mirrored variables, by name."""
-        return self._local.variables_of(model)
+        self._context.require_open("`variables`")
+        return self._local.variables.of(model, self._local.copies_of(model))
 
     def update(
         self,
@@ -290,110 +311,22 @@ class Strategy(ABC):  # noqa: B024
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """Call `fn(component, *args)` on each component of `var`, to change it in place."""
-        require_outside_run(self._local, "update")
-        return cross_replica.update(self._local, var, fn, args, kwargs or {})
-
-    # ---- Combining values ----
-
-    @eager
-    def reduce(self, op: str, value: Any, axis: int | None = None) -> Any:
-        """Combine the replicas' values by "sum", "mean" or "only_first_replica".
-
-        With `axis` it also reduces along that axis, on which parts may be uneven or empty; a mean
-        then goes by the number of elements. Values are tensors, numbers and containers of those.
-        """
-        require_outside_run(self._local, "reduce")
-        return cross_replica.reduce(self._local, op, value, axis)
-
-    def reduce_to(self, op: str, value: Any, destinations: Any) -> Mirrored:
-        """Reduce a tensor onto a device, a list of them, or those of a variable or value."""
-        return self.batch_reduce_to(op, [(value, destinations)])[0]
-
-    @eager
-    def batch_reduce_to(self, op: str, pairs: Iterable[tuple[Any, Any]]) -> list[Mirrored]:
-        """`reduce_to` for each (value, destinations), in one fused exchange."""
-        require_outside_run(self._local, "reduce_to")
-        return cross_replica.batch_reduce_to(self._local, op, list(pairs))
-
-    @eager
-    def gather(self, value: Any, axis: int = 0) -> Any:
-        """Join the replicas' tensors along `axis`, in order. Parts may be uneven or empty."""
-        require_outside_run(self._local, "gather")
-        return self._local.each(lambda r, v: reductions.gather(r.group, resolved(v), axis), value)
-
-    # ---- A replica's collectives ----
-
-    def all_reduce(self, tensor: Tensor, op: Op = "sum") -> Tensor:
-        """Replace `tensor` by its "sum", "mean", "min" or "max" over replicas, and return it."""
-        # A small call takes under a microsecond, so even the `eager` wrapper would show.
-        if is_dynamo_compiling() or not self._try_all_reduce(tensor, op):
-            self._all_reduce(tensor, op)
-        return tensor
-
-    @eager
-    def _all_reduce(self, tensor: Tensor, op: Op) -> None:
-        if isinstance(tensor, Tensor) and (replica := self._local.own) is not None:
-            return replica.group.all_reduce(tensor, op)
-        self._require_own_values("all_reduce", tensor)
-        if not isinstance(tensor, PerReplica):
-            raise TypeError(
-                f"`all_reduce` works in place on a tensor, not on a {type(tensor).__name__}. "
-                "For numbers and containers use `strategy.reduce('sum', value)`."
-            )
-        self._local.each(lambda _, own: self.all_reduce(own, op), tensor)
-
-    @eager
-    def broadcast(self, value: T, root: int = 0) -> T:
-        """Return replica `root`'s value: tensors, JSON scalars, bytes, or containers of those."""
-        if not isinstance(root, int) or not 0 <= root < self.num_replicas:
-            raise ValueError(f"`root` must be from 0 to {self.num_replicas - 1}, not {root!r}.")
-        call = named(f"broadcast(root={root})")
-
-        def receive(replica: Replica, own: Any) -> Any:
-            return broadcast_value(replica.group, call, resolved(own), root, replica.device)
-
-        return cast(T, self._local.each(receive, value))
-
-    @eager
-    def barrier(self) -> None:
-        """Wait until every replica has arrived."""
-        self._local.each(lambda replica, _: replica.group.barrier())
-
-    @eager
-    def any(self, flag: object) -> bool:
-        """Whether `flag` is true on any replica. This is how to stop a loop together."""
-        votes = self._local.each(
-            lambda r, f: r.group.all_gather_bytes(named("any()"), bytes([bool(f)])), flag
-        )
-        return b"\1" in votes
-
-    @eager
-    def consensus(self, value: object) -> bool:
-        """Whether all replicas hold the same value. It takes what `broadcast` does."""
-        call = named("consensus()")
-        return bool(self._local.each(lambda r, v: all_equal(r.group, call, resolved(v)), value))
+        self._local.require_outside_run("update")
+        return updates.update(self._context, var, fn, args, kwargs or {})
 
     @property
     def _replica(self) -> Replica:
         return self._local.own or self._local.replicas[0]
 
+    def _on_copies(self, fn: Callable[[Replica, Any], None], model: nn.Module) -> None:
+        local = self._local
+        local.for_each(lambda index: fn(local.replicas[index], local.select(model, index)))
+
     def _choose_algorithm(self, algorithm: Algorithm | None) -> Algorithm:
         return SynchronousSGD() if algorithm is None else algorithm
 
-    def _require_own_values(self, method: str, value: object) -> None:
-        if self._local.own is None and not isinstance(value, (PerReplica, Unanimous)):
-            raise RuntimeError(
-                f"`{method}` takes each replica's own value, so it belongs inside a function that "
-                "is given to `strategy.run`."
-            )
-
-    def _readers(self) -> Readers:
-        if self._local.count > 1:
-            require_outside_run(self._local, "distribute_dataset")
-        ids = self._local.site.ids
-        return Readers(range(ids[0], ids[-1] + 1), self.num_replicas)
-
-    def _dataset(self, source: Source) -> DistributedDataset:
-        site, ledgers = self._local.site, [replica.ledger for replica in self._local.replicas]
-        consumers = Consumers(site.workers, ledgers, site.devices, partial(regroup, batches=True))
-        return DistributedDataset(source, consumers, next(self._datasets))
+    def _close(self, has_failed: bool) -> None:
+        if not self._context.is_closed:
+            self._local.require_outside_run("close")
+            self._try_all_reduce = lambda tensor, op: False  # The slow path explains.
+            self._local.close(has_failed)

@@ -11,9 +11,8 @@ from shoal.base import compat
 from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
 from shoal.checkpoint.record import Record
 from shoal.data import randomness
-from shoal.replicas.distributed import Distributed
+from shoal.replicas.distributed import Distributed, local_results
 from shoal.replicas.options import Aggregation, Synchronization
-from shoal.replicas.variables import ServerVariable
 from shoal.strategies.local import LocalReplicas
 
 log = logging.getLogger("shoal")
@@ -24,7 +23,7 @@ class VariableEntry(Entry):
     kind = "variable"
 
     def states(self) -> list[Any]:
-        parts = self.thing._local_results() if self.thing.is_initialized else [None]
+        parts = local_results(self.thing if self.thing.is_initialized else None, self.local.count)
         return [parts[index % len(parts)] for index in range(self.local.count)]
 
     def load(self, states: Sequence[Any]) -> None:
@@ -32,14 +31,11 @@ class VariableEntry(Entry):
             return
         if not self.thing.is_initialized:
             self.thing.initialize()
-        if isinstance(self.thing, ServerVariable):
-            return self.thing._write_all("copy_", states[0])
-        for part, state in zip(self.thing._local_results(), states, strict=False):
-            part.detach().copy_(state)
+        self.thing.load_components(states)
 
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         if state is not None and self.thing.is_initialized:
-            yield from tensor_misfits("it", state, self.thing._any_tensor())
+            yield from tensor_misfits("it", state, self.thing)
 
     def resize(self, states: list[Any], size: int) -> list[Any]:
         """A variable that is combined when read must read as it did."""
@@ -77,13 +73,13 @@ class RandomEntry(Entry):
     kind = "random"
 
     def states(self) -> list[Any]:
-        own = self._split(randomness.get_state(self.local.site.devices))
+        own = self._split(randomness.get_state(self.local.context.devices))
         shared = randomness.get_shared_state()
         shared_parts = [None] * len(own) if shared is None else self._split(shared)
         return [{"own": a, "shared": b} for a, b in zip(own, shared_parts, strict=True)]
 
     def load(self, states: Sequence[Any]) -> None:
-        devices, own = self.local.site.devices, self._join([state["own"] for state in states])
+        devices, own = self.local.context.devices, self._join([state["own"] for state in states])
         if "branch" in states[0]:
             own = randomness.branch(own, devices, states[0]["branch"])
         shared = states[0]["shared"] and self._join([state["shared"] for state in states])
@@ -98,7 +94,7 @@ class RandomEntry(Entry):
     def _split(self, state: dict[str, Any]) -> list[Any]:
         version, words, gauss = state["python"]
         common = state | {"python": (version, torch.tensor(words, device="cpu"), gauss)}
-        gpus, devices = iter(state["cuda"]), self.local.site.devices
+        gpus, devices = iter(state["cuda"]), self.local.context.devices
         return [common | {"cuda": [next(gpus)] if d.type == "cuda" else []} for d in devices]
 
     def _join(self, parts: list[Any]) -> Any:

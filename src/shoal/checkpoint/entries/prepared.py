@@ -36,7 +36,7 @@ class _Copied(Entry):
     @property
     def holders(self) -> Sequence[Any]:
         """Those whose state counts. Under central storage the copies are only views."""
-        return self.copies if self.local.site.central_device is None else [self.thing]
+        return self.copies if self.local.context.central_device is None else [self.thing]
 
     def states(self) -> list[Any]:
         return [self._get(each) for each in self.holders] * (self.local.count // len(self.holders))
@@ -45,7 +45,7 @@ class _Copied(Entry):
         if len(self.holders) == 1:
             self._set(self.thing, states[0])
         else:
-            self.local.run(lambda index: self._set(self.holders[index], states[index]))
+            self.local.for_each(lambda index: self._set(self.holders[index], states[index]))
 
     @abstractmethod
     def _get(self, holder: Any) -> Any: ...
@@ -84,9 +84,9 @@ class ModelEntry(_Copied):
 
         if any(attachment.finish for attachment in self.attachments(0).values()):
             super().load(states)  # This gives lazy layers their shapes.
-            self.local.run(finish_preparing)
+            self.local.for_each(finish_preparing)
         super().load(states)
-        self.local.run(announce)
+        self.local.for_each(announce)
 
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         own = self._get(self.thing)
@@ -111,9 +111,8 @@ class ModelEntry(_Copied):
     def _set(self, holder: nn.Module, state: Any) -> None:
         def value_of(key: str) -> Any:
             value = state[compat.plain_key(key)]
-            return (
-                unshared(value) if key.endswith("_extra_state") else value
-            )  # The rest are copied.
+            # Loading copies tensors, but hands extra state to the module as it is.
+            return unshared(value) if compat.is_extra_state(key) else value
 
         compat.load_by_key(holder, value_of)
 
@@ -193,11 +192,11 @@ class AlgorithmEntry(Entry):
                 algorithm, saved = states[index].get(path, [None, []])
                 if algorithm == attachment.algorithm:
                     attachment.load(unshared(saved))
-                elif self.local.site.ids[index] == 0:
+                elif self.local.context.ids[index] == 0:
                     log.info(
                         "The checkpoint is %s's, so %s starts afresh.",
                         algorithm,
                         attachment.algorithm,
                     )
 
-        self.local.run(load)
+        self.local.for_each(load)
