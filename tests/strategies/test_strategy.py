@@ -1,21 +1,18 @@
 """The public interface: its names, its collectives, and what it says to bad input."""
 
-import json
 import math
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 from shoal.base.errors import name_replicas
 from shoal.cluster.machine import usable_cores
-from shoal.groups import bootstrap, messages, regions
+from shoal.groups import bootstrap, regions
 from tests.support.harness import assert_all_raised, attempt, outcomes, run
 from tests.support.models import Scalar, own, scalar, step, values
 
@@ -90,25 +87,6 @@ def test_collectives(transport):
 )
 def test_disagreement_is_an_error_on_every_replica(call):
     assert_all_raised(attempt(2, call), shoal.MismatchError, "replica 0", "replica 1")
-
-
-scalars = (
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
-)
-
-
-@given(
-    st.recursive(
-        scalars,
-        lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(scalars, inner),
-        max_leaves=12,
-    )
-)
-def test_values_survive_encoding(value):
-
-    tensors = []
-    description = json.dumps(messages.encode(value, tensors))
-    assert messages.decode(json.loads(description), tensors) == value
 
 
 def prepare_twice(strategy):

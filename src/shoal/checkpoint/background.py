@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint.files import Snapshot
+from shoal.checkpoint.files import Checkpoint
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.record import Record
 
@@ -30,9 +30,9 @@ class BackgroundWriter:
         self._thread: threading.Thread | None = None
         self.failure: str | None = None  # Of the latest write.
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add(self, checkpoint: Checkpoint) -> None:
         """Copy the tensors and return. The write before must have been waited for."""
-        copy = replace(snapshot, records=self._copy(snapshot.records))
+        copy = replace(checkpoint, records=self._copy(checkpoint.records))
         # Not a daemon, so the process finishes the write before it exits.
         self._thread = threading.Thread(target=self._write, args=[copy], name="shoal-checkpoint")
         self._thread.start()
@@ -51,16 +51,18 @@ class BackgroundWriter:
             atexit.unregister(_fail_the_job)
             raise CheckpointError(failure)
 
-    def _write(self, snapshot: Snapshot) -> None:
+    def _write(self, checkpoint: Checkpoint) -> None:
         try:
-            self._folder.add(snapshot)
+            self._folder.add(checkpoint)
         except Exception as error:
             log.error("shoal: %s", error)
             atexit.register(_fail_the_job)  # There may be no later `save` to raise it.
             self.failure = str(error)
 
     def _copy(self, records: list[Record]) -> list[Record]:
-        needed = sum(_room(tensor) for record in records for tensor in record.tensors.values())
+        needed = sum(
+            _padded_bytes(tensor) for record in records for tensor in record.tensors.values()
+        )
         if self._memory is None or len(self._memory) < needed:
             self._memory = None
             self._memory = _allocate(needed + needed // 64)  # Untouched pages cost nothing.
@@ -72,7 +74,7 @@ class BackgroundWriter:
                     self._memory, dtype=tensor.dtype, count=count, offset=offset
                 )
                 copy.tensors[key] = flat[: tensor.numel()].view(tensor.shape).copy_(tensor)
-                offset += _room(tensor)
+                offset += _padded_bytes(tensor)
         return copies
 
 
@@ -81,12 +83,12 @@ def _fail_the_job() -> None:
     os._exit(1)
 
 
-def _room(tensor: Tensor) -> int:
+def _padded_bytes(tensor: Tensor) -> int:
     return (tensor.nbytes // 64 + 1) * 64
 
 
 def _allocate(nbytes: int) -> mmap.mmap:
-    """Huge pages make the first copy quick. Kept from forks, loader workers cost it no faults."""
+    """Huge pages speed the first copy. Forks do not inherit it, so they cause no copy-on-write."""
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
         with suppress(AttributeError, OSError):

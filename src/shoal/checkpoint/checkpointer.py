@@ -23,7 +23,7 @@ from shoal.strategies.strategy import Strategy
 log = logging.getLogger("shoal")
 
 _SAVE = "Checkpointer.save()"
-_LOOK_SECONDS = 0.1  # How often a replica that waits for nobody asks whether it is to stop.
+_POLL_SECONDS = 0.1  # How often an asynchronous replica asks the store whether to stop.
 
 
 @final
@@ -61,18 +61,18 @@ class Checkpointer:
         self._has_optimizer = any(entry.kind == "optimizer" for entry in self._entries)
         self._everyone = CheckpointGroup(local.workers)
         settings = f"every={every}, background={background}, objects {sorted(objects)}"
-        notes = self._everyone.swap([settings, secrets.token_hex(4)], "Checkpointer()")
-        if len({theirs for theirs, _ in notes.values()}) > 1:
-            found = contrast(theirs for theirs, _ in notes.values())
+        gathered = self._everyone.all_gather([settings, secrets.token_hex(4)], "Checkpointer()")
+        if len({theirs for theirs, _ in gathered.values()}) > 1:
+            found = contrast(theirs for theirs, _ in gathered.values())
             raise MismatchError(f"Replicas made different checkpointers: {found}. Make the same.")
-        self._key = f"shoal/checkpoints/{notes[0][1]}"
-        self._folder = Folder(Path(folder).expanduser().absolute(), keep, notes[0][1])
+        self._key = f"shoal/checkpoints/{gathered[0][1]}"
+        self._folder = Folder(Path(folder).expanduser().absolute(), keep, gathered[0][1])
         self._writer = BackgroundWriter(self._folder, local.store.timeout) if background else None
         self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
         self._writes: bool | None = None
         self._notice = preemption.Notice()
         self._stop_step: int | None = None
-        self._looked_at = 0.0
+        self._polled_at = 0.0
 
     @compat.eager
     def restore(self) -> int:
@@ -93,14 +93,15 @@ class Checkpointer:
         """
         self._require_outside_run()
         step = require_whole_number("`step`", step, 0)
-        self._notice.claim = len(self._entries)  # One for the best weights must not end the job.
+        # Of several checkpointers, the one with the most entries handles SIGTERM.
+        self._notice.claim = len(self._entries)
         is_due, is_last = self._agree(step, bool(force) or step % self._every == 0)
         if is_due or is_last:
             self._write(step)
         if force or is_last:
             self.wait()
         if is_last:
-            if self._party.rank == 0:
+            if self._group.rank == 0:
                 log.warning("shoal: saved step %d after SIGTERM. Run again to resume.", step)
             self._notice.exit()
 
@@ -108,34 +109,36 @@ class Checkpointer:
         """Return once the latest save is on every disk. Raises `CheckpointError` if it failed."""
         self._require_outside_run()
         if self._writer is not None:
-            self._party.together(self._writer.wait, "Checkpointer.wait()")
+            self._group.run_on_all(self._writer.wait, "Checkpointer.wait()")
 
     @property
     def _is_independent(self) -> bool:
         return self._local.replicas[0].ledger.is_independent and len(self._everyone.members) > 1
 
     @property
-    def _party(self) -> CheckpointGroup:
+    def _group(self) -> CheckpointGroup:
         may_lose = self._is_independent and self._local.replicas[0].max_lost
         return self._survivors if may_lose else self._everyone
 
     def _agree(self, step: int, is_due: bool) -> tuple[bool, bool]:
         """Whether to write now, and whether to exit afterwards.
 
-        Replicas that go at their own pace meet only when there is something to do. To stop, those
-        that are behind catch up with the one in front, which waits.
+        Asynchronous replicas communicate only when a save is due or a stop was requested. To stop,
+        those that are behind catch up with the one in front, which waits.
         """
         has_failed = self._writer is not None and self._writer.failure is not None
         if self._is_independent:
             if self._stop_step is not None and step < self._stop_step:
                 return False, False
-            if not (self._has_heard_of_a_stop() or is_due or self._stop_step is not None):
+            if not (self._is_stop_requested() or is_due or self._stop_step is not None):
                 return False, False
             if servers := self._local.servers:
                 servers.mark_idle()
         while True:
-            notes = self._party.swap([step, is_due, self._is_ready_to_stop(), has_failed], _SAVE)
-            steps, due, stopping, failed = zip(*notes.values(), strict=True)
+            gathered = self._group.all_gather(
+                [step, is_due, self._is_ready_to_stop(), has_failed], _SAVE
+            )
+            steps, due, stopping, failed = zip(*gathered.values(), strict=True)
             if len(set(steps)) == 1:
                 return any(due) or any(failed), any(stopping)
             if not (self._is_independent and any(stopping)):
@@ -148,38 +151,38 @@ class Checkpointer:
                 return False, False
 
     def _is_ready_to_stop(self) -> bool:
-        """Gradients are not saved, so if there is time those that accumulate get their step."""
+        """Gradients are not saved, so an accumulation may finish its step if time allows."""
         notice, ledger = self._notice, self._local.replicas[0].ledger
         can_wait = ledger.is_accumulating and self._has_optimizer and not self._is_independent
         return notice.is_given and (notice.is_pressing or not can_wait)
 
-    def _has_heard_of_a_stop(self) -> bool:
+    def _is_stop_requested(self) -> bool:
         origin = self._local.workers.origin
         assert origin is not None
         with suppress(RuntimeError):  # The job's store may have gone with a chief that is done.
             if self._notice.is_given:
                 origin.store.set(self._key, "")
-            elif time.monotonic() > self._looked_at + _LOOK_SECONDS:
-                self._looked_at = time.monotonic()
+            elif time.monotonic() > self._polled_at + _POLL_SECONDS:
+                self._polled_at = time.monotonic()
                 return origin.store.check([self._key])
         return self._notice.is_given
 
     @timed("saving", "a checkpoint")
     def _write(self, step: int) -> None:
-        party = self._party
+        group = self._group
         self.wait()
         if self._writes is None:
-            self._writes = saving.is_first_to_see(self._folder, party)
+            self._writes = saving.is_first_to_see(self._folder, group)
             self._warn_of_unsaved_data()
         self._local.for_each(lambda _: None)  # Copies take up what has changed outside `run`.
-        snapshot = saving.collect(step, self._entries, party, self._writes)
+        checkpoint = saving.collect(step, self._entries, group, self._writes)
         destination = self._writer or self._folder
-        party.together(lambda: None if snapshot is None else destination.add(snapshot), _SAVE)
+        group.run_on_all(lambda: None if checkpoint is None else destination.add(checkpoint), _SAVE)
 
     def _warn_of_unsaved_data(self) -> None:
         is_needed = self._has_optimizer and self._local.replicas[0].ledger.has_trained_on_a_pass
         is_saved = any(entry.kind == "dataset" for entry in self._entries)
-        if is_needed and not is_saved and self._party.rank == 0:
+        if is_needed and not is_saved and self._group.rank == 0:
             log.warning(
                 "shoal: these checkpoints lack the position in the data, so a resumed run starts "
                 "from the first batch. Add what `distribute_dataset` returned: `batches=batches`."

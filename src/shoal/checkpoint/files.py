@@ -29,7 +29,7 @@ class Damaged(Exception):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Checkpoint:
     """A whole job at one step."""
 
     step: int
@@ -48,23 +48,23 @@ class Snapshot:
         ]
 
 
-def write(snapshot: Snapshot, path: Path) -> None:
+def write(checkpoint: Checkpoint, path: Path) -> None:
     """Fill the empty folder `path`, and flush it to the disk. Raises `OSError`."""
     files: dict[str, dict[str, Tensor]] = {_TENSORS: {}}
-    for replica, record in enumerate(snapshot.records):
+    for replica, record in enumerate(checkpoint.records):
         files[_TENSORS] |= {f"{replica}/{key}": tensor for key, tensor in record.tensors.items()}
-    for name in [name for name, about in snapshot.about.items() if about["kind"] == "model"]:
+    for name in [name for name, about in checkpoint.about.items() if about["kind"] == "model"]:
         keys = [
-            key for key in snapshot.records[0].state(name) if f"0/{name}/{key}" in files[_TENSORS]
+            key for key in checkpoint.records[0].state(name) if f"0/{name}/{key}" in files[_TENSORS]
         ]
         files[f"{name}.safetensors"] = {key: files[_TENSORS].pop(f"0/{name}/{key}") for key in keys}
 
-    outlines = [record.outlines for record in snapshot.records]
-    contents = {"step": snapshot.step, "objects": snapshot.about, "replicas": outlines}
+    outlines = [record.outlines for record in checkpoint.records]
+    contents = {"step": checkpoint.step, "objects": checkpoint.about, "replicas": outlines}
     (path / _OUTLINES).write_text(json.dumps(contents))
     for name, tensors in files.items():
         try:
-            save_file(_apart(tensors), path / name, {"format": "pt"})
+            save_file(_unaliased(tensors), path / name, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from None
         shutil.copymode(path / _OUTLINES, path / name)  # The library ignores the umask.
@@ -74,7 +74,7 @@ def write(snapshot: Snapshot, path: Path) -> None:
         flush(path / name)
 
 
-def read(path: Path) -> Snapshot:
+def read(path: Path) -> Checkpoint:
     """Check every byte, and map the tensors. Raises `Damaged`, or `CheckpointError` if too new."""
     try:
         names = _verify(path)
@@ -86,10 +86,10 @@ def read(path: Path) -> Snapshot:
                 for key, tensor in load_file(path / name).items():
                     replica, _, key = (prefix + key).partition("/")
                     records[int(replica)].tensors[key] = tensor
-        snapshot = Snapshot(contents["step"], contents["objects"], records)
-        for name in snapshot.about:
-            snapshot.states(name)  # Whatever it refers to is there.
-        return snapshot
+        checkpoint = Checkpoint(contents["step"], contents["objects"], records)
+        for name in checkpoint.about:
+            checkpoint.states(name)  # Whatever it refers to is there.
+        return checkpoint
     except PermissionError as error:
         raise CheckpointError(f"{path} cannot be read: {error}.") from None
     except FileNotFoundError as error:
@@ -136,11 +136,11 @@ def _measure(path: Path) -> dict[str, Any]:
         return {"bytes": file.tell(), "xxh128": checksum.hexdigest()}
 
 
-def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _unaliased(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """safetensors takes only packed tensors that share no memory, so tied weights go in twice."""
-    apart, storages = {}, set()
+    unaliased, storages = {}, set()
     for key, tensor in tensors.items():
         packed = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-        apart[key] = packed.clone() if compat.storage_id(packed) in storages else packed
+        unaliased[key] = packed.clone() if compat.storage_id(packed) in storages else packed
         storages.add(compat.storage_id(packed))
-    return apart
+    return unaliased

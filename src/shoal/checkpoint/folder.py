@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint import files
-from shoal.checkpoint.files import Snapshot
+from shoal.checkpoint.files import Checkpoint
 
 # A step that is saved again is called ".new" until the earlier one has gone: no rename can
 # replace a folder in one go.
@@ -50,26 +50,26 @@ class Folder:
         for each in missing:
             files.flush(each.parent)
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add(self, checkpoint: Checkpoint) -> None:
         """Write a checkpoint, and only then drop the oldest. Raises `CheckpointError`."""
         partial = self._scratch()
         try:
-            self._make_way(snapshot.step)
+            self._tidy_before(checkpoint.step)
             partial.mkdir()
-            files.write(snapshot, partial)
-            self._commit(partial, self.path / f"step-{snapshot.step:09d}")
-            self.latest = snapshot.step
+            files.write(checkpoint, partial)
+            self._commit(partial, self.path / f"step-{checkpoint.step:09d}")
+            self.latest = checkpoint.step
             for _, name in self.listing()[self._keep :]:
                 self._remove(self.path / name)
         except OSError as error:
             raise CheckpointError(
-                f"Step {snapshot.step} could not be saved in {self.path}: {error}. Earlier "
+                f"Step {checkpoint.step} could not be saved in {self.path}: {error}. Earlier "
                 "checkpoints are untouched. The folder needs room for one more than it keeps."
             ) from None
         finally:
             _delete(partial)
 
-    def _make_way(self, step: int) -> None:
+    def _tidy_before(self, step: int) -> None:
         self.make()
         for saved, name in self.listing():
             if name in self.damaged:  # It no longer counts, but may be worth a look.
@@ -81,7 +81,7 @@ class Folder:
                     "Count on from what `restore()` returns, or use a folder of its own."
                 )
             elif name.endswith(".new"):
-                self._settle(self.path / name)
+                self._replace_earlier(self.path / name)
         self.damaged = set()
         for leftover in self.path.glob(f"{_PARTIAL}*"):
             if not leftover.name.startswith(self._ours):
@@ -92,17 +92,17 @@ class Folder:
         partial.rename(final.with_suffix(".new") if is_repeat else final)
         files.flush(self.path)
         if is_repeat:
-            self._settle(final.with_suffix(".new"))
+            self._replace_earlier(final.with_suffix(".new"))
 
-    def _settle(self, new: Path) -> None:
+    def _replace_earlier(self, new: Path) -> None:
         self._remove(new.with_suffix(""))
         new.rename(new.with_suffix(""))
         files.flush(self.path)
 
-    def _remove(self, checkpoint: Path) -> None:
+    def _remove(self, path: Path) -> None:
         """By way of another name: half of a checkpoint would look like a damaged one."""
         with suppress(FileNotFoundError):
-            _delete(checkpoint.rename(self._scratch()))
+            _delete(path.rename(self._scratch()))
 
     def _scratch(self) -> Path:
         return self.path / f"{self._ours}{secrets.token_hex(8)}"

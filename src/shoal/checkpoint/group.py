@@ -28,27 +28,27 @@ class CheckpointGroup:
         self.members = workers.members
         self._workers = workers
 
-    def swap(self, value: Any, doing: str) -> dict[int, Any]:
+    def all_gather(self, value: Any, call: str) -> dict[int, Any]:
         """Each process's value, which JSON can hold."""
         if self._workers.size == 1:
             return {0: value}
-        return dict(enumerate(all_gather_json(self._workers, named(doing), value)))
+        return dict(enumerate(all_gather_json(self._workers, named(call), value)))
 
-    def share(self, value: Any, root: int) -> Any:
+    def broadcast(self, value: Any, root: int) -> Any:
         """The value of `root`, which may hold tensors; None if it has died."""
         if self._workers.size == 1:
             return value
         value = map_tensors(Tensor.cpu, value) if self.rank == root else None
         return broadcast_value(self._workers, _CALL, value, root, torch.device("cpu"))
 
-    def together(self, work: Callable[[], T], doing: str) -> T:
+    def run_on_all(self, work: Callable[[], T], call: str) -> T:
         """`work()`. If it raises `CheckpointError` anywhere, that is raised everywhere."""
         failure = None
         try:
             result = work()
         except CheckpointError as error:
             failure = str(error)
-        if failure := next(filter(None, self.swap(failure, doing).values()), None):
+        if failure := next(filter(None, self.all_gather(failure, call).values()), None):
             raise CheckpointError(failure)
         return result
 
@@ -64,22 +64,22 @@ class SurvivorGroup(CheckpointGroup):
         self._name = name
         self._turns = itertools.count()
 
-    def swap(self, value: Any, doing: str) -> dict[int, Any]:
-        name, turn = f"{self._name}/notes", next(self._turns)
+    def all_gather(self, value: Any, call: str) -> dict[int, Any]:
+        name, turn = f"{self._name}/values", next(self._turns)
         if self.rank != 0:
             self._store.save(name, json.dumps(value), turn)
             return dict(json.loads(self._fetch(0, name, turn)))
-        notes = {rank: self._fetch(rank, name, turn) for rank in range(1, len(self.members))}
-        values = {0: value} | {rank: json.loads(note) for rank, note in notes.items() if note}
+        gathered = {rank: self._fetch(rank, name, turn) for rank in range(1, len(self.members))}
+        values = {0: value} | {rank: json.loads(text) for rank, text in gathered.items() if text}
         self._store.save(name, json.dumps(list(values.items())), turn)
         return values
 
-    def share(self, value: Any, root: int) -> Any:
+    def broadcast(self, value: Any, root: int) -> Any:
         if self.rank == root:
             self._store.save(self._name, value)
-        self.swap(None, "it is there")
+        self.all_gather(None, "it is there")
         value = value if self.rank == root else self._fetch(root, self._name, None)
-        self.swap(None, "all have read it")
+        self.all_gather(None, "all have read it")
         return value
 
     def _fetch(self, rank: int, name: str, version: int | None) -> Any:

@@ -10,47 +10,47 @@ from shoal.base.errors import CheckpointError
 from shoal.checkpoint import files
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.entries.entry import unshared
-from shoal.checkpoint.files import Snapshot
+from shoal.checkpoint.files import Checkpoint
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.record import Record
 
 log = logging.getLogger("shoal")
 
-_DOING = "Checkpointer.restore()"
+_CALL = "Checkpointer.restore()"
 _MISFITS_SHOWN = 5
 
 
-def restore(folder: Folder, entries: Sequence[Entry], party: CheckpointGroup) -> int:
+def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) -> int:
     """Returns the step, or 0 if there is no checkpoint."""
-    found = _find(folder, party)
+    found = _find(folder, group)
     if found is None:
         return 0
-    reader, path, snapshot = found
-    party.together(lambda: _require_fit(snapshot, entries, path) if snapshot else None, _DOING)
-    step = party.share(snapshot and snapshot.step, reader)
-    states = _deal(_by_replica(snapshot, entries, party) if snapshot else {}, party, reader)
-    _load(entries, states, party, path)
+    reader, path, checkpoint = found
+    group.run_on_all(lambda: _require_fit(checkpoint, entries, path) if checkpoint else None, _CALL)
+    step = group.broadcast(checkpoint and checkpoint.step, reader)
+    states = _scatter(_by_replica(checkpoint, entries, group) if checkpoint else {}, group, reader)
+    _load(entries, states, group, path)
     folder.latest = step
     log.info("Restored %s.", path)
     return int(step)
 
 
-def _find(folder: Folder, party: CheckpointGroup) -> tuple[int, Path, Snapshot | None] | None:
+def _find(folder: Folder, group: CheckpointGroup) -> tuple[int, Path, Checkpoint | None] | None:
     """The process that has read it, its path, and on that process its contents."""
     damage: dict[str, None] = {}
-    for name, reader in _candidates(folder, party):
+    for name, reader in _candidates(folder, group):
         path = folder.path / name
-        snapshot, problem = party.together(partial(_read, path, reader == party.rank), _DOING)
+        checkpoint, problem = group.run_on_all(partial(_read, path, reader == group.rank), _CALL)
         if problem:
             folder.damaged.add(name)
-        if problem := party.swap(problem, _DOING)[reader]:
+        if problem := group.all_gather(problem, _CALL)[reader]:
             damage[problem] = None
             continue
-        if party.rank == 0:
+        if group.rank == 0:
             for problem in damage:
                 log.warning("shoal: %s. Restoring %s instead.", problem, name)
-        return reader, path, snapshot
+        return reader, path, checkpoint
     if damage:
         raise CheckpointError(
             "\n  ".join(["No checkpoint is whole:", *damage])
@@ -59,7 +59,7 @@ def _find(folder: Folder, party: CheckpointGroup) -> tuple[int, Path, Snapshot |
     return None
 
 
-def _candidates(folder: Folder, party: CheckpointGroup) -> list[tuple[str, int]]:
+def _candidates(folder: Folder, group: CheckpointGroup) -> list[tuple[str, int]]:
     """Each copy of each checkpoint, newest first, with the first process that sees it."""
 
     def look() -> list[tuple[int, str, str]]:
@@ -69,14 +69,14 @@ def _candidates(folder: Folder, party: CheckpointGroup) -> list[tuple[str, int]]
             raise CheckpointError(f"{folder.path} cannot be listed: {error}.") from None
 
     readers: dict[tuple[int, str, str], int] = {}
-    for rank, listing in party.swap(party.together(look, _DOING), _DOING).items():
+    for rank, listing in group.all_gather(group.run_on_all(look, _CALL), _CALL).items():
         for step, name, identity in listing:
             readers.setdefault((step, name, identity), rank)
     newest_first = sorted(readers, key=lambda copy: copy[:2], reverse=True)
     return [(copy[1], readers[copy]) for copy in newest_first]
 
 
-def _read(path: Path, is_reader: bool) -> tuple[Snapshot | None, str | None]:
+def _read(path: Path, is_reader: bool) -> tuple[Checkpoint | None, str | None]:
     """The contents, or what is wrong with them."""
     try:
         return files.read(path) if is_reader else None, None
@@ -84,17 +84,17 @@ def _read(path: Path, is_reader: bool) -> tuple[Snapshot | None, str | None]:
         return None, f"{path} is damaged: {damage}"
 
 
-def _require_fit(snapshot: Snapshot, entries: Sequence[Entry], path: Path) -> None:
+def _require_fit(checkpoint: Checkpoint, entries: Sequence[Entry], path: Path) -> None:
     for entry in entries:
-        about = snapshot.about.get(entry.name)
+        about = checkpoint.about.get(entry.name)
         if about is None:
-            raise _refusal(path, entry, [f"the checkpoint has only {_names(snapshot.about)}"])
+            raise _refusal(path, entry, [f"the checkpoint has only {_names(checkpoint.about)}"])
         if about["kind"] != entry.kind:
             kinds = f"its kind is {about['kind']} in the checkpoint, and {entry.kind} here"
             raise _refusal(path, entry, [kinds])
-        if misfits := list(entry.misfits(about, snapshot.records[0].state(entry.name))):
+        if misfits := list(entry.misfits(about, checkpoint.records[0].state(entry.name))):
             raise _refusal(path, entry, misfits)
-    if unused := _names(snapshot.about.keys() - {entry.name for entry in entries}):
+    if unused := _names(checkpoint.about.keys() - {entry.name for entry in entries}):
         log.warning("shoal: %s also holds %s, which this job does not restore.", path, unused)
 
 
@@ -112,66 +112,66 @@ def _refusal(path: Path, entry: Entry, misfits: list[str]) -> CheckpointError:
 
 
 def _by_replica(
-    snapshot: Snapshot, entries: Sequence[Entry], party: CheckpointGroup
+    checkpoint: Checkpoint, entries: Sequence[Entry], group: CheckpointGroup
 ) -> dict[str, list[Any]]:
     """For each entry, a state for each of this job's replicas."""
-    size = sum(map(len, party.members))
-    # Weights that one algorithm let drift may be more than another can take.
+    size = sum(map(len, group.members))
+    # Under another algorithm, weights that drifted apart are merged as in a resize.
     is_same_rule = all(
-        snapshot.about[entry.name]["classes"] == entry.about()["classes"]
+        checkpoint.about[entry.name]["classes"] == entry.about()["classes"]
         for entry in entries
         if entry.kind == "algorithm"
     )
-    columns = {entry.name: snapshot.states(entry.name) for entry in entries}
+    columns = {entry.name: checkpoint.states(entry.name) for entry in entries}
     for entry in entries:
         is_own = is_same_rule or entry.kind not in ("model", "optimizer", "algorithm")
-        if len(snapshot.records) != size or not is_own:
+        if len(checkpoint.records) != size or not is_own:
             columns[entry.name] = entry.resize(columns[entry.name], size)
     return columns
 
 
-def _deal(
-    columns: dict[str, list[Any]], party: CheckpointGroup, reader: int
+def _scatter(
+    columns: dict[str, list[Any]], group: CheckpointGroup, reader: int
 ) -> dict[str, list[Any]]:
     """From the reader's `columns`, the states of this process's replicas."""
 
     def receive(states: dict[str, Any]) -> dict[str, Any]:
-        record = Record(*party.share(Record.of(states), reader))
+        record = Record(*group.broadcast(Record.of(states), reader))
         return {name: record.state(name) for name in record.outlines}
 
     given = columns.items()
     common = receive({name: states[0] for name, states in given})
     mine: dict[str, list[Any]] = {name: [] for name in common}
-    for rank, replicas in enumerate(party.members):
+    for rank, replicas in enumerate(group.members):
         for replica in replicas:
             own = receive({name: s[replica] for name, s in given if s[replica] is not s[0]})
-            if rank == party.rank:
+            if rank == group.rank:
                 for name, state in (common | own).items():
                     mine[name].append(state)
     return mine
 
 
 def _load(
-    entries: Sequence[Entry], states: dict[str, list[Any]], party: CheckpointGroup, path: Path
+    entries: Sequence[Entry], states: dict[str, list[Any]], group: CheckpointGroup, path: Path
 ) -> None:
-    doubtful = [entry for entry in entries if entry.kind == "object"]
-    before = [unshared(entry.states()) for entry in doubtful]
+    fallible = [entry for entry in entries if entry.kind == "object"]
+    before = [unshared(entry.states()) for entry in fallible]
 
     def attempt() -> None:
-        for entry in doubtful:
+        for entry in fallible:
             try:
                 entry.load(states[entry.name])
             except Exception as error:
                 raise _refusal(path, entry, [f"`load_state_dict` raised {error!r}"]) from error
 
     try:
-        party.together(attempt, _DOING)
+        group.run_on_all(attempt, _CALL)
     except CheckpointError:
-        for entry, own in zip(doubtful, before, strict=True):
+        for entry, own in zip(fallible, before, strict=True):
             if any(own):  # A disabled `GradScaler` has no state, and refuses to load none.
                 entry.load(own)
         raise
     for entry in entries:
-        if entry not in doubtful:
+        if entry not in fallible:
             entry.load(states[entry.name])
-    party.swap(None, _DOING)  # Nobody trains against a peer or server that has yet to load.
+    group.all_gather(None, _CALL)  # Nobody trains against a peer or server that has yet to load.

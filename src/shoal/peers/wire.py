@@ -19,9 +19,10 @@ import zmq
 from torch import Tensor
 from zmq.utils.monitor import recv_monitor_message
 
+from shoal.base import codec
 from shoal.base.digests import bytes_of
 from shoal.cluster.addresses import is_loopback, join_address
-from shoal.groups.messages import decode, encode
+from shoal.groups.messages import pack
 
 MAGIC = b"shoal/1\n"
 _KEY_BYTES = 32
@@ -42,28 +43,25 @@ def key_of(secret: str) -> bytes:
 
 
 def to_frames(value: Any) -> tuple[bytes, list[Tensor]]:
-    tensors: list[Tensor] = []
-    description = json.dumps(encode(value, tensors)).encode()
+    description, tensors = pack(value)
     return description, [bytes_of(tensor.cpu()) for tensor in tensors]
 
 
 def from_frames(description: bytes, frames: Sequence[memoryview]) -> Any:
     """The value, whose tensors are views of `frames`. Raises if the two do not fit together."""
-    tensors: list[Tensor] = []
+    unused = dict(enumerate(frames))  # Each serves once, so the value is no larger than they are.
 
-    def view(entry: dict[str, Any]) -> dict[str, Any]:
-        if "tensor" in entry:
-            _, name, shape, _ = entry["tensor"]
-            dtype, frame = vars(torch).get(name), frames[len(tensors)]
-            if not isinstance(dtype, torch.dtype) or "qint" in name or "quint" in name:
-                raise ValueError(f"{name!r} is not a dtype")
-            if math.prod(shape) * dtype.itemsize != frame.nbytes:
-                raise ValueError(f"{frame.nbytes} bytes are not {name} of shape {shape}")
-            flat = torch.frombuffer(frame, dtype=dtype) if frame else torch.empty(0, dtype=dtype)
-            tensors.append(flat.view(shape))
-        return entry
+    def view(entry: list[Any]) -> Tensor:
+        index, name, shape, _ = entry
+        dtype, frame = vars(torch).get(name), unused.pop(index)
+        if not isinstance(dtype, torch.dtype) or "qint" in name or "quint" in name:
+            raise ValueError(f"{name!r} is not a dtype")
+        if math.prod(shape) * dtype.itemsize != frame.nbytes:
+            raise ValueError(f"{frame.nbytes} bytes are not {name} of shape {shape}")
+        flat = torch.frombuffer(frame, dtype=dtype) if frame else torch.empty(0, dtype=dtype)
+        return flat.view(shape)
 
-    return decode(json.loads(description, object_hook=view), tensors)
+    return codec.decode(json.loads(description), view)
 
 
 def _send(socket: Any, prefix: list[bytes], key: bytes, value: Any) -> None:

@@ -1,0 +1,99 @@
+"""Python values as tagged JSON, with their tensors set aside: for messages and for checkpoints.
+
+Decoding runs no code, unlike unpickling. Stored checkpoints depend on the tags, so those are never
+changed, only added to.
+"""
+
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "list": list}
+_SEQUENCES |= {"set": set, "frozenset": frozenset}
+_NOT_IN_SAFETENSORS = (torch.complex32, torch.complex128)
+
+
+def encode(value: Any, path: str, keep: Callable[[Tensor, str], Any], refusal: str) -> Any:
+    """An outline of `value` that JSON can hold.
+
+    `keep(tensor, its path)` takes each dense tensor, and returns what the outline refers to it by.
+    Any unknown kind of value raises `TypeError`: "`path` is a Thing, which {refusal}".
+    """
+
+    def inner(item: Any, *steps: object) -> Any:
+        return encode(item, "/".join([path, *map(format, steps)]), keep, refusal)
+
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else {"float": repr(float(value))}
+    if value is None or isinstance(value, (bool, int, str)):
+        return value
+    if isinstance(value, Tensor):
+        tensor = value.detach()
+        if tensor.is_sparse:
+            tensor = tensor.coalesce()
+            return {"sparse": inner([tensor.indices(), tensor.values(), tensor.shape])}
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise TypeError(f"`{path}` cannot be saved or sent: make it dense or sparse COO.")
+        if tensor.dtype in _NOT_IN_SAFETENSORS:
+            return {"pairs": inner(torch.view_as_real(tensor.resolve_conj()))}
+        return {"tensor": keep(tensor, path)}
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {kind: inner(torch.from_numpy(np.array(value)))}
+    if isinstance(value, (bytes, bytearray)):
+        return {"bytes": inner(torch.from_numpy(np.array(bytearray(value))))}
+    if isinstance(value, complex):
+        return {"complex": repr(value)}
+    if isinstance(value, (torch.dtype, torch.device)):
+        return {type(value).__name__: str(value).removeprefix("torch.")}
+    if isinstance(value, deque):
+        return {"deque": [inner(list(value)), value.maxlen]}
+    if isinstance(value, Mapping):
+        kind = next((tag for tag, base in _MAPPINGS.items() if isinstance(value, base)), "dict")
+        return {kind: [[inner(key, "key"), inner(item, key)] for key, item in value.items()]}
+    for kind, base in _SEQUENCES.items():
+        if isinstance(value, base):
+            items = sorted(value, key=repr) if "set" in kind else value
+            return {kind: [inner(item, index) for index, item in enumerate(items)]}
+    raise TypeError(f"`{path}` is a {type(value).__name__}, which {refusal}")
+
+
+def decode(outline: Any, fetch: Callable[[Any], Tensor]) -> Any:
+    """The inverse of `encode`. `fetch` gives the tensor for what `keep` returned."""
+    if not isinstance(outline, dict):
+        return outline
+    ((kind, content),) = outline.items()
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind]({decode(k, fetch): decode(v, fetch) for k, v in content})
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind]([decode(item, fetch) for item in content])
+    match kind, decode(content, fetch):
+        case "tensor", reference:
+            return fetch(reference)
+        case "float", text:
+            return float(text)
+        case "complex", text:
+            return complex(text)
+        case "device", text:
+            return torch.device(text)
+        case "dtype", text if isinstance(dtype := vars(torch).get(text), torch.dtype):
+            return dtype
+        case "array", tensor:
+            return tensor.numpy().copy()
+        case "scalar", tensor:
+            return tensor.numpy()[()]
+        case "bytes", tensor:
+            return tensor.numpy().tobytes()
+        case "pairs", tensor:
+            return torch.view_as_complex(tensor)
+        case "sparse", parts:
+            return torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
+        case "deque", (items, longest):
+            return deque(decode(items, fetch), longest)
+    raise ValueError(f"it has a value of the unknown kind {kind!r}")
