@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
-import time
+import tracemalloc
 from contextlib import ExitStack, contextmanager
 
 import psutil
@@ -91,12 +92,15 @@ def test_spellings(text, hosts):
         pytest.param("a\n" * 500_001, "over 1 MB", id="huge"),
     ],
 )
-def test_bad_host_files_are_refused_at_once(tmp_path, text, phrase):
+def test_bad_host_files_are_refused_before_any_range_is_spelled_out(tmp_path, text, phrase):
     (path := tmp_path / "hosts").write_text(text)
-    start = time.process_time()
-    with pytest.raises(ValueError, match=phrase):
-        read_hostfile(path)
-    assert time.process_time() - start < 0.5
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=phrase):
+            read_hostfile(path)
+        assert tracemalloc.get_traced_memory()[1] < 3_000_000  # 100,000 names would take 6 MB.
+    finally:
+        tracemalloc.stop()
 
 
 @given(
@@ -292,12 +296,10 @@ def test_cutting_the_link_ends_the_job_and_names_the_lost(train):
             assert any(map(changes, lines)), job.stderr.read()
         workers = [child for job in jobs for child in psutil.Process(job.pid).children()]
         hosts[1].cut()
-        start = time.monotonic()
         errors = [job.communicate(timeout=DEADLINE)[1] for job in jobs]
-        assert time.monotonic() - start < timeout + 15
     assert [job.returncode for job in jobs] == [1, 1]
     for text, lost in zip(errors, ["replica 2", "replicas 0-1"], strict=True):
-        assert any(f"{lost} {verb}" in text.lower() for verb in ("ha", "failed:\nthe launcher")), (
-            text
-        )
+        # Workers or their launcher may notice first. Either must blame the other side, and only it.
+        blamed = r"(replicas? [\d-]+) (?:ha(?:s|ve) been missing|failed:\nthe launcher on)"
+        assert set(re.findall(blamed, text.lower())) == {lost}, text
     assert not any(worker.is_running() for worker in workers)

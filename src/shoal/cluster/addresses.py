@@ -54,7 +54,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def require_reachable(hosts: Collection[str]) -> None:
-    """Raise if a host goes by a name that would lead each of the others to itself."""
+    """Raise if loopback is listed beside real hosts, each of which would take it for itself."""
     local = [host for host in hosts if is_loopback(host)]
     if local and len(local) < len(hosts):
         other = next(host for host in hosts if not is_loopback(host))

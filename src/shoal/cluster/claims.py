@@ -10,6 +10,8 @@ from shoal.cluster.text import parse_json
 
 @dataclass(frozen=True)
 class Claim:
+    """The rank and size that one source, such as TF_CONFIG or Slurm, gives this process."""
+
     source: str
     rank: int
     size: int

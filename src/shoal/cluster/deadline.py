@@ -37,7 +37,10 @@ def call_site() -> str:
 
 @dataclass
 class Deadline:
-    """Judges the waits of the member `rank`. Each of the `members` stands for some replicas."""
+    """Warns and then raises as the process `rank` waits for others.
+
+    `members[r]` lists the replicas that process r holds, which is how messages name it.
+    """
 
     rank: int
     members: Sequence[Sequence[int]]
@@ -52,7 +55,7 @@ class Deadline:
         `fates` says what became of those known to be gone, such as "died".
         """
         if waited < self._warned_at:
-            self._warned_at = math.inf  # This is another wait.
+            self._warned_at = math.inf  # The clock went back, so this is a new wait.
         lost = {r: fates[rank] for rank in missing if rank in fates for r in self.members[rank]}
         overdue = waited >= min(self.timeout / 4, _LONGEST_QUIET_WAIT)
         if not lost and not (missing and overdue):

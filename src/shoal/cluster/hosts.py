@@ -74,7 +74,7 @@ def find_host_rank(hosts: Sequence[Host], given: int | None, interface: str | No
             return host in own
         return host in ("localhost", name, name.partition(".")[0]) or host.startswith(f"{name}.")
 
-    # Asking a name server about every host is slow, so that comes last.
+    # Asking a name server about every host is slow, so try the names first.
     found = [rank for rank, host in enumerate(hosts) if is_named(host.name)] or [
         rank for rank, host in enumerate(hosts) if own & addresses.resolve(host.name)
     ]

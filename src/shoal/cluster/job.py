@@ -1,4 +1,4 @@
-"""This process's place in a job, from everything that has something to say about it."""
+"""This process's place in a job, from its arguments, its launcher and its scheduler."""
 
 import zlib
 from dataclasses import dataclass

@@ -17,10 +17,10 @@ log = logging.getLogger("shoal")
 
 
 class Notice:
-    """While one of these lives, SIGTERM only starts the grace period.
+    """Tells its owner of SIGTERM, which only starts the grace period while a notice exists.
 
     Attributes:
-        claim: Of several notices, only those with the highest claim are given.
+        claim: A priority. Of several notices, only those with the highest report the signal.
     """
 
     def __init__(self) -> None:
@@ -65,7 +65,8 @@ class _Handler:
         return max(notice.claim for notice in self._notices)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        notices = [each for each in self._notices if each.pid == os.getpid()]  # Not a fork's.
+        # A forked child inherits its parent's notices, but will never save.
+        notices = [each for each in self._notices if each.pid == os.getpid()]
         if notices:
             threading.Thread(target=_expire, args=[notices[0].grace_seconds], daemon=True).start()
             for notice in notices:
@@ -91,9 +92,9 @@ def _expire(seconds: float) -> None:
 
 
 def outlast_in_loader_worker() -> None:
-    """A scheduler signals every process, and a loader worker's death would end the last step.
+    """Make this DataLoader worker ignore SIGTERM unless its parent sent it.
 
-    So the worker of a process that puts SIGTERM off heeds it only from that process.
+    A scheduler signals every process, and the worker's death would end the step before the save.
     """
     if signal.getsignal(signal.SIGTERM) is not _handler or not hasattr(signal, "sigwaitinfo"):
         return

@@ -13,12 +13,11 @@ import torch.distributed as dist
 
 from shoal.base import compat
 from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
-from shoal.cluster.addresses import LOOPBACK as LOOPBACK
-from shoal.cluster.addresses import is_loopback
+from shoal.cluster.addresses import LOOPBACK, is_loopback
 from shoal.cluster.deadline import Deadline
 from shoal.cluster.job import Job
 
-_meetings = itertools.count()  # Every process creates its strategies in the same order.
+_instances = itertools.count()  # Every process creates its strategies in the same order.
 
 
 def exit_key(rank: int) -> str:
@@ -51,45 +50,45 @@ def serve_store(host: str, port: int) -> dist.TCPStore:
 _serve_once = cache(serve_store)
 
 
-def reach_store(host: str, port: int, patience: Deadline) -> dist.TCPStore:
+def reach_store(host: str, port: int, deadline: Deadline) -> dist.TCPStore:
     """Connect to the store that member 0 serves, or will soon."""
     # TCPStore would retry by itself, but with pages of warnings and deaf to Ctrl-C.
     start = time.monotonic()
-    patience = Deadline(1, [patience.members[0], patience.members[patience.rank]], patience.timeout)
+    deadline = Deadline(1, [deadline.members[0], deadline.members[deadline.rank]], deadline.timeout)
     while True:
         try:
-            socket.create_connection((host, port), min(patience.timeout, 5)).close()
-            return dist.TCPStore(host, port, timeout=timedelta(seconds=patience.timeout))
+            socket.create_connection((host, port), min(deadline.timeout, 5)).close()
+            return dist.TCPStore(host, port, timeout=timedelta(seconds=deadline.timeout))
         except OSError as error:
             doing = f"the job's start (connecting to {host}:{port}: {error})"
-            patience.check(doing, time.monotonic() - start, [0], {})
+            deadline.check(doing, time.monotonic() - start, [0], {})
             time.sleep(0.05)
 
 
 def exchange_notes(
     store: dist.Store,
     note: bytes,
-    patience: Deadline,
+    deadline: Deadline,
     has_exited: Callable[[int], bool] = lambda _: False,
 ) -> list[bytes]:
-    """Every member's note, by rank. `store` must not have been used for this before."""
-    ranks = range(len(patience.members))
+    """All-gather bytes through `store`, which must not have been used for this before."""
+    ranks = range(len(deadline.members))
     keys = [str(rank) for rank in ranks]
     missing: list[int] = []
     try:
-        store.set(keys[patience.rank], note)  # type: ignore[arg-type]
+        store.set(keys[deadline.rank], note)  # type: ignore[arg-type]
         start = time.monotonic()
         while not store.check(keys):
             waited = time.monotonic() - start
             if waited > 0.2:
                 exited = {rank: "exited" for rank in ranks if has_exited(rank)}
                 missing = [rank for rank in ranks if not store.check([keys[rank]])]
-                patience.check("the job's start", waited, missing, exited)
+                deadline.check("the job's start", waited, missing, exited)
             time.sleep(min(0.05, 0.001 + waited / 10))
         return store.multi_get(keys)
     except dist.DistError:
-        # Replica 0 may have started first, and so have given up on the missing first.
-        absent = [replica for rank in missing for replica in patience.members[rank]]
+        # The store lives in replica 0, whose own wait may have timed out before ours.
+        absent = [replica for rank in missing for replica in deadline.members[rank]]
         when = f"with {name_replicas(absent)} still missing" if absent else "before all had started"
         raise ReplicaLostError(
             f"The job's store went away {when}. See the output of replica 0, or of its launcher."
@@ -97,27 +96,26 @@ def exchange_notes(
 
 
 class Rendezvous:
-    """One strategy's private corner of the job's store."""
+    """One strategy's connection to the job's store, with a key prefix that no other uses."""
 
     def __init__(self, job: Job, timeout: float) -> None:
         self.job = job
         self.timeout = timeout
-        self._patience = Deadline(job.rank, [[rank] for rank in range(job.size)], timeout)
+        self._deadline = Deadline(job.rank, [[rank] for rank in range(job.size)], timeout)
         self._root = compat.default_store() if job.host is None else self._reach(job.host, job.port)
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self.store = dist.PrefixStore(
-            f"shoal/{job.run_id}/{restarts}/{next(_meetings)}", self._root
-        )
+        prefix = f"shoal/{job.run_id}/{restarts}/{next(_instances)}"
+        self.store = dist.PrefixStore(prefix, self._root)
         self._rounds = itertools.count()
 
     def exchange(self, note: bytes) -> list[bytes]:
-        """Every process's note, by rank."""
+        """All-gather bytes: the result has every process's `note`, by rank."""
         store = dist.PrefixStore(str(next(self._rounds)), self.store)
         return exchange_notes(
-            store, note, self._patience, lambda rank: self._root.check([exit_key(rank)])
+            store, note, self._deadline, lambda rank: self._root.check([exit_key(rank)])
         )
 
     def _reach(self, host: str, port: int) -> dist.Store:
         if self.job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return _serve_once(host, port)
-        return reach_store(host, port, self._patience)
+        return reach_store(host, port, self._deadline)

@@ -18,7 +18,7 @@ def from_scheduler() -> Claim | None:
 
 
 def refuse_idle_slurm_tasks() -> None:
-    """Raise if this process, about to train alone, was meant by Slurm to have company."""
+    """Raise if this process, about to train alone, is one of several tasks that Slurm allocated."""
     name = "SLURM_STEP_NUM_TASKS" if _in_slurm_step() else "SLURM_NTASKS"
     tasks, per_node = number(name, number("SLURM_NTASKS", 1)), variable("SLURM_NTASKS_PER_NODE")
     alone = "To train alone, use `shoal run -n 1 train.py`."
