@@ -1,8 +1,5 @@
 """Train a PyTorch model on many cores, GPUs or machines, from your own loop."""
 
-from shoal.base import quick_start as _  # noqa: F401
-
-# isort: split
 from shoal import naming
 from shoal.algorithms.adaptive_sgd import AdaptiveSGD
 from shoal.algorithms.algorithm import Algorithm, Replica
