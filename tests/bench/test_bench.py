@@ -1,15 +1,19 @@
 """The benchmarks, and the examples that measure something, on tiny settings."""
 
 import contextlib
+import copy
 import gzip
 import importlib.util
 import json
+import os
 import re
 import runpy
+import subprocess
 import sys
 import time
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -29,8 +33,9 @@ from shoal.bench import (
 )
 from shoal.bench.charts import Comparisons, duration
 from shoal.bench.contender import Contender
-from shoal.bench.setup import OPTIMIZERS, Setup
+from shoal.bench.setup import Setup
 from tests.support.harness import ROOT, outcomes, run
+from tests.support.namespaces import two_hosts
 from tests.support.servers import on_cluster
 
 
@@ -92,7 +97,18 @@ def test_every_algorithm_is_measured_beside_ddp(invoke, options):
     assert model["global_batch_size"] == 64
     assert list(model["contenders"]) == ["Shoal", "DDP", "limit"]
     for figures in model["contenders"].values():
-        assert figures["samples_per_second"] * figures["step_seconds"] == pytest.approx(64)
+        assert len(figures["step_seconds_by_round"]) == 2
+    assert output["algorithm"] == [*re.findall(r"--algorithm (\S+)", options), "sync"][0]
+
+
+def test_the_figures_of_a_step_follow_from_its_rounds(invoke, monkeypatch):
+    rounds = timing.Comparison({"Shoal": [1.0, 2.0, 6.0], "DDP": [4.0, 4.0, 6.0]})
+    result = training.Result(rounds, global_batch_size=64, model_bytes=1, sent_bytes={})
+    monkeypatch.setattr(commands, "launch", mock.Mock(return_value=[result]))
+    output = json.loads(invoke("train --model small-mlp --no-memory --json"))
+    ddp = output["models"]["small-mlp"]["contenders"]["DDP"]
+    assert (ddp["step_seconds"], ddp["samples_per_second"]) == (4, 16)
+    assert ddp["shoal_speed_quartiles"] == [1.5, 2, 3]  # Of the ratios 4, 2 and 1.
 
 
 def test_tables_show_the_monitor_the_straggler_and_memory(invoke):
@@ -122,12 +138,23 @@ def test_bad_options_are_refused_with_the_repair(invoke, options, message):
         invoke(f"train {options}")
 
 
-def test_sgd_and_adam_run_at_one_hundredth():
-    def describe(_):
-        made = [OPTIMIZERS[name](torch.nn.Linear(1, 1).parameters()) for name in ("sgd", "adam")]
-        return [(type(each).__name__, each.defaults["lr"]) for each in made]
+@pytest.mark.parametrize("who", ["Shoal", "DDP", "limit"])
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+def test_a_contender_takes_plain_pytorchs_step_at_a_rate_of_one_hundredth(name, who):
+    def changes(strategy):
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
+        model, x, y = workloads.build("small-mlp")
+        plain, start = copy.deepcopy(model), model[0].weight.detach().clone()
+        with mock.patch.object(workloads, "build", return_value=(model, x, y)):
+            Contender(strategy, Setup(optimizer=name), who)()
+        torch.nn.functional.cross_entropy(plain(x), y).backward()
+        {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[name](plain.parameters(), 0.01).step()
+        return [each[0].weight.detach() - start for each in (model, plain)]
 
-    assert run(1, describe) == [[("SGD", 0.01), ("Adam", 0.01)]]
+    for ours, expected in run(2, changes):
+        assert expected.abs().max() > 1e-5
+        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-7)
 
 
 def test_with_no_algorithm_one_replica_can_train_alone():
@@ -218,11 +245,13 @@ def test_each_of_many_tensors_has_a_healthy_gradient():
     assert all(1e-4 < parameter.grad.norm() < 10 for parameter in model.parameters())
 
 
-def test_added_memory_leaves_out_what_was_there_before_the_model(invoke):
-    output = json.loads(invoke("train --model small-mlp --json"))
-    for who in ("Shoal", "DDP"):
-        figures = output["models"]["small-mlp"]["contenders"][who]
-        assert figures["added_memory_bytes"] < figures["memory_bytes"]
+def test_added_memory_is_the_highest_sample_less_the_one_before_the_model():
+    def measure():
+        samples = [mock.Mock(pss=size) for size in (500, 600, 900, *[700] * 8)]
+        with mock.patch.object(psutil.Process, "memory_full_info", side_effect=samples):
+            return training.memory(Setup(), "Shoal")
+
+    assert training.Memory.total(forked(measure, 2)) == training.Memory(2 * 900, 2 * 400)
 
 
 def test_saving_is_timed_three_ways_and_leaves_no_file(invoke, tmp_path):
@@ -241,6 +270,32 @@ def test_a_soak_crosses_epochs_and_ends_at_its_last_step(invoke, tmp_path):
 def test_profiling_is_timed_beside_its_absence(invoke):
     output = invoke("profile --model small-mlp --rounds 1 --seconds 0.001", "")
     assert re.search(r"profiled.*plain.*speed over plain.*small-mlp", output, re.DOTALL)
+
+
+def test_the_profiling_benchmark_finds_the_recorded_functions(tmp_path):
+    code = "from shoal.bench.profiling import _timed_functions as f; print(len(f()))"
+    counts = [
+        int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables))
+        for variables in ({}, {"SHOAL_PROFILE": str(tmp_path)})
+    ]
+    assert counts[0] == 0 < counts[1]
+
+
+def test_a_slow_link_carries_the_model_once_a_step(invoke):
+    with two_hosts():  # Skips where namespaces cannot be made.
+        output = json.loads(invoke("train --model small-mlp --link 1gbit --json"))
+    model = output["models"]["small-mlp"]
+    sent = {who: each["sent_bytes_per_step"] for who, each in model["contenders"].items()}
+    assert sent["Shoal"] == pytest.approx(model["model_bytes"], rel=0.25)
+    assert sent["limit"] < 0.1 * model["model_bytes"]
+
+
+def test_a_restart_is_reported_with_its_quartiles(invoke, monkeypatch):
+    result = timing.Comparison({"Shoal": [1.0, 2.0, 3.0], "torchrun": [2.0, 4.0, 6.0]})
+    monkeypatch.setattr(commands.restart, "measure", lambda *_: result)
+    output = invoke("restart", "")
+    assert "1.50 s to 2.50 s" in output
+    assert "Speed over torchrun: 2.00" in output
 
 
 def test_an_epoch_is_timed_within_its_job(monkeypatch, tmp_path):

@@ -12,7 +12,6 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic_ns
-from types import FunctionType
 from typing import Any, Literal, TypeVar, cast
 
 from shoal.base import environment
@@ -85,28 +84,23 @@ def timed(
     return decorate
 
 
-def is_timed(fn: object) -> bool:
-    is_wrapper = isinstance(fn, FunctionType) and hasattr(fn, "__wrapped__")
-    return is_wrapper and cast(FunctionType, fn).__code__.co_filename == __file__
-
-
 def open_for(replicas: Sequence[int], size: int, clock_offset_ns: int) -> None:
     """Have the record written at exit. The offset turns this process's clock into the chief's."""
     if IS_ON and not _job:
         _job.update(replicas=list(replicas), size=size, offset=clock_offset_ns, has_begun=False)
         _job["generation"] = os.environ.get("MASTER_PORT")  # Each meets at a new one.
         atexit.register(_write, Path(environment.profile_folder()), os.getpid())
-        clear()
+        _restart()
 
 
 def training_begins() -> None:
     """Forget the start-up, in which replicas wait for each other's imports."""
     if _job and not _job["has_begun"]:
         _job["has_begun"] = True
-        clear()
+        _restart()
 
 
-def clear() -> None:
+def _restart() -> None:
     global _start
     _start = monotonic_ns()
     for track in _recording.tracks:

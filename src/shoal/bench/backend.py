@@ -1,15 +1,14 @@
 """What each replica runs for `shoal bench backend`."""
 
 from collections.abc import Callable
+from functools import partial
 
-import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
+from shoal import MultiWorkerMirroredStrategy
 from shoal.bench.timing import Comparison, compare
-from shoal.bench.workloads import build
-from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
+from shoal.bench.workloads import build_for_training, train_step
 
 
 def measure(workload: str, tuned: bool, rounds: int, seconds: float) -> Comparison:
@@ -23,19 +22,9 @@ def measure(workload: str, tuned: bool, rounds: int, seconds: float) -> Comparis
     return result
 
 
-def _step(group: object, workload: str, tuned: bool) -> Callable[[], None]:
-    # A model that has learnt its one batch by heart has denormal gradients, which are slow.
-    torch.set_flush_denormal(True)
-    torch.manual_seed(dist.get_rank())
-    model, inputs, targets = build(workload)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+def _step(group: object, workload: str, tuned: bool) -> Callable[[], object]:
+    model, optimizer, x, y = build_for_training(workload, dist.get_rank())
     model = DistributedDataParallel(
         model, process_group=group, gradient_as_bucket_view=tuned, static_graph=tuned
     )
-
-    def step() -> None:
-        optimizer.zero_grad()
-        F.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
-
-    return step
+    return partial(train_step, model, optimizer, x, y)

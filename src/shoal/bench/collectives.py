@@ -6,9 +6,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from shoal import MultiWorkerMirroredStrategy
 from shoal.bench import gloo, mpi
 from shoal.bench.timing import Comparison, compare
-from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 
 _SIZES = {
     "4 B": 4,

@@ -2,18 +2,19 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shoal.algorithms.synchronous.monitor import GradientMonitor
-from shoal.base.errors import ShoalError
+from shoal import GradientMonitor, ShoalError, launch
 from shoal.bench import (
     backend,
     collectives,
     embedding,
     epoch,
+    jobs,
     mpi,
     profiling,
     report,
@@ -23,11 +24,27 @@ from shoal.bench import (
     training,
 )
 from shoal.bench.charts import Chart, Comparisons, MemoryCurve, duration
-from shoal.bench.link import on_two_hosts
-from shoal.bench.options import Json, Models, Replicas, Rounds, Seconds, choose_models
-from shoal.bench.setup import ALGORITHMS, OPTIMIZERS, Setup
-from shoal.bench.workloads import MLPS
-from shoal.launcher.function import launch
+from shoal.bench.network import two_hosts
+from shoal.bench.setup import ALGORITHMS, Setup
+from shoal.bench.workloads import MLPS, OPTIMIZERS, STANDARD, WORKLOADS, find
+
+Replicas = Annotated[int, typer.Option("-n", "--replicas", min=2, help="Processes to start.")]
+Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        help=f"One of {', '.join(WORKLOADS)}; or module:function, which returns a model, "
+        f"inputs and targets. [default: {', '.join(STANDARD)}]"
+    ),
+]
+Seconds = Annotated[float, typer.Option(min=0.001, help="The length of a turn.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+
+
+def _choose_models(names: list[str] | None) -> list[str]:
+    for name in names or ():
+        find(name)  # Fail before any process starts.
+    return names or list(STANDARD)
 
 
 def bench_standard() -> list[Chart]:
@@ -49,15 +66,11 @@ def bench_collectives(
     ] = False,
 ) -> list[Chart]:
     """All-reduce of float32, beside Gloo and MPI."""
-    title, args = f"All-reduce on {replicas} replicas", (max_bytes, rounds, seconds, with_mpi)
-    if with_mpi:
-        title += f" ({mpi.library_version()})"
-        results = mpi.launch(collectives.measure, replicas, *args)
-    else:
-        results = launch(collectives.measure, replicas, args)[0]
-    chart = Comparisons(title, "size", results)
-    report.comparisons(chart)
-    return [chart]
+    title = f"All-reduce on {replicas} replicas"
+    title += f" ({mpi.library_version()})" if with_mpi else ""
+    measure = partial(collectives.measure, max_bytes, rounds, seconds, with_mpi)
+    results = mpi.launch(measure, replicas) if with_mpi else launch(measure, replicas)[0]
+    return [report.comparisons(Comparisons(title, "size", results))]
 
 
 def bench_train(
@@ -132,11 +145,15 @@ def bench_train(
     seconds = seconds or max(0.5, 50 * straggler)
 
     results, memories = {}, {}
-    for name in choose_models(model):
+    for name in _choose_models(model):
         setup = replace(common, workload=name)
         args = (setup, rounds, seconds)
         if link:
-            results[name] = on_two_hosts(link, replicas // 2, training.measure, *args)
+            with two_hosts(link) as hosts:
+                listed = ",".join(f"{host.address}:{replicas // 2}" for host in hosts)
+                run = [*jobs.SHOAL_RUN, "--hosts", listed, "--interface", hosts[0].interface]
+                commands = [[*host.prefix, *run] for host in hosts]
+                results[name] = jobs.call(commands, replicas, partial(training.measure, *args))
         else:
             results[name] = launch(training.measure, replicas, args, ps=setup.servers)[0]
         if memory:
@@ -144,8 +161,7 @@ def bench_train(
                 who: training.Memory.total(launch(training.memory, replicas, (setup, who)))
                 for who in ("Shoal", "DDP")
             }
-    (report.training_json if as_json else report.training)(common, replicas, results, memories)
-    return [report.training_chart(common, replicas, results)]
+    return [report.training(common, replicas, results, memories, as_json)]
 
 
 def bench_epoch(
@@ -160,9 +176,7 @@ def bench_epoch(
         raise ValueError(f"An epoch trains an MLP, not {model!r}. Use one of {', '.join(MLPS)}.")
     results = epoch.measure(MLPS[model], rows, workers, replicas, rounds)
     title = f"An epoch of {model} on {replicas} replicas: {rows:,} rows, {workers} loader workers"
-    chart = Comparisons(title, "span", results)
-    report.comparisons(chart)
-    return [chart]
+    return [report.comparisons(Comparisons(title, "span", results))]
 
 
 def bench_soak(
@@ -172,22 +186,20 @@ def bench_soak(
     """Memory over a long run of small-mlp, from a DataLoader."""
     samples = launch(soak.measure, replicas, (steps,))[0]
     chart = MemoryCurve(f"{steps:,} steps of small-mlp on {replicas} replicas", samples)
-    report.memory_curve(chart)
-    return [chart]
+    return [report.memory_curve(chart)]
 
 
 def bench_profile(
     replicas: Replicas = 2, rounds: Rounds = 401, seconds: Seconds = 0.001, model: Models = None
 ) -> list[Chart]:
     """A step from a DataLoader under `shoal run --profile`, beside the same step without it."""
-    with profiling.recording():
-        results = {
-            name: launch(profiling.measure, replicas, (name, rounds, seconds))[0]
-            for name in choose_models(model)
-        }
-    chart = Comparisons(f"A profiled step on {replicas} replicas", "model", results)
-    report.comparisons(chart)
-    return [chart]
+    results = {}
+    for name in _choose_models(model):
+        measure = partial(profiling.measure, name, rounds, seconds)
+        words = jobs.launcher_words("Shoal", replicas)
+        results[name] = jobs.call([words], replicas, measure, SHOAL_PROFILE=".")
+    title = f"A profiled step on {replicas} replicas"
+    return [report.comparisons(Comparisons(title, "model", results))]
 
 
 def bench_embedding(
@@ -209,8 +221,7 @@ def bench_embedding(
             f"A step cannot touch {max(touched):,} rows of {min(rows):,}. Lower `--touched`."
         )
     results = launch(embedding.measure, replicas, (rows, touched, rounds, seconds), ps=1)[0]
-    (report.embedding_json if as_json else report.embedding)(results)
-    return [report.embedding_chart(results)]
+    return [report.embedding(results, as_json)]
 
 
 def bench_threads(
@@ -219,8 +230,7 @@ def bench_threads(
     """Replicas in one process: wide-mlp beside tuned DDP, and the cost of an empty `run`."""
     results = launch(training.measure_threads, replicas, ("wide-mlp", rounds, seconds))[0]
     title = f"A training step on {replicas} concurrent threads"
-    chart = Comparisons(title, "model", {"wide-mlp": results["step"]})
-    report.comparisons(chart)
+    chart = report.comparisons(Comparisons(title, "model", {"wide-mlp": results["step"]}))
     for mode in results["run"].seconds:
         print(f"An empty run, {mode}: {duration(results['run'].median(mode))}")
     return [chart]
@@ -236,19 +246,17 @@ def bench_backend(
     """A DDP step on the "shoal" backend, beside the same step on Gloo."""
     results = {
         name: launch(backend.measure, replicas, (name, tuned, rounds, seconds))[0]
-        for name in choose_models(model)
+        for name in _choose_models(model)
     }
     title = f"A {'tuned' if tuned else 'stock'} DDP step on {replicas} replicas"
-    chart = Comparisons(title, "model", results)
-    report.comparisons(chart)
-    return [chart]
+    return [report.comparisons(Comparisons(title, "model", results))]
 
 
 def bench_restart(replicas: Replicas = 2, rounds: Rounds = 7) -> list[Chart]:
     """From killing a worker to the next step, beside torchrun with DDP and torch.save."""
     title = f"From a kill to the next step on {replicas} replicas"
     result = restart.measure(replicas, rounds)
-    report.spread(title, result)
+    report.quartiles(title, result)
     return [Comparisons(title, "event", {"a worker is killed": result})]
 
 

@@ -1,15 +1,13 @@
 """One way to train a workload: with Shoal, with tuned DDP, or with no communication."""
 
 import time
+from functools import partial
 
-import torch
-import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
-from shoal.algorithms.synchronous.monitor import GradientMonitor
-from shoal.bench.setup import OPTIMIZERS, Setup
-from shoal.bench.workloads import build
-from shoal.strategies.strategy import Strategy
+from shoal import GradientMonitor, Strategy
+from shoal.bench.setup import Setup
+from shoal.bench.workloads import build_for_training, train_step
 
 _STRAGGLER_SLOWNESS = 4
 
@@ -19,12 +17,10 @@ class Contender:
     that every turn holds its fair share of the ones that cost more."""
 
     def __init__(self, strategy: Strategy, setup: Setup, who: str) -> None:
-        # A model that has learnt its one batch by heart has denormal gradients, which are slow.
-        torch.set_flush_denormal(True)
-        torch.manual_seed(strategy.replica_id)
-        model, self._inputs, self._targets = build(setup.workload)
-        optimizer = OPTIMIZERS[setup.optimizer](model.parameters())
-        self.rows = len(self._inputs)
+        model, optimizer, x, y = build_for_training(
+            setup.workload, strategy.replica_id, setup.optimizer
+        )
+        self.rows = len(x)
         self.model_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self.is_independent = who == "limit" or (who != "DDP" and setup.is_asynchronous)
         self.period = 1
@@ -35,7 +31,7 @@ class Contender:
             algorithm = setup.make_algorithm(GradientMonitor(every=every) if every else None)
             model, optimizer = strategy.prepare(model, optimizer, algorithm=algorithm)
             self.period = every or getattr(algorithm, "sync_every", 1)
-        self._model, self._optimizer = model, optimizer
+        self._train = partial(train_step, model, optimizer, x, y)
         is_last = strategy.replica_id == strategy.num_replicas - 1
         self._sleep_seconds = setup.straggler_seconds * (_STRAGGLER_SLOWNESS if is_last else 1)
 
@@ -46,6 +42,4 @@ class Contender:
     def step(self) -> None:
         if self._sleep_seconds:
             time.sleep(self._sleep_seconds)
-        self._optimizer.zero_grad()
-        F.cross_entropy(self._model(self._inputs), self._targets).backward()
-        self._optimizer.step()
+        self._train()

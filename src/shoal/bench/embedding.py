@@ -7,9 +7,8 @@ from itertools import cycle
 import torch
 from torch import Tensor, nn
 
+from shoal import ParameterServerStrategy, Strategy
 from shoal.bench.timing import Comparison, compare
-from shoal.strategies.parameter_server import ParameterServerStrategy
-from shoal.strategies.strategy import Strategy
 
 WIDTH = 32
 

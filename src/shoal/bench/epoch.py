@@ -9,8 +9,6 @@ from shoal.bench.jobs import launcher_words, running
 from shoal.bench.timing import Comparison, turns
 from shoal.bench.workloads import ROWS_A_REPLICA
 
-_DEADLINE_SECONDS = 3600.0
-
 # The scripts are text so that torchrun's imports none of Shoal. Each worker leaves a file with the
 # times at which its epoch began, took its first step and ended.
 _COMMON = """
@@ -77,7 +75,7 @@ def _time_job(name: str, settings: str, replicas: int) -> dict[str, float]:
     words = [*launcher_words("torchrun" if name == "DDP" else name, replicas), "train.py"]
     files = {"train.py": (_COMMON + _SCRIPTS[name]).encode(), "settings": settings.encode()}
     with running(words, replicas, files) as job:
-        job.finish(_DEADLINE_SECONDS)
+        job.finish()
         exited = time.time()
         times = [json.loads((job.folder / f"times-{rank}").read_text()) for rank in range(replicas)]
     began, stepped, ended = map(max, zip(*times, strict=True))  # The slowest replica counts.

@@ -2,8 +2,9 @@
 
 import torch.distributed as dist
 
-from shoal.cluster.rendezvous import LOOPBACK, serve_store
-from shoal.strategies.strategy import Strategy
+from shoal import Strategy
+from shoal.cluster.addresses import LOOPBACK
+from shoal.cluster.rendezvous import serve_store
 
 
 def join_on_one_host(strategy: Strategy) -> None:

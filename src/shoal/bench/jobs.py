@@ -1,6 +1,7 @@
 """Jobs that are started by their launcher's command line: `shoal run`, torchrun or mpiexec."""
 
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -8,17 +9,28 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar, cast
 
-from shoal.base.errors import ShoalError
+from shoal import ShoalError
 from shoal.cluster.addresses import LOOPBACK
 from shoal.cluster.machine import usable_cores
 from shoal.launcher.generation import loopback_interface
 
+T = TypeVar("T")
+
+SHOAL_RUN = (sys.executable, "-m", "_shoal_command", "run")
 _POLL_SECONDS = 0.01  # Also how precisely an exit is timed.
 _STOP_SECONDS = 60.0
+_CALL = b"""
+import os, pathlib, pickle, sys
+with open("call", "rb") as file:
+    sys.path[:] = pickle.load(file)
+    fn = pickle.load(file)
+pathlib.Path(f"result-{os.getpid()}").write_bytes(pickle.dumps(fn()))
+"""
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,7 @@ class Job:
                 raise ShoalError(f"The job did not {goal} {why}:\n{output}")
             time.sleep(_POLL_SECONDS)
 
-    def finish(self, seconds: float) -> None:
+    def finish(self, seconds: float = 3600) -> None:
         self.wait_until(lambda: self.launcher.returncode == 0, "finish", seconds)
 
 
@@ -78,17 +90,38 @@ def running(
                 launcher.kill()
 
 
+def call(
+    commands: Sequence[Sequence[str]], replicas: int, fn: Callable[[], T], **variables: str
+) -> T:
+    """Have each launcher's command run `fn`, which must return the same in every process."""
+    files = {"call.py": _CALL, "call": pickle.dumps(sys.path) + pickle.dumps(fn)}
+    with ExitStack() as stack:
+        jobs = [
+            stack.enter_context(running([*words, "call.py"], replicas, files, **variables))
+            for words in commands
+        ]
+        for job in jobs:
+            job.finish()
+        return cast(T, pickle.loads(next(jobs[0].folder.glob("result-*")).read_bytes()))
+
+
 def launcher_words(name: str, replicas: int, restarts: int = 0) -> list[str]:
     """What comes before the script on the command line of "Shoal" or "torchrun"."""
-    python, restarting = [sys.executable, "-m"], f"--max-restarts={restarts}"
+    restarting = f"--max-restarts={restarts}"
     if name == "Shoal":
-        return [*python, "shoal", "run", f"--replicas={replicas}", restarting]
+        return [*SHOAL_RUN, f"--replicas={replicas}", restarting]
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     # A job that never restarts can use the static rendezvous, which has the least to do.
     rendezvous = "c10d" if restarts else "static"
     return [
-        *(*python, "torch.distributed.run", f"--nproc-per-node={replicas}", restarting),
+        *(
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={replicas}",
+            restarting,
+        ),
         *(f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint={LOOPBACK}:{port}"),
         f"--local-addr={LOOPBACK}",
     ]

@@ -1,23 +1,20 @@
 """MPI as a contender, through mpi4py. Both are optional."""
 
 import os
-import pickle
 import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
-from shoal.base.errors import ShoalError
-from shoal.bench.jobs import running
+from shoal import ShoalError
+from shoal.bench import jobs
 
 T = TypeVar("T")
 
-_DEADLINE_SECONDS = 3600.0
 _REPAIR = "Run `pip install mpi4py mpich`"
 
 
@@ -35,17 +32,12 @@ def library_version() -> str:
     return " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split())
 
 
-def launch(fn: Callable[..., T], replicas: int, *args: Any) -> T:
-    """Rank 0's result of `fn(*args)`, in a job that mpiexec starts."""
-    worker = Path(__file__).parents[1] / "launcher" / "function_worker.py"
+def launch(fn: Callable[[], T], replicas: int) -> T:
+    """The result of `fn` in a job that mpiexec starts."""
     # `-m mpi4py` aborts the job if a rank raises. Funneled, MPI takes no locks against threads.
     python = [sys.executable, "-m", "mpi4py", "-rc", "thread_level=funneled"]
-    words = [_find_mpiexec(), "-n", str(replicas), *python, str(worker), "."]
-    call = pickle.dumps(sys.path) + pickle.dumps((_run_rank, (replicas, fn, args)))
-    with running(words, replicas, {"call": call}) as job:
-        job.finish(_DEADLINE_SECONDS)
-        result: T = pickle.loads((job.folder / "result").read_bytes())
-    return result
+    words = [_find_mpiexec(), "-n", str(replicas), *python]
+    return jobs.call([words], replicas, partial(_run_rank, replicas, fn))
 
 
 def all_reduce(tensor: Tensor) -> Callable[[], None]:
@@ -56,7 +48,7 @@ def all_reduce(tensor: Tensor) -> Callable[[], None]:
     return partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, message, MPI.SUM)
 
 
-def _run_rank(replicas: int, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
+def _run_rank(replicas: int, fn: Callable[[], T]) -> T:
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.size != replicas:
@@ -64,9 +56,7 @@ def _run_rank(replicas: int, fn: Callable[..., object], args: tuple[Any, ...]) -
             f"mpiexec started {replicas} processes, but MPI counts {MPI.COMM_WORLD.size}: mpiexec "
             f"and mpi4py belong to different libraries. {_REPAIR} for a pair that match."
         )
-    result = fn(*args)
-    if MPI.COMM_WORLD.rank == 0:
-        Path("result").write_bytes(pickle.dumps(result))
+    return fn()
 
 
 def _find_mpiexec() -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from shoal.base.errors import ShoalError
+from shoal import ShoalError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.base.errors import ShoalError
+from shoal import ShoalError
 from shoal.bench.charts import Chart
 
 _DEFAULT_FILE = Path("shoal-bench.png")

@@ -1,4 +1,4 @@
-"""Results as tables, and as JSON."""
+"""Printing results as tables or as JSON. Most functions return the chart that `--plot` draws."""
 
 import json
 from dataclasses import asdict
@@ -17,7 +17,7 @@ Figures = dict[str, dict[str, float]]  # By model, and then by contender.
 Memories = dict[str, dict[str, Memory]]  # Likewise.
 
 
-def comparisons(chart: Comparisons) -> None:
+def comparisons(chart: Comparisons) -> Comparisons:
     names = chart.contenders
     table = Table(
         chart.heading,
@@ -30,9 +30,10 @@ def comparisons(chart: Comparisons) -> None:
         times = [duration(result.median(name)) for name in names]
         table.add_row(label, *times, *(_speed_over(result, name) for name in names[1:]))
     _print_wide(table)
+    return chart
 
 
-def broadcast_many(title: str, result: Comparison) -> None:
+def quartiles(title: str, result: Comparison) -> None:
     table = Table("launcher", "median", "quartiles", "range", title=title)
     for name, seconds in result.seconds.items():
         lower, median, upper = map(duration, result.quartiles(name))
@@ -43,7 +44,7 @@ def broadcast_many(title: str, result: Comparison) -> None:
         print(f"Speed over {name}: {_speed_over(result, name)}")
 
 
-def memory_curve(chart: MemoryCurve) -> None:
+def memory_curve(chart: MemoryCurve) -> MemoryCurve:
     sizes, warm, last = chart.bytes_by_step, chart.warm_step, max(chart.bytes_by_step)
     highest = max((step for step in sizes if step >= warm), key=sizes.__getitem__)
     table = Table("when", "step", "memory of all replicas (RSS), MiB", title=chart.title)
@@ -55,17 +56,22 @@ def memory_curve(chart: MemoryCurve) -> None:
         f"After warm-up, memory changed by {grown / 2**20:+,.2f} MiB ({grown / sizes[warm]:+.2%}), "
         f"or {grown / (last - warm):+,.1f} bytes a step."
     )
+    return chart
 
 
-def training_chart(setup: Setup, replicas: int, results: dict[str, Result]) -> Comparisons:
+def training(
+    setup: Setup, replicas: int, results: dict[str, Result], memory: Memories, as_json: bool
+) -> Comparisons:
     title = f"A training step on {replicas} replicas"
     title += "" if setup.algorithm == "sync" else f", {setup.algorithm}"
     title += f", on two hosts at {setup.link}" if setup.link else ""
-    return Comparisons(title, "model", {model: result.step for model, result in results.items()})
-
-
-def training(setup: Setup, replicas: int, results: dict[str, Result], memory: Memories) -> None:
-    comparisons(training_chart(setup, replicas, results))
+    chart = Comparisons(title, "model", {model: result.step for model, result in results.items()})
+    if as_json:
+        print(
+            json.dumps({"replicas": replicas, **_training_json(setup, results, memory)}, indent=2)
+        )
+        return chart
+    comparisons(chart)
     if setup.straggler_seconds:
         rates = {
             model: {who: result.samples_per_second(who) for who in result.step.seconds}
@@ -93,11 +99,10 @@ def training(setup: Setup, replicas: int, results: dict[str, Result], memory: Me
         }
         _figures("Memory of all replicas (PSS), MiB", sizes, ",.1f")
         print("Added is over the processes' size before the model was built.")
+    return chart
 
 
-def training_json(
-    setup: Setup, replicas: int, results: dict[str, Result], memory: Memories
-) -> None:
+def _training_json(setup: Setup, results: dict[str, Result], memory: Memories) -> dict[str, Any]:
     def contender(model: str, who: str) -> dict[str, Any]:
         result, used = results[model], memory.get(model, {}).get(who)
         return {
@@ -119,28 +124,24 @@ def training_json(
         for model, result in results.items()
     }
     settings = {name: value for name, value in asdict(setup).items() if name != "workload"}
-    print(json.dumps({"replicas": replicas, **settings, "models": models}, indent=2))
+    return {**settings, "models": models}
 
 
-def embedding_chart(results: dict[int, Comparison]) -> Comparisons:
+def embedding(results: dict[int, Comparison], as_json: bool) -> Comparisons:
     cases = {
         f"{touched:,}": Comparison({f"{int(rows):,} rows": t for rows, t in result.seconds.items()})
         for touched, result in results.items()
     }
-    return Comparisons(f"A server step on an embedding {WIDTH} wide", "rows touched", cases)
-
-
-def embedding(results: dict[int, Comparison]) -> None:
-    comparisons(embedding_chart(results))
-
-
-def embedding_json(results: dict[int, Comparison]) -> None:
+    chart = Comparisons(f"A server step on an embedding {WIDTH} wide", "rows touched", cases)
+    if not as_json:
+        return comparisons(chart)
     steps = [
         {"rows": int(rows), "touched": touched, "step_seconds": result.median(rows)}
         for touched, result in results.items()
         for rows in result.seconds
     ]
     print(json.dumps({"width": WIDTH, "steps": steps}, indent=2))
+    return chart
 
 
 def _speed_over(result: Comparison, name: str) -> str:

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from shoal.base.errors import ShoalError
+from shoal import ShoalError
 from shoal.bench.jobs import Job, launcher_words, running
 from shoal.bench.timing import Comparison, turns
 

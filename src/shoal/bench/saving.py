@@ -10,9 +10,8 @@ import psutil
 import torch
 from torch import nn
 
+from shoal import Checkpointer, MultiWorkerMirroredStrategy
 from shoal.bench.timing import Comparison, turns
-from shoal.checkpoint.checkpointer import Checkpointer
-from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 
 _TENSOR_BYTES = 1 << 22
 

@@ -3,35 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from torch import optim
+import shoal
+from shoal import Algorithm, GradientMonitor, Strategy
+from shoal.bench.workloads import OPTIMIZERS
 
-from shoal.algorithms.adaptive_sgd import AdaptiveSGD
-from shoal.algorithms.algorithm import Algorithm
-from shoal.algorithms.diloco import DiLoCo
-from shoal.algorithms.local_sgd import LocalSGD
-from shoal.algorithms.pair_averaging import PairAveraging
-from shoal.algorithms.synchronous import SynchronousSGD
-from shoal.algorithms.synchronous.monitor import GradientMonitor
-from shoal.algorithms.synchronous_averaging import SynchronousAveraging
-from shoal.groups.connect import choose_transport
-from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
-from shoal.strategies.parameter_server import ParameterServerStrategy
-from shoal.strategies.strategy import Strategy
-
-OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
-    "sgd": partial(optim.SGD, lr=0.01),
-    "adam": partial(optim.Adam, lr=0.01, fused=True),
-    "adamw": partial(optim.AdamW, lr=1e-4, fused=True),
-}
 ALGORITHMS = ("sync", "pair", "sma", "adaptive", "local", "diloco", "ps", "ps-sync", "none")
 
 _TAKING_STEPS: dict[str, Callable[[int], Algorithm]] = {
-    "adaptive": AdaptiveSGD,
-    "local": LocalSGD,
-    "diloco": DiLoCo,
+    "adaptive": shoal.AdaptiveSGD,
+    "local": shoal.LocalSGD,
+    "diloco": shoal.DiLoCo,
 }
 _DEFAULT_STEPS = 16
 
@@ -75,7 +58,8 @@ class Setup:
             raise ValueError(f"{name} is measured on one host. Leave `--link` out.")
         if not 0 <= self.straggler_seconds < math.inf:
             raise ValueError(f"`--straggler` takes seconds, not {self.straggler_seconds}.")
-        choose_transport(self.transport)
+        if self.transport not in (None, "auto", "shm", "gloo"):
+            raise ValueError(f"Unknown transport {self.transport!r}. Use auto, shm or gloo.")
         self.make_algorithm()
 
     @property
@@ -89,10 +73,10 @@ class Setup:
     def make_strategy(self) -> Strategy:
         if self.servers:
             synchronous = not self.is_asynchronous
-            return ParameterServerStrategy(
+            return shoal.ParameterServerStrategy(
                 ["cpu"], synchronous=synchronous, transport=self.transport
             )
-        return MultiWorkerMirroredStrategy(["cpu"], transport=self.transport)
+        return shoal.MultiWorkerMirroredStrategy(["cpu"], transport=self.transport)
 
     def make_algorithm(self, monitor: GradientMonitor | None = None) -> Algorithm | None:
         """None if the servers have the rule, or if there is no rule."""
@@ -100,10 +84,12 @@ class Setup:
         if name in _TAKING_STEPS:
             return _TAKING_STEPS[name](int(steps or _DEFAULT_STEPS))
         if name == "sync":
-            return SynchronousSGD(
+            return shoal.SynchronousSGD(
                 fuse=self.fuse,
                 hierarchical=self.hierarchical,
                 compression=self.compression,
                 monitor=monitor,
             )
-        return {"pair": PairAveraging(fuse=self.fuse), "sma": SynchronousAveraging()}.get(name)
+        if name == "pair":
+            return shoal.PairAveraging(fuse=self.fuse)
+        return shoal.SynchronousAveraging() if name == "sma" else None

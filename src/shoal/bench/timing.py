@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from shoal.strategies.strategy import Strategy
+from shoal import Strategy
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,12 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from shoal import MirroredStrategy, MultiWorkerMirroredStrategy, Strategy
 from shoal.bench import gloo
 from shoal.bench.contender import Contender
-from shoal.bench.setup import OPTIMIZERS, Setup
+from shoal.bench.setup import Setup
 from shoal.bench.timing import Comparison, compare, compare_in_windows
-from shoal.strategies.mirrored import MirroredStrategy
-from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
-from shoal.strategies.strategy import Strategy
+from shoal.bench.workloads import OPTIMIZERS
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from shoal.bench.resnet import resnet50
 
@@ -19,6 +19,11 @@ MLPS = {  # The widths of the layers.
     "small-mlp": (64, 256, 256, 10),
     "wide-mlp": (784, 2048, 2048, 2048, 10),  # 10.0 million parameters.
     "huge-mlp": (784, 6880, 6880, 6880, 10),  # 100.2 million.
+}
+OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
+    "sgd": partial(optim.SGD, lr=0.01),
+    "adam": partial(optim.Adam, lr=0.01, fused=True),
+    "adamw": partial(optim.AdamW, lr=1e-4, fused=True),
 }
 
 
@@ -90,3 +95,21 @@ def build(name: str) -> Workload:
                 f"{name} returned a {type(other).__name__} that is not a module and two tensors. "
                 "End it with `return model, inputs, targets`."
             )
+
+
+def build_for_training(
+    name: str, seed: int, optimizer: str = "adamw"
+) -> tuple[nn.Module, optim.Optimizer, Tensor, Tensor]:
+    # A model that has learnt its one batch by heart has denormal gradients, which are slow.
+    torch.set_flush_denormal(True)
+    torch.manual_seed(seed)
+    model, inputs, targets = build(name)
+    return model, OPTIMIZERS[optimizer](model.parameters()), inputs, targets
+
+
+def train_step(model: nn.Module, optimizer: optim.Optimizer, x: Tensor, y: Tensor) -> Tensor:
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss
