@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
+from tqdm import tqdm
 
 import shoal
 
@@ -52,13 +53,13 @@ def main():
     # 1,437 rows in batches of 64 leave a last batch of 29, which no two replicas share evenly.
     batches = strategy.distribute_dataset(DataLoader(train, batch_size=64, shuffle=True))
     history = []
-    for epoch in range(epochs):
-        for step, (ids, x, y) in enumerate(batches, 1):
+    for epoch in range(1, epochs + 1):
+        title = f"epoch {epoch:2}/{epochs}"
+        bar = tqdm(batches, title, file=sys.stdout, mininterval=0.02, disable=not strategy.is_chief)
+        for ids, x, y in bar:
             loss = strategy.mean(train_step(model, optimizer, x, y))
             history.append(strategy.gather(ids).cpu())
-            bar = "#" * step + "." * (len(batches) - step)
-            strategy.print(f"epoch {epoch + 1:2}/{epochs} [{bar}] loss {loss:.4f}", end="\r")
-        strategy.print()
+            bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
 
     model.eval()
     correct = rows = 0

@@ -5,6 +5,7 @@ Most workers here import no torch, and launchers are forked, so that a job start
 
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import sys
@@ -118,16 +119,21 @@ def test_killed_workers_leave_no_trace_in_the_result(tmp_path):
     assert doings.total() == 2
 
 
-def test_restarts_are_prompt_and_run_out(start):
-    job = start(
-        "time.sleep(0.2); die() if rank else time.sleep(100 * (restarts < 2))",
-        "-n 2 --max-restarts 2",
-    )
-    job.says("restart 1 of 2")
-    began = time.monotonic()
-    job.says("restart 2 of 2")
-    assert time.monotonic() - began < 3  # Replica 0 swallows SIGTERM, and is not waited for.
-    job.ends(137, "No restart is left of --max-restarts 2.")
+def test_restarts_kill_the_survivors_unasked_and_run_out(start):
+    text = """
+    ready = here / f"ready-{restarts}"
+    if rank == 0:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(f"asked to stop in {restarts}"))
+        ready.touch()
+        time.sleep(1000)
+    while not ready.exists():
+        time.sleep(0.01)
+    die()
+    """
+    job = start(text, "-n 2 --max-restarts 2")
+    job.ends(137, "restart 1 of 2", "restart 2 of 2", "No restart is left of --max-restarts 2.")
+    # Only the last generation gets SIGTERM, and time to clean up.
+    assert re.findall(r"asked to stop in (\d)", job.output) == ["2"]
     assert job.output.count("replica 1 was killed by SIGKILL") == 3
 
 
@@ -268,16 +274,14 @@ def elastic_pair(hosts):
     return f"--hosts {hosts[0].address},{hosts[1].address} --min-hosts 1 --timeout 60"
 
 
-def test_a_cut_link_is_noticed_in_seconds_and_the_sides_rejoin(start, tmp_path):
+def test_a_cut_link_is_noticed_before_the_timeout_and_the_sides_rejoin(start, tmp_path):
     with two_hosts() as hosts:
-        jobs = [start("work()", elastic_pair(hosts), host) for host in hosts]
+        jobs = [start("work()", f"{elastic_pair(hosts)} --timeout 1000", host) for host in hosts]
         for job in jobs:
             job.says("of 2 after")
         hosts[0].cut()
-        began = time.monotonic()
         for job in jobs:
             job.says("replica 0 of 1 after 0 restarts")
-        assert time.monotonic() - began < 15
         hosts[0].ip("link", "set", hosts[0].interface, "up")
         for job in jobs:
             job.says("of 2 after 0 restarts", 2)

@@ -19,6 +19,7 @@ import shoal
 from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import run_job
 from tests.support.harness import command, execute, script
+from tests.support.terminal import on_terminal
 
 ONE_STEP = """
     import sys, torch, shoal
@@ -131,6 +132,53 @@ def test_output_comes_in_whole_marked_lines(tmp_path, capfd):
     assert sorted(errors.splitlines()) == [f"[{r}] \ufffd unfinished" for r in "012"]
 
 
+BAR = """
+    import os, pathlib, time, tqdm
+    seen = pathlib.Path(__file__).with_name("seen")
+    for step in tqdm.trange(4, desc="steps", mininterval=0, disable=os.environ["RANK"] != "0"):
+        if step == 2:
+            print("halfway")
+        while step == 2 and not seen.exists():
+            time.sleep(0.01)
+"""
+
+
+def test_a_progress_bar_is_one_line_in_a_pipe(tmp_path, capfd):
+    (tmp_path / "seen").touch()
+    assert run_job(Plan([str(script(tmp_path, BAR))], 2)) is None
+    output, errors = capfd.readouterr()
+    assert sorted(output.splitlines()) == ["[0] halfway", "[1] halfway"]
+    (line,) = errors.splitlines()
+    assert re.match(r"\[0\] steps: 100%.* 4/4", line)
+
+
+def test_a_progress_bar_is_live_on_a_terminal_and_stays_below_other_lines(tmp_path):
+    with on_terminal("shoal", "run", "-n", 2, script(tmp_path, BAR), columns=70) as terminal:
+        # The workers go no further until the bar has been seen half full.
+        terminal.read_until(lambda lines: len(lines) == 3 and " 2/4" in lines[-1])
+        (tmp_path / "seen").touch()
+        *others, bar = terminal.read_to_end()
+    assert sorted(others) == ["[0] halfway", "[1] halfway"]
+    assert re.match(r"\[0\] steps: 100%.* 4/4", bar)
+    assert 66 <= len(bar) <= 70
+
+
+def test_importing_shoal_only_registers_the_backend():
+    code = """
+        import gc, os, signal, threading, torch
+        def state():
+            handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+            collector = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count(), gc.callbacks[:]
+            files = os.listdir("/proc/self/fd")
+            return handlers, collector, files, dict(os.environ), threading.enumerate()
+        before = state()
+        import shoal
+        assert state() == before
+        assert "shoal" in torch.distributed.Backend.backend_list
+    """
+    assert subprocess.run([sys.executable, "-c", textwrap.dedent(code)]).returncode == 0
+
+
 @pytest.mark.parametrize(("given", "threads"), [(None, "2"), ("3", "3")])
 def test_threads_are_divided_among_replicas(monkeypatch, given, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4)))
@@ -150,7 +198,7 @@ def test_threads_are_divided_among_replicas(monkeypatch, given, threads):
         (
             "os.kill(os.getpid(), signal.SIGSTOP)",
             1,
-            ["[0] shoal: Replica 1 has", "barrier() at train.py:8", "StallError: Replica 1 has"],
+            ["[0] shoal: Replica 1 has", "barrier() at train.py:7", "StallError: Replica 1 has"],
         ),
     ],
     ids=["raises", "killed", "stopped"],
@@ -160,21 +208,20 @@ def test_a_failure_gets_one_short_report(tmp_path, monkeypatch, transport, fault
     path = script(
         tmp_path,
         f"""
-        import os, signal, time, shoal
+        import os, signal, shoal
         strategy = shoal.auto_strategy()
         strategy.barrier()
         if strategy.replica_id == 1:
-            print(time.time())
             {fault}
         strategy.barrier()
         """,
     )
-    result = execute("shoal", "run", "-n", 2, "--timeout", 5, path)
+    # A death must be noticed for what it is: this test would not outlast the long timeout.
+    result = execute("shoal", "run", "-n", 2, "--timeout", 5 if "STOP" in fault else 1000, path)
     assert result.returncode == code
     assert all(phrase in result.stderr for phrase in phrases), result.stderr
     assert result.stderr.count("Traceback") <= 1
     assert len(result.stderr.splitlines()) <= 8
-    assert "STOP" in fault or time.time() - float(re.search(r"\] (\d+\.\d+)", result.stdout)[1]) < 5
 
 
 def test_a_replica_that_exits_before_joining_is_named():

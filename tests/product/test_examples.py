@@ -1,6 +1,7 @@
 """The examples and an installed copy, run as a user would."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from tests.support.harness import ROOT, execute, run
+from tests.support.terminal import on_terminal
 
 
 def install(folder, **environment):
@@ -20,7 +22,20 @@ def install(folder, **environment):
         shutil.copy(ROOT / name, source)
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target"]
     subprocess.run([*pip, folder / "site", source], env=os.environ | environment, check=True)
+    assert (folder / "site/_shoal_command.py").exists()
     return {"PYTHONPATH": os.pathsep.join([str(folder / "site"), os.environ["PYTHONPATH"]])}
+
+
+def assert_a_line_an_epoch(lines):
+    finished = r"\[0\] epoch  (\d)/2: 100%.* 23/23 .*loss \d"
+    assert [re.match(finished, line)[1] for line in lines if "epoch" in line] == ["1", "2"]
+
+
+def test_the_demo_draws_a_bar_on_a_terminal():
+    words = "_shoal_command", "run", "-n", 2, ROOT / "examples/digits.py", "--epochs", 2
+    with on_terminal(*words) as terminal:
+        assert_a_line_an_epoch(terminal.read_to_end())
+    assert re.search(rb"\[0\] epoch  1/2: +\d\d?%", terminal.written)
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
@@ -31,6 +46,7 @@ def test_the_demo_equals_one_process_also_when_installed_without_a_compiler(tmp_
     assert result.returncode == 0, result.stderr
     assert f"{transport}>" in result.stdout
     assert "of 360 (9" in result.stdout
+    assert_a_line_an_epoch(result.stdout.splitlines())
     assert float(result.stdout.split()[-1]) < 1e-9
     assert result.stderr.count("using Gloo") == (transport == "gloo")
 

@@ -91,7 +91,8 @@ def status(folder, rank):
 def unbroken(folder, replicas, *args):
     """The result of a job that is left in peace."""
     import torch
-    from harness import outcomes
+
+    from tests.support.harness import outcomes
 
     folder.mkdir()
     (folder / "calm").touch()

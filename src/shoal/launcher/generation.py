@@ -15,7 +15,6 @@ from shoal.base import environment
 from shoal.cluster.machine import usable_cores
 from shoal.launcher.failures import Failure
 from shoal.launcher.local_cluster import LocalCluster
-from shoal.launcher.output import terminal_size
 from shoal.launcher.plan import Plan
 from shoal.launcher.processes import WorkerProcesses
 from shoal.launcher.status import Roster
@@ -106,8 +105,6 @@ class Generation:
             "SHOAL_MAX_LOST": plan.max_lost,
             "SHOAL_LAUNCHER_REPORTS_LOST": 1,
         }
-        if size := terminal_size():  # A worker writes to a pipe, so a progress bar cannot ask.
-            fixed |= {"COLUMNS": size.columns - len(f"[{index}] "), "LINES": size.lines}
         if self._cluster is not None:
             fixed["TF_CONFIG"] = self._cluster.tf_config(job, index)
         if plan.spans_hosts:

@@ -6,9 +6,9 @@ the finished lines. Anything else gets only its last state, when the line ends.
 
 import os
 import sys
+import termios
 import threading
 from contextlib import suppress
-from typing import IO
 
 _LONGEST_LINE = 1 << 20
 _ERASE_LINE = "\r\x1b[K"
@@ -18,11 +18,24 @@ _lock = threading.Lock()
 _bars: dict[tuple[str, str], str] = {}  # By label and stream. Only the first in order is shown.
 
 
-def relay(pipe: IO[bytes], stream_name: str, label: str) -> threading.Thread:
-    """Start copying `pipe` to `sys.stdout` or `sys.stderr`, until it is closed."""
-    thread = threading.Thread(target=_copy, args=(pipe, stream_name, label), daemon=True)
+def relay(stream_name: str, label: str, is_chief: bool) -> tuple[int, threading.Thread]:
+    """A descriptor for a worker to write to, and the thread that copies it until it is closed.
+
+    The copy goes to `sys.stdout` or `sys.stderr`. If that is a terminal, the chief gets a
+    pseudo-terminal in place of a pipe, so that its progress bar turns itself on and fits the width.
+    """
+    try:
+        columns, rows = os.get_terminal_size(getattr(sys, stream_name).fileno())
+    except (AttributeError, OSError, ValueError):
+        columns = rows = 0
+    if is_chief and columns > len(label):
+        ours, theirs = os.openpty()
+        termios.tcsetwinsize(theirs, (rows, columns - len(label)))
+    else:
+        ours, theirs = os.pipe()
+    thread = threading.Thread(target=_copy, args=(ours, stream_name, label), daemon=True)
     thread.start()
-    return thread
+    return theirs, thread
 
 
 def say(message: str) -> None:
@@ -30,19 +43,11 @@ def say(message: str) -> None:
     _write("stderr", "", f"shoal: {message}".encode(errors="replace").splitlines())
 
 
-def terminal_size() -> os.terminal_size | None:
-    """None if the output goes to no terminal, or to one that does not know its size."""
-    for stream in (sys.stderr, sys.stdout):
-        with suppress(OSError, ValueError):
-            if (size := os.get_terminal_size(stream.fileno())).columns:
-                return size
-    return None
-
-
-def _copy(pipe: IO[bytes], stream_name: str, label: str) -> None:
+def _copy(descriptor: int, stream_name: str, label: str) -> None:
     unfinished = b""
-    with pipe:
-        while chunk := os.read(pipe.fileno(), 1 << 16):
+    # A pseudo-terminal ends with an error where a pipe gives no bytes.
+    with open(descriptor, "rb", buffering=0) as source, suppress(OSError):
+        while chunk := source.read(1 << 16):
             *lines, unfinished = (unfinished + chunk).split(b"\n")
             bar = _last_state(unfinished) if b"\r" in unfinished else b""
             if bar:  # Forget its earlier states, but not whether the next text replaces this one.

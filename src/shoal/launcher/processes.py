@@ -15,6 +15,7 @@ from shoal.launcher.failures import Failure
 from shoal.launcher.output import relay
 
 _WORKER = Path(__file__).with_name("worker.py")
+_STREAMS = ("stdout", "stderr")
 
 # The keeper leads the workers' process group, which their children inherit. Its input closes when
 # the launcher ends, however that happens, and it then kills the whole group.
@@ -40,16 +41,21 @@ class WorkerProcesses:
     def start(self, rank: int, command: Sequence[str], variables: Mapping[str, object]) -> None:
         """Start a script or `-m module` as `rank`."""
         self._failure_file(rank).unlink(missing_ok=True)
-        worker = self._workers[rank] = subprocess.Popen(
-            [sys.executable, "-u", "-P", str(_WORKER), str(self._failure_file(rank)), *command],
-            env={name: str(value) for name, value in variables.items()},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            process_group=self._keeper.pid,
-        )
-        for name in ("stdout", "stderr"):
-            self._relays.append(relay(getattr(worker, name), name, f"[{self._name(rank)}] "))
+        label, is_chief = f"[{self._name(rank)}] ", rank == 0 and not self._is_ps
+        outputs, threads = zip(*(relay(name, label, is_chief) for name in _STREAMS), strict=True)
+        self._relays += threads
+        try:
+            self._workers[rank] = subprocess.Popen(
+                [sys.executable, "-u", "-P", str(_WORKER), str(self._failure_file(rank)), *command],
+                env={name: str(value) for name, value in variables.items()},
+                stdin=subprocess.DEVNULL,
+                stdout=outputs[0],
+                stderr=outputs[1],
+                process_group=self._keeper.pid,
+            )
+        finally:
+            for descriptor in outputs:
+                os.close(descriptor)
 
     def exit_codes(self) -> dict[int, int | None]:
         return {rank: worker.poll() for rank, worker in self._workers.items()}
