@@ -7,52 +7,52 @@ from torch import Tensor
 
 from shoal.cluster.deadline import DEFAULT_TIMEOUT, Deadline
 from shoal.groups.group import Call, Group, GroupSpec, Op, layout_key, reduce_in_rank_order
-from shoal.groups.table import Table
+from shoal.groups.thread_barrier import ThreadBarrier
 
 
 @final
 class ThreadGroup(Group):
-    """Its members meet at the last of `tables`, a stack that whoever runs them maintains."""
+    """Its members use the last of `barriers`, a stack that whoever runs them maintains."""
 
     def __init__(
         self,
         rank: int,
         size: int,
-        tables: list[Table],
+        barriers: list[ThreadBarrier],
         on_one: bool = False,
         spec: GroupSpec | None = None,
     ) -> None:
         super().__init__(spec or GroupSpec(rank, [[r] for r in range(size)], "threads"))
-        self._tables = tables
+        self._barriers = barriers
         self._on_one = on_one  # Whether member 0 does all the arithmetic, on its own device.
 
     @classmethod
     def create(cls, size: int, timeout: float = DEFAULT_TIMEOUT) -> list["ThreadGroup"]:
         """Every member's end of a new group, for threads that run freely."""
         members = [[rank] for rank in range(size)]
-        tables = [Table(size, [Deadline(rank, members, timeout) for rank in range(size)])]
-        return [cls(rank, size, tables) for rank in range(size)]
+        barriers = [ThreadBarrier(size, [Deadline(rank, members, timeout) for rank in range(size)])]
+        return [cls(rank, size, barriers) for rank in range(size)]
 
     def _disconnect(self) -> None:
-        for table in self._tables:
-            table.fates[self.rank] = "left the job"
+        for barrier in self._barriers:
+            barrier.departed[self.rank] = "left the job"
 
-    def swap(self, call: Call, offer: Any) -> list[Any] | None:
+    def all_gather_object(self, call: Call, value: Any) -> list[Any] | None:
         """Every member's object, itself and not a copy; None if they are in different calls."""
         if self.size == 1:
-            return [offer]
-        if not self._tables:
+            return [value]
+        if not self._barriers:
             raise RuntimeError(
                 f"With several replicas in a process, {call.text} belongs inside a function that "
                 "is given to `strategy.run`."
             )
-        return self._tables[-1].swap(self.rank, call, offer)
+        return self._barriers[-1].all_gather_object(self.rank, call, value)
 
     def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
-        return self.swap(call, payload)
+        return self.all_gather_object(call, payload)
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        everyone = self.swap(Call(layout_key(call, tensors), call.text), tensors)
+        everyone = self.all_gather_object(Call(layout_key(call, tensors), call.text), tensors)
         if everyone is None:
             return False
         for copies in zip(*everyone, strict=True):
@@ -63,7 +63,9 @@ class ThreadGroup(Group):
         return self._all_gather_bytes(call, b"") is not None
 
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        everyone = self.swap(Call(layout_key(call, tensors, roots), call.text), tensors)
+        everyone = self.all_gather_object(
+            Call(layout_key(call, tensors, roots), call.text), tensors
+        )
         if everyone is None:
             return False
         for index, (tensor, root) in enumerate(zip(tensors, roots, strict=True)):

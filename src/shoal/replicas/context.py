@@ -127,7 +127,7 @@ class WorkerContext:
             return fn([value])
         threads, call = self.threads[index], named(doing)
         outcome: tuple[Any, Exception | None] = None, None
-        if (values := threads.swap(call, value)) is None:
+        if (values := threads.all_gather_object(call, value)) is None:
             threads.raise_mismatch(doing, "Replicas made different calls", "Make the same in each.")
         if index == 0:
             try:
@@ -135,7 +135,7 @@ class WorkerContext:
                     outcome = fn(values), None
             except Exception as error:
                 outcome = None, error  # Every replica gets it, so each may catch it and go on.
-        if (outcomes := threads.swap(call, outcome)) is None:
+        if (outcomes := threads.all_gather_object(call, outcome)) is None:
             raise MismatchError(f"Replicas parted in the middle of {doing}.")
         result, failure = outcomes[0]
         if failure is not None:

@@ -12,7 +12,7 @@ from typing import Any, final
 
 from shoal.base import compat
 from shoal.cluster.deadline import Deadline
-from shoal.groups.table import RETURN, Aborted, Table
+from shoal.groups.thread_barrier import RETURN, Aborted, ThreadBarrier
 from shoal.replicas.context import Scopes, Work, WorkerContext, state
 
 _IDLE_SECONDS = 1.0
@@ -21,30 +21,30 @@ _UNWIND_SECONDS = 10.0  # For a replica that is inside a long call of C when ano
 
 @final
 class ReplicaRunner:
-    """`tables` is the stack on whose top the replicas' groups meet: each `run` pushes its own."""
+    """`barriers` is a stack whose top the replicas' groups use. Each `run` pushes its own."""
 
     def __init__(
-        self, worker: WorkerContext, tables: list[Table], concurrent: bool, timeout: float
+        self, worker: WorkerContext, barriers: list[ThreadBarrier], concurrent: bool, timeout: float
     ) -> None:
-        self._tables = tables
+        self._barriers = barriers
         self._new_pool = lambda: _ThreadPool(worker, concurrent, timeout)
         self._idle: dict[int, _ThreadPool] = {}  # By depth: a merge function may call `run` again.
 
     @property
     def is_running(self) -> bool:
-        return bool(self._tables)
+        return bool(self._barriers)
 
     def run(self, work: Work) -> list[Any]:
         """`work(index)` for each local replica. The first failure is raised once all end."""
-        depth = len(self._tables)
+        depth = len(self._barriers)
         pool = self._idle.pop(depth, None)
         if pool is None or not pool.claim():
             pool = self._new_pool()
-        self._tables.append(pool.table)
+        self._barriers.append(pool.barrier)
         try:
             results = pool.run(work)
         finally:
-            self._tables.pop()
+            self._barriers.pop()
         self._idle[depth] = pool
         return results
 
@@ -59,7 +59,7 @@ class _ThreadPool:
     def __init__(self, worker: WorkerContext, concurrent: bool, timeout: float) -> None:
         # The caller keeps the deadline for all: only it knows when it waits for another process.
         size, deadline = worker.count, Deadline(0, [[replica] for replica in worker.ids], timeout)
-        self.table = Table(size, [deadline, *[None] * (size - 1)], turns=not concurrent)
+        self.barrier = ThreadBarrier(size, [deadline, *[None] * (size - 1)], turns=not concurrent)
         self._worker = worker
         self._concurrent = concurrent
         self._task: tuple[Work, Scopes, Any] | None = None
@@ -78,13 +78,15 @@ class _ThreadPool:
         return self._busy.acquire(blocking=False)
 
     def run(self, work: Work) -> list[Any]:
-        table = self.table
+        barrier = self.barrier
         self._task = work, state.scopes, compat.thread_modes()
         try:
             if self._concurrent:
-                for index in range(1, table.size):
-                    table.wake(index)
-            results = table.swap(0, RETURN, self._worker.run_as(0, work, state.scopes))
+                for index in range(1, barrier.size):
+                    barrier.wake(index)
+            results = barrier.all_gather_object(
+                0, RETURN, self._worker.run_as(0, work, state.scopes)
+            )
             assert results is not None
         except BaseException as error:
             self.stop(error)
@@ -92,12 +94,12 @@ class _ThreadPool:
             self._task = None
             self._busy.release()
             return results
-        assert table.failure is not None
-        raise table.failure
+        assert barrier.failure is not None
+        raise barrier.failure
 
     def stop(self, reason: BaseException) -> None:
         """End the threads. One that is waiting ends by itself; one that computes is interrupted."""
-        self.table.abort(reason)
+        self.barrier.abort(reason)
         deadline = time.monotonic() + _UNWIND_SECONDS
         for thread in self._threads:
             thread.join(0.05)
@@ -108,19 +110,19 @@ class _ThreadPool:
                 thread.join(max(0, deadline - time.monotonic()))
 
     def _serve(self, index: int) -> None:
-        table = self.table
+        barrier = self.barrier
         try:
             while True:
-                if table.wait(index, _IDLE_SECONDS):
-                    table.offer(index, RETURN, self._run_task(index))
+                if barrier.wait(index, _IDLE_SECONDS):
+                    barrier.arrive(index, RETURN, self._run_task(index))
                 elif self.claim():  # No run is on, and now none can begin: retire.
-                    table.abort(Aborted())
+                    barrier.abort(Aborted())
         except Aborted:
             pass
         except BaseException as error:
-            if table.failure is None:
+            if barrier.failure is None:
                 error.add_note(f"(on replica {self._worker.ids[index]})")
-            table.abort(error)
+            barrier.abort(error)
 
     def _run_task(self, index: int) -> Any:
         assert self._task is not None

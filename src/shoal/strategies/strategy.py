@@ -23,7 +23,7 @@ from shoal.data.splitting import share_of
 from shoal.groups.connect import alone
 from shoal.groups.group import Group, named
 from shoal.groups.messages import broadcast_value
-from shoal.groups.table import Table
+from shoal.groups.thread_barrier import ThreadBarrier
 from shoal.groups.threads import ThreadGroup
 from shoal.parameter_server.client import Servers
 from shoal.parameter_server.variable import ServerVariable
@@ -72,14 +72,14 @@ class Strategy(Collectives):
         count, timeout = len(devices), choose_timeout(timeout)
         workers = workers or alone(count)
         on_one = reduces_on_one_device(devices, concurrent, cross_device_ops)
-        tables: list[Table] = []
-        threads = [ThreadGroup(index, count, tables, on_one) for index in range(count)]
+        barriers: list[ThreadBarrier] = []
+        threads = [ThreadGroup(index, count, barriers, on_one) for index in range(count)]
         remote = None if servers is None else partial(ServerVariable.empty, servers)
         self._context = context = WorkerContext(self, workers, threads, devices, central, remote)
         if count == 1:
             super().__init__(SingleReplica(context, servers, timeout), on_one)
         else:
-            runner = ReplicaRunner(context, tables, concurrent, timeout)
+            runner = ReplicaRunner(context, barriers, concurrent, timeout)
             super().__init__(ThreadedReplicas(context, runner, timeout), on_one)
         call = named("creating the strategy")
         chiefs = broadcast_value(workers, call, randomness.get_state(devices), 0, devices[0])
