@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, final
 
+import torch
 import torch.distributed as dist
 
 from shoal.backend import collectives
@@ -67,7 +68,9 @@ class ShoalProcessGroup(dist.ProcessGroup):
         # Our own base class would hand calls back to us, so they go to a plain twin.
         self._stock: Any = dist.ProcessGroup(store, rank, size)
         address = own_address(None, not bootstrap.spans_hosts)
-        compat.attach_backends([self._stock, self], store, address, timeout)
+        compat.attach_backends(
+            [self._stock, self], store, address, timeout, torch.cuda.is_available()
+        )
         if self._shared:
             self._shared[0].barrier()  # Nobody may take the store away while others still read it.
 

@@ -274,9 +274,13 @@ def default_store() -> dist.Store:
 
 
 def attach_backends(
-    groups: list[dist.ProcessGroup], store: dist.Store, address: str | None, timeout: Any
+    groups: list[dist.ProcessGroup],
+    store: dist.Store,
+    address: str | None,
+    timeout: Any,
+    on_gpu: bool,
 ) -> None:
-    """Give `groups` one new Gloo backend between them, and one of NCCL if there is a GPU.
+    """Give `groups` one new Gloo backend between them, and NCCL for CUDA tensors if `on_gpu`.
 
     Every rank calls this. Gloo listens on `address`, or where torch would choose if that is None.
     """
@@ -288,13 +292,13 @@ def attach_backends(
         options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
         options._timeout = timeout
     gloo = c10d.ProcessGroupGloo(dist.PrefixStore("gloo", store), *place, options)
-    backends = [("cpu", kinds.GLOO, gloo)]
-    if torch.cuda.is_available() and dist.is_nccl_available():
+    backends = dict.fromkeys(["cpu", "cuda"], (kinds.GLOO, gloo))
+    if on_gpu and dist.is_nccl_available():
         options = c10d.ProcessGroupNCCL.Options()
         options._timeout = timeout
         nccl = c10d.ProcessGroupNCCL(dist.PrefixStore("nccl", store), *place, options)
-        backends.append(("cuda", kinds.NCCL, nccl))
+        backends["cuda"] = kinds.NCCL, nccl
     for group in groups:
         group._set_default_backend(kinds.GLOO)
-        for device, kind, backend in backends:
+        for device, (kind, backend) in backends.items():
             group._register_backend(torch.device(device), kind, backend)

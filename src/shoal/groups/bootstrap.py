@@ -63,6 +63,7 @@ class Bootstrap:
             members=[[replica for r in ranks for replica in self._replicas[r]] for ranks in parts],
             transport=transport,
             spans_hosts=len({process.pid_space for process in processes}) > 1,
+            on_gpus=self.on_gpus,
             processes=processes,
             timeout=self._timeout,
         )

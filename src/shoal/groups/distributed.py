@@ -25,9 +25,9 @@ from shoal.groups.group import (
     GroupSpec,
     Op,
     Route,
-    layout_key,
     raise_closed,
     reduce_in_rank_order,
+    with_layout,
 )
 from shoal.groups.missing_ranks import MissingRanks
 
@@ -49,7 +49,7 @@ class DistributedGroup(Group):
         process_group = dist.ProcessGroup(store, self.rank, self.size)
         # Our own deadline must expire first, since it can name the replica.
         timeout = timedelta(seconds=2 * spec.timeout + 30)
-        compat.attach_backends([process_group], store, address, timeout)
+        compat.attach_backends([process_group], store, address, timeout, spec.on_gpus)
         self._connection: tuple[dist.ProcessGroup, MissingRanks] | None = (
             process_group,
             MissingRanks(store, self.rank, spec.processes),
@@ -77,7 +77,7 @@ class DistributedGroup(Group):
         return [padded[:length] for padded, length in zip(payloads, lengths, strict=True)]
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        call = Call(layout_key(call, tensors), call.text)
+        call = with_layout(call, tensors)
         small = tensors[0].is_cpu and sum(t.nbytes for t in tensors) <= _PAYLOAD_BYTES
         payloads = self._all_gather_bytes(
             call, bytes_of(_packed(tensors)).numpy().tobytes() if small else b""
@@ -99,7 +99,7 @@ class DistributedGroup(Group):
 
     @timed("exchange")
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        if self._all_gather_bytes(Call(layout_key(call, tensors, roots), call.text), b"") is None:
+        if self._all_gather_bytes(with_layout(call, tensors, roots), b"") is None:
             return False
         streams: dict[tuple[int, bool], list[Tensor]] = {}
         for tensor, root in zip(tensors, roots, strict=True):

@@ -54,6 +54,7 @@ class GroupSpec(NamedTuple):
     transport: str
     reason: str = ""  # Why that transport.
     spans_hosts: bool = False
+    on_gpus: bool = False
     processes: Sequence[Process] = ()
     timeout: float = DEFAULT_TIMEOUT
     origin: Origin | None = None
@@ -111,9 +112,10 @@ def split_payloads(joined: bytes) -> list[bytes]:
     return [data[start:stop] for start, stop in pairwise([0, *accumulate(json.loads(lengths))])]
 
 
-def layout_key(call: Call, tensors: Sequence[Tensor], roots: Sequence[int] = ()) -> int:
-    """A key that also covers how much each tensor holds and where it comes from."""
-    return digest_text(f"{call.key}{[(t.dtype, t.numel()) for t in tensors]}{list(roots)}")
+def with_layout(call: Call, tensors: Sequence[Tensor], roots: Sequence[int] = ()) -> Call:
+    """The call, with a key that also covers each tensor's dtype, length and root."""
+    layout = f"{[(t.dtype, t.numel()) for t in tensors]}{list(roots)}"
+    return Call(digest_text(f"{call.key}{layout}"), call.text)
 
 
 def raise_closed() -> NoReturn:

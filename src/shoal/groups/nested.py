@@ -14,8 +14,8 @@ from shoal.groups.group import (
     Op,
     Route,
     join_payloads,
-    layout_key,
     split_payloads,
+    with_layout,
 )
 
 
@@ -73,7 +73,7 @@ class NestedGroup(Group):
         return [parts[p][i] for _, (p, i) in sorted(self._places.items())] if parts else None
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        if self._all_gather_bytes(Call(layout_key(call, tensors), call.text), b"") is None:
+        if self._all_gather_bytes(with_layout(call, tensors), b"") is None:
             return False
         self._reduce_agreed(call, tensors, op, Route())
         return True
@@ -96,7 +96,7 @@ class NestedGroup(Group):
                 tensor.copy_(result)
 
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        if self._all_gather_bytes(Call(layout_key(call, tensors, roots), call.text), b"") is None:
+        if self._all_gather_bytes(with_layout(call, tensors, roots), b"") is None:
             return False
         places = [self._places[root] for root in roots]
         ours = [index for index, (part, _) in enumerate(places) if part == self._part]

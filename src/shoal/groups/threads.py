@@ -6,7 +6,7 @@ from typing import Any, final
 from torch import Tensor
 
 from shoal.cluster.deadline import DEFAULT_TIMEOUT, Deadline
-from shoal.groups.group import Call, Group, GroupSpec, Op, layout_key, reduce_in_rank_order
+from shoal.groups.group import Call, Group, GroupSpec, Op, reduce_in_rank_order, with_layout
 from shoal.groups.thread_barrier import ThreadBarrier
 
 
@@ -52,7 +52,7 @@ class ThreadGroup(Group):
         return self.all_gather_object(call, payload)
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        everyone = self.all_gather_object(Call(layout_key(call, tensors), call.text), tensors)
+        everyone = self.all_gather_object(with_layout(call, tensors), tensors)
         if everyone is None:
             return False
         for copies in zip(*everyone, strict=True):
@@ -63,9 +63,7 @@ class ThreadGroup(Group):
         return self._all_gather_bytes(call, b"") is not None
 
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        everyone = self.all_gather_object(
-            Call(layout_key(call, tensors, roots), call.text), tensors
-        )
+        everyone = self.all_gather_object(with_layout(call, tensors, roots), tensors)
         if everyone is None:
             return False
         for index, (tensor, root) in enumerate(zip(tensors, roots, strict=True)):
