@@ -150,6 +150,11 @@ def test_mapping_over_a_list(strategy):
 
     assert (total(strategy, 10), total(strategy, 1)) == (90, 0)
     assert outcomes(2, lambda: total(shoal.MultiWorkerMirroredStrategy(cpus(2)), 10)) == [90, 90]
+    items = torch.arange(30.0).view(5, 2, 3)
+    mapped = strategy.map(torch.clone, items)
+    assert torch.equal(strategy.reduce("mean", mapped), items.mean(0))
+    assert torch.equal(strategy.reduce("mean", mapped, axis=-1), items.mean((0, 2)))
+    assert torch.equal(strategy.reduce("only_first_replica", mapped), items[0])
 
 
 def test_grad_mode_and_autocast_carry_into_replicas(strategy):
@@ -433,5 +438,5 @@ def test_central_storage_keeps_one_copy():
 def test_xla_placement():
     host = named("xla:10", "cpu", "xla:2", "xla:1", "xla:0")
     cores = named("xla:0", "xla:1", "xla:2", "xla:10")
-    assert devices.xla_placement([host, host], None) == [cores, cores]
-    assert devices.xla_placement([host, host], 2) == [cores[:2]]
+    assert devices.xla_cores(host, None) == cores
+    assert devices.xla_cores(host, 2) == cores[:2]

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
@@ -11,11 +12,20 @@ from torch import Tensor
 
 from shoal.base.errors import MismatchError, contrast
 from shoal.base.nests import children, rebuild
-from shoal.groups.group import WIDER, Group, all_reduce_call, describe, named, reduce_in_rank_order
+from shoal.groups.group import (
+    WIDER,
+    Call,
+    Group,
+    all_reduce_call,
+    describe,
+    named,
+    reduce_in_rank_order,
+)
 from shoal.groups.messages import all_gather_json, broadcast_value
 from shoal.groups.threads import reachable
 
 _SUMMED_IN = WIDER | {torch.bool: torch.int64}
+_form = attrgetter("dtype", "shape", "is_sparse")
 
 
 def check_op(op: str) -> None:
@@ -44,7 +54,7 @@ def reduce_many(
         chiefs = broadcast_value(group, named(doing), firsts, 0, firsts[0].device)
         return [tensor.clone() for tensor in chiefs]
     totals = [_local_sum(own, axes) for own in terms]
-    _sum_over_members(group, doing, totals)
+    group.all_reduce_many(_sum_call(doing, *map(_form, totals)), totals, "sum")
     totals = [total / count for total in totals] if op == "mean" else totals
     return [*map(_narrowed, totals, firsts)]
 
@@ -82,7 +92,7 @@ def weighted_mean(group: Group, value: Any, parts: tuple[float, ...]) -> Any:
             total = total.double()
         mine = parts[group.rank]
         total = total.mul_(mine / sum(parts)) if mine else total.zero_()
-        _sum_over_members(group, f"mean(){name}", [total])
+        group.all_reduce_many(_sum_call(f"mean(){name}", _form(total)), [total], "sum")
         return _narrowed(total if any(parts) else total.fill_(torch.nan), tensor)
 
     def combine_numbers(number: float, name: str) -> float:
@@ -163,12 +173,12 @@ def _local_sum(terms: Sequence[Tensor], axes: Sequence[int]) -> Tensor:
     return total.coalesce() if total.is_sparse else total
 
 
-def _sum_over_members(group: Group, doing: str, totals: list[Tensor]) -> None:
-    forms = [(total.dtype, total.shape, total.is_sparse) for total in totals]
+@lru_cache(maxsize=4096)
+def _sum_call(doing: str, *forms: tuple[torch.dtype, torch.Size, bool]) -> Call:
+    """Name a sum of tensors of these forms, or raise for a dtype that cannot be added."""
     for form in forms:
-        all_reduce_call("sum", *form)  # Raises for a dtype that cannot be added.
-    call = named(f"{doing} on {', '.join([describe(*form) for form in forms])}")
-    group.all_reduce_many(call, totals, "sum")
+        all_reduce_call("sum", *form)
+    return named(f"{doing} on {', '.join(describe(*form) for form in forms)}")
 
 
 def _check_axis(tensor: Tensor, axis: int, function: str) -> None:

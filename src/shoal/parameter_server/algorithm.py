@@ -103,14 +103,16 @@ class _RemoteOptimizer:
         remotes: list[Remote],
         number: int,
     ) -> None:
-        self._rule = rule
+        self._max_staleness = rule.max_staleness
         self._servers = rule.servers
         self._replica = replica
         self._remotes = remotes
         self._number = number
         self._parameters = parameters_of(optimizer)
-        homes = iter(remotes)
-        self._groups = [[next(homes) for _ in group["params"]] for group in optimizer.param_groups]
+        in_order = iter(remotes)
+        self._groups = [
+            [next(in_order) for _ in group["params"]] for group in optimizer.param_groups
+        ]
         self._tasks = sorted({remote.task for remote in remotes})
         if replica.replica_id == 0:
             kind, defaults = class_name(type(optimizer)), optimizer.defaults
@@ -133,15 +135,15 @@ class _RemoteOptimizer:
             raise RuntimeError("With parameter servers, add parameter groups before `prepare`.")
         if any(map(callable, [*args[1:], *kwargs.values()])):
             raise TypeError("A parameter server cannot call a closure. Call it, and then `step()`.")
-        is_synchronous = not self._rule.asynchronous
-        if is_synchronous:
-            self._replica.barrier()  # Nobody is still pulling the last step's weights.
-        if not is_synchronous or self._replica.replica_id == 0:
+        if self._servers.is_asynchronous:
             self._push(optimizer)
-        if is_synchronous:
+            self._wait_for_the_slowest()
+        else:
+            self._replica.barrier()  # Nobody is still pulling the last step's weights.
+            if self._replica.replica_id == 0:
+                self._push(optimizer)
             self._replica.barrier()
             self._servers.pull(self._remotes)
-        self._wait_for_the_slowest()
 
         # A pre-hook cannot cancel the local step, but it can replace its arguments, `self` among
         # them. So the step runs on a stand-in that has no parameters.
@@ -161,7 +163,7 @@ class _RemoteOptimizer:
 
     @timed("waiting", "the slowest worker")
     def _wait_for_the_slowest(self) -> None:
-        bound, start = self._rule.max_staleness, time.monotonic()
+        bound, start = self._max_staleness, time.monotonic()
         task, request = self._tasks[0], {"worker": self._servers.worker}
         while bound is not None and self._servers.ask("lead", {task: request})[task] > bound:
             if (waited := time.monotonic() - start) > self._servers.timeout:

@@ -23,15 +23,15 @@ class Component(nn.Parameter):
         return self.detach().clone()
 
     def assign(self, value: Any) -> Self:
-        return self.write("copy_", value)
+        return self._write("copy_", value)
 
     def assign_add(self, value: Any) -> Self:
-        return self.write("add_", value)
+        return self._write("add_", value)
 
     def assign_sub(self, value: Any) -> Self:
-        return self.write("sub_", value)
+        return self._write("sub_", value)
 
-    def write(self, method: str, value: Any) -> Self:
+    def _write(self, method: str, value: Any) -> Self:
         getattr(self.detach(), method)(fitted(value, self, self.name))
         return self
 

@@ -26,15 +26,6 @@ _RETURN_THE_MODULE = frozenset(
 )
 
 
-def copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
-    """Unlike `deepcopy`, this keeps a subclass's attributes, and drops a scheduler's `step`."""
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(
-        copy.deepcopy({k: v for k, v in vars(optimizer).items() if k != "step"}, memo)
-    )
-    return twin
-
-
 class Copies(ABC):
     """The user's model or optimizer, and each replica's copy of it, which may be itself."""
 
@@ -71,23 +62,14 @@ class _ModuleState(NamedTuple):
     def of(cls, model: nn.Module) -> "_ModuleState":
         modules, tensors = list(model.modules()), _values_and_grads(model)
         structure = [(id(module), compat.forward_hook_ids(module)) for module in modules]
-        attributes = [
-            {
-                k: (v, _fingerprint(v))
-                for k, v in vars(module).items()
-                if k not in compat.MODULE_INTERNALS
-            }
-            for module in modules
-        ]
+        attributes = [*map(_plain_attributes, modules)]
         dtypes = [None if tensor is None else tensor.dtype for tensor in tensors[::2]]
         return cls([*structure, *dtypes], attributes, [_fingerprint(tensor) for tensor in tensors])
 
 
 @final
 class ModuleCopies(Copies):
-    def __init__(
-        self, worker: WorkerContext, primary: nn.Module, copies: Sequence[nn.Module]
-    ) -> None:
+    def __init__(self, worker: WorkerContext, primary: nn.Module, copies: Sequence[Any]) -> None:
         super().__init__(worker, primary, copies)
         self._seen = _ModuleState.of(primary)
         self._hashes: list[int] | None = None
@@ -142,6 +124,11 @@ def _carry_attributes(now: _ModuleState, before: _ModuleState, target: nn.Module
                 vars(module)[name] = copy.copy(value) if type(value) in (list, dict) else value
 
 
+def _plain_attributes(module: nn.Module) -> dict[str, tuple[Any, Any]]:
+    items = vars(module).items()
+    return {k: (v, _fingerprint(v)) for k, v in items if k not in compat.MODULE_INTERNALS}
+
+
 def _values_and_grads(model: nn.Module) -> list[Tensor | None]:
     pairs = ((None, None) if is_lazy(t) else (t, t.grad) for t in tensors_of(model))
     return [tensor for pair in pairs for tensor in pair]
@@ -149,9 +136,7 @@ def _values_and_grads(model: nn.Module) -> list[Tensor | None]:
 
 @final
 class OptimizerCopies(Copies):
-    def __init__(
-        self, worker: WorkerContext, primary: Optimizer, copies: Sequence[Optimizer]
-    ) -> None:
+    def __init__(self, worker: WorkerContext, primary: Optimizer, copies: Sequence[Any]) -> None:
         super().__init__(worker, primary, copies)
         self._seen = self._state_fingerprints()
 
@@ -193,7 +178,8 @@ def _carry(source: Tensor, target: Tensor, value: bool, grad: bool) -> None:
         target.requires_grad_(source.requires_grad)
     if grad:
         target.grad = None if source.grad is None else source.grad.to(target.device, copy=True)
-        compat.mark_changed([] if source.grad is None else [source.grad])  # As the copy's is new.
+        # The follower's gradient now counts as edited, and replicas must agree on that.
+        compat.mark_changed([] if source.grad is None else [source.grad])
 
 
 def _fingerprint(value: Any) -> Any:
@@ -249,10 +235,8 @@ class ModuleProxy(Proxy):
 
     def __getattr__(self, name: str) -> Any:
         if name in _RETURN_THE_MODULE:
-            method = getattr(
-                self._handed_out() if name == "apply" else self._copies.current(), name
-            )
-            return lambda *args, **kwargs: (method(*args, **kwargs), self)[1]
+            module = self._handed_out() if name == "apply" else self._copies.current()
+            return lambda *args, **kwargs: (getattr(module, name)(*args, **kwargs), self)[1]
         if name == "training":
             return self._copies.current().training
         return getattr(self._handed_out(always=name.endswith("parameters")), name)
@@ -270,6 +254,7 @@ class ModuleProxy(Proxy):
         return bool(self._copies.primary)
 
     def _handed_out(self, always: bool = False) -> Any:
+        """The current copy, for a caller that may write to its tensors."""
         if self._copies.worker.running_index() is None:
             self._copies.hash_tensors(always)
         return self._copies.current()

@@ -1,6 +1,7 @@
 """Values with one component a replica, and the nests that hold them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, final
 
 import torch
@@ -87,17 +88,13 @@ def local_results(nest: Any, count: int) -> tuple[Any, ...]:
     """The nest once for each component of its distributed values; just once if it has none."""
     lengths = [1]
 
-    def note(leaf: Any) -> Any:
-        if isinstance(leaf, (Distributed, CommonNumber)):
-            lengths.append(count if isinstance(leaf, CommonNumber) else len(leaf._local_results()))
-        return leaf
+    def component(index: int, leaf: Any) -> Any:
+        parts = leaf._local_results() if isinstance(leaf, Distributed) else [leaf]
+        lengths.append(count if isinstance(leaf, CommonNumber) else len(parts))
+        return parts[min(index, len(parts) - 1)]
 
-    def component(leaf: Any, index: int) -> Any:
-        results = leaf._local_results() if isinstance(leaf, Distributed) else [leaf]
-        return results[min(index, len(results) - 1)]
-
-    map_leaves(note, nest)
-    return tuple(map_leaves(lambda x: component(x, i), nest) for i in range(max(lengths)))  # noqa: B023
+    first = map_leaves(partial(component, 0), nest)  # This also finds how many there are.
+    return first, *(map_leaves(partial(component, i), nest) for i in range(1, max(lengths)))
 
 
 def regroup(values: Sequence[Any], batches: bool = False) -> Any:

@@ -14,14 +14,7 @@ from shoal.algorithms.synchronous.steps import leave_alone
 from shoal.base import compat
 from shoal.base.optimizers import copy_hyperparameters, parameters_of
 from shoal.replicas.context import WorkerContext
-from shoal.replicas.copies import (
-    Copies,
-    ModuleCopies,
-    OptimizerCopies,
-    Proxy,
-    copy_optimizer,
-    tensors_of,
-)
+from shoal.replicas.copies import Copies, ModuleCopies, OptimizerCopies, Proxy, tensors_of
 from shoal.replicas.variables import Variable
 
 Trainable = tuple[nn.Module, list[Optimizer]]
@@ -83,7 +76,7 @@ class Replicator:
     def _copy(self, trainable: Trainable, index: int) -> Trainable:
         memo = self._memo(trainable[0], index)
         model = _copy_model(trainable[0], memo)
-        return model, [copy_optimizer(optimizer, memo) for optimizer in trainable[1]]
+        return model, [_copy_optimizer(optimizer, memo) for optimizer in trainable[1]]
 
     def _memo(self, model: nn.Module, index: int) -> dict[int, Any]:
         """For `deepcopy`: what must not be copied, or has been as part of an earlier model."""
@@ -94,6 +87,15 @@ class Replicator:
                 earlier = map(id, tensors_of(each.primary))
                 memo.update(zip(earlier, tensors_of(each.copies[index]), strict=True))
         return memo
+
+
+def _copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+    """Unlike `deepcopy`, this keeps a subclass's attributes, and drops a scheduler's `step`."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(
+        copy.deepcopy({k: v for k, v in vars(optimizer).items() if k != "step"}, memo)
+    )
+    return twin
 
 
 def _copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from shoal.base.arguments import require_whole_number
+
 DeviceLike = str | int | torch.device
 
 
@@ -70,16 +72,10 @@ def reduces_on_one_device(
     return not divisible if ops is None else ops == "one_device"
 
 
-def xla_placement(
-    hosts: Sequence[Sequence[torch.device]], max_cores: int | None
-) -> list[list[torch.device]]:
-    """The XLA devices to use on each host: the first `max_cores` of all, in numeric order."""
-    if max_cores is not None and max_cores < 1:
-        raise ValueError(f"`max_cores` must be at least 1, not {max_cores}.")
-    chosen: list[list[torch.device]] = []
-    for devices in hosts:
-        cores = sorted((d for d in devices if d.type == "xla"), key=lambda d: d.index or 0)
-        chosen.append(cores[: None if max_cores is None else max_cores - sum(map(len, chosen))])
-    if not any(chosen):
+def xla_cores(devices: Sequence[torch.device], max_cores: int | None) -> list[torch.device]:
+    """The first `max_cores` XLA devices among `devices`, in numeric order."""
+    if max_cores is not None:
+        require_whole_number("`max_cores`", max_cores, 1)
+    if not (cores := [device for device in devices if device.type == "xla"]):
         raise ValueError("There is no XLA device. Set PJRT_DEVICE to TPU or CPU.")
-    return [cores for cores in chosen if cores]
+    return sorted(cores, key=lambda core: core.index or 0)[:max_cores]

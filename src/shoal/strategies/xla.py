@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, final
 
-from shoal.strategies.devices import xla_placement
+from shoal.strategies.devices import xla_cores
 from shoal.strategies.strategy import Strategy
 
 
@@ -26,7 +26,7 @@ class XLAStrategy(Strategy):
                 "XLAStrategy needs torch_xla, and the torch that it was built for. Install Shoal "
                 f"with its `xla` extra, in an environment of its own. ({error})"
             ) from error
-        (devices,) = xla_placement([self._xla.devices()], max_cores)
+        devices = xla_cores(self._xla.devices(), max_cores)
         super().__init__(devices, cross_device_ops="one_device", timeout=timeout)
 
     def run(
