@@ -2,13 +2,12 @@
 
 from shoal import naming
 from shoal.algorithms.adaptive_sgd import AdaptiveSGD
-from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.diloco import DiLoCo
 from shoal.algorithms.local_sgd import LocalSGD
 from shoal.algorithms.pair_averaging import PairAveraging
-from shoal.algorithms.synchronous import SynchronousSGD
-from shoal.algorithms.synchronous.monitor import GradientMonitor
 from shoal.algorithms.synchronous_averaging import SynchronousAveraging
+from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.backend import register as _register_backend
 from shoal.base.errors import (
     CheckpointError,
@@ -38,6 +37,8 @@ from shoal.strategies.one_device import OneDeviceStrategy
 from shoal.strategies.parameter_server import ParameterServerStrategy
 from shoal.strategies.strategy import Strategy
 from shoal.strategies.xla import XLAStrategy
+from shoal.training.monitor import GradientMonitor
+from shoal.training.replica import Replica
 
 __all__ = [  # noqa: RUF022
     # Where replicas live

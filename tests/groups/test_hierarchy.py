@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import shoal
-from shoal.algorithms.synchronous import overlap
 from shoal.groups.distributed import DistributedGroup
+from shoal.training import reducers
 from tests.support import samples
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.loops import LOOPS, prepared
@@ -20,7 +20,7 @@ def hosts(layout):
 
 def small_buckets(train):
     def with_small_buckets(strategy):
-        overlap._BUCKET_BYTES = 4096
+        reducers.BUCKET_BYTES = 4096
         return train(strategy)
 
     return with_small_buckets
@@ -70,12 +70,16 @@ def test_buckets_leave_before_the_backward_ends_and_a_wrong_bet_does_no_harm():
     def train(strategy):
         model, optimizer, batches = prepared(strategy)
         fit(model, optimizer, batches, epochs=1)
-        sent = []
         if strategy.num_replicas > 1:
-            bet = strategy._replica.service(shoal.algorithms.synchronous.GradientExchange)._overlap
-            model[0].weight.register_hook(lambda _: sent.append(bet.sent))
+            group, sent, sent_by_first_layer = strategy._replica.group, [], []
+            send = group.all_reduce_async
+            group.all_reduce_async = lambda *args: sent.append(1) or send(*args)
+            model.register_forward_hook(lambda *_: sent.clear())
+            model[0].weight.register_hook(lambda _: sent_by_first_layer.append(len(sent)))
         fit(model, optimizer, batches, epochs=1)
-        assert all(sent)
+        if strategy.num_replicas > 1:
+            assert len(sent_by_first_layer) == 3
+            assert min(sent_by_first_layer) > 0
         for x, y in batches:
             step(optimizer, F.cross_entropy(model[5](model[0](x)), y))
         return everything(model, optimizer)

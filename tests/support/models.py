@@ -75,7 +75,18 @@ class Plain:
 
     num_replicas, replica_id, is_chief = 1, 0, True
 
+    def __init__(self):
+        self._prepared = []
+
+    def assert_weights_moved(self, by=1e-4):
+        """Equal weights prove nothing if no step has changed them."""
+        assert self._prepared
+        for pairs in self._prepared:
+            assert max((now - then).abs().max() for now, then in pairs) > by
+
     def prepare(self, model, *optimizers, algorithm=None):
+        built = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
+        self._prepared.append([(p, p.detach().clone()) for p in built])
         return (model, *optimizers) if optimizers else model
 
     def distribute_dataset(self, loader):

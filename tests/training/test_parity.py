@@ -4,6 +4,7 @@ import copy
 import io
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.algorithms.synchronous import shared_update
+from shoal.training import host_update, shards
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.loops import (
     LOOPS,
@@ -34,7 +35,9 @@ from tests.support.models import (
 
 
 def check(n, train, tolerance=1e-9, **options):
-    expected = train(Plain())
+    oracle = Plain()
+    expected = train(oracle)
+    oracle.assert_weights_moved(by=min(100 * tolerance, 0.01))
     assert_same_as_one_process(run(n, train, **options), expected, tolerance)
     return expected
 
@@ -56,7 +59,7 @@ def test_sixteen_replicas():
 @pytest.mark.parametrize(
     "make",
     [
-        *shared_update._ELEMENTWISE,
+        *host_update._ELEMENTWISE,
         partial(optim.AdamW, fused=True),
         partial(optim.Adam, amsgrad=True, lr=torch.tensor(0.01)),
         partial(optim.SGD, momentum=0.9, nesterov=True, fused=True),
@@ -71,7 +74,7 @@ def test_every_optimizer_of_torch(make):
 @given(st.lists(st.integers(0, 300_000), min_size=1, max_size=9), st.integers(1, 9))
 def test_updates_are_divided_completely_and_evenly(sizes, owners):
     loads = [0] * owners
-    for size, pieces in zip(sizes, shared_update.divide(sizes, owners), strict=True):
+    for size, pieces in zip(sizes, shards.divide(sizes, owners), strict=True):
         starts, stops, _ = zip(*pieces, strict=True)
         assert [*starts, size] == [0, *stops]
         for start, stop, owner in pieces:
@@ -136,13 +139,26 @@ def test_sparse_embeddings(make):
     check(3, train)
 
 
-def test_optimizer_state_falls_back_to_private_memory():
+@pytest.mark.parametrize("can_share", [True, False])
+def test_optimizer_state_falls_back_to_private_memory(can_share):
     def train(strategy):
-        if strategy.replica_id == 1:
+        if strategy.replica_id == 1 and not can_share:
             shoal.groups.regions.open_memory = lambda address: open("/no/such/memory")  # noqa: SIM115
-        return fit(*prepared(strategy))
+        model, optimizer, batches = prepared(strategy)
+        result = fit(model, optimizer, batches)
+        if strategy.num_replicas > 1:
+            address = optimizer.state[model[2].weight]["exp_avg"].data_ptr()
+            assert ("memfd:shoal" in mapping_at(address)) == can_share
+        return result
 
     check(3, train)
+
+
+def mapping_at(address):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, stop = (int(end, 16) for end in line.split()[0].split("-"))
+        if start <= address < stop:
+            return line
 
 
 def test_a_step_that_raises_leaves_the_optimizer_whole():

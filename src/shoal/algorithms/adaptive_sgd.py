@@ -7,14 +7,14 @@ from typing import Any, final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.equalising import copy_from_chief
+from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
-from shoal.algorithms.synchronous import SynchronousSGD
-from shoal.algorithms.synchronous.steps import guard_from_next_step
 from shoal.algorithms.synchronous_averaging import SynchronousAveraging, pull_towards_mean
+from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base.arguments import require_whole_number
-from shoal.base.compat import Handle
+from shoal.base.compat import Handle, remove_all
+from shoal.training.equalising import copy_from_chief
+from shoal.training.replica import Replica
 
 
 @final
@@ -54,8 +54,7 @@ class _Phases:
             self._change_over()
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        remove_all(self._handles)
 
     def state_dict(self) -> dict[str, Any]:
         counters = [counter.state_dict() for counter in self._counters]
@@ -79,6 +78,5 @@ class _Phases:
         copy_from_chief(self._replica, self._model, self._optimizers)
         if not self._is_synchronous:
             self._is_synchronous = True
+            # An optimizer's hooks are running, so it can take no more. Its next step finds it.
             self._handles += SynchronousSGD().attach(self._replica, self._model, [])
-            for optimizer in self._optimizers:  # Its hooks are running, so it can take no more now.
-                guard_from_next_step(optimizer)

@@ -1,70 +1,14 @@
-"""The interface of an update rule, and the replica that it is attached to."""
+"""The interface of an update rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, TypeVar, cast, final
+from collections.abc import Sequence
+from typing import ClassVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from shoal.base import environment
 from shoal.base.compat import Handle
-from shoal.data.ledger import Ledger
-from shoal.groups.group import Group, named
-from shoal.peers.store import PeerStore
-
-T = TypeVar("T")
-
-
-@final
-class Replica:
-    """One replica, as an algorithm sees it. It may be a thread or a process.
-
-    Algorithms outside Shoal may rely on `replica_id`, `num_replicas`, `device`, `store`, `average`,
-    `broadcast` and `barrier`.
-    """
-
-    def __init__(
-        self, group: Group, device: torch.device, store: PeerStore, is_first_in_process: bool
-    ) -> None:
-        self.replica_id = group.rank
-        self.num_replicas = group.size
-        self.device = device
-        self.store = store
-        self.group = group
-        self.is_first_in_process = is_first_in_process
-        self.ledger = Ledger(group.rank, group.size)
-        self.postponing = 0  # How many `no_sync` blocks are open.
-        self.max_lost = environment.max_lost()
-        self._services: dict[object, Any] = {}
-
-    def average(self, tensors: Iterable[Tensor], doing: str = "averaging") -> None:
-        """Replace each tensor by its mean over all replicas, which must all be `doing` the same."""
-        self.group.all_reduce_many(named(doing), list(tensors), "mean")
-
-    def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> None:
-        """Replace each tensor by that of replica `root`. Every replica calls this."""
-        listed = list(tensors)
-        self.group.broadcast_many(named("broadcasting"), listed, [root] * len(listed))
-
-    def barrier(self) -> None:
-        self.group.barrier()
-
-    def close(self) -> None:
-        """Let go of what this replica's models share."""
-        self._services.clear()
-
-    def start_afresh(self) -> None:
-        """Forget a step that failed part of the way through."""
-        for each in (self.ledger, *self._services.values()):
-            getattr(each, "start_afresh", lambda: None)()
-
-    def service(self, kind: Callable[["Replica"], T]) -> T:
-        """The one `kind(self)` that all of this replica's models share."""
-        if kind not in self._services:
-            self._services[kind] = kind(self)
-        return cast(T, self._services[kind])
+from shoal.training.replica import Replica
 
 
 class Algorithm(ABC):
@@ -76,6 +20,8 @@ class Algorithm(ABC):
     """
 
     asynchronous: ClassVar[bool] = False
+    # Whether `.grad` is the whole batch's, by the synchronous step. Otherwise it is left local.
+    averages_gradients: ClassVar[bool] = False
 
     def __repr__(self) -> str:
         """Replicas compare this, to be sure that they follow the same rule."""
@@ -88,6 +34,7 @@ class Algorithm(ABC):
     ) -> Sequence[Handle] | None:
         """Hook the rule into a model that is, for now, the same on every replica.
 
-        Every replica calls this, from `prepare`. Returns the handles of the hooks that it added.
-        Checkpoints of the model include any of them that has `state_dict` and `load_state_dict`.
+        Every replica calls this, from `prepare`. Returns the handles of the hooks that it added,
+        which `strategy.close()` removes. Checkpoints of the model include any of them that has
+        `state_dict` and `load_state_dict`.
         """

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
 from shoal.base.arguments import require_whole_number
 from shoal.base.compat import Handle
 from shoal.base.optimizers import parameters_of
+from shoal.training.replica import Replica
 
 
 @final
@@ -69,7 +70,7 @@ class _Rounds(AroundStep):
         rule, replica = self._rule, self._replica
         if (step + 1) % rule.sync_every:
             return
-        replica.average(weights, f"averaging after step {step + 1}{replica.ledger.whereabouts}")
+        replica.average(weights, f"averaging after step {step + 1}{replica.progress.whereabouts}")
         for index, weight in enumerate(weights):
             if weight.requires_grad:
                 change = self._starts[index] - weight

@@ -7,10 +7,11 @@ from typing import final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
 from shoal.base.arguments import require_whole_number
 from shoal.base.compat import Handle
+from shoal.training.replica import Replica
 
 
 @final
@@ -34,7 +35,7 @@ class LocalSGD(Algorithm):
         def average(step: int, weights: list[Tensor]) -> None:
             if (step + 1) % self.sync_every == 0:
                 replica.average(
-                    weights, f"averaging after step {step + 1}{replica.ledger.whereabouts}"
+                    weights, f"averaging after step {step + 1}{replica.progress.whereabouts}"
                 )
 
         return [AroundStep(optimizer, after=average) for optimizer in optimizers]

@@ -1,43 +1,17 @@
 """What algorithms share when each replica applies its own gradient."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Replica
-from shoal.algorithms.synchronous.gradients import accumulator
-from shoal.algorithms.synchronous.steps import leave_alone
 from shoal.base import compat
-from shoal.base.compat import Handle
 from shoal.base.optimizers import parameters_of
-from shoal.data.ledger import Ledger
 
 # Gets the number of steps that came before this one, and the optimizer's parameters.
 Action = Callable[[int, list[Tensor]], object]
-
-
-def keep_gradients_local(
-    replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
-) -> list[Handle]:
-    """A replica with no rows, or of weight 0, adds nothing to its gradient: it might add NaN."""
-    ledger = replica.ledger
-    nodes = [accumulator(p) for p in model.parameters() if p.is_floating_point() or p.is_complex()]
-    handles: list[Handle] = [node.register_prehook(partial(_screen, ledger)) for node in nodes]
-    handles.append(compat.keep_alive_with(model, nodes))
-    for optimizer in optimizers:
-        leave_alone(optimizer)
-        handles.append(optimizer.register_step_post_hook(compat.eager(lambda *_: ledger.stepped())))
-    return handles
-
-
-@compat.uncompiled
-def _screen(ledger: Ledger, gradients: object) -> tuple[None] | None:
-    ledger.is_accumulating = True
-    return (None,) if ledger.is_sitting_out or ledger.has_declined or ledger.has_no_rows else None
 
 
 class AroundStep:
@@ -56,8 +30,7 @@ class AroundStep:
         ]
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        compat.remove_all(self._handles)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}

@@ -1,20 +1,19 @@
 """Gossip, as in AD-PSGD (Lian et al., 2018) and KungFu: average with one peer, wait for none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import final
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
-from shoal.algorithms.survivors import Survivors
 from shoal.base import compat
 from shoal.base.compat import Handle
 from shoal.base.optimizers import parameters_of
 from shoal.data.randomness import mix
+from shoal.training.replica import Replica
 
 
 @final
@@ -42,19 +41,15 @@ class PairAveraging(Algorithm):
         return handles
 
 
-def _numbers(replica: Replica) -> Iterator[int]:
-    return count()
-
-
 class _Gossip(AroundStep):
     def __init__(self, replica: Replica, optimizer: Optimizer, fuse: bool) -> None:
         super().__init__(optimizer, self._mix, self._publish)
-        self._name = f"shoal/weights/{next(replica.service(_numbers))}"
+        self._name = f"shoal/weights/{next(replica.store_names)}"
         self._replica_id = replica.replica_id
         self._fuse = fuse
         self._store = replica.store
-        self._survivors = replica.service(Survivors)
-        self._era = 0
+        self._survivors = replica.survivors
+        self._era = 0  # How often the weights were replaced, as by loading a checkpoint.
         self.after_replacing_weights()
 
     def after_replacing_weights(self) -> None:
@@ -68,7 +63,8 @@ class _Gossip(AroundStep):
     def _mix(self, step: int, weights: list[Tensor]) -> None:
         singly = [(index, index + 1) for index in range(len(weights))]
         while peers := self._survivors.peers:
-            peer = peers[mix(self._replica_id, step) % len(peers)]  # It draws on no stream.
+            # A hash rather than a draw, so the user's random state is untouched.
+            peer = peers[mix(self._replica_id, step) % len(peers)]
             with self._survivors.tolerating(peer):
                 for part in [None] if self._fuse else singly:
                     with self._store.borrow(peer, self._name, part=part) as theirs:

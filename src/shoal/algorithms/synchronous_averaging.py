@@ -8,9 +8,10 @@ from typing import final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
 from shoal.base.compat import Handle
+from shoal.training.replica import Replica
 
 
 @final
@@ -36,6 +37,6 @@ class SynchronousAveraging(Algorithm):
 
 def pull_towards_mean(replica: Replica, alpha: float, step: int, weights: list[Tensor]) -> None:
     means = [weight.detach().clone() for weight in weights]
-    replica.average(means, f"averaging in step {step + 1}{replica.ledger.whereabouts}")
+    replica.average(means, f"averaging in step {step + 1}{replica.progress.whereabouts}")
     for weight, mean in zip(weights, means, strict=True):
         weight.lerp_(mean, alpha)

@@ -6,8 +6,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
-from types import SimpleNamespace
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 DLPACK_FUNCTIONS = getattr(Tensor, "__dlpack_c_exchange_api__", None)  # Older torch has none.
 
@@ -33,6 +33,14 @@ at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 # A count that rises with each change in place, except one made through `.data`.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def defer_to_outer_backward(callback: Callable[[], None]) -> bool:
+    """At the end of a backward that runs inside another, queue `callback` for that one's end."""
+    node = running_node()
+    if node is not None:
+        node.register_hook(uncompiled(lambda *_: at_end_of_backward(callback)))
+    return node is not None
 
 
 def in_autograd_grad() -> bool:
@@ -121,6 +129,17 @@ class Handle(Protocol):
     def remove(self) -> None: ...
 
 
+class Undo(NamedTuple):
+    """The handle of something that torch gives none for."""
+
+    remove: Callable[[], Any]
+
+
+def remove_all(handles: Iterable[Handle]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
 def hook_forward(
     module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]
 ) -> list[RemovableHandle]:
@@ -149,7 +168,7 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Handle:
         return state
 
     attributes.update(added)
-    return cast(Handle, SimpleNamespace(remove=lambda: undo(attributes)))
+    return Undo(lambda: undo(attributes))
 
 
 def after_loading(module: nn.Module, hook: Callable[[], object]) -> RemovableHandle:
@@ -163,9 +182,27 @@ def after_loading(module: nn.Module, hook: Callable[[], object]) -> RemovableHan
     return cast(RemovableHandle, handle)
 
 
-def keep_alive_with(module: nn.Module, thing: object) -> RemovableHandle:
-    """Have `module` hold `thing`, in a place that costs nothing and that copies leave out."""
-    return after_loading(module, lambda: thing)
+def attach(owner: nn.Module | Optimizer, thing: object) -> Handle:
+    """Have `owner` hold `thing`, one of each class, where copies and pickles leave it out."""
+    _keep_from_copies(_carrier(owner), -1)
+    vars(_carrier(owner)).setdefault("attached", {})[type(thing)] = thing
+    reference = weakref.ref(owner)
+    return Undo(lambda: None if (alive := reference()) is None else detach(alive, thing))
+
+
+def attached(owner: nn.Module | Optimizer, kind: type[T]) -> T | None:
+    return cast("T | None", vars(_carrier(owner)).get("attached", {}).get(kind))
+
+
+def detach(owner: nn.Module | Optimizer, thing: object) -> None:
+    if attached(owner, type(thing)) is thing:
+        del vars(_carrier(owner))["attached"][type(thing)]
+
+
+def _carrier(owner: Any) -> Any:
+    """A dict of hooks that every module or optimizer has, and that can carry attributes."""
+    is_module = isinstance(owner, nn.Module)
+    return owner._load_state_dict_post_hooks if is_module else owner._optimizer_step_pre_hooks
 
 
 def _keep_from_copies(hooks: dict[int, Any], key: int) -> None:
@@ -215,7 +252,7 @@ def unscale_before_step(optimizer: Optimizer) -> Handle:
     """Stop a `GradScaler` from leaving the unscaling to a fused optimizer's step."""
     attributes, name = vars(optimizer), "_step_supports_amp_scaling"
     before, attributes[name] = attributes.get(name, False), False
-    return cast(Handle, SimpleNamespace(remove=lambda: attributes.update({name: before})))
+    return Undo(lambda: attributes.update({name: before}))
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

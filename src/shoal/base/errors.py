@@ -1,6 +1,6 @@
 """Shoal's exceptions, and the wording that their messages share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 
@@ -50,3 +50,12 @@ def contrast(values: Iterable[object]) -> str:
     """Word one value a replica: "100 on replicas 0-2 and 99 on replica 3"."""
     found = holders([str(value) for value in values])
     return " and ".join(f"{value} on {replicas}" for value, replicas in found.items())
+
+
+def first_difference(everyone: Sequence[Mapping[str, object]]) -> str | None:
+    """Given each replica's facts by name, word the first that differs: "`lr` is 1 on ..."."""
+    for name in {name: None for facts in everyone for name in facts}:
+        values = [str(facts.get(name, "missing")) for facts in everyone]
+        if len(set(values)) > 1:
+            return f"{name} is {contrast(values)}"
+    return None

@@ -15,6 +15,7 @@ from shoal.base.timeline import timed
 from shoal.checkpoint import files, restoring, saving
 from shoal.checkpoint.background import BackgroundWriter
 from shoal.checkpoint.entries import entries_for
+from shoal.checkpoint.entries.prepared import ModelEntry
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
 from shoal.cluster import preemption
@@ -71,6 +72,7 @@ class Checkpointer:
         self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
         self._writes: bool | None = None
         self._notice = preemption.Notice()
+        self._paces: set[bool] = set()  # Whether each of its prepared models is asynchronous.
         self._stop_step: int | None = None
         self._polled_at = 0.0
 
@@ -113,11 +115,16 @@ class Checkpointer:
 
     @property
     def _is_independent(self) -> bool:
-        return self._local.replicas[0].ledger.is_independent and len(self._everyone.members) > 1
+        """Whether replicas go at their own pace: by its models, or failing those the one in use."""
+        if not self._paces:
+            models = [entry for entry in self._entries if isinstance(entry, ModelEntry)]
+            self._paces = {r.is_asynchronous for m in models for r in m.records(0).values()}
+        paces = self._paces or {self._local.replicas[0].is_asynchronous}
+        return any(paces) and len(self._everyone.members) > 1
 
     @property
     def _group(self) -> CheckpointGroup:
-        may_lose = self._is_independent and self._local.replicas[0].max_lost
+        may_lose = self._is_independent and self._local.replicas[0].survivors.max_lost
         return self._survivors if may_lose else self._everyone
 
     def _agree(self, step: int, is_due: bool) -> tuple[bool, bool]:
@@ -152,8 +159,8 @@ class Checkpointer:
 
     def _is_ready_to_stop(self) -> bool:
         """Gradients are not saved, so an accumulation may finish its step if time allows."""
-        notice, ledger = self._notice, self._local.replicas[0].ledger
-        can_wait = ledger.is_accumulating and self._has_optimizer and not self._is_independent
+        notice, progress = self._notice, self._local.replicas[0].progress
+        can_wait = progress.is_accumulating and self._has_optimizer and not self._is_independent
         return notice.is_given and (notice.is_pressing or not can_wait)
 
     def _is_stop_requested(self) -> bool:
@@ -180,7 +187,7 @@ class Checkpointer:
         group.run_on_all(lambda: None if checkpoint is None else destination.add(checkpoint), _SAVE)
 
     def _warn_of_unsaved_data(self) -> None:
-        is_needed = self._has_optimizer and self._local.replicas[0].ledger.has_trained_on_a_pass
+        is_needed = self._has_optimizer and self._local.replicas[0].progress.has_trained_on_a_pass
         is_saved = any(entry.kind == "dataset" for entry in self._entries)
         if is_needed and not is_saved and self._group.rank == 0:
             log.warning(

@@ -8,12 +8,11 @@ from typing import Any, TypeVar, final
 import torch
 from torch import Tensor
 
-from shoal.algorithms.algorithm import Replica
-from shoal.algorithms.survivors import Survivors
 from shoal.base.errors import CheckpointError
 from shoal.base.nests import map_tensors
 from shoal.groups.group import Group, named
 from shoal.groups.messages import all_gather_json, broadcast_value
+from shoal.training.replica import Replica
 
 T = TypeVar("T")
 
@@ -60,7 +59,7 @@ class SurvivorGroup(CheckpointGroup):
     def __init__(self, workers: Group, replica: Replica, name: str) -> None:
         super().__init__(workers)
         self._store = replica.store
-        self._survivors = replica.service(Survivors)
+        self._survivors = replica.survivors
         self._name = name
         self._turns = itertools.count()
 

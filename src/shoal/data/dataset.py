@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, Protocol, final
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -15,7 +15,7 @@ from shoal.base.nests import map_leaves, tensors_in
 from shoal.base.timeline import timed
 from shoal.data import randomness
 from shoal.data.indexed import IndexedSource
-from shoal.data.ledger import Ledger, Pass
+from shoal.data.progress import Pass
 from shoal.data.shares import Place, Shares, tag
 from shoal.data.source import Position, Readers, Source, Step, length_of
 from shoal.data.splitting import count_rows
@@ -54,13 +54,28 @@ def source_for(loader: Iterable[Any], readers: Readers) -> Source:
     return BatchSource(loader, readers)
 
 
+class Consumer(Protocol):
+    """A replica, as the dataset that feeds it sees it."""
+
+    replica_id: int
+    device: torch.device
+    is_asynchronous: bool  # If so, reading must not wait for other processes.
+
+    @property
+    def lost(self) -> set[int]:
+        """The replicas that have died."""
+
+    def on_fetch(self, origin: Pass, shares: Shares) -> None: ...
+
+    def on_pass_end(self, origin: Pass) -> None: ...
+
+
 @dataclass(frozen=True)
 class Consumers:
     """The replicas of this process, to which a dataset hands its shares."""
 
     workers: Group  # This process among the job's.
-    ledgers: Sequence[Ledger]
-    devices: Sequence[torch.device]
+    replicas: Sequence[Consumer]
     bundle: Callable[[list[Any]], Any]  # Makes the loop's variable from one share a replica.
 
 
@@ -141,33 +156,33 @@ class DistributedDataset:
 
     def _pass(self, pauses: bool) -> Generator[Any, None, None]:
         start, is_resumed, self._restored = self._position, self._restored, False
-        workers, ledgers = self._consumers.workers, self._consumers.ledgers
-        passes = [Pass(self._number, start.batches) for _ in ledgers]
+        workers, replicas = self._consumers.workers, self._consumers.replicas
+        passes = [Pass(self._number, start.batches) for _ in replicas]
         position, ended, rows_lost = start, False, 0
         try:
             if pauses:
                 yield None
             if self._restored:
                 return
-            self._source.is_independent = ledgers[0].is_independent
-            with randomness.set_aside(self._consumers.devices):
+            self._source.is_independent = replicas[0].is_asynchronous
+            with randomness.set_aside([replica.device for replica in replicas]):
                 for step in _on_the_host(self._source.read, start):
                     place = Place(self._number, start.epoch, position.batches)
                     self._check(place, step.content)
                     samples = position.samples + sum(step.sizes)
                     self._position = position = Position(*start[:3], place.batch + 1, samples)
-                    rows_lost += sum(step.sizes[replica] for replica in ledgers[0].lost)
+                    rows_lost += sum(step.sizes[replica] for replica in replicas[0].lost)
                     yield self._deliver(step, place, passes)
                     if self._restored:
                         return
                 self._check(Place(self._number, start.epoch, position.batches), None)
                 ended = True
         finally:
-            is_peek = position.batches == start.batches + 1 and not passes[0].used
-            for ledger, each in zip(ledgers, passes, strict=True):
-                ledger.closed(each)
+            is_peek = position.batches == start.batches + 1 and not passes[0].is_used
+            for replica, each in zip(replicas, passes, strict=True):
+                replica.on_pass_end(each)
             if rows_lost and workers.rank == 0:
-                log.warning(_ROWS_LOST, rows_lost, start.epoch, name_replicas(ledgers[0].lost))
+                log.warning(_ROWS_LOST, rows_lost, start.epoch, name_replicas(replicas[0].lost))
             if not self._restored:
                 # `zip` takes the last batch of its second iterator without asking for another.
                 self._end(position, ended or position.batches == self._length)
@@ -182,7 +197,7 @@ class DistributedDataset:
             workers.remark = f"it left a batch loop early, after {position.batches} batches"
 
     def _check(self, place: Place, content: int | None) -> None:
-        if not self._source.may_differ or self._consumers.ledgers[0].is_independent:
+        if not self._source.may_differ or self._source.is_independent:
             return
         workers = self._consumers.workers
         mine = "no more data" if content is None else f"data with digest {content:016x}"
@@ -197,20 +212,19 @@ class DistributedDataset:
             )
 
     def _deliver(self, step: Step, place: Place, passes: list[Pass]) -> Any:
-        consumers, shares, batches = self._consumers, Shares(tuple(step.sizes), place), []
+        consumers, batches = self._consumers, []
+        shares = Shares(tuple(step.sizes), place, step.is_local)
         key = self._position[:4]
-        for batch, ledger, device, origin in zip(
-            step.shares, consumers.ledgers, consumers.devices, passes, strict=True
-        ):
-            tensors = tensors_in(batch)
+        for batch, replica, origin in zip(step.shares, consumers.replicas, passes, strict=True):
+            tensors, device = tensors_in(batch), replica.device
             if device.type != "cpu" or not all(tensor.is_cpu for tensor in tensors):
                 batch = _moved(batch, device)
                 tensors = tensors_in(batch)
             tag(tensors, shares)
-            ledger.fetched(origin, shares)
-            randomness.seed_device(device, key, ledger.rank)
+            replica.on_fetch(origin, shares)
+            randomness.seed_device(device, key, replica.replica_id)
             batches.append(batch)
-        randomness.seed_all(key, consumers.ledgers[0].rank)
+        randomness.seed_all(key, consumers.replicas[0].replica_id)
         return consumers.bundle(batches)
 
 

@@ -103,7 +103,7 @@ class OwnSource(Source):
                 if number == start.batches and not self.is_independent:
                     empty = self._lend_form(empty, [worker_sizes[0] for worker_sizes, _ in reports])
                 shares += [take_rows(empty, slice(0, 0)) for _ in range(local - len(shares))]
-            yield Step([size or 0 for size in sizes], shares)
+            yield Step([size or 0 for size in sizes], shares, is_local=self.is_independent)
 
     def _lend_form(self, empty: Any, first_sizes: list[int | None]) -> Any:
         """A worker with no data at all learns from another what a batch looks like."""

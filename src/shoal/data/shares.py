@@ -19,15 +19,25 @@ class Place(NamedTuple):
 
 
 class Shares:
-    """One weight a replica: its rows of the batch at `place`, or what it gave to `weigh`."""
+    """One weight a replica: its rows of the batch at `place`, or what it gave to `weigh`.
 
-    __slots__ = ("factors", "parts", "place")
+    If it `is_local`, the other replicas were not asked, and their parts are only guesses.
+    """
 
-    def __init__(self, parts: tuple[float, ...], place: Place | None = None) -> None:
+    __slots__ = ("factors", "is_local", "parts", "place")
+
+    def __init__(
+        self, parts: tuple[float, ...], place: Place | None = None, is_local: bool = False
+    ) -> None:
         self.parts = parts
         self.place = place
+        self.is_local = is_local
         # The plain mean of values scaled by these is their weighted mean. Equal parts give ones.
         self.factors = _factors(parts)
+
+    def complete(self, parts: tuple[float, ...]) -> None:
+        """Replace the guesses by what the other replicas really have."""
+        self.parts, self.factors, self.is_local = parts, _factors(parts), False
 
     @property
     def is_even(self) -> bool:

@@ -38,6 +38,7 @@ class Step(NamedTuple):
     sizes: Sequence[int]  # Of every replica's share.
     shares: Sequence[Any]  # Of this process's replicas.
     content: int = 0  # A digest that every process should have got, if the source `may_differ`.
+    is_local: bool = False  # Whether the sizes of other processes' shares are only guesses.
 
 
 class Source(ABC):

@@ -10,9 +10,9 @@ from typing import Any, final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import require_optimizers
-from shoal.algorithms.synchronous import SynchronousSGD
+from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat
 from shoal.base.compat import Handle
 from shoal.base.errors import StallError
@@ -20,6 +20,7 @@ from shoal.base.optimizers import parameters_of
 from shoal.base.timeline import timed
 from shoal.parameter_server.client import Remote, Servers, by_task, refresh
 from shoal.parameter_server.server import class_name
+from shoal.training.replica import Replica
 
 
 class OnServers(Algorithm):
@@ -68,6 +69,8 @@ class AsynchronouslyOnServers(OnServers):
 @final
 class SynchronouslyOnServers(OnServers):
     """The workers first agree on the whole batch's gradient, and the chief pushes it."""
+
+    averages_gradients = True
 
 
 @dataclass

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from shoal.algorithms.synchronous.steps import leave_alone
 from shoal.base import compat
 from shoal.base.optimizers import copy_hyperparameters, parameters_of
 from shoal.replicas.context import WorkerContext
 from shoal.replicas.copies import Copies, ModuleCopies, OptimizerCopies, Proxy, tensors_of
 from shoal.replicas.variables import Variable
+from shoal.training.optimizer_finder import optimizer_finder
 
 Trainable = tuple[nn.Module, list[Optimizer]]
 
@@ -177,7 +177,7 @@ class _ForwardingOptimizer(Optimizer):
         super().__init__(groups, {})
         self._worker = worker
         self._central = central
-        leave_alone(central)
+        optimizer_finder.expect(central)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_central"):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from shoal.algorithms.algorithm import Replica
 from shoal.base.compat import eager
 from shoal.groups import reductions
 from shoal.groups.connect import alone
@@ -19,6 +18,7 @@ from shoal.replicas.tensor_like import resolved
 from shoal.replicas.variables import Variable
 from shoal.strategies.devices import canonical
 from shoal.strategies.local import LocalReplicas
+from shoal.training.replica import Replica
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from typing import Any, final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
+from shoal.algorithms.algorithm import Algorithm
 from shoal.base import timeline
 from shoal.data.dataset import Consumers, DistributedDataset
 from shoal.data.source import Readers, Source
@@ -30,6 +30,7 @@ from shoal.replicas.copies import Copies
 from shoal.replicas.distributed import regroup, select
 from shoal.replicas.updates import ModelVariables
 from shoal.strategies import preparing
+from shoal.training.replica import Replica
 
 Collective = Callable[[Replica, Any], Any]
 
@@ -100,9 +101,9 @@ class LocalReplicas(ABC):
 
     def dataset(self, make_source: Callable[[Readers], Source]) -> DistributedDataset:
         self.require_whole_process("distribute_dataset")
-        context, ledgers = self.context, [replica.ledger for replica in self.replicas]
+        context = self.context
         source = make_source(Readers(range(context.ids[0], context.ids[-1] + 1), context.size))
-        consumers = Consumers(self.workers, ledgers, context.devices, partial(_bundle, context))
+        consumers = Consumers(self.workers, self.replicas, partial(_bundle, context))
         return DistributedDataset(source, consumers, next(self._datasets))
 
     def close(self, has_failed: bool) -> None:
@@ -128,7 +129,7 @@ class LocalReplicas(ABC):
     def _admit(self, model: Any, optimizers: Sequence[Any], algorithm: Algorithm) -> None:
         """The part of `prepare` that happens once in a process, before anything is changed."""
         self.context.require_open("`prepare`")
-        preparing.check_arguments(model, optimizers, algorithm)
+        preparing.check_arguments(self.replicas[0], model, optimizers, algorithm)
         self.variables.add(model)
 
     def _attach(

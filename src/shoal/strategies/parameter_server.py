@@ -7,7 +7,6 @@ from typing import Any, final
 from torch import nn
 
 from shoal.algorithms.algorithm import Algorithm
-from shoal.algorithms.equalising import average_model
 from shoal.base import environment
 from shoal.base.arguments import require_whole_number
 from shoal.cluster.addresses import split_address
@@ -26,6 +25,7 @@ from shoal.peers.store import agree_on_key
 from shoal.peers.wire import key_of
 from shoal.strategies.devices import DeviceLike, worker_devices
 from shoal.strategies.strategy import Strategy
+from shoal.training.equalising import average_model
 
 
 @final

@@ -1,6 +1,6 @@
 """Checking a model and its optimizers, and making them the same on every replica."""
 
-import weakref
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,28 +9,27 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.attachment import Attachment
-from shoal.algorithms.equalising import copy_from_chief
-from shoal.algorithms.local_steps import keep_gradients_local
-from shoal.algorithms.synchronous import SynchronousSGD
-from shoal.algorithms.synchronous.gradients import memory_order
+from shoal.algorithms.algorithm import Algorithm
 from shoal.base import compat
 from shoal.base.allocator import keep_freed_memory
 from shoal.base.digests import digest
-from shoal.base.errors import MismatchError, contrast
+from shoal.base.errors import MismatchError, first_difference
 from shoal.base.optimizers import parameters_of
-from shoal.data.forward import watch_inputs
 from shoal.groups.group import Group, describe, named
 from shoal.groups.messages import all_gather_json
-from shoal.parameter_server.algorithm import SynchronouslyOnServers
+from shoal.training.equalising import copy_from_chief
+from shoal.training.gradients import memory_order
+from shoal.training.inputs import watch_inputs
+from shoal.training.local_gradients import keep_gradients_local
+from shoal.training.prepared import PreparedModel
+from shoal.training.replica import Replica
 
 _PREPARE = named("prepare()")
 
-_prepared: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
-
-def check_arguments(model: Any, optimizers: Sequence[Any], algorithm: Any) -> None:
+def check_arguments(
+    replica: Replica, model: Any, optimizers: Sequence[Any], algorithm: Any
+) -> None:
     """Raise `TypeError` or `ValueError`, before anything changes, if these cannot be prepared."""
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -44,10 +43,11 @@ def check_arguments(model: Any, optimizers: Sequence[Any], algorithm: Any) -> No
         )
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ValueError("Shoal takes the place of DistributedDataParallel. Pass the plain model.")
-    others = list(_prepared)
-    known = {id(parameter) for other in others for parameter in other.parameters()}
     own = {id(parameter) for parameter in model.parameters()}
-    if any(module in others for module in model.modules()) or (own and own <= known):
+    if own and own <= _prepared_parameters(replica):
+        gc.collect()  # It may be part of a model that is only waiting to be collected.
+    known = _prepared_parameters(replica)
+    if any(map(PreparedModel.of, model.modules())) or (own and own <= known):
         raise ValueError(
             "This model is already prepared. Call `prepare` once a model, with all of its "
             "optimizers: `strategy.prepare(model, first, second)`."
@@ -68,20 +68,31 @@ def check_arguments(model: Any, optimizers: Sequence[Any], algorithm: Any) -> No
             )
 
 
+def _prepared_parameters(replica: Replica) -> set[int]:
+    models = [model for record in replica.models if (model := record.model()) is not None]
+    return {id(parameter) for model in models for parameter in model.parameters()}
+
+
 def prepare(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
 ) -> None:
     """Give every replica the chief's model and optimizer state, and attach the algorithm."""
     _move(model, optimizers, replica.device)
-    watch_inputs(model, replica.ledger)
-    _prepared.add(model)
-    attachment = Attachment(model, type(algorithm).__name__)
+    record = PreparedModel(
+        model, type(algorithm).__name__, algorithm.asynchronous, bool(optimizers)
+    )
+    record.own(watch_inputs(model, record, replica))
+    replica.models.add(record)
+    replica.use(record)
 
     def finish() -> None:
-        attachment.handles = _finish(replica, model, optimizers, algorithm) or ()
+        _make_equal(replica, model, optimizers, algorithm)
+        if not algorithm.averages_gradients:
+            record.own(keep_gradients_local(replica, model, optimizers, algorithm.asynchronous))
+        record.own(algorithm.attach(replica, model, optimizers) or ())
 
     if _is_lazy(model):
-        _finish_at_first_call(model, attachment, finish)
+        _finish_at_first_call(model, record, finish)
     else:
         finish()
 
@@ -108,14 +119,13 @@ def _is_lazy(model: nn.Module) -> bool:
 
 
 def _finish_at_first_call(
-    model: nn.Module, attachment: Attachment, finish: Callable[[], None]
+    model: nn.Module, record: PreparedModel, finish: Callable[[], None]
 ) -> None:
     """A lazy layer has no weights to copy or hook until an input has shown their shape."""
 
     def unhook() -> None:
-        attachment.finish = None
-        for handle in handles:
-            handle.remove()
+        record.finish = None
+        compat.remove_all(handles)
 
     def on_loaded() -> None:
         unhook()
@@ -140,12 +150,13 @@ def _finish_at_first_call(
 
     hooked = [each for each in model.modules() if each is model or _is_lazy(each)]
     handles = [each.register_forward_pre_hook(on_call, with_kwargs=True) for each in hooked]
-    attachment.finish = on_loaded
+    record.own(handles)
+    record.finish = on_loaded
 
 
-def _finish(
+def _make_equal(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
-) -> Sequence[compat.Handle] | None:
+) -> None:
     group = replica.group
     tensors = _tensors(model)
     facts = {"the algorithm": repr(algorithm)}
@@ -157,10 +168,6 @@ def _finish(
         dense = [p.nbytes for p in model.parameters() if not p.is_sparse]
         keep_freed_memory(max(dense, default=0))
     copy_from_chief(replica, model, optimizers)
-    replica.ledger.is_independent |= algorithm.asynchronous
-    if not isinstance(algorithm, (SynchronousSGD, SynchronouslyOnServers)):
-        keep_gradients_local(replica, model, optimizers)
-    return algorithm.attach(replica, model, optimizers)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -177,10 +184,8 @@ def _describe(tensor: Tensor) -> str:
 def _require_equal(group: Group, facts: dict[str, str]) -> None:
     if len(set(all_gather_json(group, _PREPARE, digest(facts)))) == 1:
         return
-    everyone = all_gather_json(group, _PREPARE, facts)
-    columns = {n: [each.get(n, "missing") for each in everyone] for one in everyone for n in one}
-    differences = (f"{n} is {contrast(v)}" for n, v in columns.items() if len(set(v)) > 1)
+    difference = first_difference(all_gather_json(group, _PREPARE, facts))
     raise MismatchError(
-        f"Replicas built different models: {next(differences, 'the parameters differ in order')}. "
+        f"Replicas built different models: {difference or 'the parameters differ in order'}. "
         "Build the model from the same configuration everywhere."
     )

@@ -10,9 +10,8 @@ from typing import Any, Self, TypeVar, cast, overload
 import torch
 from torch import Tensor, nn
 
-from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.equalising import average_model, require_equal_weights
-from shoal.algorithms.synchronous import SynchronousSGD
+from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
 from shoal.cluster.deadline import choose_timeout
@@ -38,6 +37,8 @@ from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
 from shoal.strategies.local import SingleReplica
 from shoal.strategies.threaded import ThreadedReplicas
+from shoal.training.equalising import average_model, require_equal_weights
+from shoal.training.replica import Replica
 
 log = logging.getLogger("shoal")
 
@@ -236,12 +237,12 @@ class Strategy(Collectives):
         own = self._local.own
         replicas = self._local.replicas if own is None else [own]
         for replica in replicas:
-            replica.postponing += 1
+            replica.step.no_sync_depth += 1
         try:
             yield
         finally:
             for replica in replicas:
-                replica.postponing -= 1
+                replica.step.no_sync_depth -= 1
 
     # ---- Running replicas ----
 

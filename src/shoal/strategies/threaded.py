@@ -6,13 +6,13 @@ from typing import Any, final
 from torch import nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.synchronous import SynchronousSGD
+from shoal.algorithms.algorithm import Algorithm
 from shoal.replicas.context import Work, WorkerContext
 from shoal.replicas.copies import Copies, ModuleProxy, OptimizerProxy
 from shoal.replicas.replicating import CentralReplicator, Replicator, Trainable
 from shoal.replicas.runner import ReplicaRunner
 from shoal.strategies.local import Collective, LocalReplicas
+from shoal.training.replica import Replica
 
 
 @final
@@ -60,7 +60,7 @@ class ThreadedReplicas(LocalReplicas):
     ) -> list[Any]:
         def replicate(given: list[Trainable]) -> tuple[list[Trainable], list[Any]]:
             self._admit(*given[0], algorithm)
-            if self._is_central and not isinstance(algorithm, SynchronousSGD):
+            if self._is_central and not algorithm.averages_gradients:
                 raise ValueError(
                     f"{algorithm} needs weights on each replica. Use MirroredStrategy."
                 )

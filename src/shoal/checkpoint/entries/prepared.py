@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from shoal.algorithms.attachment import Attachment
 from shoal.base import compat
 from shoal.base.optimizers import parameters_of
 from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
 from shoal.groups.group import describe
 from shoal.strategies.local import LocalReplicas
+from shoal.training.prepared import PreparedModel
 
 log = logging.getLogger("shoal")
 
@@ -58,15 +58,15 @@ class _Copied(Entry):
 class ModelEntry(_Copied):
     kind = "model"
 
-    def attachments(self, index: int) -> dict[str, Attachment]:
+    def records(self, index: int) -> dict[str, PreparedModel]:
         """Those of the prepared models in a replica's copy, by their paths in it."""
         modules = self.copies[index].named_modules() if index < len(self.copies) else ()
-        found = {compat.plain_key(path): Attachment.of(module) for path, module in modules}
-        return {path: attachment for path, attachment in found.items() if attachment}
+        found = {compat.plain_key(path): PreparedModel.of(module) for path, module in modules}
+        return {path: record for path, record in found.items() if record}
 
     def states(self) -> list[Any]:
-        for attachment in self.attachments(0).values():
-            attachment.before_saving_weights()
+        for record in self.records(0).values():
+            record.before_saving_weights()
         states = super().states()
         if any(map(is_lazy, states[0].values())):
             raise ValueError(f"`{self.name}` is lazy and has no weights yet. Save after a step.")
@@ -74,15 +74,15 @@ class ModelEntry(_Copied):
 
     def load(self, states: Sequence[Any]) -> None:
         def finish_preparing(index: int) -> None:
-            for attachment in self.attachments(index).values():
-                if attachment.finish is not None:
-                    attachment.finish()
+            for record in self.records(index).values():
+                if record.finish is not None:
+                    record.finish()
 
         def announce(index: int) -> None:
-            for attachment in self.attachments(index).values():
-                attachment.after_replacing_weights()
+            for record in self.records(index).values():
+                record.after_replacing_weights()
 
-        if any(attachment.finish for attachment in self.attachments(0).values()):
+        if any(record.finish for record in self.records(0).values()):
             super().load(states)  # This gives lazy layers their shapes.
             self.local.for_each(finish_preparing)
         super().load(states)
@@ -180,23 +180,23 @@ class AlgorithmEntry(Entry):
     kind = "algorithm"
 
     def about(self) -> About:
-        return {"classes": {path: a.algorithm for path, a in self.thing.attachments(0).items()}}
+        return {"classes": {path: a.algorithm for path, a in self.thing.records(0).items()}}
 
     def states(self) -> list[Any]:
-        everyone = map(self.thing.attachments, range(self.local.count))
+        everyone = map(self.thing.records, range(self.local.count))
         return [{path: [a.algorithm, a.states()] for path, a in own.items()} for own in everyone]
 
     def load(self, states: Sequence[Any]) -> None:
         def load(index: int) -> None:
-            for path, attachment in self.thing.attachments(index).items():
+            for path, record in self.thing.records(index).items():
                 algorithm, saved = states[index].get(path, [None, []])
-                if algorithm == attachment.algorithm:
-                    attachment.load(unshared(saved))
+                if algorithm == record.algorithm:
+                    record.load(unshared(saved))
                 elif self.local.context.ids[index] == 0:
                     log.info(
                         "The checkpoint is %s's, so %s starts afresh.",
                         algorithm,
-                        attachment.algorithm,
+                        record.algorithm,
                     )
 
         self.local.for_each(load)

@@ -5,19 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from shoal.base import compat
 from shoal.base.nests import map_tensors, tensors_in
-from shoal.data.ledger import Ledger
 from shoal.data.shares import Shares, tags_of
+from shoal.training.gradients import GradientTable
+from shoal.training.loss_weights import LossWeights
+from shoal.training.prepared import PreparedModel
+from shoal.training.replica import Replica
 
 
-def watch_inputs(model: nn.Module, ledger: Ledger) -> list[RemovableHandle]:
+def watch_inputs(model: nn.Module, record: PreparedModel, replica: Replica) -> list[compat.Handle]:
     if type(model).forward is nn.Module.forward:  # A container: its children are what gets called.
-        return [handle for child in model.children() for handle in watch_inputs(child, ledger)]
-    watcher = _Watcher(ledger)
-    return compat.hook_forward(model, watcher.before, watcher.after)
+        return [h for child in model.children() for h in watch_inputs(child, record, replica)]
+    watcher = _Watcher(record, replica)
+    return [*compat.hook_forward(model, watcher.before, watcher.after)]
 
 
 class _Watcher:
@@ -26,43 +28,52 @@ class _Watcher:
     The hooks can be traced by `torch.compile`, where they forgo recognising the batch.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, record: PreparedModel, replica: Replica) -> None:
+        self._record = record
+        self._replica = replica
+        self._weights = replica.loss_weights
         self._batches: list[Shares] = []
         self._empty_shape: tuple[int, ...] | None = None
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        ledger = self._ledger
+        weights = self._weights
         tensors = tensors_in(args) + tensors_in(kwargs) if kwargs else tensors_in(args)
-        no_rows = ledger.has_no_rows
+        no_rows = weights.has_no_rows
         if not torch.compiler.is_compiling():
+            self._replica.use(self._record)
             self._batches = tags_of(tensors)
-            ledger.entered(self._batches)
+            weights.on_forward(self._batches)
             shape = tensors[0].shape if tensors else ()
-            ledger.input_rows = shape[0] if shape else 0
+            weights.input_rows = shape[0] if shape else 0
             if self._batches:
-                no_rows = any(not shares.parts[ledger.rank] for shares in self._batches)
+                no_rows = any(not shares.parts[weights.rank] for shares in self._batches)
 
         # One empty tensor among others, such as a graph's edges, need not mean an empty share.
         empty = [tensor for tensor in tensors if tensor.numel() == 0]
-        stand_in = bool(empty) and (no_rows or ledger.has_declined or len(empty) == len(tensors))
-        ledger.is_sitting_out = stand_in or ledger.has_declined
+        stand_in = bool(empty) and (no_rows or weights.has_declined or len(empty) == len(tensors))
+        weights.is_sitting_out = stand_in or weights.has_declined
         self._empty_shape = tuple(empty[0].shape) if stand_in else None
         return map_tensors(_with_a_row, (args, kwargs)) if stand_in else None
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         if self._empty_shape is not None:
             output = map_tensors(partial(_without_the_row, input_shape=self._empty_shape), output)
-        if not torch.compiler.is_compiling() and self._batches:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            # The hook also holds the model's table, in case the model is dropped before backward.
+            hook = partial(
+                _on_output_gradient, self._weights, self._batches, self._record.gradients
+            )
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
-                    tensor.grad_fn.register_prehook(partial(_reached, self._ledger, self._batches))
+                    tensor.grad_fn.register_prehook(hook)
         return output
 
 
 @compat.uncompiled
-def _reached(ledger: Ledger, batches: list[Shares], gradients: object) -> None:
-    ledger.reached(batches)
+def _on_output_gradient(
+    weights: LossWeights, batches: list[Shares], table: GradientTable | None, gradients: object
+) -> None:
+    weights.on_output_gradient(batches)
 
 
 def _with_a_row(tensor: Tensor) -> Tensor:

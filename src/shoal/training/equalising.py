@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Replica
-from shoal.algorithms.attachment import Attachment
-from shoal.algorithms.survivors import Survivors
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, holders
 from shoal.base.optimizers import parameters_of
 from shoal.groups.group import named
 from shoal.groups.messages import all_gather_json, broadcast_value
+from shoal.training.prepared import PreparedModel
+from shoal.training.replica import Replica
 
 _COPYING = named("copying the chief's model")
 _CHECKING = named("check_replicas()")
@@ -46,15 +45,15 @@ def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> N
     fractional: list[Tensor] = [
         t.detach() if t.is_floating_point() or t.is_complex() else t.double() for t in tensors
     ]
-    if replica.max_lost:
-        replica.service(Survivors).average(fractional)
+    if replica.survivors.max_lost:
+        replica.survivors.average(fractional)
     else:
         replica.average(fractional, "synchronize()")
     for tensor, mean in zip(tensors, fractional, strict=True):
         if tensor.dtype != mean.dtype:
             tensor.copy_(mean.round())
-    if weights and (attachment := Attachment.of(model)):
-        attachment.after_replacing_weights()
+    if weights and (record := PreparedModel.of(model)):
+        record.after_replacing_weights()
 
 
 def require_equal_weights(replica: Replica, model: nn.Module) -> None:

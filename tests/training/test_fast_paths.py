@@ -13,7 +13,6 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.algorithms.synchronous.routine import Routine
 from shoal.base import compat
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.models import Plain, assert_same_as_one_process, everything
@@ -137,20 +136,23 @@ def test_any_order_of_usual_and_unusual_steps(replicas, seed):
     assert_same_as_one_process(run(replicas, wander, seed), wander(Plain(), seed), 1e-7)
 
 
-def test_a_plain_loop_does_take_the_short_cuts():
+def test_a_plain_loop_does_take_the_fast_paths():
     def count(strategy):
         loop, calls = Loop(strategy), []
-        for owner, name in [(Routine, "stepped"), (compat, "fused_adam")]:
+        for _ in range(3):
+            loop.plain()
+        for owner, name in [(strategy._replica.group, "all_reduce_many"), (compat, "fused_adam")]:
             fn = getattr(owner, name)
             setattr(owner, name, lambda *a, fn=fn, name=name: calls.append(name) or fn(*a))
         for _ in range(5):
             loop.plain()
-        return set(calls)
+        return calls
 
-    expected = {"fused_adam"}
-    if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-        expected.add("stepped")
-    assert run(2, count) == [expected] * 2
+    everyone = run(2, count)
+    # Each replica calls the kernel once a step for each parameter group in which it has shards.
+    assert sorted(calls.count("fused_adam") for calls in everyone) == [5, 10]
+    if compat.DLPACK_FUNCTIONS is not None:  # The kernel can then read the gradients by itself.
+        assert not any("all_reduce_many" in calls for calls in everyone)
 
 
 MISTAKES = {
@@ -170,19 +172,6 @@ def test_checks_still_hold_in_a_rut(message):
         loop.plain(lambda: strategy.is_chief or MISTAKES[message](loop))
 
     assert_all_raised(attempt(2, job), shoal.MismatchError, message)
-
-
-def test_a_model_may_be_collected_in_the_middle_of_an_exchange():
-    def job(strategy):
-        loop, others = Loop(strategy), [strategy.prepare(nn.Linear(1, 1))]
-        for number in range(5):
-            if number == 3 and strategy.num_replicas > 1 and strategy.is_chief:
-                group, meet = strategy._replica.group, strategy._replica.group.all_gather_bytes
-                group.all_gather_bytes = lambda *args, meet=meet: others.clear() or meet(*args)
-            loop.plain()
-        return everything(loop.model, loop.adam)
-
-    assert_same_as_one_process(run(2, job), job(Plain()), 1e-7)
 
 
 def test_a_loader_worker_cannot_pass_for_its_replica():

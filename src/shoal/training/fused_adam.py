@@ -1,4 +1,4 @@
-"""Calling torch's fused Adam kernel on a replica's pieces, with the arguments kept ready.
+"""Calling torch's fused Adam kernel on a replica's shards, with the arguments kept ready.
 
 The optimizer's own `step` gathers and sorts them anew each time, which for a small model takes
 twice as long as the kernel. The kernel and its arguments are the same, and so is the result.
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shoal.algorithms.synchronous.pieces import Piece
 from shoal.base import compat
+from shoal.training.shards import Shard
 
 State = Mapping[Tensor, Mapping[str, Tensor]]
 
@@ -21,12 +21,12 @@ _NUMBERS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64
 
 
 class FusedAdam:
-    """For `pieces` that have gradients, and state that stays where it is."""
+    """For `shards` that have gradients, and state that stays where it is."""
 
-    def __init__(self, pieces: Sequence[Piece], state: State) -> None:
-        alike: dict[tuple[int, object], list[Piece]] = {}
-        for piece in pieces:
-            alike.setdefault((piece.group, piece.parameter.dtype), []).append(piece)
+    def __init__(self, shards: Sequence[Shard], state: State) -> None:
+        alike: dict[tuple[int, object], list[Shard]] = {}
+        for shard in shards:
+            alike.setdefault((shard.group, shard.parameter.dtype), []).append(shard)
         self._calls = [_Call(group, each, state) for (group, _), each in alike.items()]
 
     @staticmethod
@@ -47,19 +47,19 @@ class FusedAdam:
 
 
 class _Call:
-    def __init__(self, group: int, pieces: list[Piece], state: State) -> None:
+    def __init__(self, group: int, shards: list[Shard], state: State) -> None:
         self.group = group
-        self._pieces = pieces
-        self._weights = [piece.stand_in for piece in pieces]
+        self._shards = shards
+        self._weights = [shard.as_parameter for shard in shards]
         self._averages, self._squares, self._steps = (
-            [state[piece.stand_in][name] for piece in pieces]
+            [state[shard.as_parameter][name] for shard in shards]
             for name in ("exp_avg", "exp_avg_sq", "step")
         )
         # Counting through torch would cost several microseconds a tensor.
         self._counts = [_NUMBERS[step.dtype].from_address(step.data_ptr()) for step in self._steps]
 
     def make(self, settings: dict[str, Any]) -> None:
-        grads = [piece.gradient() for piece in self._pieces]
+        grads = [shard.gradient() for shard in self._shards]
         for count in self._counts:
             count.value += 1
         compat.fused_adam(

@@ -1,19 +1,19 @@
-"""Synchronous SGD, and the parts that make it equal to one process and fast."""
+"""Synchronous SGD: every replica applies the gradient of the whole batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, final
 
 from torch import nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, Replica
-from shoal.algorithms.synchronous.batch_norm import use_global_statistics
-from shoal.algorithms.synchronous.exchange import GradientExchange
-from shoal.algorithms.synchronous.monitor import GradientMonitor
-from shoal.algorithms.synchronous.steps import StepGuards
-from shoal.base.compat import Handle
+from shoal.algorithms.algorithm import Algorithm
+from shoal.base.compat import Handle, Undo
 from shoal.groups.group import Route
+from shoal.training.batch_norm import use_global_statistics
+from shoal.training.monitor import GradientMonitor, Probe
+from shoal.training.replica import Replica
 
 
 @final
@@ -34,6 +34,7 @@ class SynchronousSGD(Algorithm):
         monitor: A `GradientMonitor` to keep up to date.
     """
 
+    averages_gradients = True
     reduction: Literal["mean", "sum"] = "mean"
     global_batch_norm: bool = True
     fuse: bool = True
@@ -52,10 +53,13 @@ class SynchronousSGD(Algorithm):
     ) -> list[Handle]:
         summed = self.reduction == "sum"
         route = Route(self.fuse, self.hierarchical, self.compression == "bf16")
-        handles = replica.service(GradientExchange).track(model, summed, route, self.monitor)
-        for optimizer in optimizers:
-            handles += replica.service(StepGuards).guard(optimizer)
-        replica.service(StepGuards)  # It also finds optimizers that are made later.
+        tracker = replica.step.tracker
+        table = tracker.track(model, optimizers, summed, route)
+        handles: list[Handle] = [Undo(partial(tracker.untrack, table))]
+        if self.monitor is not None:
+            probe = Probe(self.monitor, table, replica.group, replica.is_first_in_process)
+            replica.step.probes.add(probe)
+            handles.append(probe)
         if self.global_batch_norm and replica.group.size > 1:
             handles += use_global_statistics(model, replica, summed)
         return handles

@@ -4,7 +4,6 @@ A layer's own `forward` still runs, with its bookkeeping and whatever a subclass
 of `batch_norm` inside it comes to us.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,35 +12,37 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shoal.algorithms.algorithm import Replica
 from shoal.base import compat
 from shoal.groups.group import named
-
-_wrapped: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Two models may share a layer.
+from shoal.training.prepared import PreparedModel
+from shoal.training.replica import Replica
 
 
 def use_global_statistics(model: nn.Module, replica: Replica, summed: bool) -> list[compat.Handle]:
     handles = []
     for name, module in model.named_modules():
-        if isinstance(module, compat.BatchNorm) and module not in _wrapped:
-            _wrapped.add(module)
-            layer = _Layer(module, f"BatchNorm `{name}`", replica, summed)
-            handles.append(compat.replace_forward(module, layer.forward))
+        # Two models may share a layer.
+        if isinstance(module, compat.BatchNorm) and compat.attached(module, _Layer) is None:
+            layer = _Layer(module, f"BatchNorm `{name}`", replica, summed, PreparedModel.of(model))
+            handles += [compat.attach(module, layer), compat.replace_forward(module, layer.forward)]
     return handles
 
 
 class _Layer:
-    def __init__(self, module: compat.BatchNorm, name: str, replica: Replica, summed: bool) -> None:
+    def __init__(
+        self, module: compat.BatchNorm, name: str, replica: Replica, summed: bool, record: object
+    ) -> None:
         self._module = module
         self._own_forward: Callable[..., Any] = module.forward
         self.name = name
         self.replica = replica
         self.summed = summed
+        self.record = record  # A layer may outlive its model, and `close` must still find it.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # Outside a batch loop, evaluation may be one replica's own business.
         module = self._module
-        if module.training or (module.running_mean is None and self.replica.ledger.in_pass):
+        if module.training or (module.running_mean is None and self.replica.progress.in_pass):
             return self._forward_together(*args, **kwargs)
         return self._own_forward(*args, **kwargs)
 
@@ -88,7 +89,7 @@ class _Layer:
     def _moments(self, x: Tensor) -> tuple[int, Tensor, Tensor]:
         """The number of values a channel, and their mean and variance, over all replicas."""
         group, axes = self.replica.group, (0, *range(2, x.ndim))
-        count = 0 if self.replica.ledger.is_sitting_out else x.numel() // x.shape[1]
+        count = 0 if self.replica.loss_weights.is_sitting_out else x.numel() // x.shape[1]
         if count:
             var, mean = torch.var_mean(x, axes, correction=0)
         else:
@@ -122,7 +123,7 @@ class _Sum(torch.autograd.Function):
         factor = 1.0
         # A gradient penalty differentiates a sum of outputs, in which every row counts once.
         if not (torch.is_grad_enabled() and compat.in_autograd_grad()):
-            factor = layer.replica.ledger.for_backward().factors[layer.replica.group.rank]
+            factor = layer.replica.loss_weights.for_backward().factors[layer.replica.group.rank]
             factor = float(factor > 0) if layer.summed else factor
         # Each loss counts by its replica's factor. The exchange of gradients will apply this
         # replica's to everything upstream, so it is divided out again.

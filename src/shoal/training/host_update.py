@@ -1,8 +1,9 @@
 """Doing each update once a host, rather than once a replica.
 
 The replicas of a host hold the same weights and gradients, so they divide the elements among them.
-Each steps a *twin* of the user's optimizer that holds only its pieces, and then they copy the new
-weights to one another. The user's optimizer is untouched, so a step that raises leaves it whole.
+Each steps a *twin*: a shallow copy of the user's optimizer that holds only this replica's shards.
+Then they copy the new weights to one another. The user's optimizer is untouched, so a step that
+raises leaves it whole.
 
 The optimizer's state exists once, in shared memory. Twins write to it; the user's optimizer shows
 all of it through a copy-on-write mapping, so that `state_dict()` needs no collective and an edit
@@ -14,14 +15,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shoal.algorithms.synchronous.fused_adam import FusedAdam
-from shoal.algorithms.synchronous.pieces import Piece, by_parameter, can_be_cut, divide
 from shoal.base import compat
 from shoal.base.allocator import release_freed_memory
 from shoal.base.digests import digest
@@ -30,6 +29,9 @@ from shoal.base.optimizers import parameters_of
 from shoal.groups.group import Group, named
 from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError, share_region
+from shoal.training.fused_adam import FusedAdam
+from shoal.training.shards import Shard, by_parameter, can_be_cut, divide
+from shoal.training.updates import Update
 
 # These treat every element independently. Their subclasses may not.
 _ELEMENTWISE = (
@@ -41,25 +43,26 @@ _WEIGHTS = named("optimizer.step(), copying the new weights")
 _STATE = named("optimizer.step(), sharing its state")
 
 
-class SharedUpdate:
+@final
+class HostUpdate(Update):
     def __init__(self, host: Group) -> None:
         self._host = host
         self._is_on = True
         self._twin: Any = None
         self._state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # The twin's.
-        self._pieces: list[Piece] = []
-        self._divided: list[Tensor] = []  # Their parameters.
+        self._shards: list[Shard] = []
+        self._divided: list[Tensor] = []  # The parameters that the shards are of.
         self._mine: list[list[Tensor]] = []  # The twin's parameters, by group.
-        self._split: list[Piece] = []  # Those of them that are only part of a parameter.
+        self._split: list[Shard] = []  # Those of them that are only part of a parameter.
         self._layouts: list[torch.layout | None] = []  # Of the gradients at the last step.
         self._copy_weights: Callable[[], None] = lambda: None
-        self._fused: FusedAdam | None = None  # Once the pieces and their state have settled.
+        self._fused: FusedAdam | None = None  # Once the shards and their state have settled.
         self._is_stepping = False
         self._fingerprint: list[int] | None = None
         self._shared_entries = -1
         self._view: mmap.mmap | None = None
         self._held: list[Tensor] = []  # The state that the user's optimizer was given to show.
-        self._has_new_state = bytearray(host.size)  # It travels with the weights.
+        self._has_new_state = bytearray(host.size)  # A flag a replica, sent with the weights.
 
     @staticmethod
     def suits(optimizer: Optimizer) -> bool:
@@ -69,27 +72,26 @@ class SharedUpdate:
         self._fingerprint = None
 
     def is_stale(self, optimizer: Optimizer) -> bool:
-        """Whether the user has changed something that the plan rests on."""
         return self._is_on and self._fingerprint != self._take_fingerprint(optimizer)
 
-    def twin_of(self, optimizer: Optimizer) -> Optimizer:
+    def target(self, optimizer: Optimizer) -> Optimizer:
         """What the step is to run on. `begin` decides what it holds."""
         if self._twin is None:
             self._twin = object.__new__(type(optimizer))
             self._twin.__dict__ = dict(vars(optimizer))
         return self._twin if self._is_on else optimizer
 
-    def begin(self, optimizer: Optimizer, plan_again: bool) -> None:
+    def begin(self, optimizer: Optimizer, is_stale: bool) -> None:
         """Fill the twin for one step. Gradients are global, and so the same on every replica."""
         if not self._is_on:
             return
-        twin: Any = self.twin_of(optimizer)
+        twin: Any = self.target(optimizer)
         twin.__dict__ = vars(optimizer).copy()
         groups = optimizer.param_groups
         grads = [parameter.grad for group in groups for parameter in group["params"]]
         layouts = [None if grad is None else grad.layout for grad in grads]
-        if plan_again or layouts != self._layouts:
-            if torch.sparse_coo in layouts or not self._choose_pieces(optimizer, plan_again):
+        if is_stale or layouts != self._layouts:
+            if torch.sparse_coo in layouts or not self._choose_shards(optimizer, is_stale):
                 return self.stop(optimizer)
             self._layouts = layouts
 
@@ -98,8 +100,8 @@ class SharedUpdate:
             twin.param_groups = []  # `finish` takes the step.
             return
         self._fused = None
-        for piece in self._split:
-            piece.stand_in.grad = piece.gradient()
+        for shard in self._split:
+            shard.as_parameter.grad = shard.gradient()
         twin.state = self._state
         twin.param_groups = [
             group | {"params": mine} for group, mine in zip(groups, self._mine, strict=True)
@@ -114,8 +116,8 @@ class SharedUpdate:
             self._fused.step(optimizer)
             flags[rank] = False
         else:
-            for piece in self._split:
-                piece.stand_in.grad = None
+            for shard in self._split:
+                shard.as_parameter.grad = None
             flags[rank] = sum(map(len, self._state.values())) != self._shared_entries
         self._copy_weights()
         if any(flags):
@@ -124,18 +126,22 @@ class SharedUpdate:
         if self._view is not None:
             self._view.madvise(mmap.MADV_DONTNEED)  # Drop any pages copied by a write to `.data`.
         if self._fused is None and FusedAdam.suits(optimizer):
-            mine = [p for p in self._pieces if p.owner == rank and p.parameter.grad is not None]
+            mine = [p for p in self._shards if p.owner == rank and p.parameter.grad is not None]
             self._fused = FusedAdam(mine, self._state)
 
     def stop(self, optimizer: Optimizer) -> None:
-        """From now on every replica does the whole update, on state of its own."""
         if self._is_on:
-            for piece in self._pieces:
-                if piece.start == 0 and (state := optimizer.state.get(piece.parameter)):
+            self.release(optimizer)
+            self._host.barrier()  # No twin may write to the shared state until all have copied it.
+
+    def release(self, optimizer: Optimizer) -> None:
+        if self._is_on:
+            for shard in self._shards:
+                if shard.start == 0 and (state := optimizer.state.get(shard.parameter)):
                     state.update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
             self._is_on, self._view, self._twin, self._fused = False, None, None, None
-            self._pieces, self._mine, self._state, self._held = [], [], {}, []
-            self._host.barrier()  # Nobody's twin writes again, and everybody has its copy.
+            self._shards, self._mine, self._state, self._held = [], [], {}, []
+            self._split, self._divided, self._copy_weights = [], [], lambda: None
 
     def _take_fingerprint(self, optimizer: Optimizer) -> list[int]:
         return [
@@ -144,26 +150,26 @@ class SharedUpdate:
             *map(compat.version, self._held),
         ]
 
-    def _choose_pieces(self, optimizer: Optimizer, plan_again: bool) -> bool:
+    def _choose_shards(self, optimizer: Optimizer, is_stale: bool) -> bool:
         """Set up the copying of whatever has a gradient, dividing afresh if that is needed."""
         self._fused = None
-        known = {id(piece.parameter) for piece in self._pieces}
+        known = {id(shard.parameter) for shard in self._shards}
         parameters = parameters_of(optimizer)
         has_newcomer = any(p.grad is not None and id(p) not in known for p in parameters)
-        if (plan_again or has_newcomer) and not self._plan(optimizer):
+        if (is_stale or has_newcomer) and not self._plan(optimizer):
             return False
-        updated = [piece for piece in self._pieces if piece.parameter.grad is not None]
+        updated = [shard for shard in self._shards if shard.parameter.grad is not None]
         flags = torch.frombuffer(self._has_new_state, dtype=torch.uint8).split(1)
         self._copy_weights = self._host.persistent_broadcast(
             _WEIGHTS,
-            [*flags, *(piece.weights for piece in updated)],
-            [*range(self._host.size), *(piece.owner for piece in updated)],
+            [*flags, *(shard.weights for shard in updated)],
+            [*range(self._host.size), *(shard.owner for shard in updated)],
         )
         return True
 
     def _plan(self, optimizer: Optimizer) -> bool:
-        """Divide the parameters afresh, and give the twin its pieces of the optimizer's state."""
-        known = {id(piece.parameter) for piece in self._pieces}
+        """Divide the parameters afresh, and give the twin its shards of the optimizer's state."""
+        known = {id(shard.parameter) for shard in self._shards}
         chosen = [
             (parameter, index)
             for index, group in enumerate(optimizer.param_groups)
@@ -186,17 +192,17 @@ class SharedUpdate:
             return False
 
         cuts = divide([parameter.numel() for parameter, _ in chosen], self._host.size)
-        self._pieces, self._split, self._state = [], [], defaultdict(dict)
+        self._shards, self._split, self._state = [], [], defaultdict(dict)
         self._divided = [parameter for parameter, _ in chosen]
         self._mine = [[] for _ in optimizer.param_groups]
-        for (parameter, group), state, pieces in zip(chosen, states, cuts, strict=True):
-            for start, stop, owner in pieces:
-                self._pieces.append(piece := Piece(parameter, group, start, stop, owner))
+        for (parameter, group), state, shards in zip(chosen, states, cuts, strict=True):
+            for start, stop, owner in shards:
+                self._shards.append(shard := Shard(parameter, group, start, stop, owner))
                 if owner == self._host.rank:
-                    self._mine[group].append(piece.stand_in)
-                    self._split += [] if piece.is_whole else [piece]
-                    self._state[piece.stand_in] = {
-                        k: piece.cut(v).clone() for k, v in state.items()
+                    self._mine[group].append(shard.as_parameter)
+                    self._split += [] if shard.is_whole else [shard]
+                    self._state[shard.as_parameter] = {
+                        k: shard.cut(v).clone() for k, v in state.items()
                     }
         self._shared_entries = -1
         return True
@@ -215,19 +221,19 @@ class SharedUpdate:
             pass  # Assemble the state privately instead, and stop sharing.
 
         offset = 0
-        for (pieces, name, like), size in zip(entries, sizes, strict=True):
-            holders = pieces if like.ndim else pieces[:1]
+        for (shards, name, like), size in zip(entries, sizes, strict=True):
+            holders = shards if like.ndim else shards[:1]
             whole = _tensor_in(shared, offset, like)
-            for piece in holders:
-                if piece.owner == host.rank:
-                    state = self._state[piece.stand_in]
-                    state[name] = piece.cut(whole).copy_(state[name])
+            for shard in holders:
+                if shard.owner == host.rank:
+                    state = self._state[shard.as_parameter]
+                    state[name] = shard.cut(whole).copy_(state[name])
             if shared is None:
                 host.broadcast_many(
                     _STATE, [p.cut(whole) for p in holders], [p.owner for p in holders]
                 )
             shown = whole if shared is None else _tensor_in(self._view, offset, like)
-            optimizer.state[pieces[0].parameter][name] = shown
+            optimizer.state[shards[0].parameter][name] = shown
             offset += size
         host.barrier()
         self._shared_entries = sum(map(len, self._state.values()))
@@ -237,23 +243,23 @@ class SharedUpdate:
         if shared is None and offset:
             self.stop(optimizer)
 
-    def _list_entries(self) -> list[tuple[list[Piece], str, Tensor]]:
-        """Each tensor of state: its parameter's pieces, its name, and a meta tensor like it."""
-        parameters = list(by_parameter(self._pieces))
+    def _list_entries(self) -> list[tuple[list[Shard], str, Tensor]]:
+        """Each tensor of state: its parameter's shards, its name, and a meta tensor like it."""
+        parameters = list(by_parameter(self._shards))
         mine = {
             index: [
                 (name, str(v.dtype).removeprefix("torch."), v.ndim) for name, v in state.items()
             ]
             for index, (first, *_) in enumerate(parameters)
-            if first.owner == self._host.rank and (state := self._state.get(first.stand_in))
+            if first.owner == self._host.rank and (state := self._state.get(first.as_parameter))
         }
         everyone = all_gather_json(self._host, _STATE, mine)
         entries = []
-        for index, pieces in enumerate(parameters):
-            for name, dtype, ndim in everyone[pieces[0].owner].get(str(index), []):
-                model = pieces[0].parameter if ndim else torch.empty(())
+        for index, shards in enumerate(parameters):
+            for name, dtype, ndim in everyone[shards[0].owner].get(str(index), []):
+                model = shards[0].parameter if ndim else torch.empty(())
                 like = torch.empty_like(model, dtype=getattr(torch, dtype), device="meta")
-                entries.append((pieces, name, like))
+                entries.append((shards, name, like))
         return entries
 
 

@@ -1,4 +1,4 @@
-"""Cutting parameters into pieces, so that each replica of a host has about as much to update."""
+"""Cutting parameters into shards, so that each replica of a host has about as much to update."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.algorithms.synchronous.gradients import memory_order
+from shoal.training.gradients import memory_order
 
 _OVERHEAD = 8192  # Handling a tensor at all costs about as much as updating this many elements.
 _GRAIN = 1024  # Cuts fall on multiples of this, so each element meets the same vector code.
@@ -18,22 +18,22 @@ def divide(sizes: Sequence[int], owners: int) -> list[list[tuple[int, int, int]]
     quota = (sum(sizes) + _OVERHEAD * len(sizes)) / owners
     cuts, done = [], 0
     for size in sizes:
-        pieces: list[tuple[int, int, int]] = []
+        shards: list[tuple[int, int, int]] = []
         start = 0
-        while start < size or not pieces:
+        while start < size or not shards:
             owner = min(int((done + start + _OVERHEAD) / quota), owners - 1)
             room = int(quota * (owner + 1) - done) // _GRAIN * _GRAIN
             stop = max(room, start + _OVERHEAD)
             stop = size if stop > size - _OVERHEAD or owner == owners - 1 else stop
-            pieces.append((start, stop, owner))
+            shards.append((start, stop, owner))
             start = stop
-        cuts.append(pieces)
+        cuts.append(shards)
         done += size + _OVERHEAD
     return cuts
 
 
 @dataclass(eq=False, slots=True)
-class Piece:
+class Shard:
     """Consecutive elements of a parameter, in memory order, and the replica that updates them."""
 
     parameter: Tensor
@@ -44,7 +44,7 @@ class Piece:
     is_whole: bool = field(init=False)
     order: list[int] | None = field(init=False)
     weights: Tensor = field(init=False)
-    stand_in: Tensor = field(init=False)  # What the owner's optimizer takes for a parameter.
+    as_parameter: Tensor = field(init=False)  # What the owner's optimizer takes for a parameter.
 
     def __post_init__(self) -> None:
         self.is_whole = self.stop - self.start == self.parameter.numel()
@@ -52,14 +52,14 @@ class Piece:
         self.order = None if self.parameter.is_contiguous() else order
         flat = self.parameter.detach().permute(order).view(-1)
         self.weights = flat[self.start : self.stop].detach()  # A view would keep `flat` too.
-        self.stand_in = self.parameter if self.is_whole else self.weights.detach()
+        self.as_parameter = self.parameter if self.is_whole else self.weights.detach()
 
     def gradient(self) -> Tensor | None:
         grad = self.parameter.grad
         return grad if self.is_whole or grad is None else self.cut(grad)
 
     def cut(self, tensor: Tensor) -> Tensor:
-        """This piece of something shaped like the parameter. Scalars belong to every piece."""
+        """This shard of something shaped like the parameter. Scalars belong to every shard."""
         if self.is_whole or tensor.ndim == 0:
             return tensor
         flat = tensor if self.order is None else tensor.permute(self.order)
@@ -68,10 +68,10 @@ class Piece:
         return flat.as_strided([self.stop - self.start], [1], flat.storage_offset() + self.start)
 
 
-def by_parameter(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    starts = [index for index, piece in enumerate(pieces) if piece.start == 0]
-    for start, stop in zip(starts, [*starts[1:], len(pieces)], strict=False):
-        yield list(pieces[start:stop])
+def by_parameter(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
+    starts = [index for index, shard in enumerate(shards) if shard.start == 0]
+    for start, stop in zip(starts, [*starts[1:], len(shards)], strict=False):
+        yield list(shards[start:stop])
 
 
 def can_be_cut(parameter: Tensor, state: dict[str, Any]) -> bool:

@@ -1,0 +1,1 @@
+"""The synchronous training step. Start with `step.py`, which calls on everything else here."""

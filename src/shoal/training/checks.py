@@ -1,0 +1,180 @@
+"""The checks between replicas, which turn a difference into an error that names its cause.
+
+Each replica sends one short message at the end of a backward, and one before a step. While those
+are equal nothing more is said. When they differ, every replica sees that, and all raise.
+"""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from shoal.base.digests import digest
+from shoal.base.errors import MismatchError, ShoalError, first_difference, holders
+from shoal.data.progress import DataProgress
+from shoal.groups.group import Call, Group, named
+from shoal.groups.messages import all_gather_json
+from shoal.training.gradients import ABSENT, EDITED, PENDING, REDUCED, STATE_MASK, Selection
+from shoal.training.loss_weights import LossWeights
+from shoal.training.messages import BackwardMessage, Message, States, StepMessage, pack, unpack
+from shoal.training.optimizers import TrackedOptimizer
+
+
+class Checks:
+    def __init__(self, group: Group, progress: DataProgress, weights: LossWeights) -> None:
+        self._group = group
+        self._progress = progress
+        self._weights = weights
+        self._postponed = 0  # A hash of the batches whose backward ran under `no_sync`.
+
+    def note_postponed(self) -> None:
+        """This backward sends no message, so the next message must vouch for its batch too."""
+        self._postponed = self._progress_hash() or 1
+
+    def clear_postponed(self) -> None:
+        self._postponed = 0
+
+    def exchange(self, call: Call, message: Message) -> list[Message]:
+        """The *distinct* messages of all replicas, in the same order on each: usually just one."""
+        self.clear_postponed()
+        if self._group.size == 1:
+            return [message]
+        payload = pack(message)
+        payloads = self._group.all_gather_bytes(call, payload)
+        if payloads.count(payload) == len(payloads):
+            return [message]
+        messages = [unpack(other) for other in dict.fromkeys(payloads)]
+        if len({other.progress for other in messages}) > 1:
+            self._raise_out_of_step(call)
+        return messages
+
+    # ---- At the end of a backward ----
+
+    def backward_message(self, states: States, reducer_status: int) -> BackwardMessage:
+        shares = self._weights.last_backward
+        return BackwardMessage(
+            self._progress_hash(),
+            hash(shares.place) if shares.place else 0,
+            hash((shares.factors, self._weights.rows_in_doubt(shares))),
+            reducer_status,
+            {number: rows for number, rows in states.items() if any(rows)},
+        )
+
+    def require_same_backward(self, call: Call, messages: list[Message]) -> list[BackwardMessage]:
+        """Returns the messages of those replicas that had a backward."""
+        backwards = [message for message in messages if isinstance(message, BackwardMessage)]
+        if len(messages) == 1:
+            return backwards
+        if any(isinstance(message, StepMessage) and not message.is_idle for message in messages):
+            self._group.raise_mismatch(
+                f"{call.text} {self._whereabouts()}",
+                "Some replicas stepped without a backward through a prepared model",
+                "All must call `backward` equally often. To sit one out, call `strategy.weigh(0)` "
+                "first; to cut a share into micro-batches, use `tensor_split`.",
+            )
+        if len({message.batch for message in backwards} - {0}) > 1:
+            self._raise_out_of_step(call)
+        if len({message.loss_weights for message in backwards}) > 1:
+            self._group.raise_mismatch(
+                f"{call.text} after a forward on {self._weights.input_rows} rows",
+                "Cannot tell which batch this loss came from, and the shares are uneven",
+                "Call `strategy.weigh(len(batch))` before `backward` when you reuse batches.",
+            )
+        return backwards
+
+    # ---- Before a step ----
+
+    def step_message(self, tracked: TrackedOptimizer) -> StepMessage:
+        states, edited = {}, []
+        for table, rows in tracked.selections:
+            states[table.number] = table.states(rows)
+            edited += table.edited_gradients(states[table.number])
+        has_peers = self._group.size > 1
+        return StepMessage(
+            self._progress_hash(),
+            self._weights.is_idle,
+            tracked.digest_hyperparameters() if has_peers else 0,
+            # Clipping edits all replicas' gradients alike, and so costs no second exchange.
+            digest(edited) if edited and has_peers else 0,
+            tracked.have_weights_changed(),
+            tracked.update.is_stale(tracked.optimizer),
+            states,
+        )
+
+    def require_same_hyperparameters(
+        self, tracked: TrackedOptimizer, steps: Sequence[StepMessage]
+    ) -> None:
+        if len(steps) == 1 or len({(each.hyperparameters, *each.states) for each in steps}) == 1:
+            return
+        call = named("comparing hyperparameters")
+        everyone = all_gather_json(self._group, call, tracked.describe_hyperparameters())
+        difference = first_difference(everyone) or "their order or their parameters differ"
+        raise MismatchError(
+            f"Replicas have different hyperparameters: {difference}. Set them from values that all "
+            "share: give a scheduler `strategy.mean(loss)`, not the local loss, and step it on "
+            "every replica."
+        )
+
+    def find_local_gradients(
+        self, tracked: TrackedOptimizer, steps: Sequence[StepMessage]
+    ) -> tuple[list[Selection], list[Selection]]:
+        """The gradients that differ between replicas: the pending ones, and those set by hand."""
+        edits_differ = len({message.edits for message in steps}) > 1
+        anyone_idle = any(message.is_idle for message in steps)
+        pending, set_by_hand = [], []
+        for table, rows in tracked.selections:
+            pending.append(Selection(table, []))
+            set_by_hand.append(Selection(table, []))
+            for row in rows:
+                states = {message.states[table.number][row] & STATE_MASK for message in steps}
+                if PENDING in states:
+                    pending[-1].rows.append(row)
+                elif (EDITED in states and edits_differ) or (ABSENT in states and len(states) > 1):
+                    is_one_sided = {REDUCED, EDITED} <= states and not anyone_idle
+                    _require_clear_intent(table.names[row], is_one_sided, table.loss_is_summed)
+                    set_by_hand[-1].rows.append(row)
+        return pending, set_by_hand
+
+    def require_same_weights(self, tracked: TrackedOptimizer) -> None:
+        """Someone has changed weights by hand. That is fine only if all did the same."""
+        digests = []
+        for table, rows in tracked.selections:
+            table.require_hooked(rows)
+            digests += [(table.names[row], digest(table.parameters[row])) for row in rows]
+        everyone = all_gather_json(self._group, named("comparing weights"), digests)
+        for column in zip(*everyone, strict=True):
+            if len(camps := holders([str(value) for _, value in column])) > 1:
+                raise MismatchError(
+                    f"`{column[0][0]}` was changed outside the optimizer, and now differs between "
+                    f"{' and '.join(camps.values())}. Load or edit weights in the same way on "
+                    "every replica."
+                )
+
+    def _progress_hash(self) -> int:
+        return hash((self._postponed, self._progress.places))
+
+    def _raise_out_of_step(self, call: Call) -> NoReturn:
+        self._group.raise_mismatch(
+            f"{call.text} {self._whereabouts()}",
+            "Replicas are not training on the same batches",
+            "No replica may skip a batch or leave the loop alone. To sit a batch out, call "
+            "`strategy.weigh(0)`; to stop early, agree on it with `strategy.any(flag)`.",
+        )
+
+    def _whereabouts(self) -> str:
+        last = self._weights.last_backward.place
+        places = self._progress.places or ([last] if last else [])
+        return f"on {' and '.join(map(str, places))}" if places else "outside any batch loop"
+
+
+def _require_clear_intent(name: str, is_one_sided: bool, loss_is_summed: bool) -> None:
+    """A gradient that differs by replica is taken for a local one, unless that makes no sense."""
+    if is_one_sided:
+        raise MismatchError(
+            f"Only some replicas changed the gradient of `{name}`. Clip it on all; inside `run`, "
+            "take the parameters from the prepared model each time."
+        )
+    if loss_is_summed:
+        raise ShoalError(
+            f"The gradient of `{name}` was set or changed differently on each replica, and with "
+            "`reduction='sum'` it is unclear what to add up. Call "
+            "`strategy.all_reduce(parameter.grad)` on gradients that you make by hand."
+        )

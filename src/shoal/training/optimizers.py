@@ -1,0 +1,137 @@
+"""What the step knows about one optimizer: its rows of the gradient tables, and its update."""
+
+import weakref
+from collections.abc import Sequence
+from itertools import chain
+from operator import is_, itemgetter
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shoal.base import compat
+from shoal.base.digests import digest, digest_text
+from shoal.groups.group import Group
+from shoal.training.gradients import Selection
+from shoal.training.host_update import HostUpdate
+from shoal.training.messages import States
+from shoal.training.updates import Update
+
+_PLAIN = frozenset([float, int, bool, str, type(None)])
+_params = itemgetter("params")
+
+
+def choose_update(group: Group, optimizer: Optimizer) -> Update:
+    return HostUpdate(group.host) if group.host and HostUpdate.suits(optimizer) else Update()
+
+
+class TrackedOptimizer:
+    """The optimizer keeps this alive, through its hooks, and this keeps the tables alive."""
+
+    def __init__(self, optimizer: Optimizer, group: Group) -> None:
+        self.update = choose_update(group, optimizer)
+        self.selections: list[Selection] = []
+        self.hooks: Sequence[Any] = ()  # The first is the step's pre-hook.
+        self._optimizer = weakref.ref(optimizer)
+        self._layout: list[int] = []  # The sizes of the parameter groups, and their members' ids.
+        self._count = 0
+        self._parameters: list[Tensor] = []
+        self._weights: list[int] = []
+        self._hyperparameters: list[Any] = []
+        self._digest = 0
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
+
+    def remove(self) -> None:
+        """Make the optimizer a plain one again."""
+        compat.remove_all(self.hooks)
+        if (optimizer := self._optimizer()) is not None:
+            self.update.release(optimizer)
+
+    # ---- Its parameters, which the user may add to at any time ----
+
+    def has_grown(self) -> bool:
+        optimizer = self._optimizer()
+        groups = optimizer.param_groups if optimizer else ()
+        return sum(map(len, map(_params, groups))) > self._count
+
+    def have_parameters_changed(self) -> bool:
+        return self._current_layout() != self._layout
+
+    def select(self, selections: list[Selection]) -> None:
+        """Take `selections` to be the rows of the parameters that it has now."""
+        if self.have_parameters_changed():
+            self._layout = self._current_layout()
+            self._count = sum(map(len, map(_params, self.optimizer.param_groups)))
+            self._hyperparameters = []
+            self.update.invalidate()
+        self.selections = selections
+        for table, _ in selections:
+            table.has_optimizer = True
+        self._parameters = [p for selection in selections for p in selection.parameters]
+
+    def merge(self, selections: Sequence[Selection], states: Sequence[States]) -> list[Selection]:
+        """Those of its rows that are in any of `selections`, made ready to be averaged."""
+        chosen = {(table, row) for table, rows in selections for row in rows}
+        return [
+            table.conform(
+                [row for row in rows if (table, row) in chosen],
+                [theirs[table.number] for theirs in states],
+            )
+            for table, rows in self.selections
+        ]
+
+    def _current_layout(self) -> list[int]:
+        groups = list(map(_params, self.optimizer.param_groups))
+        return [*map(len, groups), *map(id, chain.from_iterable(groups))]
+
+    # ---- Its update ----
+
+    def give_way_to_later_hooks(self) -> None:
+        """A pre-hook that runs after ours may change what the step does, so it must see it all."""
+        if not compat.is_last_before_step(self.optimizer, self.hooks[0]):
+            self.update.stop(self.optimizer)
+
+    # ---- What replicas compare ----
+
+    def note_weights(self) -> None:
+        self._weights = self._mark_weights()
+
+    def have_weights_changed(self) -> bool:
+        return self._weights != self._mark_weights()
+
+    def _mark_weights(self) -> list[int]:
+        return [*map(compat.version, self._parameters), *map(compat.storage_id, self._parameters)]
+
+    def digest_hyperparameters(self) -> int:
+        """It is computed anew only when a value is mutable, or has been replaced."""
+        groups = self.optimizer.param_groups
+        values = list(chain.from_iterable(map(dict.values, groups)))
+        known = self._hyperparameters
+        if len(values) != len(known) or not all(map(is_, values, known)):
+            own = [v for g in groups for k, v in g.items() if k not in ("params", "param_names")]
+            comparable = [v if type(v) in _PLAIN else _comparable(v) for v in own]
+            self._digest = digest_text(repr([self._count, *comparable]))
+            self._hyperparameters = values if all(map(is_, own, comparable)) else []
+        return self._digest
+
+    def describe_hyperparameters(self) -> dict[str, str]:
+        groups = self.optimizer.param_groups
+        described = {"the number of parameter groups": str(len(groups))}
+        for index, group in enumerate(groups):
+            for name, value in group.items():
+                shown = value.tolist() if isinstance(value, Tensor) else _comparable(value)
+                shown = len(value) if name == "params" else shown
+                described[f"`{name}` of parameter group {index}"] = str(shown)
+        return described
+
+
+def _comparable(value: Any) -> Any:
+    """The value if its `repr` is exact and the same on every replica; otherwise its digest."""
+    if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+        return value
+    return float(value) if isinstance(value, float) else digest(value)

@@ -1,0 +1,73 @@
+"""The record of one prepared model, which owns every hook that Shoal has put on it."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from shoal.base import compat
+from shoal.training.gradients import GradientTable
+
+
+class PreparedModel:
+    """The model keeps this alive. Its copies and pickles leave it out.
+
+    A handle may take part in checkpoints, by having `state_dict` and `load_state_dict`, and hear of
+    them, by having `before_saving_weights` or `after_replacing_weights`.
+    """
+
+    def __init__(
+        self, model: nn.Module, algorithm: str, is_asynchronous: bool, has_optimizer: bool
+    ) -> None:
+        self.model = weakref.ref(model)
+        self.algorithm = algorithm  # Its class's name, which checkpoints store.
+        self.is_asynchronous = is_asynchronous
+        self._is_given_optimizer = has_optimizer
+        self.finish: Callable[[], None] | None = None  # Set while a lazy model awaits its weights.
+        self._handles: list[Any] = [compat.attach(model, self)]
+
+    @staticmethod
+    def of(model: nn.Module) -> "PreparedModel | None":
+        return compat.attached(model, PreparedModel)
+
+    @property
+    def gradients(self) -> GradientTable | None:
+        """Its table, if the synchronous step averages its gradients."""
+        model = self.model()
+        return None if model is None else compat.attached(model, GradientTable)
+
+    @property
+    def has_optimizer(self) -> bool:
+        table = self.gradients
+        return self._is_given_optimizer or (table is not None and table.has_optimizer)
+
+    def own(self, handles: Iterable[compat.Handle]) -> None:
+        self._handles += handles
+
+    def remove(self) -> None:
+        """Make the model a plain one again."""
+        handles, self._handles, self.finish = self._handles, [], None
+        # An algorithm of the user's may return objects that only have state.
+        compat.remove_all(handle for handle in reversed(handles) if hasattr(handle, "remove"))
+
+    def states(self) -> list[Any]:
+        return [handle.state_dict() for handle in self._having("state_dict")]
+
+    def load(self, states: Sequence[Any]) -> None:
+        """With other options, such as a monitor, the algorithm starts afresh."""
+        if len(handles := self._having("state_dict")) == len(states):
+            for handle, state in zip(handles, states, strict=True):
+                handle.load_state_dict(state)
+
+    def before_saving_weights(self) -> None:
+        for handle in self._having("before_saving_weights"):
+            handle.before_saving_weights()
+
+    def after_replacing_weights(self) -> None:
+        """Every replica calls this."""
+        for handle in self._having("after_replacing_weights"):
+            handle.after_replacing_weights()
+
+    def _having(self, method: str) -> list[Any]:
+        return [handle for handle in self._handles if hasattr(handle, method)]

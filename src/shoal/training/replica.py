@@ -1,0 +1,89 @@
+"""One replica: its group, its place in the data, its step, and the models that it has prepared."""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import final
+
+import torch
+from torch import Tensor
+
+from shoal.data.progress import DataProgress, Pass
+from shoal.data.shares import Shares
+from shoal.groups.group import Group, named
+from shoal.groups.messages import all_gather_json
+from shoal.peers.store import PeerStore
+from shoal.training.loss_weights import LossWeights
+from shoal.training.prepared import PreparedModel
+from shoal.training.step import SynchronousStep
+from shoal.training.survivors import Survivors
+
+
+@final
+class Replica:
+    """One replica, as an algorithm sees it. It may be a thread or a process.
+
+    Algorithms outside Shoal may rely on `replica_id`, `num_replicas`, `device`, `store`, `average`,
+    `broadcast` and `barrier`.
+    """
+
+    def __init__(
+        self, group: Group, device: torch.device, store: PeerStore, is_first_in_process: bool
+    ) -> None:
+        self.replica_id = group.rank
+        self.num_replicas = group.size
+        self.device = device
+        self.store = store
+        self.group = group
+        self.is_first_in_process = is_first_in_process
+        self.progress = DataProgress()
+        all_gather = partial(all_gather_json, group, named("weigh()"))
+        self.loss_weights = LossWeights(group.rank, group.size, self.progress, all_gather)
+        self.survivors = Survivors(group.rank, group.size, store, self.progress)
+        self.step = SynchronousStep(self)
+        self.models = weakref.WeakSet[PreparedModel]()
+        self.store_names = itertools.count()  # For algorithms that publish in the peer store.
+        # Of the model in use: the one last prepared, called or trained. `weigh`, `mean` and
+        # datasets are given no model, and go by this.
+        self.is_asynchronous = False
+
+    def average(self, tensors: Iterable[Tensor], doing: str = "averaging") -> None:
+        """Replace each tensor by its mean over all replicas, which must all be `doing` the same."""
+        self.group.all_reduce_many(named(doing), list(tensors), "mean")
+
+    def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> None:
+        """Replace each tensor by that of replica `root`. Every replica calls this."""
+        listed = list(tensors)
+        self.group.broadcast_many(named("broadcasting"), listed, [root] * len(listed))
+
+    def barrier(self) -> None:
+        self.group.barrier()
+
+    def use(self, model: PreparedModel) -> None:
+        """A model is being prepared or called. A teacher or a frozen encoder decides nothing."""
+        if model.is_asynchronous or (self.is_asynchronous and model.has_optimizer):
+            self.is_asynchronous = model.is_asynchronous
+
+    def start_afresh(self) -> None:
+        """Forget a step that failed part of the way through."""
+        self.loss_weights.reset()
+        self.step.reset()
+
+    def close(self) -> None:
+        """Make its models and optimizers plain again. This involves no other replica."""
+        for model in list(self.models):
+            model.remove()
+        self.step.close()
+
+    # ---- As the consumer of a dataset ----
+
+    @property
+    def lost(self) -> set[int]:
+        return self.survivors.lost
+
+    def on_fetch(self, origin: Pass, shares: Shares) -> None:
+        self.loss_weights.on_fetch(origin, shares)
+
+    def on_pass_end(self, origin: Pass) -> None:
+        self.loss_weights.on_pass_end(origin)

@@ -1,0 +1,213 @@
+"""Which parameters and optimizers take part in the step, and the torch hooks that lead to it.
+
+A model keeps its gradient table alive, and so do its optimizers. The tracker itself holds neither,
+so what the user drops is freed. Nothing that replicas must agree on depends on when that happens.
+"""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.optim import Optimizer
+
+from shoal.base import compat
+from shoal.base.errors import MismatchError
+from shoal.base.optimizers import parameters_of
+from shoal.data.progress import DataProgress
+from shoal.data.shares import Shares
+from shoal.groups.group import Group, Route, named
+from shoal.training.gradients import GradientTable, Selection, is_differentiable
+from shoal.training.optimizer_finder import optimizer_finder
+from shoal.training.optimizers import TrackedOptimizer
+
+if TYPE_CHECKING:
+    from shoal.training.step import SynchronousStep
+
+
+class Tracker:
+    def __init__(self, step: "SynchronousStep", group: Group, progress: DataProgress) -> None:
+        self._step = step
+        self._group = group
+        self._progress = progress
+        self._numbers = itertools.count()
+        self._tables = weakref.WeakValueDictionary[int, GradientTable]()
+        self._optimizers: list[weakref.ref[TrackedOptimizer]] = []  # In the order of their coming.
+
+    # ---- Models ----
+
+    def track(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], summed: bool, route: Route
+    ) -> GradientTable:
+        """Have the step average the gradients of `model`. Every replica calls this."""
+        table = GradientTable(next(self._numbers), model, summed, route)
+        for name, parameter in model.named_parameters():
+            if is_differentiable(parameter):
+                self._add(table, name, parameter)
+        self._tables[table.number] = table
+        compat.attach(model, table)
+        for tracked in self._tracked():
+            if any(old.ceded for old, _ in tracked.selections):
+                known = [p for selection in tracked.selections for p in selection.parameters]
+                tracked.selections = self._select(known, [])
+        for optimizer in optimizers:
+            self.track_optimizer(optimizer)
+        optimizer_finder.add(self)
+        return table
+
+    def table(self, number: int) -> GradientTable:
+        if (table := self._tables.get(number)) is None:
+            raise MismatchError(
+                f"Other replicas are training a model that replica {self._group.rank} has deleted. "
+                "Every replica must run the same loop."
+            )
+        return table
+
+    def untrack(self, table: GradientTable) -> None:
+        table.unhook()
+        self._tables.pop(table.number, None)
+        if (model := table.model()) is not None:
+            compat.detach(model, table)
+        for tracked in self._tracked():
+            if any(table is its_table for its_table, _ in tracked.selections):
+                tracked.remove()
+
+    def close(self) -> None:
+        for table in list(self._tables.values()):
+            self.untrack(table)
+        optimizer_finder.discard(self)
+
+    def _add(self, table: GradientTable, name: str, parameter: Tensor) -> int:
+        row = table.add(name, parameter, self._hook)
+        # The latest model to share a parameter tracks it, whether or not the others still exist.
+        for other in self._tables.values():
+            if other is not table and id(parameter) in other.row_of:
+                other.cede(other.row_of[id(parameter)], table)
+        return row
+
+    def _hook(self, table: GradientTable, row: int, node: Node) -> list[compat.Handle]:
+        # The collector cannot see through a node, so a hook that held the table would never die.
+        hooks: list[compat.Handle] = [
+            node.register_prehook(partial(_on_gradient, self._step, weakref.ref(table), row))
+        ]
+        if self._step.reducer.starts_early:
+            parameter_id = id(table.parameters[row])
+            hooks.append(node.register_hook(partial(_on_accumulated, self._step, parameter_id)))
+        return hooks
+
+    # ---- Optimizers ----
+
+    @property
+    def is_in_distributed_loop(self) -> bool:
+        return self._group.size > 1 and self._progress.in_pass
+
+    def concerns(self, optimizer: Optimizer) -> bool:
+        """Whether it steps any parameter of a tracked model."""
+        tables = list(self._tables.values())
+        models = [model for table in tables if (model := table.model()) is not None]
+        ours = {id(p) for model in models for p in model.parameters()}
+        return not ours.union(*(t.row_of for t in tables)).isdisjoint(
+            map(id, parameters_of(optimizer))
+        )
+
+    def track_optimizer(self, optimizer: Optimizer) -> None:
+        if compat.attached(optimizer, TrackedOptimizer) is not None:
+            return
+        tracked = TrackedOptimizer(optimizer, self._group)
+        before, after = (
+            partial(_before_step, self._step, tracked),
+            partial(_after_step, self._step, tracked),
+        )
+        tracked.hooks = [
+            *compat.hook_step(optimizer, before, after),
+            compat.attach(optimizer, tracked),
+        ]
+        self._optimizers = [*map(weakref.ref, self._tracked()), weakref.ref(tracked)]
+        self.follow(tracked)
+        tracked.note_weights()
+
+    def follow(self, tracked: TrackedOptimizer) -> list[Selection]:
+        """Catch up with changes to the optimizer's parameters. Returns any rows that this adds."""
+        adopted: list[Selection] = []
+        if tracked.have_parameters_changed():
+            parameters = list(filter(is_differentiable, parameters_of(tracked.optimizer)))
+            tracked.select(self._select(parameters, adopted))
+        return adopted
+
+    def adopt_added_parameters(self, shares: Shares) -> set[GradientTable]:
+        """At the end of a backward, weight the gradients of parameters that had no hook yet."""
+        tables = set()
+        for reference in self._optimizers:
+            if (tracked := reference()) is not None and tracked.has_grown():
+                factor = shares.factors[self._group.rank]
+                for table, rows in self.follow(tracked):
+                    is_summed = table.loss_is_summed and factor
+                    table.scale(rows, self._group.size if is_summed else factor)
+                    tables.add(table)
+        return tables
+
+    def _tracked(self) -> list[TrackedOptimizer]:
+        return [tracked for reference in self._optimizers if (tracked := reference())]
+
+    def _select(self, parameters: Sequence[Tensor], adopted: list[Selection]) -> list[Selection]:
+        """The rows of `parameters`. Those that have none get one, which is added to `adopted`."""
+        rows: dict[GradientTable, list[int]] = {}
+        known = [self._find(parameter) for parameter in parameters]
+        for parameter, table in zip(parameters, known, strict=True):
+            if table is None:
+                adopted.append(self._adopt(parameter, next(filter(None, reversed(known)), None)))
+                table = adopted[-1].table
+            rows.setdefault(table, []).append(table.row_of[id(parameter)])
+        return [Selection(*pair) for pair in sorted(rows.items(), key=lambda pair: pair[0].number)]
+
+    def _find(self, parameter: Tensor) -> GradientTable | None:
+        for table in self._tables.values():
+            if (row := table.row_of.get(id(parameter))) is not None and row not in table.ceded:
+                return table
+        return None
+
+    def _find_new(self, parameter: Tensor) -> tuple[GradientTable, str] | None:
+        """The latest model that has come to hold a parameter, and its name there."""
+        for table in reversed(list(self._tables.values())):
+            model = table.model()
+            for name, held in model.named_parameters() if model is not None else ():
+                if held is parameter:
+                    return table, name
+        return None
+
+    def _adopt(self, parameter: Tensor, beside: GradientTable | None) -> Selection:
+        """Track a parameter that was added after `prepare`, starting from the chief's value."""
+        fallback = beside or self._tables[max(self._tables)], "a parameter added after prepare"
+        table, name = self._find_new(parameter) or fallback
+        call = named(f"adding `{name}`, of shape {tuple(parameter.shape)}")
+        self._group.broadcast_many(call, [parameter.data], [0])
+        return Selection(table, [self._add(table, name, parameter)])
+
+
+# ---- The hooks, which only forward to the step ----
+
+
+@compat.uncompiled
+def _on_gradient(
+    step: "SynchronousStep", table: weakref.ref[GradientTable], row: int, grads: tuple[Any]
+) -> tuple[Tensor | None]:
+    alive = table()
+    return grads if alive is None else (step.on_gradient(alive, row, grads[0]),)
+
+
+@compat.uncompiled
+def _on_accumulated(step: "SynchronousStep", parameter_id: int, *gradients: object) -> None:
+    step.on_accumulated(parameter_id)
+
+
+@compat.eager
+def _before_step(step: "SynchronousStep", tracked: TrackedOptimizer, *call: Any) -> Any:
+    return step.before_step(tracked, *call)
+
+
+@compat.eager
+def _after_step(step: "SynchronousStep", tracked: TrackedOptimizer, *call: Any) -> None:
+    step.after_step(tracked, call[0])
