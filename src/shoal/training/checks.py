@@ -82,7 +82,7 @@ class Checks:
 
     # ---- Before a step ----
 
-    def step_message(self, tracked: TrackedOptimizer) -> StepMessage:
+    def step_message(self, tracked: TrackedOptimizer, is_idle: bool) -> StepMessage:
         states, edited = {}, []
         for table, rows in tracked.selections:
             states[table.number] = table.states(rows)
@@ -90,7 +90,7 @@ class Checks:
         has_peers = self._group.size > 1
         return StepMessage(
             self._progress_hash(),
-            self._weights.is_idle,
+            is_idle,
             tracked.digest_hyperparameters() if has_peers else 0,
             # Clipping edits all replicas' gradients alike, and so costs no second exchange.
             digest(edited) if edited and has_peers else 0,

@@ -144,8 +144,9 @@ class SynchronousStep:
     def _agree(self, tracked: TrackedOptimizer) -> None:
         """Check that all replicas hold the same gradients, weights and hyperparameters."""
         self.tracker.follow(tracked)
+        is_idle = self._weights.is_idle
         while True:
-            messages = self._checks.exchange(STEP, self._checks.step_message(tracked))
+            messages = self._checks.exchange(STEP, self._checks.step_message(tracked, is_idle))
             steps = [message for message in messages if isinstance(message, StepMessage)]
             if len(steps) == len(messages):
                 break
