@@ -130,6 +130,8 @@ class LocalReplicas(ABC):
         """The part of `prepare` that happens once in a process, before anything is changed."""
         self.context.require_open("`prepare`")
         preparing.check_arguments(self.replicas[0], model, optimizers, algorithm)
+        if self.count > 1 and self.context.central_device and not algorithm.averages_gradients:
+            raise ValueError(f"{algorithm} needs weights on each replica. Use MirroredStrategy.")
         self.variables.add(model)
 
     def _attach(

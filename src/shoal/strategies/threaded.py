@@ -20,8 +20,7 @@ class ThreadedReplicas(LocalReplicas):
     def __init__(self, context: WorkerContext, runner: ReplicaRunner, timeout: float) -> None:
         super().__init__(context, None, timeout)
         self._runner = runner
-        self._is_central = context.central_device is not None
-        self._replicator = (CentralReplicator if self._is_central else Replicator)(context)
+        self._replicator = (CentralReplicator if context.central_device else Replicator)(context)
 
     @property
     def own(self) -> Replica | None:
@@ -60,10 +59,6 @@ class ThreadedReplicas(LocalReplicas):
     ) -> list[Any]:
         def replicate(given: list[Trainable]) -> tuple[list[Trainable], list[Any]]:
             self._admit(*given[0], algorithm)
-            if self._is_central and not algorithm.averages_gradients:
-                raise ValueError(
-                    f"{algorithm} needs weights on each replica. Use MirroredStrategy."
-                )
             copies = self._replicator.replicate(given)
             models, *others = self._replicator.register(given[0], copies)
             proxies = [OptimizerProxy(each, models, self.for_each) for each in others]
