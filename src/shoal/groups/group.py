@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
-from operator import attrgetter
 from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 import torch
@@ -21,6 +20,7 @@ from shoal.cluster.deadline import Deadline, call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
 from shoal.groups.background import Handle, TaskQueue
+from shoal.groups.plain import are_plain, as_plain, form_of, write_back
 
 Op = Literal["sum", "mean", "min", "max"]
 
@@ -242,7 +242,7 @@ class Group(ABC):
             return
         combine = partial(Group._reduce_agreed, self) if route is None else self._reduce_agreed
         route = route or Route()
-        if len(forms := set(map(_form, tensors))) == 1 and _are_plain(forms.pop(), tensors):
+        if len(forms := set(map(form_of, tensors))) == 1 and are_plain(forms.pop(), tensors):
             combine(call, list(tensors), op, route)
             return compat.mark_changed(tensors)
         kinds: dict[object, list[Tensor]] = {}
@@ -250,9 +250,9 @@ class Group(ABC):
             kinds.setdefault(tensor.is_sparse or (tensor.dtype, tensor.is_cpu), []).append(tensor)
         sparse = kinds.pop(True, [])
         for alike in kinds.values():
-            plain = [_plain(tensor) for tensor in alike]
+            plain = [as_plain(tensor) for tensor in alike]
             combine(call, plain, op, route)
-            _write_back(alike, plain)
+            write_back(alike, plain)
         for tensor in sparse:
             self._reduce_sparse(call, tensor, op)
 
@@ -282,11 +282,11 @@ class Group(ABC):
             raise_closed()
         if self.size == 1:
             return
-        plain = [_plain(tensor) for tensor in tensors]
+        plain = [as_plain(tensor) for tensor in tensors]
         if not self._broadcast_many(call, plain, roots):
             self._mismatch(call)
         received = [i for i, root in enumerate(roots) if root != self.rank]
-        _write_back([tensors[i] for i in received], [plain[i] for i in received])
+        write_back([tensors[i] for i in received], [plain[i] for i in received])
 
     def persistent_broadcast(
         self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
@@ -360,38 +360,6 @@ class Group(ABC):
         values = torch.cat([part.values() for part in parts])
         total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False)
         tensor.copy_(total.coalesce() / self.size if op == "mean" else total.coalesce())
-
-
-_form = attrgetter("dtype", "is_cpu", "layout", "requires_grad")
-
-
-def _are_plain(form: tuple[Any, ...], tensors: Sequence[Tensor]) -> bool:
-    """Whether `_plain` would leave them all as they are, found without a Python call for each."""
-    dtype, _, layout, requires_grad = form
-    return (
-        layout is torch.strided
-        and not (requires_grad or dtype.is_complex)
-        and all(map(Tensor.is_contiguous, tensors))
-        and not any(map(Tensor.is_neg, tensors))
-    )
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """The tensor as transports take it: itself, or a view of it, wherever that is possible."""
-    if tensor.layout != torch.strided:
-        raise TypeError(f"Tensors in {tensor.layout} are not supported. Use `.to_sparse_coo()`.")
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.detach().resolve_conj().resolve_neg().contiguous())
-    if tensor.requires_grad or not tensor.is_contiguous() or tensor.is_neg():
-        return tensor.detach().resolve_neg().contiguous()
-    return tensor
-
-
-def _write_back(tensors: Sequence[Tensor], plain: Sequence[Tensor]) -> None:
-    compat.mark_changed(tensors)
-    for tensor, result in zip(tensors, plain, strict=True):
-        if result is not tensor and not compat.shares_memory(result, tensor):
-            tensor.detach().copy_(torch.view_as_complex(result) if tensor.is_complex() else result)
 
 
 def reduce_in_rank_order(parts: Sequence[Tensor], op: Op, reuse_first: bool = False) -> Tensor:
