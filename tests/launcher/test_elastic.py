@@ -96,6 +96,7 @@ def start(tmp_path):
     for launcher in launchers:
         launcher.process.kill()
         launcher.process.join()
+        launcher.process.close()
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import sys
 import textwrap
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -55,6 +56,12 @@ def _loopback_store():
     return dist.TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+
+
+def start_shared_services():
+    """Open now what stays open from its first use on, so that no test is blamed for it."""
+    forkserver.ensure_running()
+    _loopback_store()  # Its event loop keeps a pipe for signals.
 
 
 def outcomes(n, fn, *, transport="auto", timeout=60, wait_for=None, env=None):
