@@ -157,6 +157,32 @@ def test_mapping_over_a_list(strategy):
     assert torch.equal(strategy.reduce("only_first_replica", mapped), items[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_map_of_16_bit_floats_rounds_as_torch_does(strategy, dtype):
+    items = torch.randn(7, 16, 5, generator=torch.Generator().manual_seed(0)).to(dtype)
+    mapped = strategy.map(torch.clone, items)
+    assert torch.equal(strategy.reduce("mean", mapped), items.sum(0) / 7)
+    assert torch.equal(strategy.reduce("sum", mapped, axis=1), items.sum(0).sum(1))
+
+
+@pytest.mark.parametrize("ops", ["all_reduce", "one_device"])
+@pytest.mark.parametrize(
+    ("dtype", "by_reduce", "by_reduce_to"),
+    [
+        (torch.bool, torch.int64, torch.int32),
+        (torch.int16, torch.int16, torch.int32),
+        (torch.int8, torch.int8, torch.int8),
+        (torch.bfloat16, torch.bfloat16, torch.bfloat16),
+    ],
+)
+def test_the_dtype_of_a_sum(ops, dtype, by_reduce, by_reduce_to):
+    strategy = shoal.MirroredStrategy(cpus(2), cross_device_ops=ops)
+    parts = PerReplica(torch.tensor(part, dtype=dtype) for part in ([1, 0], [1, 1]))
+    total, (placed,) = strategy.reduce("sum", parts), strategy.reduce_to("sum", parts, "cpu").values
+    assert (total.dtype, placed.dtype) == (by_reduce, by_reduce_to)
+    assert total.tolist() == placed.tolist() == [2, 1]
+
+
 def test_grad_mode_and_autocast_carry_into_replicas(strategy):
     def look():
         return f"{torch.is_grad_enabled()} {(torch.ones(1, 1) @ torch.ones(1, 1)).dtype}"

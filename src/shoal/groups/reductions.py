@@ -24,7 +24,8 @@ from shoal.groups.group import (
 from shoal.groups.messages import all_gather_json, broadcast_value
 from shoal.groups.threads import reachable
 
-_SUMMED_IN = WIDER | {torch.bool: torch.int64}
+# For `reduce` and `mean`, whose sums of integers keep their dtype, and count booleans as torch does.
+_SUMMED_IN = WIDER | {torch.int16: torch.int16, torch.bool: torch.int64}
 _form = attrgetter("dtype", "shape", "is_sparse")
 
 
@@ -37,23 +38,18 @@ def check_op(op: str) -> None:
 
 
 def reduce_many(
-    group: Group,
-    doing: str,
-    op: str,
-    terms: Sequence[Sequence[Tensor]],
-    count: int,
-    axes: Sequence[int] = (),
+    group: Group, doing: str, op: str, terms: Sequence[Sequence[Tensor]], count: int
 ) -> list[Tensor]:
     """Reduce several values in one exchange. `terms[i]` holds this member's terms of the i-th.
 
-    They are added in order, then along each of `axes`, then over members. A mean divides by
-    `count`. 16-bit floats are rounded once, at the end. The results are new tensors.
+    They are added in order, and then over members. A mean divides by `count`. 16-bit floats are
+    rounded once, at the end; sums of int16 and bool are int32. The results are new tensors.
     """
     firsts = [own[0] for own in terms]
     if op == "only_first_replica" and firsts:
         chiefs = broadcast_value(group, named(doing), firsts, 0, firsts[0].device)
         return [tensor.clone() for tensor in chiefs]
-    totals = [_local_sum(own, axes) for own in terms]
+    totals = [*map(_local_sum, terms)]
     group.all_reduce_many(_sum_call(doing, *map(_form, totals)), totals, "sum")
     totals = [total / count for total in totals] if op == "mean" else totals
     return [*map(_narrowed, totals, firsts)]
@@ -66,11 +62,15 @@ def reduce(group: Group, op: str, value: Any, axis: int | None) -> Any:
 
     def combine(tensor: Tensor, name: str) -> Tensor:
         doing = f"reduce({op!r}{name}, axis={axis})"
-        if axis is None or op == "only_first_replica":
+        if op == "only_first_replica":
             return reduce_many(group, doing, op, [[tensor]], group.size)[0]
-        _check_axis(tensor, axis, "reduce")
-        lengths = group.all_gather_bytes(named(doing), b"%d" % tensor.shape[axis])
-        return reduce_many(group, doing, op, [[tensor]], sum(map(int, lengths)), [axis])[0]
+        total, count = _widened(tensor), group.size
+        if axis is not None:
+            _check_axis(tensor, axis, "reduce")
+            lengths = group.all_gather_bytes(named(doing), b"%d" % tensor.shape[axis])
+            total, count = total.sum(axis), sum(map(int, lengths))
+        group.all_reduce_many(_sum_call(doing, _form(total)), [total], "sum")
+        return _narrowed(total / count if op == "mean" else total, tensor)
 
     def combine_numbers(number: float, name: str) -> float:
         # Python's own arithmetic: exact for integers, and an idle replica's 0 adds to floats.
@@ -164,12 +164,10 @@ def _narrowed(total: Tensor, term: Tensor) -> Tensor:
     return total.to(term.dtype) if term.is_floating_point() else total
 
 
-def _local_sum(terms: Sequence[Tensor], axes: Sequence[int]) -> Tensor:
-    total = _widened(terms[0])
+def _local_sum(terms: Sequence[Tensor]) -> Tensor:
+    total = terms[0].to(WIDER.get(terms[0].dtype, terms[0].dtype), copy=True)
     if len(terms) > 1:
         total = reduce_in_rank_order([*map(reachable, [total, *terms[1:]])], "sum", True)
-    for axis in axes:
-        total = total.sum(axis)
     return total.coalesce() if total.is_sparse else total
 
 

@@ -9,7 +9,6 @@ from torch.compiler import is_dynamo_compiling
 
 from shoal.base.compat import eager
 from shoal.groups import reductions
-from shoal.groups.connect import alone
 from shoal.groups.group import Group, Op, named
 from shoal.groups.messages import all_equal, broadcast_value
 from shoal.replicas.combining import contributions, terms_of
@@ -159,11 +158,12 @@ def _reduce_mapped(workers: Group, op: str, mapped: Mapped, axis: int | None) ->
     """Every process adds up all of the items, so the rounding does not depend on who made them."""
     reductions.check_op(op)
     items = [reductions.as_tensor(item).cpu() for part in mapped.values for item in part]
-    doing = "reducing a map"
-    if not (first := broadcast_value(workers, named(doing), items[:1], 0, torch.device("cpu"))):
+    call = named("reducing a map")
+    if not (first := broadcast_value(workers, call, items[:1], 0, torch.device("cpu"))):
         raise ValueError("`map` was given no items, so there is nothing to reduce.")
     stack: Tensor = reductions.gather(workers, torch.stack(items or first)[: len(items)], 0)
     if op == "only_first_replica":
         return stack[0]
-    axes, length = ([0], 1) if axis is None else ([0, axis], stack[0].size(axis))
-    return reductions.reduce_many(alone(1), doing, op, [[stack]], len(stack) * length, axes)[0]
+    total = stack.sum(0) if axis is None else stack.sum(0).sum(axis)
+    count = len(stack) * (1 if axis is None else stack[0].size(axis))
+    return total / count if op == "mean" else total
