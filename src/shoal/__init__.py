@@ -29,12 +29,12 @@ from shoal.replicas.variables import (
     SyncOnReadVariable,
     Variable,
 )
-from shoal.strategies.auto import auto_strategy
-from shoal.strategies.central_storage import CentralStorageStrategy
-from shoal.strategies.mirrored import MirroredStrategy
-from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
-from shoal.strategies.one_device import OneDeviceStrategy
-from shoal.strategies.parameter_server import ParameterServerStrategy
+from shoal.strategies.in_process import CentralStorageStrategy, MirroredStrategy, OneDeviceStrategy
+from shoal.strategies.multi_process import (
+    MultiWorkerMirroredStrategy,
+    ParameterServerStrategy,
+    auto_strategy,
+)
 from shoal.strategies.strategy import Strategy
 from shoal.strategies.xla import XLAStrategy
 from shoal.training.monitor import GradientMonitor

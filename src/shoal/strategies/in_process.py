@@ -1,10 +1,18 @@
-"""Several replicas in one process, each with all of the model."""
+"""Strategies whose replicas all live in this process, so that they need no launcher."""
 
 from collections.abc import Sequence
 from typing import final
 
-from shoal.strategies.devices import DeviceLike, device_list
+from shoal.strategies.devices import DeviceLike, canonical, central_device, device_list
 from shoal.strategies.strategy import Strategy
+
+
+@final
+class OneDeviceStrategy(Strategy):
+    """A job of one replica, on `device`. It runs the same code as a job of many."""
+
+    def __init__(self, device: DeviceLike) -> None:
+        super().__init__([canonical(device)])
 
 
 @final
@@ -34,4 +42,24 @@ class MirroredStrategy(Strategy):
             concurrent=concurrent,
             cross_device_ops=cross_device_ops,
             timeout=timeout,
+        )
+
+
+@final
+class CentralStorageStrategy(Strategy):
+    """As `MirroredStrategy`, but variables and optimizer state exist once, and are updated once.
+
+    They live on the only device if there is one, and otherwise on the CPU.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[DeviceLike] | None = None,
+        *,
+        concurrent: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        chosen = device_list(devices)
+        super().__init__(
+            chosen, central=central_device(chosen), concurrent=concurrent, timeout=timeout
         )

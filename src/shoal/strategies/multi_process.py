@@ -1,4 +1,4 @@
-"""Workers that compute, and `ps` tasks that hold the variables."""
+"""Strategies for a job of several processes, and choosing one from the environment."""
 
 import sys
 from collections.abc import Sequence
@@ -23,9 +23,50 @@ from shoal.parameter_server.client import PLACEMENTS, Servers
 from shoal.parameter_server.server import ParameterServer
 from shoal.peers.store import agree_on_key
 from shoal.peers.wire import key_of
-from shoal.strategies.devices import DeviceLike, worker_devices
+from shoal.strategies.devices import DeviceLike, default_device, worker_devices
+from shoal.strategies.in_process import OneDeviceStrategy
 from shoal.strategies.strategy import Strategy
 from shoal.training.equalising import average_model
+
+
+@final
+class MultiWorkerMirroredStrategy(Strategy):
+    """Replicas in each process of a job, which a launcher, a scheduler or a cluster describes.
+
+    Every process constructs it, and waits for the others. If torch.distributed is already
+    initialised, its ranks are the workers. Afterwards all have the chief's random state.
+
+    Args:
+        devices: One for each of this process's replicas. By default its own GPU, or else the CPU.
+        cluster: A `ClusterSpec`, or the dict for one. By default that of `TF_CONFIG`.
+        task: This process's, as {"type": "worker", "index": 0} or ("worker", 0). Likewise.
+        transport: "shm", "gloo" or "auto". By default `SHOAL_TRANSPORT`, or else "auto".
+        timeout: Seconds to wait for a replica. By default `SHOAL_TIMEOUT`, or else 1800.
+        concurrent: As for `MirroredStrategy`.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[DeviceLike] | None = None,
+        *,
+        cluster: ClusterLike | None = None,
+        task: TaskLike | None = None,
+        transport: str | None = None,
+        timeout: float | None = None,
+        concurrent: bool = False,
+    ) -> None:
+        job = find_job(cluster, task)
+        if not job.trains:
+            raise ValueError(
+                f"This process is {job.task} by {job.source}, but only 'chief' and 'worker' tasks "
+                "hold replicas. An evaluator can use `shoal.auto_strategy()`; this strategy "
+                "needs no 'ps' task, so start none."
+            )
+        self.cluster, self.task = job.cluster, job.task
+        chosen, timeout = worker_devices(devices, job.local_rank), choose_timeout(timeout)
+        on_gpu = chosen[0].type == "cuda"
+        workers = connect(job, choose_transport(transport), timeout, on_gpu, len(chosen))
+        super().__init__(chosen, workers, concurrent=concurrent, timeout=timeout)
 
 
 @final
@@ -112,3 +153,20 @@ class ParameterServerStrategy(Strategy):
                 "`ParameterServerStrategy(synchronous=True)`."
             )
         return self._rule
+
+
+def auto_strategy(*, transport: str | None = None, timeout: float | None = None) -> Strategy:
+    """The strategy that the environment describes.
+
+    That is one replica under plain `python`, and one a process under `shoal run`, `torchrun`,
+    `srun`, `mpiexec` or `TF_CONFIG`. A cluster with `ps` tasks gets an asynchronous
+    `ParameterServerStrategy`, and its evaluator is on its own.
+    The arguments are those of `MultiWorkerMirroredStrategy`.
+    """
+    transport, timeout = choose_transport(transport), choose_timeout(timeout)
+    job = find_job()
+    if job.cluster and "ps" in job.cluster and job.task and job.task.type != "evaluator":
+        return ParameterServerStrategy(transport=transport, timeout=timeout)
+    if job.size == 1 and (job.task is None or job.task.type == "evaluator"):
+        return OneDeviceStrategy(default_device(0))
+    return MultiWorkerMirroredStrategy(transport=transport, timeout=timeout)
