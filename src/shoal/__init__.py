@@ -23,9 +23,10 @@ from shoal.data.own import InputContext
 from shoal.launcher.function import launch
 from shoal.replicas.context import replica_context
 from shoal.replicas.distributed import Mirrored, PerReplica
-from shoal.replicas.options import Aggregation, Synchronization
 from shoal.replicas.variables import (
+    Aggregation,
     MirroredVariable,
+    Synchronization,
     SyncOnReadVariable,
     Variable,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal.cluster.spec import Task
 from shoal.parameter_server.client import Remote, Servers
-from shoal.replicas.component import Component
+from shoal.replicas.tensor_like import Component
 from shoal.replicas.variables import MirroredVariable
 
 

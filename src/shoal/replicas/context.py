@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, final
 from weakref import WeakValueDictionary
 
@@ -33,35 +34,21 @@ _open_workers: "WeakValueDictionary[int, WorkerContext]" = WeakValueDictionary()
 
 
 @final
+@dataclass(eq=False, repr=False)
 class WorkerContext:
-    """This process's part of a strategy: which replicas it holds, and where variables live.
+    """This process's part of a strategy: which replicas it holds, and where variables live."""
 
-    Attributes:
-        group: This process among the job's.
-        threads: Each of its replicas' end of the group that they form among themselves.
-        ids: Their numbers in the job, which has `size` replicas in all.
-        central_device: Where the one copy of each variable lives, under central storage.
-        new_remote_variable: Makes an empty variable, if variables live outside the workers.
-    """
+    strategy: object
+    group: Group  # This process among the job's.
+    threads: Sequence[ThreadGroup]  # Each local replica's end of the group that those form.
+    devices: Sequence[torch.device]
+    central_device: torch.device | None  # Holds each variable's one copy, under central storage.
+    new_remote_variable: Callable[[], Any] | None  # Makes an empty one, if they live on servers.
 
-    def __init__(
-        self,
-        strategy: object,
-        group: Group,
-        threads: Sequence[ThreadGroup],
-        devices: Sequence[torch.device],
-        central_device: torch.device | None,
-        new_remote_variable: Callable[[], Any] | None,
-    ) -> None:
-        self.strategy = strategy
-        self.group = group
-        self.threads = threads
-        self.devices = devices
-        self.central_device = central_device
-        self.new_remote_variable = new_remote_variable
-        self.count = len(devices)
-        self.ids = group.members[group.rank]
-        self.size = sum(map(len, group.members))
+    def __post_init__(self) -> None:
+        self.count = len(self.devices)
+        self.ids = self.group.members[self.group.rank]  # The local replicas' numbers in the job.
+        self.size = sum(map(len, self.group.members))  # How many replicas the job has.
         self.contexts = [ReplicaContext(self, index) for index in range(self.count)]
         self.variables: dict[str, Any] = {}  # For `get_variable`.
         self.is_closed = False
@@ -178,6 +165,11 @@ class ReplicaContext:
 
         result = worker.merge("merge_call()", call, [list(args), dict(kwargs or {})])
         return select(result, self._index, worker.count)
+
+
+def scoped(name: str, *kinds: str) -> str:
+    """`name`, after the open scopes of these kinds."""
+    return "/".join([*(scope for kind, scope in state.scopes if kind in kinds), name])
 
 
 def latest_worker() -> WorkerContext | None:

@@ -43,40 +43,25 @@ class Replicator:
 
     def replicate(self, given: Sequence[Trainable]) -> list[Trainable]:
         """One model and its optimizers for each replica. One that built its own keeps that."""
-        first = given[0][0]
-        return [
-            each if index == 0 or each[0] is not first else self._copy(each, index)
-            for index, each in enumerate(given)
-        ]
+        copies = list(given)
+        for index, (model, optimizers) in enumerate(given):
+            if index and model is given[0][0]:
+                memo = self._memo(model, index)
+                twin = _copy_model(model, memo)
+                copies[index] = twin, [_copy_optimizer(each, memo) for each in optimizers]
+        return copies
 
     def register(self, primary: Trainable, copies: Sequence[Trainable]) -> list[Copies]:
-        sets: list[Copies] = [
-            ModuleCopies(self._worker, primary[0], [model for model, _ in copies])
-        ]
-        for index, optimizer in enumerate(primary[1]):
-            sets.append(
-                OptimizerCopies(self._worker, optimizer, [each[index] for _, each in copies])
-            )
+        (model, optimizers), (models, theirs) = primary, zip(*copies, strict=True)
+        sets: list[Copies] = [ModuleCopies(self._worker, model, models)]
+        for optimizer, *twins in zip(optimizers, *theirs, strict=True):
+            sets.append(OptimizerCopies(self._worker, optimizer, twins))
         self._copies += [weakref.ref(each, self._copies.remove) for each in sets]
         return sets
-
-    def before_run(self) -> None:
-        for copies in self.live:
-            copies.before_run()
 
     def after_run(self) -> None:
         for copies in self.live:
             copies.after_run()
-
-    def after_failure(self) -> None:
-        for copies in self.live:
-            if isinstance(copies, ModuleCopies):
-                copies.invalidate()
-
-    def _copy(self, trainable: Trainable, index: int) -> Trainable:
-        memo = self._memo(trainable[0], index)
-        model = _copy_model(trainable[0], memo)
-        return model, [_copy_optimizer(optimizer, memo) for optimizer in trainable[1]]
 
     def _memo(self, model: nn.Module, index: int) -> dict[int, Any]:
         """For `deepcopy`: what must not be copied, or has been as part of an earlier model."""
@@ -92,9 +77,8 @@ class Replicator:
 def _copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
     """Unlike `deepcopy`, this keeps a subclass's attributes, and drops a scheduler's `step`."""
     twin = object.__new__(type(optimizer))
-    vars(twin).update(
-        copy.deepcopy({k: v for k, v in vars(optimizer).items() if k != "step"}, memo)
-    )
+    attributes = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    vars(twin).update(copy.deepcopy(attributes, memo))
     return twin
 
 
@@ -141,7 +125,7 @@ class CentralReplicator(Replicator):
         for each in self.live:
             first, central = each.copies[0], each.primary
             if isinstance(each, OptimizerCopies):
-                first.share_hyperparameters()
+                copy_hyperparameters(first, central)
                 continue
             for source, target in zip(first.modules(), central.modules(), strict=False):
                 target.training = source.training
@@ -191,9 +175,6 @@ class _ForwardingOptimizer(Optimizer):
         self._central.load_state_dict(state_dict)
         copy_hyperparameters(self._central, self)
 
-    def share_hyperparameters(self) -> None:
-        copy_hyperparameters(self, self._central)
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if closure is not None and isinstance(self._central, torch.optim.LBFGS):
             raise TypeError("LBFGS evaluates the model many times a step. Use MirroredStrategy.")
@@ -205,7 +186,7 @@ class _ForwardingOptimizer(Optimizer):
     def _step_centrally(self, everyone: list[list[Tensor]]) -> None:
         central = parameters_of(self._central)
         _take_gradients(everyone[0], central)
-        self.share_hyperparameters()
+        copy_hyperparameters(self, self._central)
         self._central.step()
         compat.mark_stepped(self._central)
         for parameter, *caches in zip(central, *everyone, strict=True):

@@ -1,11 +1,13 @@
-"""Letting an object stand for a tensor in torch's functions, methods and operators."""
+"""A variable as torch sees it: an object that stands for a tensor, and a tensor on each device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self, final
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from shoal.base.nests import map_leaves
+from shoal.replicas.distributed import Distributed
 
 _OPERATORS = """
     add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow matmul rmatmul
@@ -14,8 +16,46 @@ _OPERATORS = """
 _IN_PLACE = {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"}
 
 
-class TensorLike:
-    """Subclasses say which tensor they are at the moment, and how they are changed in place."""
+@final
+class Component(nn.Parameter):
+    """A variable's tensor on one device. Writing to it involves no other replica."""
+
+    name: str = ""
+    owner: Distributed | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def read_value(self) -> Tensor:
+        return self.detach().clone()
+
+    def assign(self, value: Any) -> Self:
+        return self._write("copy_", value)
+
+    def assign_add(self, value: Any) -> Self:
+        return self._write("add_", value)
+
+    def assign_sub(self, value: Any) -> Self:
+        return self._write("sub_", value)
+
+    def _write(self, method: str, value: Any) -> Self:
+        getattr(self.detach(), method)(fitted(value, self, self.name))
+        return self
+
+
+def fitted(value: Any, target: Tensor, name: str) -> Tensor:
+    """`value` as a tensor that can be written to `target`."""
+    value = resolved(value)
+    given = torch.as_tensor(value)
+    if not torch.can_cast(given.dtype, target.dtype):
+        raise TypeError(f"`{name}` holds {target.dtype}, so a value of {given.dtype} does not fit.")
+    if given.ndim and given.shape != target.shape:
+        raise ValueError(f"`{name}` has shape {tuple(target.shape)}, not {tuple(given.shape)}.")
+    return torch.as_tensor(value, dtype=target.dtype, device=target.device).detach()
+
+
+class TensorLike(Distributed):
+    """Works in torch's functions, methods and operators, as whichever tensor it is just then."""
 
     def _tensor(self) -> Tensor:
         raise NotImplementedError
@@ -99,11 +139,7 @@ def _reading(name: str) -> Callable[..., Any]:
 
 
 def _writing(method: str) -> Callable[..., Any]:
-    def operator(self: TensorLike, other: Any) -> TensorLike:
-        self._change(method, [other], {})
-        return self
-
-    return operator
+    return lambda self, other: self._change(method, [other], {})
 
 
 for _name in _OPERATORS.split():

@@ -10,12 +10,16 @@ import torch
 from torch import nn
 
 from shoal.base.nests import map_leaves
-from shoal.replicas.context import WorkerContext
+from shoal.replicas.context import WorkerContext, scoped
 from shoal.replicas.copies import Copies
 from shoal.replicas.distributed import PerReplica, regroup, select
-from shoal.replicas.naming import scoped
-from shoal.replicas.options import Aggregation, Synchronization
-from shoal.replicas.variables import SyncOnReadVariable, Variable, empty_variable
+from shoal.replicas.variables import (
+    Aggregation,
+    Synchronization,
+    SyncOnReadVariable,
+    Variable,
+    empty_variable,
+)
 
 
 @final

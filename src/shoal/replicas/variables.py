@@ -1,8 +1,10 @@
 """Variables: tensors that have a component on each replica, and rules for writing them."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast, final
+from enum import StrEnum
+from typing import Any, cast, final
 
 import torch
 from torch import Tensor
@@ -11,18 +13,31 @@ from shoal.base import compat
 from shoal.base.errors import MismatchError, contrast
 from shoal.groups.group import named
 from shoal.groups.messages import all_gather_json, broadcast_value
-from shoal.replicas.combining import reduce_variable
-from shoal.replicas.component import Component, fitted
-from shoal.replicas.context import WorkerContext, state, worker_in_scope
-from shoal.replicas.distributed import Distributed, Mirrored, PerReplica
-from shoal.replicas.naming import scoped, without_numbers
-from shoal.replicas.options import Aggregation, Synchronization, parse_options
-from shoal.replicas.tensor_like import TensorLike, resolved
-
-T = TypeVar("T")
+from shoal.groups.reductions import reduce_many
+from shoal.replicas.context import WorkerContext, scoped, state, worker_in_scope
+from shoal.replicas.distributed import Mirrored, PerReplica, terms_of
+from shoal.replicas.tensor_like import Component, TensorLike, fitted, resolved
 
 
-class Variable(TensorLike, Distributed):
+class Aggregation(StrEnum):
+    """How the replicas' writes (mirrored) or components (sync-on-read) become one value."""
+
+    NONE = "none"
+    SUM = "sum"
+    MEAN = "mean"
+    ONLY_FIRST_REPLICA = "only_first_replica"
+
+
+class Synchronization(StrEnum):
+    """When components are combined: at each write, which is what AUTO means, or when read."""
+
+    AUTO = "auto"
+    NONE = "none"
+    ON_WRITE = "on_write"
+    ON_READ = "on_read"
+
+
+class Variable(TensorLike):
     """A tensor that replicas share, usable wherever torch takes one.
 
     In a strategy's scope, or inside `run`, this makes a `MirroredVariable` or a
@@ -145,6 +160,7 @@ class Variable(TensorLike, Distributed):
 
     def _change(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         args, kwargs = resolved(args), resolved(kwargs)
+        is_summed = isinstance(self, MirroredVariable) and self.aggregation is Aggregation.SUM
         if method in ("add_", "sub_", "copy_") and len(args) == 1 and not kwargs:
             self._assign(method, args[0], False)
         elif method in ("add_", "sub_"):
@@ -153,7 +169,7 @@ class Variable(TensorLike, Distributed):
         elif method == "requires_grad_":
             for part in self._local_results():
                 part.requires_grad_(*args, **kwargs)
-        elif self._sums_writes():
+        elif is_summed and self._running_index() is not None:
             raise ValueError(
                 f"Replicas' writes to `{self.name}` are summed, so `{method}` would count once for "
                 "each. Use `assign_add`, or `strategy.update` outside `run`."
@@ -184,9 +200,6 @@ class Variable(TensorLike, Distributed):
         for part in [self._tensor()] if is_own else self._parts:
             part.grad = None if grad is None else grad.to(part.device, copy=True)
 
-    def _sums_writes(self) -> bool:
-        return False
-
     def _read_for_all(self) -> Tensor:
         return self._parts[0]
 
@@ -209,9 +222,6 @@ class MirroredVariable(Variable):
 
     _worker: WorkerContext
 
-    def _sums_writes(self) -> bool:
-        return self.aggregation is Aggregation.SUM and self._running_index() is not None
-
     def _write(self, method: str, value: Any) -> None:
         if self._running_index() is None:
             return self._write_all(method, value)
@@ -227,8 +237,7 @@ class MirroredVariable(Variable):
             shared = len(values) > 1 and all(v is value and not isinstance(v, int) for v in values)
             tensors = [fitted(each, self._parts[0], self.name) for each in values]
             given = tensors[0] if shared else PerReplica(tensors)
-            total = reduce_variable(self._worker, self.aggregation, self.name, given)
-            self._write_all(method, total)
+            self._write_all(method, _aggregated(self._worker, self, given))
 
         self._worker.merge(f"writing to `{self.name}` by {method}", aggregate, value)
 
@@ -258,7 +267,15 @@ class SyncOnReadVariable(Variable):
                 f"`{self.name}` has no aggregation, so only replicas can read it. "
                 "Use `strategy.local_results`, or create it with `aggregation='sum'`."
             )
-        return reduce_variable(self._worker, self.aggregation, self.name, self)
+        return _aggregated(self._worker, self, self)
+
+
+def _aggregated(worker: WorkerContext, variable: Variable, value: Any) -> Tensor:
+    """Reduce the components of `variable`, or the writes to it, over the whole job."""
+    worker.require_open(f"`{variable.name}`")
+    op = str(variable.aggregation)
+    terms = terms_of(op, value, worker.count)
+    return reduce_many(worker.group, f"reducing by {op!r}", op, [terms], worker.size)[0]
 
 
 _unscoped: dict[str, Variable] = {}
@@ -276,7 +293,7 @@ def get_variable(
     """The variable of this name in the open variable scopes; made, as by `Variable`, if need be."""
     worker, name = worker_in_scope(), scoped(name, "variable")
     known = _unscoped if worker is None else worker.variables
-    parse_options(name, aggregation, synchronization)
+    _parse_options(name, aggregation, synchronization)
     if name not in known:
         if value is None:
             raise ValueError(f"There is no variable `{name}` yet. Give a `value` to create it.")
@@ -288,7 +305,7 @@ def get_variable(
 def _create(
     value: Any, name: str, how: Any, when: Any, requires_grad: bool | None, lazy: bool
 ) -> Variable:
-    aggregation, synchronization = parse_options(name, how, when)
+    aggregation, synchronization = _parse_options(name, how, when)
     if lazy and not callable(value):
         raise TypeError(f"`{name}` is lazy, so its value must be a function that makes it.")
     worker = worker_in_scope()
@@ -297,7 +314,7 @@ def _create(
         if worker is not None:
             everyone = all_gather_json(worker.group, named("creating a variable"), names)
             names = [each for of_worker in everyone for each in of_worker]
-        if len(set(map(without_numbers, names))) > 1:
+        if len({re.sub(r"_\d+(?=/|$)", "", each) for each in names}) > 1:  # "a_1/b" matches "a/b".
             raise MismatchError(
                 f"Replicas created different variables: {contrast(f'`{n}`' for n in names)}. "
                 "Create the same ones, in the same order."
@@ -308,11 +325,21 @@ def _create(
             variable._initialize()
         return variable
 
-    return _merge(worker, "creating a variable", create, name)
+    return cast(Variable, _merge(worker, "creating a variable", create, name))
 
 
-def _merge(worker: WorkerContext | None, doing: str, fn: Callable[[list[Any]], T], value: Any) -> T:
-    return fn([value]) if worker is None else cast(T, worker.merge(doing, fn, value))
+def _parse_options(name: str, how: Any, when: Any) -> tuple[Aggregation, Synchronization]:
+    for setting, given, usable in [
+        ("aggregation", how, [*map(str, Aggregation)]),
+        ("synchronization", when, ["auto", "on_write", "on_read"]),
+    ]:
+        if given is not None and given not in usable:
+            raise ValueError(f"`{name}` cannot have the {setting} {given!r}. Use one of {usable}.")
+    return Aggregation(how or "none"), Synchronization(when or "auto")
+
+
+def _merge(worker: WorkerContext | None, doing: str, fn: Callable[..., Any], value: Any) -> Any:
+    return fn([value]) if worker is None else worker.merge(doing, fn, value)
 
 
 def empty_variable(

@@ -11,8 +11,14 @@ from shoal.base.compat import eager
 from shoal.groups import reductions
 from shoal.groups.group import Group, Op, named
 from shoal.groups.messages import all_equal, broadcast_value
-from shoal.replicas.combining import contributions, terms_of
-from shoal.replicas.distributed import CommonNumber, Mapped, Mirrored, PerReplica
+from shoal.replicas.distributed import (
+    CommonNumber,
+    Mapped,
+    Mirrored,
+    PerReplica,
+    contributions,
+    terms_of,
+)
 from shoal.replicas.tensor_like import resolved
 from shoal.replicas.variables import Variable
 from shoal.strategies.devices import canonical

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.replicas.context import Work, WorkerContext
-from shoal.replicas.copies import Copies, ModuleProxy, OptimizerProxy
+from shoal.replicas.copies import Copies, ModuleCopies, ModuleProxy, OptimizerProxy
 from shoal.replicas.replicating import CentralReplicator, Replicator, Trainable
 from shoal.replicas.runner import ReplicaRunner
 from shoal.strategies.local import Collective, LocalReplicas
@@ -31,13 +31,16 @@ class ThreadedReplicas(LocalReplicas):
         """The copies first take up what was done to the primary since the last run."""
         if self._runner.is_running:  # From a merge function: the copies are in mid-step.
             return self._runner.run(work)
-        self._replicator.before_run()
+        for copies in self._replicator.live:
+            copies.before_run()
         try:
             results = self._runner.run(work)
         except BaseException:
             for replica in self.replicas:
                 replica.start_afresh()  # Some got further than others.
-            self._replicator.after_failure()
+            for copies in self._replicator.live:
+                if isinstance(copies, ModuleCopies):
+                    copies.invalidate()
             raise
         self._replicator.after_run()
         return results

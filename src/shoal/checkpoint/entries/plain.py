@@ -12,7 +12,7 @@ from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshare
 from shoal.checkpoint.record import Record
 from shoal.data import randomness
 from shoal.replicas.distributed import Distributed, local_results
-from shoal.replicas.options import Aggregation, Synchronization
+from shoal.replicas.variables import Aggregation, Synchronization
 from shoal.strategies.local import LocalReplicas
 
 log = logging.getLogger("shoal")
