@@ -43,10 +43,9 @@ class OnServers(Algorithm):
         self.remotes[model] = {parameter: known[parameter] for parameter in model.parameters()}
         handles = [] if self.asynchronous else SynchronousSGD().attach(replica, model, optimizers)
         for optimizer in optimizers:
-            remotes = [known[parameter] for parameter in parameters_of(optimizer)]
-            handles += _RemoteOptimizer(
-                self, replica, optimizer, remotes, next(self._numbers)
-            ).handles
+            remotes = {parameter: known[parameter] for parameter in parameters_of(optimizer)}
+            counterpart = _RemoteOptimizer(self, replica, remotes, next(self._numbers))
+            handles += counterpart.attach(optimizer)
         replica.barrier()
         return [*handles, _CachedWeights(self.servers, replica, self.remotes_of(model))]
 
@@ -99,33 +98,24 @@ class _RemoteOptimizer:
     """Ties a worker's optimizer to its counterparts on the servers."""
 
     def __init__(
-        self,
-        rule: OnServers,
-        replica: Replica,
-        optimizer: Optimizer,
-        remotes: list[Remote],
-        number: int,
+        self, rule: OnServers, replica: Replica, remotes: dict[Tensor, Remote], number: int
     ) -> None:
         self._max_staleness = rule.max_staleness
         self._servers = rule.servers
         self._replica = replica
-        self._remotes = remotes
+        self._remote_of = remotes  # By parameter.
+        self._remotes = list(remotes.values())
         self._number = number
-        self._parameters = parameters_of(optimizer)
-        in_order = iter(remotes)
-        self._groups = [
-            [next(in_order) for _ in group["params"]] for group in optimizer.param_groups
-        ]
-        self._tasks = sorted({remote.task for remote in remotes})
-        if replica.replica_id == 0:
-            kind, defaults = class_name(type(optimizer)), optimizer.defaults
-            groups = {task: {"groups": self._groups_on(task, optimizer)} for task in self._tasks}
-            self._servers.ask(
-                "create_optimizer", groups, number=number, kind=kind, defaults=defaults
-            )
+
+    def attach(self, optimizer: Optimizer) -> list[Handle]:
+        if self._replica.replica_id == 0:
+            kind, tasks = class_name(type(optimizer)), by_task(self._remotes)
+            for task, request in tasks.items():
+                request.update(groups=self._groups_on(task, optimizer), defaults=optimizer.defaults)
+            self._servers.ask("create_optimizer", tasks, number=self._number, kind=kind)
         if optimizer.state:
             self._send_state(optimizer)
-        self.handles: list[Handle] = [
+        return [
             compat.unscale_before_step(optimizer),  # The servers know nothing of a `GradScaler`.
             optimizer.register_step_pre_hook(self._step),
             optimizer.register_state_dict_pre_hook(self._fetch_state),
@@ -134,7 +124,7 @@ class _RemoteOptimizer:
 
     @compat.eager
     def _step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if [*map(id, parameters_of(optimizer))] != [*map(id, self._parameters)]:
+        if set(parameters_of(optimizer)) != self._remote_of.keys():
             raise RuntimeError("With parameter servers, add parameter groups before `prepare`.")
         if any(map(callable, [*args[1:], *kwargs.values()])):
             raise TypeError("A parameter server cannot call a closure. Call it, and then `step()`.")
@@ -158,7 +148,7 @@ class _RemoteOptimizer:
     def _push(self, optimizer: Optimizer) -> None:
         servers, remotes = self._servers, self._remotes
         servers.send_edits(remotes)
-        gradients = [parameter.grad for parameter in self._parameters]
+        gradients = [parameter.grad for parameter in self._remote_of]
         requests = by_task(remotes, gradients=gradients, versions=[r.version for r in remotes])
         for task, request in requests.items():
             request["settings"] = self._groups_on(task, optimizer)
@@ -167,7 +157,7 @@ class _RemoteOptimizer:
     @timed("waiting", "the slowest worker")
     def _wait_for_the_slowest(self) -> None:
         bound, start = self._max_staleness, time.monotonic()
-        task, request = self._tasks[0], {"worker": self._servers.worker}
+        task, request = self._remotes[0].task, {"worker": self._servers.worker}
         while bound is not None and self._servers.ask("lead", {task: request})[task] > bound:
             if (waited := time.monotonic() - start) > self._servers.timeout:
                 raise StallError(
@@ -177,22 +167,22 @@ class _RemoteOptimizer:
             time.sleep(min(0.05, 0.001 + waited / 10))
 
     def _groups_on(self, task: int, optimizer: Optimizer) -> list[dict[str, Any]]:
-        groups = [
-            {name: value for name, value in group.items() if name != "param_names"}
-            | {"params": [remote.key for remote in remotes if remote.task == task]}
-            for group, remotes in zip(optimizer.param_groups, self._groups, strict=True)
-        ]
-        return [group for group in groups if group["params"]]
+        groups = []
+        for group in optimizer.param_groups:
+            remotes = map(self._remote_of.__getitem__, group["params"])
+            if keys := [remote.key for remote in remotes if remote.task == task]:
+                groups.append({k: group[k] for k in group if k != "param_names"} | {"params": keys})
+        return groups
 
     def _fetch_state(self, optimizer: Optimizer) -> None:
         keys = by_task(self._remotes, keys=[None] * len(self._remotes))
         states = self._servers.ask("get_state", keys, number=self._number)
-        for parameter, remote in zip(self._parameters, self._remotes, strict=True):
+        for parameter, remote in self._remote_of.items():
             if state := states[remote.task][remote.key]:
                 optimizer.state[parameter] = state
 
     def _send_state(self, optimizer: Optimizer) -> None:
         if self._replica.replica_id == 0:
-            states = [optimizer.state.get(parameter, {}) for parameter in self._parameters]
+            states = [optimizer.state.get(parameter, {}) for parameter in self._remote_of]
             requests = by_task(self._remotes, states=states)
             self._servers.ask("set_state", requests, number=self._number)

@@ -16,8 +16,6 @@ from shoal.base.timeline import timed
 from shoal.cluster.addresses import split_address
 from shoal.peers.wire import Client, Refused, Unreachable
 
-PLACEMENTS = ("round_robin", "by_size")
-
 
 @dataclass(eq=False)
 class Remote:
@@ -29,48 +27,36 @@ class Remote:
     version: int = 0
 
     def __post_init__(self) -> None:
-        self.cache_version = compat.version(self.cache)
-
-    @property
-    def is_edited(self) -> bool:
-        """Whether something other than a pull has changed the cache."""
-        return compat.version(self.cache) != self.cache_version
+        self.cache_version = compat.version(self.cache)  # Any other means that it was edited.
 
 
+@dataclass(eq=False, repr=False)
 class Servers:
     """The connections of the worker numbered `worker` to every `ps` task."""
 
-    def __init__(
-        self,
-        addresses: Sequence[str],
-        key: bytes,
-        worker: int,
-        timeout: float,
-        placement: str,
-        is_asynchronous: bool,
-    ) -> None:
-        self.worker = worker
-        self.is_asynchronous = is_asynchronous
-        self.timeout = timeout
-        self._addresses = addresses
-        self._by_size = placement == "by_size"
-        self._loads = [0] * len(addresses)
+    addresses: Sequence[str]
+    key: bytes
+    worker: int
+    timeout: float
+    placement: str
+    is_asynchronous: bool
+
+    def __post_init__(self) -> None:
+        self.tasks = range(len(self.addresses))
+        self._loads = [0] * len(self.tasks)
         self._keys = itertools.count()
         self._lock = threading.Lock()  # Any thread may read a variable.
-        self._clients = [
-            Client(*split_address(a), key, timeout, is_starting=True) for a in addresses
-        ]
-        self.ask_all("open")
-
-    def __len__(self) -> int:
-        return len(self._addresses)
+        endpoints = map(split_address, self.addresses)
+        self._clients = [Client(*at, self.key, self.timeout, is_starting=True) for at in endpoints]
+        self.ask("open", {task: {} for task in self.tasks})
 
     def place(self, tensors: Iterable[Tensor]) -> list[Remote]:
         """Give each tensor a home. Every worker calls this, and the first sends the values."""
         remotes = []
         for tensor in tensors:
             key = next(self._keys)
-            task = self._loads.index(min(self._loads)) if self._by_size else key % len(self)
+            lightest = self._loads.index(min(self._loads))
+            task = lightest if self.placement == "by_size" else key % len(self.tasks)
             self._loads[task] += tensor.nbytes
             remotes.append(Remote(key, task, tensor))
         if self.worker == 0:
@@ -82,7 +68,7 @@ class Servers:
 
     def send_edits(self, remotes: Sequence[Remote]) -> None:
         """Replace on the servers whatever this worker has loaded or edited."""
-        if edited := [remote for remote in remotes if remote.is_edited]:
+        if edited := [r for r in remotes if compat.version(r.cache) != r.cache_version]:
             self.write(edited, [remote.cache for remote in edited], "copy_")
 
     def pull(self, remotes: Sequence[Remote]) -> None:
@@ -90,10 +76,7 @@ class Servers:
 
     def mark_idle(self) -> None:
         """This worker is about to wait for the others, so `max_staleness` must not wait for it."""
-        self.ask_all("mark_idle", worker=self.worker)
-
-    def ask_all(self, op: str, **arguments: Any) -> dict[int, Any]:
-        return self.ask(op, dict.fromkeys(range(len(self)), arguments))
+        self.ask("mark_idle", {task: {"worker": self.worker} for task in self.tasks})
 
     @timed("exchange", "the parameter servers")
     def ask(
@@ -113,7 +96,7 @@ class Servers:
                 for task in arguments:
                     replies[task] = self._clients[task].receive()
             except (Refused, Unreachable) as error:
-                who = f"The parameter server ps {task} ({self._addresses[task]})"
+                who = f"The parameter server ps {task} ({self.addresses[task]})"
                 if isinstance(error, Refused):
                     raise ShoalError(f"{who} refused a request to {op}: {error}.") from None
                 raise ReplicaLostError(f"{who} {error}.") from None

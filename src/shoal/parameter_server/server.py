@@ -165,9 +165,8 @@ class ParameterServer:
 
     def set_state(self, number: int, states: dict[int, dict[str, Any]]) -> None:
         for key, state in states.items():
-            self._optimizers[number].state[self._values[key].tensor] = map_tensors(
-                Tensor.clone, state
-            )
+            parameter = self._values[key].tensor
+            self._optimizers[number].state[parameter] = map_tensors(Tensor.clone, state)
 
 
 def class_name(kind: type) -> str:

@@ -12,8 +12,8 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,24 +50,17 @@ class Slot:
         return int.from_bytes(self.memory[:8])
 
     @contextmanager
-    def locked(self, how: int) -> Iterator[bool]:
-        """Try to take the file lock, and yield whether that worked."""
-        try:
+    def locked(self, how: int) -> Iterator[None]:
+        """Hold the file lock. Raises `BlockingIOError` if another's is in the way."""
+        with ExitStack() as stack:
             if self._descriptor >= 0:
                 fcntl.flock(self._descriptor, how | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield False
-            return
-        try:
-            yield True
-        finally:
-            if self._descriptor >= 0:
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+                stack.callback(fcntl.flock, self._descriptor, fcntl.LOCK_UN)
+            yield
 
     def frames(self, sizes: Sequence[int]) -> list[memoryview]:
-        return [
-            self.memory[at : at + size] for at, size in zip(_offsets(sizes), sizes, strict=False)
-        ]
+        starts = _offsets(sizes)[:-1]
+        return [self.memory[at : at + size] for at, size in zip(starts, sizes, strict=True)]
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:
@@ -75,11 +68,10 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate(rounded, initial=_ALIGNMENT))
 
 
-class PeerSnapshot:
-    def __init__(self, slot: Slot, description: bytes, sizes: list[int]) -> None:
-        self.slot = slot
-        self.description = description
-        self.sizes = sizes
+class PeerSnapshot(NamedTuple):
+    slot: Slot
+    description: bytes
+    sizes: list[int]
 
     def value(self, part: Part = None) -> Any:
         whole = from_frames(self.description, self.slot.frames(self.sizes))
@@ -105,13 +97,12 @@ class SnapshotCache:
             if slot is not None and (slot.pins or len(slot.memory) != nbytes):
                 continue
             slot = slot or Slot(nbytes)
-            with slot.locked(fcntl.LOCK_EX) as is_free:
-                if is_free:
-                    slot.memory[:8] = next(self._serials).to_bytes(8)
-                    for frame, tensor in zip(slot.frames(sizes), tensors, strict=True):
-                        if frame:
-                            torch.frombuffer(frame, dtype=torch.uint8).copy_(tensor)
-                    break
+            with suppress(BlockingIOError), slot.locked(fcntl.LOCK_EX):
+                slot.memory[:8] = next(self._serials).to_bytes(8)
+                for frame, tensor in zip(slot.frames(sizes), tensors, strict=True):
+                    if frame:
+                        torch.frombuffer(frame, dtype=torch.uint8).copy_(tensor)
+                break
         with self._lock:
             versions = self._saved.setdefault(key, {})
             dropped = [versions.pop(version, None)]

@@ -5,9 +5,10 @@ import operator
 import secrets
 import threading
 import time
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from typing import Any, final
 
 import torch
@@ -42,7 +43,8 @@ class _Connections(threading.local):
 
     def __init__(self) -> None:
         self.clients: dict[int, Client] = {}
-        self.slots: dict[tuple[int, str], OrderedDict[bytes, Slot]] = {}
+        self.slots: dict[tuple[int, str], Callable[[int, bytes], Slot]]  # By replica and name.
+        self.slots = defaultdict(lambda: lru_cache(_MAPPED_PER_NAME)(Slot))
 
 
 @final
@@ -96,17 +98,7 @@ class PeerStore:
         """
         with self.borrow(replica, name, version, wait) as value:
             if shape is not None or dtype is not None:
-                if not isinstance(value, Tensor):
-                    raise StoreError(
-                        f"Replica {replica}'s {name!r} is not one tensor, with one shape."
-                    )
-                found = describe(value.dtype, value.shape)
-                expected = describe(dtype or value.dtype, value.shape if shape is None else shape)
-                if found != expected:
-                    raise StoreError(
-                        f"Replica {replica}'s {name!r} has another shape or dtype: it is {found}, "
-                        f"not {expected}."
-                    )
+                _require_form(f"Replica {replica}'s {name!r}", value, shape, dtype)
             return map_tensors(Tensor.clone, value)
 
     @contextmanager
@@ -125,6 +117,7 @@ class PeerStore:
                 f"`replica` must be from 0 to {len(self._worker_of) - 1}, not {replica}."
             )
         what = repr(name) + ("" if version is None else f" version {version}")
+        problem = f"Replica {replica} cannot give {what}"
         start = time.monotonic()
         with ExitStack() as stack:
             while True:
@@ -134,14 +127,10 @@ class PeerStore:
                 except Refused as error:
                     waited = time.monotonic() - start
                     if not isinstance(error, NotYet) or waited >= wait:
-                        raise StoreError(
-                            f"Replica {replica} cannot give {what}: {error}."
-                        ) from None
+                        raise StoreError(f"{problem}: {error}.") from None
                     time.sleep(min(0.05, 0.001 + waited / 10))
                 except Unreachable as error:
-                    raise OwnerLost(
-                        f"Replica {replica} cannot give {what}: it {error} (dead)."
-                    ) from None
+                    raise OwnerLost(f"{problem}: it {error} (dead).") from None
             yield value
 
     @timed("exchange", "reading from a peer")
@@ -169,18 +158,12 @@ class PeerStore:
                 return answer[0]
             address, nbytes, serial, description, sizes = answer
             with suppress(OSError), ExitStack() as attempt:
-                slot = self._mapped((replica, name), address.encode(), nbytes)
-                if attempt.enter_context(slot.locked(fcntl.LOCK_SH)) and slot.serial == serial:
+                slot = self._connections.slots[replica, name](nbytes, address.encode())
+                attempt.enter_context(slot.locked(fcntl.LOCK_SH))
+                if slot.serial == serial:
                     stack.push(attempt.pop_all())
                     return PeerSnapshot(slot, description.encode(), sizes).value(part)
         raise Refused("its answer makes no sense")
-
-    def _mapped(self, key: tuple[int, str], address: bytes, nbytes: int) -> Slot:
-        slots = self._connections.slots.setdefault(key, OrderedDict())
-        slots[address] = slot = slots.pop(address, None) or Slot(nbytes, address)
-        if len(slots) > _MAPPED_PER_NAME:
-            slots.popitem(last=False)
-        return slot
 
     def _answer(self, request: Any) -> list[Any]:
         replica, name, version, may_map, part = request
@@ -245,3 +228,12 @@ class PeerStore:
             raise TypeError(
                 f"A version is a whole number, such as the step, not {version!r}."
             ) from None
+
+
+def _require_form(what: str, value: Any, shape: Sequence[int] | None, dtype: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise StoreError(f"{what} is not one tensor, with one shape.")
+    found = describe(value.dtype, value.shape)
+    expected = describe(dtype or value.dtype, value.shape if shape is None else shape)
+    if found != expected:
+        raise StoreError(f"{what} has another shape or dtype: it is {found}, not {expected}.")

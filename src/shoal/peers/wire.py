@@ -12,6 +12,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -131,25 +132,21 @@ class Server:
             return {"error": f"{type(error).__name__}: {error}"[:2000]}
 
 
+@dataclass(eq=False, repr=False)
 class Client:
-    """One thread's connection to a server. With `is_starting`, the server may not be up yet."""
+    """One thread's connection to a server."""
 
-    def __init__(
-        self, host: str, port: int, key: bytes, timeout: float, is_starting: bool = False
-    ) -> None:
-        self._address = host, port
-        self._key = key
-        self._timeout = timeout
-        self._is_starting = is_starting
-        self._socket: Any = None
-        self._is_waiting = False
-        self._is_gone = False
+    host: str
+    port: int
+    key: bytes
+    timeout: float
+    is_starting: bool = False  # Whether the server may not be up yet.
+    _socket: Any = None
+    _is_waiting: bool = False
+    _is_gone: bool = False
 
     def __del__(self) -> None:
         self.close()
-
-    def open(self) -> None:
-        self.ask(_CLAIM)
 
     def ask(self, request: Any) -> Any:
         self.send(request)
@@ -160,19 +157,19 @@ class Client:
             raise Unreachable("is gone")
         if self._socket is None or self._is_waiting:  # An interrupted request's reply may yet come.
             self._connect()
-        _send(self._socket, [], self._key, request)
+        _send(self._socket, [], self.key, request)
         self._is_waiting = True
 
     def receive(self) -> Any:
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         while self._socket not in (ready := dict(self._poller.poll(_POLL_MS))):
             if self._monitor in ready:
                 event = recv_monitor_message(self._monitor)["event"]
-                self._is_gone = event == zmq.EVENT_DISCONNECTED or not self._is_starting
+                self._is_gone = event == zmq.EVENT_DISCONNECTED or not self.is_starting
                 if self._is_gone and not self._socket.poll(_POLL_MS):
                     raise Unreachable("is gone")
             if time.monotonic() > deadline:
-                raise Unreachable(f"has not answered for {self._timeout:g} s")
+                raise Unreachable(f"has not answered for {self.timeout:g} s")
         header, *frames = self._socket.recv_multipart(copy=False)
         self._is_waiting = False
         reply = from_frames(header.bytes[len(MAGIC) + _KEY_BYTES :], [f.buffer for f in frames])
@@ -182,11 +179,11 @@ class Client:
 
     def _connect(self) -> None:
         self.close()
-        self._socket = _new_socket(zmq.DEALER, self._address[0])
+        self._socket = _new_socket(zmq.DEALER, self.host)
         self._monitor = self._socket.get_monitor_socket(
             zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
         )
-        self._socket.connect(f"tcp://{join_address(*self._address)}")
+        self._socket.connect(f"tcp://{join_address(self.host, self.port)}")
         self._poller = zmq.Poller()
         for socket in (self._socket, self._monitor):
             self._poller.register(socket, zmq.POLLIN)

@@ -19,7 +19,7 @@ from shoal.parameter_server.algorithm import (
     OnServers,
     SynchronouslyOnServers,
 )
-from shoal.parameter_server.client import PLACEMENTS, Servers
+from shoal.parameter_server.client import Servers
 from shoal.parameter_server.server import ParameterServer
 from shoal.peers.store import agree_on_key
 from shoal.peers.wire import key_of
@@ -98,7 +98,7 @@ class ParameterServerStrategy(Strategy):
         transport: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        if placement not in PLACEMENTS:
+        if placement not in ("round_robin", "by_size"):
             raise ValueError(f"Unknown placement {placement!r}. Use 'round_robin' or 'by_size'.")
         if max_staleness is not None:
             require_whole_number("`max_staleness`", max_staleness, 0)
@@ -131,7 +131,7 @@ class ParameterServerStrategy(Strategy):
     @property
     def parameter_devices(self) -> tuple[Any, ...]:
         """The `ps` tasks."""
-        return tuple(Task("ps", index) for index in range(len(self._rule.servers)))
+        return tuple(Task("ps", index) for index in self._rule.servers.tasks)
 
     def barrier(self) -> None:
         """Wait until every worker has arrived. Meanwhile `max_staleness` holds none back for us."""
