@@ -184,7 +184,7 @@ def test_malformed_messages_are_refused_and_the_server_goes_on(server, header, f
 def test_unauthorised_and_oversized_messages_are_refused(server):
     port, request, answer = server
     stranger = wire.Client("127.0.0.1", port, wire.key_of("another job"), 10)
-    for attempt_it in (stranger.open, lambda: stranger.ask(request)):
+    for attempt_it in (lambda: stranger.ask({"op": "open"}), lambda: stranger.ask(request)):
         with pytest.raises(wire.Refused, match="secret"):
             attempt_it()
     assert reply_to(port, [wire.MAGIC + KEY + bytes(5000)], 200) is None

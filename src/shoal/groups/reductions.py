@@ -24,7 +24,7 @@ from shoal.groups.group import (
 from shoal.groups.messages import all_gather_json, broadcast_value
 from shoal.groups.threads import reachable
 
-# For `reduce` and `mean`, whose sums of integers keep their dtype, and count booleans as torch does.
+# In `reduce` and `mean`, integers keep their dtype, and booleans are counted as torch counts them.
 _SUMMED_IN = WIDER | {torch.int16: torch.int16, torch.bool: torch.int64}
 _form = attrgetter("dtype", "shape", "is_sparse")
 
