@@ -15,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
-from shoal.bench import backend as bench
+from shoal.bench.steps import measure_backend
 from shoal.groups import bootstrap
 from tests.support.harness import assert_all_raised, outcomes
 
@@ -310,5 +310,5 @@ def test_torchs_default_backends_are_unchanged():
 
 
 def test_the_benchmark_times_both_backends():
-    result, _ = outcomes(2, lambda: bench.measure("small-mlp", False, 1, 0.01))
-    assert list(result.seconds) == ["Shoal", "Gloo"]
+    result, _ = outcomes(2, lambda: measure_backend("small-mlp", False, 1, 0.01))
+    assert list(result) == ["Shoal", "Gloo"]

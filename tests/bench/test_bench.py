@@ -21,19 +21,18 @@ from typer.testing import CliRunner
 import shoal
 from shoal import bench
 from shoal.bench import (
-    collectives,
-    commands,
-    embedding,
-    epoch,
+    all_reduce,
     jobs,
-    mpi,
+    saving,
+    soaking,
+    steps,
     timing,
     training,
+    whole_jobs,
     workloads,
 )
-from shoal.bench.charts import Comparisons, duration
-from shoal.bench.contender import Contender
-from shoal.bench.setup import Setup
+from shoal.bench.contenders import Contender, Setup
+from shoal.bench.report import Comparisons, duration
 from tests.support.harness import ROOT, outcomes, run
 from tests.support.namespaces import two_hosts
 from tests.support.servers import on_cluster
@@ -49,16 +48,18 @@ def forked(fn, n, args=(), ps=0):
     def on_worker(strategy):
         with (
             mock.patch.object(Setup, "make_strategy", return_value=strategy),
-            mock.patch.object(embedding, "ParameterServerStrategy", return_value=strategy),
+            mock.patch.object(steps, "ParameterServerStrategy", return_value=strategy),
         ):
             return fn(*args)
 
-    return on_cluster(n, on_worker, ps, synchronous=getattr(args[0], "algorithm", "") == "ps-sync")
+    setup = (args or fn.args)[0]
+    return on_cluster(n, on_worker, ps, synchronous=getattr(setup, "algorithm", "") == "ps-sync")
 
 
 @pytest.fixture
 def invoke(monkeypatch):
-    monkeypatch.setattr(commands, "launch", forked)
+    for module in (all_reduce, saving, soaking, steps, training):
+        monkeypatch.setattr(module, "launch", forked)
 
     def invoke(words, briefly="--rounds 2 --seconds 0.001"):
         words = f"{words} {briefly}".split()
@@ -69,12 +70,22 @@ def invoke(monkeypatch):
     return invoke
 
 
-def test_the_benchmarks_time_every_contender():
-    sizes, _ = run(2, lambda _: collectives.measure(256, 2, 0.001))
-    result, _ = run(2, lambda _: training.measure(Setup("small-mlp"), 2, 0.001))
-    assert list(sizes) == ["4 B", "256 B"]
-    rounds = {name: len(times) for name, times in result.step.seconds.items()}
-    assert rounds == {"Shoal": 2, "DDP": 2, "limit": 2}
+def test_each_round_starts_with_the_next_contender():
+    clock = iter(range(9))
+    turns = timing.take_turns("abc", 3, lambda _: next(clock))
+    assert turns == {"a": [0, 5, 7], "b": [1, 3, 8], "c": [2, 4, 6]}
+
+
+def test_collectives_are_timed_up_to_the_largest_size(invoke):
+    output = invoke("collectives --max-bytes 4096")
+    assert re.findall(r"\d+ \w*B", output) == ["4 B", "256 B", "4 KiB"]
+
+
+def test_threads_are_timed_beside_ddp_and_with_nothing_to_do(invoke, monkeypatch):
+    monkeypatch.setitem(workloads.WORKLOADS, "wide-mlp", workloads.WORKLOADS["small-mlp"])
+    output = invoke("threads")
+    for phrase in ("speed over DDP", "An empty run, taking turns", "An empty run, concurrent"):
+        assert phrase in output
 
 
 @pytest.mark.parametrize(
@@ -102,9 +113,8 @@ def test_every_algorithm_is_measured_beside_ddp(invoke, options):
 
 
 def test_the_figures_of_a_step_follow_from_its_rounds(invoke, monkeypatch):
-    rounds = timing.Comparison({"Shoal": [1.0, 2.0, 6.0], "DDP": [4.0, 4.0, 6.0]})
-    result = training.Result(rounds, global_batch_size=64, model_bytes=1, sent_bytes={})
-    monkeypatch.setattr(commands, "launch", mock.Mock(return_value=[result]))
+    rounds = {"Shoal": [1.0, 2.0, 6.0], "DDP": [4.0, 4.0, 6.0], "limit": [1.0, 1.0, 1.0]}
+    monkeypatch.setattr(training, "compare", lambda *_: rounds)
     output = json.loads(invoke("train --model small-mlp --no-memory --json"))
     ddp = output["models"]["small-mlp"]["contenders"]["DDP"]
     assert (ddp["step_seconds"], ddp["samples_per_second"]) == (4, 16)
@@ -209,8 +219,8 @@ def test_only_replicas_that_wait_for_each_other_agree_on_the_end_of_a_window():
 
 def test_embeddings_are_timed_by_size_and_rows_touched(invoke):
     words = "embedding --rows 10 --rows 1000 --touched 3"
-    steps = json.loads(invoke(f"{words} --json"))["steps"]
-    assert [(step["rows"], step["touched"]) for step in steps] == [(10, 3), (1000, 3)]
+    timed = json.loads(invoke(f"{words} --json"))["steps"]
+    assert [(step["rows"], step["touched"]) for step in timed] == [(10, 3), (1000, 3)]
     assert "1,000 rows" in invoke(words)
 
 
@@ -249,9 +259,9 @@ def test_added_memory_is_the_highest_sample_less_the_one_before_the_model():
     def measure():
         samples = [mock.Mock(pss=size) for size in (500, 600, 900, *[700] * 8)]
         with mock.patch.object(psutil.Process, "memory_full_info", side_effect=samples):
-            return training.memory(Setup(), "Shoal")
+            return training.measure_memory(Setup(), "Shoal")
 
-    assert training.Memory.total(forked(measure, 2)) == training.Memory(2 * 900, 2 * 400)
+    assert forked(measure, 2)[0] == {"memory_bytes": 2 * 900, "added_memory_bytes": 2 * 400}
 
 
 def test_saving_is_timed_three_ways_and_leaves_no_file(invoke, tmp_path):
@@ -273,7 +283,7 @@ def test_profiling_is_timed_beside_its_absence(invoke):
 
 
 def test_the_profiling_benchmark_finds_the_recorded_functions(tmp_path):
-    code = "from shoal.bench.profiling import _timed_functions as f; print(len(f()))"
+    code = "from shoal.bench.steps import _timed_functions as f; print(len(f()))"
     counts = [
         int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables))
         for variables in ({}, {"SHOAL_PROFILE": str(tmp_path)})
@@ -291,9 +301,9 @@ def test_a_slow_link_carries_the_model_once_a_step(invoke):
 
 
 def test_a_restart_is_reported_with_its_quartiles(invoke, monkeypatch):
-    result = timing.Comparison({"Shoal": [1.0, 2.0, 3.0], "torchrun": [2.0, 4.0, 6.0]})
-    monkeypatch.setattr(commands.restart, "measure", lambda *_: result)
-    output = invoke("restart", "")
+    seconds = {"Shoal": [1.0, 2.0, 3.0], "torchrun": [2.0, 4.0, 6.0]}
+    monkeypatch.setattr(whole_jobs, "_recover", lambda who, _, victim: seconds[who][victim])
+    output = invoke("restart -n 3 --rounds 3", "")
     assert "1.50 s to 2.50 s" in output
     assert "Speed over torchrun: 2.00" in output
 
@@ -312,12 +322,12 @@ def test_an_epoch_is_timed_within_its_job(monkeypatch, tmp_path):
         forked(run_script, replicas)
         yield job
 
-    monkeypatch.setattr(epoch, "running", running)
-    first_step, alone, whole = epoch.measure((4, 2), 130, 0, replicas=2, rounds=1).values()
-    assert list(whole.seconds) == ["Shoal", "DDP"]
-    for name in whole.seconds:
-        assert 0 < first_step.median(name) < whole.median(name)
-        assert 0 < alone.median(name) < whole.median(name)
+    monkeypatch.setattr(whole_jobs, "running", running)
+    first_step, alone, whole = whole_jobs.epoch(rounds=1, rows=130).cases.values()
+    assert list(whole) == ["Shoal", "DDP"]
+    for name, (seconds,) in whole.items():
+        assert 0 < first_step[name][0] < seconds
+        assert 0 < alone[name][0] < seconds
 
 
 def test_an_epoch_takes_only_an_mlp(invoke):
@@ -345,7 +355,7 @@ needs_mpi = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="n
 @needs_mpi
 def test_mpi_takes_turns_with_shoal_and_gloo(invoke):
     output = invoke("collectives --mpi --max-bytes 4")
-    for phrase in (mpi.library_version(), "4 B", "speed over Gloo", "speed over MPI"):
+    for phrase in (all_reduce.mpi_version(), "4 B", "speed over Gloo", "speed over MPI"):
         assert phrase in output
 
 
@@ -365,9 +375,9 @@ def test_without_mpi4py_the_error_has_the_repair(invoke, monkeypatch):
 @pytest.fixture
 def measured(invoke, monkeypatch, tmp_path):
     """Stands in for the job of `collectives`, in an empty working directory."""
-    result = timing.Comparison({"Shoal": [1e-6, 2e-6], "Gloo": [3e-4, 5e-4]})
+    result = {"Shoal": [1e-6, 2e-6], "Gloo": [3e-4, 5e-4]}
     launch = mock.Mock(return_value=[{"4 B": result}])
-    monkeypatch.setattr(commands, "launch", launch)
+    monkeypatch.setattr(all_reduce, "launch", launch)
     monkeypatch.chdir(tmp_path)
     return launch
 
@@ -388,8 +398,8 @@ def test_plot_options_stand_before_or_after_the_command(invoke, measured, tmp_pa
 
 
 def test_plot_alone_draws_the_standard_comparisons(invoke, measured, monkeypatch, tmp_path):
-    steps = Comparisons("A training step", "model", {"small-mlp": timing.Comparison({"it": [1]})})
-    monkeypatch.setattr(commands, "bench_train", lambda: [steps])
+    chart = Comparisons("A training step", "model", {"small-mlp": {"it": [1]}})
+    monkeypatch.setattr(bench, "train", lambda: chart)
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     invoke("--plot-file all.svg", "")
     for phrase in ("All-reduce on 2 replicas", "over Gloo", "quartiles", "A training step"):

@@ -1,9 +1,20 @@
-"""`shoal bench`: Shoal beside its peers, measured in turns."""
+"""`shoal bench`: Shoal beside its peers.
+
+A command times its contenders in turns (`timing`) and hands the samples to `report`, which prints
+them and returns the chart that `--plot` draws.
+"""
 
 import typer
 
-from shoal.bench import commands
-from shoal.bench.plotting import Plot, PlotFile, drawing, plottable
+from shoal.bench.all_reduce import collectives, has_mpi
+from shoal.bench.options import Plot, PlotFile, drawing, plottable
+from shoal.bench.saving import save
+from shoal.bench.soaking import soak
+from shoal.bench.steps import backend, embedding, profile, threads
+from shoal.bench.training import train
+from shoal.bench.whole_jobs import epoch, restart
+
+_COMMANDS = (collectives, train, epoch, soak, profile, embedding, threads, backend, restart, save)
 
 app = typer.Typer(
     help="Measure Shoal on this machine. With --plot and no command, it runs collectives (beside "
@@ -11,20 +22,12 @@ app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
 )
-app.command("collectives")(plottable(commands.bench_collectives))
-app.command("train")(plottable(commands.bench_train))
-app.command("epoch")(plottable(commands.bench_epoch))
-app.command("soak")(plottable(commands.bench_soak))
-app.command("profile")(plottable(commands.bench_profile))
-app.command("embedding")(plottable(commands.bench_embedding))
-app.command("threads")(plottable(commands.bench_threads))
-app.command("backend")(plottable(commands.bench_backend))
-app.command("restart")(plottable(commands.bench_restart))
-app.command("save")(plottable(commands.bench_save))
+for command in _COMMANDS:
+    app.command(command.__name__)(plottable(command))
 
 
 @app.callback(invoke_without_command=True)
 def bench(context: typer.Context, plot: Plot = False, plot_file: PlotFile = None) -> None:
     if context.invoked_subcommand is None:
         with drawing(plot, plot_file) as charts:
-            charts += commands.bench_standard()
+            charts += [collectives(with_mpi=has_mpi()), train()]

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from shoal.bench.charts import Chart, Comparisons, MemoryCurve, duration
+from shoal.bench.report import Chart, Comparisons, MemoryCurve, duration, quartiles, speed_over
 
 _ROW_INCHES = (13, 4.2)
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -33,14 +33,14 @@ def draw(charts: Sequence[Chart]) -> Figure:
 
 def _comparisons(row: SubFigure, chart: Comparisons) -> None:
     """Times on the left, and the first contender's speed over each other's on the right."""
-    names, results = chart.contenders, chart.cases.values()
+    names, cases = chart.contenders, chart.cases.values()
     panels = row.subplots(1, min(2, len(names)), squeeze=False)[0]
     times, speeds = panels[0], panels[-1]
     for index, name in enumerate(names):
-        places = np.arange(len(results)) + 0.12 * (index - (len(names) - 1) / 2)
-        _points(times, places, [result.quartiles(name) for result in results], name, index)
+        places = np.arange(len(cases)) + 0.12 * (index - (len(names) - 1) / 2)
+        _points(times, places, [quartiles(samples[name]) for samples in cases], name, index)
         if index:
-            ratios = [result.speed_over(name) for result in results]
+            ratios = [speed_over(samples, name) for samples in cases]
             _points(speeds, places, ratios, f"over {name}", index)
             for place, (_, median, upper) in zip(places, ratios, strict=True):
                 label = f"{median:.2f}" if median < 10 else f"{median:,.0f}"
@@ -54,13 +54,11 @@ def _comparisons(row: SubFigure, chart: Comparisons) -> None:
     times.yaxis.set_major_formatter(lambda seconds, _: duration(seconds))
 
 
-def _points(
-    axes: Axes, places: np.ndarray, quartiles: list[list[float]], label: str, style: int
-) -> None:
-    lower, median, upper = np.transpose(quartiles)
+def _points(axes: Axes, x: np.ndarray, spreads: list[list[float]], label: str, style: int) -> None:
+    lower, median, upper = np.transpose(spreads)
     color, marker = _STYLES[style % len(_STYLES)]
     whiskers = (median - lower, upper - median)
-    axes.errorbar(places, median, whiskers, fmt=marker, color=color, ms=5, capsize=4, label=label)
+    axes.errorbar(x, median, whiskers, fmt=marker, color=color, ms=5, capsize=4, label=label)
 
 
 def _label(axes: Axes, chart: Comparisons, quantity: str) -> None:

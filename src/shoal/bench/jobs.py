@@ -61,7 +61,9 @@ def running(
     words: Sequence[str], replicas: int, files: Mapping[str, bytes], **variables: str
 ) -> Iterator[Job]:
     """Run a command in a private folder that holds `files`. Afterwards both are gone."""
-    variables |= {
+    environment = {
+        **os.environ,
+        **variables,
         "OMP_NUM_THREADS": str(max(1, usable_cores() // replicas)),
         "GLOO_SOCKET_IFNAME": loopback_interface(),
         "CUDA_VISIBLE_DEVICES": "",
@@ -73,12 +75,7 @@ def running(
         with (folder / "log").open("w") as log:
             launched_at = time.time()
             launcher = subprocess.Popen(
-                words,
-                cwd=folder,
-                env=os.environ | variables,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                words, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         try:
             yield Job(launcher, folder, launched_at)
@@ -114,14 +111,6 @@ def launcher_words(name: str, replicas: int, restarts: int = 0) -> list[str]:
         port = probe.getsockname()[1]
     # A job that never restarts can use the static rendezvous, which has the least to do.
     rendezvous = "c10d" if restarts else "static"
-    return [
-        *(
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            f"--nproc-per-node={replicas}",
-            restarting,
-        ),
-        *(f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint={LOOPBACK}:{port}"),
-        f"--local-addr={LOOPBACK}",
-    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={replicas}"]
+    addresses = [f"--rdzv-endpoint={LOOPBACK}:{port}", f"--local-addr={LOOPBACK}"]
+    return [*torchrun, restarting, f"--rdzv-backend={rendezvous}", *addresses]

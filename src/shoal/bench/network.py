@@ -1,6 +1,5 @@
 """Two hosts on one machine: network namespaces joined by a link. It needs root, `ip` and `tc`."""
 
-import json
 import os
 import secrets
 import subprocess
@@ -28,10 +27,6 @@ class Host:
     def cut(self) -> None:
         self.ip("link", "set", self.interface, "down")
 
-    def bytes_sent(self) -> int:
-        (link,) = json.loads(self.ip("-json", "-stats", "link", "show", self.interface))
-        return int(link["stats64"]["tx"]["bytes"])
-
 
 @contextmanager
 def two_hosts(rate: str | None = None) -> Iterator[tuple[Host, Host]]:
@@ -48,10 +43,8 @@ def two_hosts(rate: str | None = None) -> Iterator[tuple[Host, Host]]:
             host.ip("link", "set", "lo", "up")
             host.ip("link", "set", host.interface, "up")
             if rate is not None:
-                limit = (
-                    f"qdisc add dev {host.interface} root tbf rate {rate} burst 128kb latency 50ms"
-                )
-                _run(*host.prefix, "tc", *limit.split())
+                limit = ("root", "tbf", "rate", rate, "burst", "128kb", "latency", "50ms")
+                _run(*host.prefix, "tc", "qdisc", "add", "dev", host.interface, *limit)
         yield a, b
 
 

@@ -1,22 +1,42 @@
-"""What each replica runs for `shoal bench save`."""
+"""`shoal bench save`."""
 
 import itertools
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
 import psutil
 import torch
+import typer
 from torch import nn
 
-from shoal import Checkpointer, MultiWorkerMirroredStrategy
-from shoal.bench.timing import Comparison, turns
+from shoal import Checkpointer, MultiWorkerMirroredStrategy, launch
+from shoal.bench.options import Rounds
+from shoal.bench.report import Chart, Comparisons
+from shoal.bench.timing import Contenders, Samples, take_turns
 
 _TENSOR_BYTES = 1 << 22
 
 
-def measure(nbytes: int, rounds: int, folder: Path) -> tuple[Comparison, float]:
+def save(
+    replicas: Annotated[int, typer.Option("-n", "--replicas", min=1, help="Processes.")] = 2,
+    rounds: Rounds = 9,
+    megabytes: Annotated[int, typer.Option(min=1, help="Of weights and Adam's state.")] = 1000,
+    folder: Annotated[
+        Path, typer.Option(exists=True, file_okay=False, help="On the disk to write to.")
+    ] = Path(),
+) -> Chart:
+    """How long a checkpoint holds training, beside torch.save."""
+    samples, copies = launch(_measure, replicas, (megabytes * 10**6, rounds, folder))[0]
+    chart = Comparisons(
+        f"A save on {replicas} replicas", "state", {f"{megabytes} MB": samples}
+    ).show()
+    print(f"Saving in the background added {copies:.2f} copies of the state to peak memory.")
+    return chart
+
+
+def _measure(nbytes: int, rounds: int, folder: Path) -> tuple[Samples, float]:
     """How long each way of saving holds training; and the copies that a background save needs.
 
     Each writes a new file and drops an old one, outside the time where it can. Only Shoal flushes.
@@ -39,30 +59,25 @@ def measure(nbytes: int, rounds: int, folder: Path) -> tuple[Comparison, float]:
             if strategy.is_chief:
                 torch.save([model.state_dict(), optimizer.state_dict()], root / "torch.pt")
 
-        def hold(save: Callable[[], None]) -> float:
+        contenders: Contenders = {
+            "background": lambda: behind.save(next(steps)),
+            "torch.save": save_with_torch,
+            "blocking": lambda: blocking.save(next(steps)),
+        }
+
+        def hold(who: str) -> float:
             strategy.barrier()
             start = time.perf_counter()
-            save()
+            contenders[who]()
             strategy.barrier()
             seconds = time.perf_counter() - start
             behind.wait()
             (root / "torch.pt").unlink(missing_ok=True)
             return seconds
 
-        contenders = {
-            "background": lambda: behind.save(next(steps)),
-            "torch.save": save_with_torch,
-            "blocking": lambda: blocking.save(next(steps)),
-        }
-        hold(contenders["blocking"])  # This maps the optimizer's state, which counts as memory.
+        hold("blocking")  # This maps the optimizer's state, which counts as memory.
         before = process.memory_info().rss
-        times: dict[str, list[float]] = {name: [] for name in contenders}
-        for name in turns(list(contenders), rounds):
-            times[name].append(hold(contenders[name]))
-        grown = strategy.reduce("sum", _peak_bytes() - before)
-    return Comparison(times), grown / (3 * count * _TENSOR_BYTES)
-
-
-def _peak_bytes() -> int:
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+        samples = take_turns(contenders, rounds, hold)
+        peak_kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+        grown = strategy.reduce("sum", 1024 * int(peak_kib) - before)
+    return samples, grown / (3 * count * _TENSOR_BYTES)

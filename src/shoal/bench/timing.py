@@ -2,36 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import TypeVar
 
-import numpy as np
 import torch
 
 from shoal import Strategy
 
-
-@dataclass(frozen=True)
-class Comparison:
-    """Seconds a call, for each contender and round. The first contender is Shoal."""
-
-    seconds: dict[str, list[float]]
-
-    def median(self, name: str) -> float:
-        return float(np.median(self.seconds[name]))
-
-    def quartiles(self, name: str) -> list[float]:
-        return list(np.quantile(self.seconds[name], [0.25, 0.5, 0.75]))
-
-    def speed_over(self, name: str) -> list[float]:
-        """The quartiles of Shoal's speed over `name`'s, taken round by round."""
-        ratios = np.divide(self.seconds[name], next(iter(self.seconds.values())))
-        return list(np.quantile(ratios, [0.25, 0.5, 0.75]))
+T = TypeVar("T")
+Contenders = Mapping[str, Callable[[], object]]
+Samples = dict[str, list[float]]  # Seconds, by contender and round. The first contender is Shoal.
 
 
-def compare(
-    strategy: Strategy, contenders: Mapping[str, Callable[[], object]], rounds: int, seconds: float
-) -> Comparison:
+def take_turns(names: Iterable[str], rounds: int, turn: Callable[[str], T]) -> dict[str, list[T]]:
+    """What `turn(name)` gave in each round, by name."""
+    samples: dict[str, list[T]] = {name: [] for name in names}
+    order = list(samples)
+    for _ in range(rounds):
+        for name in order:
+            samples[name].append(turn(name))
+        order.append(order.pop(0))  # Nobody always follows the same contender.
+    return samples
+
+
+def compare(strategy: Strategy, contenders: Contenders, rounds: int, seconds: float) -> Samples:
     """Give each contender `rounds` turns of about `seconds`. The slowest replica's time counts."""
 
     def time_calls(call: Callable[[], object], count: int) -> float:
@@ -49,28 +43,24 @@ def compare(
         for fraction in (0.1, 1):  # The first estimate doubles as a warm-up.
             counts[name] = math.ceil(fraction * seconds / time_calls(call, counts[name]))
 
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in turns(list(contenders), rounds):
+    def turn(name: str) -> float:
         time_calls(contenders[name], 1)  # Refill the caches.
-        times[name].append(time_calls(contenders[name], counts[name]))
-    return Comparison(times)
+        return time_calls(contenders[name], counts[name])
+
+    return take_turns(contenders, rounds, turn)
 
 
 def compare_in_windows(
-    strategy: Strategy,
-    contenders: Mapping[str, Callable[[], object]],
-    independent: Container[str],
-    rounds: int,
-    seconds: float,
-) -> Comparison:
+    strategy: Strategy, contenders: Contenders, exempt: Container[str], rounds: int, seconds: float
+) -> Samples:
     """Give each contender `rounds` windows of `seconds`. The mean of the replicas' paces counts.
 
-    In the `independent` contenders, each replica goes by its own clock and waits for nobody.
+    In the `exempt` contenders, each replica goes by its own clock and waits for nobody.
     """
 
     def time_window(name: str, seconds: float) -> float:
         # Replicas that wait for each other must make the same number of calls.
-        agree: Callable[[object], bool] = bool if name in independent else strategy.any
+        agree: Callable[[object], bool] = bool if name in exempt else strategy.any
         strategy.barrier()
         start, calls = time.perf_counter(), 0
         while not calls or not agree(time.perf_counter() - start >= seconds):
@@ -79,15 +69,5 @@ def compare_in_windows(
         pace = torch.tensor(calls / (time.perf_counter() - start), dtype=torch.float64)
         return 1 / strategy.all_reduce(pace, "mean").item()
 
-    for name in turns(list(contenders), 3):  # A warm-up.
-        time_window(name, 0)
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in turns(list(contenders), rounds):
-        times[name].append(time_window(name, seconds))
-    return Comparison(times)
-
-
-def turns(names: list[str], rounds: int) -> Iterator[str]:
-    for round in range(rounds):
-        first = round % len(names)  # Nobody always follows the same contender.
-        yield from names[first:] + names[:first]
+    take_turns(contenders, 3, lambda name: time_window(name, 0))  # A warm-up.
+    return take_turns(contenders, rounds, lambda name: time_window(name, seconds))

@@ -1,51 +1,142 @@
-"""What each replica runs for `shoal bench train`."""
+"""`shoal bench train`."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, replace
 from functools import partial
+from typing import Annotated, Any
 
 import psutil
 import torch
 import torch.distributed as dist
+import typer
 
-from shoal import MirroredStrategy, MultiWorkerMirroredStrategy, Strategy
-from shoal.bench import gloo
-from shoal.bench.contender import Contender
-from shoal.bench.setup import Setup
-from shoal.bench.timing import Comparison, compare, compare_in_windows
+from shoal import GradientMonitor, Strategy, launch
+from shoal.bench import jobs, workloads
+from shoal.bench.contenders import (
+    ALGORITHMS,
+    Contender,
+    Setup,
+    join_gloo_on_one_host,
+    leaving_torch_group,
+)
+from shoal.bench.network import two_hosts
+from shoal.bench.options import Json, Models, Replicas
+from shoal.bench.report import Chart, Comparisons, print_table, quartiles, speed_over
+from shoal.bench.timing import compare, compare_in_windows
 from shoal.bench.workloads import OPTIMIZERS
 
-
-@dataclass(frozen=True)
-class Result:
-    step: Comparison
-    global_batch_size: int
-    model_bytes: int
-    sent_bytes: dict[str, float]  # A step, by the host that sends most. Empty without a link.
-
-    def samples_per_second(self, name: str) -> float:
-        return self.global_batch_size / self.step.median(name)
+Result = dict[str, Any]  # The figures of one model, as `--json` prints them.
 
 
-@dataclass(frozen=True)
-class Memory:
-    """Proportional set size, which counts a shared page once over all the processes that map it."""
+def train(
+    replicas: Replicas = 2,
+    rounds: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Turns that each contender gets. [default: 9; 5 with a link or a straggler]"
+        ),
+    ] = None,
+    seconds: Annotated[
+        float | None,
+        typer.Option(min=0.001, help="The length of a turn. [default: 0.5, or 50 T if longer]"),
+    ] = None,
+    model: Models = None,
+    optimizer: Annotated[str, typer.Option(help=f"One of {', '.join(OPTIMIZERS)}.")] = "adamw",
+    algorithm: Annotated[
+        str,
+        typer.Option(
+            help=f"One of {', '.join(ALGORITHMS)}. As in local:16, local and diloco take a period, "
+            "and adaptive the step of its change."
+        ),
+    ] = "sync",
+    fuse: Annotated[bool, typer.Option(help="Send tensors together (sync and pair).")] = True,
+    transport: Annotated[str | None, typer.Option(help="One of auto, shm, gloo.")] = None,
+    hierarchical: Annotated[bool, typer.Option(help="Add up within each host first.")] = True,
+    compression: Annotated[str | None, typer.Option(help="bf16, between hosts.")] = None,
+    monitor: Annotated[bool, typer.Option(help="Add a contender with a GradientMonitor.")] = False,
+    monitor_every: Annotated[
+        int | None, typer.Option(min=1, help="Steps to a measurement. It implies --monitor.")
+    ] = None,
+    straggler: Annotated[
+        float,
+        typer.Option(min=0, metavar="T", help="Replicas sleep T seconds a step, and the last 4 T."),
+    ] = 0,
+    link: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RATE",
+            help="Split the replicas between two network namespaces, joined at a rate such as "
+            "1gbit. It needs root.",
+        ),
+    ] = None,
+    memory: Annotated[
+        bool | None,
+        typer.Option(
+            help="Also measure memory, in a job for each. [default: unless there is a link, a "
+            "straggler, a monitor or a server]"
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> Chart:
+    """A training step, beside tuned DDP and the limit: the same step with no communication."""
+    common = Setup(
+        optimizer=optimizer,
+        algorithm=algorithm,
+        fuse=fuse,
+        transport=transport,
+        hierarchical=hierarchical,
+        compression=compression,
+        monitor_every=monitor_every or (GradientMonitor().every if monitor else None),
+        straggler_seconds=straggler,
+        link=link,
+    )
+    if link and replicas % 2:
+        raise ValueError(f"Two hosts cannot share {replicas} replicas evenly. Give an even `-n`.")
+    if memory and (link or common.servers):
+        raise ValueError("Memory is measured on one host with no server. Leave `--memory` out.")
+    if memory is None:
+        memory = not (link or straggler or common.monitor_every or common.servers)
+    rounds = rounds or (5 if link or straggler else 9)
+    seconds = seconds or max(0.5, 50 * straggler)
 
-    highest_bytes: int
-    added_bytes: int  # Over the size before the model was built.
+    results = {}
+    for name in workloads.choose(model):
+        setup = replace(common, workload=name)
+        results[name] = _run_job(setup, replicas, partial(measure, setup, rounds, seconds))
+        for who in ("Shoal", "DDP") if memory else ():
+            results[name]["contenders"][who] |= launch(measure_memory, replicas, (setup, who))[0]
 
-    @classmethod
-    def total(cls, replicas: list["Memory"]) -> "Memory":
-        return cls(sum(r.highest_bytes for r in replicas), sum(r.added_bytes for r in replicas))
+    title = f"A training step on {replicas} replicas"
+    title += "" if algorithm == "sync" else f", {algorithm}"
+    title += f", on two hosts at {link}" if link else ""
+    steps = {name: _figure(result, "step_seconds_by_round") for name, result in results.items()}
+    chart = Comparisons(title, "model", steps)
+    if as_json:
+        settings = {name: value for name, value in asdict(common).items() if name != "workload"}
+        print(json.dumps({"replicas": replicas, **settings, "models": results}, indent=2))
+    else:
+        _print_details(chart.show(), common, results, memory)
+    return chart
 
 
+def _run_job(setup: Setup, replicas: int, fn: Callable[[], Result]) -> Result:
+    if not setup.link:
+        return launch(fn, replicas, ps=setup.servers)[0]
+    with two_hosts(setup.link) as hosts:
+        listed = ",".join(f"{host.address}:{replicas // 2}" for host in hosts)
+        run = [*jobs.SHOAL_RUN, "--hosts", listed, "--interface", hosts[0].interface]
+        return jobs.call([[*host.prefix, *run] for host in hosts], replicas, fn)
+
+
+@leaving_torch_group()
 def measure(setup: Setup, rounds: int, seconds: float) -> Result:
     strategy = setup.make_strategy()
     contenders = {"Shoal": Contender(strategy, setup, "Shoal")}
     if setup.monitor_every:  # On a strategy of its own, so that the other pays for none of it.
         contenders["monitored"] = Contender(setup.make_strategy(), setup, "monitored")
     if setup.servers:  # DDP's group is the workers alone.
-        gloo.join_on_one_host(strategy)
+        join_gloo_on_one_host(strategy)
     else:
         dist.init_process_group("gloo")
     contenders |= {who: Contender(strategy, setup, who) for who in ("DDP", "limit")}
@@ -55,44 +146,27 @@ def measure(setup: Setup, rounds: int, seconds: float) -> Result:
         periods = compare_in_windows(strategy, contenders, independent, rounds, seconds)
     else:
         periods = compare(strategy, contenders, rounds, seconds)
-    step = {
-        who: [t / each.period for t in periods.seconds[who]] for who, each in contenders.items()
+    steps = {who: [t / contenders[who].period for t in times] for who, times in periods.items()}
+    global_batch_size = strategy.reduce("sum", contenders["Shoal"].rows)
+    figures = {
+        who: {
+            "step_seconds": (median := quartiles(steps[who])[1]),
+            "step_seconds_by_round": steps[who],
+            "samples_per_second": global_batch_size / median,
+            "shoal_speed_quartiles": speed_over(steps, who),
+            "sent_bytes_per_step": _sent_bytes(strategy, contender) if setup.link else None,
+            "memory_bytes": None,  # Unless `measure_memory` fills these in.
+            "added_memory_bytes": None,
+        }
+        for who, contender in contenders.items()
     }
-    result = Result(
-        Comparison(step),
-        strategy.reduce("sum", contenders["Shoal"].rows),
-        contenders["Shoal"].model_bytes,
-        {who: _sent_bytes(strategy, each) for who, each in contenders.items() if setup.link},
-    )
-    del contenders
-    dist.destroy_process_group()
-    return result
+    sizes = {"global_batch_size": global_batch_size, "model_bytes": contenders["Shoal"].model_bytes}
+    return sizes | {"contenders": figures}
 
 
-def measure_threads(workload: str, rounds: int, seconds: float) -> dict[str, Comparison]:
-    """The chief runs every replica as a thread, while the other processes sleep."""
-    setup, strategy = Setup(workload), MultiWorkerMirroredStrategy(["cpu"])
-    dist.init_process_group("gloo")
-    devices = [f"cpu:{index}" for index in range(strategy.num_replicas)]
-    turns, threads = MirroredStrategy(devices), MirroredStrategy(devices, concurrent=True)
-    contenders: dict[str, Callable[[], object]] = {
-        "threads": partial(threads.run, Contender(threads, setup, "Shoal").step),
-        "taking turns": partial(turns.run, lambda: None),
-        "concurrent": partial(MirroredStrategy(devices, concurrent=True).run, lambda: None),
-    }
-    if not strategy.is_chief:
-        contenders = dict.fromkeys(contenders, lambda: None)
-    ddp = Contender(strategy, setup, "DDP")
-    steps = {"threads": contenders.pop("threads"), "DDP": ddp.step}
-    results = {"step": compare(strategy, steps, rounds, seconds)}
-    results["run"] = compare(strategy, contenders, rounds, seconds / 5)
-    del steps, ddp
-    dist.destroy_process_group()
-    return results
-
-
-def memory(setup: Setup, who: str) -> Memory:
-    """This replica's memory, at its highest over some steps."""
+@leaving_torch_group()
+def measure_memory(setup: Setup, who: str) -> dict[str, int]:
+    """The replicas' highest proportional set size, which counts a shared page once among them."""
     strategy = setup.make_strategy()
     if who == "DDP":
         dist.init_process_group("gloo")
@@ -110,10 +184,8 @@ def memory(setup: Setup, who: str) -> Memory:
     for _ in range(max(10, contender.period)):
         contender.step()
         highest = max(highest, sample())
-    del contender
-    if who == "DDP":
-        dist.destroy_process_group()
-    return Memory(highest, highest - before)
+    total, added = strategy.all_reduce(torch.tensor([highest, highest - before])).tolist()
+    return {"memory_bytes": total, "added_memory_bytes": added}
 
 
 def _sent_bytes(strategy: Strategy, contender: Contender, periods: int = 2) -> float:
@@ -130,3 +202,42 @@ def _sent_bytes(strategy: Strategy, contender: Contender, periods: int = 2) -> f
         contender()
     most = strategy.all_reduce(torch.tensor(read_counter() - before), "max")
     return most.item() / (periods * contender.period)
+
+
+def _figure(result: Result, key: str, unit: float | None = None) -> dict[str, Any]:
+    """One figure, for each contender that has it; in multiples of `unit`, if that is given."""
+    found = {who: each[key] for who, each in result["contenders"].items() if each[key] is not None}
+    return {who: figure / unit for who, figure in found.items()} if unit else found
+
+
+def _print_details(
+    chart: Comparisons, setup: Setup, results: dict[str, Result], has_memory: bool
+) -> None:
+    def table(title: str, style: str, row: Callable[[Result], dict[str, float]]) -> None:
+        cells = {
+            model: {column: format(figure, style) for column, figure in row(result).items()}
+            for model, result in results.items()
+        }
+        print_table(title, "model", cells)
+
+    def sent(result: Result) -> dict[str, float]:
+        return _figure(result, "sent_bytes_per_step", result["model_bytes"])
+
+    def memory(result: Result) -> dict[str, float]:
+        added = _figure(result, "added_memory_bytes", 2**20)
+        row = {"one model": result["model_bytes"] / 2**20} | _figure(result, "memory_bytes", 2**20)
+        return row | {f"added by {who}": size for who, size in added.items()}
+
+    if setup.straggler_seconds:
+        table(
+            "Samples a second, of all replicas", ",.0f", partial(_figure, key="samples_per_second")
+        )
+    if setup.link:
+        table("Sent by a host a step, over the model's bytes", ".3f", sent)
+    if setup.monitor_every:
+        for model, samples in chart.cases.items():
+            cost = speed_over(samples, "monitored")[1] - 1
+            print(f"A monitor with every={setup.monitor_every} adds {cost:.1%} to {model}'s step.")
+    if has_memory:
+        table("Memory of all replicas (PSS), MiB", ",.1f", memory)
+        print("Added is over the processes' size before the model was built.")

@@ -10,8 +10,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn, optim
 
-from shoal.bench.resnet import resnet50
-
 Workload = tuple[nn.Module, Tensor, Tensor]
 
 ROWS_A_REPLICA = 32
@@ -58,12 +56,46 @@ def _transformer(vocabulary: int = 8192, width: int = 256) -> Workload:
     return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
 
 
+class _Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        outputs = 4 * width
+        self.body = nn.Sequential(
+            *(_convolution(inputs, width, 1), nn.ReLU(inplace=True)),
+            *(_convolution(width, width, 3, stride), nn.ReLU(inplace=True)),
+            _convolution(width, outputs, 1),
+        )
+        keeps_shape = inputs == outputs and stride == 1
+        self.shortcut = nn.Identity() if keeps_shape else _convolution(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.relu(self.body(x) + self.shortcut(x))
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
+    )
+
+
+def _resnet50() -> Workload:
+    """He et al., 2016, with the stride on the 3x3 convolution, as torchvision has it."""
+    layers = [_convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    channels = 64
+    for width, blocks, stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
+        for block in range(blocks):
+            layers.append(_Bottleneck(channels, width, stride if block == 0 else 1))
+            channels = 4 * width
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+    return model, torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     **{name: partial(_mlp, *widths) for name, widths in MLPS.items()},
     "some-tensors": partial(_small_tensors, 200),
     "many-tensors": partial(_small_tensors, 2000),
     "transformer": _transformer,
-    "resnet50": lambda: (resnet50(), torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))),
+    "resnet50": _resnet50,
 }
 STANDARD = ("small-mlp", "wide-mlp", "transformer")
 
@@ -84,6 +116,12 @@ def find(name: str) -> Callable[[], object]:
     if not callable(function):
         raise ValueError(f"The model {name!r} is not a function. {repair}")
     return function
+
+
+def choose(names: list[str] | None) -> list[str]:
+    for name in names or ():
+        find(name)  # Fail before any process starts.
+    return names or list(STANDARD)
 
 
 def build(name: str) -> Workload:

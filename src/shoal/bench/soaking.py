@@ -1,19 +1,49 @@
-"""What each replica runs for `shoal bench soak`."""
+"""`shoal bench soak`."""
 
 from itertools import chain, islice, repeat
+from typing import Annotated
 
 import psutil
 import torch
+import typer
 from torch.utils.data import DataLoader, TensorDataset
 
-from shoal import MultiWorkerMirroredStrategy
+from shoal import MultiWorkerMirroredStrategy, launch
+from shoal.bench.options import Replicas
+from shoal.bench.report import Chart, MemoryCurve, print_table
 from shoal.bench.workloads import MLPS, ROWS_A_REPLICA, build_for_training, train_step
 
 _SAMPLES = 100
 _BATCHES_AN_EPOCH = 99.5  # Short, so that what an epoch leaks shows too; and with a ragged end.
 
 
-def measure(steps: int) -> dict[int, int]:
+def soak(
+    replicas: Replicas = 2,
+    steps: Annotated[int, typer.Option(min=2, help="The first tenth is a warm-up.")] = 100_000,
+) -> Chart:
+    """Memory over a long run of small-mlp, from a DataLoader."""
+    title = f"{steps:,} steps of small-mlp on {replicas} replicas"
+    sizes = launch(_measure, replicas, (steps,))[0]
+    since = [step for step in sizes if 10 * step >= steps]
+    warm, highest = since[0], max(since, key=sizes.__getitem__)
+    rows = {
+        when: {"step": f"{at:,}", "memory of all replicas (RSS), MiB": f"{sizes[at] / 2**20:,.2f}"}
+        for when, at in {
+            "after warm-up": warm,
+            "highest since": highest,
+            "at the end": steps,
+        }.items()
+    }
+    print_table(title, "when", rows)
+    grown = sizes[steps] - sizes[warm]
+    print(
+        f"After warm-up, memory changed by {grown / 2**20:+,.2f} MiB ({grown / sizes[warm]:+.2%}), "
+        f"or {grown / (steps - warm):+,.1f} bytes a step."
+    )
+    return MemoryCurve(title, sizes, warm)
+
+
+def _measure(steps: int) -> dict[int, int]:
     """The resident bytes of all replicas, by step, at even intervals and at the last step.
 
     It reads RSS and not PSS, which moves whenever another process maps the same libraries.

@@ -1,13 +1,21 @@
-"""What `shoal bench train` was asked to measure, checked before any process starts."""
+"""The ways to train a workload: Shoal as it was set up, tuned DDP, or with no communication."""
 
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import shoal
 from shoal import Algorithm, GradientMonitor, Strategy
-from shoal.bench.workloads import OPTIMIZERS
+from shoal.bench.workloads import OPTIMIZERS, build_for_training, train_step
+from shoal.cluster.addresses import LOOPBACK
+from shoal.cluster.rendezvous import serve_store
 
 ALGORITHMS = ("sync", "pair", "sma", "adaptive", "local", "diloco", "ps", "ps-sync", "none")
 
@@ -17,10 +25,13 @@ _TAKING_STEPS: dict[str, Callable[[int], Algorithm]] = {
     "diloco": shoal.DiLoCo,
 }
 _DEFAULT_STEPS = 16
+_STRAGGLER_SLOWNESS = 4
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What `shoal bench train` was asked to measure, checked before any process starts."""
+
     workload: str = "small-mlp"
     optimizer: str = "adamw"
     algorithm: str = "sync"
@@ -93,3 +104,53 @@ class Setup:
         if name == "pair":
             return shoal.PairAveraging(fuse=self.fuse)
         return shoal.SynchronousAveraging() if name == "sma" else None
+
+
+class Contender:
+    """`who` is "Shoal", "monitored", "DDP" or "limit". A call takes a whole period of steps, so
+    that every turn holds its fair share of the ones that cost more."""
+
+    def __init__(self, strategy: Strategy, setup: Setup, who: str) -> None:
+        model, optimizer, x, y = build_for_training(
+            setup.workload, strategy.replica_id, setup.optimizer
+        )
+        self.rows = len(x)
+        self.model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self.is_independent = who == "limit" or (who != "DDP" and setup.is_asynchronous)
+        self.period = 1
+        if who == "DDP":
+            model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+        elif who != "limit" and setup.algorithm != "none":
+            every = setup.monitor_every if who == "monitored" else None
+            algorithm = setup.make_algorithm(GradientMonitor(every=every) if every else None)
+            model, optimizer = strategy.prepare(model, optimizer, algorithm=algorithm)
+            self.period = every or getattr(algorithm, "sync_every", 1)
+        self._train = partial(train_step, model, optimizer, x, y)
+        is_last = strategy.replica_id == strategy.num_replicas - 1
+        self._sleep_seconds = setup.straggler_seconds * (_STRAGGLER_SLOWNESS if is_last else 1)
+
+    def __call__(self) -> None:
+        for _ in range(self.period):
+            self.step()
+
+    def step(self) -> None:
+        if self._sleep_seconds:
+            time.sleep(self._sleep_seconds)
+        self._train()
+
+
+def join_gloo_on_one_host(strategy: Strategy) -> None:
+    """Make the strategy's replicas torch's default group, however they were started."""
+    served = serve_store(LOOPBACK, 0) if strategy.is_chief else None
+    port = strategy.broadcast(served.port if served else 0)
+    store = served or dist.TCPStore(LOOPBACK, port)
+    rank, size = strategy.replica_id, strategy.num_replicas
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+
+
+@contextmanager
+def leaving_torch_group() -> Iterator[None]:
+    """Decorate a measurement with it: the group then outlasts the DDP models among the locals."""
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()

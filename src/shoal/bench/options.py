@@ -1,6 +1,7 @@
-"""The options `--plot` and `--plot-file`, which may stand before or after any command."""
+"""The options that commands share. `--plot` and `--plot-file` stand before or after any command."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,25 +11,37 @@ from typing import Annotated, Any
 import typer
 
 from shoal import ShoalError
-from shoal.bench.charts import Chart
+from shoal.bench.report import Chart
+from shoal.bench.workloads import STANDARD, WORKLOADS
 
 _DEFAULT_FILE = Path("shoal-bench.png")
 
+Replicas = Annotated[int, typer.Option("-n", "--replicas", min=2, help="Processes to start.")]
+Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        help=f"One of {', '.join(WORKLOADS)}; or module:function, which returns a model, "
+        f"inputs and targets. [default: {', '.join(STANDARD)}]"
+    ),
+]
+Seconds = Annotated[float, typer.Option(min=0.001, help="The length of a turn.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 Plot = Annotated[bool, typer.Option("--plot", help=f"Draw the results to {_DEFAULT_FILE}.")]
 PlotFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Draw them to this PNG or SVG file instead.")
 ]
 
 
-def plottable(command: Callable[..., list[Chart]]) -> Callable[..., None]:
-    """`command` with both options added to its own. They draw the charts that it returns."""
+def plottable(command: Callable[..., Chart]) -> Callable[..., None]:
+    """`command` with both options added to its own. They draw the chart that it returns."""
 
     def run(
         *, context: typer.Context, plot: Plot = False, plot_file: PlotFile = None, **options: Any
     ) -> None:
         before = context.parent.params if context.parent else {}
         with drawing(plot or before.get("plot"), plot_file or before.get("plot_file")) as charts:
-            charts += command(**options)
+            charts.append(command(**options))
 
     # Typer finds the options in the signature.
     *added, _ = inspect.signature(run).parameters.values()
@@ -49,7 +62,10 @@ def drawing(plot: bool | None, file: Path | str | None) -> Iterator[list[Chart]]
         yield charts
         return
     path = Path(file or _DEFAULT_FILE)
-    _require_writable_image(path)
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise ValueError(f"Cannot draw to {path}. Give `--plot-file` a name in .png or .svg.")
+    if path.is_dir() or not os.access(path if path.exists() else f"{path.parent}/", os.W_OK):
+        raise ValueError(f"Cannot write {path}. Choose another file with `--plot-file`.")
     try:
         from shoal.bench.figure import draw
     except ImportError as error:
@@ -60,17 +76,3 @@ def drawing(plot: bool | None, file: Path | str | None) -> Iterator[list[Chart]]
     yield charts
     draw(charts).savefig(path, dpi=130)
     print(f"Drew {path}.", file=sys.stderr)  # Standard output may be JSON.
-
-
-def _require_writable_image(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg"):
-        raise ValueError(f"Cannot draw to {path}. Give `--plot-file` a name in .png or .svg.")
-    try:
-        existed = path.exists()
-        path.open("ab").close()
-    except OSError as error:
-        raise ValueError(
-            f"Cannot write {path}: {error.strerror}. Choose another file with `--plot-file`."
-        ) from None
-    if not existed:
-        path.resolve().unlink()
