@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import shoal
 from shoal import ClusterSpec
 from shoal.cli.doctor import doctor
+from shoal.cluster.hosts import expand
 from shoal.cluster.job import find_job
-from shoal.cluster.nodelist import expand
 from shoal.cluster.text import parse_json
 from tests.support.harness import assert_all_raised, outcomes
 

@@ -1,19 +1,21 @@
 """The hosts that `shoal run` spans, how many replicas each has, and which one this is."""
 
+import math
 import os
 import re
 import socket
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from shoal.base.arguments import brief, parse_whole_number
 from shoal.cluster import addresses
-from shoal.cluster.nodelist import MOST_NODES, expand, split_list
-from shoal.cluster.text import read_text
+from shoal.cluster.text import LARGEST_TEXT, read_text
 
+_MOST_NODES = 100_000
 _MOST_SLOTS = 4096
+_LONGEST_NAME = 253
 
 
 class Host(NamedTuple):
@@ -88,6 +90,27 @@ def find_host_rank(hosts: Sequence[Host], given: int | None, interface: str | No
     return found[0]
 
 
+def expand(text: str) -> list[str]:
+    """The names in Slurm's `gpu-a[08-09,12],b3`. Too many are refused before any is spelled out."""
+    names: list[str] = []
+    for entry in _split_list(text):
+        pieces = re.split(r"\[(.*?)\]", entry, flags=re.S)
+        ranges = [[_range(part, entry) for part in group.split(",")] for group in pieces[1::2]]
+        longest = sum(map(len, pieces[::2])) + sum(max(w for _, w in group) for group in ranges)
+        if longest > _LONGEST_NAME:
+            raise ValueError(f"{brief(entry)} is too long to be a host's name.")
+        count = len(names) + math.prod(sum(len(r) for r, _ in group) for group in ranges)
+        if count > _MOST_NODES:
+            raise ValueError(
+                f"{brief(text)} names over {_MOST_NODES:,} hosts, which no job has. Check its "
+                "ranges."
+            )
+        choices = [[piece] for piece in pieces]
+        choices[1::2] = [[f"{n:0{w}}" for r, w in group for n in r] for group in ranges]
+        names.extend(map("".join, product(*choices)))
+    return names
+
+
 def _collect(lines: Iterable[tuple[str, str]], source: str) -> list[Host]:
     slots: Counter[str] = Counter()
     entries = 0
@@ -98,8 +121,8 @@ def _collect(lines: Iterable[tuple[str, str]], source: str) -> list[Host]:
                 entries += 1
                 if slots[host.name] > _MOST_SLOTS:
                     raise ValueError(f"{host.name} has over {_MOST_SLOTS} slots. Check the count.")
-                if entries > MOST_NODES:
-                    raise ValueError(f"There are over {MOST_NODES:,} hosts. Check the ranges.")
+                if entries > _MOST_NODES:
+                    raise ValueError(f"There are over {_MOST_NODES:,} hosts. Check the ranges.")
         except ValueError as error:
             raise ValueError(f"In {where}: {error}") from None
     if not slots:
@@ -111,7 +134,7 @@ def _collect(lines: Iterable[tuple[str, str]], source: str) -> list[Host]:
 def _parse_line(line: str) -> Iterable[Host]:
     tight = re.sub(r" ?([=:]) ?", r"\1", " ".join(line.split()))
     entries: list[tuple[str, dict[str, str]]] = []
-    for word in split_list(tight):
+    for word in _split_list(tight):
         key, equals, value = word.partition("=")
         if not equals:
             entries.append(_split_count(word))
@@ -139,3 +162,18 @@ def _split_count(word: str) -> tuple[str, dict[str, str]]:
     if not name:
         raise ValueError(f"{brief(word)} lacks a host's name. Write `node1:4`.")
     return name, {} if count is None else {"slots": count}
+
+
+def _split_list(text: str) -> list[str]:
+    """The entries between commas or spaces, leaving alone the commas in brackets."""
+    if len(text) > LARGEST_TEXT or not re.fullmatch(r"(?:[^\[\]]++|\[[^\[\]]*+\])*+", text):
+        raise ValueError(f"{brief(text)} is not a list of hosts, such as gpu[01-04,07],b3.")
+    return re.findall(r"(?:[^\s,\[]|\[[^\]]*\])+", text)
+
+
+def _range(text: str, entry: str) -> tuple[range, int]:
+    """The numbers of "08-11", and the width that they are padded to."""
+    found = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", text)
+    if not found or not (numbers := range(int(found[1]), int(found[2] or found[1]) + 1)):
+        raise ValueError(f"{brief(text)} in {brief(entry)} is not a rising range, such as 08-11.")
+    return numbers, len(found[1])
