@@ -17,7 +17,7 @@ import torch
 
 import shoal
 from shoal.cli import main
-from shoal.launcher.local_cluster import LocalCluster
+from shoal.launcher.generation import LocalCluster
 from shoal.peers.wire import Client, key_of
 from tests.support import chaos
 from tests.support.chaos import until

@@ -11,7 +11,7 @@ import torch
 
 import shoal
 from shoal.cluster.hosts import Host
-from shoal.launcher.local_cluster import LocalCluster
+from shoal.launcher.generation import LocalCluster
 from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import run_job
 from tests.support.harness import Died, assert_all_raised, execute, outcomes, script

@@ -14,8 +14,7 @@ from shoal.cli.profile import profiling
 from shoal.cluster.addresses import own_addresses
 from shoal.cluster.hosts import Host, fill, find_host_rank, parse_hosts, read_hostfile
 from shoal.launcher.plan import Plan
-from shoal.launcher.signals import Interrupted
-from shoal.launcher.supervisor import run_job
+from shoal.launcher.supervisor import Interrupted, run_job
 
 HostsOption = Annotated[
     str | None, typer.Option(metavar="A:4,B:4", help="Every host, with its number of replicas.")

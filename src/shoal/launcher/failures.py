@@ -1,4 +1,4 @@
-"""Turning the failures of many processes into one short account of the cause."""
+"""The failures of many processes: a short account of the cause, and whether the job goes on."""
 
 import signal
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError, name_replicas
 from shoal.cluster import preemption
+from shoal.launcher.output import say
 
 STOPPED = preemption.EXIT_CODE  # That of a worker that has saved after SIGTERM.
 
@@ -29,6 +30,11 @@ class Failure:
     def is_crash(self) -> bool:
         """Whether it is more than SIGTERM and its consequences would explain."""
         return not self.is_consequence and self.exit_code not in (STOPPED, -signal.SIGTERM)
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether it ends the job even under `--max-lost`."""
+        return self.is_ps or self.rank == 0 or self.is_consequence
 
 
 class FailureReport:
@@ -66,6 +72,41 @@ class FailureReport:
         name = names.get(-cause.exit_code, f"signal {-cause.exit_code}")
         hint = " If nobody sent it, the machine ran out of memory." if name == "SIGKILL" else ""
         return f"{who} {was} killed by {name}.{hint}"
+
+
+class ToleratedFailures:
+    """The replicas lost so far. Every launcher hears of all failures, so all decide alike."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.ranks: set[int] = set()
+
+    def tolerate(self, failures: Sequence[Failure]) -> bool:
+        """Whether the job goes on without all of these. If so, each is reported."""
+        if len(self.ranks) + len(failures) > self._limit or any(f.is_fatal for f in failures):
+            return False
+        for failure in failures:
+            self.ranks.add(failure.rank)
+            say(
+                f"{FailureReport([failure])}\nThe others go on without replica {failure.rank} "
+                f"({len(self.ranks)} of --max-lost {self._limit}). Its part of the data is no "
+                "longer trained on."
+            )
+        return True
+
+    def explain(self, failures: Sequence[Failure]) -> str:
+        """Why `--max-lost` does not cover these failures; nothing if it was not given."""
+        causes = [failure for failure in failures if not failure.is_consequence]
+        if not self._limit:
+            return ""
+        if any(cause.is_fatal for cause in causes):
+            return "--max-lost covers neither replica 0 nor a ps task."
+        if len(lost := self.ranks | {failure.rank for failure in causes}) > self._limit:
+            return f"The job has lost {name_replicas(lost)}: more than --max-lost {self._limit}."
+        return (
+            "--max-lost helps only while nothing waits for a lost replica. Use an asynchronous "
+            "algorithm, such as PairAveraging, and no collective but `synchronize`."
+        )
 
 
 def _signature(failure: Failure) -> tuple[object, ...]:

@@ -11,7 +11,6 @@ import cloudpickle
 
 from shoal.base.errors import ReplicaLostError
 from shoal.launcher.plan import Plan
-from shoal.launcher.signals import Interrupted
 
 T = TypeVar("T")
 
@@ -35,7 +34,7 @@ def launch(
     start again, up to `max_restarts` times. SIGTERM is passed on to the workers, and once they
     have saved and exited this raises `SystemExit(143)`.
     """
-    from shoal.launcher.supervisor import run_job  # Here, so that workers need not import it.
+    from shoal.launcher.supervisor import Interrupted, run_job  # Workers need not import it.
 
     if not callable(fn):
         raise TypeError(f"`launch` takes a function first, not {fn!r}: `shoal.launch(train, 2)`.")

@@ -3,21 +3,23 @@
 A generation is the processes that start together. A restart, or a change of hosts, begins another.
 """
 
+import json
 import os
 import secrets
 import signal
 import socket
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from shoal.base import environment
+from shoal.cluster.addresses import LOOPBACK, join_address
 from shoal.cluster.machine import usable_cores
 from shoal.launcher.failures import Failure
-from shoal.launcher.local_cluster import LocalCluster
 from shoal.launcher.plan import Plan
 from shoal.launcher.processes import WorkerProcesses
-from shoal.launcher.status import Roster
+from shoal.launcher.status_bus import Roster
 
 _CLEAN_UP_SECONDS = 3.0
 
@@ -118,6 +120,29 @@ class Generation:
             fixed["GLOO_SOCKET_IFNAME"] = plan.interface
             fixed["NCCL_SOCKET_IFNAME"] = f"={plan.interface}"  # Without "=" it is a prefix.
         return {**defaults, **os.environ, **fixed}
+
+
+class LocalCluster:
+    """The cluster that `--ps` makes up: workers and `ps` tasks on free loopback ports."""
+
+    def __init__(self, workers: int, ps: int) -> None:
+        self._reservations = [socket.socket() for _ in range(workers + ps)]
+        for reservation in self._reservations:
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reservation.bind((LOOPBACK, 0))
+        addresses = [join_address(*each.getsockname()) for each in self._reservations]
+        self._jobs = {"worker": addresses[:workers], "ps": addresses[workers:]}
+        # A task takes seconds to start, in which its port could go to another. Only Linux lets it
+        # listen on one that we still hold.
+        if sys.platform != "linux":
+            self.close()
+
+    def tf_config(self, job: str, index: int) -> str:
+        return json.dumps({"cluster": self._jobs, "task": {"type": job, "index": index}})
+
+    def close(self) -> None:
+        for reservation in self._reservations:
+            reservation.close()
 
 
 def loopback_interface() -> str:

@@ -14,8 +14,7 @@ from shoal.launcher.failures import STOPPED, Failure
 from shoal.launcher.generation import Placement
 from shoal.launcher.output import say
 from shoal.launcher.plan import Plan
-from shoal.launcher.status import HostStatus, Roster
-from shoal.launcher.status_bus import StatusBus
+from shoal.launcher.status_bus import HostStatus, Roster, StatusBus
 from shoal.launcher.vote import MembershipVote
 
 _SILENCE_SECONDS = 5.0  # After which an elastic job goes on without a host.

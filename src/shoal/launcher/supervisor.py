@@ -5,21 +5,21 @@ or end together, and none is in charge.
 """
 
 import signal
+import threading
 import time
 from contextlib import closing
 from enum import Enum, auto
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Self
 
 from shoal.base.errors import ReplicaLostError, name_replicas
-from shoal.launcher.failures import STOPPED, Failure, FailureReport
+from shoal.launcher.failures import STOPPED, Failure, FailureReport, ToleratedFailures
 from shoal.launcher.generation import Generation
 from shoal.launcher.membership import JobStatus, Membership
 from shoal.launcher.output import say
 from shoal.launcher.plan import Plan
-from shoal.launcher.signals import DeferredSigterm, Interrupted
-from shoal.launcher.status import FAILED, FINISHED
-from shoal.launcher.tolerated import ToleratedFailures
+from shoal.launcher.status_bus import FAILED, FINISHED
 
 _POLL_SECONDS = 0.02
 _CAUSE_SECONDS = 1.0  # For the replica that others have lost to show why it left.
@@ -31,6 +31,43 @@ class Next(Enum):
     FINISH = auto()
     RESTART = auto()  # Uses up one of `--max-restarts`.
     REGROUP = auto()  # Hosts have come or gone, which uses up none.
+
+
+class Interrupted(BaseException):
+    """The launcher got a signal, which the workers are to get too."""
+
+    def __init__(self, how: signal.Signals) -> None:
+        self.how = how
+
+
+class DeferredSigterm:
+    """Inside `with`, SIGTERM is only noted, so that the launcher outlasts the workers' save.
+
+    A handler that the program has installed stays in charge.
+    """
+
+    def __init__(self) -> None:
+        self.has_come = False
+        self._previous: signal.Handlers | None = None
+
+    def __enter__(self) -> Self:
+        handler = signal.getsignal(signal.SIGTERM)
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and isinstance(handler, signal.Handlers):
+            self._previous = handler
+            signal.signal(signal.SIGTERM, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous is not None:
+            signal.signal(signal.SIGTERM, self._previous)
+
+    def check(self) -> None:
+        if self.has_come:
+            raise Interrupted(signal.SIGTERM)
+
+    def _note(self, number: int, frame: object) -> None:
+        self.has_come = True
 
 
 def run_job(plan: Plan) -> FailureReport | None:

@@ -18,8 +18,7 @@ from shoal.cluster.deadline import Deadline
 from shoal.cluster.hosts import Host, name_hosts, ranks_by_host
 from shoal.launcher.output import say
 from shoal.launcher.plan import Plan
-from shoal.launcher.status import FINISHED, HostStatus, Roster
-from shoal.launcher.status_bus import StatusBus
+from shoal.launcher.status_bus import FINISHED, HostStatus, Roster, StatusBus
 
 _POLL_SECONDS = 0.01
 _LISTEN_SECONDS = 1.0  # For a newcomer to hear of a job that is under way.
