@@ -81,8 +81,7 @@ def test_collectives_are_timed_up_to_the_largest_size(invoke):
     assert re.findall(r"\d+ \w*B", output) == ["4 B", "256 B", "4 KiB"]
 
 
-def test_threads_are_timed_beside_ddp_and_with_nothing_to_do(invoke, monkeypatch):
-    monkeypatch.setitem(workloads.WORKLOADS, "wide-mlp", workloads.WORKLOADS["small-mlp"])
+def test_threads_are_timed_beside_ddp_and_with_nothing_to_do(invoke):
     output = invoke("threads")
     for phrase in ("speed over DDP", "An empty run, taking turns", "An empty run, concurrent"):
         assert phrase in output
@@ -112,11 +111,13 @@ def test_every_algorithm_is_measured_beside_ddp(invoke, options):
     assert output["algorithm"] == [*re.findall(r"--algorithm (\S+)", options), "sync"][0]
 
 
-def test_the_figures_of_a_step_follow_from_its_rounds(invoke, monkeypatch):
-    rounds = {"Shoal": [1.0, 2.0, 6.0], "DDP": [4.0, 4.0, 6.0], "limit": [1.0, 1.0, 1.0]}
-    monkeypatch.setattr(training, "compare", lambda *_: rounds)
-    output = json.loads(invoke("train --model small-mlp --no-memory --json"))
-    ddp = output["models"]["small-mlp"]["contenders"]["DDP"]
+def test_the_figures_of_a_step_follow_from_its_rounds():
+    def measure():
+        rounds = {"Shoal": [1.0, 2.0, 6.0], "DDP": [4.0, 4.0, 6.0], "limit": [1.0, 1.0, 1.0]}
+        with mock.patch.object(training, "compare", return_value=rounds):
+            return training.measure(Setup(), rounds=3, seconds=1)
+
+    ddp = forked(measure, 2)[0]["contenders"]["DDP"]
     assert (ddp["step_seconds"], ddp["samples_per_second"]) == (4, 16)
     assert ddp["shoal_speed_quartiles"] == [1.5, 2, 3]  # Of the ratios 4, 2 and 1.
 
@@ -357,6 +358,19 @@ def test_mpi_takes_turns_with_shoal_and_gloo(invoke):
     output = invoke("collectives --mpi --max-bytes 4")
     for phrase in (all_reduce.mpi_version(), "4 B", "speed over Gloo", "speed over MPI"):
         assert phrase in output
+
+
+def test_mpi_is_timed_only_if_it_counts_every_replica():
+    def measure(counted):
+        mpi4py = mock.Mock()
+        mpi4py.MPI.COMM_WORLD.size = counted
+        with mock.patch.dict(sys.modules, mpi4py=mpi4py):
+            samples = all_reduce._measure(2, 4, 1, 0.001, with_mpi=True)
+        return list(samples["4 B"]), mpi4py.MPI.COMM_WORLD.Allreduce.called
+
+    assert forked(measure, 2, (2,)) == [(["Shoal", "Gloo", "MPI"], True)] * 2
+    with pytest.raises(shoal.ShoalError, match="different libraries"):
+        measure(1)
 
 
 @needs_mpi

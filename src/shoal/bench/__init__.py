@@ -7,7 +7,7 @@ them and returns the chart that `--plot` draws.
 import typer
 
 from shoal.bench.all_reduce import collectives, has_mpi
-from shoal.bench.options import Plot, PlotFile, drawing, plottable
+from shoal.bench.options import Plot, PlotFile, measure_and_draw, plottable
 from shoal.bench.saving import save
 from shoal.bench.soaking import soak
 from shoal.bench.steps import backend, embedding, profile, threads
@@ -29,5 +29,4 @@ for command in _COMMANDS:
 @app.callback(invoke_without_command=True)
 def bench(context: typer.Context, plot: Plot = False, plot_file: PlotFile = None) -> None:
     if context.invoked_subcommand is None:
-        with drawing(plot, plot_file) as charts:
-            charts += [collectives(with_mpi=has_mpi()), train()]
+        measure_and_draw(lambda: [collectives(with_mpi=has_mpi()), train()], plot, plot_file)

@@ -14,7 +14,7 @@ import typer
 
 from shoal import MultiWorkerMirroredStrategy, ShoalError, launch
 from shoal.bench import jobs
-from shoal.bench.contenders import join_gloo_on_one_host, leaving_torch_group
+from shoal.bench.contenders import join_gloo, leaving_torch_group
 from shoal.bench.options import Replicas, Rounds, Seconds
 from shoal.bench.report import Chart, Comparisons
 from shoal.bench.timing import Samples, compare
@@ -57,7 +57,7 @@ def _measure(
                 f"mpiexec and mpi4py belong to different libraries. {_REPAIR} for a matching pair."
             )
     strategy = MultiWorkerMirroredStrategy(["cpu"])
-    join_gloo_on_one_host(strategy)
+    join_gloo(strategy)
 
     def compare_at(nbytes: int) -> Samples:
         tensor = torch.empty(nbytes // 4).fill_(0)  # Zeros stay finite, however often summed.

@@ -139,8 +139,8 @@ class Contender:
         self._train()
 
 
-def join_gloo_on_one_host(strategy: Strategy) -> None:
-    """Make the strategy's replicas torch's default group, however they were started."""
+def join_gloo(strategy: Strategy) -> None:
+    """Make the strategy's replicas, on one host, torch's default group, however they started."""
     served = serve_store(LOOPBACK, 0) if strategy.is_chief else None
     port = strategy.broadcast(served.port if served else 0)
     store = served or dist.TCPStore(LOOPBACK, port)

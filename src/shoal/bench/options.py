@@ -3,8 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,8 +39,8 @@ def plottable(command: Callable[..., Chart]) -> Callable[..., None]:
         *, context: typer.Context, plot: Plot = False, plot_file: PlotFile = None, **options: Any
     ) -> None:
         before = context.parent.params if context.parent else {}
-        with drawing(plot or before.get("plot"), plot_file or before.get("plot_file")) as charts:
-            charts.append(command(**options))
+        plot, plot_file = plot or before.get("plot", False), plot_file or before.get("plot_file")
+        measure_and_draw(lambda: [command(**options)], plot, plot_file)
 
     # Typer finds the options in the signature.
     *added, _ = inspect.signature(run).parameters.values()
@@ -51,15 +50,10 @@ def plottable(command: Callable[..., Chart]) -> Callable[..., None]:
     return run
 
 
-@contextmanager
-def drawing(plot: bool | None, file: Path | str | None) -> Iterator[list[Chart]]:
-    """A list whose charts are drawn afterwards, if either option was given.
-
-    What would prevent the drawing raises on entry, before minutes are spent on measuring.
-    """
-    charts: list[Chart] = []
+def measure_and_draw(measure: Callable[[], list[Chart]], plot: bool, file: Path | None) -> None:
+    """What would prevent the drawing raises first, before minutes are spent on measuring."""
     if not (plot or file):
-        yield charts
+        measure()
         return
     path = Path(file or _DEFAULT_FILE)
     if path.suffix.lower() not in (".png", ".svg"):
@@ -73,6 +67,5 @@ def drawing(plot: bool | None, file: Path | str | None) -> Iterator[list[Chart]]
             f"Plots need matplotlib, which cannot be imported: {error}. Run `pip install "
             "matplotlib`, or install Shoal with its `plot` extra."
         ) from None
-    yield charts
-    draw(charts).savefig(path, dpi=130)
+    draw(measure()).savefig(path, dpi=130)
     print(f"Drew {path}.", file=sys.stderr)  # Standard output may be JSON.

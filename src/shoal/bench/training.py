@@ -13,13 +13,7 @@ import typer
 
 from shoal import GradientMonitor, Strategy, launch
 from shoal.bench import jobs, workloads
-from shoal.bench.contenders import (
-    ALGORITHMS,
-    Contender,
-    Setup,
-    join_gloo_on_one_host,
-    leaving_torch_group,
-)
+from shoal.bench.contenders import ALGORITHMS, Contender, Setup, join_gloo, leaving_torch_group
 from shoal.bench.network import two_hosts
 from shoal.bench.options import Json, Models, Replicas
 from shoal.bench.report import Chart, Comparisons, print_table, quartiles, speed_over
@@ -116,7 +110,7 @@ def train(
         settings = {name: value for name, value in asdict(common).items() if name != "workload"}
         print(json.dumps({"replicas": replicas, **settings, "models": results}, indent=2))
     else:
-        _print_details(chart.show(), common, results, memory)
+        _print_details(chart.show(), common, results)
     return chart
 
 
@@ -136,7 +130,7 @@ def measure(setup: Setup, rounds: int, seconds: float) -> Result:
     if setup.monitor_every:  # On a strategy of its own, so that the other pays for none of it.
         contenders["monitored"] = Contender(setup.make_strategy(), setup, "monitored")
     if setup.servers:  # DDP's group is the workers alone.
-        join_gloo_on_one_host(strategy)
+        join_gloo(strategy)
     else:
         dist.init_process_group("gloo")
     contenders |= {who: Contender(strategy, setup, who) for who in ("DDP", "limit")}
@@ -204,40 +198,30 @@ def _sent_bytes(strategy: Strategy, contender: Contender, periods: int = 2) -> f
     return most.item() / (periods * contender.period)
 
 
-def _figure(result: Result, key: str, unit: float | None = None) -> dict[str, Any]:
-    """One figure, for each contender that has it; in multiples of `unit`, if that is given."""
-    found = {who: each[key] for who, each in result["contenders"].items() if each[key] is not None}
-    return {who: figure / unit for who, figure in found.items()} if unit else found
+def _figure(result: Result, key: str) -> dict[str, Any]:
+    """One figure, for each contender that has it."""
+    return {who: each[key] for who, each in result["contenders"].items() if each[key] is not None}
 
 
-def _print_details(
-    chart: Comparisons, setup: Setup, results: dict[str, Result], has_memory: bool
-) -> None:
-    def table(title: str, style: str, row: Callable[[Result], dict[str, float]]) -> None:
-        cells = {
-            model: {column: format(figure, style) for column, figure in row(result).items()}
-            for model, result in results.items()
-        }
-        print_table(title, "model", cells)
-
-    def sent(result: Result) -> dict[str, float]:
-        return _figure(result, "sent_bytes_per_step", result["model_bytes"])
-
-    def memory(result: Result) -> dict[str, float]:
-        added = _figure(result, "added_memory_bytes", 2**20)
-        row = {"one model": result["model_bytes"] / 2**20} | _figure(result, "memory_bytes", 2**20)
-        return row | {f"added by {who}": size for who, size in added.items()}
-
-    if setup.straggler_seconds:
-        table(
-            "Samples a second, of all replicas", ",.0f", partial(_figure, key="samples_per_second")
-        )
-    if setup.link:
-        table("Sent by a host a step, over the model's bytes", ".3f", sent)
-    if setup.monitor_every:
-        for model, samples in chart.cases.items():
-            cost = speed_over(samples, "monitored")[1] - 1
+def _print_details(chart: Comparisons, setup: Setup, results: dict[str, Result]) -> None:
+    """The figures that only some options give."""
+    rates, sent, memory = {}, {}, {}
+    for model, result in results.items():
+        size, added = result["model_bytes"], _figure(result, "added_memory_bytes")
+        speeds = _figure(result, "samples_per_second")
+        traffic = _figure(result, "sent_bytes_per_step")
+        rates[model] = {who: f"{rate:,.0f}" for who, rate in speeds.items()}
+        sent[model] = {who: f"{nbytes / size:.3f}" for who, nbytes in traffic.items()}
+        used = {"one model": size} | _figure(result, "memory_bytes")
+        used |= {f"added by {who}": nbytes for who, nbytes in added.items()}
+        memory[model] = {column: f"{nbytes / 2**20:,.1f}" for column, nbytes in used.items()}
+        if setup.monitor_every:
+            cost = speed_over(chart.cases[model], "monitored")[1] - 1
             print(f"A monitor with every={setup.monitor_every} adds {cost:.1%} to {model}'s step.")
-    if has_memory:
-        table("Memory of all replicas (PSS), MiB", ",.1f", memory)
+    if setup.straggler_seconds:
+        print_table("Samples a second, of all replicas", "model", rates)
+    if setup.link:
+        print_table("Sent by a host a step, over the model's bytes", "model", sent)
+    if added:
+        print_table("Memory of all replicas (PSS), MiB", "model", memory)
         print("Added is over the processes' size before the model was built.")
