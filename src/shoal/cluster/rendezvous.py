@@ -50,21 +50,6 @@ def serve_store(host: str, port: int) -> dist.TCPStore:
 _serve_once = cache(serve_store)
 
 
-def reach_store(host: str, port: int, deadline: Deadline) -> dist.TCPStore:
-    """Connect to the store that member 0 serves, or will soon."""
-    # TCPStore would retry by itself, but with pages of warnings and deaf to Ctrl-C.
-    start = time.monotonic()
-    deadline = Deadline(1, [deadline.members[0], deadline.members[deadline.rank]], deadline.timeout)
-    while True:
-        try:
-            socket.create_connection((host, port), min(deadline.timeout, 5)).close()
-            return dist.TCPStore(host, port, timeout=timedelta(seconds=deadline.timeout))
-        except OSError as error:
-            doing = f"the job's start (connecting to {host}:{port}: {error})"
-            deadline.check(doing, time.monotonic() - start, [0], {})
-            time.sleep(0.05)
-
-
 def exchange_notes(
     store: dist.Store,
     note: bytes,
@@ -116,6 +101,16 @@ class Rendezvous:
         )
 
     def _reach(self, host: str, port: int) -> dist.Store:
+        """Connect to the store that process 0 or its launcher serves, or will soon."""
         if self.job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return _serve_once(host, port)
-        return reach_store(host, port, self._deadline)
+        # TCPStore would retry by itself, but with pages of warnings and deaf to Ctrl-C.
+        start, deadline = time.monotonic(), Deadline(1, [[0], [self.job.rank]], self.timeout)
+        while True:
+            try:
+                socket.create_connection((host, port), min(self.timeout, 5)).close()
+                return dist.TCPStore(host, port, timeout=timedelta(seconds=self.timeout))
+            except OSError as error:
+                doing = f"the job's start (connecting to {host}:{port}: {error})"
+                deadline.check(doing, time.monotonic() - start, [0], {})
+                time.sleep(0.05)

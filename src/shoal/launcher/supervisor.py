@@ -11,7 +11,6 @@ from contextlib import closing
 from enum import Enum, auto
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
 
 from shoal.base.errors import ReplicaLostError, name_replicas
 from shoal.launcher.failures import STOPPED, Failure, FailureReport, ToleratedFailures
@@ -40,25 +39,20 @@ class Interrupted(BaseException):
         self.how = how
 
 
-class DeferredSigterm:
-    """Inside `with`, SIGTERM is only noted, so that the launcher outlasts the workers' save.
+class _DeferredSigterm:
+    """Until closed, SIGTERM is only noted, so that the launcher outlasts the workers' save.
 
     A handler that the program has installed stays in charge.
     """
 
     def __init__(self) -> None:
         self.has_come = False
-        self._previous: signal.Handlers | None = None
-
-    def __enter__(self) -> Self:
-        handler = signal.getsignal(signal.SIGTERM)
+        self._previous = None
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main and isinstance(handler, signal.Handlers):
-            self._previous = handler
-            signal.signal(signal.SIGTERM, self._note)
-        return self
+        if is_main and isinstance(signal.getsignal(signal.SIGTERM), signal.Handlers):
+            self._previous = signal.signal(signal.SIGTERM, self._note)
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._previous is not None:
             signal.signal(signal.SIGTERM, self._previous)
 
@@ -77,7 +71,7 @@ def run_job(plan: Plan) -> FailureReport | None:
     """
     with (
         TemporaryDirectory(prefix="shoal-") as folder,
-        DeferredSigterm() as sigterm,
+        closing(_DeferredSigterm()) as sigterm,
         closing(Membership(plan)) as membership,
     ):
         bus, generation, restarts = membership.bus, None, 0
@@ -112,7 +106,7 @@ class _Supervisor:
     """Watches one generation of workers, on all its hosts, and decides how it ends."""
 
     def __init__(
-        self, plan: Plan, membership: Membership, generation: Generation, sigterm: DeferredSigterm
+        self, plan: Plan, membership: Membership, generation: Generation, sigterm: _DeferredSigterm
     ) -> None:
         self._plan = plan
         self._membership = membership
