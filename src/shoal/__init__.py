@@ -30,14 +30,18 @@ from shoal.replicas.variables import (
     SyncOnReadVariable,
     Variable,
 )
-from shoal.strategies.in_process import CentralStorageStrategy, MirroredStrategy, OneDeviceStrategy
+from shoal.strategies.in_process import (
+    CentralStorageStrategy,
+    MirroredStrategy,
+    OneDeviceStrategy,
+    XLAStrategy,
+)
 from shoal.strategies.multi_process import (
     MultiWorkerMirroredStrategy,
     ParameterServerStrategy,
     auto_strategy,
 )
 from shoal.strategies.strategy import Strategy
-from shoal.strategies.xla import XLAStrategy
 from shoal.training.monitor import GradientMonitor
 from shoal.training.replica import Replica
 

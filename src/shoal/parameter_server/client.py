@@ -1,11 +1,11 @@
-"""A worker's side of the parameter servers."""
+"""A worker's side of the parameter servers: its connections, and the variables that they serve."""
 
 import itertools
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -14,7 +14,10 @@ from shoal.base import compat
 from shoal.base.errors import ReplicaLostError, ShoalError
 from shoal.base.timeline import timed
 from shoal.cluster.addresses import split_address
+from shoal.cluster.spec import Task
 from shoal.peers.wire import Client, Refused, Unreachable
+from shoal.replicas.tensor_like import Component
+from shoal.replicas.variables import MirroredVariable
 
 
 @dataclass(eq=False)
@@ -62,6 +65,11 @@ class Servers:
         if self.worker == 0:
             self.ask("create", by_task(remotes, values=[remote.cache for remote in remotes]))
         return remotes
+
+    def empty_variable(self) -> "ServerVariable":
+        variable = object.__new__(ServerVariable)
+        variable._servers = self
+        return variable
 
     def write(self, remotes: Sequence[Remote], values: Sequence[Tensor], method: str) -> None:
         self.ask("write", by_task(remotes, values=values), method=method)
@@ -130,3 +138,51 @@ def refresh(remotes: Sequence[Remote], replies: Mapping[int, Mapping[int, Any]])
         elif values is not None:
             remote.cache.copy_(values)
         remote.cache_version = compat.version(remote.cache)
+
+
+@final
+class ServerVariable(MirroredVariable):
+    """It lives on the `ps` task `task`. Its one component is a cache, which each read refreshes.
+
+    Asynchronous workers' writes are applied as they arrive. Synchronous ones are aggregated first.
+    """
+
+    _servers: Servers
+    _remote: Remote
+
+    @property
+    def task(self) -> tuple[str, int]:
+        return Task("ps", self._remote.task)
+
+    def load_components(self, values: Sequence[Tensor]) -> None:
+        self._write_all("copy_", values[0])
+
+    def _initialize(self) -> None:
+        super()._initialize()
+        (self._remote,) = self._servers.place([self._parts[0].detach()])
+        self._worker.group.barrier()  # Nobody reads it before the chief has sent it.
+
+    def _local_results(self) -> Sequence[Tensor]:
+        parts = super()._local_results()
+        self._servers.pull([self._remote])
+        return parts
+
+    def _write(self, method: str, value: Any) -> None:
+        if self._servers.is_asynchronous or self._worker.size == 1:
+            return self._write_all(method, value)
+        super()._write(method, value)
+
+    def _write_all(self, method: str, value: Any) -> None:
+        workers, value = self._worker.group, self._one_value(value)
+        if self._servers.is_asynchronous:
+            return self._servers.write([self._remote], [value], method)
+        workers.barrier()  # Everyone has read the old value.
+        if workers.rank == 0:
+            self._servers.write([self._remote], [value], method)
+        workers.barrier()
+
+    @contextmanager
+    def _updating(self) -> Iterator[list[Component]]:
+        before = self._local_results()[0].detach().clone()
+        yield [scratch := Component(before.clone(), False)]
+        self._write_all("add_", scratch - before)  # So that others' writes meanwhile are kept.

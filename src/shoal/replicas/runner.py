@@ -84,9 +84,8 @@ class _ThreadPool:
             if self._concurrent:
                 for index in range(1, barrier.size):
                     barrier.wake(index)
-            results = barrier.all_gather_object(
-                0, RETURN, self._worker.run_as(0, work, state.scopes)
-            )
+            own = self._worker.run_as(0, work, state.scopes)
+            results = barrier.all_gather_object(0, RETURN, own)
             assert results is not None
         except BaseException as error:
             self.stop(error)

@@ -25,7 +25,6 @@ from shoal.groups.messages import broadcast_value
 from shoal.groups.thread_barrier import ThreadBarrier
 from shoal.groups.threads import ThreadGroup
 from shoal.parameter_server.client import Servers
-from shoal.parameter_server.variable import ServerVariable
 from shoal.peers.store import PeerStore
 from shoal.replicas import updates
 from shoal.replicas.context import WorkerContext, state
@@ -75,7 +74,7 @@ class Strategy(Collectives):
         on_one = reduces_on_one_device(devices, concurrent, cross_device_ops)
         barriers: list[ThreadBarrier] = []
         threads = [ThreadGroup(index, count, barriers, on_one) for index in range(count)]
-        remote = None if servers is None else partial(ServerVariable.empty, servers)
+        remote = None if servers is None else servers.empty_variable
         self._context = context = WorkerContext(self, workers, threads, devices, central, remote)
         if count == 1:
             super().__init__(SingleReplica(context, servers, timeout), on_one)
