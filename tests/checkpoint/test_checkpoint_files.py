@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 import shoal
 from shoal.base.digests import digest
 from shoal.checkpoint import files
-from shoal.checkpoint.record import Record
+from shoal.checkpoint.files import Record
 from tests.support.harness import ROOT, Died, assert_all_raised, attempt, execute, run, script
 from tests.support.resumable import Log, build, train
 from tests.support.strategies import cpus

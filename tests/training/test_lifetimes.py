@@ -113,6 +113,38 @@ def test_folds_that_share_a_backbone(kept):
     assert_same_as_one_process(run(3, train), train(Plain()))
 
 
+def test_a_gradient_outlives_a_model_that_only_some_replicas_have_collected():
+    def train(strategy):
+        shared = Scalar()
+        old = strategy.prepare(nn.Sequential(shared))
+        old(own(strategy, [1], [3])).mean().backward()
+        if strategy.is_chief:
+            del old
+            gc.collect()
+        model = strategy.prepare(nn.ModuleList([shared, Scalar()]))
+        x = own(strategy, [1, 2, 3], [10])
+        strategy.weigh(len(x))
+        model[0](x).mean().backward()
+        return shared.w.grad.item()
+
+    assert run(2, train) == [2 + 4] * 2
+
+
+def test_a_postponed_gradient_is_averaged_after_another_model_takes_its_parameter():
+    def train(strategy):
+        shared, (other, _) = Scalar(), scalar(strategy)
+        old = strategy.prepare(nn.Sequential(shared))
+        with strategy.no_sync():
+            old(own(strategy, [1], [3])).mean().backward()
+        model = nn.ModuleList([shared, Scalar()])
+        _, optimizer = strategy.prepare(model, optim.SGD(model.parameters(), 1))
+        other(values(1)).mean().backward()
+        optimizer.step()
+        return shared.w.grad.item(), shared.w.item()
+
+    assert run(2, train) == [(2, -2)] * 2
+
+
 @pytest.mark.parametrize("gossip_first", [True, False])
 @pytest.mark.parametrize("by", ["weigh", "rows"])
 def test_an_asynchronous_model_leaves_a_synchronous_one_alone(gossip_first, by):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, final
+from typing import Any, Literal, final
 
 from torch import nn
 from torch.optim import Optimizer
@@ -55,10 +55,10 @@ class SynchronousSGD(Algorithm):
         route = Route(self.fuse, self.hierarchical, self.compression == "bf16")
         tracker = replica.step.tracker
         table = tracker.track(model, optimizers, summed, route)
-        handles: list[Handle] = [Undo(partial(tracker.untrack, table))]
+        handles: list[Any] = [Undo(partial(tracker.untrack, table))]
         if self.monitor is not None:
-            probe = Probe(self.monitor, table, replica.group, replica.is_first_in_process)
-            replica.step.probes.add(probe)
+            probe = Probe(self.monitor, replica.group, replica.is_first_in_process)
+            replica.step.probes.add(table, probe)
             handles.append(probe)
         if self.global_batch_norm and replica.group.size > 1:
             handles += use_global_statistics(model, replica, summed)

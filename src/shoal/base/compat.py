@@ -24,7 +24,8 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 
 # ---- Autograd ----
 
-backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward.
+NO_BACKWARD = -1  # The id outside a backward.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 mark_changed: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
 storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]

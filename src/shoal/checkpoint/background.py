@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint.files import Checkpoint
+from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
-from shoal.checkpoint.record import Record
 
 log = logging.getLogger("shoal")
 

@@ -10,10 +10,9 @@ from shoal.base.errors import CheckpointError
 from shoal.checkpoint import files
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.entries.entry import unshared
-from shoal.checkpoint.files import Checkpoint
+from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup
-from shoal.checkpoint.record import Record
 
 log = logging.getLogger("shoal")
 

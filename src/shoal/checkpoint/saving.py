@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint.entries import Entry
-from shoal.checkpoint.files import Checkpoint
+from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup
-from shoal.checkpoint.record import Record
 
 _CALL = "Checkpointer.save(), writing"
 

@@ -10,16 +10,15 @@ from typing import Any, Protocol, final
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from shoal.base.errors import MismatchError, contrast, name_replicas
+from shoal.base.errors import MismatchError, first_difference, name_replicas
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.base.timeline import timed
 from shoal.data import randomness
-from shoal.data.indexed import IndexedSource
+from shoal.data.loaders import BatchSource, IndexedSource, StreamSource
 from shoal.data.progress import Pass
 from shoal.data.shares import Place, Shares, tag
 from shoal.data.source import Position, Readers, Source, Step, length_of
 from shoal.data.splitting import count_rows
-from shoal.data.streamed import BatchSource, StreamSource
 from shoal.groups.group import Group, named
 from shoal.groups.messages import all_gather_json
 
@@ -60,14 +59,9 @@ class Consumer(Protocol):
     replica_id: int
     device: torch.device
     is_asynchronous: bool  # If so, reading must not wait for other processes.
-
-    @property
-    def lost(self) -> set[int]:
-        """The replicas that have died."""
-
-    def on_fetch(self, origin: Pass, shares: Shares) -> None: ...
-
-    def on_pass_end(self, origin: Pass) -> None: ...
+    lost: set[int]  # The replicas that have died.
+    on_fetch: Callable[[Pass, Shares], None]
+    on_pass_end: Callable[[Pass], None]
 
 
 @dataclass(frozen=True)
@@ -91,17 +85,14 @@ class DistributedDataset:
         self._source = source
         self._consumers = consumers
         self._number = number
-        lengths = source.lengths()
-        call = named("distribute_dataset()")
+        lengths, call = source.lengths(), named("distribute_dataset()")
         everyone = all_gather_json(consumers.workers, call, [source.draw_seed(), lengths])
-        for name in lengths:
-            values = [theirs.get(name) for _, theirs in everyone]
-            if len(set(values)) > 1:
-                raise MismatchError(
-                    f"Replicas built different loaders: the {name} is {contrast(values)}. Give all "
-                    "the same dataset, and create the strategy before any random split. For data "
-                    "that each has of its own, use `distribute_datasets_from_function`."
-                )
+        if difference := first_difference([theirs for _, theirs in everyone]):
+            raise MismatchError(
+                f"Replicas built different loaders: the {difference}. Give all the same dataset, "
+                "and create the strategy before any random split. For data that each has of its "
+                "own, use `distribute_datasets_from_function`."
+            )
         self._position = Position(seed=everyone[0][0])
         self._restored = False
 
@@ -115,17 +106,13 @@ class DistributedDataset:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._source.loader, name)  # Loops often ask for `len(loader.dataset)`.
 
-    @property
-    def _length(self) -> int | None:
-        return self._source.length()
-
     def __len__(self) -> int:
-        if (length := self._length) is None:
+        if (length := self._source.length()) is None:
             raise TypeError("This dataset has no length, because its loader has none.")
         return length
 
     def __bool__(self) -> bool:
-        return self._length != 0
+        return self._source.length() != 0
 
     def state_dict(self) -> dict[str, int]:
         """The seed and how far iteration has got. It is the same on every replica."""
@@ -185,7 +172,7 @@ class DistributedDataset:
                 log.warning(_ROWS_LOST, rows_lost, start.epoch, name_replicas(replicas[0].lost))
             if not self._restored:
                 # `zip` takes the last batch of its second iterator without asking for another.
-                self._end(position, ended or position.batches == self._length)
+                self._end(position, ended or position.batches == self._source.length())
                 if is_resumed and is_peek and start.batches and not ended and workers.rank == 0:
                     log.warning(_PEEKED, start.epoch)
 

@@ -1,16 +1,11 @@
 """The interface between a distributed dataset and the things that it can read from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import DataLoader
-
 from shoal.base.digests import digest
-from shoal.cluster import preemption
 from shoal.data.randomness import get_state
 
 
@@ -94,17 +89,3 @@ def announce_epoch(data: Any, epoch: int) -> None:
             pending += [
                 getattr(part, name, None) for name in ("batch_sampler", "sampler", "dataset")
             ]
-
-
-def loader_like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataLoader[Any]:
-    """A loader with the same workers as `loader`, which never touches the global random state."""
-    names = "num_workers pin_memory timeout worker_init_fn multiprocessing_context prefetch_factor"
-    settings = {name: getattr(loader, name) for name in names.split()} | changes
-    settings["worker_init_fn"] = partial(_start_worker, settings["worker_init_fn"])
-    return DataLoader(dataset, generator=torch.Generator(), **settings)
-
-
-def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    preemption.outlast_in_loader_worker()
-    if then is not None:
-        then(worker)

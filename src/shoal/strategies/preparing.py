@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.local_steps import keep_gradients_local
 from shoal.base import compat
 from shoal.base.allocator import keep_freed_memory
 from shoal.base.digests import digest
@@ -20,7 +21,6 @@ from shoal.groups.messages import all_gather_json
 from shoal.training.equalising import copy_from_chief
 from shoal.training.gradients import memory_order
 from shoal.training.inputs import watch_inputs
-from shoal.training.local_gradients import keep_gradients_local
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
 

@@ -30,8 +30,8 @@ from shoal.replicas import updates
 from shoal.replicas.context import WorkerContext, state
 from shoal.replicas.distributed import Mapped, PerReplica, local_results, regroup
 from shoal.replicas.runner import ReplicaRunner
+from shoal.replicas.tensor_like import resolved
 from shoal.replicas.variables import Variable
-from shoal.strategies import weighing
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
 from shoal.strategies.local import SingleReplica
@@ -219,7 +219,7 @@ class Strategy(Collectives):
         With 0 a replica sits the batch out, but still calls `backward` and `step`.
         """
         self._require_own_values("weigh", count)
-        return cast(float, self._local.collective(weighing.weigh, count))
+        return cast(float, self._local.collective(Replica.weigh, count))
 
     @eager
     def mean(self, value: T) -> T:
@@ -227,7 +227,7 @@ class Strategy(Collectives):
 
         It weighs replicas as `backward` does. The result is detached, and the same on all.
         """
-        return cast(T, self._local.collective(weighing.mean, value))
+        return cast(T, self._local.collective(lambda own, v: own.mean(resolved(v)), value))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

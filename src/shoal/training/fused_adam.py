@@ -20,33 +20,27 @@ State = Mapping[Tensor, Mapping[str, Tensor]]
 _NUMBERS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
 
-class FusedAdam:
-    """For `shards` that have gradients, and state that stays where it is."""
-
-    def __init__(self, shards: Sequence[Shard], state: State) -> None:
-        alike: dict[tuple[int, object], list[Shard]] = {}
-        for shard in shards:
-            alike.setdefault((shard.group, shard.parameter.dtype), []).append(shard)
-        self._calls = [_Call(group, each, state) for (group, _), each in alike.items()]
-
-    @staticmethod
-    def suits(optimizer: Optimizer) -> bool:
-        """Whether this step is an ordinary one: a `GradScaler`, for one, adds arguments."""
-        if type(optimizer) not in (optim.Adam, optim.AdamW) or hasattr(optimizer, "found_inf"):
+def takes_plain_step(optimizer: Optimizer) -> bool:
+    """Whether this is an ordinary step of fused Adam: a `GradScaler`, for one, adds arguments."""
+    if type(optimizer) not in (optim.Adam, optim.AdamW) or hasattr(optimizer, "found_inf"):
+        return False
+    for group in optimizer.param_groups:
+        if not group["fused"] or group["amsgrad"] or group["differentiable"]:
             return False
-        for group in optimizer.param_groups:
-            if not group["fused"] or group["amsgrad"] or group["differentiable"]:
-                return False
-            if not all(map(float.__instancecheck__, (group["lr"], *group["betas"]))):
-                return False
-        return True
-
-    def step(self, optimizer: Optimizer) -> None:
-        for call in self._calls:
-            call.make(optimizer.param_groups[call.group])
+        if not all(map(float.__instancecheck__, (group["lr"], *group["betas"]))):
+            return False
+    return True
 
 
-class _Call:
+def plan_calls(shards: Sequence[Shard], state: State) -> list["FusedAdam"]:
+    """For `shards` that have gradients, and state that stays where it is."""
+    alike: dict[tuple[int, object], list[Shard]] = {}
+    for shard in shards:
+        alike.setdefault((shard.group, shard.parameter.dtype), []).append(shard)
+    return [FusedAdam(group, each, state) for (group, _), each in alike.items()]
+
+
+class FusedAdam:
     def __init__(self, group: int, shards: list[Shard], state: State) -> None:
         self.group = group
         self._shards = shards
@@ -58,7 +52,7 @@ class _Call:
         # Counting through torch would cost several microseconds a tensor.
         self._counts = [_NUMBERS[step.dtype].from_address(step.data_ptr()) for step in self._steps]
 
-    def make(self, settings: dict[str, Any]) -> None:
+    def step(self, settings: dict[str, Any]) -> None:
         grads = [shard.gradient() for shard in self._shards]
         for count in self._counts:
             count.value += 1

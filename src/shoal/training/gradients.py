@@ -53,7 +53,6 @@ class GradientTable:
         self.loss_is_summed = loss_is_summed
         self.route = route
         self.has_optimizer = False
-        self.keep_alive: list[object] = []  # What must last as long as the table is in use.
         self.names: list[str] = []
         self.parameters: list[Tensor] = []
         self.pending = bytearray()  # Whether a backward has added to it since it was averaged.
@@ -83,10 +82,13 @@ class GradientTable:
     def cede(self, row: int, heir: "GradientTable") -> None:
         """Leave a parameter that two models share to the other's table."""
         if row not in self.ceded:
-            theirs = heir.row_of[id(self.parameters[row])]
-            heir.pending[theirs], self.pending[row] = self.pending[row], False
-            heir._known[theirs], heir._seen[theirs] = self._known[row], self._seen[row]
-            heir._versions[theirs] = self._versions[row]
+            # Only a pending gradient's record moves, since the step keeps its table alive. Any
+            # other table may already have been collected on some replicas.
+            if self.pending[row]:
+                theirs = heir.row_of[id(self.parameters[row])]
+                heir.pending[theirs], self.pending[row] = True, False
+                heir._known[theirs], heir._seen[theirs] = self._known[row], self._seen[row]
+                heir._versions[theirs] = self._versions[row]
             compat.remove_all(self._hooks[row])
         self.ceded[row] = heir
 
@@ -147,7 +149,7 @@ class GradientTable:
         if PENDING in self._known:
             postponed = [row for row, known in enumerate(self._known) if known == PENDING]
             self._refuse_edits_of_pending(postponed)
-            self.forget(postponed)
+            self.mark_edited(postponed)
         if not shares.is_even and any(shares.parts) and not self.loss_is_summed:
             # A gradient that no hook has seen may be a local one, made by hand. If it is the
             # same everywhere, weighting does no harm: the factors' mean is 1.
@@ -197,7 +199,7 @@ class GradientTable:
         for row in rows:
             self.pending[row], self._known[row] = False, _UNKNOWN
 
-    def forget(self, rows: Sequence[int]) -> None:
+    def mark_edited(self, rows: Sequence[int]) -> None:
         for row in rows:
             self._known[row] = _UNKNOWN
 

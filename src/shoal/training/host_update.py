@@ -14,7 +14,7 @@ import mmap
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, final
 
 import torch
@@ -29,8 +29,8 @@ from shoal.base.optimizers import parameters_of
 from shoal.groups.group import Group, named
 from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError, share_region
-from shoal.training.fused_adam import FusedAdam
-from shoal.training.shards import Shard, by_parameter, can_be_cut, divide
+from shoal.training.fused_adam import FusedAdam, plan_calls, takes_plain_step
+from shoal.training.shards import Shard, can_be_cut, divide
 from shoal.training.updates import Update
 
 # These treat every element independently. Their subclasses may not.
@@ -56,7 +56,7 @@ class HostUpdate(Update):
         self._split: list[Shard] = []  # Those of them that are only part of a parameter.
         self._layouts: list[torch.layout | None] = []  # Of the gradients at the last step.
         self._copy_weights: Callable[[], None] = lambda: None
-        self._fused: FusedAdam | None = None  # Once the shards and their state have settled.
+        self._fused: list[FusedAdam] | None = None  # Once the shards and their state have settled.
         self._is_stepping = False
         self._fingerprint: list[int] | None = None
         self._shared_entries = -1
@@ -96,7 +96,7 @@ class HostUpdate(Update):
             self._layouts = layouts
 
         self._is_stepping = True
-        if self._fused is not None and FusedAdam.suits(optimizer):
+        if self._fused is not None and takes_plain_step(optimizer):
             twin.param_groups = []  # `finish` takes the step.
             return
         self._fused = None
@@ -113,7 +113,8 @@ class HostUpdate(Update):
         self._is_stepping = False
         flags, rank = self._has_new_state, self._host.rank
         if self._fused is not None:
-            self._fused.step(optimizer)
+            for call in self._fused:
+                call.step(optimizer.param_groups[call.group])
             flags[rank] = False
         else:
             for shard in self._split:
@@ -125,9 +126,9 @@ class HostUpdate(Update):
             return release_freed_memory()  # The state was private at first.
         if self._view is not None:
             self._view.madvise(mmap.MADV_DONTNEED)  # Drop any pages copied by a write to `.data`.
-        if self._fused is None and FusedAdam.suits(optimizer):
+        if self._fused is None and takes_plain_step(optimizer):
             mine = [p for p in self._shards if p.owner == rank and p.parameter.grad is not None]
-            self._fused = FusedAdam(mine, self._state)
+            self._fused = plan_calls(mine, self._state)
 
     def stop(self, optimizer: Optimizer) -> None:
         if self._is_on:
@@ -153,7 +154,7 @@ class HostUpdate(Update):
     def _choose_shards(self, optimizer: Optimizer, is_stale: bool) -> bool:
         """Set up the copying of whatever has a gradient, dividing afresh if that is needed."""
         self._fused = None
-        known = {id(shard.parameter) for shard in self._shards}
+        known = set(map(id, self._divided))
         parameters = parameters_of(optimizer)
         has_newcomer = any(p.grad is not None and id(p) not in known for p in parameters)
         if (is_stale or has_newcomer) and not self._plan(optimizer):
@@ -169,7 +170,7 @@ class HostUpdate(Update):
 
     def _plan(self, optimizer: Optimizer) -> bool:
         """Divide the parameters afresh, and give the twin its shards of the optimizer's state."""
-        known = {id(shard.parameter) for shard in self._shards}
+        known = set(map(id, self._divided))
         chosen = [
             (parameter, index)
             for index, group in enumerate(optimizer.param_groups)
@@ -245,7 +246,7 @@ class HostUpdate(Update):
 
     def _list_entries(self) -> list[tuple[list[Shard], str, Tensor]]:
         """Each tensor of state: its parameter's shards, its name, and a meta tensor like it."""
-        parameters = list(by_parameter(self._shards))
+        parameters = [list(each) for _, each in groupby(self._shards, lambda s: id(s.parameter))]
         mine = {
             index: [
                 (name, str(v.dtype).removeprefix("torch."), v.ndim) for name, v in state.items()

@@ -71,22 +71,15 @@ class GradientMonitor:
 class Probe:
     """Measures one replica's gradients for a monitor. Threads of a process share the monitor."""
 
-    def __init__(
-        self, monitor: GradientMonitor, table: GradientTable, group: Group, reports: bool
-    ) -> None:
-        self.table: GradientTable | None = table
-        table.keep_alive.append(self)
+    def __init__(self, monitor: GradientMonitor, group: Group, reports: bool) -> None:
         self.rows = 0.0  # This replica's, since the last step.
         self._monitor = monitor
         self._group = group
         self._reports = reports
         self._steps = 0
         self._has_measured = False  # Once an averaged gradient is mixed into `.grad`, it cannot.
-        self._own_square = 0.0
+        self.own_square = 0.0  # Of this replica's gradient, before it is averaged.
         self._observation: tuple[Sequence[float], Sequence[float], float] | None = None
-
-    def remove(self) -> None:
-        self.table = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps} | {k: getattr(self._monitor, v) for k, v in _SAVED.items()}
@@ -99,14 +92,11 @@ class Probe:
     def is_due(self) -> bool:
         return not self._has_measured and self._steps % self._monitor.every == 0
 
-    def measure_own(self, parameters: Sequence[Tensor]) -> None:
-        self._own_square = squared_norm(parameter.grad for parameter in parameters)
-
     def measure_mean(self, parameters: Sequence[Tensor], loss_is_summed: bool) -> None:
         group, self._has_measured = self._group, True
         part = squared_norm((parameter.grad for parameter in parameters), group.rank, group.size)
         payloads = group.all_gather_bytes(
-            _CALL, _MEASUREMENT.pack(self.rows, self._own_square, part)
+            _CALL, _MEASUREMENT.pack(self.rows, self.own_square, part)
         )
         rows, squares, parts = zip(*map(_MEASUREMENT.unpack, payloads), strict=True)
         if any(rows) and self._reports:
@@ -125,37 +115,34 @@ class Probe:
 
 
 class Probes:
-    """All of a replica's probes, as the step sees them. Each lives as long as its table."""
+    """All of a replica's probes, as the step sees them."""
 
     def __init__(self) -> None:
-        self._probes: list[weakref.ref[Probe]] = []
-        self._measuring: list[tuple[Probe, Selection]] = []
+        self._by_table: dict[int, Probe] = {}  # The collector may remove one at any moment.
 
-    def add(self, probe: Probe) -> None:
-        self._probes = [*map(weakref.ref, self._live()), weakref.ref(probe)]
+    def add(self, table: GradientTable, probe: Probe) -> None:
+        self._by_table[table.number] = probe
+        weakref.finalize(table, self._by_table.pop, table.number)
 
-    def count_rows(self, weights: LossWeights) -> None:
-        for probe in self._live() if self._probes else ():
+    def count_samples(self, weights: LossWeights) -> None:
+        for probe in self._by_table.copy().values():
             probe.rows += weights.own_rows()
 
-    def before_reducing(self, to_reduce: Sequence[Selection]) -> None:
-        for probe in self._live() if self._probes else ():
-            for selection in to_reduce:
-                if selection.table is probe.table and probe.is_due:
-                    probe.measure_own(selection.parameters)
-                    self._measuring.append((probe, selection))
+    def before_reducing(self, to_reduce: Sequence[Selection]) -> list[tuple[Probe, Selection]]:
+        measuring = []
+        for selection in to_reduce:
+            if (probe := self._by_table.get(selection.table.number)) and probe.is_due:
+                probe.own_square = squared_norm(p.grad for p in selection.parameters)
+                measuring.append((probe, selection))
+        return measuring
 
-    def after_reducing(self) -> None:
-        while self._measuring:
-            probe, selection = self._measuring.pop()
+    def after_reducing(self, measuring: list[tuple[Probe, Selection]]) -> None:
+        for probe, selection in measuring:
             probe.measure_mean(selection.parameters, selection.table.loss_is_summed)
 
     def on_step(self, stepped: Sequence[Selection]) -> None:
-        for probe in self._live() if self._probes else ():
-            probe.on_step(any(table is probe.table for table, _ in stepped))
-
-    def _live(self) -> list[Probe]:
-        return [probe for reference in self._probes if (probe := reference())]
+        for number, probe in self._by_table.copy().items():
+            probe.on_step(any(table.number == number for table, _ in stepped))
 
 
 def squared_norm(gradients: Iterable[Tensor | None], part: int = 0, parts: int = 1) -> float:

@@ -1,10 +1,10 @@
 """What the step knows about one optimizer: its rows of the gradient tables, and its update."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import is_, itemgetter
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 from shoal.base import compat
 from shoal.base.digests import digest, digest_text
 from shoal.groups.group import Group
+from shoal.groups.reductions import weighted_mean
 from shoal.training.gradients import Selection
 from shoal.training.host_update import HostUpdate
+from shoal.training.loss_weights import LossWeights
 from shoal.training.messages import States
 from shoal.training.updates import Update
 
@@ -32,6 +34,7 @@ class TrackedOptimizer:
         self.update = choose_update(group, optimizer)
         self.selections: list[Selection] = []
         self.hooks: Sequence[Any] = ()  # The first is the step's pre-hook.
+        self._group = group
         self._optimizer = weakref.ref(optimizer)
         self._layout: list[int] = []  # The sizes of the parameter groups, and their members' ids.
         self._count = 0
@@ -64,11 +67,10 @@ class TrackedOptimizer:
 
     def select(self, selections: list[Selection]) -> None:
         """Take `selections` to be the rows of the parameters that it has now."""
-        if self.have_parameters_changed():
-            self._layout = self._current_layout()
-            self._count = sum(map(len, map(_params, self.optimizer.param_groups)))
-            self._hyperparameters = []
-            self.update.invalidate()
+        self._layout = self._current_layout()
+        self._count = sum(map(len, map(_params, self.optimizer.param_groups)))
+        self._hyperparameters = []
+        self.update.invalidate()
         self.selections = selections
         for table, _ in selections:
             table.has_optimizer = True
@@ -91,10 +93,30 @@ class TrackedOptimizer:
 
     # ---- Its update ----
 
-    def give_way_to_later_hooks(self) -> None:
+    def stop_update_if_hooked_later(self) -> None:
         """A pre-hook that runs after ours may change what the step does, so it must see it all."""
         if not compat.is_last_before_step(self.optimizer, self.hooks[0]):
             self.update.stop(self.optimizer)
+
+    def wrap_closure(
+        self, closure: Callable[[], Any], then: Callable[[Self], None], weights: LossWeights
+    ) -> Callable[[], Any]:
+        """A closure that calls `then` after the user's, and returns the whole batch's loss."""
+        stated = weights.stated  # A `weigh` before the step holds for every evaluation.
+
+        @compat.eager
+        def evaluate() -> Any:
+            if stated is not None:
+                weights.on_weigh(stated)
+            loss = closure()
+            then(self)
+            parts = weights.for_mean().parts
+            if loss is None or not any(table.loss_is_summed for table, _ in self.selections):
+                return weighted_mean(self._group, loss, parts)
+            counted = tuple(map(bool, parts))
+            return weighted_mean(self._group, loss, counted) * sum(counted)
+
+        return evaluate
 
     # ---- What replicas compare ----
 

@@ -1,18 +1,22 @@
 """One replica: its group, its place in the data, its step, and the models that it has prepared."""
 
 import itertools
+import math
+import numbers
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import final
+from typing import Any, cast, final
 
 import torch
 from torch import Tensor
 
+from shoal.base.nests import map_tensors
 from shoal.data.progress import DataProgress, Pass
 from shoal.data.shares import Shares
 from shoal.groups.group import Group, named
 from shoal.groups.messages import all_gather_json
+from shoal.groups.reductions import weighted_mean
 from shoal.peers.store import PeerStore
 from shoal.training.loss_weights import LossWeights
 from shoal.training.prepared import PreparedModel
@@ -38,9 +42,13 @@ class Replica:
         self.group = group
         self.is_first_in_process = is_first_in_process
         self.progress = DataProgress()
-        all_gather = partial(all_gather_json, group, named("weigh()"))
-        self.loss_weights = LossWeights(group.rank, group.size, self.progress, all_gather)
+        self._gather_counts = partial(all_gather_json, group, named("weigh()"))
+        self.loss_weights = LossWeights(group.rank, group.size, self.progress, self._gather_counts)
         self.survivors = Survivors(group.rank, group.size, store, self.progress)
+        # What a dataset asks of its consumers.
+        self.lost = self.survivors.lost
+        self.on_fetch: Callable[[Pass, Shares], None] = self.loss_weights.on_fetch
+        self.on_pass_end: Callable[[Pass], None] = self.loss_weights.on_pass_end
         self.step = SynchronousStep(self)
         self.models = weakref.WeakSet[PreparedModel]()
         self.store_names = itertools.count()  # For algorithms that publish in the peer store.
@@ -60,6 +68,27 @@ class Replica:
     def barrier(self) -> None:
         self.group.barrier()
 
+    def weigh(self, count: Any) -> float:
+        """This replica's part in `strategy.weigh`."""
+        number = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
+        if not isinstance(number, numbers.Real):
+            raise TypeError(f"`weigh` takes one number, such as `mask.sum()`, not {count!r}.")
+        if not 0 <= float(number) < math.inf:
+            raise ValueError(f"`weigh` takes a finite count that is 0 or more, not {number}.")
+        number = int(number) if isinstance(number, numbers.Integral) else float(number)
+        if self.is_asynchronous:
+            self.loss_weights.on_weigh(Shares((number,) * self.num_replicas, is_local=True))
+            return cast(float, number)
+        parts: list[float] = self._gather_counts(number)
+        self.loss_weights.on_weigh(Shares(tuple(parts)))
+        return sum(parts)
+
+    def mean(self, value: Any) -> Any:
+        """This replica's part in `strategy.mean`."""
+        if self.is_asynchronous:
+            return map_tensors(Tensor.detach, value)
+        return weighted_mean(self.group, value, self.loss_weights.for_mean().parts)
+
     def use(self, model: PreparedModel) -> None:
         """A model is being prepared or called. A teacher or a frozen encoder decides nothing."""
         if model.is_asynchronous or (self.is_asynchronous and model.has_optimizer):
@@ -75,15 +104,3 @@ class Replica:
         for model in list(self.models):
             model.remove()
         self.step.close()
-
-    # ---- As the consumer of a dataset ----
-
-    @property
-    def lost(self) -> set[int]:
-        return self.survivors.lost
-
-    def on_fetch(self, origin: Pass, shares: Shares) -> None:
-        self.loss_weights.on_fetch(origin, shares)
-
-    def on_pass_end(self, origin: Pass) -> None:
-        self.loss_weights.on_pass_end(origin)

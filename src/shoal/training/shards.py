@@ -1,7 +1,6 @@
 """Cutting parameters into shards, so that each replica of a host has about as much to update."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,26 +31,20 @@ def divide(sizes: Sequence[int], owners: int) -> list[list[tuple[int, int, int]]
     return cuts
 
 
-@dataclass(eq=False, slots=True)
 class Shard:
     """Consecutive elements of a parameter, in memory order, and the replica that updates them."""
 
-    parameter: Tensor
-    group: int
-    start: int
-    stop: int
-    owner: int
-    is_whole: bool = field(init=False)
-    order: list[int] | None = field(init=False)
-    weights: Tensor = field(init=False)
-    as_parameter: Tensor = field(init=False)  # What the owner's optimizer takes for a parameter.
-
-    def __post_init__(self) -> None:
-        self.is_whole = self.stop - self.start == self.parameter.numel()
+    def __init__(self, parameter: Tensor, group: int, start: int, stop: int, owner: int) -> None:
+        self.parameter = parameter
+        self.group = group
+        self.start, self.stop = start, stop
+        self.owner = owner
+        self.is_whole = stop - start == parameter.numel()
         order = memory_order(self.parameter)
         self.order = None if self.parameter.is_contiguous() else order
         flat = self.parameter.detach().permute(order).view(-1)
         self.weights = flat[self.start : self.stop].detach()  # A view would keep `flat` too.
+        # What the owner's optimizer takes for a parameter.
         self.as_parameter = self.parameter if self.is_whole else self.weights.detach()
 
     def gradient(self) -> Tensor | None:
@@ -66,12 +59,6 @@ class Shard:
         if not flat.is_contiguous():
             return flat.reshape(-1)[self.start : self.stop]
         return flat.as_strided([self.stop - self.start], [1], flat.storage_offset() + self.start)
-
-
-def by_parameter(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
-    starts = [index for index, shard in enumerate(shards) if shard.start == 0]
-    for start, stop in zip(starts, [*starts[1:], len(shards)], strict=False):
-        yield list(shards[start:stop])
 
 
 def can_be_cut(parameter: Tensor, state: dict[str, Any]) -> bool:

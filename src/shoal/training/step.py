@@ -1,15 +1,19 @@
 """One synchronous training step, in the order in which it happens.
 
-    loss.backward()     1. begin_backward   find this replica's weight in the batch
+    loss.backward()     1. begin_backward   find this replica's share of the batch
                         2. on_gradient      scale each parameter's gradient by it
-                        3. end_backward     run the checks; the *reducer* averages `.grad`
-    optimizer.step()    4. before_step      run the checks; average whatever is still local
-                        5. after_step       the *update* finishes applying the gradients
+                        3. end_backward     compare replicas; the *reducer* averages `.grad`
+    optimizer.step()    4. before_step      compare again; the *update* takes the gradients
+                        5. after_step       the update leaves all replicas with the new weights
 
 One invariant holds throughout: **the true gradient is the plain mean of the replicas' `.grad`**.
 An averaged gradient satisfies it, since all replicas hold the same. A new contribution keeps it,
-since it is first scaled by `replicas * share of the batch`. So averaging may be postponed, or done
-twice, and accumulation needs no case of its own.
+since it is first scaled by a *factor*, `replicas * share of the batch`. So averaging may be
+postponed, or done twice, and accumulation needs no case of its own.
+
+Each model has a *table* with a *row* for each parameter, which says whether its gradient is still
+*pending*, that is, not averaged yet. A replica is *idle* if it has no share of the batch. To
+compare, replicas exchange messages and keep the distinct ones, so one message means that all agree.
 
 `tracking.py` installs the torch hooks that call these methods. A new way to average goes in
 `reducers.py`, and a new way to apply gradients in `updates.py`.
@@ -23,7 +27,6 @@ from torch.optim import Optimizer
 from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.data.shares import Shares
-from shoal.training import closures
 from shoal.training.checks import Checks
 from shoal.training.gradients import GradientTable, Selection
 from shoal.training.messages import BACKWARD, STEP, BackwardMessage, StepMessage
@@ -43,42 +46,43 @@ class SynchronousStep:
         self.no_sync_depth = 0  # How many `no_sync` blocks are open.
         self.reducer = choose_reducer(replica.group)
         self.tracker = Tracker(self, replica.group, replica.progress)
-        self.probes = Probes()
+        self.probes = Probes()  # For `GradientMonitor`. They only measure.
         self._replica = replica
         self._group = replica.group
-        self._weights = replica.loss_weights
+        self._loss_weights = replica.loss_weights  # Knows which batch a loss came from.
         self._checks = Checks(replica.group, replica.progress, replica.loss_weights)
         self._backward_id: int | None = None  # Autograd's number for the backward under way.
         self._shares = Shares((1,))  # What each replica counts for in that backward.
-        # The models that have gradients to average. Holding them here means that the step goes on
-        # in the same way if the user drops one.
+        # Tables with pending gradients. Held strongly, or a dropped model's would be averaged on
+        # only those replicas whose garbage collector had yet to run.
         self._unreduced: set[GradientTable] = set()
 
     # ---- loss.backward() ----
 
     def begin_backward(self) -> None:
         """Torch has no hook for this moment, so the first gradient to arrive calls it."""
-        self._shares = self._weights.for_backward()
+        self._shares = self._loss_weights.for_backward()
         for table in self._unreduced:  # Left by a backward under `no_sync`.
             table.begin_backward(self._shares, self._group.rank)
         self._backward_id = compat.backward_id()
         compat.at_end_of_backward(self.end_backward)
 
     def on_gradient(self, table: GradientTable, row: int, grad: Tensor | None) -> Tensor | None:
-        """What autograd is to add to a parameter's `.grad` in place of `grad`."""
+        """What autograd is to add to a parameter's `.grad` in place of `grad`; None for nothing."""
         if compat.backward_id() != self._backward_id:
             self.begin_backward()
         if table not in self._unreduced:
             self._include(table)
         factor = self._shares.factors[self._group.rank]
         if not factor or grad is None:
-            return None  # Left out rather than multiplied by 0: the mean of no rows is NaN.
+            return None  # Left out rather than multiplied by 0: an empty share's loss is NaN.
         table.pending[row] = True
-        factor = self._group.size if table.loss_is_summed else factor
+        if table.loss_is_summed:
+            factor = self._group.size  # This turns the mean over replicas into their sum.
         return grad if factor == 1 else grad * factor
 
     def on_accumulated(self, parameter_id: int) -> None:
-        """A parameter's `.grad` is complete, so a reducer may start on it."""
+        """A parameter's `.grad` is complete. Only a reducer that `starts_early` hears of it."""
         if not self.no_sync_depth:
             self.reducer.on_ready(parameter_id)
 
@@ -87,10 +91,11 @@ class SynchronousStep:
         """When this returns, so does `backward()`, with the whole batch's gradient in `.grad`."""
         if self._backward_id is None or compat.defer_to_outer_backward(self.end_backward):
             return  # Reentrant checkpointing nests backwards. Only the outermost's end counts.
-        self._backward_id, self._replica.is_asynchronous = None, False
+        self._backward_id = None
+        self._replica.is_asynchronous = False  # Even if another of its models trains that way.
         self._unreduced |= self.tracker.adopt_added_parameters(self._shares)
-        self._weights.on_backward(self._shares)
-        self.probes.count_rows(self._weights)
+        self._loss_weights.on_backward(self._shares)
+        self.probes.count_samples(self._loss_weights)
         if self.no_sync_depth:
             self._checks.note_postponed()
             for table in self._unreduced:
@@ -111,56 +116,48 @@ class SynchronousStep:
         for number in sorted({number for message in backwards for number in message.states}):
             table = self.tracker.table(number)
             if table not in self._unreduced and not is_idle:
-                self._include(table)
+                self._include(table)  # Only the others' backward reached it.
             states = [message.states[number] for message in backwards if number in message.states]
             to_reduce.append(table.select_reached(states, is_unanimous=len(messages) == 1))
 
-        self.probes.before_reducing(to_reduce)
+        measuring = self.probes.before_reducing(to_reduce)
         self.reducer.after_backward(to_reduce, [message.reducer for message in backwards])
-        self.probes.after_reducing()
+        self.probes.after_reducing(measuring)
         self._mark_reduced(to_reduce)
 
     # ---- optimizer.step() ----
 
+    @compat.eager
     def before_step(
         self, tracked: TrackedOptimizer, optimizer: Optimizer, args: Any, kwargs: Any
     ) -> tuple[Any, Any]:
         """Make the step the same on every replica. Returns the arguments that it is to run on."""
-        if compat.backward_id() != -1:
+        if compat.backward_id() != compat.NO_BACKWARD:
             raise ShoalError(
                 "`optimizer.step()` was called during `backward`, while gradients are only this "
                 "replica's. Step after `backward` has returned."
             )
-        tracked.give_way_to_later_hooks()
-        if closures.is_given(args, kwargs):  # The gradients do not exist until it has run.
-            args, kwargs = closures.wrap(
-                args, kwargs, tracked, self._agree, self._group, self._weights
-            )
+        tracked.stop_update_if_hooked_later()
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if callable(closure):  # The gradients do not exist until it has run.
+            closure = tracked.wrap_closure(closure, self._begin_update, self._loss_weights)
+            if len(args) > 1:
+                args = (args[0], closure, *args[2:])
+            else:
+                kwargs = kwargs | {"closure": closure}
         else:
-            self._agree(tracked)
+            self._begin_update(tracked)
         # The first argument of a step is the optimizer itself, which the update may replace.
         return (tracked.update.target(optimizer), *args[1:]), kwargs
 
-    def _agree(self, tracked: TrackedOptimizer) -> None:
-        """Check that all replicas hold the same gradients, weights and hyperparameters."""
-        self.tracker.follow(tracked)
-        is_idle = self._weights.is_idle
-        while True:
-            messages = self._checks.exchange(STEP, self._checks.step_message(tracked, is_idle))
-            steps = [message for message in messages if isinstance(message, StepMessage)]
-            if len(steps) == len(messages):
-                break
-            # The others are ending a backward. Ours had no weight and reached no parameter, so no
-            # hook ran. Join them now, and then ask again.
-            self._reduce_after_backward(messages, is_idle=True)
-            self._weights.on_weighted(self._weights.for_backward())
-            for table, rows in tracked.selections:
-                table.forget(rows)  # The others may clip theirs before they reach the step.
-
+    def _begin_update(self, tracked: TrackedOptimizer) -> None:
+        """See that all have the same hyperparameters, gradients and weights; then hand over."""
+        self.tracker.follow_parameters(tracked)
+        steps = self._exchange_step_messages(tracked)
         self._checks.require_same_hyperparameters(tracked, steps)
         if len(steps) > 1 or self._unreduced:
             self._reduce_before_step(tracked, steps)
-        self._weights.on_step()
+        self._loss_weights.on_step()
         self.probes.on_step(tracked.selections)
         for table, rows in tracked.selections:
             table.mark_applied(rows, steps[0].states[table.number])
@@ -168,23 +165,39 @@ class SynchronousStep:
             self._checks.require_same_weights(tracked)
         tracked.update.begin(tracked.optimizer, any(message.update_is_stale for message in steps))
 
+    def _exchange_step_messages(self, tracked: TrackedOptimizer) -> list[StepMessage]:
+        is_idle = self._loss_weights.is_idle
+        while True:
+            messages = self._checks.exchange(STEP, self._checks.step_message(tracked, is_idle))
+            steps = [message for message in messages if isinstance(message, StepMessage)]
+            if len(steps) == len(messages):
+                return steps
+            # The others are ending a backward. We are idle, and ours reached no parameter, so no
+            # hook ran. Join them now, and then ask again.
+            self._reduce_after_backward(messages, is_idle=True)
+            self._loss_weights.on_weighted(self._loss_weights.for_backward())
+            for table, rows in tracked.selections:
+                table.mark_edited(rows)  # The others may clip theirs before they reach the step.
+
     def _reduce_before_step(self, tracked: TrackedOptimizer, steps: list[StepMessage]) -> None:
         """Average gradients that `no_sync` left pending, or that the user set by hand."""
         pending, set_by_hand = self._checks.find_local_gradients(tracked, steps)
-        if any(rows for _, rows in set_by_hand):
-            shares = self._weights.for_gradients_set_by_hand()
+        if any(rows for _, rows in set_by_hand):  # No hook has scaled these.
+            shares = self._loss_weights.for_gradients_set_by_hand()
             for table, rows in set_by_hand:
                 table.scale(rows, shares.factors[self._group.rank])
-            self._weights.on_weighted(shares)
-            pending += set_by_hand if any(shares.parts) else []
+            self._loss_weights.on_weighted(shares)
+            if any(shares.parts):  # If all are idle, scaling has dropped them.
+                pending += set_by_hand
         to_reduce = tracked.merge(pending, [message.states for message in steps])
         self.reducer.reduce(STEP, to_reduce)
         self._mark_reduced(to_reduce)
 
-    def after_step(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> None:
+    @compat.eager
+    def after_step(self, tracked: TrackedOptimizer, optimizer: Optimizer, *_: Any) -> None:
         """When this returns every replica holds the new weights, bit for bit the same."""
         tracked.update.finish(optimizer)
-        tracked.note_weights()
+        tracked.note_weights()  # So that the next step notices any change by hand.
 
     # ---- Bookkeeping ----
 
@@ -205,4 +218,6 @@ class SynchronousStep:
     def _mark_reduced(self, selections: list[Selection]) -> None:
         for table, rows in selections:
             table.mark_reduced(rows)
-        self._unreduced = {table for table in self._unreduced if table.has_pending()}
+        # A model that was prepared meanwhile takes over the pending gradients that it shares.
+        tables = [each for table in self._unreduced for each in (table, *table.ceded.values())]
+        self._unreduced = set(filter(GradientTable.has_pending, set(tables)))

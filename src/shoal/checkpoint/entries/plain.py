@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.base import compat
 from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
-from shoal.checkpoint.record import Record
+from shoal.checkpoint.files import Record
 from shoal.data import randomness
 from shoal.replicas.distributed import Distributed, local_results
 from shoal.replicas.variables import Aggregation, Synchronization

@@ -1,10 +1,15 @@
-"""Reading a map-style dataset: all replicas draw the same indices, and each loads only its own."""
+"""Splitting the user's loader among replicas.
+
+From a map-style dataset all replicas draw the same indices, and each loads only its own. Data that
+has no indices is read whole by every process, which keeps its own rows.
+"""
 
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, final
 
 import torch
@@ -12,17 +17,10 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
 from shoal.base.digests import digest
+from shoal.cluster import preemption
 from shoal.data.randomness import mix, seed_all
-from shoal.data.source import (
-    Position,
-    Readers,
-    Source,
-    Step,
-    announce_epoch,
-    length_of,
-    loader_like,
-)
-from shoal.data.splitting import collate_share, share_of, share_sizes
+from shoal.data.source import Position, Readers, Source, Step, announce_epoch, length_of
+from shoal.data.splitting import collate_share, count_rows, share_of, share_sizes, take_rows
 
 _REPLAYED = (
     "This pass has the order of the last two, since an epoch advances only when a pass reaches "
@@ -40,14 +38,13 @@ class IndexedSource(Source):
         self._order = type(self._sampler.sampler) if plain else None
         self.may_differ = self._order not in (SequentialSampler, data.RandomSampler)
         self._tickets = _Tickets(self._sampler, self.may_differ)
-        self._loader = loader_like(
+        self._loader = _loader_like(
             loader,
             _Shares(loader.dataset, loader.collate_fn, readers),
             batch_size=None,
             sampler=self._tickets,
             collate_fn=_unchanged,
             persistent_workers=loader.persistent_workers,
-            worker_init_fn=_WorkerStart(loader.worker_init_fn),
         )
         self._first_replica = readers.replicas[0]
 
@@ -153,18 +150,89 @@ class _Shares:
         return Step(share_sizes(rows, size), shares, ticket.content)
 
 
-@dataclass
-class _WorkerStart:
-    """Shows the user's code its own dataset in `get_worker_info()`, rather than our wrapper."""
-
-    then: Callable[[int], None] | None
-
-    def __call__(self, worker: int) -> None:
-        info: Any = data.get_worker_info()
-        object.__setattr__(info, "dataset", info.dataset.dataset)
-        if self.then is not None:
-            self.then(worker)
-
-
 def _unchanged(step: Step) -> Step:
     return step
+
+
+@final
+class StreamSource(Source):
+    """An `IterableDataset` in a loader. Samples are split before they are collated."""
+
+    may_differ = True
+
+    def __init__(self, loader: DataLoader[Any], readers: Readers) -> None:
+        self.loader = loader
+        self._split = _Split(loader.collate_fn, readers)
+
+    def read(self, start: Position) -> Iterator[Step]:
+        announce_epoch(self.loader.dataset, start.epoch)
+        # Workers never persist: their streams must follow from the seed and the epoch alone.
+        batching = {"batch_size": self.loader.batch_size, "drop_last": self.loader.drop_last}
+        loader = _loader_like(self.loader, self.loader.dataset, collate_fn=self._split, **batching)
+        assert loader.generator is not None
+        loader.generator.manual_seed(mix(start.seed, start.epoch))
+        return _in_unison(loader, start)
+
+
+@final
+class BatchSource(Source):
+    """Batches that are already made, which are split along their first dimension."""
+
+    may_differ = True
+
+    def __init__(self, batches: Iterable[Any], readers: Readers) -> None:
+        self.loader = batches
+        self._readers = readers
+
+    def read(self, start: Position) -> Iterator[Step]:
+        announce_epoch(self.loader, start.epoch)
+        size = self._readers.size
+        for batch in _in_unison(self.loader, start):
+            rows = count_rows(batch)
+            shares = [take_rows(batch, share_of(rows, size, r)) for r in self._readers.replicas]
+            yield Step(share_sizes(rows, size), shares, digest(batch))
+
+
+def _in_unison(batches: Iterable[Any], start: Position) -> Iterator[Any]:
+    """Iterate so that a stream that draws from the global state is the same in every process."""
+    seed_all(start.seed, start.epoch)
+    for number, batch in zip(itertools.count(), batches):
+        if number >= start.batches:
+            yield batch
+        seed_all(start.seed, start.epoch, number)
+
+
+@dataclass
+class _Split:
+    """A collate function that makes a step."""
+
+    collate: Callable[[Any], Any]
+    readers: Readers
+
+    def __call__(self, samples: list[Any]) -> Step:
+        rows, size, content = len(samples), self.readers.size, digest(samples)
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        shares = []
+        for replica in self.readers.replicas:
+            seed_all(seed, replica)
+            mine = share_of(rows, size, replica)
+            shares.append(collate_share(self.collate, samples.__getitem__, mine))
+        seed_all(seed)  # Collating may draw more on one replica; the stream must not notice.
+        return Step(share_sizes(rows, size), shares, content)
+
+
+def _loader_like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataLoader[Any]:
+    """A loader with the same workers as `loader`, which never touches the global random state."""
+    names = "num_workers pin_memory timeout multiprocessing_context prefetch_factor"
+    settings = {name: getattr(loader, name) for name in names.split()} | changes
+    start = partial(_start_worker, loader.worker_init_fn)
+    return DataLoader(dataset, generator=torch.Generator(), worker_init_fn=start, **settings)
+
+
+def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
+    preemption.outlast_in_loader_worker()
+    info: Any = data.get_worker_info()
+    if isinstance(info.dataset, _Shares):  # The user's code must find its own dataset there.
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+    if then is not None:
+        then(worker)
