@@ -12,7 +12,7 @@ from torch import nn, optim
 from torch.optim import optimizer as torch_optimizer
 
 import shoal
-from shoal.training import messages
+from shoal.training import checks
 from tests.support.harness import run
 from tests.support.models import (
     Plain,
@@ -33,13 +33,13 @@ STATES = st.dictionaries(st.integers(0, 2**32 - 1), st.binary(max_size=9), max_s
 
 
 @given(
-    st.builds(messages.BackwardMessage, WORDS, WORDS, WORDS, WORDS, STATES)
+    st.builds(checks.BackwardMessage, WORDS, WORDS, WORDS, WORDS, STATES)
     | st.builds(
-        messages.StepMessage, WORDS, st.booleans(), WORDS, WORDS, *[st.booleans()] * 2, STATES
+        checks.StepMessage, WORDS, st.booleans(), WORDS, WORDS, *[st.booleans()] * 2, STATES
     )
 )
 def test_messages_survive_the_wire(message):
-    received = messages.unpack(messages.pack(message))
+    received = checks.unpack(checks.pack(message))
     assert (type(received), received) == (type(message), message)
 
 

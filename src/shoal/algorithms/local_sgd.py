@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm
-from shoal.algorithms.local_steps import AroundStep, require_optimizers
+from shoal.algorithms.algorithm import Algorithm, AroundStep, require_optimizers
 from shoal.base.arguments import require_whole_number
 from shoal.base.compat import Handle
 from shoal.base.optimizers import parameters_of

@@ -8,8 +8,7 @@ from typing import Any, final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm
-from shoal.algorithms.local_steps import AroundStep, require_optimizers
+from shoal.algorithms.algorithm import Algorithm, AroundStep, require_optimizers
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base.arguments import require_whole_number
 from shoal.base.compat import Handle, remove_all

@@ -172,13 +172,9 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Handle:
     return Undo(lambda: undo(attributes))
 
 
-def after_loading(module: nn.Module, hook: Callable[[], object]) -> RemovableHandle:
+def after_loading(module: nn.Module, hook: Callable[[], None]) -> RemovableHandle:
     """Call `hook` after `module`, but no copy of it, has loaded a state dict."""
-
-    def call(*_: object) -> None:
-        hook()
-
-    handle = module.register_load_state_dict_post_hook(call)
+    handle = module.register_load_state_dict_post_hook(lambda *_: hook())
     _keep_from_copies(module._load_state_dict_post_hooks, handle.id)
     return cast(RemovableHandle, handle)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 
 class ShoalError(RuntimeError):
@@ -38,7 +39,7 @@ def name_replicas(ids: Iterable[int]) -> str:
     return f"replica{'' if len(ordered) == 1 else 's'} {', '.join(runs)}"
 
 
-def holders(values: Mapping[int, object] | list[str]) -> dict[str, str]:
+def holders(values: Mapping[int, object] | list[Any]) -> dict[str, str]:
     """Map each distinct value, as text, to the wording of the replicas that hold it."""
     ids: dict[str, list[int]] = {}
     for replica, value in values.items() if isinstance(values, Mapping) else enumerate(values):
@@ -48,8 +49,7 @@ def holders(values: Mapping[int, object] | list[str]) -> dict[str, str]:
 
 def contrast(values: Iterable[object]) -> str:
     """Word one value a replica: "100 on replicas 0-2 and 99 on replica 3"."""
-    found = holders([str(value) for value in values])
-    return " and ".join(f"{value} on {replicas}" for value, replicas in found.items())
+    return " and ".join(f"{value} on {who}" for value, who in holders(list(values)).items())
 
 
 def first_difference(everyone: Sequence[Mapping[str, object]]) -> str | None:

@@ -4,18 +4,69 @@ Each replica sends one short message at the end of a backward, and one before a 
 are equal nothing more is said. When they differ, every replica sees that, and all raise.
 """
 
+import struct
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, ShoalError, first_difference, holders
 from shoal.data.progress import DataProgress
 from shoal.groups.group import Call, Group, named
 from shoal.groups.messages import all_gather_json
-from shoal.training.gradients import ABSENT, EDITED, PENDING, REDUCED, STATE_MASK, Selection
+from shoal.training.gradients import ABSENT, EDITED, PENDING, REDUCED, STATE_MASK, GradientTable
 from shoal.training.loss_weights import LossWeights
-from shoal.training.messages import BackwardMessage, Message, States, StepMessage, pack, unpack
 from shoal.training.optimizers import TrackedOptimizer
+
+# The two calls share a key, so that a replica that had no backward can join one from its step.
+BACKWARD = named("backward()")
+STEP = Call(BACKWARD.key, "optimizer.step()")
+
+# By the number of a model's gradient table: a byte for each row, as `gradients.py` describes.
+States = dict[int, bytes]
+
+
+class BackwardMessage(NamedTuple):
+    progress: int  # A hash of how far the replica is in its data.
+    batch: int  # A hash of the batch that the loss came from, or 0 if that is unknown.
+    loss_weights: int  # A hash of what it took each replica to count for.
+    reducer: int  # The reducer's `status()`.
+    states: States  # Of the gradients that this backward reached.
+
+
+class StepMessage(NamedTuple):
+    progress: int
+    is_idle: bool  # The replica has no weight in this batch.
+    hyperparameters: int  # A digest of the optimizer's.
+    edits: int  # A digest of the gradients that the user has set or changed.
+    weights_changed: bool  # By something other than this optimizer, since its last step.
+    update_is_stale: bool
+    states: States  # Of the optimizer's gradients.
+
+
+Message = BackwardMessage | StepMessage
+
+_BACKWARD_HEADER = struct.Struct("<?qqqq")  # Each starts with whether it is a step's.
+_STEP_HEADER = struct.Struct("<?q?QQ??")
+_TABLE_HEADER = struct.Struct("<II")
+
+
+def pack(message: Message) -> bytes:
+    is_step = type(message) is StepMessage
+    payload = (_STEP_HEADER if is_step else _BACKWARD_HEADER).pack(is_step, *message[:-1])
+    for number, states in sorted(message.states.items()):
+        payload += _TABLE_HEADER.pack(number, len(states)) + states
+    return payload
+
+
+def unpack(payload: bytes) -> Message:
+    header = _STEP_HEADER if payload[0] else _BACKWARD_HEADER
+    is_step, *fields = header.unpack_from(payload)
+    states, offset = {}, header.size
+    while offset < len(payload):
+        number, rows = _TABLE_HEADER.unpack_from(payload, offset)
+        offset += _TABLE_HEADER.size + rows
+        states[number] = payload[offset - rows : offset]
+    return (StepMessage if is_step else BackwardMessage)._make([*fields, states])
 
 
 class Checks:
@@ -114,24 +165,22 @@ class Checks:
         )
 
     def find_local_gradients(
-        self, tracked: TrackedOptimizer, steps: Sequence[StepMessage]
-    ) -> tuple[list[Selection], list[Selection]]:
-        """The gradients that differ between replicas: the pending ones, and those set by hand."""
+        self, table: GradientTable, rows: list[int], steps: Sequence[StepMessage]
+    ) -> tuple[list[int], list[int]]:
+        """The gradients that differ between replicas, and those of them that were set by hand."""
         edits_differ = len({message.edits for message in steps}) > 1
         anyone_idle = any(message.is_idle for message in steps)
-        pending, set_by_hand = [], []
-        for table, rows in tracked.selections:
-            pending.append(Selection(table, []))
-            set_by_hand.append(Selection(table, []))
-            for row in rows:
-                states = {message.states[table.number][row] & STATE_MASK for message in steps}
-                if PENDING in states:
-                    pending[-1].rows.append(row)
-                elif (EDITED in states and edits_differ) or (ABSENT in states and len(states) > 1):
-                    is_one_sided = {REDUCED, EDITED} <= states and not anyone_idle
-                    _require_clear_intent(table.names[row], is_one_sided, table.loss_is_summed)
-                    set_by_hand[-1].rows.append(row)
-        return pending, set_by_hand
+        local, set_by_hand = [], []
+        for row in rows:
+            states = {message.states[table.number][row] & STATE_MASK for message in steps}
+            if PENDING in states:
+                local.append(row)
+            elif (EDITED in states and edits_differ) or (ABSENT in states and len(states) > 1):
+                is_one_sided = {REDUCED, EDITED} <= states and not anyone_idle
+                _require_clear_intent(table.names[row], is_one_sided, table.loss_is_summed)
+                local.append(row)
+                set_by_hand.append(row)
+        return local, set_by_hand
 
     def require_same_weights(self, tracked: TrackedOptimizer) -> None:
         """Someone has changed weights by hand. That is fine only if all did the same."""
@@ -141,7 +190,7 @@ class Checks:
             digests += [(table.names[row], digest(table.parameters[row])) for row in rows]
         everyone = all_gather_json(self._group, named("comparing weights"), digests)
         for column in zip(*everyone, strict=True):
-            if len(camps := holders([str(value) for _, value in column])) > 1:
+            if len(camps := holders([value for _, value in column])) > 1:
                 raise MismatchError(
                     f"`{column[0][0]}` was changed outside the optimizer, and now differs between "
                     f"{' and '.join(camps.values())}. Load or edit weights in the same way on "

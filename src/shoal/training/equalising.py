@@ -53,7 +53,7 @@ def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> N
         if tensor.dtype != mean.dtype:
             tensor.copy_(mean.round())
     if weights and (record := PreparedModel.of(model)):
-        record.after_replacing_weights()
+        record.notify("after_replacing_weights")
 
 
 def require_equal_weights(replica: Replica, model: nn.Module) -> None:

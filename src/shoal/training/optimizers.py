@@ -14,17 +14,11 @@ from shoal.base.digests import digest, digest_text
 from shoal.groups.group import Group
 from shoal.groups.reductions import weighted_mean
 from shoal.training.gradients import Selection
-from shoal.training.host_update import HostUpdate
 from shoal.training.loss_weights import LossWeights
-from shoal.training.messages import States
-from shoal.training.updates import Update
+from shoal.training.updates import choose_update
 
 _PLAIN = frozenset([float, int, bool, str, type(None)])
 _params = itemgetter("params")
-
-
-def choose_update(group: Group, optimizer: Optimizer) -> Update:
-    return HostUpdate(group.host) if group.host and HostUpdate.suits(optimizer) else Update()
 
 
 class TrackedOptimizer:
@@ -75,17 +69,6 @@ class TrackedOptimizer:
         for table, _ in selections:
             table.has_optimizer = True
         self._parameters = [p for selection in selections for p in selection.parameters]
-
-    def merge(self, selections: Sequence[Selection], states: Sequence[States]) -> list[Selection]:
-        """Those of its rows that are in any of `selections`, made ready to be averaged."""
-        chosen = {(table, row) for table, rows in selections for row in rows}
-        return [
-            table.conform(
-                [row for row in rows if (table, row) in chosen],
-                [theirs[table.number] for theirs in states],
-            )
-            for table, rows in self.selections
-        ]
 
     def _current_layout(self) -> list[int]:
         groups = list(map(_params, self.optimizer.param_groups))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -60,14 +60,10 @@ class PreparedModel:
             for handle, state in zip(handles, states, strict=True):
                 handle.load_state_dict(state)
 
-    def before_saving_weights(self) -> None:
-        for handle in self._having("before_saving_weights"):
-            handle.before_saving_weights()
-
-    def after_replacing_weights(self) -> None:
-        """Every replica calls this."""
-        for handle in self._having("after_replacing_weights"):
-            handle.after_replacing_weights()
+    def notify(self, event: Literal["before_saving_weights", "after_replacing_weights"]) -> None:
+        """Call that method of each handle that has it. Every replica tells of a replacement."""
+        for handle in self._having(event):
+            getattr(handle, event)()
 
     def _having(self, method: str) -> list[Any]:
         return [handle for handle in self._handles if hasattr(handle, method)]

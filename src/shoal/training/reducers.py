@@ -16,8 +16,8 @@ from shoal.base.buckets import bucketed
 from shoal.base.timeline import timed
 from shoal.groups.background import Handle
 from shoal.groups.group import Call, Group, Route
+from shoal.training.checks import BACKWARD
 from shoal.training.gradients import Selection, memory_order
-from shoal.training.messages import BACKWARD
 
 BUCKET_BYTES = 2 << 20  # Small gradients are joined up to this size, and large ones cut to it.
 

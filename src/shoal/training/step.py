@@ -27,9 +27,8 @@ from torch.optim import Optimizer
 from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.data.shares import Shares
-from shoal.training.checks import Checks
+from shoal.training.checks import BACKWARD, STEP, BackwardMessage, Checks, StepMessage
 from shoal.training.gradients import GradientTable, Selection
-from shoal.training.messages import BACKWARD, STEP, BackwardMessage, StepMessage
 from shoal.training.monitor import Probes
 from shoal.training.optimizers import TrackedOptimizer
 from shoal.training.reducers import choose_reducer
@@ -181,15 +180,17 @@ class SynchronousStep:
 
     def _reduce_before_step(self, tracked: TrackedOptimizer, steps: list[StepMessage]) -> None:
         """Average gradients that `no_sync` left pending, or that the user set by hand."""
-        pending, set_by_hand = self._checks.find_local_gradients(tracked, steps)
-        if any(rows for _, rows in set_by_hand):  # No hook has scaled these.
-            shares = self._loss_weights.for_gradients_set_by_hand()
-            for table, rows in set_by_hand:
-                table.scale(rows, shares.factors[self._group.rank])
+        to_reduce, shares = [], None
+        for table, rows in tracked.selections:
+            local, set_by_hand = self._checks.find_local_gradients(table, rows, steps)
+            if set_by_hand:  # No hook has scaled these.
+                shares = shares or self._loss_weights.for_gradients_set_by_hand()
+                table.scale(set_by_hand, shares.factors[self._group.rank])
+                if not any(shares.parts):  # All are idle, so scaling has dropped them.
+                    local = [row for row in local if row not in set_by_hand]
+            to_reduce.append(table.conform(local, [each.states[table.number] for each in steps]))
+        if shares is not None:
             self._loss_weights.on_weighted(shares)
-            if any(shares.parts):  # If all are idle, scaling has dropped them.
-                pending += set_by_hand
-        to_reduce = tracked.merge(pending, [message.states for message in steps])
         self.reducer.reduce(STEP, to_reduce)
         self._mark_reduced(to_reduce)
 

@@ -1,7 +1,8 @@
 """Which parameters and optimizers take part in the step, and the torch hooks that lead to it.
 
 A model keeps its gradient table alive, and so do its optimizers. The tracker itself holds neither,
-so what the user drops is freed. Nothing that replicas must agree on depends on when that happens.
+so what the user drops is freed. That happens at another moment on each replica, so nothing that
+they must agree on may depend on it.
 """
 
 import itertools

@@ -66,7 +66,7 @@ class ModelEntry(_Copied):
 
     def states(self) -> list[Any]:
         for record in self.records(0).values():
-            record.before_saving_weights()
+            record.notify("before_saving_weights")
         states = super().states()
         if any(map(is_lazy, states[0].values())):
             raise ValueError(f"`{self.name}` is lazy and has no weights yet. Save after a step.")
@@ -80,7 +80,7 @@ class ModelEntry(_Copied):
 
         def announce(index: int) -> None:
             for record in self.records(index).values():
-                record.after_replacing_weights()
+                record.notify("after_replacing_weights")
 
         if any(record.finish for record in self.records(0).values()):
             super().load(states)  # This gives lazy layers their shapes.
