@@ -1,10 +1,12 @@
 """Train a PyTorch model on many cores, GPUs or machines, from your own loop."""
 
 from shoal import naming
+from shoal.algorithms.adaptive_sgd import AdaptiveSGD
 from shoal.algorithms.algorithm import Algorithm
-from shoal.algorithms.local_sgd import DiLoCo, LocalSGD
+from shoal.algorithms.diloco import DiLoCo
+from shoal.algorithms.local_sgd import LocalSGD
 from shoal.algorithms.pair_averaging import PairAveraging
-from shoal.algorithms.synchronous_averaging import AdaptiveSGD, SynchronousAveraging
+from shoal.algorithms.synchronous_averaging import SynchronousAveraging
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.backend import register as _register_backend
 from shoal.base.errors import (

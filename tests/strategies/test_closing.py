@@ -169,6 +169,8 @@ def test_a_prepared_model_keeps_its_strategy_alive():
     del model
     gc.collect()
     assert reference() is None
+    # The collector may run inside torch's loop over global hooks, so only a `close` removes ours.
+    shoal.OneDeviceStrategy("cpu").close()
 
 
 def test_a_replica_that_closes_early_serves_until_all_have():

@@ -1,20 +1,14 @@
-"""The interface of an update rule, and the parts of one in which gradients stay local."""
+"""The interface of an update rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from shoal.base import compat
 from shoal.base.compat import Handle
-from shoal.base.optimizers import parameters_of
-from shoal.training.gradients import accumulator, is_differentiable
 from shoal.training.replica import Replica
-from shoal.training.tracking import optimizer_finder
 
 
 class Algorithm(ABC):
@@ -44,75 +38,3 @@ class Algorithm(ABC):
         which `strategy.close()` removes. Checkpoints of the model include any of them that has
         `state_dict` and `load_state_dict`.
         """
-
-
-# Gets the number of steps that came before this one, and the optimizer's parameters.
-Action = Callable[[int, list[Tensor]], object]
-
-
-class AroundStep:
-    """A rule for one optimizer: what to do `before` and `after` its steps, which this counts."""
-
-    def __init__(
-        self, optimizer: Optimizer, before: Action | None = None, after: Action | None = None
-    ) -> None:
-        self.optimizer = optimizer
-        self._before = before
-        self._after = after
-        self._steps = 0
-        self._handles = [
-            optimizer.register_step_pre_hook(self._on_start),
-            optimizer.register_step_post_hook(self._on_end),
-        ]
-
-    def remove(self) -> None:
-        compat.remove_all(self._handles)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._steps}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._steps = state["steps"]
-
-    @compat.eager
-    def _on_start(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._before is not None:
-            with torch.no_grad():
-                self._before(self._steps, parameters_of(optimizer))
-
-    @compat.eager
-    def _on_end(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._after is not None:
-            with torch.no_grad():
-                self._after(self._steps, parameters_of(optimizer))
-        self._steps += 1
-
-
-def require_optimizers(algorithm: object, optimizers: Sequence[Optimizer]) -> None:
-    if not optimizers:
-        raise ValueError(
-            f"{type(algorithm).__name__} acts at each step, so it needs the optimizer: "
-            "`strategy.prepare(model, optimizer, algorithm=...)`."
-        )
-
-
-def keep_gradients_local(
-    replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], is_asynchronous: bool
-) -> list[compat.Handle]:
-    """A replica with no rows, or of weight 0, adds nothing to its gradient: it might add NaN."""
-    nodes = [accumulator(p) for p in model.parameters() if is_differentiable(p)]
-    screen = partial(_screen, replica, is_asynchronous)
-    handles: list[compat.Handle] = [node.register_prehook(screen) for node in nodes]
-    handles.append(compat.attach(model, nodes))  # A node's hooks last only as long as it does.
-    after_step = compat.eager(lambda *_: replica.loss_weights.on_step())
-    for optimizer in optimizers:
-        optimizer_finder.expect(optimizer)
-        handles.append(optimizer.register_step_post_hook(after_step))
-    return handles
-
-
-@compat.uncompiled
-def _screen(replica: Replica, is_asynchronous: bool, gradients: object) -> tuple[None] | None:
-    replica.progress.is_accumulating, replica.is_asynchronous = True, is_asynchronous
-    weights = replica.loss_weights
-    return (None,) if weights.is_sitting_out or weights.is_idle else None

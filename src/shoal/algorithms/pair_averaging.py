@@ -7,7 +7,8 @@ from typing import final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, AroundStep, require_optimizers
+from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.local_steps import AroundStep, require_optimizers
 from shoal.base import compat
 from shoal.base.compat import Handle
 from shoal.base.optimizers import parameters_of

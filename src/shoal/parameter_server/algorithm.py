@@ -10,7 +10,8 @@ from typing import Any, final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, require_optimizers
+from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.local_steps import require_optimizers
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat
 from shoal.base.compat import Handle

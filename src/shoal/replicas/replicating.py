@@ -15,7 +15,7 @@ from shoal.base.optimizers import copy_hyperparameters, parameters_of
 from shoal.replicas.context import WorkerContext
 from shoal.replicas.copies import Copies, ModuleCopies, OptimizerCopies, Proxy, tensors_of
 from shoal.replicas.variables import Variable
-from shoal.training.tracking import optimizer_finder
+from shoal.training.optimizer_finder import optimizer_finder
 
 Trainable = tuple[nn.Module, list[Optimizer]]
 

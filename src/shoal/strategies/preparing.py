@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from shoal.algorithms.algorithm import Algorithm, keep_gradients_local
+from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.local_steps import keep_gradients_local
 from shoal.base import compat
 from shoal.base.allocator import keep_freed_memory
 from shoal.base.digests import digest

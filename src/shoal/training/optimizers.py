@@ -14,11 +14,16 @@ from shoal.base.digests import digest, digest_text
 from shoal.groups.group import Group
 from shoal.groups.reductions import weighted_mean
 from shoal.training.gradients import Selection
+from shoal.training.host_update import HostUpdate
 from shoal.training.loss_weights import LossWeights
-from shoal.training.updates import choose_update
+from shoal.training.updates import Update
 
 _PLAIN = frozenset([float, int, bool, str, type(None)])
 _params = itemgetter("params")
+
+
+def choose_update(group: Group, optimizer: Optimizer) -> Update:
+    return HostUpdate(group.host) if group.host and HostUpdate.suits(optimizer) else Update()
 
 
 class TrackedOptimizer:

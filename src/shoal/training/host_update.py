@@ -1,0 +1,274 @@
+"""The update that the replicas of a host divide among them."""
+
+import mmap
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, groupby
+from typing import Any, final
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from shoal.base import compat
+from shoal.base.allocator import release_freed_memory
+from shoal.base.digests import digest
+from shoal.base.errors import MismatchError
+from shoal.base.optimizers import parameters_of
+from shoal.groups.group import Group, named
+from shoal.groups.messages import all_gather_json
+from shoal.groups.regions import RegionError, share_region
+from shoal.training.fused_adam import FusedAdam, plan_calls, takes_plain_step
+from shoal.training.shards import Shard, can_be_cut, divide
+from shoal.training.updates import Update
+
+# These treat every element independently. Their subclasses may not.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.ASGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
+)
+
+_WEIGHTS = named("optimizer.step(), copying the new weights")
+_STATE = named("optimizer.step(), sharing its state")
+
+
+@final
+class HostUpdate(Update):
+    """Does each update once a host, rather than once a replica.
+
+    The replicas of a host hold the same weights and gradients, so they divide the elements among
+    them. Each steps a *twin*: a shallow copy of the user's optimizer that holds only this replica's
+    shards. Then they copy the new weights to one another. The user's optimizer is untouched, so a
+    step that raises leaves it whole.
+
+    The optimizer's state exists once, in shared memory. Twins write to it; the user's optimizer
+    shows all of it through a copy-on-write mapping, so that `state_dict()` needs no collective and
+    an edit stays private until the next step takes it up.
+    """
+
+    def __init__(self, host: Group) -> None:
+        self._host = host
+        self._is_on = True
+        self._twin: Any = None
+        self._state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # The twin's.
+        self._shards: list[Shard] = []
+        self._divided: list[Tensor] = []  # The parameters that the shards are of.
+        self._mine: list[list[Tensor]] = []  # The twin's parameters, by group.
+        self._split: list[Shard] = []  # Those of them that are only part of a parameter.
+        self._layouts: list[torch.layout | None] = []  # Of the gradients at the last step.
+        self._copy_weights: Callable[[], None] = lambda: None
+        self._fused: list[FusedAdam] | None = None  # Once the shards and their state have settled.
+        self._is_stepping = False
+        self._fingerprint: list[int] | None = None
+        self._shared_entries = -1
+        self._view: mmap.mmap | None = None
+        self._held: list[Tensor] = []  # The state that the user's optimizer was given to show.
+        self._has_new_state = bytearray(host.size)  # A flag a replica, sent with the weights.
+
+    @staticmethod
+    def suits(optimizer: Optimizer) -> bool:
+        return type(optimizer) in _ELEMENTWISE and not optimizer.defaults.get("differentiable")
+
+    def invalidate(self) -> None:
+        self._fingerprint = None
+
+    def is_stale(self, optimizer: Optimizer) -> bool:
+        return self._is_on and self._fingerprint != self._take_fingerprint(optimizer)
+
+    def target(self, optimizer: Optimizer) -> Optimizer:
+        """What the step is to run on. `begin` decides what it holds."""
+        if self._twin is None:
+            self._twin = object.__new__(type(optimizer))
+            self._twin.__dict__ = dict(vars(optimizer))
+        return self._twin if self._is_on else optimizer
+
+    def begin(self, optimizer: Optimizer, is_stale: bool) -> None:
+        """Fill the twin for one step. Gradients are global, and so the same on every replica."""
+        if not self._is_on:
+            return
+        twin: Any = self.target(optimizer)
+        twin.__dict__ = vars(optimizer).copy()
+        groups = optimizer.param_groups
+        grads = [parameter.grad for group in groups for parameter in group["params"]]
+        layouts = [None if grad is None else grad.layout for grad in grads]
+        if is_stale or layouts != self._layouts:
+            if torch.sparse_coo in layouts or not self._choose_shards(optimizer, is_stale):
+                return self.stop(optimizer)
+            self._layouts = layouts
+
+        self._is_stepping = True
+        if self._fused is not None and takes_plain_step(optimizer):
+            twin.param_groups = []  # `finish` takes the step.
+            return
+        self._fused = None
+        for shard in self._split:
+            shard.as_parameter.grad = shard.gradient()
+        twin.state = self._state
+        twin.param_groups = [
+            group | {"params": mine} for group, mine in zip(groups, self._mine, strict=True)
+        ]
+
+    def finish(self, optimizer: Optimizer) -> None:
+        if not self._is_stepping:
+            return
+        self._is_stepping = False
+        flags, rank = self._has_new_state, self._host.rank
+        if self._fused is not None:
+            for call in self._fused:
+                call.step(optimizer.param_groups[call.group])
+            flags[rank] = False
+        else:
+            for shard in self._split:
+                shard.as_parameter.grad = None
+            flags[rank] = sum(map(len, self._state.values())) != self._shared_entries
+        self._copy_weights()
+        if any(flags):
+            self._share_state(optimizer)
+            return release_freed_memory()  # The state was private at first.
+        if self._view is not None:
+            self._view.madvise(mmap.MADV_DONTNEED)  # Drop any pages copied by a write to `.data`.
+        if self._fused is None and takes_plain_step(optimizer):
+            mine = [p for p in self._shards if p.owner == rank and p.parameter.grad is not None]
+            self._fused = plan_calls(mine, self._state)
+
+    def stop(self, optimizer: Optimizer) -> None:
+        if self._is_on:
+            self.release(optimizer)
+            self._host.barrier()  # No twin may write to the shared state until all have copied it.
+
+    def release(self, optimizer: Optimizer) -> None:
+        if self._is_on:
+            for shard in self._shards:
+                if shard.start == 0 and (state := optimizer.state.get(shard.parameter)):
+                    state.update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
+            self._is_on, self._view, self._twin, self._fused = False, None, None, None
+            self._shards, self._mine, self._state, self._held = [], [], {}, []
+            self._split, self._divided, self._copy_weights = [], [], lambda: None
+
+    def _take_fingerprint(self, optimizer: Optimizer) -> list[int]:
+        return [
+            *map(Tensor.data_ptr, self._divided),
+            *map(id, chain.from_iterable(map(dict.values, optimizer.state.values()))),
+            *map(compat.version, self._held),
+        ]
+
+    def _choose_shards(self, optimizer: Optimizer, is_stale: bool) -> bool:
+        """Set up the copying of whatever has a gradient, dividing afresh if that is needed."""
+        self._fused = None
+        known = set(map(id, self._divided))
+        parameters = parameters_of(optimizer)
+        has_newcomer = any(p.grad is not None and id(p) not in known for p in parameters)
+        if (is_stale or has_newcomer) and not self._plan(optimizer):
+            return False
+        updated = [shard for shard in self._shards if shard.parameter.grad is not None]
+        flags = torch.frombuffer(self._has_new_state, dtype=torch.uint8).split(1)
+        self._copy_weights = self._host.persistent_broadcast(
+            _WEIGHTS,
+            [*flags, *(shard.weights for shard in updated)],
+            [*range(self._host.size), *(shard.owner for shard in updated)],
+        )
+        return True
+
+    def _plan(self, optimizer: Optimizer) -> bool:
+        """Divide the parameters afresh, and give the twin its shards of the optimizer's state."""
+        known = set(map(id, self._divided))
+        chosen = [
+            (parameter, index)
+            for index, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+            if parameter.grad is not None or id(parameter) in known
+        ]
+        states = [optimizer.state.get(parameter, {}) for parameter, _ in chosen]
+        suitable = len({id(parameter) for parameter, _ in chosen}) == len(chosen) and all(
+            can_be_cut(parameter, state)
+            for (parameter, _), state in zip(chosen, states, strict=True)
+        )
+        contents = digest([sorted(state.items()) for state in states])
+        answers = all_gather_json(self._host, _STATE, [suitable, contents])
+        if any(theirs != contents for _, theirs in answers):
+            raise MismatchError(
+                "Replicas have different optimizer state. Call `load_state_dict`, or edit the "
+                "state, in the same way on every replica."
+            )
+        if not all(suitable for suitable, _ in answers):
+            return False
+
+        cuts = divide([parameter.numel() for parameter, _ in chosen], self._host.size)
+        self._shards, self._split, self._state = [], [], defaultdict(dict)
+        self._divided = [parameter for parameter, _ in chosen]
+        self._mine = [[] for _ in optimizer.param_groups]
+        for (parameter, group), state, shards in zip(chosen, states, cuts, strict=True):
+            for start, stop, owner in shards:
+                self._shards.append(shard := Shard(parameter, group, start, stop, owner))
+                if owner == self._host.rank:
+                    self._mine[group].append(shard.as_parameter)
+                    self._split += [] if shard.is_whole else [shard]
+                    self._state[shard.as_parameter] = {
+                        k: shard.cut(v).clone() for k, v in state.items()
+                    }
+        self._shared_entries = -1
+        return True
+
+    def _share_state(self, optimizer: Optimizer) -> None:
+        """Move the twins' state, some of which they have just created, into shared memory."""
+        host, entries = self._host, self._list_entries()
+        sizes = [-(-like.nbytes // 64) * 64 for _, _, like in entries]
+        shared = self._view = self._fused = None
+        try:
+            if sum(sizes):
+                access = mmap.ACCESS_WRITE, mmap.ACCESS_COPY
+                meet = partial(host.all_gather_bytes, _STATE)
+                shared, self._view = share_region(meet, host.rank, sum(sizes), access)
+        except RegionError:
+            pass  # Assemble the state privately instead, and stop sharing.
+
+        offset = 0
+        for (shards, name, like), size in zip(entries, sizes, strict=True):
+            holders = shards if like.ndim else shards[:1]
+            whole = _tensor_in(shared, offset, like)
+            for shard in holders:
+                if shard.owner == host.rank:
+                    state = self._state[shard.as_parameter]
+                    state[name] = shard.cut(whole).copy_(state[name])
+            if shared is None:
+                host.broadcast_many(
+                    _STATE, [p.cut(whole) for p in holders], [p.owner for p in holders]
+                )
+            shown = whole if shared is None else _tensor_in(self._view, offset, like)
+            optimizer.state[shards[0].parameter][name] = shown
+            offset += size
+        host.barrier()
+        self._shared_entries = sum(map(len, self._state.values()))
+        values = [value for state in optimizer.state.values() for value in state.values()]
+        self._held = [value for value in values if isinstance(value, Tensor)]
+        self._fingerprint = self._take_fingerprint(optimizer)
+        if shared is None and offset:
+            self.stop(optimizer)
+
+    def _list_entries(self) -> list[tuple[list[Shard], str, Tensor]]:
+        """Each tensor of state: its parameter's shards, its name, and a meta tensor like it."""
+        parameters = [list(each) for _, each in groupby(self._shards, lambda s: id(s.parameter))]
+        mine = {
+            index: [
+                (name, str(v.dtype).removeprefix("torch."), v.ndim) for name, v in state.items()
+            ]
+            for index, (first, *_) in enumerate(parameters)
+            if first.owner == self._host.rank and (state := self._state.get(first.as_parameter))
+        }
+        everyone = all_gather_json(self._host, _STATE, mine)
+        entries = []
+        for index, shards in enumerate(parameters):
+            for name, dtype, ndim in everyone[shards[0].owner].get(str(index), []):
+                model = shards[0].parameter if ndim else torch.empty(())
+                like = torch.empty_like(model, dtype=getattr(torch, dtype), device="meta")
+                entries.append((shards, name, like))
+        return entries
+
+
+def _tensor_in(region: mmap.mmap | None, offset: int, like: Tensor) -> Tensor:
+    """A tensor laid out as `like`, in its own storage: `torch.save` writes whole storages."""
+    if region is None or like.numel() == 0:
+        return torch.empty_like(like, device="cpu")
+    flat = torch.frombuffer(region, dtype=like.dtype, count=like.numel(), offset=offset)
+    return flat.as_strided(like.shape, like.stride()).detach()
