@@ -15,7 +15,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.training import shards, updates
+from shoal.training import shards
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.loops import (
     LOOPS,
@@ -59,7 +59,7 @@ def test_sixteen_replicas():
 @pytest.mark.parametrize(
     "make",
     [
-        *updates._ELEMENTWISE,
+        *host_update._ELEMENTWISE,
         partial(optim.AdamW, fused=True),
         partial(optim.Adam, amsgrad=True, lr=torch.tensor(0.01)),
         partial(optim.SGD, momentum=0.9, nesterov=True, fused=True),

@@ -188,7 +188,8 @@ def attach(owner: nn.Module | Optimizer, thing: object) -> Handle:
 
 
 def attached(owner: nn.Module | Optimizer, kind: type[T]) -> T | None:
-    return cast("T | None", vars(_carrier(owner)).get("attached", {}).get(kind))
+    thing: T | None = vars(_carrier(owner)).get("attached", {}).get(kind)
+    return thing
 
 
 def detach(owner: nn.Module | Optimizer, thing: object) -> None:

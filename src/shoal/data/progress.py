@@ -96,6 +96,8 @@ class DataProgress:
     # ---- Which batches a value may have come from. None stands for data that Shoal never saw ----
 
     def candidates_for_backward(self) -> list[Shares | None]:
+        if not self.passes and not self._left_over:
+            return []
         training = [each for each in self.passes if not each.is_evaluating]
         return self._waiting(training or ([] if any(self._left_over.values()) else self.passes))
 

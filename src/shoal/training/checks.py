@@ -69,6 +69,15 @@ def unpack(payload: bytes) -> Message:
     return (StepMessage if is_step else BackwardMessage)._make([*fields, states])
 
 
+def states_by_table(messages: Sequence[BackwardMessage]) -> list[tuple[int, list[bytes]]]:
+    """For each table that any backward reached, in order: its number, and its states in each."""
+    tables: dict[int, list[bytes]] = {}
+    for message in messages:
+        for number, states in message.states.items():
+            tables.setdefault(number, []).append(states)
+    return sorted(tables.items())
+
+
 class Checks:
     def __init__(self, group: Group, progress: DataProgress, weights: LossWeights) -> None:
         self._group = group

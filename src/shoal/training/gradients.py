@@ -189,13 +189,11 @@ class GradientTable:
 
     def mark_reduced(self, rows: Sequence[int]) -> None:
         self._remember(rows, REDUCED)
-        for row in rows:
-            self.pending[row] = False
 
     def mark_applied(self, rows: Sequence[int], states: bytes) -> None:
         """Unless a backward comes first, the next step treats these gradients as edited."""
         if True in states.translate(_IS_EDITED):
-            self._remember(rows, _UNKNOWN)
+            return self._remember(rows, _UNKNOWN)
         for row in rows:
             self.pending[row], self._known[row] = False, _UNKNOWN
 
@@ -205,7 +203,7 @@ class GradientTable:
 
     def _remember(self, rows: Sequence[int], state: int) -> None:
         for row in rows:
-            self._known[row] = state
+            self._known[row], self.pending[row] = state, state == PENDING
             if (grad := self.parameters[row].grad) is not None:
                 self._seen[row], self._versions[row] = weakref.ref(grad), compat.version(grad)
 

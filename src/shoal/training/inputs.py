@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from shoal.base import compat
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.data.shares import Shares, tags_of
-from shoal.training.gradients import GradientTable
 from shoal.training.loss_weights import LossWeights
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
@@ -56,23 +55,20 @@ class _Watcher:
         return map_tensors(_with_a_row, (args, kwargs)) if stand_in else None
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        weights = self._weights
         if self._empty_shape is not None:
             output = map_tensors(partial(_without_the_row, input_shape=self._empty_shape), output)
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            # The hook also holds the model's table, in case the model is dropped before backward.
-            hook = partial(
-                _on_output_gradient, self._weights, self._batches, self._record.gradients
-            )
             for tensor in tensors_in(output):
-                if tensor.grad_fn is not None:
-                    tensor.grad_fn.register_prehook(hook)
+                if (node := tensor.grad_fn) is not None:
+                    node.metadata[self] = self._record.gradients  # It must last until backward.
+                    if self._batches:
+                        node.register_prehook(partial(_on_output_gradient, weights, self._batches))
         return output
 
 
 @compat.uncompiled
-def _on_output_gradient(
-    weights: LossWeights, batches: list[Shares], table: GradientTable | None, gradients: object
-) -> None:
+def _on_output_gradient(weights: LossWeights, batches: list[Shares], gradients: object) -> None:
     weights.on_output_gradient(batches)
 
 

@@ -27,7 +27,14 @@ from torch.optim import Optimizer
 from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.data.shares import Shares
-from shoal.training.checks import BACKWARD, STEP, BackwardMessage, Checks, StepMessage
+from shoal.training.checks import (
+    BACKWARD,
+    STEP,
+    BackwardMessage,
+    Checks,
+    StepMessage,
+    states_by_table,
+)
 from shoal.training.gradients import GradientTable, Selection
 from shoal.training.monitor import Probes
 from shoal.training.optimizers import TrackedOptimizer
@@ -52,6 +59,7 @@ class SynchronousStep:
         self._checks = Checks(replica.group, replica.progress, replica.loss_weights)
         self._backward_id: int | None = None  # Autograd's number for the backward under way.
         self._shares = Shares((1,))  # What each replica counts for in that backward.
+        self._factor = 1.0
         # Tables with pending gradients. Held strongly, or a dropped model's would be averaged on
         # only those replicas whose garbage collector had yet to run.
         self._unreduced: set[GradientTable] = set()
@@ -61,24 +69,27 @@ class SynchronousStep:
     def begin_backward(self) -> None:
         """Torch has no hook for this moment, so the first gradient to arrive calls it."""
         self._shares = self._loss_weights.for_backward()
+        self._factor = self._shares.factors[self._group.rank]
         for table in self._unreduced:  # Left by a backward under `no_sync`.
             table.begin_backward(self._shares, self._group.rank)
         self._backward_id = compat.backward_id()
         compat.at_end_of_backward(self.end_backward)
 
-    def on_gradient(self, table: GradientTable, row: int, grad: Tensor | None) -> Tensor | None:
-        """What autograd is to add to a parameter's `.grad` in place of `grad`; None for nothing."""
+    def on_gradient(
+        self, table: GradientTable, row: int, grad: Tensor | None
+    ) -> tuple[Tensor | None] | None:
+        """What autograd is to add to `.grad` in place of `grad`, in a tuple; None to keep that."""
         if compat.backward_id() != self._backward_id:
             self.begin_backward()
         if table not in self._unreduced:
             self._include(table)
-        factor = self._shares.factors[self._group.rank]
+        factor = self._factor
         if not factor or grad is None:
-            return None  # Left out rather than multiplied by 0: an empty share's loss is NaN.
+            return (None,)  # Left out rather than multiplied by 0: an empty share's loss is NaN.
         table.pending[row] = True
         if table.loss_is_summed:
             factor = self._group.size  # This turns the mean over replicas into their sum.
-        return grad if factor == 1 else grad * factor
+        return None if factor == 1 else (grad * factor,)
 
     def on_accumulated(self, parameter_id: int) -> None:
         """A parameter's `.grad` is complete. Only a reducer that `starts_early` hears of it."""
@@ -112,11 +123,10 @@ class SynchronousStep:
         """Average every gradient that the backward reached on any replica."""
         backwards = self._checks.require_same_backward(STEP if is_idle else BACKWARD, messages)
         to_reduce = []
-        for number in sorted({number for message in backwards for number in message.states}):
+        for number, states in states_by_table(backwards):
             table = self.tracker.table(number)
             if table not in self._unreduced and not is_idle:
                 self._include(table)  # Only the others' backward reached it.
-            states = [message.states[number] for message in backwards if number in message.states]
             to_reduce.append(table.select_reached(states, is_unanimous=len(messages) == 1))
 
         measuring = self.probes.before_reducing(to_reduce)
@@ -219,6 +229,9 @@ class SynchronousStep:
     def _mark_reduced(self, selections: list[Selection]) -> None:
         for table, rows in selections:
             table.mark_reduced(rows)
-        # A model that was prepared meanwhile takes over the pending gradients that it shares.
-        tables = [each for table in self._unreduced for each in (table, *table.ceded.values())]
-        self._unreduced = set(filter(GradientTable.has_pending, set(tables)))
+        tables, self._unreduced = self._unreduced, set()
+        for table in tables:
+            # A model that was prepared meanwhile takes over the pending gradients that it shares.
+            for each in (table, *table.ceded.values()):
+                if each.has_pending():
+                    self._unreduced.add(each)

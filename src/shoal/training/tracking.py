@@ -192,9 +192,9 @@ class Tracker:
 @compat.uncompiled
 def _on_gradient(
     step: "SynchronousStep", table: weakref.ref[GradientTable], row: int, grads: tuple[Any]
-) -> tuple[Tensor | None]:
+) -> tuple[Tensor | None] | None:
     alive = table()
-    return grads if alive is None else (step.on_gradient(alive, row, grads[0]),)
+    return None if alive is None else step.on_gradient(alive, row, grads[0])
 
 
 @compat.uncompiled
