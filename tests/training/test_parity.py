@@ -15,7 +15,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.training import shards
+from shoal.training import host_update, shards
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.loops import (
     LOOPS,
