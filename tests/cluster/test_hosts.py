@@ -295,7 +295,7 @@ def test_cutting_the_link_ends_the_job_and_names_the_lost(train):
             lines = iter(job.stdout.readline, "")  # Older torch has Gloo print lines of its own.
             assert any(map(changes, lines)), job.stderr.read()
         workers = [child for job in jobs for child in psutil.Process(job.pid).children()]
-        hosts[1].cut()
+        hosts[1].ip("link", "set", hosts[1].interface, "down")
         errors = [job.communicate(timeout=DEADLINE)[1] for job in jobs]
     assert [job.returncode for job in jobs] == [1, 1]
     for text, lost in zip(errors, ["replica 2", "replicas 0-1"], strict=True):

@@ -280,7 +280,7 @@ def test_a_cut_link_is_noticed_before_the_timeout_and_the_sides_rejoin(start, tm
         jobs = [start("work()", f"{elastic_pair(hosts)} --timeout 1000", host) for host in hosts]
         for job in jobs:
             job.says("of 2 after")
-        hosts[0].cut()
+        hosts[0].ip("link", "set", hosts[0].interface, "down")
         for job in jobs:
             job.says("replica 0 of 1 after 0 restarts")
         hosts[0].ip("link", "set", hosts[0].interface, "up")

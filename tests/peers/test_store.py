@@ -138,9 +138,10 @@ def server(request):
     else:
         handle, exchange = ParameterServer(1)._handle, ({"op": "lead", "worker": 0}, 0)
     server = wire.Server(handle, "127.0.0.1", 0, KEY, 4096)
-    (thread := threading.Thread(target=server.serve)).start()
+    stop = threading.Event()
+    (thread := threading.Thread(target=server.serve, args=[stop.is_set])).start()
     yield server.port, *exchange
-    server.stop()
+    stop.set()
     thread.join()
 
 

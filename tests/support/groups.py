@@ -2,8 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from shoal.cluster.deadline import Deadline
 from shoal.cluster.job import find_job
 from shoal.groups.connect import connect
+from shoal.groups.thread_barrier import ThreadBarrier
 from shoal.groups.threads import ThreadGroup
 from tests.support.harness import outcomes, unless_failed
 
@@ -20,8 +22,10 @@ def attempt_on_group(transport, n, fn, timeout=60, **options):
             group.close()
 
     if transport == "threads":
+        members = [[rank] for rank in range(n)]
+        barriers = [ThreadBarrier(n, [Deadline(rank, members, timeout) for rank in range(n)])]
         with ThreadPoolExecutor(n) as pool:
-            return list(pool.map(member, ThreadGroup.create(n, timeout)))
+            return list(pool.map(member, [ThreadGroup(rank, n, barriers) for rank in range(n)]))
     return outcomes(n, lambda: member(connect(find_job(), transport, timeout)), **options)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.backend.work import Finished, Pending
 from shoal.groups.background import TaskQueue
+from shoal.groups.group import Group
 
 COUNTER_BYTES = 64  # A cache line for each rank.
 
@@ -37,8 +38,8 @@ class Dispatcher:
     have issued is sure to end, and runs at once; any other is left to a background thread.
     """
 
-    def __init__(self, rank: int, counters: memoryview) -> None:
-        self._rank = rank
+    def __init__(self, group: Group, counters: memoryview) -> None:
+        self.group = group
         self._issued = counters.cast("q")[:: COUNTER_BYTES // 8]
         self._lock = threading.Lock()
         self._queue = TaskQueue("shoal-backend")
@@ -46,7 +47,7 @@ class Dispatcher:
     def submit(self, task: Task, blocking: bool, prompt: bool = True) -> dist.Work:
         """Start `task`. It is `prompt` if it waits for nothing but the other ranks' calls."""
         with self._lock:
-            self._issued[self._rank] += 1
+            self._issued[self.group.rank] += 1
             is_idle = not self._queue.tasks.unfinished_tasks
             if is_idle and (blocking or (prompt and self._all_arrive())):
                 task.run()
@@ -66,10 +67,11 @@ class Dispatcher:
             self._queue.tasks.join()
 
     def close(self) -> None:
+        self.group.close()
         self._queue.close()
 
     def _all_arrive(self) -> bool:
-        turn, start = self._issued[self._rank], time.monotonic()
+        turn, start = self._issued[self.group.rank], time.monotonic()
         while min(self._issued) < turn:
             waited = time.monotonic() - start
             if waited > _GRACE_SECONDS:

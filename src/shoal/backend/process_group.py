@@ -1,6 +1,5 @@
 """The process group that sends each call to shared memory, Gloo or NCCL."""
 
-import itertools
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,12 +10,9 @@ import torch.distributed as dist
 
 from shoal.backend import collectives
 from shoal.backend.dispatcher import COUNTER_BYTES, Dispatcher, Task
-from shoal.base import compat
-from shoal.cluster.deadline import Deadline, choose_timeout
-from shoal.cluster.rendezvous import exchange_notes
+from shoal.base import compat, environment
 from shoal.groups.bootstrap import Bootstrap
 from shoal.groups.connect import choose_transport, own_address
-from shoal.groups.group import Group
 
 NAME = "shoal"
 
@@ -57,12 +53,12 @@ class ShoalProcessGroup(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         given = None if timeout == dist.default_pg_timeout else timeout.total_seconds()
-        timeout = timedelta(seconds=choose_timeout(given))
+        timeout = timedelta(seconds=environment.timeout(given))
         self._store = store
         # A group that is destroyed and made again gets the same store, with the old keys in it.
         prefix = f"shoal/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{size}"
         store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/visits/{rank}', 1)}", store)
-        bootstrap = _bootstrap(store, rank, size, timeout.total_seconds())
+        bootstrap = Bootstrap(store, rank, size, timeout.total_seconds(), choose_transport(None))
         self._shared = _share_memory(bootstrap, size)
         self._used_stock = False  # Since the last barrier. It is the same on every rank.
         # Our own base class would hand calls back to us, so they go to a plain twin.
@@ -72,7 +68,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
             [self._stock, self], store, address, timeout, torch.cuda.is_available()
         )
         if self._shared:
-            self._shared[0].barrier()  # Nobody may take the store away while others still read it.
+            self._shared.group.barrier()  # Nobody may take the store away while others read it.
 
     @property
     def transport(self) -> str:
@@ -87,15 +83,14 @@ class ShoalProcessGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None, **keywords: Any) -> Any:  # type: ignore[override]
         arguments = () if opts is None else (opts,)
-        if self._shared is None:
+        if (dispatcher := self._shared) is None:
             return self._stock.barrier(*arguments, **keywords)
-        group, dispatcher = self._shared
         # Only Gloo's own barrier knows when Gloo's earlier collectives have ended.
         earlier = self._stock.barrier(*arguments, **keywords) if self._used_stock else None
         self._used_stock = False
 
         def run() -> None:
-            group.barrier()
+            dispatcher.group.barrier()
             if earlier is not None:
                 earlier.wait()
 
@@ -104,7 +99,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         """Finish what was started, then leave: ranks that wait for this one raise."""
         if self._shared:
-            self._shared[1].drain()
+            self._shared.drain()
         self._leave()
         self._stock.shutdown()
 
@@ -114,30 +109,19 @@ class ShoalProcessGroup(dist.ProcessGroup):
 
     def _leave(self) -> None:
         if self._shared:
-            group, dispatcher = self._shared
-            group.close()
-            dispatcher.close()
+            self._shared.close()
         self._shared = None
 
 
-def _bootstrap(store: dist.Store, rank: int, size: int, timeout: float) -> Bootstrap:
-    deadline, rounds = Deadline(rank, [[r] for r in range(size)], timeout), itertools.count()
-
-    def all_gather(payload: bytes) -> list[bytes]:
-        return exchange_notes(dist.PrefixStore(str(next(rounds)), store), payload, deadline)
-
-    return Bootstrap(rank, all_gather, timeout, choose_transport(None))
-
-
-def _share_memory(bootstrap: Bootstrap, size: int) -> tuple[Group, Dispatcher] | None:
-    """The shared-memory group and its dispatcher; or None, on all ranks, if Gloo must do it all."""
+def _share_memory(bootstrap: Bootstrap, size: int) -> Dispatcher | None:
+    """The dispatcher of a shared-memory group; or None, on all ranks, if Gloo must do it all."""
     if bootstrap.transport == "gloo" or (bootstrap.transport == "auto" and bootstrap.spans_hosts):
         return None
     region, _, _ = bootstrap.map_memory(COUNTER_BYTES * size)
     if region is None:
         return None
     group = bootstrap.shared_group(bootstrap.spec([[r] for r in range(size)], "shm"), region)
-    return group, Dispatcher(bootstrap.rank, memoryview(region)[-COUNTER_BYTES * size :])
+    return Dispatcher(group, memoryview(region)[-COUNTER_BYTES * size :])
 
 
 def _is_blocking(options: object) -> bool:
@@ -146,9 +130,8 @@ def _is_blocking(options: object) -> bool:
 
 def _route(name: str, plan: Callable[..., Task | None] | None) -> Callable[..., Any]:
     def collective(self: ShoalProcessGroup, *arguments: Any, **keywords: Any) -> Any:
-        if self._shared:
-            group, dispatcher = self._shared
-            options = arguments[-1] if arguments else None
+        if dispatcher := self._shared:
+            group, options = dispatcher.group, arguments[-1] if arguments else None
             blocking = _is_blocking(options)
             # Torch's shorthand overloads, which take no options, are left to it.
             if plan and hasattr(options, "asyncOp") and (task := plan(group, *arguments)):

@@ -24,9 +24,6 @@ class Host:
     def ip(self, *words: str) -> str:
         return _run("ip", "-n", self.name, *words)
 
-    def cut(self) -> None:
-        self.ip("link", "set", self.interface, "down")
-
 
 @contextmanager
 def two_hosts(rate: str | None = None) -> Iterator[tuple[Host, Host]]:

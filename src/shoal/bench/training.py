@@ -182,7 +182,7 @@ def measure_memory(setup: Setup, who: str) -> dict[str, int]:
     return {"memory_bytes": total, "added_memory_bytes": added}
 
 
-def _sent_bytes(strategy: Strategy, contender: Contender, periods: int = 2) -> float:
+def _sent_bytes(strategy: Strategy, contender: Contender) -> float:
     """What the busiest host sends a step, headers and acknowledgements included."""
 
     def read_counter() -> int:
@@ -191,7 +191,7 @@ def _sent_bytes(strategy: Strategy, contender: Contender, periods: int = 2) -> f
         strategy.barrier()  # and nobody sends more until all have looked.
         return sum(each.bytes_sent for name, each in counters.items() if name != "lo")
 
-    before = read_counter()
+    before, periods = read_counter(), 2
     for _ in range(periods):
         contender()
     most = strategy.all_reduce(torch.tensor(read_counter() - before), "max")

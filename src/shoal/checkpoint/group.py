@@ -29,8 +29,6 @@ class CheckpointGroup:
 
     def all_gather(self, value: Any, call: str) -> dict[int, Any]:
         """Each process's value, which JSON can hold."""
-        if self._workers.size == 1:
-            return {0: value}
         return dict(enumerate(all_gather_json(self._workers, named(call), value)))
 
     def broadcast(self, value: Any, root: int) -> Any:

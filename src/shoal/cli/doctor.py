@@ -12,7 +12,6 @@ from shoal.base import environment
 from shoal.base.errors import name_replicas
 from shoal.cli.run import HostfileOption, HostRankOption, HostsOption, InterfaceOption, listed_hosts
 from shoal.cluster.addresses import join_address
-from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.hosts import Host, find_host_rank, ranks_by_host
 from shoal.cluster.job import Job, find_job
 from shoal.cluster.machine import usable_cores
@@ -35,7 +34,7 @@ def doctor(
     Start it as you would the script: `srun shoal doctor`, `shoal run -n 2 -m shoal doctor`.
     With --hosts or --hostfile it only shows where `shoal run` would put the replicas.
     """
-    timeout = choose_timeout(timeout)
+    timeout = environment.timeout(timeout)
     name = environment.host() or socket.gethostname()
     _say("versions", f"shoal {version('shoal')}, torch {torch.__version__}")
     _say("machine", f"{name}, {usable_cores()} cores, {torch.cuda.device_count()} GPUs")

@@ -4,7 +4,6 @@ import json
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,40 +16,24 @@ _COLUMNS = ("data", "compute", "exchange", "waiting", "saving")
 _STRAGGLING = 0.1  # Busier than the others by this part of the whole time.
 
 
-@dataclass(frozen=True)
 class _Process:
-    record: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        return name_replicas(self.record["replicas"])
-
-    @property
-    def training_threads(self) -> list[dict[str, Any]]:
-        """The main one and autograd's. Shoal's own run beside them."""
-        return [each for each in self.record["threads"] if not each["name"].startswith("shoal-")]
-
-    @property
-    def seconds(self) -> dict[str, float]:
+    def __init__(self, record: dict[str, Any]) -> None:
+        self.record = record
+        self.name = name_replicas(record["replicas"])
+        # The main one and autograd's. Shoal's own run beside them.
+        self.training_threads = [t for t in record["threads"] if not t["name"].startswith("shoal-")]
         totals = [thread["totals"] for thread in self.training_threads]
-        seconds = {kind: sum(each.get(kind, 0) for each in totals) / 1e9 for kind in _COLUMNS}
-        whole = (self.record["end"] - self.record["start"]) / 1e9
-        return seconds | {"compute": max(0.0, whole - sum(seconds.values()))}
+        self.seconds = {kind: sum(each.get(kind, 0) for each in totals) / 1e9 for kind in _COLUMNS}
+        whole = (record["end"] - record["start"]) / 1e9
+        self.seconds["compute"] = max(0.0, whole - sum(self.seconds.values()))
 
 
 @contextmanager
 def profiling(folder: Path | None) -> Iterator[None]:
     """Around a job, however it ends."""
-    if folder is not None:
-        _clear(folder)
-    try:
+    if folder is None:
         yield
-    finally:
-        if folder is not None:
-            say(sum_up(folder))
-
-
-def _clear(folder: Path) -> None:
+        return
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path in folder.glob(_RECORDS):
@@ -58,6 +41,10 @@ def _clear(folder: Path) -> None:
         (folder / "profile.txt").write_text("")
     except OSError as error:
         raise ValueError(f"--profile needs a folder that it can write to: {error}.") from None
+    try:
+        yield
+    finally:
+        say(sum_up(folder))
 
 
 def sum_up(folder: Path) -> str:

@@ -20,7 +20,6 @@ _LIBRARIES = tuple(
 
 log = logging.getLogger("shoal")
 
-DEFAULT_TIMEOUT = environment.DEFAULT_TIMEOUT
 choose_timeout = environment.timeout
 
 

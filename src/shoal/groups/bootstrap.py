@@ -3,12 +3,16 @@
 import json
 import logging
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
+
+from torch.distributed import PrefixStore
 
 from shoal.base.errors import MismatchError, ShoalError, contrast, name_replicas
+from shoal.cluster.deadline import Deadline
 from shoal.cluster.machine import Process
+from shoal.cluster.rendezvous import all_gather_by_store
 from shoal.groups.group import Group, GroupSpec
 from shoal.groups.regions import RegionError, share_region
 
@@ -20,16 +24,17 @@ except ImportError:
 else:
     HAS_KERNEL = True
 
-log = logging.getLogger("shoal")
+_warn_once = cache(logging.getLogger("shoal").warning)
 
 
 class Bootstrap:
-    """Every process makes one. `all_gather` passes bytes from each to all, through a store."""
+    """Every process makes one, on a `store` whose keys nothing else has used."""
 
     def __init__(
         self,
+        store: PrefixStore,
         rank: int,
-        all_gather: Callable[[bytes], list[bytes]],
+        size: int,
         timeout: float,
         transport: str,
         on_gpu: bool = False,
@@ -37,11 +42,13 @@ class Bootstrap:
     ) -> None:
         self.rank = rank
         self.transport = transport
-        self._all_gather = all_gather
         self._timeout = timeout
+        deadline, turns = Deadline(rank, [[r] for r in range(size)], timeout), count()
+        self._all_gather = lambda data: all_gather_by_store(store, next(turns), data, deadline)
+
         hello = json.dumps([Process.this(), transport, HAS_KERNEL, on_gpu, replicas]).encode()
         identities, asked, self._has_kernel, gpus, counts = zip(
-            *map(json.loads, all_gather(hello)), strict=True
+            *map(json.loads, self._all_gather(hello)), strict=True
         )
         if len(set(asked)) > 1:
             raise MismatchError(f"The transport is {contrast(asked)}. Ask for the same everywhere.")
@@ -106,8 +113,3 @@ class Bootstrap:
     def shared_group(self, spec: GroupSpec, region: mmap.mmap) -> Group:
         # Across hosts, the network's threads need the cores that spinning would take.
         return SharedMemoryGroup(spec, region, may_spin=not self.spans_hosts)
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)

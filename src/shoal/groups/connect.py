@@ -9,8 +9,9 @@ import psutil
 import torch.distributed as dist
 
 from shoal.base import environment
+from shoal.cluster.addresses import LOOPBACK, is_loopback
 from shoal.cluster.job import Job
-from shoal.cluster.rendezvous import LOOPBACK, Rendezvous, is_loopback
+from shoal.cluster.rendezvous import job_store
 from shoal.groups.bootstrap import Bootstrap
 from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Group, GroupSpec, Origin
@@ -40,9 +41,9 @@ def connect(
     """Join the job's other processes, each of which calls this."""
     if job.size == 1:
         return alone(replicas)
-    rendezvous = Rendezvous(job, timeout)
-    bootstrap = Bootstrap(job.rank, rendezvous.exchange, timeout, transport, on_gpu, replicas)
-    origin = Origin(job, rendezvous.store, bootstrap.processes)
+    store = job_store(job, timeout)
+    bootstrap = Bootstrap(store, job.rank, job.size, timeout, transport, on_gpu, replicas)
+    origin = Origin(job, store, bootstrap.processes)
     overlaps = bootstrap.spans_hosts and not bootstrap.on_gpus  # Two NCCL calls can deadlock.
     lanes = [_build(bootstrap, origin, f"lane {number}") for number in range(2 * overlaps)]
     group = _build(bootstrap, origin, "main", lanes)

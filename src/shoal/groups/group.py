@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 import torch
 from torch import Tensor
-from torch.distributed import Store
+from torch.distributed import PrefixStore
 
 from shoal.base import compat
 from shoal.base.digests import digest_text
@@ -42,7 +42,7 @@ class Origin(NamedTuple):
     """The job that a group of workers belongs to, and the store through which it formed."""
 
     job: Job
-    store: Store
+    store: PrefixStore
     processes: Sequence[Process]
 
 

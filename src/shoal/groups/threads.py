@@ -5,7 +5,6 @@ from typing import Any, final
 
 from torch import Tensor
 
-from shoal.cluster.deadline import DEFAULT_TIMEOUT, Deadline
 from shoal.groups.group import Call, Group, GroupSpec, Op, reduce_in_rank_order, with_layout
 from shoal.groups.thread_barrier import ThreadBarrier
 
@@ -25,13 +24,6 @@ class ThreadGroup(Group):
         super().__init__(spec or GroupSpec(rank, [[r] for r in range(size)], "threads"))
         self._barriers = barriers
         self._on_one = on_one  # Whether member 0 does all the arithmetic, on its own device.
-
-    @classmethod
-    def create(cls, size: int, timeout: float = DEFAULT_TIMEOUT) -> list["ThreadGroup"]:
-        """Every member's end of a new group, for threads that run freely."""
-        members = [[rank] for rank in range(size)]
-        barriers = [ThreadBarrier(size, [Deadline(rank, members, timeout) for rank in range(size)])]
-        return [cls(rank, size, barriers) for rank in range(size)]
 
     def _disconnect(self) -> None:
         for barrier in self._barriers:

@@ -45,11 +45,7 @@ class FailureReport:
         self._cause = cause
         self._ranks = [f.rank for f in failures if _signature(f) == _signature(cause)]
         self._remark = remark
-
-    @property
-    def exit_code(self) -> int:
-        code = self._cause.exit_code
-        return code if code > 0 else 128 - code
+        self.exit_code = cause.exit_code if cause.exit_code > 0 else 128 - cause.exit_code
 
     def as_error(self) -> ShoalError:
         return _OWN_ERRORS.get(self._cause.kind, ReplicaLostError)(str(self))

@@ -5,7 +5,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
@@ -184,10 +184,12 @@ class StatusBus:
 
     def _listen(self, connected: dict[int, str]) -> None:
         self._in.poll(_POLL_MS)
-        closed = {recv_monitor_message(each)["endpoint"].decode() for each in _ready(self._hangups)}
-        for each in _ready(self._in):
+        closed = set()
+        while self._hangups.poll(0):
+            closed.add(recv_monitor_message(self._hangups)["endpoint"].decode())
+        while self._in.poll(0):
             with suppress(ValueError, TypeError, KeyError):  # Whatever it was, no launcher sent it.
-                self._hear(HostStatus.decode(each.recv()))
+                self._hear(HostStatus.decode(self._in.recv()))
         for host, endpoint in connected.items():
             if endpoint in closed:
                 self._heard_at[host] = -math.inf
@@ -202,8 +204,3 @@ class StatusBus:
         elif is_known or not self.has_heard(host, now - self._silence):
             self._latest = self._latest | {host: status}
             self._heard_at[host] = now
-
-
-def _ready(socket: "zmq.Socket[bytes]") -> Iterator["zmq.Socket[bytes]"]:
-    while socket.poll(0):
-        yield socket

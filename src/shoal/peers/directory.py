@@ -7,16 +7,15 @@ import socket
 import psutil
 import torch.distributed as dist
 
-from shoal.cluster.rendezvous import exit_key
+from shoal.cluster.rendezvous import has_exited
 from shoal.groups.connect import own_address
 from shoal.groups.group import Origin
 
 
 class Directory:
     def __init__(self, origin: Origin) -> None:
-        self._job, store, self.processes = origin
-        self._store = dist.PrefixStore("peers", store)
-        self._root = store.underlying_store if isinstance(store, dist.PrefixStore) else store
+        self._job, self._job_store, self.processes = origin
+        self._store = dist.PrefixStore("peers", self._job_store)
 
     def own_host(self) -> str:
         """The address to listen on: loopback, unless the job spans hosts."""
@@ -51,5 +50,5 @@ class Directory:
             for worker, process in enumerate(self.processes)
             if not process.has_died()
             and not self._store.check([f"finished/{worker}"])
-            and not self._root.check([exit_key(worker)])  # A death on another host.
+            and not has_exited(self._job_store, worker)  # A death on another host.
         ]

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, final
 
 import torch
@@ -182,9 +182,8 @@ class PeerStore:
             if self._server is None and self._directory is not None:
                 host = self._directory.own_host()
                 self._server = Server(self._answer, host, 0, self._key, _MAX_REQUEST_BYTES)
-                self._thread = threading.Thread(
-                    target=self._server.serve, name="shoal-store", daemon=True
-                )
+                serve = partial(self._server.serve, until=lambda: self._server is None)
+                self._thread = threading.Thread(target=serve, name="shoal-store", daemon=True)
                 self._thread.start()
                 self._directory.post(host, self._server.port)
 
@@ -201,10 +200,9 @@ class PeerStore:
                     if not has_failed and self._directory.is_in_use():
                         self._wait_for_the_others(self._directory)
         finally:
+            self._server = self._directory = None  # This stops the server.
             if server is not None:
-                server.stop()
                 self._thread.join(5)
-            self._server = self._directory = None
             self._snapshots, self._connections = SnapshotCache(), _Connections()
 
     def _wait_for_the_others(self, directory: Directory) -> None:

@@ -9,7 +9,6 @@ import hashlib
 import hmac
 import json
 import math
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from shoal.base import codec
 from shoal.base.digests import bytes_of
-from shoal.cluster.addresses import is_loopback, join_address
+from shoal.cluster.addresses import LOOPBACK, is_address, is_loopback, join_address
 from shoal.groups.messages import pack
 
 MAGIC = b"shoal/1\n"
@@ -90,25 +89,20 @@ class Server:
         self.last_request = time.monotonic()
         self._handle = handle
         self._key = key
-        self._stopping = threading.Event()
         self._socket = _new_socket(zmq.ROUTER, host)
         self._socket.maxmsgsize = max_bytes
         # A name is bound on every interface, since it may resolve differently for the others.
-        is_name = not host.replace(".", "").isdigit() and ":" not in host
-        bound = ("127.0.0.1" if is_loopback(host) else "0.0.0.0") if is_name else host
+        bound = host if is_address(host) else LOOPBACK if is_loopback(host) else "0.0.0.0"
         self._socket.bind(f"tcp://{join_address(bound, port)}")
         self.port = int(self._socket.last_endpoint.rpartition(b":")[2])
 
-    def serve(self, until: Callable[[], bool] = lambda: False) -> None:
+    def serve(self, until: Callable[[], bool]) -> None:
         with self._socket as socket:
-            while not self._stopping.is_set() and not until():
+            while not until():
                 if socket.poll(_POLL_MS):
                     sender, *frames = socket.recv_multipart(copy=False)
                     _send(socket, [sender.bytes], bytes(_KEY_BYTES), self._answer(frames))
             socket.linger = 1000  # Let the last reply out.
-
-    def stop(self) -> None:
-        self._stopping.set()
 
     def _answer(self, frames: Sequence[Any]) -> dict[str, Any]:
         header, start = frames[0].bytes, len(MAGIC) + _KEY_BYTES
