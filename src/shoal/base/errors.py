@@ -29,6 +29,10 @@ class StoreError(ShoalError):
     """The peer store cannot give what was asked for."""
 
 
+class ShoalWarning(UserWarning):
+    """The category of all of Shoal's warnings."""
+
+
 def name_replicas(ids: Iterable[int]) -> str:
     """Word a set of ids: "replica 3", or "replicas 0-2, 5"."""
     ordered = sorted(set(ids))

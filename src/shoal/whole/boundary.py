@@ -1,0 +1,162 @@
+"""The edges of a row-wise module, where the whole batch becomes this replica's rows, and back.
+
+Inside, every gradient is `replicas` times the true one. So a parameter's `.grad` is this replica's
+contribution times `replicas`, and the plain mean over replicas, which the step takes, is their sum.
+
+Each function's backward is built of the others, so they can be differentiated any number of times.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.base import compat
+from shoal.groups.group import describe, named
+from shoal.whole.communicator import Communicator, Sizes
+from shoal.whole.split import SplitTensor
+
+
+class Layout(NamedTuple):
+    """How a tensor's rows are divided among replicas."""
+
+    axis: int
+    sizes: Sizes
+    communicator: Communicator
+
+
+def enter(tensor: Tensor, layout: Layout) -> Tensor:
+    """This replica's rows of a plain or split tensor."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _Enter.apply(tensor, layout)  # type: ignore[no-any-return]
+    return _own_rows(tensor, layout)
+
+
+def enter_whole(tensor: Tensor, communicator: Communicator) -> Tensor:
+    """A plain tensor that every replica's rows depend on, such as a position bias."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _EnterWhole.apply(tensor, communicator)  # type: ignore[no-any-return]
+    return tensor
+
+
+def leave(local: Tensor, layout: Layout, gathers: bool, observer: Any = None) -> Tensor:
+    """The whole batch's tensor: a plain one if it `gathers`, and otherwise a split one.
+
+    `observer` is called with its gradient, before that goes into the module.
+    """
+    if local.requires_grad and torch.is_grad_enabled():
+        return _Leave.apply(local, layout, gathers, observer)  # type: ignore[no-any-return]
+    return _join(local, layout, gathers)
+
+
+def as_split(tensor: Tensor, layout: Layout) -> Tensor:
+    """A plain tensor as a split one, which shares its memory."""
+    return leave(enter(tensor, layout), layout, gathers=False)
+
+
+def as_plain(tensor: Tensor, reason: str | None = None) -> Tensor:
+    """A tensor that may be split, as a plain one. Without a `reason` it counts as planned."""
+    if not isinstance(tensor, SplitTensor):
+        return tensor
+    return _Gather.apply(tensor, reason)  # type: ignore[no-any-return]
+
+
+def mean_over_replicas(local: Tensor, communicator: Communicator) -> Tensor:
+    """The true gradient of something that all rows depend on, from this replica's."""
+    return _Mean.apply(as_plain(local, "a parameter's gradient"), communicator)  # type: ignore[no-any-return]
+
+
+def _own_rows(tensor: Tensor, layout: Layout) -> Tensor:
+    axis, sizes, communicator = layout
+    if isinstance(tensor, SplitTensor):
+        if (tensor.axis, tensor.sizes) == (axis, sizes):
+            return tensor.own_rows()
+        tensor = tensor.gather_whole("a change of axis")
+    return communicator.own(tensor, axis, sizes)
+
+
+def _join(local: Tensor, layout: Layout, gathers: bool) -> Tensor:
+    axis, sizes, communicator = layout
+    if gathers:
+        return communicator.join_output(local, axis, sizes)
+    return SplitTensor(local.detach(), axis, sizes, communicator)
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
+        ctx.layout, ctx.was_plain = layout, not isinstance(tensor, SplitTensor)
+        return _own_rows(tensor, layout).detach()
+
+    @staticmethod
+    @compat.uncompiled
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return leave(
+            grad.to_dense() / ctx.layout.communicator.size, ctx.layout, ctx.was_plain
+        ), None
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, layout: Layout, gathers: bool, observer: Any) -> Tensor:
+        ctx.layout, ctx.observer = layout, observer
+        return _join(local, layout, gathers)
+
+    @staticmethod
+    @compat.uncompiled
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        if ctx.observer is not None:
+            ctx.observer(grad)
+        grad = grad.to_dense() if grad.is_sparse else grad
+        return enter(grad, ctx.layout) * ctx.layout.communicator.size, None, None, None
+
+
+class _EnterWhole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, communicator: Communicator) -> Tensor:
+        ctx.communicator = communicator
+        return tensor.detach()
+
+    @staticmethod
+    @compat.uncompiled
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return mean_over_replicas(grad, ctx.communicator), None
+
+
+class _Mean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, communicator: Communicator) -> Tensor:
+        ctx.communicator, mean = communicator, local.detach().clone()
+        call = named(f"averaging a gradient of {describe(mean.dtype, mean.shape, mean.is_sparse)}")
+        communicator.group.all_reduce_many(call, [mean], "mean")
+        return mean
+
+    @staticmethod
+    @compat.uncompiled
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return enter_whole(as_plain(grad, "a second derivative"), ctx.communicator), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SplitTensor, reason: str | None) -> Tensor:
+        if reason is not None:
+            return tensor.gather_whole(reason)
+        return tensor.communicator.join_output(tensor.own_rows(), tensor.axis, tensor.sizes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class LeaveWhole(torch.autograd.Function):
+    """For an output that has no rows. Its gradient may be split, and must not go inside so."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    @compat.uncompiled
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return as_plain(grad, "the gradient of an output without rows")

@@ -1,0 +1,76 @@
+"""The collectives behind split tensors. None of them is seen by autograd."""
+
+from collections import Counter
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from shoal.base.errors import ShoalError
+from shoal.groups.group import Group, Op, describe, named
+
+Sizes = tuple[int, ...]  # The length of each replica's part, in order.
+
+# Every mismatch quotes its call, so this puts the likely repair in the error.
+ALONE = "on one replica only, that needs `with strategy.alone():` around the model's call"
+
+_SUM_TO_GATHER_BYTES = 64 << 10
+
+
+class Communicator:
+    """One replica's end. Every replica makes the same calls, or all raise `MismatchError`."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.rank = group.rank
+        self.size = group.size
+        self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
+        self.refusal: str | None = None  # Why no collective is possible now, if that is so.
+
+    def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
+        """A view of this replica's part of a plain tensor."""
+        return whole.narrow(axis, sum(sizes[: self.rank]), sizes[self.rank])
+
+    def gather(self, local: Tensor, axis: int, sizes: Sizes, reason: str) -> Tensor:
+        """The contiguous whole of which `local` is a part, counted against `reason`."""
+        self._require_company()
+        whole = self.join(local, axis, sizes, f"{reason} of a split tensor ({ALONE})")
+        self.gathered[reason] += whole.nbytes
+        return whole
+
+    def join(self, local: Tensor, axis: int, sizes: Sizes, doing: str) -> Tensor:
+        """`gather`, for what was meant to be whole and so is not counted."""
+        shape = [*local.shape]
+        shape[axis] = sum(sizes)
+        whole = local.new_empty(shape)
+        if whole.numel():
+            parts = whole.tensor_split([*accumulate(sizes[:-1])], axis)
+            parts[self.rank].copy_(local.detach())
+            call = named(f"{doing}: {describe(whole.dtype, shape)} along axis {axis}")
+            self.group.broadcast_many(call, parts, range(self.size))
+        return whole
+
+    def join_output(self, local: Tensor, axis: int, sizes: Sizes) -> Tensor:
+        """`join`, by a faster way for small outputs, when replicas are known to be in one call."""
+        nbytes = local.nbytes // sizes[self.rank] * sum(sizes) if all(sizes) else 0
+        if not (local.is_floating_point() and 0 < nbytes <= _SUM_TO_GATHER_BYTES):
+            return self.join(local, axis, sizes, "gathering a module's output")
+        # One all-reduce does it: adding -0.0 changes no number, not even a zero's sign.
+        before, after = sum(sizes[: self.rank]), sum(sizes[self.rank + 1 :])
+        widths = [0, 0] * (local.ndim - 1 - axis) + [before, after]
+        whole = torch.constant_pad_nd(local, widths, -0.0).contiguous()
+        self.group.all_reduce(whole)
+        return whole
+
+    def all_reduce(self, tensor: Tensor, op: Op, reason: str) -> Tensor:
+        """Combine a tensor in place by "sum", "mean", "min" or "max", and return it."""
+        self._require_company()
+        call = named(
+            f"{reason} of a split tensor ({ALONE}): {describe(tensor.dtype, tensor.shape)}"
+        )
+        self.group.all_reduce_many(call, [tensor], op)
+        return tensor
+
+    def _require_company(self) -> None:
+        if self.refusal is not None:
+            raise ShoalError(self.refusal)
