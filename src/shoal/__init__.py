@@ -14,6 +14,7 @@ from shoal.base.errors import (
     MismatchError,
     ReplicaLostError,
     ShoalError,
+    ShoalWarning,
     StallError,
     StoreError,
 )
@@ -30,6 +31,7 @@ from shoal.replicas.variables import (
     SyncOnReadVariable,
     Variable,
 )
+from shoal.strategies.auto import auto_strategy, distribute, get_strategy
 from shoal.strategies.in_process import (
     CentralStorageStrategy,
     MirroredStrategy,
@@ -39,13 +41,15 @@ from shoal.strategies.in_process import (
 from shoal.strategies.multi_process import (
     MultiWorkerMirroredStrategy,
     ParameterServerStrategy,
-    auto_strategy,
 )
 from shoal.strategies.strategy import Strategy
 from shoal.training.monitor import GradientMonitor
 from shoal.training.replica import Replica
 
 __all__ = [  # noqa: RUF022
+    # The one line
+    "distribute",
+    "get_strategy",
     # Where replicas live
     "auto_strategy",
     "Strategy",
@@ -87,6 +91,7 @@ __all__ = [  # noqa: RUF022
     "StallError",
     "CheckpointError",
     "StoreError",
+    "ShoalWarning",
 ]
 
 _register_backend()

@@ -1,5 +1,6 @@
 """The parts of an update rule in which gradients stay local."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from shoal.base import compat
 from shoal.base.optimizers import parameters_of
 from shoal.training.gradients import accumulator, is_differentiable
 from shoal.training.optimizer_finder import optimizer_finder
+from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
 
 # Gets the number of steps that came before this one, and the optimizer's parameters.
@@ -68,15 +70,35 @@ def keep_gradients_local(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], is_asynchronous: bool
 ) -> list[compat.Handle]:
     """A replica with no rows, or of weight 0, adds nothing to its gradient: it might add NaN."""
-    nodes = [accumulator(p) for p in model.parameters() if is_differentiable(p)]
-    screen = partial(_screen, replica, is_asynchronous)
-    handles: list[compat.Handle] = [node.register_prehook(screen) for node in nodes]
-    handles.append(compat.attach(model, nodes))  # A node's hooks last only as long as it does.
+    screen = _Screen(model, partial(_screen, replica, is_asynchronous))
+    handles: list[compat.Handle] = [screen]
+    if (record := PreparedModel.of(model)) is not None:
+        record.on_change.append(screen.follow)
     after_step = compat.eager(lambda *_: replica.loss_weights.on_step())
     for optimizer in optimizers:
         optimizer_finder.expect(optimizer)
         handles.append(optimizer.register_step_post_hook(after_step))
     return handles
+
+
+class _Screen:
+    """Keeps a hook on the accumulator of each parameter that the model has now."""
+
+    def __init__(self, model: nn.Module, hook: Callable[..., Any]) -> None:
+        self._model, self._hook = weakref.ref(model), hook
+        self._hooks: list[compat.Handle] = []
+        self.follow()
+
+    def follow(self) -> None:
+        self.remove()
+        parameters = model.parameters() if (model := self._model()) is not None else ()
+        # A node's hooks last only as long as it does.
+        self._nodes = [accumulator(p) for p in parameters if p.is_leaf and is_differentiable(p)]
+        self._hooks = [node.register_prehook(self._hook) for node in self._nodes]
+
+    def remove(self) -> None:
+        compat.remove_all(self._hooks)
+        self._nodes = []
 
 
 @compat.uncompiled

@@ -12,7 +12,9 @@ from shoal.algorithms.algorithm import Algorithm
 from shoal.base.compat import Handle, Undo
 from shoal.groups.group import Route
 from shoal.training.batch_norm import use_global_statistics
+from shoal.training.gradients import GradientTable
 from shoal.training.monitor import GradientMonitor, Probe
+from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
 
 
@@ -60,6 +62,15 @@ class SynchronousSGD(Algorithm):
             probe = Probe(self.monitor, replica.group, replica.is_first_in_process)
             replica.step.probes.add(table, probe)
             handles.append(probe)
-        if self.global_batch_norm and replica.group.size > 1:
-            handles += use_global_statistics(model, replica, summed)
-        return handles
+        if (record := PreparedModel.of(model)) is not None:
+            record.on_change.append(partial(self._follow, replica, record, table))
+        return handles + self._share_statistics(replica, model)
+
+    def _follow(self, replica: Replica, record: PreparedModel, table: GradientTable) -> None:
+        replica.step.tracker.follow_model(table)
+        if (model := record.model()) is not None:
+            record.own(self._share_statistics(replica, model))
+
+    def _share_statistics(self, replica: Replica, model: nn.Module) -> list[Handle]:
+        is_shared = self.global_batch_norm and replica.group.size > 1
+        return use_global_statistics(model, replica, self.reduction == "sum") if is_shared else []

@@ -1,5 +1,6 @@
 """Every use of torch's private interface, so that a new torch release is checked in one place."""
 
+import copy
 import functools
 import operator
 import weakref
@@ -156,6 +157,13 @@ def hook_forward(
     return [first, last]
 
 
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    """What `module.forward` is now. It follows a change of class, as when fx recompiles."""
+    if "forward" in vars(module):
+        return module.forward
+    return lambda *args, **kwargs: type(module).forward(module, *args, **kwargs)
+
+
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Handle:
     """Have `module`, but no copy or pickle of it, run `forward` in place of its own."""
     attributes = vars(module)
@@ -168,8 +176,23 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Handle:
         state.update(before)
         return state
 
-    attributes.update(added)
+    attributes.update({name: _Override(fn).of(module, name) for name, fn in added.items()})
     return Undo(lambda: undo(attributes))
+
+
+class _Override(functools.partial[Any]):
+    """A module's own attribute that stands for one of its methods, and has its signature."""
+
+    def of(self, module: nn.Module, name: str) -> "_Override":
+        self._module, self._name = module, name
+        self.__wrapped__ = getattr(module, name)
+        self.__name__, self.__doc__ = name, self.__wrapped__.__doc__
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        # Some classes copy their attributes without `__getstate__`, as parametrized modules do.
+        twin = copy.deepcopy(self._module, memo)
+        return getattr(type(twin), self._name).__get__(twin)
 
 
 def after_loading(module: nn.Module, hook: Callable[[], None]) -> RemovableHandle:

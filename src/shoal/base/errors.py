@@ -1,8 +1,12 @@
 """Shoal's exceptions, and the wording that their messages share."""
 
+import inspect
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
+
+_LIBRARIES = ("shoal.", "torch.", "contextlib")
 
 
 class ShoalError(RuntimeError):
@@ -31,6 +35,14 @@ class StoreError(ShoalError):
 
 class ShoalWarning(UserWarning):
     """The category of all of Shoal's warnings."""
+
+
+def warn(message: str) -> None:
+    """Give a `ShoalWarning` that points at the innermost line outside Shoal and torch."""
+    level, frame = 2, inspect.currentframe().f_back  # type: ignore[union-attr]
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ShoalWarning, stacklevel=level)
 
 
 def name_replicas(ids: Iterable[int]) -> str:

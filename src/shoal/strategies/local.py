@@ -31,6 +31,7 @@ from shoal.replicas.distributed import regroup, select
 from shoal.replicas.updates import ModelVariables
 from shoal.strategies import preparing
 from shoal.training.replica import Replica
+from shoal.whole.context import Context
 
 Collective = Callable[[Replica, Any], Any]
 
@@ -51,6 +52,8 @@ class LocalReplicas(ABC):
             for threads, device in zip(context.threads, context.devices, strict=True)
         ]
         self.variables = ModelVariables(context)
+        # The whole-batch loop runs the user's script once for each replica.
+        self.whole = Context(self.replicas[0]) if self.count == 1 and servers is None else None
         self._datasets = itertools.count()
         self._pid = os.getpid()
         if workers.size > 1 or servers is not None:

@@ -1,4 +1,4 @@
-"""Strategies for a job of several processes, and choosing one from the environment."""
+"""Strategies for a job of several processes."""
 
 import sys
 from collections.abc import Sequence
@@ -23,8 +23,7 @@ from shoal.parameter_server.client import Servers
 from shoal.parameter_server.server import ParameterServer
 from shoal.peers.store import agree_on_key
 from shoal.peers.wire import key_of
-from shoal.strategies.devices import DeviceLike, default_device, worker_devices
-from shoal.strategies.in_process import OneDeviceStrategy
+from shoal.strategies.devices import DeviceLike, worker_devices
 from shoal.strategies.strategy import Strategy
 from shoal.training.equalising import average_model
 
@@ -153,20 +152,3 @@ class ParameterServerStrategy(Strategy):
                 "`ParameterServerStrategy(synchronous=True)`."
             )
         return self._rule
-
-
-def auto_strategy(*, transport: str | None = None, timeout: float | None = None) -> Strategy:
-    """The strategy that the environment describes.
-
-    That is one replica under plain `python`, and one a process under `shoal run`, `torchrun`,
-    `srun`, `mpiexec` or `TF_CONFIG`. A cluster with `ps` tasks gets an asynchronous
-    `ParameterServerStrategy`, and its evaluator is on its own.
-    The arguments are those of `MultiWorkerMirroredStrategy`.
-    """
-    transport, timeout = choose_transport(transport), choose_timeout(timeout)
-    job = find_job()
-    if job.cluster and "ps" in job.cluster and job.task and job.task.type != "evaluator":
-        return ParameterServerStrategy(transport=transport, timeout=timeout)
-    if job.size == 1 and (job.task is None or job.task.type == "evaluator"):
-        return OneDeviceStrategy(default_device(0))
-    return MultiWorkerMirroredStrategy(transport=transport, timeout=timeout)

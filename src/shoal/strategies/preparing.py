@@ -49,8 +49,9 @@ def check_arguments(
     known = _prepared_parameters(replica)
     if any(map(PreparedModel.of, model.modules())) or (own and own <= known):
         raise ValueError(
-            "This model is already prepared. Call `prepare` once a model, with all of its "
-            "optimizers: `strategy.prepare(model, first, second)`."
+            "This model is already prepared or distributed, in whole or in part. Give each model "
+            "once to `distribute`, or once to `prepare` with all of its optimizers: "
+            "`strategy.prepare(model, first, second)`."
         )
     for optimizer in optimizers:
         if not compat.takes_step_hooks(optimizer):
@@ -78,18 +79,37 @@ def prepare(
 ) -> None:
     """Give every replica the chief's model and optimizer state, and attach the algorithm."""
     _move(model, optimizers, replica.device)
-    record = PreparedModel(
-        model, type(algorithm).__name__, algorithm.asynchronous, bool(optimizers)
-    )
+    record = new_record(replica, model, optimizers, algorithm)
     record.own(watch_inputs(model, record, replica))
+    attach(replica, record, model, optimizers, algorithm)
+
+
+def new_record(
+    replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
+) -> PreparedModel:
+    name = type(algorithm).__name__
+    record = PreparedModel(model, name, algorithm.asynchronous, bool(optimizers))
     replica.models.add(record)
     replica.use(record)
+    return record
+
+
+def attach(
+    replica: Replica,
+    record: PreparedModel,
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    algorithm: Algorithm,
+    then: Callable[[PreparedModel], None] = lambda record: None,
+) -> None:
+    """Make replicas equal and attach the algorithm: now, or once a lazy model has its weights."""
 
     def finish() -> None:
         _make_equal(replica, model, optimizers, algorithm)
         if not algorithm.averages_gradients:
             record.own(keep_gradients_local(replica, model, optimizers, algorithm.asynchronous))
         record.own(algorithm.attach(replica, model, optimizers) or ())
+        then(record)
 
     if _is_lazy(model):
         _finish_at_first_call(model, record, finish)

@@ -3,7 +3,7 @@
 import builtins
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self, TypeVar, cast, overload
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
+from shoal.base import timeline
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
 from shoal.cluster.deadline import choose_timeout
@@ -32,12 +33,14 @@ from shoal.replicas.distributed import Mapped, PerReplica, local_results, regrou
 from shoal.replicas.runner import ReplicaRunner
 from shoal.replicas.tensor_like import resolved
 from shoal.replicas.variables import Variable
+from shoal.strategies import distributing
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
 from shoal.strategies.local import SingleReplica
 from shoal.strategies.threaded import ThreadedReplicas
 from shoal.training.equalising import average_model, require_equal_weights
 from shoal.training.replica import Replica
+from shoal.whole.context import Context
 
 log = logging.getLogger("shoal")
 
@@ -151,7 +154,42 @@ class Strategy(Collectives):
         if self.is_chief:
             builtins.print(*values, **options)
 
-    # ---- Training ----
+    # ---- The whole-batch loop ----
+
+    def distribute(
+        self, thing: T, /, *, batch_dim: int | None = None, algorithm: Algorithm | None = None
+    ) -> T:
+        """Divide a model's work among the replicas, while each runs the one-process script.
+
+        Returns the same model, with the chief's weights. Every replica calls it with the whole
+        batch, and gets the whole batch's outputs and gradients. Optimizers may be made before or
+        after. Given a loader instead, it returns one with the same batches, of which each replica
+        loads only its own rows.
+
+        Args:
+            batch_dim: The axis of the rows in the model's first tensor. By default it is found.
+            algorithm: A `SynchronousSGD`, for its options.
+        """
+        whole = self._whole("distribute")
+        if not isinstance(thing, nn.Module):
+            raise TypeError("LOADER")
+        distributing.distribute_model(whole, thing, batch_dim, algorithm)
+        timeline.training_begins()
+        return thing
+
+    def alone(self) -> AbstractContextManager[None]:
+        """In this block a replica may call distributed models by itself, as to sample on the chief.
+
+        What it draws at random there leaves the streams that all replicas share as they were.
+        """
+        return self._whole("alone").alone()
+
+    def explain(self, model: nn.Module) -> str:
+        """Say which of a distributed model's modules are divided, which are not and why, and what
+        was gathered. It involves no other replica."""
+        return distributing.explain(model, self.num_replicas)
+
+    # ---- The per-replica loop ----
 
     @overload
     def prepare(self, model: Model, *, algorithm: Algorithm | None = None) -> Model: ...
@@ -317,6 +355,16 @@ class Strategy(Collectives):
     @property
     def _replica(self) -> Replica:
         return self._local.own or self._local.replicas[0]
+
+    def _whole(self, method: str) -> Context:
+        self._context.require_open(f"`{method}`")
+        if self._local.whole is None:
+            raise ValueError(
+                f"`{method}` belongs to the whole-batch loop, which needs one replica in each "
+                f"process and no parameter server, unlike this {type(self).__name__}. Use "
+                "`shoal run -n 4` with `shoal.distribute(model)`, or else `strategy.prepare`."
+            )
+        return self._local.whole
 
     def _on_copies(self, fn: Callable[[Replica, Any], None], model: nn.Module) -> None:
         local = self._local

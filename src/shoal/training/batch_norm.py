@@ -5,6 +5,7 @@ of `batch_norm` inside it comes to us.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,15 +14,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shoal.base import compat
-from shoal.groups.group import named
+from shoal.groups.group import Group, named
+from shoal.training.loss_weights import LossWeights
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
 
 
 def use_global_statistics(model: nn.Module, replica: Replica, summed: bool) -> list[compat.Handle]:
+    """For the per-replica loop. Layers that have them already, as shared ones may, are skipped."""
     handles = []
     for name, module in model.named_modules():
-        # Two models may share a layer.
         if isinstance(module, compat.BatchNorm) and compat.attached(module, _Layer) is None:
             layer = _Layer(module, f"BatchNorm `{name}`", replica, summed, PreparedModel.of(model))
             handles += [compat.attach(module, layer), compat.replace_forward(module, layer.forward)]
@@ -33,23 +35,40 @@ class _Layer:
         self, module: compat.BatchNorm, name: str, replica: Replica, summed: bool, record: object
     ) -> None:
         self._module = module
-        self._own_forward: Callable[..., Any] = module.forward
-        self.name = name
-        self.replica = replica
-        self.summed = summed
-        self.record = record  # A layer may outlive its model, and `close` must still find it.
+        self._own_forward = compat.own_forward(module)
+        self._progress = replica.progress
+        self._statistics = GlobalStatistics(name, replica.group, replica.loss_weights, summed)
+        self._record = record  # A layer may outlive its model, and `close` must still find it.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # Outside a batch loop, evaluation may be one replica's own business.
         module = self._module
-        if module.training or (module.running_mean is None and self.replica.progress.in_pass):
+        if module.training or (module.running_mean is None and self._progress.in_pass):
             return self._forward_together(*args, **kwargs)
         return self._own_forward(*args, **kwargs)
 
     @compat.eager
     def _forward_together(self, *args: Any, **kwargs: Any) -> Any:
-        with _Divert(self.normalise):
+        with DivertBatchNorm(self._statistics.normalise):
             return self._own_forward(*args, **kwargs)
+
+
+@dataclass
+class GlobalStatistics:
+    """One layer's. Without `weights`, the gradients that arrive are weighted already."""
+
+    name: str
+    group: Group
+    weights: LossWeights | None = None
+    loss_is_summed: bool = False
+
+    def factor(self) -> float:
+        """What this replica's loss counts for in the running backward."""
+        # A gradient penalty differentiates a sum of outputs, in which every row counts once.
+        if self.weights is None or (torch.is_grad_enabled() and compat.in_autograd_grad()):
+            return 1.0
+        factor = self.weights.for_backward().factors[self.group.rank]
+        return float(factor > 0) if self.loss_is_summed else factor
 
     def normalise(
         self,
@@ -88,8 +107,9 @@ class _Layer:
 
     def _moments(self, x: Tensor) -> tuple[int, Tensor, Tensor]:
         """The number of values a channel, and their mean and variance, over all replicas."""
-        group, axes = self.replica.group, (0, *range(2, x.ndim))
-        count = 0 if self.replica.loss_weights.is_sitting_out else x.numel() // x.shape[1]
+        group, axes = self.group, (0, *range(2, x.ndim))
+        is_sitting_out = self.weights is not None and self.weights.is_sitting_out
+        count = 0 if is_sitting_out else x.numel() // x.shape[1]
         if count:
             var, mean = torch.var_mean(x, axes, correction=0)
         else:
@@ -110,28 +130,25 @@ class _Sum(torch.autograd.Function):
     """A sum over replicas that can be differentiated any number of times."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, layer: _Layer) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, layer: GlobalStatistics) -> Tensor:
         ctx.layer = layer
         total = tensor.clone(memory_format=torch.contiguous_format)
-        layer.replica.group.all_reduce_many(named(layer.name), [total], "sum")
+        layer.group.all_reduce_many(named(layer.name), [total], "sum")
         return total
 
     @staticmethod
     @compat.uncompiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        layer: _Layer = ctx.layer
-        factor = 1.0
-        # A gradient penalty differentiates a sum of outputs, in which every row counts once.
-        if not (torch.is_grad_enabled() and compat.in_autograd_grad()):
-            factor = layer.replica.loss_weights.for_backward().factors[layer.replica.group.rank]
-            factor = float(factor > 0) if layer.summed else factor
+        layer, factor = ctx.layer, ctx.layer.factor()
         # Each loss counts by its replica's factor. The exchange of gradients will apply this
         # replica's to everything upstream, so it is divided out again.
         weighted = grad * factor if factor else torch.zeros_like(grad)
         return _Sum.apply(weighted, layer) / (factor or 1.0), None
 
 
-class _Divert(TorchFunctionMode):
+class DivertBatchNorm(TorchFunctionMode):
+    """In this block, `batch_norm` takes the place of `torch.nn.functional.batch_norm`."""
+
     def __init__(self, batch_norm: Callable[..., Tensor]) -> None:
         super().__init__()
         self._batch_norm = batch_norm

@@ -53,6 +53,8 @@ class GradientTable:
         self.loss_is_summed = loss_is_summed
         self.route = route
         self.has_optimizer = False
+        # Set if gradients arrive weighted already, as in the whole-batch loop. They go through it.
+        self.receive: Callable[[Tensor], Tensor] | None = None
         self.names: list[str] = []
         self.parameters: list[Tensor] = []
         self.pending = bytearray()  # Whether a backward has added to it since it was averaged.
@@ -60,6 +62,7 @@ class GradientTable:
         # Rows whose parameter a later model shares, and that model's table, which tracks it now.
         self.ceded: dict[int, GradientTable] = {}
         self._nodes: list[Node] = []  # The accumulators. Their hooks last only as long as they do.
+        self._forms: list[object] = []  # The shape and dtype that each accumulator was made for.
         self._hooks: list[Sequence[compat.Handle]] = []
         # The gradient when we last looked, and its state then, which holds unless it has changed.
         self._seen: list[Callable[[], Tensor | None]] = []
@@ -74,10 +77,23 @@ class GradientTable:
         self.parameters.append(parameter)
         self._nodes.append(accumulator(parameter))
         self._hooks.append(hook(self, row, self._nodes[row]))
+        self._forms.append((parameter.shape, parameter.dtype))
         self._seen.append(lambda: None)
         for column in (self.pending, self._known, self._versions):
             column.append(0)
         return row
+
+    def rehook(self, row: int, hook: "HookInstaller") -> bool:
+        """Follow a parameter that was converted or resized in place. Returns whether it was."""
+        parameter = self.parameters[row]
+        is_changed = self._forms[row] != (parameter.shape, parameter.dtype)
+        if is_changed or accumulator(parameter) is not self._nodes[row]:
+            compat.remove_all(self._hooks[row])
+            del self._nodes[row]  # Torch makes a new one only once the old is gone.
+            self._nodes.insert(row, accumulator(parameter))
+            self._hooks[row] = hook(self, row, self._nodes[row])
+            self._forms[row] = parameter.shape, parameter.dtype
+        return is_changed
 
     def cede(self, row: int, heir: "GradientTable") -> None:
         """Leave a parameter that two models share to the other's table."""
@@ -100,8 +116,9 @@ class GradientTable:
         for row in rows:
             if accumulator(self.parameters[row]) is not self._nodes[row]:
                 raise ShoalError(
-                    f"`{self.names[row]}` changed dtype or device after `prepare`, which lost its "
-                    "gradient hook. Convert the model first, and then prepare it."
+                    f"`{self.names[row]}` changed dtype or device, and was used before the model "
+                    "was next called, so its gradient was not averaged. Convert the model first, "
+                    "and then prepare it."
                 )
 
     # ---- Reading states ----
@@ -150,7 +167,8 @@ class GradientTable:
             postponed = [row for row, known in enumerate(self._known) if known == PENDING]
             self._refuse_edits_of_pending(postponed)
             self.mark_edited(postponed)
-        if not shares.is_even and any(shares.parts) and not self.loss_is_summed:
+        is_weighted = not self.loss_is_summed and self.receive is None
+        if is_weighted and not shares.is_even and any(shares.parts):
             # A gradient that no hook has seen may be a local one, made by hand. If it is the
             # same everywhere, weighting does no harm: the factors' mean is 1.
             rows = range(len(self.parameters))

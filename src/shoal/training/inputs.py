@@ -10,6 +10,7 @@ from shoal.base import compat
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.data.shares import Shares, tags_of
 from shoal.training.loss_weights import LossWeights
+from shoal.training.model_watch import ModelWatch
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
 
@@ -17,7 +18,7 @@ from shoal.training.replica import Replica
 def watch_inputs(model: nn.Module, record: PreparedModel, replica: Replica) -> list[compat.Handle]:
     if type(model).forward is nn.Module.forward:  # A container: its children are what gets called.
         return [h for child in model.children() for h in watch_inputs(child, record, replica)]
-    watcher = _Watcher(record, replica)
+    watcher = _Watcher(model, record, replica)
     return [*compat.hook_forward(model, watcher.before, watcher.after)]
 
 
@@ -27,7 +28,8 @@ class _Watcher:
     The hooks can be traced by `torch.compile`, where they forgo recognising the batch.
     """
 
-    def __init__(self, record: PreparedModel, replica: Replica) -> None:
+    def __init__(self, module: nn.Module, record: PreparedModel, replica: Replica) -> None:
+        self._watch = ModelWatch(module)
         self._record = record
         self._replica = replica
         self._weights = replica.loss_weights
@@ -40,6 +42,7 @@ class _Watcher:
         no_rows = weights.has_no_rows
         if not torch.compiler.is_compiling():
             self._replica.use(self._record)
+            self._follow(module)
             self._batches = tags_of(tensors)
             weights.on_forward(self._batches)
             shape = tensors[0].shape if tensors else ()
@@ -53,6 +56,14 @@ class _Watcher:
         weights.is_sitting_out = stand_in or weights.has_declined
         self._empty_shape = tuple(empty[0].shape) if stand_in else None
         return map_tensors(_with_a_row, (args, kwargs)) if stand_in else None
+
+    def _follow(self, module: nn.Module) -> None:
+        if self._watch.has_changed():
+            for follow in self._record.on_change:
+                follow()
+            self._watch.look(module)
+        if module.training and torch.is_grad_enabled():  # Then every replica is here.
+            self._replica.step.tracker.share_new_parameters()
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         weights = self._weights

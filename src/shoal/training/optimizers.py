@@ -98,6 +98,8 @@ class TrackedOptimizer:
                 weights.on_weigh(stated)
             loss = closure()
             then(self)
+            if all(table.receive is not None for table, _ in self.selections):
+                return loss  # It is the whole batch's already.
             parts = weights.for_mean().parts
             if loss is None or not any(table.loss_is_summed for table, _ in self.selections):
                 return weighted_mean(self._group, loss, parts)

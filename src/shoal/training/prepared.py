@@ -25,6 +25,7 @@ class PreparedModel:
         self.is_asynchronous = is_asynchronous
         self._is_given_optimizer = has_optimizer
         self.finish: Callable[[], None] | None = None  # Set while a lazy model awaits its weights.
+        self.on_change: list[Callable[[], None]] = []  # Called when its layers have changed.
         self._handles: list[Any] = [compat.attach(model, self)]
 
     @staticmethod
@@ -48,6 +49,7 @@ class PreparedModel:
     def remove(self) -> None:
         """Make the model a plain one again."""
         handles, self._handles, self.finish = self._handles, [], None
+        self.on_change.clear()
         # An algorithm of the user's may return objects that only have state.
         compat.remove_all(handle for handle in reversed(handles) if hasattr(handle, "remove"))
 

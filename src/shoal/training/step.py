@@ -50,6 +50,7 @@ class SynchronousStep:
 
     def __init__(self, replica: "Replica") -> None:
         self.no_sync_depth = 0  # How many `no_sync` blocks are open.
+        self.is_paused = False  # Under `alone`, a backward is this replica's own business.
         self.reducer = choose_reducer(replica.group)
         self.tracker = Tracker(self, replica.group, replica.progress)
         self.probes = Probes()  # For `GradientMonitor`. They only measure.
@@ -83,6 +84,9 @@ class SynchronousStep:
             self.begin_backward()
         if table not in self._unreduced:
             self._include(table)
+        if table.receive is not None and grad is not None:
+            table.pending[row] = True
+            return None if type(grad) is Tensor else (table.receive(grad),)
         factor = self._factor
         if not factor or grad is None:
             return (None,)  # Left out rather than multiplied by 0: an empty share's loss is NaN.

@@ -36,6 +36,7 @@ class Tracker:
         self._progress = progress
         self._numbers = itertools.count()
         self._tables = weakref.WeakValueDictionary[int, GradientTable]()
+        self._newcomers: list[tuple[str, Tensor]] = []  # They await the chief's values.
         self._optimizers: list[weakref.ref[TrackedOptimizer]] = []  # In the order of their coming.
 
     # ---- Models ----
@@ -58,6 +59,33 @@ class Tracker:
             self.track_optimizer(optimizer)
         optimizer_finder.add(self)
         return table
+
+    def follow_model(self, table: GradientTable) -> None:
+        """Catch up with parameters that were added, replaced, resized or converted.
+
+        This involves no other replica: the chief may be evaluating alone.
+        """
+        model = table.model()
+        for name, parameter in model.named_parameters() if model is not None else ():
+            # `functional_call` lends a module tensors that are not its own.
+            if not isinstance(parameter, nn.Parameter) or not is_differentiable(parameter):
+                continue
+            if nn.parameter.is_lazy(parameter):
+                continue
+            row = table.row_of.get(id(parameter))
+            if row is None and self._find(parameter) is None:
+                self._add(table, name, parameter)
+                self._newcomers.append((name, parameter))
+            elif row is not None and row not in table.ceded and table.rehook(row, self._hook):
+                self._newcomers.append((name, parameter))
+                self._step.reducer.reset()
+
+    def share_new_parameters(self) -> None:
+        """Give them the chief's values. Every replica calls this."""
+        while self._newcomers:
+            name, parameter = self._newcomers.pop(0)
+            call = named(f"adding `{name}`, of shape {tuple(parameter.shape)}")
+            self._group.broadcast_many(call, [parameter.data], [0])
 
     def table(self, number: int) -> GradientTable:
         if (table := self._tables.get(number)) is None:
@@ -138,6 +166,7 @@ class Tracker:
 
     def adopt_added_parameters(self, shares: Shares) -> set[GradientTable]:
         """At the end of a backward, weight the gradients of parameters that had no hook yet."""
+        self.share_new_parameters()
         tables = set()
         for reference in self._optimizers:
             if (tracked := reference()) is not None and tracked.has_grown():
@@ -181,8 +210,8 @@ class Tracker:
         """Track a parameter that was added after `prepare`, starting from the chief's value."""
         fallback = beside or self._tables[max(self._tables)], "a parameter added after prepare"
         table, name = self._find_new(parameter) or fallback
-        call = named(f"adding `{name}`, of shape {tuple(parameter.shape)}")
-        self._group.broadcast_many(call, [parameter.data], [0])
+        self._newcomers.append((name, parameter))
+        self.share_new_parameters()
         return Selection(table, [self._add(table, name, parameter)])
 
 
@@ -194,9 +223,10 @@ def _on_gradient(
     step: "SynchronousStep", table: weakref.ref[GradientTable], row: int, grads: tuple[Any]
 ) -> tuple[Tensor | None] | None:
     alive = table()
-    return None if alive is None else step.on_gradient(alive, row, grads[0])
+    return None if alive is None or step.is_paused else step.on_gradient(alive, row, grads[0])
 
 
 @compat.uncompiled
 def _on_accumulated(step: "SynchronousStep", parameter_id: int, *gradients: object) -> None:
-    step.on_accumulated(parameter_id)
+    if not step.is_paused:
+        step.on_accumulated(parameter_id)

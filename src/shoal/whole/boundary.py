@@ -49,6 +49,11 @@ def leave(local: Tensor, layout: Layout, gathers: bool, observer: Any = None) ->
     return _join(local, layout, gathers)
 
 
+def leave_whole(tensor: Tensor) -> Tensor:
+    """An output that has no rows. Its gradient may be split, and must not go inside so."""
+    return _LeaveWhole.apply(tensor)  # type: ignore[no-any-return]
+
+
 def as_split(tensor: Tensor, layout: Layout) -> Tensor:
     """A plain tensor as a split one, which shares its memory."""
     return leave(enter(tensor, layout), layout, gathers=False)
@@ -149,9 +154,7 @@ class _Gather(torch.autograd.Function):
         return grad, None
 
 
-class LeaveWhole(torch.autograd.Function):
-    """For an output that has no rows. Its gradient may be split, and must not go inside so."""
-
+class _LeaveWhole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         return tensor.clone()

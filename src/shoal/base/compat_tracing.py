@@ -1,0 +1,117 @@
+"""The private torch names that are needed to watch a module run, and to step outside the compiler."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.nn.modules import module as modules
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["TorchDispatchMode"]
+
+_frames: Any = torch._C._dynamo.eval_frame
+_transforms: Any = torch._C._functorch.peek_interpreter_stack
+
+# Installs the compiler's callback for this thread, or None, and returns the one that was there.
+set_compiler: Callable[[Any], Any] = _frames.set_eval_frame
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+GLOBAL_MODULE_HOOKS = (
+    *(modules._global_forward_pre_hooks, modules._global_forward_hooks),
+    *(modules._global_backward_pre_hooks, modules._global_backward_hooks),
+)
+
+
+def outside_compiler(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that runs `fn(compiler, *args)` uncompiled, even when traced code calls it.
+
+    `fn` can give `compiler` to `set_compiler`, to have some of what it calls compiled after all.
+    """
+
+    def call(*args: Any) -> Any:
+        compiler = set_compiler(None)
+        try:
+            return fn(compiler, *args)
+        finally:
+            set_compiler(compiler)
+
+    vars(call).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="Shoal divides a batch")
+    return skip_frame(call)
+
+
+def skip_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler may inline `fn`, and compile what it calls, but does not start from it."""
+    action = _frames._FrameAction
+    _frames.set_code_exec_strategy(
+        fn.__code__, _frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    )
+    return fn
+
+
+def is_being_transformed() -> bool:
+    """Whether `torch.func`, forward-mode autograd, a tracer or an exporter is running this code."""
+    return (
+        _transforms() is not None
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch.compiler.is_exporting()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+    )
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Run eagerly, out of the sight of the user's dispatch modes and of autocast's cache."""
+    is_loaded = "torch._dynamo" in sys.modules
+    eager: AbstractContextManager[Any] = (
+        torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
+    )
+    was_caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with eager, _disable_current_modes():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
+
+
+def node_number(node: Node) -> int:
+    """Nodes of autograd's graph are numbered in the order of their making."""
+    return int(node._sequence_nr())  # type: ignore[attr-defined]
+
+
+def custom_function_of(node: Node) -> type | None:
+    """The user's `autograd.Function` that made a node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def arguments_of(op: Any) -> list[tuple[str, bool, Any]]:
+    """The name of each of an operator's arguments, whether it is written to, and its default."""
+    return [
+        (each.name, bool(each.alias_info and each.alias_info.is_write), each.default_value)
+        for each in op._schema.arguments
+    ]
+
+
+def call_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """The dicts of the hooks that see a module's inputs, outputs or their gradients."""
+    return [
+        *(module._forward_pre_hooks, module._forward_hooks),
+        *(module._backward_pre_hooks, module._backward_hooks),
+    ]
+
+
+def members(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold a module's own parameters, children and buffers."""
+    return [module._parameters, module._modules, module._buffers]
+
+
+# A tensor's two dicts of gradient hooks, for before and after accumulation. Either may be None.
+gradient_hooks: Callable[[Tensor], tuple[Any, Any]] = operator.attrgetter(
+    "_backward_hooks", "_post_accumulate_grad_hooks"
+)

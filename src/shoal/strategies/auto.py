@@ -1,0 +1,50 @@
+"""Choosing a strategy from the environment."""
+
+from typing import TypeVar, cast
+
+from shoal.algorithms.algorithm import Algorithm
+from shoal.cluster.deadline import choose_timeout
+from shoal.cluster.job import find_job
+from shoal.groups.connect import choose_transport
+from shoal.replicas.context import latest_worker
+from shoal.strategies.devices import default_device
+from shoal.strategies.in_process import OneDeviceStrategy
+from shoal.strategies.multi_process import MultiWorkerMirroredStrategy, ParameterServerStrategy
+from shoal.strategies.strategy import Strategy
+
+T = TypeVar("T")
+
+
+def auto_strategy(*, transport: str | None = None, timeout: float | None = None) -> Strategy:
+    """The strategy that the environment describes.
+
+    That is one replica under plain `python`, and one a process under `shoal run`, `torchrun`,
+    `srun`, `mpiexec` or `TF_CONFIG`. A cluster with `ps` tasks gets an asynchronous
+    `ParameterServerStrategy`, and its evaluator is on its own.
+    The arguments are those of `MultiWorkerMirroredStrategy`.
+    """
+    transport, timeout = choose_transport(transport), choose_timeout(timeout)
+    job = find_job()
+    if job.cluster and "ps" in job.cluster and job.task and job.task.type != "evaluator":
+        return ParameterServerStrategy(transport=transport, timeout=timeout)
+    if job.size == 1 and (job.task is None or job.task.type == "evaluator"):
+        return OneDeviceStrategy(default_device(0))
+    return MultiWorkerMirroredStrategy(transport=transport, timeout=timeout)
+
+
+_made_here: list[Strategy] = []  # Nobody else holds the one that `get_strategy` made.
+
+
+def get_strategy() -> Strategy:
+    """This process's latest open strategy; failing that, a new `auto_strategy()`."""
+    if (worker := latest_worker()) is not None:
+        return cast(Strategy, worker.strategy)
+    _made_here[:] = [auto_strategy()]
+    return _made_here[0]
+
+
+def distribute(
+    thing: T, /, *, batch_dim: int | None = None, algorithm: Algorithm | None = None
+) -> T:
+    """`get_strategy().distribute(...)`: the one line that divides a model's work among replicas."""
+    return get_strategy().distribute(thing, batch_dim=batch_dim, algorithm=algorithm)

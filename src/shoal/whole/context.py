@@ -1,0 +1,83 @@
+"""What one replica's distributed models share: whether the running code sees all rows or its own."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from shoal.base.digests import digest
+from shoal.data import randomness
+from shoal.training.replica import Replica
+from shoal.whole.communicator import Communicator
+from shoal.whole.recorder import Recorder
+
+if TYPE_CHECKING:
+    from shoal.whole.model import DistributedModel
+
+# What the running code has in its tensors.
+Scope = Literal["whole batch", "own rows", "trial", "alone"]
+
+_ALONE = (
+    "Inside `strategy.alone()` this tensor cannot be read, since other replicas hold some of its "
+    "rows. Call the model inside the block, on plain tensors; or on every replica first make a "
+    "plain copy, with `torch.tensor(tensor.numpy(force=True))`."
+)
+
+
+class Context:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.communicator = Communicator(replica.group)
+        self.models = weakref.WeakSet["DistributedModel"]()
+        self.scope: Scope = "whole batch"
+        self.depth = 0  # How many opened modules are running.
+        self.compiler: Any = None  # That of the outermost call, if it came from compiled code.
+        self.recorder: Recorder | None = None  # Of the trial that is running.
+        self.was_alone = False  # Since replicas last compared their models.
+        self.pid = os.getpid()
+        self._alone_stream: tuple[int, dict[str, Any]] | None = None
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Models run undivided, and what is drawn at random leaves the shared streams as they are."""
+        if self.scope != "whole batch":
+            yield
+            return
+        devices, step = [self.replica.device], self.replica.step
+        shared = randomness.get_state(devices)
+        start = digest(shared)
+        if self._alone_stream is not None and self._alone_stream[0] == start:
+            randomness.set_state(self._alone_stream[1], devices)  # Or it would repeat its draws.
+        self.scope, self.was_alone, step.is_paused = "alone", True, True
+        self.communicator.refusal = _ALONE
+        try:
+            yield
+        finally:
+            self.scope, step.is_paused, self.communicator.refusal = "whole batch", False, None
+            self._alone_stream = start, randomness.get_state(devices)
+            randomness.set_state(shared, devices)
+
+    def is_averaged(self, leaf: Tensor) -> bool:
+        return any(id(leaf) in model.table.row_of for model in self.models)
+
+
+@contextmanager
+def own_stream(device: torch.device, rank: int) -> Iterator[None]:
+    """Give this replica's rows their own dropout masks, which follow from the shared stream."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [generator.get_state() for generator in generators]
+    seed = randomness.mix(digest(states), rank)
+    for generator in generators:
+        generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        torch.rand((), device=device)  # So that the next call's seed is another.

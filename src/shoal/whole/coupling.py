@@ -1,0 +1,183 @@
+"""Finding, from two recorded runs, the operations by which one row can affect another.
+
+The second run has the first one's rows twice over. So both take the same path, and an axis is a
+*row axis* exactly if its length differs between them. This needs no arithmetic on values: it sees
+coupling that a few rows do not show, such as an expert's capacity, and rounding cannot fool it.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+from shoal.whole.plan import NotRowWise
+from shoal.whole.recorder import (
+    INPUT,
+    ITEM,
+    KEPT,
+    OUTPUT,
+    SLICED,
+    TO_PYTHON,
+    Event,
+    Value,
+    takes_only_the_shape,
+)
+
+
+class Kind(IntEnum):
+    """What a tensor's values depend on. An operation's result is the highest of its inputs'."""
+
+    CONSTANT = 0
+    ROWS = 1  # Each row on its own inputs.
+    POSITIONS = 2  # On where a row stands in the batch, as in `arange(len(x))`.
+    MIXED = 3  # On other rows, or on how many there are.
+
+
+class Taint(NamedTuple):
+    kind: Kind
+    cause: str = ""
+
+
+_CLEAN = Taint(Kind.CONSTANT)
+
+_COMPARING = frozenset([ITEM, "equal", "allclose", "is_nonzero", TO_PYTHON])
+# Their `dim` may be a row axis: they only rearrange axes, or pick rows by an index that is judged
+# on its own.
+_HARMLESS_DIM = frozenset(
+    "unsqueeze squeeze permute stack index_select index_add index_copy repeat_interleave".split()  # noqa: SIM905
+)
+_INDEX_ARGUMENTS = ("index", "indices")
+# They may make a row axis out of none, since every row gets the same.
+_FILLING = frozenset("expand repeat empty empty_strided zeros ones full cat stack".split())  # noqa: SIM905
+_SCALARS = ("other", "value", "fill_value", "s", "alpha", "exponent", "min", "max", "self", "end")
+
+
+def require_uncoupled(few: Sequence[Event], twice: Sequence[Event]) -> None:
+    """Raise `NotRowWise` if anything that mixes rows reaches a result, the module or Python."""
+    if [event.name for event in few] != [event.name for event in twice]:
+        raise NotRowWise("runs other operations on more rows, as a Python loop over them does")
+    analysis = _Analysis()
+    for small, large in zip(few, twice, strict=True):
+        analysis.step(small, large)
+
+
+class _Analysis:
+    def __init__(self) -> None:
+        self._of_view: dict[tuple[Any, ...], Taint] = {}
+        self._of_storage: dict[int, Taint] = {}  # What writes have added, for all of its views.
+
+    def step(self, small: Event, large: Event) -> None:
+        if len(small.inputs) != len(large.inputs) or len(small.outputs) != len(large.outputs):
+            raise NotRowWise(f"takes its rows apart, or joins them one by one, in `{large.name}`")
+        axes_in = [
+            _row_axes(a, b) for (_, a), (_, b) in zip(small.inputs, large.inputs, strict=True)
+        ]
+        axes_out = [_row_axes(a, b) for a, b in zip(small.outputs, large.outputs, strict=True)]
+        taints = [self._taint(value) for _, value in large.inputs]
+        if large.name == SLICED:
+            if large.settings["dim"] in axes_in[0] and small.settings == large.settings:
+                raise NotRowWise("slices its rows")
+        elif large.name in (OUTPUT, KEPT, *_COMPARING):
+            _judge_exit(large.name, max(taints), any(axes_in))
+        else:
+            taint = (
+                Taint(Kind.ROWS)
+                if large.name == INPUT
+                else _result(small, large, taints, axes_in, axes_out)
+            )
+            for value in large.outputs:
+                self._of_view[value[:2]] = taint
+            for value in large.written:
+                self._of_storage[value.storage] = max(taint, self._taint(value))
+
+    def _taint(self, value: Value) -> Taint:
+        return max(
+            self._of_view.get(value[:2], _CLEAN), self._of_storage.get(value.storage, _CLEAN)
+        )
+
+
+def _row_axes(small: Value, large: Value) -> list[int]:
+    if len(small.shape) != len(large.shape):
+        raise NotRowWise("makes tensors whose rank depends on the number of rows")
+    return [axis for axis, size in enumerate(small.shape) if size != large.shape[axis]]
+
+
+def _judge_exit(name: str, taint: Taint, has_rows: bool) -> None:
+    if name == KEPT and (taint.kind or has_rows):
+        raise NotRowWise("keeps something of its rows", on_any_axis=True)
+    if taint.kind > Kind.ROWS:
+        branches = "" if name == OUTPUT else ", and Python code goes by the result"
+        raise NotRowWise(f"{taint.cause}{branches}")
+    if name != OUTPUT and taint.kind:
+        raise NotRowWise("reads its rows' values in Python")
+
+
+def _result(
+    small: Event,
+    large: Event,
+    taints: list[Taint],
+    axes_in: list[list[int]],
+    axes_out: list[list[int]],
+) -> Taint:
+    """What the outputs of one operation depend on."""
+    name, has_rows_in, has_rows_out = large.name, any(axes_in), any(axes_out)
+    if large.is_random and not has_rows_out:
+        raise NotRowWise("draws at random once for the whole batch", on_any_axis=True)
+    if large.is_pointwise or name in ("full", "full_like", "new_full", "fill", "scalar_tensor"):
+        for key in _SCALARS:
+            if repr(small.settings.get(key)) != repr(large.settings.get(key)):
+                return Taint(Kind.MIXED, f"computes with the number of rows, in `{name}`")
+    if takes_only_the_shape(name):
+        return _CLEAN
+
+    # Positions are harmless as an index, as in `x[arange(len(x)), labels]`.
+    taint = max(
+        (
+            Taint(Kind.ROWS) if each.kind is Kind.POSITIONS and key in _INDEX_ARGUMENTS else each
+            for (key, _), each in zip(large.inputs, taints, strict=True)
+        ),
+        default=_CLEAN,
+    )
+    if name == "nonzero" and taint.kind is Kind.MIXED and not has_rows_in:
+        return _CLEAN  # It lists the experts that have rows. Those without would add nothing.
+    if taint.kind is Kind.MIXED:
+        return taint
+    is_drawn = large.is_random and name != "randperm"
+    if has_rows_out and not has_rows_in and name not in _FILLING and not is_drawn:
+        return Taint(Kind.POSITIONS, f"goes by where a row stands in the batch, in `{name}`")
+    if name == "lift_fresh" and has_rows_in:
+        return Taint(Kind.POSITIONS, "makes a tensor from a list with an entry for each row")
+    if has_rows_in and large.outputs and not has_rows_out:
+        return Taint(Kind.MIXED, f"combines its rows, in `{name}`")
+    if any(len(axes) > 1 for axes in axes_out):
+        return Taint(Kind.MIXED, f"pairs its rows with one another, in `{name}`")
+    if has_rows_in and set(axes_in[0]) & set(_axes_worked_along(small, large)):
+        return Taint(Kind.MIXED, f"works along its rows, in `{name}`")
+    return taint
+
+
+def _axes_worked_along(small: Event, large: Event) -> Sequence[int]:
+    """Those of its first tensor along which an operation combines or moves elements."""
+    name, settings, shape = large.name, large.settings, large.inputs[0][1].shape
+    rank = len(shape)
+    if "scaled_dot_product" in name:
+        return range(rank - 2, rank)
+    if "batch_norm" in name:
+        return range(rank) if settings.get("training", "no_training" not in name) else ()
+    if "normalized_shape" in settings:
+        return range(rank - len(settings["normalized_shape"]), rank)
+    if name in ("convolution", "native_group_norm"):
+        return range(1, rank)
+    if (
+        name == "slice"
+        and large.outputs[0].shape == shape
+        and (small.settings["end"] != settings["end"] or (settings["end"] or torch.inf) >= 1 << 62)
+    ):
+        return ()  # All of it, whatever its length.
+    dims = settings.get("dim", settings.get("dims", settings.get("dimension")))
+    if name in _HARMLESS_DIM or not rank:
+        return ()
+    if name == "roll" and not dims:
+        return range(rank)
+    return [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or ())]

@@ -1,0 +1,66 @@
+"""Making a distributed model's gradients the whole batch's, where the step's mean comes too late."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shoal.base import compat, compat_tracing
+from shoal.whole import agreement, boundary
+from shoal.whole.context import Context
+from shoal.whole.split import SplitTensor
+
+
+class EarlyMeans:
+    """Averages a parameter's gradient as soon as it is complete, if someone sees it before `.grad`.
+
+    That is so under `autograd.grad`, and for the user's own hooks. It costs a collective for each
+    parameter, so the hooks that do it are added only once there is a need.
+    """
+
+    def __init__(self, context: Context, parameters: list[Tensor]) -> None:
+        self._context = context
+        self._parameters = parameters  # The table's own list, which grows.
+        self._hooks: dict[int, compat.Handle] = {}
+        self._is_needed_for_all = False
+        self._backward_id = -1
+        self._backwards = 0
+
+    def remove(self) -> None:
+        compat.remove_all(self._hooks.values())
+        self._hooks.clear()
+
+    def follow(self) -> None:
+        self._hook(
+            p
+            for p in self._parameters
+            if self._is_needed_for_all or any(compat_tracing.gradient_hooks(p))
+        )
+
+    def observe(self, grad: Tensor) -> None:
+        """A backward is about to enter a row-wise module."""
+        if (backward_id := compat.backward_id()) == self._backward_id:
+            return
+        self._backward_id, self._backwards = backward_id, self._backwards + 1
+        if not self._is_needed_for_all and (compat.in_autograd_grad() or torch.is_grad_enabled()):
+            self._is_needed_for_all = True
+            self.follow()
+        if agreement.is_due(self._backwards) and not isinstance(grad, SplitTensor):
+            named = {"the gradient of the model's output": grad.to_dense()}
+            agreement.require_same(self._context.replica.group, named, agreement.DIFFERENT_LOSSES)
+
+    def _hook(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.requires_grad and id(parameter) not in self._hooks:
+                hook = torch.utils.hooks.unserializable_hook(partial(self._mean, parameter))
+                self._hooks[id(parameter)] = handle = parameter.register_hook(hook)
+                compat_tracing.gradient_hooks(parameter)[0].move_to_end(handle.id, last=False)
+
+    @compat.uncompiled
+    def _mean(self, parameter: Tensor, grad: Tensor | None) -> Tensor | None:
+        before, after = compat_tracing.gradient_hooks(parameter)
+        is_seen = compat.in_autograd_grad() or len(before) > 1 or after
+        if grad is None or not is_seen or self._context.scope != "whole batch":
+            return None
+        return boundary.mean_over_replicas(grad, self._context.communicator)

@@ -1,0 +1,174 @@
+"""A model in the whole-batch loop: its modules' stand-ins, and the checks around each call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shoal.base import compat
+from shoal.groups.group import named
+from shoal.training.batch_norm import DivertBatchNorm, GlobalStatistics
+from shoal.training.gradients import GradientTable
+from shoal.training.model_watch import ModelWatch
+from shoal.whole import agreement, boundary
+from shoal.whole.calls import DividedModule
+from shoal.whole.context import Context
+from shoal.whole.gradients import EarlyMeans
+from shoal.whole.plan import NotRowWise, Plan, lead_of
+from shoal.whole.report import Report, warn_on_chief
+
+_CALL = named("calling a distributed model (to do so on one replica, use `with strategy.alone():`)")
+_MOST_FORMS = 4096
+
+
+class DistributedModel:
+    def __init__(
+        self,
+        model: nn.Module,
+        table: GradientTable,
+        context: Context,
+        batch_dim: int | None,
+        global_batch_norm: bool,
+    ) -> None:
+        self.table = table
+        self.context = context
+        self.report = Report(model, context.communicator)
+        self.gradients = EarlyMeans(context, table.parameters)
+        self._model = model
+        self._batch_dim = batch_dim
+        self._global_batch_norm = global_batch_norm
+        self._modules: list[DividedModule] = []
+        self._handles: list[compat.Handle] = [compat.attach(model, self), self.gradients]
+        self._forms: set[int] = set()  # That roots have had.
+        self._calls = 0
+        table.receive = partial(boundary.as_plain, reason="a parameter's gradient")
+        context.models.add(self)
+        self._wrap_modules()
+        self._watch = ModelWatch(model)
+
+    def remove(self) -> None:
+        compat.remove_all(reversed(self._handles))
+        self.context.models.discard(self)
+
+    def follow(self) -> None:
+        """Catch up with layers, parameters and hooks that the user has added or replaced."""
+        if self._watch.has_changed():
+            self.context.replica.step.tracker.follow_model(self.table)
+            self._wrap_modules()
+            self._watch.look(self._model)
+        self.gradients.follow()
+
+    def _wrap_modules(self) -> None:
+        for name, module in self._model.named_modules():
+            is_compiled = compat.uncompiled_module(module) is not module
+            if not is_compiled and compat.attached(module, DividedModule) is None:
+                divided = DividedModule(compat.plain_key(name), module, self)
+                self._modules.append(divided)
+                self._handles += [divided.handle, compat.attach(module, divided)]
+
+    # ---- What its modules ask and tell it ----
+
+    def forward_of(self, name: str, module: nn.Module) -> Callable[..., Any]:
+        """A module's own forward. BatchNorm's must know that it may have only some of the rows."""
+        forward = compat.own_forward(module)
+        if not isinstance(module, compat.BatchNorm):
+            return forward
+        context = self.context
+        statistics = GlobalStatistics(f"BatchNorm `{name}`", context.replica.group)
+
+        @compat.eager
+        def with_other_rows(*args: Any, **kwargs: Any) -> Any:
+            is_trial = context.scope == "trial"
+            with DivertBatchNorm(self._batch_norm_in_trial if is_trial else statistics.normalise):
+                return forward(*args, **kwargs)
+
+        def batch_norm_forward(*args: Any, **kwargs: Any) -> Any:
+            is_shared = context.scope == "trial" or (
+                context.scope == "own rows" and self._global_batch_norm
+            )
+            if is_shared and (module.training or module.running_mean is None):
+                return with_other_rows(*args, **kwargs)
+            return forward(*args, **kwargs)
+
+        return batch_norm_forward
+
+    def _batch_norm_in_trial(
+        self,
+        input: Tensor,
+        running_mean: Any,
+        running_var: Any,
+        weight: Any,
+        bias: Any,
+        *_: Any,
+        **__: Any,
+    ) -> Tensor:
+        """It will see the whole batch's statistics, so to a trial they are constants."""
+        recorder = self.context.recorder
+        if recorder is not None and not recorder.is_from_rows(input):
+            raise NotRowWise("normalises something that has no rows")
+        dtype = input.dtype if weight is None else weight.dtype
+        ones = torch.ones(input.shape[1], dtype=dtype, device=input.device)
+        return F.batch_norm(input, ones - 1, ones, weight, bias)
+
+    def batch_dim_for(self, module: DividedModule, leaves: list[Any]) -> int | None:
+        lead, axis = lead_of(leaves), self._batch_dim
+        if axis is None or lead is None:
+            return None
+        if axis < lead.ndim:
+            return axis
+        if module.module is self._model:
+            raise ValueError(
+                f"`batch_dim={axis}` does not fit the model's first tensor, of shape "
+                f"{tuple(lead.shape)}. Give the axis of its rows, or leave `batch_dim` out."
+            )
+        return None
+
+    def on_planned(self, module: DividedModule, plan: Plan, was_row_wise: bool) -> None:
+        if was_row_wise and plan.reason:
+            warn_on_chief(
+                f"{module.name.capitalize()} was divided among replicas, but a later trial shows "
+                f"that it {plan.reason}. It sees the whole batch from now on. If it did so before "
+                "this trial, recent steps were not one process's: put what turns this on in an "
+                "attribute or an argument of the module, where it is noticed at once.",
+                self.context.communicator.rank,
+            )
+
+    def on_row_wise(self, module: DividedModule, plan: Plan, rows: int) -> None:
+        self.report.on_row_wise(module, plan)
+        self.context.replica.loss_weights.input_rows = rows  # For a `GradientMonitor`.
+
+    def begin_call(self, root: DividedModule, form: int, leaves: list[Any]) -> None:
+        """Check that every replica is making this call, with this batch and this model."""
+        context, group = self.context, self.context.replica.group
+        self._calls += 1
+        is_due = agreement.is_due(self._calls)
+        tensors = [leaf for leaf in leaves if type(leaf) is Tensor and leaf.layout is torch.strided]
+        # Reading a GPU's tensors would make the host wait for it.
+        compared = [
+            tensor for tensor in tensors if (tensor.is_cpu or is_due) and not tensor.is_nested
+        ]
+        shapes = hash((self.table.number, *[tensor.shape for tensor in compared])) % (1 << 64)
+        flags = bytes([form not in self._forms, context.was_alone])
+        payloads = group.all_gather_bytes(_CALL, flags + agreement.fingerprint(compared, shapes))
+        if payloads.count(payloads[0]) < len(payloads):
+            if len({payload[2:] for payload in payloads}) > 1:
+                arguments = {f"tensor {i} given to {root.name}": t for i, t in enumerate(compared)}
+                agreement.require_close(group, arguments, agreement.DIFFERENT_BATCHES)
+            if len({payload[0] for payload in payloads}) > 1:
+                self._forget()  # It has changed on some replicas only. All must try it again.
+        if len(self._forms) > _MOST_FORMS:
+            self._forms.clear()
+        self._forms.add(form)
+        context.replica.step.tracker.share_new_parameters()
+        if is_due or any(payload[1] for payload in payloads):
+            context.was_alone = False
+            state = agreement.state_of(self._model, buffers=self._global_batch_norm)
+            agreement.require_same(group, state, agreement.DIFFERENT_MODELS)
+
+    def _forget(self) -> None:
+        self._forms.clear()
+        for module in self._modules:
+            module.forget()

@@ -1,0 +1,70 @@
+"""How a module is to be called, and the ways of cutting its arguments that are worth a trial."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from shoal.whole.split import SplitTensor
+
+Axes = tuple[int | None, ...]  # For each leaf, the axis of its rows, or None if it has none.
+
+NO_TENSOR = -1  # In place of an output's axis.
+_MOST_GUESSES = 8
+
+
+class Plan(NamedTuple):
+    """A trial's verdict. The module is row-wise unless there is a `reason` to open it."""
+
+    reason: str = ""  # It completes "opened, because it ...".
+    axis: int = 0  # Of the first argument that has rows.
+    inputs: Axes = ()
+    outputs: Axes = ()
+    least_rows: int = 1  # A module that squeezes its tensors cannot take a share of one row.
+    draws: bool = False  # Whether it draws random numbers.
+    has_dynamic_shapes: bool = False  # Whether shapes inside it depend on the data.
+    needs_plain_inputs: bool = False  # Opened, it does what a split tensor cannot.
+    may_split_inputs: bool = False  # Opened, it is known to take a batch along the usual axis.
+
+
+class NotRowWise(Exception):
+    """Ends a trial. The text completes "opened, because it ..."."""
+
+    def __init__(
+        self, reason: str, *, on_any_axis: bool = False, needs_plain: bool = False
+    ) -> None:
+        super().__init__(reason)
+        self.on_any_axis = on_any_axis  # No other way to cut the arguments would do better.
+        self.needs_plain = needs_plain
+
+
+class DoesNotFit(NotRowWise):
+    """The module raised on some rows, so perhaps its arguments were cut in the wrong way."""
+
+
+def lead_of(leaves: Sequence[Any]) -> Tensor | None:
+    """The argument that says how many rows there are: the first split one, or else the first."""
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
+    return next((t for t in tensors if isinstance(t, SplitTensor)), tensors[0] if tensors else None)
+
+
+def guess_axes(leaves: Sequence[Any], lead: Tensor, axis: int) -> Iterator[Axes]:
+    """Where each argument's rows may be, if the lead's are along `axis`; the likeliest first.
+
+    An axis of the right length may be so by chance, and an LSTM's state has its rows on another
+    axis than its input, so there can be several guesses.
+    """
+    rows = lead.shape[axis]
+
+    def choices(leaf: Any) -> list[int | None]:
+        if leaf is lead:
+            return [axis]
+        fitting = [a for a, size in enumerate(getattr(leaf, "shape", ())) if size == rows]
+        preferred = leaf.axis if isinstance(leaf, SplitTensor) else axis
+        return [*sorted(fitting, key=lambda a: a != preferred), None]
+
+    options = [choices(leaf) if isinstance(leaf, Tensor) else [None] for leaf in leaves]
+    ranks = itertools.islice(itertools.product(*(range(len(each)) for each in options)), 4096)
+    for chosen in sorted(ranks, key=lambda rank: sum(map(bool, rank)))[:_MOST_GUESSES]:
+        yield tuple(each[index] for each, index in zip(options, chosen, strict=True))
