@@ -1,6 +1,6 @@
 """The collectives behind split tensors. None of them is seen by autograd."""
 
-from collections import Counter
+from collections import Counter, deque
 from itertools import accumulate
 
 import torch
@@ -12,7 +12,11 @@ from shoal.groups.group import Group, Op, describe, named
 Sizes = tuple[int, ...]  # The length of each replica's part, in order.
 
 # Every mismatch quotes its call, so this puts the likely repair in the error.
-ALONE = "on one replica only, that needs `with strategy.alone():` around the model's call"
+ALONE = (
+    "every replica must do this, as each holds only some of the rows. To use a result on one "
+    "replica, compute it before `if strategy.is_chief:`, or call the model there inside "
+    "`with strategy.alone():`"
+)
 
 _SUM_TO_GATHER_BYTES = 64 << 10
 
@@ -26,6 +30,8 @@ class Communicator:
         self.size = group.size
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
         self.refusal: str | None = None  # Why no collective is possible now, if that is so.
+        # How rows were last divided before some were selected, for the selection's backward.
+        self.selected_from: deque[Sizes] = deque(maxlen=8)
 
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
         """A view of this replica's part of a plain tensor."""
@@ -34,7 +40,7 @@ class Communicator:
     def gather(self, local: Tensor, axis: int, sizes: Sizes, reason: str) -> Tensor:
         """The contiguous whole of which `local` is a part, counted against `reason`."""
         self._require_company()
-        whole = self.join(local, axis, sizes, f"{reason} of a split tensor ({ALONE})")
+        whole = self.join(local, axis, sizes, _reading(reason))
         self.gathered[reason] += whole.nbytes
         return whole
 
@@ -65,12 +71,25 @@ class Communicator:
     def all_reduce(self, tensor: Tensor, op: Op, reason: str) -> Tensor:
         """Combine a tensor in place by "sum", "mean", "min" or "max", and return it."""
         self._require_company()
-        call = named(
-            f"{reason} of a split tensor ({ALONE}): {describe(tensor.dtype, tensor.shape)}"
-        )
+        call = named(f"{_reading(reason)}: {op} of {describe(tensor.dtype, tensor.shape)}")
         self.group.all_reduce_many(call, [tensor], op)
         return tensor
+
+    def stack(self, partial: Tensor, sizes: Sizes, reason: str) -> Tensor:
+        """The small partial results of the replicas that have rows, along a new first axis."""
+        self._require_company()
+        counts = tuple(min(size, 1) for size in sizes)
+        return self.join(partial[None][: counts[self.rank]], 0, counts, _reading(reason))
+
+    def share_counts(self, count: int, reason: str) -> Sizes:
+        """Every replica's `count`."""
+        self._require_company()
+        return tuple(map(int, self.group.all_gather_bytes(named(_reading(reason)), b"%d" % count)))
 
     def _require_company(self) -> None:
         if self.refusal is not None:
             raise ShoalError(self.refusal)
+
+
+def _reading(reason: str) -> str:
+    return f"{reason} of a split tensor ({ALONE})"

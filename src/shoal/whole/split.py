@@ -1,44 +1,106 @@
-"""A tensor that has the whole batch's shape, and holds this replica's rows."""
+"""A tensor that has the whole batch's shape, and holds this replica's rows.
 
-from typing import Any
+Operators go to `rules`. This file covers what Python can do to a tensor without any operator.
+"""
+
+import copy
+from typing import Any, NoReturn, Self, SupportsIndex
 
 import torch
 from torch import Tensor
 
-from shoal.base.nests import map_leaves
+from shoal.base import compat, compat_dispatch
+from shoal.base.errors import ShoalError
 from shoal.whole.communicator import Communicator, Sizes
+from shoal.whole.rules.dispatch import dispatch
+from shoal.whole.rules.operand import Split
+from shoal.whole.rules.storage import Storage
 
 
-class SplitTensor(Tensor):
-    """Acts as the plain tensor that joining all replicas' `local` along `axis` would give."""
+class SplitTensor(Split):
+    """Acts as the contiguous tensor that joining all replicas' `local` along `axis` would give.
 
-    local: Tensor
-    axis: int
-    sizes: Sizes
-    communicator: Communicator
+    Every replica must do the same things to it. Whatever hands out its memory, such as `numpy()`,
+    first makes it and its views whole on every replica, so that writes go on being shared.
+    """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = compat_dispatch.NO_TORCH_FUNCTION
 
-    def __new__(cls, local: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Any:
-        shape = [*local.shape[:axis], sum(sizes), *local.shape[axis + 1 :]]
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
-        self.local, self.axis, self.sizes, self.communicator = local, axis, sizes, communicator
-        return self
-
-    def own_rows(self) -> Tensor:
-        """This replica's part, as it is now. Autograd does not see this."""
-        return self.local
-
-    def gather_whole(self, reason: str) -> Tensor:
-        """The plain tensor. Every replica calls this. Autograd does not see it."""
-        return self.communicator.gather(self.local, self.axis, self.sizes, reason)
+    def __new__(cls, local: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Self:
+        local = local.detach() if local.requires_grad else local
+        return cls.of_storage(Storage(local, axis, sizes, communicator))
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        def whole(leaf: Any) -> Any:
-            return leaf.gather_whole(str(op)) if isinstance(leaf, SplitTensor) else leaf
+    def of_whole(cls, whole: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Self:
+        """A plain tensor as a split one, which is never gathered. Autograd does not see this.
 
-        if op is torch.ops.aten.detach.default:
-            return SplitTensor(args[0].local, args[0].axis, args[0].sizes, args[0].communicator)
-        plain_args, plain_kwargs = map_leaves(whole, (args, kwargs or {}))
-        return op(*plain_args, **plain_kwargs)
+        If `whole` is dense, in any order of axes, a write to either is a write to both.
+        """
+        return cls.of_storage(Storage.of_whole(whole.detach(), axis, sizes, communicator))
+
+    @classmethod
+    @compat.uncompiled
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch(op, args, kwargs or {})
+
+    # ---- Reading the values ----
+
+    def tolist(self) -> Any:
+        return self.gather_whole("tolist()").tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        text = repr(self.gather_whole("printing"))
+        if self.grad_fn is not None:
+            return f"{text[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
+        return f"{text[:-1]}, requires_grad=True)" if self.requires_grad else text
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        plain = self.gather_whole("pickling").requires_grad_(self.requires_grad)
+        return plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            return super().__deepcopy__(memo)  # type: ignore[no-any-return]  # It raises.
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    # ---- Handing out the memory ----
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._exported("numpy()").numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.as_whole("data_ptr()").data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.as_whole("untyped_storage()").untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._exported("DLPack").__dlpack__(**options)
+
+    __dlpack_c_exchange_api__ = None  # It would bypass `__dlpack__`.
+
+    def _exported(self, reason: str) -> Tensor:
+        return self.as_whole(reason).requires_grad_(self.requires_grad)
+
+    def share_memory_(self) -> NoReturn:
+        raise ShoalError(
+            "A tensor that is split among replicas cannot move to shared memory. "
+            "Copy it first, with `torch.empty(x.shape, dtype=x.dtype).copy_(x)`."
+        )
+
+    @property
+    def data(self) -> Tensor:
+        return compat_dispatch.data_of(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, Split):
+            if value.ndim <= self.axis or value.shape[self.axis] != sum(self.sizes):
+                raise ShoalError(
+                    f"A tensor of shape {tuple(self.shape)} that is split among replicas cannot "
+                    f"take `.data` of shape {tuple(value.shape)}. Use the new tensor in its place."
+                )
+            value = self.of_whole(value, self.axis, self.sizes, self.communicator)
+        self.become(value)

@@ -1,0 +1,87 @@
+"""The private parts of torch's dispatcher that a tensor subclass needs. See also `compat.py`."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Operator = Any  # One overload, such as `torch.ops.aten.add.Tensor`.
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OWN_KERNEL = torch._C.DispatchKey.CPU
+
+# Operators that do more than their schemas say.
+_UNDECLARED_VIEWS = {"aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes"}
+_UNDECLARED_WRITES = {"running_mean", "running_var"}
+
+
+class Schema(NamedTuple):
+    """What an operator declares about itself."""
+
+    name: str  # Without the overload: "aten.add_".
+    arguments: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]  # The arguments that it changes.
+    has_out: bool
+    is_view: bool
+    changes_shape: bool  # In place, as `squeeze_` does.
+    is_pointwise: bool
+    is_random: bool
+    decomposition: Callable[..., Any] | None  # If it is only ever made of other operators.
+
+
+@cache
+def schema_of(op: Operator) -> Schema:
+    name, arguments = op._schema.name.replace("::", "."), op._schema.arguments
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_composite = (
+        torch._C._dispatch_has_kernel(op.name())
+        and has_kernel(_COMPOSITE)
+        and not has_kernel(_OWN_KERNEL)
+    )
+    return Schema(
+        name=name,
+        arguments=tuple(argument.name for argument in arguments),
+        defaults={argument.name: argument.default_value for argument in arguments},
+        written=tuple(a.name for a in arguments if a.is_write or a.name in _UNDECLARED_WRITES),
+        has_out=any(argument.is_out for argument in arguments),
+        is_view=op.is_view or name in _UNDECLARED_VIEWS,
+        changes_shape=torch.Tag.inplace_view in op.tags,
+        is_pointwise=torch.Tag.pointwise in op.tags,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        decomposition=partial(op._op_dk, _COMPOSITE) if is_composite else None,
+    )
+
+
+def make_wrapper(
+    cls: type,
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    offset: int | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """An instance of a tensor subclass that has no memory. Asking C++ for its address raises."""
+    wrapper = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)  # type: ignore[arg-type]
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
+
+
+def replace_wrapper(wrapper: Tensor, other: Tensor) -> None:
+    """Give a wrapper the shape, strides and dtype of another, unseen by autograd."""
+    torch._C.TensorBase.data.__set__(wrapper, other)  # type: ignore[attr-defined]
+
+
+def data_of(tensor: Tensor) -> Tensor:
+    """`tensor.data`, for a subclass that overrides it."""
+    return torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined,no-any-return]
+
+
+def accumulating_leaf() -> Tensor | None:
+    """The tensor whose `.grad` autograd is now filling in, if any."""
+    node = torch._C._current_autograd_node()
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]

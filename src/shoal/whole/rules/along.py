@@ -1,0 +1,112 @@
+"""Operators that work along some axes, and treat every position on the others alike."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from shoal.whole.rules.call import Call, Rule, by_name, require, rules_for
+
+
+def axes_in(dim: int | Iterable[int] | None, ndim: int) -> list[int]:
+    """The axes that a `dim` argument names. None, or an empty list, names them all."""
+    dims = [dim] if isinstance(dim, int) else [*(dim or range(ndim))]
+    require(all(-ndim <= each < ndim for each in dims))
+    return [each % ndim for each in dims]
+
+
+def along(find_dims: Callable[[Call], Any], whole: str = "", keeps_order: bool = False) -> Rule:
+    """For operands of equal rank, apart from the one named `whole`. Results may lack the dims."""
+
+    def rule(call: Call) -> Any:
+        lead = call.lead
+        dims = axes_in(find_dims(call), lead.ndim)
+        require(lead.axis not in dims and call.lead_name != whole)
+
+        def cuts(name: str, tensor: Tensor) -> int | None:
+            if name == whole or not tensor.ndim or tensor.shape == (0,):  # `cat` skips the last.
+                return None
+            require(tensor.ndim == lead.ndim)
+            return lead.axis
+
+        result = call.run(cuts)
+        has_dims = (result if isinstance(result, Tensor) else result[0]).ndim == lead.ndim
+        axis = lead.axis - (0 if has_dims else sum(dim < lead.axis for dim in dims))
+        return call.split(result, axis, call.kept_order() if keeps_order else None)
+
+    return rule
+
+
+def _dim(call: Call) -> Any:
+    return call["dim"]
+
+
+along_dim = along(_dim)
+
+
+def _padded(call: Call) -> range:
+    widths = call["pad"] or call["padding"]
+    require(widths)
+    return range(-(len(widths) // 2), 0)
+
+
+def gather(call: Call) -> Any:
+    """With a plain table, the index may be split along `dim` too."""
+    if call.lead_name == "index" and axes_in(call["dim"], call.lead.ndim) == [call.lead.axis]:
+        return call.split(call.run(by_name({"index": call.lead.axis})), call.lead.axis)
+    require(not call["sparse_grad"])
+    return along_dim(call)
+
+
+def stack(call: Call) -> Any:
+    axis = call.lead.axis
+    (dim,) = axes_in(call["dim"], call.lead.ndim + 1)
+    return call.split(call.run(lambda *_: axis), axis + (dim <= axis))
+
+
+def repeat(call: Call) -> Any:
+    axis = call.lead.axis - call.lead.ndim
+    require(len(call["repeats"]) >= call.lead.ndim and call["repeats"][axis] == 1)
+    return call.split(call.run(lambda *_: axis), axis)
+
+
+def slice_backward(call: Call) -> Any:
+    """The gradient of `select` or `slice`, which has the shape `input_sizes`."""
+    lead, shape = call.lead, call["input_sizes"]
+    (dim,) = axes_in(call["dim"], len(shape))
+    axis = lead.axis + (len(shape) > lead.ndim and dim <= lead.axis)
+    changes: dict[str, Any] = {"input_sizes": call.own_shape(shape, axis)}
+    if axis == dim:  # The slice has every row.
+        changes |= {"start": 0, "end": call.own_length}
+    return call.split(call.run(lambda *_: lead.axis, **changes), axis)
+
+
+def unfold_backward(call: Call) -> Any:
+    axis, shape = call.lead.axis, call["input_sizes"]
+    require(axis < len(shape) and axes_in(call["dim"], len(shape)) != [axis])
+    return call.split(call.run(lambda *_: axis, input_sizes=call.own_shape(shape, axis)), axis)
+
+
+RULES = {
+    **rules_for(
+        along_dim,
+        """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
+        topk kthvalue median mode cumsum cumprod cummax cummin logcumsumexp cat glu glu_backward
+        scatter scatter_add scatter_reduce slice_scatter""",
+    ),
+    **rules_for(along(_dim, keeps_order=True), "sort"),
+    **rules_for(along(_dim, whole="index"), "index_add index_copy index_fill"),
+    **rules_for(along(lambda call: call["dims"], keeps_order=True), "flip roll"),
+    **rules_for(along(lambda call: (-2, -1)), "tril triu"),
+    **rules_for(
+        along(_padded),
+        """constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
+        reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward
+        replication_pad2d_backward""",
+    ),
+    **rules_for(gather, "gather"),
+    **rules_for(stack, "stack"),
+    **rules_for(repeat, "repeat"),
+    **rules_for(slice_backward, "slice_backward select_backward"),
+    **rules_for(unfold_backward, "unfold_backward"),
+}

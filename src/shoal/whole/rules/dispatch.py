@@ -1,0 +1,130 @@
+"""Choosing how an operator runs on split tensors, and running it on whole ones as a last resort."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.base.compat_dispatch import Operator, Schema, accumulating_leaf, schema_of
+from shoal.base.errors import ShoalError
+from shoal.whole.rules import along, layers, losses, pointwise, reductions, views
+from shoal.whole.rules.call import Call, Declined, Rule, tensors_among
+from shoal.whole.rules.operand import Split
+
+Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+RULES: dict[str, Rule] = {
+    **pointwise.RULES,
+    **along.RULES,
+    **reductions.RULES,
+    **losses.RULES,
+    **layers.RULES,
+}
+
+aten = torch.ops.aten
+
+# What autograd makes a leaf's `.grad` with.
+_ACCUMULATING = {"aten.detach", "aten.clone", "aten.new_empty_strided", "aten.add"}
+
+
+def dispatch(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _handler(op)(args, kwargs)
+
+
+def rule_for(schema: Schema) -> Rule | None:
+    name = schema.name.removesuffix("_")
+    if schema.is_random:
+        return pointwise.RANDOM_RULES.get(name) or layers.RULES.get(name)
+    rule = RULES.get(name) or (pointwise.pointwise if schema.is_pointwise else None)
+    return None if schema.has_out and rule is not pointwise.pointwise else rule
+
+
+@cache
+def _handler(op: Operator) -> Handler:
+    schema = schema_of(op)
+    handler = _choose_handler(op, schema)
+    if schema.name not in _ACCUMULATING:
+        return handler
+
+    def keeping_grads_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaf = accumulating_leaf()
+        if leaf is None or isinstance(leaf, Split):
+            return handler(args, kwargs)
+        return _run_whole(op, schema, args, kwargs, "a plain tensor's gradient")
+
+    return keeping_grads_plain
+
+
+def _choose_handler(op: Operator, schema: Schema) -> Handler:
+    if (decompose := schema.decomposition) is not None:  # It gets here under `inference_mode`.
+        return lambda args, kwargs: decompose(*args, **kwargs)
+    if op in (aten.detach.default, aten.alias.default):
+        return lambda args, kwargs: views.alias(args[0])
+    if op is aten.is_same_size.default:
+        return lambda args, kwargs: args[0].shape == args[1].shape
+    if op is aten.is_pinned.default:  # Its answer must not depend on a replica's share.
+        return lambda args, kwargs: False
+    if schema.is_view or schema.changes_shape:
+        return partial(_run_view, op, schema)
+    rule = rule_for(schema)
+    return partial(_run_whole, op, schema) if rule is None else partial(_run_rule, op, schema, rule)
+
+
+def _run_view(op: Operator, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(args[0], Split):
+        if schema.changes_shape:
+            return views.change_shape(op, args[0], args[1:], kwargs)
+        if schema.name.startswith("aten.") and not tensors_among(args[1:]):
+            return views.view(op, args[0], args[1:], kwargs)
+    return _run_whole(op, schema, args, kwargs)
+
+
+def _run_rule(
+    op: Operator, schema: Schema, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    try:
+        return rule(Call(op, schema, dict(zip(schema.arguments, args, strict=False), **kwargs)))
+    except Declined:
+        pass
+    return _run_whole(op, schema, args, kwargs)
+
+
+def _run_whole(
+    op: Operator,
+    schema: Schema,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    reason: str | None = None,
+) -> Any:
+    """Every replica does all the work. A tensor that is written, or aliased, stays whole."""
+    reason = reason or schema.name
+    given = dict(zip(schema.arguments, args, strict=False), **kwargs)
+    may_alias = schema.is_view or schema.changes_shape
+    wholes: dict[int, Tensor] = {}
+    written = [t for t in tensors_among(map(given.get, schema.written)) if isinstance(t, Split)]
+    for tensor in written:
+        tensor.memory.note_write(reason)
+        wholes[id(tensor)] = tensor.as_whole(reason)
+
+    def whole(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [whole(item) for item in value]
+        if not isinstance(value, Split):
+            return value
+        if id(value) not in wholes:
+            wholes[id(value)] = value.as_whole(reason) if may_alias else value.for_reading(reason)
+        return wholes[id(value)]
+
+    result = op(*map(whole, args), **{name: whole(value) for name, value in kwargs.items()})
+    for tensor in written:
+        if (shape := wholes[id(tensor)].shape) != tensor.shape:
+            raise ShoalError(
+                f"{reason} would resize a tensor that is split among replicas, from "
+                f"{tuple(tensor.shape)} to {tuple(shape)}. Leave out `out=`, and use the result."
+            )
+    originals = {id(wholes[id(tensor)]): tensor for tensor in written}
+    if isinstance(result, tuple):
+        return tuple(originals.get(id(each), each) for each in result)
+    return originals.get(id(result), result)

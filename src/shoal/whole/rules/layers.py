@@ -1,0 +1,163 @@
+"""Matrix products and the layers of a network. A weight's gradient is summed over replicas."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.whole.rules.call import Call, Rule, by_name, require, rules_for
+from shoal.whole.rules.operand import Split
+from shoal.whole.rules.storage import Order, order_of
+
+
+def product(result: str, **factors: str) -> Rule:
+    """For a product whose axes are lettered as in `einsum`, perhaps added to a broadcast `self`."""
+
+    def rule(call: Call) -> Any:
+        lead, has_addend = call.lead, "self" not in factors
+        require(all(call[name].ndim == len(letters) for name, letters in factors.items()))
+        letters = factors.get(call.lead_name, result[-lead.ndim :])
+        require(len(letters) == lead.ndim)
+        letter = letters[lead.axis]
+        axes = {name: each.index(letter) for name, each in factors.items() if letter in each}
+        if letter not in result:
+            if not has_addend:
+                return call.total(call.run(by_name(axes)))
+            total = call.total(call.run(by_name(axes), self=lead.own_rows().new_zeros(()), beta=0))
+            return total.add(call["self"], alpha=call["beta"]) if call["beta"] else total
+        axis = result.index(letter) - len(result)
+        if has_addend and call["self"].ndim >= -axis and call["self"].shape[axis] != 1:
+            axes["self"] = axis
+        return call.split(call.run(by_name(axes)), axis)
+
+    return rule
+
+
+_WEIGHTS = ("weight", "bias")
+
+
+def _run_by_rows(call: Call, axis: int, **changes: Any) -> Any:
+    """Run with every tensor but the weights cut along `axis`."""
+    require(call.lead.axis == axis and call.lead_name not in _WEIGHTS)
+    for tensor in call.tensors:
+        if isinstance(tensor, Split):
+            tensor.memory.lay_out()  # Some kernels count on their caller's `contiguous()`.
+    return call.run(lambda name, _: None if name in _WEIGHTS else axis, **changes)
+
+
+def _split_and_total(call: Call, results: Any, axis: int, order: Order = None) -> Any:
+    """The gradients of a layer's input and of its weights."""
+    return call.split(results[0], axis, order), *map(call.total, results[1:])
+
+
+def _channels_last(call: Call) -> Order:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for tensor in call.tensors:
+        if tensor.ndim in formats and tensor.is_contiguous(memory_format=formats[tensor.ndim]):
+            if not tensor.is_contiguous():
+                return (0, *range(2, tensor.ndim), 1)
+    return None
+
+
+def spatial(dims: int) -> Rule:
+    """For an operator on the last `dims` axes, with channels before them, and a batch first."""
+
+    def rule(call: Call) -> Any:
+        require(call.lead.ndim == dims + 2)
+        shape = call["input_size"]
+        changes = {"input_size": call.own_shape(shape, 0)} if shape else {}
+        return call.split(_run_by_rows(call, 0, **changes), 0, _channels_last(call))
+
+    return rule
+
+
+def convolution(call: Call) -> Any:
+    return call.split(_run_by_rows(call, 0), 0, _channels_last(call))
+
+
+def convolution_backward(call: Call) -> Any:
+    results = _wanted(call, _run_by_rows(call, 0))
+    return _split_and_total(call, results, 0, _channels_last(call))
+
+
+def _wanted(call: Call, gradients: Any) -> list[Tensor | None]:
+    """Kernels may return gradients that were not asked for, and which do so can hang on shapes."""
+    return [g if wanted else None for g, wanted in zip(gradients, call["output_mask"], strict=True)]
+
+
+def layer_norm(call: Call) -> Any:
+    axis = call.lead.axis
+    require(axis < call["input"].ndim - len(call["normalized_shape"]))
+    results = _run_by_rows(call, axis)
+    if "output_mask" in call.given:
+        return _split_and_total(call, _wanted(call, results), axis)
+    return call.split(results, axis)
+
+
+def group_norm(call: Call) -> Any:
+    results = _run_by_rows(call, 0, N=call.own_length)
+    if "output_mask" in call.given:
+        return _split_and_total(call, _wanted(call, results), 0, _channels_last(call))
+    return call.split(results, 0, _channels_last(call))
+
+
+def embedding(call: Call) -> Any:
+    return call.split(_run_by_rows(call, call.lead.axis), call.lead.axis)
+
+
+def embedding_backward(call: Call) -> Any:
+    require(call.lead.axis < call["indices"].ndim and not call["scale_grad_by_freq"])
+    return call.total(_run_by_rows(call, call.lead.axis))
+
+
+def attention(call: Call) -> Any:
+    """The fused kernel for CPUs, and its backward. A mask may be shared by the batch."""
+    require(call.lead.axis == 0 and call.lead.ndim > 2 and not call["dropout_p"])
+    ndim = call["query"].ndim
+
+    def cuts(name: str, tensor: Tensor) -> int | None:
+        if isinstance(tensor, Split):
+            tensor.memory.lay_out()
+        is_shared = name == "attn_mask" and (tensor.ndim < ndim or len(tensor) == 1)
+        return None if is_shared else 0
+
+    require(cuts(call.lead_name, call.lead) == 0)
+    return call.split(call.run(cuts), 0, order_of(call["query"]))
+
+
+def _with_backward(names: str) -> str:
+    return " ".join(f"{name} {name}_backward" for name in names.split())
+
+
+RULES = {
+    **rules_for(product("ij", self="ik", mat2="kj"), "mm"),
+    **rules_for(product("bij", self="bik", mat2="bkj"), "bmm"),
+    **rules_for(product("i", self="ik", vec="k"), "mv"),
+    **rules_for(product("", self="k", tensor="k"), "dot"),
+    **rules_for(product("ij", mat1="ik", mat2="kj"), "addmm"),
+    **rules_for(product("bij", batch1="bik", batch2="bkj"), "baddbmm"),
+    **rules_for(spatial(1), _with_backward("upsample_nearest1d upsample_linear1d")),
+    **rules_for(
+        spatial(2),
+        _with_backward(
+            """avg_pool2d max_pool2d_with_indices _adaptive_avg_pool2d adaptive_max_pool2d
+            upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d
+            _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d"""
+        )
+        + " pixel_shuffle pixel_unshuffle",
+    ),
+    **rules_for(
+        spatial(3),
+        _with_backward(
+            """avg_pool3d max_pool3d_with_indices _adaptive_avg_pool3d upsample_nearest3d
+            upsample_trilinear3d"""
+        ),
+    ),
+    **rules_for(convolution, "convolution"),
+    **rules_for(convolution_backward, "convolution_backward"),
+    **rules_for(layer_norm, _with_backward("native_layer_norm")),
+    **rules_for(group_norm, _with_backward("native_group_norm")),
+    **rules_for(embedding, "embedding"),
+    **rules_for(embedding_backward, "embedding_dense_backward"),
+    **rules_for(attention, _with_backward("_scaled_dot_product_flash_attention_for_cpu")),
+}

@@ -1,0 +1,108 @@
+"""Operators in which each element of the result comes from the same element of the operands."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.whole.rules.call import Call, Cuts, require, rules_for
+from shoal.whole.rules.storage import Storage, dense_strides, order_of
+
+
+def broadcasting(call: Call) -> tuple[Cuts, int]:
+    """How to cut operands that are lined up at their last axes, and the axis counted from there."""
+    axis = call.lead.axis - call.lead.ndim
+    return lambda _, t: axis if t.ndim >= -axis and t.shape[axis] != 1 else None, axis
+
+
+def pointwise(call: Call) -> Any:
+    if call.schema.has_out:  # It would be resized if it did not fit.
+        inputs = [tensor.shape for tensor in call.tensors[:-1]]
+        require(inputs and torch.broadcast_shapes(*inputs) == call.lead.shape)
+    cuts, axis = broadcasting(call)
+    return call.split(call.run(cuts), axis, call.kept_order())
+
+
+def convert(call: Call) -> Any:
+    _require_dense(call)
+    return pointwise(call)
+
+
+def new(call: Call) -> Any:
+    """`new_zeros` and the like. The result is split if it seems to have the same rows."""
+    _require_dense(call)
+    lead, shape = call.lead, call["size"]
+    axes = [axis for axis, length in enumerate(shape) if length == sum(call.sizes)]
+    order, changes = None, {}
+    if "stride" in call.given:
+        order = order_of(torch.empty_strided(shape, call["stride"], device="meta"))
+        axes = axes if dense_strides(shape, order) == tuple(call["stride"]) else []
+    if not axes or 0 in shape:
+        return _new_plain(call)
+    axis = lead.axis if lead.axis in axes else axes[0]
+    changes["size"] = call.own_shape(shape, axis)
+    if "stride" in call.given:
+        changes["stride"] = dense_strides(changes["size"], order)
+    return call.split(call.op(**call.given | changes | {"self": lead.own_rows()}), axis, order)
+
+
+def _new_plain(call: Call) -> Any:
+    return call.op(**call.given | {"self": call.lead.own_rows()})
+
+
+def _require_dense(call: Call) -> None:
+    require(call["layout"] in (None, torch.strided) and str(call["device"]) != "meta")
+
+
+def random(call: Call) -> Any:
+    """Draw for the whole batch, as one process would, and keep this replica's rows.
+
+    The draws do not depend on the operand's values, so ones stand in for the others' rows.
+    """
+    _require_dense(call)
+    lead, communicator = call.lead, call.lead.communicator
+    require(len(call.tensors) == 1)
+    order = order_of(lead)
+    strides = dense_strides(lead.shape, order)
+    whole = torch.empty_strided(lead.shape, strides, dtype=lead.dtype, device=lead.device).fill_(1)
+    communicator.own(whole, lead.axis, lead.sizes).copy_(lead.own_rows())
+    drawn = call.op(**call.given | {call.lead_name: whole})
+
+    def keep(result: Tensor) -> Tensor:
+        own = communicator.own(result, lead.axis, lead.sizes)
+        if call.schema.written:
+            lead.own_rows().copy_(own)
+            return lead
+        where = lead.axis, lead.sizes, communicator, order_of(result)
+        return lead.of_storage(Storage(own.clone(), *where))
+
+    return keep(drawn) if isinstance(drawn, Tensor) else tuple(map(keep, drawn))
+
+
+def equal(call: Call) -> bool:
+    if call["self"].shape != call["other"].shape:
+        return False
+    axis = call.lead.axis
+    differs = not call.run(lambda *_: axis) and call.has_rows
+    return not any(call.lead.communicator.share_counts(differs, call.schema.name))
+
+
+RULES = {
+    # Those that torch tags as pointwise need no entry.
+    **rules_for(
+        pointwise,
+        """copy fill zero masked_fill where complex polar floor_divide lerp threshold hardswish
+        hardswish_backward hardsigmoid_backward hardtanh_backward elu_backward leaky_relu_backward
+        softplus_backward softshrink_backward hardshrink_backward mish_backward gelu leaky_relu
+        _prelu_kernel _prelu_kernel_backward native_dropout_backward""",
+    ),
+    **rules_for(convert, "_to_copy empty_like zeros_like ones_like full_like"),
+    **rules_for(new, "new_empty new_zeros new_ones new_full new_empty_strided"),
+    **rules_for(equal, "equal"),
+}
+
+RANDOM_RULES = rules_for(
+    random,
+    """rand_like randn_like randint_like bernoulli uniform normal random exponential
+    native_dropout""",
+)

@@ -1,0 +1,139 @@
+"""The memory that a split tensor shares with its views."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from shoal.base import compat
+from shoal.base.errors import ShoalError
+from shoal.whole.communicator import Communicator, Sizes
+
+Order = tuple[int, ...] | None  # Axes from the outermost in memory inwards. None is contiguous.
+
+
+class Window(NamedTuple):
+    """Where a view lies in its memory, counted in its own elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+def order_of(tensor: Tensor) -> Order:
+    if tensor.is_contiguous():
+        return None
+    strides = tensor.stride()
+    moving = [axis for axis in range(tensor.ndim) if strides[axis]]  # Expanded axes stay put.
+    ranked = iter(sorted(moving, key=lambda axis: (-strides[axis], tensor.shape[axis] == 1)))
+    return tuple(next(ranked) if strides[axis] else axis for axis in range(tensor.ndim))
+
+
+def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def in_order(tensor: Tensor, order: Order) -> Tensor:
+    """The tensor, or a copy of it, without gaps or repeats and with its axes in that order."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    if order is None:
+        return tensor.contiguous()
+    return tensor.permute(order).contiguous().permute(_inverse(order))
+
+
+def gather_in_order(
+    part: Tensor, axis: int, sizes: Sizes, order: Order, communicator: Communicator, reason: str
+) -> Tensor:
+    if order is None:
+        return communicator.gather(part, axis, sizes, reason)
+    whole = communicator.gather(part.permute(order), order.index(axis), sizes, reason)
+    return whole.permute(_inverse(order))
+
+
+def _inverse(order: tuple[int, ...]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+class Storage:
+    """Stands for a dense tensor, of which this replica holds `part`.
+
+    When something needs an alias that no part can give, such as `x[0]`, it gets a `whole` on every
+    replica, for good. From then on `part` is a view of that, and writes are done by all.
+    """
+
+    __slots__ = (
+        *("axis", "communicator", "is_frozen", "is_laid_out"),
+        *("order", "part", "shape", "sizes", "whole"),
+    )
+
+    def __init__(
+        self, part: Tensor, axis: int, sizes: Sizes, communicator: Communicator, order: Order = None
+    ) -> None:
+        shape = [*part.shape]
+        shape[axis] = sum(sizes)
+        self.part, self.axis, self.sizes, self.communicator = part, axis, sizes, communicator
+        self.shape, self.order = shape, order
+        self.whole: Tensor | None = None
+        self.is_laid_out = False
+        self.is_frozen = False  # A copy stands in for a view of it, and would miss a write.
+
+    @classmethod
+    def of_whole(cls, whole: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Self:
+        order = order_of(whole)
+        whole = in_order(whole, order)
+        storage = cls(communicator.own(whole, axis, sizes), axis, sizes, communicator, order)
+        storage.whole, storage.is_laid_out = whole, True
+        return storage
+
+    @property
+    def row_bytes(self) -> int:
+        """The distance in memory from one row to the next."""
+        return dense_strides(self.shape, self.order)[self.axis] * self.part.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.part.itemsize
+
+    def lay_out(self) -> None:
+        """Put `part` in the whole's order. That waits until it matters, as it may cost a copy."""
+        if not self.is_laid_out:
+            with torch.inference_mode(self.part.is_inference()):
+                part = in_order(self.part, self.order)
+                self.part = part.clone() if part.storage_offset() else part
+            self.is_laid_out = True
+
+    def make_whole(self, reason: str) -> Tensor:
+        if self.whole is None:
+            where = self.axis, self.sizes
+            with torch.inference_mode(self.part.is_inference()):
+                self.whole = gather_in_order(
+                    self.part, *where, self.order, self.communicator, reason
+                )
+                self.part, self.is_laid_out = self.communicator.own(self.whole, *where), True
+        return self.whole
+
+    def note_write(self, reason: str) -> None:
+        """Call this before a write. A module that kept `part` for its backward then notices."""
+        if self.is_frozen:
+            raise ShoalError(
+                f"{reason} would change a tensor that is split among replicas, of which `view` "
+                "had to make a copy. Use `reshape` there, or `clone()` the tensor before this."
+            )
+        compat.mark_changed([self.part])
+
+
+def look_through(memory: Tensor, dtype: torch.dtype, window: Window) -> Tensor:
+    """A view of a dense tensor's memory, perhaps as another dtype."""
+    shape, strides, offset = window
+    if dtype == memory.dtype:
+        return memory.as_strided(shape, strides, int(memory.storage_offset()) + offset)
+    start, misalignment = divmod(int(memory.storage_offset()) * memory.itemsize, dtype.itemsize)
+    if misalignment:
+        raise ShoalError(f"This tensor's memory is not aligned for {dtype}. `clone()` it first.")
+    view = memory.new_empty(0, dtype=dtype)
+    return view.set_(memory.untyped_storage(), start + offset, shape, strides)  # type: ignore[no-any-return,call-overload]
