@@ -1,4 +1,4 @@
-"""The private torch names that are needed to watch a module run, and to step outside the compiler."""
+"""The private torch names needed to watch a module run, and to step outside the compiler."""
 
 import operator
 import sys

@@ -19,8 +19,8 @@ def distribute_model(context: Context, model: nn.Module, batch_dim: Any, algorit
     algorithm = SynchronousSGD() if algorithm is None else algorithm
     if not isinstance(algorithm, SynchronousSGD):
         raise ValueError(
-            f"`distribute` gives one process's answer, so its `algorithm` is a `SynchronousSGD`. For "
-            f"{algorithm!r}, use `strategy.prepare(model, optimizer, algorithm=...)`."
+            "`distribute` gives one process's answer, so its `algorithm` is a `SynchronousSGD`. "
+            f"For {algorithm!r}, use `strategy.prepare(model, optimizer, algorithm=...)`."
         )
     if batch_dim is not None:
         batch_dim = require_whole_number("`batch_dim`", batch_dim, 0)

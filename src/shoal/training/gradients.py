@@ -53,7 +53,7 @@ class GradientTable:
         self.loss_is_summed = loss_is_summed
         self.route = route
         self.has_optimizer = False
-        # Set if gradients arrive weighted already, as in the whole-batch loop. They go through it.
+        # Set if gradients need no weighting, as in the whole-batch loop. They pass through it.
         self.receive: Callable[[Tensor], Tensor] | None = None
         self.names: list[str] = []
         self.parameters: list[Tensor] = []

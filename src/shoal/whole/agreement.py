@@ -20,8 +20,8 @@ _COMPARING = named("comparing what differs")
 DIFFERENT_BATCHES = (
     "Replicas have different batches: {}. Under `distribute` every replica runs the same script on "
     "the whole batch. Seed before anything random, or call `shoal.get_strategy()` first; sort what "
-    "comes from `glob`, `listdir` or a set; and use no `DistributedSampler` or `distribute_dataset`. "
-    "To call the model on one replica only, use `with strategy.alone():`."
+    "comes from `glob`, `listdir` or a set; and use no `DistributedSampler` or "
+    "`distribute_dataset`. To call the model on one replica only, use `with strategy.alone():`."
 )
 DIFFERENT_LOSSES = (
     "Replicas computed different losses from the same outputs: {}. Their targets, or something "

@@ -270,8 +270,8 @@ _SPLIT_INSIDE = (
     "arguments. Pass that tensor to the module as an argument."
 )
 _UNFORESEEN = (
-    "On this replica's rows, {} returned {}. What a module returns must not depend on the values in "
-    "its batch. Return the same tensors every time, each with the same number of entries a row."
+    "On this replica's rows, {} returned {}. What a module returns must not depend on the values "
+    "in its batch. Return the same tensors every time, each with the same number of entries a row."
 )
 
 

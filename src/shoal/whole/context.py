@@ -1,4 +1,4 @@
-"""What one replica's distributed models share: whether the running code sees all rows or its own."""
+"""What a replica's distributed models share: whether running code sees all rows or its own."""
 
 import os
 import weakref
@@ -43,7 +43,7 @@ class Context:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Models run undivided, and what is drawn at random leaves the shared streams as they are."""
+        """Models run undivided, and random draws leave the shared streams as they are."""
         if self.scope != "whole batch":
             yield
             return

@@ -24,7 +24,7 @@ class Form:
         self._describe()
 
     def refresh(self) -> bool:
-        """Bring `key` up to date. Returns whether anything has been touched, if only to no effect."""
+        """Bring `key` up to date. Returns whether anything was touched, if only to no effect."""
         if not (self._watch.has_changed() or self._switches() != self._seen):
             return False
         self._watch.look(self._module)

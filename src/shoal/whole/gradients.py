@@ -1,4 +1,4 @@
-"""Making a distributed model's gradients the whole batch's, where the step's mean comes too late."""
+"""Making a parameter's gradient the whole batch's, where the step's mean would come too late."""
 
 from collections.abc import Iterable
 from functools import partial

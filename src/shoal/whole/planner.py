@@ -60,7 +60,7 @@ class Planner:
     def choose(
         self, form: Hashable, call: Any, leaves: list[Any], batch_dim: int | None, may_try: bool
     ) -> Verdict:
-        """The verdict for a module of this `form` on arguments like these, by a trial if need be."""
+        """The verdict for this `form` of the module on such arguments, by a trial if need be."""
         lead = lead_of(leaves)
         described = list(map(describe_leaf, leaves))
         if OPAQUE in described:
@@ -215,7 +215,7 @@ def _plain(leaf: Any) -> Any:
 
 
 def _outline(leaf: Any, lead: Tensor) -> Hashable:
-    """What a plan rests on: not a tensor's shape, but which of its axes are as long as the lead's."""
+    """What a plan rests on: not a shape, but which of its axes are as long as the lead's."""
     if not isinstance(leaf, Tensor):
         return describe_leaf(leaf)
     axis = leaf.axis if isinstance(leaf, SplitTensor) else None

@@ -82,9 +82,8 @@ class Report:
         if not self._plans:
             return "The model has not been called yet, so nothing is known of how it divides."
         order = {module: index for index, module in enumerate(self._model.modules())}
-        lines = [
-            f"{self.divided_share():.0%} of the work is divided among {self._communicator.size} replicas."
-        ]
+        share, size = self.divided_share(), self._communicator.size
+        lines = [f"{share:.0%} of the work is divided among {size} replicas."]
         for module in sorted(self._plans, key=lambda each: order.get(each.module, len(order))):
             plan, title = self._plans[module], f"{module.name} ({type(module.module).__name__})"
             verdict = (

@@ -1,4 +1,4 @@
-"""Putting a module's Python state and the random streams back after a trial, and saying what moved."""
+"""Putting a module's Python state and the random streams back, and saying what had moved."""
 
 import copy
 import random

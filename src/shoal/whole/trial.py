@@ -1,4 +1,4 @@
-"""The trial that tells whether a module is row-wise. It involves no other replica, and leaves no trace.
+"""The trial that tells whether a module is row-wise. It needs no collective, and leaves no trace.
 
 The module runs on two rows `ab`, on `abba`, and on `a`. Each row must get the same results in all
 three, and `coupling.py` must find no operation that mixes rows. A cheap module also runs on the
@@ -40,7 +40,7 @@ class _Run(NamedTuple):
 
 
 class Trial:
-    """`forward(recorder, args, kwargs)` calls the module. `call` shows its arguments' containers."""
+    """`forward(recorder, args, kwargs)` calls the module, with containers like those of `call`."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Trial:
         return _Run(rows, inputs, outputs, structure, recorder, has_custom_backward)
 
     def _inspect_graph(self, outputs: list[Any], inputs: list[Tensor], first_node: int) -> bool:
-        """Refuse gradients that nobody would average. Returns whether a backward is hand-written."""
+        """Refuse gradients that nobody would average. Returns whether one is hand-written."""
         pending: list[Node | None] = [o.grad_fn for o in outputs if isinstance(o, Tensor)]
         seen, functions, own = set(), set(), set(map(id, inputs))
         while pending:

@@ -1,0 +1,363 @@
+"""Modules that look row-wise and are not, or that are and do not look it."""
+
+import random
+from collections import deque
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations, rnn
+from torch.utils.checkpoint import checkpoint
+
+from shoal.whole import planner
+from tests.support.whole import ROWS, Case, batch, check_all, mlp, plain_loss
+
+
+class Around(nn.Module):
+    """An MLP whose output goes through `fn(self, output)`."""
+
+    def __init__(self, fn, **attributes):
+        super().__init__()
+        self.body, self.fn = mlp(), fn
+        for name, value in attributes.items():
+            is_buffer = type(value) is torch.Tensor and not value.requires_grad
+            self.register_buffer(name, value) if is_buffer else setattr(self, name, value)
+
+    def forward(self, x):
+        return self.fn(self, self.body(x))
+
+
+def around(fn, loss=plain_loss, share=1.05, **makers):
+    return Case(lambda: Around(fn, **{k: make() for k, make in makers.items()}), loss, share)
+
+
+def up_to_capacity(self, out):
+    chosen = F.one_hot(out.argmax(1), 4)
+    return out * ((chosen.cumsum(0) * chosen).sum(1, keepdim=True) <= 3)
+
+
+def kept_in_an_attribute(self, out):
+    self.spread = out.std(0).sum()
+    return out
+
+
+def kept_in_a_queue(self, out):
+    self.queue.append(out.detach())
+    return out + 0.1 * torch.cat([*self.queue]).mean(0)
+
+
+def counted(self, out):
+    self.calls += 1
+    return out * (1 + 1 / self.calls)
+
+
+def averaged_in_place(self, out):
+    self.centre.data.lerp_(out.detach().mean(0), 0.3)
+    return out - self.centre
+
+
+def averaged_by_setting_data(self, out):
+    self.centre.data = 0.7 * self.centre + 0.3 * out.detach().mean(0)
+    return out - self.centre
+
+
+def hooked_inside(self, out):
+    out.register_hook(lambda grad: grad / grad.norm())
+    return out
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: -0.5 * grad)
+
+
+class Clamped(Reversed):
+    backward = staticmethod(lambda ctx, grad: grad.clamp(-0.02, 0.02))
+
+
+class Centred(Reversed):
+    backward = staticmethod(lambda ctx, grad: grad - grad.mean(0))
+
+
+def switched_on_later(model, step):
+    model.is_centring = step >= 2
+    return plain_loss(model)
+
+
+def with_an_outside_tensor(model, step):
+    model.offset = model.body(torch.randn(ROWS, 6)).mean(0)
+    return plain_loss(model)
+
+
+def zero():
+    return nn.Parameter(torch.zeros(()))
+
+
+COUPLED = {
+    "mean": around(lambda _, out: out - out.mean(0)),
+    "softmax": around(lambda _, out: out.softmax(0)),
+    "neighbours": around(lambda _, out: out + out.roll(1, 0)),
+    "similarities": around(lambda _, out: (out @ out.T).tanh() @ out, share=None),
+    "behind a closed gate": around(lambda self, out: out + self.gate * out.mean(0), gate=zero),
+    "attention behind a closed gate": around(
+        lambda self, out: (
+            out + self.gate * F.scaled_dot_product_attention(*[out[None, None]] * 3)[0, 0]
+        ),
+        gate=zero,
+        share=None,
+    ),
+    "in the gradient only": around(lambda _, out: out + out.mean(0) - out.mean(0).detach()),
+    "capacity": around(up_to_capacity),
+    "position": around(lambda _, out: out * (torch.arange(len(out)) < 6)[:, None]),
+    "slice": around(lambda _, out: torch.cat([out[:6], out[6:] * 0])),
+    "slice written to": around(lambda _, out: (out[:8].mul_(2), out)[1]),
+    "number of rows": around(lambda _, out: out / len(out)),
+    "a maximum read in Python": around(lambda _, out: out / out.abs().max().item()),
+    "a branch on any row": around(lambda _, out: out / 2 if (out > 0.75).any() else out),
+    "through NumPy": around(lambda _, out: out * float(out.detach().numpy().std())),
+    "a loop over rows": around(
+        lambda _, out: torch.stack([r * (i < 6) for i, r in enumerate(out)])
+    ),
+    "switched on later": around(
+        lambda self, out: out - out.mean(0) if self.is_centring else out, switched_on_later
+    ),
+    "hook inside": around(hooked_inside),
+    "a backward that is not linear": around(lambda _, out: Clamped.apply(out)),
+    "a backward that mixes rows": around(lambda _, out: Centred.apply(out)),
+    "outside tensor": around(
+        lambda self, out: out + vars(self).get("offset", 0), with_an_outside_tensor
+    ),
+    "one draw for all rows": around(lambda _, out: out * 2 if torch.rand(()) < 0.5 else out),
+    "Python's generator": around(lambda _, out: out * random.random()),
+    "a generator of its own": around(
+        lambda self, out: out + torch.randn(out.shape, generator=self.own), own=torch.Generator
+    ),
+    "shuffled rows": around(lambda _, out: out + out[torch.randperm(len(out))]),
+}
+
+
+def in_a_stack(*makers, **options):
+    return Case(lambda: mlp(*[make() for make in makers]), plain_loss, **options)
+
+
+def instance_norm():
+    norm = nn.InstanceNorm1d(2, track_running_stats=True)
+    return nn.Sequential(nn.Unflatten(1, (2, 8)), norm, nn.Flatten())
+
+
+def renormalised_rows(model, step):
+    return F.cross_entropy(model(torch.randint(30, (ROWS,))), batch()[1])
+
+
+STATEFUL = {
+    "attribute": around(kept_in_an_attribute, lambda model, _: plain_loss(model) + model.spread),
+    "queue": around(kept_in_a_queue, queue=lambda: deque(maxlen=2)),
+    "counter": around(counted, calls=int)._replace(steps=24),
+    "buffer": around(averaged_in_place, centre=lambda: torch.zeros(4)),
+    "data": around(averaged_by_setting_data, centre=lambda: torch.zeros(4)),
+    "instance norm": in_a_stack(instance_norm),
+    "spectral norm": in_a_stack(lambda: parametrizations.spectral_norm(nn.Linear(16, 16)), share=2),
+    "old spectral norm": in_a_stack(lambda: nn.utils.spectral_norm(nn.Linear(16, 16)), share=2),
+    "max norm": Case(
+        lambda: nn.Sequential(nn.Embedding(30, 6, max_norm=1.0), mlp()), renormalised_rows
+    ),
+}
+
+
+@dataclass
+class Result:
+    logits: torch.Tensor
+
+
+class Box:
+    def __init__(self, logits):
+        self.held = [Result(logits)]
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(6, 3), nn.ModuleList(mlp() for _ in range(3))
+
+    def forward(self, x):
+        weight, chosen = self.gate(x).softmax(1).max(1)
+        out = x.new_zeros(len(x), 4)
+        for number, expert in enumerate(self.experts):
+            (rows,) = torch.where(chosen == number)
+            out.index_add_(0, rows, expert(x[rows]) * weight[rows, None])
+        return out
+
+
+class Scaled(nn.Linear):
+    def forward(self, x, scale):
+        return super().forward(x) * scale
+
+
+class InPieces(nn.Sequential):
+    reentrant = False
+
+    def forward(self, x):
+        x = self[0](x)
+        for layer in [*self][1:]:
+            x = checkpoint(layer, x, use_reentrant=self.reentrant)
+        return x
+
+
+class InReentrantPieces(InPieces):
+    reentrant = True
+
+
+def with_scale(make):
+    return lambda model, _: F.cross_entropy(model(batch()[0], make(model)), batch()[1])
+
+
+def unboxed(model, step):
+    x, y = batch()
+    return F.cross_entropy(model(x).held[0].logits, y)
+
+
+def on_picked_rows(model, step):
+    return model(batch()[0]).square().mean()
+
+
+ROW_WISE = {
+    "an object": around(lambda _, out: Box(out), unboxed),
+    "indexed by position": around(
+        lambda _, out: out + out[torch.arange(len(out)), out.argmax(1)][:, None]
+    ),
+    "a linear backward": around(lambda _, out: Reversed.apply(out)),
+    "flattened": around(lambda _, out: out.reshape(-1), on_picked_rows),
+    "some rows": around(lambda _, out: out[out[:, 0] > out[:, 1] - 0.4], on_picked_rows),
+    "squeezed": around(lambda _, out: out[:, :1].squeeze(), on_picked_rows),
+    "experts": Case(Experts, plain_loss, share=1.6),
+    "an axis as long as the batch": Case(
+        lambda: Scaled(6, ROWS), with_scale(lambda _: torch.rand(ROWS))
+    ),
+    "an argument with a gradient": Case(
+        lambda: Scaled(6, 4), with_scale(lambda model: model.bias.exp())
+    ),
+    "a number that keeps changing": Case(
+        lambda: Scaled(6, 4), with_scale(lambda _: random.random()), share=None, steps=3
+    ),
+    "checkpoints inside": Case(lambda: InPieces(*mlp(nn.BatchNorm1d(16))), plain_loss),
+    "reentrant ones": Case(lambda: InReentrantPieces(*mlp(nn.BatchNorm1d(16))), plain_loss),
+}
+
+
+def spied_on(model, step):
+    seen = []
+    with model[1].register_forward_hook(lambda module, args, output: seen.append(output)):
+        loss = plain_loss(model)
+    (hidden,) = seen
+    return loss + hidden.var(0).sum()
+
+
+def grown(model, step):
+    if step == 2:
+        model.insert(1, nn.BatchNorm1d(16))
+        model[-1] = nn.Linear(16, 5).requires_grad_(False)
+    return plain_loss(model)
+
+
+def converted(model, step):
+    model.to(torch.float32 if step == 1 else torch.float64)
+    for parameter in model.parameters():
+        parameter.data = (parameter.data * 64).round() / 64
+    x, y = batch()
+    return F.cross_entropy(model.double()(x), y)
+
+
+def written_to(model, step):
+    x, y = batch()
+    logits = model(x).clone()
+    logits[0], logits[:, 1] = 0, logits[:, 2]
+    return F.cross_entropy(logits, y)
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.read = nn.GRU(6, 16), nn.Linear(16, 4)
+
+    def forward(self, packed):
+        return self.read(self.gru(packed)[1][0])
+
+
+def of_sequences(model, step):
+    sequences = [torch.randn(1 + row % 4, 6) for row in range(ROWS)]
+    return F.cross_entropy(model(rnn.pack_sequence(sequences, enforce_sorted=False)), batch()[1])
+
+
+class Pictures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.look, self.read = nn.Conv2d(3, 8, 2), nn.Linear(8, 4)
+
+    def forward(self, pictures):
+        return self.read(torch.stack([self.look(each).mean((1, 2)) for each in pictures]))
+
+
+def of_pictures(model, step):
+    pictures = [torch.randn(3, 4 + row % 3, 5) for row in range(ROWS)]
+    return F.cross_entropy(model(pictures), batch()[1])
+
+
+class Graph(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = mlp(outputs=6), mlp()
+
+    def forward(self, x, edges):
+        x = self.before(x)
+        return self.after(x.index_add(0, edges[1], x[edges[0]]))
+
+
+def of_a_graph(model, step):
+    x, y = batch()
+    return F.cross_entropy(model(x, torch.randint(ROWS, (2, ROWS + step))), y)
+
+
+CHANGING = {
+    "a hook added later": Case(mlp, spied_on),
+    "layers added later": Case(mlp, grown),
+    "conversions": Case(mlp, converted),
+    "outputs written to": Case(mlp, written_to),
+    "packed sequences": Case(Packed, of_sequences, share=None, warning="`gru` runs whole"),
+    "lists of pictures": Case(Pictures, of_pictures, share=None, warning="`look` runs whole"),
+    "graphs": Case(Graph, of_a_graph),
+}
+KINDS = {"coupled": COUPLED, "stateful": STATEFUL, "row-wise": ROW_WISE, "changing": CHANGING}
+
+
+@pytest.mark.parametrize("replicas", [3, 1, 2, 5])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_result_is_one_process_s_and_the_layers_are_divided(kind, replicas):
+    check_all(replicas, KINDS[kind])
+
+
+def test_coupling_is_found_in_modules_too_costly_to_try_at_full_size():
+    def as_if_costly(case):
+        def build():
+            planner._CHEAP_ELEMENTS = 0
+            return case.build()
+
+        return case._replace(build=build)
+
+    check_all(2, {name: as_if_costly(case) for name, case in COUPLED.items()})
+
+
+def test_python_that_acts_otherwise_on_more_rows_is_found_at_full_size():
+    check_all(2, {"large": around(lambda _, out: out - out.mean(0) if len(out) > 8 else out)})
+
+
+def test_coupling_that_nothing_announces_is_found_by_a_later_trial():
+    is_on = []
+
+    def loss(model, step):
+        is_on[:] = [True] * (step >= 16)
+        return plain_loss(model)
+
+    case = around(lambda _, out: out - out.mean(0) if is_on else out, loss)
+    check_all(2, {"later": case._replace(steps=18, warning="a later trial shows")})
