@@ -478,5 +478,5 @@ def test_a_split_made_before_the_strategy_must_agree():
 def test_replaying_a_shuffled_epoch_gets_a_warning():
     batches = shoal.auto_strategy().distribute_dataset(DataLoader(range(6), 2, shuffle=True))
     assert (len(batches.dataset), batches.batch_size) == (6, 2)
-    with pytest.warns(UserWarning, match="keep one iterator"):
+    with pytest.warns(shoal.ShoalWarning, match="keep one iterator"):
         assert len({tuple(next(iter(batches)).tolist()) for _ in range(3)}) == 1

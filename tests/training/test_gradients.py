@@ -400,7 +400,7 @@ def test_an_optimizer_of_unprepared_parameters_gets_a_warning():
     def train(strategy):
         model, _ = Scalar(), scalar(strategy)
         for x in counting(strategy, 2, 2):
-            with pytest.warns(UserWarning, match="each replica trains its own"):
+            with pytest.warns(shoal.ShoalWarning, match="each replica trains its own"):
                 step(optim.SGD(model.parameters()), model(x).mean())
 
     run(2, train)

@@ -6,7 +6,6 @@ has no indices is read whole by every process, which keeps its own rows.
 
 import copy
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
 from shoal.base.digests import digest
+from shoal.base.errors import warn
 from shoal.cluster import preemption
 from shoal.data.randomness import mix, seed_all
 from shoal.data.source import Position, Readers, Source, Step, announce_epoch, length_of
@@ -68,7 +68,7 @@ class IndexedSource(Source):
         announce_epoch(self._sampler, start.epoch)
         announce_epoch(self.loader.dataset, start.epoch)
         if start.attempt == 2 and self._order is not SequentialSampler:
-            warnings.warn(_REPLAYED, stacklevel=3)
+            warn(_REPLAYED)
         self._tickets.start = start
         assert self._loader.generator is not None
         self._loader.generator.manual_seed(mix(start[:3], self._first_replica))

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, final
 
 import torch
 
+from shoal.base.errors import warn
 from shoal.data.randomness import seed_all
 from shoal.data.source import Position, Readers, Source, Step, announce_epoch, length_of
 from shoal.data.splitting import column_lengths, take_rows
@@ -98,7 +98,7 @@ class OwnSource(Source):
                 return
             if None in sizes:
                 if any(scalars for _, scalars in reports):
-                    warnings.warn(_DROPPED, stacklevel=3)
+                    warn(_DROPPED)
                     return
                 if number == start.batches and not self.is_independent:
                     empty = self._lend_form(empty, [worker_sizes[0] for worker_sizes, _ in reports])

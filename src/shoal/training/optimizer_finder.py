@@ -1,7 +1,6 @@
 """Noticing the first step of an optimizer that `prepare` was not given, by a hook on all."""
 
 import threading
-import warnings
 import weakref
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal.base import compat
+from shoal.base.errors import warn
 from shoal.training.optimizers import TrackedOptimizer
 
 if TYPE_CHECKING:
@@ -53,11 +53,10 @@ class OptimizerFinder:
         self._unrelated.add(optimizer)
         if optimizer not in self._quiet and any(each.is_in_distributed_loop for each in trackers):
             self._quiet.add(optimizer)
-            warnings.warn(
+            warn(
                 f"This {type(optimizer).__name__} steps on distributed batches, but none of its "
                 "parameters is in a prepared model, so each replica trains its own. Put them in a "
-                "module and give it to `strategy.prepare`.",
-                stacklevel=4,
+                "module and give it to `strategy.prepare`."
             )
 
 
