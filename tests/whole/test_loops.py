@@ -1,5 +1,7 @@
 """Losses and loops that no weighting of shares could get right equal plain PyTorch's."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -75,6 +77,16 @@ def meta_learning(model, step):
         }
     x, y = batch()
     return F.cross_entropy(torch.func.functional_call(model, weights, x), y)
+
+
+def with_curvature(model, step):
+    with warnings.catch_warnings(action="ignore"):  # Torch warns of a reference cycle.
+        plain_loss(model).backward(create_graph=True)
+    weights = list(model.parameters())
+    slopes = [weight.grad for weight in weights]
+    curvature = torch.autograd.grad(slopes, weights, [torch.randn_like(w) for w in weights])
+    model.zero_grad()
+    return plain_loss(model) * (1 + sum(each.square().sum() for each in curvature)).log()
 
 
 def clipped_by_a_hook(model, step):
@@ -197,6 +209,7 @@ LOOPS = {
     "gradient penalty through batch norm": Case(with_norm, gradient_penalty),
     "gradient by a parameter": Case(mlp, balanced_by_gradient_norms),
     "its second derivative": Case(with_norm, penalty_on_the_parameters_gradient),
+    "curvature through `.grad`": Case(mlp, with_curvature),
     "meta-learning": Case(mlp, meta_learning, share=2),
     "hook on a parameter": Case(mlp, clipped_by_a_hook),
     "accumulation": Case(with_norm, accumulated),

@@ -134,6 +134,7 @@ COUPLED = {
     "a generator of its own": around(
         lambda self, out: out + torch.randn(out.shape, generator=self.own), own=torch.Generator
     ),
+    "the first row": around(lambda _, out: out + out[(out[:, 0] > 9).long()]),
     "shuffled rows": around(lambda _, out: out + out[torch.randperm(len(out))]),
 }
 

@@ -143,8 +143,9 @@ def _result(
         return _CLEAN  # It lists the experts that have rows. Those without would add nothing.
     if taint.kind is Kind.MIXED:
         return taint
-    is_drawn = large.is_random and name != "randperm"
-    if has_rows_out and not has_rows_in and name not in _FILLING and not is_drawn:
+    if name == "randperm":
+        return Taint(Kind.MIXED, "shuffles its rows")
+    if has_rows_out and not has_rows_in and name not in _FILLING and not large.is_random:
         return Taint(Kind.POSITIONS, f"goes by where a row stands in the batch, in `{name}`")
     if name == "lift_fresh" and has_rows_in:
         return Taint(Kind.POSITIONS, "makes a tensor from a list with an entry for each row")

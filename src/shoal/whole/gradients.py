@@ -1,5 +1,6 @@
 """Making a parameter's gradient the whole batch's, where the step's mean would come too late."""
 
+from collections import deque
 from collections.abc import Iterable
 from functools import partial
 
@@ -26,6 +27,8 @@ class EarlyMeans:
         self._is_needed_for_all = False
         self._backward_id = -1
         self._backwards = 0
+        # The latest backwards that return gradients. Torch tells that to nodes, but not to hooks.
+        self._returning = deque[int](maxlen=8)
 
     def remove(self) -> None:
         compat.remove_all(self._hooks.values())
@@ -43,7 +46,8 @@ class EarlyMeans:
         if (backward_id := compat.backward_id()) == self._backward_id:
             return
         self._backward_id, self._backwards = backward_id, self._backwards + 1
-        if not self._is_needed_for_all and (compat.in_autograd_grad() or torch.is_grad_enabled()):
+        if compat.in_autograd_grad():
+            self._returning.append(backward_id)
             self._is_needed_for_all = True
             self.follow()
         if agreement.is_due(self._backwards) and not isinstance(grad, SplitTensor):
@@ -60,7 +64,7 @@ class EarlyMeans:
     @compat.uncompiled
     def _mean(self, parameter: Tensor, grad: Tensor | None) -> Tensor | None:
         before, after = compat_tracing.gradient_hooks(parameter)
-        is_seen = compat.in_autograd_grad() or len(before) > 1 or after
+        is_seen = compat.backward_id() in self._returning or len(before) > 1 or after
         if grad is None or not is_seen or self._context.scope != "whole batch":
             return None
         return boundary.mean_over_replicas(grad, self._context.communicator)

@@ -1,6 +1,6 @@
 """The trial that tells whether a module is row-wise. It needs no collective, and leaves no trace.
 
-The module runs on two rows `ab`, on `abba`, and on `a`. Each row must get the same results in all
+The module runs on two rows `ab`, on `baab`, and on `a`. Each row must get the same results in all
 three, and `coupling.py` must find no operation that mixes rows. A cheap module also runs on the
 real batch, since Python code may act otherwise on more rows.
 """
@@ -63,7 +63,7 @@ class Trial:
         """The plan for a row-wise module, from arguments with two rows. Raises `NotRowWise`."""
         _require_no_inner_hooks(self._module)
         few = self._run(leaves, [0, 1])
-        twice = self._run(leaves, [0, 1, 1, 0])
+        twice = self._run(leaves, [1, 0, 0, 1])
         require_uncoupled(few.recorder.events, twice.recorder.events)
         floats = [
             v.dtype for e in few.recorder.events for v in e.outputs if v.dtype.is_floating_point
