@@ -11,6 +11,9 @@ Operator = Any  # One overload, such as `torch.ops.aten.add.Tensor`.
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
+# False for the wrappers of `vmap` and the like, whose type is `Tensor` too.
+has_memory: Callable[[Tensor], bool] = torch._C._has_storage
+
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNEL = torch._C.DispatchKey.CPU
 

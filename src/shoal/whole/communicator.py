@@ -1,6 +1,6 @@
 """The collectives behind split tensors. None of them is seen by autograd."""
 
-from collections import Counter, deque
+from collections import Counter
 from itertools import accumulate
 
 import torch
@@ -30,8 +30,6 @@ class Communicator:
         self.size = group.size
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
         self.refusal: str | None = None  # Why no collective is possible now, if that is so.
-        # How rows were last divided before some were selected, for the selection's backward.
-        self.selected_from: deque[Sizes] = deque(maxlen=8)
 
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
         """A view of this replica's part of a plain tensor."""

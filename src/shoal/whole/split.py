@@ -58,6 +58,9 @@ class SplitTensor(Split):
         plain = self.gather_whole("pickling").requires_grad_(self.requires_grad)
         return plain.__reduce_ex__(protocol)
 
+    def __copy__(self) -> Tensor:
+        return self.data.requires_grad_(self.requires_grad)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
             return super().__deepcopy__(memo)  # type: ignore[no-any-return]  # It raises.

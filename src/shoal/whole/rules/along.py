@@ -95,7 +95,7 @@ RULES = {
         scatter scatter_add scatter_reduce slice_scatter""",
     ),
     **rules_for(along(_dim, keeps_order=True), "sort"),
-    **rules_for(along(_dim, whole="index"), "index_add index_copy index_fill"),
+    **rules_for(along(_dim, whole="index"), "index_copy index_fill"),
     **rules_for(along(lambda call: call["dims"], keeps_order=True), "flip roll"),
     **rules_for(along(lambda call: (-2, -1)), "tril triu"),
     **rules_for(

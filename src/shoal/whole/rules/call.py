@@ -51,7 +51,7 @@ class Call:
     It is the one that is written, or else the largest, so that only smaller ones are gathered.
     """
 
-    __slots__ = ("given", "lead", "lead_name", "op", "schema", "sizes", "tensors")
+    __slots__ = ("communicator", "given", "lead", "lead_name", "op", "schema", "sizes", "tensors")
 
     def __init__(self, op: Operator, schema: Schema, given: dict[str, Any]) -> None:
         self.op, self.schema, self.given = op, schema, given
@@ -73,20 +73,25 @@ class Call:
             require(self.lead.memory.whole is None)
             self.lead.memory.note_write(schema.name)
             self.lead.memory.lay_out()
-        self.sizes: Sizes = self.lead.sizes
-        require(sum(self.sizes) > 1)  # An axis of one row could be broadcast.
+        self.follow(self.lead)
+
+    def follow(self, lead: Tensor | None) -> None:
+        """Make another operand the lead."""
+        if not isinstance(lead, Split) or sum(lead.sizes) < 2:  # A lone row could be broadcast.
+            raise Declined
+        self.lead, self.sizes, self.communicator = lead, lead.sizes, lead.communicator
 
     def __getitem__(self, name: str) -> Any:
         return self.given[name] if name in self.given else self.schema.defaults.get(name)
 
     @property
     def has_rows(self) -> bool:
-        return self.sizes[self.lead.communicator.rank] > 0
+        return self.sizes[self.communicator.rank] > 0
 
     @property
     def own_length(self) -> int:
         """The length of the parts that `run` passes to the operator."""
-        return max(self.sizes[self.lead.communicator.rank], 1)
+        return max(self.sizes[self.communicator.rank], 1)
 
     def own_shape(self, shape: Iterable[int], axis: int) -> list[int]:
         """A whole shape that is given as an argument, as it must be for `run`."""
@@ -95,27 +100,28 @@ class Call:
         own[axis] = self.own_length
         return own
 
-    def part(self, tensor: Tensor, axis: int | None) -> Tensor:
+    def part(self, tensor: Tensor, axis: int | None, sizes: Sizes = ()) -> Tensor:
         """This replica's part of an operand along `axis`, or all of it for None."""
-        communicator = self.lead.communicator
+        communicator, sizes = self.communicator, sizes or self.sizes
         if axis is not None:
-            require(-tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == sum(self.sizes))
+            require(-tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == sum(sizes))
         if isinstance(tensor, Split):
             if (
                 axis is not None
                 and tensor.axis == axis % tensor.ndim
-                and tensor.sizes == self.sizes
+                and tensor.sizes == sizes
                 and tensor.communicator is communicator
             ):
                 return tensor.own_rows()
             tensor = tensor.for_reading(self.schema.name)
-        return tensor if axis is None else communicator.own(tensor, axis, self.sizes)
+        return tensor if axis is None else communicator.own(tensor, axis, sizes)
 
-    def run(self, cuts: Cuts, /, **changes: Any) -> Any:
+    def run(self, cuts: Cuts, /, *, keep_strides: bool = False, **changes: Any) -> Any:
         """Run the operator on this replica's parts, with some arguments replaced by `changes`.
 
         Many kernels refuse empty tensors. So a replica without rows runs it on one row of zeros,
         to learn the results' shapes and dtypes, and `split` and `total` drop that row.
+        `keep_strides` is for kernels that count on their caller's `contiguous()`.
         """
         has_rows = self.has_rows
 
@@ -125,7 +131,11 @@ class Call:
             if not isinstance(value, Tensor):
                 return value
             axis = cuts(name, value)
+            if keep_strides and isinstance(value, Split):
+                value.memory.lay_out()
             part = self.part(value, axis)
+            if keep_strides and value.is_contiguous():
+                part = part.contiguous()
             if has_rows or axis is None:
                 return part
             return part.new_zeros(self.own_shape(value.shape, axis))
@@ -142,7 +152,9 @@ class Call:
         axis %= result.ndim
         part = result if self.has_rows else result.narrow(axis, 0, 0)
         order = order if order and len(order) == result.ndim else None
-        return self.lead.of_storage(Storage(part, axis, self.sizes, self.lead.communicator, order))
+        storage = Storage(part, axis, self.sizes, self.communicator, order)
+        storage.source = self.lead.memory.source
+        return self.lead.of_storage(storage)
 
     def total(self, partial: Tensor | None) -> Any:
         """The plain sum over replicas of a fresh tensor that `run` gave."""
@@ -152,7 +164,7 @@ class Call:
             partial.zero_()
         # Strides can depend on a replica's share, and a plain tensor's must not.
         partial = partial.contiguous()
-        return self.lead.communicator.all_reduce(partial, "sum", self.schema.name)
+        return self.communicator.all_reduce(partial, "sum", self.schema.name)
 
     def kept_order(self) -> Order:
         """The result's order in memory, for an operator that follows its inputs' order."""

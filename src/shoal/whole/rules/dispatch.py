@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.base.compat_dispatch import Operator, Schema, accumulating_leaf, schema_of
 from shoal.base.errors import ShoalError
-from shoal.whole.rules import along, layers, losses, pointwise, reductions, views
+from shoal.whole.rules import along, indexing, layers, losses, pointwise, reductions, views
 from shoal.whole.rules.call import Call, Declined, Rule, tensors_among
 from shoal.whole.rules.operand import Split
 
@@ -18,6 +18,7 @@ Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 RULES: dict[str, Rule] = {
     **pointwise.RULES,
     **along.RULES,
+    **indexing.RULES,
     **reductions.RULES,
     **losses.RULES,
     **layers.RULES,

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from shoal.whole.rules.call import Call, Rule, by_name, require, rules_for
-from shoal.whole.rules.operand import Split
 from shoal.whole.rules.storage import Order, order_of
 
 
@@ -39,10 +38,9 @@ _WEIGHTS = ("weight", "bias")
 def _run_by_rows(call: Call, axis: int, **changes: Any) -> Any:
     """Run with every tensor but the weights cut along `axis`."""
     require(call.lead.axis == axis and call.lead_name not in _WEIGHTS)
-    for tensor in call.tensors:
-        if isinstance(tensor, Split):
-            tensor.memory.lay_out()  # Some kernels count on their caller's `contiguous()`.
-    return call.run(lambda name, _: None if name in _WEIGHTS else axis, **changes)
+    return call.run(
+        lambda name, _: None if name in _WEIGHTS else axis, keep_strides=True, **changes
+    )
 
 
 def _split_and_total(call: Call, results: Any, axis: int, order: Order = None) -> Any:
@@ -53,9 +51,9 @@ def _split_and_total(call: Call, results: Any, axis: int, order: Order = None) -
 def _channels_last(call: Call) -> Order:
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     for tensor in call.tensors:
-        if tensor.ndim in formats and tensor.is_contiguous(memory_format=formats[tensor.ndim]):
-            if not tensor.is_contiguous():
-                return (0, *range(2, tensor.ndim), 1)
+        last = formats.get(tensor.ndim)
+        if last and tensor.is_contiguous(memory_format=last) and not tensor.is_contiguous():
+            return (0, *range(2, tensor.ndim), 1)
     return None
 
 
@@ -116,13 +114,11 @@ def attention(call: Call) -> Any:
     ndim = call["query"].ndim
 
     def cuts(name: str, tensor: Tensor) -> int | None:
-        if isinstance(tensor, Split):
-            tensor.memory.lay_out()
         is_shared = name == "attn_mask" and (tensor.ndim < ndim or len(tensor) == 1)
         return None if is_shared else 0
 
     require(cuts(call.lead_name, call.lead) == 0)
-    return call.split(call.run(cuts), 0, order_of(call["query"]))
+    return call.split(call.run(cuts, keep_strides=True), 0, order_of(call["query"]))
 
 
 def _with_backward(names: str) -> str:

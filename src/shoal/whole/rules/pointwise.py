@@ -23,7 +23,18 @@ def pointwise(call: Call) -> Any:
     return call.split(call.run(cuts), axis, call.kept_order())
 
 
+def log_sigmoid(call: Call) -> Any:
+    """Its second result is for the backward, and is empty on a GPU."""
+    axis, order = call.lead.axis, call.kept_order()
+    result, buffer = call.run(lambda *_: axis)
+    return call.split(result, axis, order), call.split(buffer, axis) if buffer.numel() else buffer
+
+
 def convert(call: Call) -> Any:
+    if str(call["device"]) == "meta":  # Autograd works out shapes in this way.
+        lead = call.lead
+        blank = torch.empty_strided(lead.shape, lead.stride(), dtype=lead.dtype, device="meta")
+        return call.op(**call.given | {"self": blank})
     _require_dense(call)
     return pointwise(call)
 
@@ -32,6 +43,14 @@ def new(call: Call) -> Any:
     """`new_zeros` and the like. The result is split if it seems to have the same rows."""
     _require_dense(call)
     lead, shape = call.lead, call["size"]
+    source = lead.memory.source
+    if source is not None and source.shape == tuple(shape) and "stride" not in call.given:
+        own = [*shape]
+        own[source.axis] = source.sizes[call.communicator.rank]
+        part = call.op(**call.given | {"self": lead.own_rows(), "size": own})
+        storage = Storage(part, source.axis, source.sizes, call.communicator)
+        storage.source = source.source
+        return lead.of_storage(storage)
     axes = [axis for axis, length in enumerate(shape) if length == sum(call.sizes)]
     order, changes = None, {}
     if "stride" in call.given:
@@ -60,7 +79,7 @@ def random(call: Call) -> Any:
     The draws do not depend on the operand's values, so ones stand in for the others' rows.
     """
     _require_dense(call)
-    lead, communicator = call.lead, call.lead.communicator
+    lead, communicator = call.lead, call.communicator
     require(len(call.tensors) == 1)
     order = order_of(lead)
     strides = dense_strides(lead.shape, order)
@@ -84,7 +103,7 @@ def equal(call: Call) -> bool:
         return False
     axis = call.lead.axis
     differs = not call.run(lambda *_: axis) and call.has_rows
-    return not any(call.lead.communicator.share_counts(differs, call.schema.name))
+    return not any(call.communicator.share_counts(differs, call.schema.name))
 
 
 RULES = {
@@ -94,8 +113,9 @@ RULES = {
         """copy fill zero masked_fill where complex polar floor_divide lerp threshold hardswish
         hardswish_backward hardsigmoid_backward hardtanh_backward elu_backward leaky_relu_backward
         softplus_backward softshrink_backward hardshrink_backward mish_backward gelu leaky_relu
-        _prelu_kernel _prelu_kernel_backward native_dropout_backward""",
+        _prelu_kernel _prelu_kernel_backward native_dropout_backward log_sigmoid_backward""",
     ),
+    **rules_for(log_sigmoid, "log_sigmoid_forward"),
     **rules_for(convert, "_to_copy empty_like zeros_like ones_like full_like"),
     **rules_for(new, "new_empty new_zeros new_ones new_full new_empty_strided"),
     **rules_for(equal, "equal"),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shoal.whole.rules.along import along_dim, axes_in
 from shoal.whole.rules.call import Call, Rule, require, rules_for
+from shoal.whole.rules.gradients import keep_gradient_split
 from shoal.whole.rules.pointwise import pointwise
 
 # Given the call and the axes to reduce, the plain result. It may keep those axes or not.
@@ -28,6 +29,7 @@ def reduction(across: Across) -> Rule:
         kept = [1 if axis in dims else length for axis, length in enumerate(lead.shape)]
         shape = kept if call["keepdim"] else [n for i, n in enumerate(kept) if i not in dims]
         result = across(call, dims)
+        keep_gradient_split(lead)
         if isinstance(result, Tensor):
             return result.reshape(shape)
         return tuple(each.reshape(shape) for each in result)
@@ -40,7 +42,7 @@ def _own_result(call: Call, **changes: Any) -> Any:
 
 
 def _stacked(call: Call, partial: Tensor) -> Tensor:
-    return call.lead.communicator.stack(partial, call.sizes, call.schema.name)
+    return call.communicator.stack(partial, call.sizes, call.schema.name)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
