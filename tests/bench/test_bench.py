@@ -23,6 +23,7 @@ from shoal import bench
 from shoal.bench import (
     all_reduce,
     jobs,
+    loading,
     saving,
     soaking,
     steps,
@@ -58,7 +59,7 @@ def forked(fn, n, args=(), ps=0):
 
 @pytest.fixture
 def invoke(monkeypatch):
-    for module in (all_reduce, saving, soaking, steps, training):
+    for module in (all_reduce, loading, saving, soaking, steps, training):
         monkeypatch.setattr(module, "launch", forked)
 
     def invoke(words, briefly="--rounds 2 --seconds 0.001"):
@@ -216,6 +217,11 @@ def test_only_replicas_that_wait_for_each_other_agree_on_the_end_of_a_window():
     fast, slow = run(2, count_calls, [])
     assert fast == slow
     assert [votes for _, votes in run(2, count_calls, ["it"])] == [0, 0]
+
+
+def test_a_distributed_loader_is_timed_beside_the_plain_one(invoke):
+    output = invoke("loader --rows 2", briefly="--rounds 1")
+    assert all(words in output for words in ("speed over plain", "images", "padded text"))
 
 
 def test_embeddings_are_timed_by_size_and_rows_touched(invoke):

@@ -7,6 +7,7 @@ them and returns the chart that `--plot` draws.
 import typer
 
 from shoal.bench.all_reduce import collectives, has_mpi
+from shoal.bench.loading import loader
 from shoal.bench.options import Plot, PlotFile, measure_and_draw, plottable
 from shoal.bench.saving import save
 from shoal.bench.soaking import soak
@@ -14,7 +15,10 @@ from shoal.bench.steps import backend, embedding, profile, threads
 from shoal.bench.training import train
 from shoal.bench.whole_jobs import epoch, restart
 
-_COMMANDS = (collectives, train, epoch, soak, profile, embedding, threads, backend, restart, save)
+_COMMANDS = (
+    *(collectives, train, epoch, loader, soak, profile),
+    *(embedding, threads, backend, restart, save),
+)
 
 app = typer.Typer(
     help="Measure Shoal on this machine. With --plot and no command, it runs collectives (beside "

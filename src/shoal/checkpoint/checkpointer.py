@@ -192,7 +192,8 @@ class Checkpointer:
         if is_needed and not is_saved and self._group.rank == 0:
             log.warning(
                 "shoal: these checkpoints lack the position in the data, so a resumed run starts "
-                "from the first batch. Add what `distribute_dataset` returned: `batches=batches`."
+                "from the first batch. Add what `distribute(loader)` or `distribute_dataset` "
+                "returned: `batches=batches`."
             )
 
     def _require_outside_run(self) -> None:

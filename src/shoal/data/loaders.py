@@ -38,7 +38,7 @@ class IndexedSource(Source):
         self._order = type(self._sampler.sampler) if plain else None
         self.may_differ = self._order not in (SequentialSampler, data.RandomSampler)
         self._tickets = _Tickets(self._sampler, self.may_differ)
-        self._loader = _loader_like(
+        self._loader = loader_like(
             loader,
             _Shares(loader.dataset, loader.collate_fn, readers),
             batch_size=None,
@@ -128,8 +128,14 @@ class _Tickets:
                 seed_all(start.seed, start.epoch, drawn)
 
 
+class DatasetStandIn:
+    """What a `loader_like` reads in place of the user's dataset, which it holds."""
+
+    dataset: Any
+
+
 @dataclass
-class _Shares:
+class _Shares(DatasetStandIn):
     """A dataset whose items are steps."""
 
     dataset: Any
@@ -168,7 +174,7 @@ class StreamSource(Source):
         announce_epoch(self.loader.dataset, start.epoch)
         # Workers never persist: their streams must follow from the seed and the epoch alone.
         batching = {"batch_size": self.loader.batch_size, "drop_last": self.loader.drop_last}
-        loader = _loader_like(self.loader, self.loader.dataset, collate_fn=self._split, **batching)
+        loader = loader_like(self.loader, self.loader.dataset, collate_fn=self._split, **batching)
         assert loader.generator is not None
         loader.generator.manual_seed(mix(start.seed, start.epoch))
         return _in_unison(loader, start)
@@ -221,7 +227,7 @@ class _Split:
         return Step(share_sizes(rows, size), shares, content)
 
 
-def _loader_like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataLoader[Any]:
+def loader_like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataLoader[Any]:
     """A loader with the same workers as `loader`, which never touches the global random state."""
     names = "num_workers pin_memory timeout multiprocessing_context prefetch_factor"
     settings = {name: getattr(loader, name) for name in names.split()} | changes
@@ -232,7 +238,7 @@ def _loader_like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataL
 def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
     preemption.outlast_in_loader_worker()
     info: Any = data.get_worker_info()
-    if isinstance(info.dataset, _Shares):  # The user's code must find its own dataset there.
+    if isinstance(info.dataset, DatasetStandIn):  # The user's code must find its own there.
         object.__setattr__(info, "dataset", info.dataset.dataset)
     if then is not None:
         then(worker)

@@ -1,16 +1,22 @@
-"""The work behind `strategy.distribute`: checking its arguments, and handing a model over."""
+"""The work behind `strategy.distribute`: checking its arguments, and handing them over."""
 
 import dataclasses
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DistributedSampler
 
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat
 from shoal.base.arguments import require_whole_number
+from shoal.data.dataset import DistributedDataset
 from shoal.strategies import preparing
 from shoal.training.prepared import PreparedModel
 from shoal.whole.context import Context
+from shoal.whole.loading.loader import DistributedLoader
 from shoal.whole.model import DistributedModel
 
 
@@ -41,6 +47,42 @@ def distribute_model(context: Context, model: nn.Module, batch_dim: Any, algorit
         model.to(replica.device)  # "cuda" means this replica's GPU.
     record = preparing.new_record(replica, model, [], averaging)
     preparing.attach(replica, record, model, [], averaging, then=divide)
+
+
+def distribute_loader(
+    context: Context, loader: Any, batch_dim: Any, algorithm: Any
+) -> DistributedLoader:
+    if isinstance(loader, (DistributedLoader, DistributedDataset)):
+        raise ValueError(
+            "This loader is already distributed. Give `distribute` the plain `DataLoader`, once, "
+            "and iterate over what it returns."
+        )
+    if not _may_hold_batches(loader):
+        raise TypeError(
+            f"`distribute` takes one model or one loader, and this {type(loader).__name__} is "
+            "neither. Call `model = distribute(model)` and, if loading is costly, `loader = "
+            "distribute(DataLoader(dataset, batch_size=...))`. An optimizer needs no call."
+        )
+    if batch_dim is not None or algorithm is not None:
+        raise ValueError(
+            "`batch_dim` and `algorithm` are a model's options, and this is a loader. Give them "
+            "to `distribute(model, ...)`, and call `distribute(loader)` with neither."
+        )
+    samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
+    samplers += [getattr(sampler, "sampler", None) for sampler in samplers]
+    if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+        raise ValueError(
+            "A `DistributedSampler` gives each replica other batches, but under `distribute` all "
+            "have the same. Use `DataLoader(dataset, batch_size=global_batch_size, shuffle=True)`."
+        )
+    return DistributedLoader(loader, context)
+
+
+def _may_hold_batches(thing: Any) -> bool:
+    if isinstance(thing, (list, tuple)):
+        return not any(isinstance(item, (nn.Module, nn.Parameter, Optimizer)) for item in thing)
+    is_one_value = isinstance(thing, (Mapping, Tensor, np.ndarray, str, bytes))
+    return isinstance(thing, Iterable) and not is_one_value
 
 
 def explain(model: Any, num_replicas: int) -> str:

@@ -172,7 +172,7 @@ class Strategy(Collectives):
         """
         whole = self._whole("distribute")
         if not isinstance(thing, nn.Module):
-            raise TypeError("LOADER")
+            return cast(T, distributing.distribute_loader(whole, thing, batch_dim, algorithm))
         distributing.distribute_model(whole, thing, batch_dim, algorithm)
         timeline.training_begins()
         return thing

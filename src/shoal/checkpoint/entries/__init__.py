@@ -10,6 +10,7 @@ from shoal.checkpoint.entries.entry import Entry
 from shoal.checkpoint.entries.plain import (
     DatasetEntry,
     GeneratorEntry,
+    LoaderEntry,
     ObjectEntry,
     RandomEntry,
     TensorEntry,
@@ -19,11 +20,13 @@ from shoal.checkpoint.entries.prepared import AlgorithmEntry, ModelEntry, Optimi
 from shoal.data.dataset import DistributedDataset
 from shoal.replicas.variables import Variable
 from shoal.strategies.local import LocalReplicas
+from shoal.whole.loading.loader import DistributedLoader
 
 _KINDS: list[tuple[type, type[Entry]]] = [
     (Optimizer, OptimizerEntry),
     (Variable, VariableEntry),
     (DistributedDataset, DatasetEntry),
+    (DistributedLoader, LoaderEntry),
     (Tensor, TensorEntry),
     (Generator, GeneratorEntry),
 ]

@@ -61,9 +61,38 @@ class DatasetEntry(Entry):
         self.thing.load_state_dict(states[0])
 
     def misfits(self, about: About, state: Any) -> Iterator[str]:
-        for name, size in self.about()["sizes"].items():
-            if state["batches"] and (saved := about["sizes"].get(name, size)) != size:
-                yield f"it was saved in mid-epoch, when the {name} was {saved} and not {size}"
+        if "batches" not in state:
+            yield "it came from `distribute` in the checkpoint, and from `distribute_dataset` here"
+        elif state["batches"]:
+            yield from _size_misfits(about, self.about())
+
+
+@final
+class LoaderEntry(Entry):
+    """What `distribute(loader)` returned. Its position does not depend on the replicas' number."""
+
+    kind = "dataset"
+
+    def about(self) -> About:
+        return {"sizes": self.thing.sizes_behind_position()}
+
+    def states(self) -> list[Any]:
+        return [self.thing.state_dict()]
+
+    def load(self, states: Sequence[Any]) -> None:
+        self.thing.load_state_dict(states[0])
+
+    def misfits(self, about: About, state: Any) -> Iterator[str]:
+        if "order" not in state:
+            yield "it came from `distribute_dataset` in the checkpoint, and from `distribute` here"
+        elif state["order"] is not None:
+            yield from _size_misfits(about, self.about())
+
+
+def _size_misfits(saved: About, own: About) -> Iterator[str]:
+    for name, size in own["sizes"].items():
+        if (then := saved["sizes"].get(name, size)) != size:
+            yield f"it was saved in mid-epoch, when the {name} was {then} and not {size}"
 
 
 @final
@@ -147,7 +176,8 @@ class ObjectEntry(Entry):
             raise TypeError(
                 f"`{name}` is a {type(self._holders[0]).__name__}, which has no `state_dict` and "
                 "`load_state_dict`. Pass a model, an optimizer, a `shoal.Variable`, what "
-                "`distribute_dataset` returned, or an object of your own with those two methods."
+                "`distribute(loader)` or `distribute_dataset` returned, or an object of your own "
+                "with those two methods."
             )
         Record.of({name: self.states()[0]})  # Fail now, rather than at the first save.
 

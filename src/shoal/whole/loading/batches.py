@@ -1,0 +1,202 @@
+"""Making whole batches of a map-style dataset out of the shares that replicas have loaded."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from shoal.base.errors import MismatchError, ShoalError, holders
+from shoal.data.loaders import loader_like
+from shoal.data.splitting import share_of, share_sizes
+from shoal.groups.group import named
+from shoal.groups.messages import all_gather_json
+from shoal.whole.context import Context
+from shoal.whole.loading.order import Order
+from shoal.whole.loading.packing import Parcel, UnknownClass
+from shoal.whole.loading.reader import (
+    SAMPLES,
+    WHOLE,
+    Reader,
+    Share,
+    Ticket,
+    map_columns,
+    stays_split,
+)
+from shoal.whole.report import warn_on_chief
+from shoal.whole.split import SplitTensor
+
+_FETCHING = named(
+    "fetching a batch from a distributed loader (to do so on one replica, use "
+    "`with strategy.alone():`)"
+)
+_DIFFERENT_INDICES = (
+    "Replicas drew different rows for batch {}: {} disagree. Every replica must have the same "
+    "sampler, seeded alike and not by `replica_id`, and take the same batches from it."
+)
+_CANNOT_TRAVEL = (
+    "its samples hold {}, which cannot be sent between replicas. Have `__getitem__` return "
+    "tensors, arrays, numbers and strings, in tuples, lists, dicts or dataclasses"
+)
+_UNLIKE = (
+    "its samples differ in their keys, dtypes or shapes. Have `__getitem__` return the same for "
+    "every row, or give the loader a `collate_fn`"
+)
+
+
+class Division:
+    """Whether a loader's work is divided. Every replica comes to the same answer."""
+
+    def __init__(self, context: Context) -> None:
+        self._rank = context.communicator.rank
+        self.is_on = context.communicator.size > 1
+
+    def give_up(self, reason: str) -> None:
+        if self.is_on:
+            self.is_on = False
+            warn_on_chief(
+                f"Every replica loads all of this loader's rows, as {reason}.", self._rank
+            )
+
+
+class Workers:
+    """A loader with the plain one's workers, which is given tickets and gives shares."""
+
+    def __init__(self, plain: DataLoader[Any], context: Context) -> None:
+        self.reader = Reader(plain, context.communicator.rank, context.communicator.size)
+        self._tickets = _Tickets()
+        self._loader = loader_like(
+            plain,
+            self.reader,
+            batch_size=None,
+            sampler=self._tickets,
+            collate_fn=_unchanged,
+            persistent_workers=plain.persistent_workers,
+        )
+
+    def start(self, tickets: Iterator[Ticket], seed: int) -> Iterator[Share]:
+        assert self._loader.generator is not None
+        self._loader.generator.manual_seed(seed)
+        self._tickets.of_next_pass = tickets
+        try:
+            return iter(self._loader)
+        finally:
+            self._tickets.of_next_pass = iter(())  # Or a pass that is dropped keeps its workers.
+
+
+class _Tickets:
+    of_next_pass: Iterator[Ticket]
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return self.of_next_pass
+
+
+def _unchanged(share: Share) -> Share:
+    return share
+
+
+class Batches:
+    """One pass. Like the plain loader's, it can go on after a batch that raised."""
+
+    def __init__(
+        self, order: Order, seed: int, workers: Workers, division: Division, context: Context
+    ) -> None:
+        self._order = order
+        self._reader = workers.reader
+        self._division = division
+        self._context = context
+        self._communicator = context.communicator
+        self._issued = issued = deque[Ticket]()
+
+        def tickets(first: int) -> Iterator[Ticket]:
+            for number, indices in enumerate(order, first):
+                issued.append(Ticket(indices, (seed, number), not division.is_on))
+                yield issued[-1]
+
+        self._shares = workers.start(tickets(order.taken), seed)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            share = next(self._shares)
+        except Exception as error:
+            if self._issued:  # Otherwise the pass has ended, or the sampler raised everywhere.
+                self._compare(self._take(), {"error": f"{type(error).__name__}: {error}"})
+            raise
+        ticket = self._take()
+        outline, data = share.parcel or ("", ())
+        mine = {"form": share.form, "refusal": share.refusal, "outline": outline, "size": len(data)}
+        everyone = self._compare(ticket, mine)
+        for replica, theirs in enumerate(everyone):
+            if "error" in theirs:
+                number, error = ticket.seed[1], theirs["error"]
+                raise ShoalError(f"Replica {replica} could not load batch {number}. {error}")
+        if share.form == WHOLE:
+            return share.kept
+        if refusal := next((theirs["refusal"] for theirs in everyone if theirs["refusal"]), None):
+            self._division.give_up(_CANNOT_TRAVEL.format(refusal))
+        elif len({theirs["form"] for theirs in everyone}) > 1:
+            batch = self._load_whole(
+                ticket
+            )  # If the rows do not stack, this says so as torch does.
+            self._division.give_up(_UNLIKE)
+            return batch
+        elif everyone:
+            join = self._join_samples if share.form == SAMPLES else self._join_columns
+            return join(ticket, share, self._exchange(share, everyone))
+        return self._load_whole(ticket)
+
+    def _take(self) -> Ticket:
+        self._order.mark_taken()
+        return self._issued.popleft()
+
+    def _compare(self, ticket: Ticket, mine: dict[str, Any]) -> list[dict[str, Any]]:
+        """What each replica says of its share; nothing, if this one is alone."""
+        if self._context.scope == "alone" or self._communicator.size == 1:
+            return []
+        place = [ticket.seed[1], self._order.last_digest]
+        everyone = all_gather_json(self._communicator.group, _FETCHING, [place, mine])
+        if len(camps := holders([theirs for theirs, _ in everyone])) > 1:
+            raise MismatchError(_DIFFERENT_INDICES.format(place[0], " and ".join(camps.values())))
+        return [theirs for _, theirs in everyone]
+
+    def _exchange(self, share: Share, everyone: list[dict[str, Any]]) -> list[Parcel]:
+        assert share.parcel is not None
+        sizes = tuple(theirs["size"] for theirs in everyone)
+        data = self._communicator.join(share.parcel.data, 0, sizes, _FETCHING.text)
+        parts = data.split_with_sizes(sizes)
+        return [Parcel(each["outline"], part) for each, part in zip(everyone, parts, strict=True)]
+
+    def _load_whole(self, ticket: Ticket) -> Any:
+        return self._reader.collate(ticket, self._reader.load(ticket))
+
+    def _join_samples(self, ticket: Ticket, share: Share, parcels: list[Parcel]) -> Any:
+        reader, samples = self._reader, []
+        for replica, parcel in enumerate(parcels):
+            try:
+                samples += reader.packer.unpack(parcel)
+            except UnknownClass:  # Packing the same rows here teaches the packer their classes.
+                rows = share_of(len(ticket.indices), len(parcels), replica)
+                reader.packer.pack(reader.load(ticket, rows))
+                samples += reader.packer.unpack(parcel)
+        return reader.collate(ticket, samples)
+
+    def _join_columns(self, ticket: Ticket, share: Share, parcels: list[Parcel]) -> Any:
+        rows = len(ticket.indices)
+        sizes = share_sizes(rows, len(parcels))
+        small = zip(*map(self._reader.packer.unpack, parcels), strict=True)
+
+        def join(own: Any) -> Any:
+            if stays_split(own, rows):
+                return SplitTensor(own, 0, sizes, self._communicator)
+            parts = next(small)
+            return (
+                torch.cat(parts) if isinstance(own, Tensor) else type(own)(itertools.chain(*parts))
+            )
+
+        return map_columns(join, share.kept)

@@ -1,0 +1,95 @@
+"""What a sampler or stream gives in one pass, with enough of a record to resume in the middle."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from shoal.base.digests import digest
+from shoal.whole.loading.streams import State, Streams
+
+# Most samplers draw only for their first batch. Of one that goes on drawing, the latest draws are
+# kept as well: those for batches that were fetched ahead, and those that these may depend on.
+_MOST_DRAWS = 128
+
+
+class Order:
+    """An iterator that draws from the random streams just when the plain loader would.
+
+    The loop draws from the same streams in between, so their state at the start of the pass does
+    not settle the order. Their state before each item that used them does.
+
+    Args:
+        begin: Starts the pass, and returns its items: lists of indices, or whole batches.
+        saved: The `state_dict` of a pass to go on from. Replaying it leaves the streams alone.
+    """
+
+    def __init__(
+        self, begin: Callable[[], Iterator[Any]], streams: Streams, saved: dict[str, Any] | None
+    ) -> None:
+        self._streams = streams
+        self._replayed: deque[Any] = deque()
+        self._waiting: deque[int] = deque()  # Digests of items that the loop has yet to take.
+        self.is_as_saved = True
+        if saved is None:
+            self.start = streams.get_state()
+            self.taken, self.last_digest, self._drawn = 0, 0, 0
+            self._draws: dict[int, State] = {}
+            self._items = begin()
+        else:
+            self.start = saved["start"]
+            self.taken, self.last_digest = saved["taken"], saved["last_digest"]
+            self._drawn, self._draws = saved["drawn"], dict(saved["draws"])
+            with streams.set_aside():
+                self._replay(begin)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "start": self.start,
+            "draws": dict(self._draws),
+            "drawn": self._drawn,
+            "taken": self.taken,
+            "last_digest": self.last_digest,
+        }
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        item = self._replayed.popleft() if self._replayed else self._draw()
+        self._waiting.append(digest(item))
+        return item
+
+    def mark_taken(self) -> None:
+        """The loop has had the oldest item. With workers, later ones have been drawn already."""
+        self.taken, self.last_digest = self.taken + 1, self._waiting.popleft()
+
+    def close(self) -> None:
+        """Let go of the sampler or stream, which may have workers or files. The record stays."""
+        self._items = iter(())
+
+    def _draw(self) -> Any:
+        before = self._streams.get_state()
+        item = next(self._items, _END)
+        after = self._streams.get_state()
+        if used := {name: state for name, state in before.items() if state != after[name]}:
+            self._draws[self._drawn] = used
+            if len(self._draws) > _MOST_DRAWS:
+                del self._draws[list(self._draws)[1]]
+        self._drawn += 1
+        if item is _END:
+            raise StopIteration
+        return item
+
+    def _replay(self, begin: Callable[[], Iterator[Any]]) -> None:
+        self._streams.set_state(self.start)
+        self._items = begin()
+        for number in range(self._drawn):
+            self._streams.set_state(self._draws.get(number, {}))
+            item = next(self._items, _END)
+            if number == self.taken - 1:
+                self.is_as_saved = digest(item) == self.last_digest
+            elif number >= self.taken and item is not _END:
+                self._replayed.append(item)
+
+
+_END = object()
