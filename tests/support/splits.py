@@ -1,32 +1,20 @@
 """Running a function on split tensors in threads, and comparing it with plain PyTorch."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from shoal import ReplicaLostError
-from shoal.groups.threads import ThreadGroup
 from shoal.whole.communicator import Communicator
 from shoal.whole.split import SplitTensor
+from tests.support.groups import run_on_group
 
 
 def on_threads(n, fn):
     """What `fn(communicator)` returns on each of `n` replicas. Raises what went wrong first."""
 
-    def replica(group):
-        try:
-            return fn(Communicator(group))
-        finally:
-            group.close()
-
-    with ThreadPoolExecutor(n) as pool:
-        futures = [pool.submit(replica, group) for group in ThreadGroup.create(n, timeout=20)]
-    if errors := [future.exception() for future in futures if future.exception()]:
-        raise min(errors, key=lambda error: isinstance(error, ReplicaLostError))
-    return [future.result() for future in futures]
+    return run_on_group("threads", n, lambda group: fn(Communicator(group)))
 
 
 def random_sizes(rng, length, n):
@@ -38,6 +26,10 @@ def random_sizes(rng, length, n):
 def split(whole, communicator, sizes, axis=0):
     own = communicator.own(whole.detach(), axis, sizes).clone()
     return SplitTensor(own, axis, sizes, communicator)
+
+
+def is_dense(value):
+    return torch.is_tensor(value) and value.layout is torch.strided
 
 
 def plain(value):
@@ -89,7 +81,7 @@ def check(fn, inputs, divisions, order=2, expected=None, **tolerances):
             copy.requires_grad_(each.requires_grad)
         found = with_gradients(fn, copies, order) + copies
         gathered = Counter(communicator.gathered)
-        forms = [(type(each), each.stride()) for each in found if torch.is_tensor(each)]
+        forms = [(type(each), each.stride()) for each in found if is_dense(each)]
         return [*map(plain, found)], forms, gathered
 
     (found, forms, gathered), *others = on_threads(len(next(filter(None, divisions))[1]), replica)

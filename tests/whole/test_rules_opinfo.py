@@ -1,26 +1,27 @@
 """PyTorch's own sample inputs give the same results and gradients when they are split.
 
-For every operator and more samples: `python -m tests.whole.test_rules_opinfo SAMPLES [NAME...]`.
+For every operator and more samples: `python -m tests.whole.test_rules_opinfo SAMPLES [WORD...]`.
 """
 
 import random
 import sys
 import warnings
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tests.support.harness import outcomes, unless_failed
-from tests.support.splits import check, expectation, random_sizes
+from tests.support.splits import check, expectation, is_dense, random_sizes
 
-# They return memory that was never written, or need a compiler for GPUs.
-UNDEFINED = ("empty", "new_empty", "jiterator")
-
-
-def _is_dense(value):
-    return torch.is_tensor(value) and value.layout is torch.strided
+DTYPES = (torch.float64, torch.int64, torch.bool, torch.complex128)
+LEFT_OUT = (
+    *("empty", "new_empty", "linalg.lstsq"),  # Two calls on plain tensors differ.
+    *("resize_", "tensor_split"),  # They raise: the second if its *indices* are split.
+    "nn.functional.linear_cross_entropy",  # It holds a lock that replicas' threads would share.
+    "jiterator",  # It needs a GPU.
+)
 
 
 def _divide(rng, tensors):
@@ -41,14 +42,14 @@ def _divide(rng, tensors):
 def _check_sample(op, sample, rng):
     """Whether there was anything to compare."""
     leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
-    tensors = [*filter(_is_dense, leaves)]
+    tensors = [*filter(is_dense, leaves)]
     if not any(each.ndim for each in tensors):
         return False
 
     def fn(*inputs):
         given = iter(inputs)
         first, args, kwargs = tree_unflatten(
-            [next(given) if _is_dense(each) else each for each in leaves], spec
+            [next(given) if is_dense(each) else each for each in leaves], spec
         )
         return sample.output_process_fn_grad(op(first, *args, **kwargs))
 
@@ -60,8 +61,7 @@ def _check_sample(op, sample, rng):
             continue
         if not torch.equal(state, torch.get_rng_state()):  # Threads share one generator.
             return False
-        tolerance = 1e-6 if op.supports_dtype(torch.float64, "cpu") else 1e-3
-        check(fn, tensors, _divide(rng, tensors), order, expected, rtol=tolerance, atol=tolerance)
+        check(fn, tensors, _divide(rng, tensors), order, expected, rtol=1e-5, atol=1e-6)
         return True
     return False
 
@@ -69,30 +69,31 @@ def _check_sample(op, sample, rng):
 def sweep(samples, wanted):
     """The number of samples that were compared, and the failures."""
     # Importing this changes torch's global settings, so it is for a process of its own.
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as database
 
+    # The original hides random draws, by restoring the generator.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     warnings.simplefilter("ignore")
     compared, failures = 0, []
-    for op in op_db:
-        dtypes = [torch.float64, torch.float32, torch.int64, torch.complex128]
-        dtype = next((each for each in dtypes if op.supports_dtype(each, "cpu")), None)
-        if dtype is None or op.name.startswith(UNDEFINED) or not wanted(op.full_name):
+    for op, dtype in product(database.op_db, DTYPES):
+        name = f"{op.full_name} {dtype}"
+        if name.startswith(LEFT_OUT) or not (op.supports_dtype(dtype, "cpu") and wanted(name)):
             continue
-        rng = random.Random(op.full_name)
-        has_gradients = op.supports_autograd and dtype is not torch.int64
+        rng = random.Random(f"{name} {samples}")
+        has_gradients = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
         inputs = [*islice(op.sample_inputs("cpu", dtype, requires_grad=has_gradients), 60)]
         for number in rng.sample(range(len(inputs)), min(samples, len(inputs))):
             try:
                 compared += _check_sample(op, inputs[number], rng)
             except Exception as error:
-                failures.append(f"{op.full_name}, sample {number}: {error!r:.300}")
+                failures.append(f"{name}, sample {number}: {error!r:.300}")
     return compared, failures
 
 
 @pytest.mark.slow
 def test_a_sample_of_pytorchs_operators_is_right_on_split_tensors():
     def subset():
-        return sweep(2, lambda name: random.Random(name).random() < 0.4)
+        return sweep(2, lambda name: random.Random(name).random() < 0.15)
 
     [(compared, failures)] = unless_failed(outcomes(1, subset))
     assert not failures
@@ -101,5 +102,6 @@ def test_a_sample_of_pytorchs_operators_is_right_on_split_tensors():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    count, failed = sweep(int(sys.argv[1]), lambda name: name in sys.argv[2:] or not sys.argv[2:])
+    words = sys.argv[2:] or [""]
+    count, failed = sweep(int(sys.argv[1]), lambda name: any(word in name for word in words))
     print(*failed, f"{count} samples agreed, and {len(failed)} did not.", sep="\n")

@@ -143,6 +143,7 @@ VIEWS = [
     lambda x: x[..., ::2],
     lambda x: x[..., -1] if x.ndim > 1 else x,
     lambda x: x[len(x) // 2 :],
+    lambda x: x[: len(x) // 2 + 1],
     lambda x: x[..., : (x.shape[-1] + 1) // 2],
     lambda x: x.diagonal(0, 0, -1) if x.ndim > 1 else x,
     lambda x: x.contiguous(),

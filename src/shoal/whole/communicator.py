@@ -1,7 +1,7 @@
 """The collectives behind split tensors. None of them is seen by autograd."""
 
 from collections import Counter
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -87,6 +87,12 @@ class Communicator:
     def _require_company(self) -> None:
         if self.refusal is not None:
             raise ShoalError(self.refusal)
+
+
+def sizes_within(sizes: Sizes, start: int, stop: int) -> Sizes:
+    """How many of the rows in `range(start, stop)` each replica holds."""
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return tuple(max(min(stop, end) - max(start, begin), 0) for begin, end in bounds)
 
 
 def _reading(reason: str) -> str:

@@ -3,9 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from shoal.whole.rules.call import Call, Rule, by_name, require, rules_for
+from shoal.whole.communicator import sizes_within
+from shoal.whole.rules.call import Call, Declined, Rule, by_name, require, rules_for
+from shoal.whole.rules.operand import Split
+from shoal.whole.rules.storage import Storage
 
 
 def axes_in(dim: int | Iterable[int] | None, ndim: int) -> list[int]:
@@ -58,6 +62,20 @@ def gather(call: Call) -> Any:
     return along_dim(call)
 
 
+def cat(call: Call) -> Any:
+    """Along the split axis it can join what `chunk` cut, as replicas' rows then stay in order."""
+    lead, pieces = call.lead, call["tensors"]
+    if axes_in(call["dim"], lead.ndim) != [lead.axis]:
+        return along_dim(call)
+    require(all(isinstance(each, Split) and each.axis == lead.axis for each in pieces))
+    require(all(each.communicator is call.communicator for each in pieces))
+    holders = [rank for each in pieces for rank, size in enumerate(each.sizes) if size]
+    require(holders == sorted(holders))
+    sizes = tuple(map(sum, zip(*(each.sizes for each in pieces), strict=True)))
+    part = torch.cat([each.own_rows() for each in pieces], lead.axis)
+    return lead.of_storage(Storage(part, lead.axis, sizes, call.communicator))
+
+
 def stack(call: Call) -> Any:
     axis = call.lead.axis
     (dim,) = axes_in(call["dim"], call.lead.ndim + 1)
@@ -75,10 +93,26 @@ def slice_backward(call: Call) -> Any:
     lead, shape = call.lead, call["input_sizes"]
     (dim,) = axes_in(call["dim"], len(shape))
     axis = lead.axis + (len(shape) > lead.ndim and dim <= lead.axis)
+    if axis == dim and shape[axis] != sum(call.sizes):
+        return _pad_rows(call)
     changes: dict[str, Any] = {"input_sizes": call.own_shape(shape, axis)}
     if axis == dim:  # The slice has every row.
         changes |= {"start": 0, "end": call.own_length}
     return call.split(call.run(lambda *_: lead.axis, **changes), axis)
+
+
+def _pad_rows(call: Call) -> Any:
+    """The gradient of a slice that has only some of the rows."""
+    lead, source, rank = call.lead, call.lead.source, call.communicator.rank
+    if source is None or (source.shape, source.axis) != (tuple(call["input_sizes"]), lead.axis):
+        raise Declined
+    start, stop, step = slice(call["start"], call["end"], call["step"]).indices(sum(source.sizes))
+    require(step == 1 and sizes_within(source.sizes, start, stop) == call.sizes)
+    before = sizes_within(source.sizes, 0, start)[rank]
+    after = source.sizes[rank] - before - call.sizes[rank]
+    widths = [0, 0] * (lead.ndim - 1 - lead.axis) + [before, after]
+    part = torch.constant_pad_nd(lead.own_rows(), widths)
+    return lead.of_storage(Storage(part, lead.axis, source.sizes, call.communicator), source.source)
 
 
 def unfold_backward(call: Call) -> Any:
@@ -91,7 +125,7 @@ RULES = {
     **rules_for(
         along_dim,
         """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
-        topk kthvalue median mode cumsum cumprod cummax cummin logcumsumexp cat glu glu_backward
+        topk kthvalue median mode cumsum cumprod cummax cummin logcumsumexp glu glu_backward
         scatter scatter_add scatter_reduce slice_scatter""",
     ),
     **rules_for(along(_dim, keeps_order=True), "sort"),
@@ -105,6 +139,7 @@ RULES = {
         replication_pad2d_backward""",
     ),
     **rules_for(gather, "gather"),
+    **rules_for(cat, "cat"),
     **rules_for(stack, "stack"),
     **rules_for(repeat, "repeat"),
     **rules_for(slice_backward, "slice_backward select_backward"),

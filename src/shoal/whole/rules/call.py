@@ -143,6 +143,15 @@ class Call:
         parts = {name: local(name, v) for name, v in self.given.items() if name not in changes}
         return self.op(**parts, **changes)
 
+    def run_even_if_empty(self, cuts: Cuts) -> Any:
+        """`run`, for an operator that takes empty tensors and might refuse zeros, as `%` does."""
+        parts = {
+            name: self.part(value, cuts(name, value))
+            for name, value in self.given.items()
+            if isinstance(value, Tensor)
+        }
+        return self.op(**self.given | parts)
+
     def split(self, result: Any, axis: int, order: Order = None) -> Any:
         """The split form of what `run` gave: a tensor, or several that have the same `axis`."""
         if self.schema.written:
@@ -153,8 +162,7 @@ class Call:
         part = result if self.has_rows else result.narrow(axis, 0, 0)
         order = order if order and len(order) == result.ndim else None
         storage = Storage(part, axis, self.sizes, self.communicator, order)
-        storage.source = self.lead.memory.source
-        return self.lead.of_storage(storage)
+        return self.lead.of_storage(storage, self.lead.source)
 
     def total(self, partial: Tensor | None) -> Any:
         """The plain sum over replicas of a fresh tensor that `run` gave."""

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from shoal.base import compat, compat_dispatch
 from shoal.whole.communicator import Communicator, Sizes
-from shoal.whole.rules.operand import Split
-from shoal.whole.rules.storage import Source, Storage
+from shoal.whole.rules.operand import Source, Split
+from shoal.whole.rules.storage import Storage
 
 # All that the hook keeps: holding the tensor would hold its memory until the backward.
 _Division = tuple[type[Split], int, Sizes, Communicator, Source | None]
@@ -22,7 +22,7 @@ _Division = tuple[type[Split], int, Sizes, Communicator, Source | None]
 def keep_gradient_split(tensor: Split) -> None:
     if torch.is_grad_enabled() and tensor.grad_fn is not None:
         where = tensor.axis, tensor.sizes, tensor.communicator
-        tensor.register_hook(partial(_divide, (type(tensor), *where, tensor.memory.source)))
+        tensor.register_hook(partial(_divide, (type(tensor), *where, tensor.source)))
 
 
 @compat.uncompiled
@@ -38,8 +38,7 @@ def _own_rows(whole: Tensor, division: _Division) -> Tensor:
     # A write must not reach the plain tensor. An expanded part is copied when it is laid out.
     is_expanded = whole.stride(axis) == 0 and sizes[communicator.rank] > 1
     storage = Storage(part if is_expanded else part.clone(), axis, sizes, communicator)
-    storage.source = source
-    return cls.of_storage(storage)
+    return cls.of_storage(storage, source)
 
 
 class _Divide(torch.autograd.Function):

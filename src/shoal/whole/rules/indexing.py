@@ -14,7 +14,7 @@ from shoal.whole.communicator import Sizes
 from shoal.whole.rules.along import axes_in
 from shoal.whole.rules.call import Call, require, rules_for
 from shoal.whole.rules.operand import Split
-from shoal.whole.rules.storage import Source, Storage, order_of
+from shoal.whole.rules.storage import Storage, order_of
 
 aten = torch.ops.aten
 
@@ -100,9 +100,7 @@ def masked_scatter_backward(call: Call) -> Any:
 
 def _split(call: Call, part: Tensor, axis: int, sizes: Sizes) -> Tensor:
     lead, storage = call.lead, Storage(part, axis % part.ndim, sizes, call.communicator)
-    if lead is call["self"]:
-        storage.source = Source(tuple(lead.shape), lead.axis, lead.sizes, lead.memory.source)
-    return lead.of_storage(storage)
+    return lead.of_storage(storage, lead.as_source() if lead is call["self"] else None)
 
 
 def _select(call: Call) -> Selection:

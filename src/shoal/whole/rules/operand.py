@@ -1,6 +1,6 @@
 """A split tensor as rules see it."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +17,15 @@ from shoal.whole.rules.storage import (
 )
 
 
+class Source(NamedTuple):
+    """The tensor that some rows were selected from. Its gradient is to be divided as it was."""
+
+    shape: tuple[int, ...]
+    axis: int
+    sizes: Sizes
+    source: "Source | None"
+
+
 class Split(Tensor):
     """Its shape, strides and offset are the whole tensor's, and so the same on every replica."""
 
@@ -25,9 +34,10 @@ class Split(Tensor):
     communicator: Communicator
     memory: Storage
     own_window: Window | None  # Its rows within `memory.part`. None for all of that.
+    source: Source | None  # It is handed on to what is computed from this tensor.
 
     @classmethod
-    def of_storage(cls, memory: Storage) -> Self:
+    def of_storage(cls, memory: Storage, source: Source | None = None) -> Self:
         """The tensor that fills `memory`."""
         part, shape = memory.part, memory.shape
         strides = memory.order and dense_strides(shape, memory.order)
@@ -35,7 +45,7 @@ class Split(Tensor):
             cls, shape, strides, None, part.dtype, part.device
         )
         self.axis, self.sizes, self.communicator = memory.axis, memory.sizes, memory.communicator
-        self.memory, self.own_window = memory, None
+        self.memory, self.own_window, self.source = memory, None, source
         return self
 
     def make_view(
@@ -47,14 +57,17 @@ class Split(Tensor):
                 return self.make_view(dtype, window, own, axis, sizes)
         view: Self = compat_dispatch.make_wrapper(type(self), *window, dtype, self.device)
         view.axis, view.sizes, view.communicator = axis, sizes, self.communicator
-        view.memory, view.own_window = self.memory, own
+        view.memory, view.own_window, view.source = self.memory, own, self.source
         return view
 
     def become(self, other: "Split") -> None:
         """Turn into an alias of `other`. Autograd does not see this."""
         compat_dispatch.replace_wrapper(self, other)
         self.axis, self.sizes, self.communicator = other.axis, other.sizes, other.communicator
-        self.memory, self.own_window = other.memory, other.own_window
+        self.memory, self.own_window, self.source = other.memory, other.own_window, other.source
+
+    def as_source(self) -> Source:
+        return Source(tuple(self.shape), self.axis, self.sizes, self.source)
 
     @property
     def window(self) -> Window:

@@ -20,7 +20,7 @@ def pointwise(call: Call) -> Any:
         inputs = [tensor.shape for tensor in call.tensors[:-1]]
         require(inputs and torch.broadcast_shapes(*inputs) == call.lead.shape)
     cuts, axis = broadcasting(call)
-    return call.split(call.run(cuts), axis, call.kept_order())
+    return call.split(call.run_even_if_empty(cuts), axis, call.kept_order())
 
 
 def log_sigmoid(call: Call) -> Any:
@@ -43,14 +43,13 @@ def new(call: Call) -> Any:
     """`new_zeros` and the like. The result is split if it seems to have the same rows."""
     _require_dense(call)
     lead, shape = call.lead, call["size"]
-    source = lead.memory.source
+    source = lead.source
     if source is not None and source.shape == tuple(shape) and "stride" not in call.given:
         own = [*shape]
         own[source.axis] = source.sizes[call.communicator.rank]
         part = call.op(**call.given | {"self": lead.own_rows(), "size": own})
         storage = Storage(part, source.axis, source.sizes, call.communicator)
-        storage.source = source.source
-        return lead.of_storage(storage)
+        return lead.of_storage(storage, source.source)
     axes = [axis for axis, length in enumerate(shape) if length == sum(call.sizes)]
     order, changes = None, {}
     if "stride" in call.given:

@@ -22,15 +22,6 @@ class Window(NamedTuple):
     offset: int
 
 
-class Source(NamedTuple):
-    """The tensor that some rows were selected from. Its gradient is to be divided as it was."""
-
-    shape: tuple[int, ...]
-    axis: int
-    sizes: Sizes
-    source: "Source | None"
-
-
 def order_of(tensor: Tensor) -> Order:
     if tensor.is_contiguous():
         return None
@@ -77,7 +68,7 @@ class Storage:
 
     __slots__ = (
         *("axis", "communicator", "is_frozen", "is_laid_out"),
-        *("order", "part", "shape", "sizes", "source", "whole"),
+        *("order", "part", "shape", "sizes", "whole"),
     )
 
     def __init__(
@@ -88,7 +79,6 @@ class Storage:
         self.part, self.axis, self.sizes, self.communicator = part, axis, sizes, communicator
         self.shape, self.order = shape, order
         self.whole: Tensor | None = None
-        self.source: Source | None = None  # It is handed on to what is computed from this.
         self.is_laid_out = False
         self.is_frozen = False  # A copy stands in for a view of it, and would miss a write.
 

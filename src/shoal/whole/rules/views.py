@@ -1,8 +1,8 @@
 """Views of split tensors: one rule for all of them, which goes by strides.
 
 In memory a tensor is a run of blocks, each of which has all the rows. A replica's part has the
-same blocks, with only its own rows. A view stays split if one of its axes steps through a whole
-block, and every other axis either stays within one such step or jumps by whole blocks.
+same blocks, with only its own rows. A view stays split if one of its axes steps through several
+rows of a block, and every other axis either stays within one such step or jumps by whole blocks.
 """
 
 from functools import lru_cache
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shoal.base.compat_dispatch import Operator, schema_of
 from shoal.base.errors import ShoalError
-from shoal.whole.communicator import Sizes
+from shoal.whole.communicator import Sizes, sizes_within
 from shoal.whole.rules.operand import Split
 from shoal.whole.rules.storage import Window
 
@@ -61,7 +61,11 @@ def view(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dict[str, A
     tensor.memory.lay_out()
     if isinstance(found, list):
         return [_realise(tensor, each) for each in found]
-    return _realise(tensor, found)
+    result = _realise(tensor, found)
+    is_slice = op is aten.slice.Tensor and isinstance(result, Split)
+    if is_slice and result.shape[tensor.axis] != tensor.shape[tensor.axis]:
+        result.source = tensor.as_source()
+    return result
 
 
 def change_shape(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,7 +85,7 @@ def change_shape(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dic
     return tensor
 
 
-def _realise(tensor: Split, found: Placement | Tensor) -> Tensor:
+def _realise(tensor: Split, found: Placement | Tensor) -> Any:
     if isinstance(found, Placement):
         return tensor.make_view(*found)
     with torch.inference_mode(tensor.is_inference()):
@@ -118,18 +122,23 @@ def _place(view: Tensor, rows: Rows) -> Placement | Tensor | None:
     block, own_block = row * sum(rows.sizes), row * rows.sizes[rows.rank]
     window = Window(tuple(view.shape), view.stride(), int(view.storage_offset()))
     steps = list(enumerate(zip(window.shape, window.strides, strict=True)))
-    axis = next((i for i, (n, stride) in steps if n > 1 and n * stride == block), None)
-    if axis is None:
+    inside = [(stride, n, i) for i, (n, stride) in steps if n > 1 and stride % block]
+    if not inside:
         return None
-    step = window.strides[axis]
-    blocks_before, start = divmod(window.offset, block)
-    reach = sum((n - 1) * stride for i, (n, stride) in steps if i != axis and stride % block)
+    step, length, axis = max(inside)
+    blocks_before, offset = divmod(window.offset, block)
+    first, start = divmod(offset, step)
+    reach = sum((n - 1) * stride for stride, n, i in inside if i != axis)
     if start + reach >= step or any(size * row % step for size in rows.sizes):
         return None
-    sizes = tuple(size * row // step for size in rows.sizes)
+    held = tuple(size * row // step for size in rows.sizes)  # In steps, as `first` is.
+    if length * step <= row or first + length > sum(held):
+        return None
+    sizes = sizes_within(held, first, first + length)
+    skipped = sizes_within(held, 0, first)[rows.rank]
     own = Window(
         tuple(sizes[rows.rank] if i == axis else n for i, (n, _) in steps),
         tuple(s if s % block else s // block * own_block for s in window.strides),
-        blocks_before * own_block + start,
+        blocks_before * own_block + skipped * step + start,
     )
     return Placement(view.dtype, window, own, axis, sizes)
