@@ -59,6 +59,11 @@ def launcher_reports_lost() -> bool:
     return bool(variable("SHOAL_LAUNCHER_REPORTS_LOST"))
 
 
+def watched_pipe() -> str:
+    """The pipe in which `shoal run` looks for the marker of `duplicate_output.py`, or ""."""
+    return variable("SHOAL_WATCHED_PIPE")
+
+
 def profile_folder() -> str:
     """Where this process leaves a record of its time, or "" if it keeps none."""
     return os.environ.get("SHOAL_PROFILE", "")

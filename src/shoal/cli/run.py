@@ -83,6 +83,12 @@ def run(
         Path | None,
         typer.Option(metavar="DIR", help="Show where the time went, and leave a trace in DIR."),
     ] = None,
+    all_output: Annotated[
+        bool,
+        typer.Option(
+            "--all-output", help="Show every replica's standard output after `distribute` too."
+        ),
+    ] = False,
     hosts: HostsOption = None,
     hostfile: HostfileOption = None,
     min_hosts: Annotated[
@@ -101,7 +107,7 @@ def run(
     """Run a training script on several processes. For several hosts, run the same on each."""
     if not command:
         raise ValueError("Say which script to run: `shoal run -n 2 train.py`.")
-    _check_target(command[0], module)
+    check_target(command[0], module)
     if interface is not None:
         own_addresses(interface)  # Raises if there is no such interface.
     if listed := listed_hosts(hosts, hostfile, host_rank):
@@ -122,6 +128,7 @@ def run(
         max_hosts=max_hosts,
         grace=grace,
         profile=profile and profile.absolute(),
+        all_output=all_output,
     )
     if listed:
         rank = find_host_rank(listed, host_rank, interface)
@@ -129,9 +136,7 @@ def run(
             print(f"shoal: -n {replicas} leaves none for {listed[rank].name}.", file=sys.stderr)
             return
         plan = replace(plan, replicas=listed[rank].slots, host_rank=rank)
-    for how in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # `run_job` sees to SIGTERM.
-        if how != signal.SIGHUP or signal.getsignal(how) != signal.SIG_IGN:  # Respect `nohup`.
-            signal.signal(how, _interrupt)
+    raise_on_signals()
     try:
         with profiling(profile):
             report = run_job(plan)
@@ -156,11 +161,18 @@ def listed_hosts(hosts: str | None, hostfile: Path | None, host_rank: int | None
     return []
 
 
+def raise_on_signals() -> None:
+    """Have the signals that end a command raise `Interrupted`, so that it can clean up."""
+    for how in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # `run_job` sees to SIGTERM.
+        if how != signal.SIGHUP or signal.getsignal(how) != signal.SIG_IGN:  # Respect `nohup`.
+            signal.signal(how, _interrupt)
+
+
 def _interrupt(number: int, frame: object) -> NoReturn:
     raise Interrupted(signal.Signals(number))
 
 
-def _check_target(target: str, is_module: bool) -> None:
+def check_target(target: str, is_module: bool, verb: str = "run") -> None:
     if is_module:
         sys.path.insert(0, os.getcwd())
         package = target.partition(".")[0]  # Looking deeper would run the user's code here.
@@ -169,7 +181,7 @@ def _check_target(target: str, is_module: bool) -> None:
         if not found or target.endswith(".py"):
             raise ValueError(f"There is no module `{target}`. To run a file, leave out -m.")
     elif Path(target).name.startswith("python") and not target.endswith(".py"):
-        raise ValueError(f"Leave out `{target}`: `shoal run -n 2 train.py`.")
+        raise ValueError(f"Leave out `{target}`: `shoal {verb} -n 2 train.py`.")
     elif not Path(target).is_file():
         raise ValueError(
             f"There is no script `{target}` (looking from {os.getcwd()}). Check the path, "

@@ -36,7 +36,7 @@ class Placement(NamedTuple):
 class Generation:
     def __init__(self, plan: Plan, placement: Placement, folder: Path) -> None:
         self.placement = placement
-        self.workers = WorkerProcesses(folder)
+        self.workers = WorkerProcesses(folder, all_output=plan.all_output)
         self._servers = WorkerProcesses(folder, is_ps=True) if plan.ps else None
         self._plan = plan
         self._cluster = LocalCluster(plan.replicas, plan.ps) if plan.ps else None

@@ -10,6 +10,8 @@ import termios
 import threading
 from contextlib import suppress
 
+from shoal.base.duplicate_output import MARKER
+
 _LONGEST_LINE = 1 << 20
 _ERASE_LINE = "\r\x1b[K"
 _UNWRAPPED = "\x1b[?7l{}\x1b[?7h"  # A bar that wrapped could not be erased whole.
@@ -23,6 +25,7 @@ def relay(stream_name: str, label: str, is_chief: bool) -> tuple[int, threading.
 
     The copy goes to `sys.stdout` or `sys.stderr`. If that is a terminal, the chief gets a
     pseudo-terminal in place of a pipe, so that its progress bar turns itself on and fits the width.
+    Whatever follows the marker of `duplicate_output.py` is dropped.
     """
     try:
         columns, rows = os.get_terminal_size(getattr(sys, stream_name).fileno())
@@ -48,13 +51,23 @@ def _copy(descriptor: int, stream_name: str, label: str) -> None:
     # A pseudo-terminal ends with an error where a pipe gives no bytes.
     with open(descriptor, "rb", buffering=0) as source, suppress(OSError):
         while chunk := source.read(1 << 16):
-            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            text, marker, _ = (unfinished + chunk).partition(MARKER)
+            *lines, unfinished = text.split(b"\n")
             bar = _last_state(unfinished) if b"\r" in unfinished else b""
             if bar:  # Forget its earlier states, but not whether the next text replaces this one.
                 unfinished = b"\r" + bar + (b"\r" if unfinished.endswith(b"\r") else b"")
             if len(unfinished) > _LONGEST_LINE:
                 lines, unfinished, bar = [*lines, unfinished], b"", b""
             _write(stream_name, label, lines, bar)
+            if marker:
+                _finish(stream_name, label, unfinished)
+                unfinished = b""
+                while source.read(1 << 16):  # A full pipe would block the worker.
+                    pass
+    _finish(stream_name, label, unfinished)
+
+
+def _finish(stream_name: str, label: str, unfinished: bytes) -> None:
     _write(stream_name, label, [unfinished] if _last_state(unfinished).strip() else [])
 
 

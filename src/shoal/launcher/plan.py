@@ -25,6 +25,7 @@ class Plan:
     max_hosts: int | None = None
     grace: float | None = None  # Seconds that workers get to save, after SIGTERM.
     profile: Path | None = None  # Where workers leave a record of their time.
+    all_output: bool = True  # Otherwise, after `distribute`, only the chief's standard output.
 
     @property
     def spans_hosts(self) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from shoal.base import duplicate_output
 from shoal.launcher.failures import Failure
 from shoal.launcher.output import relay
 
@@ -25,9 +26,10 @@ _KEEPER = "trap '' HUP INT QUIT TERM TTIN TTOU; read -r _; kill -s KILL 0"
 class WorkerProcesses:
     """The replicas' processes; or with `is_ps`, the `ps` tasks, whose ranks are their indices."""
 
-    def __init__(self, folder: Path, is_ps: bool = False) -> None:
+    def __init__(self, folder: Path, is_ps: bool = False, all_output: bool = True) -> None:
         self._folder = folder
         self._is_ps = is_ps
+        self._all_output = all_output
         self._keeper = subprocess.Popen(
             ["/bin/sh", "-c", _KEEPER],
             stdin=subprocess.PIPE,
@@ -44,6 +46,8 @@ class WorkerProcesses:
         label, is_chief = f"[{self._name(rank)}] ", rank == 0 and not self._is_ps
         outputs, threads = zip(*(relay(name, label, is_chief) for name in _STREAMS), strict=True)
         self._relays += threads
+        watched = "" if is_chief or self._all_output else duplicate_output.identify(outputs[0])
+        variables = {**variables, "SHOAL_WATCHED_PIPE": watched}
         try:
             self._workers[rank] = subprocess.Popen(
                 [sys.executable, "-u", "-P", str(_WORKER), str(self._failure_file(rank)), *command],

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import timeline
+from shoal.base import duplicate_output, timeline
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
 from shoal.cluster.deadline import choose_timeout
@@ -171,6 +171,7 @@ class Strategy(Collectives):
             algorithm: A `SynchronousSGD`, for its options.
         """
         whole = self._whole("distribute")
+        duplicate_output.announce()
         if not isinstance(thing, nn.Module):
             return cast(T, distributing.distribute_loader(whole, thing, batch_dim, algorithm))
         distributing.distribute_model(whole, thing, batch_dim, algorithm)
