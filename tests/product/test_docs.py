@@ -131,7 +131,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_has_every_public_name_and_flag():
     commands = typer.main.get_command(app).commands
-    options = [*commands["run"].params, *commands["doctor"].params]
+    options = [*commands["run"].params, *commands["check"].params, *commands["doctor"].params]
     flags = [flag for option in options for flag in option.opts if flag.startswith("-")]
     members = [member for member in dir(shoal.Strategy) if not member.startswith("_")]
     words = set(re.findall(r"`([\w-]+)", REFERENCE.read_text()))

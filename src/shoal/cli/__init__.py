@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from shoal.base.errors import ShoalError
+from shoal.cli.check import check
 from shoal.cli.doctor import doctor
 from shoal.cli.run import run
 
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 # Everything after the script's name is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command(context_settings={"allow_interspersed_args": False})(check)
 app.command()(doctor)
 
 

@@ -23,19 +23,8 @@ def main() -> None:
     failure_file, target, *arguments = sys.argv[1:]
     pid = os.getpid()
     postpone_full_collections()
-    # Unlike runpy's, this module is still `__main__` for exit handlers and threads that run on.
-    sys.modules["__shoal_worker__"] = sys.modules["__main__"]
-    script = sys.modules["__main__"] = ModuleType("__main__")
     try:
-        if target == "-m":
-            sys.argv = arguments
-            sys.path.insert(0, os.getcwd())
-            runpy._run_module_as_main(arguments[0])  # type: ignore[attr-defined]
-        else:
-            sys.argv = [target, *arguments]
-            sys.path.insert(0, str(Path(target).resolve().parent))
-            script.__file__ = os.path.abspath(target)
-            exec(compile(Path(target).read_bytes(), script.__file__, "exec"), vars(script))
+        run_as_main(target, arguments)
     # As after any uncaught error, `sys.last_value` tells exit handlers not to wait for the others.
     except KeyboardInterrupt as interruption:
         sys.last_value = interruption
@@ -52,6 +41,22 @@ def main() -> None:
         Path(f"{failure_file}.part").write_text(json.dumps(failure))
         os.replace(f"{failure_file}.part", failure_file)
         sys.exit(1)
+
+
+def run_as_main(target: str, arguments: list[str]) -> None:
+    """Do what `python target arguments...` does, where `target` is a script or "-m"."""
+    # Unlike runpy's, this module is still `__main__` for exit handlers and threads that run on.
+    sys.modules["__shoal_worker__"] = sys.modules["__main__"]
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    if target == "-m":
+        sys.argv = arguments
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(arguments[0])  # type: ignore[attr-defined]
+    else:
+        sys.argv = [target, *arguments]
+        sys.path.insert(0, str(Path(target).resolve().parent))
+        script.__file__ = os.path.abspath(target)
+        exec(compile(Path(target).read_bytes(), script.__file__, "exec"), vars(script))
 
 
 def postpone_full_collections() -> None:
@@ -72,7 +77,12 @@ def describe(error: Exception) -> str:
     """The traceback, without our own frames, nor the libraries' when the message is Shoal's."""
     report = traceback.TracebackException.from_exception(error)
     package = f"{Path(__file__).parent.parent}{os.sep}"
-    ours = (f"{Path(__file__).parent}{os.sep}", "<frozen runpy>", runpy.__file__)
+    ours = (
+        f"{package}launcher{os.sep}",
+        f"{package}check{os.sep}",
+        "<frozen runpy>",
+        runpy.__file__,
+    )
     frames = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     deliberate = isinstance(error, (ValueError, TypeError)) or "shoal" in type(error).__module__
     if deliberate and frames and frames[-1].filename.startswith(package):

@@ -1,0 +1,159 @@
+"""The runs of a check, in order, and what their logs amount to."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.check.comparison import Difference, coarsest
+from shoal.check.diagnosis import Evidence, diagnose, trained_on_other_rows
+from shoal.check.records import Log, Role, Run, read_logs
+
+AGREES, DIFFERS, NOT_JUDGED = 0, 1, 2
+
+# A difference is the script's own if the control's is at least this much of it.
+_AS_LARGE = 0.25
+
+
+class Verdict(NamedTuple):
+    exit_code: int
+    paragraphs: Sequence[str]
+
+
+class Outcome(NamedTuple):
+    logs: list[Log]
+    failure: str  # What went wrong, worded to follow "the script"; or "".
+
+    def problem(self, where: str) -> str:
+        obstacle = next((log.obstacle for log in self.logs if log.obstacle), "")
+        return obstacle or (self.failure and f"On {where} the script {self.failure}")
+
+
+def judge(execute: Callable[[Run], str], folder: Path, size: int, steps: int) -> Verdict:
+    """`execute` runs the script with a `Probe` in each process, and returns its failure or ""."""
+
+    def run(role: Role, processes: int, steps: int) -> Outcome:
+        failure = execute(run := Run(folder, role, processes, steps))
+        return Outcome(read_logs(run), failure)
+
+    alone = run("reference", 1, steps)
+    if problem := alone.problem("one process") or _emptiness(alone.logs[0]):
+        return _not_judged(problem)
+    reference, together = alone.logs[0], run("replicas", size, steps)
+    logs, count = together.logs, len(reference.steps)
+
+    if (found := _first_difference(reference, logs)) is None:
+        if problem := together.problem(f"{size} replicas"):
+            return _not_judged(problem)
+        if (taken := min(len(log.steps) for log in logs)) != count:
+            return Verdict(DIFFERS, [_OTHER_STEPS.format(size, _steps(taken), _steps(count))])
+        precision = coarsest(*(step.precision for step in reference.steps))
+        agreement = (
+            f"Same: over {_steps(count)}{', which is all that it takes' if count < steps else ''}, "
+            f"{size} replicas have one process's gradients, weights and buffers, to {precision} "
+            "rounding."
+        )
+        return Verdict(AGREES, [agreement, _division(reference, logs)])
+
+    number, evidence = found
+    control = run("control", 1, number)
+    if problem := control.problem("one process, the second time,"):
+        return _not_judged(problem)
+    own = [each for step in control.logs[0].steps for each in step.differences]
+    worst = max(own, key=lambda each: each.size, default=None)
+    if worst is not None and worst.size >= _AS_LARGE * min(evidence.difference.size, 1):
+        return _not_judged(_UNSTEADY.format(_describe(worst)))
+    if trained_on_other_rows(evidence):
+        return _not_judged(_OTHER_ROWS.format(number))
+    headline = (
+        f"Different: at step {number} on {size} replicas, {_describe(evidence.difference)}. "
+        f"{_others(evidence)}"
+    )
+    cause = f"Likely cause: {diagnose(evidence)}"
+    return Verdict(DIFFERS, [headline.rstrip(), cause, _division(reference, logs)])
+
+
+def divided_share(reference: Log, logs: Sequence[Log]) -> float:
+    """From 0, if every replica does all that one process does, to 1, if each does only its part."""
+    count, size = min(len(log.steps) for log in (reference, *logs)), len(logs)
+    whole, *parts = (sum(step.work for step in log.steps[:count]) for log in (reference, *logs))
+    done = min(sum(parts) / size / whole, 1.0) if whole else 0.0  # By one, of the whole.
+    if (distributed := logs[0].divided_share) is not None:
+        return distributed * (1 - done)
+    return min((1 - done) * size / (size - 1), 1.0) if whole else 0.0
+
+
+def _division(reference: Log, logs: Sequence[Log]) -> str:
+    share, chief = divided_share(reference, logs), logs[0]
+    if chief.divided_share is not None:
+        advice = "Distribute every model, and see `strategy.explain(model)` for the rest."
+    elif chief.is_prepared:
+        advice = (
+            "Take the batches from `strategy.distribute_dataset(loader)`, or use "
+            "`model = shoal.distribute(model)` in place of `prepare`."
+        )
+    else:
+        advice = "No model was given to Shoal. Add `model = shoal.distribute(model)`."
+    if share < 0.005:
+        return f"None of the work is divided: every replica does all of it. {advice}"
+    return f"{share:.0%} of the work is divided among the replicas.{f' {advice}' * (share < 0.75)}"
+
+
+def _emptiness(reference: Log) -> str:
+    if not reference.steps:
+        return (
+            "The script ended without an optimizer step. Give it the arguments with which it "
+            "trains. A step is a call of `step()` on a `torch.optim.Optimizer`."
+        )
+    if not any(step.has_gradient for step in reference.steps):
+        return (
+            f"On one process every gradient is zero or missing for {_steps(len(reference.steps))}, "
+            "so agreeing would prove nothing. See that `backward` reaches the optimizer's weights."
+        )
+    return ""
+
+
+def _first_difference(reference: Log, logs: Sequence[Log]) -> tuple[int, Evidence] | None:
+    columns = zip(reference.steps, *(log.steps for log in logs), strict=False)
+    for number, (expected, *steps) in enumerate(columns, 1):
+        if differences := [each for step in steps for each in step.differences]:
+            # Gradients come before the weights and buffers of the same step.
+            first = min(differences, key=lambda each: each.kind != "gradient")
+            return number, Evidence(first, expected, steps, logs[0])
+    return None
+
+
+def _describe(difference: Difference) -> str:
+    subject = f"{'the gradient of ' * (difference.kind == 'gradient')}`{difference.name}`"
+    size = difference.size
+    percentage = f"{size:.0%}" if size >= 0.1 else f"{100 * size:.2g}%"
+    return f"{subject} {difference.remark or f'is off by {percentage} of its norm'}"
+
+
+def _others(evidence: Evidence) -> str:
+    names = {each.name for step in evidence.replicas for each in step.differences}
+    count = len(names) - 1
+    return f"{count} more {'tensor differs' if count == 1 else 'tensors differ'}." if count else ""
+
+
+def _steps(count: int) -> str:
+    return f"{count} step{'s' * (count != 1)}"
+
+
+def _not_judged(problem: str) -> Verdict:
+    return Verdict(NOT_JUDGED, [f"Could not judge. {problem}"])
+
+
+_OTHER_STEPS = (
+    "Different: on {} replicas the script ends after {}, and one process takes {}. Likely cause: "
+    "the data is cut up twice, as by a `DistributedSampler`. Give every replica the whole loader."
+)
+_UNSTEADY = (
+    "Two runs on one process differ too: {}. Either the script draws from a source that the check "
+    "cannot seed, such as the clock, so give it a fixed seed; or it blows up rounding, so check it "
+    "in float64."
+)
+_OTHER_ROWS = (
+    "At step {} the replicas' shares do not add up to the batch that one process gave its model. "
+    "Each may shuffle its own data, draw from a generator of its own, or scale its rows by their "
+    "statistics. Turn that off for the check, or use `model = shoal.distribute(model)`."
+)

@@ -1,0 +1,84 @@
+"""`shoal check` itself. `test_verdicts.py` has the many cases, which cost less there."""
+
+import pytest
+from typer.testing import CliRunner
+
+from shoal.cli import app
+from tests.support.harness import execute, script
+
+ENDLESS = """
+    import itertools, pathlib, sys, torch, shoal
+    from torch.utils.data import DataLoader
+
+    strategy = shoal.auto_strategy()
+    model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    model, optimizer = strategy.prepare(torch.compile(model), torch.optim.Adam(model.parameters()))
+    loader = DataLoader(torch.randn(64, 4), 8, shuffle=True, num_workers=1)
+    batches = strategy.distribute_dataset(loader)
+    checkpointer = shoal.Checkpointer(strategy, "saved", model=model, batches=batches)
+    print("the script's own output")
+    for step in itertools.count(checkpointer.restore() + 1):
+        for x in batches:
+            try:
+                optimizer.zero_grad()
+                getattr(model(x).square(), sys.argv[1])().backward()
+                optimizer.step()
+            except BaseException:
+                pathlib.Path("caught").touch()
+            checkpointer.save(step, force=True)
+    """
+
+
+def check(folder, *words):
+    (folder / "tmp").mkdir()
+    env = {"TMPDIR": str(folder / "tmp"), "PYTHONDONTWRITEBYTECODE": "1"}
+    done = execute("shoal", "check", "-n", 2, *words, cwd=folder, env=env)
+    assert sorted(path.name for path in folder.iterdir()) == ["tmp", "train.py"]
+    assert not list((folder / "tmp").glob("shoal-*"))
+    return done.returncode, " ".join(done.stdout.split())
+
+
+@pytest.mark.slow
+def test_an_endless_script_is_stopped_and_saves_nothing(tmp_path):
+    script(tmp_path, ENDLESS)
+    code, said = check(tmp_path, "--steps", 2, "-m", "train", "mean")
+    assert code == 0, said
+    assert said.startswith("Same: over 2 steps, 2 replicas")
+
+
+@pytest.mark.slow
+def test_a_summed_loss_exits_with_1(tmp_path):
+    code, said = check(tmp_path, "--steps", 1, script(tmp_path, ENDLESS), "sum")
+    assert code == 1, said
+    assert "`Sequential.1.weight` is off by 50% of its norm" in said
+
+
+@pytest.mark.slow
+def test_a_failing_script_exits_with_2_and_its_traceback(tmp_path):
+    code, said = check(tmp_path, script(tmp_path, "raise KeyError('no data')"))
+    assert code == 2, said
+    assert "line 1, in <module> raise KeyError('no data')" in said
+    assert "probe.py" not in said
+
+
+@pytest.mark.slow
+def test_a_script_that_hangs_meets_the_deadline(tmp_path):
+    code, said = check(tmp_path, "--timeout", 1, script(tmp_path, "import time; time.sleep(999)"))
+    assert code == 2, said
+    assert "0 of 4 optimizer steps after 1 s" in said
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("missing.py", "There is no script `missing.py`"),
+        ("", "Say which script"),
+        ("python train.py", "`shoal check -n 2 train.py`"),
+        ("-n 1 train.py", "replicas to compare with one"),
+        ("--steps 0 train.py", "--steps"),
+        ("--timeout 0 train.py", "positive number of seconds"),
+    ],
+)
+def test_bad_commands_are_refused_before_anything_runs(words, message):
+    with pytest.raises(ValueError, match=message):  # Which the command turns into exit code 2.
+        CliRunner().invoke(app, ["check", *words.split()], catch_exceptions=False)

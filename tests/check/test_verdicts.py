@@ -1,0 +1,266 @@
+"""Whole checks, with forked processes in place of launched ones."""
+
+import os
+import random
+import time
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import shoal
+from shoal.check.probe import Probe
+from shoal.check.verdict import judge
+from tests.support.harness import Died, outcomes
+
+
+def check(folder, script, size=3, steps=3):
+    def probed(run):
+        Probe(run).install()
+        script()
+
+    def execute(run):
+        results = outcomes(run.size, partial(probed, run))
+        errors = [r for r in results if isinstance(r, Exception) and not isinstance(r, Died)]
+        return f"raised {errors[0]!r} {errors[0].__notes__}" if errors else ""
+
+    verdict = judge(execute, folder, size, steps)
+    return verdict.exit_code, " ".join(verdict.paragraphs)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 4))
+
+
+def rows():
+    return TensorDataset(torch.randn(64, 6), torch.randint(4, (64,)))
+
+
+def mean_loss(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+def train(loop, loss=mean_loss, build=mlp, data=rows, algorithm=None, rate=None, **loading):
+    """A script with no seed. `loop` says what it gives to Shoal."""
+    model, loader = build(), DataLoader(data(), 16, shuffle=True, **loading)
+    optimizer = torch.optim.Adam(model.parameters(), rate() if rate else 0.01)
+    if loop == "whole":
+        shoal.distribute(model, algorithm=algorithm)
+    elif loop != "plain":
+        strategy = shoal.auto_strategy()
+        strategy.prepare(model, optimizer, algorithm=algorithm)
+        loader = strategy.distribute_dataset(loader) if loop == "shares" else loader
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss(model, x, y).backward()
+        optimizer.step()
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        noise = np.random.default_rng().normal(size=6) + np.random.rand(6) * random.random()
+        return torch.randn(6) + torch.tensor(noise).float(), index % 4
+
+
+class Chancy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(1, 8), nn.Linear(8, 4)
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.3, batch_first=True)
+
+    def forward(self, x):
+        x = self.embed(x[..., None])
+        kept = (0.8 + torch.rand(len(x), 1, 1)).floor()  # Drop-path.
+        x = x + kept * self.block(x + 0.1 * torch.randn_like(x))
+        return self.head(x.mean(1))
+
+
+def noisy_loss(model, x, y):
+    x = x + torch.randn(len(x), 6) + torch.tensor(np.random.randn(*x.shape)).float()
+    x = 0.7 * x + 0.3 * x[torch.randperm(len(x))] * random.random()
+    return F.cross_entropy(F.dropout(model(x), 0.2), y)
+
+
+def bfloat16_loss(model, x, y):
+    with torch.autocast("cpu", torch.bfloat16):
+        return mean_loss(model, x, y)
+
+
+def summed_loss(model, x, y):
+    return F.cross_entropy(model(x), y, reduction="sum")
+
+
+def contrastive_loss(model, x, y):
+    z = model(x)
+    return F.cross_entropy(z @ z.T, torch.arange(len(z)))
+
+
+def gan():
+    strategy = shoal.auto_strategy()
+    maker = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 6))
+    critic = nn.Linear(6, 1)
+    makers, critics = (torch.optim.Adam(each.parameters()) for each in (maker, critic))
+    strategy.prepare(maker, makers), strategy.prepare(critic, critics)
+    for x, _ in strategy.distribute_dataset(DataLoader(rows(), 16)):
+        fake = maker(torch.randn(len(x), 3))
+        critics.zero_grad()
+        (F.softplus(critic(fake.detach())) + F.softplus(-critic(x))).mean().backward()
+        critics.step()
+        makers.zero_grad()
+        F.softplus(-critic(fake)).mean().backward()
+        makers.step()
+
+
+def with_closure_and_sparse_gradients():
+    model = shoal.distribute(nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 1)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def closure():
+        optimizer.zero_grad()
+        model(torch.randint(9, (12,))).square().mean().backward()
+
+    for _ in range(9):
+        optimizer.step(closure)
+
+
+def accumulating():
+    strategy, model = shoal.auto_strategy(), mlp()
+    _, optimizer = strategy.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
+    for number, (x, y) in enumerate(strategy.distribute_dataset(DataLoader(rows(), 8)), 1):
+        with strategy.no_sync() if number % 4 else nullcontext():
+            mean_loss(model, x, y).backward()
+        if number % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+CHANCY = {"loss": noisy_loss, "build": Chancy, "data": Augmented}
+RIGHT = {
+    "chance, by shares": partial(train, "shares", **CHANCY, num_workers=1),
+    "chance, whole": partial(train, "whole", **CHANCY),
+    "contrastive, whole": partial(train, "whole", contrastive_loss),
+    "bfloat16, by shares": partial(train, "shares", bfloat16_loss),
+    "bfloat16, whole": partial(train, "whole", bfloat16_loss),
+    "gan": gan,
+    "closure": with_closure_and_sparse_gradients,
+    "accumulation": accumulating,
+}
+
+
+@pytest.mark.parametrize("case", RIGHT)
+def test_a_right_script_agrees_and_is_divided(case, tmp_path):
+    code, said = check(tmp_path, RIGHT[case])
+    assert code == 0, said
+    assert "100% of the work is divided" in said
+    assert f"to {'bfloat16' if 'bfloat16' in case else 'float32'} rounding" in said
+
+
+@pytest.mark.parametrize(("loop", "advice"), [("plain", "No model"), ("model", "Take the batches")])
+def test_a_script_that_divides_nothing_is_told_so(loop, advice, tmp_path):
+    code, said = check(tmp_path, partial(train, loop), size=2, steps=9)
+    assert code == 0, said
+    assert "over 4 steps, which is all" in said
+    assert f"None of the work is divided: every replica does all of it. {advice}" in said
+
+
+def size():
+    return int(os.environ["WORLD_SIZE"])
+
+
+def with_a_forgotten_head():
+    strategy, body, head = shoal.auto_strategy(), nn.Linear(6, 4), nn.Linear(4, 4)
+    strategy.prepare(body.requires_grad_(False))
+    optimizer = torch.optim.SGD(head.parameters(), 0.1)
+    for x, y in strategy.distribute_dataset(DataLoader(rows(), 16)):
+        F.cross_entropy(head(body(x)), y).backward()
+        optimizer.step()
+
+
+def with_unsharded_data():
+    strategy, model, data = shoal.auto_strategy(), mlp(), rows()
+    _, optimizer = strategy.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    for x, y in DataLoader(data, 12 // size()):
+        mean_loss(model, x, y).backward()
+        optimizer.step()
+
+
+class Averaging(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 4)
+        self.register_buffer("seen", torch.zeros(6))
+
+    def forward(self, x):
+        self.seen.lerp_(x.mean(0), 0.1)
+        return super().forward(x)
+
+
+def by_shares(*args, **options):
+    return partial(train, "shares", *args, **options)
+
+
+WRONG = {
+    "1/3 of one process's": by_shares(summed_loss),
+    "`strategy.weigh(count)`": by_shares(lambda m, x, y: F.cross_entropy(m(x), y, ignore_index=0)),
+    "couples rows": by_shares(contrastive_loss, Chancy, Augmented),
+    "BatchNorm sees only": by_shares(algorithm=shoal.SynchronousSGD(global_batch_norm=False)),
+    "the same rows": with_unsharded_data,
+    "never given to Shoal": with_a_forgotten_head,
+    "the learning rate is 0.03": by_shares(rate=lambda: 0.01 * size()),
+    "`Averaging.seen` is off": by_shares(build=Averaging),
+    "`Sequential.0.weight` is off by 1% ": partial(
+        train, "whole", lambda *batch: mean_loss(*batch) * (1.01 if size() > 1 else 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("words", WRONG)
+def test_a_wrong_script_differs_and_hears_why(words, tmp_path):
+    code, said = check(tmp_path, WRONG[words], steps=2)
+    assert code == 1, said
+    assert "at step 1 on 3 replicas" in said
+    assert words in said
+
+
+def seeded_by_the_clock():
+    torch.manual_seed(time.time_ns())
+    train("shares")
+
+
+class OwnGenerator(Augmented):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return torch.tensor(self.generator.normal(index, size=6)).float(), 0
+
+
+def on_its_own_device():
+    shoal.OneDeviceStrategy("cpu")
+    train("whole")
+
+
+BEYOND_JUDGING = {
+    "without an optimizer step": mlp,
+    "trains with LocalSGD": by_shares(algorithm=shoal.LocalSGD(2)),
+    "is not finite at step 1": by_shares(lambda *batch: mean_loss(*batch) * torch.nan),
+    "every gradient is zero": by_shares(lambda *batch: mean_loss(*batch) * 0),
+    "Two runs on one process differ": seeded_by_the_clock,
+    "do not add up to the batch": by_shares(data=OwnGenerator),
+    "chooses its own replicas": on_its_own_device,
+    "On 2 replicas the script raised ZeroDivisionError": by_shares(rate=lambda: 1 / (2 - size())),
+}
+
+
+@pytest.mark.parametrize("words", BEYOND_JUDGING)
+def test_a_script_that_cannot_be_judged_hears_why(words, tmp_path):
+    code, said = check(tmp_path, BEYOND_JUDGING[words], size=2, steps=1)
+    assert code == 2, said
+    assert words in said
