@@ -330,8 +330,8 @@ def step_in_backward(strategy, model, optimizer, x):
     model(x).mean().backward()
 
 
-def convert_after_prepare(strategy, model, optimizer, x):
-    step(optimizer, model.float()(x).mean())
+def convert_and_use_with_no_call(strategy, model, optimizer, x):
+    step(optimizer, (model.float().w * x.float()).mean())
 
 
 def weigh_once_for_two(strategy, model, optimizer, x):
@@ -351,7 +351,7 @@ def backward_on_one(strategy, model, optimizer, x):
     [
         (clip_after_no_sync, "outside `strategy.no_sync()`"),
         (step_in_backward, "after `backward`"),
-        (convert_after_prepare, "Convert the model first"),
+        (convert_and_use_with_no_call, "Convert the model first"),
         (weigh_once_for_two, "before each backward"),
         (backward_on_one, "weigh(0)"),
     ],

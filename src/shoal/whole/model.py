@@ -127,6 +127,12 @@ class DistributedModel:
         return None
 
     def on_planned(self, module: DividedModule, plan: Plan, was_row_wise: bool) -> None:
+        is_model = module.module is self._model
+        if is_model and not plan.reason and self._batch_dim not in (None, plan.axis):
+            raise ValueError(
+                f"`batch_dim={self._batch_dim}` does not fit: the model fails on a part of that "
+                f"axis. Its rows are along axis {plan.axis}. Say so, or leave `batch_dim` out."
+            )
         if was_row_wise and plan.reason:
             warn_on_chief(
                 f"{module.name.capitalize()} was divided among replicas, but a later trial shows "

@@ -82,8 +82,8 @@ class Planner:
         if not is_settled and may_try:
             if self._trials < _FIRST_TRIALS + self.calls // _CALLS_A_TRIAL:
                 self._trials += 1
-                axes = [axis] if verdict else self._axes_to_try(lead, first, batch_dim)
-                plan = self._try(call, leaves, lead, axes)
+                axes = [axis] if verdict else self._axes_to_try(lead, first)
+                plan = self._try(call, leaves, lead, axes, is_stated=batch_dim is not None)
                 verdict = self._verdicts.setdefault(key, Verdict(plan))
                 verdict.plan, verdict.rows = plan, max(verdict.rows, lead.shape[plan.axis])
             if verdict is not None and verdict.is_due:
@@ -102,15 +102,20 @@ class Planner:
             return lead.sizes
         return share_sizes(lead.shape[axis], self._context.communicator.size)
 
-    def _axes_to_try(self, lead: Tensor, first: int, batch_dim: int | None) -> list[int]:
+    def _axes_to_try(self, lead: Tensor, first: int) -> list[int]:
         # To change a split tensor's axis costs a gather, so a module with layers of its own is
         # opened instead. An LSTM that was given rows along time has no other way.
         is_fixed = isinstance(lead, SplitTensor) and next(self._module.children(), None) is not None
         others = [] if is_fixed else [a for a in range(min(2, lead.ndim)) if a != first]
         return [first, *(axis for axis in others if min(self.sizes(lead, axis)) > 0)]
 
-    def _try(self, call: Any, leaves: list[Any], lead: Tensor, lead_axes: Sequence[int]) -> Plan:
-        """Every replica tries other rows, and a module is row-wise only if all find it so."""
+    def _try(
+        self, call: Any, leaves: list[Any], lead: Tensor, lead_axes: Sequence[int], is_stated: bool
+    ) -> Plan:
+        """Every replica tries other rows, and a module is row-wise only if all find it so.
+
+        If the first axis `is_stated` by the user, the others are tried only where it does not fit.
+        """
         first_refusal = None
         for axis in lead_axes:
             for axes in guess_axes(leaves, lead, axis):
@@ -124,6 +129,8 @@ class Planner:
                         # Its complaint is about the module, and not about a wrong guess.
                         first_refusal = refusal if axis == lead_axes[0] else first_refusal
                         break
+            if is_stated and not isinstance(first_refusal, DoesNotFit):
+                break
         assert first_refusal is not None
         return _opened(first_refusal)
 

@@ -1,0 +1,381 @@
+"""What `distribute` promises beside the result: its errors, its randomness, and being alone."""
+
+import copy
+import io
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shoal
+from shoal import MismatchError, ShoalError
+from tests.support.harness import assert_all_raised, attempt, outcomes, run
+from tests.support.whole import ROWS, Case, batch, check, check_all, mlp, plain_loss, seed
+
+
+def step(model, optimizer, loss=plain_loss):
+    optimizer.zero_grad()
+    loss(model).backward()
+    optimizer.step()
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+def wide():
+    """Its output is large enough to stay split."""
+    return mlp(outputs=4000)
+
+
+# ---- The strategy ----
+
+
+def test_the_model_is_the_same_object_and_the_strategy_the_latest_open_one():
+    def job():
+        model = mlp()
+        assert shoal.distribute(model) is model
+        made = shoal.get_strategy()
+        assert made is shoal.get_strategy()
+        with shoal.OneDeviceStrategy("cpu") as later:
+            assert shoal.get_strategy() is later
+        return shoal.get_strategy() is made, made.num_replicas
+
+    assert outcomes(2, job) == [(True, 2)] * 2
+
+
+def test_closing_leaves_a_plain_model_that_can_be_distributed_again():
+    def job():
+        model = mlp(nn.BatchNorm1d(16))
+        with shoal.auto_strategy() as strategy:
+            step(strategy.distribute(model), sgd(model))
+        assert not any("forward" in vars(module) for module in model.modules())
+        with shoal.auto_strategy() as strategy:
+            step(strategy.distribute(model), sgd(model))
+            return strategy.explain(model)
+
+    assert "divided along axis 0" in outcomes(2, job)[0]
+
+
+# ---- Bad input ----
+
+
+@pytest.mark.parametrize(
+    ("misuse", "kind", "repair"),
+    [
+        (lambda s: s.distribute(s.distribute(mlp())), ValueError, "once to `distribute`"),
+        (lambda s: s.distribute(s.prepare(mlp())), ValueError, "once to `distribute`"),
+        (lambda s: s.prepare(s.distribute(mlp())), ValueError, "once to `distribute`"),
+        (lambda s: s.distribute(sgd(mlp())), TypeError, "model"),
+        (lambda s: s.distribute(mlp(), algorithm=shoal.LocalSGD(2)), ValueError, "`strategy.prep"),
+        (lambda s: s.distribute(mlp(), batch_dim=-1), ValueError, "`batch_dim`"),
+        (lambda s: plain_loss(s.distribute(mlp(), batch_dim=2)), ValueError, "leave `batch_dim`"),
+        (lambda s: plain_loss(s.distribute(mlp(), batch_dim=1)), ValueError, "leave `batch_dim`"),
+        (lambda s: s.explain(mlp()), ValueError, "what `strategy.distribute` returned"),
+    ],
+)
+def test_bad_arguments_get_their_repair(misuse, kind, repair):
+    assert_all_raised(attempt(2, misuse), kind, repair)
+
+
+def test_several_replicas_in_a_process_are_refused():
+    with pytest.raises(ValueError, match="one replica in each process"):
+        shoal.MirroredStrategy(["cpu:0", "cpu:1"]).distribute(mlp())
+
+
+def other_inputs(strategy, model):
+    model(batch()[0] + strategy.replica_id)
+
+
+def other_sizes(strategy, model):
+    plain_loss(model, rows=6 + strategy.replica_id)
+
+
+def other_order_later(strategy, model):
+    for number in range(6):
+        model(batch()[0].roll(strategy.replica_id * (number == 5), 0))
+
+
+def other_targets(strategy, model):
+    x, y = batch()
+    F.cross_entropy(model(x), y.roll(strategy.replica_id)).backward()
+
+
+def other_weights(strategy, model):
+    model[0].bias.data += strategy.replica_id
+    plain_loss(model)
+
+
+def called_on_the_chief(strategy, model):
+    if strategy.is_chief:
+        plain_loss(model)
+    strategy.barrier()
+
+
+def read_on_the_chief(strategy, model):
+    logits = strategy.distribute(wide())(batch()[0])
+    if strategy.is_chief:
+        logits.sum().item()
+    strategy.barrier()
+
+
+@pytest.mark.parametrize(
+    ("loop", "cause"),
+    [
+        (other_inputs, "Seed before anything random"),
+        (other_sizes, "(6, 6) on replica 0 and float32 (7, 6) on replica 1"),
+        (other_order_later, "different batches"),
+        (other_targets, "Their targets"),
+        (other_weights, "`0.bias` differs"),
+        (called_on_the_chief, "strategy.alone()"),
+        (read_on_the_chief, "strategy.alone()"),
+    ],
+)
+def test_replicas_that_differ_are_told_why(loop, cause):
+    results = attempt(2, lambda strategy: loop(strategy, strategy.distribute(mlp())))
+    assert_all_raised(results, MismatchError, cause)
+
+
+def test_other_targets_for_a_large_output_are_found():
+    def job(strategy):
+        other_targets(strategy, strategy.distribute(wide()))
+
+    assert_all_raised(attempt(2, job), MismatchError, "Their targets")
+
+
+# ---- One replica by itself ----
+
+
+def test_the_chief_samples_alone_and_training_goes_on_as_if_it_had_not():
+    def job(strategy, samples):
+        seed(0)
+        model = strategy.distribute(mlp(nn.BatchNorm1d(16), nn.Dropout()))
+        optimizer, drawn = sgd(model), []
+        for _ in range(3):
+            step(model.train(), optimizer)
+            if samples and strategy.is_chief:
+                with strategy.alone():
+                    drawn.append(model.eval()(batch()[0]).softmax(1).multinomial(1))
+        return model.state_dict(), drawn
+
+    (with_samples, drawn), (without, _) = run(2, job, True)[0], run(2, job, False)[0]
+    torch.testing.assert_close(with_samples, without, rtol=0, atol=0)
+    assert [each.shape for each in drawn] == [(ROWS, 1)] * 3
+
+
+def test_a_split_tensor_cannot_be_read_alone():
+    def job(strategy):
+        logits = strategy.distribute(wide())(batch()[0])
+        with strategy.alone():
+            logits.sum().item()
+
+    assert_all_raised(attempt(2, job), ShoalError, "other replicas hold some of its rows")
+
+
+def test_the_chief_saves_and_copies_with_no_collective():
+    def job(strategy):
+        model = strategy.distribute(wide())
+        optimizer, file = torch.optim.AdamW(model.parameters()), io.BytesIO()
+        step(model, optimizer)
+        x, y = batch()
+        loss = F.cross_entropy(model(x), y)
+        if strategy.is_chief:
+            torch.save([model, optimizer.state_dict(), loss], file)
+            for twin in (
+                copy.deepcopy(model),
+                torch.load(io.BytesIO(file.getvalue()), weights_only=False)[0],
+            ):
+                assert F.cross_entropy(twin(x), y).item() == pytest.approx(loss.item())
+        strategy.barrier()
+        return file.getvalue()
+
+    assert b"shoal" not in run(2, job)[0]
+
+
+# ---- Chance ----
+
+
+def test_each_replica_s_rows_get_their_own_masks_and_the_shared_stream_stays_shared():
+    def job(strategy):
+        model = strategy.distribute(nn.Sequential(nn.Linear(1, 64), nn.Dropout()))
+        masks = torch.cat([model(torch.ones(6, 1)) != 0 for _ in range(2)])
+        return len(masks.unique(dim=0)), masks.double().mean().item(), torch.rand(()).item()
+
+    (distinct, kept, draw), *others = run(3, job)
+    assert distinct == 12
+    assert 0.4 < kept < 0.6
+    assert others == [(distinct, kept, draw)] * 2
+
+
+def test_a_checkpointed_model_draws_the_same_masks_again():
+    def job(strategy):
+        model, x = strategy.distribute(mlp(nn.Dropout())), batch()[0]
+        found = []
+        for call in model, lambda x: checkpoint(model, x, use_reentrant=False):
+            seed(3)
+            found.append(torch.autograd.grad(call(x).square().sum(), model[0].weight))
+        torch.testing.assert_close(*found)
+
+    run(2, job)
+
+
+# ---- Precision, the compiler and optimizers ----
+
+
+def under_autocast(model, step):
+    x, y = batch()
+    with torch.autocast("cpu", torch.bfloat16):
+        return F.cross_entropy(model.float()(x.float()), y)
+
+
+def in_bfloat16(model, step):
+    x, y = batch()
+    return F.cross_entropy(model(x.bfloat16()).float(), y)
+
+
+class Centred(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + 1e-3 * x.mean(0))  # Less than bfloat16's rounding.
+
+
+def test_narrow_floats_do_not_change_the_verdict():
+    cases = {
+        "autocast": Case(lambda: mlp().float(), under_autocast, tolerance=0.02),
+        "bfloat16": Case(lambda: mlp().bfloat16(), in_bfloat16, tolerance=0.02),
+    }
+    check_all(3, cases)
+
+    def job(strategy):
+        model = strategy.distribute(mlp(Centred(16, 16)).bfloat16())
+        with warnings.catch_warnings(action="ignore"):
+            in_bfloat16(model, 0)
+        return strategy.explain(model)
+
+    assert "`1` (Centred): opened, because it combines its rows" in run(2, job)[0]
+
+
+@pytest.mark.parametrize("order", ["after", "before", "in place"])
+def test_a_compiled_model_runs_compiled_on_its_own_rows(order):
+    def job(strategy):
+        torch.set_default_dtype(torch.float64)
+        rows = []
+
+        def backend(graph, inputs):
+            def compiled(*args):
+                rows.extend(len(a) for a in args if type(a) is torch.Tensor and a.ndim == 2)
+                return graph(*args)
+
+            return compiled
+
+        plain = mlp()
+        model = copy.deepcopy(plain)
+        if order == "after":
+            model = torch.compile(strategy.distribute(model), backend=backend)
+        elif order == "before":
+            model = strategy.distribute(torch.compile(model, backend=backend))
+        else:
+            strategy.distribute(model).compile(backend=backend)
+        for each in plain, model:
+            seed(1)
+            optimizer = sgd(each)
+            for _ in range(3):
+                step(each, optimizer)
+        torch.testing.assert_close(list(model.parameters()), list(plain.parameters()))
+        return rows
+
+    assert run(2, job) == [[6] * 3, [5] * 3]
+
+
+def with_a_closure(model):
+    optimizer, (x, y) = torch.optim.LBFGS(model.parameters(), max_iter=4), batch()
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(model(x), y, reduction="sum")).backward()
+        return loss
+
+    return optimizer.step(closure).item()
+
+
+def clipped_scaled_and_scheduled(model):
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")
+    scheduler, norms = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0), []
+    for number in range(6):
+        optimizer.zero_grad()
+        if (loss := plain_loss(model)) > 1.45 and number % 2:
+            continue
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step(loss.item())
+    return norms
+
+
+def with_no_optimizer(model):
+    for _ in range(3):
+        plain_loss(model).backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+            parameter.grad.zero_()
+    return 0
+
+
+def test_any_way_of_stepping_gives_one_process_s_weights():
+    def job(strategy):
+        torch.set_default_dtype(torch.float64)
+        for train in with_a_closure, clipped_scaled_and_scheduled, with_no_optimizer:
+            start = mlp()
+            models = copy.deepcopy(start), strategy.distribute(copy.deepcopy(start))
+            expected, result = ((seed(1), train(m), m.state_dict())[1:] for m in models)
+            assert not torch.equal(start[0].weight, models[0][0].weight)
+            torch.testing.assert_close(result, expected, rtol=1e-8, atol=1e-8)
+
+    run(3, job)
+
+
+def test_a_lazy_model_is_divided_once_it_has_weights():
+    def job(strategy):
+        model = strategy.distribute(nn.Sequential(nn.LazyLinear(8), nn.LazyLinear(4)))
+        for _ in range(2):
+            step(model, sgd(model))
+        strategy.check_replicas(model)
+        return strategy.explain(model)
+
+    assert "the model (Sequential): divided along axis 0" in run(2, job)[0]
+
+
+# ---- Saying what happened ----
+
+
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = wide()
+
+    def forward(self, x, y, sorts):
+        logits = self.body(x)
+        return F.cross_entropy(logits.sort(0).values if sorts else logits, y)
+
+
+def test_explain_names_what_is_divided_and_what_is_opened():
+    def job(strategy):
+        model = strategy.distribute(WithLoss())
+        model(*batch(), sorts=False).backward()
+        return strategy.explain(model).splitlines()
+
+    assert run(2, job)[0] == [
+        "100% of the work is divided among 2 replicas.",
+        "  the model (WithLoss): opened, because it reduces its rows to one number, such as a loss",
+        "  `body` (Sequential): divided along axis 0",
+        "Nothing large was gathered.",
+    ]
+
+
+def test_gathering_much_gives_one_warning_that_names_the_operation():
+    case = Case(WithLoss, lambda model, _: model(*batch(), sorts=True), warning="sort")
+    run(2, check, case)
