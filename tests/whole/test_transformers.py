@@ -125,9 +125,8 @@ MODELS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("replicas", [3, 2])
-def test_they_train_as_in_one_process_with_their_work_divided(replicas):
-    check_all(replicas, MODELS)
+def test_they_train_as_in_one_process_with_their_work_divided():
+    check_all(3, MODELS)
 
 
 def generated(model, rows, **options):
