@@ -106,7 +106,8 @@ def test_every_algorithm_is_measured_beside_ddp(invoke, options):
     output = json.loads(invoke(f"train --model small-mlp --no-memory --json {options}"))
     model = output["models"]["small-mlp"]
     assert model["global_batch_size"] == 64
-    assert list(model["contenders"]) == ["Shoal", "DDP", "limit"]
+    whole = [] if "--algorithm" in options else ["whole"]
+    assert list(model["contenders"]) == ["Shoal", *whole, "DDP", "limit"]
     for figures in model["contenders"].values():
         assert len(figures["step_seconds_by_round"]) == 2
     assert output["algorithm"] == [*re.findall(r"--algorithm (\S+)", options), "sync"][0]
@@ -115,6 +116,7 @@ def test_every_algorithm_is_measured_beside_ddp(invoke, options):
 def test_the_figures_of_a_step_follow_from_its_rounds():
     def measure():
         rounds = {"Shoal": [1.0, 2.0, 6.0], "DDP": [4.0, 4.0, 6.0], "limit": [1.0, 1.0, 1.0]}
+        rounds["whole"] = rounds["Shoal"]
         with mock.patch.object(training, "compare", return_value=rounds):
             return training.measure(Setup(), rounds=3, seconds=1)
 
@@ -150,7 +152,7 @@ def test_bad_options_are_refused_with_the_repair(invoke, options, message):
         invoke(f"train {options}")
 
 
-@pytest.mark.parametrize("who", ["Shoal", "DDP", "limit"])
+@pytest.mark.parametrize("who", ["Shoal", "whole", "DDP", "limit"])
 @pytest.mark.parametrize("name", ["sgd", "adam"])
 def test_a_contender_takes_plain_pytorchs_step_at_a_rate_of_one_hundredth(name, who):
     def changes(strategy):

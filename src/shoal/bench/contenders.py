@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shoal
 from shoal import Algorithm, GradientMonitor, Strategy
-from shoal.bench.workloads import OPTIMIZERS, build_for_training, train_step
+from shoal.bench.workloads import OPTIMIZERS, ORDINARY, build_for_training, train_step
 from shoal.cluster.addresses import LOOPBACK
 from shoal.cluster.rendezvous import serve_store
 
@@ -81,6 +81,10 @@ class Setup:
     def is_asynchronous(self) -> bool:
         return self.algorithm in ("pair", "ps", "none")
 
+    @property
+    def has_whole_batch_loop(self) -> bool:
+        return self.algorithm == "sync" and not (self.monitor_every or self.straggler_seconds)
+
     def make_strategy(self) -> Strategy:
         if self.servers:
             synchronous = not self.is_asynchronous
@@ -107,8 +111,12 @@ class Setup:
 
 
 class Contender:
-    """`who` is "Shoal", "monitored", "DDP" or "limit". A call takes a whole period of steps, so
-    that every turn holds its fair share of the ones that cost more."""
+    """`who` is "Shoal", "whole", "monitored", "DDP" or "limit". The first is the per-replica loop,
+    and the second the whole-batch one.
+
+    A call takes a whole period of steps, so that every turn holds its fair share of the ones that
+    cost more.
+    """
 
     def __init__(self, strategy: Strategy, setup: Setup, who: str) -> None:
         model, optimizer, x, y = build_for_training(
@@ -120,12 +128,16 @@ class Contender:
         self.period = 1
         if who == "DDP":
             model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+        elif who == "whole":
+            x, y = strategy.gather((x, y))
+            model = strategy.distribute(model, algorithm=setup.make_algorithm())
         elif who != "limit" and setup.algorithm != "none":
             every = setup.monitor_every if who == "monitored" else None
             algorithm = setup.make_algorithm(GradientMonitor(every=every) if every else None)
             model, optimizer = strategy.prepare(model, optimizer, algorithm=algorithm)
             self.period = every or getattr(algorithm, "sync_every", 1)
-        self._train = partial(train_step, model, optimizer, x, y)
+        self.model = model
+        self._train = partial(train_step, model, optimizer, x, y, setup.workload in ORDINARY)
         is_last = strategy.replica_id == strategy.num_replicas - 1
         self._sleep_seconds = setup.straggler_seconds * (_STRAGGLER_SLOWNESS if is_last else 1)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from resource import RUSAGE_SELF, getrusage
 from typing import Annotated, Any
 
 import psutil
@@ -16,7 +17,14 @@ from shoal.bench import jobs, workloads
 from shoal.bench.contenders import ALGORITHMS, Contender, Setup, join_gloo, leaving_torch_group
 from shoal.bench.network import two_hosts
 from shoal.bench.options import Json, Models, Replicas
-from shoal.bench.report import Chart, Comparisons, print_table, quartiles, speed_over
+from shoal.bench.report import (
+    Chart,
+    Comparisons,
+    describe_speed,
+    print_table,
+    quartiles,
+    speed_over,
+)
 from shoal.bench.timing import compare, compare_in_windows
 from shoal.bench.workloads import OPTIMIZERS
 
@@ -98,8 +106,9 @@ def train(
     for name in workloads.choose(model):
         setup = replace(common, workload=name)
         results[name] = _run_job(setup, replicas, partial(measure, setup, rounds, seconds))
-        for who in ("Shoal", "DDP") if memory else ():
-            results[name]["contenders"][who] |= launch(measure_memory, replicas, (setup, who))[0]
+        for who, figures in results[name]["contenders"].items():
+            if memory and who in ("Shoal", "whole", "DDP"):
+                figures |= launch(measure_memory, replicas, (setup, who))[0]
 
     title = f"A training step on {replicas} replicas"
     title += "" if algorithm == "sync" else f", {algorithm}"
@@ -127,7 +136,10 @@ def _run_job(setup: Setup, replicas: int, fn: Callable[[], Result]) -> Result:
 def measure(setup: Setup, rounds: int, seconds: float) -> Result:
     strategy = setup.make_strategy()
     contenders = {"Shoal": Contender(strategy, setup, "Shoal")}
-    if setup.monitor_every:  # On a strategy of its own, so that the other pays for none of it.
+    # These have a strategy of their own, so that the first pays for none of it.
+    if setup.has_whole_batch_loop:
+        contenders["whole"] = Contender(setup.make_strategy(), setup, "whole")
+    if setup.monitor_every:
         contenders["monitored"] = Contender(setup.make_strategy(), setup, "monitored")
     if setup.servers:  # DDP's group is the workers alone.
         join_gloo(strategy)
@@ -151,10 +163,13 @@ def measure(setup: Setup, rounds: int, seconds: float) -> Result:
             "sent_bytes_per_step": _sent_bytes(strategy, contender) if setup.link else None,
             "memory_bytes": None,  # Unless `measure_memory` fills these in.
             "added_memory_bytes": None,
+            "replica_peak_bytes": None,
         }
         for who, contender in contenders.items()
     }
     sizes = {"global_batch_size": global_batch_size, "model_bytes": contenders["Shoal"].model_bytes}
+    if "whole" in contenders:
+        figures["whole"]["explanation"] = strategy.explain(contenders["whole"].model)
     return sizes | {"contenders": figures}
 
 
@@ -179,7 +194,8 @@ def measure_memory(setup: Setup, who: str) -> dict[str, int]:
         contender.step()
         highest = max(highest, sample())
     total, added = strategy.all_reduce(torch.tensor([highest, highest - before])).tolist()
-    return {"memory_bytes": total, "added_memory_bytes": added}
+    peak = strategy.all_reduce(torch.tensor(getrusage(RUSAGE_SELF).ru_maxrss << 10), "max")
+    return {"memory_bytes": total, "added_memory_bytes": added, "replica_peak_bytes": int(peak)}
 
 
 def _sent_bytes(strategy: Strategy, contender: Contender) -> float:
@@ -205,7 +221,7 @@ def _figure(result: Result, key: str) -> dict[str, Any]:
 
 def _print_details(chart: Comparisons, setup: Setup, results: dict[str, Result]) -> None:
     """The figures that only some options give."""
-    rates, sent, memory = {}, {}, {}
+    rates, sent, memory, peaks = {}, {}, {}, {}
     for model, result in results.items():
         size, added = result["model_bytes"], _figure(result, "added_memory_bytes")
         speeds = _figure(result, "samples_per_second")
@@ -215,6 +231,15 @@ def _print_details(chart: Comparisons, setup: Setup, results: dict[str, Result])
         used = {"one model": size} | _figure(result, "memory_bytes")
         used |= {f"added by {who}": nbytes for who, nbytes in added.items()}
         memory[model] = {column: f"{nbytes / 2**20:,.1f}" for column, nbytes in used.items()}
+        peaks[model] = {
+            who: f"{nbytes / 2**20:,.1f}"
+            for who, nbytes in _figure(result, "replica_peak_bytes").items()
+        }
+        if setup.has_whole_batch_loop:
+            ratio = describe_speed(
+                {"whole": chart.cases[model]["whole"]} | chart.cases[model], "Shoal"
+            )
+            print(f"On {model}, the whole-batch loop has {ratio} of the per-replica loop's speed.")
         if setup.monitor_every:
             cost = speed_over(chart.cases[model], "monitored")[1] - 1
             print(f"A monitor with every={setup.monitor_every} adds {cost:.1%} to {model}'s step.")
@@ -225,3 +250,4 @@ def _print_details(chart: Comparisons, setup: Setup, results: dict[str, Result])
     if added:
         print_table("Memory of all replicas (PSS), MiB", "model", memory)
         print("Added is over the processes' size before the model was built.")
+        print_table("A replica's peak resident memory, MiB", "model", peaks)

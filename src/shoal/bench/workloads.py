@@ -10,6 +10,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn, optim
 
+from shoal.bench.models import Bottleneck, LlamaBlock, convolution
+
 Workload = tuple[nn.Module, Tensor, Tensor]
 
 ROWS_A_REPLICA = 32
@@ -56,35 +58,20 @@ def _transformer(vocabulary: int = 8192, width: int = 256) -> Workload:
     return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
 
 
-class _Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
-        super().__init__()
-        outputs = 4 * width
-        self.body = nn.Sequential(
-            *(_convolution(inputs, width, 1), nn.ReLU(inplace=True)),
-            *(_convolution(width, width, 3, stride), nn.ReLU(inplace=True)),
-            _convolution(width, outputs, 1),
-        )
-        keeps_shape = inputs == outputs and stride == 1
-        self.shortcut = nn.Identity() if keeps_shape else _convolution(inputs, outputs, 1, stride)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.relu(self.body(x) + self.shortcut(x))
-
-
-def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
-    )
+def _llama(vocabulary: int = 8192, width: int = 256) -> Workload:
+    blocks = [LlamaBlock(width, 768, heads=4) for _ in range(4)]
+    head = nn.RMSNorm(width), nn.Linear(width, vocabulary, bias=False), nn.Flatten(0, 1)
+    model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, *head)
+    return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
 
 
 def _resnet50() -> Workload:
     """He et al., 2016, with the stride on the 3x3 convolution, as torchvision has it."""
-    layers = [_convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    layers = [convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     channels = 64
     for width, blocks, stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
         for block in range(blocks):
-            layers.append(_Bottleneck(channels, width, stride if block == 0 else 1))
+            layers.append(Bottleneck(channels, width, stride if block == 0 else 1))
             channels = 4 * width
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
     return model, torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))
@@ -95,9 +82,11 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "some-tensors": partial(_small_tensors, 200),
     "many-tensors": partial(_small_tensors, 2000),
     "transformer": _transformer,
+    "llama": _llama,
     "resnet50": _resnet50,
 }
 STANDARD = ("small-mlp", "wide-mlp", "transformer")
+ORDINARY = ("llama",)  # Trained as most scripts do: with clipping, and an optimizer not fused.
 
 
 def find(name: str) -> Callable[[], object]:
@@ -142,12 +131,17 @@ def build_for_training(
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
     model, inputs, targets = build(name)
-    return model, OPTIMIZERS[optimizer](model.parameters()), inputs, targets
+    options = {"fused": False} if name in ORDINARY else {}
+    return model, OPTIMIZERS[optimizer](model.parameters(), **options), inputs, targets
 
 
-def train_step(model: nn.Module, optimizer: optim.Optimizer, x: Tensor, y: Tensor) -> Tensor:
+def train_step(
+    model: nn.Module, optimizer: optim.Optimizer, x: Tensor, y: Tensor, clips: bool = False
+) -> Tensor:
     optimizer.zero_grad()
     loss = nn.functional.cross_entropy(model(x), y)
     loss.backward()
+    if clips:
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     return loss
