@@ -41,13 +41,18 @@ class Pools:
             yield from (part.tolist() for part in pool[torch.randperm(15)].split(5))
 
 
+def mixup(samples):
+    x, y = data.default_collate(samples)
+    return x.lerp(x[torch.randperm(len(x))], np.random.rand() / 2), y
+
+
 LOADERS = {
     "shuffled": lambda: DataLoader(Augmented(), BATCH, shuffle=True),
     "generator": lambda: DataLoader(Augmented(), BATCH, True, generator=torch.Generator()),
     "pools": lambda: DataLoader(Augmented(), batch_sampler=Pools()),
     "stream": lambda: DataLoader(Stream(), BATCH),
     "workers": lambda: DataLoader(
-        Augmented(), batch_sampler=Pools(), num_workers=1, persistent_workers=True
+        Augmented(), batch_sampler=Pools(), collate_fn=mixup, num_workers=1, persistent_workers=True
     ),
 }
 
@@ -134,6 +139,20 @@ def test_a_resume_at_another_size_is_equal_to_rounding(tmp_path, before, after):
 
     for replicas in after:
         run(replicas, job)
+
+
+def test_newcomers_share_the_chiefs_stream_though_it_had_drawn_by_itself(tmp_path):
+    def job(strategy, saves):
+        checkpointer = shoal.Checkpointer(
+            strategy, tmp_path, model=(m := strategy.distribute(mlp()))
+        )
+        if saves and strategy.is_chief:
+            random.random()
+        checkpointer.save(1) if saves else checkpointer.restore()
+        return plain_loss(m).item()
+
+    expected = run(2, job, True)[0]
+    assert run(3, job, False) == pytest.approx([expected] * 3, rel=1e-5)
 
 
 class Turning(data.Sampler):

@@ -121,7 +121,9 @@ CASES = {
     "padding": Case(loader_of(ragged, collate_fn=pad_sequence)),
     "mixup": Case(loader_of(small, collate_fn=mixup)),
     "dropping": Case(loader_of(ragged, collate_fn=lambda rows: [r for r in rows if len(r) > 3])),
-    "named tuples": Case(loader_of(lambda i: Pair(Encoding(a=np.ones(2) * i), i / 3)), spare_loads=2),
+    "named tuples": Case(
+        loader_of(lambda i: Pair(Encoding(a=np.ones(2) * i), i / 3)), spare_loads=2
+    ),
     "unusual": Case(loader_of(unusual, collate_fn=list)),
     "objects": Case(loader_of(Fraction, collate_fn=list), "`Fraction`"),
     "one object": Case(loader_of(lambda i: i if i else Fraction(), collate_fn=list), "`Fraction`"),
@@ -232,6 +234,9 @@ def test_large_columns_stay_split_and_train_to_the_plain_weights():
     run(3, job)
 
 
+SCRIPTS_GENERATOR = np.random.RandomState(0)
+
+
 class Augment:
     def __init__(self):
         self.own = [np.random.default_rng(0), random.Random(0), torch.Generator().manual_seed(0)]
@@ -239,7 +244,7 @@ class Augment:
     def __call__(self, index):
         numpy, python, generator = self.own
         own = numpy.random(), python.random(), torch.rand((), generator=generator).item()
-        return torch.tensor([*draws(), *own], dtype=torch.float64)
+        return torch.tensor([*draws(), *own, SCRIPTS_GENERATOR.rand()], dtype=torch.float64)
 
 
 def test_each_row_has_its_own_draws_whatever_the_number_of_replicas_and_workers():
@@ -254,7 +259,7 @@ def test_each_row_has_its_own_draws_whatever_the_number_of_replicas_and_workers(
         return augmented.tolist()
 
     first, *others = run(1, job, 0) + run(3, job, 0) + run(2, job, 1)
-    assert len(set(itertools.chain(*first))) == 2 * LENGTH * 6
+    assert len(set(itertools.chain(*first))) == 2 * LENGTH * 7
     assert all(other == first for other in others)
 
 
@@ -335,6 +340,8 @@ def test_what_is_no_plain_loader_is_refused_with_the_repair():
         for thing in (strategy.distribute(plain), strategy.distribute_dataset(plain)):
             with pytest.raises(ValueError, match="already distributed"):
                 strategy.distribute(thing)
+        with pytest.raises(ValueError, match="already distributed"):
+            strategy.distribute_dataset(strategy.distribute(plain))
         for option in ({"batch_dim": 0}, {"algorithm": shoal.SynchronousSGD()}):
             with pytest.raises(ValueError, match="a model's options"):
                 strategy.distribute(plain, **option)

@@ -1,8 +1,7 @@
 """`shoal bench loader`."""
 
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Any
 
@@ -53,6 +52,11 @@ def _text(index: int) -> Tensor:
     return torch.arange(64 + index % 64)
 
 
+def _read(batches: Iterable[Any]) -> None:
+    for _ in batches:
+        pass
+
+
 def _measure(rows: int, rounds: int) -> dict[str, Samples]:
     """Images stay split among replicas. Texts are exchanged, and padded by each."""
     strategy, cases = MultiWorkerMirroredStrategy(["cpu"]), {}
@@ -60,6 +64,6 @@ def _measure(rows: int, rounds: int) -> dict[str, Samples]:
     for name, make_row, collate in ("images", _image, None), ("padded text", _text, pad):
         plain = DataLoader(_Slow(_BATCHES * rows, make_row), rows, True, collate_fn=collate)
         loaders = {"Shoal": strategy.distribute(plain), "plain": plain}
-        passes = {who: partial(deque, batches, 0) for who, batches in loaders.items()}
+        passes = {who: partial(_read, batches) for who, batches in loaders.items()}
         cases[name] = compare(strategy, passes, rounds, seconds=_ROW_SECONDS)
     return cases

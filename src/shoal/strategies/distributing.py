@@ -19,6 +19,11 @@ from shoal.whole.context import Context
 from shoal.whole.loading.loader import DistributedLoader
 from shoal.whole.model import DistributedModel
 
+_ALREADY_DISTRIBUTED = (
+    "This loader is already distributed. Distribute the plain `DataLoader` once, and iterate over "
+    "what that returns."
+)
+
 
 def distribute_model(context: Context, model: nn.Module, batch_dim: Any, algorithm: Any) -> None:
     replica = context.replica
@@ -53,10 +58,7 @@ def distribute_loader(
     context: Context, loader: Any, batch_dim: Any, algorithm: Any
 ) -> DistributedLoader:
     if isinstance(loader, (DistributedLoader, DistributedDataset)):
-        raise ValueError(
-            "This loader is already distributed. Give `distribute` the plain `DataLoader`, once, "
-            "and iterate over what it returns."
-        )
+        raise ValueError(_ALREADY_DISTRIBUTED)
     if not _may_hold_batches(loader):
         raise TypeError(
             f"`distribute` takes one model or one loader, and this {type(loader).__name__} is "
@@ -76,6 +78,11 @@ def distribute_loader(
             "have the same. Use `DataLoader(dataset, batch_size=global_batch_size, shuffle=True)`."
         )
     return DistributedLoader(loader, context)
+
+
+def require_plain_loader(loader: Any) -> None:
+    if isinstance(loader, DistributedLoader):
+        raise ValueError(_ALREADY_DISTRIBUTED)
 
 
 def _may_hold_batches(thing: Any) -> bool:

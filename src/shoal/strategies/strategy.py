@@ -230,6 +230,7 @@ class Strategy(Collectives):
         `loader` is a `DataLoader`, the same on every replica, whose `batch_size` is the global
         batch; or a list of batches. Shares are consecutive and differ by at most one row.
         """
+        distributing.require_plain_loader(loader)
         return self._local.dataset(partial(source_for, loader))
 
     def distribute_datasets_from_function(

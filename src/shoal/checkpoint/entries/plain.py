@@ -116,7 +116,10 @@ class RandomEntry(Entry):
 
     def resize(self, states: list[Any], size: int) -> list[Any]:
         """A shared stream stays shared. Where each had its own, newcomers get theirs."""
-        if states[0]["shared"] is None and all(state is states[0] for state in states):
+        # The whole-batch loop needs one stream, even if the chief has drawn a little by itself.
+        must_share = self.local.whole is not None and bool(self.local.whole.models)
+        is_shared = states[0]["shared"] is None and all(state is states[0] for state in states)
+        if must_share or is_shared:
             return states[:1] * size
         return [*states[:size], *(states[0] | {"branch": r} for r in range(len(states), size))]
 

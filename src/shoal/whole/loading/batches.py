@@ -134,8 +134,8 @@ class Batches:
         everyone = self._compare(ticket, mine)
         for replica, theirs in enumerate(everyone):
             if "error" in theirs:
-                number, error = ticket.seed[1], theirs["error"]
-                raise ShoalError(f"Replica {replica} could not load batch {number}. {error}")
+                number, cause = ticket.seed[1], theirs["error"]
+                raise ShoalError(f"Replica {replica} could not load batch {number}. {cause}")
         if share.form == WHOLE:
             return share.kept
         if refusal := next((theirs["refusal"] for theirs in everyone if theirs["refusal"]), None):

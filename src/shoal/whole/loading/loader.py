@@ -159,7 +159,8 @@ class DistributedLoader:
             if self._resumed_at == self._order.taken - 1:
                 warn_on_chief(_PEEKED, rank)
             self._end_pass(is_complete=False)
-        saved, self._restored = self._restored and self._restored["order"], None
+        saved = None if self._restored is None else self._restored["order"]
+        self._restored = None
         begin = partial(_begin_indices, plain, self._passes) if self._is_indexed else plain.__iter__
         self._order = order = Order(begin, self._streams(), saved)
         self._resumed_at = order.taken or None
@@ -212,7 +213,7 @@ class _Pass:
         loader, order = self._loader, getattr(self, "_order", None)
         if order is not None:
             order.close()
-            if loader._order is order and order.taken == length_of(loader):
+            if order.taken == length_of(loader) and loader._order is order:
                 loader._end_pass(is_complete=True)
 
     def _begin(self) -> None:

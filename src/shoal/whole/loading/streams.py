@@ -22,7 +22,7 @@ class _Stream(NamedTuple):
 
 
 class Streams:
-    """The generators in `holder`'s attributes, and torch's, NumPy's and Python's global ones."""
+    """The generators that `holder` can reach, and torch's, NumPy's and Python's global ones."""
 
     def __init__(self, holder: Any, with_global: bool = True) -> None:
         self._streams = dict(_GLOBAL) if with_global else {}
