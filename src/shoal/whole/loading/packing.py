@@ -50,7 +50,7 @@ class Packer:
             nonlocal end
             chunks.append(bytes_of(tensor))
             start, end = end, end + tensor.nbytes
-            return [start, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
+            return [start, end, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
 
         return Parcel(json.dumps(self._outline(value, keep)), torch.cat(chunks))
 
@@ -58,10 +58,8 @@ class Packer:
         """Raises `UnknownClass`."""
 
         def fetch(reference: list[Any]) -> Tensor:
-            start, dtype, shape = reference
-            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-            bytes_of(tensor).copy_(parcel.data[start : start + tensor.nbytes])
-            return tensor
+            start, stop, dtype, shape = reference
+            return parcel.data[start:stop].clone().view(getattr(torch, dtype)).view(shape)
 
         return self._build(json.loads(parcel.outline), fetch)
 
