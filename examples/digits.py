@@ -24,16 +24,33 @@ def build():
     model = nn.Sequential(
         *(nn.Conv2d(1, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(16 * 8 * 8, 64), nn.ReLU(), nn.Linear(64, 10)),
-    ).double()  # In float64 rounding is too small to hide a wrong result.
-    return model, torch.optim.AdamW(model.parameters(), lr=2e-3)
+    )
+    return model.double()  # In float64 rounding is too small to hide a wrong result.
 
 
-def train_step(model, optimizer, images, labels):
-    optimizer.zero_grad()
-    loss = F.cross_entropy(model(images), labels)
-    loss.backward()
-    optimizer.step()
-    return loss
+def train(model, epochs, shows_progress):
+    """A one-process training loop. Returns how many of the 360 test images it then gets right."""
+    digits = load_digits()
+    dataset = TensorDataset(torch.tensor(digits.images[:, None] / 16), torch.tensor(digits.target))
+    torch.manual_seed(1)
+    training, test = random_split(dataset, [1437, 360])
+    # The last batch has 29 rows, which no two replicas share evenly.
+    batches = DataLoader(training, batch_size=64, shuffle=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+
+    for epoch in range(1, epochs + 1):
+        title = f"epoch {epoch:2}/{epochs}"
+        bar = tqdm(batches, title, file=sys.stdout, mininterval=0.02, disable=not shows_progress)
+        for images, labels in bar:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(images), labels)
+            loss.backward()
+            optimizer.step()
+            bar.set_postfix_str(f"loss {loss.item():.4f}", refresh=False)
+
+    images, labels = test[:]
+    with torch.no_grad():
+        return int((model.eval()(images).argmax(1) == labels).sum())
 
 
 def main():
@@ -41,41 +58,16 @@ def main():
     parser.add_argument("--epochs", type=int, default=10)
     epochs = parser.parse_args().epochs
 
-    strategy = shoal.auto_strategy()
-    strategy.print(strategy)
-    digits = load_digits()
-    images, labels = torch.tensor(digits.images[:, None] / 16), torch.tensor(digits.target)
-    model, optimizer = strategy.prepare(*build())
-    train, test = random_split(
-        TensorDataset(torch.arange(len(images)), images, labels), [1437, 360]
-    )
-
-    # 1,437 rows in batches of 64 leave a last batch of 29, which no two replicas share evenly.
-    batches = strategy.distribute_dataset(DataLoader(train, batch_size=64, shuffle=True))
-    history = []
-    for epoch in range(1, epochs + 1):
-        title = f"epoch {epoch:2}/{epochs}"
-        bar = tqdm(batches, title, file=sys.stdout, mininterval=0.02, disable=not strategy.is_chief)
-        for ids, x, y in bar:
-            loss = strategy.mean(train_step(model, optimizer, x, y))
-            history.append(strategy.gather(ids).cpu())
-            bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
-
-    model.eval()
-    correct = rows = 0
-    with torch.no_grad():
-        for _, x, y in strategy.distribute_dataset(DataLoader(test, batch_size=100)):
-            correct += int((model(x).argmax(1) == y).sum())
-            rows += len(y)
-    correct, rows = strategy.reduce("sum", (correct, rows))
-    strategy.print(f"accuracy: {correct} of {rows} ({correct / rows:.2%})")
+    model = shoal.distribute(build())  # The one line.
+    print(strategy := shoal.get_strategy())
+    correct = train(model, epochs, shows_progress=True)
+    print(f"accuracy: {correct} of 360 ({correct / 360:.2%})")
+    print(strategy.explain(model))
 
     if strategy.is_chief:
-        alone, its_optimizer = build()
-        for ids in history:
-            train_step(alone, its_optimizer, images[ids], labels[ids])
-        pairs = zip(model.state_dict().values(), alone.state_dict().values(), strict=True)
-        gap = max(float((ours.cpu() - theirs).abs().max()) for ours, theirs in pairs)
+        train(plain := build(), epochs, shows_progress=False)
+        pairs = zip(model.state_dict().values(), plain.state_dict().values(), strict=True)
+        gap = max(float((ours - theirs).abs().max()) for ours, theirs in pairs)
         print(f"largest difference from the weights of one plain process: {gap:.1e}")
         if not gap < 1e-9:
             sys.exit("The weights should agree to 1e-9.")

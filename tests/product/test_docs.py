@@ -1,11 +1,12 @@
 """The manual's examples run, its links lead somewhere, and its reference matches the code."""
 
 import inspect
+import io
 import json
 import os
 import re
 import socket
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack, chdir, redirect_stdout
 
 import pytest
 import typer
@@ -16,7 +17,7 @@ from tests.support.harness import ROOT, outcomes, unless_failed
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
-TOUR, REFERENCE = DOCS / "tour.md", DOCS / "reference.md"
+TOUR, PER_REPLICA, REFERENCE = DOCS / "tour.md", DOCS / "per-replica.md", DOCS / "reference.md"
 LAUNCHING, SERVERS = DOCS / "launching.md", DOCS / "strategies/parameter-server.md"
 IN_ONE_PROCESS = {"central-storage", "clusters", "mirrored", "one-device", "replicas", "variables"}
 
@@ -58,26 +59,28 @@ def succeed(n, fn):
 
 def output_of(pages, n, folder):
     def script():
-        lines = []
-        shoal.Strategy.print = lambda self, *values: lines.append(values)
-        with chdir(folder):
+        with chdir(folder), redirect_stdout(io.StringIO()) as output:
             execute(*pages)
-        return lines
+        return output.getvalue()
 
     return succeed(n, script)[0]
 
 
-def test_the_tour_prints_the_same_at_any_size(tmp_path):
-    assert output_of([TOUR], 1, tmp_path) == output_of([TOUR], 3, tmp_path) != []
+@pytest.mark.parametrize("page", [TOUR, PER_REPLICA], ids=name)
+def test_each_loop_prints_the_same_at_any_size(page, tmp_path):
+    assert output_of([page], 1, tmp_path) == output_of([page], 3, tmp_path) != ""
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p) and p not in (TOUR, LAUNCHING, SERVERS)], ids=name
+    "page",
+    [p for p in PAGES if examples(p) and p not in (TOUR, PER_REPLICA, LAUNCHING, SERVERS)],
+    ids=name,
 )
 def test_examples_run(page, tmp_path):
     is_whole_script = re.search(r"^import shoal\b", examples(page), re.M)
     processes = 1 if page.stem in IN_ONE_PROCESS else 2
-    output_of([page] if is_whole_script else [TOUR, page], processes, tmp_path)
+    before = [path for path, _ in links(page) if path in (TOUR, PER_REPLICA)][:1]
+    output_of([page] if is_whole_script else [*before, page], processes, tmp_path)
 
 
 def test_the_launched_example_runs(monkeypatch):

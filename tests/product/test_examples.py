@@ -1,14 +1,19 @@
 """The examples and an installed copy, run as a user would."""
 
+import io
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+import warnings
+from contextlib import redirect_stdout
 
 import pytest
 import torch
 
+import shoal
 from tests.support.harness import ROOT, execute, run
 from tests.support.terminal import on_terminal
 
@@ -52,8 +57,6 @@ def test_the_demo_equals_one_process_also_when_installed_without_a_compiler(tmp_
 
 
 def test_fine_tuning_a_language_model_equals_one_process(tmp_path):
-    import runpy
-
     from safetensors.torch import load_file
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
@@ -82,3 +85,19 @@ def test_fine_tuning_a_language_model_equals_one_process(tmp_path):
     )
     assert (one["transformer.wte.weight"] - start["transformer.wte.weight"]).abs().max() > 5e-5
     torch.testing.assert_close(two, one, rtol=0, atol=1e-7)  # The loss is taken in float32.
+
+
+@pytest.mark.parametrize(
+    "words", [("characters.py", "--steps=3"), ("contrastive.py", "--epochs=2")]
+)
+def test_the_short_scripts_print_the_same_losses_at_any_size(words):
+    def losses(strategy):
+        sys.argv = list(words)
+        warnings.simplefilter("error", shoal.ShoalWarning)
+        with redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(ROOT / "examples" / words[0], run_name="__main__")
+        return [float(loss) for loss in re.findall(r": loss (\S+)", output.getvalue())]
+
+    alone = run(1, losses)[0]
+    assert 0 < alone[-1] < 5.2  # Below where both start.
+    assert run(3, losses)[0] == pytest.approx(alone, abs=2e-3)

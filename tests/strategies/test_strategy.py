@@ -26,7 +26,7 @@ def test_only_these_names_are_exported():
         SyncOnReadVariable Synchronization Variable XLAStrategy
         naming replica_context Checkpointer CheckpointError
         AdaptiveSGD Algorithm DiLoCo GradientMonitor LocalSGD PairAveraging ParameterServerStrategy
-        Replica StoreError SynchronousAveraging""".split()  # noqa: SIM905
+        Replica StoreError SynchronousAveraging distribute get_strategy ShoalWarning""".split()  # noqa: SIM905
     )
 
 
