@@ -1,6 +1,6 @@
 """The collectives behind split tensors. None of them is seen by autograd."""
 
-from collections import Counter
+from collections import Counter, deque
 from itertools import accumulate, pairwise
 
 import torch
@@ -30,6 +30,8 @@ class Communicator:
         self.size = group.size
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
         self.refusal: str | None = None  # Why no collective is possible now, if that is so.
+        # Plain tensors that a backward has lately combined with split ones, such as a loss's labels.
+        self.targets = deque[Tensor](maxlen=4)
 
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
         """A view of this replica's part of a plain tensor."""

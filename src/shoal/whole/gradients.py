@@ -50,9 +50,13 @@ class EarlyMeans:
             self._returning.append(backward_id)
             self._is_needed_for_all = True
             self.follow()
-        if agreement.is_due(self._backwards) and not isinstance(grad, SplitTensor):
-            named = {"the gradient of the model's output": grad.to_dense()}
+        targets = self._context.communicator.targets
+        if agreement.is_due(self._backwards):
+            named = {f"tensor {i} that the loss uses": each for i, each in enumerate(targets)}
+            if not isinstance(grad, SplitTensor):
+                named["the gradient of the model's output"] = grad.to_dense()
             agreement.require_same(self._context.replica.group, named, agreement.DIFFERENT_LOSSES)
+        targets.clear()
 
     def _hook(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal.base import compat
 from shoal.base.compat_dispatch import Operator, Schema
 from shoal.whole.communicator import Sizes
 from shoal.whole.rules.operand import Split
@@ -114,6 +115,8 @@ class Call:
             ):
                 return tensor.own_rows()
             tensor = tensor.for_reading(self.schema.name)
+        elif axis is not None and compat.backward_id() != compat.NO_BACKWARD:
+            communicator.targets.append(tensor)
         return tensor if axis is None else communicator.own(tensor, axis, sizes)
 
     def run(self, cuts: Cuts, /, *, keep_strides: bool = False, **changes: Any) -> Any:
