@@ -142,6 +142,16 @@ def accumulating():
             optimizer.zero_grad()
 
 
+def with_activations_on_the_kink():
+    """Whether each is above 0 is a matter of rounding, here of the replicas' number."""
+    model = shoal.distribute(nn.Linear(6, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    y = model(torch.randn(12, 6))
+    nearly_zero = y - y.detach() + (1e-7 if size() > 1 else -1e-7)
+    (y.square() + F.relu(nearly_zero) + F.leaky_relu(nearly_zero)).mean().backward()
+    optimizer.step()
+
+
 CHANCY = {"loss": noisy_loss, "build": Chancy, "data": Augmented}
 RIGHT = {
     "chance, by shares": partial(train, "shares", **CHANCY, num_workers=1),
@@ -150,6 +160,7 @@ RIGHT = {
     "bfloat16, by shares": partial(train, "shares", bfloat16_loss),
     "bfloat16, whole": partial(train, "whole", bfloat16_loss),
     "gan": gan,
+    "kinks": with_activations_on_the_kink,
     "closure": with_closure_and_sparse_gradients,
     "accumulation": accumulating,
 }
@@ -169,6 +180,19 @@ def test_a_script_that_divides_nothing_is_told_so(loop, advice, tmp_path):
     assert code == 0, said
     assert "over 4 steps, which is all" in said
     assert f"None of the work is divided: every replica does all of it. {advice}" in said
+
+
+def test_a_difference_under_autocast_is_judged_without_it(tmp_path):
+    def loss(model, x, y):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(x)
+        rounding = 0.2 * (size() - 1) * (logits.dtype == torch.bfloat16)
+        return F.cross_entropy(logits, y) * (1 + rounding)
+
+    code, said = check(tmp_path, partial(train, "whole", loss), size=2, steps=1)
+    assert code == 0, said
+    assert "float32 rounding" in said
+    assert "with autocast off, since under it the gradient of" in said
 
 
 def size():
@@ -209,6 +233,7 @@ def by_shares(*args, **options):
 WRONG = {
     "1/3 of one process's": by_shares(summed_loss),
     "`strategy.weigh(count)`": by_shares(lambda m, x, y: F.cross_entropy(m(x), y, ignore_index=0)),
+    "so the loss is a sum": by_shares(lambda m, x, y: bfloat16_loss(m, x, y) * len(x)),
     "couples rows": by_shares(contrastive_loss, Chancy, Augmented),
     "BatchNorm sees only": by_shares(algorithm=shoal.SynchronousSGD(global_batch_norm=False)),
     "the same rows": with_unsharded_data,

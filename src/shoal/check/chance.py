@@ -99,8 +99,8 @@ class Chance:
         with _streams_untouched(given):
             result = op(*args, **kwargs)
         for tensor in tensors_in(result):
-            value = self._by_row(name, tensor) if place == "loop" else None
-            value = _flat(name, given, tensor) if value is None else value
+            vectors = self._by_row(name, tensor) if place == "loop" else None
+            value = _flat(name, given, tensor) if vectors is None else vectors
             tensor.copy_(value) if isinstance(value, Tensor) else tensor.fill_(value)
         return result
 

@@ -10,6 +10,9 @@ from torch import Tensor
 # A "weight" is one that the step's optimizer holds. Any other parameter counts as a buffer.
 Kind = Literal["gradient", "weight", "buffer"]
 
+# A difference is the script's own if two runs on one process differ by at least this much of it.
+AS_LARGE = 0.25
+
 _CHUNK = 1 << 20  # Elements that are widened to float64 at a time.
 
 
@@ -63,6 +66,7 @@ class Difference:
     size: float  # Their distance over the reference's norm.
     ratio: float | None = None  # Of it to the reference, if it is little more than a multiple.
     remark: str = ""  # Why there is no distance, if there is none.
+    excess: float = math.inf  # Their distance over what is tolerated.
 
 
 def norm(tensor: Tensor) -> float:
@@ -72,9 +76,18 @@ def norm(tensor: Tensor) -> float:
 
 
 def compare(
-    kind: Kind, name: str, found: Tensor, expected: Tensor, precision: str, total_norm: float
+    kind: Kind,
+    name: str,
+    found: Tensor,
+    expected: Tensor,
+    precision: str,
+    total_norm: float,
+    margin: float = 1.0,
 ) -> Difference | None:
-    """None if they agree to rounding. `total_norm` is that of all expected tensors of the kind."""
+    """None if they agree to `margin` of the tolerance.
+
+    `total_norm` is that of all the expected tensors that are compared along with this one.
+    """
     if found.shape != expected.shape:
         shapes = f"has shape {tuple(found.shape)}, not {tuple(expected.shape)}"
         return Difference(kind, name, math.inf, remark=shapes)
@@ -92,17 +105,19 @@ def compare(
 
     distance, own_norm = math.sqrt(squared_error), math.sqrt(squared_expected)
     tolerance = tolerance_for(kind, expected.dtype, precision)
-    if distance <= tolerance.of_own_norm * own_norm + tolerance.of_total_norm * total_norm:
+    tolerated = tolerance.of_own_norm * own_norm + tolerance.of_total_norm * total_norm
+    if distance <= margin * tolerated:
         return None
+    excess = distance / tolerated if tolerated else math.inf
     if not own_norm:
-        return Difference(kind, name, math.inf, remark="is not zero, as one process's is")
+        return Difference(kind, name, math.inf, None, "is not zero, as one process's is", excess)
     is_multiple = product**2 > 0.98 * squared_expected * squared_found  # Within 8 degrees.
     ratio = product / squared_expected if is_multiple else None
-    return Difference(kind, name, distance / own_norm, ratio)
+    return Difference(kind, name, distance / own_norm, ratio, excess=excess)
 
 
 def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
-    return tensor.detach().flatten().split(_CHUNK)
+    return torch.split(tensor.detach().flatten(), _CHUNK)
 
 
 def _wide(chunk: Tensor) -> Tensor:

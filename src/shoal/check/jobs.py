@@ -30,7 +30,8 @@ def check_script(command: Sequence[str], size: int, steps: int, timeout: float) 
 
 def _execute(command: Sequence[str], timeout: float, run: Run) -> str:
     where = "one process" if run.size == 1 else f"{run.size} replicas"
-    print(f"shoal: running on {where}{' again' * (run.role == 'control')}.", file=sys.stderr)
+    how = " again" * (run.role == "control") + ", without autocast" * (not run.allows_autocast)
+    print(f"shoal: running on {where}{how}.", file=sys.stderr)
     plan = Plan(["-m", "shoal.check.probe", *map(str, run), *command], run.size, grace=0)
     output = run.folder / "output.txt"
     try:

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from shoal.base import compat, compat_tracing
 from shoal.base.digests import digest
 from shoal.base.nests import tensors_in
+from shoal.check import kinks
 from shoal.check.chance import Chance
 from shoal.check.comparison import coarsest, precision_of
 from shoal.check.patching import wrap
@@ -73,6 +74,8 @@ class Observer(compat_tracing.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             return self._chance.draw(op, args, kwargs or {})
+        if kinks.is_kinked(op, args):
+            return kinks.smoothed(op, *args)
         result = op(*args, **kwargs or {})
         if compat.backward_id() != compat.NO_BACKWARD:
             self._note_precision(op, result)

@@ -1,9 +1,10 @@
 """What each process of a check runs: the script, with its optimizer steps recorded or compared.
 
-Usage: python -m shoal.check.probe FOLDER ROLE SIZE STEPS (SCRIPT | -m MODULE) [ARGUMENT ...]
+Usage: python -m shoal.check.probe FIELD_OF_RUN ... (SCRIPT | -m MODULE) [ARGUMENT ...]
 """
 
 import functools
+import inspect
 import math
 import os
 import sys
@@ -21,7 +22,7 @@ from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat, compat_tracing, environment
 from shoal.base.digests import digest
 from shoal.base.optimizers import parameters_of
-from shoal.check.comparison import Kind, compare, norm
+from shoal.check.comparison import AS_LARGE, Kind, compare, norm
 from shoal.check.observer import Models, Observer
 from shoal.check.patching import wrap
 from shoal.check.records import Log, Role, Run, Step, TensorStore, read_logs
@@ -59,8 +60,16 @@ class Probe:
         wrap(preparing, "new_record", self._on_given_model)
         wrap(Strategy, "prepare", self._on_prepare)
         wrap(Strategy, "distribute", self._on_distribute)
+        wrap(torch.autocast, "__init__", self._on_autocast)
         self._hook_every_step()
         self._observer.install()
+
+    def _on_autocast(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        self._log.uses_autocast |= bool(call.arguments.get("enabled", True))
+        if not self._run.allows_autocast:
+            call.arguments["enabled"] = False
+        original(*call.args, **call.kwargs)
 
     # ---- Models ----
 
@@ -227,6 +236,7 @@ class Probe:
         if (recording := self._store.read(moment)) is None:
             return
         digests, total_norm, precision = recording
+        margin = AS_LARGE if self._run.role == "control" else 1.0
         for name in tensors | digests:
             found, is_gradient = tensors.get(name), kind(name) == "gradient"
             if (found is None or name not in digests) and not is_gradient:
@@ -238,7 +248,7 @@ class Probe:
             # No gradient is as good as a zero one.
             ours = torch.zeros_like(cast(Tensor, expected)) if found is None else found
             theirs = torch.zeros_like(ours) if expected is None else expected
-            if difference := compare(kind(name), name, ours, theirs, precision, total_norm):
+            if difference := compare(kind(name), name, ours, theirs, precision, total_norm, margin):
                 self._observer.step.differences.append(difference)
             if (ours.shape, ours.layout) == (theirs.shape, theirs.layout):
                 # Through `.data`, a graph that holds the tensor stays valid.
@@ -262,9 +272,9 @@ class Probe:
 
 
 def main() -> None:
-    folder, role, size, steps, target, *arguments = sys.argv[1:]
+    folder, role, size, steps, autocast, target, *arguments = sys.argv[1:]
     del sys.path[0]  # The working folder, which `-m` put there.
-    Probe(Run(Path(folder), cast(Role, role), int(size), int(steps))).install()
+    Probe(Run(Path(folder), cast(Role, role), int(size), int(steps), autocast == "True")).install()
     run_as_main(target, arguments)
 
 

@@ -26,6 +26,7 @@ class Run(NamedTuple):
     role: Role
     size: int  # The number of processes.
     steps: int
+    allows_autocast: bool
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Log:
     obstacle: str = ""  # Why the script cannot be judged, if the process has found that.
     is_prepared: bool = False  # Whether any model is in the per-replica loop.
     divided_share: float | None = None  # Of the work of distributed models, if there are any.
+    uses_autocast: bool = False
     sums_loss: bool = False
     has_local_batch_norm: bool = False
     is_done: bool = False

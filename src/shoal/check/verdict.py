@@ -4,14 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.check.comparison import Difference, coarsest
+from shoal.check.comparison import AS_LARGE, Difference, coarsest
 from shoal.check.diagnosis import Evidence, diagnose, trained_on_other_rows
 from shoal.check.records import Log, Role, Run, read_logs
 
 AGREES, DIFFERS, NOT_JUDGED = 0, 1, 2
-
-# A difference is the script's own if the control's is at least this much of it.
-_AS_LARGE = 0.25
 
 
 class Verdict(NamedTuple):
@@ -28,11 +25,13 @@ class Outcome(NamedTuple):
         return obstacle or (self.failure and f"On {where} the script {self.failure}")
 
 
-def judge(execute: Callable[[Run], str], folder: Path, size: int, steps: int) -> Verdict:
+def judge(
+    execute: Callable[[Run], str], folder: Path, size: int, steps: int, allows_autocast: bool = True
+) -> Verdict:
     """`execute` runs the script with a `Probe` in each process, and returns its failure or ""."""
 
     def run(role: Role, processes: int, steps: int) -> Outcome:
-        failure = execute(run := Run(folder, role, processes, steps))
+        failure = execute(run := Run(folder, role, processes, steps, allows_autocast))
         return Outcome(read_logs(run), failure)
 
     alone = run("reference", 1, steps)
@@ -55,13 +54,20 @@ def judge(execute: Callable[[Run], str], folder: Path, size: int, steps: int) ->
         return Verdict(AGREES, [agreement, _division(reference, logs)])
 
     number, evidence = found
+    if allows_autocast and reference.uses_autocast:
+        # In half precision, a deep network's rounding can be as large as a fault.
+        for path in folder.glob("*.safetensors"):
+            path.unlink()
+        (folder / "exact").mkdir()
+        exact = judge(execute, folder / "exact", size, steps, allows_autocast=False)
+        remark = _WITHOUT_AUTOCAST.format(_describe(evidence.difference))
+        return Verdict(exact.exit_code, [*exact.paragraphs, remark])
     control = run("control", 1, number)
     if problem := control.problem("one process, the second time,"):
         return _not_judged(problem)
     own = [each for step in control.logs[0].steps for each in step.differences]
-    worst = max(own, key=lambda each: each.size, default=None)
-    if worst is not None and worst.size >= _AS_LARGE * min(evidence.difference.size, 1):
-        return _not_judged(_UNSTEADY.format(_describe(worst)))
+    if alike := [each for each in own if _is_as_large(each, evidence.difference)]:
+        return _not_judged(_UNSTEADY.format(_describe(alike[0])))
     if trained_on_other_rows(evidence):
         return _not_judged(_OTHER_ROWS.format(number))
     headline = (
@@ -122,6 +128,12 @@ def _first_difference(reference: Log, logs: Sequence[Log]) -> tuple[int, Evidenc
     return None
 
 
+def _is_as_large(own: Difference, found: Difference) -> bool:
+    """One that is within the tolerance explains only one that is not far outside it."""
+    is_notable = own.excess >= min(AS_LARGE * found.excess, 1)
+    return is_notable and own.size >= AS_LARGE * min(found.size, 1)
+
+
 def _describe(difference: Difference) -> str:
     subject = f"{'the gradient of ' * (difference.kind == 'gradient')}`{difference.name}`"
     size = difference.size
@@ -147,6 +159,7 @@ _OTHER_STEPS = (
     "Different: on {} replicas the script ends after {}, and one process takes {}. Likely cause: "
     "the data is cut up twice, as by a `DistributedSampler`. Give every replica the whole loader."
 )
+_WITHOUT_AUTOCAST = "That is with autocast off, since under it {}, which rounding alone can cause."
 _UNSTEADY = (
     "Two runs on one process differ too: {}. Either the script draws from a source that the check "
     "cannot seed, such as the clock, so give it a fixed seed; or it blows up rounding, so check it "
