@@ -115,6 +115,7 @@ USES = [
     lambda x: (x.tolist(), x[4, 1].item(), float(x.max()), bool((x > 2).any()), len(x), *x),
     lambda x: (x.to(torch.float16), x.long(), x.type(torch.int8), x.view(torch.int32), x.cpu()),
     lambda x: (x.data_ptr() == x.untyped_storage().data_ptr() == x[:, 0].data_ptr(),),
+    lambda x: (torch.complex(x, x.cos()).pinverse(),),  # Its kernel conjugates lazily.
     lambda x: (x.to_sparse().to_dense(), torch.as_tensor(x), torch.nn.Parameter(x), x[:, :0]),
 ]
 

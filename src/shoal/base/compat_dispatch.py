@@ -14,6 +14,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 # False for the wrappers of `vmap` and the like, whose type is `Tensor` too.
 has_memory: Callable[[Tensor], bool] = torch._C._has_storage
 
+_make_wrapper: Any = Tensor._make_wrapper_subclass
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNEL = torch._C.DispatchKey.CPU
 
@@ -60,6 +61,16 @@ def schema_of(op: Operator) -> Schema:
     )
 
 
+def call_as_usual(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call an operator from `__torch_dispatch__`, where torch ignores lazy `conj()` and negation.
+
+    Kernels such as `pinv`'s make those themselves, and would give wrong results.
+    """
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.Conjugate, False), exclude(keys.Negative, False):
+        return op(*args, **kwargs)
+
+
 def make_wrapper(
     cls: type,
     shape: Sequence[int],
@@ -69,7 +80,7 @@ def make_wrapper(
     device: torch.device,
 ) -> Any:
     """An instance of a tensor subclass that has no memory. Asking C++ for its address raises."""
-    wrapper = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)  # type: ignore[arg-type]
+    wrapper: Any = _make_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.base.compat_dispatch import Operator, Schema, accumulating_leaf, schema_of
+from shoal.base.compat_dispatch import Operator, Schema, accumulating_leaf, call_as_usual, schema_of
 from shoal.base.errors import ShoalError
 from shoal.whole.rules import along, indexing, layers, losses, pointwise, reductions, views
 from shoal.whole.rules.call import Call, Declined, Rule, tensors_among
@@ -118,7 +118,7 @@ def _run_whole(
             wholes[id(value)] = value.as_whole(reason) if may_alias else value.for_reading(reason)
         return wholes[id(value)]
 
-    result = op(*map(whole, args), **{name: whole(value) for name, value in kwargs.items()})
+    result = call_as_usual(op, whole(args), {name: whole(value) for name, value in kwargs.items()})
     for tensor in written:
         if (shape := wholes[id(tensor)].shape) != tensor.shape:
             raise ShoalError(

@@ -29,7 +29,7 @@ def keep_gradient_split(tensor: Split) -> None:
 def _divide(division: _Division, grad: Tensor | None) -> Tensor | None:
     if type(grad) is not Tensor or grad.is_sparse or not compat_dispatch.has_memory(grad):
         return None
-    return _Divide.apply(grad, division) if grad.requires_grad else _own_rows(grad, division)  # type: ignore[no-any-return]
+    return _Divide.apply(grad, division) if grad.requires_grad else _own_rows(grad, division)
 
 
 def _own_rows(whole: Tensor, division: _Division) -> Tensor:

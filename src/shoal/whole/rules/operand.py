@@ -97,7 +97,7 @@ class Split(Tensor):
         """A plain alias. Every replica calls this. Autograd does not see it."""
         whole = self.memory.make_whole(reason)
         with torch.inference_mode(self.is_inference()):
-            alias = whole.new_empty(0).set_(whole)
+            alias = whole.new_empty(0).set_(whole)  # type: ignore[call-overload]
             return look_through(alias, self.dtype, self.window).data
 
     def for_reading(self, reason: str) -> Tensor:

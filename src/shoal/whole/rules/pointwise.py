@@ -51,14 +51,14 @@ def new(call: Call) -> Any:
         storage = Storage(part, source.axis, source.sizes, call.communicator)
         return lead.of_storage(storage, source.source)
     axes = [axis for axis, length in enumerate(shape) if length == sum(call.sizes)]
-    order, changes = None, {}
+    order = None
     if "stride" in call.given:
         order = order_of(torch.empty_strided(shape, call["stride"], device="meta"))
         axes = axes if dense_strides(shape, order) == tuple(call["stride"]) else []
     if not axes or 0 in shape:
         return _new_plain(call)
     axis = lead.axis if lead.axis in axes else axes[0]
-    changes["size"] = call.own_shape(shape, axis)
+    changes: dict[str, Any] = {"size": call.own_shape(shape, axis)}
     if "stride" in call.given:
         changes["stride"] = dense_strides(changes["size"], order)
     return call.split(call.op(**call.given | changes | {"self": lead.own_rows()}), axis, order)

@@ -136,4 +136,4 @@ def look_through(memory: Tensor, dtype: torch.dtype, window: Window) -> Tensor:
     if misalignment:
         raise ShoalError(f"This tensor's memory is not aligned for {dtype}. `clone()` it first.")
     view = memory.new_empty(0, dtype=dtype)
-    return view.set_(memory.untyped_storage(), start + offset, shape, strides)  # type: ignore[no-any-return,call-overload]
+    return view.set_(memory.untyped_storage(), start + offset, shape, strides)
