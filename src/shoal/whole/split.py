@@ -48,7 +48,7 @@ class SplitTensor(Split):
     def tolist(self) -> Any:
         return self.gather_whole("tolist()").tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         text = repr(self.gather_whole("printing"))
         if self.grad_fn is not None:
             return f"{text[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
