@@ -45,6 +45,11 @@ def defer_to_outer_backward(callback: Callable[[], None]) -> bool:
     return node is not None
 
 
+def keep_with(node: Any, thing: object) -> None:
+    """Keep `thing` alive for as long as a node of autograd's graph is."""
+    node.metadata[id(thing)] = thing
+
+
 def in_autograd_grad() -> bool:
     """Whether the running backward was asked for particular gradients only."""
     return not torch.autograd._is_checkpoint_valid()

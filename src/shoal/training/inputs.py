@@ -72,7 +72,7 @@ class _Watcher:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             for tensor in tensors_in(output):
                 if (node := tensor.grad_fn) is not None:
-                    node.metadata[self] = self._record.gradients  # It must last until backward.
+                    compat.keep_with(node, self._record.gradients)  # Even if the model is dropped.
                     if self._batches:
                         node.register_prehook(partial(_on_output_gradient, weights, self._batches))
         return output

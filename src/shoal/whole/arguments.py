@@ -3,7 +3,7 @@
 import copy
 import enum
 import types
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ CONSTANTS = (
 )
 _CODE = (nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
+_TENSORS = frozenset([*_PLAIN_TENSORS, SplitTensor])
 
 OPAQUE = "opaque"
 
@@ -35,7 +36,7 @@ def flatten(nest: Any, leaves: list[Any], into_objects: bool = False) -> Hashabl
         leaves.append(nest)
         return None
     keys = tuple(nest) if isinstance(nest, Mapping) else ()
-    return type(nest), keys, *[flatten(item, leaves, into_objects) for item in items]
+    return type(nest).__qualname__, keys, *[flatten(item, leaves, into_objects) for item in items]
 
 
 def unflatten(like: Any, leaves: Iterator[Any], into_objects: bool = False) -> Any:
@@ -49,6 +50,14 @@ def unflatten(like: Any, leaves: Iterator[Any], into_objects: bool = False) -> A
     twin = copy.copy(like)
     vars(twin).update(zip(vars(like), filled, strict=True))
     return twin
+
+
+def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
+    """`flatten`, with a short cut for the usual call, which has only tensors by position."""
+    if not kwargs and _TENSORS.issuperset(map(type, args)):
+        return None, list(args)
+    leaves: list[Any] = []
+    return flatten((args, kwargs), leaves), leaves
 
 
 def _items(node: Any, into_objects: bool) -> Any:

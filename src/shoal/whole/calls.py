@@ -16,7 +16,7 @@ from shoal.data.splitting import share_sizes
 from shoal.groups.group import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole import boundary
-from shoal.whole.arguments import describe_leaf, flatten, unflatten
+from shoal.whole.arguments import describe_leaf, flatten, flatten_call, unflatten
 from shoal.whole.boundary import Layout
 from shoal.whole.context import own_stream
 from shoal.whole.form import Form
@@ -37,8 +37,11 @@ class _Choice(NamedTuple):
     """How arguments of these very shapes are divided."""
 
     verdict: Verdict
+    plan: Plan
     sizes: tuple[int, ...]
     has_split_input: bool
+    inputs: list[Layout | None]
+    outputs: dict[Hashable, list[Layout | None]]  # The latest, by the outputs' shapes.
 
 
 class DividedModule:
@@ -81,8 +84,8 @@ class DividedModule:
             model.report.on_opened(self, _TRANSFORMED, is_divided=False)
             return self._forward(args, kwargs)
 
-        leaves: list[Any] = []
-        arguments = flatten((args, kwargs), leaves), *map(describe_leaf, leaves)
+        containers, leaves = flatten_call(args, kwargs)
+        arguments = containers, *map(describe_leaf, leaves)
         is_replay = compat.backward_id() != -1
         if is_replay and is_root:
             # Activation checkpointing runs a forward again, and it must go as it did.
@@ -102,11 +105,11 @@ class DividedModule:
         choice = self._choose(
             (form, torch.is_grad_enabled()), arguments, (args, kwargs), leaves, is_replay
         )
-        plan = choice.verdict.plan
+        plan = choice.plan
         if plan.reason:
             result = self._opened(plan, (args, kwargs), leaves, is_root)
         else:
-            result = self._row_wise(plan, choice, (args, kwargs), leaves, is_root)
+            result = self._row_wise(choice, containers and (args, kwargs), leaves, is_root)
         if is_root and not is_replay:
             model.report.end_call(self)
         return result
@@ -123,8 +126,12 @@ class DividedModule:
         self, form: Hashable, arguments: Hashable, call: Any, leaves: list[Any], is_replay: bool
     ) -> _Choice:
         choice = self._choices.get((form, arguments))
-        was_row_wise = choice is not None and not choice.verdict.plan.reason
-        if choice is None or (was_row_wise and choice.verdict.is_due and not is_replay):
+        was_row_wise = choice is not None and not choice.plan.reason
+        if (
+            choice is None
+            or choice.plan is not choice.verdict.plan  # It has been tried again, on other shapes.
+            or (was_row_wise and choice.verdict.is_due and not is_replay)
+        ):
             batch_dim = self._model.batch_dim_for(self, leaves)
             key = form, arguments[0]  # type: ignore[index]
             verdict = self._planner.choose(key, call, leaves, batch_dim, may_try=not is_replay)
@@ -132,7 +139,10 @@ class DividedModule:
             sizes = () if plan.reason or lead is None else self._planner.sizes(lead, plan.axis)
             if len(self._choices) > _MOST_REMEMBERED:
                 self._choices.clear()
-            choice = self._choices[form, arguments] = _Choice(verdict, sizes, _any_split(leaves))
+            communicator = self._context.communicator
+            inputs = [a if a is None else Layout(a, sizes, communicator) for a in plan.inputs]
+            choice = _Choice(verdict, plan, sizes, _any_split(leaves), inputs, {})
+            self._choices[form, arguments] = choice
             self._model.on_planned(self, plan, was_row_wise)
         if not is_replay:
             self._planner.calls += 1
@@ -141,23 +151,22 @@ class DividedModule:
 
     # ---- A row-wise module ----
 
-    def _row_wise(
-        self, plan: Plan, choice: _Choice, call: Any, leaves: list[Any], is_root: bool
-    ) -> Any:
-        communicator, sizes = self._context.communicator, choice.sizes
+    def _row_wise(self, choice: _Choice, call: Any, leaves: list[Any], is_root: bool) -> Any:
+        """`call` has the containers of the `leaves`, or is None if they are the arguments."""
+        plan, communicator = choice.plan, self._context.communicator
         inside: list[Any] = []
         outside: dict[int, Any] = {}  # By the `id` of what stands for it inside.
-        for leaf, axis in zip(leaves, plan.inputs, strict=True):
-            if axis is not None:
-                inside.append(boundary.enter(leaf, Layout(axis, sizes, communicator)))
+        for leaf, layout in zip(leaves, choice.inputs, strict=True):
+            if layout is not None:
+                inside.append(boundary.enter(leaf, layout))
             elif isinstance(leaf, Tensor):
                 plain = boundary.as_plain(leaf, f"an argument of {self.name}")
                 inside.append(boundary.enter_whole(plain, communicator))
             else:
                 inside.append(leaf)
             outside[id(inside[-1])] = leaf
-        args, kwargs = unflatten(call, iter(inside))
-        self._model.on_row_wise(self, plan, sizes[communicator.rank])
+        args, kwargs = unflatten(call, iter(inside)) if call else (inside, {})
+        self._model.on_row_wise(self, plan, choice.sizes[communicator.rank])
         if plan.draws:
             lead = next(leaf for leaf in inside if isinstance(leaf, Tensor))
             with own_stream(lead.device, communicator.rank):
@@ -167,12 +176,15 @@ class DividedModule:
 
         outputs: list[Any] = []
         flatten(result, outputs, into_objects=True)
-        layouts = self._output_layouts(plan, outputs, sizes)
+        shapes = tuple([each.shape if isinstance(each, Tensor) else None for each in outputs])
+        if plan.has_dynamic_shapes or shapes not in choice.outputs:
+            choice.outputs.clear()
+            choice.outputs[shapes] = self._output_layouts(plan, outputs, choice.sizes)
         may_gather = is_root or not choice.has_split_input
-        for output, layout in zip(outputs, layouts, strict=True):
+        for output, layout in zip(outputs, choice.outputs[shapes], strict=True):
             if id(output) not in outside:
                 outside[id(output)] = self._leave(output, layout, may_gather)
-        return unflatten(result, iter([outside[id(each)] for each in outputs]), into_objects=True)
+        return unflatten(result, map(outside.get, map(id, outputs)), into_objects=True)
 
     def _on_own_rows(self, args: Any, kwargs: Any) -> Any:
         context = self._context
@@ -213,8 +225,9 @@ class DividedModule:
         if layout is None:
             has_gradient = isinstance(output, Tensor) and output.requires_grad
             return boundary.leave_whole(output) if has_gradient else output
-        shape, axis = output.shape, layout.axis
-        elements = math.prod(shape[:axis]) * sum(layout.sizes) * math.prod(shape[axis + 1 :])
+        shape = [*output.shape]
+        shape[layout.axis] = sum(layout.sizes)
+        elements = math.prod(shape)
         gathers = may_gather and elements <= SMALL
         if not gathers:
             self._model.report.split_bytes += elements * output.itemsize

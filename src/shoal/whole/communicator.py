@@ -30,7 +30,7 @@ class Communicator:
         self.size = group.size
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
         self.refusal: str | None = None  # Why no collective is possible now, if that is so.
-        # Plain tensors that a backward has lately combined with split ones, such as a loss's labels.
+        # Plain tensors that a backward lately combined with split ones, such as a loss's labels.
         self.targets = deque[Tensor](maxlen=4)
 
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:

@@ -60,4 +60,4 @@ def _describe(value: Any) -> Hashable:
         return tuple(map(_describe, value))
     if isinstance(value, CONSTANTS):
         return repr(value)
-    return type(value), getattr(value, "__code__", None)
+    return id(type(value)), getattr(value, "__code__", None)

@@ -187,7 +187,7 @@ class Trial:
                 raise NotRowWise(f"fails in backward on a few rows ({_brief(error)})") from error
             axes = [*with_rows, *[None] * len(parameters)]
             return [
-                (g if a is None else sum(_by_row(g, a, rows))).to_dense() / scale
+                (g if a is None else torch.stack([*_by_row(g, a, rows)]).sum(0)).to_dense() / scale
                 for g, a in zip(found, axes, strict=True)
             ]
 
