@@ -1,5 +1,6 @@
 """What `distribute` promises beside the result: its errors, its randomness, and being alone."""
 
+import contextlib
 import copy
 import io
 import warnings
@@ -60,6 +61,32 @@ def test_closing_leaves_a_plain_model_that_can_be_distributed_again():
     assert "divided along axis 0" in outcomes(2, job)[0]
 
 
+def test_a_distributed_backbone_can_become_part_of_another_model():
+    def train(distribute):
+        seed(0)
+        backbone = distribute(mlp(outputs=6))
+        step(backbone, sgd(backbone))
+        model = distribute(nn.Sequential(backbone, mlp()))
+        step(model, sgd(model))
+        return model.state_dict()
+
+    def job(strategy):
+        torch.testing.assert_close(train(strategy.distribute), train(lambda model: model))
+
+    run(2, job), run(1, job)
+
+
+def test_a_trained_model_can_be_scripted_and_its_input_resized():
+    def job(strategy):
+        model, x = strategy.distribute(mlp(nn.BatchNorm1d(16))).eval(), batch()[0]
+        expected = model(x)
+        with warnings.catch_warnings(action="ignore"):
+            torch.testing.assert_close(torch.jit.script(model)(x), expected)
+        x.resize_(100, 6)
+
+    run(2, job)
+
+
 # ---- Bad input ----
 
 
@@ -115,6 +142,13 @@ def called_on_the_chief(strategy, model):
     strategy.barrier()
 
 
+def skipped_after_an_error(strategy, model):
+    table = strategy.distribute(nn.Embedding(5, 2))
+    for last in 3, 9, 3:
+        with contextlib.suppress(IndexError):
+            table(torch.tensor([0, 1, 2, last]))
+
+
 def read_on_the_chief(strategy, model):
     logits = strategy.distribute(wide())(batch()[0])
     if strategy.is_chief:
@@ -131,6 +165,7 @@ def read_on_the_chief(strategy, model):
         (other_targets, "Their targets"),
         (other_weights, "`0.bias` differs"),
         (called_on_the_chief, "strategy.alone()"),
+        (skipped_after_an_error, "its rows alone raised IndexError"),
         (read_on_the_chief, "strategy.alone()"),
     ],
 )
@@ -210,13 +245,21 @@ def test_each_replica_s_rows_get_their_own_masks_and_the_shared_stream_stays_sha
     assert others == [(distinct, kept, draw)] * 2
 
 
-def test_a_checkpointed_model_draws_the_same_masks_again():
+class Centring(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("kind", [nn.Sequential, Centring])
+def test_a_checkpointed_model_draws_the_same_masks_again(kind, reentrant):
     def job(strategy):
-        model, x = strategy.distribute(mlp(nn.Dropout())), batch()[0]
-        found = []
-        for call in model, lambda x: checkpoint(model, x, use_reentrant=False):
-            seed(3)
-            found.append(torch.autograd.grad(call(x).square().sum(), model[0].weight))
+        model = strategy.distribute(kind(mlp(nn.Dropout(), outputs=6), mlp(nn.Dropout())))
+        x, found = batch()[0].requires_grad_(), []
+        for call in lambda x: checkpoint(model, x, use_reentrant=reentrant), model:
+            seed(3), model.zero_grad()
+            call(x).square().sum().backward()
+            found.append(model[0][0].weight.grad)
         torch.testing.assert_close(*found)
 
     run(2, job)

@@ -1,8 +1,12 @@
 """Modules that look row-wise and are not, or that are and do not look it."""
 
+import itertools
 import random
+import sys
+import warnings
 from collections import deque
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +15,9 @@ from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
+from shoal import ShoalError
 from shoal.whole import planner
+from tests.support.harness import assert_all_raised, attempt
 from tests.support.whole import ROWS, Case, batch, check_all, mlp, plain_loss
 
 
@@ -86,6 +92,19 @@ def switched_on_later(model, step):
     return plain_loss(model)
 
 
+def switch(get, put, **makers):
+    def loss(model, step):
+        put(model, step >= 2)
+        return plain_loss(model)
+
+    return around(lambda self, out: out - out.mean(0) if get(self) else out, loss, **makers)
+
+
+class Switched(Around):
+    def forward(self, x, is_on):
+        return self.body(x - x.mean(0) if is_on else x)
+
+
 def with_an_outside_tensor(model, step):
     model.offset = model.body(torch.randn(ROWS, 6)).mean(0)
     return plain_loss(model)
@@ -123,6 +142,23 @@ COUPLED = {
     "switched on later": around(
         lambda self, out: out - out.mean(0) if self.is_centring else out, switched_on_later
     ),
+    "switch in a configuration": switch(
+        lambda self: self.config.is_on,
+        lambda model, is_on: setattr(model.config, "is_on", is_on),
+        config=SimpleNamespace,
+    ),
+    "switch in a global": switch(
+        lambda _: SETTINGS["centres"], lambda _, is_on: SETTINGS.update(centres=is_on)
+    ),
+    "switch in a buffer": switch(
+        lambda self: self.is_on,
+        lambda model, is_on: model.is_on.fill_(is_on),
+        is_on=lambda: torch.tensor(False),
+    ),
+    "switch in a tensor argument": Case(
+        lambda: Switched(None),
+        lambda model, step: model(batch()[0], torch.tensor(step) > 1).square().mean(),
+    ),
     "hook inside": around(hooked_inside),
     "a backward that is not linear": around(lambda _, out: Clamped.apply(out)),
     "a backward that mixes rows": around(lambda _, out: Centred.apply(out)),
@@ -152,7 +188,80 @@ def renormalised_rows(model, step):
     return F.cross_entropy(model(torch.randint(30, (ROWS,))), batch()[1])
 
 
+PENALTIES, SETTINGS, CALLS = [], {"centres": False}, 0
+
+
+def kept_in_a_global(self, out):
+    PENALTIES.append(out.square().mean(1))
+    return out
+
+
+def with_the_penalties(model, step):
+    PENALTIES.clear()
+    return plain_loss(model) + torch.cat(PENALTIES).std()
+
+
+def counted_in_a_global(self, out):
+    global CALLS
+    CALLS += 1
+    return out * (1 + 1 / CALLS)
+
+
+def counting_from_zero(model, step):
+    global CALLS
+    CALLS *= step > 0
+    Counting.calls *= step > 0
+    return plain_loss(model)
+
+
+def in_a_closure():
+    latest = {}
+    case = around(lambda _, out: latest.update(out=out) or out.tanh())
+    return case._replace(loss=lambda model, _: plain_loss(model) + latest["out"].std())
+
+
+class Counting(Around):
+    calls = 0
+
+    def forward(self, x):
+        Counting.calls += 1
+        return self.body(x) * Counting.calls
+
+
+class ChangingItsInput(Around):
+    def forward(self, x):
+        return self.body(x.mul_(0.5))
+
+
+def input_as_target(model, step):
+    x = torch.randn(ROWS, 12)[:, :: 1 + step % 2][:, :6]
+    return F.mse_loss(model(x), x[:, :4])
+
+
+def quantised():
+    model = mlp()
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig()
+    with warnings.catch_warnings(action="ignore"):
+        return torch.ao.quantization.prepare_qat(model).float()
+
+
+def in_float32(model, step):
+    x, y = batch()
+    return F.cross_entropy(model(x.float()), y)
+
+
 STATEFUL = {
+    "global list": around(kept_in_a_global, with_the_penalties),
+    "global counter": around(counted_in_a_global, counting_from_zero),
+    "closure": in_a_closure(),
+    "class variable": Case(lambda: Counting(None), counting_from_zero),
+    "iterator": around(lambda self, out: out * next(self.numbers), numbers=itertools.count),
+    "its input": Case(lambda: ChangingItsInput(None), input_as_target),
+    "quantisation": Case(quantised, in_float32, share=None, tolerance=1e-4),
+    "frequencies": Case(
+        lambda: nn.Sequential(nn.Embedding(30, 6, scale_grad_by_freq=True), mlp()),
+        renormalised_rows,
+    ),
     "attribute": around(kept_in_an_attribute, lambda model, _: plain_loss(model) + model.spread),
     "queue": around(kept_in_a_queue, queue=lambda: deque(maxlen=2)),
     "counter": around(counted, calls=int)._replace(steps=24),
@@ -320,7 +429,17 @@ def of_a_graph(model, step):
     return F.cross_entropy(model(x, torch.randint(ROWS, (2, ROWS + step))), y)
 
 
+def with_saliency(model, step):
+    scores, features = model(batch()[0])
+    (slope,) = torch.autograd.grad(scores.sum(), features, create_graph=True)
+    return (slope * features).square().mean()
+
+
 CHANGING = {
+    "a result computed from another": around(lambda _, out: (out.sin(), out), with_saliency),
+    "the same, and a counter": around(
+        lambda self, out: (counted(self, out), out), with_saliency, calls=int
+    ),
     "a hook added later": Case(mlp, spied_on),
     "layers added later": Case(mlp, grown),
     "conversions": Case(mlp, converted),
@@ -354,11 +473,24 @@ def test_python_that_acts_otherwise_on_more_rows_is_found_at_full_size():
 
 
 def test_coupling_that_nothing_announces_is_found_by_a_later_trial():
-    is_on = []
-
     def loss(model, step):
-        is_on[:] = [True] * (step >= 16)
+        sys.is_centring = step >= 16  # No plan rests on a library's variables.
         return plain_loss(model)
 
-    case = around(lambda _, out: out - out.mean(0) if is_on else out, loss)
+    case = around(lambda _, out: out - out.mean(0) if sys.is_centring else out, loss)
     check_all(2, {"later": case._replace(steps=18, warning="a later trial shows")})
+
+
+def test_the_latest_tensor_may_be_kept_in_a_library():
+    def loss(model, step):
+        return plain_loss(model) + sys.latest.std()
+
+    check_all(2, {"latest": around(lambda _, out: setattr(sys, "latest", out) or out, loss)})
+
+
+def test_tensors_collected_in_a_library_are_an_error():
+    def job(strategy):
+        sys.collected = []
+        plain_loss(strategy.distribute(Around(lambda _, out: sys.collected.append(out) or out)))
+
+    assert_all_raised(attempt(2, job), ShoalError, "keep them in an attribute")

@@ -172,7 +172,11 @@ def own_forward(module: nn.Module) -> Callable[..., Any]:
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Handle:
     """Have `module`, but no copy or pickle of it, run `forward` in place of its own."""
     attributes = vars(module)
-    added = {"forward": forward, "__getstate__": lambda: undo(type(module).__getstate__(module))}
+    added = {
+        "forward": forward,
+        "__getstate__": lambda: undo(type(module).__getstate__(module)),
+        "__prepare_scriptable__": lambda: _scriptable_twin(module),
+    }
     before = {name: attributes[name] for name in added if name in attributes}
 
     def undo(state: dict[str, Any]) -> dict[str, Any]:
@@ -185,19 +189,26 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Handle:
     return Undo(lambda: undo(attributes))
 
 
+def _scriptable_twin(module: nn.Module) -> Any:
+    """TorchScript compiles a plain copy, which shares the module's parameters and buffers."""
+    shared = {id(each): each for each in [*module.parameters(), *module.buffers()]}
+    twin = copy.deepcopy(module, shared)
+    return getattr(twin, "__prepare_scriptable__", lambda: twin)()
+
+
 class _Override(functools.partial[Any]):
     """A module's own attribute that stands for one of its methods, and has its signature."""
 
     def of(self, module: nn.Module, name: str) -> "_Override":
         self._module, self._name = module, name
-        self.__wrapped__ = getattr(module, name)
+        self.__wrapped__ = getattr(module, name, self.func)
         self.__name__, self.__doc__ = name, self.__wrapped__.__doc__
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         # Some classes copy their attributes without `__getstate__`, as parametrized modules do.
         twin = copy.deepcopy(self._module, memo)
-        return getattr(type(twin), self._name).__get__(twin)
+        return getattr(type(twin), self._name, lambda same: same).__get__(twin)
 
 
 def after_loading(module: nn.Module, hook: Callable[[], None]) -> RemovableHandle:

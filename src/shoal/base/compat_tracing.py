@@ -19,7 +19,7 @@ _transforms: Any = torch._C._functorch.peek_interpreter_stack
 
 # Installs the compiler's callback for this thread, or None, and returns the one that was there.
 set_compiler: Callable[[Any], Any] = _frames.set_eval_frame
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 GLOBAL_MODULE_HOOKS = (
     *(modules._global_forward_pre_hooks, modules._global_forward_hooks),
@@ -82,7 +82,7 @@ def unobserved() -> Iterator[None]:
 
 def node_number(node: Node) -> int:
     """Nodes of autograd's graph are numbered in the order of their making."""
-    return int(node._sequence_nr())  # type: ignore[attr-defined]
+    return int(node._sequence_nr())
 
 
 def custom_function_of(node: Node) -> type | None:

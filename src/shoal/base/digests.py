@@ -1,5 +1,6 @@
 """Fast 64-bit digests, by which replicas compare what they hold without sending it."""
 
+import ctypes
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,11 @@ from torch import Tensor
 from shoal.base.nests import children
 
 _FOLD_WIDTH = 4093  # A prime, so that the columns do not line up with a layer's.
+
+_READ_ONLY = 0x100
+_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 
 def digest_text(text: str) -> int:
@@ -33,13 +39,19 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
 
 
+def feed_memory(state: xxhash.xxh3_64, tensor: Tensor) -> None:
+    """Hash a contiguous CPU tensor. After `numpy()`, it could never be resized again."""
+    if nbytes := tensor.nbytes:
+        state.update(_memory_view(tensor.data_ptr(), nbytes, _READ_ONLY))
+
+
 def _feed(state: xxhash.xxh3_64, value: Any) -> None:
     if isinstance(value, Tensor) and value.layout != torch.strided:
         sparse = value.detach().to_sparse().coalesce()
         _feed(state, (sparse.indices(), sparse.values()))
     elif isinstance(value, Tensor):
         state.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        state.update(_on_host(bytes_of(value if value.is_cuda else value.cpu())).numpy().data)
+        feed_memory(state, _on_host(bytes_of(value if value.is_cuda else value.cpu())))
     elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         state.update(value.tobytes())
     elif isinstance(value, (str, bytes, int, float, complex)):

@@ -49,7 +49,7 @@ class LlamaBlock(nn.Module):
         mixed = F.scaled_dot_product_attention(_rotate(query), _rotate(key), value, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         normed = self.feed_forward_norm(x)
-        return x.add(self.down(F.silu(self.gate(normed)) * self.up(normed)))
+        return x.add(self.down(F.silu(self.gate(normed)) * self.up(normed)))  # type: ignore[no-any-return]
 
 
 def _rotate(x: Tensor) -> Tensor:

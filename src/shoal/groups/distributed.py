@@ -80,7 +80,7 @@ class DistributedGroup(Group):
         call = with_layout(call, tensors)
         small = tensors[0].is_cpu and sum(t.nbytes for t in tensors) <= _PAYLOAD_BYTES
         payloads = self._all_gather_bytes(
-            call, bytes_of(_packed(tensors)).numpy().tobytes() if small else b""
+            call, bytes_of(_packed(tensors)).clone().numpy().tobytes() if small else b""
         )
         if payloads is None:
             return False

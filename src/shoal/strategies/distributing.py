@@ -35,9 +35,14 @@ def distribute_model(context: Context, model: nn.Module, batch_dim: Any, algorit
         )
     if batch_dim is not None:
         batch_dim = require_whole_number("`batch_dim`", batch_dim, 0)
+    for part in list(compat.uncompiled_module(model).modules())[1:]:
+        record = PreparedModel.of(part)
+        if record is not None and record.is_whole_batch and PreparedModel.of(model) is None:
+            record.remove()  # A backbone that was trained first is now part of this model.
+            replica.models.discard(record)
     preparing.check_arguments(replica, model, [], algorithm)
     if replica.num_replicas == 1:
-        preparing.new_record(replica, model, [], algorithm)
+        preparing.new_record(replica, model, [], algorithm).is_whole_batch = True
         return
 
     def divide(record: PreparedModel) -> None:
@@ -51,6 +56,7 @@ def distribute_model(context: Context, model: nn.Module, batch_dim: Any, algorit
     if any(tensor.device.type == replica.device.type != "cpu" for tensor in model.parameters()):
         model.to(replica.device)  # "cuda" means this replica's GPU.
     record = preparing.new_record(replica, model, [], averaging)
+    record.is_whole_batch = True
     preparing.attach(replica, record, model, [], averaging, then=divide)
 
 

@@ -10,11 +10,13 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from shoal.base.digests import bytes_of, feed_memory
 from shoal.base.errors import MismatchError, contrast, holders
 from shoal.groups.group import Group, describe, named
 from shoal.groups.messages import all_gather_json
 
 _SAMPLE = 1024  # Elements of a tensor, at even intervals.
+_HASHED_WHOLE = 1 << 15  # Bytes. Up to here that is quicker than taking a sample.
 _COMPARING = named("comparing what differs")
 
 DIFFERENT_BATCHES = (
@@ -43,11 +45,8 @@ def is_due(count: int) -> bool:
 def fingerprint(tensors: Sequence[Tensor], seed: int = 0) -> bytes:
     state = xxhash.xxh3_64(seed=seed)
     for tensor in tensors:
-        try:
-            flat = tensor.numpy(force=True).reshape(-1)
-        except TypeError:  # NumPy has no bfloat16.
-            flat = _sample(tensor).float().numpy(force=True)
-        state.update(flat[:: flat.size // _SAMPLE | 1].tobytes())
+        is_short = tensor.nbytes <= _HASHED_WHOLE and tensor.is_cpu and tensor.is_contiguous()
+        feed_memory(state, tensor if is_short else bytes_of(_sample(tensor)).cpu())
     return state.digest()
 
 

@@ -79,9 +79,9 @@ def _holds_tensors(node: Any, depth: int = 6) -> bool:
 
 
 def describe_leaf(leaf: Any) -> Hashable:
-    """All about an argument that a plan may depend on. `OPAQUE` marks what cannot be divided."""
+    """An argument's shape and kind, or a constant's value. `OPAQUE` marks what cannot be cut."""
     if type(leaf) in _PLAIN_TENSORS and leaf.layout is torch.strided and not leaf.is_nested:
-        return leaf.shape, leaf.dtype, leaf.requires_grad
+        return leaf.shape, leaf.dtype
     if isinstance(leaf, SplitTensor):
-        return leaf.shape, leaf.dtype, leaf.requires_grad, leaf.axis, leaf.sizes
+        return leaf.shape, leaf.dtype, leaf.axis, leaf.sizes
     return (type(leaf), leaf) if isinstance(leaf, CONSTANTS) else OPAQUE

@@ -54,11 +54,6 @@ def leave_whole(tensor: Tensor) -> Tensor:
     return _LeaveWhole.apply(tensor)  # type: ignore[no-any-return]
 
 
-def as_split(tensor: Tensor, layout: Layout) -> Tensor:
-    """A plain tensor as a split one, which shares its memory."""
-    return leave(enter(tensor, layout), layout, gathers=False)
-
-
 def as_plain(tensor: Tensor, reason: str | None = None) -> Tensor:
     """A tensor that may be split, as a plain one. Without a `reason` it counts as planned."""
     if not isinstance(tensor, SplitTensor):

@@ -20,6 +20,7 @@ from shoal.whole.arguments import describe_leaf, flatten, flatten_call, unflatte
 from shoal.whole.boundary import Layout
 from shoal.whole.context import own_stream
 from shoal.whole.form import Form
+from shoal.whole.graphs import ancestors_among
 from shoal.whole.plan import NO_TENSOR, Plan, lead_of
 from shoal.whole.planner import Planner, Verdict
 from shoal.whole.split import SplitTensor
@@ -102,17 +103,31 @@ class DividedModule:
             return self._forward(args, kwargs)  # Dividing so little would cost more than it saves.
         if is_root and not is_replay:
             model.begin_call(self, form, leaves)
-        choice = self._choose(
-            (form, torch.is_grad_enabled()), arguments, (args, kwargs), leaves, is_replay
-        )
+        gradients = torch.is_grad_enabled() and (*map(_requires_grad, leaves),)
+        choice = self._choose((form, gradients), arguments, (args, kwargs), leaves, is_replay)
         plan = choice.plan
+        if is_replay:
+            self._require_same_draws(plan, self._choices.get(((form, False), arguments)))
         if plan.reason:
             result = self._opened(plan, (args, kwargs), leaves, is_root)
         else:
             result = self._row_wise(choice, containers and (args, kwargs), leaves, is_root)
         if is_root and not is_replay:
+            if context.leftovers:
+                context.require_no_leftovers()
             model.report.end_call(self)
         return result
+
+    def _require_same_draws(self, replayed: Plan, without_gradients: _Choice | None) -> None:
+        """A reentrant checkpoint first runs with no gradients, which may allow another plan."""
+        node = compat.running_node()
+        if without_gradients is None or not (node and compat_tracing.custom_function_of(node)):
+            return
+        if without_gradients.plan.draws and replayed.reason:
+            raise ShoalError(
+                f"With gradients {self.name} {replayed.reason}, so a reentrant checkpoint would "
+                "give it other random numbers the second time. Pass `use_reentrant=False`."
+            )
 
     def _current_form(self) -> int:
         if self._form is None or self._form.refresh():
@@ -134,7 +149,7 @@ class DividedModule:
         ):
             batch_dim = self._model.batch_dim_for(self, leaves)
             key = form, arguments[0]  # type: ignore[index]
-            verdict = self._planner.choose(key, call, leaves, batch_dim, may_try=not is_replay)
+            verdict = self._planner.choose(key, call, leaves, batch_dim, may_retry=not is_replay)
             plan, lead = verdict.plan, lead_of(leaves)
             sizes = () if plan.reason or lead is None else self._planner.sizes(lead, plan.axis)
             if len(self._choices) > _MOST_REMEMBERED:
@@ -192,6 +207,10 @@ class DividedModule:
         compat_tracing.set_compiler(context.compiler)
         try:
             return self._own_forward(*args, **kwargs)
+        except Exception as error:
+            if type(error).__module__ != "torch.utils.checkpoint":  # It ends a replay by raising.
+                context.replica.group.remark = _RAISED.format(type(error).__name__, self.name)
+            raise
         finally:
             compat_tracing.set_compiler(None)
             context.scope, context.communicator.refusal = "whole batch", None
@@ -238,12 +257,15 @@ class DividedModule:
     def _opened(self, plan: Plan, call: Any, leaves: list[Any], is_root: bool) -> Any:
         context, report = self._context, self._model.report
         args, kwargs = call
+        stand_ins: dict[int, SplitTensor] = {}
         if plan.needs_plain_inputs:
             args, kwargs = map_tensors(
                 partial(boundary.as_plain, reason=f"an argument of {self.name}"), call
             )
         elif is_root and plan.may_split_inputs and not _any_split(leaves):
-            args, kwargs = self._split_rows(args, kwargs, leaves)
+            stand_ins = self._split_rows([*args, *kwargs.values()], leaves)
+            args = [stand_ins.get(id(value), value) for value in args]
+            kwargs = {name: stand_ins.get(id(value), value) for name, value in kwargs.items()}
         given: list[Any] = []
         flatten((args, kwargs), given)
         gathered = context.communicator.gathered.total()
@@ -252,6 +274,9 @@ class DividedModule:
             result = self._forward(args, kwargs)
         finally:
             context.depth -= 1
+        for original in {id(leaf): leaf for leaf in leaves if id(leaf) in stand_ins}.values():
+            if (split := stand_ins[id(original)]).memory.is_written:
+                original.copy_(boundary.as_plain(split, f"an argument that {self.name} changes"))
         outputs: list[Any] = []
         flatten(result, outputs)
         stayed_split = _any_split(outputs) or context.communicator.gathered.total() == gathered
@@ -259,22 +284,23 @@ class DividedModule:
         for name, buffer in self.module.named_buffers(recurse=False):
             if isinstance(buffer, SplitTensor):  # The chief must be able to save it alone.
                 setattr(self.module, name, boundary.as_plain(buffer, f"the buffer `{name}`"))
-        return map_tensors(_gathered_if_small, result) if is_root else result
+        return _with_small_ones_gathered(result, outputs) if is_root else result
 
-    def _split_rows(self, args: Any, kwargs: Any, leaves: list[Any]) -> tuple[Any, Any]:
-        """With split inputs, an opened module's own operations are divided too."""
+    def _split_rows(self, values: list[Any], leaves: list[Any]) -> dict[int, SplitTensor]:
+        """Split copies of its data, by `id`, so that an opened module's own work is divided too.
+
+        Tensors in a container are left out: that stays the caller's, as the module may change it.
+        """
         lead, communicator = lead_of(leaves), self._context.communicator
         assert lead is not None
         axis = self._model.batch_dim_for(self, leaves) or 0
-        layout = Layout(axis, share_sizes(lead.shape[axis], communicator.size), communicator)
-
-        def split(value: Any) -> Any:
-            # A container stays the caller's own, since the module may change it.
-            is_data = type(value) is Tensor and not value.requires_grad and value.ndim > axis
-            has_rows = is_data and value.shape[axis] == lead.shape[axis]
-            return boundary.as_split(value, layout) if has_rows else value
-
-        return [*map(split, args)], {name: split(value) for name, value in kwargs.items()}
+        sizes = share_sizes(lead.shape[axis], communicator.size)
+        return {
+            id(x): SplitTensor(communicator.own(x, axis, sizes).clone(), axis, sizes, communicator)
+            for x in values
+            if type(x) is Tensor and not x.requires_grad
+            if x.ndim > axis and x.shape[axis] == lead.shape[axis]
+        }
 
 
 _TRANSFORMED = Plan("ran under `torch.func` or a tracer")
@@ -282,16 +308,25 @@ _SPLIT_INSIDE = (
     "A module that runs on this replica's rows has used a split tensor that was not among its "
     "arguments. Pass that tensor to the module as an argument."
 )
+_RAISED = "earlier, its rows alone raised {} in {}; to skip such batches, test them before the call"
 _UNFORESEEN = (
     "On this replica's rows, {} returned {}. What a module returns must not depend on the values "
     "in its batch. Return the same tensors every time, each with the same number of entries a row."
 )
 
 
+def _requires_grad(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad
+
+
 def _any_split(leaves: list[Any]) -> bool:
     return SplitTensor in map(type, leaves)
 
 
-def _gathered_if_small(tensor: Tensor) -> Tensor:
-    is_small = isinstance(tensor, SplitTensor) and tensor.numel() <= SMALL
-    return boundary.as_plain(tensor) if is_small else tensor
+def _with_small_ones_gathered(result: Any, leaves: list[Any]) -> Any:
+    small = {id(each) for each in leaves if type(each) is SplitTensor and each.numel() <= SMALL}
+    if not small:
+        return result
+    # A gathered copy would not be on the way of another result's gradient. A loss does not count.
+    small -= set(map(id, ancestors_among([t for t in leaves if isinstance(t, Tensor) and t.ndim])))
+    return map_tensors(lambda each: boundary.as_plain(each) if id(each) in small else each, result)

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from shoal.base.digests import digest
+from shoal.base.errors import ShoalError
 from shoal.data import randomness
 from shoal.training.replica import Replica
 from shoal.whole.communicator import Communicator
@@ -37,6 +39,8 @@ class Context:
         self.depth = 0  # How many opened modules are running.
         self.compiler: Any = None  # That of the outermost call, if it came from compiled code.
         self.recorder: Recorder | None = None  # Of the trial that is running.
+        # Tensors that a module stored during a trial, out of its reach; with the module's name.
+        self.leftovers: list[tuple[str, StorageWeakRef]] = []
         self.was_alone = False  # Since replicas last compared their models.
         self.pid = os.getpid()
         self._alone_stream: tuple[int, dict[str, Any]] | None = None
@@ -60,6 +64,17 @@ class Context:
             self.scope, step.is_paused, self.communicator.refusal = "whole batch", False, None
             self._alone_stream = start, randomness.get_state(devices)
             randomness.set_state(shared, devices)
+
+    def require_no_leftovers(self) -> None:
+        """After the real call, which will have replaced what a module only keeps the latest of."""
+        names = [name for name, memory in self.leftovers if not memory.expired()]
+        self.leftovers.clear()
+        if names:
+            raise ShoalError(
+                f"The forward of {names[-1]} collects tensors outside the model, as in a library's "
+                "global list, and the rows of Shoal's trial are now among them. Return those "
+                "tensors, or keep them in an attribute of the module."
+            )
 
     def is_averaged(self, leaf: Tensor) -> bool:
         return any(id(leaf) in model.table.row_of for model in self.models)

@@ -63,7 +63,9 @@ class EarlyMeans:
             if parameter.requires_grad and id(parameter) not in self._hooks:
                 hook = torch.utils.hooks.unserializable_hook(partial(self._mean, parameter))
                 self._hooks[id(parameter)] = handle = parameter.register_hook(hook)
-                compat_tracing.gradient_hooks(parameter)[0].move_to_end(handle.id, last=False)
+                hooks = compat_tracing.gradient_hooks(parameter)[0]
+                for key in [key for key in hooks if key != handle.id]:
+                    hooks[key] = hooks.pop(key)  # Ours runs first. C++ ignores `move_to_end`.
 
     @compat.uncompiled
     def _mean(self, parameter: Tensor, grad: Tensor | None) -> Tensor | None:

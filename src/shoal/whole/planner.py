@@ -15,7 +15,7 @@ from shoal.whole.context import Context
 from shoal.whole.plan import Axes, DoesNotFit, NotRowWise, Plan, guess_axes, lead_of
 from shoal.whole.recorder import Recorder
 from shoal.whole.split import SplitTensor
-from shoal.whole.trial import Trial
+from shoal.whole.trial import RESULT_FROM_RESULT, Trial
 
 TOO_FEW_ROWS = Plan("was given too few rows to divide")
 _ALWAYS_CHANGING = Plan("has attributes or arguments that change too often to try each")
@@ -58,7 +58,7 @@ class Planner:
         self._verdicts.clear()
 
     def choose(
-        self, form: Hashable, call: Any, leaves: list[Any], batch_dim: int | None, may_try: bool
+        self, form: Hashable, call: Any, leaves: list[Any], batch_dim: int | None, may_retry: bool
     ) -> Verdict:
         """The verdict for this `form` of the module on such arguments, by a trial if need be."""
         lead = lead_of(leaves)
@@ -79,7 +79,7 @@ class Planner:
         is_settled = verdict is not None and (
             verdict.plan.reason or (rows <= verdict.rows and not verdict.is_due)
         )
-        if not is_settled and may_try:
+        if verdict is None or (may_retry and not is_settled):
             if self._trials < _FIRST_TRIALS + self.calls // _CALLS_A_TRIAL:
                 self._trials += 1
                 axes = [axis] if verdict else self._axes_to_try(lead, first)
@@ -139,7 +139,10 @@ class Planner:
     ) -> Plan:
         trial = Trial(self._module, self._run, call, axes, self._context.is_averaged)
         few = [self._two_rows(leaf, each, sizes) for leaf, each in zip(leaves, axes, strict=True)]
-        plan, elements = self._together(lambda: (trial.judge(few, axis), trial.elements_a_row))
+        try:
+            plan, elements = self._together(lambda: (trial.judge(few, axis), trial.elements_a_row))
+        finally:
+            self._context.leftovers += [(self._name, each) for each in trial.leftovers]
         rows, rank = sum(sizes), self._context.communicator.rank
         if elements * rows <= _CHEAP_ELEMENTS and min(sizes) >= plan.least_rows:
             whole, start = list(map(_plain, leaves)), sum(sizes[:rank])
@@ -210,6 +213,7 @@ class Planner:
 
 def _opened(refusal: NotRowWise) -> Plan:
     takes_rows = not refusal.needs_plain and not isinstance(refusal, DoesNotFit)
+    takes_rows &= str(refusal) != RESULT_FROM_RESULT  # Such results would have to stay split.
     return Plan(str(refusal), needs_plain_inputs=refusal.needs_plain, may_split_inputs=takes_rows)
 
 

@@ -1,6 +1,7 @@
 """Recording every operation of a trial run, with chance taken out and every write undone."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from shoal.base import compat, compat_tracing
 from shoal.base.nests import tensors_in
 from shoal.whole.plan import NotRowWise
+from shoal.whole.snapshot import put_back
 from shoal.whole.split import SplitTensor
 
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")  # Of fused attention and recurrent kernels.
@@ -22,6 +24,11 @@ _NARROW_WIDTH = 32
 _WORTH_NARROWING = 1 << 17  # Elements of a weight matrix.
 
 _TO_PYTHON = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_READING = {
+    *(Tensor.item, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
+    *(Tensor.equal, torch.equal, torch.allclose, *_TO_PYTHON),
+}
+_LAYERS = tuple(torch.nn.__path__)
 _HOOKING = {Tensor.register_hook, Tensor.retain_grad}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -65,6 +72,7 @@ class Recorder:
         self._inputs = {self.value(tensor).storage for tensor in [*rows, *others]}
         self._from_rows = {self.value(tensor).storage for tensor in rows}
         self._made: set[int] = set()
+        self._constants: set[int] = set()  # Made of nothing that was there before the run.
         self.events.append(Event(INPUT, [], [self.value(tensor) for tensor in rows]))
 
     @contextmanager
@@ -74,7 +82,7 @@ class Recorder:
 
     def undo_writes(self) -> None:
         for tensor, old in reversed(self._undo):
-            tensor.data.copy_(old)
+            put_back(tensor, old)
         for tensor, old in reversed(self._replaced):
             tensor.data = old
 
@@ -93,6 +101,19 @@ class Recorder:
 
     def is_from_rows(self, tensor: Tensor) -> bool:
         return self.value(tensor).storage in self._from_rows
+
+    def survivors(self) -> list[StorageWeakRef]:
+        """The memory, of all that this run computed from its rows, that something still holds."""
+        found = [self._alive[storage] for storage in self._from_rows]
+        return [each for each in found if isinstance(each, StorageWeakRef) and not each.expired()]
+
+    def on_read(self, tensor: Tensor) -> None:
+        """Python code has the value. What it does with rows' values, `coupling.py` judges."""
+        storage = self.value(tensor).storage
+        if storage not in self._constants and storage not in self._from_rows:
+            raise NotRowWise(
+                "reads a tensor's value in Python, as a switch might", on_any_axis=True
+            )
 
     def note(self, kind: str, tensor: Tensor, **settings: Any) -> None:
         self.events.append(Event(kind, [("self", self.value(tensor))], [], settings))
@@ -117,6 +138,8 @@ class Recorder:
         for tensor in written:
             self._before_writing(tensor, has_rows)
 
+        if given.get("scale_grad_by_freq"):
+            raise NotRowWise("scales gradients by counts over the batch", on_any_axis=True)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if is_random:
             result, is_random = _without_chance(op, name, given, len(args), kwargs)
@@ -134,6 +157,11 @@ class Recorder:
         )
         if has_rows and not takes_only_the_shape(name):
             self._from_rows.update(value.storage for value in outputs)
+        is_constant = name == "lift_fresh" or takes_only_the_shape(name)
+        if is_constant or all(value.storage in self._constants for _, value in inputs):
+            self._constants.update(value.storage for value in outputs)
+        else:
+            self._constants.difference_update(value.storage for value in outputs)
         settings = {key: value for key, value in given.items() if not tensors[key]}
         is_pointwise = torch.Tag.pointwise in op.tags
         changed = [self.value(tensor) for tensor in written]
@@ -219,6 +247,10 @@ class _Methods(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Torch's own layers read only what cannot make them mix rows, such as a causal mask.
+        if func in _READING and not sys._getframe(1).f_code.co_filename.startswith(_LAYERS):
+            for tensor in tensors_in(args):
+                self._recorder.on_read(tensor)
         if func in _TO_PYTHON:
             self._recorder.note(TO_PYTHON, args[0])
         elif func in _HOOKING:

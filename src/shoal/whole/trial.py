@@ -5,6 +5,7 @@ three, and `coupling.py` must find no operation that mixes rows. A cheap module 
 real batch, since Python code may act otherwise on more rows.
 """
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,21 +13,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointFunction
 
 from shoal.base import compat, compat_tracing
 from shoal.whole.arguments import CONSTANTS, flatten, unflatten
 from shoal.whole.coupling import require_uncoupled
+from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.plan import NO_TENSOR, Axes, DoesNotFit, NotRowWise, Plan
 from shoal.whole.recorder import KEPT, OUTPUT, Recorder
 from shoal.whole.snapshot import Snapshot
+from shoal.whole.surroundings import Surroundings
 
 # How far results may differ by rounding, by the bytes of the narrowest floats that a run used.
 _TOLERANCES = {8: 1e-8, 4: 2e-3, 2: 0.25, 1: 0.5}
 _MOST_COMPARED = 1 << 15  # Elements of a row.
 _STEEP = 2.0**10  # Gradients are scaled up by this to show a backward that is not linear.
 
+RESULT_FROM_RESULT = "computes one of its results from another"
 _OTHER_RESULTS = "gives a row other results beside other rows"
 
 
@@ -51,7 +56,9 @@ class Trial:
         is_averaged: Callable[[Tensor], bool],
     ) -> None:
         self.elements_a_row = 0
+        self.leftovers: list[StorageWeakRef] = []  # What it could not take back from the module.
         self._module = module
+        self._surroundings = Surroundings(module)
         self._forward = forward
         self._call = call
         self._axes = axes
@@ -62,7 +69,12 @@ class Trial:
     def judge(self, leaves: Sequence[Any], axis: int) -> Plan:
         """The plan for a row-wise module, from arguments with two rows. Raises `NotRowWise`."""
         _require_no_inner_hooks(self._module)
+        if self._surroundings.iterators:
+            reason = f"holds an iterator or file in `{self._surroundings.iterators[0]}`"
+            raise NotRowWise(f"{reason}, which a trial could not put back", on_any_axis=True)
         few = self._run(leaves, [0, 1])
+        few = few._replace(inputs=[], outputs=_copies(few.outputs))
+        self._require_nothing_kept(few.recorder)
         twice = self._run(leaves, [1, 0, 0, 1])
         require_uncoupled(few.recorder.events, twice.recorder.events)
         floats = [
@@ -92,6 +104,14 @@ class Trial:
         """After `judge`: raise `NotRowWise` unless a share gets what it does in the whole batch."""
         self._require_same_rows(self._run(leaves, share), self._run(leaves, range(rows)))
 
+    def _require_nothing_kept(self, recorder: Recorder) -> None:
+        """Finds what a module keeps beyond its surroundings, as in a library's global."""
+        if recorder.survivors():
+            gc.collect()
+        if kept := recorder.survivors():
+            self.leftovers += kept
+            raise NotRowWise("keeps something of its rows", on_any_axis=True)
+
     def _run(self, leaves: Sequence[Any], rows: Sequence[int], saves: bool = False) -> _Run:
         grad_enabled = torch.is_grad_enabled()
         with (
@@ -106,7 +126,8 @@ class Trial:
             cut = [leaf for leaf, axis in zip(picked, self._axes, strict=True) if axis is not None]
             recorder, call = Recorder(cut, tensors), unflatten(self._call, iter(picked))
             structure, first_node = flatten(call, []), compat_tracing.next_node_number()
-            with _leaving_no_trace(self._module, recorder, tensors, saves):
+            snapshot = Snapshot(self._module, self._surroundings)
+            with _leaving_no_trace(snapshot, recorder, tensors, saves):
                 result = self._forward(recorder, *call)
 
         after: list[Any] = []
@@ -125,12 +146,9 @@ class Trial:
 
     def _inspect_graph(self, outputs: list[Any], inputs: list[Tensor], first_node: int) -> bool:
         """Refuse gradients that nobody would average. Returns whether one is hand-written."""
-        pending: list[Node | None] = [o.grad_fn for o in outputs if isinstance(o, Tensor)]
-        seen, functions, own = set(), set(), set(map(id, inputs))
-        while pending:
-            if (node := pending.pop()) is None or node in seen:
-                continue
-            seen.add(node)
+        results = [each for each in outputs if isinstance(each, Tensor)]
+        functions, own = set(), set(map(id, inputs))
+        for node in nodes_behind(results, first_node):
             leaf = getattr(node, "variable", None)
             if (
                 compat_tracing.node_number(node) < first_node
@@ -140,7 +158,9 @@ class Trial:
                 reason = "uses a tensor with a gradient that is neither an argument nor a parameter"
                 raise NotRowWise(reason, on_any_axis=True)
             functions.add(compat_tracing.custom_function_of(node))
-            pending += [following for following, _ in node.next_functions]
+        if ancestors_among(results):
+            # Outside, no gradient would lead from the one to the other, as Grad-CAM needs.
+            raise NotRowWise(RESULT_FROM_RESULT, on_any_axis=True)
         # A reentrant checkpoint cannot be differentiated by `autograd.grad`.
         return bool(functions - {None}) and CheckpointFunction not in functions
 
@@ -212,9 +232,8 @@ class Trial:
 
 @contextmanager
 def _leaving_no_trace(
-    module: nn.Module, recorder: Recorder, inputs: list[Tensor], saves: bool
+    snapshot: Snapshot, recorder: Recorder, inputs: list[Tensor], saves: bool
 ) -> Iterator[None]:
-    snapshot = Snapshot(module)
     gpus = {tensor.device for tensor in inputs if tensor.is_cuda}
     try:
         with ExitStack() as stack:
@@ -230,7 +249,7 @@ def _leaving_no_trace(
         raise DoesNotFit(f"fails on a few rows ({_brief(error)})") from error
     finally:
         recorder.undo_writes()
-        changes, has_drawn = snapshot.restore_attributes(), snapshot.restore_streams()
+        changes, has_drawn = snapshot.restore_state(), snapshot.restore_streams()
         undeclared = snapshot.restore_buffers()
     if has_drawn:
         raise NotRowWise("draws from Python's or NumPy's generator", on_any_axis=True)
@@ -240,6 +259,11 @@ def _leaving_no_trace(
         if not isinstance(value, Tensor) or recorder.is_from_rows(value):
             raise NotRowWise(f"keeps state in `{name}`", on_any_axis=True)
         recorder.note(KEPT, value)  # It may be a cache of something that has no rows.
+
+
+def _copies(outputs: list[Any]) -> list[Any]:
+    """Tensors that hold neither the run's memory nor its graph."""
+    return [each.detach().clone() if isinstance(each, Tensor) else each for each in outputs]
 
 
 def _drop(tensor: Tensor) -> None:

@@ -67,7 +67,7 @@ class Storage:
     """
 
     __slots__ = (
-        *("axis", "communicator", "is_frozen", "is_laid_out"),
+        *("axis", "communicator", "is_frozen", "is_laid_out", "is_written"),
         *("order", "part", "shape", "sizes", "whole"),
     )
 
@@ -80,6 +80,7 @@ class Storage:
         self.shape, self.order = shape, order
         self.whole: Tensor | None = None
         self.is_laid_out = False
+        self.is_written = False
         self.is_frozen = False  # A copy stands in for a view of it, and would miss a write.
 
     @classmethod
@@ -124,6 +125,7 @@ class Storage:
                 f"{reason} would change a tensor that is split among replicas, of which `view` "
                 "had to make a copy. Use `reshape` there, or `clone()` the tensor before this."
             )
+        self.is_written = True
         compat.mark_changed([self.part])
 
 
