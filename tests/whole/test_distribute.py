@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import warnings
 
@@ -417,6 +418,22 @@ def test_explain_names_what_is_divided_and_what_is_opened():
         "  `body` (Sequential): divided along axis 0",
         "Nothing large was gathered.",
     ]
+
+
+def test_a_step_s_tensors_are_freed_without_the_garbage_collector():
+    def job(strategy):
+        model = strategy.distribute(WithLoss())
+        gc.collect(), gc.disable()
+        with warnings.catch_warnings(action="ignore"):
+            for sorts in False, True:
+                model(*batch(), sorts=sorts).backward()
+            gc.collect(), gc.set_debug(gc.DEBUG_SAVEALL)
+            for sorts in False, True:
+                model(*batch(), sorts=sorts).backward()
+        gc.collect()
+        return sum(isinstance(each, torch.Tensor) for each in gc.garbage)
+
+    assert run(2, job) == [0, 0]
 
 
 def test_gathering_much_gives_one_warning_that_names_the_operation():

@@ -1,6 +1,7 @@
 """One call of an operator, and the steps that rules are made of."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +45,15 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, (list, tuple)):
             found += [item for item in value if isinstance(item, Tensor)]
     return found
+
+
+def map_argument(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `fn` to an operator's argument, or to each of its items.
+
+    A local function that called itself for this would be a reference cycle, and would keep the
+    operands until the garbage collector next ran.
+    """
+    return [*map(fn, value)] if isinstance(value, (list, tuple)) else fn(value)
 
 
 class Call:
@@ -129,8 +139,6 @@ class Call:
         has_rows = self.has_rows
 
         def local(name: str, value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return [local(name, item) for item in value]
             if not isinstance(value, Tensor):
                 return value
             axis = cuts(name, value)
@@ -143,7 +151,11 @@ class Call:
                 return part
             return part.new_zeros(self.own_shape(value.shape, axis))
 
-        parts = {name: local(name, v) for name, v in self.given.items() if name not in changes}
+        parts = {
+            name: map_argument(partial(local, name), value)
+            for name, value in self.given.items()
+            if name not in changes
+        }
         return self.op(**parts, **changes)
 
     def run_even_if_empty(self, cuts: Cuts) -> Any:
@@ -167,15 +179,15 @@ class Call:
         storage = Storage(part, axis, self.sizes, self.communicator, order)
         return self.lead.of_storage(storage, self.lead.source)
 
-    def total(self, partial: Tensor | None) -> Any:
+    def total(self, part: Tensor | None) -> Any:
         """The plain sum over replicas of a fresh tensor that `run` gave."""
-        if partial is None:
+        if part is None:
             return None
         if not self.has_rows:
-            partial.zero_()
+            part.zero_()
         # Strides can depend on a replica's share, and a plain tensor's must not.
-        partial = partial.contiguous()
-        return self.communicator.all_reduce(partial, "sum", self.schema.name)
+        part = part.contiguous()
+        return self.communicator.all_reduce(part, "sum", self.schema.name)
 
     def kept_order(self) -> Order:
         """The result's order in memory, for an operator that follows its inputs' order."""

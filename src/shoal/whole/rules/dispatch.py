@@ -10,7 +10,7 @@ from torch import Tensor
 from shoal.base.compat_dispatch import Operator, Schema, accumulating_leaf, call_as_usual, schema_of
 from shoal.base.errors import ShoalError
 from shoal.whole.rules import along, indexing, layers, losses, pointwise, reductions, views
-from shoal.whole.rules.call import Call, Declined, Rule, tensors_among
+from shoal.whole.rules.call import Call, Declined, Rule, map_argument, tensors_among
 from shoal.whole.rules.operand import Split
 
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -110,15 +110,14 @@ def _run_whole(
         wholes[id(tensor)] = tensor.as_whole(reason)
 
     def whole(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [whole(item) for item in value]
         if not isinstance(value, Split):
             return value
         if id(value) not in wholes:
             wholes[id(value)] = value.as_whole(reason) if may_alias else value.for_reading(reason)
         return wholes[id(value)]
 
-    result = call_as_usual(op, whole(args), {name: whole(value) for name, value in kwargs.items()})
+    keywords = {name: map_argument(whole, value) for name, value in kwargs.items()}
+    result = call_as_usual(op, [map_argument(whole, value) for value in args], keywords)
     for tensor in written:
         if (shape := wholes[id(tensor)].shape) != tensor.shape:
             raise ShoalError(
