@@ -270,7 +270,8 @@ def test_added_memory_is_the_highest_sample_less_the_one_before_the_model():
         with mock.patch.object(psutil.Process, "memory_full_info", side_effect=samples):
             return training.measure_memory(Setup(), "Shoal")
 
-    assert forked(measure, 2)[0] == {"memory_bytes": 2 * 900, "added_memory_bytes": 2 * 400}
+    measured = forked(measure, 2)[0]
+    assert (measured["memory_bytes"], measured["added_memory_bytes"]) == (2 * 900, 2 * 400)
 
 
 def test_saving_is_timed_three_ways_and_leaves_no_file(invoke, tmp_path):

@@ -1,5 +1,6 @@
 """Real jobs: output, signals, crashes and ports."""
 
+import asyncio
 import os
 import re
 import signal
@@ -293,6 +294,6 @@ def test_launching_from_a_notebook():
         "shoal.launch(work, 2, (0,))",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    NotebookClient(notebook, timeout=120, allow_errors=True).execute()
+    asyncio.run(NotebookClient(notebook, timeout=120, allow_errors=True).async_execute())
     assert notebook.cells[2].outputs[0].text == "[2.0, 2.0] [1.0, 1.0]\n"
     assert "ZeroDivisionError" in notebook.cells[3].outputs[-1].evalue

@@ -107,7 +107,7 @@ def prepare_twice(strategy):
         (lambda s: s.broadcast(1, root=1), ValueError, "from 0 to 0"),
         (lambda s: s.weigh(-1), ValueError, "0 or more"),
         (lambda s: s.weigh(values(1, 2)), TypeError, "mask.sum()"),
-        (prepare_twice, ValueError, "once a model"),
+        (prepare_twice, ValueError, "each model once"),
         (
             lambda s: s.prepare(Scalar(), optim.SGD(Scalar().parameters())),
             ValueError,

@@ -125,6 +125,29 @@ def optimizer_made_later(strategy):
     return everything(model, optimizer)
 
 
+def head_replaced(strategy):
+    model, _, batches = prepared(strategy)
+    torch.manual_seed(1)
+    heads = [nn.Linear(model[-1].in_features, width).double() for width in (3, 5)]
+    for head in heads:
+        model[-1] = head
+        optimizer = optim.AdamW(model.parameters())
+        for x, y in batches:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+    return everything(model, optimizer)
+
+
+def head_resized_in_place(strategy):
+    model, optimizer, batches = prepared(strategy)
+    fit(model, optimizer, batches)
+    for parameter in model[-1].parameters():
+        parameter.data, parameter.grad = torch.cat([parameter.data, parameter.data[:2] / 2]), None
+    return fit(model, optim.AdamW(model.parameters()), batches)
+
+
 def parameter_added(strategy):
     model, optimizer, batches = prepared(strategy)
     fit(model, optimizer, batches)
@@ -353,6 +376,8 @@ LOOPS = [
     with_a_later_step_hook,
     optimizer_made_later,
     parameter_added,
+    head_replaced,
+    head_resized_in_place,
     gradients_set_by_hand,
     pytest.param(partial(accumulated, postpone=()), id="accumulated"),
     pytest.param(partial(accumulated, postpone=(0, 1)), id="accumulated_in_no_sync"),

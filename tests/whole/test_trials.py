@@ -403,14 +403,14 @@ def of_sequences(model, step):
 class Pictures(nn.Module):
     def __init__(self):
         super().__init__()
-        self.look, self.read = nn.Conv2d(3, 8, 2), nn.Linear(8, 4)
+        self.look, self.read = nn.Conv2d(6, 8, 2), nn.Linear(8, 4)
 
     def forward(self, pictures):
         return self.read(torch.stack([self.look(each).mean((1, 2)) for each in pictures]))
 
 
 def of_pictures(model, step):
-    pictures = [torch.randn(3, 4 + row % 3, 5) for row in range(ROWS)]
+    pictures = [torch.randn(6, 4 + row % 3, 5) for row in range(ROWS)]
     return F.cross_entropy(model(pictures), batch()[1])
 
 

@@ -87,11 +87,7 @@ class Surroundings:
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            methods = [each for each in vars(base).values() if isinstance(each, FunctionType)]
-            is_users = any(_is_users(each.__code__) for each in methods) or (
-                base.__module__ == "__main__"
-            )
-            if not is_users or not self._is_new(base):
+            if not self._is_new(base) or not _is_users_class(base):
                 continue
             for key, value in vars(base).items():
                 name = f"{base.__name__}.{key}"
@@ -142,6 +138,12 @@ def _is_plain_object(value: Any) -> bool:
     """Such as a configuration or a meter. Other threads may be using a logger or a lock."""
     is_shared = type(value).__module__.startswith(("logging", "builtins", "threading", "shoal."))
     return not is_shared and type(getattr(value, "__dict__", None)) is dict
+
+
+@lru_cache(maxsize=256)
+def _is_users_class(kind: type) -> bool:
+    methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
+    return kind.__module__ == "__main__" or any(_is_users(each.__code__) for each in methods)
 
 
 def _is_users(code: CodeType) -> bool:

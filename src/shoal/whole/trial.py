@@ -223,8 +223,10 @@ class Trial:
             return False
         stride = one.numel() // _MOST_COMPARED | 1
         one, other = (tensor.detach().flatten()[::stride] for tensor in (one, other))
+        if torch.equal(one, other):
+            return True
         if not (one.is_floating_point() or one.is_complex()):
-            return self._tolerance >= _TOLERANCES[2] or torch.equal(one, other)
+            return self._tolerance >= _TOLERANCES[2]
         sizes = other.abs().double()
         scale = sizes[sizes < 1e9].mean().nan_to_num().item()  # Masks hold huge numbers.
         return torch.allclose(one, other, self._tolerance, self._tolerance * scale, equal_nan=True)
