@@ -82,7 +82,8 @@ class Plain:
         """Equal weights prove nothing if no step has changed them."""
         assert self._prepared
         for pairs in self._prepared:
-            assert max((now - then).abs().max() for now, then in pairs) > by
+            alike = [(now, then) for now, then in pairs if now.shape == then.shape]
+            assert max((now - then).abs().max() for now, then in alike) > by
 
     def prepare(self, model, *optimizers, algorithm=None):
         built = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]

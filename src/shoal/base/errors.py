@@ -1,6 +1,7 @@
 """Shoal's exceptions, and the wording that their messages share."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
@@ -43,6 +44,13 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, ShoalWarning, stacklevel=level)
+
+
+def warn_on_chief(message: str, rank: int) -> None:
+    """Every replica warns, so that a filter acts on all alike, but only the chief's is shown."""
+    if rank:
+        warnings.filterwarnings("ignore", re.escape(message), ShoalWarning, append=True)
+    warn(message)
 
 
 def name_replicas(ids: Iterable[int]) -> str:

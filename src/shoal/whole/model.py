@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.base import compat
+from shoal.base.errors import warn_on_chief
 from shoal.groups.group import named
 from shoal.training.batch_norm import DivertBatchNorm, GlobalStatistics
 from shoal.training.gradients import GradientTable
@@ -18,7 +19,7 @@ from shoal.whole.calls import DividedModule
 from shoal.whole.context import Context
 from shoal.whole.gradients import EarlyMeans
 from shoal.whole.plan import NotRowWise, Plan, lead_of
-from shoal.whole.report import Report, warn_on_chief
+from shoal.whole.report import Report
 
 _CALL = named("calling a distributed model (to do so on one replica, use `with strategy.alone():`)")
 _MOST_FORMS = 4096

@@ -1,14 +1,12 @@
 """What became of a distributed model's work: for `explain`, and for the warning that it is slow."""
 
-import re
-import warnings
 from collections import Counter
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from shoal.base.errors import ShoalWarning, warn
+from shoal.base.errors import warn_on_chief
 from shoal.whole.communicator import Communicator
 from shoal.whole.plan import Plan
 from shoal.whole.planner import TOO_FEW_ROWS
@@ -115,13 +113,6 @@ class Report:
             "The result is right, but slower than it could be. `strategy.explain(model)` has more."
         )
         warn_on_chief(f"{finding} {advice}", self._communicator.rank)
-
-
-def warn_on_chief(message: str, rank: int) -> None:
-    """Every replica warns, so that a filter acts on all alike, but only the chief's is shown."""
-    if rank:
-        warnings.filterwarnings("ignore", re.escape(message), ShoalWarning, append=True)
-    warn(message)
 
 
 def _work(module: nn.Module, recurse: bool) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from shoal.base.errors import MismatchError, ShoalError, holders
+from shoal.base.errors import MismatchError, ShoalError, holders, warn_on_chief
 from shoal.data.loaders import loader_like
 from shoal.data.splitting import share_of, share_sizes
 from shoal.groups.group import named
@@ -26,7 +26,6 @@ from shoal.whole.loading.reader import (
     map_columns,
     stays_split,
 )
-from shoal.whole.report import warn_on_chief
 from shoal.whole.split import SplitTensor
 
 _FETCHING = named(

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.base.digests import digest
-from shoal.base.errors import MismatchError, first_difference
+from shoal.base.errors import MismatchError, first_difference, warn_on_chief
 from shoal.base.timeline import timed
 from shoal.data.source import length_of
 from shoal.groups.group import named
@@ -18,7 +18,6 @@ from shoal.whole.loading.attributes import digest_rows
 from shoal.whole.loading.batches import Batches, Division, Workers
 from shoal.whole.loading.order import Order
 from shoal.whole.loading.streams import Streams
-from shoal.whole.report import warn_on_chief
 
 _STREAM = (
     "it has no indices by which to divide them. To divide the loading, use a `DataLoader` with a "
