@@ -14,6 +14,7 @@ import sys
 import textwrap
 import time
 import traceback
+import warnings
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -40,6 +41,8 @@ class Died(Exception):
 def _child(pipe, environment, call):
     os.environ.update(environment)
     torch.set_num_threads(1)
+    if hasattr(shoal, "ShoalWarning"):  # The first release has none.
+        warnings.simplefilter("error", shoal.ShoalWarning)
     # Loader workers are forked, as they would be in a script.
     multiprocessing.set_start_method("fork", force=True)
     try:
@@ -139,10 +142,10 @@ def command(*words):
     return [sys.executable, "-m", *map(str, words)]
 
 
-def execute(*words, env=None, **options):
-    """Run `python -m words...` to its end."""
+def execute(*words, env=None, warns=False, **options):
+    """Run `python -m words...` to its end. Unless it `warns`, a `ShoalWarning` fails the test."""
     environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | (env or {})
-    return subprocess.run(
+    done = subprocess.run(
         command(*words),
         env=environment,
         capture_output=True,
@@ -150,3 +153,5 @@ def execute(*words, env=None, **options):
         timeout=DEADLINE,
         **options,
     )
+    assert warns or "ShoalWarning" not in done.stderr, done.stderr
+    return done

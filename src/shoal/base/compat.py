@@ -30,6 +30,7 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 mark_changed: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
 storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
@@ -169,24 +170,31 @@ def own_forward(module: nn.Module) -> Callable[..., Any]:
     return lambda *args, **kwargs: type(module).forward(module, *args, **kwargs)
 
 
-def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Handle:
-    """Have `module`, but no copy or pickle of it, run `forward` in place of its own."""
+def replace_forward(
+    module: nn.Module, forward: Callable[..., Any], **methods: Callable[..., Any]
+) -> Handle:
+    """Have `module`, but no copy or pickle of it, run `forward` and `methods` for its own."""
     attributes = vars(module)
-    added = {
+    added = methods | {
         "forward": forward,
-        "__getstate__": lambda: undo(type(module).__getstate__(module)),
+        "__getstate__": lambda: _without_overrides(type(module).__getstate__(module)),
         "__prepare_scriptable__": lambda: _scriptable_twin(module),
     }
     before = {name: attributes[name] for name in added if name in attributes}
 
-    def undo(state: dict[str, Any]) -> dict[str, Any]:
+    def undo(state: dict[str, Any]) -> None:
         for name in added:
             state.pop(name, None)
         state.update(before)
-        return state
 
-    attributes.update({name: _Override(fn).of(module, name) for name, fn in added.items()})
+    attributes.update({name: _Override(fn).of(module, name, undo) for name, fn in added.items()})
     return Undo(lambda: undo(attributes))
+
+
+def _without_overrides(state: dict[str, Any]) -> dict[str, Any]:
+    while isinstance(latest := state.get("__getstate__"), _Override):
+        latest.undo(state)
+    return state
 
 
 def _scriptable_twin(module: nn.Module) -> Any:
@@ -199,8 +207,8 @@ def _scriptable_twin(module: nn.Module) -> Any:
 class _Override(functools.partial[Any]):
     """A module's own attribute that stands for one of its methods, and has its signature."""
 
-    def of(self, module: nn.Module, name: str) -> "_Override":
-        self._module, self._name = module, name
+    def of(self, module: nn.Module, name: str, undo: Callable[..., None]) -> "_Override":
+        self._module, self._name, self.undo = module, name, undo
         self.__wrapped__ = getattr(module, name, self.func)
         self.__name__, self.__doc__ = name, self.__wrapped__.__doc__
         return self
@@ -257,6 +265,11 @@ def _keep_from_copies(hooks: dict[int, Any], key: int) -> None:
 
 
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+
+def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    fleeting = module._non_persistent_buffers_set
+    return [item for item in module.named_buffers(recurse=False) if item[0] not in fleeting]
 
 
 def forward_hook_ids(module: nn.Module) -> list[int]:

@@ -53,10 +53,14 @@ def skip_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn
 
 
+def is_under_torch_func() -> bool:
+    return _transforms() is not None
+
+
 def is_being_transformed() -> bool:
     """Whether `torch.func`, forward-mode autograd, a tracer or an exporter is running this code."""
     return (
-        _transforms() is not None
+        is_under_torch_func()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_tracing()
         or torch.compiler.is_exporting()

@@ -60,8 +60,9 @@ class Consumer(Protocol):
     device: torch.device
     is_asynchronous: bool  # If so, reading must not wait for other processes.
     lost: set[int]  # The replicas that have died.
-    on_fetch: Callable[[Pass, Shares], None]
     on_pass_end: Callable[[Pass], None]
+
+    def on_fetch(self, origin: Pass, shares: Shares, tensors: Sequence[torch.Tensor]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ class DistributedDataset:
                 batch = _moved(batch, device)
                 tensors = tensors_in(batch)
             tag(tensors, shares)
-            replica.on_fetch(origin, shares)
+            replica.on_fetch(origin, shares, tensors)
             randomness.seed_device(device, key, replica.replica_id)
             batches.append(batch)
         randomness.seed_all(key, consumers.replicas[0].replica_id)

@@ -15,6 +15,12 @@ _suspended: list[list[dict[str, Any]]] = []
 # What the next pass is to put back, after a restore into mid-epoch. Seeding by hand voids it.
 _resumed: dict[int, dict[str, Any]] = {}
 
+OWN_STREAMS = (
+    " If a random draw decided this, as in LayerDrop or a choice of task: inside a batch loop each "
+    "replica has its own random stream. Draw from a generator that all seed alike, such as one "
+    "`random.Random(0)`, or use `shoal.distribute(model)`, under which all draws are shared."
+)
+
 
 def mix(*key: object) -> int:
     """A 63-bit seed that depends on all of `key`."""
@@ -68,6 +74,33 @@ def branch(state: dict[str, Any], devices: Sequence[torch.device], key: int) -> 
 def get_shared_state() -> dict[str, Any] | None:
     """The state that the end of the batch loop will put back; None outside one."""
     return _suspended[0][0] if _suspended else _awaiting_a_pass()
+
+
+def set_shared_state(state: dict[str, Any], devices: Sequence[torch.device]) -> None:
+    """Outside a batch loop, the shared streams are the live ones."""
+    if _suspended:
+        _suspended[0][0] = state
+    elif _awaiting_a_pass():
+        _resumed[torch.initial_seed()] = state
+    else:
+        set_state(state, devices)
+
+
+def digest_state(state: dict[str, Any]) -> int:
+    """As good as `digest`, which would take long over Python's 625 words."""
+    return digest([state["torch"], state["numpy"], hash(state["python"][1]), state["cuda"]])
+
+
+def advice() -> str:
+    """For an error about replicas that went different ways, if chance may have led them there."""
+    seed = torch.initial_seed()  # The last that `seed_all` used.
+    fresh = np.random.RandomState(seed >> 31 & 0xFFFFFFFF)
+    is_untouched = (
+        random.getstate() == random.Random(seed).getstate()
+        and digest(np.random.get_state()) == digest(fresh.get_state())
+        and torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
+    )
+    return OWN_STREAMS if _suspended and not is_untouched else ""
 
 
 def resume(

@@ -143,6 +143,7 @@ class Group(ABC):
         self.origin = spec.origin
         self.overlaps = bool(spec.lanes)  # Whether `all_reduce_async` runs beside its caller.
         self.remark = ""  # Something this member did that could explain a later mismatch.
+        self.advise: Callable[[], str] = str  # More for the end of such an error.
         # A fast path for `all_reduce`. It is an attribute so that it can be a C method.
         self.try_all_reduce: Callable[[Any, Any], bool] = lambda tensor, op: False
         self._deadline = Deadline(spec.rank, spec.members, spec.timeout)
@@ -341,7 +342,7 @@ class Group(ABC):
             "Replicas made different calls",
             "Every replica must make the same calls in the same order, with the same shapes and "
             "dtypes. To stop together use `strategy.any`; to sit a batch out, `strategy.weigh(0)`; "
-            "to run a model with BatchNorm on one replica, `model.eval()`.",
+            f"to run a model with BatchNorm on one replica, `model.eval()`.{self.advise()}",
         )
 
     def _shapes(self, call: Call, tensor: Tensor) -> list[list[int]]:

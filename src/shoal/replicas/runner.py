@@ -27,6 +27,7 @@ class ReplicaRunner:
         self, worker: WorkerContext, barriers: list[ThreadBarrier], concurrent: bool, timeout: float
     ) -> None:
         self._barriers = barriers
+        self.is_concurrent = concurrent
         self._new_pool = lambda: _ThreadPool(worker, concurrent, timeout)
         self._idle: dict[int, _ThreadPool] = {}  # By depth: a merge function may call `run` again.
 

@@ -49,7 +49,8 @@ class Collectives:
         if isinstance(value, Mapped):
             return _reduce_mapped(self._local.workers, op, value, axis)
         parts = PerReplica(contributions(op, value, self._local.count))
-        return self._local.collective(lambda r, v: reductions.reduce(r.group, op, v, axis), parts)
+        result = self._local.collective(lambda r, v: reductions.reduce(r.group, op, v, axis), parts)
+        return self._watched("reduce", value, result)
 
     def reduce_to(self, op: str, value: Any, destinations: Any) -> Mirrored:
         """Reduce a tensor onto a device, a list of them, or those of a variable or value."""
@@ -80,16 +81,18 @@ class Collectives:
     def gather(self, value: Any, axis: int = 0) -> Any:
         """Join the replicas' tensors along `axis`, in order. Parts may be uneven or empty."""
         self._local.require_outside_run("gather")
-        return self._local.collective(
+        result = self._local.collective(
             lambda r, v: reductions.gather(r.group, resolved(v), axis), value
         )
+        return self._watched("gather", value, result)
 
     # ---- A replica's collectives ----
 
     def all_reduce(self, tensor: Tensor, op: Op = "sum") -> Tensor:
         """Replace `tensor` by its "sum", "mean", "min" or "max" over replicas, and return it."""
         # A small call takes under a microsecond, so even the `eager` wrapper would show.
-        if is_dynamo_compiling() or not self._try_all_reduce(tensor, op):
+        is_plain = not is_dynamo_compiling() and getattr(tensor, "grad_fn", None) is None
+        if not is_plain or not self._try_all_reduce(tensor, op):
             self._all_reduce(tensor, op)
         return tensor
 
@@ -97,6 +100,7 @@ class Collectives:
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._local.context.require_open("`all_reduce`")
         if isinstance(tensor, Tensor) and (replica := self._local.own) is not None:
+            replica.dropped_gradients.watch_in_place(tensor, op)
             return replica.group.all_reduce(tensor, op)
         self._require_own_values("all_reduce", tensor)
         if not isinstance(tensor, PerReplica):
@@ -139,6 +143,10 @@ class Collectives:
         return bool(
             self._local.collective(lambda r, v: all_equal(r.group, call, resolved(v)), value)
         )
+
+    def _watched(self, method: str, given: Any, result: Any) -> Any:
+        own = self._local.own
+        return result if own is None else own.dropped_gradients.watch_result(method, given, result)
 
     def _require_own_values(self, method: str, value: object) -> None:
         if self._local.own is None and not isinstance(value, (PerReplica, CommonNumber)):

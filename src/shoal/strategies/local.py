@@ -39,7 +39,13 @@ Collective = Callable[[Replica, Any], Any]
 class LocalReplicas(ABC):
     """What a strategy's methods, and checkpoints, act on. It owns all that `close` frees."""
 
-    def __init__(self, context: WorkerContext, servers: Servers | None, timeout: float) -> None:
+    def __init__(
+        self,
+        context: WorkerContext,
+        servers: Servers | None,
+        timeout: float,
+        is_concurrent: bool = False,
+    ) -> None:
         self.context = context
         self.count = context.count
         self.workers = workers = context.group
@@ -48,7 +54,9 @@ class LocalReplicas(ABC):
         # A prepared model holds its replica, and so this store, the context and the strategy.
         self.store = PeerStore(workers, timeout, context.running_ids)
         self.replicas = [
-            Replica(_job_group(threads, workers), device, self.store, threads.rank == 0)
+            Replica(
+                _job_group(threads, workers), device, self.store, threads.rank == 0, is_concurrent
+            )
             for threads, device in zip(context.threads, context.devices, strict=True)
         ]
         self.variables = ModelVariables(context)

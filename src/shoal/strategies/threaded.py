@@ -18,7 +18,7 @@ from shoal.training.replica import Replica
 @final
 class ThreadedReplicas(LocalReplicas):
     def __init__(self, context: WorkerContext, runner: ReplicaRunner, timeout: float) -> None:
-        super().__init__(context, None, timeout)
+        super().__init__(context, None, timeout, runner.is_concurrent)
         self._runner = runner
         self._replicator = (CentralReplicator if context.central_device else Replicator)(context)
 

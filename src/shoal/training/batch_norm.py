@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shoal.base import compat
+from shoal.base import compat, compat_tracing
+from shoal.base.errors import ShoalError
 from shoal.groups.group import Group, named
 from shoal.training.loss_weights import LossWeights
 from shoal.training.prepared import PreparedModel
@@ -86,6 +87,12 @@ class GlobalStatistics:
             return F.batch_norm(
                 input, running_mean, running_var, weight, bias, False, momentum, eps
             )
+        if compat_tracing.is_under_torch_func():
+            raise ShoalError(
+                f"{self.name} takes its statistics from all replicas, which `torch.func` cannot "
+                "follow. Use `torch.autograd.grad` or `forward_ad`; or put the layer in eval mode, "
+                "with running statistics; or use `shoal.distribute(model)` in place of `prepare`."
+            )
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, var = self._moments(x)
         if count == 1:
@@ -135,6 +142,10 @@ class _Sum(torch.autograd.Function):
         total = tensor.clone(memory_format=torch.contiguous_format)
         layer.group.all_reduce_many(named(layer.name), [total], "sum")
         return total
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Any:
+        return _Sum.apply(tangent, ctx.layer)
 
     @staticmethod
     @compat.uncompiled

@@ -10,9 +10,11 @@ from typing import NamedTuple, NoReturn
 
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, ShoalError, first_difference, holders
+from shoal.data import randomness
 from shoal.data.progress import DataProgress
 from shoal.groups.group import Call, Group, named
 from shoal.groups.messages import all_gather_json
+from shoal.training.drift import explain_drift
 from shoal.training.gradients import ABSENT, EDITED, PENDING, REDUCED, STATE_MASK, GradientTable
 from shoal.training.loss_weights import LossWeights
 from shoal.training.optimizers import TrackedOptimizer
@@ -37,6 +39,7 @@ class StepMessage(NamedTuple):
     progress: int
     is_idle: bool  # The replica has no weight in this batch.
     hyperparameters: int  # A digest of the optimizer's.
+    stream: int  # A digest of the random stream that it would draw from, if it may draw.
     edits: int  # A digest of the gradients that the user has set or changed.
     weights_changed: bool  # By something other than this optimizer, since its last step.
     update_is_stale: bool
@@ -46,7 +49,7 @@ class StepMessage(NamedTuple):
 Message = BackwardMessage | StepMessage
 
 _BACKWARD_HEADER = struct.Struct("<?qqqq")  # Each starts with whether it is a step's.
-_STEP_HEADER = struct.Struct("<?q?QQ??")
+_STEP_HEADER = struct.Struct("<?q?QQQ??")
 _TABLE_HEADER = struct.Struct("<II")
 
 
@@ -152,6 +155,7 @@ class Checks:
             self._progress_hash(),
             is_idle,
             tracked.digest_hyperparameters() if has_peers else 0,
+            tracked.stream.offer(),
             # Clipping edits all replicas' gradients alike, and so costs no second exchange.
             digest(edited) if edited and has_peers else 0,
             tracked.have_weights_changed(),
@@ -170,7 +174,7 @@ class Checks:
         raise MismatchError(
             f"Replicas have different hyperparameters: {difference}. Set them from values that all "
             "share: give a scheduler `strategy.mean(loss)`, not the local loss, and step it on "
-            "every replica."
+            f"every replica.{randomness.advice()}"
         )
 
     def find_local_gradients(
@@ -193,17 +197,17 @@ class Checks:
 
     def require_same_weights(self, tracked: TrackedOptimizer) -> None:
         """Someone has changed weights by hand. That is fine only if all did the same."""
-        digests = []
         for table, rows in tracked.selections:
             table.require_hooked(rows)
-            digests += [(table.names[row], digest(table.parameters[row])) for row in rows]
+        places = [(table, row) for table, rows in tracked.selections for row in rows]
+        digests = [digest(table.parameters[row]) for table, row in places]
         everyone = all_gather_json(self._group, named("comparing weights"), digests)
-        for column in zip(*everyone, strict=True):
-            if len(camps := holders([value for _, value in column])) > 1:
+        for (table, row), *column in zip(places, *everyone, strict=True):
+            if len(camps := holders(column)) > 1:
                 raise MismatchError(
-                    f"`{column[0][0]}` was changed outside the optimizer, and now differs between "
-                    f"{' and '.join(camps.values())}. Load or edit weights in the same way on "
-                    "every replica."
+                    f"`{table.names[row]}` was changed outside the optimizer, and now differs "
+                    f"between {' and '.join(camps.values())}. "
+                    f"{explain_drift(table, table.parameters[row])}"
                 )
 
     def _progress_hash(self) -> int:
@@ -214,7 +218,9 @@ class Checks:
             f"{call.text} {self._whereabouts()}",
             "Replicas are not training on the same batches",
             "No replica may skip a batch or leave the loop alone. To sit a batch out, call "
-            "`strategy.weigh(0)`; to stop early, agree on it with `strategy.any(flag)`.",
+            "`strategy.weigh(0)`; to stop early, agree on it with `strategy.any(flag)`."
+            + randomness.OWN_STREAMS
+            * self._progress.in_pass,
         )
 
     def _whereabouts(self) -> str:

@@ -53,6 +53,9 @@ class GradientTable:
         self.loss_is_summed = loss_is_summed
         self.route = route
         self.has_optimizer = False
+        self.updates = 0  # These three are the audit's.
+        self.has_drifted = False
+        self.has_had_a_graph = False  # In `.grad`, as after `backward(create_graph=True)`.
         # Set if gradients need no weighting, as in the whole-batch loop. They pass through it.
         self.receive: Callable[[Tensor], Tensor] | None = None
         self.names: list[str] = []

@@ -16,6 +16,7 @@ from shoal.groups.reductions import weighted_mean
 from shoal.training.gradients import Selection
 from shoal.training.host_update import HostUpdate
 from shoal.training.loss_weights import LossWeights
+from shoal.training.step_stream import StepStream
 from shoal.training.updates import Update
 
 _PLAIN = frozenset([float, int, bool, str, type(None)])
@@ -29,8 +30,9 @@ def choose_update(group: Group, optimizer: Optimizer) -> Update:
 class TrackedOptimizer:
     """The optimizer keeps this alive, through its hooks, and this keeps the tables alive."""
 
-    def __init__(self, optimizer: Optimizer, group: Group) -> None:
+    def __init__(self, optimizer: Optimizer, group: Group, stream: StepStream) -> None:
         self.update = choose_update(group, optimizer)
+        self.stream = stream
         self.selections: list[Selection] = []
         self.hooks: Sequence[Any] = ()  # The first is the step's pre-hook.
         self._group = group
@@ -94,19 +96,25 @@ class TrackedOptimizer:
 
         @compat.eager
         def evaluate() -> Any:
+            self.stream.leave()  # The closure's dropout is this replica's own.
             if stated is not None:
                 weights.on_weigh(stated)
             loss = closure()
             then(self)
-            if all(table.receive is not None for table, _ in self.selections):
-                return loss  # It is the whole batch's already.
-            parts = weights.for_mean().parts
-            if loss is None or not any(table.loss_is_summed for table, _ in self.selections):
-                return weighted_mean(self._group, loss, parts)
-            counted = tuple(map(bool, parts))
-            return weighted_mean(self._group, loss, counted) * sum(counted)
+            loss = self._whole_loss(loss, weights)
+            self.stream.enter()
+            return loss
 
         return evaluate
+
+    def _whole_loss(self, loss: Any, weights: LossWeights) -> Any:
+        if all(table.receive is not None for table, _ in self.selections):
+            return loss  # It is the whole batch's already.
+        parts = weights.for_mean().parts
+        if loss is None or not any(table.loss_is_summed for table, _ in self.selections):
+            return weighted_mean(self._group, loss, parts)
+        counted = tuple(map(bool, parts))
+        return weighted_mean(self._group, loss, counted) * sum(counted)
 
     # ---- What replicas compare ----
 

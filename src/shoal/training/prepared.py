@@ -27,6 +27,7 @@ class PreparedModel:
         self._is_given_optimizer = has_optimizer
         self.finish: Callable[[], None] | None = None  # Set while a lazy model awaits its weights.
         self.on_change: list[Callable[[], None]] = []  # Called when its layers have changed.
+        self.guards: list[Callable[[], compat.Handle]] = []  # To install at the first empty share.
         self._handles: list[Any] = [compat.attach(model, self)]
 
     @staticmethod
@@ -47,10 +48,15 @@ class PreparedModel:
     def own(self, handles: Iterable[compat.Handle]) -> None:
         self._handles += handles
 
+    def expect_empty_shares(self) -> None:
+        while self.guards:
+            self.own([self.guards.pop()()])
+
     def remove(self) -> None:
         """Make the model a plain one again."""
         handles, self._handles, self.finish = self._handles, [], None
         self.on_change.clear()
+        self.guards.clear()
         # An algorithm of the user's may return objects that only have state.
         compat.remove_all(handle for handle in reversed(handles) if hasattr(handle, "remove"))
 

@@ -4,20 +4,24 @@ import itertools
 import math
 import numbers
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast, final
 
 import torch
 from torch import Tensor
 
+from shoal.base.errors import warn_on_chief
 from shoal.base.nests import map_tensors
+from shoal.data import randomness
 from shoal.data.progress import DataProgress, Pass
 from shoal.data.shares import Shares
 from shoal.groups.group import Group, named
 from shoal.groups.messages import all_gather_json
 from shoal.groups.reductions import weighted_mean
 from shoal.peers.store import PeerStore
+from shoal.training.audit import Audit
+from shoal.training.dropped_gradients import DroppedGradients
 from shoal.training.loss_weights import LossWeights
 from shoal.training.prepared import PreparedModel
 from shoal.training.step import SynchronousStep
@@ -33,7 +37,12 @@ class Replica:
     """
 
     def __init__(
-        self, group: Group, device: torch.device, store: PeerStore, is_first_in_process: bool
+        self,
+        group: Group,
+        device: torch.device,
+        store: PeerStore,
+        is_first_in_process: bool,
+        is_concurrent: bool,
     ) -> None:
         self.replica_id = group.rank
         self.num_replicas = group.size
@@ -41,13 +50,16 @@ class Replica:
         self.store = store
         self.group = group
         self.is_first_in_process = is_first_in_process
+        self.is_concurrent = is_concurrent  # Whether other replicas' threads run beside its own.
         self.progress = DataProgress()
+        self.audit = Audit(group, self.warn)
+        self.dropped_gradients = DroppedGradients(self.warn)
+        group.advise = randomness.advice
         self._gather_counts = partial(all_gather_json, group, named("weigh()"))
         self.loss_weights = LossWeights(group.rank, group.size, self.progress, self._gather_counts)
         self.survivors = Survivors(group.rank, group.size, store, self.progress)
         # What a dataset asks of its consumers.
         self.lost = self.survivors.lost
-        self.on_fetch: Callable[[Pass, Shares], None] = self.loss_weights.on_fetch
         self.on_pass_end: Callable[[Pass], None] = self.loss_weights.on_pass_end
         self.step = SynchronousStep(self)
         self.models = weakref.WeakSet[PreparedModel]()
@@ -68,6 +80,19 @@ class Replica:
     def barrier(self) -> None:
         self.group.barrier()
 
+    def warn(self, message: str) -> None:
+        """Tell the user of something that every replica has found."""
+        if self.is_first_in_process:
+            warn_on_chief(message, self.replica_id)
+
+    def on_fetch(self, origin: Pass, shares: Shares, tensors: Sequence[Tensor]) -> None:
+        self.loss_weights.on_fetch(origin, shares)
+        if self.audit.is_collecting:
+            self.audit.on_fetch(shares, tensors)
+        if self.loss_weights.has_no_rows:
+            for model in self.models:
+                model.expect_empty_shares()
+
     def weigh(self, count: Any) -> float:
         """This replica's part in `strategy.weigh`."""
         number = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
@@ -76,6 +101,7 @@ class Replica:
         if not 0 <= float(number) < math.inf:
             raise ValueError(f"`weigh` takes a finite count that is 0 or more, not {number}.")
         number = int(number) if isinstance(number, numbers.Integral) else float(number)
+        self.audit.has_weighed = True
         if self.is_asynchronous:
             self.loss_weights.on_weigh(Shares((number,) * self.num_replicas, is_local=True))
             return cast(float, number)
@@ -87,7 +113,8 @@ class Replica:
         """This replica's part in `strategy.mean`."""
         if self.is_asynchronous:
             return map_tensors(Tensor.detach, value)
-        return weighted_mean(self.group, value, self.loss_weights.for_mean().parts)
+        mean = weighted_mean(self.group, value, self.loss_weights.for_mean().parts)
+        return self.dropped_gradients.watch_result("mean", value, mean)
 
     def use(self, model: PreparedModel) -> None:
         """A model is being prepared or called. A teacher or a frozen encoder decides nothing."""

@@ -52,7 +52,7 @@ class SynchronousStep:
         self.no_sync_depth = 0  # How many `no_sync` blocks are open.
         self.is_paused = False  # Under `alone`, a backward is this replica's own business.
         self.reducer = choose_reducer(replica.group)
-        self.tracker = Tracker(self, replica.group, replica.progress)
+        self.tracker = Tracker(self, replica)
         self.probes = Probes()  # For `GradientMonitor`. They only measure.
         self._replica = replica
         self._group = replica.group
@@ -109,6 +109,7 @@ class SynchronousStep:
         self._replica.is_asynchronous = False  # Even if another of its models trains that way.
         self._unreduced |= self.tracker.adopt_added_parameters(self._shares)
         self._loss_weights.on_backward(self._shares)
+        self._replica.dropped_gradients.on_backward()
         self.probes.count_samples(self._loss_weights)
         if self.no_sync_depth:
             self._checks.note_postponed()
@@ -160,6 +161,7 @@ class SynchronousStep:
                 kwargs = kwargs | {"closure": closure}
         else:
             self._begin_update(tracked)
+        tracked.stream.enter()
         # The first argument of a step is the optimizer itself, which the update may replace.
         return (tracked.update.target(optimizer), *args[1:]), kwargs
 
@@ -176,6 +178,8 @@ class SynchronousStep:
             table.mark_applied(rows, steps[0].states[table.number])
         if any(message.weights_changed for message in steps):
             self._checks.require_same_weights(tracked)
+        self._replica.audit.before_update(table for table, _ in tracked.selections)
+        tracked.stream.agree([message.stream for message in steps])
         tracked.update.begin(tracked.optimizer, any(message.update_is_stale for message in steps))
 
     def _exchange_step_messages(self, tracked: TrackedOptimizer) -> list[StepMessage]:
@@ -211,7 +215,9 @@ class SynchronousStep:
     @compat.eager
     def after_step(self, tracked: TrackedOptimizer, optimizer: Optimizer, *_: Any) -> None:
         """When this returns every replica holds the new weights, bit for bit the same."""
+        tracked.stream.leave()
         tracked.update.finish(optimizer)
+        self._loss_weights.on_step()  # The optimizer may have differentiated the model itself.
         tracked.note_weights()  # So that the next step notices any change by hand.
 
     # ---- Bookkeeping ----
@@ -239,3 +245,5 @@ class SynchronousStep:
             for each in (table, *table.ceded.values()):
                 if each.has_pending():
                     self._unreduced.add(each)
+        if averaged := [table for table, rows in selections if rows]:
+            self._replica.audit.on_averaged(averaged, self._loss_weights.last_backward)

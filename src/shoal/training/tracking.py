@@ -18,22 +18,23 @@ from torch.optim import Optimizer
 from shoal.base import compat
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import parameters_of
-from shoal.data.progress import DataProgress
 from shoal.data.shares import Shares
-from shoal.groups.group import Group, Route, named
+from shoal.groups.group import Route, named
 from shoal.training.gradients import GradientTable, Selection, is_differentiable
 from shoal.training.optimizer_finder import optimizer_finder
 from shoal.training.optimizers import TrackedOptimizer
+from shoal.training.step_stream import stream_for
 
 if TYPE_CHECKING:
+    from shoal.training.replica import Replica
     from shoal.training.step import SynchronousStep
 
 
 class Tracker:
-    def __init__(self, step: "SynchronousStep", group: Group, progress: DataProgress) -> None:
+    def __init__(self, step: "SynchronousStep", replica: "Replica") -> None:
         self._step = step
-        self._group = group
-        self._progress = progress
+        self._replica = replica
+        self._group = replica.group
         self._numbers = itertools.count()
         self._tables = weakref.WeakValueDictionary[int, GradientTable]()
         self._newcomers: list[tuple[str, Tensor]] = []  # They await the chief's values.
@@ -58,6 +59,7 @@ class Tracker:
         for optimizer in optimizers:
             self.track_optimizer(optimizer)
         optimizer_finder.add(self)
+        self._replica.audit.on_prepare()
         return table
 
     def follow_model(self, table: GradientTable) -> None:
@@ -131,7 +133,7 @@ class Tracker:
 
     @property
     def is_in_distributed_loop(self) -> bool:
-        return self._group.size > 1 and self._progress.in_pass
+        return self._group.size > 1 and self._replica.progress.in_pass
 
     def concerns(self, optimizer: Optimizer) -> bool:
         """Whether it steps any parameter of a tracked model."""
@@ -145,7 +147,7 @@ class Tracker:
     def track_optimizer(self, optimizer: Optimizer) -> None:
         if compat.attached(optimizer, TrackedOptimizer) is not None:
             return
-        tracked = TrackedOptimizer(optimizer, self._group)
+        tracked = TrackedOptimizer(optimizer, self._group, stream_for(optimizer, self._replica))
         before = partial(self._step.before_step, tracked)
         after = partial(self._step.after_step, tracked)
         tracked.hooks = [

@@ -1,7 +1,6 @@
 """Checking what the whole-batch loop rests on: that plain tensors are the same on every replica.
 
-Samples of the tensors are compared, first by a digest. Only if that differs do the values travel,
-since hosts of different kinds may round differently, and that is no fault.
+Samples of the tensors are compared, first by a digest. Only if that differs do the values travel.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,13 +10,13 @@ import xxhash
 from torch import Tensor, nn
 
 from shoal.base.digests import bytes_of, feed_memory
-from shoal.base.errors import MismatchError, contrast, holders
-from shoal.groups.group import Group, describe, named
+from shoal.base.errors import MismatchError, contrast
+from shoal.groups.group import Group, describe
 from shoal.groups.messages import all_gather_json
+from shoal.training.comparing import COMPARING, who_differs
 
 _SAMPLE = 1024  # Elements of a tensor, at even intervals.
 _HASHED_WHOLE = 1 << 15  # Bytes. Up to here that is quicker than taking a sample.
-_COMPARING = named("comparing what differs")
 
 DIFFERENT_BATCHES = (
     "Replicas have different batches: {}. Under `distribute` every replica runs the same script on "
@@ -37,11 +36,6 @@ DIFFERENT_MODELS = (
 )
 
 
-def is_due(count: int) -> bool:
-    """For costly checks: the first few times, and then at widening intervals."""
-    return count & (count - 1) == 0 or count % 1024 == 0
-
-
 def fingerprint(tensors: Sequence[Tensor], seed: int = 0) -> bytes:
     state = xxhash.xxh3_64(seed=seed)
     for tensor in tensors:
@@ -52,24 +46,19 @@ def fingerprint(tensors: Sequence[Tensor], seed: int = 0) -> bytes:
 
 def require_same(group: Group, tensors: Mapping[str, Tensor], problem: str) -> None:
     """Raise `MismatchError` with `problem`, filled in, unless all agree to rounding."""
-    payloads = group.all_gather_bytes(_COMPARING, fingerprint(list(tensors.values())))
+    payloads = group.all_gather_bytes(COMPARING, fingerprint(list(tensors.values())))
     if len(set(payloads)) > 1:
         require_close(group, tensors, problem)
 
 
 def require_close(group: Group, tensors: Mapping[str, Tensor], problem: str) -> None:
     forms = {name: describe(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
-    everyone = all_gather_json(group, _COMPARING, forms)
+    everyone = all_gather_json(group, COMPARING, forms)
     for name in {name: None for theirs in everyone for name in theirs}:
         if len(set(found := [theirs.get(name, "missing") for theirs in everyone])) > 1:
             raise MismatchError(problem.format(f"{name} is {contrast(found)}"))
     for name, tensor in tensors.items():
-        samples = group.gather(_COMPARING, _sample(tensor).cpu())
-        camps = [
-            next(i for i, one in enumerate(samples) if _is_close(one, each)) for each in samples
-        ]
-        if any(camps):
-            who = " and ".join(holders([str(camp) for camp in camps]).values())
+        if who := who_differs(group, _sample(tensor)):
             raise MismatchError(problem.format(f"{name} differs between {who}"))
 
 
@@ -80,11 +69,3 @@ def state_of(model: nn.Module, buffers: bool) -> dict[str, Tensor]:
 
 def _sample(tensor: Tensor) -> Tensor:
     return tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLE | 1]
-
-
-def _is_close(one: Tensor, other: Tensor) -> bool:
-    if not (one.is_floating_point() or one.is_complex()):
-        return torch.equal(one, other)
-    tolerance = torch.finfo(one.dtype).eps ** 0.5 if one.itemsize < 4 else 1e-4
-    scale = one.abs().nan_to_num(0, 0, 0).double().mean().nan_to_num().item()
-    return torch.allclose(one, other, tolerance, tolerance * scale, equal_nan=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.base import compat, compat_tracing
+from shoal.training.comparing import is_due
 from shoal.whole import agreement, boundary
 from shoal.whole.context import Context
 from shoal.whole.split import SplitTensor
@@ -51,7 +52,7 @@ class EarlyMeans:
             self._is_needed_for_all = True
             self.follow()
         targets = self._context.communicator.targets
-        if agreement.is_due(self._backwards):
+        if is_due(self._backwards):
             named = {f"tensor {i} that the loss uses": each for i, each in enumerate(targets)}
             if not isinstance(grad, SplitTensor):
                 named["the gradient of the model's output"] = grad.to_dense()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shoal.base import compat
 from shoal.base.errors import warn_on_chief
 from shoal.groups.group import named
+from shoal.training import comparing
 from shoal.training.batch_norm import DivertBatchNorm, GlobalStatistics
 from shoal.training.gradients import GradientTable
 from shoal.training.model_watch import ModelWatch
@@ -151,7 +152,7 @@ class DistributedModel:
         """Check that every replica is making this call, with this batch and this model."""
         context, group = self.context, self.context.replica.group
         self._calls += 1
-        is_due = agreement.is_due(self._calls)
+        is_due = comparing.is_due(self._calls)
         tensors = [leaf for leaf in leaves if type(leaf) is Tensor and leaf.layout is torch.strided]
         # Reading a GPU's tensors would make the host wait for it.
         compared = [

@@ -1,0 +1,39 @@
+"""Comparing tensors between replicas: when it is worth the cost, and what counts as equal."""
+
+import torch
+from torch import Tensor, nn
+
+from shoal.base.errors import holders
+from shoal.groups.group import Group, named
+
+COMPARING = named("comparing what differs")
+
+
+def is_due(count: int) -> bool:
+    """For costly checks: the first few times, and then at widening intervals."""
+    return count & (count - 1) == 0 or count % 1024 == 0
+
+
+def is_comparable(tensor: Tensor | None) -> bool:
+    """Whether its bytes are its values. A subclass's need not be."""
+    if tensor is None or type(tensor) not in (Tensor, nn.Parameter):
+        return False
+    return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+
+
+def who_differs(group: Group, summary: Tensor) -> str | None:
+    """Such as "replica 0 and replicas 1-2"; None if all agree. Every replica calls this.
+
+    Hosts of different kinds may round differently, and that is no difference.
+    """
+    everyone = group.gather(COMPARING, summary.cpu())
+    camps = [next(i for i, one in enumerate(everyone) if _is_close(one, each)) for each in everyone]
+    return " and ".join(holders(camps).values()) if any(camps) else None
+
+
+def _is_close(one: Tensor, other: Tensor) -> bool:
+    if not (one.is_floating_point() or one.is_complex()):
+        return torch.equal(one, other)
+    tolerance = torch.finfo(one.dtype).eps ** 0.5 if one.itemsize < 4 else 1e-4
+    scale = one.abs().nan_to_num(0, 0, 0).double().mean().nan_to_num().item()
+    return torch.allclose(one, other, tolerance, tolerance * scale, equal_nan=True)

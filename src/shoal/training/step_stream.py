@@ -1,0 +1,84 @@
+"""The random stream on which an optimizer steps.
+
+Inside a batch loop each replica has a stream of its own, for dropout. An optimizer that rounded or
+added noise from that would leave each with other weights. So its step runs on the stream that
+replicas share, as it would in one process.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, final
+
+import torch
+from torch.optim import Optimizer
+
+from shoal.data import randomness
+
+if TYPE_CHECKING:
+    from shoal.training.replica import Replica
+
+
+def stream_for(optimizer: Optimizer, replica: "Replica") -> "StepStream":
+    """Torch's own optimizers never draw. Concurrent threads cannot take turns at a stream."""
+    is_torch_s = type(optimizer).__module__.startswith("torch.optim.")
+    if is_torch_s or replica.num_replicas == 1 or replica.is_concurrent:
+        return StepStream()
+    return SharedStream(replica.device, replica.is_first_in_process)
+
+
+class StepStream:
+    """Does nothing. A step calls these in order; before a closure, only the last two."""
+
+    def offer(self) -> int:
+        """A digest of the stream that this replica takes to be the shared one."""
+        return 0
+
+    def agree(self, offers: Sequence[int]) -> None:
+        """`offers` are all replicas', the chief's first."""
+
+    def enter(self) -> None:
+        """Put the agreed stream in place of this replica's own."""
+
+    def leave(self) -> None:
+        """Go back. If the step drew, the next will draw other numbers."""
+
+
+@final
+class SharedStream(StepStream):
+    def __init__(self, device: torch.device, is_first_in_process: bool) -> None:
+        self._devices = [device]
+        self._advances = is_first_in_process  # A process's replicas have one stream between them.
+        self._offered: dict[str, Any] | None = None
+        self._seed: int | None = None  # To draw from instead, if replicas were seeded differently.
+        self._own: dict[str, Any] = {}
+        self._start = 0
+
+    def offer(self) -> int:
+        self._offered = randomness.get_shared_state() or randomness.get_state(self._devices)
+        self._seed = None
+        return randomness.digest_state(self._offered)
+
+    def agree(self, offers: Sequence[int]) -> None:
+        self._seed = offers[0] if len(set(offers)) > 1 else None
+
+    def enter(self) -> None:
+        if self._offered is None:
+            self.offer()
+        assert self._offered is not None
+        self._own = randomness.get_state(self._devices)
+        if self._seed is None:
+            randomness.set_state(self._offered, self._devices)
+        else:
+            randomness.seed_all(self._seed)
+            randomness.seed_device(self._devices[0], self._seed)
+        self._start = randomness.digest_state(randomness.get_state(self._devices))
+
+    def leave(self) -> None:
+        offered, self._offered = self._offered, None
+        if offered is None:
+            return
+        after = randomness.get_state(self._devices)
+        randomness.set_state(self._own, self._devices)
+        if self._advances and randomness.digest_state(after) != self._start:
+            if self._seed is not None:
+                after = randomness.branch(offered, self._devices, self._seed)
+            randomness.set_shared_state(after, self._devices)

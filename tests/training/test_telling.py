@@ -1,0 +1,360 @@
+"""Per-replica loops that cannot give one process's answer say so, and right ones say nothing."""
+
+import copy
+import io
+import random
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.autograd import forward_ad
+from torch.utils.data import DataLoader, TensorDataset
+
+import shoal
+from tests.support.harness import assert_all_raised, attempt, run
+from tests.support.models import Plain, fit, loader, network, step
+
+
+def small(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 4), *middle, nn.Tanh(), nn.Linear(4, 3)).double()
+
+
+def prepared(strategy, model, make=optim.SGD, data=None):
+    model, optimizer = strategy.prepare(model, make(model.parameters(), lr=0.1))
+    return model, optimizer, strategy.distribute_dataset(loader() if data is None else data)
+
+
+def said(loops, n=2):
+    """The warnings that each loop gives the chief. One job runs them all."""
+
+    def job(strategy):
+        found = {}
+        for name, loop in loops.items():
+            with shoal.auto_strategy() as own, warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                loop(own)
+            found[name] = [str(w.message) for w in caught if w.category is shoal.ShoalWarning]
+        return found
+
+    return run(n, job)[0]
+
+
+def assert_told_once(loops, *phrases):
+    for name, messages in said(loops).items():
+        assert len(messages) == 1, (name, messages)
+        for phrase in (*phrases, name):
+            assert phrase in messages[0], (name, messages)
+
+
+# ---- Drift ----
+
+
+class Learns(nn.Module):
+    """Writes what it sees into `state`, from its `start`-th call on."""
+
+    def __init__(self, kind, start=1, size=4, persistent=True):
+        super().__init__()
+        self.calls, self.start = 0, start
+        if kind == "buffer":
+            self.register_buffer("state", torch.ones(size), persistent)
+        else:
+            self.state = nn.Parameter(torch.ones(size), requires_grad=kind == "weight")
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls >= self.start and len(x):
+            self.state.data[1:3] += x.detach().mean()
+        return x + self.state[:4]
+
+
+def training(*middle, epochs=2):
+    return lambda strategy: fit(*prepared(strategy, small(*copy.deepcopy(middle))), epochs)
+
+
+def with_no_optimizer(strategy):
+    model = strategy.prepare(small(Learns("buffer")))
+    for x, y in strategy.distribute_dataset(loader()):
+        F.cross_entropy(model(x), y).backward()
+
+
+class Curved(optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self):
+        parameters = self.param_groups[0]["params"]
+        bends = torch.autograd.grad(sum(p.grad.sum() for p in parameters), parameters)
+        for parameter, bend in zip(parameters, bends, strict=True):
+            parameter.data -= 0.1 * parameter.grad.detach() / (bend.abs() + 1)
+
+
+def with_second_derivatives(strategy):
+    model, optimizer, batches = prepared(strategy, small(), Curved)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward(create_graph=True)
+        optimizer.step()
+
+
+def test_drift_is_told_with_its_tensor_and_cause():
+    loops = {
+        "`1.state`": training(Learns("weight")),  # The divided update would hide it.
+        "through `.data`": training(Learns("frozen")),
+        "It is a buffer": training(Learns("buffer", start=11), epochs=6),
+        "differs between replica 0 and replica 1": training(Learns("buffer", size=1 << 18)),
+        "`shoal.distribute(model)`": with_no_optimizer,
+        "create_graph=True": with_second_derivatives,
+    }
+    assert_told_once(loops, "drifted apart")
+
+
+def test_an_embedding_s_max_norm_is_named():
+    def job(strategy):
+        data = DataLoader(TensorDataset(torch.arange(12), torch.arange(12) % 3), 6)
+        fit(*prepared(strategy, nn.Embedding(12, 3, max_norm=0.1), data=data))
+
+    assert_all_raised(attempt(2, job), shoal.MismatchError, "`max_norm`", "shoal.distribute")
+
+
+# ---- Labels, rows and gradients that the loop loses ----
+
+
+def masked(strategy, weighs=False, in_model=False, **options):
+    class WithLoss(nn.Linear):
+        def forward(self, x, labels):
+            return F.cross_entropy(super().forward(x), labels)
+
+    x, y = loader().dataset.tensors
+    hidden = x[:, 0] > 0.5
+    data = DataLoader(TensorDataset(x, y if in_model else y.masked_fill(hidden, -100)), 16)
+    model = strategy.prepare(WithLoss(6, 3).double() if in_model else small(), **options)
+    for x, y in strategy.distribute_dataset(data):
+        if weighs:
+            strategy.weigh((y != -100).sum())
+        if in_model:
+            model(x, labels=y.masked_fill(x[:, 0] > 0.5, -100)).backward()
+        else:
+            F.cross_entropy(model(x), y).backward()
+
+
+def on_all_rows(strategy, batches):
+    model = small()
+    fit(*strategy.prepare(model, optim.SGD(model.parameters())), batches(strategy))
+
+
+def with_loss(loss):
+    def loop(strategy):
+        model, optimizer, batches = prepared(strategy, small())
+        for x, y in batches:
+            step(optimizer, loss(strategy, model(x), y))
+
+    return loop
+
+
+def contrastive(strategy, z, y, detach=False):
+    everyone = F.normalize(strategy.gather(z.detach() if detach else z))
+    return (z @ everyone.T).logsumexp(1).mean()
+
+
+def spliced(strategy, z, y):
+    everyone = strategy.gather(z)
+    everyone[: len(z)] = z
+    return everyone.square().mean()
+
+
+def logged(strategy, z, y):
+    loss = F.cross_entropy(z, y)
+    totals = strategy.reduce("sum", {"loss": loss, "rows": torch.tensor(float(len(z)))})
+    everyone, file = strategy.gather(z), io.BytesIO()
+    assert everyone.numpy().shape == everyone.shape
+    assert f"{strategy.mean(loss):.1f}"[1] == "."
+    assert repr(everyone).startswith("tensor(")
+    torch.save(everyone, file), file.seek(0)
+    assert type(torch.load(file)) is torch.Tensor
+    (z - everyone.mean()).abs().max().item()
+    return strategy.all_reduce(loss, "mean") * totals["rows"] / strategy.mean(loss).detach()
+
+
+def test_ignored_labels_without_weights_are_told():
+    loops = {"Labels hold -100": masked, "strategy.weigh": partial(masked, in_model=True)}
+    assert_told_once(loops, "shoal.distribute")
+
+
+def test_training_on_the_same_rows_everywhere_is_told():
+    sources = {
+        "very same rows": lambda _: loader(),
+        "all of the work": lambda _: [loader().dataset.tensors],
+        "distribute_dataset": lambda s: s.distribute_datasets_from_function(lambda _: loader()),
+    }
+    loops = {name: partial(on_all_rows, batches=each) for name, each in sources.items()}
+    assert_told_once(loops, "shoal.distribute")
+
+
+def test_a_loss_on_a_collective_s_result_is_told():
+    losses = {
+        "`strategy.gather`": contrastive,
+        "no gradient flows": spliced,
+        "`strategy.all_reduce`": lambda s, z, y: s.all_reduce(z.sum(0)).square().sum(),
+        "`strategy.reduce`": lambda s, z, y: z.mean() / s.reduce("sum", z.square().sum()),
+        "`strategy.mean`": lambda s, z, y: (z - s.mean(z.mean(0))).square().mean(),
+    }
+    assert_told_once({name: with_loss(each) for name, each in losses.items()}, "shoal.distribute")
+
+
+def test_a_backward_from_a_collective_s_result_is_refused():
+    loop = with_loss(lambda strategy, z, y: strategy.mean(F.cross_entropy(z, y)))
+    assert_all_raised(attempt(2, loop), shoal.ShoalError, "`strategy.mean`", "shoal.distribute")
+
+
+def test_right_loops_are_not_told():
+    def of_coordinates(strategy):
+        model, grid = strategy.prepare(small()), loader().dataset.tensors[0]
+        for _ in range(4):
+            (model(grid) - strategy.replica_id).square().mean().backward()
+
+    def local_statistics(strategy):
+        model, local = small(nn.BatchNorm1d(4)), shoal.SynchronousSGD(global_batch_norm=False)
+        pair = strategy.prepare(model, optim.SGD(model.parameters()), algorithm=local)
+        fit(*pair, strategy.distribute_dataset(loader(32)))
+
+    loops = {
+        "weighed": partial(masked, weighs=True),
+        "summed": partial(masked, algorithm=shoal.SynchronousSGD(reduction="sum")),
+        "coordinates": of_coordinates,
+        "local statistics": local_statistics,
+        "a cache": training(Learns("buffer", persistent=False)),
+        "constant negatives": with_loss(partial(contrastive, detach=True)),
+        "logged": with_loss(logged),
+    }
+    assert said(loops) == {name: [] for name in loops}
+
+
+# ---- Chance ----
+
+
+class Noisy(optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self, closure=None):
+        self.nudge(scale=0.01, rate=0)
+        closure and closure()
+        self.nudge(scale=random.random() * np.random.rand() / 10, rate=0.1)
+
+    def nudge(self, scale, rate):
+        for p in self.param_groups[0]["params"]:
+            p.data += scale * torch.randn_like(p) - (rate and rate * p.grad)
+
+
+def with_noise(strategy, in_loop=True, closure=False, seed=1):
+    model, optimizer, batches = prepared(strategy, small(), Noisy)
+    batches = strategy.distribute_dataset(list(loader()))
+    batches = batches if in_loop else list(batches)
+    torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+
+    def backward(x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+
+    def take_step(x, y):
+        optimizer.step(partial(backward, x, y)) if closure else (backward(x, y), optimizer.step())
+
+    for _ in range(2):
+        for x, y in batches:
+            strategy.run(take_step, (x, y))
+    return model.state_dict(), torch.rand(()), random.random()
+
+
+@pytest.mark.parametrize("options", [{}, {"in_loop": False}, {"closure": True}])
+def test_an_optimizer_draws_what_it_would_in_one_process(options):
+    expected = with_noise(Plain(), **options)
+    results = run(3, partial(with_noise, **options))
+    if "closure" not in options:
+        results.append(with_noise(shoal.MirroredStrategy(["cpu:0", "cpu:1"]), **options))
+    for result in results:
+        torch.testing.assert_close(result, expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("in_loop", [True, False])
+def test_an_optimizer_draws_alike_on_replicas_that_were_seeded_differently(in_loop):
+    first, second = run(2, lambda s: with_noise(s, in_loop, seed=s.replica_id))
+    torch.testing.assert_close(first[0], second[0], rtol=0, atol=0)
+    assert first[1] != second[1]
+
+
+@pytest.mark.parametrize("source", ["Python", "NumPy", "torch"])
+def test_a_mismatch_after_a_draw_names_the_streams(source):
+    def job(strategy):
+        draw = {"Python": random.random, "NumPy": np.random.rand, "torch": lambda: torch.rand(())}
+        torch.manual_seed(0)
+        blocks = strategy.prepare(nn.ModuleList(nn.BatchNorm1d(6).double() for _ in range(8)))
+        for x, _ in strategy.distribute_dataset(loader()):
+            blocks[int(8 * draw[source]())](x).sum().backward()
+
+    assert_all_raised(attempt(3, job), shoal.MismatchError, "own random stream", "distribute")
+
+
+def test_a_mismatch_with_no_draw_does_not_blame_chance():
+    def job(strategy):
+        for _ in strategy.distribute_dataset(loader()):
+            strategy.barrier() if strategy.is_chief else strategy.any(False)
+
+    errors = attempt(2, job)
+    assert_all_raised(errors, shoal.MismatchError, "different calls")
+    assert not any("random" in str(error) for error in errors)
+
+
+# ---- Empty shares and transforms ----
+
+
+class OfLists(nn.Linear):
+    def forward(self, rows):
+        return super().forward(torch.stack(rows))
+
+    def generate(self, prompts, beams=2):
+        assert len(prompts)
+        return self([*prompts]).repeat(beams, 1)
+
+
+def test_a_model_that_fails_on_an_empty_list_tells_every_replica():
+    def job(strategy):
+        model = strategy.prepare(OfLists(1, 1))
+        for rows in strategy.distribute_dataset(DataLoader(torch.ones(5, 1), 3, collate_fn=list)):
+            model(rows).mean().backward()
+
+    assert_all_raised(attempt(3, job), shoal.ShoalError, "empty share", "drop_last", "stack")
+
+
+def test_generate_gets_past_an_empty_share():
+    def job(strategy):
+        model = strategy.prepare(OfLists(1, 1))
+        prompts = strategy.distribute_dataset(DataLoader(torch.ones(4, 1), 3))
+        lengths = [len(model.generate(each)) for each in prompts]
+        assert "generate" not in vars(copy.deepcopy(model))
+        return lengths
+
+    assert run(3, job) == [[2, 2], [2, 0], [2, 0]]
+
+
+def test_torch_func_through_batch_norm_is_refused():
+    def job(strategy):
+        model, _, batches = prepared(strategy, small(nn.BatchNorm1d(4, track_running_stats=False)))
+        x, _ = next(iter(batches))
+        torch.func.jvp(model, (x,), (x,))
+
+    assert_all_raised(attempt(2, job), shoal.ShoalError, "torch.func", "forward_ad")
+
+
+def test_forward_mode_through_batch_norm_is_one_process_s():
+    def slopes(strategy):
+        model, _, batches = prepared(strategy, network(width=4), data=loader(7))
+        for x, _ in batches:
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent.data
+
+    torch.testing.assert_close(torch.cat(run(3, slopes)), slopes(Plain()))
