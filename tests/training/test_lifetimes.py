@@ -35,7 +35,7 @@ STATES = st.dictionaries(st.integers(0, 2**32 - 1), st.binary(max_size=9), max_s
 @given(
     st.builds(checks.BackwardMessage, WORDS, WORDS, WORDS, WORDS, STATES)
     | st.builds(
-        checks.StepMessage, WORDS, st.booleans(), WORDS, WORDS, *[st.booleans()] * 2, STATES
+        checks.StepMessage, WORDS, st.booleans(), *[WORDS] * 3, *[st.booleans()] * 2, STATES
     )
 )
 def test_messages_survive_the_wire(message):
