@@ -2,8 +2,8 @@
 
 import os
 import time
-import warnings
 from datetime import timedelta
+from inspect import signature
 
 import psutil
 import pytest
@@ -17,26 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 import shoal
 from shoal.bench.steps import measure_backend
 from shoal.groups import bootstrap
+from tests.support.backend import LATE, attempt, run
 from tests.support.harness import assert_all_raised, outcomes
-
-LATE = 0.1  # Long enough for the others' asynchronous calls to go to the background.
-
-
-def attempt(n, fn, **options):
-    def rank():
-        warnings.simplefilter("ignore", FutureWarning)  # The names that 2.9 knows are deprecated.
-        dist.init_process_group("shoal")
-        return fn(dist.get_rank())
-
-    return outcomes(n, rank, **options)
-
-
-def run(n, fn, **options):
-    results = attempt(n, fn, **options)
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
 
 
 def every_collective(group, async_op):
@@ -71,6 +53,12 @@ def every_collective(group, async_op):
     call("all_gather_single", dist.all_gather_into_tensor, new(2 * n, 3), new(2, 3))
     call("reduce_scatter_single", dist.reduce_scatter_tensor, new(2, 3), new(2 * n, 3))
     call("reduce_scatter", dist.reduce_scatter, new(2), [new(2) for _ in range(n)])
+    call(
+        "gather coalesced",
+        dist.all_gather_coalesced,
+        [[new(2), new(1, 3)] for _ in range(n)],
+        [new(2), new(1, 3)],
+    )
     call("all_to_all_single", dist.all_to_all_single, new(2 * n), new(2 * n))
     uneven = new(n * (rank + 1)), new(n * (n + 1) // 2), [rank + 1] * n, [*range(1, n + 1)]
     call("uneven all_to_all", dist.all_to_all_single, *uneven)
@@ -117,6 +105,21 @@ def test_subgroups_give_what_gloo_gives():
         dist.barrier()
 
     run(3, check)
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="older torch")
+def test_gather_single_gives_what_gloos_gather_gives():
+    def check(rank):
+        mine, on = torch.arange(6.0).view(2, 3) + 10 * rank, {"dst": 1}
+        parts = [torch.empty(2, 3), torch.empty(2, 3)] if rank else None
+        joined, stacked = (torch.empty(3, 4).T, torch.empty(2, 2, 3)) if rank else (None, None)
+        dist.gather(mine, parts, group=dist.new_group(backend="gloo"), **on)
+        dist.gather_single(mine, joined, **on)
+        dist.gather_single(mine, stacked, async_op=True, **on).wait()
+        if rank:
+            torch.testing.assert_close([joined, stacked], [torch.cat(parts), torch.stack(parts)])
+
+    run(2, check)
 
 
 def test_objects_and_messages_arrive():
@@ -279,6 +282,15 @@ def test_a_stall_ends_by_the_groups_timeout():
         dist.barrier(group)
 
     assert_all_raised(attempt(2, check, wait_for=[0])[:1], shoal.StallError, "Replica 1")
+
+
+@pytest.mark.skipif("timeout" not in signature(dist.barrier).parameters, reason="older torch")
+def test_a_barrier_keeps_to_a_timeout_of_its_own():
+    def check(rank):
+        time.sleep(30 * rank)
+        dist.barrier(timeout=timedelta(seconds=0.05))
+
+    assert_all_raised(attempt(2, check, wait_for=[0])[:1], shoal.StallError, "0.05 s")
 
 
 @pytest.mark.parametrize("obstacle", ["two hosts", "no kernel"])

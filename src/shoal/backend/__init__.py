@@ -6,5 +6,9 @@ from shoal.backend.process_group import NAME, ShoalProcessGroup
 
 
 def register() -> None:
-    """Make the backend's name known to torch. No default changes."""
+    """Make the backend's name known to torch. No default changes.
+
+    `import shoal` calls this. So does newer torch, through the `torch.distributed.backends` entry
+    point, when a script that has not imported Shoal asks for the name.
+    """
     dist.Backend.register_backend(NAME, ShoalProcessGroup, devices=["cpu", "cuda"])

@@ -3,43 +3,23 @@
 import os
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, final
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from shoal.backend import collectives
 from shoal.backend.dispatcher import COUNTER_BYTES, Dispatcher, Task
-from shoal.base import compat, environment
+from shoal.backend.methods import METHODS, Method
+from shoal.backend.reductions import Reduction
+from shoal.backend.tensors import Place
+from shoal.backend.work import Work
+from shoal.base import compat, compat_c10d, environment
 from shoal.groups.bootstrap import Bootstrap
 from shoal.groups.connect import choose_transport, own_address
 
 NAME = "shoal"
-
-# Every collective but the barrier, with its shared-memory form if it has one, under each name that
-# some release of torch calls it by. Sends and receives go to Gloo or NCCL with no help from us.
-_COLLECTIVES: dict[str, Callable[..., Task | None] | None] = {
-    "allreduce": collectives.all_reduce,
-    "allreduce_coalesced": None,
-    "broadcast": collectives.broadcast,
-    "reduce": collectives.reduce,
-    "allgather": collectives.all_gather,
-    "allgather_coalesced": None,
-    "all_gather_single": collectives.all_gather_single,
-    "_allgather_base": collectives.all_gather_single,
-    "all_gather_single_coalesced": None,
-    "allgather_into_tensor_coalesced": None,
-    "gather": None,
-    "scatter": None,
-    "reduce_scatter": None,
-    "reduce_scatter_single": collectives.reduce_scatter_single,
-    "_reduce_scatter_base": collectives.reduce_scatter_single,
-    "reduce_scatter_single_coalesced": None,
-    "reduce_scatter_tensor_coalesced": None,
-    "alltoall": None,
-    "all_to_all_single": None,
-    "alltoall_base": None,
-}
 
 
 @final
@@ -48,13 +28,18 @@ class ShoalProcessGroup(dist.ProcessGroup):
 
     Shared-memory collectives run in the order of their calls, and a blocking collective of either
     kind starts after those before it. A barrier ends after every earlier collective.
+
+    DDP calls these methods from C++ in the middle of a compiled forward, where `torch.compile`
+    would take them for the user's code. So each is `eager`.
     """
 
+    @compat.eager
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         given = None if timeout == dist.default_pg_timeout else timeout.total_seconds()
         timeout = timedelta(seconds=environment.timeout(given))
-        self._store = store
+        self._store, self._place = store, Place(rank, size)
+        compat_c10d.keep_alive_in_ddp(Work)
         # A group that is destroyed and made again gets the same store, with the old keys in it.
         prefix = f"shoal/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{size}"
         store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/visits/{rank}', 1)}", store)
@@ -75,12 +60,15 @@ class ShoalProcessGroup(dist.ProcessGroup):
         """What carries the hot collectives of CPU tensors: "shm" or "gloo"."""
         return "shm" if self._shared else "gloo"
 
+    @compat.eager
     def getBackendName(self) -> str:
         return NAME
 
+    @compat.eager
     def get_group_store(self) -> dist.Store:
         return self._store
 
+    @compat.eager
     def barrier(self, opts: Any = None, **keywords: Any) -> Any:  # type: ignore[override]
         arguments = () if opts is None else (opts,)
         if (dispatcher := self._shared) is None:
@@ -94,8 +82,25 @@ class ShoalProcessGroup(dist.ProcessGroup):
             if earlier is not None:
                 earlier.wait()
 
-        return dispatcher.submit(Task(run, []), _is_blocking(opts), prompt=earlier is None)
+        with compat_c10d.profiler_span("shoal:barrier", []):
+            blocking = _is_blocking(opts)
+            is_timed = blocking and opts.timeout > timedelta(0)  # Only a wait can keep to that.
+            work = dispatcher.submit(Task(run, []), blocking and not is_timed, earlier is None)
+            if is_timed:
+                work.wait(opts.timeout)
+            return work
 
+    @compat.eager
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        """Newer torch's `gather` into one tensor. Gloo lacks it, so it gathers into views."""
+        opts = opts or dist.GatherOptions()
+        rank, size = self._place
+        outputs = [list(output.data.view(size, *input.shape))] if rank == opts.rootRank else []
+        return self.gather(outputs, [input], opts)
+
+    gather_into_tensor = gather_single
+
+    @compat.eager
     def shutdown(self) -> None:
         """Finish what was started, then leave: ranks that wait for this one raise."""
         if self._shared:
@@ -103,6 +108,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
         self._leave()
         self._stock.shutdown()
 
+    @compat.eager
     def abort(self) -> None:
         self._leave()
         self._stock.abort()
@@ -128,22 +134,28 @@ def _is_blocking(options: object) -> bool:
     return not getattr(options, "asyncOp", True)
 
 
-def _route(name: str, plan: Callable[..., Task | None] | None) -> Callable[..., Any]:
+def _route(name: str, method: Method | None) -> Callable[..., Any]:
+    @compat.eager
     def collective(self: ShoalProcessGroup, *arguments: Any, **keywords: Any) -> Any:
+        if method is None:
+            plan, options = None, keywords.get("opts", arguments[-1] if arguments else None)
+        else:
+            plan, options = method.plan(self._place, arguments, keywords)
         if dispatcher := self._shared:
-            group, options = dispatcher.group, arguments[-1] if arguments else None
-            blocking = _is_blocking(options)
-            # Torch's shorthand overloads, which take no options, are left to it.
-            if plan and hasattr(options, "asyncOp") and (task := plan(group, *arguments)):
-                return dispatcher.submit(task, blocking)
-            if blocking:
+            if plan is not None and plan.fits_shared_memory:
+                with compat_c10d.profiler_span(f"shoal:{plan.name}", plan.outputs):
+                    task = Task(partial(plan.run, dispatcher.group), plan.outputs)
+                    return dispatcher.submit(task, _is_blocking(options))
+            if _is_blocking(options):
                 dispatcher.drain()
             self._used_stock = True
+        if isinstance(plan, Reduction) and plan.is_widened:
+            return plan.start_widened(self._stock, options)
         return getattr(self._stock, name)(*arguments, **keywords)
 
     return collective
 
 
-for _name, _plan in _COLLECTIVES.items():
+for _name, _method in METHODS.items():
     if hasattr(dist.ProcessGroup, _name):
-        setattr(ShoalProcessGroup, _name, _route(_name, _plan))
+        setattr(ShoalProcessGroup, _name, _route(_name, _method))
