@@ -73,8 +73,8 @@ _REDUCE_SCATTER_SINGLES = Method(
     reductions.reduce_scatter_single_coalesced, dist.ReduceScatterOptions, (1, 1)
 )
 
-# The collectives that the group does not spell out, under each name that some release of torch calls
-# them by. Those with None are always Gloo's or NCCL's, as sends and receives are.
+# The collectives that the group does not spell out, under each name that some release of torch
+# calls them by. Those with None are always Gloo's or NCCL's, as sends and receives are.
 METHODS: dict[str, Method | None] = {
     "allreduce": Method(reductions.all_reduce, dist.AllreduceOptions, (1,)),
     "allreduce_coalesced": Method(
