@@ -27,7 +27,7 @@ from shoal.base.digests import digest
 from shoal.checkpoint import files
 from shoal.checkpoint.files import Record
 from tests.support.harness import ROOT, Died, assert_all_raised, attempt, execute, run, script
-from tests.support.resumable import Log, build, train
+from tests.support.resumable import Log, build, contents, counting, steps_in, train
 from tests.support.strategies import cpus
 
 FILES = ["manifest.json", "model.safetensors", "shoal-state.json", "shoal-state.safetensors"]
@@ -37,27 +37,9 @@ def alone(folder, **options):
     return shoal.Checkpointer(shoal.OneDeviceStrategy("cpu"), folder, **options)
 
 
-def counting(strategy, folder, steps=(), size=4, **options):
-    """A model whose weights are the step at which it was saved."""
-    model = nn.ParameterList([torch.zeros(size)])
-    checkpointer = shoal.Checkpointer(strategy, folder, model=model, **options)
-
-    def save(step, value=None):
-        model[0].data.fill_(step if value is None else value)
-        checkpointer.save(step)
-
-    for step in steps:
-        save(step)
-    return checkpointer, save, lambda: (checkpointer.restore(), model[0][0].item())
-
-
 @pytest.fixture
 def one():
     return shoal.OneDeviceStrategy("cpu")
-
-
-def steps_in(folder):
-    return sorted(int(name.removeprefix("step-")) for name in os.listdir(folder))
 
 
 # ---- Plain files ----
@@ -218,7 +200,7 @@ def test_damage_is_reported_and_the_one_before_loads(name, damage, one, tmp_path
     assert "step-000000003 is damaged" in caplog.text
     assert name in caplog.text
     save(2)
-    kept, *whole = sorted(os.listdir(tmp_path))
+    kept, *whole = contents(tmp_path)
     assert kept.startswith("damaged-step-000000003")
     assert whole == ["step-000000001", "step-000000002"]
 

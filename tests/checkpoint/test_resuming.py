@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 import shoal
 from tests.support.harness import Died, assert_all_raised, attempt, outcomes, run
 from tests.support.models import scalar, step
-from tests.support.resumable import Samples, build, train
+from tests.support.resumable import Samples, build, contents, train
 from tests.support.servers import on_cluster
 from tests.support.strategies import STRATEGIES, cpus
 
@@ -307,6 +307,7 @@ def noise_first(first, second):
     return (torch.randn(6) + next(endless) for _ in itertools.count())
 
 
+@pytest.mark.filterwarnings("ignore:This pass has the order")  # `zip` cuts the longer one short.
 @pytest.mark.parametrize("stop", [3, 4])
 @pytest.mark.parametrize(("loop", "rows"), [(zipped, 12), (zipped, 20), (noise_first, 12)])
 def test_other_shapes_of_loop(loop, rows, stop, tmp_path):
@@ -364,7 +365,7 @@ def test_servers_forget_state_that_came_after_the_checkpoint(tmp_path):
         checkpointer.save(0)
         for _ in range(2):
             checkpointer.restore()
-            step(adam, model(Samples().x).sum())
+            step(adam, model(Samples().x[strategy.replica_id]).sum())
         return adam.state_dict()["state"][0]["step"]
 
     assert under("servers", job) == [1, 1]
@@ -390,7 +391,8 @@ def test_sigterm_waits_for_the_step_and_for_the_fullest_checkpointer(tmp_path):
                 full.save(done)
 
     run(2, job)
-    assert sorted(os.listdir(tmp_path)) == ["handled", "step-000000004"]
+    assert contents(tmp_path) == ["best", "handled", "step-000000004"]
+    assert contents(tmp_path / "best") == []
 
 
 def preempted(strategy, folder, **options):
@@ -413,7 +415,7 @@ def preempted(strategy, folder, **options):
 def test_sigterm_to_one_replica_has_all_save_that_step_and_exit(options, tmp_path):
     options = options | {"dropout": 0.5}
     assert under(3, preempted, tmp_path / "a", **options) == [(143, 4)] * 3
-    assert os.listdir(tmp_path / "a") == ["step-000000004"]
+    assert contents(tmp_path / "a") == ["step-000000004"]
     resumed, unbroken = (under(3, train, tmp_path / name, **options) for name in "ab")
     assert_equal([end for end, _ in resumed], [end for end, _ in unbroken])
 

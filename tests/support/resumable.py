@@ -1,5 +1,6 @@
 """A training script that stops at a given step, and resumes from its folder."""
 
+import os
 from collections import Counter
 
 import torch
@@ -42,6 +43,29 @@ class Log:
         ids = [index for batch in self.batches for index in batch]
         passes = [Counter(ids[start : start + rows]) for start in range(0, len(ids), rows)]
         return passes == [Counter(range(rows))] * epochs
+
+
+def counting(strategy, folder, steps=(), size=4, **options):
+    """A model whose weights are the step at which it was saved."""
+    model = nn.ParameterList([torch.zeros(size)])
+    checkpointer = shoal.Checkpointer(strategy, folder, model=model, **options)
+
+    def save(step, value=None):
+        model[0].data.fill_(step if value is None else value)
+        checkpointer.save(step)
+
+    for step in steps:
+        save(step)
+    return checkpointer, save, lambda: (checkpointer.restore(), model[0][0].item())
+
+
+def contents(folder):
+    return sorted(set(os.listdir(folder)) - {".lock"})
+
+
+def steps_in(folder):
+    """Fails if the folder holds anything else."""
+    return [int(name.removeprefix("step-")) for name in contents(folder)]
 
 
 def build(dropout=0.0, norm=False):

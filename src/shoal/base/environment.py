@@ -59,6 +59,13 @@ def launcher_reports_lost() -> bool:
     return bool(variable("SHOAL_LAUNCHER_REPORTS_LOST"))
 
 
+def launched_generation() -> tuple[str, str]:
+    """What tells this `shoal run` from others, and these workers from its earlier ones; or ""s."""
+    if not launcher_reports_lost():  # Under torchrun, any two jobs may have the same id.
+        return "", ""
+    return variable("TORCHELASTIC_RUN_ID"), f"{variable('MASTER_ADDR')} {variable('MASTER_PORT')}"
+
+
 def watched_pipe() -> str:
     """The pipe in which `shoal run` looks for the marker of `duplicate_output.py`, or ""."""
     return variable("SHOAL_WATCHED_PIPE")

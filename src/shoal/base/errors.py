@@ -30,6 +30,10 @@ class CheckpointError(ShoalError):
     """A checkpoint cannot be written, is damaged, or does not fit what it is to be loaded into."""
 
 
+class FolderTakenError(CheckpointError):
+    """The folder is another run's. A restart would resume from that run, so none is made."""
+
+
 class StoreError(ShoalError):
     """The peer store cannot give what was asked for."""
 

@@ -8,15 +8,30 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint.files import Checkpoint, Record
-from shoal.checkpoint.folder import Folder
+from shoal.checkpoint.folder import Folder, Replay
 
 log = logging.getLogger("shoal")
+
+_writes = WeakValueDictionary[Path, threading.Thread]()  # This process's latest, by folder.
+
+
+def await_writes(folder: Folder, timeout: float) -> None:
+    """Return once no checkpointer of this process, even one that was dropped, is writing there."""
+    if (thread := _writes.get(folder.path.resolve())) is not None:
+        thread.join(timeout)
+        if thread.is_alive():
+            raise CheckpointError(
+                f"A write to {folder.path} has not ended after {timeout:g} s. Check the disk, or "
+                "raise SHOAL_TIMEOUT."
+            )
 
 
 class BackgroundWriter:
@@ -26,33 +41,27 @@ class BackgroundWriter:
         self._folder = folder
         self._timeout = timeout
         self._memory: mmap.mmap | None = None
-        self._thread: threading.Thread | None = None
         self.failure: str | None = None  # Of the latest write.
 
-    def add(self, checkpoint: Checkpoint) -> None:
+    def add(self, checkpoint: Checkpoint, replay: Replay) -> None:
         """Copy the tensors and return. The write before must have been waited for."""
         copy = replace(checkpoint, records=self._copy(checkpoint.records))
         # Not a daemon, so the process finishes the write before it exits.
-        self._thread = threading.Thread(target=self._write, args=[copy], name="shoal-checkpoint")
-        self._thread.start()
+        thread = threading.Thread(target=self._write, args=[copy, replay], name="shoal-checkpoint")
+        _writes[self._folder.path.resolve()] = thread
+        thread.start()
 
     def wait(self) -> None:
         """Raise `CheckpointError` if the latest write has failed, or does not end in time."""
-        if self._thread is not None:
-            self._thread.join(self._timeout)
-            if self._thread.is_alive():
-                raise CheckpointError(
-                    f"A write to {self._folder.path} has not ended after {self._timeout:g} s. "
-                    "Check the disk, or raise SHOAL_TIMEOUT."
-                )
+        await_writes(self._folder, self._timeout)
         failure, self.failure = self.failure, None
         if failure is not None:
             atexit.unregister(_fail_the_job)
             raise CheckpointError(failure)
 
-    def _write(self, checkpoint: Checkpoint) -> None:
+    def _write(self, checkpoint: Checkpoint, replay: Replay) -> None:
         try:
-            self._folder.add(checkpoint)
+            self._folder.add(checkpoint, replay)
         except Exception as error:
             log.error("shoal: %s", error)
             atexit.register(_fail_the_job)  # There may be no later `save` to raise it.

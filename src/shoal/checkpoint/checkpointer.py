@@ -1,6 +1,7 @@
 """When a job saves: at steps that are due, and at one that all agree on after SIGTERM."""
 
 import logging
+import math
 import os
 import secrets
 import time
@@ -10,13 +11,13 @@ from typing import Any, final
 
 from shoal.base import compat
 from shoal.base.arguments import require_whole_number
-from shoal.base.errors import MismatchError, contrast
+from shoal.base.errors import CheckpointError, MismatchError, contrast, warn_on_chief
 from shoal.base.timeline import timed
-from shoal.checkpoint import files, restoring, saving
-from shoal.checkpoint.background import BackgroundWriter
+from shoal.checkpoint import files, lock, restoring, saving, strays
+from shoal.checkpoint.background import BackgroundWriter, await_writes
 from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.entries.prepared import ModelEntry
-from shoal.checkpoint.folder import Folder
+from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
 from shoal.cluster import preemption
 from shoal.strategies.strategy import Strategy
@@ -35,7 +36,8 @@ class Checkpointer:
     checkpoint also holds each replica's random state and each model's algorithm's state.
 
     Args:
-        folder: Where checkpoints go. Hosts need not share it.
+        folder: Where checkpoints go. Hosts need not share it. From the first `save` until this is
+            dropped or the strategy is closed, no other job can save there.
         every: A step is due when it is a multiple of this.
         keep: How many checkpoints stay. The oldest goes only once the newest is whole.
         background: Whether `save` returns as soon as it has copied the state.
@@ -59,6 +61,8 @@ class Checkpointer:
         self._every = require_whole_number("`every`", every, 1)
         keep = require_whole_number("`keep`", keep, 1)
         self._entries = entries_for(objects, local)
+        self._require_whole()
+        self._objects = list(objects.values())
         self._has_optimizer = any(entry.kind == "optimizer" for entry in self._entries)
         self._everyone = CheckpointGroup(local.workers)
         settings = f"every={every}, background={background}, objects {sorted(objects)}"
@@ -70,11 +74,15 @@ class Checkpointer:
         self._folder = Folder(Path(folder).expanduser().absolute(), keep, gathered[0][1])
         self._writer = BackgroundWriter(self._folder, local.store.timeout) if background else None
         self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
-        self._writes: bool | None = None
+        self._writes: bool | None = None  # Unknown until the folder is claimed.
+        self._has_saved = False  # Whether `save` has been called, be it due or not.
+        self._resumed_from: int | None = None  # Also 0, after a run that died before it wrote.
+        self._restored_at = self._wrote_at = -math.inf
         self._notice = preemption.Notice()
         self._paces: set[bool] = set()  # Whether each of its prepared models is asynchronous.
         self._stop_step: int | None = None
         self._polled_at = 0.0
+        local.checkpointers.add(self)
 
     @compat.eager
     def restore(self) -> int:
@@ -84,27 +92,39 @@ class Checkpointer:
         changed, if all are damaged, or the checkpoint does not fit or has a newer format.
         """
         self.wait()
-        return restoring.restore(self._folder, self._entries, self._everyone)
+        self._require_whole()
+        self._await_writes(self._everyone)
+        step = restoring.restore(self._folder, self._entries, self._everyone)
+        self._restored_at = time.monotonic()
+        self._resumed_from = 0 if step is None and self._folder.path.is_dir() else step
+        self._warn_of_strays(step)
+        if step is not None and self._has_optimizer and self._everyone.rank == 0:
+            self._report_other_writer(step)
+        return step or 0
 
     @compat.eager
     def save(self, step: int, *, force: bool = False) -> None:
         """Call this last in each step, with the number of steps done. It writes if that is due.
 
-        With `force` it writes, and waits for the disk. Once any replica has had SIGTERM, all write
-        one step and raise `SystemExit(143)`. Raises `CheckpointError` if a write fails.
+        With `force` it writes, and waits for the disk. Once any replica has had SIGTERM or SIGUSR1,
+        all write one step and raise `SystemExit(143)`. Raises `CheckpointError` if a write fails;
+        and at the first call, due or not, if the folder is unwritable or another job saves there.
         """
         self._require_outside_run()
         step = require_whole_number("`step`", step, 0)
         # Of several checkpointers, the one with the most entries handles SIGTERM.
         self._notice.claim = len(self._entries)
         is_due, is_last = self._agree(step, bool(force) or step % self._every == 0)
+        if self._writes is None:
+            self._claim(is_together=is_due or is_last or not self._is_independent)
         if is_due or is_last:
             self._write(step)
         if force or is_last:
             self.wait()
         if is_last:
             if self._group.rank == 0:
-                log.warning("shoal: saved step %d after SIGTERM. Run again to resume.", step)
+                how = self._notice.signal.name
+                log.warning("shoal: saved step %d after %s. Run again to resume.", step, how)
             self._notice.exit()
 
     def wait(self) -> None:
@@ -174,17 +194,110 @@ class Checkpointer:
                 return origin.store.check([self._key])
         return self._notice.is_given
 
+    def _claim(self, is_together: bool) -> None:
+        """Find out now, and not at the first step that is due, whether this job can save here."""
+        if is_together:
+            self._require_whole()
+            self._await_writes(self._group)
+            self._writes = saving.claim(self._folder, self._group)
+        elif not self._has_saved and self._group.rank == 0:  # It does not wait for the others.
+            self._folder.hold()
+        if not self._has_saved:
+            for leader in self._leaders():
+                with suppress(OSError, CheckpointError):  # It shows a restart that a run had begun.
+                    leader._folder.make()
+        self._has_saved = True
+
     @timed("saving", "a checkpoint")
     def _write(self, step: int) -> None:
-        group = self._group
+        group, folder, replay = self._group, self._folder, self._replay(step)
         self.wait()
-        if self._writes is None:
-            self._writes = saving.is_first_to_see(self._folder, group)
+        self._require_whole()
+        if self._wrote_at == -math.inf:
             self._warn_of_unsaved_data()
+        self._warn_of_a_shared_folder()
         self._local.for_each(lambda _: None)  # Copies take up what has changed outside `run`.
-        checkpoint = saving.collect(step, self._entries, group, self._writes)
-        destination = self._writer or self._folder
-        group.run_on_all(lambda: None if checkpoint is None else destination.add(checkpoint), _SAVE)
+        checkpoint = saving.collect(step, self._entries, group, bool(self._writes))
+
+        def write() -> None:
+            if checkpoint is not None:
+                await_writes(folder, self._local.store.timeout)
+                folder.admit(step, replay)
+                (self._writer or folder).add(checkpoint, replay)
+
+        group.run_on_all(write, _SAVE)
+        self._wrote_at = time.monotonic()
+
+    def _await_writes(self, group: CheckpointGroup) -> None:
+        timeout = self._local.store.timeout
+        group.run_on_all(lambda: await_writes(self._folder, timeout), "Checkpointer, waiting")
+
+    def _leaders(self) -> list["Checkpointer"]:
+        """Those that have restored some of its objects from another folder, since it last wrote."""
+        return [
+            other
+            for other in self._local.checkpointers
+            if other._restored_at > self._wrote_at
+            and other._folder.path != self._folder.path
+            and other._has_optimizer >= self._has_optimizer
+            and not set(map(id, other._objects)).isdisjoint(map(id, self._objects))
+        ]
+
+    def _replay(self, step: int) -> Replay:
+        """A job that resumes takes some steps again, which one for the best model has seen before.
+
+        Only if the job saves where it resumed from is it surely the same run, and not one that
+        starts from another's weights.
+        """
+        replay = Replay.REFUSE
+        for leader in self._leaders():
+            start = leader._resumed_from
+            if start is not None and (step >= start or leader._has_optimizer > self._has_optimizer):
+                if start and leader._has_saved:
+                    return Replay.DELETE
+                replay = Replay.SET_ASIDE
+        return replay
+
+    def _warn_of_strays(self, step: int | None) -> None:
+        names = {entry.name for entry in self._entries}
+        others = {other._folder.path for other in self._local.checkpointers}
+        own = list(map(str, strays.find(self._folder, names, step, others)))
+        found = next(
+            filter(None, self._everyone.all_gather(own, "Checkpointer.restore()").values()), None
+        )
+        if found:
+            outcome = "starts afresh" if step is None else f"resumes from step {step}"
+            more = f" and {len(found) - 1} more" if len(found) > 1 else ""
+            warn_on_chief(
+                f"The job {outcome}, though it found {found[0]}{more}. `restore` reads only "
+                f"folders named like `step-000000120`, directly in {self._folder.path}. Move or "
+                "rename a checkpoint to resume from it, or move it out of there.",
+                self._everyone.rank,
+            )
+
+    def _report_other_writer(self, step: int) -> None:
+        if writer := lock.other_writer(self._folder.path):
+            log.warning(
+                "shoal: restored step %d of another job (%s), which is still saving to %s.",
+                step,
+                writer,
+                self._folder.path,
+            )
+
+    def _warn_of_a_shared_folder(self) -> None:
+        """Checkpointers may follow one another in a folder, but unlike ones may not take turns."""
+        names = {entry.name for entry in self._entries}
+        for other in self._local.checkpointers:
+            is_between = -math.inf < self._wrote_at < other._wrote_at
+            is_unlike = names != {entry.name for entry in other._entries}
+            is_here = other._folder.path == self._folder.path
+            if is_between and is_unlike and is_here:
+                warn_on_chief(
+                    f"Two checkpointers save different objects to {self._folder.path}, so each "
+                    "prunes the other's steps, and `restore` may find the wrong one's. Give each "
+                    "a folder of its own.",
+                    self._everyone.rank,
+                )
 
     def _warn_of_unsaved_data(self) -> None:
         is_needed = self._has_optimizer and self._local.replicas[0].progress.has_trained_on_a_pass
@@ -196,6 +309,16 @@ class Checkpointer:
                 "returned: `batches=batches`."
             )
 
+    def _close(self) -> None:
+        """The strategy is closing, so this can never save again."""
+        self._notice.close()
+        await_writes(self._folder, self._local.store.timeout)
+        self._folder.release()
+
+    def _require_whole(self) -> None:
+        for entry in self._entries:
+            entry.require_whole()
+
     def _require_outside_run(self) -> None:
         self._local.require_whole_process("Checkpointer")
 
@@ -206,7 +329,7 @@ def _check_arguments(strategy: object, folder: object, objects: dict[str, Any]) 
         raise TypeError(f"A Checkpointer takes the strategy and then a folder: {example}.")
     if not os.fspath(folder) or "://" in str(folder) or Path(folder).expanduser().is_file():
         raise ValueError(f"{str(folder)!r} is not a folder on a mounted disk: {example}.")
-    if files.is_checkpoint(Path(folder)):
+    if files.is_checkpoint(Path(folder).expanduser()):
         raise ValueError(f"{folder} is one checkpoint. Give the folder that holds it.")
     if not objects:
         raise ValueError(f"Name what is to be saved: {example}.")

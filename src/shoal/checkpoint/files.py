@@ -5,9 +5,10 @@ import json
 import os
 import shutil
 from collections.abc import Container, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 from safetensors import SafetensorError
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from shoal.base import codec, compat
+from shoal.base.compat_sharding import require_whole_tensors
 from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
 
@@ -42,6 +44,7 @@ class Record(NamedTuple):
             return path
 
         outlines = {name: codec.encode(each, name, keep, _REFUSAL) for name, each in states.items()}
+        require_whole_tensors(tensors.items(), "What the Checkpointer was given")
         return cls(outlines, tensors)
 
     def state(self, name: str) -> Any:
@@ -115,7 +118,10 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         except SafetensorError as error:
             raise OSError(str(error)) from None
         shutil.copymode(path / _OUTLINES, path / name)  # The library ignores the umask.
-    listed = {name: _measure(path / name) for name in (_OUTLINES, *files)}
+    listed = {}
+    for name in (_OUTLINES, *files):
+        with (path / name).open("rb") as file:
+            listed[name] = _measure(file)
     (path / _MANIFEST).write_text(json.dumps({"format": FORMAT, "files": listed}, indent=1))
     for name in (*listed, _MANIFEST, "."):
         flush(path / name)
@@ -124,16 +130,8 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 def read(path: Path) -> Checkpoint:
     """Check every byte, and map the tensors. Raises `Damaged`, or `CheckpointError` if too new."""
     try:
-        names = _verify(path)
-        contents = json.loads((path / _OUTLINES).read_bytes())
-        records = [Record(outlines, {}) for outlines in contents["replicas"]]
-        for name in names:
-            if name.endswith(".safetensors"):
-                prefix = "" if name == _TENSORS else f"0/{name.removesuffix('.safetensors')}/"
-                for key, tensor in load_file(path / name).items():
-                    replica, _, key = (prefix + key).partition("/")
-                    records[int(replica)].tensors[key] = tensor
-        checkpoint = Checkpoint(contents["step"], contents["objects"], records)
+        with ExitStack() as stack:
+            checkpoint = _parse(_open_verified(path, stack))
         for name in checkpoint.about:
             checkpoint.states(name)  # Whatever it refers to is there.
         return checkpoint
@@ -148,7 +146,24 @@ def read(path: Path) -> Checkpoint:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / _OUTLINES).exists()
+    return os.path.exists(path / _OUTLINES)
+
+
+def summary(path: Path) -> tuple[int, set[str]] | None:
+    """The step and the names of the objects, if `path` looks like a checkpoint."""
+    try:
+        contents = json.loads((path / _OUTLINES).read_bytes())
+        return int(contents["step"]), set(contents["objects"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def are_alike(first: Path, second: Path) -> bool:
+    """Whether two checkpoints were written with the same bytes."""
+    try:
+        return (first / _MANIFEST).read_bytes() == (second / _MANIFEST).read_bytes()
+    except OSError:
+        return False
 
 
 def flush(path: Path) -> None:
@@ -159,7 +174,8 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _verify(path: Path) -> list[str]:
+def _open_verified(path: Path, stack: ExitStack) -> dict[str, BinaryIO]:
+    """All are opened before any is read, so a writer may prune the checkpoint meanwhile."""
     manifest = json.loads((path / _MANIFEST).read_bytes())
     if manifest["format"] > FORMAT:
         raise CheckpointError(
@@ -169,18 +185,32 @@ def _verify(path: Path) -> list[str]:
     listed = manifest["files"]
     if manifest["format"] < 1 or _OUTLINES not in listed or any(os.sep in n for n in listed):
         raise Damaged(f"its {_MANIFEST} is malformed")
+    opened: dict[str, BinaryIO] = {n: stack.enter_context((path / n).open("rb")) for n in listed}
     for name, expected in listed.items():
-        if (size := (path / name).stat().st_size) != expected["bytes"]:
+        if (size := os.fstat(opened[name].fileno()).st_size) != expected["bytes"]:
             raise Damaged(f"{name} has {size} bytes instead of {expected['bytes']}")
-        if _measure(path / name) != expected:
+        if _measure(opened[name]) != expected:
             raise Damaged(f"{name} does not match its checksum")
-    return list(listed)
+    return opened
 
 
-def _measure(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        checksum = hashlib.file_digest(file, xxhash.xxh3_128)
-        return {"bytes": file.tell(), "xxh128": checksum.hexdigest()}
+def _parse(opened: dict[str, BinaryIO]) -> Checkpoint:
+    opened[_OUTLINES].seek(0)
+    contents = json.load(opened[_OUTLINES])
+    records = [Record(outlines, {}) for outlines in contents["replicas"]]
+    for name, file in opened.items():
+        if name.endswith(".safetensors"):
+            prefix = "" if name == _TENSORS else f"0/{name.removesuffix('.safetensors')}/"
+            lasting = f"/proc/self/fd/{file.fileno()}"  # The library takes only a path.
+            for key, tensor in load_file(lasting if os.path.exists(lasting) else file.name).items():
+                replica, _, key = (prefix + key).partition("/")
+                records[int(replica)].tensors[key] = tensor
+    return Checkpoint(contents["step"], contents["objects"], records)
+
+
+def _measure(file: Any) -> dict[str, Any]:
+    checksum = hashlib.file_digest(file, xxhash.xxh3_128)
+    return {"bytes": file.tell(), "xxh128": checksum.hexdigest()}
 
 
 def _unaliased(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, final
 import torch
 from torch import Tensor
 
-from shoal.base.errors import CheckpointError
+from shoal.base.errors import CheckpointError, FolderTakenError
 from shoal.base.nests import map_tensors
 from shoal.groups.group import Group, named
 from shoal.groups.messages import all_gather_json, broadcast_value
@@ -44,9 +44,10 @@ class CheckpointGroup:
         try:
             result = work()
         except CheckpointError as error:
-            failure = str(error)
+            failure = [str(error), isinstance(error, FolderTakenError)]
         if failure := next(filter(None, self.all_gather(failure, call).values()), None):
-            raise CheckpointError(failure)
+            message, is_taken = failure
+            raise (FolderTakenError if is_taken else CheckpointError)(message)
         return result
 
 

@@ -1,7 +1,9 @@
 """Finding the newest whole checkpoint that any process can see, and loading it into all."""
 
 import logging
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,13 +20,18 @@ log = logging.getLogger("shoal")
 
 _CALL = "Checkpointer.restore()"
 _MISFITS_SHOWN = 5
+_LOOKS = 20  # At a folder whose checkpoints go as fast as they are found.
 
 
-def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) -> int:
-    """Returns the step, or 0 if there is no checkpoint."""
+class _Pruned(Exception):
+    """A writer has removed or replaced a checkpoint since it was listed."""
+
+
+def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) -> int | None:
+    """Returns the step, or None if there is no checkpoint."""
     found = _find(folder, group)
     if found is None:
-        return 0
+        return None
     reader, path, checkpoint = found
     group.run_on_all(lambda: _require_fit(checkpoint, entries, path) if checkpoint else None, _CALL)
     step = group.broadcast(checkpoint and checkpoint.step, reader)
@@ -37,13 +44,29 @@ def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) ->
 
 def _find(folder: Folder, group: CheckpointGroup) -> tuple[int, Path, Checkpoint | None] | None:
     """The process that has read it, its path, and on that process its contents."""
+    for _ in range(_LOOKS):
+        with suppress(_Pruned):
+            return _newest_whole(folder, group)
+    raise CheckpointError(
+        f"Each of {_LOOKS} checkpoints in {folder.path} was removed before it could be read. Give "
+        "the job that saves there a larger `keep` or `every`."
+    )
+
+
+def _newest_whole(
+    folder: Folder, group: CheckpointGroup
+) -> tuple[int, Path, Checkpoint | None] | None:
     damage: dict[str, None] = {}
-    for name, reader in _candidates(folder, group):
+    for name, identity, reader in _candidates(folder, group):
         path = folder.path / name
         checkpoint, problem = group.run_on_all(partial(_read, path, reader == group.rank), _CALL)
-        if problem:
+        is_gone = bool(problem) and (folder.identity(name) != identity or not os.path.lexists(path))
+        if problem and not is_gone:
             folder.damaged.add(name)
-        if problem := group.all_gather(problem, _CALL)[reader]:
+        problem, is_gone = group.all_gather([problem, is_gone], _CALL)[reader]
+        if is_gone:
+            raise _Pruned
+        if problem:
             damage[problem] = None
             continue
         if group.rank == 0:
@@ -58,21 +81,23 @@ def _find(folder: Folder, group: CheckpointGroup) -> tuple[int, Path, Checkpoint
     return None
 
 
-def _candidates(folder: Folder, group: CheckpointGroup) -> list[tuple[str, int]]:
-    """Each copy of each checkpoint, newest first, with the first process that sees it."""
+def _candidates(folder: Folder, group: CheckpointGroup) -> list[tuple[str, str, int]]:
+    """Each copy of each checkpoint, newest first: its name, its identity and its reader."""
 
     def look() -> list[tuple[int, str, str]]:
         try:
             return [(step, name, folder.identity(name)) for step, name in folder.listing()]
         except OSError as error:
-            raise CheckpointError(f"{folder.path} cannot be listed: {error}.") from None
+            raise CheckpointError(
+                f"{folder.path} cannot be listed: {error}. Give a folder that this user may read."
+            ) from None
 
     readers: dict[tuple[int, str, str], int] = {}
     for rank, listing in group.all_gather(group.run_on_all(look, _CALL), _CALL).items():
         for step, name, identity in listing:
             readers.setdefault((step, name, identity), rank)
     newest_first = sorted(readers, key=lambda copy: copy[:2], reverse=True)
-    return [(copy[1], readers[copy]) for copy in newest_first]
+    return [(copy[1], copy[2], readers[copy]) for copy in newest_first]
 
 
 def _read(path: Path, is_reader: bool) -> tuple[Checkpoint | None, str | None]:

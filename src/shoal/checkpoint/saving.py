@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from shoal.base.errors import CheckpointError
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
@@ -11,8 +10,8 @@ from shoal.checkpoint.group import CheckpointGroup
 _CALL = "Checkpointer.save(), writing"
 
 
-def is_first_to_see(folder: Folder, group: CheckpointGroup) -> bool:
-    """Whether no process before this one shares its folder.
+def claim(folder: Folder, group: CheckpointGroup) -> bool:
+    """Whether this process writes, as the first of those that share its folder. If so it locks it.
 
     Each folder gets a whole checkpoint, so that the job can go on without any one disk.
     """
@@ -22,12 +21,13 @@ def is_first_to_see(folder: Folder, group: CheckpointGroup) -> bool:
             folder.make()
             folder.marker(group.rank).touch()
         except OSError as error:
-            raise CheckpointError(f"{folder.path} cannot be written to: {error}.") from None
+            raise folder.unwritable(error) from None
 
     group.run_on_all(mark, _CALL)
     is_first = not any(folder.marker(rank).exists() for rank in range(group.rank))
     group.all_gather(None, _CALL)
     folder.marker(group.rank).unlink(missing_ok=True)
+    group.run_on_all(lambda: folder.hold() if is_first else None, _CALL)
     return is_first
 
 

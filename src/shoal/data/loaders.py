@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Seque
 
 from shoal.base.digests import digest
 from shoal.base.errors import warn
-from shoal.cluster import preemption
+from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.randomness import mix, seed_all
 from shoal.data.source import Position, Readers, Source, Step, announce_epoch, length_of
 from shoal.data.splitting import collate_share, count_rows, share_of, share_sizes, take_rows
@@ -192,6 +192,7 @@ class BatchSource(Source):
 
     def read(self, start: Position) -> Iterator[Step]:
         announce_epoch(self.loader, start.epoch)
+        outlast_signals(self.loader)
         size = self._readers.size
         for batch in _in_unison(self.loader, start):
             rows = count_rows(batch)
@@ -232,11 +233,12 @@ def loader_like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataLo
     names = "num_workers pin_memory timeout multiprocessing_context prefetch_factor"
     settings = {name: getattr(loader, name) for name in names.split()} | changes
     start = partial(_start_worker, loader.worker_init_fn)
-    return DataLoader(dataset, generator=torch.Generator(), worker_init_fn=start, **settings)
+    like = DataLoader(dataset, generator=torch.Generator(), worker_init_fn=start, **settings)
+    outlast_signals(like)
+    return like
 
 
 def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    preemption.outlast_in_loader_worker()
     info: Any = data.get_worker_info()
     if isinstance(info.dataset, DatasetStandIn):  # The user's code must find its own there.
         object.__setattr__(info, "dataset", info.dataset.dataset)

@@ -9,6 +9,7 @@ from typing import Any, final
 import torch
 
 from shoal.base.errors import warn
+from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.randomness import seed_all
 from shoal.data.source import Position, Readers, Source, Step, announce_epoch, length_of
 from shoal.data.splitting import column_lengths, take_rows
@@ -72,6 +73,7 @@ class OwnSource(Source):
         if isinstance(data, Iterator):
             self._data = None  # It can be read only once, so the next pass builds another.
         announce_epoch(data, start.epoch)
+        outlast_signals(data)
         batches, local, empty = iter(data), len(self._readers.replicas), None
         for number in itertools.count():
             seed(number)

@@ -4,7 +4,14 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, StallError, name_replicas
+from shoal.base.errors import (
+    FolderTakenError,
+    MismatchError,
+    ReplicaLostError,
+    ShoalError,
+    StallError,
+    name_replicas,
+)
 from shoal.cluster import preemption
 from shoal.launcher.output import say
 
@@ -30,6 +37,10 @@ class Failure:
     def is_crash(self) -> bool:
         """Whether it is more than SIGTERM and its consequences would explain."""
         return not self.is_consequence and self.exit_code not in (STOPPED, -signal.SIGTERM)
+
+    @property
+    def forbids_restart(self) -> bool:
+        return self.kind == FolderTakenError.__name__
 
     @property
     def is_fatal(self) -> bool:

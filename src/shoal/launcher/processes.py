@@ -20,7 +20,7 @@ _STREAMS = ("stdout", "stderr")
 
 # The keeper leads the workers' process group, which their children inherit. Its input closes when
 # the launcher ends, however that happens, and it then kills the whole group.
-_KEEPER = "trap '' HUP INT QUIT TERM TTIN TTOU; read -r _; kill -s KILL 0"
+_KEEPER = "trap '' HUP INT QUIT TERM USR1 TTIN TTOU; read -r _; kill -s KILL 0"
 
 
 class WorkerProcesses:

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from shoal.base.errors import ReplicaLostError, name_replicas
+from shoal.cluster import preemption
 from shoal.launcher.failures import STOPPED, Failure, FailureReport, ToleratedFailures
 from shoal.launcher.generation import Generation
 from shoal.launcher.membership import JobStatus, Membership
@@ -42,19 +43,20 @@ class Interrupted(BaseException):
 class _DeferredSigterm:
     """Until closed, SIGTERM is only noted, so that the launcher outlasts the workers' save.
 
-    A handler that the program has installed stays in charge.
+    SIGUSR1 counts as SIGTERM. A handler that the program has installed stays in charge.
     """
 
     def __init__(self) -> None:
         self.has_come = False
-        self._previous = None
+        self._previous = {}
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main and isinstance(signal.getsignal(signal.SIGTERM), signal.Handlers):
-            self._previous = signal.signal(signal.SIGTERM, self._note)
+        for how in preemption.signals_to_put_off():
+            if is_main and isinstance(signal.getsignal(how), signal.Handlers):
+                self._previous[how] = signal.signal(how, self._note)
 
     def close(self) -> None:
-        if self._previous is not None:
-            signal.signal(signal.SIGTERM, self._previous)
+        for how, previous in self._previous.items():
+            signal.signal(how, previous)
 
     def check(self) -> None:
         if self.has_come:
@@ -222,6 +224,8 @@ class _Supervisor:
 
     def _on_failures(self, failures: list[Failure]) -> Next | FailureReport:
         remark, limit = self._tolerated.explain(failures), self._plan.max_restarts
+        if limit and any(failure.forbids_restart for failure in failures):
+            return FailureReport(failures, "A restart would resume another run, so none is made.")
         if (used := self._generation.placement.roster.restarts) < limit:
             say(f"{FailureReport(failures, remark)}\nThis is restart {used + 1} of {limit}.")
             return Next.RESTART

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from shoal.base import environment
 from shoal.base.errors import StallError
 from shoal.base.nests import map_tensors
-from shoal.cluster.preemption import EXIT_CODE
+from shoal.cluster.preemption import EXIT_CODE, signals_to_put_off
 from shoal.peers.wire import Refused, Server
 
 MAX_TENSOR_BYTES = 4 << 30
@@ -79,7 +79,8 @@ class ParameterServer:
             return not self._steps
 
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, set_deadline)
+            for number in signals_to_put_off():
+                signal.signal(number, set_deadline)
         server = Server(self._handle, host, port, key, MAX_TENSOR_BYTES)
         server.serve(until=is_over)
 

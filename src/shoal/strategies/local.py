@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -62,6 +63,7 @@ class LocalReplicas(ABC):
         self.variables = ModelVariables(context)
         # The whole-batch loop runs the user's script once for each replica.
         self.whole = Context(self.replicas[0]) if self.count == 1 and servers is None else None
+        self.checkpointers = weakref.WeakSet[Any]()  # They are in a layer above this one.
         self._datasets = itertools.count()
         self._pid = os.getpid()
         if workers.size > 1 or servers is not None:
@@ -127,6 +129,8 @@ class LocalReplicas(ABC):
             stack.callback(self._leave_job, has_failed)
             for replica in self.replicas:
                 stack.callback(replica.close)
+            for checkpointer in self.checkpointers:
+                stack.callback(checkpointer._close)
 
     def _leave_job(self, has_failed: bool) -> None:
         if self.servers is not None:

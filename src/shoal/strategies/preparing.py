@@ -13,8 +13,9 @@ from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import keep_gradients_local
 from shoal.base import compat
 from shoal.base.allocator import keep_freed_memory
+from shoal.base.compat_sharding import require_whole_model
 from shoal.base.digests import digest
-from shoal.base.errors import MismatchError, first_difference
+from shoal.base.errors import MismatchError, ShoalError, first_difference, warn
 from shoal.base.optimizers import parameters_of
 from shoal.groups.group import Group, describe, named
 from shoal.groups.messages import all_gather_json
@@ -30,7 +31,7 @@ _PREPARE = named("prepare()")
 def check_arguments(
     replica: Replica, model: Any, optimizers: Sequence[Any], algorithm: Any
 ) -> None:
-    """Raise `TypeError` or `ValueError`, before anything changes, if these cannot be prepared."""
+    """Raise, before anything changes, if these cannot be prepared."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"`prepare` takes a torch.nn.Module first, not a {type(model).__name__}: "
@@ -43,6 +44,8 @@ def check_arguments(
         )
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ValueError("Shoal takes the place of DistributedDataParallel. Pass the plain model.")
+    if replica.num_replicas > 1:
+        require_whole_model(model)
     own = {id(parameter) for parameter in model.parameters()}
     if own and own <= _prepared_parameters(replica):
         gc.collect()  # It may be part of a model that is only waiting to be collected.
@@ -89,9 +92,31 @@ def new_record(
 ) -> PreparedModel:
     name = type(algorithm).__name__
     record = PreparedModel(model, name, algorithm.asynchronous, bool(optimizers))
+    record.on_change.append(_ShardWatch(record.model, replica.num_replicas))
     replica.models.add(record)
     replica.use(record)
     return record
+
+
+class _ShardWatch:
+    """Tells of a model that is sharded, now or when called. On one replica it still trains."""
+
+    def __init__(self, model: Callable[[], nn.Module | None], num_replicas: int) -> None:
+        self._model = model
+        self._num_replicas = num_replicas
+        self._has_warned = False
+        self()
+
+    def __call__(self) -> None:
+        if self._has_warned or (model := self._model()) is None:
+            return
+        try:
+            require_whole_model(model)
+        except ShoalError as error:
+            if self._num_replicas > 1:
+                raise
+            self._has_warned = True
+            warn(f"{error} As it is, it runs on one replica only.")
 
 
 def attach(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.base import compat
+from shoal.base.compat_sharding import require_whole_model
 from shoal.base.errors import warn_on_chief
 from shoal.groups.group import named
 from shoal.training import comparing
@@ -58,6 +59,7 @@ class DistributedModel:
     def follow(self) -> None:
         """Catch up with layers, parameters and hooks that the user has added or replaced."""
         if self._watch.has_changed():
+            require_whole_model(self._model)
             self.context.replica.step.tracker.follow_model(self.table)
             self._wrap_modules()
             self._watch.look(self._model)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from shoal.base.compat_sharding import require_whole_tensors
 from shoal.base.nests import map_tensors
 from shoal.groups.group import describe
 from shoal.strategies.local import LocalReplicas
@@ -30,6 +31,11 @@ class Entry(ABC):
     @abstractmethod
     def load(self, states: Sequence[Any]) -> None:
         """Every process calls this. It keeps no tensor that it was given."""
+
+    def require_whole(self) -> None:
+        """Raise `ShoalError` if it is sharded. Shards inside a state are left to `Record`."""
+        if isinstance(self.thing, Tensor):
+            require_whole_tensors([(self.name, self.thing)], "What the Checkpointer was given")
 
     def about(self) -> About:
         """What to store beside the states, so that `misfits` can judge them."""

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.base import compat
+from shoal.base.compat_sharding import require_whole_model, require_whole_tensors
 from shoal.base.optimizers import parameters_of
 from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
 from shoal.groups.group import describe
@@ -57,6 +58,9 @@ class _Copied(Entry):
 @final
 class ModelEntry(_Copied):
     kind = "model"
+
+    def require_whole(self) -> None:
+        require_whole_model(self.thing, f"The Checkpointer's `{self.name}`")
 
     def records(self, index: int) -> dict[str, PreparedModel]:
         """Those of the prepared models in a replica's copy, by their paths in it."""
@@ -121,6 +125,10 @@ class ModelEntry(_Copied):
 class OptimizerEntry(_Copied):
     kind = "optimizer"
     models: Sequence[ModelEntry] = ()  # They give its parameters names.
+
+    def require_whole(self) -> None:
+        named = ((f"parameter {n}", each) for n, each in enumerate(parameters_of(self.thing)))
+        require_whole_tensors(named, f"The Checkpointer's `{self.name}`")
 
     def about(self) -> About:
         groups = [group["params"] for group in self.thing.param_groups]

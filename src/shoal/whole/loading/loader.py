@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, first_difference, warn_on_chief
 from shoal.base.timeline import timed
+from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.source import length_of
 from shoal.groups.group import named
 from shoal.groups.messages import all_gather_json
@@ -160,6 +161,8 @@ class DistributedLoader:
             self._end_pass(is_complete=False)
         saved = None if self._restored is None else self._restored["order"]
         self._restored = None
+        if not self._is_indexed:
+            outlast_signals(plain)
         begin = partial(_begin_indices, plain, self._passes) if self._is_indexed else plain.__iter__
         self._order = order = Order(begin, self._streams(), saved)
         self._resumed_at = order.taken or None
@@ -250,6 +253,7 @@ def _settled(indices: Any) -> Any:
 
 def _read_alone(plain: Iterable[Any], generators: Streams) -> Iterator[Any]:
     """The plain loader, with its generators left as the other replicas have them."""
+    outlast_signals(plain)
     with generators.set_aside():
         batches, state = iter(plain), generators.get_state()
     while True:
