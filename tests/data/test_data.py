@@ -215,7 +215,9 @@ def test_each_replica_loads_only_its_own_rows():
                 return index
 
         seen = []
-        read(strategy, DataLoader(Logged(range(7)), 4))
+        batches = strategy.distribute_dataset(DataLoader(Logged(range(7)), 4))
+        seen.clear()  # Of the few items that replicas compare.
+        list(batches)
         return seen
 
     assert run(2, loaded) == [[0, 1, 4, 5], [2, 3, 6]]

@@ -176,7 +176,9 @@ def check(strategy, case):
     seed(0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", shoal.ShoalWarning)
-        result = read(loader := strategy.distribute(case.build()))
+        loader = strategy.distribute(case.build())
+        compared = loads_of(loader) if case.warning is None else 0
+        result = read(loader)
     assert result == expected
     assert loader.epoch == 2
 
@@ -187,9 +189,11 @@ def check(strategy, case):
     assert len(said) == (case.warning is not None and size > 1), said
     assert all(case.warning in str(message) for message in said), said
     if case.warning is None:
-        loads = strategy.all_reduce(torch.tensor(loads_of(loader)), "sum").item()
+        own = loads_of(loader) - compared
+        loads = strategy.all_reduce(torch.tensor(own), "sum").item()
+        assert compared <= 8
         assert 0 <= loads - loads_of(plain) <= case.spare_loads * size
-        assert loads_of(loader) <= loads_of(plain) / size + len(result[0]) + case.spare_loads
+        assert own <= loads_of(plain) / size + len(result[0]) + case.spare_loads
 
 
 def check_all(strategy, cases):

@@ -10,16 +10,16 @@ from typing import Any, Protocol, final
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from shoal.base.errors import MismatchError, first_difference, name_replicas
+from shoal.base.errors import MismatchError, first_difference, name_replicas, warn
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.base.timeline import timed
 from shoal.data import randomness
 from shoal.data.loaders import BatchSource, IndexedSource, StreamSource
 from shoal.data.progress import Pass
 from shoal.data.shares import Place, Shares, tag
-from shoal.data.source import Position, Readers, Source, Step, length_of
+from shoal.data.source import Count, Position, Readers, Source, Step, length_of
 from shoal.data.splitting import count_rows
-from shoal.groups.group import Group, named
+from shoal.groups.group import Call, Group, named
 from shoal.groups.messages import all_gather_json
 
 log = logging.getLogger("shoal")
@@ -29,6 +29,16 @@ _PEEKED = (
     "shoal: the rest of epoch %d was dropped after one unused batch, so the restored position is "
     "lost. To look at a batch first, do so before `restore()`."
 )
+_MISCOUNTED = (
+    "The dataset's `__getitems__` gave {} samples for {} indices, but replicas are weighted by "
+    "their indices. Call `strategy.weigh(len(batch))` before each `backward`, or return None for "
+    "a bad sample and drop it in a `collate_fn`."
+)
+_CHANGED = named("starting a pass over a loader that was changed (change it on every replica)")
+_FETCHING = named("fetching a batch (to do so on one replica, use the plain loader)")
+# Of the loader's attributes, those that loops ask for, and those that they may also set.
+_SETTINGS = ("collate_fn", "num_workers", "pin_memory", "prefetch_factor", "worker_init_fn")
+_ATTRIBUTES = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", *_SETTINGS)
 
 
 def source_for(loader: Iterable[Any], readers: Readers) -> Source:
@@ -86,16 +96,11 @@ class DistributedDataset:
         self._source = source
         self._consumers = consumers
         self._number = number
-        lengths, call = source.lengths(), named("distribute_dataset()")
-        everyone = all_gather_json(consumers.workers, call, [source.draw_seed(), lengths])
-        if difference := first_difference([theirs for _, theirs in everyone]):
-            raise MismatchError(
-                f"Replicas built different loaders: the {difference}. Give all the same dataset, "
-                "and create the strategy before any random split. For data that each has of its "
-                "own, use `distribute_datasets_from_function`."
-            )
-        self._position = Position(seed=everyone[0][0])
+        lengths = source.lengths()
+        seed = self._agree(named("distribute_dataset()"), lengths, source.draw_seed())
+        self._position = Position(seed)
         self._restored = False
+        self._has_miscounted = False
 
     @property
     def epoch(self) -> int:
@@ -103,9 +108,15 @@ class DistributedDataset:
         return self._position.epoch
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last"):
+        if name not in _ATTRIBUTES:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._source.loader, name)  # Loops often ask for `len(loader.dataset)`.
+        return getattr(self._source.loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and isinstance(self._source.loader, DataLoader):
+            setattr(self._source.loader, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __len__(self) -> int:
         if (length := self._source.length()) is None:
@@ -127,6 +138,7 @@ class DistributedDataset:
                 f"not {sorted(Position._fields)}."
             )
         self._position = Position(**state)
+        self._source.take_new_seed()  # The saved seed replaces any that was given before.
         self._restored = True
 
     def __iter__(self) -> Generator[Any, None, None]:
@@ -153,17 +165,19 @@ class DistributedDataset:
             if self._restored:
                 return
             self._source.is_independent = replicas[0].is_asynchronous
+            start = position = self._follow_changes(start)
             with randomness.set_aside([replica.device for replica in replicas]):
                 for step in _on_the_host(self._source.read, start):
                     place = Place(self._number, start.epoch, position.batches)
-                    self._check(place, step.content)
+                    shares = self._agree_on_shares(step, place)
                     samples = position.samples + sum(step.sizes)
                     self._position = position = Position(*start[:3], place.batch + 1, samples)
                     rows_lost += sum(step.sizes[replica] for replica in replicas[0].lost)
-                    yield self._deliver(step, place, passes)
+                    yield self._deliver(step, shares, passes)
                     if self._restored:
                         return
-                self._check(Place(self._number, start.epoch, position.batches), None)
+                if self._source.may_differ and not self._source.is_independent:
+                    self._exchange(Place(self._number, start.epoch, position.batches), None)
                 ended = True
         finally:
             is_peek = position.batches == start.batches + 1 and not passes[0].is_used
@@ -180,17 +194,63 @@ class DistributedDataset:
     def _end(self, position: Position, is_complete: bool) -> None:
         workers = self._consumers.workers
         if is_complete:
-            self._position, workers.remark = Position(position.seed, position.epoch + 1), ""
+            self._position, workers.remark = position.next_epoch(), ""
         else:
             workers.remark = f"it left a batch loop early, after {position.batches} batches"
 
-    def _check(self, place: Place, content: int | None) -> None:
-        if not self._source.may_differ or self._source.is_independent:
-            return
+    def _agree(self, call: Call, facts: dict[str, int | None], seed: Any) -> Any:
+        """Compare the processes' loaders, and return the chief's `seed`."""
         workers = self._consumers.workers
-        mine = "no more data" if content is None else f"data with digest {content:016x}"
+        everyone = all_gather_json(workers, call, [seed, facts])
+        if difference := first_difference([theirs for _, theirs in everyone]):
+            raise MismatchError(
+                f"Replicas built different loaders: the {difference}. Give all the same dataset, "
+                "and create the strategy before any random split. For data that each has of its "
+                "own, use `distribute_datasets_from_function`."
+            )
+        if facts:
+            self._source.check_items(workers)
+        return everyone[0][0]
+
+    def _follow_changes(self, start: Position) -> Position:
+        """Where the pass begins, given what the user has done to the loader since the last."""
+        facts, seed = self._source.take_changes(), self._source.take_new_seed()
+        if (facts or seed is not None) and not self._source.is_independent:
+            seed = self._agree(_CHANGED, facts, seed)
+        if seed is not None and not start.batches:  # An epoch that is resumed keeps its order.
+            self._position = start = start._replace(seed=~seed)
+        return start
+
+    def _agree_on_shares(self, step: Step, place: Place) -> Shares:
+        """Check that all processes have this batch, and find the rows that each replica got."""
+        source, first = self._source, self._consumers.replicas[0].replica_id
+        counts, is_local = step.counts, step.is_local
+        if source.is_independent:
+            counts = [Count(size, size) for size in step.sizes]
+            counts[first : first + len(step.counts)] = step.counts
+            is_local |= source.may_change_rows
+        elif source.may_differ or source.may_change_rows:
+            counts = self._exchange(place, step)
+        if not source.may_change_rows:
+            self._warn_if_miscounted(step.counts)
+            return Shares(tuple(step.sizes), place, is_local)
+        rows = tuple(count.rows for count in counts if count.rows is not None)
+        parts = rows if len(rows) == len(counts) else tuple(count.samples for count in counts)
+        return Shares(parts, place, is_local)
+
+    def _warn_if_miscounted(self, counts: Sequence[Count]) -> None:
+        for count in counts:
+            if count.rows != count.samples and not self._has_miscounted:
+                self._has_miscounted = True
+                warn(_MISCOUNTED.format(*count))
+
+    def _exchange(self, place: Place, step: Step | None) -> list[Count]:
+        """Every replica's count. Raises unless all have the same batch, or all have none."""
+        workers = self._consumers.workers
+        mine = "no more data" if step is None else f"data with digest {step.content:016x}"
         found = f"{mine} as {place}"
-        if len(set(workers.all_gather_bytes(named("fetching a batch"), found.encode()))) > 1:
+        everyone = all_gather_json(workers, _FETCHING, [found, step.counts if step else ()])
+        if len({theirs for theirs, _ in everyone}) > 1:
             workers.raise_mismatch(
                 found,
                 "The loader gave replicas different data",
@@ -198,10 +258,10 @@ class DistributedDataset:
                 "same. Seed the stream or sampler alike everywhere, or, for data that each worker "
                 "has of its own, use `distribute_datasets_from_function`.",
             )
+        return [Count(*count) for _, counts in everyone for count in counts]
 
-    def _deliver(self, step: Step, place: Place, passes: list[Pass]) -> Any:
+    def _deliver(self, step: Step, shares: Shares, passes: list[Pass]) -> Any:
         consumers, batches = self._consumers, []
-        shares = Shares(tuple(step.sizes), place, step.is_local)
         key = self._position[:4]
         for batch, replica, origin in zip(step.shares, consumers.replicas, passes, strict=True):
             tensors, device = tensors_in(batch), replica.device
@@ -209,7 +269,8 @@ class DistributedDataset:
                 batch = _moved(batch, device)
                 tensors = tensors_in(batch)
             tag(tensors, shares)
-            replica.on_fetch(origin, shares, tensors)
+            if any(shares.parts) or not step.counts:  # The loop skips one that lost all its rows.
+                replica.on_fetch(origin, shares, tensors)
             randomness.seed_device(device, key, replica.replica_id)
             batches.append(batch)
         randomness.seed_all(key, consumers.replicas[0].replica_id)

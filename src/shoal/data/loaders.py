@@ -4,75 +4,116 @@ From a map-style dataset all replicas draw the same indices, and each loads only
 has no indices is read whole by every process, which keeps its own rows.
 """
 
-import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, final
 
 import torch
 from torch.utils import data
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from shoal.base.digests import digest
-from shoal.base.errors import warn
+from shoal.base.errors import warn, warn_on_chief
 from shoal.cluster.loader_workers import outlast_signals
+from shoal.data.collating import Collator
+from shoal.data.epochs import announce_epoch, watch_epochs
+from shoal.data.items import compare_items
 from shoal.data.randomness import mix, seed_all
-from shoal.data.source import Position, Readers, Source, Step, announce_epoch, length_of
-from shoal.data.splitting import collate_share, count_rows, share_of, share_sizes, take_rows
+from shoal.data.samplers import Reseeding, WholeSampler
+from shoal.data.source import Position, Readers, Source, Step, length_of
+from shoal.data.splitting import count_rows, share_of, share_sizes, take_rows
+from shoal.data.workers import DatasetStandIn, loader_like, unchanged
+from shoal.groups.group import Group
 
 _REPLAYED = (
     "This pass has the order of the last two, since an epoch advances only when a pass reaches "
     "its end. To train for a number of steps at a time, keep one iterator and `islice` it."
 )
-_SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_DIFFERENT_ITEMS = (
+    "Replicas' datasets seem to hold different items, or the same in another order: {}. Each "
+    "replica loads its share by index, so some items would be used twice and others never. Sort "
+    "what comes from `glob`, `listdir` or a set, and create the strategy before any random split. "
+    "For data that each worker has of its own, use `distribute_datasets_from_function`."
+)
 
 
 @final
 class IndexedSource(Source):
+    """A map-style dataset in a loader. Each pass reads the loader as the user then has it."""
+
+    loader: DataLoader[Any]
+
     def __init__(self, loader: DataLoader[Any], readers: Readers) -> None:
         self.loader = loader
-        self._sampler = _whole(loader.batch_sampler)
-        plain = type(self._sampler) is BatchSampler
-        self._order = type(self._sampler.sampler) if plain else None
-        self.may_differ = self._order not in (SequentialSampler, data.RandomSampler)
-        self._tickets = _Tickets(self._sampler, self.may_differ)
-        self._loader = loader_like(
-            loader,
-            _Shares(loader.dataset, loader.collate_fn, readers),
-            batch_size=None,
-            sampler=self._tickets,
-            collate_fn=_unchanged,
-            persistent_workers=loader.persistent_workers,
-        )
-        self._first_replica = readers.replicas[0]
+        self._readers = readers
+        self._tickets = _Tickets(loader.batch_sampler)
+        self._inner: DataLoader[Any] | None = None  # Kept only for workers that persist.
+        self._reseeding = Reseeding(loader.batch_sampler)
+        self._facts = self._cheap_facts()
+        watch_epochs(loader)
 
     def length(self) -> int | None:
-        return length_of(self._sampler)
+        return WholeSampler(self.loader.batch_sampler).length()
 
     def lengths(self) -> dict[str, int | None]:
-        return super().lengths() | {"digest of the subset": _digest_subset(self.loader.dataset)}
+        return super().lengths() | self._facts
 
     def sizes_behind_position(self) -> dict[str, int | None]:
         return {"number of rows": length_of(self.loader.dataset)}  # It skips samples, not batches.
 
+    def check_items(self, workers: Group) -> None:
+        if difference := compare_items(self.loader, workers):
+            warn_on_chief(_DIFFERENT_ITEMS.format(difference), workers.rank)
+
+    def take_changes(self) -> dict[str, int | None]:
+        before, self._facts = self._facts, self._cheap_facts()
+        return {} if self._facts == before else self._facts
+
+    def take_new_seed(self) -> int | None:
+        return self._reseeding.take()
+
     def draw_seed(self) -> int:
-        if self._order is SequentialSampler:
+        if self._tickets.order is SequentialSampler:
             return super().draw_seed()
         own = getattr(self.loader.sampler, "generator", None) or self.loader.generator
         generator = own if isinstance(own, torch.Generator) else None
-        return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+        seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+        self._reseeding.take()  # It must see that the generator has been used.
+        return seed
 
     def read(self, start: Position) -> Iterator[Step]:
-        announce_epoch(self._sampler, start.epoch)
-        announce_epoch(self.loader.dataset, start.epoch)
-        if start.attempt == 2 and self._order is not SequentialSampler:
-            warn(_REPLAYED)
-        self._tickets.start = start
-        assert self._loader.generator is not None
-        self._loader.generator.manual_seed(mix(start[:3], self._first_replica))
-        return iter(self._loader)
+        announce_epoch(self.loader, start.epoch)
+        self.may_differ, self._tickets.start = self._tickets.is_custom, start
+        inner = self._build_inner() if self._inner is None else self._inner
+        assert inner.generator is not None
+        inner.generator.manual_seed(mix(start[:3], self._readers.replicas[0]))
+        return iter(inner)
+
+    def _build_inner(self) -> DataLoader[Any]:
+        loader = self.loader
+        collator = Collator(loader.collate_fn, self._readers.size)
+        self.may_change_rows = collator.may_change_rows
+        inner = loader_like(
+            loader,
+            _Shares(loader.dataset, collator, self._readers),
+            batch_size=None,
+            sampler=self._tickets,
+            collate_fn=unchanged,
+            persistent_workers=loader.persistent_workers,
+        )
+        self._inner = inner if loader.persistent_workers else None
+        return inner
+
+    def _cheap_facts(self) -> dict[str, int | None]:
+        """A custom sampler is left out: its `len` may run it, and its indices are compared."""
+        dataset = self.loader.dataset
+        facts = {"number of rows": length_of(dataset)}
+        if not self._tickets.is_custom:
+            facts["batch size"] = getattr(self.loader.batch_sampler, "batch_size", None)
+            facts["number of batches"] = self.length()
+        return facts | {"digest of the subset": _digest_subset(dataset)}
 
 
 def _digest_subset(dataset: Any) -> int:
@@ -80,21 +121,6 @@ def _digest_subset(dataset: Any) -> int:
     if not isinstance(dataset, data.Subset):
         return 0
     return digest((torch.as_tensor(dataset.indices), _digest_subset(dataset.dataset)))
-
-
-def _whole(sampler: Any) -> Any:
-    """The sampler as one process would have it, drawing from the global stream that we seed."""
-    if isinstance(sampler, DistributedSampler):
-        sampler = copy.copy(sampler)
-        sampler.num_replicas, sampler.rank = 1, 0
-        sampler.num_samples = sampler.total_size = len(sampler.dataset)
-    elif type(sampler) in _SHUFFLERS:
-        sampler = copy.copy(sampler)
-        sampler.generator = None
-    elif hasattr(sampler, "sampler") and (whole := _whole(sampler.sampler)) is not sampler.sampler:
-        sampler = copy.copy(sampler)
-        sampler.sampler = whole
-    return sampler
 
 
 class _Ticket(NamedTuple):
@@ -105,33 +131,43 @@ class _Ticket(NamedTuple):
     content: int
 
 
-@dataclass
 class _Tickets:
-    sampler: Any
-    is_custom: bool
-    start: Position = Position(0)  # noqa: RUF009
+    def __init__(self, batch_sampler: Any) -> None:
+        self.start = Position(0)
+        self._sampler = batch_sampler
+        self._first_batches: deque[int] = deque(maxlen=3)  # Their digests, in the latest passes.
+
+    @property
+    def order(self) -> type | None:
+        """The class of the sampler, if torch's own batch sampler holds it."""
+        return type(self._sampler.sampler) if type(self._sampler) is BatchSampler else None
+
+    @property
+    def is_custom(self) -> bool:
+        return self.order not in (SequentialSampler, data.RandomSampler)
 
     def __iter__(self) -> Iterator[_Ticket]:
-        return self._issue(self.start)
+        return self._issue(self.start, self.is_custom)
 
-    def _issue(self, start: Position) -> Iterator[_Ticket]:
-        seed_all(start.seed, start.epoch)
-        batches, to_skip = iter(self.sampler), start.samples
-        numbers = itertools.count(start.batches)
-        for drawn, batch in enumerate(batches):
+    def _issue(self, start: Position, is_custom: bool) -> Iterator[_Ticket]:
+        seed_all(*start.order_key)
+        to_skip, numbers = start.samples, itertools.count(start.batches)
+        for drawn, batch in enumerate(WholeSampler(self._sampler)):
             indices = batch.tolist() if hasattr(batch, "tolist") else list(batch)
+            if drawn == 0:
+                self._warn_if_replayed(start, indices)
             indices, to_skip = indices[to_skip:], max(0, to_skip - len(indices))
             if indices:
-                content = digest(indices) if self.is_custom else 0
+                content = digest(indices) if is_custom else 0
                 yield _Ticket(indices, (*start[:3], next(numbers)), content)
-            if self.is_custom:  # It may draw as it goes; torch's own draw a seed at the start.
-                seed_all(start.seed, start.epoch, drawn)
+            if is_custom:  # It may draw as it goes; torch's own draw a seed at the start.
+                seed_all(*start.order_key, drawn)
 
-
-class DatasetStandIn:
-    """What a `loader_like` reads in place of the user's dataset, which it holds."""
-
-    dataset: Any
+    def _warn_if_replayed(self, start: Position, indices: list[Any]) -> None:
+        self._first_batches.append(first := digest(indices))
+        is_replayed = start.attempt == 2 and self._first_batches.count(first) == 3
+        if is_replayed and start.seed >= 0 and self.order is not SequentialSampler:
+            warn(_REPLAYED)
 
 
 @dataclass
@@ -139,7 +175,7 @@ class _Shares(DatasetStandIn):
     """A dataset whose items are steps."""
 
     dataset: Any
-    collate: Callable[[Any], Any]
+    collator: Collator
     readers: Readers
 
     def __getitem__(self, ticket: _Ticket) -> Step:
@@ -149,15 +185,12 @@ class _Shares(DatasetStandIn):
             return [self.dataset[index] for index in ticket.indices[rows]]
 
         rows, size = len(ticket.indices), self.readers.size
-        shares = []
+        collated = []
         for replica in self.readers.replicas:
             seed_all(ticket.seed, replica, "loading")
-            shares.append(collate_share(self.collate, load, share_of(rows, size, replica)))
-        return Step(share_sizes(rows, size), shares, ticket.content)
-
-
-def _unchanged(step: Step) -> Step:
-    return step
+            collated.append(self.collator.collate_share(load, share_of(rows, size, replica), rows))
+        shares, counts = zip(*collated, strict=True)
+        return Step(share_sizes(rows, size), shares, ticket.content, counts=counts)
 
 
 @final
@@ -168,13 +201,16 @@ class StreamSource(Source):
 
     def __init__(self, loader: DataLoader[Any], readers: Readers) -> None:
         self.loader = loader
-        self._split = _Split(loader.collate_fn, readers)
+        self._readers = readers
+        watch_epochs(loader)
 
     def read(self, start: Position) -> Iterator[Step]:
-        announce_epoch(self.loader.dataset, start.epoch)
+        announce_epoch(self.loader, start.epoch)
+        split = _Split(Collator(self.loader.collate_fn, self._readers.size), self._readers)
+        self.may_change_rows = split.collator.may_change_rows
         # Workers never persist: their streams must follow from the seed and the epoch alone.
         batching = {"batch_size": self.loader.batch_size, "drop_last": self.loader.drop_last}
-        loader = loader_like(self.loader, self.loader.dataset, collate_fn=self._split, **batching)
+        loader = loader_like(self.loader, self.loader.dataset, collate_fn=split, **batching)
         assert loader.generator is not None
         loader.generator.manual_seed(mix(start.seed, start.epoch))
         return _in_unison(loader, start)
@@ -189,6 +225,7 @@ class BatchSource(Source):
     def __init__(self, batches: Iterable[Any], readers: Readers) -> None:
         self.loader = batches
         self._readers = readers
+        watch_epochs(batches)
 
     def read(self, start: Position) -> Iterator[Step]:
         announce_epoch(self.loader, start.epoch)
@@ -213,34 +250,17 @@ def _in_unison(batches: Iterable[Any], start: Position) -> Iterator[Any]:
 class _Split:
     """A collate function that makes a step."""
 
-    collate: Callable[[Any], Any]
+    collator: Collator
     readers: Readers
 
     def __call__(self, samples: list[Any]) -> Step:
         rows, size, content = len(samples), self.readers.size, digest(samples)
         seed = int(torch.randint(2**62, (), device="cpu"))
-        shares = []
+        collated = []
         for replica in self.readers.replicas:
             seed_all(seed, replica)
             mine = share_of(rows, size, replica)
-            shares.append(collate_share(self.collate, samples.__getitem__, mine))
+            collated.append(self.collator.collate_share(samples.__getitem__, mine, rows))
         seed_all(seed)  # Collating may draw more on one replica; the stream must not notice.
-        return Step(share_sizes(rows, size), shares, content)
-
-
-def loader_like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataLoader[Any]:
-    """A loader with the same workers as `loader`, which never touches the global random state."""
-    names = "num_workers pin_memory timeout multiprocessing_context prefetch_factor"
-    settings = {name: getattr(loader, name) for name in names.split()} | changes
-    start = partial(_start_worker, loader.worker_init_fn)
-    like = DataLoader(dataset, generator=torch.Generator(), worker_init_fn=start, **settings)
-    outlast_signals(like)
-    return like
-
-
-def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    info: Any = data.get_worker_info()
-    if isinstance(info.dataset, DatasetStandIn):  # The user's code must find its own there.
-        object.__setattr__(info, "dataset", info.dataset.dataset)
-    if then is not None:
-        then(worker)
+        shares, counts = zip(*collated, strict=True)
+        return Step(share_sizes(rows, size), shares, content, counts=counts)

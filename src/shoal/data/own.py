@@ -10,8 +10,9 @@ import torch
 
 from shoal.base.errors import warn
 from shoal.cluster.loader_workers import outlast_signals
+from shoal.data.epochs import announce_epoch, watch_epochs
 from shoal.data.randomness import seed_all
-from shoal.data.source import Position, Readers, Source, Step, announce_epoch, length_of
+from shoal.data.source import Position, Readers, Source, Step, length_of
 from shoal.data.splitting import column_lengths, take_rows
 from shoal.groups.group import Group, named
 from shoal.groups.messages import all_gather_json, broadcast_value
@@ -55,6 +56,7 @@ class OwnSource(Source):
                 f"The input function returned a {type(self._data).__name__}. It must return this "
                 "worker's batches: a DataLoader, a list or a generator."
             )
+        watch_epochs(self._data)
         own = length_of(self._data)
         steps = None if own is None else math.ceil(own / len(readers.replicas))
         everyone = all_gather_json(workers, named("distribute_datasets_from_function()"), steps)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shoal.base.digests import digest
 from shoal.data.randomness import get_state
+from shoal.groups.group import Group
 
 
 @dataclass(frozen=True)
@@ -20,26 +21,43 @@ class Readers:
 class Position(NamedTuple):
     """Where a pass begins, and all that its randomness depends on."""
 
-    seed: int
+    seed: int  # It is kept negative, as `~seed`, in an epoch that the user has seeded.
     epoch: int = 0
     attempt: int = 0  # How many passes over this epoch were abandoned.
     batches: int = 0
     samples: int = 0
 
+    @property
+    def order_key(self) -> tuple[int, ...]:
+        """What the shuffle follows from. The user's own seed gives one order in any epoch."""
+        return (self.seed,) if self.seed < 0 else (self.seed, self.epoch)
+
+    def next_epoch(self) -> "Position":
+        return Position(max(self.seed, ~self.seed), self.epoch + 1)
+
+
+class Count(NamedTuple):
+    """What a share holds once it is collated."""
+
+    rows: int | None  # None if the batch does not show them.
+    samples: int  # That went into it, and were not None.
+
 
 class Step(NamedTuple):
     """One global batch, as far as this process holds it."""
 
-    sizes: Sequence[int]  # Of every replica's share.
+    sizes: Sequence[int]  # Of every replica's share, before it was collated.
     shares: Sequence[Any]  # Of this process's replicas.
     content: int = 0  # A digest that every process should have got, if the source `may_differ`.
     is_local: bool = False  # Whether the sizes of other processes' shares are only guesses.
+    counts: Sequence[Count] = ()  # Of `shares`, if they were collated here.
 
 
 class Source(ABC):
     loader: Any = None  # What the user gave.
     is_independent = False  # Whether reading must not wait for other processes.
     may_differ = False  # Whether processes could disagree about the global batches.
+    may_change_rows = False  # Whether a share's size is known only to the process that has it.
 
     @abstractmethod
     def read(self, start: Position) -> Iterator[Step]:
@@ -62,6 +80,17 @@ class Source(ABC):
         lengths = self.lengths()
         return {name: lengths[name] for name in ("number of rows", "batch size")}
 
+    def check_items(self, workers: Group) -> None:  # noqa: B027
+        """Warn if processes seem to hold different data, and reading will not show it."""
+
+    def take_changes(self) -> dict[str, int | None]:
+        """If the user has changed the data since the last call: facts on which all must agree."""
+        return {}
+
+    def take_new_seed(self) -> int | None:
+        """The seed that the user has given the shuffle since the last call, if any."""
+        return None
+
     def draw_seed(self) -> int:
         """A seed that follows from the user's own. Only shuffling consumes any randomness."""
         return digest(get_state()["torch"])
@@ -72,20 +101,3 @@ def length_of(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
-
-
-def announce_epoch(data: Any, epoch: int) -> None:
-    """Call `set_epoch` wherever in a loader, its dataset or its samplers there is one."""
-    seen: list[Any] = []
-    pending = [data]
-    while pending:
-        part = pending.pop()
-        if part is not None and not any(part is other for other in seen):
-            seen.append(part)
-            # An epoch that cannot have come from us is the user's own choice, and stands.
-            is_ours = getattr(part, "epoch", 0) in (0, epoch - 1, epoch)
-            if is_ours and callable(getattr(part, "set_epoch", None)):
-                part.set_epoch(epoch)
-            pending += [
-                getattr(part, name, None) for name in ("batch_sampler", "sampler", "dataset")
-            ]

@@ -1,6 +1,5 @@
 """Cutting a batch into shares."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from shoal.base.nests import children, rebuild
 
-_ARRAYS = (Tensor, np.ndarray)
+ARRAYS = (Tensor, np.ndarray)
 
 
 @lru_cache(maxsize=1024)
@@ -25,28 +24,15 @@ def share_of(rows: int, replicas: int, replica: int) -> slice:
     return slice(start, start + smaller + (replica < larger_count))
 
 
-def collate_share(collate: Callable[[Any], Any], load: Callable[[slice], Any], rows: slice) -> Any:
-    """Collate some rows of a batch. With no rows, the result still has a batch's form."""
-    if rows.start < rows.stop:
-        return collate(load(rows))
-    # No collate function takes an empty list. Whatever grows from one row to two holds the rows.
-    first = list(load(slice(0, 1)))
-    return _without_rows(collate(_spare(first)), collate(_spare(first) + _spare(first)))
-
-
-def _spare(samples: list[Any]) -> list[Any]:
-    """The samples in containers of their own, since a collate function may pop from them."""
-    return [s if (items := children(s)) is None else rebuild(s, items) for s in samples]
-
-
-def _without_rows(one: Any, two: Any) -> Any:
-    if isinstance(one, _ARRAYS):
+def without_rows(one: Any, two: Any) -> Any:
+    """An empty batch, from a batch of one sample and one of two: whatever grew holds the rows."""
+    if isinstance(one, ARRAYS):
         grown = [axis for axis, size in enumerate(one.shape) if size != two.shape[axis]]
         return _cut(one, slice(0, 0), grown[0]) if grown else one
     ones, twos = children(one), children(two)
     if ones is None or twos is None:
         return one
-    return rebuild(one, [] if len(ones) != len(twos) else [*map(_without_rows, ones, twos)])
+    return rebuild(one, [] if len(ones) != len(twos) else [*map(without_rows, ones, twos)])
 
 
 def _cut(column: Any, rows: slice, axis: int = 0) -> Any:
@@ -59,7 +45,7 @@ def _cut(column: Any, rows: slice, axis: int = 0) -> Any:
 
 def _is_column(node: Any) -> bool:
     """Whether `node` holds one item a row, as opposed to the fields of a batch."""
-    if isinstance(node, _ARRAYS):
+    if isinstance(node, ARRAYS):
         return node.ndim > 0
     if isinstance(node, list):
         return all(isinstance(item, (str, bytes, int, float)) for item in node)
@@ -70,7 +56,7 @@ def column_lengths(batch: Any) -> list[int | None]:
     """The rows in each field of a ready-made batch; None for a field that is a lone number."""
     if _is_column(batch):
         return [len(batch)]
-    if isinstance(batch, (*_ARRAYS, np.generic, int, float)):
+    if isinstance(batch, (*ARRAYS, np.generic, int, float)):
         return [None]
     return [length for item in children(batch) or () for length in column_lengths(item)]
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from shoal.base.errors import MismatchError, ShoalError, holders, warn_on_chief
-from shoal.data.loaders import loader_like
 from shoal.data.splitting import share_of, share_sizes
+from shoal.data.workers import loader_like, unchanged
 from shoal.groups.group import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole.context import Context
@@ -72,7 +72,7 @@ class Workers:
             self.reader,
             batch_size=None,
             sampler=self._tickets,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             persistent_workers=plain.persistent_workers,
         )
 
@@ -91,10 +91,6 @@ class _Tickets:
 
     def __iter__(self) -> Iterator[Ticket]:
         return self.of_next_pass
-
-
-def _unchanged(share: Share) -> Share:
-    return share
 
 
 class Batches:

@@ -11,14 +11,14 @@ from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, first_difference, warn_on_chief
 from shoal.base.timeline import timed
 from shoal.cluster.loader_workers import outlast_signals
+from shoal.data.items import compare_items
 from shoal.data.source import length_of
+from shoal.data.streams import Streams
 from shoal.groups.group import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole.context import Context
-from shoal.whole.loading.attributes import digest_rows
 from shoal.whole.loading.batches import Batches, Division, Workers
 from shoal.whole.loading.order import Order
-from shoal.whole.loading.streams import Streams
 
 _STREAM = (
     "it has no indices by which to divide them. To divide the loading, use a `DataLoader` with a "
@@ -29,8 +29,8 @@ _TOGETHER = (
     "does not, set `dataset.__getitems__ = None`"
 )
 _DIFFERENT_ROWS = (
-    "replicas' datasets seem to hold different rows. Seed before any random split, and sort what "
-    "comes from `glob`, `listdir` or a set"
+    "replicas' datasets seem to hold different rows: {}. Seed before any random split, and sort "
+    "what comes from `glob`, `listdir` or a set"
 )
 _OTHER_ORDER = (
     "The loader did not repeat the order of the epoch that was saved, so the rest of that epoch "
@@ -127,10 +127,9 @@ class DistributedLoader:
     def _decide_on_division(self) -> None:
         plain, group = self._plain, self._context.communicator.group
         has_rows = self._is_indexed and plain.batch_sampler is not None
-        rows = digest_rows(plain.dataset) if has_rows and group.size > 1 else 0
-        mine = [self.sizes_behind_position(), rows]
-        everyone = all_gather_json(group, named("distribute(loader)"), mine)
-        if difference := first_difference([sizes for sizes, _ in everyone]):
+        self._sizes = self.sizes_behind_position()
+        everyone = all_gather_json(group, named("distribute(loader)"), self._sizes)
+        if difference := first_difference(everyone):
             raise MismatchError(
                 f"Replicas built different loaders: the {difference}. Give every replica the "
                 "whole dataset and the whole batch's size, as in one process."
@@ -139,9 +138,9 @@ class DistributedLoader:
             self._division.give_up(_STREAM)
         elif not self._current_workers().reader.is_by_row:
             self._division.give_up(_TOGETHER)
-        elif len({theirs for _, theirs in everyone}) > 1:
+        elif self._division.is_on and (difference := compare_items(plain, group)):
             # If they really do, the model will be given different batches, and say so.
-            self._division.give_up(_DIFFERENT_ROWS)
+            self._division.give_up(_DIFFERENT_ROWS.format(difference))
 
     def _streams(self, with_global: bool = True) -> Streams:
         plain = self._plain
@@ -159,6 +158,8 @@ class DistributedLoader:
             if self._resumed_at == self._order.taken - 1:
                 warn_on_chief(_PEEKED, rank)
             self._end_pass(is_complete=False)
+        if self._is_indexed and self._sizes != self.sizes_behind_position():
+            self._decide_on_division()  # The dataset has grown or shrunk.
         saved = None if self._restored is None else self._restored["order"]
         self._restored = None
         if not self._is_indexed:

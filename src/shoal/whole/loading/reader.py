@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, StackDataset, Subset, default_collate
 
 from shoal.base.nests import children, rebuild
-from shoal.data.loaders import DatasetStandIn
 from shoal.data.splitting import share_of
+from shoal.data.streams import Streams
+from shoal.data.workers import DatasetStandIn
 from shoal.whole.calls import SMALL
 from shoal.whole.loading.packing import CannotTravel, Packer, Parcel
-from shoal.whole.loading.streams import Streams
 
 
 class Ticket(NamedTuple):

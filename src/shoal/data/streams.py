@@ -1,16 +1,21 @@
 """The random streams that loading can draw from, handled as one."""
 
+import copy
 import json
+import operator
 import random
+import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
+from shoal.data.attributes import parts_of
 from shoal.data.randomness import mix
-from shoal.whole.loading.attributes import parts_of
 
 State = dict[str, Any]  # By stream, in values that can be compared and saved.
 
@@ -50,6 +55,45 @@ class Streams:
             yield
         finally:
             self.set_state(state)
+
+
+@contextmanager
+def undisturbed(holder: Any) -> Iterator[Streams]:
+    """Call the user's dataset or function for a purpose of our own, and then cover the traces.
+
+    The random streams are put back. So are the attributes of `holder` and of its datasets and
+    transforms, and what their containers hold: counters, caches and files that were opened.
+    """
+    saved: list[tuple[Any, Any]] = []
+    owner = holder.__self__ if isinstance(holder, types.MethodType) else holder
+    for _, part in parts_of(holder):
+        if part is owner or isinstance(part, Dataset) or callable(part):
+            attributes = getattr(part, "__dict__", {})
+            containers = [c for c in (attributes, *attributes.values()) if type(c) in _REFILL]
+            saved += [(container, copy.copy(container)) for container in containers]
+    streams = Streams(holder)
+    try:
+        with streams.set_aside():
+            yield streams
+    finally:
+        for container, contents in saved:
+            if _has_changed(container, contents):
+                container.clear()
+                _REFILL[type(container)](container, contents)
+
+
+_REFILL: dict[type, Callable[[Any, Any], None]] = {
+    dict: dict.update,
+    set: set.update,
+    list: list.extend,
+    deque: deque.extend,
+}
+
+
+def _has_changed(now: Any, before: Any) -> bool:
+    if isinstance(now, dict):
+        now, before = now.values(), before.values()
+    return len(now) != len(before) or any(map(operator.is_not, now, before))
 
 
 def _of_torch(generator: torch.Generator) -> _Stream:

@@ -1,8 +1,9 @@
-"""Looking through what a dataset, sampler or transform holds or refers to."""
+"""Looking through what a dataset, sampler, transform or batch holds or refers to."""
 
+import itertools
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
@@ -10,17 +11,44 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from shoal.base.digests import digest
-from shoal.base.nests import map_leaves
-from shoal.data.source import length_of
+from shoal.base.nests import children
+
+Path = tuple[Any, ...]  # The keys, positions and attributes that lead to a field.
 
 _MOST_PARTS = 4096
 _MOST_ITEMS = 64  # A longer container holds data, and not settings.
-_SAMPLED_ROWS = 16
+_DEEPEST_FIELD = 4
 _ENTRY_POINTS = ("__getitem__", "__iter__", "__call__", "forward")
 _NOT_ENTERED = (str, bytes, int, float, type(None), type, types.ModuleType)
+
+
+def chain(root: Any, *names: str) -> list[Any]:
+    """`root`, what it holds under any of `names`, what those hold under them, and so on."""
+    found = [root]
+    for part in found:
+        for name in names:
+            inner = getattr(part, name, None)
+            if inner is not None and not any(inner is other for other in found):
+                found.append(inner)
+    return found
+
+
+def fields_of(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """A sample or batch, and the containers and leaves in it. Long lists are only begun."""
+    yield path, node
+    is_leaf = isinstance(node, (Tensor, np.ndarray, PurePath, *_NOT_ENTERED))
+    if is_leaf or len(path) == _DEEPEST_FIELD or hasattr(type(node), "__array_interface__"):
+        return
+    named: Iterable[tuple[Any, Any]]
+    if isinstance(node, Mapping):
+        named = node.items()
+    elif (items := children(node)) is not None:
+        named = itertools.islice(enumerate(items), _MOST_ITEMS // 4)
+    else:
+        named = getattr(node, "__dict__", {}).items()
+    for name, child in itertools.islice(named, _MOST_ITEMS):
+        yield from fields_of(child, (*path, name))
 
 
 def parts_of(root: Any) -> Iterator[tuple[str, Any]]:
@@ -64,26 +92,3 @@ def _variables_of(function: types.FunctionType) -> dict[str, Any]:
         with suppress(ValueError):  # It has no value yet.
             variables[name] = cell.cell_contents
     return variables
-
-
-def digest_rows(dataset: Any) -> int:
-    """A digest of some entries of each table in which a dataset keeps one entry a row.
-
-    It shows an unseeded `random_split` or an unsorted `glob`, and loads nothing.
-    """
-    parts = [part for _, part in parts_of(dataset)]
-    lengths = {length_of(part) for part in parts if part is dataset or isinstance(part, Dataset)}
-    tables = [part for part in parts if _is_table(part) and len(part) in lengths]
-    sampled = [list(table[:: len(table) // _SAMPLED_ROWS + 1]) for table in tables]
-    return digest(map_leaves(_without_folder, sampled))
-
-
-def _is_table(part: Any) -> bool:
-    if isinstance(part, Tensor):
-        return part.ndim > 0 and not (part.is_sparse or part.is_nested or part.is_sparse_csr)
-    return part.ndim > 0 if isinstance(part, np.ndarray) else isinstance(part, (list, tuple))
-
-
-def _without_folder(leaf: Any) -> Any:
-    """Hosts may keep the same files in different places."""
-    return str(leaf).rpartition("/")[2] if isinstance(leaf, (str, PurePath)) else leaf

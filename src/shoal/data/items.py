@@ -1,0 +1,213 @@
+"""Whether every process's map-style dataset has the same item at each index.
+
+Each loads a few items, with the random streams seeded alike, and all compare sketches of their
+fields. A field may differ for innocent reasons: it is drawn from a source that cannot be seeded,
+or it names the host. So one counts only if it repeats when read again, and varies by item.
+The dataset's *tables*, such as its list of files, settle what the items leave in doubt.
+"""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from shoal.base.digests import digest
+from shoal.base.errors import name_replicas
+from shoal.data.attributes import fields_of, parts_of
+from shoal.data.source import length_of
+from shoal.data.streams import undisturbed
+from shoal.data.workers import DatasetStandIn, loader_like, unchanged
+from shoal.groups.group import Group, named
+from shoal.groups.messages import all_gather_json
+
+_ITEMS = 8
+_READS = 6  # Of each item, once replicas differ. An unseeded coin must land alike in all to pass.
+_MEANS = 16  # That stand for an array of floats.
+_COMPARING = named("comparing a few items of the dataset")
+_TABLES: tuple[Any, ...] = (list, tuple, np.ndarray, Tensor)
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+
+# A leaf in brief: what must be equal, how far the rest may differ, and the rest.
+_Sketch = tuple[str, float, list[float]]
+_Fields = dict[str, list[_Sketch | None]]  # By a field's path, its sketch in each item.
+
+
+class _Field(NamedTuple):
+    """One field, as the processes have it."""
+
+    everyone: list[list[_Sketch | None]]
+
+    @property
+    def varies_by_item(self) -> bool:
+        known = [[each for each in own if each] for own in self.everyone]
+        return any(not _is_close(own[0], each) for own in known for each in own)
+
+    @property
+    def is_text(self) -> bool:
+        return any(each and each[0].startswith("text") for each in self.everyone[0])
+
+    @property
+    def is_array(self) -> bool:
+        return any(each and len(each[2]) > 1 for each in self.everyone[0])
+
+    @property
+    def dissenters(self) -> set[int]:
+        """The processes that have it otherwise than the first."""
+        first = self.everyone[0]
+        return {i for i, own in enumerate(self.everyone) if not all(map(_is_close, first, own))}
+
+
+def compare_items(loader: DataLoader[Any], workers: Group) -> str | None:
+    """Word who holds other items than the first process, if any seem to. Every process calls this.
+
+    The dataset and the random streams are left as they were. Its lengths must be known to agree.
+    """
+    if workers.size == 1 or not length_of(loader.dataset):
+        return None
+    tables = _exchange(workers, _sketch_tables(loader.dataset))
+    reads = _read(loader, 1)
+    items = _exchange(workers, reads[0])
+    is_in_doubt = not items or any(field.dissenters for field in items.values())
+    if items and is_in_doubt:
+        again = _read(loader, _READS)
+        erratic = [
+            path
+            for path, first in reads[0].items()
+            if any(path not in read or _Field([first, read[path]]).dissenters for read in again)
+        ]
+        for path in set().union(*all_gather_json(workers, _COMPARING, erratic)):
+            items.pop(path, None)
+    dissenters = _judge([*items.values()], [*tables.values()]) if is_in_doubt else set()
+    if not dissenters:
+        return None
+    others = name_replicas(replica for i in dissenters for replica in workers.members[i])
+    return f"a few items, read by the same indices, differ between replica 0 and {others}"
+
+
+def _judge(items: list[_Field], tables: list[_Field]) -> set[int]:
+    """The processes whose items are others, given fields that repeat when they are read again."""
+    tables = [field for field in tables if field.varies_by_item]
+    items = [field for field in items if field.varies_by_item] or items
+    # Where the pixels or features agree, a name that differs is only the host's name for them.
+    is_confirmed = any(field.is_array and not field.dissenters for field in items)
+    witnesses = [field for field in tables if not (is_confirmed and field.is_text)]
+    if all(field.dissenters for field in items):
+        witnesses += items
+    elif not tables:
+        # Labels may agree though the images do not. But if the tables agree too, it is likelier
+        # that each replica augments the same image by a seed of its own.
+        witnesses += [field for field in items if not field.is_text]
+    return set().union(*(field.dissenters for field in witnesses))
+
+
+def _exchange(workers: Group, mine: _Fields) -> dict[str, _Field]:
+    """The fields that every process has."""
+    everyone = all_gather_json(workers, _COMPARING, mine)
+    common = [path for path in everyone[0] if all(path in theirs for theirs in everyone)]
+    return {path: _Field([theirs[path] for theirs in everyone]) for path in common}
+
+
+# ---- Reading ----
+
+
+def _read(loader: DataLoader[Any], times: int) -> list[_Fields]:
+    """Read where the loader would: a file that is opened here would be shared by later workers."""
+    reader = _Reader(loader.dataset)
+    with suppress(Exception):  # If it matters, the loop will meet the same error, and say more.
+        if not loader.num_workers:
+            return reader[times]
+        options = {"batch_size": None, "collate_fn": unchanged, "pin_memory": False}
+        [reads] = loader_like(loader, reader, sampler=[times], num_workers=1, **options)
+        return list(reads)
+    return [{}] * times
+
+
+@dataclass
+class _Reader(DatasetStandIn):
+    dataset: Any
+
+    def __getitem__(self, times: int) -> list[_Fields]:
+        held = getattr(self.dataset, "__dict__", {}).values()
+        if any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in held):
+            return [{}] * times  # What is taken from an iterator cannot be put back.
+        with undisturbed(self.dataset) as streams, torch.device("cpu"):
+
+            def read(index: int) -> dict[str, _Sketch]:
+                streams.seed("comparing", index)
+                with suppress(Exception):
+                    return _sketch_fields(self.dataset[index])
+                return {}
+
+            return [_by_field([*map(read, _spread(len(self.dataset)))]) for _ in range(times)]
+
+
+def _sketch_tables(dataset: Any) -> _Fields:
+    """Some entries of each list or array in which a dataset keeps one entry a row."""
+    parts = list(parts_of(dataset))
+    fields: _Fields = {}
+    lengths = {length_of(part) for _, part in parts if part is dataset or isinstance(part, Dataset)}
+    for path, part in parts:
+        for kind in _TABLES:
+            with suppress(Exception):  # Such as a scalar's lack of a length.
+                if isinstance(part, kind) and len(part) in lengths:
+                    entry = partial(kind.__getitem__, part)  # A subclass's own may load the item.
+                    rows = [_sketch_fields(entry(index), path) for index in _spread(len(part))]
+                    fields |= _by_field(rows)
+    return fields
+
+
+def _spread(length: int) -> list[int]:
+    """Indices from the first to the last, at uneven intervals so as not to match a period."""
+    if length <= _ITEMS:
+        return list(range(length))
+    return sorted({length - 1, *(int(i * 0.618034 % 1 * length) for i in range(_ITEMS - 1))})
+
+
+def _by_field(items: Sequence[dict[str, _Sketch]]) -> _Fields:
+    return {path: [item.get(path) for item in items] for item in items for path in item}
+
+
+# ---- Sketches ----
+
+
+def _sketch_fields(item: Any, prefix: str = "") -> dict[str, _Sketch]:
+    sketches = {f"{prefix}{path}": _sketch(field) for path, field in fields_of(item)}
+    return {path: sketch for path, sketch in sketches.items() if sketch is not None}
+
+
+def _sketch(leaf: Any) -> _Sketch | None:
+    if isinstance(leaf, (str, PurePath)):  # Hosts may keep the same files in different places.
+        return f"text {digest(_ADDRESS.sub('', str(leaf).rpartition('/')[2]))}", 0, []
+    if isinstance(leaf, (bytes, int)) or (type(leaf) is list and {*map(type, leaf)} == {int}):
+        return str(digest(leaf)), 0, []
+    if isinstance(leaf, float) or hasattr(leaf, "__array_interface__"):  # As images have.
+        with suppress(TypeError, ValueError):  # It holds no numbers.
+            leaf = torch.from_numpy(np.array(leaf, order="C"))
+    if not isinstance(leaf, Tensor) or leaf.is_nested or leaf.is_meta:
+        return None
+    # Hosts may round differently, also when they decode an image.
+    is_image = leaf.dtype == torch.uint8 and leaf.ndim > 1 and leaf.numel() > _MEANS**2
+    if not (leaf.is_floating_point() or is_image) or leaf.layout != torch.strided:
+        return str(digest(leaf.cpu())), 0, []
+    values = leaf.detach().cpu().double().flatten().nan_to_num(0, 0, 0)
+    scale = values.abs().mean().item() if len(values) else 0
+    means = [part.mean().item() for part in values.chunk(_MEANS) if len(part)]
+    return str(tuple(leaf.shape)), scale * (1e-3 if leaf.itemsize > 2 else 1e-2), means
+
+
+def _is_close(one: _Sketch | None, other: _Sketch | None) -> bool:
+    """An item that one of them could not read is no evidence."""
+    if one is None or other is None:
+        return True
+    tolerance = max(one[1], other[1], 1e-12)
+    gaps = (abs(a - b) for a, b in zip(one[2], other[2], strict=True))
+    return one[0] == other[0] and all(gap <= tolerance for gap in gaps)
