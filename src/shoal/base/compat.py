@@ -191,6 +191,11 @@ def replace_forward(
     return Undo(lambda: undo(attributes))
 
 
+def is_override(value: object) -> bool:
+    """Whether `replace_forward` put it there. It is bound to that module, and to no copy."""
+    return isinstance(value, _Override)
+
+
 def _without_overrides(state: dict[str, Any]) -> dict[str, Any]:
     while isinstance(latest := state.get("__getstate__"), _Override):
         latest.undo(state)

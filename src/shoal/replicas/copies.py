@@ -125,7 +125,7 @@ def _carry_attributes(now: _ModuleState, before: _ModuleState, target: nn.Module
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, tuple[Any, Any]]:
-    items = vars(module).items()
+    items = [(k, v) for k, v in vars(module).items() if not compat.is_override(v)]
     return {k: (v, _fingerprint(v)) for k, v in items if k not in compat.MODULE_INTERNALS}
 
 
