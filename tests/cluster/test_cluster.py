@@ -33,6 +33,8 @@ SRUN = SBATCH | {
     "SLURM_STEP_NODELIST": "n[3-4]",
 }
 MPICH = {"PMI_RANK": 1, "PMI_SIZE": 2, "MPI_LOCALRANKID": 1, "MPI_LOCALNRANKS": 2}
+PALS = {"PALS_RANKID": 5, "PALS_LOCAL_RANKID": 1, "PALS_LOCAL_SIZE": 4, "MASTER_ADDR": "m"}
+ONE_HOST = {"RANK": 1, "SIZE": 2, "LOCAL_RANK": 1, "LOCAL_SIZE": 2}
 OPEN_MPI = {
     f"OMPI_COMM_WORLD_{name}": value
     for name, value in {"RANK": 2, "SIZE": 3, "LOCAL_RANK": 0, "LOCAL_SIZE": 1}.items()
@@ -170,17 +172,24 @@ def test_a_worker_that_never_starts_is_named_by_all():
         ({"TF_CONFIG": "{}"}, (0, 1, 0, None)),
         (tf_config({"worker": ["a:1", "a:2"]}, index=1), (1, 2, 1, "127.0.0.1")),
         (tf_config({"worker": ["[fd00::1]:1", "b:1", "b:2"]}, index=2), (2, 3, 1, "fd00::1")),
-        (tf_config(TWO, index=1) | TORCHRUN, (1, 2, 1, "m")),
+        (tf_config(TWO, index=1) | TORCHRUN, (1, 2, 0, "m")),
         (SRUN, (3, 4, 1, "n3")),
         (SRUN | {"SLURM_STEP_NODELIST": "n3"}, (3, 4, 1, "127.0.0.1")),
         (SRUN | {"MASTER_ADDR": "n3-fast"}, (3, 4, 1, "n3-fast")),
         (SRUN | {"PMI_RANK": 3, "PMI_SIZE": 4}, (3, 4, 1, "n3")),
-        (SRUN | TORCHRUN | {"WORLD_SIZE": 16, "GROUP_WORLD_SIZE": 4}, (1, 16, 1, "m")),
+        (SRUN | TORCHRUN | {"WORLD_SIZE": 16, "GROUP_WORLD_SIZE": 4}, (1, 16, None, "m")),
         (SRUN | MPICH, (1, 2, 1, "127.0.0.1")),
-        (SBATCH | TORCHRUN, (1, 2, 1, "m")),
+        (SBATCH | TORCHRUN, (1, 2, None, "m")),
         (SBATCH | {"RANK": 0, "WORLD_SIZE": 1}, (0, 1, 0, None)),
         (SBATCH | {"SLURM_NTASKS": 1}, (0, 1, 0, None)),
         (OPEN_MPI | {"MASTER_ADDR": "m"}, (2, 3, 0, "m")),
+        (SRUN | TORCHRUN | {"RANK": 3, "WORLD_SIZE": 4}, (3, 4, 1, "m")),
+        (PALS | {"PMI_RANK": 5, "PMI_SIZE": 8}, (5, 8, 1, "m")),
+        (PALS | {"WORLD_SIZE": 8, "MASTER_PORT": 7}, (5, 8, None, "m")),
+        ({"PMI_RANK": 1, "PMI_SIZE": 2, "MASTER_ADDR": "m"}, (1, 2, None, "m")),
+        ({f"MV2_COMM_WORLD_{k}": v for k, v in ONE_HOST.items()}, (1, 2, 1, "127.0.0.1")),
+        ({f"JSM_NAMESPACE_{k}": v for k, v in ONE_HOST.items()}, (1, 2, 1, "127.0.0.1")),
+        ({"FLUX_TASK_RANK": 1, "FLUX_JOB_SIZE": 2, "MASTER_ADDR": "m"}, (1, 2, None, "m")),
     ],
 )
 def test_each_source_gives_a_place(given_variables, variables, place):

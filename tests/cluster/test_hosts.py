@@ -87,6 +87,13 @@ def test_spellings(text, hosts):
         ("a cpus=3", "out of place"),
         ("a;b", "not a host's name"),
         ("localhost\nb", "b cannot reach"),
+        ("127.0.0.1:2222", "line 1: .*2222 looks like a port"),
+        ("a:2\n[fd00::1]:29500", "line 2: .*29500 looks like a port"),
+        ("# ours\nhostname slots\na:2", "line 2: 'hostname slots' looks like a header"),
+        ("Host,Slots\na,2", "looks like a header"),
+        ("IP address\n10.0.0.1", "looks like a header"),
+        ("[workers]\na", "looks like a header"),
+        ("hosts:\na", "looks like a header"),
         ("a:1000000000", "over 4096 slots"),
         ("n[1-1000000000]", "over 100,000 hosts"),
         pytest.param("a\n" * 500_001, "over 1 MB", id="huge"),
@@ -103,6 +110,34 @@ def test_bad_host_files_are_refused_before_any_range_is_spelled_out(tmp_path, te
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("10.0.0.1 node1\n10.0.0.2 node2", "line 1: .*2 hosts.*/etc/hosts"),
+        ("node1\t10.0.0.1 slots=2", "/etc/hosts"),
+        ("Our lab cluster\na\nb", "3 hosts. If it is a header"),
+        ("node\na\nb", "looks like a header"),
+        ("10.0.0.1\n10.0.0.256", "line 2: .*mistyped address"),
+        ("a:2222\nb:2222", "looks like a port"),
+    ],
+)
+def test_doubtful_host_files_that_can_run_get_one_warning(tmp_path, text, phrase):
+    (path := tmp_path / "hosts").write_text(text)
+    with pytest.warns(shoal.ShoalWarning, match=phrase) as caught:
+        assert read_hostfile(path, is_capped=True)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    ["a b c", "10.0.0.1, b\nc", "a slots=2222", "host:2\nb", "host", "node1\nnode2", "a:512"],
+)
+def test_plain_host_files_raise_no_doubt(tmp_path, text):
+    (path := tmp_path / "hosts").write_text(text)
+    assert read_hostfile(path)
+
+
 @given(
     st.dictionaries(
         st.text("abn-1.", max_size=4).map("h{}0".format), st.integers(1, 9), min_size=1
@@ -116,6 +151,7 @@ def test_any_hosts_read_back(slots, form):
     assert parse_hosts(",".join(form.format(*host) for host in [*hosts, ("z", 1)]))[:-1] == hosts
 
 
+@pytest.mark.filterwarnings("ignore::shoal.ShoalWarning")
 @given(st.lists(st.sampled_from([*"a01:,[]-=. \t²é", "slots", "::1"])).map("".join))
 def test_any_text_is_hosts_or_a_value_error(text):
     try:
@@ -208,13 +244,11 @@ def test_a_failure_ends_the_job_on_every_host(tmp_path, rank):
         assert report.endswith("boom")
 
 
-def test_launchers_that_disagree_or_are_missing_are_named(tmp_path):
-    other = "127.0.0.1:1,127.0.0.2:1", 1
-    first, second = launchers(script(tmp_path, ""), PAIR[0], other, timeout=2)
-    assert isinstance(first, shoal.StallError)
-    assert "Replica 2 has been missing" in str(first)
-    assert isinstance(second, shoal.MismatchError)
-    assert all(text in str(second) for text in (PAIR[0][0], other[0]))
+def test_a_missing_launcher_is_named(tmp_path):
+    (error,) = launchers(script(tmp_path, ""), PAIR[0], timeout=1)
+    assert isinstance(error, shoal.StallError)
+    assert "Replica 2 has been missing" in str(error)
+    assert "--port" in str(error)
 
 
 def changes(output):

@@ -27,6 +27,9 @@ class Terminal:
                 shown[-1] = part + shown[-1][len(part) :]
         return shown
 
+    def type(self, text):
+        os.write(self._descriptor, text.encode())
+
     def read_until(self, is_done):
         while not is_done(self.lines):
             assert self._read(), self.lines

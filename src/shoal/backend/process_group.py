@@ -1,6 +1,5 @@
 """The process group that sends each call to shared memory, Gloo or NCCL."""
 
-import os
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -16,6 +15,7 @@ from shoal.backend.reductions import Reduction
 from shoal.backend.tensors import Place
 from shoal.backend.work import Work
 from shoal.base import compat, compat_c10d, environment
+from shoal.cluster.rendezvous import agree_on_session
 from shoal.groups.bootstrap import Bootstrap
 from shoal.groups.connect import choose_transport, own_address
 
@@ -40,9 +40,10 @@ class ShoalProcessGroup(dist.ProcessGroup):
         timeout = timedelta(seconds=environment.timeout(given))
         self._store, self._place = store, Place(rank, size)
         compat_c10d.keep_alive_in_ddp(Work)
-        # A group that is destroyed and made again gets the same store, with the old keys in it.
-        prefix = f"shoal/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{size}"
-        store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/visits/{rank}', 1)}", store)
+        # A group that is made again, or a job that restarts, gets the store with its old keys.
+        store = dist.PrefixStore("shoal", store)
+        session = agree_on_session(store, rank, size, timeout.total_seconds())
+        store = dist.PrefixStore(session, store)
         bootstrap = Bootstrap(store, rank, size, timeout.total_seconds(), choose_transport(None))
         self._shared = _share_memory(bootstrap, size)
         self._used_stock = False  # Since the last barrier. It is the same on every rank.

@@ -71,6 +71,11 @@ def watched_pipe() -> str:
     return variable("SHOAL_WATCHED_PIPE")
 
 
+def pause_file() -> str:
+    """A file that `shoal run` keeps touching while the chief is in the debugger, or ""."""
+    return variable("SHOAL_PAUSE_FILE")
+
+
 def profile_folder() -> str:
     """Where this process leaves a record of its time, or "" if it keeps none."""
     return os.environ.get("SHOAL_PROFILE", "")

@@ -16,8 +16,8 @@ from shoal.cluster.hosts import Host, find_host_rank, ranks_by_host
 from shoal.cluster.job import Job, find_job
 from shoal.cluster.machine import usable_cores
 from shoal.groups.bootstrap import HAS_KERNEL
-from shoal.groups.connect import choose_transport, connect
-from shoal.strategies.devices import default_device
+from shoal.groups.connect import choose_transport
+from shoal.strategies.devices import connect_worker
 
 _BARRIERS = 10
 
@@ -63,13 +63,11 @@ def _show_hosts(hosts: list[Host], host_rank: int | None, interface: str | None)
 
 
 def _call_others(job: Job, timeout: float) -> None:
-    device = default_device(job.local_rank)
-    _say("place", f"replica {job.rank} of {job.size}, number {job.local_rank} here, on {device}")
+    _say("place", f"replica {job.rank} of {job.size}")
     _say("meeting", join_address(job.host, job.port) if job.host else "torch.distributed's store")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    group = connect(job, choose_transport(None), timeout, device.type == "cuda")
+    (device,), group = connect_worker(job, None, choose_transport(None), timeout)
     try:
+        _say("device", device)
         _say("transport", group.transport)
         _say("reason", group.reason)
         start = time.perf_counter()

@@ -3,16 +3,21 @@
 import os
 import signal
 import sys
+import warnings
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from shoal.base import environment
 from shoal.cli.profile import profiling
 from shoal.cluster.addresses import own_addresses
+from shoal.cluster.allocation import warn_if_on_one_host
 from shoal.cluster.hosts import Host, fill, find_host_rank, parse_hosts, read_hostfile
+from shoal.launcher.failures import STOPPED
+from shoal.launcher.output import flush, say
 from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import Interrupted, run_job
 
@@ -105,12 +110,13 @@ def run(
     interface: InterfaceOption = None,
 ) -> None:
     """Run a training script on several processes. For several hosts, run the same on each."""
+    warnings.showwarning = _show_warning
     if not command:
         raise ValueError("Say which script to run: `shoal run -n 2 train.py`.")
     check_target(command[0], module)
     if interface is not None:
         own_addresses(interface)  # Raises if there is no such interface.
-    if listed := listed_hosts(hosts, hostfile, host_rank):
+    if listed := listed_hosts(hosts, hostfile, host_rank, is_capped=replicas is not None):
         if replicas is not None and (min_hosts, max_hosts) != (None, None):
             raise ValueError("Where hosts come and go, each fills its slots. Leave out -n.")
         listed = fill(listed, replicas)
@@ -136,26 +142,37 @@ def run(
             print(f"shoal: -n {replicas} leaves none for {listed[rank].name}.", file=sys.stderr)
             return
         plan = replace(plan, replicas=listed[rank].slots, host_rank=rank)
+    else:
+        warn_if_on_one_host(plan.replicas)
     raise_on_signals()
     try:
         with profiling(profile):
             report = run_job(plan)
+        if report is not None:
+            say(str(report))
+            if report.exit_code != STOPPED:  # The cause must reach even a slow reader.
+                flush(environment.timeout(timeout), ["stderr"])
+            raise typer.Exit(report.exit_code)
     except Interrupted as interruption:
-        print(f"shoal: stopped by {interruption.how.name}.", file=sys.stderr)
+        say(f"stopped by {interruption.how.name}.")
         raise typer.Exit(128 + interruption.how) from None
-    if report is not None:
-        print(f"shoal: {report}", file=sys.stderr)
-        raise typer.Exit(report.exit_code)
 
 
-def listed_hosts(hosts: str | None, hostfile: Path | None, host_rank: int | None) -> list[Host]:
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    """Without a file and line, which in a launcher are none of the user's."""
+    say(f"{category.__name__}: {message}")
+
+
+def listed_hosts(
+    hosts: str | None, hostfile: Path | None, host_rank: int | None, is_capped: bool = False
+) -> list[Host]:
     """The hosts that the options name, if they name any."""
     if hosts is not None and hostfile is not None:
         raise ValueError("Both --hosts and --hostfile are given. Keep one.")
     if hosts is not None:
-        return parse_hosts(hosts)
+        return parse_hosts(hosts, is_capped)
     if hostfile is not None:
-        return read_hostfile(hostfile)
+        return read_hostfile(hostfile, is_capped)
     if host_rank is not None:
         raise ValueError("--host-rank needs a list of hosts. Add --hosts or --hostfile.")
     return []

@@ -4,7 +4,9 @@ import logging
 import math
 import os
 import sys
+import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +36,14 @@ def call_site() -> str:
     return ""
 
 
+def since_debugging(waited: float) -> float:
+    """The part of a wait that counts towards a timeout: what came after the debugger's prompt."""
+    if path := environment.pause_file():
+        with suppress(OSError):  # The chief has never been in the debugger.
+            return min(waited, time.time() - os.stat(path).st_mtime)
+    return waited
+
+
 @dataclass
 class Deadline:
     """Warns and then raises as the process `rank` waits for others.
@@ -53,6 +63,7 @@ class Deadline:
 
         `fates` says what became of those known to be gone, such as "died".
         """
+        waited = since_debugging(waited)
         if waited < self._warned_at:
             self._warned_at = math.inf  # The clock went back, so this is a new wait.
         lost = {r: fates[rank] for rank in missing if rank in fates for r in self.members[rank]}

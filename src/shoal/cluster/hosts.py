@@ -10,12 +10,21 @@ from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from shoal.base.arguments import brief, parse_whole_number
+from shoal.base.errors import warn
 from shoal.cluster import addresses
 from shoal.cluster.text import LARGEST_TEXT, read_text
 
 _MOST_NODES = 100_000
 _MOST_SLOTS = 4096
 _LONGEST_NAME = 253
+_LOWEST_PORT = 1024  # Of those that a user may open.
+_POSSIBLE_NAMES = {"host", "node", "server", "machine", "name", "worker", "gpu", "cpu"}
+_HEADINGS = {
+    *_POSSIBLE_NAMES,
+    *(f"{word}s" for word in _POSSIBLE_NAMES),
+    *("hostname", "hostnames", "nodename", "nodelist", "hostfile", "ip", "ips", "address"),
+    *("addresses", "slot", "slots", "count", "cores", "port", "replicas", "processes", "list"),
+}
 
 
 class Host(NamedTuple):
@@ -26,15 +35,20 @@ class Host(NamedTuple):
         return addresses.join_address(self.name, self.slots)
 
 
-def parse_hosts(text: str) -> list[Host]:
-    """Read "a:4,b:4". A bare name has one slot, and the slots of a repeated one add up."""
-    return _collect([("--hosts", text)], "--hosts")
+def parse_hosts(text: str, is_capped: bool = False) -> list[Host]:
+    """Read "a:4,b:4". A bare name has one slot, and the slots of a repeated one add up.
+
+    Warns of what may have been meant otherwise. A count that looks like a port is an error,
+    unless the job `is_capped` by `-n` and so would not start that many processes.
+    """
+    return _collect([("--hosts", text)], "--hosts", is_capped)
 
 
-def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
+def read_hostfile(path: str | os.PathLike[str], is_capped: bool = False) -> list[Host]:
     """Read lines such as Open MPI's "a slots=4" or MPICH's "a:4", with comments after "#"."""
-    lines = enumerate(read_text(path).split("\n"), 1)
-    return _collect(((f"{path}, line {n}", line.partition("#")[0]) for n, line in lines), str(path))
+    lines = enumerate((line.partition("#")[0] for line in read_text(path).split("\n")), 1)
+    filled = [(f"{path}, line {n}", line) for n, line in lines if line.strip()]
+    return _collect(filled, str(path), is_capped)
 
 
 def fill(hosts: Sequence[Host], replicas: int | None) -> list[Host]:
@@ -111,11 +125,14 @@ def expand(text: str) -> list[str]:
     return names
 
 
-def _collect(lines: Iterable[tuple[str, str]], source: str) -> list[Host]:
+def _collect(lines: Sequence[tuple[str, str]], source: str, is_capped: bool) -> list[Host]:
     slots: Counter[str] = Counter()
-    entries = 0
+    entries, has_warned = 0, False
     for where, line in lines:
         try:
+            doubt = _port_doubt(line, is_capped)
+            doubt = doubt or (_heading_doubt(line) if len(lines) > 1 and not entries else "")
+            doubt = doubt or _name_doubt(line, len(lines) > 1)
             for host in _parse_line(line):
                 slots[host.name] += host.slots
                 entries += 1
@@ -125,16 +142,69 @@ def _collect(lines: Iterable[tuple[str, str]], source: str) -> list[Host]:
                     raise ValueError(f"There are over {_MOST_NODES:,} hosts. Check the ranges.")
         except ValueError as error:
             raise ValueError(f"In {where}: {error}") from None
+        if doubt and not has_warned:  # Later lines are likely to have the same fault.
+            has_warned = True
+            warn(f"In {where}: {doubt}")
     if not slots:
         raise ValueError(f"{source} names no host. List each with its slots, such as `node1:4`.")
     addresses.require_reachable(slots)
     return [Host(*item) for item in slots.items()]
 
 
+def _port_doubt(line: str, is_capped: bool) -> str:
+    for word in _split_list(_tighten(line)):
+        name, counts = _split_count(word)
+        count = counts.get("slots", "")
+        if re.fullmatch("[0-9]{4,5}", count) and _LOWEST_PORT <= int(count) < 2**16:
+            doubt = (
+                f"{brief(word)} gives {name} {int(count):,} slots, but {count} looks like a port. "
+                f"Put the number of replicas after the colon, and the port in --port. If you do "
+                f"mean slots, write `{name} slots={count}`."
+            )
+            if not is_capped:
+                raise ValueError(doubt)
+            return doubt
+    return ""
+
+
+def _heading_doubt(line: str) -> str:
+    """Of the first line. Raises unless it is one word by which a host might really go."""
+    words = re.findall(r"[^\s,;:_\[\]]+", line.lower())
+    if not words or not _HEADINGS.issuperset(words):
+        return ""
+    doubt = f"{brief(line.strip())} looks like a header, not a host. If it is one, put # before it."
+    if len(words) > 1 or words[0] not in _POSSIBLE_NAMES:
+        raise ValueError(f"{doubt} If not, give its slots, as in `{words[0]}:1`.")
+    return doubt
+
+
+def _name_doubt(line: str, is_among_others: bool) -> str:
+    names = [word for word in _split_list(_tighten(line)) if "=" not in word]
+    names = [_split_count(word)[0] for word in names]
+    for name in names:
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)+", name) and not addresses.is_address(name):
+            return f"{brief(name)} is read as a name, but looks like a mistyped address. Check it."
+    if len(names) < 2 or "," in line:
+        return ""
+    if addresses.is_address(names[0]) != addresses.is_address(names[1]):
+        other = "one host's address and name, as in /etc/hosts, keep only one"
+    elif is_among_others:
+        other = "a header, put # before it; if one host's several names, keep only one"
+    else:
+        return ""
+    return (
+        f"{brief(line.strip())} is read as {len(names)} hosts. If it is {other}. If they are "
+        "different hosts, put commas between them."
+    )
+
+
+def _tighten(line: str) -> str:
+    return re.sub(r" ?([=:]) ?", r"\1", " ".join(line.split()))
+
+
 def _parse_line(line: str) -> Iterable[Host]:
-    tight = re.sub(r" ?([=:]) ?", r"\1", " ".join(line.split()))
     entries: list[tuple[str, dict[str, str]]] = []
-    for word in _split_list(tight):
+    for word in _split_list(_tighten(line)):
         key, equals, value = word.partition("=")
         if not equals:
             entries.append(_split_count(word))

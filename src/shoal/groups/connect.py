@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shoal.base import environment
 from shoal.cluster.addresses import LOOPBACK, is_loopback
 from shoal.cluster.job import Job
-from shoal.cluster.rendezvous import job_store
+from shoal.cluster.rendezvous import job_store, seen_from_outside
 from shoal.groups.bootstrap import Bootstrap
 from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Group, GroupSpec, Origin
@@ -43,7 +43,7 @@ def connect(
         return alone(replicas)
     store = job_store(job, timeout)
     bootstrap = Bootstrap(store, job.rank, job.size, timeout, transport, on_gpu, replicas)
-    origin = Origin(job, store, bootstrap.processes)
+    origin = Origin(seen_from_outside(job, store), store, bootstrap.processes)
     overlaps = bootstrap.spans_hosts and not bootstrap.on_gpus  # Two NCCL calls can deadlock.
     lanes = [_build(bootstrap, origin, f"lane {number}") for number in range(2 * overlaps)]
     group = _build(bootstrap, origin, "main", lanes)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.base import compat
+from shoal.base import compat, environment
 from shoal.base.buckets import bucketed
 from shoal.base.digests import bytes_of
 from shoal.base.errors import ReplicaLostError
@@ -50,6 +50,8 @@ class DistributedGroup(Group):
         # Our own deadline must expire first, since it can name the replica.
         timeout = timedelta(seconds=2 * spec.timeout + 30)
         compat.attach_backends([process_group], store, address, timeout, spec.on_gpus)
+        if environment.pause_file() and not spec.on_gpus:  # Ours stands still for the debugger.
+            process_group.set_timeout(timeout + timedelta(days=1))
         self._connection: tuple[dist.ProcessGroup, MissingRanks] | None = (
             process_group,
             MissingRanks(store, self.rank, spec.processes),

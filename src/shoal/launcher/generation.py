@@ -9,7 +9,7 @@ import secrets
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class Placement(NamedTuple):
     ranks: range
     world_size: int
     store_address: str
+    can_debug: bool  # The chief's launcher has a terminal.
 
 
 class Generation:
@@ -42,6 +43,7 @@ class Generation:
         self._cluster = LocalCluster(plan.replicas, plan.ps) if plan.ps else None
         self._secret = environment.secret() or secrets.token_hex(32)
         self._is_stopped = False
+        self._pause_file = folder / "paused"
 
     def start(self) -> None:
         if self._servers is not None:
@@ -56,6 +58,11 @@ class Generation:
 
     def failures(self) -> list[Failure]:
         return self.workers.failures() + (self._servers.failures() if self._servers else [])
+
+    def pause_deadlines(self) -> None:
+        """Have this host's processes count their waits from now."""
+        with suppress(OSError):
+            self._pause_file.touch()
 
     def let_servers_finish(self) -> None:
         if self._servers is not None:
@@ -75,7 +82,7 @@ class Generation:
             stack.callback(self.workers.stop, how, _CLEAN_UP_SECONDS)
 
     def _torchrun_variables(self, rank: int) -> dict[str, object]:
-        roster, ranks, world_size, store_address = self.placement
+        roster, ranks, world_size, store_address, _ = self.placement
         return {
             "RANK": rank,
             "WORLD_SIZE": world_size,
@@ -114,6 +121,8 @@ class Generation:
         else:
             fixed["SHOAL_SECRET"] = self._secret
             defaults["GLOO_SOCKET_IFNAME"] = loopback_interface()  # For the user's process group.
+        if self.placement.can_debug:
+            fixed["SHOAL_PAUSE_FILE"] = self._pause_file
         if plan.profile:
             fixed["SHOAL_PROFILE"] = plan.profile
         if plan.interface:

@@ -1,17 +1,19 @@
 """Which hosts run the current generation of workers, and how they all fare."""
 
+import secrets
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from torch.distributed import Store
 
 from shoal.base import environment
-from shoal.base.errors import name_replicas
+from shoal.base.errors import name_replicas, warn
 from shoal.cluster.addresses import DEFAULT_PORT, LOOPBACK, is_loopback, own_addresses, resolve
 from shoal.cluster.hosts import Host, name_hosts, ranks_by_host
 from shoal.cluster.rendezvous import exit_key, serve_store
 from shoal.launcher.failures import STOPPED, Failure
 from shoal.launcher.generation import Placement
+from shoal.launcher.keyboard import has_terminal
 from shoal.launcher.output import say
 from shoal.launcher.plan import Plan
 from shoal.launcher.status_bus import HostStatus, Roster, StatusBus
@@ -29,6 +31,7 @@ class JobStatus:
     is_finished: bool = False  # Every replica has exited, with code 0 or under `--max-lost`.
     is_idle: bool = True  # No host that is still there has a worker left.
     wants_save: bool = False  # Some launcher has sent its workers SIGTERM.
+    is_debugging: bool = False  # The chief is at its debugger's prompt.
     is_abandoned: bool = False  # Some launcher has ended, or waits for the next generation.
     lost: list[int] = field(default_factory=list)
     leaving: dict[int, int] = field(default_factory=dict)  # With the signal that each got.
@@ -50,13 +53,18 @@ class Membership:
         self._plan = plan
         self._store: Store | None = None  # Only on the generation's first host.
         self._marked_exited: set[int] = set()
-        options = f"--hosts {','.join(map(str, self._hosts))} --max-restarts {plan.max_restarts}"
-        silence = environment.timeout(plan.timeout) + _MARGIN_SECONDS
-        if plan.is_elastic:
-            options += f" --min-hosts {plan.fewest_hosts} --max-hosts {plan.most_hosts}"
-            silence = _SILENCE_SECONDS
-        names = [host.name for host in self._hosts]
-        self.bus = StatusBus(names, plan.host_rank, plan.port or DEFAULT_PORT, options, silence)
+        self._said: set[str] = set()
+        patience = environment.timeout(plan.timeout) + _MARGIN_SECONDS
+        silence = _SILENCE_SECONDS if plan.is_elastic else patience
+        names, port = [host.name for host in self._hosts], plan.port or DEFAULT_PORT
+        mine = HostStatus(
+            plan.host_rank,
+            secrets.token_hex(4),
+            plan.shared_options,
+            plan.advised_options,
+            has_terminal(),
+        )
+        self.bus = StatusBus(names, mine, port, silence)
 
     def join(self, restarts: int, check: Callable[[], None]) -> Placement | None:
         """Wait for a place in the next generation. None if the job finishes without this host.
@@ -66,8 +74,15 @@ class Membership:
         """
         self._store, self._marked_exited = None, set()
         vote = MembershipVote(self._plan, self._hosts, self.bus, self._serve_store)
-        if (roster := vote.wait(restarts, check)) is None:
+
+        def between_polls() -> None:
+            check()
+            self._tell_of_strangers()
+
+        if (roster := vote.wait(restarts, between_polls)) is None:
             return None
+        statuses, _ = self.bus.read()
+        self._warn_of_differences([statuses[host] for host in roster.hosts])
         address = self._store_address(roster)
         self.bus.publish(
             roster=roster, ticket="", exited=[], failures=[], is_idle=False, wants_save=False
@@ -77,9 +92,12 @@ class Membership:
         own = self.ranks[self._plan.host_rank]
         if self._plan.is_elastic:
             say(f"the job runs on {self.name_hosts(self.ranks)}, with {name_replicas(own)} here.")
-        return Placement(roster, own, ranks[-1].stop, address)
+        return Placement(
+            roster, own, ranks[-1].stop, address, statuses[roster.hosts[0]].has_terminal
+        )
 
     def job_status(self) -> JobStatus:
+        self._tell_of_strangers()
         statuses, present = self.bus.read()
         roster, job, exited = self.bus.mine.roster, JobStatus(), set[int]()
         assert roster is not None
@@ -89,6 +107,7 @@ class Membership:
                 exited.update(status.exited)
                 job.failures += status.failures
                 job.wants_save |= status.wants_save
+                job.is_debugging |= status.is_debugging and host in present
                 job.is_abandoned |= bool(status.ticket or status.ending)
                 if status.signal:
                     job.leaving[host] = status.signal
@@ -122,6 +141,31 @@ class Membership:
     def close(self) -> None:
         self.bus.close()
         self._store = None
+
+    def _tell_of_strangers(self) -> None:
+        mine, other = self.bus.mine, self.bus.conflicting
+        if self.bus.has_heard_noise and self._is_news("noise"):
+            say(
+                "ignoring a message that is not a launcher's. Check that every host has the same "
+                "version of Shoal, and that nothing else uses --port."
+            )
+        goes_on = self._plan.is_elastic or mine.roster is not None
+        if other and goes_on and self._is_news(other.launcher_id):
+            why = mine.contrast(other) or f"it runs as host {mine.host} too"
+            say(f"another launcher cannot be in one job with this one: {why}.")
+
+    def _warn_of_differences(self, members: Sequence[HostStatus]) -> None:
+        difference = next(filter(None, map(self.bus.mine.contrast, members)), "")
+        if difference and self._is_news(difference):
+            warn(
+                f"The launchers' options differ: {difference}. Each host follows its own, so they "
+                "may disagree on when the job has failed. Give the same options everywhere."
+            )
+
+    def _is_news(self, topic: str) -> bool:
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
 
     def _serve_store(self) -> int:
         # With several hosts `--port` is the bus's. After a restart it may not be free again yet.

@@ -48,6 +48,25 @@ class Plan:
     def fewest_hosts(self) -> int:
         return self.min_hosts or self.most_hosts
 
+    @property
+    def shared_options(self) -> dict[str, str]:
+        """Launchers that differ in one of these cannot form a job."""
+        return {
+            "--hosts": ",".join(map(str, self.hosts)),
+            "--max-restarts": str(self.max_restarts),
+            "--min-hosts": str(self.fewest_hosts) if self.is_elastic else "not given",
+            "--max-hosts": str(self.most_hosts) if self.is_elastic else "not given",
+        }
+
+    @property
+    def advised_options(self) -> dict[str, str]:
+        """Launchers that differ in one of these form a job, but answer its mishaps differently."""
+        return {
+            "--max-lost": str(self.max_lost),
+            "--timeout": f"{environment.timeout(self.timeout):g}",
+            "--grace": f"{self.grace_seconds:g}",
+        }
+
     def __post_init__(self) -> None:
         if self.replicas == 0:
             raise ValueError("A job needs at least 1 replica, not 0. Try 2.")

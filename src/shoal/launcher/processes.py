@@ -13,10 +13,11 @@ from pathlib import Path
 
 from shoal.base import duplicate_output
 from shoal.launcher.failures import Failure
-from shoal.launcher.output import relay
+from shoal.launcher.keyboard import Keyboard, has_terminal
+from shoal.launcher.output import STREAMS, relay
+from shoal.launcher.worker_debugger import DESCRIPTOR_VARIABLE
 
 _WORKER = Path(__file__).with_name("worker.py")
-_STREAMS = ("stdout", "stderr")
 
 # The keeper leads the workers' process group, which their children inherit. Its input closes when
 # the launcher ends, however that happens, and it then kills the whole group.
@@ -39,12 +40,28 @@ class WorkerProcesses:
         )
         self._workers: dict[int, subprocess.Popen[bytes]] = {}
         self._relays: list[threading.Thread] = []
+        self._ending = threading.Event()
+        self._keyboard: Keyboard | None = None
+
+    @property
+    def is_debugging(self) -> bool:
+        """Whether the chief is here, and waits at its debugger's prompt."""
+        return self._keyboard is not None and self._keyboard.is_asked
 
     def start(self, rank: int, command: Sequence[str], variables: Mapping[str, object]) -> None:
         """Start a script or `-m module` as `rank`."""
         self._failure_file(rank).unlink(missing_ok=True)
         label, is_chief = f"[{self._name(rank)}] ", rank == 0 and not self._is_ps
-        outputs, threads = zip(*(relay(name, label, is_chief) for name in _STREAMS), strict=True)
+        keyboard, inherited = None, []
+        if is_chief and has_terminal():
+            keyboard = self._keyboard = Keyboard()
+            inherited = [keyboard.workers_end]
+            variables = {**variables, DESCRIPTOR_VARIABLE: keyboard.workers_end}
+        relays = [
+            relay(name, label, is_chief, self._ending, keyboard if name == "stdout" else None)
+            for name in STREAMS
+        ]
+        outputs, threads = zip(*relays, strict=True)
         self._relays += threads
         watched = "" if is_chief or self._all_output else duplicate_output.identify(outputs[0])
         variables = {**variables, "SHOAL_WATCHED_PIPE": watched}
@@ -55,10 +72,11 @@ class WorkerProcesses:
                 stdin=subprocess.DEVNULL,
                 stdout=outputs[0],
                 stderr=outputs[1],
+                pass_fds=inherited,
                 process_group=self._keeper.pid,
             )
         finally:
-            for descriptor in outputs:
+            for descriptor in (*outputs, *inherited):
                 os.close(descriptor)
 
     def exit_codes(self) -> dict[int, int | None]:
@@ -80,6 +98,7 @@ class WorkerProcesses:
             self._workers[rank].kill()
 
     def send(self, how: signal.Signals) -> None:
+        self._ending.set()
         for worker in self._workers.values():
             worker.send_signal(how)
             worker.send_signal(signal.SIGCONT)  # A stopped process handles no other signal.

@@ -2,7 +2,7 @@
 
 import json
 import math
-import secrets
+import signal
 import threading
 import time
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from zmq.utils.monitor import recv_monitor_message
 from shoal.base.errors import ShoalError
 from shoal.cluster.addresses import LOOPBACK, is_address, is_loopback, join_address, resolve
 from shoal.launcher.failures import Failure
+from shoal.launcher.records import rebuild
 
 FINISHED, FAILED = "finished", "failed"
 
@@ -24,6 +25,7 @@ _HEARTBEAT_SECONDS = 0.2
 _LOOKUP_SECONDS = 2.0
 _LINGER_SECONDS = 2.0  # For the last status to get out.
 _LONGEST_STATUS = 64 << 20
+_LONGEST_TURN_SECONDS = 1.0  # Of listening: a flood must not silence our own heartbeat.
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class HostStatus:
 
     host: int
     launcher_id: str  # Random, so that a host that returns is told from its earlier launcher.
-    options: str  # The options that all launchers must share.
+    options: dict[str, str]  # Those that all launchers must share.
+    advised_options: dict[str, str] = field(default_factory=dict)  # And those that they should.
+    has_terminal: bool = False
     hears: int = 0  # Bit h is set while this launcher hears host h.
 
     # While it waits for the next generation:
@@ -59,6 +63,7 @@ class HostStatus:
     failures: list[Failure] = field(default_factory=list)
     is_idle: bool = False  # None of its workers is left.
     wants_save: bool = False  # It has sent its workers SIGTERM.
+    is_debugging: bool = False  # The chief is here, at its debugger's prompt.
 
     # As it leaves:
     signal: int = 0
@@ -69,10 +74,32 @@ class HostStatus:
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        fields = json.loads(data)
-        fields["roster"] = fields["roster"] and Roster(**fields["roster"])
-        fields["failures"] = [Failure(**failure) for failure in fields["failures"]]
-        return cls(**fields)
+        """Raises `ValueError` unless it has the form of a status."""
+        try:
+            status: Self = rebuild(cls, json.loads(data))
+        except RecursionError:
+            raise ValueError("It is nested too deeply.") from None
+        return status
+
+    def fits(self, hosts: int) -> bool:
+        """Whether a launcher could have said this, in a job of so many hosts."""
+        listed = self.roster.hosts if self.roster else [self.host]
+        return (
+            self.host in listed
+            and listed == sorted(set(listed) & set(range(hosts)))
+            and (not self.roster or len(self.roster.tickets) == len(listed))
+            and self.signal in (0, *signal.Signals)
+            and self.ending in ("", FINISHED, FAILED)
+        )
+
+    def contrast(self, other: Self) -> str:
+        """Word how the other's options differ: "--grace is 5 here but 9 on host 1"."""
+        own, theirs = self.options | self.advised_options, other.options | other.advised_options
+        return "; ".join(
+            f"{name} is {value} here but {theirs.get(name)} on host {other.host}"
+            for name, value in own.items()
+            if value != theirs.get(name)
+        )
 
     def is_in_touch(self, other: Self) -> bool:
         return bool(self.hears >> other.host & 1 and other.hears >> self.host & 1)
@@ -85,11 +112,11 @@ class StatusBus:
     quiet for `silence` seconds. A bus of one host opens nothing.
     """
 
-    def __init__(
-        self, names: Sequence[str], host: int, port: int, options: str, silence: float
-    ) -> None:
-        self.mine = HostStatus(host, secrets.token_hex(4), options, hears=1 << host)
+    def __init__(self, names: Sequence[str], mine: HostStatus, port: int, silence: float) -> None:
+        host = mine.host
+        self.mine = replace(mine, hears=1 << host)
         self.conflicting: HostStatus | None = None  # Has other options, or our own host rank.
+        self.has_heard_noise = False  # Some message was no status, and was dropped.
         self._names = {other: name for other, name in enumerate(names) if other != host}
         self._port = port
         self._silence = silence
@@ -110,6 +137,10 @@ class StatusBus:
         """The latest status of every host that has published one, and which of them are present."""
         present = self._present()  # Read first, so an absent host's last status is included.
         return self._latest | {self.mine.host: self._with_hosts_heard()}, present
+
+    def linger(self) -> None:
+        """Go on publishing for a moment, so that a launcher that has only just come hears us."""
+        self._closing.wait(_LINGER_SECONDS)
 
     def has_heard(self, host: int, since: float) -> bool:
         return self._heard_at.get(host, math.inf) > since
@@ -161,11 +192,13 @@ class StatusBus:
         connected: dict[int, str] = {}
         sent, sent_at, was_present = None, -math.inf, self._present()
         while not self._closing.is_set():
-            self._listen(connected)
+            closed = self._listen(connected)
             present = self._present()
             for host, endpoint in self._endpoints.copy().items():
                 # A host that lost power closed nothing, so its connection would stay mute for ever.
-                if connected.get(host) != endpoint or host in was_present - present:
+                # And ZeroMQ never tries again where it has met a breach of its protocol.
+                is_broken = host in was_present - present or endpoint in closed
+                if connected.get(host) != endpoint or is_broken:
                     with suppress(KeyError, zmq.ZMQError):
                         self._in.disconnect(connected[host])
                     self._in.connect(endpoint)
@@ -182,23 +215,32 @@ class StatusBus:
         self._out.close(int(1000 * _LINGER_SECONDS))
         self._context.term()
 
-    def _listen(self, connected: dict[int, str]) -> None:
+    def _listen(self, connected: dict[int, str]) -> set[str]:
+        """Take in what has come. Returns the endpoints whose connections have closed."""
         self._in.poll(_POLL_MS)
         closed = set()
         while self._hangups.poll(0):
             closed.add(recv_monitor_message(self._hangups)["endpoint"].decode())
-        while self._in.poll(0):
-            with suppress(ValueError, TypeError, KeyError):  # Whatever it was, no launcher sent it.
+        deadline = time.monotonic() + _LONGEST_TURN_SECONDS
+        while self._in.poll(0) and time.monotonic() < deadline:
+            try:
                 self._hear(HostStatus.decode(self._in.recv()))
+            except ValueError:
+                self.has_heard_noise = True
         for host, endpoint in connected.items():
             if endpoint in closed:
                 self._heard_at[host] = -math.inf
+        return closed
 
     def _hear(self, status: HostStatus) -> None:
         host, now = status.host, time.monotonic()
         is_known = host in self._latest and status.launcher_id == self._latest[host].launcher_id
         if status.ending and not is_known:
             return  # It is from the job that had this port before.
+        if status.options.keys() != self.mine.options.keys():
+            raise ValueError("No launcher of this version has those options.")
+        if status.options == self.mine.options and not status.fits(len(self._names) + 1):
+            raise ValueError("It contradicts its own options.")
         if status.options != self.mine.options or host not in self._names:
             self.conflicting = status
         elif is_known or not self.has_heard(host, now - self._silence):

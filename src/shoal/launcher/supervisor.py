@@ -12,17 +12,19 @@ from enum import Enum, auto
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from shoal.base import environment
 from shoal.base.errors import ReplicaLostError, name_replicas
 from shoal.cluster import preemption
 from shoal.launcher.failures import STOPPED, Failure, FailureReport, ToleratedFailures
 from shoal.launcher.generation import Generation
 from shoal.launcher.membership import JobStatus, Membership
-from shoal.launcher.output import say
+from shoal.launcher.output import flush, say
 from shoal.launcher.plan import Plan
 from shoal.launcher.status_bus import FAILED, FINISHED
 
 _POLL_SECONDS = 0.02
 _CAUSE_SECONDS = 1.0  # For the replica that others have lost to show why it left.
+_LAST_OUTPUT_SECONDS = 3.0  # For a reader to take what a failed or stopped job has printed.
 
 
 class Next(Enum):
@@ -71,9 +73,19 @@ def run_job(plan: Plan) -> FailureReport | None:
 
     After SIGTERM, raises `Interrupted` once the workers have saved and exited.
     """
+    with closing(_DeferredSigterm()) as sigterm:
+        try:
+            report = _run_generations(plan, sigterm)
+            if report is None:  # A slow reader, such as a pager, is to miss nothing.
+                flush(environment.timeout(plan.timeout), check=sigterm.check)
+            return report
+        finally:
+            flush(_LAST_OUTPUT_SECONDS)
+
+
+def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | None:
     with (
         TemporaryDirectory(prefix="shoal-") as folder,
-        closing(_DeferredSigterm()) as sigterm,
         closing(Membership(plan)) as membership,
     ):
         bus, generation, restarts = membership.bus, None, 0
@@ -144,9 +156,12 @@ class _Supervisor:
             exited=[rank for rank, code in codes.items() if code == 0 or rank in tolerated],
             failures=self._generation.failures(),
             is_idle=None not in codes.values(),
+            is_debugging=self._generation.workers.is_debugging,
             signal=signal.SIGTERM if self._sigterm.has_come else 0,
         )
         job = self._membership.job_status()
+        if job.is_debugging:
+            self._generation.pause_deadlines()
         job.failures = [each for each in job.failures if each.is_ps or each.rank not in tolerated]
         return job
 

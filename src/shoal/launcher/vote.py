@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from shoal.base import environment
 from shoal.base.errors import MismatchError, ReplicaLostError, StallError
-from shoal.cluster.addresses import resolve
+from shoal.cluster.addresses import DEFAULT_PORT, resolve
 from shoal.cluster.deadline import Deadline
 from shoal.cluster.hosts import Host, name_hosts, ranks_by_host
 from shoal.launcher.output import say
@@ -121,27 +121,33 @@ class MembershipVote:
         return False
 
     def _require_no_conflict(self) -> None:
-        """Of two launchers that conflict, the one that runs, or else the lower host, stays."""
+        """A job that is under way goes on, and so does the lower host of an elastic one."""
         mine, other = self._bus.mine, self._bus.conflicting
         if other is None or mine.roster is not None:
             return
         if other.options == mine.options:
-            raise MismatchError(
+            problem = (
                 f"Another launcher already runs as host {mine.host} "
                 f"({self._hosts[mine.host].name}). Give each host its own --host-rank."
             )
-        if other.roster is not None or other.host <= mine.host:
-            raise MismatchError(
-                f"This launcher has `{mine.options}`, but that of host {other.host} has "
-                f"`{other.options}`. Give the same options everywhere, and each job its own --port."
+        elif not self._plan.is_elastic or other.roster is not None or other.host <= mine.host:
+            problem = (
+                f"The launchers' options differ: {mine.contrast(other)}. Give the same options "
+                "everywhere, and each job its own --port."
             )
+        else:
+            return
+        self._bus.linger()  # The other is to name the difference too.
+        raise MismatchError(problem)
 
     def _explain_wait(self, picked: Collection[int], running: Collection[int]) -> None:
         """Say what holds this launcher up, and raise when the timeout has passed."""
         plan, waited = self._plan, time.monotonic() - self._entered_at
         missing = [host for host in range(len(self._hosts)) if host not in picked]
         if not plan.is_elastic and missing:
-            self._deadline.check("the job's start", waited, missing, {})
+            port = plan.port or DEFAULT_PORT
+            doing = f"the job's start (every host needs a launcher, with --port {port})"
+            self._deadline.check(doing, waited, missing, {})
             return
         if running:
             why = f"the job runs on {name_hosts(self._hosts, running)} without this host"

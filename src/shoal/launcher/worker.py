@@ -13,6 +13,7 @@ import runpy
 import sys
 import time
 import traceback
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
@@ -23,6 +24,7 @@ def main() -> None:
     failure_file, target, *arguments = sys.argv[1:]
     pid = os.getpid()
     postpone_full_collections()
+    adapt_debugger()
     try:
         run_as_main(target, arguments)
     # As after any uncaught error, `sys.last_value` tells exit handlers not to wait for the others.
@@ -59,6 +61,15 @@ def run_as_main(target: str, arguments: list[str]) -> None:
         exec(compile(Path(target).read_bytes(), script.__file__, "exec"), vars(script))
 
 
+def adapt_debugger() -> None:
+    """Its module is loaded by path too, since importing it by name would import all of Shoal."""
+    spec = spec_from_file_location("shoal_debugger", Path(__file__).with_name("worker_debugger.py"))
+    assert spec is not None
+    assert spec.loader is not None
+    spec.loader.exec_module(module := module_from_spec(spec))
+    module.install()
+
+
 def postpone_full_collections() -> None:
     """They take a fifth of torch's import time, and find next to nothing. Young ones go on."""
     usual, deadline = gc.get_threshold(), time.monotonic() + _START_UP_SECONDS
@@ -89,6 +100,10 @@ def describe(error: Exception) -> str:
         libraries = (package, f"{os.sep}torch{os.sep}")
         while frames and any(library in frames[-1].filename for library in libraries):
             frames.pop()
+    if type(error).__name__ == "BdbQuit":
+        own = [frame for frame in frames if Path(frame.filename).name not in ("bdb.py", "pdb.py")]
+        place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+        return f"The debugger ended the script{place}: it was told to quit, or had no terminal."
     report.stack = traceback.StackSummary.from_list(frames)
     return "".join(report.format())
 

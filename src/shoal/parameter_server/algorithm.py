@@ -18,6 +18,7 @@ from shoal.base.compat import Handle
 from shoal.base.errors import StallError
 from shoal.base.optimizers import parameters_of
 from shoal.base.timeline import timed
+from shoal.cluster.deadline import since_debugging
 from shoal.parameter_server.client import Remote, Servers, by_task, refresh
 from shoal.parameter_server.server import class_name
 from shoal.training.replica import Replica
@@ -159,7 +160,7 @@ class _RemoteOptimizer:
         bound, start = self._max_staleness, time.monotonic()
         task, request = self._remotes[0].task, {"worker": self._servers.worker}
         while bound is not None and self._servers.ask("lead", {task: request})[task] > bound:
-            if (waited := time.monotonic() - start) > self._servers.timeout:
+            if (waited := since_debugging(time.monotonic() - start)) > self._servers.timeout:
                 raise StallError(
                     f"Replica {self._replica.replica_id} has waited {waited:.0f} s for the slowest "
                     f"worker to come within {bound} steps. Raise `max_staleness` or SHOAL_TIMEOUT."

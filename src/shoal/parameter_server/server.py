@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from shoal.base import environment
 from shoal.base.errors import StallError
 from shoal.base.nests import map_tensors
+from shoal.cluster.deadline import since_debugging
 from shoal.cluster.preemption import EXIT_CODE, signals_to_put_off
 from shoal.peers.wire import Refused, Server
 
@@ -71,7 +72,7 @@ class ParameterServer:
         def is_over() -> bool:
             if time.monotonic() > deadline:
                 sys.exit(EXIT_CODE)
-            if time.monotonic() - server.last_request > timeout:
+            if since_debugging(time.monotonic() - server.last_request) > timeout:
                 raise StallError(
                     f"No worker has spoken to this parameter server for {timeout:g} s; workers "
                     f"{list(self._steps)} have not finished. If that is usual, raise SHOAL_TIMEOUT."

@@ -1,10 +1,15 @@
 """Naming and choosing devices."""
 
+import json
 from collections.abc import Sequence
 
 import torch
 
 from shoal.base.arguments import require_whole_number
+from shoal.base.errors import name_replicas
+from shoal.cluster.job import Job
+from shoal.groups.connect import connect
+from shoal.groups.group import Group, named
 
 DeviceLike = str | int | torch.device
 
@@ -23,15 +28,13 @@ def canonical(device: DeviceLike) -> torch.device:
     return torch.device("cuda", index)
 
 
-def default_device(local_rank: int) -> torch.device:
-    """A GPU of its own for the `local_rank`-th process of a host, or the CPU if it has none."""
+def default_device(local_rank: int | None) -> torch.device:
+    """The GPU that suits the `local_rank`-th process of a host, or the CPU if it sees none.
+
+    A process may be shown only its own GPUs, so its local rank may be past the last of them.
+    """
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if count and local_rank >= count:
-        raise ValueError(
-            f"This host has {count} GPUs, too few for process {local_rank} to have its own. Start "
-            f"at most {count} processes here, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
-        )
-    return torch.device("cuda", local_rank) if count else torch.device("cpu")
+    return torch.device("cuda", (local_rank or 0) % count) if count else torch.device("cpu")
 
 
 def device_list(devices: Sequence[DeviceLike] | None) -> list[torch.device]:
@@ -48,12 +51,55 @@ def device_list(devices: Sequence[DeviceLike] | None) -> list[torch.device]:
     return chosen
 
 
-def worker_devices(devices: Sequence[DeviceLike] | None, local_rank: int) -> list[torch.device]:
-    """Those of one process of a job. If the first is a GPU, it becomes the current one."""
-    chosen = [default_device(local_rank)] if devices is None else device_list(devices)
-    if chosen[0].type == "cuda":
+def connect_worker(
+    job: Job, devices: Sequence[DeviceLike] | None, transport: str, timeout: float
+) -> tuple[list[torch.device], Group]:
+    """Join the job's other processes. Returns this one's devices, and the group of processes.
+
+    By default it gets a GPU that no other has, or else the CPU. A first GPU becomes current.
+    """
+    chosen = [default_device(job.local_rank)] if devices is None else device_list(devices)
+    on_gpu = chosen[0].type == "cuda"
+    if on_gpu and (devices is not None or job.local_rank is not None):
         torch.cuda.set_device(chosen[0])
-    return chosen
+    workers = connect(job, transport, timeout, on_gpu, len(chosen))
+    try:
+        index = _claim_gpu(workers, job.local_rank, wants_one=on_gpu and devices is None)
+    except BaseException:
+        workers.close()
+        raise
+    if index is not None:
+        chosen = [torch.device("cuda", index)]
+        torch.cuda.set_device(chosen[0])
+    return chosen, workers
+
+
+def _claim_gpu(workers: Group, local_rank: int | None, wants_one: bool) -> int | None:
+    """Divide each set of GPUs among the processes that see it. Every process calls this.
+
+    Only a GPU's UUID tells whether two see the same one: in a container, or under Slurm, each may
+    know a different one as number 0.
+    """
+    count = torch.cuda.device_count() if wants_one else 0
+    own = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    offer = json.dumps([own, local_rank]).encode()
+    offers = [json.loads(each) for each in workers.all_gather_bytes(named("the start"), offer)]
+    viewers: dict[tuple[str, ...], list[int]] = {}
+    for rank, (gpus, _) in enumerate(offers):
+        viewers.setdefault(tuple(gpus), []).append(rank)
+    for gpus, ranks in viewers.items():
+        if 0 < len(gpus) < len(ranks):
+            who = name_replicas(replica for rank in ranks for replica in workers.members[rank])
+            raise ValueError(
+                f"{who.capitalize()} see the same {len(gpus)} GPU(s), too few for each to have its "
+                f"own. Start at most {len(gpus)} processes there, or set CUDA_VISIBLE_DEVICES= to "
+                "train on the CPU."
+            )
+    if not wants_one:
+        return None
+    sharers = viewers[tuple(own)]
+    usable = {offers[rank][1] for rank in sharers} & set(range(count))
+    return local_rank if len(usable) == len(sharers) else sharers.index(workers.rank)
 
 
 def central_device(devices: Sequence[torch.device]) -> torch.device:

@@ -13,7 +13,7 @@ from shoal.cluster.addresses import split_address
 from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
 from shoal.cluster.spec import ClusterLike, Task, TaskLike
-from shoal.groups.connect import choose_transport, connect
+from shoal.groups.connect import choose_transport
 from shoal.parameter_server.algorithm import (
     AsynchronouslyOnServers,
     OnServers,
@@ -23,7 +23,7 @@ from shoal.parameter_server.client import Servers
 from shoal.parameter_server.server import ParameterServer
 from shoal.peers.store import agree_on_key
 from shoal.peers.wire import key_of
-from shoal.strategies.devices import DeviceLike, worker_devices
+from shoal.strategies.devices import DeviceLike, connect_worker, device_list
 from shoal.strategies.strategy import Strategy
 from shoal.training.equalising import average_model
 
@@ -62,9 +62,8 @@ class MultiWorkerMirroredStrategy(Strategy):
                 "needs no 'ps' task, so start none."
             )
         self.cluster, self.task = job.cluster, job.task
-        chosen, timeout = worker_devices(devices, job.local_rank), choose_timeout(timeout)
-        on_gpu = chosen[0].type == "cuda"
-        workers = connect(job, choose_transport(transport), timeout, on_gpu, len(chosen))
+        timeout = choose_timeout(timeout)
+        chosen, workers = connect_worker(job, devices, choose_transport(transport), timeout)
         super().__init__(chosen, workers, concurrent=concurrent, timeout=timeout)
 
 
@@ -117,10 +116,9 @@ class ParameterServerStrategy(Strategy):
         if not job.trains:
             raise ValueError(f"{job.task} holds no replica. It can use `shoal.auto_strategy()`.")
 
-        chosen = worker_devices(devices, job.local_rank)
-        if len(chosen) > 1:
+        if devices is not None and len(device_list(devices)) > 1:
             raise ValueError("A worker of this strategy has one device. Start a worker for each.")
-        workers = connect(job, choose_transport(transport), timeout, chosen[0].type == "cuda")
+        chosen, workers = connect_worker(job, devices, choose_transport(transport), timeout)
         key = agree_on_key(workers)
         servers = Servers(job.cluster["ps"], key, workers.rank, timeout, placement, not synchronous)
         super().__init__(chosen, workers, servers=servers, timeout=timeout)
