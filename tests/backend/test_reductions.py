@@ -30,7 +30,7 @@ def reduce_in_every_way(term, op, group, async_op=False):
     return [whole, first, second[:1], listed, single, *([rooted] if rank == 1 else [])]
 
 
-@pytest.mark.parametrize(("n", "transport"), [(3, "shm"), (2, "gloo")])
+@pytest.mark.parametrize(("n", "transport"), [(2, "shm"), (3, "gloo")])
 def test_integers_give_what_gloo_gives_in_int64(n, transport):
     """A mean is a sum that does not overflow, divided towards zero."""
 
@@ -73,6 +73,19 @@ def test_a_late_mean_of_integers_reaches_futures_and_functional_collectives(tran
         return future.wait()[0].item(), mean.item()
 
     assert run(2, check, transport=transport) == [(5, -1)] * 2
+
+
+def test_a_list_may_be_reused_while_its_call_waits_to_run():
+    def check(rank):
+        time.sleep(LATE * rank)
+        work = dist.reduce_scatter(
+            part := torch.zeros(1), terms := [*torch.ones(2, 1)], async_op=True
+        )
+        terms[:] = torch.zeros(2, 1)
+        work.wait()
+        return part.item()
+
+    assert run(2, check) == [2, 2]
 
 
 def test_shorthand_on_one_rank_meets_the_full_form_on_another():

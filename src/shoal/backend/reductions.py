@@ -29,7 +29,10 @@ _NUMERIC = _FLOATING | _INTEGRAL
 
 
 class Reduction(NamedTuple):
-    """`terms`, laid end to end, are combined over the ranks, and `outputs` are cut from that."""
+    """`terms`, laid end to end, are combined over the ranks, and `outputs` are cut from that.
+
+    Both lists are its own, since the caller may reuse theirs while it waits to run.
+    """
 
     name: str
     op: Any
@@ -61,7 +64,7 @@ class Reduction(NamedTuple):
     def start_widened(self, stock: dist.ProcessGroup, asked: Any) -> dist.Work:
         """Start it on Gloo, with the options that were `asked` for."""
         total, size, options = self._joined(), stock.size(), dist.AllreduceOptions()
-        options.reduceOp = ReduceOp.SUM if self.op == ReduceOp.AVG else self.op
+        options.reduceOp = ReduceOp(ReduceOp.SUM if self.op == ReduceOp.AVG else self.op)
         options.timeout = asked.timeout
         summing = stock.allreduce([total], options)
         if not asked.asyncOp:
@@ -88,21 +91,23 @@ class Reduction(NamedTuple):
 def all_reduce(place: Place, tensors: list[Tensor], options: Any) -> Reduction | None:
     if not (are_dense(tensors, 1) and tensors[0].dtype in _NUMERIC):
         return None
-    return Reduction("all_reduce", options.reduceOp.op, tensors, tensors, [0])
+    terms = [*tensors]
+    return Reduction("all_reduce", options.reduceOp.op, terms, terms, [0])
 
 
 def all_reduce_coalesced(place: Place, tensors: list[Tensor], options: Any) -> Reduction | None:
     if not (are_dense(tensors) and _can_join(tensors)):
         return None
-    return Reduction("all_reduce", options.reduceOp.op, tensors, tensors, _starts(tensors))
+    terms = [*tensors]
+    return Reduction("all_reduce", options.reduceOp.op, terms, terms, _starts(terms))
 
 
 def reduce(place: Place, tensors: list[Tensor], options: Any) -> Reduction | None:
     root = options.rootRank
     if not (are_dense(tensors, 1) and _can_join(tensors) and 0 <= root < place.size):
         return None
-    starts = [0] if place.rank == root else None
-    return Reduction("reduce", options.reduceOp.op, tensors, tensors, starts, root)
+    terms, starts = [*tensors], [0] if place.rank == root else None
+    return Reduction("reduce", options.reduceOp.op, terms, terms, starts, root)
 
 
 def reduce_scatter(
@@ -110,11 +115,11 @@ def reduce_scatter(
 ) -> Reduction | None:
     if not (are_dense(outputs, 1) and len(inputs) == 1 and are_dense(inputs[0], place.size)):
         return None
-    terms = inputs[0]
+    terms = [*inputs[0]]
     if not (_can_join([*terms, *outputs]) and terms[place.rank].shape == outputs[0].shape):
         return None
     starts = [_starts(terms)[place.rank]]
-    return Reduction("reduce_scatter", options.reduceOp.op, terms, outputs, starts)
+    return Reduction("reduce_scatter", options.reduceOp.op, terms, [*outputs], starts)
 
 
 def reduce_scatter_single(
@@ -132,7 +137,7 @@ def reduce_scatter_single_coalesced(
         start + place.rank * part.numel()
         for start, part in zip(_starts(wholes), parts, strict=True)
     ]
-    return Reduction("reduce_scatter", options.reduceOp.op, wholes, parts, starts)
+    return Reduction("reduce_scatter", options.reduceOp.op, [*wholes], [*parts], starts)
 
 
 def _can_join(tensors: list[Tensor]) -> bool:

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shoal.groups.group import Call, describe, named
+
+_form = attrgetter("dtype", "nbytes")
 
 
 class Place(NamedTuple):
@@ -50,10 +53,10 @@ def divide_evenly(wholes: Sequence[Tensor], parts: Sequence[Tensor], size: int) 
 
 def call_on(name: str, tensors: Sequence[Tensor], *details: str) -> Call:
     # As on Gloo, ranks must agree on the number of elements but not on the shape.
-    return _named(name, details, *[(tensor.dtype, tensor.numel()) for tensor in tensors])
+    return _named(name, details, *map(_form, tensors))
 
 
 @lru_cache(maxsize=4096)
 def _named(name: str, details: tuple[str, ...], *forms: tuple[torch.dtype, int]) -> Call:
-    described = [describe(dtype, [count]) for dtype, count in forms]
+    described = [describe(dtype, [nbytes // dtype.itemsize]) for dtype, nbytes in forms]
     return named(f"{name}({', '.join([*described, *details])})")

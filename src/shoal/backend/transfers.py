@@ -28,8 +28,8 @@ def broadcast(place: Place, tensors: list[Tensor], options: Any) -> Transfer | N
     root = options.rootRank
     if not (are_dense(tensors, 1) and 0 <= root < place.size):
         return None
-    call, data = call_on("broadcast", tensors, f"src={root}"), tensors[0].data
-    return Transfer("broadcast", lambda group: group.broadcast_many(call, [data], [root]), tensors)
+    call, data = call_on("broadcast", tensors, f"src={root}"), [tensors[0].data]
+    return Transfer("broadcast", lambda group: group.broadcast_many(call, data, [root]), [*tensors])
 
 
 def all_gather(
@@ -76,7 +76,7 @@ def all_gather_single_coalesced(
             if whole is not target:
                 target.copy_(whole)
 
-    return Transfer("all_gather", run, wholes)
+    return Transfer("all_gather", run, [*wholes])
 
 
 def _gather(group: Group, targets: list[list[Tensor]], sources: list[Tensor]) -> None:

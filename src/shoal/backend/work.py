@@ -34,19 +34,19 @@ class Work(dist.Work):
 class Finished(Work):
     """A collective that ended before its call returned."""
 
-    @compat.eager
+    @compat.uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
 
-    @compat.eager
+    @compat.uncompiled
     def is_completed(self) -> bool:
         return True
 
-    @compat.eager
+    @compat.uncompiled
     def result(self) -> list[Tensor]:
         return self._outputs
 
-    @compat.eager
+    @compat.uncompiled
     def get_future(self) -> Future[list[Tensor]]:
         future: Future[list[Tensor]] = Future()
         future.set_result(self._outputs)
