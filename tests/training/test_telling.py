@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.autograd import forward_ad
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import shoal
 from tests.support.harness import assert_all_raised, attempt, run
@@ -358,3 +358,35 @@ def test_forward_mode_through_batch_norm_is_one_process_s():
                 return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent.data
 
     torch.testing.assert_close(torch.cat(run(3, slopes)), slopes(Plain()))
+
+
+# ---- Batches ----
+
+
+def test_a_batch_that_is_cut_along_time_is_told():
+    def loop(strategy, transposes=False):
+        model = strategy.prepare(nn.Sequential(nn.Embedding(9, 4), nn.GRU(4, 4)))
+        for tokens in strategy.distribute_dataset([torch.arange(30).view(10, 3) % 9] * 2):
+            model(tokens.T if transposes else tokens)
+
+    found = said({"cut": loop, "batch-first": partial(loop, transposes=True)})
+    assert [message[:15] for message in found["cut"]] == ["Batches are cut"]
+    assert not found["batch-first"]
+
+
+@pytest.mark.parametrize("unreadable", [[0, 1, 9], [5, 6]])
+def test_the_chief_may_look_at_a_collated_batch_alone(unreadable):
+    def loop(strategy):
+        rows = [None if i in unreadable else row for i, row in enumerate(loader(14).dataset)]
+        data = DataLoader(rows, 7, collate_fn=lambda b: default_collate([*filter(None, b)]))
+        model, optimizer, batches = prepared(strategy, small(), data=data)
+        if strategy.is_chief:
+            next(iter(batches))
+        for x, y in [*batches, *batches] if 9 in unreadable else batches:
+            optimizer.zero_grad()
+            if len(x):
+                F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    torch.testing.assert_close(run(3, loop)[0], loop(Plain()))

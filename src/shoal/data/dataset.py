@@ -158,7 +158,7 @@ class DistributedDataset:
         start, is_resumed, self._restored = self._position, self._restored, False
         workers, replicas = self._consumers.workers, self._consumers.replicas
         passes = [Pass(self._number, start.batches) for _ in replicas]
-        position, ended, rows_lost = start, False, 0
+        position, ended, rows_lost, shares = start, False, 0, None
         try:
             if pauses:
                 yield None
@@ -169,7 +169,7 @@ class DistributedDataset:
             with randomness.set_aside([replica.device for replica in replicas]):
                 for step in _on_the_host(self._source.read, start):
                     place = Place(self._number, start.epoch, position.batches)
-                    shares = self._agree_on_shares(step, place)
+                    shares = self._agree_on_shares(step, place, shares)
                     samples = position.samples + sum(step.sizes)
                     self._position = position = Position(*start[:3], place.batch + 1, samples)
                     rows_lost += sum(step.sizes[replica] for replica in replicas[0].lost)
@@ -221,15 +221,21 @@ class DistributedDataset:
             self._position = start = start._replace(seed=~seed)
         return start
 
-    def _agree_on_shares(self, step: Step, place: Place) -> Shares:
+    def _agree_on_shares(self, step: Step, place: Place, previous: Shares | None) -> Shares:
         """Check that all processes have this batch, and find the rows that each replica got."""
         source, first = self._source, self._consumers.replicas[0].replica_id
         counts, is_local = step.counts, step.is_local
-        if source.is_independent:
+        # One process may look at a first batch by itself, so counting that waits until it is used.
+        is_first = previous is None and source.may_change_rows and not source.may_differ
+        if source.is_independent or (is_first and self._consumers.workers.size > 1):
             counts = [Count(size, size) for size in step.sizes]
             counts[first : first + len(step.counts)] = step.counts
             is_local |= source.may_change_rows
         elif source.may_differ or source.may_change_rows:
+            if previous is not None and previous.is_local and source.may_change_rows:
+                own = previous.parts[first : first + len(step.shares)]
+                everyone = all_gather_json(self._consumers.workers, _FETCHING, own)
+                previous.complete(tuple(part for parts in everyone for part in parts))
             counts = self._exchange(place, step)
         if not source.may_change_rows:
             self._warn_if_miscounted(step.counts)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, final
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from shoal.base.errors import MismatchError, contrast
 from shoal.base.nests import children, map_leaves, rebuild
@@ -154,7 +155,8 @@ def regroup(values: Sequence[Any], batches: bool = False) -> Any:
             f"Replicas returned different structures: {contrast(shapes)}. Return the same "
             "containers everywhere, with tensors for whatever varies in length."
         )
-    if len(set(shapes)) > 1 or children(first) is None:
+    # A `PackedSequence` is a tuple, but one that must hold real tensors.
+    if len(set(shapes)) > 1 or children(first) is None or isinstance(first, PackedSequence):
         return PerReplica(values)
     if isinstance(first, Mapping):
         return rebuild(first, [regroup([v[key] for v in values], batches) for key in first])

@@ -15,6 +15,7 @@ from shoal.training.loss_weights import LossWeights
 from shoal.training.model_watch import ModelWatch
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
+from shoal.training.time_axis import watch_time_first_layers
 
 
 def watch_inputs(model: nn.Module, record: PreparedModel, replica: Replica) -> list[compat.Handle]:
@@ -37,6 +38,7 @@ class _Watcher:
         self._replica = replica
         self._weights = replica.loss_weights
         self._batches: list[Shares] = []
+        self._time_hooks: list[compat.Handle] | None = None  # For the first batch only.
         self._empty_shape: tuple[int, ...] | None = None
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -52,6 +54,10 @@ class _Watcher:
             weights.on_forward(self._batches)
             if self._is_audited():
                 self._replica.audit.on_forward(tensors)
+            if self._batches and self._time_hooks is None:
+                rows = self._batches[0].parts[weights.rank]
+                self._time_hooks = watch_time_first_layers(module, tensors[0], rows, self._replica)
+                self._record.own(self._time_hooks)
             shape = tensors[0].shape if tensors else ()
             weights.input_rows = shape[0] if shape else 0
             if self._batches:
@@ -74,6 +80,8 @@ class _Watcher:
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         weights = self._weights
+        while self._time_hooks:
+            self._time_hooks.pop().remove()
         if self._empty_shape is not None:
             output = map_tensors(partial(without_the_row, input_shape=self._empty_shape), output)
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():

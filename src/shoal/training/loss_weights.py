@@ -44,7 +44,7 @@ class LossWeights:
     """One replica's record. Replicas that run the same loop reach the same conclusions.
 
     `all_gather` takes this replica's part and returns everyone's. It is called only when shares
-    that were noted under an asynchronous algorithm turn out to be for a synchronous one.
+    that were noted without asking the others turn out to be for a synchronous algorithm.
     """
 
     def __init__(
@@ -166,6 +166,11 @@ class LossWeights:
                 f"would count {shares}. Call `strategy.weigh(count)` before each backward."
             )
         return shares
+
+    def join_counting(self) -> None:
+        """For a replica that sat a backward out: the others may be asking for its rows."""
+        if self._batch is not None and not (self._stated or self._progress.is_accumulating):
+            self._only([self._batch])
 
     def for_gradients_set_by_hand(self) -> Shares:
         if self._current is None or self._stated or self._reached or self._entered:

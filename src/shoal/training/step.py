@@ -183,7 +183,8 @@ class SynchronousStep:
         tracked.update.begin(tracked.optimizer, any(message.update_is_stale for message in steps))
 
     def _exchange_step_messages(self, tracked: TrackedOptimizer) -> list[StepMessage]:
-        is_idle = self._loss_weights.is_idle
+        if is_idle := self._loss_weights.is_idle:
+            self._loss_weights.join_counting()
         while True:
             messages = self._checks.exchange(STEP, self._checks.step_message(tracked, is_idle))
             steps = [message for message in messages if isinstance(message, StepMessage)]
