@@ -1,6 +1,7 @@
 """Jobs that would train apart from hosts that were meant for them. Nothing here connects."""
 
 import sys
+import warnings
 
 import pytest
 
@@ -97,6 +98,7 @@ def test_a_launcher_that_knows_of_no_other_host_is_told(tmp_path, variables, opt
     path, log = script(tmp_path, ""), tmp_path / "log"
 
     def work():
+        warnings.simplefilter("default", shoal.ShoalWarning)
         sys.argv = ["shoal", "run", *options.split(), str(path)]
         with log.open("w") as sys.stderr, pytest.raises(SystemExit, match="0"):
             main()
