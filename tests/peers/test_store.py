@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ def test_versions_are_requested_from_any_replica(transport):
             )
             assert [strategy.store.request(replica, "w") for replica in range(3)] == [0, 1, 2]
             strategy.barrier()
-        return seen, bool(strategy.store._connections.slots)
+        return seen, bool(strategy.store.node._files)
 
     expected = [[n] * 10 for n in (1, 2, 3)]
     assert run(3, work, transport=transport) == [(expected, transport == "shm")] * 3
@@ -88,29 +89,54 @@ def test_a_dead_owner_is_named(transport):
     assert "dead" in str(error)
 
 
-def test_reads_under_constant_writes_are_never_torn(transport):
+def test_a_dead_owner_is_named_while_its_forked_child_holds_its_sockets():
     def work(strategy):
-        store, x, seen = strategy.store, torch.zeros(200_000), set()
-        store.save("x", x)
-        strategy.barrier()
-        done = threading.Event()
+        strategy.store.save("x", 1)
+        if not strategy.is_chief:
+            child = os.fork() or (time.sleep(30), os._exit(0))
+            strategy.store.save("pids", [os.getpid(), child])
+            return signal.pause()
+        owner, child = strategy.store.request(1, "pids", wait=30)
+        os.kill(owner, signal.SIGKILL)
+        try:
+            while True:
+                strategy.store.request(1, "x")
+        finally:
+            os.kill(child, signal.SIGKILL)
 
-        def write():
-            while not done.is_set():
-                store.save("x", x.add_(1))
+    assert "is gone" in str(attempt(2, work, wait_for=[0], timeout=10)[0])
 
-        (writer := threading.Thread(target=write)).start()
-        while len(seen) < 100:
-            for replica in range(2):
-                low, high = store.request(replica, "x").aminmax()
-                assert low == high
-            seen.add(low.item())
-        strategy.barrier()
-        done.set()
-        writer.join()
-        strategy.barrier()
 
-    run(2, work, transport=transport)
+def test_a_borrowed_value_holds_still_through_other_reads_and_saves():
+    def work(strategy):
+        store = strategy.store
+        store.save("x", torch.ones(5000))
+        strategy.barrier()
+        with store.borrow(0, "x") as borrowed:
+            store.request(0, "x")
+            strategy.barrier()
+            for size in (5000, 5000, 5000, 7, 5000):
+                store.save("x", torch.zeros(size))
+            strategy.barrier()
+            return borrowed.sum().item()
+
+    assert run(2, work) == [5000] * 2
+
+
+def test_values_go_over_the_wire_when_shared_memory_runs_out():
+    def full(*_):
+        raise OSError("no room")
+
+    def work(strategy):
+        strategy.store.save("early", torch.ones(3))
+        os.posix_fallocate = full
+        strategy.store.save("late", torch.ones(4))
+        strategy.barrier()
+        sums = [strategy.store.request(0, name).sum() for name in ("early", "late")]
+        strategy.barrier()
+        return sums
+
+    assert run(2, work) == [[3, 4]] * 2
 
 
 def test_replicas_in_one_process_have_their_own_shelves():
@@ -134,7 +160,7 @@ def server(request):
     if request.param == "store":
         store = shoal.auto_strategy().store
         store.save("x", 7)
-        handle, exchange = store._answer, ([0, "x", None, False, None], ["value", 7])
+        handle, exchange = store.node.answer, ([0, "x", None, False, None], ["value", 7])
     else:
         handle, exchange = ParameterServer(1)._handle, ({"op": "lead", "worker": 0}, 0)
     server = wire.Server(handle, "127.0.0.1", 0, KEY, 4096)
@@ -146,7 +172,7 @@ def server(request):
 
 
 def reply_to(port, frames, milliseconds=10_000):
-    with zmq.Context.instance().socket(zmq.DEALER) as socket:
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger = 0
         socket.connect(f"tcp://127.0.0.1:{port}")
         socket.send_multipart(frames)

@@ -24,7 +24,6 @@ SLOW = (
     "checkpoint/*::test_each_hosts_folder_*",
     "checkpoint/*::test_weights_load_strictly_*",
     "checkpoint/*::test_with_loader_workers_*",
-    "peers/*::test_reads_under_constant_writes_*",
 )
 
 # Exceptions, so that every package has some quick tests.

@@ -13,6 +13,7 @@ from shoal.base import compat
 from shoal.base.compat import Handle
 from shoal.base.optimizers import parameters_of
 from shoal.data.randomness import mix
+from shoal.groups.group import named
 from shoal.training.replica import Replica
 
 
@@ -37,7 +38,8 @@ class PairAveraging(Algorithm):
         for optimizer in optimizers:
             gossip = _Gossip(replica, optimizer, self.fuse)
             handles += [gossip, compat.after_loading(model, gossip.after_replacing_weights)]
-        replica.barrier()
+        # This is also the barrier after which every replica's weights are there to be read.
+        replica.store.leases.release_unheld(replica.group, named("prepare(), for PairAveraging"))
         return handles
 
 
@@ -48,6 +50,7 @@ class _Gossip(AroundStep):
         self._replica_id = replica.replica_id
         self._fuse = fuse
         self._store = replica.store
+        self._store.lease(self._name, self)
         self._survivors = replica.survivors
         self._era = 0  # How often the weights were replaced, as by loading a checkpoint.
         self.after_replacing_weights()

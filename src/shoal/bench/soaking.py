@@ -9,6 +9,7 @@ import typer
 from torch.utils.data import DataLoader, TensorDataset
 
 from shoal import MultiWorkerMirroredStrategy, launch
+from shoal.bench.many_models import soak_models
 from shoal.bench.options import Replicas
 from shoal.bench.report import Chart, MemoryCurve, print_table
 from shoal.bench.workloads import MLPS, ROWS_A_REPLICA, build_for_training, train_step
@@ -20,8 +21,13 @@ _BATCHES_AN_EPOCH = 99.5  # Short, so that what an epoch leaks shows too; and wi
 def soak(
     replicas: Replicas = 2,
     steps: Annotated[int, typer.Option(min=2, help="The first tenth is a warm-up.")] = 100_000,
+    models: Annotated[
+        int | None, typer.Option(min=2, help="Train this many tiny models in turn, instead.")
+    ] = None,
 ) -> Chart:
-    """Memory over a long run of small-mlp, from a DataLoader."""
+    """Memory over a long run of small-mlp, from a DataLoader; or over many models."""
+    if models is not None:
+        return soak_models(replicas, models)
     title = f"{steps:,} steps of small-mlp on {replicas} replicas"
     sizes = launch(_measure, replicas, (steps,))[0]
     since = [step for step in sizes if 10 * step >= steps]

@@ -64,6 +64,9 @@ class SurvivorGroup(CheckpointGroup):
 
     def all_gather(self, value: Any, call: str) -> dict[int, Any]:
         name, turn = f"{self._name}/values", next(self._turns)
+        if turn == 0:
+            self._store.lease(name, self)
+            self._store.lease(self._name, self)
         if self.rank != 0:
             self._store.save(name, json.dumps(value), turn)
             return dict(json.loads(self._fetch(0, name, turn)))

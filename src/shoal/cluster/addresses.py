@@ -1,9 +1,11 @@
 """Host names and addresses, and which of them are this machine's."""
 
 import ipaddress
+import os
 import re
 import socket
 from collections.abc import Collection
+from contextlib import suppress
 
 import psutil
 
@@ -66,17 +68,76 @@ def require_reachable(hosts: Collection[str]) -> None:
 
 def own_addresses(interface: str | None = None) -> set[str]:
     """The addresses of one of this machine's interfaces, or of all. Nothing is sent to ask."""
-    interfaces = psutil.net_if_addrs()
-    if interface is not None and interface not in interfaces:
+    if interface is not None and interface not in (interfaces := psutil.net_if_addrs()):
         raise ValueError(
             f"This host has no interface {interface!r}. Use one of {', '.join(sorted(interfaces))}."
         )
-    return {
-        entry.address.partition("%")[0]
-        for name, entries in interfaces.items()
+    return {address.partition("%")[0] for address in _addresses_of(interface)}
+
+
+def _addresses_of(interface: str | None) -> list[str]:
+    return [
+        entry.address
+        for name, entries in psutil.net_if_addrs().items()
         for entry in entries
         if interface in (None, name) and entry.family in (socket.AF_INET, socket.AF_INET6)
-    }
+    ]
+
+
+def interface_address(interface: str | None, peer: str | None) -> str | None:
+    """Of the addresses of an interface, or of all, the one that `peer` is likeliest to reach."""
+    routed = None if peer is None else _route_to(peer)
+
+    def drawbacks(address: str) -> tuple[bool, ...]:
+        parsed = ipaddress.ip_address(address)
+        is_other_family = (":" in address) != (":" in (routed or LOOPBACK))
+        return parsed.is_loopback, address != routed, parsed.is_link_local, is_other_family
+
+    return min(_addresses_of(interface), key=drawbacks, default=None)
+
+
+def address_towards(peer: str) -> str | None:
+    """The address of this machine that `peer`, and hosts near it, can reach."""
+    routed = _route_to(peer)
+    if routed is not None and is_loopback(routed) and not is_loopback(peer):
+        return interface_address(None, peer)  # Debian maps a host's own name to loopback.
+    return routed
+
+
+def _route_to(peer: str) -> str | None:
+    """The address from which traffic to `peer` leaves. Connecting by datagram sends nothing."""
+    with suppress(OSError):
+        for family, kind, _, _, to in socket.getaddrinfo(peer, DEFAULT_PORT, 0, socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(to)
+                return numeric_host(probe.getsockname())
+    return None
+
+
+def numeric_host(place: tuple[str, int]) -> str:
+    """The host of a socket's address, with the interface that a link-local one needs."""
+    return socket.getnameinfo(place, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]
+
+
+def shares_loopback(pid: int) -> bool:
+    """False if that process of this machine is in another network namespace."""
+    try:
+        return os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net")
+    except OSError:
+        return True
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket. At "::" it takes IPv4 too, where the system can."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    is_dual = host == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=is_dual)
+
+
+def wildcard_for(host: str) -> str:
+    """All interfaces. Others may resolve a name to IPv4 or to IPv6, so it gets both."""
+    needs_ipv6 = ":" in host if is_address(host) else socket.has_dualstack_ipv6()
+    return "::" if needs_ipv6 else "0.0.0.0"
 
 
 def resolve(host: str) -> set[str]:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from shoal.base import compat
 from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
-from shoal.cluster.addresses import LOOPBACK, is_loopback
+from shoal.cluster.addresses import LOOPBACK, is_loopback, listen, wildcard_for
 from shoal.cluster.deadline import Deadline
 from shoal.cluster.job import Job
 
@@ -37,9 +37,8 @@ def serve_store(host: str, port: int, spans_hosts: bool = False) -> dist.TCPStor
     It listens on loopback if `host` is, unless the job is known to span hosts.
     """
     local = is_loopback(host) and not spans_hosts
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host if local else "", port), family=family, backlog=4096)
+        listener = listen(host if local else wildcard_for(host), port)
     except OSError as error:
         reason = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error})"
         raise ShoalError(

@@ -1,6 +1,6 @@
 """The shared-memory kernel. Every collective raises whatever `on_wait` or a signal raises.
 
-`on_wait` gets the seconds waited so far, or -1 if this rank has left and cannot wait at all.
+`on_wait` gets the seconds waited so far, or -1 if this rank has left or is a forked child.
 `on_mismatch` must raise.
 """
 
@@ -11,6 +11,9 @@ from typing import Any, final
 PAYLOAD_BYTES: int
 
 def region_bytes(size: int, /) -> int: ...
+def memfd_create(name: str, /) -> int:
+    """As `os.memfd_create`, which not every build of Python has."""
+
 def configure(
     dlpack: object,
     tensor_type: type,

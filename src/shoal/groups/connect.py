@@ -1,16 +1,15 @@
 """Forming the group of a job's processes, on the best transport that works for all of them."""
 
 import os
-import socket
 from collections.abc import Sequence
 from functools import partial
 
-import psutil
 import torch.distributed as dist
 
 from shoal.base import environment
-from shoal.cluster.addresses import LOOPBACK, is_loopback
+from shoal.cluster.addresses import LOOPBACK, address_towards, shares_loopback
 from shoal.cluster.job import Job
+from shoal.cluster.machine import Process
 from shoal.cluster.rendezvous import job_store, seen_from_outside
 from shoal.groups.bootstrap import Bootstrap
 from shoal.groups.distributed import DistributedGroup
@@ -55,7 +54,7 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
     """A group of all the processes. `name` keeps its keys in the store apart from others'."""
     everyone = [[rank] for rank in range(len(bootstrap.processes))]
     local = [[rank] for rank in bootstrap.local_ranks]
-    address = own_address(origin.job, not bootstrap.spans_hosts)
+    address = job_address(origin.job, origin.processes)
 
     def part(members: Sequence[Sequence[int]], transport: str = "gloo") -> GroupSpec:
         return bootstrap.spec(members, transport)._replace(is_lenient=name != "main")
@@ -87,23 +86,22 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
     return NestedGroup(spec, inner, outer, parts, partial(distributed, "all", part(everyone)))
 
 
+def gloo_interface() -> str:
+    """The first interface that the user has named for Gloo, or ""."""
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+
+
+def job_address(job: Job, processes: Sequence[Process]) -> str | None:
+    """As `own_address`, but a job on one host stays on loopback even if an interface is named."""
+    if all(process.is_visible and shares_loopback(process.pid) for process in processes):
+        return LOOPBACK
+    return own_address(job, one_machine=False)
+
+
 def own_address(job: Job | None, one_machine: bool) -> str | None:
     """The address by which the job's other processes reach this one; None leaves it to torch."""
-    if os.environ.get("GLOO_SOCKET_IFNAME"):
+    if gloo_interface():
         return None
     if one_machine:
         return LOOPBACK
-    if job is None or job.host is None:
-        return None
-    # Connecting a datagram socket sends nothing. It only asks which address the route leaves from.
-    family, kind, _, _, store = socket.getaddrinfo(job.host, job.port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(store)
-        address = str(probe.getsockname()[0])
-    if is_loopback(address) and not is_loopback(job.host):  # Debian maps a host's own name there.
-        addresses = (a for each in psutil.net_if_addrs().values() for a in each)
-        outward = [
-            a.address for a in addresses if a.family == family and not is_loopback(a.address)
-        ]
-        return outward[0] if outward else address
-    return address
+    return None if job is None or job.host is None else address_towards(job.host)

@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import os
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -45,7 +44,6 @@ class DistributedGroup(Group):
     def __init__(self, spec: GroupSpec, store: dist.Store, address: str | None) -> None:
         super().__init__(spec)
         self._round = 0
-        self._pid = os.getpid()
         process_group = dist.ProcessGroup(store, self.rank, self.size)
         # Our own deadline must expire first, since it can name the replica.
         timeout = timedelta(seconds=2 * spec.timeout + 30)
@@ -60,11 +58,14 @@ class DistributedGroup(Group):
 
     def _disconnect(self) -> None:
         atexit.unregister(self._disconnect)
-        if os.getpid() == self._pid and (connection := self._connection):
-            self._connection = None
-            process_group, missing_ranks = connection
-            missing_ranks.leave(self._round)
-            process_group.shutdown()
+        connection, self._connection = self._connection, None
+        if connection is None:
+            return
+        process_group, missing_ranks = connection
+        if not self._creator.is_running:  # Gloo's destructor would wait for the parent's threads.
+            return _never_destroy(process_group)
+        missing_ranks.leave(self._round)
+        process_group.shutdown()
 
     @timed("waiting")
     def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
@@ -149,7 +150,7 @@ class DistributedGroup(Group):
             self._wait(call, work, missing_ranks)
         except BaseException:
             # Destroying Gloo would wait for the abandoned work and hold up our exit, so leak it.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(process_group))
+            _never_destroy(process_group)
             self._disconnect()
             raise
 
@@ -184,6 +185,10 @@ class DistributedGroup(Group):
 
     def _others(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
+
+
+def _never_destroy(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def _succeeds(wait: Callable[[], object]) -> bool:

@@ -16,6 +16,7 @@ from shoal.base import compat
 from shoal.base.digests import digest_text
 from shoal.base.environment import DEFAULT_TIMEOUT
 from shoal.base.errors import MismatchError, ReplicaLostError, holders
+from shoal.base.forks import Creator
 from shoal.cluster.deadline import Deadline, call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
@@ -149,6 +150,7 @@ class Group(ABC):
         self._deadline = Deadline(spec.rank, spec.members, spec.timeout)
         self._is_lenient = spec.is_lenient
         self._is_closed = False
+        self._creator = Creator()
         self._lanes = deque((lane, TaskQueue("shoal-lane")) for lane in spec.lanes)
 
     @property
@@ -193,8 +195,7 @@ class Group(ABC):
 
     def all_gather_bytes(self, call: Call, payload: bytes = b"") -> list[bytes]:
         """Wait for all members, and return each one's payload."""
-        if self._is_closed:
-            raise_closed()
+        self._require_usable()
         if self.size == 1:
             return [payload]
         return self._all_gather_bytes(call, payload) or self._mismatch(call)
@@ -233,8 +234,7 @@ class Group(ABC):
 
         Give a `route` only when members have just established that they all make this call.
         """
-        if self._is_closed:
-            raise_closed()
+        self._require_usable()
         if self.size == 1:
             return
         if route is not None and not route.fuse and len(tensors) > 1:
@@ -266,7 +266,7 @@ class Group(ABC):
         whatever blocking calls come between. Elsewhere this is a blocking call like any other.
         """
         handle = Handle()
-        if self._lanes:
+        if self._lanes and self._creator.is_running:
             # Lanes take turns: while one's tensors cross the network, the other's are summed
             # within the host.
             lane, queue = self._lanes[0]
@@ -279,8 +279,7 @@ class Group(ABC):
 
     def broadcast_many(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]) -> None:
         """Broadcast many dense tensors in place and at once, each from its own root."""
-        if self._is_closed:
-            raise_closed()
+        self._require_usable()
         if self.size == 1:
             return
         plain = [as_plain(tensor) for tensor in tensors]
@@ -328,6 +327,12 @@ class Group(ABC):
         }
         lines = [f"  {who}: {what}" for what, who in holders(by_replica).items()]
         raise MismatchError("\n".join([f"{problem}:", *lines, repair]))
+
+    def _require_usable(self) -> None:
+        if self._is_closed:
+            raise_closed()
+        if self.size > 1:
+            self._creator.require("collectives")
 
     def _check_deadline(
         self, call: Call, waited: float, missing: Sequence[int], departed: dict[int, str]

@@ -28,7 +28,7 @@ def share_region(
             if rank == 0:
                 descriptor, address = create_memory(nbytes)
                 stack.callback(os.close, descriptor)
-        except (OSError, AttributeError) as error:  # Only Linux has `memfd_create`.
+        except OSError as error:
             failure = str(error).encode()
         address = all_gather(address)[0]
         try:
@@ -48,7 +48,7 @@ def create_memory(nbytes: int) -> tuple[int, bytes]:
     """A descriptor of new memory, and the address by which others open it while that is open."""
     # A memfd has no file to leave behind, and is not bound by the size of /dev/shm.
     name = f"shoal-{secrets.token_hex(8)}"
-    descriptor = os.memfd_create(name)
+    descriptor = _memfd_create(name)
     try:
         os.posix_fallocate(descriptor, 0, nbytes)  # Fail now, not with a bus error at first touch.
     except OSError:
@@ -57,10 +57,32 @@ def create_memory(nbytes: int) -> tuple[int, bytes]:
     return descriptor, json.dumps([os.getpid(), descriptor, name]).encode()
 
 
-def open_memory(address: bytes) -> int:
+def _memfd_create(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    # A Python that was built for an old C library, as conda-forge's is, lacks the function.
+    try:
+        from shoal.groups._kernel import memfd_create
+    except ImportError:
+        raise OSError("neither this Python nor Shoal's kernel has `memfd_create`") from None
+    return memfd_create(name)
+
+
+def open_memory(address: bytes | str) -> int:
+    """A descriptor of the memory at `address`. Raises `OSError` if it is no longer there."""
     pid, descriptor, name = json.loads(address)
-    path = f"/proc/{int(pid)}/fd/{int(descriptor)}"
-    # In another container or on another machine, the same path is some unrelated file.
-    if not os.readlink(path).startswith(f"/memfd:{name}"):
-        raise OSError("the processes do not see the same /proc")
-    return os.open(path, os.O_RDWR)
+    # The path may lead to some unrelated file: in another container, or because the owner has just
+    # reused the number. So take hold of the file first, and then check the one that we hold.
+    # With O_PATH that does nothing to it, even if it is a pipe or a device.
+    held = os.open(f"/proc/{int(pid)}/fd/{int(descriptor)}", os.O_PATH)
+    try:
+        if not os.readlink(f"/proc/self/fd/{held}").startswith(f"/memfd:{name}"):
+            raise OSError("the processes do not see the same /proc")
+        return reopen(held)
+    finally:
+        os.close(held)
+
+
+def reopen(descriptor: int) -> int:
+    """Open the same file anew. Unlike a duplicate, the result has locks of its own."""
+    return os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)

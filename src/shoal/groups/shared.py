@@ -113,6 +113,7 @@ class SharedMemoryGroup(Group):
 
     def _on_wait(self, seconds: float) -> None:
         if seconds < 0:
+            self._require_usable()
             raise_closed()
         # Read departures before arrivals: a member that arrives and then leaves is not lost.
         departed = {r: "died" for r in self._channel.missing() if self._processes[r].has_died()}

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from shoal.base import compat
 from shoal.base.errors import ReplicaLostError, ShoalError
+from shoal.base.forks import Creator
 from shoal.base.timeline import timed
-from shoal.cluster.addresses import split_address
-from shoal.cluster.spec import Task
+from shoal.cluster.addresses import LOOPBACK, is_loopback, join_address, split_address
+from shoal.cluster.spec import ClusterSpec, Task
 from shoal.peers.wire import Client, Refused, Unreachable
 from shoal.replicas.tensor_like import Component
 from shoal.replicas.variables import MirroredVariable
@@ -48,6 +49,7 @@ class Servers:
         self.tasks = range(len(self.addresses))
         self._loads = [0] * len(self.tasks)
         self._keys = itertools.count()
+        self._creator = Creator()
         self._lock = threading.Lock()  # Any thread may read a variable.
         endpoints = map(split_address, self.addresses)
         self._clients = [Client(*at, self.key, self.timeout, is_starting=True) for at in endpoints]
@@ -94,6 +96,7 @@ class Servers:
 
         All requests go out before any reply is read, so that the tasks work at once.
         """
+        self._creator.require("the parameter servers")
         if not self._clients:
             raise RuntimeError("The strategy is closed, so its parameter servers are out of reach.")
         replies = {}
@@ -117,6 +120,14 @@ class Servers:
                 self.ask("finish", {task: {}}, worker=self.worker)
         while self._clients:
             self._clients.pop().close()
+
+
+def server_addresses(cluster: ClusterSpec) -> list[str]:
+    """Where the `ps` tasks listen: on loopback, if all tasks name the same host."""
+    hosts = {split_address(address)[0] for tasks in cluster.values() for address in tasks}
+    if len(hosts) > 1 or any(map(is_loopback, hosts)):
+        return list(cluster["ps"])
+    return [join_address(LOOPBACK, split_address(address)[1]) for address in cluster["ps"]]
 
 
 def by_task(remotes: Sequence[Remote], **columns: Iterable[Any]) -> dict[int, dict[str, Any]]:

@@ -1,14 +1,13 @@
 """Where a job's processes post the addresses of their stores, and say that they have finished."""
 
 import json
-import os
 import socket
 
-import psutil
 import torch.distributed as dist
 
+from shoal.cluster.addresses import interface_address
 from shoal.cluster.rendezvous import has_exited
-from shoal.groups.connect import own_address
+from shoal.groups.connect import gloo_interface, job_address
 from shoal.groups.group import Origin
 
 
@@ -19,14 +18,9 @@ class Directory:
 
     def own_host(self) -> str:
         """The address to listen on: loopback, unless the job spans hosts."""
-        one_machine = all(process.is_visible for process in self.processes)
-        if address := own_address(self._job, one_machine):
+        if address := job_address(self._job, self.processes):
             return address
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-        addresses = psutil.net_if_addrs().get(interface, [])
-        return next(
-            (a.address for a in addresses if a.family == socket.AF_INET), socket.gethostname()
-        )
+        return interface_address(gloo_interface(), self._job.host) or socket.gethostname()
 
     def post(self, host: str, port: int) -> None:
         self._store.set(f"address/{self._job.rank}", json.dumps([host, port]))

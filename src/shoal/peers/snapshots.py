@@ -1,23 +1,18 @@
-"""The snapshots that one process has saved, in memory that others on its host can map.
+"""The snapshots that one process has saved, by replica, name and version.
 
 A snapshot never changes while anyone reads it. Readers in this process pin its slot, and readers in
-others hold a shared file lock, which the kernel drops if they die. A retired slot is reused only
-when it has neither, and gets a new serial number, by which a reader that came too late can tell.
+others lock it, as `arena` describes.
 """
 
-import fcntl
 import itertools
-import mmap
-import os
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from shoal.groups.regions import create_memory, open_memory
+from shoal.peers.arena import Arena, Slot
 from shoal.peers.wire import Refused, from_frames, to_frames
 
 Part = tuple[int, int] | None  # A slice of a saved list, or else all of the value.
@@ -29,43 +24,14 @@ class NotYet(Refused):
     """What was asked for may still be saved."""
 
 
-class Slot:
-    """The memory of one snapshot: its serial number, and then each tensor's bytes."""
-
-    def __init__(self, nbytes: int, address: bytes | None = None) -> None:
-        """New memory; or, given an `address`, another process's."""
-        self.pins = 0
-        self.address, self._descriptor = address, -1
-        if address is not None:
-            self._descriptor = open_memory(address)
-        else:
-            with suppress(OSError, AttributeError):  # Without it, readers use the wire.
-                self._descriptor, self.address = create_memory(nbytes)
-        if self._descriptor >= 0:
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self.memory = memoryview(mmap.mmap(self._descriptor, nbytes))
-
-    @property
-    def serial(self) -> int:
-        return int.from_bytes(self.memory[:8])
-
-    @contextmanager
-    def locked(self, how: int) -> Iterator[None]:
-        """Hold the file lock. Raises `BlockingIOError` if another's is in the way."""
-        with ExitStack() as stack:
-            if self._descriptor >= 0:
-                fcntl.flock(self._descriptor, how | fcntl.LOCK_NB)
-                stack.callback(fcntl.flock, self._descriptor, fcntl.LOCK_UN)
-            yield
-
-    def frames(self, sizes: Sequence[int]) -> list[memoryview]:
-        starts = _offsets(sizes)[:-1]
-        return [self.memory[at : at + size] for at, size in zip(starts, sizes, strict=True)]
-
-
 def _offsets(sizes: Sequence[int]) -> list[int]:
     rounded = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
     return list(itertools.accumulate(rounded, initial=_ALIGNMENT))
+
+
+def _frames(slot: Slot, sizes: Sequence[int]) -> list[memoryview]:
+    memory, starts = slot.memory, _offsets(sizes)[:-1]
+    return [memory[at : at + size] for at, size in zip(starts, sizes, strict=True)]
 
 
 class PeerSnapshot(NamedTuple):
@@ -74,42 +40,57 @@ class PeerSnapshot(NamedTuple):
     sizes: list[int]
 
     def value(self, part: Part = None) -> Any:
-        whole = from_frames(self.description, self.slot.frames(self.sizes))
+        whole = from_frames(self.description, _frames(self.slot, self.sizes))
         return whole if part is None else whole[slice(*part)]
 
 
 class SnapshotCache:
-    def __init__(self) -> None:
+    def __init__(self, may_share: bool) -> None:
+        self.arena = Arena(may_share)
         self._lock = threading.Lock()
         self._serials = itertools.count(1)
-        # By replica and name: snapshots by version, the newest save last; and slots to reuse.
+        # By replica and name: snapshots by version, the newest save last; and a slot to reuse,
+        # since writing to fresh memory costs a fault for each page.
         self._saved: dict[tuple[int, str], dict[int | None, PeerSnapshot]] = {}
-        self._retired: dict[tuple[int, str], list[Slot]] = {}
+        self._spare: dict[tuple[int, str], Slot] = {}
 
     def save(self, replica: int, name: str, value: Any, version: int | None, keep: int) -> None:
         description, tensors = to_frames(value)
         sizes, key = [tensor.nbytes for tensor in tensors], (replica, name)
-        nbytes = _offsets(sizes)[-1]
-        while True:
-            with self._lock:
-                spares = self._retired.setdefault(key, [])
-                slot = spares.pop(0) if spares else None
-            if slot is not None and (slot.pins or len(slot.memory) != nbytes):
-                continue
-            slot = slot or Slot(nbytes)
-            with suppress(BlockingIOError), slot.locked(fcntl.LOCK_EX):
-                slot.memory[:8] = next(self._serials).to_bytes(8)
-                for frame, tensor in zip(slot.frames(sizes), tensors, strict=True):
-                    if frame:
-                        torch.frombuffer(frame, dtype=torch.uint8).copy_(tensor)
-                break
+        slot = self._take_slot(key, _offsets(sizes)[-1])
+        for frame, tensor in zip(_frames(slot, sizes), tensors, strict=True):
+            if frame:
+                torch.frombuffer(frame, dtype=torch.uint8).copy_(tensor)
+        slot.serial = next(self._serials)
         with self._lock:
             versions = self._saved.setdefault(key, {})
             dropped = [versions.pop(version, None)]
             versions[version] = PeerSnapshot(slot, description, sizes)
             numbered = sorted(number for number in versions if number is not None)
             dropped += [versions.pop(number) for number in numbered[:-keep]]
-            spares += [snapshot.slot for snapshot in dropped if snapshot is not None]
+            unused = [snapshot.slot for snapshot in dropped if snapshot is not None]
+            if unused and key not in self._spare:
+                self._spare[key] = unused.pop()
+        for slot in unused:
+            self.arena.free(slot)
+
+    def discard(self, name: str) -> None:
+        """Forget all that any replica has saved under `name`."""
+        with self._lock:
+            keys = [key for key in self._saved if key[1] == name]
+            unused = [snapshot.slot for key in keys for snapshot in self._saved.pop(key).values()]
+            unused += [self._spare.pop(key) for key in keys if key in self._spare]
+        for slot in unused:
+            self.arena.free(slot)
+
+    def _take_slot(self, key: tuple[int, str], nbytes: int) -> Slot:
+        with self._lock:
+            spare = self._spare.pop(key, None)
+        if spare is not None:
+            if spare.nbytes == nbytes and spare.try_to_void():
+                return spare
+            self.arena.free(spare)
+        return self.arena.allocate(nbytes)
 
     @contextmanager
     def pinned(self, replica: int, name: str, version: int | None) -> Iterator[PeerSnapshot]:

@@ -1,14 +1,11 @@
 """The peer store: a replica saves tensors, and the others read them without its help."""
 
-import fcntl
 import operator
 import secrets
-import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache, partial
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, final
 
 import torch
@@ -16,15 +13,14 @@ from torch import Tensor
 
 from shoal.base import environment
 from shoal.base.errors import StoreError
+from shoal.base.forks import Creator
 from shoal.base.nests import map_tensors
 from shoal.base.timeline import timed
 from shoal.groups.group import Group, describe, named
-from shoal.peers.directory import Directory
-from shoal.peers.snapshots import NotYet, Part, PeerSnapshot, Slot, SnapshotCache
-from shoal.peers.wire import Client, Refused, Server, Unreachable, key_of
-
-_MAX_REQUEST_BYTES = 1 << 16
-_MAPPED_PER_NAME = 4
+from shoal.peers.leases import Leases
+from shoal.peers.node import StoreNode
+from shoal.peers.snapshots import NotYet, Part
+from shoal.peers.wire import Refused, Unreachable, key_of
 
 
 class OwnerLost(StoreError):
@@ -38,15 +34,6 @@ def agree_on_key(workers: Group) -> bytes:
     return key_of(secret) if secret else drawn[0]
 
 
-class _Connections(threading.local):
-    """Each thread's sockets to peers, and the memory of theirs that it has mapped."""
-
-    def __init__(self) -> None:
-        self.clients: dict[int, Client] = {}
-        self.slots: dict[tuple[int, str], Callable[[int, bytes], Slot]]  # By replica and name.
-        self.slots = defaultdict(lambda: lru_cache(_MAPPED_PER_NAME)(Slot))
-
-
 @final
 class PeerStore:
     """Named, versioned snapshots of tensors. None of its methods is a collective.
@@ -58,17 +45,11 @@ class PeerStore:
     def __init__(self, workers: Group, timeout: float, owners: Callable[[], Sequence[int]]) -> None:
         self.keep = 3
         self.timeout = timeout
-        self._workers = workers
-        self._directory = None if workers.origin is None else Directory(workers.origin)
-        self._key = agree_on_key(workers)
+        self.node = StoreNode(workers, agree_on_key(workers), timeout)
+        self.leases = Leases()
         self._owners = owners  # The replicas whose code is running.
         self._worker_of = {r: w for w, replicas in enumerate(workers.members) for r in replicas}
-        self._may_map = "shm" in workers.transport
-        self._snapshots = SnapshotCache()
-        self._server: Server | None = None
-        self._starting = threading.Lock()
-        self._connections = _Connections()
-        self._is_closed = False
+        self._creator = Creator()
 
     @timed("exchange", "publishing to peers")
     def save(self, name: str, tensor: Any, version: int | None = None) -> None:
@@ -78,8 +59,8 @@ class PeerStore:
             raise ValueError(f"`store.keep` must be at least 1, not {self.keep}.")
         value = tensor.read_value() if hasattr(tensor, "read_value") else tensor
         for replica in self._owners():
-            self._snapshots.save(replica, name, value, version, self.keep)
-        self._start()
+            self.node.snapshots.save(replica, name, value, version, self.keep)
+        self.node.start_serving()
 
     def request(
         self,
@@ -122,7 +103,9 @@ class PeerStore:
         with ExitStack() as stack:
             while True:
                 try:
-                    value = self._find(stack, replica, name, version, part)
+                    value = self.node.find(
+                        stack, self._worker_of[replica], replica, name, version, part
+                    )
                     break
                 except Refused as error:
                     waited = time.monotonic() - start
@@ -133,90 +116,14 @@ class PeerStore:
                     raise OwnerLost(f"{problem}: it {error} (dead).") from None
             yield value
 
-    @timed("exchange", "reading from a peer")
-    def _find(
-        self, stack: ExitStack, replica: int, name: str, version: int | None, part: Part
-    ) -> Any:
-        worker = self._worker_of[replica]
-        if worker == self._workers.rank:
-            return stack.enter_context(self._snapshots.pinned(replica, name, version)).value(part)
-        assert self._directory is not None
-        owner, clients = self._directory.processes[worker], self._connections.clients
-        if worker not in clients:
-            if owner.has_died():
-                raise Unreachable("is gone")
-            if (address := self._directory.address_of(worker)) is None:
-                raise NotYet("the name is unknown; it has saved nothing")
-            clients[worker] = Client(*address, self._key, self.timeout)
-
-        # The owner may reuse a slot before we lock it. After a few tries, let it send the bytes.
-        for may_map in [True] * 3 * (self._may_map and owner.is_visible) + [False]:
-            kind, *answer = clients[worker].ask([replica, name, version, may_map, part])
-            if kind == "not yet":
-                raise NotYet(*answer)
-            if kind == "value":
-                return answer[0]
-            address, nbytes, serial, description, sizes = answer
-            with suppress(OSError), ExitStack() as attempt:
-                slot = self._connections.slots[replica, name](nbytes, address.encode())
-                attempt.enter_context(slot.locked(fcntl.LOCK_SH))
-                if slot.serial == serial:
-                    stack.push(attempt.pop_all())
-                    return PeerSnapshot(slot, description.encode(), sizes).value(part)
-        raise Refused("its answer makes no sense")
-
-    def _answer(self, request: Any) -> list[Any]:
-        replica, name, version, may_map, part = request
-        try:
-            with self._snapshots.pinned(replica, name, version) as snapshot:
-                slot, description = snapshot.slot, snapshot.description.decode()
-                if not may_map or slot.address is None:
-                    return ["value", map_tensors(Tensor.clone, snapshot.value(part))]
-                address, nbytes = slot.address.decode(), len(slot.memory)
-                return ["mapped", address, nbytes, slot.serial, description, snapshot.sizes]
-        except NotYet as error:
-            return ["not yet", str(error)]
-
-    def _start(self) -> None:
-        with self._starting:
-            if self._server is None and self._directory is not None:
-                host = self._directory.own_host()
-                self._server = Server(self._answer, host, 0, self._key, _MAX_REQUEST_BYTES)
-                serve = partial(self._server.serve, until=lambda: self._server is None)
-                self._thread = threading.Thread(target=serve, name="shoal-store", daemon=True)
-                self._thread.start()
-                self._directory.post(host, self._server.port)
-
-    def close(self, has_failed: bool) -> None:
-        """Free the server, sockets and snapshots. The strategy calls this, or else the exit does.
-
-        Unless this process has failed, it first serves on for as long as others train and ask.
-        """
-        self._is_closed, server = True, self._server
-        try:
-            if self._directory is not None:
-                with suppress(RuntimeError):  # The job's store may have gone with its chief.
-                    self._directory.finish()
-                    if not has_failed and self._directory.is_in_use():
-                        self._wait_for_the_others(self._directory)
-        finally:
-            self._server = self._directory = None  # This stops the server.
-            if server is not None:
-                self._thread.join(5)
-            self._snapshots, self._connections = SnapshotCache(), _Connections()
-
-    def _wait_for_the_others(self, directory: Directory) -> None:
-        server, start = self._server, time.monotonic()
-        self._workers.close()  # One that waits for this process in a collective must not hang.
-        # The chief stays even with nothing to serve: the job's store may be in its process.
-        while (server or self._workers.rank == 0) and directory.unfinished():
-            if time.monotonic() > max(start, server.last_request if server else 0) + self.timeout:
-                return
-            time.sleep(0.05)
+    def lease(self, name: str, holder: object) -> None:
+        """Have `leases.release_unheld` discard `name` once all have dropped their `holder`."""
+        self.leases.add(name, holder, partial(self.node.discard, name))
 
     def _checked(self, name: object, version: Any) -> int | None:
         """The version as an int: it may be given as a tensor or a variable."""
-        if self._is_closed:
+        self._creator.require("the peer store")
+        if self.node.is_closed:
             raise RuntimeError("The strategy is closed, and its store with it. Create a new one.")
         if not isinstance(name, str):
             raise TypeError(f"A name in the store is a string, such as 'weights', not {name!r}.")

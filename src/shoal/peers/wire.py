@@ -7,20 +7,26 @@ Nothing is unpickled, and nothing is allocated on the strength of what a header 
 
 import hashlib
 import hmac
+import itertools
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
+from socket import create_connection
 from typing import Any
 
 import torch
 import zmq
 from torch import Tensor
-from zmq.utils.monitor import recv_monitor_message
 
 from shoal.base import codec
 from shoal.base.digests import bytes_of
+from shoal.base.errors import ShoalError
+from shoal.base.forks import Creator
+from shoal.cluster import addresses
 from shoal.cluster.addresses import LOOPBACK, is_address, is_loopback, join_address
 from shoal.groups.messages import pack
 
@@ -28,6 +34,10 @@ MAGIC = b"shoal/1\n"
 _KEY_BYTES = 32
 _POLL_MS = 100
 _CLAIM = {"op": "open"}  # The one request that a server without a secret takes.
+_CONNECT_SECONDS = 5.0
+_NEVER_MS = 1 << 29  # Six days.
+
+_monitors = itertools.count()
 
 
 class Refused(Exception):
@@ -70,8 +80,16 @@ def _send(socket: Any, prefix: list[bytes], key: bytes, value: Any) -> None:
     socket.send_multipart([*prefix, MAGIC + key + description, *frames])
 
 
+@cache
+def _context(pid: int) -> Any:
+    """A process's own context: the user's may be in use already, with a limit of 1,023 sockets."""
+    context = zmq.Context()
+    context.max_sockets = context.socket_limit
+    return context
+
+
 def _new_socket(kind: int, host: str) -> Any:
-    socket: Any = zmq.Context.instance().socket(kind)
+    socket = _context(os.getpid()).socket(kind)
     socket.linger, socket.ipv6 = 0, ":" in host
     return socket
 
@@ -89,11 +107,19 @@ class Server:
         self.last_request = time.monotonic()
         self._handle = handle
         self._key = key
-        self._socket = _new_socket(zmq.ROUTER, host)
+        bound = host
+        if not is_address(host):  # On every interface: it may resolve differently for the others.
+            bound = LOOPBACK if is_loopback(host) else addresses.wildcard_for(host)
+        self._socket = _new_socket(zmq.ROUTER, bound)
         self._socket.maxmsgsize = max_bytes
-        # A name is bound on every interface, since it may resolve differently for the others.
-        bound = host if is_address(host) else LOOPBACK if is_loopback(host) else "0.0.0.0"
-        self._socket.bind(f"tcp://{join_address(bound, port)}")
+        try:
+            self._socket.bind(f"tcp://{join_address(bound, port)}")
+        except zmq.ZMQError as error:
+            self._socket.close()
+            raise ShoalError(
+                f"This process cannot listen at {join_address(host, port)}: "
+                f"{zmq.strerror(error.errno or 0)}. Give it a free port, at an address of its host."
+            ) from None
         self.port = int(self._socket.last_endpoint.rpartition(b":")[2])
 
     def serve(self, until: Callable[[], bool]) -> None:
@@ -128,13 +154,16 @@ class Server:
 
 @dataclass(eq=False, repr=False)
 class Client:
-    """One thread's connection to a server."""
+    """One thread's connection to a server. It holds no socket to one that it has found gone."""
 
     host: str
     port: int
     key: bytes
     timeout: float
+    # A server's forked children keep its connections open, so its death may break none.
+    has_died: Callable[[], bool] = lambda: False
     is_starting: bool = False  # Whether the server may not be up yet.
+    _creator: Creator = field(default_factory=Creator)
     _socket: Any = None
     _is_waiting: bool = False
     _is_gone: bool = False
@@ -157,15 +186,17 @@ class Client:
     def receive(self) -> Any:
         deadline = time.monotonic() + self.timeout
         while self._socket not in (ready := dict(self._poller.poll(_POLL_MS))):
-            if self._monitor in ready:
-                event = recv_monitor_message(self._monitor)["event"]
-                self._is_gone = event == zmq.EVENT_DISCONNECTED or not self.is_starting
-                if self._is_gone and not self._socket.poll(_POLL_MS):
-                    raise Unreachable("is gone")
+            self._is_gone = self._monitor in ready or self.has_died()
+            if self._is_gone and not self._socket.poll(_POLL_MS):  # Its last reply may be coming.
+                self.close()
+                raise Unreachable("is gone")
             if time.monotonic() > deadline:
+                self.close()
                 raise Unreachable(f"has not answered for {self.timeout:g} s")
         header, *frames = self._socket.recv_multipart(copy=False)
-        self._is_waiting = False
+        self._is_waiting = self.is_starting = False
+        if self._is_gone:
+            self.close()
         reply = from_frames(header.bytes[len(MAGIC) + _KEY_BYTES :], [f.buffer for f in frames])
         if "error" in reply:
             raise Refused(reply["error"])
@@ -173,17 +204,40 @@ class Client:
 
     def _connect(self) -> None:
         self.close()
-        self._socket = _new_socket(zmq.DEALER, self.host)
-        self._monitor = self._socket.get_monitor_socket(
-            zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
-        )
-        self._socket.connect(f"tcp://{join_address(self.host, self.port)}")
-        self._poller = zmq.Poller()
-        for socket in (self._socket, self._monitor):
-            self._poller.register(socket, zmq.POLLIN)
+        address = self._find_listener()
+        socket = _new_socket(zmq.DEALER, address)
+        # Each try to reconnect is an event for the monitor, which nobody reads between requests.
+        # Once its queue is full, ZeroMQ's one thread blocks, and every connection with it. Turning
+        # reconnection off outright would discard a last reply, and make `send` block.
+        socket.reconnect_ivl = _NEVER_MS
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        self._monitor = socket.get_monitor_socket(events, f"inproc://monitor-{next(_monitors)}")
+        self._socket, self._poller = socket, zmq.Poller()
+        socket.connect(f"tcp://{join_address(address, self.port)}")
+        for each in (socket, self._monitor):
+            self._poller.register(each, zmq.POLLIN)
+
+    def _find_listener(self) -> str:
+        """The address at which the server accepts connections. A name may have IPv4 and IPv6."""
+        deadline, patience = time.monotonic() + self.timeout, min(self.timeout, _CONNECT_SECONDS)
+        while True:
+            try:
+                with create_connection((self.host, self.port), patience) as probe:
+                    return addresses.numeric_host(probe.getpeername())
+            except OSError as error:
+                why = f"(connecting to {join_address(self.host, self.port)}: {error})"
+                if not self.is_starting and not isinstance(error, TimeoutError):
+                    self._is_gone = isinstance(error, ConnectionError)
+                    what = "is gone" if self._is_gone else f"is out of reach {why}"
+                    raise Unreachable(what) from None
+                if time.monotonic() > deadline:
+                    raise Unreachable(f"has not answered for {self.timeout:g} s {why}") from None
+            time.sleep(0.05)
 
     def close(self) -> None:
-        if self._socket is not None and not self._socket.closed:
-            self._socket.disable_monitor()
+        """Free the sockets. A later request connects again."""
+        socket, self._socket = self._socket, None
+        if socket is not None and self._creator.is_running and not socket.closed:
+            socket.disable_monitor()
             self._monitor.close(0)
-            self._socket.close()
+            socket.close()

@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, final
 
 from shoal.base import compat
+from shoal.base.forks import Creator
 from shoal.cluster.deadline import Deadline
 from shoal.groups.thread_barrier import RETURN, Aborted, ThreadBarrier
 from shoal.replicas.context import Scopes, Work, WorkerContext, state
@@ -27,6 +28,7 @@ class ReplicaRunner:
         self, worker: WorkerContext, barriers: list[ThreadBarrier], concurrent: bool, timeout: float
     ) -> None:
         self._barriers = barriers
+        self._creator = Creator()
         self.is_concurrent = concurrent
         self._new_pool = lambda: _ThreadPool(worker, concurrent, timeout)
         self._idle: dict[int, _ThreadPool] = {}  # By depth: a merge function may call `run` again.
@@ -37,6 +39,7 @@ class ReplicaRunner:
 
     def run(self, work: Work) -> list[Any]:
         """`work(index)` for each local replica. The first failure is raised once all end."""
+        self._creator.require("`run` with several replicas")
         depth = len(self._barriers)
         pool = self._idle.pop(depth, None)
         if pool is None or not pool.claim():

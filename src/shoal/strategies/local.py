@@ -1,10 +1,7 @@
 """The replicas of this process: what they share, and the plain case in which there is one."""
 
-import atexit
 import itertools
-import os
 import statistics
-import sys
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -31,6 +28,7 @@ from shoal.replicas.copies import Copies
 from shoal.replicas.distributed import regroup, select
 from shoal.replicas.updates import ModelVariables
 from shoal.strategies import preparing
+from shoal.strategies.links import Links
 from shoal.training.replica import Replica
 from shoal.whole.context import Context
 
@@ -65,9 +63,7 @@ class LocalReplicas(ABC):
         self.whole = Context(self.replicas[0]) if self.count == 1 and servers is None else None
         self.checkpointers = weakref.WeakSet[Any]()  # They are in a layer above this one.
         self._datasets = itertools.count()
-        self._pid = os.getpid()
-        if workers.size > 1 or servers is not None:
-            atexit.register(self._at_exit)
+        self._links = Links(workers, self.store, servers)
 
     @property
     @abstractmethod
@@ -122,24 +118,14 @@ class LocalReplicas(ABC):
     def close(self, has_failed: bool) -> None:
         """Free everything, whichever part raises. After a failure, wait for no other process."""
         self.context.close()
-        atexit.unregister(self._at_exit)
         with ExitStack() as stack:  # The last added runs first.
-            for group in {self.workers, *(replica.group for replica in self.replicas)}:
-                stack.callback(group.close)
-            stack.callback(self._leave_job, has_failed)
+            for replica in self.replicas:
+                stack.callback(replica.group.close)
+            stack.callback(self._links.close, may_wait=not has_failed)
             for replica in self.replicas:
                 stack.callback(replica.close)
             for checkpointer in self.checkpointers:
                 stack.callback(checkpointer._close)
-
-    def _leave_job(self, has_failed: bool) -> None:
-        if self.servers is not None:
-            self.servers.close(has_failed)
-        self.store.close(has_failed)
-
-    def _at_exit(self) -> None:
-        if os.getpid() == self._pid:  # A forked child inherits the handler, but is not in the job.
-            self._leave_job(has_failed=hasattr(sys, "last_value"))
 
     def _admit(self, model: Any, optimizers: Sequence[Any], algorithm: Algorithm) -> None:
         """The part of `prepare` that happens once in a process, before anything is changed."""

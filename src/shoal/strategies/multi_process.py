@@ -19,7 +19,7 @@ from shoal.parameter_server.algorithm import (
     OnServers,
     SynchronouslyOnServers,
 )
-from shoal.parameter_server.client import Servers
+from shoal.parameter_server.client import Servers, server_addresses
 from shoal.parameter_server.server import ParameterServer
 from shoal.peers.store import agree_on_key
 from shoal.peers.wire import key_of
@@ -107,9 +107,10 @@ class ParameterServerStrategy(Strategy):
                 "Start it with `shoal run -n 4 --ps 2 train.py`."
             )
         self.cluster, self.task = job.cluster, job.task
+        addresses = server_addresses(job.cluster)
         if job.task.type == "ps":
             secret = environment.secret()
-            host, port = split_address(job.cluster["ps"][job.task.index])
+            host, port = split_address(addresses[job.task.index])
             server = ParameterServer(len(job.cluster.workers))
             server.serve(host, port, key_of(secret) if secret else None, timeout)
             sys.exit(0)
@@ -120,7 +121,7 @@ class ParameterServerStrategy(Strategy):
             raise ValueError("A worker of this strategy has one device. Start a worker for each.")
         chosen, workers = connect_worker(job, devices, choose_transport(transport), timeout)
         key = agree_on_key(workers)
-        servers = Servers(job.cluster["ps"], key, workers.rank, timeout, placement, not synchronous)
+        servers = Servers(addresses, key, workers.rank, timeout, placement, not synchronous)
         super().__init__(chosen, workers, servers=servers, timeout=timeout)
         kind = SynchronouslyOnServers if synchronous else AsynchronouslyOnServers
         self._rule: OnServers = kind(servers, None if synchronous else max_staleness)

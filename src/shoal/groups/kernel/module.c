@@ -1,8 +1,11 @@
 /* The Python face of a channel; _kernel.pyi documents it. Stable ABI, and no link to torch. */
 #include "tensors.h"
 
+#include <linux/memfd.h>
 #include <pthread.h>
 #include <structmember.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { PLANS = 64 };
 
@@ -64,17 +67,13 @@ static void leave(Channel *self) {
 
 /* A collective must follow, and then `finish`. */
 static bool enter(Channel *self, PyObject *changing) {
-    if (self->forks != forks) {
-        PyErr_SetString(PyExc_RuntimeError, "A forked process, such as a loader worker, is no "
-                                            "replica. Call collectives from the training loop.");
-        return false;
-    }
-    if (self->busy) {
+    bool is_forked = self->forks != forks;
+    if (self->busy && !is_forked) {
         PyErr_SetString(PyExc_RuntimeError, "Two collectives overlap on one replica. Call them "
                                             "from one thread, and not from a signal handler.");
         return false;
     }
-    if (self->left) {
+    if (self->left || is_forked) {
         Py_XDECREF(PyObject_CallFunction(self->on_wait, "d", -1.0));
         if (!PyErr_Occurred()) PyErr_SetString(PyExc_RuntimeError, "The channel is closed.");
         return false;
@@ -325,6 +324,14 @@ static PyObject *module_region_bytes(PyObject *Py_UNUSED(module), PyObject *args
     return PyArg_ParseTuple(args, "i", &size) ? PyLong_FromSize_t(region_bytes(size)) : NULL;
 }
 
+/* By number, since the C library has had a function for it only since glibc 2.27. */
+static PyObject *module_memfd_create(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
+    long descriptor = syscall(SYS_memfd_create, name, MFD_CLOEXEC);
+    return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
+}
+
 #define METHOD(name, flags) {#name, (PyCFunction)(void (*)(void))Channel_##name, flags, NULL}
 
 static PyMethodDef methods[] = {
@@ -352,6 +359,7 @@ static PyType_Spec spec = {
 
 static PyMethodDef functions[] = {
     {"region_bytes", module_region_bytes, METH_VARARGS, NULL},
+    {"memfd_create", module_memfd_create, METH_VARARGS, NULL},
     {"configure", tensors_configure, METH_VARARGS, NULL},
     {0},
 };
