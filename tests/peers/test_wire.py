@@ -12,6 +12,7 @@ import pytest
 import shoal
 from shoal.cluster.rendezvous import serve_store
 from shoal.cluster.spec import ClusterSpec
+from shoal.launcher import status_bus
 from shoal.parameter_server.client import server_addresses
 from shoal.peers import node, wire
 from tests.support.harness import outcomes, run, unless_failed
@@ -179,3 +180,22 @@ def test_servers_that_are_known_by_name_are_reached_over_ipv6(ipv6_hosts):
         return answer
 
     assert on_hosts(ipv6_hosts, work) == [7, 7]
+
+
+@pytest.mark.parametrize("prefix", ["fd77::", "10.77.0."])
+def test_launchers_hear_one_another_by_names_of_either_family(ipv6_hosts, prefix):
+    for host in ipv6_hosts if "." in prefix else ():
+        host.ip("address", "add", f"{host.address}/24", "dev", host.interface)
+
+    def work():
+        strategy = shoal.auto_strategy()
+        status_bus.resolve = lambda name: {name.replace("node", prefix)}
+        mine = status_bus.HostStatus(strategy.replica_id, "a launcher", {})
+        bus, deadline = status_bus.StatusBus(["node1", "node2"], mine, 2222, 10), time.time() + 10
+        while not bus.has_heard(1 - mine.host, 0):
+            assert time.time() < deadline
+            time.sleep(0.01)
+        strategy.barrier()
+        bus.close()
+
+    on_hosts(ipv6_hosts, work)

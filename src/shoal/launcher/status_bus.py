@@ -160,7 +160,7 @@ class StatusBus:
     def _open(self, name: str) -> None:
         self._context = zmq.Context()
         self._out, self._in = self._context.socket(zmq.PUB), self._context.socket(zmq.SUB)
-        self._out.ipv6 = self._in.ipv6 = any(":" in each for each in (name, *self._names.values()))
+        self._out.ipv6 = ":" in name or not is_loopback(name)  # "*" then takes both families.
         self._in.maxmsgsize = _LONGEST_STATUS
         self._in.connect_timeout = 2000  # Left to itself, TCP retries ever more rarely.
         self._in.subscribe(b"")
@@ -182,9 +182,9 @@ class StatusBus:
         while True:
             for host in self._names.keys() - self._present():
                 name = self._names[host]
-                found = [name] if is_address(name) else [a for a in resolve(name) if ":" not in a]
-                if found:
-                    self._endpoints[host] = f"tcp://{join_address(min(found), self._port)}"
+                if found := [name] if is_address(name) else resolve(name):
+                    address = min(found, key=lambda each: (":" in each, each))  # IPv4 first.
+                    self._endpoints[host] = f"tcp://{join_address(address, self._port)}"
             if self._closing.wait(_LOOKUP_SECONDS):
                 return
 
@@ -201,6 +201,7 @@ class StatusBus:
                 if connected.get(host) != endpoint or is_broken:
                     with suppress(KeyError, zmq.ZMQError):
                         self._in.disconnect(connected[host])
+                    self._in.ipv6 = "[" in endpoint
                     self._in.connect(endpoint)
                     connected[host] = endpoint
             was_present = present
