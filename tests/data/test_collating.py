@@ -106,7 +106,7 @@ def test_the_gradient_is_the_whole_batchs(dataset):
 
 def test_with_several_replicas_in_a_process():
     with shoal.MirroredStrategy(["cpu:0", "cpu:1", "cpu:2"]) as strategy:
-        assert every_case(strategy, ROWS, CASES) == expected(ROWS, cases)
+        assert every_case(strategy, ROWS, CASES) == expected(ROWS, CASES)
 
 
 def test_with_workers_and_samples_that_are_none():

@@ -82,6 +82,13 @@ def with_no_optimizer(strategy):
         F.cross_entropy(model(x), y).backward()
 
 
+def with_a_teacher(strategy):
+    teacher = strategy.prepare(Learns("buffer"))
+    model, optimizer, batches = prepared(strategy, small())
+    for x, _ in batches:
+        step(optimizer, F.mse_loss(model(x), teacher(x[:, :4])[:, :3]))
+
+
 class Curved(optim.Optimizer):
     def __init__(self, parameters, lr):
         super().__init__(parameters, {"lr": lr})
@@ -109,6 +116,7 @@ def test_drift_is_told_with_its_tensor_and_cause():
         "differs between replica 0 and replica 1": training(Learns("buffer", size=1 << 18)),
         "`shoal.distribute(model)`": with_no_optimizer,
         "create_graph=True": with_second_derivatives,
+        "`state`": with_a_teacher,
     }
     assert_told_once(loops, "drifted apart")
 
@@ -176,6 +184,7 @@ def logged(strategy, z, y):
     assert repr(everyone).startswith("tensor(")
     torch.save(everyone, file), file.seek(0)
     assert type(torch.load(file)) is torch.Tensor
+    assert nn.Parameter(everyone).requires_grad
     (z - everyone.mean()).abs().max().item()
     return strategy.all_reduce(loss, "mean") * totals["rows"] / strategy.mean(loss).detach()
 
@@ -199,6 +208,7 @@ def test_a_loss_on_a_collective_s_result_is_told():
     losses = {
         "`strategy.gather`": contrastive,
         "no gradient flows": spliced,
+        "contrastive": lambda s, z, y: z.sum().backward(retain_graph=True) or contrastive(s, z, y),
         "`strategy.all_reduce`": lambda s, z, y: s.all_reduce(z.sum(0)).square().sum(),
         "`strategy.reduce`": lambda s, z, y: z.mean() / s.reduce("sum", z.square().sum()),
         "`strategy.mean`": lambda s, z, y: (z - s.mean(z.mean(0))).square().mean(),
@@ -278,6 +288,22 @@ def test_an_optimizer_draws_what_it_would_in_one_process(options):
         results.append(with_noise(shoal.MirroredStrategy(["cpu:0", "cpu:1"]), **options))
     for result in results:
         torch.testing.assert_close(result, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_a_subclass_may_draw_after_its_base_s_step():
+    class Shaken(optim.SGD):
+        def step(self):
+            super().step()
+            self.param_groups[0]["params"][0].data += torch.rand(())
+
+    def loop(strategy):
+        optim.SGD([torch.zeros(1)])  # From now on, the base's step runs the hooks too.
+        model, optimizer, _ = prepared(strategy, small(), Shaken)
+        batches = strategy.distribute_dataset(list(loader()))
+        torch.manual_seed(0)
+        return fit(model, optimizer, batches)["model"]
+
+    torch.testing.assert_close(run(2, loop), [loop(Plain())] * 2)
 
 
 @pytest.mark.parametrize("in_loop", [True, False])

@@ -57,6 +57,7 @@ class SynchronousSGD(Algorithm):
         route = Route(self.fuse, self.hierarchical, self.compression == "bf16")
         tracker = replica.step.tracker
         table = tracker.track(model, optimizers, summed, route)
+        table.has_local_statistics = not self.global_batch_norm
         handles: list[Any] = [Undo(partial(tracker.untrack, table))]
         if self.monitor is not None:
             probe = Probe(self.monitor, replica.group, replica.is_first_in_process)

@@ -64,7 +64,7 @@ def is_being_transformed() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_tracing()
         or torch.compiler.is_exporting()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     )
 
 

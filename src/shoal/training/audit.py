@@ -4,13 +4,15 @@ Each costs a collective, so it runs for a model's first backwards, and then at w
 Their findings are warnings, since a program may have its reasons.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import astuple, dataclass, field
+from itertools import starmap
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
-from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.data.shares import Place, Shares
 from shoal.groups.group import Group, named
@@ -20,6 +22,7 @@ from shoal.training.drift import find_drift
 from shoal.training.gradients import GradientTable
 
 _IGNORED = -100  # Torch's default `ignore_index`, which Transformers uses too.
+_LABELS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _AUDIT = named("backward(), comparing batches")
 _SAME_ROWS = (
     "Every replica is training on the very same rows, so each does all of the work. Use "
@@ -34,12 +37,14 @@ _UNWEIGHED = (
 )
 
 
-class _Evidence(NamedTuple):
-    """What one replica saw between two averagings of gradients."""
+@dataclass
+class _Evidence:
+    """What one replica saw between two averagings of gradients. A digest is 0 if it saw none."""
 
-    inputs: list[int]  # Digests of what went into models.
-    output_gradients: list[int]
-    labels: list[list[int]]  # For each tensor of integers: its size, and how many are ignored.
+    inputs: int = 0  # A digest of what went into models.
+    gradients: int = 0  # A digest of its own.
+    labels: list[list[int]] = field(default_factory=list)  # By tensor: its size, and its -100s.
+    models: list[int] = field(default_factory=list)  # The numbers of the tables of those called.
 
 
 class Audit:
@@ -51,13 +56,14 @@ class Audit:
         self._group = group
         self._warn = warn
         self._averagings = 0
-        self._evidence = _Evidence([], [], [])
+        self._evidence = _Evidence()
+        self._called = weakref.WeakValueDictionary[int, GradientTable]()
         self._labels_fetched: dict[Place | None, list[list[int]]] = {}
-        self._same_inputs: list[int] = []  # If all replicas had the same at the last audit.
+        self._common = _Evidence()  # The digests that all replicas shared at the last audit.
         self._told: set[str] = set()
 
     def on_prepare(self) -> None:
-        self._averagings, self._same_inputs, self.is_collecting = 0, [], self._group.size > 1
+        self._averagings, self._common, self.is_collecting = 0, _Evidence(), self._group.size > 1
 
     # ---- Collecting ----
 
@@ -65,30 +71,31 @@ class Audit:
         if torch.is_grad_enabled() and not self.has_weighed:
             self._labels_fetched[shares.place] = _count_labels(tensors)
 
-    def on_forward(self, tensors: Sequence[Tensor]) -> None:
-        inputs, _, labels = self._evidence
-        if tensors := [*filter(is_comparable, tensors)]:
-            inputs[:] = [digest([inputs, tensors])]
-        labels[:] = _count_labels(tensors) or labels
+    def on_forward(self, table: GradientTable | None, tensors: Sequence[Tensor]) -> None:
+        if table is not None:
+            self._called[table.number] = table
+        if torch.is_grad_enabled():
+            evidence = self._evidence
+            evidence.labels = _count_labels(tensors) or evidence.labels
+            if rows := [each for each in filter(is_comparable, tensors) if each.numel() > 1]:
+                evidence.inputs = digest([evidence.inputs, rows])
 
-    @compat.uncompiled
-    def on_output_gradient(self, gradients: Sequence[Tensor | None]) -> None:
+    def on_backward(self, tables: Iterable[GradientTable]) -> None:
+        """These hold gradients that are still this replica's own."""
         if self.is_collecting:
-            self._evidence.output_gradients[:] = [digest([*filter(is_comparable, gradients)])]
+            tables = sorted((t for t in tables if t.receive is None), key=attrgetter("number"))
+            grads = [p.grad for table in tables for p in table.parameters if is_comparable(p.grad)]
+            self._evidence.gradients = digest(grads)
 
     # ---- Judging. Every replica calls these at the same points ----
 
     def on_averaged(self, tables: Sequence[GradientTable], shares: Shares) -> None:
         """The gradients of these models, weighted by `shares`, have just been averaged."""
-        if self.is_collecting and any(table.receive is None for table in tables):
-            mine = self._evidence
-            mine.labels.extend(self._labels_fetched.get(shares.place, []))
-            everyone = [*map(_Evidence._make, all_gather_json(self._group, _AUDIT, mine))]
-            self._judge_rows(everyone)
-            if not self.has_weighed and not all(table.loss_is_summed for table in tables):
-                self._judge_labels([each.labels for each in everyone], shares)
         if self.is_collecting:
-            self._evidence, self._labels_fetched = _Evidence([], [], []), {}
+            if any(table.receive is None for table in tables):
+                self._judge(tables, shares)
+            self._evidence, self._labels_fetched = _Evidence(), {}
+            self._called.clear()
         self._averagings += 1
         self.is_collecting = is_due(self._averagings + 1) and self._group.size > 1
         # With no optimizer, this is the last that we see of a model before it is updated.
@@ -97,23 +104,45 @@ class Audit:
     def before_update(self, tables: Iterable[GradientTable]) -> None:
         for table in tables:
             table.updates += 1
-            # The whole-batch loop makes its own comparisons.
-            if is_due(table.updates) and table.receive is None and not table.has_drifted:
+            if is_due(table.updates):
                 self._compare_models(table)
+                # This update may be what the next comparison finds.
+                grads = [parameter.grad for parameter in table.parameters]
+                table.has_had_a_graph = any(g is not None and g.requires_grad for g in grads)
+
+    def _judge(self, tables: Sequence[GradientTable], shares: Shares) -> None:
+        mine, called = self._evidence, dict(self._called)
+        mine.labels += self._labels_fetched.get(shares.place, [])
+        mine.models = sorted(called)
+        everyone = [*starmap(_Evidence, all_gather_json(self._group, _AUDIT, astuple(mine)))]
+        self._judge_rows(everyone)
+        if not self.has_weighed and not all(table.loss_is_summed for table in tables):
+            self._judge_labels([each.labels for each in everyone], shares)
+        for number in mine.models:  # A teacher is never updated, and may still learn statistics.
+            is_trained = called[number].updates or called[number] in tables
+            if not is_trained and all(number in each.models for each in everyone):
+                self._compare_models(called[number])
 
     def _compare_models(self, table: GradientTable) -> None:
-        if self._group.size > 1 and (finding := find_drift(self._group, table)):
+        is_ours = self._group.size > 1 and table.receive is None  # `whole/` compares its own.
+        if is_ours and not table.has_drifted and (finding := find_drift(self._group, table)):
             table.has_drifted = True
             self._warn(finding)
-        grads = [parameter.grad for parameter in table.parameters]
-        table.has_had_a_graph = any(grad is not None and grad.requires_grad for grad in grads)
 
     def _judge_rows(self, everyone: Sequence[_Evidence]) -> None:
-        """Once may be a warm-up. An input that never changes may be coordinates, not rows."""
-        earlier, inputs = self._same_inputs, everyone[0].inputs
-        self._same_inputs = inputs if _all_equal([each.inputs for each in everyone]) else []
-        has_same_losses = _all_equal([each.output_gradients for each in everyone])
-        if earlier and self._same_inputs and (inputs != earlier or has_same_losses):
+        """It must hold twice running, since once may be a warm-up."""
+        before, self._common = (
+            self._common,
+            _Evidence(
+                _if_unanimous([each.inputs for each in everyone]),
+                _if_unanimous([each.gradients for each in everyone]),
+            ),
+        )
+        now = self._common
+        # What never changes proves nothing: it may be a grid of coordinates, or a gradient of 0.
+        has_same_gradients = 0 != before.gradients != now.gradients != 0
+        has_same_inputs = 0 != before.inputs != now.inputs != 0  # Even if dropout differs.
+        if has_same_gradients or has_same_inputs:
             self._tell_once(_SAME_ROWS)
 
     def _judge_labels(self, everyone: Sequence[list[list[int]]], shares: Shares) -> None:
@@ -128,13 +157,13 @@ class Audit:
             self._warn(message.format(*values))
 
 
-def _all_equal(lists: Sequence[list[Any]]) -> bool:
-    return bool(lists[0]) and lists.count(lists[0]) == len(lists)
+def _if_unanimous(digests: Sequence[int]) -> int:
+    return digests[0] if len(set(digests)) == 1 else 0
 
 
 def _count_labels(tensors: Sequence[Tensor]) -> list[list[int]]:
     return [
         [tensor.numel(), int((tensor == _IGNORED).sum())]
         for tensor in filter(is_comparable, tensors)
-        if tensor.dtype is torch.int64 and tensor.layout is torch.strided
+        if tensor.dtype in _LABELS and tensor.layout is torch.strided
     ]

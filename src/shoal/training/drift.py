@@ -23,7 +23,7 @@ _USE_DISTRIBUTE = "use `shoal.distribute(model)`, under which it sees the whole 
 
 def find_drift(group: Group, table: GradientTable) -> str | None:
     """The first tensor in which replicas differ, with its cause. Every replica calls this."""
-    state = [*zip(table.names, table.parameters, strict=True), *_buffers(table.model())]
+    state = [*zip(table.names, table.parameters, strict=True), *_buffers(table)]
     tensors = {name: tensor for name, tensor in state if is_comparable(tensor)}
     mine = {name: [describe(t.dtype, t.shape), digest(t)] for name, t in tensors.items()}
     if len(set(all_gather_json(group, COMPARING, digest(mine)))) == 1:
@@ -71,10 +71,11 @@ def explain_drift(table: GradientTable, tensor: Tensor) -> str:
     )
 
 
-def _buffers(model: nn.Module | None) -> Iterator[tuple[str, Tensor]]:
-    """Those that a checkpoint would hold. BatchNorm's are either shared, or local by choice."""
+def _buffers(table: GradientTable) -> Iterator[tuple[str, Tensor]]:
+    """Those that a checkpoint would hold, and that are meant to be the same everywhere."""
+    model = table.model()
     for prefix, module in model.named_modules() if model is not None else ():
-        if not isinstance(module, compat.BatchNorm):
+        if not (table.has_local_statistics and isinstance(module, compat.BatchNorm)):
             for name, buffer in compat.persistent_buffers(module):
                 yield f"{prefix}.{name}".lstrip("."), buffer
 

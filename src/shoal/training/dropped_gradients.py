@@ -2,18 +2,20 @@
 
 To combine a model's outputs is no fault in itself: it is how they are logged. So a result that was
 made from tensors with a gradient is only *marked*, as is whatever is computed from it, until the
-next backward. If that backward comes through an operation on a marked tensor, the user is told.
+next step. If a backward comes through an operation on a marked tensor, the user is told.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from shoal.base import compat
+from shoal.base import compat, compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.base.nests import tensors_in
 
@@ -25,40 +27,47 @@ _DROPPED = (
     "use `shoal.distribute(model)` in place of `prepare`. If that value is meant as a constant, "
     "pass `value.detach()`."
 )
-_ORIGIN = "_shoal_origin"
+_ORIGIN = "_shoal_origin"  # A marked tensor's: its owner, and the method, or "" once detached.
+_NO_ORIGIN: tuple[Any, str] = None, ""
 
 
 class DroppedGradients:
     """One replica's."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
-        self.awaits_backward = False  # A prepared model has been called with gradients on.
+        self._first_node: float = math.inf  # Autograd's number for the first of this step's graph.
         self._warn = warn
         self._marked = weakref.WeakValueDictionary[int, Tensor]()
         self._has_told = False
 
     def watch_result(self, method: str, given: Any, result: T) -> T:
         """Return `result`, which the strategy's `method` has made from `given`."""
-        if self.awaits_backward and torch.is_grad_enabled() and not self._has_told:
+        if torch.is_grad_enabled() and not self._has_told:
             pairs = zip(tensors_in(given), tensors_in(result), strict=False)
-            self.mark([combined for own, combined in pairs if own.requires_grad], method)
+            self.mark([combined for own, combined in pairs if self._is_recent(own)], method)
         return result
 
     def watch_in_place(self, tensor: Tensor, op: str) -> None:
         """After an all-reduce, a tensor's graph is still that of this replica's part."""
         is_mean_loss = op == "mean" and tensor.ndim == 0  # Averaging gradients makes that right.
-        if self.awaits_backward and torch.is_grad_enabled() and not is_mean_loss:
+        if torch.is_grad_enabled() and self._is_recent(tensor) and not is_mean_loss:
             self.tell_on_backward([tensor], "all_reduce")
 
-    def on_backward(self) -> None:
-        self.awaits_backward = False
+    def begin_step(self) -> None:
+        """What was computed before now is a constant to later losses."""
+        self._first_node = compat_tracing.next_node_number()
         for tensor in list(self._marked.values()) if self._marked else ():
             _unmark(tensor)
-        self._marked.clear()
+            del self._marked[id(tensor)]
+
+    def _is_recent(self, tensor: Tensor) -> bool:
+        node = tensor.grad_fn
+        return node is not None and compat_tracing.node_number(node) >= self._first_node
 
     def mark(self, tensors: Sequence[Tensor], method: str) -> None:
         for tensor in tensors:
-            if type(tensor) is Tensor and tensor.is_floating_point() and not tensor.requires_grad:
+            has_gradient = tensor.requires_grad and method  # Then a hook has taken over.
+            if type(tensor) is Tensor and tensor.is_floating_point() and not has_gradient:
                 self._marked[id(tensor)] = tensor
                 vars(tensor)[_ORIGIN], tensor.__class__ = (self, method), _Marked
 
@@ -84,16 +93,18 @@ class _Marked(Tensor):
     ) -> Any:
         operands = tensors_in((args, kwargs))
         origins = [(tensor, _unmark(tensor)) for tensor in operands if type(tensor) is cls]
+        owner, method = max((each for _, each in origins), key=itemgetter(1), default=_NO_ORIGIN)
         try:
-            if func is Tensor.backward and origins and origins[0][0] is args[0]:
-                raise ShoalError(_DROPPED.format(origins[0][1][1]))
+            if func is Tensor.backward and method and not args[0].requires_grad:
+                raise ShoalError(_DROPPED.format(method))
             with compat.without_subclasses():
                 result = func(*args, **kwargs or {})
         finally:
-            for tensor, (owner, method) in origins:
-                owner.mark([tensor], method)
-        if origins and torch.is_grad_enabled() and func is not Tensor.detach:
-            owner, method = origins[0][1]
+            for tensor, (its_owner, its_method) in origins:
+                its_owner.mark([tensor], its_method)
+        if origins and func is Tensor.detach:
+            owner.mark([result], "")  # `nn.Parameter` requires that this keep a tensor's class.
+        elif method and torch.is_grad_enabled():
             # An assignment, as in `everyone[rows] = mine`, returns nothing.
             outputs = tensors_in(args[0] if func is Tensor.__setitem__ else result)
             owner.tell_on_backward(outputs, method)

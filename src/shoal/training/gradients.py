@@ -53,6 +53,7 @@ class GradientTable:
         self.loss_is_summed = loss_is_summed
         self.route = route
         self.has_optimizer = False
+        self.has_local_statistics = False  # In BatchNorm layers, by the user's choice.
         self.updates = 0  # These three are the audit's.
         self.has_drifted = False
         self.has_had_a_graph = False  # In `.grad`, as after `backward(create_graph=True)`.

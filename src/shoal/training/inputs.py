@@ -21,7 +21,12 @@ from shoal.training.time_axis import watch_time_first_layers
 def watch_inputs(model: nn.Module, record: PreparedModel, replica: Replica) -> list[compat.Handle]:
     if type(model).forward is nn.Module.forward:  # A container: its children are what gets called.
         return [h for child in model.children() for h in watch_inputs(child, record, replica)]
-    record.guards.append(partial(guard, weakref.ref(model), replica))
+    for module in model.modules():
+        if module is model or hasattr(module, "generate"):
+            record.guards.append(partial(guard, weakref.ref(module), replica))
+    if replica.has_had_no_rows:
+        record.expect_empty_shares()
+    replica.dropped_gradients.begin_step()
     watcher = _Watcher(model, record, replica)
     return [*compat.hook_forward(model, watcher.before, watcher.after)]
 
@@ -45,15 +50,13 @@ class _Watcher:
         weights = self._weights
         tensors = tensors_in(args) + tensors_in(kwargs) if kwargs else tensors_in(args)
         no_rows = weights.has_no_rows
-        if torch.is_grad_enabled():
-            self._replica.dropped_gradients.awaits_backward = True
         if not torch.compiler.is_compiling():
             self._replica.use(self._record)
-            self._follow(module)
             self._batches = tags_of(tensors)
+            self._follow(module)
             weights.on_forward(self._batches)
-            if self._is_audited():
-                self._replica.audit.on_forward(tensors)
+            if self._replica.audit.is_collecting and not compat_tracing.is_being_transformed():
+                self._replica.audit.on_forward(self._record.gradients, tensors)
             if self._batches and self._time_hooks is None:
                 rows = self._batches[0].parts[weights.rank]
                 self._time_hooks = watch_time_first_layers(module, tensors[0], rows, self._replica)
@@ -75,7 +78,7 @@ class _Watcher:
             for follow in self._record.on_change:
                 follow()
             self._watch.look(module)
-        if module.training and torch.is_grad_enabled():  # Then every replica is here.
+        if (module.training or self._batches) and torch.is_grad_enabled():  # All are here, then.
             self._replica.step.tracker.share_new_parameters()
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -90,13 +93,7 @@ class _Watcher:
                     compat.keep_with(node, self._record.gradients)  # Even if the model is dropped.
                     if self._batches:
                         node.register_prehook(partial(_on_output_gradient, weights, self._batches))
-                    if self._is_audited():
-                        node.register_prehook(self._replica.audit.on_output_gradient)
         return output
-
-    def _is_audited(self) -> bool:
-        is_collecting = self._replica.audit.is_collecting and torch.is_grad_enabled()
-        return is_collecting and not compat_tracing.is_being_transformed()
 
 
 @compat.uncompiled

@@ -52,6 +52,7 @@ class Replica:
         self.is_first_in_process = is_first_in_process
         self.is_concurrent = is_concurrent  # Whether other replicas' threads run beside its own.
         self.progress = DataProgress()
+        self.has_had_no_rows = False  # In any batch so far.
         self.audit = Audit(group, self.warn)
         self.dropped_gradients = DroppedGradients(self.warn)
         group.advise = randomness.advice
@@ -90,6 +91,7 @@ class Replica:
         if self.audit.is_collecting:
             self.audit.on_fetch(shares, tensors)
         if self.loss_weights.has_no_rows:
+            self.has_had_no_rows = True
             for model in self.models:
                 model.expect_empty_shares()
 
@@ -101,7 +103,7 @@ class Replica:
         if not 0 <= float(number) < math.inf:
             raise ValueError(f"`weigh` takes a finite count that is 0 or more, not {number}.")
         number = int(number) if isinstance(number, numbers.Integral) else float(number)
-        self.audit.has_weighed = True
+        self.audit.has_weighed |= torch.is_grad_enabled()
         if self.is_asynchronous:
             self.loss_weights.on_weigh(Shares((number,) * self.num_replicas, is_local=True))
             return cast(float, number)

@@ -109,7 +109,7 @@ class SynchronousStep:
         self._replica.is_asynchronous = False  # Even if another of its models trains that way.
         self._unreduced |= self.tracker.adopt_added_parameters(self._shares)
         self._loss_weights.on_backward(self._shares)
-        self._replica.dropped_gradients.on_backward()
+        self._replica.audit.on_backward(self._unreduced)
         self.probes.count_samples(self._loss_weights)
         if self.no_sync_depth:
             self._checks.note_postponed()
@@ -219,6 +219,7 @@ class SynchronousStep:
         tracked.stream.leave()
         tracked.update.finish(optimizer)
         self._loss_weights.on_step()  # The optimizer may have differentiated the model itself.
+        self._replica.dropped_gradients.begin_step()
         tracked.note_weights()  # So that the next step notices any change by hand.
 
     # ---- Bookkeeping ----

@@ -47,23 +47,29 @@ class SharedStream(StepStream):
     def __init__(self, device: torch.device, is_first_in_process: bool) -> None:
         self._devices = [device]
         self._advances = is_first_in_process  # A process's replicas have one stream between them.
-        self._offered: dict[str, Any] | None = None
+        self._offered: dict[str, Any] = {}
         self._seed: int | None = None  # To draw from instead, if replicas were seeded differently.
         self._own: dict[str, Any] = {}
         self._start = 0
+        self._depth = 0  # Torch calls its hooks again where a subclass calls `super().step()`.
 
     def offer(self) -> int:
+        if self._depth:
+            return 0
         self._offered = randomness.get_shared_state() or randomness.get_state(self._devices)
         self._seed = None
         return randomness.digest_state(self._offered)
 
     def agree(self, offers: Sequence[int]) -> None:
-        self._seed = offers[0] if len(set(offers)) > 1 else None
+        if len(set(offers)) > 1:
+            self._seed = offers[0]
 
     def enter(self) -> None:
-        if self._offered is None:
+        if not self._offered:
             self.offer()
-        assert self._offered is not None
+        self._depth += 1
+        if self._depth > 1:
+            return
         self._own = randomness.get_state(self._devices)
         if self._seed is None:
             randomness.set_state(self._offered, self._devices)
@@ -73,9 +79,10 @@ class SharedStream(StepStream):
         self._start = randomness.digest_state(randomness.get_state(self._devices))
 
     def leave(self) -> None:
-        offered, self._offered = self._offered, None
-        if offered is None:
+        self._depth -= 1
+        if self._depth:
             return
+        offered, self._offered = self._offered, {}
         after = randomness.get_state(self._devices)
         randomness.set_state(self._own, self._devices)
         if self._advances and randomness.digest_state(after) != self._start:
