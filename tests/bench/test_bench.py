@@ -134,7 +134,7 @@ def test_tables_show_the_monitor_the_straggler_and_memory(invoke):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--optimizer lion", "Unknown optimizer 'lion'. Use one of sgd, adam, adamw"),
+        ("--optimizer lion", "Unknown optimizer 'lion'. Use one of sgd, momentum, adam, adamw"),
         ("--algorithm gossip", "Unknown algorithm"),
         ("--algorithm pair:4", "take a number of steps"),
         ("--algorithm local:0", "sync_every"),
@@ -145,6 +145,11 @@ def test_tables_show_the_monitor_the_straggler_and_memory(invoke):
         ("--model json:absent", "Cannot import"),
         ("--link 1gbit -n 3", "even"),
         ("--link 1gbit --algorithm ps", "one host"),
+        ("--hosts 2 -n 3", "multiple of 2"),
+        ("--link none --hosts 4 -n 4", "joins two hosts"),
+        ("--device tpu", "Unknown device"),
+        ("--device cuda --hosts 2", "one host"),
+        ("--local-batch-norm --algorithm pair", "does not apply to pair"),
     ],
 )
 def test_bad_options_are_refused_with_the_repair(invoke, options, message):
@@ -184,6 +189,46 @@ def test_resnet50_has_the_published_size():
     with torch.device("meta"):
         model, _, _ = workloads.build("resnet50")
     assert sum(parameter.numel() for parameter in model.parameters()) == 25_557_032
+
+
+def test_resnet_is_resnet18_at_half_its_width():
+    with torch.device("meta"):
+        model, inputs, _ = workloads.build("resnet")
+    layers = [each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)]
+    assert [layer.num_features for layer in layers] == sorted([32, 64, 128, 256] * 5)
+    assert inputs.shape == (32, 3, 64, 64)
+
+
+def test_hosts_and_local_batch_norm_reach_the_contender():
+    def train():
+        setup = Setup(hosts=2, global_batch_norm=False)
+        strategy = setup.make_strategy()
+        rows = torch.tensor([[0.0], [2.0]]) + 10 * strategy.replica_id
+        workload = torch.nn.BatchNorm1d(1, momentum=1), rows, torch.zeros(2).long()
+        with mock.patch.object(workloads, "build", return_value=workload):
+            contender = Contender(strategy, setup, "Shoal")
+        contender()
+        return strategy._replica.group.spans_hosts, contender.model.running_mean.item()
+
+    assert forked(train, 2) == [(True, 1), (True, 11)]
+
+
+def test_the_clock_is_read_only_when_the_gpu_is_idle(monkeypatch):
+    clock = mock.Mock(now=0, queued=0)
+
+    def queue_two_seconds():
+        clock.queued += 2
+
+    def synchronize(_):
+        clock.now, clock.queued = clock.now + clock.queued, 0
+
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=lambda: clock.now))
+    strategy = mock.Mock(device=torch.device("cuda", 0), all_reduce=lambda tensor, _: tensor)
+    contenders = {"it": queue_two_seconds}
+    queue_two_seconds()
+    assert timing.compare(strategy, contenders, 1, 5) == {"it": [2]}
+    assert timing.compare_in_windows(strategy, contenders, ["it"], 1, 0) == {"it": [2]}
 
 
 def test_a_model_can_come_from_the_working_directory(tmp_path, monkeypatch):

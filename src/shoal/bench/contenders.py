@@ -1,6 +1,8 @@
 """The ways to train a workload: Shoal as it was set up, tuned DDP, or with no communication."""
 
+import inspect
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal
@@ -16,6 +20,7 @@ from shoal import Algorithm, GradientMonitor, Strategy
 from shoal.bench.workloads import OPTIMIZERS, ORDINARY, build_for_training, train_step
 from shoal.cluster.addresses import LOOPBACK
 from shoal.cluster.rendezvous import serve_store
+from shoal.launcher.generation import loopback_interface
 
 ALGORITHMS = ("sync", "pair", "sma", "adaptive", "local", "diloco", "ps", "ps-sync", "none")
 
@@ -41,7 +46,10 @@ class Setup:
     compression: Any = None  # `SynchronousSGD` checks it.
     monitor_every: int | None = None
     straggler_seconds: float = 0
-    link: str | None = None
+    link: str | None = None  # A rate, or "none" for no limit.
+    hosts: int = 1
+    device: str = "cpu"
+    global_batch_norm: bool = True
 
     def __post_init__(self) -> None:
         if self.optimizer not in OPTIMIZERS:
@@ -57,6 +65,7 @@ class Setup:
         for option, is_given, names in (
             ("--no-fuse", not self.fuse, ("sync", "pair")),
             ("--no-hierarchical", not self.hierarchical, ("sync",)),
+            ("--local-batch-norm", not self.global_batch_norm, ("sync",)),
             ("--compression", self.compression, ("sync",)),
             ("--monitor", self.monitor_every, ("sync",)),
         ):
@@ -65,8 +74,15 @@ class Setup:
                     f"`{option}` does not apply to {name}. Leave it out, or use "
                     f"`--algorithm {' or '.join(names)}`."
                 )
-        if self.link and self.servers:
-            raise ValueError(f"{name} is measured on one host. Leave `--link` out.")
+        if self.device not in ("cpu", "cuda"):
+            raise ValueError(f"Unknown device {self.device!r}. Use cpu or cuda.")
+        if self.link and self.hosts != 2:
+            raise ValueError(f"A link joins two hosts, not {self.hosts}. Leave `--hosts` out.")
+        if self.hosts > 1 and (self.servers or self.on_gpus):
+            what, option = name if self.servers else self.device, "link" if self.link else "hosts"
+            raise ValueError(f"{what} is measured on one host. Leave `--{option}` out.")
+        if self.servers and self.on_gpus:
+            raise ValueError(f"{name} is measured on CPUs. Leave `--device` out.")
         if not 0 <= self.straggler_seconds < math.inf:
             raise ValueError(f"`--straggler` takes seconds, not {self.straggler_seconds}.")
         if self.transport not in (None, "auto", "shm", "gloo"):
@@ -76,6 +92,10 @@ class Setup:
     @property
     def servers(self) -> int:
         return int(self.algorithm in ("ps", "ps-sync"))
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.device == "cuda"
 
     @property
     def is_asynchronous(self) -> bool:
@@ -91,7 +111,16 @@ class Setup:
             return shoal.ParameterServerStrategy(
                 ["cpu"], synchronous=synchronous, transport=self.transport
             )
-        return shoal.MultiWorkerMirroredStrategy(["cpu"], transport=self.transport)
+        if self.hosts > 1 and not self.link:
+            # Processes that name different hosts share no memory, and talk over loopback.
+            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            os.environ["SHOAL_HOST"] = f"host-{rank * self.hosts // size}"
+        devices = None if self.on_gpus else ["cpu"]
+        return shoal.MultiWorkerMirroredStrategy(devices, transport=self.transport)
+
+    def ddp_backend(self, replicas: int) -> str:
+        """NCCL refuses ranks that share a GPU."""
+        return "nccl" if self.on_gpus and torch.cuda.device_count() >= replicas else "gloo"
 
     def make_algorithm(self, monitor: GradientMonitor | None = None) -> Algorithm | None:
         """None if the servers have the rule, or if there is no rule."""
@@ -100,6 +129,7 @@ class Setup:
             return _TAKING_STEPS[name](int(steps or _DEFAULT_STEPS))
         if name == "sync":
             return shoal.SynchronousSGD(
+                global_batch_norm=self.global_batch_norm,
                 fuse=self.fuse,
                 hierarchical=self.hierarchical,
                 compression=self.compression,
@@ -120,14 +150,14 @@ class Contender:
 
     def __init__(self, strategy: Strategy, setup: Setup, who: str) -> None:
         model, optimizer, x, y = build_for_training(
-            setup.workload, strategy.replica_id, setup.optimizer
+            setup.workload, strategy.replica_id, setup.optimizer, strategy.device
         )
         self.rows = len(x)
         self.model_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self.is_independent = who == "limit" or (who != "DDP" and setup.is_asynchronous)
         self.period = 1
         if who == "DDP":
-            model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+            model = _tuned_ddp(model, setup)
         elif who == "whole":
             x, y = strategy.gather((x, y))
             model = strategy.distribute(model, algorithm=setup.make_algorithm())
@@ -149,6 +179,29 @@ class Contender:
         if self._sleep_seconds:
             time.sleep(self._sleep_seconds)
         self._train()
+
+
+def _tuned_ddp(model: nn.Module, setup: Setup) -> nn.Module:
+    # `SyncBatchNorm` runs only on GPUs, so on CPUs DDP's statistics are always local.
+    if setup.on_gpus and setup.algorithm == "sync" and setup.global_batch_norm:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)  # type: ignore[no-untyped-call]
+    # Shoal sends no buffers in a step, so neither must DDP. Later torches renamed the option.
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: Any = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(
+        model, gradient_as_bucket_view=True, static_graph=True, **options
+    )
+
+
+def join_torch_group(strategy: Strategy, setup: Setup) -> None:
+    """Make the strategy's replicas torch's default group, for DDP."""
+    if setup.servers:  # The launcher's variables would count the servers too.
+        join_gloo(strategy)
+    elif setup.ddp_backend(strategy.num_replicas) == "nccl":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={loopback_interface()}")
+        dist.init_process_group("nccl")
+    else:
+        dist.init_process_group("gloo")
 
 
 def join_gloo(strategy: Strategy) -> None:

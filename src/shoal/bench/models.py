@@ -1,24 +1,52 @@
 """The architectures behind the larger workloads, written here so that no library is needed."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+class ResNetBlock(nn.Module):
+    """He et al., 2016: some layers, and a shortcut around them."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, *body: nn.Module) -> None:
         super().__init__()
-        outputs = 4 * width
-        self.body = nn.Sequential(
-            *(convolution(inputs, width, 1), nn.ReLU(inplace=True)),
-            *(convolution(width, width, 3, stride), nn.ReLU(inplace=True)),
-            convolution(width, outputs, 1),
-        )
+        self.body = nn.Sequential(*body)
         keeps_shape = inputs == outputs and stride == 1
         self.shortcut = nn.Identity() if keeps_shape else convolution(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.body(x) + self.shortcut(x))
+
+
+def basic_block(inputs: int, outputs: int, stride: int) -> nn.Module:
+    first, second = convolution(inputs, outputs, 3, stride), convolution(outputs, outputs, 3)
+    return ResNetBlock(inputs, outputs, stride, first, nn.ReLU(inplace=True), second)
+
+
+def bottleneck(inputs: int, outputs: int, stride: int) -> nn.Module:
+    """The stride is on the 3x3 convolution, as torchvision has it."""
+    width = outputs // 4
+    body = (
+        *(convolution(inputs, width, 1), nn.ReLU(inplace=True)),
+        *(convolution(width, width, 3, stride), nn.ReLU(inplace=True)),
+        convolution(width, outputs, 1),
+    )
+    return ResNetBlock(inputs, outputs, stride, *body)
+
+
+def resnet(
+    block: Callable[[int, int, int], nn.Module], channels: int, stages: dict[int, int], classes: int
+) -> nn.Module:
+    """`channels` leave the stem. `stages` has the number of blocks at each width."""
+    layers = [convolution(3, channels, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    for stage, (width, blocks) in enumerate(stages.items()):
+        for index in range(blocks):
+            layers.append(block(channels, width, 2 if stage and not index else 1))
+            channels = width
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)
+    return nn.Sequential(*layers, *head)
 
 
 def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
@@ -55,6 +83,7 @@ class LlamaBlock(nn.Module):
 def _rotate(x: Tensor) -> Tensor:
     """Turn each pair of features by an angle that grows with the token's position."""
     length, pairs = x.shape[-2], x.shape[-1] // 2
-    angles = torch.outer(torch.arange(length), 1e-4 ** (torch.arange(pairs) / pairs)).to(x)
+    positions, features = (torch.arange(n, device=x.device) for n in (length, pairs))
+    angles = torch.outer(positions, 1e-4 ** (features / pairs)).to(x)
     (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -29,11 +29,10 @@ def compare(strategy: Strategy, contenders: Contenders, rounds: int, seconds: fl
     """Give each contender `rounds` turns of about `seconds`. The slowest replica's time counts."""
 
     def time_calls(call: Callable[[], object], count: int) -> float:
-        strategy.barrier()
-        start = time.perf_counter()
+        start = _start_together(strategy)
         for _ in range(count):
             call()
-        elapsed = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
+        elapsed = torch.tensor(_when_idle(strategy) - start, dtype=torch.float64)
         return strategy.all_reduce(elapsed, "max").item() / count
 
     counts = {}
@@ -61,13 +60,26 @@ def compare_in_windows(
     def time_window(name: str, seconds: float) -> float:
         # Replicas that wait for each other must make the same number of calls.
         agree: Callable[[object], bool] = bool if name in exempt else strategy.any
-        strategy.barrier()
-        start, calls = time.perf_counter(), 0
+        start, calls = _start_together(strategy), 0
         while not calls or not agree(time.perf_counter() - start >= seconds):
             contenders[name]()
             calls += 1
-        pace = torch.tensor(calls / (time.perf_counter() - start), dtype=torch.float64)
+        pace = torch.tensor(calls / (_when_idle(strategy) - start), dtype=torch.float64)
         return 1 / strategy.all_reduce(pace, "mean").item()
 
     take_turns(contenders, 3, lambda name: time_window(name, 0))  # A warm-up.
     return take_turns(contenders, rounds, lambda name: time_window(name, seconds))
+
+
+def _start_together(strategy: Strategy) -> float:
+    """The time, once no replica has earlier work left."""
+    _when_idle(strategy)
+    strategy.barrier()
+    return _when_idle(strategy)
+
+
+def _when_idle(strategy: Strategy) -> float:
+    """The time, once this replica's work is done. On a GPU, a call returns when it is queued."""
+    if strategy.device.type == "cuda":
+        torch.cuda.synchronize(strategy.device)
+    return time.perf_counter()

@@ -9,12 +9,17 @@ from typing import Annotated, Any
 
 import psutil
 import torch
-import torch.distributed as dist
 import typer
 
 from shoal import GradientMonitor, Strategy, launch
 from shoal.bench import jobs, workloads
-from shoal.bench.contenders import ALGORITHMS, Contender, Setup, join_gloo, leaving_torch_group
+from shoal.bench.contenders import (
+    ALGORITHMS,
+    Contender,
+    Setup,
+    join_torch_group,
+    leaving_torch_group,
+)
 from shoal.bench.network import two_hosts
 from shoal.bench.options import Json, Models, Replicas
 from shoal.bench.report import (
@@ -26,7 +31,7 @@ from shoal.bench.report import (
     speed_over,
 )
 from shoal.bench.timing import compare, compare_in_windows
-from shoal.bench.workloads import OPTIMIZERS
+from shoal.bench.workloads import OPTIMIZERS, usual_optimizer
 
 Result = dict[str, Any]  # The figures of one model, as `--json` prints them.
 
@@ -44,7 +49,21 @@ def train(
         typer.Option(min=0.001, help="The length of a turn. [default: 0.5, or 50 T if longer]"),
     ] = None,
     model: Models = None,
-    optimizer: Annotated[str, typer.Option(help=f"One of {', '.join(OPTIMIZERS)}.")] = "adamw",
+    optimizer: Annotated[
+        str | None,
+        typer.Option(help=f"One of {', '.join(OPTIMIZERS)}. [default: adamw; momentum for resnet]"),
+    ] = None,
+    device: Annotated[
+        str, typer.Option(help="cpu or cuda. With a GPU for each replica, DDP runs on NCCL.")
+    ] = "cpu",
+    local_batch_norm: Annotated[
+        bool,
+        typer.Option(
+            "--local-batch-norm",
+            help="Each replica's BatchNorm sees its own rows, as DDP's always does on CPUs. "
+            "Without it, DDP has SyncBatchNorm on GPUs.",
+        ),
+    ] = False,
     algorithm: Annotated[
         str,
         typer.Option(
@@ -69,21 +88,25 @@ def train(
         typer.Option(
             metavar="RATE",
             help="Split the replicas between two network namespaces, joined at a rate such as "
-            "1gbit. It needs root.",
+            "1gbit, or none for no limit. It needs root.",
         ),
+    ] = None,
+    hosts: Annotated[
+        int | None,
+        typer.Option(min=1, help="Treat the replicas as on this many hosts, joined by loopback."),
     ] = None,
     memory: Annotated[
         bool | None,
         typer.Option(
-            help="Also measure memory, in a job for each. [default: unless there is a link, a "
-            "straggler, a monitor or a server]"
+            help="Also measure memory, in a job for each. [default: unless there are several "
+            "hosts, GPUs, a straggler, a monitor or a server]"
         ),
     ] = None,
     as_json: Json = False,
 ) -> Chart:
     """A training step, beside tuned DDP and the limit: the same step with no communication."""
     common = Setup(
-        optimizer=optimizer,
+        optimizer=optimizer or Setup.optimizer,
         algorithm=algorithm,
         fuse=fuse,
         transport=transport,
@@ -92,41 +115,65 @@ def train(
         monitor_every=monitor_every or (GradientMonitor().every if monitor else None),
         straggler_seconds=straggler,
         link=link,
+        hosts=hosts or (2 if link else 1),
+        device=device,
+        global_batch_norm=not local_batch_norm,
     )
-    if link and replicas % 2:
-        raise ValueError(f"Two hosts cannot share {replicas} replicas evenly. Give an even `-n`.")
-    if memory and (link or common.servers):
-        raise ValueError("Memory is measured on one host with no server. Leave `--memory` out.")
+    if replicas % common.hosts:
+        raise ValueError(
+            f"{common.hosts} hosts cannot share {replicas} replicas evenly. Give `-n` a multiple "
+            f"of {common.hosts}."
+        )
+    if common.on_gpus and not torch.cuda.is_available():
+        raise ValueError("`--device cuda` needs a GPU, and torch sees none. Leave it out.")
+    has_plain_memory = not (common.hosts > 1 or common.servers or common.on_gpus)
+    if memory and not has_plain_memory:
+        raise ValueError(
+            "Memory is measured on one host's CPUs with no server. Leave `--memory` out."
+        )
     if memory is None:
-        memory = not (link or straggler or common.monitor_every or common.servers)
+        memory = has_plain_memory and not (straggler or common.monitor_every)
     rounds = rounds or (5 if link or straggler else 9)
     seconds = seconds or max(0.5, 50 * straggler)
 
     results = {}
     for name in workloads.choose(model):
-        setup = replace(common, workload=name)
+        setup = replace(common, workload=name, optimizer=optimizer or usual_optimizer(name))
         results[name] = _run_job(setup, replicas, partial(measure, setup, rounds, seconds))
         for who, figures in results[name]["contenders"].items():
             if memory and who in ("Shoal", "whole", "DDP"):
                 figures |= launch(measure_memory, replicas, (setup, who))[0]
 
-    title = f"A training step on {replicas} replicas"
-    title += "" if algorithm == "sync" else f", {algorithm}"
-    title += f", on two hosts at {link}" if link else ""
     steps = {name: _figure(result, "step_seconds_by_round") for name, result in results.items()}
-    chart = Comparisons(title, "model", steps)
+    chart = Comparisons(_title(common, replicas), "model", steps)
     if as_json:
         settings = {name: value for name, value in asdict(common).items() if name != "workload"}
+        settings["ddp_backend"] = common.ddp_backend(replicas)
         print(json.dumps({"replicas": replicas, **settings, "models": results}, indent=2))
     else:
         _print_details(chart.show(), common, results)
     return chart
 
 
+def _title(setup: Setup, replicas: int) -> str:
+    parts = [f"A training step on {replicas} replicas"]
+    if setup.algorithm != "sync":
+        parts.append(setup.algorithm)
+    if not setup.global_batch_norm:
+        parts.append("local BatchNorm")
+    if setup.hosts > 1:
+        limit = "with no limit on the link" if setup.link in (None, "none") else f"at {setup.link}"
+        parts.append(f"on {setup.hosts} hosts {limit}")
+    if setup.on_gpus:
+        is_nccl = setup.ddp_backend(replicas) == "nccl"
+        parts.append("a GPU each, DDP on NCCL" if is_nccl else "sharing GPUs, DDP on Gloo")
+    return ", ".join(parts)
+
+
 def _run_job(setup: Setup, replicas: int, fn: Callable[[], Result]) -> Result:
     if not setup.link:
         return launch(fn, replicas, ps=setup.servers)[0]
-    with two_hosts(setup.link) as hosts:
+    with two_hosts(None if setup.link == "none" else setup.link) as hosts:
         listed = ",".join(f"{host.address}:{replicas // 2}" for host in hosts)
         run = [*jobs.SHOAL_RUN, "--hosts", listed, "--interface", hosts[0].interface]
         return jobs.call([[*host.prefix, *run] for host in hosts], replicas, fn)
@@ -141,10 +188,7 @@ def measure(setup: Setup, rounds: int, seconds: float) -> Result:
         contenders["whole"] = Contender(setup.make_strategy(), setup, "whole")
     if setup.monitor_every:
         contenders["monitored"] = Contender(setup.make_strategy(), setup, "monitored")
-    if setup.servers:  # DDP's group is the workers alone.
-        join_gloo(strategy)
-    else:
-        dist.init_process_group("gloo")
+    join_torch_group(strategy, setup)
     contenders |= {who: Contender(strategy, setup, who) for who in ("DDP", "limit")}
 
     if setup.straggler_seconds:
@@ -170,7 +214,7 @@ def measure(setup: Setup, rounds: int, seconds: float) -> Result:
     sizes = {"global_batch_size": global_batch_size, "model_bytes": contenders["Shoal"].model_bytes}
     if "whole" in contenders:
         figures["whole"]["explanation"] = strategy.explain(contenders["whole"].model)
-    return sizes | {"contenders": figures}
+    return sizes | {"optimizer": setup.optimizer, "contenders": figures}
 
 
 @leaving_torch_group()
@@ -178,7 +222,7 @@ def measure_memory(setup: Setup, who: str) -> dict[str, int]:
     """The replicas' highest proportional set size, which counts a shared page once among them."""
     strategy = setup.make_strategy()
     if who == "DDP":
-        dist.init_process_group("gloo")
+        join_torch_group(strategy, setup)
 
     def sample() -> int:
         strategy.barrier()

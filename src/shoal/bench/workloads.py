@@ -10,7 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn, optim
 
-from shoal.bench.models import Bottleneck, LlamaBlock, convolution
+from shoal.bench.models import LlamaBlock, basic_block, bottleneck, resnet
 
 Workload = tuple[nn.Module, Tensor, Tensor]
 
@@ -22,6 +22,7 @@ MLPS = {  # The widths of the layers.
 }
 OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
     "sgd": partial(optim.SGD, lr=0.01),
+    "momentum": partial(optim.SGD, lr=0.01, momentum=0.9),
     "adam": partial(optim.Adam, lr=0.01, fused=True),
     "adamw": partial(optim.AdamW, lr=1e-4, fused=True),
 }
@@ -65,15 +66,14 @@ def _llama(vocabulary: int = 8192, width: int = 256) -> Workload:
     return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
 
 
+def _resnet(rows: int = ROWS_A_REPLICA) -> Workload:
+    """ResNet-18 at half its width."""
+    model = resnet(basic_block, 32, {32: 2, 64: 2, 128: 2, 256: 2}, classes=10)
+    return model, torch.randn(rows, 3, 64, 64), torch.randint(10, (rows,))
+
+
 def _resnet50() -> Workload:
-    """He et al., 2016, with the stride on the 3x3 convolution, as torchvision has it."""
-    layers = [convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
-    channels = 64
-    for width, blocks, stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
-        for block in range(blocks):
-            layers.append(Bottleneck(channels, width, stride if block == 0 else 1))
-            channels = 4 * width
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+    model = resnet(bottleneck, 64, {256: 3, 512: 4, 1024: 6, 2048: 3}, classes=1000)
     return model, torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))
 
 
@@ -83,6 +83,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "many-tensors": partial(_small_tensors, 2000),
     "transformer": _transformer,
     "llama": _llama,
+    "resnet": _resnet,
     "resnet50": _resnet50,
 }
 STANDARD = ("small-mlp", "wide-mlp", "transformer")
@@ -124,15 +125,22 @@ def build(name: str) -> Workload:
             )
 
 
+def usual_optimizer(name: str) -> str:
+    return "momentum" if name == "resnet" else "adamw"
+
+
 def build_for_training(
-    name: str, seed: int, optimizer: str = "adamw"
+    name: str, seed: int, optimizer: str | None = None, device: torch.device | str = "cpu"
 ) -> tuple[nn.Module, optim.Optimizer, Tensor, Tensor]:
     # A model that has learnt its one batch by heart has denormal gradients, which are slow.
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
     model, inputs, targets = build(name)
-    options = {"fused": False} if name in ORDINARY else {}
-    return model, OPTIMIZERS[optimizer](model.parameters(), **options), inputs, targets
+    model, inputs, targets = model.to(device), inputs.to(device), targets.to(device)
+    # None is torch's default. On a GPU, False would also turn its multi-tensor kernels off.
+    options = {"fused": None} if name in ORDINARY else {}
+    make_optimizer = OPTIMIZERS[optimizer or usual_optimizer(name)]
+    return model, make_optimizer(model.parameters(), **options), inputs, targets
 
 
 def train_step(
