@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from shoal.cluster.job import find_job
-from shoal.groups.connect import connect
 from shoal.strategies import devices
-from tests.support.harness import assert_all_raised, outcomes
+from tests.support.harness import outcomes
 
 
 def gpus_taken(seen, local_ranks):
@@ -21,7 +20,7 @@ def gpus_taken(seen, local_ranks):
         torch.cuda.device_count = lambda: len(own)
         torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=own[index])
         torch.cuda.set_device = current.append
-        devices.connect = lambda job, transport, timeout, *_: connect(job, transport, timeout)
+        torch.distributed.is_nccl_available = lambda: False
         (device,), _ = devices.connect_worker(find_job(), None, "auto", 20)
         assert current[-1] == device
         return own[device.index]
@@ -38,12 +37,9 @@ def gpus_taken(seen, local_ranks):
         pytest.param(["ab", "cd", "ab", "cd"], "    ", "acbd", id="hosts filled in turn"),
         pytest.param(["ab", "cd", "ab", "cd"], "0123", "acbd", id="GPUs bound to sockets"),
         pytest.param(["ab", "ab"], "00", "ab", id="containers that see all"),
+        pytest.param(["a", "b", "b"], "001", "abb", id="too few on one host"),
+        pytest.param(["ab"] * 3, "012", "aba", id="too few, in turn"),
     ],
 )
-def test_each_process_gets_a_gpu_of_its_own(seen, local_ranks, taken):
+def test_each_process_gets_a_gpu_of_its_own_if_there_are_enough(seen, local_ranks, taken):
     assert gpus_taken(seen, local_ranks) == list(taken)
-
-
-def test_too_few_gpus_are_named_by_all():
-    results = gpus_taken(["a", "b", "b"], "001")
-    assert_all_raised(results, ValueError, "Replicas 1-2 see the same 1 GPU", "too few")

@@ -93,7 +93,10 @@ def decode(outline: Any, fetch: Callable[[Any], Tensor]) -> Any:
         case "pairs", tensor:
             return torch.view_as_complex(tensor)
         case "sparse", parts:
-            return torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
+            indices, values, shape = parts
+            return torch.sparse_coo_tensor(
+                indices, values, shape, device=values.device, check_invariants=True
+            ).coalesce()
         case "deque", (items, longest):
             return deque(decode(items, fetch), longest)
     raise ValueError(f"it has a value of the unknown kind {kind!r}")

@@ -6,7 +6,7 @@ import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
@@ -63,27 +63,6 @@ def unnoticed(*tensors: Tensor) -> AbstractContextManager[None]:
 
 def shares_memory(one: Tensor, other: Tensor) -> bool:
     return storage_id(one) == storage_id(other)
-
-
-def thread_modes() -> tuple[Any, ...]:
-    """The settings that torch keeps for each thread, and that replicas inherit from the caller."""
-    autocasts = [
-        (kind, torch.get_autocast_dtype(kind))
-        for kind in (("cpu", "cuda", "xla") if torch._C._is_any_autocast_enabled() else ())
-        if torch.is_autocast_enabled(kind)
-    ]
-    device = torch.get_default_device() if torch._C._len_torch_function_stack() else None
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts, device
-
-
-def enter_thread_modes(stack: ExitStack, modes: tuple[Any, ...]) -> None:
-    grad_enabled, inference, autocasts, device = modes
-    stack.enter_context(torch.inference_mode(inference))
-    stack.enter_context(torch.set_grad_enabled(grad_enabled))
-    for kind, dtype in autocasts:
-        stack.enter_context(torch.autocast(kind, dtype))
-    if device is not None:
-        stack.enter_context(device)
 
 
 # ---- torch.compile ----

@@ -226,7 +226,7 @@ def _flat(name: str, given: dict[str, Any], like: Tensor) -> Tensor | float:
         case "random":
             value = given.get("from", 0)
         case "randperm":
-            value = torch.arange(len(like))
+            value = torch.arange(len(like), device=like.device)
         case "multinomial":
             count = 1 if given["replacement"] else given["num_samples"]
             value = given["self"].topk(count).indices

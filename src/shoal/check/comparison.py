@@ -91,7 +91,7 @@ def compare(
     if found.shape != expected.shape:
         shapes = f"has shape {tuple(found.shape)}, not {tuple(expected.shape)}"
         return Difference(kind, name, math.inf, remark=shapes)
-    sums = torch.zeros(4, dtype=torch.float64)
+    sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     for parts in zip(_chunks(found.to_dense()), _chunks(expected.to_dense()), strict=True):
         ours, theirs = map(_wide, parts)
         # A mask may hold the same infinities in both.

@@ -28,7 +28,7 @@ from shoal.check.patching import wrap
 from shoal.check.records import Log, Role, Run, Step, TensorStore, read_logs
 from shoal.checkpoint.checkpointer import Checkpointer
 from shoal.launcher.worker import run_as_main
-from shoal.strategies import preparing
+from shoal.strategies import auto, devices, preparing
 from shoal.strategies.strategy import Strategy
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
@@ -61,6 +61,8 @@ class Probe:
         wrap(Strategy, "prepare", self._on_prepare)
         wrap(Strategy, "distribute", self._on_distribute)
         wrap(torch.autocast, "__init__", self._on_autocast)
+        # Several processes would train on the CPU of a Mac, so one must too, to be compared.
+        wrap(auto, "device_for_one", lambda _: devices.default_device(0))
         self._hook_every_step()
         self._observer.install()
 
@@ -118,7 +120,9 @@ class Probe:
         """In the control, change weights in their last bit, as another order of sums would."""
         is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
         if self._run.role == "control" and is_weight and not is_lazy(tensor):
-            signs = torch.randint(-1, 2, tensor.shape, generator=self._jitter, dtype=torch.int8)
+            signs = torch.randint(
+                -1, 2, tensor.shape, generator=self._jitter, dtype=torch.int8, device="cpu"
+            )
             tensor.data.addcmul_(tensor.data, signs.to(tensor), value=torch.finfo(tensor.dtype).eps)
 
     # ---- Steps ----

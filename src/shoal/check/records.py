@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from shoal.base.devices import on_the_host
 from shoal.base.digests import digest
 from shoal.check.comparison import Difference
 
@@ -119,12 +120,15 @@ class TensorStore:
         return Recording(*json.loads(path.read_text())) if path.exists() else None
 
     def load(self, key: int) -> Tensor:
-        parts = load_file(self._path(key))
+        with on_the_host():
+            parts = load_file(self._path(key))
         values = torch.view_as_complex(parts["complex"]) if "complex" in parts else parts["real"]
         if "indices" not in parts:
             return values
         shape = parts["shape"].tolist()
-        return torch.sparse_coo_tensor(parts["indices"], values, shape, check_invariants=True)
+        return torch.sparse_coo_tensor(
+            parts["indices"], values, shape, device="cpu", check_invariants=True
+        )
 
     def _add(self, tensor: Tensor) -> int:
         key = digest(tensor)
@@ -133,7 +137,7 @@ class TensorStore:
         parts, values = {}, tensor.detach()
         if values.layout is not torch.strided:
             sparse = values.to_sparse().coalesce()
-            parts = {"indices": sparse.indices(), "shape": torch.tensor(sparse.shape)}
+            parts = {"indices": sparse.indices(), "shape": torch.tensor(sparse.shape, device="cpu")}
             values = sparse.values()
         if values.is_complex():
             parts["complex"] = torch.view_as_real(values.resolve_conj())

@@ -97,6 +97,8 @@ def _padded_bytes(tensor: Tensor) -> int:
 
 def _allocate(nbytes: int) -> mmap.mmap:
     """Huge pages speed the first copy. Forks do not inherit it, so they cause no copy-on-write."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
         with suppress(AttributeError, OSError):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Container, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from torch import Tensor
 
 from shoal.base import codec, compat
 from shoal.base.compat_sharding import require_whole_tensors
+from shoal.base.devices import on_the_host
 from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
 
@@ -167,7 +169,10 @@ def are_alike(first: Path, second: Path) -> bool:
 
 
 def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    # Windows cannot open a folder, and flushes only a file that is open for writing.
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -201,11 +206,19 @@ def _parse(opened: dict[str, BinaryIO]) -> Checkpoint:
     for name, file in opened.items():
         if name.endswith(".safetensors"):
             prefix = "" if name == _TENSORS else f"0/{name.removesuffix('.safetensors')}/"
-            lasting = f"/proc/self/fd/{file.fileno()}"  # The library takes only a path.
-            for key, tensor in load_file(lasting if os.path.exists(lasting) else file.name).items():
+            for key, tensor in _tensors_in(file).items():
                 replica, _, key = (prefix + key).partition("/")
                 records[int(replica)].tensors[key] = tensor
     return Checkpoint(contents["step"], contents["objects"], records)
+
+
+def _tensors_in(file: BinaryIO) -> dict[str, Tensor]:
+    with on_the_host():
+        if sys.platform == "win32":  # A mapped file's folder could not be pruned or renamed.
+            file.seek(0)
+            return load(file.read())
+        lasting = f"/proc/self/fd/{file.fileno()}"  # The library maps only a path.
+        return load_file(lasting if os.path.exists(lasting) else file.name)
 
 
 def _measure(file: Any) -> dict[str, Any]:

@@ -4,7 +4,6 @@ The lock is the kernel's, so it ends with its process, however that ends. It is 
 the folder itself, because only a file's lock reaches other hosts of a network file system.
 """
 
-import errno
 import json
 import os
 import socket
@@ -18,11 +17,14 @@ from typing import Any, BinaryIO, final
 from shoal.base import environment
 from shoal.base.errors import FolderTakenError, warn
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import msvcrt
+else:
     import fcntl
 
 _NAME = ".lock"
 _PATIENCE_SECONDS = 1.0  # For a holder that has been killed, and has yet to go.
+_LOCKED_BYTE = 1 << 20  # Windows lets nobody read a locked byte, so it lies past the holder's note.
 
 
 @final
@@ -127,9 +129,16 @@ def _open(path: Path) -> BinaryIO:
 
 
 def _lock(file: BinaryIO, shared: bool) -> None:
+    """Raises `BlockingIOError` if another process has it. Windows has no shared locks."""
     if sys.platform == "win32":
-        raise OSError(errno.ENOSYS, "Windows has no flock")
-    fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        file.seek(_LOCKED_BYTE)
+        try:
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        except PermissionError as error:
+            raise BlockingIOError(*error.args) from None
+        file.seek(0)
+    else:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:

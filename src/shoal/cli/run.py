@@ -19,7 +19,7 @@ from shoal.cluster.hosts import Host, fill, find_host_rank, parse_hosts, read_ho
 from shoal.launcher.failures import STOPPED
 from shoal.launcher.output import flush, say
 from shoal.launcher.plan import Plan
-from shoal.launcher.supervisor import Interrupted, run_job
+from shoal.launcher.supervisor import Interrupted, require_launcher, run_job
 
 HostsOption = Annotated[
     str | None, typer.Option(metavar="A:4,B:4", help="Every host, with its number of replicas.")
@@ -180,6 +180,7 @@ def listed_hosts(
 
 def raise_on_signals() -> None:
     """Have the signals that end a command raise `Interrupted`, so that it can clean up."""
+    require_launcher()
     for how in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # `run_job` sees to SIGTERM.
         if how != signal.SIGHUP or signal.getsignal(how) != signal.SIG_IGN:  # Respect `nohup`.
             signal.signal(how, _interrupt)

@@ -3,13 +3,13 @@
 import logging
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, final
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from shoal.base.devices import on_the_host
 from shoal.base.errors import MismatchError, first_difference, name_replicas, warn
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.base.timeline import timed
@@ -284,12 +284,11 @@ class DistributedDataset:
 
 
 def _on_the_host(read: Callable[[Position], Iterator[Step]], start: Position) -> Iterator[Step]:
-    """Read on the CPU, even where a strategy's scope has made a GPU the default device."""
-    host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with host:
+    """Read on the CPU, even where the user or a strategy's scope has made a GPU the default."""
+    with on_the_host():
         steps = _begin(read, start)
     while True:
-        with host:
+        with on_the_host():
             step = _fetch(steps, None)
         if step is None:
             return
@@ -303,7 +302,8 @@ _fetch = timed("data", "a batch")(next)
 def _moved(batch: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=device.type != "cpu")
+            # Only CUDA promises to have read the batch by the time such a call returns.
+            return leaf.to(device, non_blocking=device.type == "cuda")
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     return map_leaves(move, batch)

@@ -79,7 +79,8 @@ class IndexedSource(Source):
             return super().draw_seed()
         own = getattr(self.loader.sampler, "generator", None) or self.loader.generator
         generator = own if isinstance(own, torch.Generator) else None
-        seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+        device = "cpu" if generator is None else generator.device
+        seed = int(torch.randint(2**62, (), generator=generator, device=device))
         self._reseeding.take()  # It must see that the generator has been used.
         return seed
 
@@ -120,7 +121,7 @@ def _digest_subset(dataset: Any) -> int:
     """This catches a `random_split` that ran before replicas shared their random state."""
     if not isinstance(dataset, data.Subset):
         return 0
-    return digest((torch.as_tensor(dataset.indices), _digest_subset(dataset.dataset)))
+    return digest((torch.as_tensor(dataset.indices, device="cpu"), _digest_subset(dataset.dataset)))
 
 
 class _Ticket(NamedTuple):

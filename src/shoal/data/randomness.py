@@ -3,11 +3,12 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from shoal.base.devices import has_generator
 from shoal.base.digests import digest, digest_text
 
 # The states that open passes will put back, outermost first. Like the streams, it is per process.
@@ -38,6 +39,9 @@ def seed_device(device: torch.device, *key: object) -> None:
     if device.type == "cuda":
         torch.cuda.init()
         torch.cuda.default_generators[device.index].manual_seed(mix(*key))
+    elif has_generator(device):
+        seeded = torch.Generator(device).manual_seed(mix(*key))
+        torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
 
 
 def get_state(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
@@ -48,7 +52,7 @@ def get_state(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "numpy": (name, words.tobytes(), *rest),
         "python": random.getstate(),
-        "cuda": [torch.cuda.get_rng_state(device) for device in devices if device.type == "cuda"],
+        "cuda": [*map(_gpu_state, filter(has_generator, devices))],  # For a GPU of any kind.
     }
 
 
@@ -57,9 +61,13 @@ def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> No
     torch.set_rng_state(state["torch"])
     np.random.set_state((name, np.frombuffer(words, np.uint32), position, has_gauss, gauss))
     random.setstate(state["python"])
-    gpus = [device for device in devices if device.type == "cuda"]
-    for device, gpu_state in zip(gpus, state["cuda"], strict=False):
-        torch.cuda.set_rng_state(gpu_state, device)
+    for device, gpu_state in zip(filter(has_generator, devices), state["cuda"], strict=False):
+        if gpu_state.shape == _gpu_state(device).shape:  # It may be from another kind of GPU.
+            torch.get_device_module(device).set_rng_state(gpu_state, device)
+
+
+def _gpu_state(device: torch.device) -> torch.Tensor:
+    return cast(torch.Tensor, torch.get_device_module(device).get_rng_state(device))
 
 
 def branch(state: dict[str, Any], devices: Sequence[torch.device], key: int) -> dict[str, Any]:

@@ -94,7 +94,8 @@ class Reseeding:
         self._seen = now
         if now is None or (before is not None and before[0] == now[0] and before[1] >= now[1]):
             return None
-        torch.rand((), generator=self._generator(), device="cpu")  # So the same seed shows again.
+        generator: Any = self._generator()
+        torch.rand((), generator=generator, device=generator.device)  # So the seed can show again.
         self._seen = now[0], False
         return mix(now[0])
 
@@ -102,11 +103,12 @@ class Reseeding:
         sampler = _deciding(self._batch_sampler)
         generator = sampler.generator if type(sampler) in _SHUFFLERS else None
         is_own = isinstance(generator, torch.Generator) and generator is not torch.default_generator
-        return generator if is_own and generator and generator.device.type == "cpu" else None
+        return generator if is_own else None
 
     def _look(self) -> tuple[int, bool] | None:
         """The generator's seed, and whether nothing has been drawn since that was set."""
         if (generator := self._generator()) is None:
             return None
         seed = generator.initial_seed()
-        return seed, generator.get_state().equal(torch.Generator().manual_seed(seed).get_state())
+        fresh = torch.Generator(generator.device).manual_seed(seed)
+        return seed, generator.get_state().equal(fresh.get_state())

@@ -3,7 +3,7 @@
 import json
 import logging
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, count, pairwise
 
@@ -26,6 +26,9 @@ else:
 
 _warn_once = cache(logging.getLogger("shoal").warning)
 
+# Given an all-gather, it divides the GPUs, and returns the ranks of processes that share one.
+ClaimGpus = Callable[[Callable[[bytes], list[bytes]]], list[int]]
+
 
 class Bootstrap:
     """Every process makes one, on a `store` whose keys nothing else has used."""
@@ -39,6 +42,7 @@ class Bootstrap:
         transport: str,
         on_gpu: bool = False,
         replicas: int = 1,
+        claim_gpus: ClaimGpus | None = None,
     ) -> None:
         self.rank = rank
         self.transport = transport
@@ -52,7 +56,9 @@ class Bootstrap:
         )
         if len(set(asked)) > 1:
             raise MismatchError(f"The transport is {contrast(asked)}. Ask for the same everywhere.")
-        self.on_gpus = all(gpus)
+        sharers = claim_gpus(self._all_gather) if claim_gpus and any(gpus) else []
+        self.on_gpus = all(gpus) and not sharers  # Each has its own, as NCCL requires.
+        self.is_staged = any(gpus) and not self.on_gpus  # GPU tensors go through the host.
         self.processes = [Process(*identity) for identity in identities]
         self._replicas = [range(*ends) for ends in pairwise([0, *accumulate(counts)])]
         hosts: dict[str, list[int]] = {}
@@ -61,6 +67,12 @@ class Bootstrap:
         self.hosts = list(hosts.values())  # The ranks on each.
         self.local_ranks = hosts[self.processes[rank].pid_space]
         self.spans_hosts = len(hosts) > 1
+        if sharers and rank == 0:
+            who = name_replicas(replica for each in sharers for replica in self._replicas[each])
+            _warn_once(
+                f"shoal: {who} share GPUs, so tensors travel through the host's memory, which is "
+                "slower than NCCL. For speed, start one process for each GPU."
+            )
 
     def spec(self, parts: Sequence[Sequence[int]], transport: str) -> GroupSpec:
         """A group with one member for each list of ranks: the first, which speaks for the rest."""

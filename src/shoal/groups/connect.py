@@ -11,10 +11,11 @@ from shoal.cluster.addresses import LOOPBACK, address_towards, shares_loopback
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
 from shoal.cluster.rendezvous import job_store, seen_from_outside
-from shoal.groups.bootstrap import Bootstrap
+from shoal.groups.bootstrap import Bootstrap, ClaimGpus
 from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Group, GroupSpec, Origin
 from shoal.groups.nested import NestedGroup
+from shoal.groups.staging import StagedGroup
 from shoal.groups.threads import ThreadGroup
 
 TRANSPORTS = ("auto", "shm", "gloo")
@@ -35,19 +36,27 @@ def alone(replicas: int) -> Group:
 
 
 def connect(
-    job: Job, transport: str, timeout: float, on_gpu: bool = False, replicas: int = 1
+    job: Job,
+    transport: str,
+    timeout: float,
+    on_gpu: bool = False,
+    replicas: int = 1,
+    claim_gpus: ClaimGpus | None = None,
 ) -> Group:
     """Join the job's other processes, each of which calls this."""
     if job.size == 1:
         return alone(replicas)
     store = job_store(job, timeout)
-    bootstrap = Bootstrap(store, job.rank, job.size, timeout, transport, on_gpu, replicas)
+    bootstrap = Bootstrap(
+        store, job.rank, job.size, timeout, transport, on_gpu, replicas, claim_gpus
+    )
     origin = Origin(seen_from_outside(job, store), store, bootstrap.processes)
     overlaps = bootstrap.spans_hosts and not bootstrap.on_gpus  # Two NCCL calls can deadlock.
+    overlaps &= not bootstrap.is_staged  # A lane's thread does not know the caller's CUDA stream.
     lanes = [_build(bootstrap, origin, f"lane {number}") for number in range(2 * overlaps)]
     group = _build(bootstrap, origin, "main", lanes)
     group.barrier()  # Nobody may exit, and take the store along, while others still read it.
-    return group
+    return StagedGroup(group) if bootstrap.is_staged and group.transport != "shm" else group
 
 
 def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Group] = ()) -> Group:

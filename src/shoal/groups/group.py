@@ -301,7 +301,9 @@ class Group(ABC):
             shapes = self._shapes(named(f"{call.text} (sparse)"), mine)
             indices, values = self.gather(call, mine.indices()), self.gather(call, mine.values())
             return [
-                torch.sparse_coo_tensor(*part, is_coalesced=True, check_invariants=False)
+                torch.sparse_coo_tensor(
+                    *part, device=tensor.device, is_coalesced=True, check_invariants=False
+                )
                 for part in zip(indices, values, shapes, strict=True)
             ]
         gathered = [tensor.new_empty(shape) for shape in self._shapes(call, tensor)]
@@ -364,7 +366,9 @@ class Group(ABC):
         )
         indices = torch.cat([part.indices() for part in parts], 1)
         values = torch.cat([part.values() for part in parts])
-        total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False)
+        total = torch.sparse_coo_tensor(
+            indices, values, tensor.shape, device=tensor.device, check_invariants=False
+        )
         tensor.copy_(total.coalesce() / self.size if op == "mean" else total.coalesce())
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.base.devices import in_float64
 from shoal.base.errors import MismatchError, contrast
 from shoal.base.nests import children, rebuild
 from shoal.groups.group import (
@@ -75,7 +76,7 @@ def reduce(group: Group, op: str, value: Any, axis: int | None) -> Any:
     def combine_numbers(number: float, name: str) -> float:
         # Python's own arithmetic: exact for integers, and an idle replica's 0 adds to floats.
         if axis is not None:
-            _check_axis(torch.zeros(()), axis, "reduce")
+            _check_axis(torch.zeros((), device="cpu"), axis, "reduce")
         numbers = all_gather_json(group, named(f"reduce({op!r}{name}) of a number"), number)
         results = {"sum": sum(numbers), "mean": sum(numbers) / len(numbers)}
         return cast(float, results.get(op, numbers[0]))
@@ -89,7 +90,7 @@ def weighted_mean(group: Group, value: Any, parts: tuple[float, ...]) -> Any:
     def combine(tensor: Tensor, name: str) -> Tensor:
         total = _widened(tensor)
         if not total.is_floating_point() and not total.is_complex():
-            total = total.double()
+            total = in_float64(total)
         mine = parts[group.rank]
         total = total.mul_(mine / sum(parts)) if mine else total.zero_()
         group.all_reduce_many(_sum_call(f"mean(){name}", _form(total)), [total], "sum")
@@ -148,7 +149,7 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach()
     if isinstance(value, (np.ndarray, np.generic, int, float)):
-        return torch.tensor(value)
+        return torch.tensor(value, device="cpu")
     raise TypeError(
         f"A {type(value).__name__} cannot be combined over replicas. Pass tensors, numbers, "
         "or lists, tuples and dicts of those."

@@ -3,6 +3,7 @@
 import mmap
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import final
@@ -14,6 +15,7 @@ from shoal.base import compat, timeline
 from shoal.cluster.machine import usable_cores
 from shoal.groups import _kernel
 from shoal.groups.group import Call, Group, GroupSpec, Op, all_reduce_call, raise_closed
+from shoal.groups.staging import through_the_host
 
 # Numbered as in kernel/combine.h.
 _OPS = {"sum": 0, "mean": 1, "min": 2, "max": 3}
@@ -84,17 +86,15 @@ class SharedMemoryGroup(Group):
 
     @_exchanging
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        staged = tensors if tensors[0].is_cpu else [tensor.cpu() for tensor in tensors]
         self._channel.call = call
-        agreed = self._channel.reduce(call.key, _DTYPES[staged[0].dtype], _OPS[op], *_spans(staged))
-        return agreed and (staged is tensors or _copy_back(tensors, staged))
+        reduce = partial(self._channel.reduce, call.key, _DTYPES[tensors[0].dtype], _OPS[op])
+        return through_the_host(tensors, lambda staged: reduce(*_spans(staged)))
 
     @_exchanging
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        staged = [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
         self._channel.call = call
-        agreed = self._channel.broadcast(call.key, *_spans(staged, roots))
-        return agreed and _copy_back(tensors, staged)
+        broadcast = partial(self._channel.broadcast, call.key)
+        return through_the_host(tensors, lambda staged: broadcast(*_spans(staged, roots)))
 
     def persistent_broadcast(
         self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
@@ -125,10 +125,3 @@ def _spans(tensors: Sequence[Tensor], *columns: Sequence[int]) -> Iterator[int]:
     """Each tensor's address and length, and its entry in any further column."""
     addresses, lengths = map(Tensor.data_ptr, tensors), map(attrgetter("nbytes"), tensors)
     return chain.from_iterable(zip(addresses, lengths, *columns, strict=True))
-
-
-def _copy_back(tensors: list[Tensor], staged: list[Tensor]) -> bool:
-    for tensor, copy in zip(tensors, staged, strict=True):
-        if copy is not tensor:
-            tensor.copy_(copy)
-    return True

@@ -55,7 +55,8 @@ class Outlet:
 
 
 _outlets: dict[object, Outlet] = {}
-os.register_at_fork(after_in_child=_outlets.clear)  # Their threads stay behind.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_outlets.clear)  # Their threads stay behind.
 
 
 def outlet_of(stream: TextIO) -> Outlet:

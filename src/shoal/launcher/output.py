@@ -6,7 +6,6 @@ the finished lines. Anything else gets only its last state, when the line ends.
 
 import os
 import sys
-import termios
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +15,9 @@ from shoal.base.duplicate_output import MARKER
 from shoal.launcher.keyboard import Keyboard
 from shoal.launcher.outlet import outlet_of
 from shoal.launcher.worker_debugger import REQUEST
+
+if sys.platform != "win32":
+    import termios
 
 STREAMS = ("stdout", "stderr")
 

@@ -5,6 +5,7 @@ or end together, and none is in charge.
 """
 
 import signal
+import sys
 import threading
 import time
 from contextlib import closing
@@ -13,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from shoal.base import environment
-from shoal.base.errors import ReplicaLostError, name_replicas
+from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
 from shoal.cluster import preemption
 from shoal.launcher.failures import STOPPED, Failure, FailureReport, ToleratedFailures
 from shoal.launcher.generation import Generation
@@ -68,11 +69,20 @@ class _DeferredSigterm:
         self.has_come = True
 
 
+def require_launcher() -> None:
+    if sys.platform == "win32":
+        raise ShoalError(
+            "Shoal cannot start a job on Windows, which lacks the signals that supervise one. Run "
+            "the script with plain `python`, for one replica, or start the job under WSL."
+        )
+
+
 def run_job(plan: Plan) -> FailureReport | None:
     """Run to the end, and return what went wrong, if anything did. No process is left.
 
     After SIGTERM, raises `Interrupted` once the workers have saved and exited.
     """
+    require_launcher()
     with closing(_DeferredSigterm()) as sigterm:
         try:
             report = _run_generations(plan, sigterm)

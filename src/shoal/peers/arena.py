@@ -6,10 +6,10 @@ number, under the same lock, before it reuses or frees the slot. So a reader fin
 that holds still, or that it came too late.
 """
 
-import fcntl
 import mmap
 import os
 import struct
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -19,6 +19,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import numpy as np
 
 from shoal.groups.regions import create_memory, reopen
+
+if sys.platform != "win32":  # There, `create_memory` fails, and all slots are private.
+    import fcntl
 
 _FLOCK = struct.Struct("hhqqi0q")  # C's `struct flock`: type, whence, start, length and pid.
 

@@ -68,8 +68,9 @@ def from_frames(description: bytes, frames: Sequence[memoryview]) -> Any:
             raise ValueError(f"{name!r} is not a dtype")
         if math.prod(shape) * dtype.itemsize != frame.nbytes:
             raise ValueError(f"{frame.nbytes} bytes are not {name} of shape {shape}")
-        flat = torch.frombuffer(frame, dtype=dtype) if frame else torch.empty(0, dtype=dtype)
-        return flat.view(shape)
+        if not frame:
+            return torch.empty(0, dtype=dtype, device="cpu").view(shape)
+        return torch.frombuffer(frame, dtype=dtype).view(shape)
 
     return codec.decode(json.loads(description), view)
 

@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any, final
 
-from shoal.base import compat
+from shoal.base.compat_threads import enter_thread_modes, thread_modes
 from shoal.base.forks import Creator
 from shoal.cluster.deadline import Deadline
 from shoal.groups.thread_barrier import RETURN, Aborted, ThreadBarrier
@@ -83,7 +83,7 @@ class _ThreadPool:
 
     def run(self, work: Work) -> list[Any]:
         barrier = self.barrier
-        self._task = work, state.scopes, compat.thread_modes()
+        self._task = work, state.scopes, thread_modes()
         try:
             if self._concurrent:
                 for index in range(1, barrier.size):
@@ -132,10 +132,10 @@ class _ThreadPool:
         work, scopes, modes = self._task
         self._in_user_code.add(ident := threading.get_ident())
         try:
-            if modes == compat.thread_modes():
+            if modes == thread_modes():
                 return self._worker.run_as(index, work, scopes)
             with ExitStack() as stack:
-                compat.enter_thread_modes(stack, modes)
+                enter_thread_modes(stack, modes)
                 return self._worker.run_as(index, work, scopes)
         finally:
             self._in_user_code.discard(ident)

@@ -46,7 +46,7 @@ class Component(nn.Parameter):
 def fitted(value: Any, target: Tensor, name: str) -> Tensor:
     """`value` as a tensor that can be written to `target`."""
     value = resolved(value)
-    given = torch.as_tensor(value)
+    given = value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
     if not torch.can_cast(given.dtype, target.dtype):
         raise TypeError(f"`{name}` holds {target.dtype}, so a value of {given.dtype} does not fit.")
     if given.ndim and given.shape != target.shape:

@@ -141,7 +141,11 @@ class Variable(TensorLike):
 
     def _initialize(self) -> None:
         (value, requires_grad), worker, name = self._initial, self._worker, self.name
-        tensor = torch.as_tensor(resolved(value() if callable(value) else value)).detach()
+        value = resolved(value() if callable(value) else value)
+        # A tensor stays where it is. Numbers go to the default device, as they do in torch.
+        tensor = torch.as_tensor(
+            value, device=value.device if isinstance(value, Tensor) else None
+        ).detach()
         if worker is not None:
             call = named(f"creating the variable `{name}`")
             tensor = broadcast_value(worker.group, call, tensor, 0, worker.devices[0])

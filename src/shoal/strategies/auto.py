@@ -7,7 +7,7 @@ from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
 from shoal.groups.connect import choose_transport
 from shoal.replicas.context import latest_worker
-from shoal.strategies.devices import default_device
+from shoal.strategies.devices import device_for_one
 from shoal.strategies.in_process import OneDeviceStrategy
 from shoal.strategies.multi_process import MultiWorkerMirroredStrategy, ParameterServerStrategy
 from shoal.strategies.strategy import Strategy
@@ -28,7 +28,7 @@ def auto_strategy(*, transport: str | None = None, timeout: float | None = None)
     if job.cluster and "ps" in job.cluster and job.task and job.task.type != "evaluator":
         return ParameterServerStrategy(transport=transport, timeout=timeout)
     if job.size == 1 and (job.task is None or job.task.type == "evaluator"):
-        return OneDeviceStrategy(default_device(0))
+        return OneDeviceStrategy(device_for_one())
     return MultiWorkerMirroredStrategy(transport=transport, timeout=timeout)
 
 

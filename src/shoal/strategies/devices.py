@@ -1,31 +1,37 @@
 """Naming and choosing devices."""
 
-import json
 from collections.abc import Sequence
 
 import torch
 
 from shoal.base.arguments import require_whole_number
-from shoal.base.errors import name_replicas
+from shoal.base.devices import accelerator
 from shoal.cluster.job import Job
 from shoal.groups.connect import connect
-from shoal.groups.group import Group, named
+from shoal.groups.group import Group
+from shoal.strategies.gpus import GpuClaim
 
 DeviceLike = str | int | torch.device
 
 
 def canonical(device: DeviceLike) -> torch.device:
-    """The one spelling of a device that exists. Raises `ValueError` otherwise."""
+    """The one spelling of a device that exists; "cuda" is the current GPU. Raises `ValueError`."""
     try:
         parsed = torch.device(device)
     except (RuntimeError, TypeError):
         raise ValueError(f"{device!r} is not a device. Use 'cpu' or 'cuda:0', say.") from None
     if parsed.type != "cuda":
         return parsed
-    index, count = parsed.index or 0, torch.cuda.device_count()
+    count = torch.cuda.device_count()
+    index = torch.cuda.current_device() if count and parsed.index is None else parsed.index or 0
     if index >= count:
         raise ValueError(f"There is no cuda:{index}: torch sees {count} GPUs here. Use 'cpu'.")
     return torch.device("cuda", index)
+
+
+def device_for_one() -> torch.device:
+    """For a job of one replica: the current GPU, of whatever kind, or else the CPU."""
+    return canonical(accelerator() or "cpu")
 
 
 def default_device(local_rank: int | None) -> torch.device:
@@ -56,50 +62,16 @@ def connect_worker(
 ) -> tuple[list[torch.device], Group]:
     """Join the job's other processes. Returns this one's devices, and the group of processes.
 
-    By default it gets a GPU that no other has, or else the CPU. A first GPU becomes current.
+    By default it gets a GPU, which it shares only if there are too few, or else the CPU. A first
+    GPU becomes current.
     """
     chosen = [default_device(job.local_rank)] if devices is None else device_list(devices)
     on_gpu = chosen[0].type == "cuda"
     if on_gpu and (devices is not None or job.local_rank is not None):
         torch.cuda.set_device(chosen[0])
-    workers = connect(job, transport, timeout, on_gpu, len(chosen))
-    try:
-        index = _claim_gpu(workers, job.local_rank, wants_one=on_gpu and devices is None)
-    except BaseException:
-        workers.close()
-        raise
-    if index is not None:
-        chosen = [torch.device("cuda", index)]
-        torch.cuda.set_device(chosen[0])
-    return chosen, workers
-
-
-def _claim_gpu(workers: Group, local_rank: int | None, wants_one: bool) -> int | None:
-    """Divide each set of GPUs among the processes that see it. Every process calls this.
-
-    Only a GPU's UUID tells whether two see the same one: in a container, or under Slurm, each may
-    know a different one as number 0.
-    """
-    count = torch.cuda.device_count() if wants_one else 0
-    own = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-    offer = json.dumps([own, local_rank]).encode()
-    offers = [json.loads(each) for each in workers.all_gather_bytes(named("the start"), offer)]
-    viewers: dict[tuple[str, ...], list[int]] = {}
-    for rank, (gpus, _) in enumerate(offers):
-        viewers.setdefault(tuple(gpus), []).append(rank)
-    for gpus, ranks in viewers.items():
-        if 0 < len(gpus) < len(ranks):
-            who = name_replicas(replica for rank in ranks for replica in workers.members[rank])
-            raise ValueError(
-                f"{who.capitalize()} see the same {len(gpus)} GPU(s), too few for each to have its "
-                f"own. Start at most {len(gpus)} processes there, or set CUDA_VISIBLE_DEVICES= to "
-                "train on the CPU."
-            )
-    if not wants_one:
-        return None
-    sharers = viewers[tuple(own)]
-    usable = {offers[rank][1] for rank in sharers} & set(range(count))
-    return local_rank if len(usable) == len(sharers) else sharers.index(workers.rank)
+    claim = GpuClaim(chosen, devices is not None, job.rank, job.local_rank)
+    workers = connect(job, transport, timeout, on_gpu, len(chosen), claim.settle)
+    return claim.devices, workers
 
 
 def central_device(devices: Sequence[torch.device]) -> torch.device:

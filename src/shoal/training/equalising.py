@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal.base.devices import in_float64
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, holders
 from shoal.base.optimizers import parameters_of
@@ -43,7 +44,7 @@ def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> N
     if not tensors:
         return replica.barrier()
     fractional: list[Tensor] = [
-        t.detach() if t.is_floating_point() or t.is_complex() else t.double() for t in tensors
+        t.detach() if t.is_floating_point() or t.is_complex() else in_float64(t) for t in tensors
     ]
     if replica.survivors.max_lost:
         replica.survivors.average(fractional)
@@ -51,7 +52,7 @@ def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> N
         replica.average(fractional, "synchronize()")
     for tensor, mean in zip(tensors, fractional, strict=True):
         if tensor.dtype != mean.dtype:
-            tensor.copy_(mean.round())
+            tensor.copy_(mean.round().to(tensor.dtype))
     if weights and (record := PreparedModel.of(model)):
         record.notify("after_replacing_weights")
 

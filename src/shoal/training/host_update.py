@@ -260,7 +260,7 @@ class HostUpdate(Update):
         entries = []
         for index, shards in enumerate(parameters):
             for name, dtype, ndim in everyone[shards[0].owner].get(str(index), []):
-                model = shards[0].parameter if ndim else torch.empty(())
+                model = shards[0].parameter if ndim else torch.empty((), device="meta")
                 like = torch.empty_like(model, dtype=getattr(torch, dtype), device="meta")
                 entries.append((shards, name, like))
         return entries

@@ -8,6 +8,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.base import compat
+from shoal.base.devices import has_generator
 from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
 from shoal.checkpoint.files import Record
 from shoal.data import randomness
@@ -127,7 +128,7 @@ class RandomEntry(Entry):
         version, words, gauss = state["python"]
         common = state | {"python": (version, torch.tensor(words, device="cpu"), gauss)}
         gpus, devices = iter(state["cuda"]), self.local.context.devices
-        return [common | {"cuda": [next(gpus)] if d.type == "cuda" else []} for d in devices]
+        return [common | {"cuda": [next(gpus)] if has_generator(d) else []} for d in devices]
 
     def _join(self, parts: list[Any]) -> Any:
         version, words, gauss = parts[0]["python"]

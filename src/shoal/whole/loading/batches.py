@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from shoal.base.devices import on_the_host
 from shoal.base.errors import MismatchError, ShoalError, holders, warn_on_chief
 from shoal.data.splitting import share_of, share_sizes
 from shoal.data.workers import loader_like, unchanged
@@ -81,7 +82,8 @@ class Workers:
         self._loader.generator.manual_seed(seed)
         self._tickets.of_next_pass = tickets
         try:
-            return iter(self._loader)
+            with on_the_host():  # It draws the workers' seed from that generator.
+                return iter(self._loader)
         finally:
             self._tickets.of_next_pass = iter(())  # Or a pass that is dropped keeps its workers.
 

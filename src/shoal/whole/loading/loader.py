@@ -241,7 +241,9 @@ def _begin_indices(plain: DataLoader[Any], earlier_passes: int) -> Iterator[Any]
     sampler = plain.sampler if plain.batch_sampler is None else plain.batch_sampler
     indices = iter(sampler)
     if not (plain.persistent_workers and earlier_passes):
-        torch.empty((), dtype=torch.int64).random_(generator=plain.generator)  # The workers' seed.
+        device = getattr(plain.generator, "device", None)
+        workers_seed = torch.empty((), dtype=torch.int64, device=device)
+        workers_seed.random_(generator=plain.generator)
         if plain.num_workers:
             indices = iter(sampler)
     # A batch sampler may fill the same list again, or give something that can be read only once.
