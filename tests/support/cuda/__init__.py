@@ -1,0 +1,96 @@
+"""Running a test's function on GPUs: real ones if there are any, and otherwise simulated ones.
+
+The simulation gives a torch built without CUDA devices that compute real values, and stands in for
+NCCL. It raises "Missing wait" where a GPU would race, and `counted()` counts what would stall one.
+It knows nothing of time or of memory limits, has no sparse tensors, and runs neither DDP nor
+Inductor. Only forked processes load it, so the tests' own process never has a GPU.
+"""
+
+import os
+
+import pytest
+import torch
+
+import shoal
+from shoal.base.nests import map_tensors
+from tests.support import harness
+from tests.support.cuda import build, device, kernels, nccl, process_groups
+from tests.support.cuda.counting import counted, uncounted
+
+__all__ = [
+    "REAL_GPUS",
+    "attempt",
+    "counted",
+    "only_real",
+    "only_simulated",
+    "outcomes",
+    "run",
+    "simulate",
+    "uncounted",
+]
+
+REAL_GPUS = torch.cuda.device_count()
+
+only_real = pytest.mark.skipif(not REAL_GPUS, reason="needs a real GPU")
+only_simulated = pytest.mark.skipif(REAL_GPUS > 0, reason="only the simulation can tell")
+
+
+def simulate(library=None):
+    """Give this process a simulated GPU for each number in `CUDA_VISIBLE_DEVICES`."""
+    device.load(library or build.library())
+    for part in (kernels, nccl, process_groups):
+        part.register()
+
+
+def outcomes(n, fn, *, gpus=None, hosts=None, env=None, **options):
+    """As `harness.outcomes`, with the tensors in the results moved to the CPU.
+
+    `hosts` has a letter for each process, such as "aabb". Each host has `gpus` GPUs, by default as
+    many as the fullest has processes. The test is skipped if those cannot be had.
+    """
+    hosts = hosts or "a" * n
+    names = sorted(set(hosts))
+    gpus = max(map(hosts.count, names)) if gpus is None else gpus
+    numbers, library = _gpu_numbers(gpus * len(names)), None if REAL_GPUS else _library()
+
+    def environment(rank):
+        first = names.index(hosts[rank]) * gpus
+        own = {
+            "CUDA_VISIBLE_DEVICES": ",".join(numbers[first : first + gpus]),
+            "LOCAL_RANK": str(hosts[:rank].count(hosts[rank])),
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        return own | ({"SHOAL_HOST": hosts[rank]} if names[1:] else {}) | (env(rank) if env else {})
+
+    def call():
+        if library:
+            simulate(library)
+        result = fn()
+        torch.cuda.set_sync_debug_mode("default")
+        return map_tensors(lambda tensor: tensor.detach().cpu(), result)
+
+    return harness.outcomes(n, call, env=environment, **options)
+
+
+def attempt(n, fn, *args, **options):
+    """What `fn(strategy, *args)` returned or raised on each replica."""
+    return outcomes(n, lambda: fn(shoal.auto_strategy(), *args), **options)
+
+
+def run(n, fn, *args, **options):
+    """What `fn(strategy, *args)` returned on each replica. Raises what went wrong first."""
+    return harness.unless_failed(attempt(n, fn, *args, **options))
+
+
+def _gpu_numbers(count):
+    if 0 < REAL_GPUS < count:
+        pytest.skip(f"needs {count} GPUs")
+    ours = os.environ.get("CUDA_VISIBLE_DEVICES") if REAL_GPUS else None
+    return ours.split(",") if ours else [str(number) for number in range(count)]
+
+
+def _library():
+    try:
+        return build.library()
+    except build.Unavailable as reason:
+        pytest.skip(f"no GPU, and none can be simulated: {reason}")
