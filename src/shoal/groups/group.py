@@ -141,6 +141,7 @@ class Group(ABC):
         self.transport = spec.transport
         self.reason = spec.reason
         self.spans_hosts = spec.spans_hosts
+        self.on_gpus = spec.on_gpus
         self.origin = spec.origin
         self.overlaps = bool(spec.lanes)  # Whether `all_reduce_async` runs beside its caller.
         self.remark = ""  # Something this member did that could explain a later mismatch.

@@ -52,9 +52,16 @@ class LocalReplicas(ABC):
         timeline.open_for(context.ids, context.size, _clock_offset(workers))
         # A prepared model holds its replica, and so this store, the context and the strategy.
         self.store = PeerStore(workers, timeout, context.running_ids)
+        on_gpus = all(device.type == "cuda" for device in context.devices)
+        on_gpus &= workers.size == 1 or workers.on_gpus
         self.replicas = [
             Replica(
-                _job_group(threads, workers), device, self.store, threads.rank == 0, is_concurrent
+                _job_group(threads, workers),
+                device,
+                self.store,
+                threads.rank == 0,
+                is_concurrent,
+                on_gpus,
             )
             for threads, device in zip(context.threads, context.devices, strict=True)
         ]

@@ -1,11 +1,10 @@
 """BatchNorm over the whole batch, on any device and with uneven or empty shares.
 
 A layer's own `forward` still runs, with its bookkeeping and whatever a subclass adds. Only the call
-of `batch_norm` inside it comes to us.
+of `batch_norm` inside it comes to us. `batch_norm_cuda` has a faster version for GPUs.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from shoal.base import compat, compat_tracing
 from shoal.base.errors import ShoalError
-from shoal.groups.group import Group, named
+from shoal.groups.group import named
+from shoal.training import batch_norm_cuda
 from shoal.training.loss_weights import LossWeights
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
@@ -38,7 +38,7 @@ class _Layer:
         self._module = module
         self._own_forward = compat.own_forward(module)
         self._progress = replica.progress
-        self._statistics = GlobalStatistics(name, replica.group, replica.loss_weights, summed)
+        self._statistics = GlobalStatistics(name, replica, replica.loss_weights, summed)
         self._record = record  # A layer may outlive its model, and `close` must still find it.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,14 +54,37 @@ class _Layer:
             return self._own_forward(*args, **kwargs)
 
 
-@dataclass
 class GlobalStatistics:
     """One layer's. Without `weights`, the gradients that arrive are weighted already."""
 
-    name: str
-    group: Group
-    weights: LossWeights | None = None
-    loss_is_summed: bool = False
+    def __init__(
+        self,
+        name: str,
+        replica: Replica,
+        weights: LossWeights | None = None,
+        loss_is_summed: bool = False,
+    ) -> None:
+        self.name = name
+        self.group = replica.group
+        self.weights = weights
+        self.loss_is_summed = loss_is_summed
+        self.totals = batch_norm_cuda.Totals(name)
+        self._all_on_gpus = replica.all_on_gpus  # The two versions exchange different things.
+
+    def own_count(self, x: Tensor) -> int:
+        """How many values a channel this replica adds to the statistics."""
+        is_sitting_out = self.weights is not None and self.weights.is_sitting_out
+        return 0 if is_sitting_out else x.numel() // x.shape[1]
+
+    def sum_gradients(self, grad: Tensor, name: str) -> Tensor:
+        """The gradient of a value that every replica's loss depends on, from each one's `grad`."""
+        # Each loss counts by its replica's factor. The exchange of gradients will apply this
+        # replica's to everything upstream, so it is divided out again.
+        factor = self.factor()
+        if factor != 1:
+            grad = grad * factor if factor else torch.zeros_like(grad)
+        total: Tensor = _Sum.apply(grad, self, name)
+        return total if factor in (0, 1) else total / factor
 
     def factor(self) -> float:
         """What this replica's loss counts for in the running backward."""
@@ -93,6 +116,12 @@ class GlobalStatistics:
                 "follow. Use `torch.autograd.grad` or `forward_ad`; or put the layer in eval mode, "
                 "with running statistics; or use `shoal.distribute(model)` in place of `prepare`."
             )
+        if input.is_cuda and self._all_on_gpus and not compat_tracing.is_being_transformed():
+            self.totals.check()
+            has_running = running_mean is not None and running_var is not None
+            running: Any = (running_mean, running_var) if has_running else None
+            return batch_norm_cuda.normalise(self, input, running, weight, bias, momentum, eps)
+
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, var = self._moments(x)
         if count == 1:
@@ -115,9 +144,7 @@ class GlobalStatistics:
     def _moments(self, x: Tensor) -> tuple[int, Tensor, Tensor]:
         """The number of values a channel, and their mean and variance, over all replicas."""
         group, axes = self.group, (0, *range(2, x.ndim))
-        is_sitting_out = self.weights is not None and self.weights.is_sitting_out
-        count = 0 if is_sitting_out else x.numel() // x.shape[1]
-        if count:
+        if count := self.own_count(x):
             var, mean = torch.var_mean(x, axes, correction=0)
         else:
             var = mean = x[:0].sum(axes)  # Zeros, through which this replica joins the backward.
@@ -125,7 +152,8 @@ class GlobalStatistics:
         row = torch.cat(
             [mean.new_tensor([count], dtype=torch.float64), mean.double(), var.double()]
         )
-        table = _Sum.apply(F.pad(row[None], (0, 0, group.rank, group.size - group.rank - 1)), self)
+        padded = F.pad(row[None], (0, 0, group.rank, group.size - group.rank - 1))
+        table = _Sum.apply(padded, self, self.name)
         counts, means, variances = table.split([1, len(mean), len(var)], 1)
         total = int(counts.detach().sum())
         parts = counts.detach() / max(total, 1)
@@ -137,24 +165,20 @@ class _Sum(torch.autograd.Function):
     """A sum over replicas that can be differentiated any number of times."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, layer: GlobalStatistics) -> Tensor:
-        ctx.layer = layer
+    def forward(ctx: Any, tensor: Tensor, layer: GlobalStatistics, name: str) -> Tensor:
+        ctx.layer, ctx.call_name = layer, name
         total = tensor.clone(memory_format=torch.contiguous_format)
-        layer.group.all_reduce_many(named(layer.name), [total], "sum")
+        layer.group.all_reduce_many(named(name), [total], "sum")
         return total
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Any:
-        return _Sum.apply(tangent, ctx.layer)
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Any:
+        return _Sum.apply(tangent, ctx.layer, ctx.call_name)
 
     @staticmethod
     @compat.uncompiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        layer, factor = ctx.layer, ctx.layer.factor()
-        # Each loss counts by its replica's factor. The exchange of gradients will apply this
-        # replica's to everything upstream, so it is divided out again.
-        weighted = grad * factor if factor else torch.zeros_like(grad)
-        return _Sum.apply(weighted, layer) / (factor or 1.0), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.layer.sum_gradients(grad, ctx.call_name), None, None
 
 
 class DivertBatchNorm(TorchFunctionMode):

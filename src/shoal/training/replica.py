@@ -43,6 +43,7 @@ class Replica:
         store: PeerStore,
         is_first_in_process: bool,
         is_concurrent: bool,
+        all_on_gpus: bool,
     ) -> None:
         self.replica_id = group.rank
         self.num_replicas = group.size
@@ -51,6 +52,7 @@ class Replica:
         self.group = group
         self.is_first_in_process = is_first_in_process
         self.is_concurrent = is_concurrent  # Whether other replicas' threads run beside its own.
+        self.all_on_gpus = all_on_gpus  # Whether every replica of the job has a CUDA device.
         self.progress = DataProgress()
         self.has_had_no_rows = False  # In any batch so far.
         self.audit = Audit(group, self.warn)

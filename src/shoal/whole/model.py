@@ -81,7 +81,7 @@ class DistributedModel:
         if not isinstance(module, compat.BatchNorm):
             return forward
         context = self.context
-        statistics = GlobalStatistics(f"BatchNorm `{name}`", context.replica.group)
+        statistics = GlobalStatistics(f"BatchNorm `{name}`", context.replica)
 
         @compat.eager
         def with_other_rows(*args: Any, **kwargs: Any) -> Any:

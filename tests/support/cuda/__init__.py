@@ -14,7 +14,7 @@ import torch
 import shoal
 from shoal.base.nests import map_tensors
 from tests.support import harness
-from tests.support.cuda import build, device, kernels, nccl, process_groups
+from tests.support.cuda import batch_norm, build, device, kernels, nccl, process_groups
 from tests.support.cuda.counting import counted, uncounted
 
 __all__ = [
@@ -38,7 +38,7 @@ only_simulated = pytest.mark.skipif(REAL_GPUS > 0, reason="only the simulation c
 def simulate(library=None):
     """Give this process a simulated GPU for each number in `CUDA_VISIBLE_DEVICES`."""
     device.load(library or build.library())
-    for part in (kernels, nccl, process_groups):
+    for part in (kernels, batch_norm, nccl, process_groups):
         part.register()
 
 

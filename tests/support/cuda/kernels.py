@@ -13,6 +13,11 @@ def native_dropout(values, p, train):
     return values * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
+def efficient_zeros(size, **options):
+    """Forward mode asks for these. The CPU's have no memory, from which to copy a result."""
+    return torch.zeros(size, **options)
+
+
 _libraries = []
 
 
@@ -20,3 +25,4 @@ def register():
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     with warnings.catch_warnings(action="ignore"):  # That it replaces the CPU's kernel.
         library.impl("native_dropout", native_dropout, "CUDA")
+        library.impl("_efficientzerotensor", efficient_zeros, "CUDA")

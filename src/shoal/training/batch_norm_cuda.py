@@ -1,0 +1,219 @@
+"""Global BatchNorm on GPUs, through the kernels that `SyncBatchNorm` uses.
+
+The number of values a channel stays on the device, so the host never waits. Each direction has one
+collective: a table of every replica's statistics forward, and two sums a channel backward.
+"""
+
+import time
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoal.base import compat
+from shoal.base.errors import warn
+from shoal.groups.group import named
+
+if TYPE_CHECKING:
+    from shoal.training.batch_norm import GlobalStatistics
+
+Running = tuple[Tensor, Tensor]  # The running mean and variance.
+
+# The count of a replica with no values. The kernel that merges statistics divides by the count so
+# far, so a leading 0 gives NaN, and dropping such rows would make the host wait. This is 0 as an
+# integer, and is lost in rounding beside any other count.
+_NO_VALUES = 1e-30
+_LAST_WAIT_SECONDS = 5.0
+
+
+def normalise(
+    layer: "GlobalStatistics",
+    x: Tensor,
+    running: Running | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """Normalise `x` by all replicas' statistics, and move the running ones towards them."""
+    # Statistics are never in 16 bits, and the kernels take parameters of the statistics' dtype.
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
+    x = x.contiguous(memory_format=_memory_format(x))
+    output: Tensor = _BatchNorm.apply(x, weight, bias, layer, running, momentum, eps, dtype)[0]
+    return output
+
+
+class _BatchNorm(torch.autograd.Function):
+    """The statistics are outputs too, so that a second derivative can come back through them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        layer: "GlobalStatistics",
+        running: Running | None,
+        momentum: float,
+        eps: float,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        count, group = layer.own_count(x), layer.group
+        row = _own_statistics(x, count, eps, dtype)
+        table = F.pad(row[None], (0, 0, group.rank, group.size - group.rank - 1))
+        group.all_reduce_many(named(f"{layer.name} on a GPU"), [table], "sum")
+        counts = table[:, -1].int()
+        # Two values here are two in all. With fewer, only the device knows if there are enough.
+        total = None if count > 1 else counts.sum()
+        mean, invstd = _merge(table, total, running, momentum, eps)
+        if total is not None:
+            layer.totals.add(total)
+
+        ctx.layer, ctx.is_counted = layer, count > 0
+        ctx.save_for_backward(x, weight, mean, invstd, counts)
+        ctx.set_materialize_grads(False)
+        if not x.numel():  # No kernel takes an empty tensor.
+            return torch.empty_like(x), mean, invstd
+        return torch.batch_norm_elemt(x, weight, bias, mean, invstd, eps), mean, invstd
+
+    @staticmethod
+    @compat.uncompiled
+    def backward(
+        ctx: Any, grad: Tensor | None, grad_mean: Tensor | None, grad_invstd: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        grad = torch.zeros_like(saved[0]) if grad is None else grad
+        if torch.is_grad_enabled() or grad_mean is not None or grad_invstd is not None:
+            grads = _backward_by_operators(ctx, saved, grad, grad_mean, grad_invstd)
+        else:
+            grads = _backward_by_kernels(ctx, saved, grad)
+        needed = zip(grads, ctx.needs_input_grad, strict=False)
+        return *(each if is_needed else None for each, is_needed in needed), *[None] * 5
+
+
+def _own_statistics(x: Tensor, count: int, eps: float, dtype: torch.dtype) -> Tensor:
+    """This replica's row of the table: the means, each 1 / sqrt(variance + eps), and the count."""
+    if count:
+        mean, invstd = torch.batch_norm_stats(x, eps)
+    else:
+        mean = x.new_zeros(x.shape[1], dtype=dtype)
+        invstd = torch.full_like(mean, (1 + eps) ** -0.5)
+    return torch.cat([mean, invstd, mean.new_full((1,), count or _NO_VALUES)])
+
+
+def _merge(
+    table: Tensor, total: Tensor | None, running: Running | None, momentum: float, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The whole batch's mean and invstd. `running` is updated, unless `total` is less than 2."""
+    means, invstds = table[:, :-1].chunk(2, 1)
+    # The kernel reads counts in the dtype of the running statistics, and 16 bits cannot hold them.
+    updated = [each.to(table.dtype, copy=total is not None) for each in running or ()]
+    running_mean, running_var = updated or (None, None)
+    # Of its input it uses only the dtype, and the size, by which it adds counts in 32 or 64 bits.
+    like_input = table[0, :1].expand(2**31)
+    merged = torch.batch_norm_gather_stats_with_counts(
+        like_input, means, invstds, running_mean, running_var, momentum, eps, table[:, -1]
+    )
+    for own, new in zip(running or (), updated, strict=True):
+        if new is not own:
+            with compat.unnoticed(own):  # As with torch's own kernel.
+                own.copy_(new if total is None else new.where(total > 1, own))
+    return merged
+
+
+def _backward_by_kernels(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, mean, invstd, counts = saved
+    grad, grad_x = grad.contiguous(memory_format=_memory_format(x)), None
+    if x.numel():
+        # Its own gradient for the bias needs a weight, which a layer may not have.
+        sum_grad, sum_centred, _, _ = torch.batch_norm_backward_reduce(
+            grad, x, mean, invstd, weight, True, False, False
+        )
+    else:
+        sum_grad, sum_centred = torch.zeros_like(mean), torch.zeros_like(mean)
+    if ctx.needs_input_grad[0]:
+        sums = ctx.layer.sum_gradients(torch.cat([sum_grad, sum_centred]), ctx.layer.name).chunk(2)
+        if ctx.is_counted:
+            grad_x = torch.batch_norm_backward_elemt(grad, x, mean, invstd, weight, *sums, counts)
+        else:
+            grad_x = grad * _by_channel(invstd if weight is None else invstd * weight, x)
+    return grad_x, None if weight is None else sum_centred * invstd, sum_grad
+
+
+def _backward_by_operators(
+    ctx: Any, saved: Any, grad: Tensor, grad_mean: Tensor | None, grad_invstd: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """The kernels' result, in a form that can be differentiated again.
+
+    Every replica builds the same graph, whether or not its values count, so that all make the
+    same collectives in the next backward.
+    """
+    x, weight, mean, invstd, counts = saved
+    grad, grad_x, axes = grad.to(mean.dtype), None, (0, *range(2, x.ndim))
+    centred = x - _by_channel(mean, x)
+    sum_grad, sum_centred = grad.sum(axes), (grad * centred).sum(axes)
+    if ctx.needs_input_grad[0]:
+        weight = 1.0 if weight is None else weight
+        to_mean = -invstd * weight * sum_grad + (0 if grad_mean is None else grad_mean)
+        to_invstd = weight * sum_centred + (0 if grad_invstd is None else grad_invstd)
+        # These are not the kernels' sums, so replicas that differ in `create_graph` must not match.
+        name = f"{ctx.layer.name}, for a second derivative"
+        sums = ctx.layer.sum_gradients(torch.stack([to_mean, to_invstd]), name)
+        # Of n values, one moves the mean by 1 / n, and invstd by -invstd**3 * centred / n.
+        to_mean, to_invstd = sums * ctx.is_counted / counts.sum().clamp(min=1)
+        grad_x = grad * _by_channel(invstd * weight, x) + _by_channel(to_mean, x)
+        grad_x = grad_x - centred * _by_channel(to_invstd * invstd**3, x)
+    return grad_x, sum_centred * invstd, sum_grad
+
+
+def _by_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (x.ndim - 2))
+
+
+def _memory_format(x: Tensor) -> torch.memory_format:
+    for last in (torch.channels_last, torch.channels_last_3d):
+        if x.is_contiguous(memory_format=last):
+            return last
+    return torch.contiguous_format
+
+
+class Totals:
+    """Tells of a batch that had one value a channel, without waiting for the device.
+
+    Torch raises at once. Here the count is copied to the host in the background, and a later call
+    of the layer raises. If none does, there is a warning when the layer is freed or Python exits.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._message = (
+            f"Expected more than 1 value per channel when training {name}, but an earlier batch "
+            "had 1 on all replicas together. It did not change the running statistics. Pass "
+            "`drop_last=True` to the loader, or skip such a batch."
+        )
+        self._unread = deque[tuple[Tensor, Any]]()  # A count, and the event of its arrival.
+        self._at_end: object = None
+
+    def add(self, total: Tensor) -> None:
+        copy = total.to("cpu", non_blocking=True)
+        self._unread.append((copy, torch.cuda.current_stream(total.device).record_event()))
+        if self._at_end is None:
+            self._at_end = weakref.finalize(self, self._read_rest, self._unread, self._message)
+
+    def check(self) -> None:
+        """Raise `ValueError` if a count that has arrived is 1."""
+        while self._unread and self._unread[0][1].query():
+            if self._unread.popleft()[0] == 1:
+                raise ValueError(self._message)
+
+    @staticmethod
+    def _read_rest(unread: deque[tuple[Tensor, Any]], message: str) -> None:
+        # Not `synchronize`: after a failure, the device may never get there.
+        deadline = time.monotonic() + _LAST_WAIT_SECONDS
+        while unread and not unread[-1][1].query() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if any(arrival.query() and total == 1 for total, arrival in unread):
+            warn(message)
