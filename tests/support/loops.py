@@ -11,6 +11,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import shoal
+from shoal.base.nests import map_tensors
 from tests.support.models import (
     everything,
     fit,
@@ -130,7 +131,7 @@ def head_replaced(strategy):
     torch.manual_seed(1)
     heads = [nn.Linear(model[-1].in_features, width).double() for width in (3, 5)]
     for head in heads:
-        model[-1] = head
+        model[-1] = head.to(strategy.device)
         optimizer = optim.AdamW(model.parameters())
         for x, y in batches:
             optimizer.zero_grad()
@@ -151,7 +152,7 @@ def head_resized_in_place(strategy):
 def parameter_added(strategy):
     model, optimizer, batches = prepared(strategy)
     fit(model, optimizer, batches)
-    model.append(nn.PReLU(3).double())
+    model.append(nn.PReLU(3).to(strategy.device, torch.float64))
     optimizer.add_param_group({"params": model[-1].parameters()})
     for x, y in batches:
         optimizer.zero_grad()
@@ -281,7 +282,7 @@ def scaled(strategy):
     model, optimizer, batches = prepared(
         strategy, model=network().float(), make=partial(optim.SGD, lr=0.1, momentum=0.9, fused=True)
     )
-    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    scaler = torch.amp.GradScaler(strategy.device.type, init_scale=4.0)
     for index, (x, y) in enumerate(batches):
         optimizer.zero_grad()
         overflow = torch.inf if index == 1 and strategy.is_chief else 1
@@ -348,7 +349,7 @@ def adversarial(strategy):
 
 def weighed(strategy, **options):
     model, optimizer, batches = prepared(strategy, model=network(norm=False))
-    losses = []
+    losses, options = [], map_tensors(lambda tensor: tensor.to(strategy.device), options)
     for x, y in batches:
         loss = F.cross_entropy(model(x), y, **options)
         strategy.weigh(options["weight"][y].sum() if "weight" in options else (y != 0).sum())
@@ -359,7 +360,7 @@ def weighed(strategy, **options):
 
 def weighed_through_batch_norm(strategy):
     model, optimizer, batches = prepared(strategy)
-    weight = torch.tensor([1.0, 5, 0.2]).double()
+    weight = torch.tensor([1.0, 5, 0.2], device=strategy.device).double()
     for x, y in batches:
         strategy.weigh(weight[y].sum())
         step(optimizer, F.cross_entropy(model(x), y, weight))

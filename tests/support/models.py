@@ -73,7 +73,7 @@ def everything(model, optimizer):
 class Plain:
     """The oracle: a strategy's interface, over nothing but one process of plain PyTorch."""
 
-    num_replicas, replica_id, is_chief = 1, 0, True
+    num_replicas, replica_id, is_chief, device = 1, 0, True, torch.device("cpu")
 
     def __init__(self):
         self._prepared = []

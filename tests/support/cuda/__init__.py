@@ -6,6 +6,7 @@ It knows nothing of time or of memory limits, has no sparse tensors, and runs ne
 Inductor. Only forked processes load it, so the tests' own process never has a GPU.
 """
 
+import contextlib
 import os
 
 import pytest
@@ -20,6 +21,7 @@ from tests.support.cuda.counting import counted, uncounted
 __all__ = [
     "REAL_GPUS",
     "attempt",
+    "case",
     "counted",
     "only_real",
     "only_simulated",
@@ -80,6 +82,16 @@ def attempt(n, fn, *args, **options):
 def run(n, fn, *args, **options):
     """What `fn(strategy, *args)` returned on each replica. Raises what went wrong first."""
     return harness.unless_failed(attempt(n, fn, *args, **options))
+
+
+@contextlib.contextmanager
+def case(name):
+    """Name the case that fails, of the many that one job runs."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"In the case {name!r}.")
+        raise
 
 
 def _gpu_numbers(count):

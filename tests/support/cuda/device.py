@@ -105,6 +105,7 @@ def load(library):
     native.install(len(visible), _listener)
     cuda = torch._C._autograd.DeviceType.CUDA.value
     vars(torch._C).update(
+        _cuda_getDeviceCount=lambda: len(visible),
         _cuda_getDevice=torch._C._accelerator_getDeviceIndex,
         _cuda_setDevice=_exchange_device,
         _cuda_getCurrentStream=_current_stream,
@@ -120,10 +121,9 @@ def load(library):
     vars(torch.cuda).update(
         _initialized=True,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo tells them apart.
         _get_device_properties=lambda index: _properties(visible[index]),
-        is_available=lambda: bool(visible),
-        device_count=lambda: len(visible),
+        _device_count_nvml=lambda: len(visible),
         is_bf16_supported=lambda including_emulation=True: True,
         is_current_stream_capturing=lambda: False,
         empty_cache=lambda: None,
