@@ -7,7 +7,7 @@ from torch import nn, optim
 
 import shoal
 from shoal.groups.distributed import DistributedGroup
-from shoal.training import reducers
+from shoal.training import bucketed_reducer
 from tests.support import samples
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.loops import LOOPS, prepared
@@ -20,7 +20,7 @@ def hosts(layout):
 
 def small_buckets(train):
     def with_small_buckets(strategy):
-        reducers.BUCKET_BYTES = 4096
+        bucketed_reducer.BUCKET_BYTES = 4096
         return train(strategy)
 
     return with_small_buckets
@@ -88,12 +88,16 @@ def test_buckets_leave_before_the_backward_ends_and_a_wrong_bet_does_no_harm():
 
 
 def record_traffic():
-    """The tensors that this process hands to Gloo from now on."""
-    sent, original = [], DistributedGroup._run
-    DistributedGroup._run = lambda self, call, tensor, *rest: (
-        sent.append(tensor),
-        original(self, call, tensor, *rest),
-    )[1]
+    """The tensors that this process sends to other hosts from now on."""
+    sent = []
+
+    def record(original):
+        return lambda self, call, tensor, *rest: (
+            sent.append(tensor) or original(self, call, tensor, *rest)
+        )
+
+    DistributedGroup._run = record(DistributedGroup._run)
+    DistributedGroup._reduce_directly = record(DistributedGroup._reduce_directly)
     return sent
 
 

@@ -12,7 +12,7 @@ from torch import nn, optim
 from torch.optim import optimizer as torch_optimizer
 
 import shoal
-from shoal.training import checks
+from shoal.training import messages
 from tests.support.harness import run
 from tests.support.models import (
     Plain,
@@ -33,13 +33,13 @@ STATES = st.dictionaries(st.integers(0, 2**32 - 1), st.binary(max_size=9), max_s
 
 
 @given(
-    st.builds(checks.BackwardMessage, WORDS, WORDS, WORDS, WORDS, STATES)
+    st.builds(messages.BackwardMessage, *[WORDS] * 4, st.booleans(), STATES)
     | st.builds(
-        checks.StepMessage, WORDS, st.booleans(), *[WORDS] * 3, *[st.booleans()] * 2, STATES
+        messages.StepMessage, WORDS, st.booleans(), *[WORDS] * 3, *[st.booleans()] * 3, STATES
     )
 )
 def test_messages_survive_the_wire(message):
-    received = checks.unpack(checks.pack(message))
+    received = messages.unpack(messages.pack(message))
     assert (type(received), received) == (type(message), message)
 
 

@@ -31,6 +31,8 @@ running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 mark_changed: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
 storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_  # One kernel, on a GPU.
+flatten_all: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
@@ -59,6 +61,11 @@ def in_autograd_grad() -> bool:
 def unnoticed(*tensors: Tensor) -> AbstractContextManager[None]:
     """Changes in this block do not invalidate graphs that hold the tensors."""
     return torch.autograd._unsafe_preserve_version_counter(tensors)
+
+
+def storage_users(tensor: Tensor) -> int:
+    """A count that rises with each further tensor on the same memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
 def shares_memory(one: Tensor, other: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Fast 64-bit digests, by which replicas compare what they hold without sending it."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,13 @@ import torch
 import xxhash
 from torch import Tensor
 
+from shoal.base import compat
+from shoal.base.buckets import bucketed
 from shoal.base.nests import children
 
 _FOLD_WIDTH = 4093  # A prime, so that the columns do not line up with a layer's.
+
+_JOINED_BYTES = 32 << 20
 
 _READ_ONLY = 0x100
 _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -39,10 +44,14 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
 
 
+def memory_of(tensor: Tensor) -> memoryview:
+    """A contiguous CPU tensor's bytes. After `numpy()`, it could never be resized again."""
+    nbytes = tensor.nbytes
+    return _memory_view(tensor.data_ptr(), nbytes, _READ_ONLY) if nbytes else memoryview(b"")
+
+
 def feed_memory(state: xxhash.xxh3_64, tensor: Tensor) -> None:
-    """Hash a contiguous CPU tensor. After `numpy()`, it could never be resized again."""
-    if nbytes := tensor.nbytes:
-        state.update(_memory_view(tensor.data_ptr(), nbytes, _READ_ONLY))
+    state.update(memory_of(tensor))
 
 
 def _feed(state: xxhash.xxh3_64, value: Any) -> None:
@@ -65,9 +74,17 @@ def _feed(state: xxhash.xxh3_64, value: Any) -> None:
 
 
 def _on_host(data: Tensor) -> Tensor:
-    """Bring bytes to the host; from a GPU, only their sums by column."""
-    if data.is_cpu:
-        return data
+    return data if data.is_cpu else _folded(data).cpu()
+
+
+def _folded(data: Tensor) -> Tensor:
+    """The sums of bytes by column, which is all that need leave a GPU."""
     whole = len(data) // _FOLD_WIDTH * _FOLD_WIDTH
-    folded = data[:whole].view(-1, _FOLD_WIDTH).sum(0, dtype=torch.uint8)
-    return torch.cat([folded, data[whole:]]).cpu()
+    return torch.cat([data[:whole].view(-1, _FOLD_WIDTH).sum(0, dtype=torch.uint8), data[whole:]])
+
+
+def summarise(tensors: Sequence[Tensor]) -> Tensor:
+    """Some bytes that depend on all of one GPU's dense `tensors`, made in a few kernels."""
+    joined = bucketed(tensors, _JOINED_BYTES, nbytes=attrgetter("nbytes"), key=attrgetter("dtype"))
+    with torch.no_grad():
+        return torch.cat([_folded(bytes_of(compat.flatten_all(each))) for each in joined])

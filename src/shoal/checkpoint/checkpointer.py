@@ -6,6 +6,7 @@ import os
 import secrets
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, final
 
@@ -20,11 +21,20 @@ from shoal.checkpoint.entries.prepared import ModelEntry
 from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
 from shoal.cluster import preemption
+from shoal.groups.background import Handle
 from shoal.strategies.strategy import Strategy
 
 log = logging.getLogger("shoal")
 
 _SAVE = "Checkpointer.save()"
+_OTHER_STEPS = (
+    "Replicas are saving different steps: {}. Each must count its own steps, from what "
+    "`restore()` returned, and call `save` after every one."
+)
+_OTHER_FORCE = (
+    "At step {}, `force` is {}. On GPUs a replica with nothing to save does not wait for the "
+    "others, so agree first: `save(step, force=strategy.any(flag))`."
+)
 _POLL_SECONDS = 0.1  # How often an asynchronous replica asks the store whether to stop.
 
 
@@ -82,6 +92,7 @@ class Checkpointer:
         self._paces: set[bool] = set()  # Whether each of its prepared models is asynchronous.
         self._stop_step: int | None = None
         self._polled_at = 0.0
+        self._has_news = Handle.of(False)  # On GPUs: whether any replica has had to be heard.
         local.checkpointers.add(self)
 
     @compat.eager
@@ -161,6 +172,8 @@ class Checkpointer:
                 return False, False
             if servers := self._local.servers:
                 servers.mark_idle()
+        elif self._local.workers.on_nccl and self._is_quiet(step, is_due, has_failed):
+            return False, False
         while True:
             gathered = self._group.all_gather(
                 [step, is_due, self._is_ready_to_stop(), has_failed], _SAVE
@@ -169,13 +182,27 @@ class Checkpointer:
             if len(set(steps)) == 1:
                 return any(due) or any(failed), any(stopping)
             if not (self._is_independent and any(stopping)):
-                raise MismatchError(
-                    f"Replicas are saving different steps: {contrast(steps)}. Each must count its "
-                    "own steps, from what `restore()` returned, and call `save` after every one."
-                )
+                raise MismatchError(_OTHER_STEPS.format(contrast(steps)))
             self._stop_step = max(steps)
             if step < self._stop_step:
                 return False, False
+
+    def _is_quiet(self, step: int, is_due: bool, has_failed: bool) -> bool:
+        """On GPUs the host does not wait to hear of a signal or a failure. It acts a step later."""
+
+        def judge(mine: list[Any]) -> bool:
+            steps, due, news = zip(*self._everyone.all_gather(mine, _SAVE).values(), strict=True)
+            if len(set(steps)) > 1:
+                raise MismatchError(_OTHER_STEPS.format(contrast(steps)))
+            if len(set(due)) > 1:
+                raise MismatchError(_OTHER_FORCE.format(step, contrast(due)))
+            return any(news)
+
+        if self._has_news.wait():
+            return False
+        mine = [step, is_due, self._notice.is_given or has_failed]
+        self._has_news = self._local.workers.post(partial(judge, mine))
+        return not is_due
 
     def _is_ready_to_stop(self) -> bool:
         """Gradients are not saved, so an accumulation may finish its step if time allows."""
@@ -212,6 +239,7 @@ class Checkpointer:
     def _write(self, step: int) -> None:
         group, folder, replay = self._group, self._folder, self._replay(step)
         self.wait()
+        self._local.workers.settle()  # No step that fails a check may be saved.
         self._require_whole()
         if self._wrote_at == -math.inf:
             self._warn_of_unsaved_data()

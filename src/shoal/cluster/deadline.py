@@ -5,8 +5,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,11 +23,15 @@ _LIBRARIES = tuple(
 
 log = logging.getLogger("shoal")
 
+_site = ContextVar[str | None]("site", default=None)
+
 choose_timeout = environment.timeout
 
 
 def call_site() -> str:
     """The innermost line of the user's own code that is running, as " at train.py:42"."""
+    if (site := _site.get()) is not None:
+        return site
     frame = sys._getframe().f_back
     while frame is not None:
         file = frame.f_code.co_filename
@@ -34,6 +39,16 @@ def call_site() -> str:
             return f" at {Path(file).name}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
+
+
+@contextmanager
+def speaking_for(site: str) -> Iterator[None]:
+    """For a thread that does the work of a call which another thread made at `site`."""
+    token = _site.set(site)
+    try:
+        yield
+    finally:
+        _site.reset(token)
 
 
 def since_debugging(waited: float) -> float:

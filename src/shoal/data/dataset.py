@@ -4,6 +4,7 @@ import logging
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, final
 
 import torch
@@ -231,12 +232,14 @@ class DistributedDataset:
             counts = [Count(size, size) for size in step.sizes]
             counts[first : first + len(step.counts)] = step.counts
             is_local |= source.may_change_rows
-        elif source.may_differ or source.may_change_rows:
-            if previous is not None and previous.is_local and source.may_change_rows:
+        elif source.may_change_rows:
+            if previous is not None and previous.is_local:
                 own = previous.parts[first : first + len(step.shares)]
                 everyone = all_gather_json(self._consumers.workers, _FETCHING, own)
                 previous.complete(tuple(part for parts in everyone for part in parts))
             counts = self._exchange(place, step)
+        elif source.may_differ:
+            self._consumers.workers.post(partial(self._exchange, place, step._replace(shares=())))
         if not source.may_change_rows:
             self._warn_if_miscounted(step.counts)
             return Shares(tuple(step.sizes), place, is_local)

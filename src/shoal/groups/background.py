@@ -4,35 +4,46 @@ import atexit
 import threading
 from collections.abc import Callable
 from queue import Queue
-from typing import final
+from typing import Any, final
 
 _CLOSE_SECONDS = 1.0
 
 
 @final
 class Handle:
-    """The outcome of a collective that may still be running."""
+    """The outcome of a collective that may still be running. `then` ends each wait for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, then: Callable[[], object] = tuple) -> None:
         self.ended = threading.Event()
+        self.result: Any = None
         self.error: Exception | None = None
+        self._then = then
+
+    @classmethod
+    def of(cls, result: Any = None, then: Callable[[], object] = tuple) -> "Handle":
+        """That of one which needs no more of the host's time."""
+        handle = cls(then)
+        handle.run(lambda: result)
+        return handle
 
     def run(self, collective: Callable[[], object]) -> None:
         """Run `collective` on this thread, and keep what it raises for `wait`."""
         try:
-            collective()
+            self.result = collective()
         except Exception as error:
             self.error = error
         self.ended.set()
 
-    def wait(self) -> None:
-        """Block until the collective has ended, and raise what it raised.
+    def wait(self) -> Any:
+        """Block until the collective has ended, and return or raise what it did.
 
         This needs no timeout, because the collective ends by its group's deadline.
         """
         self.ended.wait()
         if self.error is not None:
             raise self.error
+        self._then()
+        return self.result
 
 
 @final

@@ -7,7 +7,7 @@ from functools import partial
 import torch.distributed as dist
 
 from shoal.base import environment
-from shoal.cluster.addresses import LOOPBACK, address_towards, shares_loopback
+from shoal.cluster.addresses import LOOPBACK, address_towards, interface_address, shares_loopback
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
 from shoal.cluster.rendezvous import job_store, seen_from_outside
@@ -51,8 +51,8 @@ def connect(
         store, job.rank, job.size, timeout, transport, on_gpu, replicas, claim_gpus
     )
     origin = Origin(seen_from_outside(job, store), store, bootstrap.processes)
-    overlaps = bootstrap.spans_hosts and not bootstrap.on_gpus  # Two NCCL calls can deadlock.
-    overlaps &= not bootstrap.is_staged  # A lane's thread does not know the caller's CUDA stream.
+    # NCCL needs no threads for this, and a thread would not know a shared GPU's current stream.
+    overlaps = bootstrap.spans_hosts and not (bootstrap.on_gpus or bootstrap.is_staged)
     lanes = [_build(bootstrap, origin, f"lane {number}") for number in range(2 * overlaps)]
     group = _build(bootstrap, origin, "main", lanes)
     group.barrier()  # Nobody may exit, and take the store along, while others still read it.
@@ -64,6 +64,7 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
     everyone = [[rank] for rank in range(len(bootstrap.processes))]
     local = [[rank] for rank in bootstrap.local_ranks]
     address = job_address(origin.job, origin.processes)
+    host = address or interface_address(gloo_interface() or None, origin.job.host) or LOOPBACK
 
     def part(members: Sequence[Sequence[int]], transport: str = "gloo") -> GroupSpec:
         return bootstrap.spec(members, transport)._replace(is_lenient=name != "main")
@@ -72,26 +73,23 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
         return part(everyone, transport)._replace(reason=reason, origin=origin, lanes=lanes)
 
     def distributed(key: str, spec: GroupSpec) -> Group:
-        return DistributedGroup(spec, dist.PrefixStore(f"{name}/{key}", origin.store), address)
+        store = dist.PrefixStore(f"{name}/{key}", origin.store)
+        return DistributedGroup(spec, store, host, address)
 
     if bootstrap.transport == "gloo":
         return distributed("all", whole("gloo", "it was asked for"))
-    uses_nccl = bootstrap.on_gpus and bootstrap.transport == "auto"
-    region, parts, failure = (None, bootstrap.hosts, "") if uses_nccl else bootstrap.map_memory()
+    if bootstrap.on_gpus and bootstrap.transport == "auto":  # NCCL knows the topology best.
+        return distributed("all", whole("gloo", "NCCL carries the GPUs' tensors"))
+    region, parts, failure = bootstrap.map_memory()
     if len(parts) == 1:
         spec = whole("shm" if region else "gloo", "all processes are on one host")
         return bootstrap.shared_group(spec, region) if region else distributed("all", spec)
     if len(parts) == len(everyone):
         return distributed("all", whole("gloo", failure or "each host has one process"))
 
-    if region:
-        inner = bootstrap.shared_group(part(local, "shm"), region)
-    elif uses_nccl and len(local) > 1:
-        inner = distributed(f"host of {local[0]}", part(local))
-    else:
-        inner = alone(1)
+    inner = bootstrap.shared_group(part(local, "shm"), region) if region else alone(1)
     outer = distributed("leaders", part(parts)) if inner.rank == 0 else None
-    spec = whole("gloo" if uses_nccl else "shm+gloo", f"the processes are on {len(parts)} hosts")
+    spec = whole("shm+gloo", f"the processes are on {len(parts)} hosts")
     return NestedGroup(spec, inner, outer, parts, partial(distributed, "all", part(everyone)))
 
 

@@ -1,12 +1,19 @@
-"""A group of processes anywhere, on torch.distributed: Gloo, and NCCL for CUDA tensors."""
+"""A group of processes anywhere.
+
+Checks and small tensors go by one direct exchange, large tensors by Gloo, and CUDA tensors by NCCL.
+"""
 
 import atexit
 import ctypes
-import struct
+import os
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NoReturn, final
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, final
 
 import torch
 import torch.distributed as dist
@@ -14,9 +21,12 @@ from torch import Tensor
 
 from shoal.base import compat, environment
 from shoal.base.buckets import bucketed
-from shoal.base.digests import bytes_of
-from shoal.base.errors import ReplicaLostError
+from shoal.base.digests import bytes_of, memory_of
+from shoal.base.errors import ReplicaLostError, ShoalError
+from shoal.base.host_copy import HostCopy
 from shoal.base.timeline import timed
+from shoal.cluster.rendezvous import all_gather_by_store
+from shoal.groups.background import Handle
 from shoal.groups.group import (
     WIDER,
     Call,
@@ -28,130 +38,273 @@ from shoal.groups.group import (
     reduce_in_rank_order,
     with_layout,
 )
+from shoal.groups.mesh import Buffer, Mesh
 from shoal.groups.missing_ranks import MissingRanks
+from shoal.groups.nccl import Nccl
+from shoal.groups.plain import as_plain
 
-# Every collective opens with an all-gather of fixed size: the call's key, a length and a payload.
-# Small tensors travel as that payload, so that checking the call costs no second round trip.
-_HEADER = struct.Struct("<QQ")
-_PAYLOAD_BYTES = 496
 _BUCKET_BYTES = 25 << 20  # Tensors are packed together up to this size.
+# Sending each member a copy takes one hop, where a ring takes two for each member. It is chosen
+# while it sends little more than the ring would. For two members it sends the same.
+_DIRECT_BYTES = 4 << 20
+_DIRECT_EXTRA_BYTES = 64 << 10
 _POLL = timedelta(seconds=0.25)
 _CHECK_IN_SECONDS = 2.0  # How long the survivors of a broken connection get to check in.
+_REDUCE_OPS = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+_UNREACHABLE = (
+    "Replica {} could not connect to the others from {}: {}. Replicas must reach one another on "
+    "any port. To use another network, pass `--interface` or set GLOO_SOCKET_IFNAME."
+)
+
+
+class _Connection(NamedTuple):
+    mesh: Mesh
+    gloo: dist.ProcessGroup
+    missing_ranks: MissingRanks
 
 
 @final
 class DistributedGroup(Group):
-    def __init__(self, spec: GroupSpec, store: dist.Store, address: str | None) -> None:
+    """It listens on `host`. Gloo does so too, unless the user has named interfaces for it."""
+
+    def __init__(
+        self, spec: GroupSpec, store: dist.Store, host: str, gloo_host: str | None
+    ) -> None:
         super().__init__(spec)
         self._round = 0
-        process_group = dist.ProcessGroup(store, self.rank, self.size)
         # Our own deadline must expire first, since it can name the replica.
         timeout = timedelta(seconds=2 * spec.timeout + 30)
-        compat.attach_backends([process_group], store, address, timeout, spec.on_gpus)
-        if environment.pause_file() and not spec.on_gpus:  # Ours stands still for the debugger.
-            process_group.set_timeout(timeout + timedelta(days=1))
-        self._connection: tuple[dist.ProcessGroup, MissingRanks] | None = (
-            process_group,
-            MissingRanks(store, self.rank, spec.processes),
+
+        def process_group(name: str, on_gpu: bool) -> dist.ProcessGroup:
+            group = dist.ProcessGroup(its_store := dist.PrefixStore(name, store), *place)
+            compat.attach_backends([group], its_store, gloo_host, timeout, on_gpu)
+            return group
+
+        place = self.rank, self.size
+        meet = partial(all_gather_by_store, dist.PrefixStore("mesh", store), 0)
+        try:
+            mesh = Mesh(self.rank, host, lambda card: meet(card, self._deadline), spec.timeout)
+        except OSError as error:
+            raise ShoalError(_UNREACHABLE.format(self.members[self.rank][0], host, error)) from None
+        gloo = process_group("gloo", on_gpu=False)
+        if environment.pause_file():  # Ours stands still for the debugger.
+            gloo.set_timeout(timeout + timedelta(days=1))
+        self._connection: _Connection | None = _Connection(
+            mesh, gloo, MissingRanks(store, self.rank, spec.processes)
         )
-        atexit.register(self._disconnect)
+        self._nccl: Nccl | None = None
+        if spec.on_gpus and dist.is_nccl_available():
+            communicators = process_group("main", True), process_group("buckets", True)
+            self._nccl = Nccl(*communicators, self._on_device_wait)
+            self.on_nccl = self.overlaps = True
+        atexit.register(self._at_exit)
+
+    # ---- Leaving ----
+
+    def settle(self) -> None:
+        if self._nccl is not None and not self._nccl.is_failure_known:
+            self._nccl.drain()
+
+    def _at_exit(self) -> None:
+        """A job must not exit with 0 while a check is unread."""
+        is_done = not hasattr(sys, "last_value") and self._creator.is_running
+        try:
+            if is_done:
+                self.settle()
+        except Exception:
+            traceback.print_exc()
+            sys.stdout.flush()
+            os._exit(1)  # Nothing else that an exit handler does can change the status.
+        self._disconnect()
 
     def _disconnect(self) -> None:
-        atexit.unregister(self._disconnect)
+        atexit.unregister(self._at_exit)
+        self._hang_up()
+        nccl, self._nccl = self._nccl, None
+        if nccl is not None:
+            nccl.close() if self._creator.is_running else _never_destroy(nccl)
+
+    def _hang_up(self) -> None:
         connection, self._connection = self._connection, None
         if connection is None:
             return
-        process_group, missing_ranks = connection
-        if not self._creator.is_running:  # Gloo's destructor would wait for the parent's threads.
-            return _never_destroy(process_group)
-        missing_ranks.leave(self._round)
-        process_group.shutdown()
+        if self._creator.is_running:
+            connection.missing_ranks.leave(self._round)
+            connection.gloo.shutdown()
+        else:  # Gloo's destructor would wait for the parent's threads.
+            _never_destroy(connection.gloo)
+        connection.mesh.close(hangs_up=self._creator.is_running)
+
+    # ---- Checks ----
+
+    def post(self, check: Callable[[], Any], needs: Sequence[HostCopy] = ()) -> Handle:
+        if (nccl := self._nccl) is None:
+            return super().post(check)
+
+        def when_ready() -> Any:
+            nccl.wait_until(lambda: all(map(HostCopy.is_ready, needs)))
+            return check()
+
+        return nccl.post(when_ready)
 
     @timed("waiting")
     def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
-        head = payload[:_PAYLOAD_BYTES].ljust(_PAYLOAD_BYTES)
-        messages = self._gather_bytes(call, _HEADER.pack(call.key, len(payload)) + head)
-        keys, lengths = zip(*map(_HEADER.unpack_from, messages), strict=True)
-        if keys.count(call.key) < self.size:
-            return None
-        payloads = [message[_HEADER.size :] for message in messages]
-        if max(lengths) > _PAYLOAD_BYTES:
-            payloads = self._gather_bytes(call, payload.ljust(max(lengths)))
-        return [padded[:length] for padded, length in zip(payloads, lengths, strict=True)]
+        payloads = self._exchange(call, payload)
+        return payloads and [*map(bytes, payloads)]
 
-    def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        call = with_layout(call, tensors)
-        small = tensors[0].is_cpu and sum(t.nbytes for t in tensors) <= _PAYLOAD_BYTES
-        payloads = self._all_gather_bytes(
-            call, bytes_of(_packed(tensors)).clone().numpy().tobytes() if small else b""
-        )
-        if payloads is None:
-            return False
-        if payloads[0]:
-            parts = [torch.frombuffer(bytearray(each), dtype=tensors[0].dtype) for each in payloads]
-            _unpack(reduce_in_rank_order(parts, op), tensors)
+    def _agree(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int] = ()) -> bool:
+        """Whether all are about to send such tensors. For NCCL, that is only taken on trust."""
+        on_gpu = [tensor.is_cuda for tensor in tensors]
+        call = with_layout(call, tensors, [*roots, *on_gpu * self.on_nccl])
+        if (nccl := self._nccl) is None or not any(on_gpu):
+            return self._all_gather_bytes(call, b"") is not None
+        call = call._replace(text=f"{call.text} on the GPU")
+        if nccl.is_connected and all(on_gpu):
+            nccl.post(partial(self.all_gather_bytes, call))
         else:
-            self._reduce_agreed(call, tensors, op, Route())
+            self.all_gather_bytes(call)
+        return True
+
+    # ---- Collectives ----
+
+    @timed("exchange")
+    def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
+        if tensors[0].is_cpu and self._goes_direct(sum(tensor.nbytes for tensor in tensors)):
+            # The tensors travel with the call's key, so checking it costs no second round.
+            flat = _packed(tensors)
+            agreed = self._reduce_directly(with_layout(call, tensors), flat, op)
+            return agreed and _unpack(flat, tensors)
+        if not self._agree(call, tensors):
+            return False
+        self._reduce_agreed(call, tensors, op, Route())
         return True
 
     @timed("exchange")
     def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
-        compress = route.compress and self.spans_hosts and tensors[0].is_floating_point()
         for bucket in _buckets(tensors):
-            _unpack(self._combine(call, _packed(bucket), op, compress), bucket)
+            flat = _packed(bucket)
+            _unpack(self._combine(call, flat, op, self._on_the_wire(flat, route)), bucket)
+
+    def all_reduce_async(
+        self, call: Call, tensors: Sequence[Tensor], op: Op, route: Route | None = None
+    ) -> Handle:
+        """On NCCL this takes means of contiguous CUDA tensors, on which all have agreed."""
+        nccl = self._nccl
+        if nccl is None or route is None or op != "mean" or not tensors[0].is_cuda:
+            return super().all_reduce_async(call, tensors, op, route)
+        self._require_usable()
+        flat = _packed([*map(as_plain, tensors)])
+        sent = flat.to(self._on_the_wire(flat, route))
+        work = nccl.queued(call, nccl.buckets.allreduce(sent, dist.ReduceOp.AVG))
+        return Handle.of(then=lambda: (work.wait(), _unpack(sent, [*map(as_plain, tensors)])))
+
+    @timed("exchange")
+    def all_gather_into(self, call: Call, output: Tensor, tensor: Tensor) -> None:
+        if not (self.on_nccl and tensor.is_cuda):
+            return super().all_gather_into(call, output, tensor)
+        self._require_usable()
+        self._agree(call, [tensor])
+        parts, mine = [*bytes_of(output).chunk(self.size)], bytes_of(tensor)
+        self._run(call, mine, lambda group: group.allgather(parts, mine))
 
     @timed("exchange")
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        if self._all_gather_bytes(with_layout(call, tensors, roots), b"") is None:
+        if not self._agree(call, tensors, roots):
             return False
         streams: dict[tuple[int, bool], list[Tensor]] = {}
         for tensor, root in zip(tensors, roots, strict=True):
-            streams.setdefault((root, tensor.is_cpu), []).append(bytes_of(tensor))
+            streams.setdefault((root, self.on_nccl and tensor.is_cuda), []).append(bytes_of(tensor))
         for (root, _), stream in streams.items():
             for bucket in _buckets(stream):
                 self._broadcast_bucket(call, bucket, root)
         return True
 
     def _broadcast_bucket(self, call: Call, bucket: list[Tensor], root: int) -> None:
-        flat = _packed(bucket)
+        flat = _packed([*map(self._reachable, bucket)])
         self._run(call, flat, lambda group: group.broadcast(flat, root))
         if root != self.rank:
             _unpack(flat, bucket)
 
-    def _combine(self, call: Call, flat: Tensor, op: Op, compress: bool) -> Tensor:
-        if op in ("min", "max") and flat.is_floating_point():  # The backends may drop a NaN.
-            mine = bytes_of(flat)
+    def _on_the_wire(self, flat: Tensor, route: Route) -> torch.dtype:
+        if flat.is_floating_point() and route.compress and self.spans_hosts:
+            return torch.bfloat16
+        keeps = flat.is_floating_point() and not route.widen
+        return flat.dtype if keeps else WIDER.get(flat.dtype, flat.dtype)
+
+    def _reachable(self, tensor: Tensor) -> Tensor:
+        """Without NCCL, a GPU's tensors go through the host."""
+        return tensor if self.on_nccl and tensor.is_cuda else tensor.cpu()
+
+    def _combine(self, call: Call, flat: Tensor, op: Op, dtype: torch.dtype) -> Tensor:
+        wide = self._reachable(flat).to(dtype)
+        if wide.is_cpu and self._goes_direct(wide.nbytes):
+            return wide if self._reduce_directly(call, wide, op) else self._mismatch(call)
+        if op in ("min", "max") and wide.is_floating_point():  # The backends may drop a NaN.
+            mine = bytes_of(wide)
             parts = [torch.empty_like(mine) for _ in range(self.size)]
             self._run(call, mine, lambda group: group.allgather(parts, mine))
-            return reduce_in_rank_order([part.view(flat.dtype) for part in parts], op)
-        wide = flat.to(torch.bfloat16 if compress else WIDER.get(flat.dtype, flat.dtype))
-        kind = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op, dist.ReduceOp.SUM)
+            return reduce_in_rank_order([part.view(dtype) for part in parts], op)
+        divides_first = op == "mean" and dtype is torch.float16  # Its sum may overflow.
+        wide = wide.div_(self.size) if divides_first else wide
+        kind = _REDUCE_OPS.get(op, dist.ReduceOp.SUM)
         self._run(call, wide, lambda group: group.allreduce(wide, kind))
-        wide = wide.float() if compress else wide
-        return wide.div_(self.size) if op == "mean" else wide
+        if op != "mean" or divides_first:
+            return wide
+        return wide.to(torch.promote_types(dtype, flat.dtype)).div_(self.size)
 
-    def _gather_bytes(self, call: Call, data: bytes) -> list[bytes]:
-        # Gloo's all-gather is a ring. Sending everyone a copy takes one hop, and a third as long.
-        copies = torch.frombuffer(bytearray(data * self.size), dtype=torch.uint8)
-        everyone = torch.empty_like(copies)
-        self._run(call, copies, lambda group: group.alltoall_base(everyone, copies, [], []))
-        return [row.tobytes() for row in everyone.numpy().reshape(self.size, -1)]
+    def _goes_direct(self, nbytes: int) -> bool:
+        extra = nbytes * (self.size - 1) * (self.size - 2) // self.size
+        return nbytes <= _DIRECT_BYTES and extra <= _DIRECT_EXTRA_BYTES
+
+    def _reduce_directly(self, call: Call, flat: Tensor, op: Op) -> bool:
+        payloads = self._exchange(call, memory_of(flat))
+        if payloads is None or len(set(map(len, payloads))) > 1:
+            return False
+        if flat.numel():
+            parts = [
+                flat if rank == self.rank else torch.frombuffer(payload, dtype=flat.dtype)
+                for rank, payload in enumerate(payloads)
+            ]
+            if self.size == 2 and op in ("sum", "mean") and self.rank:
+                parts.reverse()  # Addition commutes, so the result can be made in place.
+            _unpack(reduce_in_rank_order(parts, op, reuse_first=True), [flat])
+        return True
+
+    # ---- Rounds, and waiting for them ----
+
+    def _exchange(self, call: Call, payload: Buffer) -> list[Buffer] | None:
+        """Every member's payload; None if they are in different calls."""
+        with self._in_round() as (mesh, _, missing_ranks):
+            on_wait = partial(self._on_wait, call, missing_ranks, time.monotonic())
+            try:
+                keys, payloads = mesh.all_gather(call.key, payload, on_wait)
+            except (OSError, ValueError):  # Another thread may have closed the sockets.
+                self._raise_lost(call, missing_ranks)
+        return payloads if keys.count(call.key) == self.size else None
 
     def _run(self, call: Call, tensor: Tensor, start: Callable[[Any], dist.Work]) -> None:
-        """Start a collective of `tensor` on the process group, and wait for it."""
-        # Held here, because another thread may close the group meanwhile.
-        process_group, missing_ranks = self._connection or raise_closed()
-        work = start(process_group)
-        if tensor.is_cuda:
-            work.wait()  # This orders streams; it does not block.
-            return
+        """Start a collective of `tensor` on a process group, and have later work wait for it."""
+        if (nccl := self._nccl) is None or not tensor.is_cuda:
+            with self._in_round() as (_, gloo, missing_ranks):
+                return self._wait(call, start(gloo), missing_ranks)
+        nccl.raise_failure()
+        if not nccl.is_connected:  # All have just agreed on this call, so none can be left waiting.
+            nccl.buckets.allreduce(torch.zeros(1, device=tensor.device)).wait()
+            nccl.is_connected = True
+        nccl.queued(call, start(nccl.main)).wait()  # This orders streams; it does not block.
+
+    @contextmanager
+    def _in_round(self) -> Iterator[_Connection]:
+        if self._nccl is not None:
+            self._nccl.settle()  # Checks that were posted come first.
+        connection = self._connection or raise_closed()  # Another thread may close it meanwhile.
         self._round += 1
         try:
-            self._wait(call, work, missing_ranks)
+            yield connection
         except BaseException:
-            # Destroying Gloo would wait for the abandoned work and hold up our exit, so leak it.
-            _never_destroy(process_group)
-            self._disconnect()
+            # Destroying Gloo would wait for any abandoned work and hold up our exit, so leak it.
+            _never_destroy(connection.gloo)
+            self._hang_up()
             raise
 
     def _wait(self, call: Call, work: dist.Work, missing_ranks: MissingRanks) -> None:
@@ -161,17 +314,37 @@ class DistributedGroup(Group):
                 if _succeeds(work.wait):
                     return
                 self._raise_lost(call, missing_ranks)
-            if self._connection is None:
-                raise_closed()
-            waited = time.monotonic() - start
-            missing, departed = missing_ranks.find(self._round)
-            if not work.is_completed():
-                # If a member is lost in the middle of a transfer, all seem to have arrived.
-                stuck = self._others() if waited > self._deadline.timeout else []
-                self._check_deadline(call, waited, missing or stuck, departed)
+            self._on_wait(call, missing_ranks, start, work.is_completed)
+
+    def _on_wait(
+        self,
+        call: Call,
+        missing_ranks: MissingRanks,
+        start: float,
+        has_ended: Callable[[], bool] = bool,
+    ) -> None:
+        if self._connection is None:
+            raise_closed()
+        waited = time.monotonic() - start
+        missing, departed = missing_ranks.find(self._round)
+        if not has_ended():
+            # If a member is lost in the middle of a transfer, all seem to have arrived.
+            stuck = self._others() if waited > self._deadline.timeout else []
+            self._check_deadline(call, waited, missing or stuck, departed)
+
+    def _on_device_wait(self, call: Call, waited: float) -> None:
+        """NCCL does not notice a death. A member that has left may only have finished first."""
+        if waited > _CHECK_IN_SECONDS and (connection := self._connection):
+            gone = connection.mesh.hung_up()
+            fates = dict.fromkeys(gone, "lost its connection")
+            if gone:
+                fates |= connection.missing_ranks.find(self._round + 1)[1]
+            self._check_deadline(call, waited, gone or self._others(), fates)
 
     def _raise_lost(self, call: Call, missing_ranks: MissingRanks) -> NoReturn:
-        """A connection broke, and Gloo does not say whose."""
+        """A connection broke, perhaps only because its other end had lost a third member."""
+        if self._connection is None:
+            raise_closed()
         deadline = time.monotonic() + _CHECK_IN_SECONDS
         while True:
             missing, departed = missing_ranks.find(self._round)
@@ -205,10 +378,12 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _packed(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([t.view(-1) for t in tensors]) if len(tensors) > 1 else tensors[0].view(-1)
+    flats = [tensor if tensor.ndim == 1 else tensor.view(-1) for tensor in tensors]
+    return torch.cat(flats) if len(flats) > 1 else flats[0]
 
 
-def _unpack(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+def _unpack(flat: Tensor, tensors: Sequence[Tensor]) -> bool:
     if flat.data_ptr() != tensors[0].data_ptr():
-        for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-            tensor.view(-1).copy_(part)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        compat.copy_each([tensor.view(-1) for tensor in tensors], parts)
+    return True

@@ -17,6 +17,7 @@ from shoal.base.digests import digest_text
 from shoal.base.environment import DEFAULT_TIMEOUT
 from shoal.base.errors import MismatchError, ReplicaLostError, holders
 from shoal.base.forks import Creator
+from shoal.base.host_copy import HostCopy
 from shoal.cluster.deadline import Deadline, call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
@@ -69,6 +70,7 @@ class Route(NamedTuple):
     fuse: bool = True
     hierarchical: bool = True
     compress: bool = False  # To bfloat16.
+    widen: bool = True  # Whether 16-bit floats travel as float32, and so are rounded only once.
 
 
 class Call(NamedTuple):
@@ -144,6 +146,7 @@ class Group(ABC):
         self.on_gpus = spec.on_gpus
         self.origin = spec.origin
         self.overlaps = bool(spec.lanes)  # Whether `all_reduce_async` runs beside its caller.
+        self.on_nccl = False  # If so, that holds for CUDA tensors only, and `post` does not wait.
         self.remark = ""  # Something this member did that could explain a later mismatch.
         self.advise: Callable[[], str] = str  # More for the end of such an error.
         # A fast path for `all_reduce`. It is an attribute so that it can be a C method.
@@ -200,6 +203,17 @@ class Group(ABC):
         if self.size == 1:
             return [payload]
         return self._all_gather_bytes(call, payload) or self._mismatch(call)
+
+    def post(self, check: Callable[[], Any], needs: Sequence[HostCopy] = ()) -> Handle:
+        """Run `check`, which may use collectives on the CPU, once the copies it `needs` are ready.
+
+        On NCCL this returns at once, and a failure ends the group: a later call raises it. Checks
+        keep their order among the group's calls, so other members may run theirs in a plain call.
+        """
+        return Handle.of(check())
+
+    def settle(self) -> None:  # noqa: B027
+        """Wait for the checks that were posted, and for the collectives that GPUs have queued."""
 
     def barrier(self) -> None:
         self.all_gather_bytes(named("barrier()"))
@@ -289,6 +303,11 @@ class Group(ABC):
         received = [i for i, root in enumerate(roots) if root != self.rank]
         write_back([tensors[i] for i in received], [plain[i] for i in received])
 
+    def all_gather_into(self, call: Call, output: Tensor, tensor: Tensor) -> None:
+        """Fill the rows of a contiguous `output` with the members' tensors, of one shape."""
+        output[self.rank].copy_(tensor)
+        self.broadcast_many(call, output.unbind(), range(self.size))
+
     def persistent_broadcast(
         self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
     ) -> Callable[[], None]:
@@ -299,7 +318,7 @@ class Group(ABC):
         """Every member's tensor. Shapes may differ; dtypes may not."""
         if tensor.is_sparse:
             mine = tensor.detach().coalesce()
-            shapes = self._shapes(named(f"{call.text} (sparse)"), mine)
+            shapes, _ = self._shapes(named(f"{call.text} (sparse)"), mine)
             indices, values = self.gather(call, mine.indices()), self.gather(call, mine.values())
             return [
                 torch.sparse_coo_tensor(
@@ -307,7 +326,8 @@ class Group(ABC):
                 )
                 for part in zip(indices, values, shapes, strict=True)
             ]
-        gathered = [tensor.new_empty(shape) for shape in self._shapes(call, tensor)]
+        shapes, device = self._shapes(call, tensor)
+        gathered = [tensor.new_empty(shape, device=device) for shape in shapes]
         gathered[self.rank].copy_(tensor.detach())
         self.broadcast_many(call, gathered, range(self.size))
         return gathered
@@ -353,12 +373,13 @@ class Group(ABC):
             f"to run a model with BatchNorm on one replica, `model.eval()`.{self.advise()}",
         )
 
-    def _shapes(self, call: Call, tensor: Tensor) -> list[list[int]]:
+    def _shapes(self, call: Call, tensor: Tensor) -> tuple[list[list[int]], torch.device]:
+        """Each member's, and where all can hold them: `torch.empty(0)` is a CPU tensor."""
         typed = named(f"{call.text} of {tensor.dtype}")
-        return [
-            json.loads(payload)
-            for payload in self.all_gather_bytes(typed, json.dumps(tensor.shape).encode())
-        ]
+        mine = json.dumps([tensor.shape, tensor.is_cuda]).encode()
+        shapes, on_gpus = zip(*map(json.loads, self.all_gather_bytes(typed, mine)), strict=True)
+        moves = self.on_nccl and any(on_gpus) and not tensor.is_cuda
+        return [*shapes], torch.device("cuda") if moves else tensor.device
 
     @torch.no_grad()
     def _reduce_sparse(self, call: Call, tensor: Tensor, op: Op) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import final
 
+import torch
 from torch import Tensor
 
 from shoal.groups.group import (
@@ -54,6 +55,10 @@ class NestedGroup(Group):
     def host(self) -> Group | None:
         return self._inner.host
 
+    def settle(self) -> None:
+        if self._outer is not None:
+            self._outer.settle()
+
     def _disconnect(self) -> None:
         self._make_flat = None  # It holds the store.
         for group in filter(None, (self._inner, self._outer, self._flat)):
@@ -82,7 +87,9 @@ class NestedGroup(Group):
         if self._make_flat is not None and not route.hierarchical:
             self._flat = self._flat or self._make_flat()
             return self._flat.all_reduce_many(call, tensors, op, route)
-        wide = [tensor.to(WIDER.get(tensor.dtype, tensor.dtype)) for tensor in tensors]
+        # A sum of float16 may overflow, so that is widened whatever the route.
+        is_narrow = not route.widen and tensors[0].dtype is torch.bfloat16
+        wide = [t if is_narrow else t.to(WIDER.get(t.dtype, t.dtype)) for t in tensors]
         partial_op: Op = "sum" if op == "mean" else op
         self._inner.all_reduce_many(call, wide, partial_op, Route())
         with self._between_parts() as outer:

@@ -131,6 +131,8 @@ class LocalReplicas(ABC):
             stack.callback(self._links.close, may_wait=not has_failed)
             for replica in self.replicas:
                 stack.callback(replica.close)
+            if not has_failed:
+                self.workers.settle()
             for checkpointer in self.checkpointers:
                 stack.callback(checkpointer._close)
 

@@ -2,91 +2,68 @@
 
 Each replica sends one short message at the end of a backward, and one before a step. While those
 are equal nothing more is said. When they differ, every replica sees that, and all raise.
+
+On GPUs, a replica that could learn nothing from the others' messages but an error *goes ahead*: it
+posts its own, and another thread judges them all. The others then have to act as it did, or raise.
 """
 
-import struct
-from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
-from shoal.base.digests import digest
+from torch import Tensor
+
+from shoal.base.digests import digest, summarise
 from shoal.base.errors import MismatchError, ShoalError, first_difference, holders
+from shoal.base.host_copy import HostCopy
 from shoal.data import randomness
 from shoal.data.progress import DataProgress
+from shoal.data.shares import Place
+from shoal.groups.background import Handle
 from shoal.groups.group import Call, Group, named
 from shoal.groups.messages import all_gather_json
 from shoal.training.drift import explain_drift
 from shoal.training.gradients import ABSENT, EDITED, PENDING, REDUCED, STATE_MASK, GradientTable
+from shoal.training.hyperparameters import Hyperparameters
 from shoal.training.loss_weights import LossWeights
+from shoal.training.messages import (
+    BACKWARD,
+    STEP,
+    BackwardMessage,
+    Message,
+    States,
+    StepMessage,
+    pack,
+    unpack,
+)
 from shoal.training.optimizers import TrackedOptimizer
+from shoal.training.reducers import Reducer
 
-# The two calls share a key, so that a replica that had no backward can join one from its step.
-BACKWARD = named("backward()")
-STEP = Call(BACKWARD.key, "optimizer.step()")
-
-# By the number of a model's gradient table: a byte for each row, as `gradients.py` describes.
-States = dict[int, bytes]
+_STEPS_BEFORE_GOING_AHEAD = 2
 
 
-class BackwardMessage(NamedTuple):
-    progress: int  # A hash of how far the replica is in its data.
-    batch: int  # A hash of the batch that the loss came from, or 0 if that is unknown.
-    loss_weights: int  # A hash of what it took each replica to count for.
-    reducer: int  # The reducer's `status()`.
-    states: States  # Of the gradients that this backward reached.
+class _Scene(NamedTuple):
+    """Where the loop was when a message was sent, for an error that may be raised later."""
 
+    places: tuple[Place, ...]
+    last: Place | None
+    rows: int
 
-class StepMessage(NamedTuple):
-    progress: int
-    is_idle: bool  # The replica has no weight in this batch.
-    hyperparameters: int  # A digest of the optimizer's.
-    stream: int  # A digest of the random stream that it would draw from, if it may draw.
-    edits: int  # A digest of the gradients that the user has set or changed.
-    weights_changed: bool  # By something other than this optimizer, since its last step.
-    update_is_stale: bool
-    states: States  # Of the optimizer's gradients.
-
-
-Message = BackwardMessage | StepMessage
-
-_BACKWARD_HEADER = struct.Struct("<?qqqq")  # Each starts with whether it is a step's.
-_STEP_HEADER = struct.Struct("<?q?QQQ??")
-_TABLE_HEADER = struct.Struct("<II")
-
-
-def pack(message: Message) -> bytes:
-    is_step = type(message) is StepMessage
-    payload = (_STEP_HEADER if is_step else _BACKWARD_HEADER).pack(is_step, *message[:-1])
-    for number, states in sorted(message.states.items()):
-        payload += _TABLE_HEADER.pack(number, len(states)) + states
-    return payload
-
-
-def unpack(payload: bytes) -> Message:
-    header = _STEP_HEADER if payload[0] else _BACKWARD_HEADER
-    is_step, *fields = header.unpack_from(payload)
-    states, offset = {}, header.size
-    while offset < len(payload):
-        number, rows = _TABLE_HEADER.unpack_from(payload, offset)
-        offset += _TABLE_HEADER.size + rows
-        states[number] = payload[offset - rows : offset]
-    return (StepMessage if is_step else BackwardMessage)._make([*fields, states])
-
-
-def states_by_table(messages: Sequence[BackwardMessage]) -> list[tuple[int, list[bytes]]]:
-    """For each table that any backward reached, in order: its number, and its states in each."""
-    tables: dict[int, list[bytes]] = {}
-    for message in messages:
-        for number, states in message.states.items():
-            tables.setdefault(number, []).append(states)
-    return sorted(tables.items())
+    def __str__(self) -> str:
+        places = self.places or ([self.last] if self.last else [])
+        return f"on {' and '.join(map(str, places))}" if places else "outside any batch loop"
 
 
 class Checks:
-    def __init__(self, group: Group, progress: DataProgress, weights: LossWeights) -> None:
+    def __init__(
+        self, group: Group, progress: DataProgress, weights: LossWeights, reducer: Reducer
+    ) -> None:
         self._group = group
         self._progress = progress
         self._weights = weights
+        self._reducer = reducer
         self._postponed = 0  # A hash of the batches whose backward ran under `no_sync`.
+        self._last_step = Handle.of()
 
     def note_postponed(self) -> None:
         """This backward sends no message, so the next message must vouch for its batch too."""
@@ -95,81 +72,158 @@ class Checks:
     def clear_postponed(self) -> None:
         self._postponed = 0
 
-    def exchange(self, call: Call, message: Message) -> list[Message]:
-        """The *distinct* messages of all replicas, in the same order on each: usually just one."""
-        self.clear_postponed()
-        if self._group.size == 1:
-            return [message]
-        payload = pack(message)
-        payloads = self._group.all_gather_bytes(call, payload)
-        if payloads.count(payload) == len(payloads):
-            return [message]
-        messages = [unpack(other) for other in dict.fromkeys(payloads)]
-        if len({other.progress for other in messages}) > 1:
-            self._raise_out_of_step(call)
-        return messages
-
     # ---- At the end of a backward ----
 
-    def backward_message(self, states: States, reducer_status: int) -> BackwardMessage:
+    def exchange_after_backward(
+        self, states: States, has_reached_all: Callable[[], bool]
+    ) -> list[BackwardMessage]:
+        """The distinct messages of the replicas that had a backward: usually just one."""
         shares = self._weights.last_backward
-        return BackwardMessage(
+        is_ahead = (
+            self._group.on_nccl
+            and self._reducer.is_as_planned()
+            and all(shares.parts)
+            and has_reached_all()  # Then no other replica can have a gradient that we lack.
+        )
+        message = BackwardMessage(
             self._progress_hash(),
             hash(shares.place) if shares.place else 0,
             hash((shares.factors, self._weights.rows_in_doubt(shares))),
-            reducer_status,
+            self._reducer.status(),
+            is_ahead,
             {number: rows for number, rows in states.items() if any(rows)},
         )
+        self._postponed = 0
+        if is_ahead:
+            self._group.post(partial(self._judge_backward, message, self._scene()))
+            return [message]
+        return self._judge_backward(message, None)
 
-    def require_same_backward(self, call: Call, messages: list[Message]) -> list[BackwardMessage]:
+    def _judge_backward(self, mine: BackwardMessage, scene: _Scene | None) -> list[BackwardMessage]:
+        messages = self._exchange(BACKWARD, mine, scene)
+        return (
+            [mine] if len(messages) == 1 else self.require_same_backward(BACKWARD, messages, scene)
+        )
+
+    def require_same_backward(
+        self, call: Call, messages: list[Message], scene: _Scene | None = None
+    ) -> list[BackwardMessage]:
         """Returns the messages of those replicas that had a backward."""
         backwards = [message for message in messages if isinstance(message, BackwardMessage)]
-        if len(messages) == 1:
-            return backwards
+        scene = scene or self._scene()
         if any(isinstance(message, StepMessage) and not message.is_idle for message in messages):
             self._group.raise_mismatch(
-                f"{call.text} {self._whereabouts()}",
+                f"{call.text} {scene}",
                 "Some replicas stepped without a backward through a prepared model",
                 "All must call `backward` equally often. To sit one out, call `strategy.weigh(0)` "
                 "first; to cut a share into micro-batches, use `tensor_split`.",
             )
         if len({message.batch for message in backwards} - {0}) > 1:
-            self._raise_out_of_step(call)
+            self._raise_out_of_step(call, scene)
         if len({message.loss_weights for message in backwards}) > 1:
             self._group.raise_mismatch(
-                f"{call.text} after a forward on {self._weights.input_rows} rows",
+                f"{call.text} after a forward on {scene.rows} rows",
                 "Cannot tell which batch this loss came from, and the shares are uneven",
                 "Call `strategy.weigh(len(batch))` before `backward` when you reuse batches.",
             )
+        if ahead := next((message for message in backwards if message.is_ahead), None):
+            can_follow = len(backwards) == len(messages) and all(
+                _is_within(each.states, ahead.states)
+                and not self._reducer.is_outdated(each.reducer)
+                for each in backwards
+            )
+            if not can_follow:
+                self._group.raise_mismatch(f"{call.text} {scene}", *_OTHER_BACKWARD)
         return backwards
 
     # ---- Before a step ----
 
-    def step_message(self, tracked: TrackedOptimizer, is_idle: bool) -> StepMessage:
+    def exchange_before_step(self, tracked: TrackedOptimizer, is_idle: bool) -> list[Message]:
+        """The distinct messages of all replicas, some of which may still be in a backward."""
+        group = self._group
+        if group.on_nccl:
+            self._last_step.wait()  # So a fault is raised within one step.
         states, edited = {}, []
         for table, rows in tracked.selections:
             states[table.number] = table.states(rows)
             edited += table.edited_gradients(states[table.number])
-        has_peers = self._group.size > 1
-        return StepMessage(
+        hyperparameters = tracked.hyperparameters()
+        edits, copies = _summarise_edits(edited, group)
+        message = StepMessage(
             self._progress_hash(),
             is_idle,
-            tracked.digest_hyperparameters() if has_peers else 0,
+            0,  # This digest and the next but one may have to wait for the GPU.
             tracked.stream.offer(),
-            # Clipping edits all replicas' gradients alike, and so costs no second exchange.
-            digest(edited) if edited and has_peers else 0,
+            0,
             tracked.have_weights_changed(),
             tracked.update.is_stale(tracked.optimizer),
+            False,
             states,
         )
+        self._postponed = 0
+        judge = partial(self._judge_step, tracked, hyperparameters, edits)
+        if not group.on_nccl:
+            return judge(message, None)
+        message = message._replace(is_ahead=self._may_go_ahead(tracked, message, bool(edited)))
+        copies += hyperparameters.copies
+        self._last_step = group.post(partial(judge, message, self._scene()), copies)
+        return [message] if message.is_ahead else self._last_step.wait()
 
-    def require_same_hyperparameters(
-        self, tracked: TrackedOptimizer, steps: Sequence[StepMessage]
+    def _may_go_ahead(self, tracked: TrackedOptimizer, mine: StepMessage, has_edits: bool) -> bool:
+        """Edits, such as clipping, are taken to be alike if they always have been."""
+        tracked.steps += 1
+        if tracked.steps <= _STEPS_BEFORE_GOING_AHEAD or tracked.edits_agree is False:
+            return False
+        if mine.weights_changed or mine.stream or (has_edits and not tracked.edits_agree):
+            return False
+        if mine.is_idle or not all(self._weights.last_backward.parts):
+            return False
+        return not any(
+            table.has_pending() or table.lacks_any(rows, mine.states[table.number])
+            for table, rows in tracked.selections
+        )
+
+    def _judge_step(
+        self,
+        tracked: TrackedOptimizer,
+        hyperparameters: Hyperparameters,
+        edits: list[Any],
+        mine: StepMessage,
+        scene: _Scene | None,
+    ) -> list[Message]:
+        if self._group.size == 1:
+            return [mine]
+        # Clipping edits all replicas' gradients alike, and so costs no second exchange.
+        digests = hyperparameters.digest(), mine.stream, digest(edits) if edits else 0
+        mine = StepMessage(*mine[:2], *digests, *mine[5:])
+        messages = self._exchange(STEP, mine, scene)
+        steps = [message for message in messages if isinstance(message, StepMessage)]
+        if len(steps) < len(messages):
+            if scene is not None:  # On GPUs. If this raises, it must be before the next check.
+                self.require_same_backward(STEP, messages, scene)
+            return messages
+        if len(steps) > 1 and len({(each.hyperparameters, *each.states) for each in steps}) > 1:
+            self._raise_for_hyperparameters(hyperparameters)
+        if scene is not None and any(each.edits for each in steps):
+            are_alike = len({each.edits for each in steps}) == 1
+            tracked.edits_agree = are_alike and tracked.edits_agree is not False
+        if len(steps) > 1 and any(each.is_ahead for each in steps):
+            self._require_able_to_follow(tracked, steps, scene or self._scene())
+            return [mine._replace(weights_changed=False)]
+        return messages
+
+    def _require_able_to_follow(
+        self, tracked: TrackedOptimizer, steps: list[StepMessage], scene: _Scene
     ) -> None:
-        if len(steps) == 1 or len({(each.hyperparameters, *each.states) for each in steps}) == 1:
-            return
-        call = named("comparing hyperparameters")
-        everyone = all_gather_json(self._group, call, tracked.describe_hyperparameters())
+        """Some replica has already stepped, so it is too late to average anything."""
+        for table, rows in tracked.selections:
+            if self.find_local_gradients(table, rows, steps)[0]:
+                self._group.raise_mismatch(f"{STEP.text} {scene}", *_OTHER_EDITS)
+        # If some have written to weights, all compare them at the next step.
+        tracked.are_weights_in_doubt = any(each.weights_changed for each in steps)
+
+    def _raise_for_hyperparameters(self, mine: Hyperparameters) -> NoReturn:
+        everyone = all_gather_json(self._group, named("comparing hyperparameters"), mine.describe())
         difference = first_difference(everyone) or "their order or their parameters differ"
         raise MismatchError(
             f"Replicas have different hyperparameters: {difference}. Set them from values that all "
@@ -197,6 +251,7 @@ class Checks:
 
     def require_same_weights(self, tracked: TrackedOptimizer) -> None:
         """Someone has changed weights by hand. That is fine only if all did the same."""
+        tracked.are_weights_in_doubt = False
         for table, rows in tracked.selections:
             table.require_hooked(rows)
         places = [(table, row) for table, rows in tracked.selections for row in rows]
@@ -210,23 +265,71 @@ class Checks:
                     f"{explain_drift(table, table.parameters[row])}"
                 )
 
+    # ---- For both ----
+
+    def _exchange(self, call: Call, message: Message, scene: _Scene | None) -> list[Message]:
+        """The *distinct* messages of all replicas, in the same order on each."""
+        if self._group.size == 1:
+            return [message]
+        payload = pack(message)
+        payloads = self._group.all_gather_bytes(call, payload)
+        if payloads.count(payload) == len(payloads):
+            return [message]
+        messages = [unpack(other) for other in dict.fromkeys(payloads)]
+        if len({other.progress for other in messages}) > 1:
+            self._raise_out_of_step(call, scene or self._scene())
+        return messages
+
     def _progress_hash(self) -> int:
         return hash((self._postponed, self._progress.places))
 
-    def _raise_out_of_step(self, call: Call) -> NoReturn:
+    def _scene(self) -> _Scene:
+        weights = self._weights
+        return _Scene(self._progress.places, weights.last_backward.place, weights.input_rows)
+
+    def _raise_out_of_step(self, call: Call, scene: _Scene) -> NoReturn:
         self._group.raise_mismatch(
-            f"{call.text} {self._whereabouts()}",
+            f"{call.text} {scene}",
             "Replicas are not training on the same batches",
             "No replica may skip a batch or leave the loop alone. To sit a batch out, call "
             "`strategy.weigh(0)`; to stop early, agree on it with `strategy.any(flag)`."
             + randomness.OWN_STREAMS
-            * self._progress.in_pass,
+            * bool(scene.places),
         )
 
-    def _whereabouts(self) -> str:
-        last = self._weights.last_backward.place
-        places = self._progress.places or ([last] if last else [])
-        return f"on {' and '.join(map(str, places))}" if places else "outside any batch loop"
+
+_OTHER_BACKWARD = (
+    "One replica's backward was not like the others', which had already gone on",
+    "It skipped the model, or reached a parameter twice or one that they have frozen. Freeze and "
+    "checkpoint layers alike on all. To sit a batch out, call `strategy.weigh(0)`.",
+)
+_OTHER_EDITS = (
+    "Replicas changed their gradients differently, after steps in which they had not",
+    "On GPUs that is found after the step. Change gradients alike on all, or average your changes "
+    "with `strategy.all_reduce`. If they differ from the first step on, Shoal averages them.",
+)
+
+
+def _is_within(states: States, others: States) -> bool:
+    """Whether each row that has a gradient in `states` has one in `others`."""
+    return all(
+        number in others and all(b or not a for a, b in zip(rows, others[number], strict=False))
+        for number, rows in states.items()
+    )
+
+
+def _summarise_edits(grads: list[Tensor], group: Group) -> tuple[list[Any], list[HostCopy]]:
+    """Values whose digest stands for that of `grads`, and the copies that must first be ready."""
+    if not grads or group.size == 1:
+        return [], []
+    on_gpu = [grad for grad in grads if grad.is_cuda and not grad.is_sparse]
+    rest = digest([grad for grad in grads if grad.is_sparse or not grad.is_cuda])
+    if not on_gpu:
+        return [rest], []
+    if not group.on_nccl:
+        return [rest, summarise(on_gpu)], []
+    copy = HostCopy(summarise(on_gpu))
+    return [rest, copy.tensor], [copy]
 
 
 def _require_clear_intent(name: str, is_one_sided: bool, loss_is_summed: bool) -> None:

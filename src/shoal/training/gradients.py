@@ -7,7 +7,7 @@ notes each gradient's identity and version counter, and finds edits by looking a
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -159,7 +159,16 @@ class GradientTable:
     def has_pending(self) -> bool:
         return True in self.pending and any(self.pending_states())
 
-    def edited_gradients(self, states: bytes) -> list[Tensor | None]:
+    def lacks_any(self, rows: Sequence[int], states: bytes) -> bool:
+        """Whether any of these rows could have a dense gradient, and in `states` has none."""
+        return any(
+            not ABSENT < states[row] <= STATE_MASK
+            and self.parameters[row].requires_grad
+            and row not in self.ceded
+            for row in rows
+        )
+
+    def edited_gradients(self, states: bytes) -> list[Any]:
         edited = states.translate(_IS_EDITED)
         return [p.grad for p in compress(self.parameters, edited)] if True in edited else []
 

@@ -10,16 +10,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shoal.base import compat
-from shoal.base.digests import digest, digest_text
 from shoal.groups.group import Group
 from shoal.groups.reductions import weighted_mean
 from shoal.training.gradients import Selection
 from shoal.training.host_update import HostUpdate
+from shoal.training.hyperparameters import Hyperparameters
 from shoal.training.loss_weights import LossWeights
 from shoal.training.step_stream import StepStream
 from shoal.training.updates import Update
 
-_PLAIN = frozenset([float, int, bool, str, type(None)])
 _params = itemgetter("params")
 
 
@@ -35,14 +34,18 @@ class TrackedOptimizer:
         self.stream = stream
         self.selections: list[Selection] = []
         self.hooks: Sequence[Any] = ()  # The first is the step's pre-hook.
+        # What the checks on GPUs have learnt.
+        self.steps = 0
+        self.edits_agree: bool | None = None  # Whether replicas have always edited gradients alike.
+        self.are_weights_in_doubt = False
         self._group = group
         self._optimizer = weakref.ref(optimizer)
         self._layout: list[int] = []  # The sizes of the parameter groups, and their members' ids.
         self._count = 0
         self._parameters: list[Tensor] = []
         self._weights: list[int] = []
-        self._hyperparameters: list[Any] = []
-        self._digest = 0
+        self._values: list[Any] = []  # In the parameter groups, when they were last read.
+        self._hyperparameters = Hyperparameters([], is_late=False)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -70,7 +73,7 @@ class TrackedOptimizer:
         """Take `selections` to be the rows of the parameters that it has now."""
         self._layout = self._current_layout()
         self._count = sum(map(len, map(_params, self.optimizer.param_groups)))
-        self._hyperparameters = []
+        self._values = []
         self.update.invalidate()
         self.selections = selections
         for table, _ in selections:
@@ -122,36 +125,17 @@ class TrackedOptimizer:
         self._weights = self._mark_weights()
 
     def have_weights_changed(self) -> bool:
-        return self._weights != self._mark_weights()
+        return self.are_weights_in_doubt or self._weights != self._mark_weights()
 
     def _mark_weights(self) -> list[int]:
         return [*map(compat.version, self._parameters), *map(compat.storage_id, self._parameters)]
 
-    def digest_hyperparameters(self) -> int:
-        """It is computed anew only when a value is mutable, or has been replaced."""
+    def hyperparameters(self) -> Hyperparameters:
+        """They are read anew only when a value is mutable, or has been replaced."""
         groups = self.optimizer.param_groups
         values = list(chain.from_iterable(map(dict.values, groups)))
-        known = self._hyperparameters
+        known = self._values
         if len(values) != len(known) or not all(map(is_, values, known)):
-            own = [v for g in groups for k, v in g.items() if k not in ("params", "param_names")]
-            comparable = [v if type(v) in _PLAIN else _comparable(v) for v in own]
-            self._digest = digest_text(repr([self._count, *comparable]))
-            self._hyperparameters = values if all(map(is_, own, comparable)) else []
-        return self._digest
-
-    def describe_hyperparameters(self) -> dict[str, str]:
-        groups = self.optimizer.param_groups
-        described = {"the number of parameter groups": str(len(groups))}
-        for index, group in enumerate(groups):
-            for name, value in group.items():
-                shown = value.tolist() if isinstance(value, Tensor) else _comparable(value)
-                shown = len(value) if name == "params" else shown
-                described[f"`{name}` of parameter group {index}"] = str(shown)
-        return described
-
-
-def _comparable(value: Any) -> Any:
-    """The value if its `repr` is exact and the same on every replica; otherwise its digest."""
-    if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
-        return value
-    return float(value) if isinstance(value, float) else digest(value)
+            self._hyperparameters = Hyperparameters(groups, self._group.on_nccl)
+            self._values = values if self._hyperparameters.is_constant else []
+        return self._hyperparameters

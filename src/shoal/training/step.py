@@ -14,11 +14,13 @@ postponed, or done twice, and accumulation needs no case of its own.
 Each model has a *table* with a *row* for each parameter, which says whether its gradient is still
 *pending*, that is, not averaged yet. A replica is *idle* if it has no share of the batch. To
 compare, replicas exchange messages and keep the distinct ones, so one message means that all agree.
+On GPUs a replica in a steady loop does not wait for the others' messages: see `checks.py`.
 
 `tracking.py` installs the torch hooks that call these methods. A new way to average goes in
 `reducers.py`, and a new way to apply gradients in `updates.py`.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -27,18 +29,12 @@ from torch.optim import Optimizer
 from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.data.shares import Shares
-from shoal.training.checks import (
-    BACKWARD,
-    STEP,
-    BackwardMessage,
-    Checks,
-    StepMessage,
-    states_by_table,
-)
+from shoal.training.bucketed_reducer import choose_reducer
+from shoal.training.checks import Checks
 from shoal.training.gradients import GradientTable, Selection
+from shoal.training.messages import STEP, BackwardMessage, StepMessage, states_by_table
 from shoal.training.monitor import Probes
 from shoal.training.optimizers import TrackedOptimizer
-from shoal.training.reducers import choose_reducer
 from shoal.training.tracking import Tracker
 
 if TYPE_CHECKING:
@@ -57,7 +53,7 @@ class SynchronousStep:
         self._replica = replica
         self._group = replica.group
         self._loss_weights = replica.loss_weights  # Knows which batch a loss came from.
-        self._checks = Checks(replica.group, replica.progress, replica.loss_weights)
+        self._checks = Checks(replica.group, replica.progress, replica.loss_weights, self.reducer)
         self._backward_id: int | None = None  # Autograd's number for the backward under way.
         self._shares = Shares((1,))  # What each replica counts for in that backward.
         self._factor = 1.0
@@ -118,21 +114,19 @@ class SynchronousStep:
             return
 
         states = {table.number: table.pending_states() for table in self._unreduced}
-        message = self._checks.backward_message(states, self.reducer.status())
-        messages = self._checks.exchange(BACKWARD, message)
-        self._reduce_after_backward(messages, is_idle=False)
+        has_reached_all = partial(self.tracker.has_reached_all, states)
+        backwards = self._checks.exchange_after_backward(states, has_reached_all)
+        self._reduce_after_backward(backwards, is_idle=False)
 
-    def _reduce_after_backward(
-        self, messages: list[BackwardMessage | StepMessage], is_idle: bool
-    ) -> None:
+    def _reduce_after_backward(self, backwards: list[BackwardMessage], is_idle: bool) -> None:
         """Average every gradient that the backward reached on any replica."""
-        backwards = self._checks.require_same_backward(STEP if is_idle else BACKWARD, messages)
+        is_unanimous = len(backwards) == 1 and not is_idle
         to_reduce = []
         for number, states in states_by_table(backwards):
             table = self.tracker.table(number)
             if table not in self._unreduced and not is_idle:
                 self._include(table)  # Only the others' backward reached it.
-            to_reduce.append(table.select_reached(states, is_unanimous=len(messages) == 1))
+            to_reduce.append(table.select_reached(states, is_unanimous))
 
         measuring = self.probes.before_reducing(to_reduce)
         self.reducer.after_backward(to_reduce, [message.reducer for message in backwards])
@@ -169,7 +163,6 @@ class SynchronousStep:
         """See that all have the same hyperparameters, gradients and weights; then hand over."""
         self.tracker.follow_parameters(tracked)
         steps = self._exchange_step_messages(tracked)
-        self._checks.require_same_hyperparameters(tracked, steps)
         if len(steps) > 1 or self._unreduced:
             self._reduce_before_step(tracked, steps)
         self._loss_weights.on_step()
@@ -186,13 +179,13 @@ class SynchronousStep:
         if is_idle := self._loss_weights.is_idle:
             self._loss_weights.join_counting()
         while True:
-            messages = self._checks.exchange(STEP, self._checks.step_message(tracked, is_idle))
+            messages = self._checks.exchange_before_step(tracked, is_idle)
             steps = [message for message in messages if isinstance(message, StepMessage)]
             if len(steps) == len(messages):
                 return steps
             # The others are ending a backward. We are idle, and ours reached no parameter, so no
             # hook ran. Join them now, and then ask again.
-            self._reduce_after_backward(messages, is_idle=True)
+            self._reduce_after_backward(self._checks.require_same_backward(STEP, messages), True)
             self._loss_weights.on_weighted(self._loss_weights.for_backward())
             for table, rows in tracked.selections:
                 table.mark_edited(rows)  # The others may clip theirs before they reach the step.
@@ -236,6 +229,7 @@ class SynchronousStep:
 
     def _include(self, table: GradientTable) -> None:
         self._unreduced.add(table)
+        self.reducer.on_reached(table.parameters)
         table.begin_backward(self._shares, self._group.rank)
 
     def _mark_reduced(self, selections: list[Selection]) -> None:

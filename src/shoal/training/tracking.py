@@ -21,6 +21,7 @@ from shoal.base.optimizers import parameters_of
 from shoal.data.shares import Shares
 from shoal.groups.group import Route, named
 from shoal.training.gradients import GradientTable, Selection, is_differentiable
+from shoal.training.messages import States
 from shoal.training.optimizer_finder import optimizer_finder
 from shoal.training.optimizers import TrackedOptimizer
 from shoal.training.step_stream import stream_for
@@ -96,6 +97,13 @@ class Tracker:
                 "Every replica must run the same loop."
             )
         return table
+
+    def has_reached_all(self, states: States) -> bool:
+        """Whether every trainable parameter of every model has a dense gradient in `states`."""
+        return not any(
+            table.lacks_any(range(len(table.names)), states.get(number) or bytes(len(table.names)))
+            for number, table in list(self._tables.items())
+        )
 
     def untrack(self, table: GradientTable) -> None:
         table.unhook()

@@ -56,6 +56,7 @@ class DividedModule:
         self._own_forward = model.forward_of(name, module)
         self._planner = Planner(self.name, module, self._forward, context)
         self._form: Form | None = None  # Most modules are only ever called inside a row-wise one.
+        self._planned_form = 0
         self._has_parameters = True
         self._choices: dict[Hashable, _Choice] = {}
         self._was_root: dict[Hashable, bool] = {}  # By the arguments of its calls on whole batches.
@@ -103,6 +104,7 @@ class DividedModule:
             return self._forward(args, kwargs)  # Dividing so little would cost more than it saves.
         if is_root and not is_replay:
             model.begin_call(self, form, leaves)
+        form = self._planned_form = (model.keeps_plans and self._planned_form) or form
         gradients = torch.is_grad_enabled() and (*map(_requires_grad, leaves),)
         choice = self._choose((form, gradients), arguments, (args, kwargs), leaves, is_replay)
         plan = choice.plan

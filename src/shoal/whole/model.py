@@ -1,7 +1,9 @@
 """A model in the whole-batch loop: its modules' stand-ins, and the checks around each call."""
 
+from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from shoal.base import compat
 from shoal.base.compat_sharding import require_whole_model
 from shoal.base.errors import warn_on_chief
+from shoal.groups.background import Handle
 from shoal.groups.group import named
 from shoal.training import comparing
 from shoal.training.batch_norm import DivertBatchNorm, GlobalStatistics
@@ -25,6 +28,9 @@ from shoal.whole.report import Report
 
 _CALL = named("calling a distributed model (to do so on one replica, use `with strategy.alone():`)")
 _MOST_FORMS = 4096
+# A replica's news at a call. On GPUs, one that has none goes ahead, and hears the others' later.
+_IS_NEW, _DIFFERS, _WAS_ALONE, _IS_AHEAD = 1, 2, 4, 8  # The first two are of the model's form.
+_CALLS_AHEAD = 4
 
 
 class DistributedModel:
@@ -37,6 +43,7 @@ class DistributedModel:
         global_batch_norm: bool,
     ) -> None:
         self.table = table
+        self.keeps_plans = False  # For this call, as the others have gone on and can join no trial.
         self.context = context
         self.report = Report(model, context.communicator)
         self.gradients = EarlyMeans(context, table.parameters)
@@ -47,6 +54,7 @@ class DistributedModel:
         self._handles: list[compat.Handle] = [compat.attach(model, self), self.gradients]
         self._forms: set[int] = set()  # That roots have had.
         self._calls = 0
+        self._unheard = deque[Handle]()
         table.receive = partial(boundary.as_plain, reason="a parameter's gradient")
         context.models.add(self)
         self._wrap_modules()
@@ -161,22 +169,42 @@ class DistributedModel:
             tensor for tensor in tensors if (tensor.is_cpu or is_due) and not tensor.is_nested
         ]
         shapes = hash((self.table.number, *[tensor.shape for tensor in compared])) % (1 << 64)
-        flags = bytes([form not in self._forms, context.was_alone])
-        payloads = group.all_gather_bytes(_CALL, flags + agreement.fingerprint(compared, shapes))
-        if payloads.count(payloads[0]) < len(payloads):
-            if len({payload[2:] for payload in payloads}) > 1:
-                arguments = {f"tensor {i} given to {root.name}": t for i, t in enumerate(compared)}
-                agreement.require_close(group, arguments, agreement.DIFFERENT_BATCHES)
-            if len({payload[0] for payload in payloads}) > 1:
-                self._forget()  # It has changed on some replicas only. All must try it again.
+        news = _IS_NEW * (form not in self._forms) | _WAS_ALONE * context.was_alone
+        if len(self._unheard) == _CALLS_AHEAD:
+            news |= self._unheard.popleft().wait() & (_DIFFERS | _WAS_ALONE)
+        is_ahead = group.on_nccl and not (news or compared or is_due)
+        payload = bytes([news | _IS_AHEAD * is_ahead]) + agreement.fingerprint(compared, shapes)
+        compare = partial(self._compare_calls, root, payload, compared)
+        handle = group.post(compare) if is_ahead else None
+        news = _IS_AHEAD if is_ahead else compare()
+        self.keeps_plans = bool(news & _IS_AHEAD and payload[0] & _IS_NEW)
+        if news & _IS_AHEAD:  # Then what some have to tell must wait until all have heard it.
+            self._unheard.append(handle or Handle.of(news))
+            return
+        while self._unheard:
+            news |= self._unheard.pop().wait() & (_DIFFERS | _WAS_ALONE)
+        if news & _DIFFERS:
+            self._forget()  # It has changed on some replicas only. All must try it again.
         if len(self._forms) > _MOST_FORMS:
             self._forms.clear()
         self._forms.add(form)
         context.replica.step.tracker.share_new_parameters()
-        if is_due or any(payload[1] for payload in payloads):
+        if is_due or news & _WAS_ALONE:
             context.was_alone = False
             state = agreement.state_of(self._model, buffers=self._global_batch_norm)
             agreement.require_same(group, state, agreement.DIFFERENT_MODELS)
+
+    def _compare_calls(self, root: DividedModule, payload: bytes, compared: list[Tensor]) -> int:
+        """Returns the news of all replicas together."""
+        group = self.context.replica.group
+        payloads = group.all_gather_bytes(_CALL, payload)
+        if payloads.count(payload) == len(payloads):
+            return payload[0]
+        if len({theirs[1:] for theirs in payloads}) > 1:
+            arguments = {f"tensor {i} given to {root.name}": t for i, t in enumerate(compared)}
+            agreement.require_close(group, arguments, agreement.DIFFERENT_BATCHES)
+        news = [theirs[0] for theirs in payloads]
+        return reduce(or_, news) | _DIFFERS * (len({each & _IS_NEW for each in news}) > 1)
 
     def _forget(self) -> None:
         self._forms.clear()

@@ -1,0 +1,131 @@
+"""A TCP connection between each pair of a group's members, for messages that must not wait.
+
+A round on Gloo passes through three threads on each side, and its members must agree on a size
+beforehand. Here the caller writes to each peer itself, and every message states its own length. So
+a round takes one hop, and members that are in different calls can still read one another.
+"""
+
+import json
+import secrets
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import final
+
+from shoal.cluster.addresses import listen
+
+_HEADER = struct.Struct("<QQ")  # The call's key, and the payload's length.
+_HELLO = struct.Struct("<16sI")  # The listener's token, and the caller's rank.
+_HELLO_SECONDS = 5.0
+_POLL_MS = 250
+_HUNG_UP = getattr(select, "POLLRDHUP", 0)  # Linux reports it even behind unread data.
+
+Buffer = bytes | bytearray | memoryview
+
+
+@final
+class Mesh:
+    """`all_gather` swaps bytes among the members in some other way, which is needed only here."""
+
+    def __init__(
+        self, rank: int, host: str, all_gather: Callable[[bytes], Sequence[bytes]], timeout: float
+    ) -> None:
+        self._rank = rank
+        self._peers: dict[int, socket.socket] = {}
+        token, deadline = secrets.token_bytes(16), time.monotonic() + timeout
+        with ExitStack() as unless_connected, listen(host, 0) as listener:
+            unless_connected.callback(self.close)
+            card = json.dumps([host, listener.getsockname()[1], token.hex()]).encode()
+            cards = [json.loads(each) for each in all_gather(card)]
+            for other, (their_host, port, their_token) in enumerate(cards[:rank]):
+                self._peers[other] = peer = socket.create_connection((their_host, port), timeout)
+                peer.sendall(_HELLO.pack(bytes.fromhex(their_token), rank))
+            while len(self._peers) < len(cards) - 1:
+                listener.settimeout(max(deadline - time.monotonic(), 1e-3))
+                self._admit(listener.accept()[0], token)
+            unless_connected.pop_all()
+        for peer in self._peers.values():
+            peer.setblocking(False)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def _admit(self, caller: socket.socket, token: bytes) -> None:
+        """Keep the connection only if it comes from a member, and not from a port scanner."""
+        with suppress(OSError, struct.error):
+            caller.settimeout(_HELLO_SECONDS)
+            shown, rank = _HELLO.unpack(caller.recv(_HELLO.size, socket.MSG_WAITALL))
+            if secrets.compare_digest(shown, token):
+                self._peers[rank] = caller
+                return
+        caller.close()
+
+    def all_gather(
+        self, key: int, payload: Buffer, on_wait: Callable[[], None]
+    ) -> tuple[list[int], list[Buffer]]:
+        """Every member's key and payload. Raises `OSError` if a connection breaks.
+
+        `on_wait` is called whenever nothing has moved for a while, and may raise.
+        """
+        header = _HEADER.pack(key, len(payload))
+        transfers = {rank: _Transfer(peer, header, payload) for rank, peer in self._peers.items()}
+        waiting = list(transfers.values())
+        while waiting := [each for each in waiting if not each.advance()]:
+            poller = select.poll()
+            for each in waiting:
+                poller.register(each.peer, each.events)
+            if not poller.poll(_POLL_MS):
+                on_wait()
+        ordered = [transfers.get(rank) for rank in range(len(transfers) + 1)]
+        keys = [key if each is None else each.key for each in ordered]
+        return keys, [payload if each is None else each.received for each in ordered]
+
+    def hung_up(self) -> list[int]:
+        """The members whose connections have closed. Any thread may ask."""
+        poller, ranks = select.poll(), {peer.fileno(): rank for rank, peer in self._peers.items()}
+        for descriptor in ranks.keys() - {-1}:
+            poller.register(descriptor, _HUNG_UP)
+        return [ranks[descriptor] for descriptor, _ in poller.poll(0)]
+
+    def close(self, hangs_up: bool = True) -> None:
+        """A forked child must not hang up: the connections are its parent's too."""
+        for peer in self._peers.values():
+            with suppress(OSError), peer:
+                if hangs_up:
+                    peer.shutdown(socket.SHUT_RDWR)
+
+
+class _Transfer:
+    """One message to a peer and one from it. Both move at once, or full buffers would deadlock."""
+
+    def __init__(self, peer: socket.socket, header: bytes, payload: Buffer) -> None:
+        self.peer = peer
+        self.key = -1  # Until the peer's header has come.
+        self.received = bytearray(_HEADER.size)
+        self._unfilled = memoryview(self.received)
+        self._unsent = [memoryview(part) for part in (header, payload) if len(part)]
+
+    @property
+    def events(self) -> int:
+        return select.POLLOUT * bool(self._unsent) | select.POLLIN * bool(self._unfilled)
+
+    def advance(self) -> bool:
+        """Move what can be moved without waiting. Returns whether both messages are whole."""
+        with suppress(BlockingIOError):
+            while self._unsent:
+                sent = self.peer.sendmsg(self._unsent, (), socket.MSG_NOSIGNAL)
+                while self._unsent and sent >= len(self._unsent[0]):
+                    sent -= len(self._unsent.pop(0))
+                if sent:
+                    self._unsent[0] = self._unsent[0][sent:]
+        with suppress(BlockingIOError):
+            while self._unfilled:
+                if not (count := self.peer.recv_into(self._unfilled)):
+                    raise ConnectionResetError
+                self._unfilled = self._unfilled[count:]
+                if not self._unfilled and self.key < 0:
+                    self.key, length = _HEADER.unpack(self.received)
+                    self.received = bytearray(length)
+                    self._unfilled = memoryview(self.received)
+        return not self.events

@@ -1,0 +1,192 @@
+"""The reducer that sends gradients while the rest of the backward still runs."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import final
+
+import torch
+from torch import Tensor
+
+from shoal.base import compat
+from shoal.base.buckets import bucketed
+from shoal.base.timeline import timed
+from shoal.groups.background import Handle
+from shoal.groups.group import Call, Group, Route
+from shoal.training.gradients import Selection, memory_order
+from shoal.training.messages import BACKWARD
+from shoal.training.reducers import Reducer
+
+BUCKET_BYTES = 2 << 20  # On CPUs, small gradients are joined up to this size, and large ones cut.
+GPU_BUCKET_BYTES = 25 << 20  # As in DDP. The first is smaller, so that it leaves sooner.
+
+
+def choose_reducer(group: Group) -> Reducer:
+    return BucketedReducer(group) if group.overlaps else Reducer(group)
+
+
+@final
+class BucketedReducer(Reducer):
+    """For NCCL, and between hosts.
+
+    Which parameters a backward will reach is not known until it ends, so this assumes that it
+    reaches the same as the last two did. Their gradients are copied into buckets, which leave in a
+    fixed order, are averaged in place, and then become `.grad`. Until then `.grad` is untouched, so
+    where the assumption fails the buckets are dropped, and the plain reducer does the work.
+    """
+
+    starts_early = True
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._is_on = True
+        self._buckets: list[_Bucket] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self._expected: list[tuple[int, ...]] = []  # Describes what the last backward reached.
+        self._buckets = []
+        self._ready: set[int] = set()
+        self._had_gradients: set[int] = set()  # The user may hold those, so they stay `.grad`.
+        self._sent = 0  # Buckets, in this backward.
+        self._is_outdated = False  # A gradient changed after its copy was sent.
+
+    def on_reached(self, parameters: Sequence[Tensor]) -> None:
+        self._had_gradients.update([id(p) for p in parameters if p.grad is not None])
+
+    def on_ready(self, parameter_id: int) -> None:
+        # A second call comes from reentrant checkpointing, or follows a backward that raised.
+        self._is_outdated |= parameter_id in self._ready and bool(self._buckets)
+        self._ready.add(parameter_id)
+        while self._sent < len(self._buckets) and self._buckets[self._sent].ids <= self._ready:
+            self._send_next()
+
+    def status(self) -> int:
+        return self._sent * 2 + self._is_outdated
+
+    def is_as_planned(self) -> bool:
+        return 0 < self._sent == len(self._buckets) and not self._is_outdated
+
+    def is_outdated(self, status: int) -> bool:
+        return bool(status % 2)
+
+    def reduce(self, call: Call, to_reduce: Sequence[Selection]) -> None:
+        super().reduce(call, to_reduce)
+        self._had_gradients.clear()
+
+    def route_of(self, selection: Selection) -> Route:
+        return selection.table.route._replace(widen=False)
+
+    def after_backward(self, to_reduce: Sequence[Selection], statuses: Sequence[int]) -> None:
+        is_outdated = any(map(self.is_outdated, statuses))
+        dense = [
+            (parameter, route)
+            for selection, route in zip(to_reduce, map(self.route_of, to_reduce), strict=True)
+            for parameter in selection.parameters
+            if not parameter.grad.is_sparse  # type: ignore[union-attr]
+            if (parameter.is_cuda if self._group.on_nccl else parameter.is_cpu)
+        ]
+        wanted = set() if is_outdated else {id(parameter) for parameter, _ in dense}
+        done = self._receive(max(statuses) // 2, wanted)
+        rest = [
+            Selection(table, [row for row in rows if id(table.parameters[row]) not in done])
+            for table, rows in to_reduce
+        ]
+        self.reduce(BACKWARD, rest)
+
+        self._ready, self._sent, self._is_outdated = set(), 0, False
+        self._is_on &= not is_outdated
+        reached = [(table.number, *rows) for table, rows in to_reduce] + [(len(dense),)]
+        if not self._is_on or reached != self._expected:
+            self._buckets = []
+        elif not self._buckets:
+            self._buckets = _plan(dense[::-1], self._group.on_nccl)  # Last layers are ready first.
+        self._expected = reached
+
+    def _send_next(self) -> None:
+        self._buckets[self._sent].send(self._group)
+        self._sent += 1
+
+    @timed("exchange", "the last buckets")
+    def _receive(self, most_sent: int, wanted: set[int]) -> set[int]:
+        """Take the results of the buckets that any replica sent. Returns whose those were."""
+        while self._sent < most_sent:
+            self._send_next()
+        done: set[int] = set()
+        for bucket in self._buckets[: self._sent]:
+            bucket.receive(wanted, self._had_gradients)
+            done |= bucket.ids & wanted
+        return done
+
+
+class _Bucket:
+    def __init__(self, parameters: list[Tensor], route: Route) -> None:
+        self.ids = set(map(id, parameters))
+        self._parameters = parameters
+        self._route = route
+        *offsets, self._length = accumulate([p.numel() for p in parameters], initial=0)
+        self._layouts = [
+            (p.shape, _strides(p), at) for p, at in zip(parameters, offsets, strict=True)
+        ]
+        self._transfers: list[Handle] = []
+        self._allocate()
+
+    def _allocate(self) -> None:
+        self._flat = self._parameters[0].new_empty(self._length)
+        self._parts = [self._flat.as_strided(*layout) for layout in self._layouts]
+        count = 1 if self._flat.is_cuda else max(1, self._flat.nbytes // BUCKET_BYTES)
+        self._chunks = self._flat.tensor_split(count)
+        self._users = compat.storage_users(self._flat)
+
+    @torch.no_grad()
+    def send(self, group: Group) -> None:
+        if compat.storage_users(self._flat) > self._users:
+            self._allocate()  # An earlier gradient is still in use, and keeps the old memory.
+        grads = [parameter.grad for parameter in self._parameters]
+        dense = [
+            part.zero_() if grad is None else grad.to_dense()
+            for part, grad in zip(self._parts, grads, strict=True)
+        ]
+        compat.copy_each(self._parts, dense)
+        self._transfers = [
+            group.all_reduce_async(BACKWARD, [chunk], "mean", self._route) for chunk in self._chunks
+        ]
+
+    @torch.no_grad()
+    def receive(self, wanted: set[int], had_gradients: set[int]) -> None:
+        while self._transfers:
+            self._transfers.pop(0).wait()
+        targets, sources = [], []
+        for parameter, part in zip(self._parameters, self._parts, strict=True):
+            if id(parameter) not in wanted or (grad := parameter.grad) is None:
+                continue
+            if id(parameter) in had_gradients or grad.requires_grad or grad.dtype != part.dtype:
+                targets.append(grad.detach())
+                sources.append(part)
+            else:
+                parameter.grad = part.data  # Unlike a view, it counts only its own changes.
+        if targets:
+            compat.copy_each(targets, sources)
+
+
+def _strides(parameter: Tensor) -> tuple[int, ...]:
+    """Dense, and in the parameter's order: fused optimizers need a gradient laid out like it."""
+    if parameter.is_contiguous():
+        return torch.empty(parameter.shape, device="meta").stride()
+    return torch.empty_permuted(parameter.shape, memory_order(parameter), device="meta").stride()
+
+
+def _plan(dense: list[tuple[Tensor, Route]], on_gpus: bool) -> list[_Bucket]:
+    def cut(items: list[tuple[Tensor, Route]], size: int) -> list[list[tuple[Tensor, Route]]]:
+        return [
+            *bucketed(
+                items,
+                size,
+                nbytes=lambda item: item[0].nbytes if item[1].fuse else size,
+                key=lambda item: (item[0].dtype, item[0].device, item[1]),
+            )
+        ]
+
+    buckets = cut(dense, BUCKET_BYTES)
+    if on_gpus and buckets:
+        buckets[1:] = cut(dense[len(buckets[0]) :], GPU_BUCKET_BYTES)
+    return [_Bucket([parameter for parameter, _ in items], items[0][1]) for items in buckets]
