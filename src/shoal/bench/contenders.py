@@ -184,7 +184,7 @@ class Contender:
 def _tuned_ddp(model: nn.Module, setup: Setup) -> nn.Module:
     # `SyncBatchNorm` runs only on GPUs, so on CPUs DDP's statistics are always local.
     if setup.on_gpus and setup.algorithm == "sync" and setup.global_batch_norm:
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)  # type: ignore[no-untyped-call]
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     # Shoal sends no buffers in a step, so neither must DDP. Later torches renamed the option.
     is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     options: Any = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}

@@ -136,9 +136,12 @@ def _backward_by_kernels(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | N
     else:
         sum_grad, sum_centred = torch.zeros_like(mean), torch.zeros_like(mean)
     if ctx.needs_input_grad[0]:
-        sums = ctx.layer.sum_gradients(torch.cat([sum_grad, sum_centred]), ctx.layer.name).chunk(2)
+        sums = ctx.layer.sum_gradients(torch.cat([sum_grad, sum_centred]), ctx.layer.name)
         if ctx.is_counted:
-            grad_x = torch.batch_norm_backward_elemt(grad, x, mean, invstd, weight, *sums, counts)
+            all_grad, all_centred = sums.chunk(2)
+            grad_x = torch.batch_norm_backward_elemt(
+                grad, x, mean, invstd, weight, all_grad, all_centred, counts
+            )
         else:
             grad_x = grad * _by_channel(invstd if weight is None else invstd * weight, x)
     return grad_x, None if weight is None else sum_centred * invstd, sum_grad
