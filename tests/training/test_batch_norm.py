@@ -241,7 +241,7 @@ def test_training_on_gpus_is_one_process_s():
 def steady_costs(strategy):
     """For each kind of loop and size of batch: BatchNorm's collectives, and its waits for a GPU."""
     group, costs = strategy._replica.group, []
-    names = {"all_reduce_many", "all_gather_into"} & set(dir(group))
+    names = ["all_reduce_many", "all_gather_into"]
     for prepare, count in [(distributed, 4), (prepared, 4), (prepared, 2)]:
         model, optimizer = prepare(strategy, network())
         x = rows(count).to(strategy.device)

@@ -10,7 +10,6 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.base import compat
@@ -64,8 +63,8 @@ class _BatchNorm(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         count, group = layer.own_count(x), layer.group
         row = _own_statistics(x, count, eps, dtype)
-        table = F.pad(row[None], (0, 0, group.rank, group.size - group.rank - 1))
-        group.all_reduce_many(named(f"{layer.name} on a GPU"), [table], "sum")
+        table = row.new_empty(group.size, len(row))
+        group.all_gather_into(named(f"the statistics of {layer.name}"), table, row)
         counts = table[:, -1].int()
         # Two values here are two in all. With fewer, only the device knows if there are enough.
         total = None if count > 1 else counts.sum()
