@@ -2,8 +2,8 @@
 
 The simulation gives a torch built without CUDA devices that compute real values, and stands in for
 NCCL. It raises "Missing wait" where a GPU would race, and `counted()` counts what would stall one.
-It knows nothing of time or of memory limits, has no sparse tensors, and runs neither DDP nor
-Inductor. Only forked processes load it, so the tests' own process never has a GPU.
+It knows nothing of time or of memory limits, and runs neither DDP, cuDNN nor Inductor. Only forked
+processes load it, so the tests' own process never has a GPU.
 """
 
 import contextlib

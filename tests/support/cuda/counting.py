@@ -22,7 +22,7 @@ class Counts:
     """An entry of the first three lists says what happened, and which lines called for it."""
 
     syncs: list[str] = field(default_factory=list)
-    host_rounds: list[str] = field(default_factory=list)  # Blocking, by Gloo or shared memory.
+    host_rounds: list[str] = field(default_factory=list)  # Blocking exchanges, on any transport.
     peer_copies: list[str] = field(default_factory=list)
     nccl: list[Collective] = field(default_factory=list)  # In order, from any thread.
 

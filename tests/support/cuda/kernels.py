@@ -4,6 +4,8 @@ import warnings
 
 import torch
 
+from tests.support.cuda import sparse
+
 
 def native_dropout(values, p, train):
     """The CPU's kernel would draw from the CPU's generator."""
@@ -18,11 +20,22 @@ def efficient_zeros(size, **options):
     return torch.zeros(size, **options)
 
 
+def lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
+    """The last result is a workspace, which autograd has no need of here."""
+    gates = from_input + from_hidden
+    gates = gates if input_bias is None else gates + input_bias + hidden_bias
+    admit, forget, update, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * update.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
+
+
 _libraries = []
 
 
 def register():
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    with warnings.catch_warnings(action="ignore"):  # That it replaces the CPU's kernel.
+    with warnings.catch_warnings(action="ignore"):  # That they replace the CPU's kernels.
         library.impl("native_dropout", native_dropout, "CUDA")
+        library.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradCUDA")
+        sparse.register(library)
         library.impl("_efficientzerotensor", efficient_zeros, "CUDA")

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shoal.base.nests import map_tensors, tensors_in
+from shoal.groups.mesh import Mesh
 from shoal.groups.shared import SharedMemoryGroup
 from tests.support.cuda import counting
 from tests.support.cuda.nccl import ProcessGroupNCCL, Work
@@ -120,9 +121,12 @@ def _wait(original, work, *args, **kwargs):
     return original(work, *args, **kwargs)
 
 
-def _in_shared_memory(original, *args, **kwargs):
-    counting.count("host_rounds", "shared memory")
-    return original(*args, **kwargs)
+def _round(what):
+    def call(original, *args, **kwargs):
+        counting.count("host_rounds", what)
+        return original(*args, **kwargs)
+
+    return call
 
 
 def register():
@@ -137,4 +141,5 @@ def register():
         _wrap(group, name, _on_both(name))
     _wrap(dist.Work, "wait", _wait)
     for name in ("_all_gather_bytes", "_reduce", "_broadcast_many"):
-        _wrap(SharedMemoryGroup, name, _in_shared_memory)
+        _wrap(SharedMemoryGroup, name, _round("shared memory"))
+    _wrap(Mesh, "all_gather", _round("direct exchange"))

@@ -1,0 +1,61 @@
+"""Collectives of CUDA tensors, against arithmetic."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from shoal.base import compat
+from tests.support import cuda
+from tests.support.harness import unless_failed
+
+DTYPES = torch.float32, torch.bfloat16, torch.complex64, torch.int64, torch.int16, torch.uint8
+
+
+def collectives(strategy):
+    n, rank, gpu = strategy.num_replicas, strategy.replica_id, strategy.device
+    assert gpu.type == "cuda"
+    for dtype in DTYPES:
+        values = torch.full((3, 2), rank + 1, dtype=dtype, device=gpu).T
+        assert strategy.broadcast(values, n - 1).eq(n).all(), dtype
+        assert strategy.all_reduce(values).eq(n * (n + 1) // 2).all(), dtype
+    for op, expected in {"mean": (n - 1) / 2, "min": 0, "max": n - 1}.items():
+        values = torch.tensor([rank, torch.nan if rank == 1 else 0.0], device=gpu)
+        number, nan = strategy.all_reduce(values, op)
+        assert (number.item(), nan.isnan().item()) == (pytest.approx(expected), n > 1), op
+    uneven = strategy.gather(torch.full([rank], rank, device=gpu))
+    assert uneven.device == gpu
+    assert uneven.tolist() == [each for each in range(n) for _ in range(each)]
+    row = torch.eye(n, device=gpu)[rank].to_sparse()
+    assert strategy.all_reduce(row).to_dense().tolist() == [1] * n
+    assert strategy.all_reduce(torch.ones(())) == n  # A GPU job has tensors on the CPU too.
+
+
+@pytest.mark.parametrize(
+    ("n", "layout"),
+    [(cuda.REAL_GPUS or 3, {}), (3, {"hosts": "aab"}), (2, {"gpus": 1})],
+    ids=["every GPU", "two hosts", "one GPU"],
+)
+def test_collectives(n, layout):
+    cuda.run(n, collectives, **layout)
+
+
+def test_nccl_has_the_calls_that_shoal_makes():
+    """A job of one process makes no NCCL group, so on a single GPU only this test reaches it."""
+
+    def job():
+        store, rank, n = next(dist.rendezvous("env://"))
+        torch.cuda.set_device(rank)
+        group = dist.ProcessGroup(store, rank, n)
+        compat.attach_backends([group], store, "127.0.0.1", dist.default_pg_timeout, True)
+        values = torch.full([2], rank + 1.0, device="cuda").bfloat16()
+        group.broadcast(values, n - 1).wait()
+        torch.cuda.set_sync_debug_mode("error")
+        group.allreduce(values, dist.ReduceOp.AVG).wait()
+        (work := group._allgather_base(everyone := values.new_empty(n, 2), values)).wait()
+        torch.cuda.set_sync_debug_mode("default")
+        assert everyone.tolist() == [[n, n]] * n
+        assert work.is_completed()
+        group.barrier().wait()
+        group.abort()
+
+    unless_failed(cuda.outcomes(cuda.REAL_GPUS or 1, job))
