@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test quick lint bench test-xla
+.PHONY: demo test quick lint bench gpu gpu-wheels test-xla
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
@@ -27,6 +27,16 @@ bench: .venv/dev
 	$(BIN)/shoal bench --plot
 	$(BIN)/shoal bench epoch
 	$(BIN)/shoal bench threads
+
+# This one uses PYTHON as it is, with its own torch, and needs no network. See CONTRIBUTING.md.
+OUT ?= build/gpu
+gpu:
+	$(PYTHON) tools/gpu.py run "$(OUT)" $(if $(SHORT),--short)
+
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
+gpu-wheels:
+	$(PYTHON) tools/gpu.py wheels $(GPU_PYTHON) $(GPU_MACHINE)
 
 # torch_xla needs an older torch, several gigabytes of it, so this stays out of `make test`.
 test-xla: .venv-xla/ready
