@@ -38,6 +38,20 @@ def digest(value: Any) -> int:
     return state.intdigest()
 
 
+def digest_each(tensors: list[Tensor | None]) -> list[int]:
+    """One for each, to compare with another call's. The host waits only once for each GPU."""
+    values = list(tensors)
+    on_gpus: dict[torch.device, dict[int, Tensor]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor is not None and tensor.is_cuda and tensor.layout == torch.strided:
+            on_gpus.setdefault(tensor.device, {})[index] = _folded(bytes_of(tensor))
+    for sums in on_gpus.values():
+        parts = torch.cat([*sums.values()]).cpu().split([*map(len, sums.values())])
+        for index, part in zip(sums, parts, strict=True):
+            values[index] = part
+    return [*map(digest, values)]
+
+
 def bytes_of(tensor: Tensor) -> Tensor:
     """A dense tensor's elements as flat bytes: a view where that is possible."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()

@@ -1,11 +1,16 @@
 """A group whose members are threads of one process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any, final
 
 from torch import Tensor
 
+from shoal.base.streams import current_streams, on_streams
+from shoal.groups import local_gpus
 from shoal.groups.group import Call, Group, GroupSpec, Op, reduce_in_rank_order, with_layout
+from shoal.groups.local_gpus import Members
 from shoal.groups.thread_barrier import ThreadBarrier
 
 
@@ -44,23 +49,44 @@ class ThreadGroup(Group):
         return self.all_gather_object(call, payload)
 
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        everyone = self.all_gather_object(with_layout(call, tensors), tensors)
-        if everyone is None:
-            return False
-        for copies in zip(*everyone, strict=True):
-            if not self._on_one:  # Each member combines its own slice, for all.
-                _combine([c.view(-1).tensor_split(self.size)[self.rank] for c in copies], op)
-            elif self.rank == 0:
-                _combine(copies, op)
-        return self._all_gather_bytes(call, b"") is not None
+        def own_part(everyone: Members) -> None:
+            for copies in zip(*everyone, strict=True):
+                if not self._on_one:  # Each member combines its own slice, for all.
+                    _combine([c.view(-1).tensor_split(self.size)[self.rank] for c in copies], op)
+                elif self.rank == 0:
+                    _combine(copies, op)
+
+        on_gpus = partial(local_gpus.reduce, op=op, on_one=self._on_one)
+        return self._together(call, tensors, (), own_part, on_gpus)
 
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        everyone = self.all_gather_object(with_layout(call, tensors, roots), tensors)
-        if everyone is None:
+        def own_part(everyone: Members) -> None:
+            for index, (tensor, root) in enumerate(zip(tensors, roots, strict=True)):
+                if root != self.rank:
+                    tensor.copy_(reachable(everyone[root][index]).view(tensor.shape))
+
+        on_gpus = partial(local_gpus.broadcast, roots=roots)
+        return self._together(call, tensors, roots, own_part, on_gpus)
+
+    def _together(
+        self,
+        call: Call,
+        tensors: list[Tensor],
+        roots: Sequence[int],
+        own_part: Callable[[Members], None],
+        on_gpus: Callable[[Members], None],
+    ) -> bool:
+        """Each member does its `own_part` of a collective; or the first queues all, `on_gpus`."""
+        offer = tensors, current_streams(tensor.device for tensor in tensors if tensor.is_cuda)
+        offers = self.all_gather_object(with_layout(call, tensors, roots), offer)
+        if offers is None:
             return False
-        for index, (tensor, root) in enumerate(zip(tensors, roots, strict=True)):
-            if root != self.rank:
-                tensor.copy_(reachable(everyone[root][index]).view(tensor.shape))
+        everyone, streams = zip(*offers, strict=True)
+        if not any(streams):
+            own_part(everyone)
+        elif self.rank == 0:
+            with on_streams(chain.from_iterable(streams)):
+                on_gpus(everyone)
         return self._all_gather_bytes(call, b"") is not None
 
 

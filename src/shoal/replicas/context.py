@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, final
 from weakref import WeakValueDictionary
 
@@ -11,6 +12,7 @@ import torch
 
 from shoal.base import compat
 from shoal.base.errors import MismatchError
+from shoal.base.streams import current_streams, on_streams
 from shoal.groups.group import Group, named
 from shoal.groups.threads import ThreadGroup
 from shoal.replicas.distributed import regroup, select
@@ -93,14 +95,20 @@ class WorkerContext:
         state.worker, state.index, state.in_run = self, index, True
         state.scopes = (*scopes, ("replica", f"replica_{number}")) if number else scopes
         try:
-            if device.type == "cuda":
-                with torch.cuda.device(device):
-                    return work(index)
-            return work(index)
+            with self._backward_on_this_thread(), _as_current(device):
+                return work(index)
         finally:
             state.worker, state.index, state.in_run, state.scopes = before
             if torch.is_grad_enabled() != grad_enabled:
                 torch.set_grad_enabled(grad_enabled)
+
+    def _backward_on_this_thread(self) -> AbstractContextManager[Any]:
+        """Autograd would run a GPU's backward on a thread of its own, which is no replica's.
+
+        Hooks and recomputed layers would not find their copy there. And replicas that waited for
+        one another in it would hold up a thread that every backward on that GPU needs.
+        """
+        return torch.autograd.set_multithreading_enabled(False) if self.count > 1 else nullcontext()
 
     @compat.eager
     def merge(self, doing: str, fn: Callable[[list[Any]], Any], value: Any) -> Any:
@@ -114,12 +122,14 @@ class WorkerContext:
             return fn([value])
         threads, call = self.threads[index], named(doing)
         outcome: tuple[Any, Exception | None] = None, None
-        if (values := threads.all_gather_object(call, value)) is None:
+        offer = value, current_streams([self.devices[index]])
+        if (offers := threads.all_gather_object(call, offer)) is None:
             threads.raise_mismatch(doing, "Replicas made different calls", "Make the same in each.")
         if index == 0:
+            values, streams = zip(*offers, strict=True)
             try:
-                with self.acting_as(None):
-                    outcome = fn(values), None
+                with self.acting_as(None), on_streams(chain.from_iterable(streams)):
+                    outcome = fn(list(values)), None
             except Exception as error:
                 outcome = None, error  # Every replica gets it, so each may catch it and go on.
         if (outcomes := threads.all_gather_object(call, outcome)) is None:
@@ -165,6 +175,10 @@ class ReplicaContext:
 
         result = worker.merge("merge_call()", call, [list(args), dict(kwargs or {})])
         return select(result, self._index, worker.count)
+
+
+def _as_current(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def scoped(name: str, *kinds: str) -> str:

@@ -15,11 +15,12 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.base import compat
-from shoal.base.digests import digest
+from shoal.base.digests import digest_each
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import copy_hyperparameters
 from shoal.replicas.context import Work, WorkerContext
 from shoal.replicas.distributed import Distributed
+from shoal.replicas.watching import WatchedParameters
 
 _RETURN_THE_MODULE = frozenset(
     "train eval requires_grad_ apply to cpu cuda float double half bfloat16".split()  # noqa: SIM905
@@ -113,7 +114,7 @@ class ModuleCopies(Copies):
             self.hash_tensors()
 
     def _digests(self) -> list[int]:
-        return [digest(tensor) for tensor in _values_and_grads(self.primary)]
+        return digest_each(_values_and_grads(self.primary))
 
 
 def _carry_attributes(now: _ModuleState, before: _ModuleState, target: nn.Module) -> None:
@@ -139,8 +140,19 @@ class OptimizerCopies(Copies):
     def __init__(self, worker: WorkerContext, primary: Optimizer, copies: Sequence[Any]) -> None:
         super().__init__(worker, primary, copies)
         self._seen = self._state_fingerprints()
+        self._watch: WatchedParameters | None = None
+
+    def watch_parameters(self, on_use: Callable[[], None]) -> None:
+        """Until the next run, call `on_use` when the primary's parameters are taken from it."""
+        self._watch = self._watch or WatchedParameters(self.primary, on_use)
+
+    def stop_watching(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.stop()
 
     def before_run(self) -> None:
+        self.stop_watching()
         state_changed = self._state_fingerprints() != self._seen
         for follower in self.followers:
             if _sizes(follower) != _sizes(self.primary):
@@ -153,8 +165,12 @@ class OptimizerCopies(Copies):
             copy_hyperparameters(self.primary, follower)
 
     def after_run(self) -> None:
+        self.stop_watching()  # A merge function may have read the groups.
         self._seen = self._state_fingerprints()
-        rates = [[float(g.get("lr") or 0) for g in each.param_groups] for each in self.copies]
+        given = [[group.get("lr") for group in each.param_groups] for each in self.copies]
+        if len({tuple(map(id, each)) for each in given}) == 1:
+            return  # The usual case, in which a rate on a GPU need not be read.
+        rates = [[float(rate or 0) for rate in each] for each in given]
         if rates.count(rates[0]) < len(rates):
             raise MismatchError(
                 f"The replicas' learning rates became {rates} inside `run`. They share their "
@@ -273,7 +289,8 @@ class OptimizerProxy(Proxy):
     @property
     def param_groups(self) -> Any:
         if self._copies.worker.running_index() is None:
-            self._model.hash_tensors()  # A `GradScaler` unscales without changing a fingerprint.
+            # A `GradScaler` unscales without changing a fingerprint.
+            self._copies.watch_parameters(self._model.hash_tensors)
         return self._copies.current().param_groups
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -40,6 +40,9 @@ class Replicator:
     def close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+        for each in self.live:
+            if isinstance(each, OptimizerCopies):
+                each.stop_watching()
 
     def replicate(self, given: Sequence[Trainable]) -> list[Trainable]:
         """One model and its optimizers for each replica. One that built its own keeps that."""

@@ -12,6 +12,7 @@ from typing import Any, final
 
 from shoal.base.compat_threads import enter_thread_modes, thread_modes
 from shoal.base.forks import Creator
+from shoal.base.streams import Stream, current_streams, on_streams
 from shoal.cluster.deadline import Deadline
 from shoal.groups.thread_barrier import RETURN, Aborted, ThreadBarrier
 from shoal.replicas.context import Scopes, Work, WorkerContext, state
@@ -66,7 +67,7 @@ class _ThreadPool:
         self.barrier = ThreadBarrier(size, [deadline, *[None] * (size - 1)], turns=not concurrent)
         self._worker = worker
         self._concurrent = concurrent
-        self._task: tuple[Work, Scopes, Any] | None = None
+        self._task: tuple[Work, Scopes, Any, list[Stream]] | None = None
         self._busy = threading.Lock()  # Held by the caller during a run, or for good once retired.
         self._busy.acquire()
         self._in_user_code: set[int] = set()  # The idents of such threads.
@@ -83,7 +84,7 @@ class _ThreadPool:
 
     def run(self, work: Work) -> list[Any]:
         barrier = self.barrier
-        self._task = work, state.scopes, thread_modes()
+        self._task = work, state.scopes, thread_modes(), current_streams(self._worker.devices)
         try:
             if self._concurrent:
                 for index in range(1, barrier.size):
@@ -129,13 +130,14 @@ class _ThreadPool:
 
     def _run_task(self, index: int) -> Any:
         assert self._task is not None
-        work, scopes, modes = self._task
+        work, scopes, modes, streams = self._task
         self._in_user_code.add(ident := threading.get_ident())
         try:
-            if modes == thread_modes():
+            if not streams and modes == thread_modes():
                 return self._worker.run_as(index, work, scopes)
             with ExitStack() as stack:
                 enter_thread_modes(stack, modes)
+                stack.enter_context(on_streams(streams))  # On which the caller made the arguments.
                 return self._worker.run_as(index, work, scopes)
         finally:
             self._in_user_code.discard(ident)

@@ -131,7 +131,9 @@ def _is_strings(node: Any) -> bool:
 
 
 def _is_plain(column: Any) -> bool:
-    return type(column) is Tensor and column.layout is torch.strided and not column.requires_grad
+    """Numbers are collated on torch's default device. If that is a GPU, the samples must travel."""
+    is_dense = type(column) is Tensor and column.layout is torch.strided
+    return is_dense and column.is_cpu and not column.requires_grad
 
 
 def _fetch(dataset: Any, indices: Any) -> Any:

@@ -1,0 +1,97 @@
+"""Processes that share a GPU, and scripts that make a GPU torch's default device."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+import shoal
+from tests.support import cuda
+from tests.support.harness import unless_failed
+from tests.support.models import Plain, assert_same_as_one_process, fit, loader, network, step
+
+
+def per_replica(strategy, batches):
+    model = network(width=8)
+    model, optimizer = strategy.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
+    return fit(model, optimizer, strategy.distribute_dataset(batches))
+
+
+def whole_batch(model, batches, device):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    return fit(model, optimizer, [(x.to(device), y.to(device)) for x, y in batches], epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "transport", "used"),
+    [("aa", "auto", "shm"), ("aab", "auto", "shm+gloo"), ("aa", "gloo", "gloo")],
+)
+def test_more_processes_than_gpus_share_them(hosts, transport, used):
+    def work(strategy):
+        assert (strategy.device, repr(strategy).split()[-1]) == (
+            torch.device("cuda", 0),
+            f"{used}>",
+        )
+        rank, size = strategy.replica_id, strategy.num_replicas
+        rows = strategy.gather(torch.full([rank], rank, device="cuda"))
+        assert rows.is_cuda
+        assert rows.tolist() == [r for r in range(size) for _ in range(r)]
+        with pytest.raises(shoal.MismatchError, match="different calls"):
+            strategy.all_reduce(torch.ones(1 + rank, device="cuda"))
+        whole = whole_batch(shoal.distribute(network(width=8).cuda()), loader(), "cuda")
+        return whole, per_replica(strategy, loader())
+
+    results = cuda.run(len(hosts), work, gpus=1, hosts=hosts, transport=transport)
+    expected = whole_batch(network(width=8), loader(), "cpu"), per_replica(Plain(), loader())
+    assert_same_as_one_process(results, expected)
+
+
+@cuda.only_simulated
+def test_on_a_shared_gpu_gradients_go_to_the_host_and_back_in_one_piece():
+    def work(strategy):
+        model = network(norm=False, width=8)
+        model, optimizer = strategy.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        for x, y in strategy.distribute_dataset(loader(rows=36, batch_size=6)):
+            with cuda.counted() as counts:
+                step(optimizer, F.cross_entropy(model(x), y))
+        return len(counts.syncs), counts.nccl
+
+    assert cuda.run(2, work, gpus=1) == [(2, [])] * 2
+
+
+@pytest.mark.parametrize("gpus", [2, 1])
+def test_a_gpu_may_be_the_default_device(gpus, tmp_path):
+    def work():
+        model, twin, batches = network(width=8), network(width=8), loader()
+        torch.set_default_device("cuda")
+        strategy = shoal.auto_strategy()
+        assert torch.zeros(1).device == strategy.device
+        whole = whole_batch(shoal.distribute(twin.cuda()), shoal.distribute(batches), "cuda")
+        model, optimizer = strategy.prepare(model, torch.optim.AdamW(model.parameters()))
+        dataset, count = strategy.distribute_dataset(batches), shoal.Variable(1.0)
+        trained = fit(model, optimizer, dataset)["model"]
+        state = {"model": model, "optimizer": optimizer, "data": dataset, "count": count}
+        shoal.Checkpointer(strategy, tmp_path, **state).save(1)
+        assert shoal.Checkpointer(strategy, tmp_path, **state).restore() == 1
+
+        on_cpu = torch.ones(2, device="cpu")
+        assert strategy.broadcast({"a": on_cpu, "b": b"bytes"})["a"].is_cpu
+        assert strategy.all_reduce(on_cpu.to_sparse()).to_dense().tolist() == [2, 2]
+        assert strategy.reduce("sum", torch.ones(())).item() == 2
+        strategy.store.save("empty", on_cpu[:0])
+
+        # Torch shuffles on the default device, so such a script must give it a generator there.
+        def shuffled():
+            return DataLoader(range(12), 4, True, generator=torch.Generator("cuda").manual_seed(0))
+
+        seen = torch.cat([strategy.gather(x) for x in strategy.distribute_dataset(shuffled())])
+        assert sorted(seen.tolist()) == [*range(12)] != seen.tolist()
+        assert [x.tolist() for x in shoal.distribute(shuffled())] == [
+            x.tolist() for x in shuffled()
+        ]
+        return trained, whole
+
+    plain = network(width=8)
+    trained = fit(plain, torch.optim.AdamW(plain.parameters()), loader())["model"]
+    expected = trained, whole_batch(network(width=8), loader(), "cpu")
+    assert_same_as_one_process(unless_failed(cuda.outcomes(2, work, gpus=gpus)), expected, 1e-6)
