@@ -1,11 +1,16 @@
 """Processes that share a GPU, and scripts that make a GPU torch's default device."""
 
+import contextlib
+import io
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 import shoal
+from shoal.cli.doctor import doctor
 from tests.support import cuda
 from tests.support.harness import unless_failed
 from tests.support.models import Plain, assert_same_as_one_process, fit, loader, network, step
@@ -95,3 +100,30 @@ def test_a_gpu_may_be_the_default_device(gpus, tmp_path):
     trained = fit(plain, torch.optim.AdamW(plain.parameters()), loader())["model"]
     expected = trained, whole_batch(network(width=8), loader(), "cpu")
     assert_same_as_one_process(unless_failed(cuda.outcomes(2, work, gpus=gpus)), expected, 1e-6)
+
+
+def diagnosis(timeout=60):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        doctor(timeout=timeout)
+    return dict(line.split(None, 1) for line in output.getvalue().splitlines())["nccl"]
+
+
+def test_the_doctor_tries_nccl_between_processes():
+    for said in unless_failed(cuda.outcomes(2, diagnosis)):
+        assert said.endswith("adds up rightly over 2 GPU(s)")
+
+
+def test_the_doctor_says_if_nccl_fails_or_hangs():
+    def refuse(tensors):
+        raise RuntimeError("unhandled system error")
+
+    def work():
+        assert "adds up rightly" in diagnosis()
+        torch.cuda.nccl.all_reduce = refuse
+        with pytest.raises(shoal.ShoalError, match=r"unhandled system error\n.*NCCL_DEBUG"):
+            diagnosis()
+        torch.cuda.nccl.all_reduce = lambda tensors: threading.Event().wait()
+        with pytest.raises(shoal.StallError, match="has not ended an all-reduce"):
+            diagnosis(timeout=0.05)
+
+    unless_failed(cuda.outcomes(1, work))

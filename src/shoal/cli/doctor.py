@@ -1,15 +1,20 @@
 """`shoal doctor`."""
 
 import socket
+import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
 import torch
+import torch.distributed as dist
 import typer
+from torch.cuda import nccl
 
 from shoal.base import environment
-from shoal.base.errors import name_replicas
+from shoal.base.errors import ShoalError, StallError, name_replicas
 from shoal.cli.run import HostfileOption, HostRankOption, HostsOption, InterfaceOption, listed_hosts
 from shoal.cluster.addresses import join_address
 from shoal.cluster.hosts import Host, find_host_rank, ranks_by_host
@@ -17,9 +22,14 @@ from shoal.cluster.job import Job, find_job
 from shoal.cluster.machine import usable_cores
 from shoal.groups.bootstrap import HAS_KERNEL
 from shoal.groups.connect import choose_transport
-from shoal.strategies.devices import connect_worker
+from shoal.groups.group import Group
+from shoal.strategies.devices import connect_worker, device_for_one
 
 _BARRIERS = 10
+_NCCL_ADVICE = (
+    "Run again with NCCL_DEBUG=INFO to see why. Between hosts, NCCL_SOCKET_IFNAME must name an "
+    "interface that all can reach; within one, try NCCL_P2P_DISABLE=1."
+)
 
 
 def doctor(
@@ -51,7 +61,10 @@ def doctor(
         _say("place", "holds no replica, and nobody waits for it")
     elif job.size == 1:
         _say("place", "the only replica")
+        _say("device", device_for_one())
         _say("transport", "none, since there is nobody to exchange with")
+        if torch.cuda.is_available() and dist.is_nccl_available():
+            _try_nccl(_count_own_gpus, torch.cuda.device_count(), timeout)
     else:
         _call_others(job, timeout)
 
@@ -75,8 +88,50 @@ def _call_others(job: Job, timeout: float) -> None:
             group.barrier()
         milliseconds = (time.perf_counter() - start) / _BARRIERS * 1e3
         _say("replicas", f"all {job.size} answer; a barrier takes {milliseconds:.2f} ms")
+        if group.on_nccl:
+            _try_nccl(partial(_count_replicas, group, device), job.size, timeout)
+        elif device.type == "cuda":
+            _say("nccl", "not used, so the GPU's tensors travel through the host's memory")
     finally:
         group.close()
+
+
+def _try_nccl(count_gpus: Callable[[], float], expected: int, timeout: float) -> None:
+    """It runs on another thread, since NCCL's first call cannot be interrupted if it hangs."""
+    name = f"NCCL {'.'.join(map(str, nccl.version()))}"
+    outcomes: list[float | Exception] = []
+
+    def attempt() -> None:
+        try:
+            outcomes.append(count_gpus())
+        except Exception as error:
+            outcomes.append(error)
+
+    thread = threading.Thread(target=attempt, name="shoal-doctor", daemon=True)
+    thread.start()
+    thread.join(timeout)
+    if not outcomes:
+        raise StallError(f"{name} has not ended an all-reduce after {timeout:g} s. {_NCCL_ADVICE}")
+    if outcomes[0] != expected:
+        raise ShoalError(
+            f"{name} failed to add up a 1 from each of {expected} GPUs, and gave: {outcomes[0]}\n"
+            + _NCCL_ADVICE
+        )
+    _say("nccl", f"{name} adds up rightly over {expected} GPU(s)")
+
+
+def _count_own_gpus() -> float:
+    """As `MirroredStrategy` would."""
+    ones = [torch.ones(1, device=f"cuda:{index}") for index in range(torch.cuda.device_count())]
+    nccl.all_reduce(ones)
+    return min(each.item() for each in ones)
+
+
+def _count_replicas(group: Group, device: torch.device) -> float:
+    with torch.cuda.device(device):
+        group.all_reduce(total := torch.ones(1, device=device))
+        group.settle()
+        return total.item()
 
 
 def _say(label: str, value: object) -> None:
