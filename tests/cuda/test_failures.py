@@ -1,0 +1,144 @@
+"""Faults in a steady loop on GPUs, where a replica does not wait to hear from the others."""
+
+import atexit
+import os
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.utils.data import DataLoader, TensorDataset
+
+import shoal
+from tests.support import cuda
+from tests.support.harness import Died, assert_all_raised
+
+FAULTY, LAST = 6, 10
+
+
+class Loop:
+    """Each step clips, and reads its loss, which waits for the GPU as a logging loop does."""
+
+    def __init__(self, strategy, folder=None, whole=False):
+        torch.manual_seed(0)
+        self.strategy, self.step = strategy, 0
+        self.model = model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).double().cuda()
+        self.rate = torch.tensor(0.1, device="cuda")
+        self.optimizer = optim.SGD(model.parameters(), self.rate, fused=True)
+        batches = DataLoader(TensorDataset(torch.randn(8 * LAST + 8, 4).double()), 8)
+        if strategy and whole:
+            strategy.distribute(model)
+        elif strategy:
+            strategy.prepare(model, self.optimizer)
+            batches = strategy.distribute_dataset(batches)
+        self.batches = iter(batches)
+        self.checkpointer = folder and shoal.Checkpointer(strategy, folder, every=8, model=model)
+
+    def run(self, fault, when="before", who=1):
+        for self.step in range(1, LAST + 1):
+            is_faulty = self.step == FAULTY and self.strategy and self.strategy.replica_id == who
+            is_faulty and when == "before" and fault(self)
+            x = next(self.batches)[0].cuda()
+            self.optimizer.zero_grad()
+            loss = F.mse_loss(self.model(x), x)
+            loss.backward()
+            is_faulty and when == "between" and fault(self)
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+            self.optimizer.step()
+            loss.item()
+            self.checkpointer and self.checkpointer.save(self.step)
+        return self.model.state_dict()
+
+
+FAULTS = {
+    "not training on the same batches": (lambda loop: next(loop.batches), "before"),
+    "`lr` of parameter group 0": (lambda loop: loop.rate.mul_(2), "before"),
+    "changed their gradients differently": (lambda loop: loop.model[0].bias.grad.neg_(), "between"),
+    "changed outside the optimizer": (lambda loop: loop.model[0].bias.detach().add_(1), "before"),
+    "replica 1: mean()": (lambda loop: loop.strategy.mean(loop.rate).item(), "before"),
+    "replica 1: barrier()": (lambda loop: loop.strategy.barrier(), "between"),
+    "replica 1: Checkpointer": (lambda loop: loop.checkpointer.save(9), "before"),
+}
+
+
+def test_each_mismatch_is_named_within_a_step_and_nothing_is_saved(tmp_path):
+    def job():
+        for number, (words, (fault, when)) in enumerate(FAULTS.items()):
+            with shoal.auto_strategy() as strategy:
+                loop = Loop(strategy, tmp_path / str(number))
+                with pytest.raises(shoal.MismatchError) as caught:
+                    loop.run(fault, when)
+            assert words in str(caught.value)
+            assert loop.step <= FAULTY + 1
+
+    assert cuda.outcomes(2, job) == [None, None]
+    assert not list(tmp_path.glob("*/step-*"))
+
+
+def test_what_one_replica_may_do_by_itself_still_gives_one_process_s_answer():
+    def reload(loop):
+        loop.model.load_state_dict({k: v.clone() for k, v in loop.model.state_dict().items()})
+
+    def note(loop):
+        with loop.strategy.alone(), torch.no_grad():
+            loop.model.best = loop.model(torch.ones(1, 4).double().cuda()).sum().item()
+
+    def job(strategy):
+        expected = Loop(None).run(None)
+        torch.testing.assert_close(Loop(strategy).run(reload), expected)
+        torch.testing.assert_close(Loop(strategy, whole=True).run(note, who=0), expected)
+
+    cuda.run(2, job)
+
+
+def test_a_replica_may_leave_out_a_layer_that_the_others_use():
+    def job(strategy):
+        model = strategy.prepare(nn.ParameterList(torch.ones(1) for _ in range(2)))
+        for step in range(7):
+            model.zero_grad()
+            used = model[: 1 if (step, strategy.replica_id) == (6, 1) else 2]
+            (sum(used) * (1 + 2 * strategy.replica_id + step)).backward()
+        return [parameter.grad.item() for parameter in model]
+
+    assert cuda.run(2, job) == [[8, 3.5]] * 2
+
+
+def test_a_cpu_tensor_beside_a_gpu_s_is_gathered_or_named():
+    def job(strategy):
+        strategy.all_reduce(torch.ones(1, device="cuda"))
+        mine = torch.ones(2, device="cuda") if strategy.is_chief else torch.empty(0)
+        assert strategy.gather(mine).tolist() == [1, 1]
+        strategy.all_reduce(torch.ones(2, device="cuda" if strategy.is_chief else "cpu")).tolist()
+        strategy.barrier()
+
+    assert_all_raised(cuda.attempt(2, job), shoal.MismatchError, "on the GPU")
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_death_is_named(hosts):
+    def job(strategy):
+        Loop(strategy).run(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+
+    survivor, _ = cuda.attempt(2, job, hosts=hosts)
+    assert_all_raised([survivor], shoal.ReplicaLostError, "Replica 1")
+
+
+def test_a_signal_to_one_replica_has_all_save_a_step_later(tmp_path):
+    def job(strategy):
+        loop = Loop(strategy, tmp_path)
+        with pytest.raises(SystemExit):
+            loop.run(lambda _: os.kill(os.getpid(), signal.SIGTERM))
+        return loop.step
+
+    assert cuda.run(2, job) == [FAULTY + 1] * 2
+    assert len(list(tmp_path.glob("step-*"))) == 1
+
+
+def test_a_job_whose_last_check_fails_does_not_exit_with_0():
+    def job(strategy):
+        strategy.all_reduce(torch.ones(1, device="cuda"))
+        strategy.all_reduce(torch.ones(1 + strategy.replica_id, device="cuda"))
+        atexit._run_exitfuncs()
+
+    assert [type(each) for each in cuda.attempt(2, job)] == [Died, Died]
