@@ -141,4 +141,4 @@ def test_a_job_whose_last_check_fails_does_not_exit_with_0():
         strategy.all_reduce(torch.ones(1 + strategy.replica_id, device="cuda"))
         atexit._run_exitfuncs()
 
-    assert [type(each) for each in cuda.attempt(2, job)] == [Died, Died]
+    assert_all_raised(cuda.attempt(2, job), (Died, shoal.MismatchError))  # It may be read sooner.

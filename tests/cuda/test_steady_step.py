@@ -1,5 +1,7 @@
 """In a steady step on GPUs, the host waits neither for its device nor for another host."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -54,9 +56,11 @@ def train(strategy, loop, kind, folder):
 def test_a_steady_step_never_waits_and_sends_each_gradient_once(hosts, tmp_path):
     def job(strategy):
         bucketed_reducer.BUCKET_BYTES = 64
+        gc.freeze()
         for kind in KINDS:
             expected = train(None, None, kind, None)[0]
             for loop in "per-replica", "whole":
+                gc.collect()  # Another trainable model might be one that only others have reached.
                 weights, steps, nbytes = train(strategy, loop, kind, tmp_path)
                 tolerance = 0.05 if kind == "bfloat16" else 1e-4
                 torch.testing.assert_close(weights, expected, rtol=tolerance, atol=tolerance)

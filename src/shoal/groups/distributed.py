@@ -150,7 +150,7 @@ class DistributedGroup(Group):
     @timed("waiting")
     def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
         payloads = self._exchange(call, payload)
-        return payloads and [*map(bytes, payloads)]
+        return None if payloads is None else [*map(bytes, payloads)]
 
     def _agree(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int] = ()) -> bool:
         """Whether all are about to send such tensors. For NCCL, that is only taken on trust."""
@@ -195,7 +195,7 @@ class DistributedGroup(Group):
         self._require_usable()
         flat = _packed([*map(as_plain, tensors)])
         sent = flat.to(self._on_the_wire(flat, route))
-        work = nccl.queued(call, nccl.buckets.allreduce(sent, dist.ReduceOp.AVG))
+        work = nccl.start(call, lambda: nccl.buckets.allreduce(sent, dist.ReduceOp.AVG))
         return Handle.of(then=lambda: (work.wait(), _unpack(sent, [*map(as_plain, tensors)])))
 
     @timed("exchange")
@@ -287,11 +287,10 @@ class DistributedGroup(Group):
         if (nccl := self._nccl) is None or not tensor.is_cuda:
             with self._in_round() as (_, gloo, missing_ranks):
                 return self._wait(call, start(gloo), missing_ranks)
-        nccl.raise_failure()
         if not nccl.is_connected:  # All have just agreed on this call, so none can be left waiting.
             nccl.buckets.allreduce(torch.zeros(1, device=tensor.device)).wait()
             nccl.is_connected = True
-        nccl.queued(call, start(nccl.main)).wait()  # This orders streams; it does not block.
+        nccl.start(call, partial(start, nccl.main)).wait()
 
     @contextmanager
     def _in_round(self) -> Iterator[_Connection]:

@@ -11,14 +11,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, Queue
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 import torch.distributed as dist
 
 from shoal.cluster.deadline import call_site, speaking_for
 from shoal.groups.background import Handle
 from shoal.groups.group import Call
+
+T = TypeVar("T")
 
 _WATCH_SECONDS = 0.25
 _POLL_SECONDS = 0.0005
@@ -57,11 +60,20 @@ class Nccl:
 
     # ---- For the user's threads ----
 
-    def queued(self, call: Call, work: dist.Work) -> dist.Work:
-        """Watch a collective that has just been queued."""
+    def start(self, call: Call, collective: Callable[[], dist.Work]) -> Handle:
+        """Queue a collective. The handle's `wait` orders the current stream after it, no more."""
         self._forget_finished()
+        work = self._unless_aborted(collective)
         self._unfinished.append((call, work))
-        return work
+        return Handle.of(then=partial(self._unless_aborted, work.wait))
+
+    def _unless_aborted(self, step: Callable[[], T]) -> T:
+        self.raise_failure()
+        try:
+            return step()
+        except RuntimeError:
+            self.raise_failure()  # It says why NCCL was aborted.
+            raise
 
     def post(self, check: Callable[[], Any]) -> Handle:
         self.raise_failure()

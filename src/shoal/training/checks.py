@@ -7,7 +7,7 @@ On GPUs, a replica that could learn nothing from the others' messages but an err
 posts its own, and another thread judges them all. The others then have to act as it did, or raise.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -75,20 +75,22 @@ class Checks:
     # ---- At the end of a backward ----
 
     def exchange_after_backward(
-        self, states: States, has_reached_all: Callable[[], bool]
+        self, tables: Collection[GradientTable], has_reached_all: Callable[[States], bool]
     ) -> list[BackwardMessage]:
         """The distinct messages of the replicas that had a backward: usually just one."""
         shares = self._weights.last_backward
+        states = {table.number: table.pending_states() for table in tables}
+        is_weighted = any(table.receive is None for table in tables)
         is_ahead = (
             self._group.on_nccl
             and self._reducer.is_as_planned()
             and all(shares.parts)
-            and has_reached_all()  # Then no other replica can have a gradient that we lack.
+            and has_reached_all(states)  # Then no other replica can have a gradient that we lack.
         )
         message = BackwardMessage(
             self._progress_hash(),
             hash(shares.place) if shares.place else 0,
-            hash((shares.factors, self._weights.rows_in_doubt(shares))),
+            hash((shares.factors, is_weighted * self._weights.rows_in_doubt(shares))),
             self._reducer.status(),
             is_ahead,
             {number: rows for number, rows in states.items() if any(rows)},
@@ -194,8 +196,9 @@ class Checks:
         if self._group.size == 1:
             return [mine]
         # Clipping edits all replicas' gradients alike, and so costs no second exchange.
-        digests = hyperparameters.digest(), mine.stream, digest(edits) if edits else 0
-        mine = StepMessage(*mine[:2], *digests, *mine[5:])
+        mine = mine._replace(
+            hyperparameters=hyperparameters.digest(), edits=digest(edits) if edits else 0
+        )
         messages = self._exchange(STEP, mine, scene)
         steps = [message for message in messages if isinstance(message, StepMessage)]
         if len(steps) < len(messages):

@@ -20,7 +20,6 @@ On GPUs a replica in a steady loop does not wait for the others' messages: see `
 `reducers.py`, and a new way to apply gradients in `updates.py`.
 """
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -113,9 +112,9 @@ class SynchronousStep:
                 table.postpone()
             return
 
-        states = {table.number: table.pending_states() for table in self._unreduced}
-        has_reached_all = partial(self.tracker.has_reached_all, states)
-        backwards = self._checks.exchange_after_backward(states, has_reached_all)
+        backwards = self._checks.exchange_after_backward(
+            self._unreduced, self.tracker.has_reached_all
+        )
         self._reduce_after_backward(backwards, is_idle=False)
 
     def _reduce_after_backward(self, backwards: list[BackwardMessage], is_idle: bool) -> None:
