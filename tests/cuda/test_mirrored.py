@@ -1,5 +1,6 @@
 """Several GPUs in one process. Each test is one job, which goes through several cases."""
 
+import os
 import threading
 
 import pytest
@@ -100,6 +101,15 @@ def combine_on_streams_of_their_own(strategy):
     ]:
         for found in strategy.local_results(strategy.run(combine, (dtype, op))):
             torch.testing.assert_close(found, torch.tensor(expected).double(), equal_nan=True)
+
+
+def test_processes_with_several_gpus_each_equal_one_process():
+    def work():
+        first = 2 * int(os.environ["RANK"])
+        return train(shoal.MultiWorkerMirroredStrategy([f"cuda:{first}", f"cuda:{first + 1}"]))
+
+    results = unless_failed(cuda.outcomes(2, work, gpus=4))
+    assert_same_as_one_process([*results[0], *results[1]], train(Plain())[0])
 
 
 @cuda.only_simulated

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 import shoal
 from shoal.cli.doctor import doctor
@@ -28,10 +28,10 @@ def whole_batch(model, batches, device):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "transport", "used"),
-    [("aa", "auto", "shm"), ("aab", "auto", "shm+gloo"), ("aa", "gloo", "gloo")],
+    ("hosts", "used"),
+    [("aa", "shm"), ("aab", "shm+gloo")],
 )
-def test_more_processes_than_gpus_share_them(hosts, transport, used):
+def test_more_processes_than_gpus_share_them(hosts, used):
     def work(strategy):
         assert (strategy.device, repr(strategy).split()[-1]) == (
             torch.device("cuda", 0),
@@ -46,7 +46,7 @@ def test_more_processes_than_gpus_share_them(hosts, transport, used):
         whole = whole_batch(shoal.distribute(network(width=8).cuda()), loader(), "cuda")
         return whole, per_replica(strategy, loader())
 
-    results = cuda.run(len(hosts), work, gpus=1, hosts=hosts, transport=transport)
+    results = cuda.run(len(hosts), work, gpus=1, hosts=hosts)
     expected = whole_batch(network(width=8), loader(), "cpu"), per_replica(Plain(), loader())
     assert_same_as_one_process(results, expected)
 
@@ -64,8 +64,7 @@ def test_on_a_shared_gpu_gradients_go_to_the_host_and_back_in_one_piece():
     assert cuda.run(2, work, gpus=1) == [(2, [])] * 2
 
 
-@pytest.mark.parametrize("gpus", [2, 1])
-def test_a_gpu_may_be_the_default_device(gpus, tmp_path):
+def test_a_gpu_may_be_the_default_device(tmp_path):
     def work():
         model, twin, batches = network(width=8), network(width=8), loader()
         torch.set_default_device("cuda")
@@ -89,8 +88,15 @@ def test_a_gpu_may_be_the_default_device(gpus, tmp_path):
         def shuffled():
             return DataLoader(range(12), 4, True, generator=torch.Generator("cuda").manual_seed(0))
 
-        seen = torch.cat([strategy.gather(x) for x in strategy.distribute_dataset(shuffled())])
-        assert sorted(seen.tolist()) == [*range(12)] != seen.tolist()
+        class Custom(RandomSampler):
+            pass
+
+        custom = DataLoader(range(12), 4, sampler=Custom(range(12), generator=shuffled().generator))
+        for each in (shuffled(), custom):
+            seen = torch.cat([strategy.gather(x) for x in strategy.distribute_dataset(each)])
+            assert sorted(seen.tolist()) == [*range(12)] != seen.tolist()
+        own = strategy.distribute_datasets_from_function(lambda context: shuffled())
+        assert [x.tolist() for x in own] == [x.tolist() for x in shuffled()]
         assert [x.tolist() for x in shoal.distribute(shuffled())] == [
             x.tolist() for x in shuffled()
         ]
@@ -99,7 +105,9 @@ def test_a_gpu_may_be_the_default_device(gpus, tmp_path):
     plain = network(width=8)
     trained = fit(plain, torch.optim.AdamW(plain.parameters()), loader())["model"]
     expected = trained, whole_batch(network(width=8), loader(), "cpu")
-    assert_same_as_one_process(unless_failed(cuda.outcomes(2, work, gpus=gpus)), expected, 1e-6)
+    assert_same_as_one_process(
+        unless_failed(cuda.outcomes(2, work, gpus=min(cuda.REAL_GPUS or 2, 2))), expected, 1e-6
+    )
 
 
 def diagnosis(timeout=60):

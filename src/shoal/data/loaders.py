@@ -21,7 +21,7 @@ from shoal.data.collating import Collator
 from shoal.data.epochs import announce_epoch, watch_epochs
 from shoal.data.items import compare_items
 from shoal.data.randomness import mix, seed_all
-from shoal.data.samplers import Reseeding, WholeSampler
+from shoal.data.samplers import Reseeding, WholeSampler, iterate
 from shoal.data.source import Position, Readers, Source, Step, length_of
 from shoal.data.splitting import count_rows, share_of, share_sizes, take_rows
 from shoal.data.workers import DatasetStandIn, loader_like, unchanged
@@ -241,7 +241,7 @@ class BatchSource(Source):
 def _in_unison(batches: Iterable[Any], start: Position) -> Iterator[Any]:
     """Iterate so that a stream that draws from the global state is the same in every process."""
     seed_all(start.seed, start.epoch)
-    for number, batch in zip(itertools.count(), batches):
+    for number, batch in zip(itertools.count(), iterate(batches)):
         if number >= start.batches:
             yield batch
         seed_all(start.seed, start.epoch, number)

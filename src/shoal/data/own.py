@@ -12,6 +12,7 @@ from shoal.base.errors import warn
 from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.epochs import announce_epoch, watch_epochs
 from shoal.data.randomness import seed_all
+from shoal.data.samplers import iterate
 from shoal.data.source import Position, Readers, Source, Step, length_of
 from shoal.data.splitting import column_lengths, take_rows
 from shoal.groups.group import Group, named
@@ -76,7 +77,7 @@ class OwnSource(Source):
             self._data = None  # It can be read only once, so the next pass builds another.
         announce_epoch(data, start.epoch)
         outlast_signals(data)
-        batches, local, empty = iter(data), len(self._readers.replicas), None
+        batches, local, empty = iterate(data), len(self._readers.replicas), None
         for number in itertools.count():
             seed(number)
             shares = list(itertools.islice(batches, local))

@@ -1,6 +1,9 @@
 """Reading the user's own sampler, as it is now, and as one process would have it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from itertools import repeat
 from typing import Any, TypeVar, final
 
 import torch
@@ -39,7 +42,8 @@ class WholeSampler:
     def _call(self, function: Callable[..., T], *args: Any) -> T:
         self._swap()
         try:
-            return function(*args)
+            with _generators_device(self._outer) or nullcontext():
+                return function(*args)
         finally:
             self._swap()
 
@@ -47,6 +51,26 @@ class WholeSampler:
         for name, value in self._swapped.items():
             self._swapped[name] = getattr(self._inner, name)
             setattr(self._inner, name, value)
+
+
+def iterate(batches: Iterable[T]) -> Iterator[T]:
+    """`iter`, with the default device that a loader's generator needs."""
+    if (device := _generators_device(batches)) is None:
+        return iter(batches)
+
+    def on_device(function: Callable[..., Any], *args: Any) -> Any:
+        with device:
+            return function(*args)
+
+    return map(partial(on_device, next), repeat(on_device(iter, batches)))
+
+
+def _generators_device(outermost: Any) -> torch.device | None:
+    """The GPU, if any, on which a loader or sampler draws. Torch draws on the default device, so a
+    script that makes a GPU the default must shuffle with a generator there."""
+    generators = [getattr(each, "generator", None) for each in chain(outermost, "sampler")]
+    devices = [each.device for each in generators if isinstance(each, torch.Generator)]
+    return next((device for device in devices if device.type != "cpu"), None)
 
 
 def _deciding(batch_sampler: Any) -> Any:

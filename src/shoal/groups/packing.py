@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from shoal.base import compat
 from shoal.base.buckets import bucketed
 
 PACK_BYTES = 25 << 20  # As DDP's buckets. It bounds the memory that packing takes.
@@ -33,6 +34,6 @@ def unpack(flat: Tensor, tensors: Sequence[Tensor]) -> None:
     """The inverse of `pack`. `flat` may be on another device, and of another dtype."""
     parts = [tensor.view(-1) for tensor in tensors]
     if len(parts) > 1:
-        torch.split_with_sizes_copy(flat.to(parts[0]), [*map(len, parts)], out=parts)
+        compat.copy_each(parts, flat.to(parts[0]).split([*map(len, parts)]))
     elif flat.device != parts[0].device or flat.data_ptr() != parts[0].data_ptr():
         parts[0].copy_(flat)

@@ -9,6 +9,7 @@ from torch import nn
 from shoal.algorithms.algorithm import Algorithm
 from shoal.base import environment
 from shoal.base.arguments import require_whole_number
+from shoal.base.devices import on_the_host
 from shoal.cluster.addresses import split_address
 from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
@@ -112,7 +113,8 @@ class ParameterServerStrategy(Strategy):
             secret = environment.secret()
             host, port = split_address(addresses[job.task.index])
             server = ParameterServer(len(job.cluster.workers))
-            server.serve(host, port, key_of(secret) if secret else None, timeout)
+            with on_the_host():
+                server.serve(host, port, key_of(secret) if secret else None, timeout)
             sys.exit(0)
         if not job.trains:
             raise ValueError(f"{job.task} holds no replica. It can use `shoal.auto_strategy()`.")
