@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from tests.support import cuda, whole
 from tests.support.whole import ROWS, Case
@@ -115,11 +116,21 @@ def each_row_has_its_own_dropout_mask(strategy):
     return torch.rand(1, device="cuda").item()
 
 
+def a_loader_pins_its_batches(strategy):
+    rows = TensorDataset(torch.randn(4, 1 << 14), torch.arange(4))  # The first stays split.
+    for collate in (None, lambda samples: default_collate(samples)):
+        loader = DataLoader(rows, 4, collate_fn=collate, pin_memory=True)
+        ((wide, narrow),) = strategy.distribute(loader)
+        assert narrow.is_pinned()
+        assert torch.equal(wide.cuda(non_blocking=True), rows.tensors[0].cuda())
+
+
 def job(strategy, cases):
     for name, case in cases.items():
         with cuda.case(name):
             whole.check(strategy, case)
     half_precision_skips_the_steps_that_one_process_does(strategy)
+    a_loader_pins_its_batches(strategy)
     return each_row_has_its_own_dropout_mask(strategy)
 
 

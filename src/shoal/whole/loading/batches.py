@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from shoal.base.devices import on_the_host
 from shoal.base.errors import MismatchError, ShoalError, holders, warn_on_chief
+from shoal.base.nests import map_leaves
 from shoal.data.splitting import share_of, share_sizes
 from shoal.data.workers import loader_like, unchanged
 from shoal.groups.group import named
@@ -67,6 +68,7 @@ class Workers:
 
     def __init__(self, plain: DataLoader[Any], context: Context) -> None:
         self.reader = Reader(plain, context.communicator.rank, context.communicator.size)
+        self.pins = plain.pin_memory and torch.cuda.is_available()
         self._tickets = _Tickets()
         self._loader = loader_like(
             plain,
@@ -103,6 +105,7 @@ class Batches:
     ) -> None:
         self._order = order
         self._reader = workers.reader
+        self._pins = workers.pins
         self._division = division
         self._context = context
         self._communicator = context.communicator
@@ -119,6 +122,10 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
+        batch = self._fetch()
+        return map_leaves(_pinned, batch) if self._pins else batch
+
+    def _fetch(self) -> Any:
         try:
             share = next(self._shares)
         except Exception as error:
@@ -197,3 +204,9 @@ class Batches:
             )
 
         return map_columns(join, share.kept)
+
+
+def _pinned(leaf: Any) -> Any:
+    """The workers' loader has pinned this replica's share, but not what was joined from shares."""
+    is_new = hasattr(leaf, "pin_memory") and not isinstance(leaf, SplitTensor)
+    return leaf.pin_memory() if is_new else leaf
