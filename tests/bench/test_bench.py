@@ -287,6 +287,12 @@ def test_a_soak_crosses_epochs_and_ends_at_its_last_step(invoke, tmp_path):
     assert "warm-up" in (tmp_path / "soak.svg").read_text()
 
 
+def test_a_soak_of_many_models_has_a_row_for_each_loop(invoke, monkeypatch):
+    monkeypatch.setattr("shoal.bench.many_models.launch", forked)
+    output = invoke("soak --models 2", "")
+    assert re.search(r"descriptors.*prepare.*PairAveraging.*distribute", output, re.DOTALL)
+
+
 def test_profiling_is_timed_beside_its_absence(invoke):
     output = invoke("profile --model small-mlp --rounds 1 --seconds 0.001", "")
     assert re.search(r"profiled.*plain.*speed over plain.*small-mlp", output, re.DOTALL)

@@ -128,7 +128,8 @@ def test_a_dropped_strategy_serves_a_replica_that_still_has_it():
 def test_models_trained_in_turn_leave_nothing_behind(loop, tmp_path):
     for usage in run(2, train_in_turn, loop, 16, tmp_path):
         early, late = ([usage[done] for done in part] for part in (range(5, 9), range(13, 17)))
-        for count, slack in [("threads", 0), ("descriptors", 0), ("objects", 16)]:
+        # The samples between the two are 8 objects themselves.
+        for count, slack in [("threads", 0), ("descriptors", 0), ("objects", 12)]:
             # The least of a few, since a thread that has been told to end may need a moment.
             before, after = (min(getattr(each, count) for each in part) for part in (early, late))
             assert after <= before + slack, count

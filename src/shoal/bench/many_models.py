@@ -34,7 +34,7 @@ class Usage(NamedTuple):
     resident_bytes: int
     threads: int
     descriptors: int
-    objects: int  # Those that the collector tracks, and that were made since the job's start.
+    objects: int  # Those that the collector tracks, but for the ones that it has frozen.
 
     @classmethod
     def now(cls) -> "Usage":
@@ -82,11 +82,13 @@ def train_in_turn(strategy: Strategy, loop: str, models: int, folder: Path) -> d
     usage = {}
     for done in range(1, models + 1):
         gc.set_threshold(chance.randint(20, 2000), chance.randint(1, 3), chance.randint(1, 3))
+        if is_sampled := done % interval == 0 or done == models:
+            gc.collect()  # Or the sample would count the gossip of however many await collection.
         _train_one(strategy, loop, folder / str(done))
         strategy.barrier()
         if strategy.is_chief:
             shutil.rmtree(folder / str(done))
-        if done % interval == 0 or done == models:
+        if is_sampled:
             usage[done] = Usage.now()
     return usage
 

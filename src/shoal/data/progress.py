@@ -42,6 +42,7 @@ class DataProgress:
         self.has_trained_on_a_pass = False
         self.is_accumulating = False  # A backward has come since the last step.
         self._left_over: dict[int, list[Shares]] = {}  # Fetched ahead, in passes that have ended.
+        self._has_ended_a_pass = False
 
     @property
     def in_pass(self) -> bool:
@@ -71,7 +72,11 @@ class DataProgress:
     def on_pass_end(self, origin: Pass) -> None:
         self.passes.remove(origin)
         origin.retire_used()
-        self._left_over[origin.dataset] = [] if origin.is_evaluating else origin.waiting()
+        self._has_ended_a_pass = True
+        if not origin.is_evaluating and (waiting := origin.waiting()):
+            self._left_over[origin.dataset] = waiting
+        else:  # A job may go through thousands of datasets.
+            self._left_over.pop(origin.dataset, None)
 
     def on_forward(self, batches: list[Shares], is_training: bool) -> None:
         """A model was called on these batches; with none, on tensors of unknown origin."""
@@ -96,10 +101,10 @@ class DataProgress:
     # ---- Which batches a value may have come from. None stands for data that Shoal never saw ----
 
     def candidates_for_backward(self) -> list[Shares | None]:
-        if not self.passes and not self._left_over:
+        if not self.passes and not self._has_ended_a_pass:
             return []
         training = [each for each in self.passes if not each.is_evaluating]
-        return self._waiting(training or ([] if any(self._left_over.values()) else self.passes))
+        return self._waiting(training or ([] if self._left_over else self.passes))
 
     def candidates_for_mean(self) -> list[Shares | None]:
         return self._waiting(self.passes[-1:])

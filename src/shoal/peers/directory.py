@@ -24,7 +24,8 @@ class Directory:
 
     def post(self, host: str, port: int) -> None:
         self._store.set(f"address/{self._job.rank}", json.dumps([host, port]))
-        self._store.set("in use", "")
+        # Unlike `set`, this awaits a reply. So after a later barrier, all find the address.
+        self._store.add("in use", 1)
 
     def address_of(self, worker: int) -> tuple[str, int] | None:
         if not self._store.check([f"address/{worker}"]):
