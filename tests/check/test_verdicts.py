@@ -3,6 +3,7 @@
 import os
 import random
 import time
+import warnings
 from contextlib import nullcontext
 from functools import partial
 
@@ -21,6 +22,7 @@ from tests.support.harness import Died, outcomes
 
 def check(folder, script, size=3, steps=3):
     def probed(run):
+        warnings.simplefilter("ignore", shoal.ShoalWarning)  # These scripts are meant to be wrong.
         Probe(run).install()
         script()
 

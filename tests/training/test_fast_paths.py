@@ -4,6 +4,7 @@ import copy
 import itertools
 import platform
 import random
+import warnings
 from functools import partial
 
 import psutil
@@ -186,6 +187,7 @@ def test_a_loader_worker_cannot_pass_for_its_replica():
 
 def test_fused_adam_gives_the_stock_optimizers_bits():
     def job(strategy):
+        warnings.filterwarnings("ignore", "Every replica is training on the very same rows")
         results = []
         kinds = optim.Adam, optim.AdamW, partial(optim.Adam, maximize=True, weight_decay=0.1)
         for kind, scales in itertools.product(kinds, [False, True]):

@@ -77,6 +77,7 @@ def test_a_distributed_backbone_can_become_part_of_another_model():
     run(2, job), run(1, job)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_trained_model_can_be_scripted_and_its_input_resized():
     def job(strategy):
         model, x = strategy.distribute(mlp(nn.BatchNorm1d(16))).eval(), batch()[0]

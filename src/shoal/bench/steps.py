@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle
@@ -68,6 +69,7 @@ def _measure_threads(setup: Setup, rounds: int, seconds: float) -> tuple[Samples
     """The chief runs every replica as a thread, while the other processes sleep."""
     strategy = MultiWorkerMirroredStrategy(["cpu"])
     dist.init_process_group("gloo")
+    warnings.filterwarnings("ignore", "Every replica is training")  # Threads share one batch here.
     devices = [f"cpu:{index}" for index in range(strategy.num_replicas)]
     turns, threads = MirroredStrategy(devices), MirroredStrategy(devices, concurrent=True)
     contenders: dict[str, Callable[[], object]] = {
