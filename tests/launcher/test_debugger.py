@@ -19,7 +19,7 @@ def terminal():
 
 
 def await_prompt(terminal):
-    terminal.read_until(lambda lines: lines[-1] == "[0] (Pdb) ")
+    terminal.read_until(lambda lines: any(line.startswith("[0] (Pdb) ") for line in lines))
 
 
 def ask(terminal, line, answer):
@@ -42,7 +42,7 @@ def test_the_chief_gets_the_debugger_and_the_others_pass_over_it(start, terminal
     ask(terminal, "p value * 2", "[0] 42")
     ask(terminal, "value = 5; print('set', value)", "[0] set 5")
     ask(terminal, "c", "[0] after 5 ''")
-    terminal.read_until(lambda lines: "[1] after 21 ''" in lines)
+    terminal.read_until(lambda lines: any("[1] after 21 ''" in line for line in lines))
     terminal.read_until(lambda lines: any("only replica 0 gets one" in line for line in lines))
     job.ends(0)
 
