@@ -34,7 +34,7 @@ class Part(NamedTuple):
 def plan(gpus: int, is_short: bool) -> list[Part]:
     turns = "--rounds 1 --seconds 0.01" if is_short else "--rounds 5 --seconds 0.15"
     train, cores = f"-m shoal bench train {turns} --no-memory", len(os.sched_getaffinity(0))
-    tests = "-k test_one_process --deselect tests/cuda/test_whole_batch.py" if is_short else "-n 3"
+    tests = "-k test_nccl_has" if is_short else "-n 3"
     parts = [Part("tests.txt", 14, f"-m pytest tests/cuda -v -ra --tb=short {tests}")]
     models = ["small-mlp", "transformer", "llama", "resnet50", "resnet50 --local-batch-norm"]
     for model in models[: 1 if is_short else None] if gpus else []:

@@ -49,7 +49,7 @@ def on_a_side_stream(strategy):
     return result
 
 
-FEW = {
+ALL = {
     "fused": partial(optimized, make=partial(optim.AdamW, fused=True)),
     "unknown optimizer": partial(optimized, make=OPTIMIZERS["unknown"]),
     "autocast": autocast,
@@ -57,11 +57,15 @@ FEW = {
     "sparse embedding": sparse_embedding,
     "side stream": on_a_side_stream,
 }
-ALL = FEW | dict(
-    (loop.__name__, loop) if callable(loop) else (loop.id, *loop.values) for loop in LOOPS
-)
-FEW |= {name: ALL[name] for name in ("scheduled", "accumulated_in_no_sync", "class_weights")}
+ALL |= dict((loop.__name__, loop) if callable(loop) else (loop.id, *loop.values) for loop in LOOPS)
+# Long loops about the optimizer, whose step is torch's own on a GPU.
+LONG = {"edited_by_hand", "reloaded", "loaded_by_the_chief_alone", "momentum_turned_on", "thawed"}
+LONG |= {"with_a_later_step_hook", "head_resized_in_place", "after_another_model", "lbfgs"}
 TOLERANCES = {"autocast": 5e-3, "GradScaler": 1e-4}
+
+
+def selection(names):
+    return ALL if cuda.THOROUGH else {name: loop for name, loop in ALL.items() if name in names}
 
 
 def run_each(strategy, loops):
@@ -90,18 +94,18 @@ def check(n, loops, **layout):
 
 @pytest.mark.slow
 def test_a_gpu_for_each_process():
-    check(2, ALL)
+    check(2, selection(ALL.keys() - LONG))
 
 
 @pytest.mark.slow
 def test_two_hosts():
-    check(3, FEW, hosts="aab")
+    check(3, selection({"fused", "class_weights"}), hosts="aab")
 
 
 @pytest.mark.slow
 def test_two_processes_on_one_gpu():
-    check(2, ALL if cuda.REAL_GPUS else FEW, gpus=1)
+    check(2, selection({"GradScaler", "side stream", "sparse embedding"}), gpus=1)
 
 
 def test_one_process():
-    check(1, {name: FEW[name] for name in ("scheduled", "GradScaler")})
+    check(1, {"GradScaler": scaled})

@@ -78,10 +78,10 @@ FEW = {
     "short last batch": Case(
         mlp, lambda m, step: plain_loss(m, step, (ROWS, 2)[step]), 1.3, steps=2
     ),
-    "accumulation": Case(mlp, accumulated_and_clipped, steps=2),
-    "large outputs": Case(maps, segmented, steps=2),
 }
 ALL = FEW | {
+    "accumulation": Case(mlp, accumulated_and_clipped, steps=2),
+    "large outputs": Case(maps, segmented, steps=2),
     "contrastive": Case(mlp, contrastive, share=2, steps=2),
     "masked": Case(mlp, masked_and_weighted, steps=2),
     "gradient penalty": Case(mlp, gradient_penalty, steps=2),
@@ -129,17 +129,18 @@ def job(strategy, cases):
     for name, case in cases.items():
         with cuda.case(name):
             whole.check(strategy, case)
-    half_precision_skips_the_steps_that_one_process_does(strategy)
-    a_loader_pins_its_batches(strategy)
+    if cases.keys() == ALL.keys():
+        half_precision_skips_the_steps_that_one_process_does(strategy)
+        a_loader_pins_its_batches(strategy)
     return each_row_has_its_own_dropout_mask(strategy)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "cases", "layout"),
-    [(2, ALL, {}), (3, FEW, {"hosts": "aab"}), (2, ALL if cuda.REAL_GPUS else FEW, {"gpus": 1})],
+    [(2, ALL, {}), (3, FEW, {"hosts": "aab"}), (2, FEW, {"gpus": 1})],
     ids=["a GPU each", "two hosts", "one GPU"],
 )
 def test_one_process_s_weights_buffers_and_losses(n, cases, layout):
-    next_draws = cuda.run(n, job, cases, **layout)
+    next_draws = cuda.run(n, job, ALL if cuda.THOROUGH else cases, **layout)
     assert len(set(next_draws)) == 1

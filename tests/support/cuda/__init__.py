@@ -20,6 +20,7 @@ from tests.support.cuda.counting import counted, uncounted
 
 __all__ = [
     "REAL_GPUS",
+    "THOROUGH",
     "attempt",
     "case",
     "counted",
@@ -32,6 +33,8 @@ __all__ = [
 ]
 
 REAL_GPUS = torch.cuda.device_count()
+# The suite's time is short, so on the simulation it leaves out some costly cases unless asked.
+THOROUGH = bool(REAL_GPUS or os.environ.get("ALL_CUDA_TESTS"))
 
 only_real = pytest.mark.skipif(not REAL_GPUS, reason="needs a real GPU")
 only_simulated = pytest.mark.skipif(REAL_GPUS > 0, reason="only the simulation can tell")

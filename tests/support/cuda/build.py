@@ -39,7 +39,8 @@ def library():
 
 def _compile(compiler, source, path):
     root, partial = Path(torch.__file__).parent, path.with_suffix(".partial")
-    flags = ["-std=c++20", "-O0", "-w", "-shared", "-fPIC", f"-I{root}/include"]
+    # Parsing the headers takes most of the time, so -O1 adds a second, and the tests win it back.
+    flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", f"-I{root}/include"]
     links = [f"-L{root}/lib", "-ltorch_cpu", "-lc10"]
     done = subprocess.run(
         [compiler, *flags, source, *links, "-o", partial], capture_output=True, text=True
