@@ -14,9 +14,16 @@ using at::Tensor, c10::DispatchKey, c10::DispatchKeySet, c10::IValue, std::optio
 using Names = std::set<std::string_view>;
 
 // The host must read their result, or its size, before it can go on.
-const Names SYNCHRONIZING = {
-    "_local_scalar_dense", "equal",    "nonzero",    "masked_select",      "bincount",
-    "_unique",             "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"};
+const Names SYNCHRONIZING = {"_local_scalar_dense",
+                             "equal",
+                             "nonzero",
+                             "masked_select",
+                             "bincount",
+                             "_unique",
+                             "_unique2",
+                             "unique_dim",
+                             "unique_consecutive",
+                             "unique_dim_consecutive"};
 const Names INDEXING = {"index", "_index_put_impl_"};
 const Names METADATA = {"set_", "resize_", "is_set_to"};
 
@@ -32,9 +39,8 @@ Tensor empty(at::IntArrayRef size, optional<at::ScalarType> dtype, optional<at::
 Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, optional<at::ScalarType> dtype,
                      optional<at::Layout>, optional<Device> device, optional<bool>) {
   c10::DeviceGuard guard(*device);
-  return at::detail::empty_strided_generic(size, stride, device_memory,
-                                           DispatchKeySet(DispatchKey::CUDA),
-                                           c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(
+      size, stride, device_memory, DispatchKeySet(DispatchKey::CUDA), c10::dtype_or_default(dtype));
 }
 
 char* start(const Tensor& tensor) { return (char*)tensor.const_data_ptr(); }
@@ -74,7 +80,8 @@ struct Kernel {
     add_use(*block, use);
   }
   Tensor result(const Tensor& values, int index) const {
-    Tensor tensor = empty_strided(values.sizes(), values.strides(), values.scalar_type(), {}, gpu(index), {});
+    Tensor tensor =
+        empty_strided(values.sizes(), values.strides(), values.scalar_type(), {}, gpu(index), {});
     uses(tensor, true);
     memcpy(start(tensor), start(values), extent(values));
     return tensor;
@@ -126,7 +133,8 @@ void copy_to_device(const Tensor& to, const Tensor& from, bool is_async) {
     Lock lock(state.mutex);
     char *begin = start(from), *end = begin + from.nbytes();
     for (const Transfer& old : state.transfers) {
-      char *first = std::max(begin, old.pinned), *last = std::min(end, old.pinned + old.bytes.size());
+      char *first = std::max(begin, old.pinned),
+           *last = std::min(end, old.pinned + old.bytes.size());
       if (first >= last) continue;
       const char* bytes = old.bytes.data() + (first - old.pinned);
       if (old.to_host && state.streams[kernel.launch.stream].covers(old.launch))
@@ -147,11 +155,13 @@ Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
   c10::impl::ExcludeDispatchKeyGuard guard(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   if (to.is_cuda() && from.is_cuda()) return copy_on_device(to, from), to;
   const Tensor &host = to.is_cuda() ? from : to, &device = to.is_cuda() ? to : from;
-  bool is_async = non_blocking && host.is_non_overlapping_and_dense() && Hooks().isPinnedPtr(start(host));
+  bool is_async =
+      non_blocking && host.is_non_overlapping_and_dense() && Hooks().isPinnedPtr(start(host));
   const char* what = to.is_cuda() ? "copy to the device" : "copy to the host";
   if (!non_blocking) synchronize(device.get_device(), "sync", what);
   // CUDA stages pageable memory on its way to the device, but must wait to write into it.
-  else if (!is_async && !to.is_cuda()) synchronize(device.get_device(), "quiet sync", what);
+  else if (!is_async && !to.is_cuda())
+    synchronize(device.get_device(), "quiet sync", what);
   (to.is_cuda() ? copy_to_device : copy_to_host)(to, from, is_async);
   return to;
 }
@@ -181,17 +191,20 @@ int find_gpu(const c10::FunctionSchema& schema, std::string_view name, const IVa
       bool is_scalar = !tensor.dim() && !arguments[i].isList() && !is_written(formal);
       bool is_index = INDEXING.count(name) && formal.name() == "indices";
       if (tensor.is_cpu() && (is_scalar || is_index)) return tensor;
-      TORCH_CHECK(!seen || *seen == tensor.device(), "Expected all tensors to be on the same device",
-                  ", but found at least two devices, ", *seen, " and ", tensor.device(), "! (", name, ")");
+      TORCH_CHECK(
+          !seen || *seen == tensor.device(), "Expected all tensors to be on the same device",
+          ", but found at least two devices, ", *seen, " and ", tensor.device(), "! (", name, ")");
       seen = tensor.device();
       return tensor;
     });
   }
-  TORCH_CHECK(seen && seen->is_cuda(), "Expected all tensors to be on the same device (", name, ")");
+  TORCH_CHECK(seen && seen->is_cuda(), "Expected all tensors to be on the same device (", name,
+              ")");
   return seen->index();
 }
 
-bool synchronizes(const c10::FunctionSchema& schema, std::string_view name, const IValue* arguments) {
+bool synchronizes(const c10::FunctionSchema& schema, std::string_view name,
+                  const IValue* arguments) {
   if (name == "repeat_interleave") return arguments[1].isNone();
   if (!INDEXING.count(name)) return SYNCHRONIZING.count(name);
   bool found = false;  // A mask becomes indices through `nonzero`, and CPU indices are copied.
@@ -205,7 +218,8 @@ bool synchronizes(const c10::FunctionSchema& schema, std::string_view name, cons
 
 IValue host_generator(const IValue& given, int index) {
   at::Generator generator = given.isNone() ? default_generators[index] : given.toGenerator();
-  TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator but found 'cpu'");
+  TORCH_CHECK(generator.device().is_cuda(),
+              "Expected a 'cuda' device type for generator but found 'cpu'");
   return at::detail::createCPUGenerator(generator.get<Generator>()->next_seed());
 }
 
@@ -224,7 +238,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const char* label = schema.name().c_str() + schema.name().find("::") + 2;
   std::string_view name = label;
   IValue* arguments = &*(stack->end() - schema.arguments().size());
-  bool is_view = !schema.returns().empty() && schema.returns()[0].alias_info() && !is_written(schema.returns()[0]);
+  bool is_view = !schema.returns().empty() && schema.returns()[0].alias_info() &&
+                 !is_written(schema.returns()[0]);
   if (is_view || METADATA.count(name)) {
     c10::DeviceGuard guard(arguments[0].toTensor().device());
     return op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
@@ -247,7 +262,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     });
   }
 
-  c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset |
+                                           c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   optional<at::ScalarType> narrow = widen_softmax(name, arguments);
   op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
 
@@ -261,7 +277,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     *result = map_tensors(*result, [&](const Tensor& values) {
       for (auto& [tensor, view] : views)
         if (view.is_same(values)) return tensor;
-      TORCH_CHECK_NOT_IMPLEMENTED(values.layout() == at::kStrided, "The simulation has no sparse tensors.");
+      TORCH_CHECK_NOT_IMPLEMENTED(values.layout() == at::kStrided,
+                                  name, " gives a layout that is not simulated.");
       return kernel.result(narrow ? values.to(*narrow) : values, index);
     });
 }
@@ -271,7 +288,8 @@ void record_stream(Tensor& tensor, Stream stream) {
 }
 
 void register_kernels() {
-  auto& library = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
+  auto& library =
+      *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("copy_", copy_);
@@ -279,11 +297,13 @@ void register_kernels() {
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     auto op = dispatcher.findSchema(name);
-    if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(DispatchKey::CUDA)) continue;
+    if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(DispatchKey::CUDA))
+      continue;
     // A convolution chooses its kernel by the device, and so must see the CPU.
     bool chooses = name.name == "aten::convolution" || name.name == "aten::convolution_backward";
     if (chooses || op->hasKernelForDispatchKey(DispatchKey::CPU))
-      library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+      library.impl(c10::toString(name).c_str(),
+                   torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
 }
 
@@ -303,20 +323,24 @@ extern "C" void install(int gpus, decltype(listener) function) {
 }
 
 extern "C" void set_default_generator(int index, c10::GeneratorImpl* generator) {
-  default_generators[index] = at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+  default_generators[index] =
+      at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
 }
 
 // Put a collective on `stream`, which reads the first `reads` tensors and writes the others.
 // Returns its tick; or 0 if it races, and then `error` says with what.
-extern "C" long start_collective(int stream, c10::TensorImpl** tensors, int reads, int count, char* error, int room) {
+extern "C" long start_collective(int stream, c10::TensorImpl** tensors, int reads, int count,
+                                 char* error, int room) {
   Lock lock(state.mutex);
   Launch launch = launch_on(stream);
   try {
     for (int i = 0; i < count; i++) {
-      Tensor tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensors[i]));
+      Tensor tensor(
+          c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensors[i]));
       Block* block = DeviceMemory::block_of(tensor.storage().data_ptr());
       if (!block || !tensor.numel()) continue;
-      add_use(*block, {start(tensor), start(tensor) + extent(tensor), i >= reads, launch, "a collective"});
+      add_use(*block,
+              {start(tensor), start(tensor) + extent(tensor), i >= reads, launch, "a collective"});
       block->recorded.insert(stream);  // NCCL's process group keeps a collective's tensors alive.
     }
   } catch (const c10::Error& race) {

@@ -67,7 +67,8 @@ struct PinnedMemory final : c10::Allocator {
     char* data = static_cast<char*>(context);
     Lock lock(state.mutex);
     char* end = data + state.pinned.extract(data).mapped();
-    std::erase_if(state.transfers, [&](auto& each) { return data <= each.pinned && each.pinned < end; });
+    std::erase_if(state.transfers,
+                  [&](auto& each) { return data <= each.pinned && each.pinned < end; });
     free(data);
   }
   void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
