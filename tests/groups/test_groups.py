@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal import MismatchError, ReplicaLostError, StallError
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from tests.support.groups import attempt_on_group, run_on_group
 from tests.support.harness import assert_all_raised
 from tests.support.samples import VALID, combined, sample

@@ -13,8 +13,9 @@ import torch.distributed as dist
 
 from shoal import MismatchError, ReplicaLostError
 from shoal.cluster.job import find_job
+from shoal.groups.calls import named
 from shoal.groups.connect import connect
-from shoal.groups.group import Route, named
+from shoal.groups.group import Route
 from tests.support.groups import attempt_on_group, run_on_group
 from tests.support.harness import assert_all_raised, outcomes, unless_failed
 

@@ -3,7 +3,7 @@ from collections import OrderedDict
 import numpy as np
 import torch
 
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.groups.messages import all_equal, broadcast_value
 from tests.support.groups import run_on_group
 

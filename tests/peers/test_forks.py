@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shoal
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from tests.support.harness import outcomes, run, unless_failed
 from tests.support.models import scalar, step
 from tests.support.servers import on_cluster

@@ -13,7 +13,7 @@ from shoal.base import compat
 from shoal.base.compat import Handle
 from shoal.base.optimizers import parameters_of
 from shoal.data.randomness import mix
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.training.replica import Replica
 
 

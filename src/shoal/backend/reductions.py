@@ -14,7 +14,8 @@ from torch.distributed import ReduceOp
 
 from shoal.backend.tensors import Place, are_dense, call_on, divide_evenly
 from shoal.backend.work import Finished, Pending
-from shoal.groups.group import Group, Op
+from shoal.groups.calls import Op
+from shoal.groups.group import Group
 
 _SHARED_OPS: dict[object, Op] = {
     ReduceOp.SUM: "sum",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.groups.group import Call, describe, named
+from shoal.groups.calls import Call, describe, named
 
 _form = attrgetter("dtype", "nbytes")
 

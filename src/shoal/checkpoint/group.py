@@ -10,7 +10,8 @@ from torch import Tensor
 
 from shoal.base.errors import CheckpointError, FolderTakenError
 from shoal.base.nests import map_tensors
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json, broadcast_value
 from shoal.training.replica import Replica
 

@@ -20,7 +20,8 @@ from shoal.data.progress import Pass
 from shoal.data.shares import Place, Shares, tag
 from shoal.data.source import Count, Position, Readers, Source, Step, length_of
 from shoal.data.splitting import count_rows
-from shoal.groups.group import Call, Group, named
+from shoal.groups.calls import Call, named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 
 log = logging.getLogger("shoal")

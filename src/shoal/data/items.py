@@ -26,7 +26,8 @@ from shoal.data.attributes import fields_of, parts_of
 from shoal.data.source import length_of
 from shoal.data.streams import undisturbed
 from shoal.data.workers import DatasetStandIn, loader_like, unchanged
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 
 _ITEMS = 8

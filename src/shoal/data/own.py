@@ -15,7 +15,8 @@ from shoal.data.randomness import seed_all
 from shoal.data.samplers import iterate
 from shoal.data.source import Position, Readers, Source, Step, length_of
 from shoal.data.splitting import column_lengths, take_rows
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json, broadcast_value
 
 

@@ -15,7 +15,6 @@ from shoal.groups.bootstrap import Bootstrap, ClaimGpus
 from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Group, GroupSpec, Origin
 from shoal.groups.nested import NestedGroup
-from shoal.groups.staging import StagedGroup
 from shoal.groups.threads import ThreadGroup
 
 TRANSPORTS = ("auto", "shm", "gloo")
@@ -56,7 +55,7 @@ def connect(
     lanes = [_build(bootstrap, origin, f"lane {number}") for number in range(2 * overlaps)]
     group = _build(bootstrap, origin, "main", lanes)
     group.barrier()  # Nobody may exit, and take the store along, while others still read it.
-    return StagedGroup(group) if bootstrap.is_staged and group.transport != "shm" else group
+    return group
 
 
 def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Group] = ()) -> Group:

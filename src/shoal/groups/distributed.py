@@ -27,23 +27,14 @@ from shoal.base.host_copy import HostCopy
 from shoal.base.timeline import timed
 from shoal.cluster.rendezvous import all_gather_by_store
 from shoal.groups.background import Handle
-from shoal.groups.group import (
-    WIDER,
-    Call,
-    Group,
-    GroupSpec,
-    Op,
-    Route,
-    raise_closed,
-    reduce_in_rank_order,
-    with_layout,
-)
+from shoal.groups.calls import Call, Op, with_layout
+from shoal.groups.group import WIDER, Group, GroupSpec, Route, raise_closed, reduce_in_rank_order
 from shoal.groups.mesh import Buffer, Mesh
 from shoal.groups.missing_ranks import MissingRanks
 from shoal.groups.nccl import Nccl
+from shoal.groups.packing import PACK_BYTES, pack, unpack
 from shoal.groups.plain import as_plain
 
-_BUCKET_BYTES = 25 << 20  # Tensors are packed together up to this size.
 # Sending each member a copy takes one hop, where a ring takes two for each member. It is chosen
 # while it sends little more than the ring would. For two members it sends the same.
 _DIRECT_BYTES = 4 << 20
@@ -171,9 +162,11 @@ class DistributedGroup(Group):
     def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         if tensors[0].is_cpu and self._goes_direct(sum(tensor.nbytes for tensor in tensors)):
             # The tensors travel with the call's key, so checking it costs no second round.
-            flat = _packed(tensors)
+            flat = pack(tensors)
             agreed = self._reduce_directly(with_layout(call, tensors), flat, op)
-            return agreed and _unpack(flat, tensors)
+            if agreed:
+                unpack(flat, tensors)
+            return agreed
         if not self._agree(call, tensors):
             return False
         self._reduce_agreed(call, tensors, op, Route())
@@ -182,8 +175,8 @@ class DistributedGroup(Group):
     @timed("exchange")
     def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
         for bucket in _buckets(tensors):
-            flat = _packed(bucket)
-            _unpack(self._combine(call, flat, op, self._on_the_wire(flat, route)), bucket)
+            flat = pack(bucket)
+            unpack(self._combine(call, flat, op, self._on_the_wire(flat, route)), bucket)
 
     def all_reduce_async(
         self, call: Call, tensors: Sequence[Tensor], op: Op, route: Route | None = None
@@ -193,10 +186,10 @@ class DistributedGroup(Group):
         if nccl is None or route is None or op != "mean" or not tensors[0].is_cuda:
             return super().all_reduce_async(call, tensors, op, route)
         self._require_usable()
-        flat = _packed([*map(as_plain, tensors)])
+        flat = pack([*map(as_plain, tensors)])
         sent = flat.to(self._on_the_wire(flat, route))
         work = nccl.start(call, lambda: nccl.buckets.allreduce(sent, dist.ReduceOp.AVG))
-        return Handle.of(then=lambda: (work.wait(), _unpack(sent, [*map(as_plain, tensors)])))
+        return Handle.of(then=lambda: (work.wait(), unpack(sent, [*map(as_plain, tensors)])))
 
     @timed("exchange")
     def all_gather_into(self, call: Call, output: Tensor, tensor: Tensor) -> None:
@@ -220,10 +213,10 @@ class DistributedGroup(Group):
         return True
 
     def _broadcast_bucket(self, call: Call, bucket: list[Tensor], root: int) -> None:
-        flat = _packed([*map(self._reachable, bucket)])
+        flat = pack([*map(self._reachable, bucket)])
         self._run(call, flat, lambda group: group.broadcast(flat, root))
         if root != self.rank:
-            _unpack(flat, bucket)
+            unpack(flat, bucket)
 
     def _on_the_wire(self, flat: Tensor, route: Route) -> torch.dtype:
         if flat.is_floating_point() and route.compress and self.spans_hosts:
@@ -267,7 +260,7 @@ class DistributedGroup(Group):
             ]
             if self.size == 2 and op in ("sum", "mean") and self.rank:
                 parts.reverse()  # Addition commutes, so the result can be made in place.
-            _unpack(reduce_in_rank_order(parts, op, reuse_first=True), [flat])
+            unpack(reduce_in_rank_order(parts, op, reuse_first=True), [flat])
         return True
 
     # ---- Rounds, and waiting for them ----
@@ -320,13 +313,13 @@ class DistributedGroup(Group):
         call: Call,
         missing_ranks: MissingRanks,
         start: float,
-        has_ended: Callable[[], bool] = bool,
+        has_moved: Callable[[], object],
     ) -> None:
         if self._connection is None:
             raise_closed()
         waited = time.monotonic() - start
         missing, departed = missing_ranks.find(self._round)
-        if not has_ended():
+        if not has_moved():  # While we asked. A member may send its part, and then exit.
             # If a member is lost in the middle of a transfer, all seem to have arrived.
             stuck = self._others() if waited > self._deadline.timeout else []
             self._check_deadline(call, waited, missing or stuck, departed)
@@ -373,16 +366,4 @@ def _succeeds(wait: Callable[[], object]) -> bool:
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     filled = [tensor for tensor in tensors if tensor.numel()]
-    return bucketed(filled, _BUCKET_BYTES, nbytes=lambda tensor: tensor.nbytes, overfill=False)
-
-
-def _packed(tensors: Sequence[Tensor]) -> Tensor:
-    flats = [tensor if tensor.ndim == 1 else tensor.view(-1) for tensor in tensors]
-    return torch.cat(flats) if len(flats) > 1 else flats[0]
-
-
-def _unpack(flat: Tensor, tensors: Sequence[Tensor]) -> bool:
-    if flat.data_ptr() != tensors[0].data_ptr():
-        parts = flat.split([tensor.numel() for tensor in tensors])
-        compat.copy_each([tensor.view(-1) for tensor in tensors], parts)
-    return True
+    return bucketed(filled, PACK_BYTES, nbytes=lambda tensor: tensor.nbytes, overfill=False)

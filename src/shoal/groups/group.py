@@ -4,16 +4,15 @@ import json
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Literal, NamedTuple, NoReturn, get_args
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.distributed import PrefixStore
 
 from shoal.base import compat
-from shoal.base.digests import digest_text
 from shoal.base.environment import DEFAULT_TIMEOUT
 from shoal.base.errors import MismatchError, ReplicaLostError, holders
 from shoal.base.forks import Creator
@@ -22,14 +21,8 @@ from shoal.cluster.deadline import Deadline, call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
 from shoal.groups.background import Handle, TaskQueue
+from shoal.groups.calls import Call, Op, all_reduce_call, describe, named
 from shoal.groups.plain import are_plain, as_plain, form_of, write_back
-
-Op = Literal["sum", "mean", "min", "max"]
-
-_INTEGRAL = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.bool)
-_FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
-
 
 # Dtypes that are summed in a wider one: so as to round only once, or because Gloo lacks them.
 WIDER = {
@@ -73,36 +66,6 @@ class Route(NamedTuple):
     widen: bool = True  # Whether 16-bit floats travel as float32, and so are rounded only once.
 
 
-class Call(NamedTuple):
-    """Names a collective. Members compare keys, and show the texts if those differ."""
-
-    key: int
-    text: str
-
-
-@lru_cache(maxsize=4096)
-def named(text: str) -> Call:
-    return Call(digest_text(text), text)
-
-
-def describe(dtype: torch.dtype, shape: Sequence[int], sparse: bool = False) -> str:
-    return f"{'sparse ' if sparse else ''}{str(dtype).removeprefix('torch.')} {tuple(shape)}"
-
-
-@lru_cache(maxsize=4096)
-def all_reduce_call(op: Op, dtype: torch.dtype, shape: torch.Size, sparse: bool = False) -> Call:
-    """Name an all-reduce, or raise if there is no such thing."""
-    if op not in get_args(Op):
-        raise ValueError(f"Unknown op {op!r}. Use 'sum', 'mean', 'min' or 'max'.")
-    if dtype not in _INTEGRAL + _FLOATING + _COMPLEX:
-        raise TypeError(f"Tensors of {dtype} cannot be combined. Convert them to float32 or int64.")
-    if op == "mean" and dtype in _INTEGRAL:
-        raise TypeError(f"A mean does not fit in {dtype}. Pass `tensor.float()`, or use 'sum'.")
-    if op in ("min", "max") and (sparse or dtype in _COMPLEX):
-        raise TypeError(f"{op!r} needs a dense tensor of real numbers. Convert it, or use 'sum'.")
-    return named(f"all_reduce({describe(dtype, shape, sparse)}, {op!r})")
-
-
 def join_payloads(payloads: Sequence[bytes]) -> bytes:
     return b"%b\n%b" % (
         json.dumps([*map(len, payloads)]).encode(),
@@ -113,12 +76,6 @@ def join_payloads(payloads: Sequence[bytes]) -> bytes:
 def split_payloads(joined: bytes) -> list[bytes]:
     lengths, _, data = joined.partition(b"\n")
     return [data[start:stop] for start, stop in pairwise([0, *accumulate(json.loads(lengths))])]
-
-
-def with_layout(call: Call, tensors: Sequence[Tensor], roots: Sequence[int] = ()) -> Call:
-    """The call, with a key that also covers each tensor's dtype, length and root."""
-    layout = f"{[(t.dtype, t.numel()) for t in tensors]}{list(roots)}"
-    return Call(digest_text(f"{call.key}{layout}"), call.text)
 
 
 def raise_closed() -> NoReturn:
@@ -397,7 +354,9 @@ class Group(ABC):
 def reduce_in_rank_order(parts: Sequence[Tensor], op: Op, reuse_first: bool = False) -> Tensor:
     """Combine from rank 0 up, rounding 16-bit floats once: what every transport must compute."""
     dtype = parts[0].dtype
-    total = parts[0].to(torch.float32 if dtype in _FLOATING[2:] else dtype, copy=not reuse_first)
+    total = parts[0].to(
+        torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype, copy=not reuse_first
+    )
     for part in parts[1:]:
         if op in ("min", "max"):
             (torch.minimum if op == "min" else torch.maximum)(

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.cuda import nccl
 
-from shoal.groups.group import WIDER, Op, reduce_in_rank_order
+from shoal.groups.calls import Op
+from shoal.groups.group import WIDER, reduce_in_rank_order
 from shoal.groups.packing import pack, plan_packs, unpack
 
 Members = Sequence[Sequence[Tensor]]

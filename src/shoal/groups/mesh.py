@@ -13,6 +13,7 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import final
 
 from shoal.cluster.addresses import listen
@@ -62,11 +63,12 @@ class Mesh:
         caller.close()
 
     def all_gather(
-        self, key: int, payload: Buffer, on_wait: Callable[[], None]
+        self, key: int, payload: Buffer, on_wait: Callable[[Callable[[], object]], None]
     ) -> tuple[list[int], list[Buffer]]:
         """Every member's key and payload. Raises `OSError` if a connection breaks.
 
-        `on_wait` is called whenever nothing has moved for a while, and may raise.
+        `on_wait` is called whenever nothing has moved for a while, and may raise. It gets a
+        function that says whether anything has arrived since.
         """
         header = _HEADER.pack(key, len(payload))
         transfers = {rank: _Transfer(peer, header, payload) for rank, peer in self._peers.items()}
@@ -76,7 +78,7 @@ class Mesh:
             for each in waiting:
                 poller.register(each.peer, each.events)
             if not poller.poll(_POLL_MS):
-                on_wait()
+                on_wait(partial(poller.poll, 0))
         ordered = [transfers.get(rank) for rank in range(len(transfers) + 1)]
         keys = [key if each is None else each.key for each in ordered]
         return keys, [payload if each is None else each.received for each in ordered]

@@ -10,7 +10,8 @@ from torch import Tensor
 from shoal.base import codec
 from shoal.base.digests import digest
 from shoal.base.nests import map_leaves
-from shoal.groups.group import Call, Group
+from shoal.groups.calls import Call
+from shoal.groups.group import Group
 
 _REFUSAL = (
     "cannot be sent between replicas. Send tensors, None, booleans, numbers, strings, bytes, and "

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from shoal.cluster.deadline import call_site, speaking_for
 from shoal.groups.background import Handle
-from shoal.groups.group import Call
+from shoal.groups.calls import Call
 
 T = TypeVar("T")
 

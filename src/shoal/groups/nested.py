@@ -7,17 +7,8 @@ from typing import final
 import torch
 from torch import Tensor
 
-from shoal.groups.group import (
-    WIDER,
-    Call,
-    Group,
-    GroupSpec,
-    Op,
-    Route,
-    join_payloads,
-    split_payloads,
-    with_layout,
-)
+from shoal.groups.calls import Call, Op, with_layout
+from shoal.groups.group import WIDER, Group, GroupSpec, Route, join_payloads, split_payloads
 
 
 @final

@@ -26,7 +26,7 @@ def plan_packs(tensors: Sequence[Tensor], kind: Callable[[int], Hashable]) -> It
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Their elements, end to end. A single tensor is not copied."""
-    parts = [tensor.view(-1) for tensor in tensors]
+    parts = [tensor if tensor.ndim == 1 else tensor.view(-1) for tensor in tensors]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 

@@ -13,15 +13,8 @@ from torch import Tensor
 from shoal.base.devices import in_float64
 from shoal.base.errors import MismatchError, contrast
 from shoal.base.nests import children, rebuild
-from shoal.groups.group import (
-    WIDER,
-    Call,
-    Group,
-    all_reduce_call,
-    describe,
-    named,
-    reduce_in_rank_order,
-)
+from shoal.groups.calls import Call, all_reduce_call, describe, named
+from shoal.groups.group import WIDER, Group, reduce_in_rank_order
 from shoal.groups.messages import all_gather_json, broadcast_value
 from shoal.groups.threads import reachable
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from shoal.base import compat, timeline
 from shoal.cluster.machine import usable_cores
 from shoal.groups import _kernel
-from shoal.groups.group import Call, Group, GroupSpec, Op, all_reduce_call, raise_closed
+from shoal.groups.calls import Call, Op, all_reduce_call
+from shoal.groups.group import Group, GroupSpec, raise_closed
 from shoal.groups.staging import through_the_host
 
 # Numbered as in kernel/combine.h.

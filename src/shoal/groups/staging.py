@@ -3,13 +3,11 @@
 NCCL refuses two processes on one GPU, and a job in which only some have one.
 """
 
-from collections.abc import Callable, Sequence
-from typing import final
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from shoal.groups.group import Call, Group, GroupSpec, Op, Route
 from shoal.groups.packing import pack, plan_packs, unpack
 
 
@@ -32,37 +30,3 @@ def through_the_host(tensors: list[Tensor], collective: Callable[[list[Tensor]],
     for flat, originals in packs:
         unpack(flat, originals)
     return True
-
-
-@final
-class StagedGroup(Group):
-    """Stands in for `inner`, which then sees only CPU tensors."""
-
-    def __init__(self, inner: Group) -> None:
-        spec = GroupSpec(inner.rank, inner.members, inner.transport, inner.reason)
-        super().__init__(spec._replace(spans_hosts=inner.spans_hosts, origin=inner.origin))
-        self._inner = inner
-
-    @property
-    def host(self) -> Group | None:
-        return self._inner.host
-
-    def _disconnect(self) -> None:
-        self._inner.close()
-
-    def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
-        return self._inner._all_gather_bytes(call, payload)
-
-    def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        return through_the_host(tensors, lambda staged: self._inner._reduce(call, staged, op))
-
-    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
-        def reduce(staged: list[Tensor]) -> bool:
-            self._inner._reduce_agreed(call, staged, op, route)
-            return True
-
-        through_the_host(tensors, reduce)
-
-    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        broadcast = self._inner._broadcast_many
-        return through_the_host(tensors, lambda staged: broadcast(call, staged, roots))

@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal.base.errors import MismatchError, holders
 from shoal.cluster.deadline import Deadline
-from shoal.groups.group import Call, named
+from shoal.groups.calls import Call, named
 
 RETURN = named("the end of its function")
 

@@ -5,7 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shoal.groups.group import Call, Group
+from shoal.groups.calls import Call
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 
 

@@ -16,7 +16,8 @@ from shoal.base.errors import StoreError
 from shoal.base.forks import Creator
 from shoal.base.nests import map_tensors
 from shoal.base.timeline import timed
-from shoal.groups.group import Group, describe, named
+from shoal.groups.calls import describe, named
+from shoal.groups.group import Group
 from shoal.peers.leases import Leases
 from shoal.peers.node import StoreNode
 from shoal.peers.snapshots import NotYet, Part

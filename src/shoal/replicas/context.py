@@ -13,7 +13,8 @@ import torch
 from shoal.base import compat
 from shoal.base.errors import MismatchError
 from shoal.base.streams import current_streams, on_streams
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.groups.threads import ThreadGroup
 from shoal.replicas.distributed import regroup, select
 

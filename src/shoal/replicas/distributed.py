@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from shoal.base.errors import MismatchError, contrast
 from shoal.base.nests import children, map_leaves, rebuild
-from shoal.groups.group import describe
+from shoal.groups.calls import describe
 from shoal.groups.reductions import as_tensor, check_op
 
 

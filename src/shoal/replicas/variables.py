@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shoal.base import compat
 from shoal.base.errors import MismatchError, contrast
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json, broadcast_value
 from shoal.groups.reductions import reduce_many
 from shoal.replicas.context import WorkerContext, scoped, state, worker_in_scope

@@ -9,7 +9,8 @@ from torch.compiler import is_dynamo_compiling
 
 from shoal.base.compat import eager
 from shoal.groups import reductions
-from shoal.groups.group import Group, Op, named
+from shoal.groups.calls import Op, named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_equal, broadcast_value
 from shoal.replicas.distributed import (
     CommonNumber,

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from functools import partial
 
 from shoal.base.forks import Creator
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.parameter_server.client import Servers
 from shoal.peers.leases import Leases
 from shoal.peers.store import PeerStore

@@ -17,7 +17,8 @@ from shoal.algorithms.algorithm import Algorithm
 from shoal.base import timeline
 from shoal.data.dataset import Consumers, DistributedDataset
 from shoal.data.source import Readers, Source
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.groups.nested import NestedGroup
 from shoal.groups.threads import ThreadGroup

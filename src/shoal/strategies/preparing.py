@@ -17,7 +17,8 @@ from shoal.base.compat_sharding import require_whole_model
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, ShoalError, first_difference, warn
 from shoal.base.optimizers import parameters_of
-from shoal.groups.group import Group, describe, named
+from shoal.groups.calls import describe, named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.training.equalising import copy_from_chief
 from shoal.training.gradients import memory_order

@@ -20,8 +20,9 @@ from shoal.data import randomness
 from shoal.data.dataset import DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
 from shoal.data.splitting import share_of
+from shoal.groups.calls import named
 from shoal.groups.connect import alone
-from shoal.groups.group import Group, named
+from shoal.groups.group import Group
 from shoal.groups.messages import broadcast_value
 from shoal.groups.thread_barrier import ThreadBarrier
 from shoal.groups.threads import ThreadGroup

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from shoal.base.digests import digest
 from shoal.data.shares import Place, Shares
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.training.comparing import is_comparable, is_due
 from shoal.training.drift import find_drift

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from shoal.base import compat, compat_tracing
 from shoal.base.errors import ShoalError
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.training import batch_norm_cuda
 from shoal.training.loss_weights import LossWeights
 from shoal.training.prepared import PreparedModel

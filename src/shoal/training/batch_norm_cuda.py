@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shoal.base import compat
 from shoal.base.errors import warn
-from shoal.groups.group import named
+from shoal.groups.calls import named
 
 if TYPE_CHECKING:
     from shoal.training.batch_norm import GlobalStatistics

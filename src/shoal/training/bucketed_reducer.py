@@ -11,7 +11,8 @@ from shoal.base import compat
 from shoal.base.buckets import bucketed
 from shoal.base.timeline import timed
 from shoal.groups.background import Handle
-from shoal.groups.group import Call, Group, Route
+from shoal.groups.calls import Call
+from shoal.groups.group import Group, Route
 from shoal.training.gradients import Selection, memory_order
 from shoal.training.messages import BACKWARD
 from shoal.training.reducers import Reducer

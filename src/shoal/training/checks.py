@@ -20,7 +20,8 @@ from shoal.data import randomness
 from shoal.data.progress import DataProgress
 from shoal.data.shares import Place
 from shoal.groups.background import Handle
-from shoal.groups.group import Call, Group, named
+from shoal.groups.calls import Call, named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.training.drift import explain_drift
 from shoal.training.gradients import ABSENT, EDITED, PENDING, REDUCED, STATE_MASK, GradientTable

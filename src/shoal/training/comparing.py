@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from shoal.base.errors import holders
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 
 COMPARING = named("comparing what differs")
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from shoal.base import compat
 from shoal.base.digests import digest
 from shoal.data import randomness
-from shoal.groups.group import Group, describe
+from shoal.groups.calls import describe
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.training.comparing import COMPARING, is_comparable, who_differs
 from shoal.training.gradients import GradientTable

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors, tensors_in
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.training.replica import Replica
 
 _FAILED = (

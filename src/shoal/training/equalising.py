@@ -10,7 +10,7 @@ from shoal.base.devices import in_float64
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, holders
 from shoal.base.optimizers import parameters_of
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json, broadcast_value
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica

@@ -16,7 +16,8 @@ from shoal.base.allocator import release_freed_memory
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import parameters_of
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError, share_region
 from shoal.training.fused_adam import FusedAdam, plan_calls, takes_plain_step

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shoal.groups.group import Call, named
+from shoal.groups.calls import Call, named
 
 # The two calls share a key, so that a replica that had no backward can join one from its step.
 BACKWARD = named("backward()")

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from shoal.data.shares import Shares
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.training.gradients import GradientTable, Selection
 from shoal.training.loss_weights import LossWeights
 

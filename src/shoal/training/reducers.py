@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from shoal.base import compat
-from shoal.groups.group import Call, Group, Route
+from shoal.groups.calls import Call
+from shoal.groups.group import Group, Route
 from shoal.training.gradients import Selection, memory_order
 from shoal.training.messages import BACKWARD
 

@@ -16,7 +16,8 @@ from shoal.base.nests import map_tensors
 from shoal.data import randomness
 from shoal.data.progress import DataProgress, Pass
 from shoal.data.shares import Shares
-from shoal.groups.group import Group, named
+from shoal.groups.calls import named
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.groups.reductions import weighted_mean
 from shoal.peers.store import PeerStore

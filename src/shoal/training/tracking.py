@@ -19,7 +19,8 @@ from shoal.base import compat
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import parameters_of
 from shoal.data.shares import Shares
-from shoal.groups.group import Route, named
+from shoal.groups.calls import named
+from shoal.groups.group import Route
 from shoal.training.gradients import GradientTable, Selection, is_differentiable
 from shoal.training.messages import States
 from shoal.training.optimizer_finder import optimizer_finder

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from shoal.base.digests import bytes_of, feed_memory
 from shoal.base.errors import MismatchError, contrast
-from shoal.groups.group import Group, describe
+from shoal.groups.calls import describe
+from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.training.comparing import COMPARING, who_differs
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shoal.base import compat
-from shoal.groups.group import describe, named
+from shoal.groups.calls import describe, named
 from shoal.whole.communicator import Communicator, Sizes
 from shoal.whole.split import SplitTensor
 

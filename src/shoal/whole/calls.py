@@ -13,7 +13,7 @@ from shoal.base import compat, compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.data.splitting import share_sizes
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole import boundary
 from shoal.whole.arguments import describe_leaf, flatten, flatten_call, unflatten

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from shoal.base.errors import ShoalError
-from shoal.groups.group import Group, Op, describe, named
+from shoal.groups.calls import Op, describe, named
+from shoal.groups.group import Group
 
 Sizes = tuple[int, ...]  # The length of each replica's part, in order.
 

@@ -14,7 +14,7 @@ from shoal.base import compat
 from shoal.base.compat_sharding import require_whole_model
 from shoal.base.errors import warn_on_chief
 from shoal.groups.background import Handle
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.training import comparing
 from shoal.training.batch_norm import DivertBatchNorm, GlobalStatistics
 from shoal.training.gradients import GradientTable

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.data.splitting import share_sizes
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole.arguments import OPAQUE, describe_leaf
 from shoal.whole.context import Context

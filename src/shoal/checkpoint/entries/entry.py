@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.base.compat_sharding import require_whole_tensors
 from shoal.base.nests import map_tensors
-from shoal.groups.group import describe
+from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
 
 About = dict[str, Any]

@@ -14,7 +14,7 @@ from shoal.base import compat
 from shoal.base.compat_sharding import require_whole_model, require_whole_tensors
 from shoal.base.optimizers import parameters_of
 from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
-from shoal.groups.group import describe
+from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
 from shoal.training.prepared import PreparedModel
 

@@ -14,7 +14,7 @@ from shoal.base.errors import MismatchError, ShoalError, holders, warn_on_chief
 from shoal.base.nests import map_leaves
 from shoal.data.splitting import share_of, share_sizes
 from shoal.data.workers import loader_like, unchanged
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole.context import Context
 from shoal.whole.loading.order import Order

@@ -14,7 +14,7 @@ from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.items import compare_items
 from shoal.data.source import length_of
 from shoal.data.streams import Streams
-from shoal.groups.group import named
+from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole.context import Context
 from shoal.whole.loading.batches import Batches, Division, Workers
