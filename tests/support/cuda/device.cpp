@@ -331,12 +331,15 @@ extern "C" void set_default_generator(int index, c10::GeneratorImpl* generator) 
 // Returns its tick; or 0 if it races, and then `error` says with what.
 extern "C" long start_collective(int stream, c10::TensorImpl** tensors, int reads, int count,
                                  char* error, int room) {
+  // Taking or dropping a reference to a tensor may need the GIL, so neither is done under the lock.
+  using Reference = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  std::vector<Tensor> held;
+  for (int i = 0; i < count; i++) held.emplace_back(Reference::reclaim_copy(tensors[i]));
   Lock lock(state.mutex);
   Launch launch = launch_on(stream);
   try {
     for (int i = 0; i < count; i++) {
-      Tensor tensor(
-          c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensors[i]));
+      const Tensor& tensor = held[i];
       Block* block = DeviceMemory::block_of(tensor.storage().data_ptr());
       if (!block || !tensor.numel()) continue;
       add_use(*block,

@@ -68,7 +68,7 @@ class ProcessGroupNCCL:
         self._store, self._rank, self._size = store, rank, size
         self.options = options or self.Options()
         self._stream = self._failure = None
-        self._connected, self._lock = threading.Event(), threading.Lock()
+        self._connected, self._lock = threading.Event(), threading.RLock()
         self._jobs, self._unfinished = queue.SimpleQueue(), {}
 
     def name(self):
