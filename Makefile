@@ -10,11 +10,11 @@ demo: .venv/examples
 
 # The tests start hundreds of processes, which should not each compile the source.
 test: lint
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest -n 3 --dist worksteal
 
 quick: .venv/dev
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/dev

@@ -12,7 +12,8 @@ ENDLESS = """
 
     strategy = shoal.auto_strategy()
     model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
-    model, optimizer = strategy.prepare(torch.compile(model), torch.optim.Adam(model.parameters()))
+    model = torch.compile(model, backend="aot_eager")
+    model, optimizer = strategy.prepare(model, torch.optim.Adam(model.parameters()))
     loader = DataLoader(torch.randn(64, 4), 8, shuffle=True, num_workers=1)
     batches = strategy.distribute_dataset(loader)
     checkpointer = shoal.Checkpointer(strategy, "saved", model=model, batches=batches)

@@ -382,7 +382,7 @@ def test_sigterm_waits_for_the_step_and_for_the_fullest_checkpointer(tmp_path):
         full = shoal.Checkpointer(strategy, tmp_path, every=99, model=model, optimizer=optimizer)
         with contextlib.suppress(SystemExit):
             for done in range(1, 20):
-                model(1.0).backward()
+                model(1.0 + strategy.replica_id).backward()
                 if done % 4 == 0:
                     optimizer.step()
                 if done == 2:

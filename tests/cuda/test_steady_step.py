@@ -60,7 +60,8 @@ def test_a_steady_step_never_waits_and_sends_each_gradient_once(hosts, tmp_path)
         for kind in KINDS:
             expected = train(None, None, kind, None)[0]
             for loop in "per-replica", "whole":
-                gc.collect()  # Another trainable model might be one that only others have reached.
+                # While the last model lives, it might be one that only other replicas reach.
+                strategy.barrier(), gc.collect()
                 weights, steps, nbytes = train(strategy, loop, kind, tmp_path)
                 tolerance = 0.05 if kind == "bfloat16" else 1e-4
                 torch.testing.assert_close(weights, expected, rtol=tolerance, atol=tolerance)

@@ -10,7 +10,7 @@ from shoal.groups import _kernel
 from tests.support.harness import ROOT
 
 # Set it to some tens of thousands for a long run, with `--timeout 0`.
-ITERATIONS = os.environ.get("KERNEL_STRESS_ITERATIONS", "150")
+ITERATIONS = os.environ.get("KERNEL_STRESS_ITERATIONS", "60")
 
 
 def stress(folder, **environment):

@@ -19,6 +19,8 @@ SLOW = (
     # They compile, start many processes, or repeat themselves to provoke a race.
     "*::test_*compile*",
     "*::test_sixteen_*",
+    "cuda/*",
+    "*::test_*_on_gpus_*",
     "checkpoint/*::test_a_kill_at_any_point_*",
     "checkpoint/*::test_any_plain_state_*",
     "checkpoint/*::test_each_hosts_folder_*",

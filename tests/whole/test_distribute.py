@@ -440,3 +440,11 @@ def test_a_step_s_tensors_are_freed_without_the_garbage_collector():
 def test_gathering_much_gives_one_warning_that_names_the_operation():
     case = Case(WithLoss, lambda model, _: model(*batch(), sorts=True), warning="sort")
     run(2, check, case)
+
+
+def test_uneven_batches_of_a_per_replica_loop_do_not_confuse_a_later_model():
+    def job(strategy):
+        list(strategy.distribute_dataset([torch.ones(4), torch.ones(3)]))
+        check(strategy, Case(mlp, plain_loss))
+
+    run(2, job)

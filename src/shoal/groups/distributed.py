@@ -189,7 +189,12 @@ class DistributedGroup(Group):
         flat = pack([*map(as_plain, tensors)])
         sent = flat.to(self._on_the_wire(flat, route))
         work = nccl.start(call, lambda: nccl.buckets.allreduce(sent, dist.ReduceOp.AVG))
-        return Handle.of(then=lambda: (work.wait(), unpack(sent, [*map(as_plain, tensors)])))
+
+        def finish() -> None:
+            work.wait()
+            unpack(sent, [*map(as_plain, tensors)])
+
+        return Handle.of(then=finish)
 
     @timed("exchange")
     def all_gather_into(self, call: Call, output: Tensor, tensor: Tensor) -> None:

@@ -124,6 +124,12 @@ class LossWeights:
         if not self._stated or next(reversed(self._stated.values())).is_read:
             self._current = batches[0] if batches else None
 
+    def on_whole_batch(self, rows: int) -> None:
+        """A distributed model was called on our `rows` of a batch. It needs no weights."""
+        self.input_rows = rows
+        if torch.is_grad_enabled():
+            self._entered = {self._equal.factors: self._equal}
+
     def on_output_gradient(self, batches: list[Shares]) -> None:
         """Autograd has come back to the output that a model gave for these batches."""
         for shares in batches:

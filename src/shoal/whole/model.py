@@ -156,7 +156,7 @@ class DistributedModel:
 
     def on_row_wise(self, module: DividedModule, plan: Plan, rows: int) -> None:
         self.report.on_row_wise(module, plan)
-        self.context.replica.loss_weights.input_rows = rows  # For a `GradientMonitor`.
+        self.context.replica.loss_weights.on_whole_batch(rows)
 
     def begin_call(self, root: DividedModule, form: int, leaves: list[Any]) -> None:
         """Check that every replica is making this call, with this batch and this model."""
