@@ -11,6 +11,7 @@ import select
 import socket
 import struct
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -22,6 +23,7 @@ _HEADER = struct.Struct("<QQ")  # The call's key, and the payload's length.
 _HELLO = struct.Struct("<16sI")  # The listener's token, and the caller's rank.
 _HELLO_SECONDS = 5.0
 _POLL_MS = 250
+_MOST_KEPT = 4 << 20
 _HUNG_UP = getattr(select, "POLLRDHUP", 0)  # Linux reports it even behind unread data.
 
 Buffer = bytes | bytearray | memoryview
@@ -36,6 +38,7 @@ class Mesh:
     ) -> None:
         self._rank = rank
         self._peers: dict[int, socket.socket] = {}
+        self._inboxes = defaultdict[int, bytearray](bytearray)
         token, deadline = secrets.token_bytes(16), time.monotonic() + timeout
         with ExitStack() as unless_connected, listen(host, 0) as listener:
             unless_connected.callback(self.close)
@@ -65,13 +68,17 @@ class Mesh:
     def all_gather(
         self, key: int, payload: Buffer, on_wait: Callable[[Callable[[], object]], None]
     ) -> tuple[list[int], list[Buffer]]:
-        """Every member's key and payload. Raises `OSError` if a connection breaks.
+        """Every member's key and payload, which lasts until the next call.
 
+        Raises `OSError` if a connection breaks.
         `on_wait` is called whenever nothing has moved for a while, and may raise. It gets a
         function that says whether anything has arrived since.
         """
         header = _HEADER.pack(key, len(payload))
-        transfers = {rank: _Transfer(peer, header, payload) for rank, peer in self._peers.items()}
+        transfers = {
+            rank: _Transfer(peer, header, payload, partial(self._inbox, rank))
+            for rank, peer in self._peers.items()
+        }
         waiting = list(transfers.values())
         while waiting := [each for each in waiting if not each.advance()]:
             poller = select.poll()
@@ -82,6 +89,14 @@ class Mesh:
         ordered = [transfers.get(rank) for rank in range(len(transfers) + 1)]
         keys = [key if each is None else each.key for each in ordered]
         return keys, [payload if each is None else each.received for each in ordered]
+
+    def _inbox(self, rank: int, length: int) -> memoryview:
+        """Memory for a message. It is kept, so the next chunk of a gradient finds it cached."""
+        if length > _MOST_KEPT:
+            return memoryview(bytearray(length))
+        if length > len(self._inboxes[rank]):
+            self._inboxes[rank] = bytearray(length)
+        return memoryview(self._inboxes[rank])[:length]
 
     def hung_up(self) -> list[int]:
         """The members whose connections have closed. Any thread may ask."""
@@ -101,11 +116,17 @@ class Mesh:
 class _Transfer:
     """One message to a peer and one from it. Both move at once, or full buffers would deadlock."""
 
-    def __init__(self, peer: socket.socket, header: bytes, payload: Buffer) -> None:
+    def __init__(
+        self,
+        peer: socket.socket,
+        header: bytes,
+        payload: Buffer,
+        inbox: Callable[[int], memoryview],
+    ) -> None:
         self.peer = peer
+        self._inbox = inbox
         self.key = -1  # Until the peer's header has come.
-        self.received = bytearray(_HEADER.size)
-        self._unfilled = memoryview(self.received)
+        self.received = self._unfilled = memoryview(bytearray(_HEADER.size))
         self._unsent = [memoryview(part) for part in (header, payload) if len(part)]
 
     @property
@@ -128,6 +149,5 @@ class _Transfer:
                 self._unfilled = self._unfilled[count:]
                 if not self._unfilled and self.key < 0:
                     self.key, length = _HEADER.unpack(self.received)
-                    self.received = bytearray(length)
-                    self._unfilled = memoryview(self.received)
+                    self.received = self._unfilled = self._inbox(length)
         return not self.events

@@ -11,7 +11,7 @@ from shoal.base import compat
 from shoal.base.buckets import bucketed
 from shoal.base.timeline import timed
 from shoal.groups.background import Handle
-from shoal.groups.calls import Call
+from shoal.groups.calls import Call, Op
 from shoal.groups.group import Group, Route
 from shoal.training.gradients import Selection, memory_order
 from shoal.training.messages import BACKWARD
@@ -147,9 +147,16 @@ class _Bucket:
             part.zero_() if grad is None else grad.to_dense()
             for part, grad in zip(self._parts, grads, strict=True)
         ]
-        compat.copy_each(self._parts, dense)
+        # Dividing while copying saves a pass over memory, and by a power of two changes no bit.
+        divides = self._flat.is_cpu and self._flat.itemsize > 2 and group.size.bit_count() == 1
+        if divides:
+            for part, grad in zip(self._parts, dense, strict=True):
+                torch.mul(grad, 1 / group.size, out=part)
+        else:
+            compat.copy_each(self._parts, dense)
+        op: Op = "sum" if divides else "mean"
         self._transfers = [
-            group.all_reduce_async(BACKWARD, [chunk], "mean", self._route) for chunk in self._chunks
+            group.all_reduce_async(BACKWARD, [chunk], op, self._route) for chunk in self._chunks
         ]
 
     @torch.no_grad()
@@ -190,4 +197,6 @@ def _plan(dense: list[tuple[Tensor, Route]], on_gpus: bool) -> list[_Bucket]:
     buckets = cut(dense, BUCKET_BYTES)
     if on_gpus and buckets:
         buckets[1:] = cut(dense[len(buckets[0]) :], GPU_BUCKET_BYTES)
+    elif buckets and sum(parameter.nbytes for parameter, _ in buckets[-1]) <= BUCKET_BYTES:
+        del buckets[-1]  # Nothing overlaps with the last, and handing it to a thread takes time.
     return [_Bucket([parameter for parameter, _ in items], items[0][1]) for items in buckets]
