@@ -1,5 +1,6 @@
 """The reducer that sends gradients while the rest of the backward still runs."""
 
+import threading
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import final
@@ -40,6 +41,7 @@ class BucketedReducer(Reducer):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._is_on = True
+        self._lock = threading.Lock()
         self._buckets: list[_Bucket] = []
         self.reset()
 
@@ -55,11 +57,12 @@ class BucketedReducer(Reducer):
         self._had_gradients.update([id(p) for p in parameters if p.grad is not None])
 
     def on_ready(self, parameter_id: int) -> None:
-        # A second call comes from reentrant checkpointing, or follows a backward that raised.
-        self._is_outdated |= parameter_id in self._ready and bool(self._buckets)
-        self._ready.add(parameter_id)
-        while self._sent < len(self._buckets) and self._buckets[self._sent].ids <= self._ready:
-            self._send_next()
+        with self._lock:  # Autograd runs a CPU parameter's hook on another thread than a GPU's.
+            # A second call comes from reentrant checkpointing, or follows a backward that raised.
+            self._is_outdated |= parameter_id in self._ready and bool(self._buckets)
+            self._ready.add(parameter_id)
+            while self._sent < len(self._buckets) and self._buckets[self._sent].ids <= self._ready:
+                self._send_next()
 
     def status(self) -> int:
         return self._sent * 2 + self._is_outdated

@@ -208,7 +208,8 @@ class Checks:
             return messages
         if len(steps) > 1 and len({(each.hyperparameters, *each.states) for each in steps}) > 1:
             self._raise_for_hyperparameters(hyperparameters)
-        if scene is not None and any(each.edits for each in steps):
+        is_anyone_idle = any(each.is_idle for each in steps)  # Its gradients count as edited.
+        if scene is not None and not is_anyone_idle and any(each.edits for each in steps):
             are_alike = len({each.edits for each in steps}) == 1
             tracked.edits_agree = are_alike and tracked.edits_agree is not False
         if len(steps) > 1 and any(each.is_ahead for each in steps):
