@@ -26,6 +26,23 @@ SLOW = (
     "checkpoint/*::test_each_hosts_folder_*",
     "checkpoint/*::test_weights_load_strictly_*",
     "checkpoint/*::test_with_loader_workers_*",
+    # They train many models in one job, or wait for a deadline.
+    "groups/*::test_a_host_that_leaves_*",
+    "groups/*::test_a_member_that_stalls_*",
+    "groups/*::test_closing_ends_an_asynchronous_*",
+    "cluster/*::test_a_worker_that_never_starts_*",
+    "cluster/*::test_the_doctor_reports_*",
+    "peers/*::test_malformed_messages_*",
+    "peers/test_stress.py::*",
+    "support/test_leaks.py::test_each_kind_*",
+    "training/test_lifetimes.py::test_folds_*",
+    "training/test_lifetimes.py::test_the_collector_*",
+    "training/test_telling.py::*_told*",
+    "whole/test_checkpoints.py::test_a_resume_*",
+    "whole/test_loops.py::test_across_hosts",
+    "whole/test_loops.py::test_on_gloo",
+    "whole/test_trials.py::test_coupling_is_found_*",
+    "whole/test_trials.py::test_the_result_is_*",
 )
 
 # Exceptions, so that every package has some quick tests.
