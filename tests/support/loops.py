@@ -126,6 +126,14 @@ def optimizer_made_later(strategy):
     return everything(model, optimizer)
 
 
+def fit_clipped(model, optimizer, batches):
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+
 def head_replaced(strategy):
     model, _, batches = prepared(strategy)
     torch.manual_seed(1)
@@ -133,11 +141,7 @@ def head_replaced(strategy):
     for head in heads:
         model[-1] = head.to(strategy.device)
         optimizer = optim.AdamW(model.parameters())
-        for x, y in batches:
-            optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
+        fit_clipped(model, optimizer, batches)
     return everything(model, optimizer)
 
 
@@ -154,11 +158,7 @@ def parameter_added(strategy):
     fit(model, optimizer, batches)
     model.append(nn.PReLU(3).to(strategy.device, torch.float64))
     optimizer.add_param_group({"params": model[-1].parameters()})
-    for x, y in batches:
-        optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        optimizer.step()
+    fit_clipped(model, optimizer, batches)
     return everything(model, optimizer)
 
 
