@@ -107,7 +107,8 @@ def test_every_algorithm_is_measured_beside_ddp(invoke, options):
     model = output["models"]["small-mlp"]
     assert model["global_batch_size"] == 64
     whole = [] if "--algorithm" in options else ["whole"]
-    assert list(model["contenders"]) == ["Shoal", *whole, "DDP", "limit"]
+    one = [] if "--straggler" in options else ["one"]
+    assert list(model["contenders"]) == ["Shoal", *whole, "DDP", "limit", *one]
     for figures in model["contenders"].values():
         assert len(figures["step_seconds_by_round"]) == 2
     assert output["algorithm"] == [*re.findall(r"--algorithm (\S+)", options), "sync"][0]
@@ -116,18 +117,19 @@ def test_every_algorithm_is_measured_beside_ddp(invoke, options):
 def test_the_figures_of_a_step_follow_from_its_rounds():
     def measure():
         rounds = {"Shoal": [1.0, 2.0, 6.0], "DDP": [4.0, 4.0, 6.0], "limit": [1.0, 1.0, 1.0]}
-        rounds["whole"] = rounds["Shoal"]
+        rounds["whole"] = [2.0, 4.0, 12.0]
         with mock.patch.object(training, "compare", return_value=rounds):
             return training.measure(Setup(), rounds=3, seconds=1)
 
     ddp = forked(measure, 2)[0]["contenders"]["DDP"]
     assert (ddp["step_seconds"], ddp["samples_per_second"]) == (4, 16)
     assert ddp["shoal_speed_quartiles"] == [1.5, 2, 3]  # Of the ratios 4, 2 and 1.
+    assert ddp["whole_speed_quartiles"] == [0.75, 1, 1.5]
 
 
 def test_tables_show_the_monitor_the_straggler_and_memory(invoke):
     output = invoke("train --model small-mlp --monitor-every 2 --straggler 0.001 --memory")
-    for phrase in ("monitored", "every=2 adds", "Samples a second", "PSS", "added by DDP"):
+    for phrase in ("monitored", "every=2 adds", "Samples a second", "added by DDP", "over DDP's"):
         assert phrase in output
 
 

@@ -1,4 +1,4 @@
-"""The ways to train a workload: Shoal as it was set up, tuned DDP, or with no communication."""
+"""The ways to train a workload: Shoal as set up, tuned DDP, no communication, or one process."""
 
 import inspect
 import math
@@ -17,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shoal
 from shoal import Algorithm, GradientMonitor, Strategy
-from shoal.bench.workloads import OPTIMIZERS, ORDINARY, build_for_training, train_step
+from shoal.bench.timing import Solo
+from shoal.bench.workloads import OPTIMIZERS, build_for_training, find, train_step
 from shoal.cluster.addresses import LOOPBACK
 from shoal.cluster.rendezvous import serve_store
 from shoal.launcher.generation import loopback_interface
@@ -105,6 +106,11 @@ class Setup:
     def has_whole_batch_loop(self) -> bool:
         return self.algorithm == "sync" and not (self.monitor_every or self.straggler_seconds)
 
+    @property
+    def has_one_process(self) -> bool:
+        """Whether a single process could have all that the replicas have, and do their work."""
+        return not (self.on_gpus or self.hosts > 1 or self.straggler_seconds)
+
     def make_strategy(self) -> Strategy:
         if self.servers:
             synchronous = not self.is_asynchronous
@@ -167,7 +173,7 @@ class Contender:
             model, optimizer = strategy.prepare(model, optimizer, algorithm=algorithm)
             self.period = every or getattr(algorithm, "sync_every", 1)
         self.model = model
-        self._train = partial(train_step, model, optimizer, x, y, setup.workload in ORDINARY)
+        self._train = partial(train_step, model, optimizer, x, y, find(setup.workload).clips)
         is_last = strategy.replica_id == strategy.num_replicas - 1
         self._sleep_seconds = setup.straggler_seconds * (_STRAGGLER_SLOWNESS if is_last else 1)
 
@@ -179,6 +185,15 @@ class Contender:
         if self._sleep_seconds:
             time.sleep(self._sleep_seconds)
         self._train()
+
+
+def one_process(strategy: Strategy, setup: Setup) -> Solo:
+    """Plain PyTorch on all the replicas' rows: what a user would run without distributing."""
+    model, optimizer, x, y = build_for_training(
+        setup.workload, strategy.replica_id, setup.optimizer
+    )
+    x, y = strategy.gather((x, y))
+    return Solo(partial(train_step, model, optimizer, x, y, find(setup.workload).clips))
 
 
 def _tuned_ddp(model: nn.Module, setup: Setup) -> nn.Module:

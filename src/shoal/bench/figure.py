@@ -1,6 +1,7 @@
 """Charts as one figure, a row for each. Only this module needs matplotlib."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,14 +10,16 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from shoal.bench.report import Chart, Comparisons, MemoryCurve, duration, quartiles, speed_over
 
-_ROW_INCHES = (13, 4.2)
+_PANEL_INCHES = (6.5, 4.2)
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _STYLES = (("#0072B2", "o"), ("#D55E00", "s"), ("#009E73", "^"), ("#CC79A7", "D"), ("#E69F00", "v"))
 
 
 def draw(charts: Sequence[Chart]) -> Figure:
-    width, height = _ROW_INCHES
-    figure = Figure(figsize=(width, height * len(charts)), layout="constrained")
+    width, height = _PANEL_INCHES
+    speeds = max(len(chart.subjects) if isinstance(chart, Comparisons) else 0 for chart in charts)
+    size = width * (1 + max(1, speeds)), height * len(charts)
+    figure = Figure(figsize=size, layout="constrained")
     rows = figure.subfigures(len(charts), squeeze=False).flat
     for row, chart in zip(rows, charts, strict=True):
         row.suptitle(chart.title, fontweight="bold")
@@ -32,26 +35,37 @@ def draw(charts: Sequence[Chart]) -> Figure:
 
 
 def _comparisons(row: SubFigure, chart: Comparisons) -> None:
-    """Times on the left, and the first contender's speed over each other's on the right."""
-    names, cases = chart.contenders, chart.cases.values()
-    panels = row.subplots(1, min(2, len(names)), squeeze=False)[0]
-    times, speeds = panels[0], panels[-1]
+    """Times on the left. Beside them, for each subject, its speed over each peer's."""
+    names = chart.contenders
+    subjects = chart.subjects or ({names[0]: names[0]} if chart.peers else {})
+    times, *panels = row.subplots(1, 1 + len(subjects), squeeze=False)[0]
     for index, name in enumerate(names):
-        places = np.arange(len(cases)) + 0.12 * (index - (len(names) - 1) / 2)
-        _points(times, places, [quartiles(samples[name]) for samples in cases], name, index)
-        if index:
-            ratios = [speed_over(samples, name) for samples in cases]
-            _points(speeds, places, ratios, f"over {name}", index)
-            for place, (_, median, upper) in zip(places, ratios, strict=True):
-                label = f"{median:.2f}" if median < 10 else f"{median:,.0f}"
-                above = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
-                speeds.annotate(label, (place, upper), fontsize=8, **above)
-    if len(names) > 1:
-        speeds.axhline(1, color="gray", linestyle="--", linewidth=1, label="as fast")
-        _label(speeds, chart, f"Speed of {names[0]} (higher is better)")
-        speeds.yaxis.set_major_formatter("{x:,g}\N{MULTIPLICATION SIGN}")
+        spreads = [quartiles(samples[name]) for samples in chart.cases.values()]
+        _points(times, _places(chart, names, name), spreads, name, index)
     _label(times, chart, "Time (lower is better)")
     times.yaxis.set_major_formatter(lambda seconds, _: duration(seconds))
+    for axes, (subject, words) in zip(panels, subjects.items(), strict=True):
+        _speeds(axes, chart, subject)
+        _label(axes, chart, f"Speed of {words} (higher is better)")
+        axes.yaxis.set_major_formatter("{x:,g}\N{MULTIPLICATION SIGN}")
+
+
+def _speeds(axes: Axes, chart: Comparisons, subject: str) -> None:
+    for name in chart.peers:
+        places = _places(chart, chart.peers, name)
+        ratios = [speed_over(samples, name, subject) for samples in chart.cases.values()]
+        _points(axes, places, ratios, f"over {name}", chart.contenders.index(name))
+        for place, (_, median, upper) in zip(places, ratios, strict=True):
+            label = f"{median:.2f}" if median < 10 else f"{median:,.0f}"
+            above: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points"}
+            axes.annotate(label, (place, upper), fontsize=8, ha="center", **above)
+    axes.axhline(1, color="gray", linestyle="--", linewidth=1, label="as fast")
+
+
+def _places(chart: Comparisons, names: list[str], name: str) -> np.ndarray:
+    """Where `name`'s points go, so that those of `names` stand side by side in each case."""
+    offset = (names.index(name) + 0.5) / len(names) - 0.5
+    return np.arange(len(chart.cases)) + min(0.8, 0.28 * len(names)) * offset
 
 
 def _points(axes: Axes, x: np.ndarray, spreads: list[list[float]], label: str, style: int) -> None:

@@ -11,18 +11,20 @@ import typer
 
 from shoal import ShoalError
 from shoal.bench.report import Chart
-from shoal.bench.workloads import STANDARD, WORKLOADS
+from shoal.bench.workloads import SIMPLE, STANDARD, WORKLOADS
 
 _DEFAULT_FILE = Path("shoal-bench.png")
 
 Replicas = Annotated[int, typer.Option("-n", "--replicas", min=2, help="Processes to start.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
+_MODELS = (
+    f"One of {', '.join(WORKLOADS)}; or module:function, which returns a model, inputs and targets."
+)
 Models = Annotated[
-    list[str] | None,
-    typer.Option(
-        help=f"One of {', '.join(WORKLOADS)}; or module:function, which returns a model, "
-        f"inputs and targets. [default: {', '.join(STANDARD)}]"
-    ),
+    list[str] | None, typer.Option(help=f"{_MODELS} [default: {', '.join(STANDARD)}]")
+]
+SimpleModels = Annotated[
+    list[str] | None, typer.Option(help=f"{_MODELS} [default: {', '.join(SIMPLE)}]")
 ]
 Seconds = Annotated[float, typer.Option(min=0.001, help="The length of a turn.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]

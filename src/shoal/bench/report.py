@@ -1,7 +1,7 @@
 """From samples to ratios and tables, and to the two kinds of chart that `--plot` draws."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -13,24 +13,40 @@ from shoal.bench.timing import Samples
 
 @dataclass(frozen=True)
 class Comparisons:
-    """The same contenders in several cases, such as sizes. `heading` says what the cases are."""
+    """The same contenders in several cases, such as sizes. `heading` says what the cases are.
+
+    The first contender is compared with the rest; or, given `subjects`, each of those with the
+    contenders that are not. `subjects` has what to call each.
+    """
 
     title: str
     heading: str
     cases: dict[str, Samples]
+    subjects: dict[str, str] = field(default_factory=dict)
 
     @property
     def contenders(self) -> list[str]:
         return list(next(iter(self.cases.values())))
 
+    @property
+    def peers(self) -> list[str]:
+        ours = self.subjects or self.contenders[:1]
+        return [name for name in self.contenders if name not in ours]
+
     def show(self) -> Self:
+        def speeds(samples: Samples, of: str | None = None) -> dict[str, str]:
+            return {f"speed over {name}": describe_speed(samples, name, of) for name in self.peers}
+
+        caption = "Medians over rounds, with the quartiles of each ratio."
         rows = {
             label: {name: duration(quartiles(seconds)[1]) for name, seconds in samples.items()}
-            | {f"speed over {name}": describe_speed(samples, name) for name in self.contenders[1:]}
+            | ({} if self.subjects else speeds(samples))
             for label, samples in self.cases.items()
         }
-        caption = "Medians over rounds, with the quartiles of each ratio."
-        print_table(self.title, self.heading, rows, caption)
+        print_table(self.title, self.heading, rows, None if self.subjects else caption)
+        for subject, words in self.subjects.items():
+            rows = {label: speeds(samples, subject) for label, samples in self.cases.items()}
+            print_table(f"Speed of {words}", self.heading, rows, caption)
         return self
 
 
@@ -48,13 +64,13 @@ def quartiles(values: Sequence[float]) -> list[float]:
     return list(np.quantile(values, [0.25, 0.5, 0.75]))
 
 
-def speed_over(samples: Samples, name: str) -> list[float]:
-    """The quartiles of the first contender's speed over `name`'s, taken round by round."""
-    return quartiles(list(np.divide(samples[name], next(iter(samples.values())))))
+def speed_over(samples: Samples, name: str, of: str | None = None) -> list[float]:
+    """The quartiles of `of`'s speed over `name`'s, round by round. By default `of` is the first."""
+    return quartiles(list(np.divide(samples[name], samples[of or next(iter(samples))])))
 
 
-def describe_speed(samples: Samples, name: str) -> str:
-    return "{1:.2f} ({0:.2f}-{2:.2f})".format(*speed_over(samples, name))
+def describe_speed(samples: Samples, name: str, of: str | None = None) -> str:
+    return "{1:.2f} ({0:.2f}-{2:.2f})".format(*speed_over(samples, name, of))
 
 
 def duration(seconds: float) -> str:

@@ -19,10 +19,10 @@ from shoal import MirroredStrategy, MultiWorkerMirroredStrategy, ParameterServer
 from shoal.base import timeline
 from shoal.bench import jobs
 from shoal.bench.contenders import Contender, Setup, leaving_torch_group
-from shoal.bench.options import Json, Models, Replicas, Rounds, Seconds
+from shoal.bench.options import Json, Replicas, Rounds, Seconds, SimpleModels
 from shoal.bench.report import Chart, Comparisons, duration, quartiles
 from shoal.bench.timing import Samples, compare
-from shoal.bench.workloads import build_for_training, choose, train_step
+from shoal.bench.workloads import SIMPLE, build_for_training, choose, find, train_step
 
 _EMBEDDING_WIDTH = 32
 
@@ -31,12 +31,12 @@ def backend(
     replicas: Replicas = 2,
     rounds: Rounds = 9,
     seconds: Seconds = 0.5,
-    model: Models = None,
+    model: SimpleModels = None,
     tuned: Annotated[bool, typer.Option(help="Use bucket views and a static graph.")] = False,
 ) -> Chart:
     """A DDP step on the "shoal" backend, beside the same step on Gloo."""
     measure = partial(measure_backend, tuned=tuned, rounds=rounds, seconds=seconds)
-    cases = {name: launch(measure, replicas, (name,))[0] for name in choose(model)}
+    cases = {name: launch(measure, replicas, (name,))[0] for name in choose(model, SIMPLE)}
     title = f"A {'tuned' if tuned else 'stock'} DDP step on {replicas} replicas"
     return Comparisons(title, "model", cases).show()
 
@@ -50,7 +50,7 @@ def measure_backend(workload: str, tuned: bool, rounds: int, seconds: float) -> 
         model = nn.parallel.DistributedDataParallel(
             model, process_group=group, gradient_as_bucket_view=tuned, static_graph=tuned
         )
-        steps[who] = partial(train_step, model, optimizer, x, y)
+        steps[who] = partial(train_step, model, optimizer, x, y, find(workload).clips)
     return compare(strategy, steps, rounds, seconds)
 
 
@@ -85,11 +85,14 @@ def _measure_threads(setup: Setup, rounds: int, seconds: float) -> tuple[Samples
 
 
 def profile(
-    replicas: Replicas = 2, rounds: Rounds = 401, seconds: Seconds = 0.001, model: Models = None
+    replicas: Replicas = 2,
+    rounds: Rounds = 401,
+    seconds: Seconds = 0.001,
+    model: SimpleModels = None,
 ) -> Chart:
     """A step from a DataLoader under `shoal run --profile`, beside the same step without it."""
     words, cases = jobs.launcher_words("Shoal", replicas), {}
-    for name in choose(model):
+    for name in choose(model, SIMPLE):
         measure = partial(_measure_profiling, name, rounds, seconds)
         cases[name] = jobs.call([words], replicas, measure, SHOAL_PROFILE=".")
     return Comparisons(f"A profiled step on {replicas} replicas", "model", cases).show()
@@ -103,13 +106,14 @@ def _measure_profiling(workload: str, rounds: int, seconds: float) -> Samples:
     shares: Any = [(inputs, targets)] * (steps * strategy.num_replicas)
     loader = DataLoader(shares, strategy.num_replicas, collate_fn=lambda own: own[0])
     batches, timed = strategy.distribute_dataset(loader), _timed_functions()
+    clips = find(workload).clips
     timeline.MOST_SPANS = sys.maxsize  # A full trace takes no more spans, and would be cheaper.
 
     def epoch(records: bool) -> None:
         for owner, name, fn in timed:
             setattr(owner, name, fn if records else fn.__wrapped__)
         for x, y in batches:
-            train_step(model, optimizer, x, y)
+            train_step(model, optimizer, x, y, clips)
 
     contenders = {"profiled": partial(epoch, True), "plain": partial(epoch, False)}
     calls = compare(strategy, contenders, rounds, seconds)

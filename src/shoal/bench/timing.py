@@ -3,15 +3,34 @@
 import math
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
 from shoal import Strategy
+from shoal.cluster.machine import usable_cores
 
 T = TypeVar("T")
 Contenders = Mapping[str, Callable[[], object]]
 Samples = dict[str, list[float]]  # Seconds, by contender and round. The first contender is Shoal.
+
+_SETTLE_SECONDS = 0.01  # Longer than a replica polls in a collective before it sleeps.
+_MOST_SPIN_SECONDS = 0.3  # Intel's OpenMP threads spin for 0.2 s, and GNU's for milliseconds.
+
+
+@dataclass(frozen=True)
+class Solo:
+    """A contender that only the chief calls, on every replica's cores, while the others sleep.
+
+    As it runs in a replica's process, it has the same allocator settings as the rest. Its threads
+    start after the model is built, and so inherit the flushing of denormals.
+    """
+
+    call: Callable[[], object]
+
+    def __call__(self) -> object:
+        return self.call()
 
 
 def take_turns(names: Iterable[str], rounds: int, turn: Callable[[str], T]) -> dict[str, list[T]]:
@@ -28,25 +47,59 @@ def take_turns(names: Iterable[str], rounds: int, turn: Callable[[str], T]) -> d
 def compare(strategy: Strategy, contenders: Contenders, rounds: int, seconds: float) -> Samples:
     """Give each contender `rounds` turns of about `seconds`. The slowest replica's time counts."""
 
-    def time_calls(call: Callable[[], object], count: int) -> float:
-        start = _start_together(strategy)
-        for _ in range(count):
-            call()
-        elapsed = torch.tensor(_when_idle(strategy) - start, dtype=torch.float64)
+    def time_calls(name: str, count: int, untimed: int = 0) -> float:
+        call = contenders[name]
+        timer = _time_alone if isinstance(call, Solo) else _time_together
+        elapsed = torch.tensor(timer(strategy, call, count, untimed), dtype=torch.float64)
         return strategy.all_reduce(elapsed, "max").item() / count
 
     counts = {}
-    for name, call in contenders.items():
-        time_calls(call, 3)
+    for name in contenders:
+        time_calls(name, 3)
         counts[name] = 1
         for fraction in (0.1, 1):  # The first estimate doubles as a warm-up.
-            counts[name] = math.ceil(fraction * seconds / time_calls(call, counts[name]))
+            counts[name] = math.ceil(fraction * seconds / time_calls(name, counts[name]))
+    # The untimed call refills the caches.
+    return take_turns(contenders, rounds, lambda name: time_calls(name, counts[name], untimed=1))
 
-    def turn(name: str) -> float:
-        time_calls(contenders[name], 1)  # Refill the caches.
-        return time_calls(contenders[name], counts[name])
 
-    return take_turns(contenders, rounds, turn)
+def _time_together(
+    strategy: Strategy, call: Callable[[], object], count: int, untimed: int
+) -> float:
+    for _ in range(untimed):
+        call()
+    start = _start_together(strategy)
+    for _ in range(count):
+        call()
+    return _when_idle(strategy) - start
+
+
+def _time_alone(strategy: Strategy, call: Callable[[], object], count: int, untimed: int) -> float:
+    own_threads = torch.get_num_threads()
+    all_threads = min(strategy.reduce("sum", own_threads), usable_cores())
+    if not strategy.is_chief:
+        return 0  # It falls asleep in the next collective.
+    time.sleep(_SETTLE_SECONDS)
+    # This overrides OMP_NUM_THREADS. It also drops oneDNN's kernels, which one call builds again.
+    torch.set_num_threads(all_threads)
+    for _ in range(1 + untimed):
+        call()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    elapsed = time.perf_counter() - start
+    torch.set_num_threads(own_threads)
+    _wait_for_threads_to_sleep()
+    return elapsed
+
+
+def _wait_for_threads_to_sleep() -> None:
+    """OpenMP's threads spin after their last task, on cores that the next contender needs."""
+    for _ in range(round(_MOST_SPIN_SECONDS / _SETTLE_SECONDS)):
+        used = time.process_time()
+        time.sleep(_SETTLE_SECONDS)
+        if time.process_time() - used < _SETTLE_SECONDS / 10:
+            return
 
 
 def compare_in_windows(

@@ -19,6 +19,7 @@ from shoal.bench.contenders import (
     Setup,
     join_torch_group,
     leaving_torch_group,
+    one_process,
 )
 from shoal.bench.network import two_hosts
 from shoal.bench.options import Json, Models, Replicas
@@ -30,10 +31,12 @@ from shoal.bench.report import (
     quartiles,
     speed_over,
 )
-from shoal.bench.timing import compare, compare_in_windows
-from shoal.bench.workloads import OPTIMIZERS, usual_optimizer
+from shoal.bench.timing import Contenders, compare, compare_in_windows
+from shoal.bench.workloads import OPTIMIZERS, STANDARD
 
 Result = dict[str, Any]  # The figures of one model, as `--json` prints them.
+
+_LOOPS = {"Shoal": "the per-replica loop", "whole": "the whole-batch loop"}
 
 
 def train(
@@ -51,7 +54,10 @@ def train(
     model: Models = None,
     optimizer: Annotated[
         str | None,
-        typer.Option(help=f"One of {', '.join(OPTIMIZERS)}. [default: adamw; momentum for resnet]"),
+        typer.Option(
+            help=f"One of {', '.join(OPTIMIZERS)}. [default: adamw; momentum for resnet, and adam "
+            "for tabular]"
+        ),
     ] = None,
     device: Annotated[
         str, typer.Option(help="cpu or cuda. With a GPU for each replica, DDP runs on NCCL.")
@@ -104,7 +110,10 @@ def train(
     ] = None,
     as_json: Json = False,
 ) -> Chart:
-    """A training step, beside tuned DDP and the limit: the same step with no communication."""
+    """A training step, beside tuned DDP, the limit and one process.
+
+    The limit is the same step with no communication. One process has all the rows and cores.
+    """
     common = Setup(
         optimizer=optimizer or Setup.optimizer,
         algorithm=algorithm,
@@ -137,15 +146,17 @@ def train(
     seconds = seconds or max(0.5, 50 * straggler)
 
     results = {}
-    for name in workloads.choose(model):
-        setup = replace(common, workload=name, optimizer=optimizer or usual_optimizer(name))
+    for name in workloads.choose(model, STANDARD):
+        setup = replace(
+            common, workload=name, optimizer=optimizer or workloads.find(name).optimizer
+        )
         results[name] = _run_job(setup, replicas, partial(measure, setup, rounds, seconds))
-        for who, figures in results[name]["contenders"].items():
-            if memory and who in ("Shoal", "whole", "DDP"):
-                figures |= launch(measure_memory, replicas, (setup, who))[0]
+        if memory:
+            _add_memory(results[name]["contenders"], setup, replicas)
 
     steps = {name: _figure(result, "step_seconds_by_round") for name, result in results.items()}
-    chart = Comparisons(_title(common, replicas), "model", steps)
+    loops = _LOOPS if common.has_whole_batch_loop else {"Shoal": _LOOPS["Shoal"]}
+    chart = Comparisons(_title(common, replicas), "model", steps, loops)
     if as_json:
         settings = {name: value for name, value in asdict(common).items() if name != "workload"}
         settings["ddp_backend"] = common.ddp_backend(replicas)
@@ -179,6 +190,16 @@ def _run_job(setup: Setup, replicas: int, fn: Callable[[], Result]) -> Result:
         return jobs.call([[*host.prefix, *run] for host in hosts], replicas, fn)
 
 
+def _add_memory(figures: dict[str, dict[str, Any]], setup: Setup, replicas: int) -> None:
+    ddp = launch(measure_memory, replicas, (setup, "DDP"))[0]
+    figures["DDP"] |= ddp
+    for who in filter(figures.__contains__, _LOOPS):
+        figures[who] |= launch(measure_memory, replicas, (setup, who))[0]
+        if ddp["added_memory_bytes"] > 0:  # A tiny model can fit in memory that was free already.
+            ratio = figures[who]["added_memory_bytes"] / ddp["added_memory_bytes"]
+            figures[who]["added_memory_over_ddp"] = ratio
+
+
 @leaving_torch_group()
 def measure(setup: Setup, rounds: int, seconds: float) -> Result:
     strategy = setup.make_strategy()
@@ -195,8 +216,10 @@ def measure(setup: Setup, rounds: int, seconds: float) -> Result:
         independent = [who for who, each in contenders.items() if each.is_independent]
         periods = compare_in_windows(strategy, contenders, independent, rounds, seconds)
     else:
-        periods = compare(strategy, contenders, rounds, seconds)
-    steps = {who: [t / contenders[who].period for t in times] for who, times in periods.items()}
+        alone: Contenders = {"one": one_process(strategy, setup)} if setup.has_one_process else {}
+        periods = compare(strategy, {**contenders, **alone}, rounds, seconds)
+    lengths = {who: contender.period for who, contender in contenders.items()}
+    steps = {who: [t / lengths.get(who, 1) for t in times] for who, times in periods.items()}
     global_batch_size = strategy.reduce("sum", contenders["Shoal"].rows)
     figures = {
         who: {
@@ -204,12 +227,14 @@ def measure(setup: Setup, rounds: int, seconds: float) -> Result:
             "step_seconds_by_round": steps[who],
             "samples_per_second": global_batch_size / median,
             "shoal_speed_quartiles": speed_over(steps, who),
-            "sent_bytes_per_step": _sent_bytes(strategy, contender) if setup.link else None,
-            "memory_bytes": None,  # Unless `measure_memory` fills these in.
+            "whole_speed_quartiles": speed_over(steps, who, "whole") if "whole" in steps else None,
+            "sent_bytes_per_step": _sent_bytes(strategy, contenders[who]) if setup.link else None,
+            "memory_bytes": None,  # Unless `_add_memory` fills these in.
             "added_memory_bytes": None,
+            "added_memory_over_ddp": None,
             "replica_peak_bytes": None,
         }
-        for who, contender in contenders.items()
+        for who in steps
     }
     sizes = {"global_batch_size": global_batch_size, "model_bytes": contenders["Shoal"].model_bytes}
     if "whole" in contenders:
@@ -265,7 +290,7 @@ def _figure(result: Result, key: str) -> dict[str, Any]:
 
 def _print_details(chart: Comparisons, setup: Setup, results: dict[str, Result]) -> None:
     """The figures that only some options give."""
-    rates, sent, memory, peaks = {}, {}, {}, {}
+    rates, sent, memory, ratios, peaks = {}, {}, {}, {}, {}
     for model, result in results.items():
         size, added = result["model_bytes"], _figure(result, "added_memory_bytes")
         speeds = _figure(result, "samples_per_second")
@@ -275,14 +300,17 @@ def _print_details(chart: Comparisons, setup: Setup, results: dict[str, Result])
         used = {"one model": size} | _figure(result, "memory_bytes")
         used |= {f"added by {who}": nbytes for who, nbytes in added.items()}
         memory[model] = {column: f"{nbytes / 2**20:,.1f}" for column, nbytes in used.items()}
+        over_ddp = _figure(result, "added_memory_over_ddp")
+        ratios[model] = {
+            words: f"{over_ddp[who]:.2f}" if who in over_ddp else "-"
+            for who, words in chart.subjects.items()
+        }
         peaks[model] = {
             who: f"{nbytes / 2**20:,.1f}"
             for who, nbytes in _figure(result, "replica_peak_bytes").items()
         }
         if setup.has_whole_batch_loop:
-            ratio = describe_speed(
-                {"whole": chart.cases[model]["whole"]} | chart.cases[model], "Shoal"
-            )
+            ratio = describe_speed(chart.cases[model], "Shoal", of="whole")
             print(f"On {model}, the whole-batch loop has {ratio} of the per-replica loop's speed.")
         if setup.monitor_every:
             cost = speed_over(chart.cases[model], "monitored")[1] - 1
@@ -294,4 +322,5 @@ def _print_details(chart: Comparisons, setup: Setup, results: dict[str, Result])
     if added:
         print_table("Memory of all replicas (PSS), MiB", "model", memory)
         print("Added is over the processes' size before the model was built.")
+        print_table("Added memory (PSS) over DDP's", "model", ratios)
         print_table("A replica's peak resident memory, MiB", "model", peaks)

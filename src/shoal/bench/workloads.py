@@ -1,9 +1,10 @@
-"""The standard workloads. Each is a model and one replica's batch, trained by cross-entropy."""
+"""The workloads. Each is a model and one replica's batch, trained by cross-entropy."""
 
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn, optim
 
 from shoal.bench.models import LlamaBlock, basic_block, bottleneck, resnet
 
-Workload = tuple[nn.Module, Tensor, Tensor]
+ModelAndBatch = tuple[nn.Module, Tensor, Tensor]
 
 ROWS_A_REPLICA = 32
 MLPS = {  # The widths of the layers.
@@ -28,6 +29,16 @@ OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
 }
 
 
+@dataclass(frozen=True)
+class Workload:
+    """What builds a model and its batch, and how that model is trained."""
+
+    build: Callable[[], object]
+    optimizer: str = "adamw"  # Unless `--optimizer` names another.
+    may_fuse: bool = True  # Otherwise Adam is as torch makes it by default, and as most scripts do.
+    clips: bool = False
+
+
 class _Residual(nn.Linear):
     """One of `depth` layers. Each adds 1 / `depth` of the variance, so that at any depth the
     activations and gradients neither vanish nor explode."""
@@ -40,58 +51,69 @@ class _Residual(nn.Linear):
         return input.add(super().forward(input).tanh(), alpha=self._scale)
 
 
-def _mlp(*widths: int, rows: int = ROWS_A_REPLICA) -> Workload:
+def _mlp(*widths: int, rows: int = ROWS_A_REPLICA) -> ModelAndBatch:
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     inputs, targets = torch.randn(rows, widths[0]), torch.randint(widths[-1], (rows,))
     return nn.Sequential(*layers[:-1]), inputs, targets
 
 
-def _small_tensors(count: int, width: int = 32, rows: int = ROWS_A_REPLICA) -> Workload:
+def _tabular(rows: int = 128) -> ModelAndBatch:
+    layers = [
+        layer
+        for inputs, outputs in pairwise((100, 512, 512, 512))
+        for layer in (nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ReLU())
+    ]
+    model = nn.Sequential(*layers, nn.Linear(512, 10))
+    return model, torch.randn(rows, 100), torch.randint(10, (rows,))
+
+
+def _small_tensors(count: int, width: int = 32, rows: int = ROWS_A_REPLICA) -> ModelAndBatch:
     depth = count // 2 - 1  # Each layer has a weight and a bias, and so has the head.
     model = nn.Sequential(*(_Residual(width, depth) for _ in range(depth)), nn.Linear(width, 10))
     return model, torch.randn(rows, width), torch.randint(10, (rows,))
 
 
-def _transformer(vocabulary: int = 8192, width: int = 256) -> Workload:
+def _transformer(vocabulary: int = 8192, width: int = 256) -> ModelAndBatch:
     blocks = [nn.TransformerEncoderLayer(width, 4, 1024, 0.0, batch_first=True) for _ in range(4)]
     head = nn.Linear(width, vocabulary)
     model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, head, nn.Flatten(0, 1))
     return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
 
 
-def _llama(vocabulary: int = 8192, width: int = 256) -> Workload:
+def _llama(vocabulary: int = 8192, width: int = 256) -> ModelAndBatch:
     blocks = [LlamaBlock(width, 768, heads=4) for _ in range(4)]
     head = nn.RMSNorm(width), nn.Linear(width, vocabulary, bias=False), nn.Flatten(0, 1)
     model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, *head)
     return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
 
 
-def _resnet(rows: int = ROWS_A_REPLICA) -> Workload:
+def _resnet(rows: int = ROWS_A_REPLICA) -> ModelAndBatch:
     """ResNet-18 at half its width."""
     model = resnet(basic_block, 32, {32: 2, 64: 2, 128: 2, 256: 2}, classes=10)
     return model, torch.randn(rows, 3, 64, 64), torch.randint(10, (rows,))
 
 
-def _resnet50() -> Workload:
+def _resnet50() -> ModelAndBatch:
     model = resnet(bottleneck, 64, {256: 3, 512: 4, 1024: 6, 2048: 3}, classes=1000)
     return model, torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {
-    **{name: partial(_mlp, *widths) for name, widths in MLPS.items()},
-    "some-tensors": partial(_small_tensors, 200),
-    "many-tensors": partial(_small_tensors, 2000),
-    "transformer": _transformer,
-    "llama": _llama,
-    "resnet": _resnet,
-    "resnet50": _resnet50,
+WORKLOADS = {
+    **{name: Workload(partial(_mlp, *widths)) for name, widths in MLPS.items()},
+    "some-tensors": Workload(partial(_small_tensors, 200)),
+    "many-tensors": Workload(partial(_small_tensors, 2000)),
+    "transformer": Workload(_transformer),
+    "resnet": Workload(_resnet, "momentum"),
+    "llama": Workload(_llama, "adamw", may_fuse=False, clips=True),
+    "tabular": Workload(_tabular, "adam", may_fuse=False, clips=True),
+    "resnet50": Workload(_resnet50),
 }
-STANDARD = ("small-mlp", "wide-mlp", "transformer")
-ORDINARY = ("llama",)  # Trained as most scripts do: with clipping, and an optimizer not fused.
+SIMPLE = ("small-mlp", "wide-mlp", "transformer")  # With no BatchNorm and no clipping.
+STANDARD = (*SIMPLE, "resnet", "llama", "tabular")
 
 
-def find(name: str) -> Callable[[], object]:
-    """What builds a named workload, or a `module:function` from the working directory or path."""
+def find(name: str) -> Workload:
+    """A named workload, or one from a `module:function` in the working directory or the path."""
     if name in WORKLOADS:
         return WORKLOADS[name]
     repair = f"Use one of {', '.join(WORKLOADS)}, or `module:function`."
@@ -105,17 +127,17 @@ def find(name: str) -> Callable[[], object]:
         raise ValueError(f"Cannot import the model {name!r}: {error}. {repair}") from None
     if not callable(function):
         raise ValueError(f"The model {name!r} is not a function. {repair}")
-    return function
+    return Workload(function)
 
 
-def choose(names: list[str] | None) -> list[str]:
+def choose(names: list[str] | None, default: Sequence[str]) -> list[str]:
     for name in names or ():
         find(name)  # Fail before any process starts.
-    return names or list(STANDARD)
+    return names or list(default)
 
 
-def build(name: str) -> Workload:
-    match find(name)():
+def build(name: str) -> ModelAndBatch:
+    match find(name).build():
         case (nn.Module() as model, Tensor() as inputs, Tensor() as targets):
             return model, inputs, targets
         case other:
@@ -123,10 +145,6 @@ def build(name: str) -> Workload:
                 f"{name} returned a {type(other).__name__} that is not a module and two tensors. "
                 "End it with `return model, inputs, targets`."
             )
-
-
-def usual_optimizer(name: str) -> str:
-    return "momentum" if name == "resnet" else "adamw"
 
 
 def build_for_training(
@@ -137,9 +155,10 @@ def build_for_training(
     torch.manual_seed(seed)
     model, inputs, targets = build(name)
     model, inputs, targets = model.to(device), inputs.to(device), targets.to(device)
+    workload = find(name)
     # None is torch's default. On a GPU, False would also turn its multi-tensor kernels off.
-    options = {"fused": None} if name in ORDINARY else {}
-    make_optimizer = OPTIMIZERS[optimizer or usual_optimizer(name)]
+    options = {} if workload.may_fuse else {"fused": None}
+    make_optimizer = OPTIMIZERS[optimizer or workload.optimizer]
     return model, make_optimizer(model.parameters(), **options), inputs, targets
 
 
