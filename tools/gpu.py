@@ -40,10 +40,12 @@ def plan(gpus: int, is_short: bool) -> list[Part]:
     for model in models[: 1 if is_short else None] if gpus else []:
         arguments = f"{train} --device cuda -n {max(gpus, 2)} --model {model}"
         parts.append(Part("gpu-benchmarks.txt", 2, arguments))
+    on_cpus = ["small-mlp"] if is_short else ["wide-mlp", "resnet", "llama", "tabular"]
+    chosen = " ".join(f"--model {model}" for model in on_cpus)  # All six would take too long.
     for n in [n for n in (2, 4, 8, 16) if n <= cores][: 1 if is_short else None]:
         collectives = f"-m shoal bench collectives -n {n} --rounds 3 --seconds 0.02"
         parts += [
-            Part("cpu-benchmarks.txt", 3, f"{train} -n {n}" + " --model small-mlp" * is_short),
+            Part("cpu-benchmarks.txt", 3, f"{train} -n {n} {chosen}"),
             Part(
                 "cpu-benchmarks.txt", 1, f"{collectives} --max-bytes {4 if is_short else 1 << 24}"
             ),

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import shoal
 from shoal.base.nests import map_tensors
 from tests.support.models import (
+    Checkpointed,
+    Reentrant,
     everything,
     fit,
     loader,
@@ -212,17 +214,10 @@ def closure(strategy, make):
     return losses, model.state_dict()
 
 
-def checkpointed(strategy, reentrant):
-    class Checkpointed(nn.Sequential):
-        def forward(self, x):
-            x = self[0](x)
-            for layer in [*self][1:]:
-                x = checkpoint(layer, x, use_reentrant=reentrant)
-            return x
-
+def checkpointed(strategy, container):
     layers = network()
     shared = [layers[0], layers[1], layers[2], layers[3], layers[4], layers[2], layers[5]]
-    return fit(*prepared(strategy, model=Checkpointed(*shared)))
+    return fit(*prepared(strategy, model=container(*shared)))
 
 
 def checkpointed_and_accumulated(strategy):
@@ -389,8 +384,8 @@ LOOPS = [
         partial(closure, make=partial(optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")),
         id="lbfgs",
     ),
-    pytest.param(partial(checkpointed, reentrant=True), id="reentrant_checkpoints"),
-    pytest.param(partial(checkpointed, reentrant=False), id="checkpoints"),
+    pytest.param(partial(checkpointed, container=Reentrant), id="reentrant_checkpoints"),
+    pytest.param(partial(checkpointed, container=Checkpointed), id="checkpoints"),
     all_inside_a_reentrant_checkpoint,
     checkpointed_and_accumulated,
     after_another_model,

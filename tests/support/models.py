@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 
@@ -50,6 +51,22 @@ def network(norm=True, width=200):
     return nn.Sequential(
         nn.Linear(6, width), nn.Tanh(), *middle, nn.Tanh(), nn.Linear(width, 3)
     ).double()
+
+
+class Checkpointed(nn.Sequential):
+    """Backward runs each layer but the first again."""
+
+    reentrant = False
+
+    def forward(self, x):
+        x = self[0](x)
+        for layer in [*self][1:]:
+            x = checkpoint(layer, x, use_reentrant=self.reentrant)
+        return x
+
+
+class Reentrant(Checkpointed):
+    reentrant = True
 
 
 def loader(rows=35, batch_size=16):

@@ -10,13 +10,12 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import shoal
 from shoal.training import batch_norm_cuda
 from tests.support import cuda, harness
-from tests.support.models import Plain, assert_same_as_one_process, step
+from tests.support.models import Checkpointed, Plain, Reentrant, assert_same_as_one_process, step
 
 REPLICAS = 3
 GPUS = min(cuda.REAL_GPUS, REPLICAS) or REPLICAS  # Replicas share them if they must.
@@ -32,20 +31,6 @@ class Scale(nn.Module):
 
     def forward(self, x):
         return (x * self.weight.view(-1, *[1] * (x.ndim - 2)).to(x.dtype)).sin()
-
-
-class Checkpointed(nn.Sequential):
-    reentrant = False
-
-    def forward(self, x):
-        x = self[0](x)
-        for layer in [*self][1:]:
-            x = checkpoint(layer, x, use_reentrant=self.reentrant)
-        return x
-
-
-class Reentrant(Checkpointed):
-    reentrant = True
 
 
 def network(kind=nn.BatchNorm1d, container=nn.Sequential, **options):
