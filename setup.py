@@ -1,20 +1,31 @@
-"""Builds the shared-memory kernel where it can. Without it, Shoal runs on Gloo."""
+"""Builds the C kernels where it can. Without them, Shoal runs on Gloo and on torch's operators."""
 
 import sys
 from glob import glob
 
 from setuptools import Extension, setup
 
-kernel = Extension(
-    "shoal.groups._kernel",
-    sources=sorted(glob("src/shoal/groups/kernel/*.c")),
-    depends=sorted(glob("src/shoal/groups/kernel/*.h")),
-    extra_compile_args=["-std=gnu11", "-O3", "-fno-trapping-math", "-fvisibility=hidden", "-Wall"],
-    py_limited_api=True,
-    optional=True,
-)
+FLAGS = ["-std=gnu11", "-O3", "-fno-trapping-math", "-fvisibility=hidden", "-Wall"]
+
+
+def extension(package: str, name: str, *flags: str) -> Extension:
+    return Extension(
+        f"shoal.{package}.{name}",
+        sources=sorted(glob(f"src/shoal/{package}/kernel/*.c")),
+        depends=sorted(glob("src/shoal/*/kernel/*.h")),
+        extra_compile_args=[*FLAGS, *flags],
+        py_limited_api=True,
+        optional=True,
+    )
+
+
+kernels = [
+    extension("groups", "_kernel"),
+    # These let sums and square roots be vectorised. Neither links to a library.
+    extension("training", "_batch_norm", "-fopenmp-simd", "-fno-math-errno"),
+]
 
 setup(
-    ext_modules=[kernel] if sys.platform == "linux" else [],
+    ext_modules=kernels if sys.platform == "linux" else [],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,4 +1,4 @@
-"""Global BatchNorm through the GPU kernels, against one process's on the CPU; and what it costs."""
+"""Global BatchNorm in each of its versions, against one process's on the CPU; and what it costs."""
 
 import gc
 import math
@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.training import batch_norm_cuda
+from shoal.training import batch_norm_cpu, batch_norm_cuda
 from tests.support import cuda, harness
 from tests.support.models import Checkpointed, Plain, Reentrant, assert_same_as_one_process, step
 
@@ -135,6 +135,35 @@ def forward_mode(strategy):
     return torch.as_tensor(strategy.reduce("sum", slope.detach().exp().sum())).cpu()
 
 
+class ByFormula(nn.BatchNorm1d):
+    """An oracle for the gradients of tangents, where torch's layer holds its statistics fixed."""
+
+    def forward(self, x):
+        return (x - x.mean(0)) / (
+            x.var(0, correction=0) + self.eps
+        ).sqrt() * self.weight + self.bias
+
+
+def forward_mode_and_backward(strategy):
+    """A Hessian-vector product, by forward mode over a backward; and the other way round."""
+    kind = ByFormula if isinstance(strategy, Plain) else nn.BatchNorm1d
+    model = network(kind, track_running_stats=False)
+    model, optimizer = prepared(strategy, model, algorithm=SUMMING)
+    x = share(strategy, rows(6), (3, 1, 2)).requires_grad_()
+    with forward_ad.dual_level():
+        output = model(forward_ad.make_dual(x, x.detach().cos()))
+        (slope,) = torch.autograd.grad(output.exp().sum(), x, create_graph=True)
+        product = forward_ad.unpack_dual(slope).tangent.detach().square().sum()
+        loss = forward_ad.unpack_dual(output).tangent.square().sum() / 20
+    step(optimizer, loss)
+    return state(model) | {"product": torch.as_tensor(strategy.reduce("sum", product)).cpu()}
+
+
+class Doubling(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
 def distributed(strategy, model):
     model.to(device_of(strategy))
     model = model if isinstance(strategy, Plain) else strategy.distribute(model)
@@ -185,6 +214,9 @@ CASES = {
     "penalty with an empty share": partial(by_hand, shares=(0, 3, 2), loss=penalised_loss),
     "create_graph": with_a_graph,
     "forward mode": forward_mode,
+    "forward mode and backward": forward_mode_and_backward,
+    "subclass": partial(by_loader, make=partial(network, Doubling)),
+    "whole batch, subclass": partial(whole_batch, make=partial(network, Doubling)),
     "16 bits, as under autocast": in_16_bits(torch.bfloat16, layers=torch.float32),
     "16 bits, the layers too": in_16_bits(torch.float16, layers=torch.float16),
     "uneven shares": by_loader,
@@ -208,13 +240,31 @@ CASES = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # Forward mode loads its rules that way.
-def test_training_on_gpus_is_one_process_s():
-    def job(strategy):
-        return {name: case(strategy) for name, case in CASES.items()}
+def every_case(strategy):
+    return {name: case(strategy) for name, case in CASES.items()}
 
-    results = cuda.run(REPLICAS, job, gpus=GPUS)
+
+# Forward mode loads its rules that way.
+scripting_is_ignored = pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+
+
+@pytest.mark.slow
+@scripting_is_ignored
+def test_training_on_gpus_is_one_process_s():
+    assert_every_case_is_one_process_s(cuda.run(REPLICAS, every_case, gpus=GPUS))
+
+
+@pytest.mark.slow
+@scripting_is_ignored
+def test_training_on_cpus_is_one_process_s_even_if_a_replica_has_no_kernel():
+    def job(strategy):
+        batch_norm_cpu.HAS_KERNEL = strategy.replica_id != 1
+        return every_case(strategy)
+
+    assert_every_case_is_one_process_s(harness.run(REPLICAS, job))
+
+
+def assert_every_case_is_one_process_s(results):
     assert (by_loader(Plain())["0.weight"] - Scale().weight).abs().max() > 0.05
     for name, case in CASES.items():
         tolerance = 0.02 if name.startswith("16 bits") else 1e-9
@@ -226,7 +276,7 @@ def test_training_on_gpus_is_one_process_s():
 def steady_costs(strategy):
     """For each kind of loop and size of batch: BatchNorm's collectives, and its waits for a GPU."""
     group, costs = strategy._replica.group, []
-    names = ["all_reduce_many", "all_gather_into"]
+    names = ["try_all_reduce_many", "all_gather_into"]
     for prepare, count in [(distributed, 4), (prepared, 4), (prepared, 2)]:
         model, optimizer = prepare(strategy, network())
         x = rows(count).to(strategy.device)

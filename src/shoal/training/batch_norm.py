@@ -1,21 +1,22 @@
 """BatchNorm over the whole batch, on any device and with uneven or empty shares.
 
 A layer's own `forward` still runs, with its bookkeeping and whatever a subclass adds. Only the call
-of `batch_norm` inside it comes to us. `batch_norm_cuda` has a faster version for GPUs.
+of `batch_norm` inside it comes to us. That is one autograd function, with one exchange each way.
+Its arithmetic is in `batch_norm_plain`, and in the faster `batch_norm_cpu` and `batch_norm_cuda`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shoal.base import compat, compat_tracing
+from shoal.base import compat, compat_batch_norm, compat_tracing
 from shoal.base.errors import ShoalError
-from shoal.groups.calls import named
-from shoal.training import batch_norm_cuda
+from shoal.groups.calls import Call, named
+from shoal.training import batch_norm_cpu, batch_norm_cuda, batch_norm_plain
 from shoal.training.loss_weights import LossWeights
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
@@ -38,7 +39,8 @@ class _Layer:
         self._module = module
         self._own_forward = compat.own_forward(module)
         self._progress = replica.progress
-        self._statistics = GlobalStatistics(name, replica, replica.loss_weights, summed)
+        statistics = GlobalStatistics(name, replica, replica.loss_weights, summed)
+        self._forward_together = diverted(module, statistics.normalise)
         self._record = record  # A layer may outlive its model, and `close` must still find it.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -48,10 +50,33 @@ class _Layer:
             return self._forward_together(*args, **kwargs)
         return self._own_forward(*args, **kwargs)
 
+
+def diverted(module: compat.BatchNorm, batch_norm: Callable[..., Tensor]) -> Callable[..., Any]:
+    """The module's present `forward`, with `batch_norm` in place of torch's, and never compiled."""
+    own_forward, is_replaced = compat.own_forward(module), "forward" in vars(module)
+
     @compat.eager
-    def _forward_together(self, *args: Any, **kwargs: Any) -> Any:
-        with DivertBatchNorm(self._statistics.normalise):
-            return self._own_forward(*args, **kwargs)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        # Most layers are torch's own, and need not pay for a mode that sees their every call.
+        if module.training and not is_replaced and compat_batch_norm.has_stock_forward(module):
+            return compat_batch_norm.train_with(batch_norm, module, *args, **kwargs)
+        with _DivertBatchNorm(batch_norm):
+            return own_forward(*args, **kwargs)
+
+    return forward
+
+
+class _DivertBatchNorm(TorchFunctionMode):
+    """In this block, `batch_norm` takes the place of `torch.nn.functional.batch_norm`."""
+
+    def __init__(self, batch_norm: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self._batch_norm = batch_norm
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})
 
 
 class GlobalStatistics:
@@ -69,21 +94,35 @@ class GlobalStatistics:
         self.weights = weights
         self.loss_is_summed = loss_is_summed
         self.totals = batch_norm_cuda.Totals(name)
-        self._all_on_gpus = replica.all_on_gpus  # The two versions exchange different things.
+        self.forward_call = named(name)
+        self.backward_call = named(f"the backward of {name}")
+        self.tangent_call = named(f"the tangents of {name}")
+        self._all_on_gpus = replica.all_on_gpus  # Their version exchanges other things.
 
     def own_count(self, x: Tensor) -> int:
         """How many values a channel this replica adds to the statistics."""
         is_sitting_out = self.weights is not None and self.weights.is_sitting_out
         return 0 if is_sitting_out else x.numel() // x.shape[1]
 
-    def sum_gradients(self, grad: Tensor, name: str) -> Tensor:
+    def add_up(self, tensor: Tensor, call: Call) -> Tensor:
+        """Sum over replicas, in place and unknown to autograd."""
+        if not self.group.try_all_reduce_many(call, [tensor], "sum"):
+            self.group.all_reduce_many(call, [tensor], "sum")
+        return tensor
+
+    def sum(self, tensor: Tensor, call: Call) -> Tensor:
+        """A sum over replicas that can be differentiated any number of times."""
+        total: Tensor = _Sum.apply(tensor, self, call)
+        return total
+
+    def sum_gradients(self, grad: Tensor, call: Call, in_place: bool = False) -> Tensor:
         """The gradient of a value that every replica's loss depends on, from each one's `grad`."""
         # Each loss counts by its replica's factor. The exchange of gradients will apply this
         # replica's to everything upstream, so it is divided out again.
         factor = self.factor()
         if factor != 1:
             grad = grad * factor if factor else torch.zeros_like(grad)
-        total: Tensor = _Sum.apply(grad, self, name)
+        total = self.add_up(grad, call) if in_place else self.sum(grad, call)
         return total if factor in (0, 1) else total / factor
 
     def factor(self) -> float:
@@ -116,79 +155,79 @@ class GlobalStatistics:
                 "follow. Use `torch.autograd.grad` or `forward_ad`; or put the layer in eval mode, "
                 "with running statistics; or use `shoal.distribute(model)` in place of `prepare`."
             )
-        if input.is_cuda and self._all_on_gpus and not compat_tracing.is_being_transformed():
+        dtype = batch_norm_plain.statistics_dtype(input)
+        if weight is not None and weight.dtype is not dtype:
+            weight = weight.to(dtype)
+        if bias is not None and bias.dtype is not dtype:
+            bias = bias.to(dtype)
+        version: Any = batch_norm_plain
+        if batch_norm_cpu.takes(input, weight, bias, running_mean, running_var):
+            version = batch_norm_cpu
+        elif input.is_cuda and self._all_on_gpus:
             self.totals.check()
-            has_running = running_mean is not None and running_var is not None
-            running: Any = (running_mean, running_var) if has_running else None
-            return batch_norm_cuda.normalise(self, input, running, weight, bias, momentum, eps)
+            version = batch_norm_cuda
+        has_running = running_mean is not None and running_var is not None
+        running = (running_mean, running_var) if has_running else None
+        outputs = _BatchNorm.apply(input, weight, bias, (self, version, running, momentum, eps))
+        return cast(Tensor, outputs[0])
 
-        x = input.to(torch.promote_types(input.dtype, torch.float32))
-        count, mean, var = self._moments(x)
-        if count == 1:
-            raise ValueError(f"Expected more than 1 value per channel when training {self.name}.")
-        if count and running_mean is not None and running_var is not None:
-            unbiased = var.detach() * (count / (count - 1))
-            with compat.unnoticed(running_mean, running_var):  # As with torch's own kernel.
-                running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
-                running_var.lerp_(unbiased.to(running_var.dtype), momentum)
 
-        shape = (-1, *[1] * (x.ndim - 2))
-        scale = torch.rsqrt(var + eps).to(x.dtype)
-        scale = (scale if weight is None else scale * weight).view(shape)
-        centred = x - mean.to(x.dtype).view(shape)
-        output = (
-            centred * scale if bias is None else torch.addcmul(bias.view(shape), centred, scale)
+class _BatchNorm(torch.autograd.Function):
+    """The statistics are outputs too, so that a second derivative can come back through them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        layer, version, running, momentum, eps = settings
+        own_count = layer.own_count(x)
+        output, mean, invstd, count = version.forward(
+            layer, x, own_count, weight, bias, running, momentum, eps
         )
-        return output.to(input.dtype)
+        if version is not batch_norm_cuda and count == 1:  # There, `Totals` tells of it later.
+            raise ValueError(f"Expected more than 1 value per channel when training {layer.name}.")
+        ctx.layer, ctx.version, ctx.count, ctx.is_counted = layer, version, count, own_count > 0
+        ctx.save_for_backward(x, weight, mean, invstd)
+        if compat_batch_norm.is_in_forward_mode():
+            ctx.save_for_forward(x, weight, mean, invstd)
+        ctx.set_materialize_grads(False)
+        return output, mean, invstd
 
-    def _moments(self, x: Tensor) -> tuple[int, Tensor, Tensor]:
-        """The number of values a channel, and their mean and variance, over all replicas."""
-        group, axes = self.group, (0, *range(2, x.ndim))
-        if count := self.own_count(x):
-            var, mean = torch.var_mean(x, axes, correction=0)
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        return batch_norm_plain.tangents(ctx, ctx.saved_tensors, *tangents[:3])
+
+    @staticmethod
+    @compat.uncompiled
+    def backward(
+        ctx: Any, grad: Tensor | None, grad_mean: Tensor | None, grad_invstd: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        saved, version = ctx.saved_tensors, ctx.version
+        grad = torch.zeros_like(saved[0]) if grad is None else grad
+        if (
+            torch.is_grad_enabled()
+            or compat_batch_norm.is_in_forward_mode()
+            or not (grad_mean is None and grad_invstd is None)
+            or (version is batch_norm_cpu and not batch_norm_cpu.takes_backward(saved, grad))
+        ):
+            grads = batch_norm_plain.backward(ctx, saved, grad, grad_mean, grad_invstd)
         else:
-            var = mean = x[:0].sum(axes)  # Zeros, through which this replica joins the backward.
-        # A row each, not sums of squares: those cancel badly when the mean dwarfs the spread.
-        row = torch.cat(
-            [mean.new_tensor([count], dtype=torch.float64), mean.double(), var.double()]
-        )
-        padded = F.pad(row[None], (0, 0, group.rank, group.size - group.rank - 1))
-        table = _Sum.apply(padded, self, self.name)
-        counts, means, variances = table.split([1, len(mean), len(var)], 1)
-        total = int(counts.detach().sum())
-        parts = counts.detach() / max(total, 1)
-        mean = (parts * means).sum(0)
-        return total, mean, (parts * (variances + (means - mean).square())).sum(0)
+            grads = version.backward(ctx, saved, grad)
+        _, has_weight, has_bias, _ = ctx.needs_input_grad
+        return grads[0], grads[1] if has_weight else None, grads[2] if has_bias else None, None
 
 
 class _Sum(torch.autograd.Function):
-    """A sum over replicas that can be differentiated any number of times."""
-
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, layer: GlobalStatistics, name: str) -> Tensor:
-        ctx.layer, ctx.call_name = layer, name
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        layer.group.all_reduce_many(named(name), [total], "sum")
-        return total
+    def forward(ctx: Any, tensor: Tensor, layer: GlobalStatistics, call: Call) -> Tensor:
+        ctx.layer, ctx.call = layer, call
+        return layer.add_up(tensor.clone(memory_format=torch.contiguous_format), call)
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Any:
-        return _Sum.apply(tangent, ctx.layer, ctx.call_name)
+        return ctx.layer.sum(tangent, ctx.call)
 
     @staticmethod
     @compat.uncompiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.layer.sum_gradients(grad, ctx.call_name), None, None
-
-
-class DivertBatchNorm(TorchFunctionMode):
-    """In this block, `batch_norm` takes the place of `torch.nn.functional.batch_norm`."""
-
-    def __init__(self, batch_norm: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self._batch_norm = batch_norm
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        return (self._batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})
+        return ctx.layer.sum_gradients(grad, ctx.call), None, None

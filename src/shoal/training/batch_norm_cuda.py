@@ -15,11 +15,18 @@ from torch import Tensor
 from shoal.base import compat
 from shoal.base.errors import warn
 from shoal.groups.calls import named
+from shoal.training.batch_norm_plain import (
+    Gradients,
+    Running,
+    Saved,
+    by_channel,
+    memory_format,
+    scale_of,
+    statistics_dtype,
+)
 
 if TYPE_CHECKING:
     from shoal.training.batch_norm import GlobalStatistics
-
-Running = tuple[Tensor, Tensor]  # The running mean and variance.
 
 # The count of a replica with no values. The kernel that merges statistics divides by the count so
 # far, so a leading 0 gives NaN, and dropping such rows would make the host wait. This is 0 as an
@@ -28,70 +35,30 @@ _NO_VALUES = 1e-30
 _LAST_WAIT_SECONDS = 5.0
 
 
-def normalise(
+def forward(
     layer: "GlobalStatistics",
     x: Tensor,
-    running: Running | None,
+    own_count: int,
     weight: Tensor | None,
     bias: Tensor | None,
+    running: Running | None,
     momentum: float,
     eps: float,
-) -> Tensor:
-    """Normalise `x` by all replicas' statistics, and move the running ones towards them."""
-    # Statistics are never in 16 bits, and the kernels take parameters of the statistics' dtype.
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
-    x = x.contiguous(memory_format=_memory_format(x))
-    output: Tensor = _BatchNorm.apply(x, weight, bias, layer, running, momentum, eps, dtype)[0]
-    return output
-
-
-class _BatchNorm(torch.autograd.Function):
-    """The statistics are outputs too, so that a second derivative can come back through them."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        layer: "GlobalStatistics",
-        running: Running | None,
-        momentum: float,
-        eps: float,
-        dtype: torch.dtype,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        count, group = layer.own_count(x), layer.group
-        row = _own_statistics(x, count, eps, dtype)
-        table = row.new_empty(group.size, len(row))
-        group.all_gather_into(named(f"the statistics of {layer.name}"), table, row)
-        counts = table[:, -1].int()
-        # Two values here are two in all. With fewer, only the device knows if there are enough.
-        total = None if count > 1 else counts.sum()
-        mean, invstd = _merge(table, total, running, momentum, eps)
-        if total is not None:
-            layer.totals.add(total)
-
-        ctx.layer, ctx.is_counted = layer, count > 0
-        ctx.save_for_backward(x, weight, mean, invstd, counts)
-        ctx.set_materialize_grads(False)
-        if not x.numel():  # No kernel takes an empty tensor.
-            return torch.empty_like(x), mean, invstd
-        return torch.batch_norm_elemt(x, weight, bias, mean, invstd, eps), mean, invstd
-
-    @staticmethod
-    @compat.uncompiled
-    def backward(
-        ctx: Any, grad: Tensor | None, grad_mean: Tensor | None, grad_invstd: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        grad = torch.zeros_like(saved[0]) if grad is None else grad
-        if torch.is_grad_enabled() or grad_mean is not None or grad_invstd is not None:
-            grads = _backward_by_operators(ctx, saved, grad, grad_mean, grad_invstd)
-        else:
-            grads = _backward_by_kernels(ctx, saved, grad)
-        needed = zip(grads, ctx.needs_input_grad, strict=False)
-        return *(each if is_needed else None for each, is_needed in needed), *[None] * 5
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """As `batch_norm_plain.forward`, but the count is a tensor of each replica's."""
+    x, group = x.contiguous(memory_format=memory_format(x)), layer.group
+    row = _own_statistics(x, own_count, eps, statistics_dtype(x))
+    table = row.new_empty(group.size, len(row))
+    group.all_gather_into(named(f"the statistics of {layer.name}"), table, row)
+    counts = table[:, -1].int()
+    # Two values here are two in all. With fewer, only the device knows if there are enough.
+    total = None if own_count > 1 else counts.sum()
+    mean, invstd = _merge(table, total, running, momentum, eps)
+    if total is not None:
+        layer.totals.add(total)
+    if not x.numel():  # No kernel takes an empty tensor.
+        return torch.empty_like(x), mean, invstd, counts
+    return torch.batch_norm_elemt(x, weight, bias, mean, invstd, eps), mean, invstd, counts
 
 
 def _own_statistics(x: Tensor, count: int, eps: float, dtype: torch.dtype) -> Tensor:
@@ -124,9 +91,10 @@ def _merge(
     return merged
 
 
-def _backward_by_kernels(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, mean, invstd, counts = saved
-    grad, grad_x = grad.contiguous(memory_format=_memory_format(x)), None
+def backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
+    x, weight, mean, invstd = saved
+    layout, grad_x = memory_format(x), None
+    x, grad = x.contiguous(memory_format=layout), grad.contiguous(memory_format=layout)
     if x.numel():
         # Its own gradient for the bias needs a weight, which a layer may not have.
         sum_grad, sum_centred, _, _ = torch.batch_norm_backward_reduce(
@@ -135,52 +103,18 @@ def _backward_by_kernels(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | N
     else:
         sum_grad, sum_centred = torch.zeros_like(mean), torch.zeros_like(mean)
     if ctx.needs_input_grad[0]:
-        sums = ctx.layer.sum_gradients(torch.cat([sum_grad, sum_centred]), ctx.layer.name)
+        # These are not the plain version's sums, so replicas that differ in `create_graph` must
+        # not match.
+        call = named(f"the backward of {ctx.layer.name}, with no `create_graph`")
+        sums = ctx.layer.sum_gradients(torch.cat([sum_grad, sum_centred]), call, in_place=True)
         if ctx.is_counted:
             all_grad, all_centred = sums.chunk(2)
             grad_x = torch.batch_norm_backward_elemt(
-                grad, x, mean, invstd, weight, all_grad, all_centred, counts
+                grad, x, mean, invstd, weight, all_grad, all_centred, ctx.count
             )
         else:
-            grad_x = grad * _by_channel(invstd if weight is None else invstd * weight, x)
+            grad_x = grad * by_channel(scale_of(invstd, weight), x)
     return grad_x, None if weight is None else sum_centred * invstd, sum_grad
-
-
-def _backward_by_operators(
-    ctx: Any, saved: Any, grad: Tensor, grad_mean: Tensor | None, grad_invstd: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """The kernels' result, in a form that can be differentiated again.
-
-    Every replica builds the same graph, whether or not its values count, so that all make the
-    same collectives in the next backward.
-    """
-    x, weight, mean, invstd, counts = saved
-    grad, grad_x, axes = grad.to(mean.dtype), None, (0, *range(2, x.ndim))
-    centred = x - _by_channel(mean, x)
-    sum_grad, sum_centred = grad.sum(axes), (grad * centred).sum(axes)
-    if ctx.needs_input_grad[0]:
-        weight = 1.0 if weight is None else weight
-        to_mean = -invstd * weight * sum_grad + (0 if grad_mean is None else grad_mean)
-        to_invstd = weight * sum_centred + (0 if grad_invstd is None else grad_invstd)
-        # These are not the kernels' sums, so replicas that differ in `create_graph` must not match.
-        name = f"{ctx.layer.name}, for a second derivative"
-        sums = ctx.layer.sum_gradients(torch.stack([to_mean, to_invstd]), name)
-        # Of n values, one moves the mean by 1 / n, and invstd by -invstd**3 * centred / n.
-        to_mean, to_invstd = sums * ctx.is_counted / counts.sum().clamp(min=1)
-        grad_x = grad * _by_channel(invstd * weight, x) + _by_channel(to_mean, x)
-        grad_x = grad_x - centred * _by_channel(to_invstd * invstd**3, x)
-    return grad_x, sum_centred * invstd, sum_grad
-
-
-def _by_channel(values: Tensor, x: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (x.ndim - 2))
-
-
-def _memory_format(x: Tensor) -> torch.memory_format:
-    for last in (torch.channels_last, torch.channels_last_3d):
-        if x.is_contiguous(memory_format=last):
-            return last
-    return torch.contiguous_format
 
 
 class Totals:

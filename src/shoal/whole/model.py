@@ -16,7 +16,7 @@ from shoal.base.errors import warn_on_chief
 from shoal.groups.background import Handle
 from shoal.groups.calls import named
 from shoal.training import comparing
-from shoal.training.batch_norm import DivertBatchNorm, GlobalStatistics
+from shoal.training.batch_norm import GlobalStatistics, diverted
 from shoal.training.gradients import GradientTable
 from shoal.training.model_watch import ModelWatch
 from shoal.whole import agreement, boundary
@@ -90,19 +90,15 @@ class DistributedModel:
             return forward
         context = self.context
         statistics = GlobalStatistics(f"BatchNorm `{name}`", context.replica)
-
-        @compat.eager
-        def with_other_rows(*args: Any, **kwargs: Any) -> Any:
-            is_trial = context.scope == "trial"
-            with DivertBatchNorm(self._batch_norm_in_trial if is_trial else statistics.normalise):
-                return forward(*args, **kwargs)
+        together = diverted(module, statistics.normalise)
+        in_trial = diverted(module, self._batch_norm_in_trial)
 
         def batch_norm_forward(*args: Any, **kwargs: Any) -> Any:
-            is_shared = context.scope == "trial" or (
-                context.scope == "own rows" and self._global_batch_norm
-            )
-            if is_shared and (module.training or module.running_mean is None):
-                return with_other_rows(*args, **kwargs)
+            if module.training or module.running_mean is None:
+                if context.scope == "own rows" and self._global_batch_norm:
+                    return together(*args, **kwargs)
+                if context.scope == "trial":
+                    return in_trial(*args, **kwargs)
             return forward(*args, **kwargs)
 
         return batch_norm_forward
