@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gzip
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -32,9 +33,9 @@ from shoal.bench import (
     whole_jobs,
     workloads,
 )
-from shoal.bench.contenders import Contender, Setup
+from shoal.bench.contenders import Contender, Setup, one_process
 from shoal.bench.report import Comparisons, duration
-from tests.support.harness import ROOT, outcomes, run
+from tests.support.harness import ROOT, case, outcomes, run
 from tests.support.namespaces import two_hosts
 from tests.support.servers import on_cluster
 
@@ -82,7 +83,8 @@ def test_collectives_are_timed_up_to_the_largest_size(invoke):
     assert re.findall(r"\d+ \w*B", output) == ["4 B", "256 B", "4 KiB"]
 
 
-def test_threads_are_timed_beside_ddp_and_with_nothing_to_do(invoke):
+def test_threads_are_timed_beside_ddp_and_with_nothing_to_do(invoke, monkeypatch):
+    monkeypatch.setattr(steps, "Setup", lambda _: Setup("small-mlp"))
     output = invoke("threads")
     for phrase in ("speed over DDP", "An empty run, taking turns", "An empty run, concurrent"):
         assert phrase in output
@@ -159,23 +161,56 @@ def test_bad_options_are_refused_with_the_repair(invoke, options, message):
         invoke(f"train {options}")
 
 
-@pytest.mark.parametrize("who", ["Shoal", "whole", "DDP", "limit"])
-@pytest.mark.parametrize("name", ["sgd", "adam"])
-def test_a_contender_takes_plain_pytorchs_step_at_a_rate_of_one_hundredth(name, who):
-    def changes(strategy):
-        torch.distributed.init_process_group("gloo")
+def test_every_contender_takes_plain_pytorchs_step():
+    def changes(strategy, workload, name, who):
         torch.manual_seed(0)
-        model, x, y = workloads.build("small-mlp")
+        model, x, y = workloads.build(workload)
+        model, x = model.double(), 30 * x.double()  # So that clipping has something to do.
         plain, start = copy.deepcopy(model), model[0].weight.detach().clone()
         with mock.patch.object(workloads, "build", return_value=(model, x, y)):
-            Contender(strategy, Setup(optimizer=name), who)()
+            setup = Setup(workload, optimizer=name)
+            (one_process(strategy, setup) if who == "one" else Contender(strategy, setup, who))()
         torch.nn.functional.cross_entropy(plain(x), y).backward()
+        if workload == "tabular":
+            assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 1) > 1
         {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[name](plain.parameters(), 0.01).step()
         return [each[0].weight.detach() - start for each in (model, plain)]
 
-    for ours, expected in run(2, changes):
-        assert expected.abs().max() > 1e-5
-        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-7)
+    def check(strategy):
+        torch.distributed.init_process_group("gloo")
+        steps = ("small-mlp", "sgd"), ("small-mlp", "adam"), ("tabular", "sgd")
+        for step, who in itertools.product(steps, ("Shoal", "whole", "DDP", "limit", "one")):
+            with case((*step, who)):
+                ours, expected = changes(strategy, *step, who)
+                assert expected.abs().max() > 1e-7
+                torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-10)
+
+    run(2, check)
+
+
+def test_one_process_has_every_row_and_core_and_only_for_its_turn():
+    def measure(strategy):
+        seen = set()
+
+        def note(who):
+            seen.add((who, torch.get_num_threads()))
+
+        with mock.patch("shoal.bench.contenders.train_step", lambda *args: note(len(args[2]))):
+            alone = one_process(strategy, Setup("tabular"))
+        with mock.patch.object(timing, "usable_cores", return_value=8):
+            timing.compare(strategy, {"all": lambda: note("all"), "one": alone}, 2, 1e-5)
+        return seen
+
+    assert run(2, measure) == [{("all", 1), (256, 2)}, {("all", 1)}]
+
+
+def test_each_loop_is_compared_with_each_peer(capsys):
+    samples = {"a": [1.0] * 3, "b": [2.0] * 3, "DDP": [2.0, 4.0, 6.0], "one": [1.0] * 3}
+    Comparisons("Steps", "model", {"m": samples}, {"a": "loop A", "b": "loop B"}).show()
+    assert re.findall(r"loop \w|[\d.]+ \(.*?\)", capsys.readouterr().out) == [
+        *("loop A", "4.00 (3.00-5.00)", "1.00 (1.00-1.00)"),
+        *("loop B", "2.00 (1.50-2.50)", "0.50 (0.50-0.50)"),
+    ]
 
 
 def test_with_no_algorithm_one_replica_can_train_alone():
@@ -347,11 +382,9 @@ def test_profiling_is_timed_beside_its_absence(invoke):
 
 def test_the_profiling_benchmark_finds_the_recorded_functions(tmp_path):
     code = "from shoal.bench.steps import _timed_functions as f; print(len(f()))"
-    counts = [
-        int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables))
-        for variables in ({}, {"SHOAL_PROFILE": str(tmp_path)})
-    ]
-    assert counts[0] == 0 < counts[1]
+    profiling = os.environ | {"SHOAL_PROFILE": str(tmp_path)}
+    assert int(subprocess.check_output([sys.executable, "-c", code], env=profiling)) > 0
+    assert not steps._timed_functions()
 
 
 def test_a_slow_link_carries_the_model_once_a_step(invoke):

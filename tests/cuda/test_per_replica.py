@@ -57,7 +57,7 @@ ALL = {
     "sparse embedding": sparse_embedding,
     "side stream": on_a_side_stream,
 }
-ALL |= dict((loop.__name__, loop) if callable(loop) else (loop.id, *loop.values) for loop in LOOPS)
+ALL |= LOOPS
 # Long loops about the optimizer, whose step is torch's own on a GPU.
 LONG = {"edited_by_hand", "reloaded", "loaded_by_the_chief_alone", "momentum_turned_on", "thawed"}
 LONG |= {"with_a_later_step_hook", "head_resized_in_place", "after_another_model", "lbfgs"}

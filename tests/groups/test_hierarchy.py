@@ -1,5 +1,7 @@
 """Jobs that span hosts, here declared apart by SHOAL_HOST."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,15 @@ from shoal.training import bucketed_reducer
 from tests.support import samples
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.loops import LOOPS, prepared
-from tests.support.models import Plain, assert_same_as_one_process, everything, fit, own, step
+from tests.support.models import (
+    Plain,
+    assert_same_as_one_process,
+    check_loops,
+    everything,
+    fit,
+    own,
+    step,
+)
 
 
 def hosts(layout):
@@ -20,26 +30,28 @@ def hosts(layout):
 
 def small_buckets(train):
     def with_small_buckets(strategy):
-        bucketed_reducer.BUCKET_BYTES = 4096
-        return train(strategy)
+        with mock.patch.object(bucketed_reducer, "BUCKET_BYTES", 4096):
+            return train(strategy)
 
     return with_small_buckets
 
 
 @pytest.mark.parametrize("layout", ["ab", "aab", "abab", "abcbb"])
-@pytest.mark.parametrize("options", [{}, {"fuse": False}, {"hierarchical": False}], ids=str)
-def test_the_same_answer_on_any_layout(layout, options):
-    def train(strategy):
-        return fit(*prepared(strategy, algorithm=shoal.SynchronousSGD(**options)))
+def test_the_same_answer_on_any_layout(layout):
+    def fit_with(**options):
+        return small_buckets(lambda s: fit(*prepared(s, algorithm=shoal.SynchronousSGD(**options))))
 
-    assert_same_as_one_process(
-        run(len(layout), small_buckets(train), **hosts(layout)), train(Plain())
-    )
+    loops = {
+        "default": fit_with(),
+        "not fused": fit_with(fuse=False),
+        "not hierarchical": fit_with(hierarchical=False),
+    }
+    check_loops(len(layout), loops, **hosts(layout))
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-def test_ordinary_loops_across_hosts(loop):
-    assert_same_as_one_process(run(3, small_buckets(loop), **hosts("aba")), loop(Plain()))
+@pytest.mark.slow
+def test_ordinary_loops_across_hosts():
+    check_loops(3, {name: small_buckets(loop) for name, loop in LOOPS.items()}, **hosts("aba"))
 
 
 def test_collectives_across_hosts():
@@ -101,7 +113,6 @@ def record_traffic():
     return sent
 
 
-@pytest.mark.parametrize("make", [optim.SGD, optim.Adam])
 @pytest.mark.parametrize(
     ("options", "calls"),
     [
@@ -111,8 +122,8 @@ def record_traffic():
         ({"compression": "bf16"}, [1, 0]),
     ],
 )
-def test_options_change_the_traffic_and_not_the_numbers(make, options, calls):
-    def train(strategy):
+def test_options_change_the_traffic_and_not_the_numbers(options, calls):
+    def train(strategy, make):
         model = nn.ParameterList(torch.ones(1) for _ in range(2))
         strategy.prepare(
             model,
@@ -124,8 +135,9 @@ def test_options_change_the_traffic_and_not_the_numbers(make, options, calls):
         kind = torch.bfloat16 if "compression" in options else torch.float32
         return model[0].item(), [tensor.dtype for tensor in sent].count(kind)
 
-    weight = pytest.approx(0.98 if make is optim.SGD else 0.99)
-    assert run(4, train, **hosts("aabb")) == [(weight, count) for count in calls] * 2
+    results = run(4, lambda s: [train(s, optim.SGD), train(s, optim.Adam)], **hosts("aabb"))
+    weights = pytest.approx(0.98), pytest.approx(0.99)
+    assert results == [[(weight, count) for weight in weights] for count in calls] * 2
 
 
 def test_sparse_gradients_stay_sparse_on_the_wire():

@@ -5,6 +5,7 @@ and every test still gets fresh ones. Only Shoal's public interface is used, so 
 can run on an earlier release.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -15,6 +16,7 @@ import textwrap
 import time
 import traceback
 import warnings
+from contextlib import contextmanager
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -39,6 +41,7 @@ class Died(Exception):
 
 
 def _child(pipe, environment, call):
+    gc.freeze()  # A full collection would visit, and so copy, every object of torch's modules.
     os.environ.update(environment)
     torch.set_num_threads(1)
     if hasattr(shoal, "ShoalWarning"):  # The first release has none.
@@ -123,6 +126,16 @@ def attempt(n, fn, *args, **options):
 def run(n, fn, *args, **options):
     """What `fn(strategy, *args)` returned on each replica. Raises what went wrong first."""
     return unless_failed(attempt(n, fn, *args, **options))
+
+
+@contextmanager
+def case(name):
+    """Say which of a job's many cases an error belongs to."""
+    try:
+        yield
+    except BaseException as error:
+        error.add_note(f"In the case {name!r}.")
+        raise
 
 
 def assert_all_raised(results, kind, *phrases):

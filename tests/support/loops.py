@@ -4,7 +4,6 @@ import copy
 import gc
 from functools import partial
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
@@ -362,44 +361,38 @@ def weighed_through_batch_norm(strategy):
     return everything(model, optimizer)
 
 
-LOOPS = [
-    scheduled,
-    edited_by_hand,
-    reloaded,
-    loaded_by_the_chief_alone,
-    thawed,
-    momentum_turned_on,
-    with_a_later_step_hook,
-    optimizer_made_later,
-    parameter_added,
-    head_replaced,
-    head_resized_in_place,
-    gradients_set_by_hand,
-    pytest.param(partial(accumulated, postpone=()), id="accumulated"),
-    pytest.param(partial(accumulated, postpone=(0, 1)), id="accumulated_in_no_sync"),
-    pytest.param(partial(accumulated, postpone=(1, 2)), id="last_backward_in_no_sync"),
-    discarded_after_no_sync,
-    pytest.param(partial(closure, make=optim.AdamW), id="closure"),
-    pytest.param(
-        partial(closure, make=partial(optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")),
-        id="lbfgs",
-    ),
-    pytest.param(partial(checkpointed, container=Reentrant), id="reentrant_checkpoints"),
-    pytest.param(partial(checkpointed, container=Checkpointed), id="checkpoints"),
-    all_inside_a_reentrant_checkpoint,
-    checkpointed_and_accumulated,
-    after_another_model,
-    previous_gradient_kept,
-    forwards_before_backwards,
-    summed,
-    aliased_gradients,
-    convolutional,
-    complex_valued,
-    adversarial,
-    pytest.param(
-        partial(weighed, weight=torch.tensor([1.0, 5, 0.2]).double()),
-        id="class_weights",
-    ),
-    pytest.param(partial(weighed, ignore_index=0), id="ignore_index"),
-    weighed_through_batch_norm,
-]
+LOOPS = {
+    "scheduled": scheduled,
+    "edited_by_hand": edited_by_hand,
+    "reloaded": reloaded,
+    "loaded_by_the_chief_alone": loaded_by_the_chief_alone,
+    "thawed": thawed,
+    "momentum_turned_on": momentum_turned_on,
+    "with_a_later_step_hook": with_a_later_step_hook,
+    "optimizer_made_later": optimizer_made_later,
+    "parameter_added": parameter_added,
+    "head_replaced": head_replaced,
+    "head_resized_in_place": head_resized_in_place,
+    "gradients_set_by_hand": gradients_set_by_hand,
+    "accumulated": partial(accumulated, postpone=()),
+    "accumulated_in_no_sync": partial(accumulated, postpone=(0, 1)),
+    "last_backward_in_no_sync": partial(accumulated, postpone=(1, 2)),
+    "discarded_after_no_sync": discarded_after_no_sync,
+    "closure": partial(closure, make=optim.AdamW),
+    "lbfgs": partial(closure, make=partial(optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")),
+    "reentrant_checkpoints": partial(checkpointed, container=Reentrant),
+    "checkpoints": partial(checkpointed, container=Checkpointed),
+    "all_inside_a_reentrant_checkpoint": all_inside_a_reentrant_checkpoint,
+    "checkpointed_and_accumulated": checkpointed_and_accumulated,
+    "after_another_model": after_another_model,
+    "previous_gradient_kept": previous_gradient_kept,
+    "forwards_before_backwards": forwards_before_backwards,
+    "summed": summed,
+    "aliased_gradients": aliased_gradients,
+    "convolutional": convolutional,
+    "complex_valued": complex_valued,
+    "adversarial": adversarial,
+    "class_weights": partial(weighed, weight=torch.tensor([1.0, 5, 0.2]).double()),
+    "ignore_index": partial(weighed, ignore_index=0),
+    "weighed_through_batch_norm": weighed_through_batch_norm,
+}

@@ -6,6 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.support.harness import case, run
+
 
 class Scalar(nn.Module):
     """One weight, 0 at first. A sample's loss is `w * x`, so its gradient is `x`."""
@@ -133,3 +135,23 @@ def assert_same_as_one_process(results, expected, tolerance=1e-9):
     torch.testing.assert_close(results[0], expected, rtol=tolerance, atol=tolerance)
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+
+
+def check_loops(n, loops, tolerance=1e-9, **options):
+    """Each of `loops` ends on `n` replicas where it does in one process, whose results are
+    returned. One job runs them all, since starting it takes longer than most of them do."""
+
+    def job(strategy):
+        results = {}
+        for name, loop in loops.items():
+            with case(name):
+                results[name] = loop(strategy)
+        return results
+
+    results, expected = run(n, job, **options), {}
+    for name, loop in loops.items():
+        with case(name):
+            expected[name] = loop(oracle := Plain())
+            oracle.assert_weights_moved(by=min(100 * tolerance, 0.01))
+            assert_same_as_one_process([own[name] for own in results], expected[name], tolerance)
+    return expected

@@ -107,8 +107,11 @@ def check(strategy, case):
         )
 
 
-def check_all(replicas, cases, **options):
-    """One job runs all of `cases`, since starting it takes longer than most of them do."""
+def check_all(replicas, cases, afterwards=None, **options):
+    """One job runs all of `cases`, since starting it takes longer than most of them do.
+
+    If they pass, it goes on to `afterwards(strategy)`.
+    """
 
     def job(strategy):
         failures = []
@@ -119,6 +122,8 @@ def check_all(replicas, cases, **options):
                 failures.append(f"{name}: {traceback.format_exc(-5)}")
             if strategy.any(failures and "AssertionError" not in failures[-1]):
                 break
+        if afterwards and not strategy.any(failures):
+            afterwards(strategy)
         return failures
 
     failures = max(run(replicas, job, **options), key=len)

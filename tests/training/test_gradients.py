@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support.models import (
     Plain,
     Scalar,
     assert_same_as_one_process,
+    check_loops,
     counting,
     fit,
     loader,
@@ -171,12 +173,13 @@ def test_sparse_gradients_stay_sparse(transport):
     assert run(2, train, transport=transport) == [[(True, [0, 0.5, 0, 0])] * 2] * 2
 
 
-@pytest.mark.parametrize("where", ["before", "after", "in place", "around"])
-def test_torch_compile(where):
+def test_torch_compile():
+    """In one job, since a process's first compilation takes seconds."""
+
     def compiled(thing, **options):
         return torch.compile(thing, backend="aot_eager", **options)
 
-    def prepare(strategy, model, make, **options):
+    def prepare(strategy, where, model, make, **options):
         optimizer = make(model.parameters())
         model = compiled(model, **options) if where == "before" else model
         strategy.prepare(model, optimizer)
@@ -189,22 +192,30 @@ def test_torch_compile(where):
 
         return compiled(train_step) if where == "around" else train_step
 
-    def arithmetic(strategy):
+    def arithmetic(strategy, where):
         model = Scalar()
-        prepare(strategy, model, lambda p: optim.SGD(p, 1), fullgraph=True)(own(strategy, [1], [3]))
+        train_step = prepare(strategy, where, model, lambda p: optim.SGD(p, 1), fullgraph=True)
+        train_step(own(strategy, [1], [3], [8]))
         return model.w.item()
 
-    def uneven(strategy):
+    def train(strategy, where):
         model = network()
-        make = lambda p: optim.SGD(p, 0.1, momentum=0.9)  # noqa: E731
-        train_step = prepare(strategy, model, make) if strategy.num_replicas > 1 else None
+        make = partial(optim.SGD, lr=0.1, momentum=0.9)
+        train_step = None
+        if strategy.num_replicas > 1:
+            torch.compiler.reset()
+            assert arithmetic(strategy, where) == pytest.approx(-4)
+            torch.compiler.reset()
+            train_step = prepare(strategy, where, model, make)
+        else:
+            strategy.prepare(model)
         optimizer = make(model.parameters())
         for x, _ in strategy.distribute_dataset(loader(rows=16, batch_size=7)):
             train_step(x) if train_step else step(optimizer, model(x).square().mean())
         return model.state_dict()
 
-    assert run(2, arithmetic) == [-2, -2]
-    assert_same_as_one_process(run(3, uneven), uneven(Plain()))
+    places = "before", "after", "in place", "around"
+    check_loops(3, {where: partial(train, where=where) for where in places})
 
 
 def test_different_models_are_named():

@@ -25,7 +25,7 @@ from tests.support.loops import (
 )
 from tests.support.models import (
     Plain,
-    assert_same_as_one_process,
+    check_loops,
     everything,
     fit,
     loader,
@@ -34,41 +34,39 @@ from tests.support.models import (
 )
 
 
-def check(n, train, tolerance=1e-9, **options):
-    oracle = Plain()
-    expected = train(oracle)
-    oracle.assert_weights_moved(by=min(100 * tolerance, 0.01))
-    assert_same_as_one_process(run(n, train, **options), expected, tolerance)
-    return expected
+def check(n, train, tolerance=1e-9):
+    return check_loops(n, {"train": train}, tolerance)["train"]
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+def fit_with(make):
+    return lambda strategy: fit(*prepared(strategy, make))
+
+
 @pytest.mark.parametrize(
-    ("n", "transport"), [(1, "auto"), (2, "shm"), (3, "shm"), (5, "shm"), (2, "gloo"), (5, "gloo")]
+    ("n", "transport"), [(2, "shm"), (1, "auto"), (3, "shm"), (5, "shm"), (2, "gloo"), (5, "gloo")]
 )
-def test_weights_buffers_and_optimizer_state(n, transport, name):
-    expected = check(n, lambda s: fit(*prepared(s, OPTIMIZERS[name])), transport=transport)
-    for key, before in network().state_dict().items():
-        assert (expected["model"][key] - before).abs().max() > 1e-4
+def test_weights_buffers_and_optimizer_state(n, transport):
+    loops = {name: fit_with(make) for name, make in OPTIMIZERS.items()}
+    for expected in check_loops(n, loops, transport=transport).values():
+        for key, before in network().state_dict().items():
+            assert (expected["model"][key] - before).abs().max() > 1e-4
 
 
 def test_sixteen_replicas():
     check(16, lambda strategy: fit(*prepared(strategy)))
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
+@pytest.mark.slow
+def test_every_optimizer_of_torch():
+    makers = [
         *host_update._ELEMENTWISE,
         partial(optim.AdamW, fused=True),
         partial(optim.Adam, amsgrad=True, lr=torch.tensor(0.01)),
         partial(optim.SGD, momentum=0.9, nesterov=True, fused=True),
         partial(optim.RMSprop, centered=True, momentum=0.5, foreach=True),
         optim.Adafactor,
-    ],
-)
-def test_every_optimizer_of_torch(make):
-    check(3, lambda strategy: fit(*prepared(strategy, make)), tolerance=1e-8)
+    ]
+    check_loops(3, {repr(make): fit_with(make) for make in makers}, tolerance=1e-8)
 
 
 @given(st.lists(st.integers(0, 300_000), min_size=1, max_size=9), st.integers(1, 9))
@@ -101,10 +99,10 @@ def test_each_element_is_updated_once_a_host():
     assert max(counts) < 0.85 * total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [2, 5])
-@pytest.mark.parametrize("loop", LOOPS)
-def test_ordinary_loops(loop, n):
-    check(n, loop)
+def test_ordinary_loops(n):
+    check_loops(n, LOOPS)
 
 
 def test_a_gradient_scaler_skips_the_same_step_everywhere():

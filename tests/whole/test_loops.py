@@ -224,7 +224,7 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("replicas", [3, 1, 2, 5])
+@pytest.mark.parametrize("replicas", [2, 1, 5])  # Three run across hosts, below.
 @pytest.mark.parametrize("cases", [LOSSES, LOOPS], ids=["losses", "loops"])
 def test_one_process_s_weights_buffers_and_losses(cases, replicas):
     check_all(replicas, cases)

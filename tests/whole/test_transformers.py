@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tests.support.harness import run
 from tests.support.whole import ROWS, Case, check_all, seed
 
 WORDS, LENGTH = 400, 9  # Enough for the logits to stay split.
@@ -124,30 +123,25 @@ MODELS = {
 }
 
 
-@pytest.mark.slow
-def test_they_train_as_in_one_process_with_their_work_divided():
-    check_all(3, MODELS)
-
-
 def generated(model, rows, **options):
     seed(2)
     prompts = {name: value[:rows].flip(1) for name, value in text().items() if name != "labels"}
     return model.eval().generate(**prompts, max_new_tokens=5, pad_token_id=0, **options)
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::shoal.ShoalWarning")
-def test_generate_gives_one_process_s_tokens():
-    def job(strategy):
-        torch.set_default_dtype(torch.float64)
-        for name in ("GPT-2", "Llama", "T5"):
-            models = [(seed(0), MODELS[name].build())[1] for _ in range(2)]
-            strategy.distribute(models[1])
-            for rows, options in (ROWS, {}), (4, {"do_sample": True}), (1, {"num_beams": 4}):
-                expected, result = (generated(model, rows, **options) for model in models)
-                assert torch.equal(result, expected), (name, options)
-            if strategy.is_chief:
-                with strategy.alone():
-                    assert torch.equal(generated(models[1], 4), generated(models[0], 4))
+def check_generation(strategy):
+    for name in ("GPT-2", "Llama", "T5"):
+        models = [(seed(0), MODELS[name].build())[1] for _ in range(2)]
+        strategy.distribute(models[1])
+        for rows, options in (ROWS, {}), (4, {"do_sample": True}), (1, {"num_beams": 4}):
+            expected, result = (generated(model, rows, **options) for model in models)
+            assert torch.equal(result, expected), (name, options)
+        if strategy.is_chief:
+            with strategy.alone():
+                assert torch.equal(generated(models[1], 4), generated(models[0], 4))
 
-    run(3, job)
+
+@pytest.mark.slow
+def test_they_train_and_generate_as_in_one_process_with_their_work_divided():
+    """In one job, since each process takes seconds to import the library."""
+    check_all(3, MODELS, afterwards=check_generation)

@@ -451,7 +451,7 @@ CHANGING = {
 KINDS = {"coupled": COUPLED, "stateful": STATEFUL, "row-wise": ROW_WISE, "changing": CHANGING}
 
 
-@pytest.mark.parametrize("replicas", [3, 1, 2, 5])
+@pytest.mark.parametrize("replicas", [2, 1, 5])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_result_is_one_process_s_and_the_layers_are_divided(kind, replicas):
     check_all(replicas, KINDS[kind])

@@ -87,14 +87,7 @@ def run(n, fn, *args, **options):
     return harness.unless_failed(attempt(n, fn, *args, **options))
 
 
-@contextlib.contextmanager
-def case(name):
-    """Name the case that fails, of the many that one job runs."""
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"In the case {name!r}.")
-        raise
+case = harness.case
 
 
 def _gpu_numbers(count):
