@@ -6,7 +6,6 @@ It knows nothing of time or of memory limits, and runs neither DDP, cuDNN nor In
 processes load it, so the tests' own process never has a GPU.
 """
 
-import contextlib
 import os
 
 import pytest
