@@ -14,7 +14,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.base import compat
+from shoal.base import compat, compat_optim
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.models import Plain, assert_same_as_one_process, everything
 
@@ -142,7 +142,10 @@ def test_a_plain_loop_does_take_the_fast_paths():
         loop, calls = Loop(strategy), []
         for _ in range(3):
             loop.plain()
-        for owner, name in [(strategy._replica.group, "all_reduce_many"), (compat, "fused_adam")]:
+        for owner, name in [
+            (strategy._replica.group, "all_reduce_many"),
+            (compat_optim, "fused_adam"),
+        ]:
             fn = getattr(owner, name)
             setattr(owner, name, lambda *a, fn=fn, name=name: calls.append(name) or fn(*a))
         for _ in range(5):

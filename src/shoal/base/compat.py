@@ -301,38 +301,6 @@ def mark_stepped(optimizer: Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
-def fused_adam(
-    weights: list[Tensor],
-    grads: list[Any],
-    averages: list[Tensor],
-    squares: list[Tensor],
-    steps: list[Tensor],
-    group: dict[str, Any],
-) -> None:
-    """What a fused Adam or AdamW does with a parameter group, once it has counted the step."""
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    was_enabled = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)  # `no_grad` takes a tenth as long as a small step's kernel.
-    try:
-        kernel(
-            weights,
-            grads,
-            averages,
-            squares,
-            [],
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=group["maximize"],
-        )
-    finally:
-        torch._C._set_grad_enabled(was_enabled)
-
-
 def scheduler_classes(scheduler: object) -> str:
     """Its class, and those of the schedulers that it chains: "SequentialLR(LinearLR, StepLR)"."""
     inner = ", ".join(map(scheduler_classes, getattr(scheduler, "_schedulers", ())))

@@ -14,6 +14,9 @@ def region_bytes(size: int, /) -> int: ...
 def memfd_create(name: str, /) -> int:
     """As `os.memfd_create`, which not every build of Python has."""
 
+def checksum(*address_and_bytes: int) -> int:
+    """64 bits that depend on the contents and the order of these stretches of memory."""
+
 def configure(
     dlpack: object,
     tensor_type: type,

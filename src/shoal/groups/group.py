@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import PrefixStore
 
 from shoal.base import compat
+from shoal.base.digests import digest
 from shoal.base.environment import DEFAULT_TIMEOUT
 from shoal.base.errors import MismatchError, ReplicaLostError, holders
 from shoal.base.forks import Creator
@@ -174,6 +175,10 @@ class Group(ABC):
 
     def barrier(self) -> None:
         self.all_gather_bytes(named("barrier()"))
+
+    def checksum(self, tensors: Sequence[Tensor]) -> int:
+        """A digest of tensors' values, for members to compare. It involves no other member."""
+        return digest(tensors)
 
     def try_all_reduce_many(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         """A fast path for `all_reduce_many`.

@@ -7,6 +7,9 @@ import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 
+import torch
+from torch import Tensor
+
 
 class RegionError(OSError):
     """Some process could not map the region. Every process raises this, with the same text."""
@@ -42,6 +45,13 @@ def share_region(
             if text:
                 raise RegionError(f"shared memory failed on replica {who}: {text.decode()}")
     return maps
+
+
+def tensor_in(region: mmap.mmap, offset: int, like: Tensor) -> Tensor:
+    """A tensor laid out as `like`, in its own storage: `torch.save` writes whole storages."""
+    with torch.inference_mode(False):
+        flat = torch.frombuffer(region, dtype=like.dtype, count=like.numel(), offset=offset)
+        return flat.as_strided(like.shape, like.stride()).detach()
 
 
 def create_memory(nbytes: int) -> tuple[int, bytes]:

@@ -69,6 +69,14 @@ class SharedMemoryGroup(Group):
         self._finalizer.detach()
         self._channel.leave()
 
+    def checksum(self, tensors: Sequence[Tensor]) -> int:
+        if not all(map(_is_dense_on_cpu, tensors)):
+            return super().checksum(tensors)
+        plain = [
+            *map(Tensor.contiguous, map(Tensor.resolve_neg, map(Tensor.resolve_conj, tensors)))
+        ]
+        return _kernel.checksum(*_spans(plain))
+
     @timeline.timed("exchange")  # Callers have just gathered, so nobody is waited for here.
     def try_all_reduce_many(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         self._channel.call = call
@@ -120,6 +128,10 @@ class SharedMemoryGroup(Group):
         departed = {r: "died" for r in self._channel.missing() if self._processes[r].has_died()}
         departed |= dict.fromkeys(self._channel.departed(), "left the job")
         self._check_deadline(self._channel.call, seconds, self._channel.missing(), departed)
+
+
+def _is_dense_on_cpu(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
 
 
 def _spans(tensors: Sequence[Tensor], *columns: Sequence[int]) -> Iterator[int]:

@@ -328,7 +328,7 @@ def _summarise_edits(grads: list[Tensor], group: Group) -> tuple[list[Any], list
     if not grads or group.size == 1:
         return [], []
     on_gpu = [grad for grad in grads if grad.is_cuda and not grad.is_sparse]
-    rest = digest([grad for grad in grads if grad.is_sparse or not grad.is_cuda])
+    rest = group.checksum([grad for grad in grads if grad.is_sparse or not grad.is_cuda])
     if not on_gpu:
         return [rest], []
     if not group.on_nccl:

@@ -170,7 +170,7 @@ class GradientTable:
 
     def edited_gradients(self, states: bytes) -> list[Any]:
         edited = states.translate(_IS_EDITED)
-        return [p.grad for p in compress(self.parameters, edited)] if True in edited else []
+        return [*map(gradient_of, compress(self.parameters, edited))] if True in edited else []
 
     # ---- The course of a step ----
 
@@ -288,3 +288,10 @@ def memory_order(tensor: Tensor) -> list[int]:
     """The permutation under which a channels-last or transposed tensor is contiguous."""
     strides = tensor.stride()
     return sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
+
+
+def gradient_of(parameter: Tensor) -> Tensor:
+    """Its `.grad`, in a view that is contiguous for a channels-last one too, so needs no copy."""
+    grad: Tensor = parameter.grad  # type: ignore[assignment]
+    is_plain = parameter.is_contiguous() or grad.is_sparse
+    return grad if is_plain else grad.permute(memory_order(parameter))

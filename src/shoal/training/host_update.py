@@ -19,8 +19,9 @@ from shoal.base.optimizers import parameters_of
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
-from shoal.groups.regions import RegionError, share_region
-from shoal.training.fused_adam import FusedAdam, plan_calls, takes_plain_step
+from shoal.groups.regions import RegionError, share_region, tensor_in
+from shoal.training.fused_steps import FusedStep, Needs, find_needs, plan_steps
+from shoal.training.host_weights import HostWeights
 from shoal.training.shards import Shard, can_be_cut, divide
 from shoal.training.updates import Update
 
@@ -39,29 +40,35 @@ class HostUpdate(Update):
     """Does each update once a host, rather than once a replica.
 
     The replicas of a host hold the same weights and gradients, so they divide the elements among
-    them. Each steps a *twin*: a shallow copy of the user's optimizer that holds only this replica's
-    shards. Then they copy the new weights to one another. The user's optimizer is untouched, so a
-    step that raises leaves it whole.
+    them. Each steps its shards by a fused kernel, or else by a *twin*: a shallow copy of the user's
+    optimizer that holds only those. The user's optimizer is untouched, so a step that raises leaves
+    it whole. Weights are written once for all (`host_weights.py`), or else copied to the others.
 
     The optimizer's state exists once, in shared memory. Twins write to it; the user's optimizer
     shows all of it through a copy-on-write mapping, so that `state_dict()` needs no collective and
     an edit stays private until the next step takes it up.
+
+    A kernel may round otherwise than the optimizer's loop. So it stands in for that only if this
+    host `is_alone`, with no other whose replicas might run the loop.
     """
 
-    def __init__(self, host: Group) -> None:
+    def __init__(self, host: Group, is_alone: bool) -> None:
         self._host = host
+        self._is_alone = is_alone
         self._is_on = True
+        self._weights = HostWeights(host)
         self._twin: Any = None
-        self._state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # The twin's.
+        self._state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # By a shard's weights.
         self._shards: list[Shard] = []
         self._divided: list[Tensor] = []  # The parameters that the shards are of.
-        self._mine: list[list[Tensor]] = []  # The twin's parameters, by group.
-        self._split: list[Shard] = []  # Those of them that are only part of a parameter.
+        self._updated: list[Tensor] = []  # Those of them that have gradients.
         self._layouts: list[torch.layout | None] = []  # Of the gradients at the last step.
         self._copy_weights: Callable[[], None] = lambda: None
-        self._fused: list[FusedAdam] | None = None  # Once the shards and their state have settled.
+        self._needs: Needs | None = None  # What the next two were planned for.
+        self._fused: list[FusedStep] = []
+        self._unfused: list[Shard] = []
         self._is_stepping = False
-        self._fingerprint: list[int] | None = None
+        self._fingerprint: list[object] | None = None
         self._shared_entries = -1
         self._view: mmap.mmap | None = None
         self._held: list[Tensor] = []  # The state that the user's optimizer was given to show.
@@ -75,7 +82,9 @@ class HostUpdate(Update):
         self._fingerprint = None
 
     def is_stale(self, optimizer: Optimizer) -> bool:
-        return self._is_on and self._fingerprint != self._take_fingerprint(optimizer)
+        return self._is_on and (
+            self._weights.is_stale or self._fingerprint != self._take_fingerprint(optimizer)
+        )
 
     def target(self, optimizer: Optimizer) -> Optimizer:
         """What the step is to run on. `begin` decides what it holds."""
@@ -85,7 +94,7 @@ class HostUpdate(Update):
         return self._twin if self._is_on else optimizer
 
     def begin(self, optimizer: Optimizer, is_stale: bool) -> None:
-        """Fill the twin for one step. Gradients are global, and so the same on every replica."""
+        """Make ready for one step. Gradients are global, and so the same on every replica."""
         if not self._is_on:
             return
         twin: Any = self.target(optimizer)
@@ -99,39 +108,36 @@ class HostUpdate(Update):
             self._layouts = layouts
 
         self._is_stepping = True
-        if self._fused is not None and takes_plain_step(optimizer):
-            twin.param_groups = []  # `finish` takes the step.
-            return
-        self._fused = None
-        for shard in self._split:
-            shard.as_parameter.grad = shard.gradient()
-        twin.state = self._state
-        twin.param_groups = [
-            group | {"params": mine} for group, mine in zip(groups, self._mine, strict=True)
-        ]
+        self._weights.before_update()
+        if (needs := find_needs(optimizer, self._is_alone)) != self._needs:
+            rank, self._needs = self._host.rank, needs
+            mine = [s for s in self._shards if s.owner == rank and s.parameter.grad is not None]
+            self._fused, self._unfused = plan_steps(optimizer, needs, mine, self._state)
+        twin.state, twin.param_groups = self._state, []
+        if self._unfused:
+            twin.param_groups = [group | {"params": []} for group in groups]
+            for shard in self._unfused:
+                shard.weights.grad = shard.gradient()
+                twin.param_groups[shard.group]["params"].append(shard.weights)
 
     def finish(self, optimizer: Optimizer) -> None:
         if not self._is_stepping:
             return
         self._is_stepping = False
-        flags, rank = self._has_new_state, self._host.rank
-        if self._fused is not None:
-            for call in self._fused:
-                call.step(optimizer.param_groups[call.group])
-            flags[rank] = False
-        else:
-            for shard in self._split:
-                shard.as_parameter.grad = None
-            flags[rank] = sum(map(len, self._state.values())) != self._shared_entries
-        self._copy_weights()
+        for fused in self._fused:
+            fused.step(optimizer.param_groups[fused.group])
+        for shard in self._unfused:
+            shard.weights.grad = None
+        flags = self._has_new_state
+        flags[self._host.rank] = sum(map(len, self._state.values())) != self._shared_entries
+        self._copy_weights()  # Even with none to copy, it waits until all have written theirs.
+        self._weights.after_update()
+        compat.mark_changed(self._updated)
         if any(flags):
             self._share_state(optimizer)
-            return release_freed_memory()  # The state was private at first.
-        if self._view is not None:
+            release_freed_memory()  # Weights and state were private at first.
+        elif self._view is not None:
             self._view.madvise(mmap.MADV_DONTNEED)  # Drop any pages copied by a write to `.data`.
-        if self._fused is None and takes_plain_step(optimizer):
-            mine = [p for p in self._shards if p.owner == rank and p.parameter.grad is not None]
-            self._fused = plan_calls(mine, self._state)
 
     def stop(self, optimizer: Optimizer) -> None:
         if self._is_on:
@@ -140,34 +146,45 @@ class HostUpdate(Update):
 
     def release(self, optimizer: Optimizer) -> None:
         if self._is_on:
-            for shard in self._shards:
-                if shard.start == 0 and (state := optimizer.state.get(shard.parameter)):
+            for parameter in self._divided:
+                if state := optimizer.state.get(parameter):
                     state.update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
-            self._is_on, self._view, self._twin, self._fused = False, None, None, None
-            self._shards, self._mine, self._state, self._held = [], [], {}, []
-            self._split, self._divided, self._copy_weights = [], [], lambda: None
+            self._drop_shards()
+            self._weights.release(self._divided)
+            self._is_on, self._view, self._twin = False, None, None
+            self._divided, self._updated, self._held = [], [], []
 
-    def _take_fingerprint(self, optimizer: Optimizer) -> list[int]:
+    def _drop_shards(self) -> None:
+        self._shards, self._fused, self._unfused, self._needs = [], [], [], None
+        self._state.clear()
+        self._copy_weights = lambda: None
+
+    def _take_fingerprint(self, optimizer: Optimizer) -> list[object]:
         return [
             *map(Tensor.data_ptr, self._divided),
+            *map(Tensor.size, self._divided),
+            *map(Tensor.stride, self._divided),
             *map(id, chain.from_iterable(map(dict.values, optimizer.state.values()))),
             *map(compat.version, self._held),
         ]
 
     def _choose_shards(self, optimizer: Optimizer, is_stale: bool) -> bool:
         """Set up the copying of whatever has a gradient, dividing afresh if that is needed."""
-        self._fused = None
+        self._needs = None
         known = set(map(id, self._divided))
         parameters = parameters_of(optimizer)
         has_newcomer = any(p.grad is not None and id(p) not in known for p in parameters)
         if (is_stale or has_newcomer) and not self._plan(optimizer):
             return False
         updated = [shard for shard in self._shards if shard.parameter.grad is not None]
+        self._weights.select(updated)
+        self._updated = [shard.parameter for shard in updated if shard.start == 0]
+        private = [shard for shard in updated if not shard.is_shared]
         flags = torch.frombuffer(self._has_new_state, dtype=torch.uint8).split(1)
         self._copy_weights = self._host.persistent_broadcast(
             _WEIGHTS,
-            [*flags, *(shard.weights for shard in updated)],
-            [*range(self._host.size), *(shard.owner for shard in updated)],
+            [*flags, *(shard.weights for shard in private)],
+            [*range(self._host.size), *(shard.owner for shard in private)],
         )
         return True
 
@@ -195,19 +212,17 @@ class HostUpdate(Update):
         if not all(suitable for suitable, _ in answers):
             return False
 
-        cuts = divide([parameter.numel() for parameter, _ in chosen], self._host.size)
-        self._shards, self._split, self._state = [], [], defaultdict(dict)
+        self._drop_shards()
         self._divided = [parameter for parameter, _ in chosen]
-        self._mine = [[] for _ in optimizer.param_groups]
-        for (parameter, group), state, shards in zip(chosen, states, cuts, strict=True):
-            for start, stop, owner in shards:
-                self._shards.append(shard := Shard(parameter, group, start, stop, owner))
-                if owner == self._host.rank:
-                    self._mine[group].append(shard.as_parameter)
-                    self._split += [] if shard.is_whole else [shard]
-                    self._state[shard.as_parameter] = {
-                        k: shard.cut(v).clone() for k, v in state.items()
-                    }
+        targets = self._weights.share(self._divided)
+        division = divide([parameter.numel() for parameter in self._divided], self._host.size)
+        for (parameter, group), state, shared, cuts in zip(
+            chosen, states, targets, division, strict=True
+        ):
+            for cut in cuts:
+                self._shards.append(shard := Shard(parameter, shared, group, cut))
+                if shard.owner == self._host.rank:
+                    self._state[shard.weights] = {k: shard.cut(v).clone() for k, v in state.items()}
         self._shared_entries = -1
         return True
 
@@ -215,7 +230,7 @@ class HostUpdate(Update):
         """Move the twins' state, some of which they have just created, into shared memory."""
         host, entries = self._host, self._list_entries()
         sizes = [-(-like.nbytes // 64) * 64 for _, _, like in entries]
-        shared = self._view = self._fused = None
+        shared = self._view = self._needs = None
         try:
             if sum(sizes):
                 access = mmap.ACCESS_WRITE, mmap.ACCESS_COPY
@@ -230,7 +245,7 @@ class HostUpdate(Update):
             whole = _tensor_in(shared, offset, like)
             for shard in holders:
                 if shard.owner == host.rank:
-                    state = self._state[shard.as_parameter]
+                    state = self._state[shard.weights]
                     state[name] = shard.cut(whole).copy_(state[name])
             if shared is None:
                 host.broadcast_many(
@@ -255,7 +270,7 @@ class HostUpdate(Update):
                 (name, str(v.dtype).removeprefix("torch."), v.ndim) for name, v in state.items()
             ]
             for index, (first, *_) in enumerate(parameters)
-            if first.owner == self._host.rank and (state := self._state.get(first.as_parameter))
+            if first.owner == self._host.rank and (state := self._state.get(first.weights))
         }
         everyone = all_gather_json(self._host, _STATE, mine)
         entries = []
@@ -268,8 +283,6 @@ class HostUpdate(Update):
 
 
 def _tensor_in(region: mmap.mmap | None, offset: int, like: Tensor) -> Tensor:
-    """A tensor laid out as `like`, in its own storage: `torch.save` writes whole storages."""
     if region is None or like.numel() == 0:
         return torch.empty_like(like, device="cpu")
-    flat = torch.frombuffer(region, dtype=like.dtype, count=like.numel(), offset=offset)
-    return flat.as_strided(like.shape, like.stride()).detach()
+    return tensor_in(region, offset, like)

@@ -23,7 +23,9 @@ _params = itemgetter("params")
 
 
 def choose_update(group: Group, optimizer: Optimizer) -> Update:
-    return HostUpdate(group.host) if group.host and HostUpdate.suits(optimizer) else Update()
+    if group.host and HostUpdate.suits(optimizer):
+        return HostUpdate(group.host, is_alone=group.host.size == group.size)
+    return Update()
 
 
 class TrackedOptimizer:

@@ -7,14 +7,13 @@ with the other replicas on what is to be averaged.
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 from torch import Tensor
 
 from shoal.base import compat
 from shoal.groups.calls import Call
 from shoal.groups.group import Group, Route
-from shoal.training.gradients import Selection, memory_order
+from shoal.training.gradients import Selection, gradient_of
 from shoal.training.messages import BACKWARD
 
 
@@ -63,25 +62,14 @@ class Reducer:
             if selection.rows:
                 by_route.setdefault(self.route_of(selection), []).extend(selection.parameters)
         for route, parameters in by_route.items():
-            grads = list(map(_gradient, parameters))
+            grads = list(map(gradient_of, parameters))
             if route.fuse and self._group.try_all_reduce_many(call, grads, "mean"):
                 continue
             if _share_memory(grads):
                 for parameter in parameters:
                     parameter.grad = parameter.grad.detach().clone()  # type: ignore[union-attr]
-                grads = list(map(_gradient, parameters))
+                grads = list(map(gradient_of, parameters))
             self._group.all_reduce_many(call, grads, "mean", route)
-
-
-def _gradient(parameter: Tensor) -> Tensor:
-    grad: Any = parameter.grad
-    return grad if parameter.is_contiguous() else _in_memory_order(grad, parameter)
-
-
-def _in_memory_order(grad: Tensor, parameter: Tensor) -> Tensor:
-    """A channels-last gradient is contiguous in this view, and so is averaged with no copy."""
-    is_plain = grad.is_sparse or parameter.is_contiguous()
-    return grad if is_plain else grad.permute(memory_order(parameter))
 
 
 def _share_memory(grads: Sequence[Tensor]) -> bool:

@@ -32,33 +32,44 @@ def divide(sizes: Sequence[int], owners: int) -> list[list[tuple[int, int, int]]
 
 
 class Shard:
-    """Consecutive elements of a parameter, in memory order, and the replica that updates them."""
+    """Consecutive elements of a parameter, in memory order, and the replica that updates them.
 
-    def __init__(self, parameter: Tensor, group: int, start: int, stop: int, owner: int) -> None:
+    The update writes to `weights`: the parameter's own memory, or that part of `shared` if given.
+    """
+
+    def __init__(
+        self, parameter: Tensor, shared: Tensor | None, group: int, cut: tuple[int, int, int]
+    ) -> None:
         self.parameter = parameter
+        self.is_shared = shared is not None
         self.group = group
-        self.start, self.stop = start, stop
-        self.owner = owner
-        self.is_whole = stop - start == parameter.numel()
-        order = memory_order(self.parameter)
-        self.order = None if self.parameter.is_contiguous() else order
-        flat = self.parameter.detach().permute(order).view(-1)
-        self.weights = flat[self.start : self.stop].detach()  # A view would keep `flat` too.
-        # What the owner's optimizer takes for a parameter.
-        self.as_parameter = self.parameter if self.is_whole else self.weights.detach()
+        self.start, self.stop, self.owner = cut
+        self._order = None if parameter.is_contiguous() else memory_order(parameter)
+        self._keeps_shape = self._order is None and self.stop - self.start == parameter.numel()
+        self.weights = self.cut((parameter if shared is None else shared).detach()).detach()
 
     def gradient(self) -> Tensor | None:
         grad = self.parameter.grad
-        return grad if self.is_whole or grad is None else self.cut(grad)
+        return grad if grad is None else self.cut(grad.detach() if grad.requires_grad else grad)
 
     def cut(self, tensor: Tensor) -> Tensor:
-        """This shard of something shaped like the parameter. Scalars belong to every shard."""
-        if self.is_whole or tensor.ndim == 0:
-            return tensor
-        flat = tensor if self.order is None else tensor.permute(self.order)
-        if not flat.is_contiguous():
-            return flat.reshape(-1)[self.start : self.stop]
-        return flat.as_strided([self.stop - self.start], [1], flat.storage_offset() + self.start)
+        """This shard of something shaped like the parameter, contiguous, and a view if it can be.
+
+        Scalars belong to every shard.
+        """
+        if self._keeps_shape or tensor.ndim == 0:
+            return tensor.contiguous()
+        tensor = tensor if self._order is None else tensor.permute(self._order)
+        if not tensor.is_contiguous():
+            return tensor.reshape(-1)[self.start : self.stop].contiguous()
+        return tensor.as_strided(
+            [self.stop - self.start], [1], tensor.storage_offset() + self.start
+        )
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A view of a tensor's elements in memory order."""
+    return tensor.permute(memory_order(tensor)).view(-1)
 
 
 def can_be_cut(parameter: Tensor, state: dict[str, Any]) -> bool:

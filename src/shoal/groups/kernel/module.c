@@ -360,6 +360,7 @@ static PyType_Spec spec = {
 static PyMethodDef functions[] = {
     {"region_bytes", module_region_bytes, METH_VARARGS, NULL},
     {"memfd_create", module_memfd_create, METH_VARARGS, NULL},
+    {"checksum", (PyCFunction)(void (*)(void))tensors_checksum, METH_FASTCALL, NULL},
     {"configure", tensors_configure, METH_VARARGS, NULL},
     {0},
 };

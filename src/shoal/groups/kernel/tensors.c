@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "checksum.h"
+
 /* As much of DLPack 1.x as is used here. */
 enum { DL_CPU = 1 };
 enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
@@ -98,4 +100,15 @@ bool tensors_mark_changed(PyObject *sequence) {
     PyObject *result = PyObject_CallFunctionObjArgs(torch.mark_changed, sequence, NULL);
     Py_XDECREF(result);
     return result != NULL;
+}
+
+PyObject *tensors_checksum(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs) {
+    uint64_t sum = 0;
+    for (Py_ssize_t i = 0; i + 1 < nargs; i += 2) {
+        const char *data = PyLong_AsVoidPtr(args[i]);
+        size_t bytes = PyLong_AsSize_t(args[i + 1]);
+        if (PyErr_Occurred()) return NULL;
+        sum = checksum(sum, data, bytes);
+    }
+    return PyLong_FromUnsignedLongLong(sum);
 }

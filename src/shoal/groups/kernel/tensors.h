@@ -14,8 +14,9 @@ struct tensor {
     uint64_t form; /* A hash of the dtype and shape. */
 };
 
-/* _kernel.pyi documents this. */
+/* _kernel.pyi documents these. */
 PyObject *tensors_configure(PyObject *module, PyObject *args);
+PyObject *tensors_checksum(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 
 /* False, with no exception, unless `object` is a plain CPU tensor whose elements are consecutive. */
 bool tensors_read(PyObject *object, struct tensor *);
