@@ -21,8 +21,8 @@ def extension(package: str, name: str, *flags: str) -> Extension:
 
 kernels = [
     extension("groups", "_kernel"),
-    # These let sums and square roots be vectorised. Neither links to a library.
-    extension("training", "_batch_norm", "-fopenmp-simd", "-fno-math-errno"),
+    # The first two let sums and square roots be vectorised. The last shortens the build.
+    extension("training", "_batch_norm", "-fopenmp-simd", "-fno-math-errno", "-g0"),
 ]
 
 setup(

@@ -163,13 +163,23 @@ class GlobalStatistics:
         version: Any = batch_norm_plain
         if batch_norm_cpu.takes(input, weight, bias, running_mean, running_var):
             version = batch_norm_cpu
-        elif input.is_cuda and self._all_on_gpus:
-            self.totals.check()
-            version = batch_norm_cuda
+        else:
+            self._require_channels(input, weight, bias, running_mean, running_var)
+            if input.is_cuda and self._all_on_gpus:
+                self.totals.check()
+                version = batch_norm_cuda
         has_running = running_mean is not None and running_var is not None
         running = (running_mean, running_var) if has_running else None
         outputs = _BatchNorm.apply(input, weight, bias, (self, version, running, momentum, eps))
         return cast(Tensor, outputs[0])
+
+    def _require_channels(self, x: Tensor, *vectors: Tensor | None) -> None:
+        for vector in vectors:
+            if vector is not None and vector.numel() != x.shape[1]:
+                raise RuntimeError(  # The type that torch raises.
+                    f"The input has {x.shape[1]} channels, but {self.name} has {vector.numel()} "
+                    "features. Put the channels on axis 1, or change `num_features`."
+                )
 
 
 class _BatchNorm(torch.autograd.Function):

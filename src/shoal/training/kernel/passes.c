@@ -9,7 +9,7 @@
 enum {
     LONG_PLANE = 64,      /* From this length on, a plane is worth a vector loop of its own. */
     TILE = 512,           /* Columns at a time: their sums and coefficients stay in the L1 cache. */
-    ROWS_AT_ONCE = 4,     /* These share each load of a coefficient, and each store of a sum. */
+    ROWS_AT_ONCE = 4,     /* These share each load and store of a sum. */
     LEAST_PART = 1 << 15, /* Fewer elements are not worth waking a thread for. */
 };
 
@@ -59,16 +59,18 @@ struct arrays {
     void *out;
 };
 
-/* All that a pass does with element `i`. Returns the terms that it adds to the two sums. */
-INLINE struct terms { double sum, product; }
-visit(struct kind kind, struct arrays arrays, ptrdiff_t i, double centre, double slope,
-      double offset, double grad_slope) {
-    double centred = load(kind.element, arrays.x, i) - centre;
-    double factor = kind.has_grad ? load(kind.element, arrays.grad, i) : centred;
-    if (!kind.maps) return (struct terms){factor, factor * centred};
-    double value = centred * slope + offset;
-    store(kind.element, arrays.out, i, kind.has_grad ? value + factor * grad_slope : value);
-    return (struct terms){0, 0};
+INLINE double centred(struct kind kind, struct arrays arrays, ptrdiff_t i, double centre) {
+    return load(kind.element, arrays.x, i) - centre;
+}
+
+/* Map element `i`, if the pass does that. Returns what a pass that sums would add up. */
+INLINE double visit(struct kind kind, struct arrays arrays, ptrdiff_t i, double centre,
+                    double slope, double offset, double grad_slope) {
+    double x = centred(kind, arrays, i, centre), value = x * slope + offset;
+    double factor = kind.has_grad ? load(kind.element, arrays.grad, i) : x;
+    if (kind.has_grad) value += factor * grad_slope;
+    if (kind.maps) store(kind.element, arrays.out, i, value);
+    return factor;
 }
 
 /* ---- Long planes: a vector holds neighbours in one channel ---- */
@@ -85,8 +87,8 @@ INLINE void visit_planes(struct kind kind, const struct pass *pass, struct part 
             double sum = 0, product = 0;
 #pragma omp simd reduction(+ : sum, product)
             for (ptrdiff_t i = start; i < start + plane; i++) {
-                sum += visit(kind, arrays, i, centre, slope, offset, grad_slope).sum;
-                if (!kind.maps) product += visit(kind, arrays, i, centre, 0, 0, 0).product;
+                double factor = visit(kind, arrays, i, centre, slope, offset, grad_slope);
+                if (!kind.maps) sum += factor, product += factor * centred(kind, arrays, i, centre);
             }
             if (!kind.maps) part.sums[c] += sum, part.products[c] += product;
         }
@@ -100,14 +102,16 @@ struct tile {
 };
 
 /* Give each of a channel's columns its value. */
-INLINE void repeat(double *columns, const double *values, ptrdiff_t channels, ptrdiff_t plane) {
+VECTORISED static void repeat(double *columns, const double *values, ptrdiff_t channels,
+                              ptrdiff_t plane) {
     if (plane == 1) memcpy(columns, values, channels * sizeof *values);
     else
         for (ptrdiff_t c = 0; c < channels; c++)
             for (ptrdiff_t i = 0; i < plane; i++) *columns++ = values[c];
 }
 
-INLINE void add_up(double *totals, const double *columns, ptrdiff_t channels, ptrdiff_t plane) {
+VECTORISED static void add_up(double *totals, const double *columns, ptrdiff_t channels,
+                              ptrdiff_t plane) {
     for (ptrdiff_t i = 0; i < plane; i++)
         for (ptrdiff_t c = 0; c < channels; c++) totals[c] += columns[c * plane + i];
 }
@@ -122,8 +126,8 @@ INLINE void visit_rows(struct kind kind, struct arrays arrays, struct tile *tile
 #pragma GCC unroll 4
         for (int row = 0; row < rows; row++) {
             ptrdiff_t at = start + row * stride + i;
-            struct terms terms = visit(kind, arrays, at, centre, slope, offset, grad_slope);
-            sum += terms.sum, product += terms.product;
+            double factor = visit(kind, arrays, at, centre, slope, offset, grad_slope);
+            if (!kind.maps) sum += factor, product += factor * centred(kind, arrays, at, centre);
         }
         if (!kind.maps) tile->sums[i] = sum, tile->products[i] = product;
     }
@@ -143,7 +147,6 @@ INLINE void visit_columns(struct kind kind, const struct pass *pass, struct part
         } else {
             for (ptrdiff_t i = 0; i < width; i++) tile.sums[i] = tile.products[i] = 0;
         }
-        /* Writing several rows by turns is slower than one at a time. */
         ptrdiff_t row = part.row;
         for (; !kind.maps && row + ROWS_AT_ONCE <= part.end_row; row += ROWS_AT_ONCE)
             visit_rows(kind, arrays, &tile, row * stride + c * plane, width, stride, ROWS_AT_ONCE);
@@ -163,21 +166,29 @@ INLINE void visit_kind(struct kind kind, const struct pass *pass, struct part pa
     else visit_columns(kind, pass, part);
 }
 
-INLINE void visit_elements(enum element element, const struct pass *pass, struct part part) {
-    bool has_grad = pass->batch.grad;
-    if (has_grad && pass->out) visit_kind((struct kind){element, true, true}, pass, part);
-    else if (has_grad) visit_kind((struct kind){element, true, false}, pass, part);
-    else if (pass->out) visit_kind((struct kind){element, false, true}, pass, part);
-    else visit_kind((struct kind){element, false, false}, pass, part);
-}
+typedef void visitor(const struct pass *, struct part);
 
-VECTORISED static void visit_part(const struct pass *pass, struct part part) {
-    switch (pass->batch.element) {
-    case FLOAT32: visit_elements(FLOAT32, pass, part); break;
-    case FLOAT64: visit_elements(FLOAT64, pass, part); break;
-    case FLOAT16: visit_elements(FLOAT16, pass, part); break;
-    default: visit_elements(BFLOAT16, pass, part);
+/* A function for each kind, as one that held them all would take far longer to compile. */
+#define VISITOR(name, ...)                                                                        \
+    VECTORISED static void name(const struct pass *pass, struct part part) {                      \
+        visit_kind((struct kind){__VA_ARGS__}, pass, part);                                       \
     }
+
+#define VISITORS(name, element)                                                                   \
+    VISITOR(name##_sum, element, false, false)                                                    \
+    VISITOR(name##_map, element, false, true)                                                     \
+    VISITOR(name##_sum_grad, element, true, false)                                                \
+    VISITOR(name##_map_grad, element, true, true)                                                 \
+    static visitor *const name[] = {name##_sum, name##_map, name##_sum_grad, name##_map_grad};
+
+VISITORS(float32, FLOAT32)
+VISITORS(float64, FLOAT64)
+VISITORS(float16, FLOAT16)
+VISITORS(bfloat16, BFLOAT16)
+
+static void visit_part(const struct pass *pass, struct part part) {
+    static visitor *const *const by_element[] = {float32, float64, float16, bfloat16};
+    by_element[pass->batch.element][2 * !!pass->batch.grad + !!pass->out](pass, part);
 }
 
 /* ---- Threads ---- */
@@ -197,12 +208,17 @@ static struct part part_of(const struct pass *pass, int index) {
     ptrdiff_t rows = pass->batch.rows, channels = pass->batch.channels;
     struct part part = {0, rows, 0, channels, NULL, NULL};
     /* Rows are best, as torch's operators give each thread the same ones. A few divide unevenly. */
-    if (rows % pass->parts == 0 || rows >= channels)
-        part.row = rows * index / pass->parts, part.end_row = rows * (index + 1) / pass->parts;
-    else
-        part.channel = channels * index / pass->parts,
+    if (rows % pass->parts == 0 || rows >= channels) {
+        part.row = rows * index / pass->parts;
+        part.end_row = rows * (index + 1) / pass->parts;
+    } else {
+        part.channel = channels * index / pass->parts;
         part.end_channel = channels * (index + 1) / pass->parts;
-    if (pass->sums) part.sums = pass->sums + 2 * channels * index, part.products = part.sums + channels;
+    }
+    if (pass->sums) {
+        part.sums = pass->sums + 2 * channels * index;
+        part.products = part.sums + channels;
+    }
     return part;
 }
 
