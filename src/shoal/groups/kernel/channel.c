@@ -201,16 +201,18 @@ static void receive(struct cursor *cursor, const char *shared, size_t bytes) {
         memcpy(data, shared, n);
 }
 
-/* Combine the next `bytes` in place with the other ranks' `sources`, and into `copy` if given. */
-static void reduce_next(const struct channel *c, struct cursor *cursor, const char **sources,
-                        char *copy, size_t bytes, combine_fn *combine) {
+/* Combine the next `bytes` in place with the other ranks' `sources`, and into `copy` if given.
+ * Returns how many there were. */
+static size_t reduce_next(const struct channel *c, struct cursor *cursor, const char **sources,
+                          char *copy, size_t bytes, combine_fn *combine) {
     char *data;
-    for (size_t n; (n = take(cursor, bytes, &data)); bytes -= n) {
+    size_t done = 0;
+    for (size_t n; (n = take(cursor, bytes - done, &data)); done += n) {
         sources[c->rank] = data;
-        combine(data, copy ? copy : data, sources, c->size, n);
+        combine(data, copy ? copy + done : data, sources, c->size, n);
         for (int rank = 0; rank < c->size; rank++) sources[rank] += n;
-        if (copy) copy += n;
     }
+    return done;
 }
 
 /* Ranks with different segments would run different numbers of rounds, so the key covers them. */
@@ -235,8 +237,14 @@ static enum outcome reduce_directly(struct channel *c, uint64_t key, struct curs
     return DONE;
 }
 
-/* A pipeline over chunks of one cell a rank. Rank r combines cell r for all: in its buffer, the
- * other cells carry its contributions to this chunk, and cell r its result for the last one. */
+/* The cell that this rank combines in this round, in the buffer of `rank`. */
+static char *cell_of(const struct channel *c, int rank, size_t cell) {
+    return buffer_of(c, rank, c->round)->data + c->rank * cell;
+}
+
+/* A pipeline over chunks of one cell a rank. Rank r combines cell r of every buffer, and leaves the
+ * result in its place, for the buffer's owner to collect a round later. So each cache line goes to
+ * another core and back once. Results in a buffer of their own would double that traffic. */
 static enum outcome reduce_in_cells(struct channel *c, uint64_t key, struct cursor cursor,
                                     size_t bytes, combine_fn *combine) {
     size_t size = c->size, me = c->rank;
@@ -253,16 +261,17 @@ static enum outcome reduce_in_cells(struct channel *c, uint64_t key, struct curs
         enum outcome outcome = advance(c, key);
         if (outcome != DONE) return outcome;
 
-        for (size_t rank = 0; rank < size; rank++)
-            sources[rank] = buffer_of(c, rank, c->round)->data + me * cell;
+        for (size_t rank = 0; rank < size; rank++) sources[rank] = cell_of(c, rank, cell);
+        char *result = cell_of(c, (me + 1) % size, cell);
         skip(&combining, me * cell);
-        reduce_next(c, &combining, sources, buffer_of(c, me, c->round + 1)->data + me * cell,
-                    cell, combine);
+        size_t combined = reduce_next(c, &combining, sources, result, cell, combine);
         skip(&combining, (size - me - 1) * cell);
+        for (size_t next = 2; next < size; next++)
+            memcpy(cell_of(c, (me + next) % size, cell), result, combined);
 
         for (size_t rank = 0; chunk > 0 && rank < size; rank++) {
             if (rank == me) skip(&incoming, cell);
-            else receive(&incoming, buffer_of(c, rank, c->round)->data + rank * cell, cell);
+            else receive(&incoming, buffer_of(c, me, c->round - 1)->data + rank * cell, cell);
         }
     }
     return DONE;

@@ -3,7 +3,7 @@
  * Everything proceeds in rounds. In a round each rank writes its own buffer, announces the round
  * with the key of the call it is in, waits for the others' announcements, and reads their buffers.
  * A rank has two buffers and alternates between them, so one wait a round is enough: nobody can
- * announce round r + 1 before it has finished reading round r.
+ * announce round r + 1 before it has finished with the others' buffers of round r.
  *
  * Callers' data stay in private memory and stream through the buffers, which fit in the cache.
  */
