@@ -161,3 +161,9 @@ def test_unusual_tensors_and_modes_change_no_result(context):
 def test_the_wrong_number_of_channels_raises(features, options):
     with pytest.raises(RuntimeError, match=f"5 channels.* {features} "):
         on_one_replica(nn.BatchNorm1d(features, **options))(torch.randn(4, 5))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.complex64])
+def test_input_that_is_not_floating_point_raises(dtype):
+    with pytest.raises(NotImplementedError, match=f"was given {dtype}"):
+        on_one_replica(nn.BatchNorm1d(3))(torch.ones(4, 3, dtype=dtype))

@@ -164,7 +164,7 @@ class GlobalStatistics:
         if batch_norm_cpu.takes(input, weight, bias, running_mean, running_var):
             version = batch_norm_cpu
         else:
-            self._require_channels(input, weight, bias, running_mean, running_var)
+            self._require_fitting(input, weight, bias, running_mean, running_var)
             if input.is_cuda and self._all_on_gpus:
                 self.totals.check()
                 version = batch_norm_cuda
@@ -173,10 +173,16 @@ class GlobalStatistics:
         outputs = _BatchNorm.apply(input, weight, bias, (self, version, running, momentum, eps))
         return cast(Tensor, outputs[0])
 
-    def _require_channels(self, x: Tensor, *vectors: Tensor | None) -> None:
+    def _require_fitting(self, x: Tensor, *vectors: Tensor | None) -> None:
+        """Refuse, with torch's types of error, what the arithmetic would cast or broadcast."""
+        if not x.is_floating_point():
+            raise NotImplementedError(
+                f"{self.name} takes floating-point input, and was given {x.dtype}. Convert it "
+                "first, as with `x.float()`."
+            )
         for vector in vectors:
             if vector is not None and vector.numel() != x.shape[1]:
-                raise RuntimeError(  # The type that torch raises.
+                raise RuntimeError(
                     f"The input has {x.shape[1]} channels, but {self.name} has {vector.numel()} "
                     "features. Put the channels on axis 1, or change `num_features`."
                 )
