@@ -35,6 +35,7 @@ SLOW = (
     "peers/*::test_malformed_messages_*",
     "peers/test_stress.py::*",
     "support/test_leaks.py::test_each_kind_*",
+    "training/test_host_weights.py::test_whatever_*",
     "training/test_lifetimes.py::test_folds_*",
     "training/test_lifetimes.py::test_the_collector_*",
     "training/test_telling.py::*_told*",

@@ -170,6 +170,7 @@ def test_a_weight_that_is_edited_at_every_step_goes_back_to_being_copied():
 def test_memory_that_the_script_also_holds_goes_on_showing_the_weights():
     def job(strategy):
         model, array = Net(), np.full((200, 200), 0.01)
+        model.head = nn.Linear(200, 400).double()  # Worth sharing by itself.
         model.turned.data = torch.from_numpy(array)
         view = model.body.weight.detach()[0] if strategy.is_chief else None
         Loop(strategy, model=model).step(3)

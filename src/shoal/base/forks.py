@@ -8,22 +8,33 @@ import os
 
 from shoal.base.errors import ShoalError
 
+_pid = os.getpid()  # Asking the system at each collective would slow the code that follows.
+
+
+def _after_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
 
 class Creator:
     """The process that made an object, and alone may use it."""
 
     def __init__(self) -> None:
-        self._pid = os.getpid()
+        self._pid = _pid
 
     @property
     def is_running(self) -> bool:
         """False in a forked child."""
-        return os.getpid() == self._pid
+        return _pid == self._pid
 
     def require(self, what: str) -> None:
-        if os.getpid() != self._pid:
+        if _pid != self._pid:
             raise ShoalError(
                 f"A forked process, such as a loader worker, is no replica, so it cannot use "
-                f"{what}: this is process {os.getpid()}, and the replica is process {self._pid}. "
+                f"{what}: this is process {_pid}, and the replica is process {self._pid}. "
                 "Make the call in the training loop, and pass the result on."
             )

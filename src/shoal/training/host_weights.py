@@ -33,6 +33,7 @@ _SHARING = named("optimizer.step(), sharing the weights")
 _HOME = "_shoal_home"  # An attribute of the storage, which no copy or pickle has.
 _MOVABLE = "movable"
 _LEAST_BYTES = 16 << 10  # A parameter takes whole pages, and a small one is copied in no time.
+_LEAST_REGION_BYTES = 512 << 10  # Copying less is quicker than asking the system about edits.
 
 # Taking up an edit costs several times what copying does. So a parameter is *restless*, and goes
 # back to being copied, once it has been edited or replaced this often, at most this far apart.
@@ -142,7 +143,7 @@ class HostWeights:
                 self._homes[id(parameter)] = home
             else:
                 _move_out(parameter)
-        if movers:
+        if sum(parameter.nbytes for parameter in movers) >= _LEAST_REGION_BYTES:
             self._move_in(movers, name)
         homes = [self._homes.get(id(parameter)) for parameter in parameters]
         return [

@@ -1,7 +1,6 @@
 """One call of one module of a distributed model: on this replica's rows, or opened."""
 
 import math
-import os
 from collections.abc import Hashable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -82,7 +81,7 @@ class DividedModule:
         is_root = context.depth == 0
         if is_root:
             context.compiler = compiler
-        if compat_tracing.is_being_transformed() or os.getpid() != context.pid:
+        if compat_tracing.is_being_transformed() or not context.creator.is_running:
             model.report.on_opened(self, _TRANSFORMED, is_divided=False)
             return self._forward(args, kwargs)
 

@@ -1,6 +1,5 @@
 """What a replica's distributed models share: whether running code sees all rows or its own."""
 
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from shoal.base.digests import digest
 from shoal.base.errors import ShoalError
+from shoal.base.forks import Creator
 from shoal.data import randomness
 from shoal.training.replica import Replica
 from shoal.whole.communicator import Communicator
@@ -42,7 +42,7 @@ class Context:
         # Tensors that a module stored during a trial, out of its reach; with the module's name.
         self.leftovers: list[tuple[str, StorageWeakRef]] = []
         self.was_alone = False  # Since replicas last compared their models.
-        self.pid = os.getpid()
+        self.creator = Creator()
         self._alone_stream: tuple[int, dict[str, Any]] | None = None
 
     @contextmanager
