@@ -25,6 +25,7 @@ lint: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/shoal bench --plot
+	$(BIN)/shoal bench start
 	$(BIN)/shoal bench epoch
 	$(BIN)/shoal bench threads
 

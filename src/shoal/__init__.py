@@ -1,5 +1,6 @@
 """Train a PyTorch model on many cores, GPUs or machines, from your own loop."""
 
+import shoal.launcher.head_start as _head_start  # noqa: F401  # It has to come before torch.
 from shoal import naming
 from shoal.algorithms.adaptive_sgd import AdaptiveSGD
 from shoal.algorithms.algorithm import Algorithm

@@ -404,6 +404,14 @@ def test_a_restart_is_reported_with_its_quartiles(invoke, monkeypatch):
     assert "Speed over torchrun: 2.00" in output
 
 
+def test_a_start_is_compared_with_one_plain_process(invoke, monkeypatch):
+    spans = {"Shoal": 2.2, "DDP": 4.4, "one process": 2.0}
+    monkeypatch.setattr(
+        whole_jobs, "_time_epoch", lambda who, *_: {"launch to first step": spans[who]}
+    )
+    assert "Time over that of one process: 1.10 (1.10-1.10)" in invoke("start --rounds 3", "")
+
+
 def test_an_epoch_is_timed_within_its_job(monkeypatch, tmp_path):
     def run_script():
         with contextlib.chdir(tmp_path):
@@ -414,6 +422,8 @@ def test_an_epoch_is_timed_within_its_job(monkeypatch, tmp_path):
         for name, content in files.items():
             (tmp_path / name).write_bytes(content)
         assert (b"shoal" in files["train.py"]) != ("torch.distributed.run" in words)
+        for earlier in tmp_path.glob("times-*"):
+            earlier.unlink()
         job = mock.Mock(folder=tmp_path, launched_at=time.time())
         forked(run_script, replicas)
         yield job

@@ -13,10 +13,10 @@ from shoal.bench.saving import save
 from shoal.bench.soaking import soak
 from shoal.bench.steps import backend, embedding, profile, threads
 from shoal.bench.training import train
-from shoal.bench.whole_jobs import epoch, restart
+from shoal.bench.whole_jobs import epoch, restart, start
 
 _COMMANDS = (
-    *(collectives, train, epoch, loader, soak, profile),
+    *(collectives, train, start, epoch, loader, soak, profile),
     *(embedding, threads, backend, restart, save),
 )
 

@@ -1,4 +1,4 @@
-"""The commands that time whole jobs, under `shoal run` and under torchrun: epoch and restart.
+"""The commands that time whole jobs, under `shoal run` and torchrun: start, epoch and restart.
 
 The scripts are text so that torchrun's import none of Shoal.
 """
@@ -6,6 +6,7 @@ The scripts are text so that torchrun's import none of Shoal.
 import json
 import os
 import signal
+import sys
 import time
 from itertools import count
 from typing import Annotated
@@ -21,6 +22,8 @@ from shoal.bench.workloads import MLPS, ROWS_A_REPLICA
 
 _DEADLINE_SECONDS = 120.0
 _TRAINING_SECONDS = 1.0  # Before the kill.
+_PLAIN = "one process"  # Started by `python`, with all the cores.
+_FIRST_STEP = "launch to first step"
 
 # Each worker leaves a file with the times at which its epoch began, took its first step and ended.
 _EPOCH = """
@@ -37,7 +40,7 @@ def train(model, optimizer, batches):
         optimizer.step()
         if step == 0:
             stepped = time.time()
-    Path(f"times-{os.environ['RANK']}").write_text(json.dumps([began, stepped, time.time()]))
+    Path(f"times-{os.getpid()}").write_text(json.dumps([began, stepped, time.time()]))
 
 widths, rows, workers, global_batch_size = json.loads(Path("settings").read_text())
 torch.set_flush_denormal(True)
@@ -64,6 +67,9 @@ loader = DataLoader(data, batch_size, sampler=DistributedSampler(data), num_work
 train(model, optimizer, loader)
 del model
 torch.distributed.destroy_process_group()
+""",
+    _PLAIN: """
+train(model, optimizer, DataLoader(data, global_batch_size, shuffle=True, num_workers=workers))
 """,
 }
 
@@ -114,6 +120,19 @@ train(nn.parallel.DistributedDataParallel(model), optimizer, start, save)
 }
 
 
+def start(replicas: Replicas = 2, rounds: Rounds = 7) -> Chart:
+    """From the command to the first step, beside one plain process and torchrun with DDP."""
+    global_batch_size = ROWS_A_REPLICA * replicas
+    settings = json.dumps([MLPS["small-mlp"], global_batch_size, 0, global_batch_size])
+    samples = take_turns(
+        _EPOCH_ENDINGS, rounds, lambda who: _time_epoch(who, settings, replicas)[_FIRST_STEP]
+    )
+    title = f"From the command to the first step on {replicas} replicas"
+    chart = Comparisons(title, "span", {_FIRST_STEP: samples}).show()
+    print(f"Time over that of one process: {describe_speed(samples, 'Shoal', of=_PLAIN)}")
+    return chart
+
+
 def epoch(
     replicas: Replicas = 2,
     rounds: Rounds = 7,
@@ -125,7 +144,7 @@ def epoch(
     if model not in MLPS:
         raise ValueError(f"An epoch trains an MLP, not {model!r}. Use one of {', '.join(MLPS)}.")
     settings = json.dumps([MLPS[model], rows, workers, ROWS_A_REPLICA * replicas])
-    jobs = take_turns(_EPOCH_ENDINGS, rounds, lambda who: _time_epoch(who, settings, replicas))
+    jobs = take_turns(("Shoal", "DDP"), rounds, lambda who: _time_epoch(who, settings, replicas))
     spans = {
         span: {who: [job[span] for job in jobs[who]] for who in jobs} for span in jobs["DDP"][0]
     }
@@ -134,15 +153,18 @@ def epoch(
 
 
 def _time_epoch(name: str, settings: str, replicas: int) -> dict[str, float]:
-    words = [*launcher_words("torchrun" if name == "DDP" else name, replicas), "train.py"]
+    if name == _PLAIN:
+        words, replicas = [sys.executable], 1
+    else:
+        words = launcher_words("torchrun" if name == "DDP" else name, replicas)
     files = {"train.py": (_EPOCH + _EPOCH_ENDINGS[name]).encode(), "settings": settings.encode()}
-    with running(words, replicas, files) as job:
+    with running([*words, "train.py"], replicas, files) as job:
         job.finish()
         exited = time.time()
-        times = [json.loads((job.folder / f"times-{rank}").read_text()) for rank in range(replicas)]
+        times = [json.loads(file.read_text()) for file in job.folder.glob("times-*")]
     began, stepped, ended = map(max, zip(*times, strict=True))  # The slowest replica counts.
     return {
-        "launch to first step": stepped - job.launched_at,
+        _FIRST_STEP: stepped - job.launched_at,
         "the epoch alone": ended - began,
         "launch to exit": exited - job.launched_at,
     }

@@ -7,10 +7,11 @@ from pathlib import Path
 
 if __name__ == "__main__":
     folder, rank = Path(sys.argv.pop()), os.environ.get("RANK")
-    (folder / f"result-{rank}").unlink(missing_ok=True)  # That of an earlier generation.
     with (folder / "call").open("rb") as file:
         sys.path[:] = pickle.load(file)
         fn, args = pickle.load(file)
+    # That of an earlier generation. This comes after the imports, since it would end a rehearsal.
+    (folder / f"result-{rank}").unlink(missing_ok=True)
     result = fn(*args)
 
     if rank is not None:  # A `ps` task has no rank, and no result.

@@ -4,7 +4,6 @@ A generation is the processes that start together. A restart, or a change of hos
 """
 
 import json
-import os
 import secrets
 import signal
 import socket
@@ -15,10 +14,10 @@ from typing import NamedTuple
 
 from shoal.base import environment
 from shoal.cluster.addresses import LOOPBACK, join_address
-from shoal.cluster.machine import usable_cores
 from shoal.launcher.failures import Failure
 from shoal.launcher.plan import Plan
 from shoal.launcher.processes import WorkerProcesses
+from shoal.launcher.starter import Starter
 from shoal.launcher.status_bus import Roster
 
 _CLEAN_UP_SECONDS = 3.0
@@ -35,10 +34,11 @@ class Placement(NamedTuple):
 
 
 class Generation:
-    def __init__(self, plan: Plan, placement: Placement, folder: Path) -> None:
+    def __init__(self, plan: Plan, placement: Placement, starter: Starter, folder: Path) -> None:
         self.placement = placement
-        self.workers = WorkerProcesses(folder, all_output=plan.all_output)
-        self._servers = WorkerProcesses(folder, is_ps=True) if plan.ps else None
+        self.starter = starter
+        self.workers = WorkerProcesses(starter, folder, all_output=plan.all_output)
+        self._servers = WorkerProcesses(starter, folder, is_ps=True) if plan.ps else None
         self._plan = plan
         self._cluster = LocalCluster(plan.replicas, plan.ps) if plan.ps else None
         self._secret = environment.secret() or secrets.token_hex(32)
@@ -46,15 +46,19 @@ class Generation:
         self._pause_file = folder / "paused"
 
     def start(self) -> None:
+        tasks: list[tuple[WorkerProcesses, int, dict[str, str]]] = []
         if self._servers is not None:
             for index in range(self._plan.ps):
                 variables = self._variables("ps", index)
                 for name in self._torchrun_variables(0):  # It has no rank, even if we had one.
                     variables.pop(name, None)
-                self._servers.start(index, self._plan.command, variables)
+                tasks.append((self._servers, index, _as_text(variables)))
         for rank in self.placement.ranks:
             variables = self._variables("worker", rank) | self._torchrun_variables(rank)
-            self.workers.start(rank, self._plan.command, variables)
+            tasks.append((self.workers, rank, _as_text(variables)))
+        self.starter.rehearse({owner.name(rank): texts for owner, rank, texts in tasks})
+        for owner, rank, texts in tasks:
+            owner.start(rank, self._plan.command, texts)
 
     def failures(self) -> list[Failure]:
         return self.workers.failures() + (self._servers.failures() if self._servers else [])
@@ -104,10 +108,7 @@ class Generation:
     def _variables(self, job: str, index: int) -> dict[str, object]:
         """The user's variables, over our defaults and under those that describe the job."""
         plan = self._plan
-        defaults: dict[str, object] = {
-            "OMP_NUM_THREADS": max(1, usable_cores() // (plan.replicas + plan.ps)),
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
-        }
+        defaults: dict[str, object] = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
         fixed: dict[str, object] = {
             "SHOAL_TIMEOUT": environment.timeout(plan.timeout),
             "SHOAL_GRACE": plan.grace_seconds,
@@ -123,12 +124,14 @@ class Generation:
             defaults["GLOO_SOCKET_IFNAME"] = loopback_interface()  # For the user's process group.
         if self.placement.can_debug:
             fixed["SHOAL_PAUSE_FILE"] = self._pause_file
-        if plan.profile:
-            fixed["SHOAL_PROFILE"] = plan.profile
         if plan.interface:
             fixed["GLOO_SOCKET_IFNAME"] = plan.interface
             fixed["NCCL_SOCKET_IFNAME"] = f"={plan.interface}"  # Without "=" it is a prefix.
-        return {**defaults, **os.environ, **fixed}
+        return {**defaults, **self.starter.variables, **fixed}
+
+
+def _as_text(variables: dict[str, object]) -> dict[str, str]:
+    return {name: str(value) for name, value in variables.items()}
 
 
 class LocalCluster:

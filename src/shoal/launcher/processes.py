@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -15,9 +14,9 @@ from shoal.base import duplicate_output
 from shoal.launcher.failures import Failure
 from shoal.launcher.keyboard import Keyboard, has_terminal
 from shoal.launcher.output import STREAMS, relay
+from shoal.launcher.starter import Starter
+from shoal.launcher.template import ForkedProcess, Start
 from shoal.launcher.worker_debugger import DESCRIPTOR_VARIABLE
-
-_WORKER = Path(__file__).with_name("worker.py")
 
 # The keeper leads the workers' process group, which their children inherit. Its input closes when
 # the launcher ends, however that happens, and it then kills the whole group.
@@ -27,7 +26,10 @@ _KEEPER = "trap '' HUP INT QUIT TERM USR1 TTIN TTOU; read -r _; kill -s KILL 0"
 class WorkerProcesses:
     """The replicas' processes; or with `is_ps`, the `ps` tasks, whose ranks are their indices."""
 
-    def __init__(self, folder: Path, is_ps: bool = False, all_output: bool = True) -> None:
+    def __init__(
+        self, starter: Starter, folder: Path, is_ps: bool = False, all_output: bool = True
+    ) -> None:
+        self._starter = starter
         self._folder = folder
         self._is_ps = is_ps
         self._all_output = all_output
@@ -38,7 +40,7 @@ class WorkerProcesses:
             stderr=subprocess.DEVNULL,
             process_group=0,
         )
-        self._workers: dict[int, subprocess.Popen[bytes]] = {}
+        self._workers: dict[int, subprocess.Popen[bytes] | ForkedProcess] = {}
         self._relays: list[threading.Thread] = []
         self._ending = threading.Event()
         self._keyboard: Keyboard | None = None
@@ -48,15 +50,14 @@ class WorkerProcesses:
         """Whether the chief is here, and waits at its debugger's prompt."""
         return self._keyboard is not None and self._keyboard.is_asked
 
-    def start(self, rank: int, command: Sequence[str], variables: Mapping[str, object]) -> None:
+    def start(self, rank: int, command: Sequence[str], variables: Mapping[str, str]) -> None:
         """Start a script or `-m module` as `rank`."""
         self._failure_file(rank).unlink(missing_ok=True)
-        label, is_chief = f"[{self._name(rank)}] ", rank == 0 and not self._is_ps
-        keyboard, inherited = None, []
+        label, is_chief = f"[{self.name(rank)}] ", rank == 0 and not self._is_ps
+        keyboard, inherited = None, {}
         if is_chief and has_terminal():
             keyboard = self._keyboard = Keyboard()
-            inherited = [keyboard.workers_end]
-            variables = {**variables, DESCRIPTOR_VARIABLE: keyboard.workers_end}
+            inherited = {DESCRIPTOR_VARIABLE: keyboard.workers_end}
         relays = [
             relay(name, label, is_chief, self._ending, keyboard if name == "stdout" else None)
             for name in STREAMS
@@ -65,18 +66,12 @@ class WorkerProcesses:
         self._relays += threads
         watched = "" if is_chief or self._all_output else duplicate_output.identify(outputs[0])
         variables = {**variables, "SHOAL_WATCHED_PIPE": watched}
+        arguments = [str(self._failure_file(rank)), *command]
+        start = Start(arguments, variables, outputs, inherited, self._keeper.pid)
         try:
-            self._workers[rank] = subprocess.Popen(
-                [sys.executable, "-u", "-P", str(_WORKER), str(self._failure_file(rank)), *command],
-                env={name: str(value) for name, value in variables.items()},
-                stdin=subprocess.DEVNULL,
-                stdout=outputs[0],
-                stderr=outputs[1],
-                pass_fds=inherited,
-                process_group=self._keeper.pid,
-            )
+            self._workers[rank] = self._starter.start(self.name(rank), start)
         finally:
-            for descriptor in (*outputs, *inherited):
+            for descriptor in (*outputs, *inherited.values()):
                 os.close(descriptor)
 
     def exit_codes(self) -> dict[int, int | None]:
@@ -126,8 +121,8 @@ class WorkerProcesses:
             for thread in self._relays:
                 thread.join(max(0, deadline - time.monotonic()))
 
-    def _name(self, rank: int) -> str:
+    def name(self, rank: int) -> str:
         return f"ps {rank}" if self._is_ps else str(rank)
 
     def _failure_file(self, rank: int) -> Path:
-        return self._folder / f"failure-{self._name(rank)}.json"
+        return self._folder / f"failure-{self.name(rank)}.json"

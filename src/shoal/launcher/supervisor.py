@@ -21,6 +21,7 @@ from shoal.launcher.generation import Generation
 from shoal.launcher.membership import JobStatus, Membership
 from shoal.launcher.output import flush, say
 from shoal.launcher.plan import Plan
+from shoal.launcher.starter import Starter
 from shoal.launcher.status_bus import FAILED, FINISHED
 
 _POLL_SECONDS = 0.02
@@ -96,12 +97,13 @@ def run_job(plan: Plan) -> FailureReport | None:
 def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | None:
     with (
         TemporaryDirectory(prefix="shoal-") as folder,
+        closing(Starter(plan, lambda: sigterm.has_come)) as starter,
         closing(Membership(plan)) as membership,
     ):
         bus, generation, restarts = membership.bus, None, 0
         try:
             while placement := membership.join(restarts, sigterm.check):
-                generation = Generation(plan, placement, Path(folder))
+                generation = Generation(plan, placement, starter, Path(folder))
                 generation.start()
                 outcome = _Supervisor(plan, membership, generation, sigterm).watch()
                 if isinstance(outcome, FailureReport):
@@ -140,6 +142,7 @@ class _Supervisor:
 
     def watch(self) -> Next | FailureReport:
         while True:
+            self._generation.starter.tend()
             job = self._poll()
             if job.is_finished and not job.failures:
                 return self._finish()

@@ -1,9 +1,12 @@
 """What each launched process runs: the user's script, with a failure written down, not printed.
 
 The launcher can then report one traceback instead of many. This file is run by its path and
-imports neither Shoal nor torch, so the script starts as it would under plain `python`.
+imports neither Shoal nor torch, so the script starts as it would under plain `python`. Rehearsals
+and the template start here too, so that the script finds the same interpreter under all three.
 
 Usage: worker.py FAILURE_FILE (SCRIPT | -m MODULE) [ARGUMENT ...]
+       worker.py --rehearse (SCRIPT | -m MODULE) [ARGUMENT ...]
+       worker.py --template DESCRIPTOR [TITLE ...]
 """
 
 import gc
@@ -21,10 +24,15 @@ _START_UP_SECONDS = 5.0
 
 
 def main() -> None:
-    failure_file, target, *arguments = sys.argv[1:]
+    words = sys.argv[1:]
+    if words[0] == "--rehearse":
+        load("worker_rehearsal").rehearse(lambda: run_as_main(words[1], words[2:]))
+    if words[0] == "--template":
+        words = load("worker_template").serve(int(words[1]))  # It returns in each forked worker.
+    failure_file, target, *arguments = words
     pid = os.getpid()
     postpone_full_collections()
-    adapt_debugger()
+    load("worker_debugger").install()
     try:
         run_as_main(target, arguments)
     # As after any uncaught error, `sys.last_value` tells exit handlers not to wait for the others.
@@ -50,6 +58,8 @@ def run_as_main(target: str, arguments: list[str]) -> None:
     # Unlike runpy's, this module is still `__main__` for exit handlers and threads that run on.
     sys.modules["__shoal_worker__"] = sys.modules["__main__"]
     script = sys.modules["__main__"] = ModuleType("__main__")
+    if "__mp_main__" in sys.modules:  # An alias that `multiprocessing` makes when it is imported.
+        sys.modules["__mp_main__"] = script
     if target == "-m":
         sys.argv = arguments
         sys.path.insert(0, os.getcwd())
@@ -61,13 +71,13 @@ def run_as_main(target: str, arguments: list[str]) -> None:
         exec(compile(Path(target).read_bytes(), script.__file__, "exec"), vars(script))
 
 
-def adapt_debugger() -> None:
-    """Its module is loaded by path too, since importing it by name would import all of Shoal."""
-    spec = spec_from_file_location("shoal_debugger", Path(__file__).with_name("worker_debugger.py"))
+def load(name: str) -> ModuleType:
+    """A module beside this one. Importing it by name would import all of Shoal."""
+    spec = spec_from_file_location(f"shoal_{name}", Path(__file__).with_name(f"{name}.py"))
     assert spec is not None
     assert spec.loader is not None
     spec.loader.exec_module(module := module_from_spec(spec))
-    module.install()
+    return module
 
 
 def postpone_full_collections() -> None:

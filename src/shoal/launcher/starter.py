@@ -1,0 +1,71 @@
+"""How a job's processes start, in every generation: forked from the template, or afresh."""
+
+import subprocess
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from shoal.launcher import head_start
+from shoal.launcher.plan import Plan
+from shoal.launcher.template import (
+    CAN_FORK,
+    ForkedProcess,
+    Start,
+    Template,
+    import_variables,
+    rehearse,
+)
+from shoal.launcher.worker_template import COMPILER, compiler_note
+
+
+class Starter:
+    """For each generation call `rehearse`, then `start` for each process, then `tend` often."""
+
+    def __init__(self, plan: Plan, is_stopping: Callable[[], bool]) -> None:
+        self.variables = import_variables(plan.replicas + plan.ps, plan.profile)
+        self._plan = plan
+        self._is_stopping = is_stopping
+        self._may_restart = plan.max_restarts > 0 or plan.is_elastic
+        self._template = head_start.take(self.variables)
+        self._rehearsals: dict[str, Any] = {}
+        self._awaited_notes: list[Path] = []
+
+    def rehearse(self, variables: Mapping[str, dict[str, str]]) -> None:
+        """Find out which of these processes, given by name, can be forked."""
+        self._rehearsals, self._awaited_notes = {}, []
+        if CAN_FORK and (self._template or self._may_restart or len(variables) > 1):
+            reports = rehearse(self._plan.command, list(variables.values()))
+            self._rehearsals = dict(zip(variables, reports, strict=True))
+        is_needed = any(self._rehearsals.values())
+        if self._template and (self._template.was_killed or not is_needed):
+            self.close()
+        if is_needed and self._template is None:
+            self._template = Template(self.variables, self._plan.command)
+
+    def start(self, name: str, start: Start) -> "subprocess.Popen[bytes] | ForkedProcess":
+        note = compiler_note(start.arguments[0])
+        note.unlink(missing_ok=True)
+        process = None
+        if self._template and (rehearsal := self._rehearsals.get(name)):
+            process = self._template.fork(start, rehearsal, self._is_stopping)
+        if process and "RANK" in start.variables:  # A `ps` task may never need the compiler.
+            self._awaited_notes.append(note)
+        return process or start.afresh()
+
+    def tend(self) -> None:
+        """While the workers run, get the template ready for a restart, or end it if none can come.
+
+        The compiler is nearly half of a start, since every optimizer imports it. But it reads many
+        variables, which a script may set after `import torch`, beyond a rehearsal's reach. So the
+        template imports it only once the workers have done so under the variables that they got.
+        """
+        if not self._may_restart:
+            self.close()
+        elif self._template and self._awaited_notes and all(map(Path.exists, self._awaited_notes)):
+            self._awaited_notes = []
+            self._template.preload(COMPILER)
+
+    def close(self) -> None:
+        if self._template is not None:
+            self._template.close()
+        self._template = None
