@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import resource
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +23,8 @@ def copied_pages(address: int, nbytes: int) -> np.ndarray:
 
 def page_faults() -> int:
     """How many this process has had. No page is copied without one."""
+    import resource  # Windows has none.
+
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_minflt + usage.ru_majflt
 
