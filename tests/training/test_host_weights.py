@@ -14,7 +14,7 @@ from torch import nn, optim
 
 from shoal.base import pages
 from tests.support.harness import run
-from tests.support.models import Plain, assert_same_as_one_process, everything
+from tests.support.models import Plain, assert_same_as_one_process, check_loops, everything
 
 
 class Net(nn.Module):
@@ -180,6 +180,30 @@ def test_memory_that_the_script_also_holds_goes_on_showing_the_weights():
     names, arrays = zip(*run(2, job), strict=True)
     assert names == (["head.weight"],) * 2
     assert_same_as_one_process(arrays, job(Plain())[1], 1e-9)
+
+
+def test_parameters_on_the_same_memory_each_get_their_update():
+    def train(strategy, steps_before):
+        # With decay, the two updates must also come in the optimizer's order.
+        loop = Loop(strategy, partial(optim.AdamW, weight_decay=10))
+        loop.step(steps_before)
+        loop.model.turned.data = loop.model.body.weight.data.t()
+        loop.step(3)
+        return everything(loop.model, loop.optimizer)
+
+    check_loops(2, {f"tied after {n}": partial(train, steps_before=n) for n in (0, 2)})
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs torch 2.10")
+def test_gradients_may_have_another_dtype_than_their_weights():
+    def train(strategy):
+        model = Net()
+        model.body.weight.grad_dtype = torch.float32
+        loop = Loop(strategy, partial(optim.SGD, lr=0.1), model)
+        loop.step(3)
+        return everything(loop.model, loop.optimizer)
+
+    check_loops(2, {"float32": train}, 1e-7)
 
 
 def test_weights_are_copied_where_one_replica_cannot_see_its_pages():

@@ -22,7 +22,7 @@ from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError, share_region, tensor_in
 from shoal.training.fused_steps import FusedStep, Needs, find_needs, plan_steps
 from shoal.training.host_weights import HostWeights
-from shoal.training.shards import Shard, can_be_cut, divide
+from shoal.training.shards import Shard, are_apart, can_be_cut, divide
 from shoal.training.updates import Update
 
 # These treat every element independently. Their subclasses may not.
@@ -197,11 +197,9 @@ class HostUpdate(Update):
             for parameter in group["params"]
             if parameter.grad is not None or id(parameter) in known
         ]
-        states = [optimizer.state.get(parameter, {}) for parameter, _ in chosen]
-        suitable = len({id(parameter) for parameter, _ in chosen}) == len(chosen) and all(
-            can_be_cut(parameter, state)
-            for (parameter, _), state in zip(chosen, states, strict=True)
-        )
+        parameters = [parameter for parameter, _ in chosen]
+        states = [optimizer.state.get(parameter, {}) for parameter in parameters]
+        suitable = all(map(can_be_cut, parameters, states)) and are_apart(parameters)
         contents = digest([sorted(state.items()) for state in states])
         answers = all_gather_json(self._host, _STATE, [suitable, contents])
         if any(theirs != contents for _, theirs in answers):
@@ -213,7 +211,7 @@ class HostUpdate(Update):
             return False
 
         self._drop_shards()
-        self._divided = [parameter for parameter, _ in chosen]
+        self._divided = parameters
         targets = self._weights.share(self._divided)
         division = divide([parameter.numel() for parameter in self._divided], self._host.size)
         for (parameter, group), state, shared, cuts in zip(

@@ -1,6 +1,7 @@
 """Cutting parameters into shards, so that each replica of a host has about as much to update."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -76,6 +77,18 @@ def can_be_cut(parameter: Tensor, state: dict[str, Any]) -> bool:
     return (
         parameter.is_cpu
         and type(parameter) in (Tensor, torch.nn.Parameter)
+        and getattr(parameter, "grad_dtype", parameter.dtype) == parameter.dtype  # From torch 2.10.
         and parameter.permute(memory_order(parameter)).is_contiguous()
         and all(isinstance(v, Tensor) and v.shape in ((), parameter.shape) for v in state.values())
     )
+
+
+def are_apart(parameters: Sequence[Tensor]) -> bool:
+    """Whether no two of these, which `can_be_cut`, are the same or lie on the same memory.
+
+    One that is tied, as by `a.data = b.data`, gets both updates in turn. Two owners would each
+    overwrite the other's.
+    """
+    spans = sorted((p.data_ptr(), p.data_ptr() + p.nbytes) for p in parameters if p.numel())
+    are_distinct = len(set(map(id, parameters))) == len(parameters)
+    return are_distinct and all(stop <= start for (_, stop), (start, _) in pairwise(spans))
