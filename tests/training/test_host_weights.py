@@ -260,3 +260,15 @@ def test_an_edit_of_any_one_element_of_a_gradient_is_noticed():
         return len(set(sums))
 
     assert run(2, job) == [1005] * 2
+
+
+def test_a_weight_that_is_trimmed_where_it_lies_goes_on_training():
+    def job(strategy):
+        loop = Loop(strategy, partial(optim.SGD, lr=0.1))
+        loop.step(2)
+        for parameter in loop.model.head.parameters():
+            parameter.data = parameter.data[:15]
+        loop.step(2)
+        return loop.model.state_dict()
+
+    assert_same_as_one_process(run(2, job), job(Plain()), 1e-9)

@@ -30,7 +30,7 @@ class ModelWatch:
         # `model.to` and `.data = ...` swap a parameter's storage. While we refer to the old one,
         # no other can take its address.
         self._storages = [StorageWeakRef(p.untyped_storage()) for p in self._parameters]
-        self._addresses = list(map(compat.storage_id, self._parameters))
+        self._memory = self._describe_memory()
 
     def has_changed(self) -> bool:
         values = list(chain.from_iterable(map(dict.values, self._dicts)))
@@ -38,4 +38,9 @@ class ModelWatch:
         return not is_same or self.has_moved()
 
     def has_moved(self) -> bool:
-        return list(map(compat.storage_id, self._parameters)) != self._addresses
+        return self._describe_memory() != self._memory
+
+    def _describe_memory(self) -> list[int]:
+        """Lengths too, since `p.data = p.data[:n]` keeps the storage."""
+        parameters = self._parameters
+        return [*map(compat.storage_id, parameters), *map(torch.numel, parameters)]
