@@ -32,6 +32,10 @@ _MOST_FORMS = 4096
 _IS_NEW, _DIFFERS, _WAS_ALONE, _IS_AHEAD = 1, 2, 4, 8  # The first two are of the model's form.
 _CALLS_AHEAD = 4
 
+# Classes of modules that hold a trainer, whose state changes at every step and cannot be put back
+# after a trial. Their `forward` counts as part of the script, and their children are divided.
+PART_OF_THE_SCRIPT: set[type[nn.Module]] = set()
+
 
 class DistributedModel:
     def __init__(
@@ -75,6 +79,8 @@ class DistributedModel:
 
     def _wrap_modules(self) -> None:
         for name, module in self._model.named_modules():
+            if isinstance(module, tuple(PART_OF_THE_SCRIPT)):
+                continue
             is_compiled = compat.uncompiled_module(module) is not module
             if not is_compiled and compat.attached(module, DividedModule) is None:
                 divided = DividedModule(compat.plain_key(name), module, self)
