@@ -45,11 +45,16 @@ def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None
 
 def load_weights(model: nn.Module, state: dict[str, Any], strict: bool = True) -> Any:
     """`model.load_state_dict`. Every replica passes the whole state, and keeps its own rows."""
+    return model.load_state_dict(laid_out_for(model, state), strict=strict)
+
+
+def laid_out_for(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """A whole state dict, cut down to what this replica's `model.load_state_dict` takes."""
     current = dict(model.named_parameters(remove_duplicate=False)) | model.state_dict()
     own = copy.copy(state)  # With its `_metadata`, which has the layers' versions.
     for name, whole in state.items():
         own[name] = _laid_out_like(current.get(name), whole)
-    return model.load_state_dict(own, strict=strict)
+    return own
 
 
 def _laid_out_like(parameter: Any, whole: Tensor) -> Tensor:
