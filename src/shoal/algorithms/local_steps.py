@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from shoal.base import compat
 from shoal.base.optimizers import parameters_of
-from shoal.training.gradients import accumulator, is_differentiable
+from shoal.training.gradients import accumulator, needs_a_row
 from shoal.training.optimizer_finder import optimizer_finder
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
@@ -93,7 +93,7 @@ class _Screen:
         self.remove()
         parameters = model.parameters() if (model := self._model()) is not None else ()
         # A node's hooks last only as long as it does.
-        self._nodes = [accumulator(p) for p in parameters if p.is_leaf and is_differentiable(p)]
+        self._nodes = [accumulator(p) for p in parameters if p.is_leaf and needs_a_row(p)]
         self._hooks = [node.register_prehook(self._hook) for node in self._nodes]
 
     def remove(self) -> None:

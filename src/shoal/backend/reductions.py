@@ -1,4 +1,4 @@
-"""The collectives that combine tensors. Each is one all-reduce, of which a rank keeps some pieces.
+"""The collectives that combine tensors. Most are one all-reduce, of which a rank keeps some pieces.
 
 Each function takes the arguments of a `ProcessGroup` method and returns a plan, or None to leave
 the call to Gloo or NCCL, by the same rule as in `transfers.py`.
@@ -41,6 +41,7 @@ class Reduction(NamedTuple):
     outputs: list[Tensor]
     starts: list[int] | None  # Of each output in the total. None if this rank keeps nothing.
     root: int | None = None
+    is_plain_scatter: bool = False  # Of one tensor, in equal parts, which needs no all-reduce.
 
     @property
     def fits_shared_memory(self) -> bool:
@@ -58,6 +59,14 @@ class Reduction(NamedTuple):
         call = call_on(self.name, self.terms, repr(op), *where)
         if self.outputs is self.terms and self.starts == [0] and not is_widened:
             return group.all_reduce_many(call, [self.terms[0].data], op)  # In place.
+        if self.is_plain_scatter and not is_widened:
+            output = self.outputs[0].data
+            own = torch.empty_like(
+                output, memory_format=torch.contiguous_format
+            )  # They may overlap.
+            group.reduce_scatter_into(call, own, self.terms[0].data.contiguous(), op)
+            output.copy_(own)
+            return
         total = self._joined()
         group.all_reduce_many(call, [total], "sum" if is_widened and op == "mean" else op)
         self._deliver(total, group.size)
@@ -138,7 +147,8 @@ def reduce_scatter_single_coalesced(
         start + place.rank * part.numel()
         for start, part in zip(_starts(wholes), parts, strict=True)
     ]
-    return Reduction("reduce_scatter", options.reduceOp.op, [*wholes], [*parts], starts)
+    op, is_plain = options.reduceOp.op, len(wholes) == 1
+    return Reduction("reduce_scatter", op, [*wholes], [*parts], starts, None, is_plain)
 
 
 def _can_join(tensors: list[Tensor]) -> bool:

@@ -29,7 +29,7 @@ def keep_freed_memory(largest_bytes: int) -> None:
 
 def release_freed_memory() -> None:
     """Give back what is kept, after work that will not be repeated."""
-    if _threshold:
+    if platform.libc_ver()[0] == "glibc" and not _is_users_choice():
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -2,21 +2,58 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from shoal.base.errors import ShoalError
 
 _REPAIR = (
-    "Shoal keeps a whole copy of the model on each replica. Give it the plain model, and do not "
-    "shard it afterwards; or train without Shoal's strategies, and save with "
-    "`torch.distributed.checkpoint`."
+    "Give Shoal the plain model, and have it do the sharding: `distribute(model, shard=True)`. Or "
+    "train without Shoal's strategies, and save with `torch.distributed.checkpoint`."
 )
+_GATHERED, _REPLACED = "_shoal_gathered", "_shoal_replaced"  # Attributes of parameters.
+
+P = TypeVar("P", bound=Tensor)
 
 
-def require_whole_model(model: nn.Module, subject: str = "The model") -> None:
-    """Raise `ShoalError` if any part of it is sharded."""
+def is_shard(tensor: object) -> bool:
+    """Whether it is a `DTensor` that comes from `shard=`: a parameter, a gradient or state."""
+    return hasattr(getattr(tensor, "device_mesh", None), "is_shoals")
+
+
+def rows_of(shard: Any) -> slice:
+    """The part of its first axis that this replica holds."""
+    mesh, length = shard.device_mesh, shard.shape[0]
+    each = -(-length // mesh.size())
+    start = min(mesh.get_rank() * each, length)
+    return slice(start, min(start + each, length))
+
+
+def mark_gathered(parameter: P) -> P:
+    """It is the whole tensor that a module holds in place of a shard, during a call."""
+    vars(parameter)[_GATHERED] = True
+    return parameter
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    """Whether it is a shard, or has been gathered from shards. FSDP reduces its gradient."""
+    return _GATHERED in vars(parameter) or is_shard(parameter)
+
+
+def mark_replaced(parameter: Tensor) -> None:
+    """A shard has taken its place, so it will never have a gradient again."""
+    vars(parameter)[_REPLACED] = True
+
+
+def was_replaced(parameter: Tensor) -> bool:
+    return _REPLACED in vars(parameter)
+
+
+def require_whole_model(
+    model: nn.Module, subject: str = "The model", *, or_ours: bool = False
+) -> None:
+    """Raise `ShoalError` if any part of it is sharded; with `or_ours`, by other than `shard=`."""
     wrappers = _classes("torch.distributed.fsdp", "FSDPModule", "FullyShardedDataParallel")
     # By class as well: during a forward, FSDP lends its modules whole parameters.
     for path, module in model.named_modules() if wrappers else ():
@@ -24,7 +61,10 @@ def require_whole_model(model: nn.Module, subject: str = "The model") -> None:
             how = "FSDP" if hasattr(module, "_fsdp_wrapped_module") else "`fully_shard` (FSDP)"
             where = f", at `{path}`" if path else ""
             raise ShoalError(f"{subject} is sharded by {how}{where}. {_REPAIR}")
-    require_whole_tensors((*model.named_parameters(), *model.named_buffers()), subject)
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    require_whole_tensors(
+        [each for each in tensors if not (or_ours and is_shard(each[1]))], subject
+    )
 
 
 def require_whole_tensors(tensors: Iterable[tuple[str, Any]], subject: str) -> None:

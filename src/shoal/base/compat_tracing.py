@@ -19,6 +19,7 @@ _transforms: Any = torch._C._functorch.peek_interpreter_stack
 
 # Installs the compiler's callback for this thread, or None, and returns the one that was there.
 set_compiler: Callable[[Any], Any] = _frames.set_eval_frame
+without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 GLOBAL_MODULE_HOOKS = (

@@ -49,6 +49,9 @@ class Channel:
     def reduce(self, key: int, dtype: int, op: int, /, *address_and_bytes: int) -> bool:
         """Combine the segments in place; False if keys or segments differ."""
 
+    def reduce_scatter(self, key: int, dtype: int, op: int, /, *address_and_bytes: int) -> bool:
+        """Fill the first segment with all ranks' parts for this one, of their second, combined."""
+
     def broadcast(self, key: int, /, *address_bytes_and_root: int) -> bool:
         """Copy each segment from its root; False if keys or segments differ."""
 

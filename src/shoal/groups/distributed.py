@@ -206,6 +206,16 @@ class DistributedGroup(Group):
         self._run(call, mine, lambda group: group.allgather(parts, mine))
 
     @timed("exchange")
+    def reduce_scatter_into(self, call: Call, output: Tensor, tensor: Tensor, op: Op) -> None:
+        if not (self.on_nccl and tensor.is_cuda and op in ("sum", "mean")):
+            return super().reduce_scatter_into(call, output, tensor, op)
+        self._require_usable()
+        self._agree(call, [tensor])
+        parts = [*tensor.view(self.size, *output.shape)]
+        kind = dist.ReduceOp.AVG if op == "mean" else dist.ReduceOp.SUM
+        self._run(call, tensor, lambda group: group.reduce_scatter(output, parts, kind))
+
+    @timed("exchange")
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
         if not self._agree(call, tensors, roots):
             return False

@@ -270,6 +270,15 @@ class Group(ABC):
         output[self.rank].copy_(tensor)
         self.broadcast_many(call, output.unbind(), range(self.size))
 
+    def reduce_scatter_into(self, call: Call, output: Tensor, tensor: Tensor, op: Op) -> None:
+        """Fill `output` with this member's part of the combined `tensor`, which has one for each.
+
+        Both are contiguous and detached. Where a transport has no better way, it combines them all.
+        """
+        total = tensor.clone()
+        self.all_reduce_many(call, [total], op)
+        output.copy_(total.view(self.size, *output.shape)[self.rank])
+
     def persistent_broadcast(
         self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
     ) -> Callable[[], None]:

@@ -105,6 +105,16 @@ class SharedMemoryGroup(Group):
         broadcast = partial(self._channel.broadcast, call.key)
         return through_the_host(tensors, lambda staged: broadcast(*_spans(staged, roots)))
 
+    @_exchanging
+    def reduce_scatter_into(self, call: Call, output: Tensor, tensor: Tensor, op: Op) -> None:
+        if not (tensor.is_cpu and tensor.dtype in _DTYPES):
+            return super().reduce_scatter_into(call, output, tensor, op)
+        self._require_usable()
+        self._channel.call = call
+        spans = _spans([output, tensor])
+        if not self._channel.reduce_scatter(call.key, _DTYPES[tensor.dtype], _OPS[op], *spans):
+            self._mismatch(call)
+
     def persistent_broadcast(
         self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]
     ) -> Callable[[], None]:

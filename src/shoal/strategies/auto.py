@@ -7,6 +7,7 @@ from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
 from shoal.groups.connect import choose_transport
 from shoal.replicas.context import latest_worker
+from shoal.sharding.blocks import Shard
 from shoal.strategies.devices import device_for_one
 from shoal.strategies.in_process import OneDeviceStrategy
 from shoal.strategies.multi_process import MultiWorkerMirroredStrategy, ParameterServerStrategy
@@ -44,7 +45,12 @@ def get_strategy() -> Strategy:
 
 
 def distribute(
-    thing: T, /, *, batch_dim: int | None = None, algorithm: Algorithm | None = None
+    thing: T,
+    /,
+    *,
+    batch_dim: int | None = None,
+    algorithm: Algorithm | None = None,
+    shard: Shard = False,
 ) -> T:
     """`get_strategy().distribute(...)`: the one line that divides a model's work among replicas."""
-    return get_strategy().distribute(thing, batch_dim=batch_dim, algorithm=algorithm)
+    return get_strategy().distribute(thing, batch_dim=batch_dim, algorithm=algorithm, shard=shard)

@@ -13,7 +13,7 @@ from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat
 from shoal.base.arguments import require_whole_number
 from shoal.data.dataset import DistributedDataset
-from shoal.strategies import preparing
+from shoal.strategies import preparing, sharded
 from shoal.training.prepared import PreparedModel
 from shoal.whole.context import Context
 from shoal.whole.loading.loader import DistributedLoader
@@ -25,7 +25,9 @@ _ALREADY_DISTRIBUTED = (
 )
 
 
-def distribute_model(context: Context, model: nn.Module, batch_dim: Any, algorithm: Any) -> None:
+def distribute_model(
+    context: Context, model: nn.Module, batch_dim: Any, algorithm: Any, shard: Any
+) -> None:
     replica = context.replica
     algorithm = SynchronousSGD() if algorithm is None else algorithm
     if not isinstance(algorithm, SynchronousSGD):
@@ -41,6 +43,7 @@ def distribute_model(context: Context, model: nn.Module, batch_dim: Any, algorit
             record.remove()  # A backbone that was trained first is now part of this model.
             replica.models.discard(record)
     preparing.check_arguments(replica, model, [], algorithm)
+    sharder = sharded.plan(context, model, [], algorithm, shard)
     if replica.num_replicas == 1:
         preparing.new_record(replica, model, [], algorithm).is_whole_batch = True
         return
@@ -57,12 +60,10 @@ def distribute_model(context: Context, model: nn.Module, batch_dim: Any, algorit
         model.to(replica.device)  # "cuda" means this replica's GPU.
     record = preparing.new_record(replica, model, [], averaging)
     record.is_whole_batch = True
-    preparing.attach(replica, record, model, [], averaging, then=divide)
+    preparing.attach(replica, record, model, [], averaging, sharder, then=divide)
 
 
-def distribute_loader(
-    context: Context, loader: Any, batch_dim: Any, algorithm: Any
-) -> DistributedLoader:
+def distribute_loader(context: Context, loader: Any, has_options: bool) -> DistributedLoader:
     if isinstance(loader, (DistributedLoader, DistributedDataset)):
         raise ValueError(_ALREADY_DISTRIBUTED)
     if not _may_hold_batches(loader):
@@ -71,10 +72,10 @@ def distribute_loader(
             "neither. Call `model = distribute(model)` and, if loading is costly, `loader = "
             "distribute(DataLoader(dataset, batch_size=...))`. An optimizer needs no call."
         )
-    if batch_dim is not None or algorithm is not None:
+    if has_options:
         raise ValueError(
-            "`batch_dim` and `algorithm` are a model's options, and this is a loader. Give them "
-            "to `distribute(model, ...)`, and call `distribute(loader)` with neither."
+            "`batch_dim`, `algorithm` and `shard` are a model's options, and this is a loader. "
+            "Give them to `distribute(model, ...)`, and call `distribute(loader)` with none."
         )
     samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
     samplers += [getattr(sampler, "sampler", None) for sampler in samplers]

@@ -28,7 +28,7 @@ from shoal.replicas.context import Work, WorkerContext, state
 from shoal.replicas.copies import Copies
 from shoal.replicas.distributed import regroup, select
 from shoal.replicas.updates import ModelVariables
-from shoal.strategies import preparing
+from shoal.strategies import preparing, sharded
 from shoal.strategies.links import Links
 from shoal.training.replica import Replica
 from shoal.whole.context import Context
@@ -92,7 +92,7 @@ class LocalReplicas(ABC):
 
     @abstractmethod
     def prepare(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
+        self, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm, shard: Any
     ) -> list[Any]:
         """The model and optimizers as the user is to hold them: themselves, or proxies."""
 
@@ -137,19 +137,28 @@ class LocalReplicas(ABC):
             for checkpointer in self.checkpointers:
                 stack.callback(checkpointer._close)
 
-    def _admit(self, model: Any, optimizers: Sequence[Any], algorithm: Algorithm) -> None:
+    def _admit(
+        self, model: Any, optimizers: Sequence[Any], algorithm: Algorithm, shard: Any
+    ) -> sharded.Sharder | None:
         """The part of `prepare` that happens once in a process, before anything is changed."""
         self.context.require_open("`prepare`")
         preparing.check_arguments(self.replicas[0], model, optimizers, algorithm)
         if self.count > 1 and self.context.central_device and not algorithm.averages_gradients:
             raise ValueError(f"{algorithm} needs weights on each replica. Use MirroredStrategy.")
+        sharder = sharded.plan(self.whole, model, optimizers, algorithm, shard)
         self.variables.add(model)
+        return sharder
 
     def _attach(
-        self, index: int, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
+        self,
+        index: int,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        algorithm: Algorithm,
+        sharder: sharded.Sharder | None = None,
     ) -> None:
         """The part of `prepare` that each replica does, to its own copy."""
-        preparing.prepare(self.replicas[index], model, optimizers, algorithm)
+        preparing.prepare(self.replicas[index], model, optimizers, algorithm, sharder)
         timeline.training_begins()
 
 
@@ -177,11 +186,11 @@ class SingleReplica(LocalReplicas):
         return fn(self.replicas[0], value if type(value) is Tensor else select(value, 0, 1))
 
     def prepare(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
+        self, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm, shard: Any
     ) -> list[Any]:
         model, optimizers = self.select((model, optimizers), 0)
-        self._admit(model, optimizers, algorithm)
-        self._attach(0, model, optimizers, algorithm)
+        sharder = self._admit(model, optimizers, algorithm, shard)
+        self._attach(0, model, optimizers, algorithm, sharder)
         return [model, *optimizers]
 
 

@@ -20,6 +20,7 @@ from shoal.base.optimizers import parameters_of
 from shoal.groups.calls import describe, named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
+from shoal.strategies.sharded import Sharder
 from shoal.training.equalising import copy_from_chief
 from shoal.training.gradients import memory_order
 from shoal.training.inputs import watch_inputs
@@ -45,8 +46,6 @@ def check_arguments(
         )
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ValueError("Shoal takes the place of DistributedDataParallel. Pass the plain model.")
-    if replica.num_replicas > 1:
-        require_whole_model(model)
     own = {id(parameter) for parameter in model.parameters()}
     if own and own <= _prepared_parameters(replica):
         gc.collect()  # It may be part of a model that is only waiting to be collected.
@@ -57,6 +56,9 @@ def check_arguments(
             "once to `distribute`, or once to `prepare` with all of its optimizers: "
             "`strategy.prepare(model, first, second)`."
         )
+    if replica.num_replicas > 1:
+        require_whole_model(model)
+    _require_weights(model)
     for optimizer in optimizers:
         if not compat.takes_step_hooks(optimizer):
             raise TypeError(
@@ -73,19 +75,29 @@ def check_arguments(
             )
 
 
+def _require_weights(model: nn.Module) -> None:
+    if name := next((name for name, tensor in _tensors(model).items() if tensor.is_meta), None):
+        raise ValueError(f"`{name}` is on the meta device, so the model has no weights.")
+
+
 def _prepared_parameters(replica: Replica) -> set[int]:
     models = [model for record in replica.models if (model := record.model()) is not None]
     return {id(parameter) for model in models for parameter in model.parameters()}
 
 
 def prepare(
-    replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
+    replica: Replica,
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    algorithm: Algorithm,
+    sharder: Sharder | None = None,
 ) -> None:
     """Give every replica the chief's model and optimizer state, and attach the algorithm."""
-    _move(model, optimizers, replica.device)
+    if sharder is None:  # Otherwise it may not fit on the device until it is sharded.
+        _move(model, optimizers, replica.device)
     record = new_record(replica, model, optimizers, algorithm)
     record.own(watch_inputs(model, record, replica))
-    attach(replica, record, model, optimizers, algorithm)
+    attach(replica, record, model, optimizers, algorithm, sharder)
 
 
 def new_record(
@@ -112,7 +124,7 @@ class _ShardWatch:
         if self._has_warned or (model := self._model()) is None:
             return
         try:
-            require_whole_model(model)
+            require_whole_model(model, or_ours=True)
         except ShoalError as error:
             if self._num_replicas > 1:
                 raise
@@ -126,12 +138,18 @@ def attach(
     model: nn.Module,
     optimizers: Sequence[Optimizer],
     algorithm: Algorithm,
+    sharder: Sharder | None,
     then: Callable[[PreparedModel], None] = lambda record: None,
 ) -> None:
     """Make replicas equal and attach the algorithm: now, or once a lazy model has its weights."""
 
     def finish() -> None:
         _make_equal(replica, model, optimizers, algorithm)
+        if sharder is not None:
+            sharder(record)
+        elif replica.group.size > 1 and replica.device.type == "cpu":
+            dense = [p.nbytes for p in model.parameters() if not p.is_sparse]
+            keep_freed_memory(max(dense, default=0))
         if not algorithm.averages_gradients:
             record.own(keep_gradients_local(replica, model, optimizers, algorithm.asynchronous))
         record.own(algorithm.attach(replica, model, optimizers) or ())
@@ -209,10 +227,6 @@ def _make_equal(
     facts["the list of optimizers"] = str([type(optimizer).__name__ for optimizer in optimizers])
     facts |= {f"`{name}`": _describe(tensor) for name, tensor in tensors.items()}
     _require_equal(group, facts)
-
-    if group.size > 1 and replica.device.type == "cpu":
-        dense = [p.nbytes for p in model.parameters() if not p.is_sparse]
-        keep_freed_memory(max(dense, default=0))
     copy_from_chief(replica, model, optimizers)
 
 

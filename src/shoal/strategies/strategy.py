@@ -34,6 +34,8 @@ from shoal.replicas.distributed import Mapped, PerReplica, local_results, regrou
 from shoal.replicas.runner import ReplicaRunner
 from shoal.replicas.tensor_like import resolved
 from shoal.replicas.variables import Variable
+from shoal.sharding.blocks import Shard
+from shoal.sharding.model import full_state_dict
 from shoal.strategies import distributing
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
@@ -158,7 +160,13 @@ class Strategy(Collectives):
     # ---- The whole-batch loop ----
 
     def distribute(
-        self, thing: T, /, *, batch_dim: int | None = None, algorithm: Algorithm | None = None
+        self,
+        thing: T,
+        /,
+        *,
+        batch_dim: int | None = None,
+        algorithm: Algorithm | None = None,
+        shard: Shard = False,
     ) -> T:
         """Divide a model's work among the replicas, while each runs the one-process script.
 
@@ -170,12 +178,15 @@ class Strategy(Collectives):
         Args:
             batch_dim: The axis of the rows in the model's first tensor. By default it is found.
             algorithm: A `SynchronousSGD`, for its options.
+            shard: Whether to divide the weights, gradients and optimizer state too; or the classes
+                of the blocks that are gathered one at a time. Make optimizers afterwards.
         """
         whole = self._whole("distribute")
         duplicate_output.announce()
         if not isinstance(thing, nn.Module):
-            return cast(T, distributing.distribute_loader(whole, thing, batch_dim, algorithm))
-        distributing.distribute_model(whole, thing, batch_dim, algorithm)
+            has_options = (batch_dim, algorithm, shard) != (None, None, False)
+            return cast(T, distributing.distribute_loader(whole, thing, has_options))
+        distributing.distribute_model(whole, thing, batch_dim, algorithm, shard)
         timeline.training_begins()
         return thing
 
@@ -194,23 +205,35 @@ class Strategy(Collectives):
     # ---- The per-replica loop ----
 
     @overload
-    def prepare(self, model: Model, *, algorithm: Algorithm | None = None) -> Model: ...
+    def prepare(
+        self, model: Model, *, algorithm: Algorithm | None = None, shard: Shard = False
+    ) -> Model: ...
 
     @overload
     def prepare(
         self, model: Model, *optimizers: Any, algorithm: Algorithm | None = None
     ) -> tuple[Model, *tuple[Any, ...]]: ...
 
-    def prepare(self, model: Any, *optimizers: Any, algorithm: Algorithm | None = None) -> Any:
+    def prepare(
+        self, model: Any, *optimizers: Any, algorithm: Algorithm | None = None, shard: Shard = False
+    ) -> Any:
         """Move `model` to this replica's device, give it the chief's weights, and keep it in step.
 
         Returns `(model, *optimizers)`, or the model alone if there is no optimizer. With one
         replica in the process they are the objects that were passed in, with hooks that copies and
         pickles leave out. With several they are proxies for the running replica's copy.
-        `algorithm` is `SynchronousSGD()` unless given.
+        `algorithm` is `SynchronousSGD()` unless given. `shard` is as for `distribute`.
         """
-        prepared = self._local.prepare(model, optimizers, self._choose_algorithm(algorithm))
+        prepared = self._local.prepare(model, optimizers, self._choose_algorithm(algorithm), shard)
         return tuple(prepared) if optimizers else prepared[0]
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """On the chief, a plain copy of the state dict on the CPU, be the model sharded or not.
+
+        The other replicas get an empty dict.
+        """
+        self._local.require_whole_process("full_state_dict")
+        return full_state_dict(self._local.select(model, 0), self.is_chief)
 
     def synchronize(self, model: nn.Module) -> None:
         """Average the weights and buffers of replicas that an algorithm has let drift apart."""

@@ -58,10 +58,10 @@ class ThreadedReplicas(LocalReplicas):
         return self._runner.run(lambda index: fn(self.replicas[index], parts[index]))[0]
 
     def prepare(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
+        self, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm, shard: Any
     ) -> list[Any]:
         def replicate(given: list[Trainable]) -> tuple[list[Trainable], list[Any]]:
-            self._admit(*given[0], algorithm)
+            self._admit(*given[0], algorithm, shard)
             copies = self._replicator.replicate(given)
             models, *others = self._replicator.register(given[0], copies)
             proxies = [OptimizerProxy(each, models, self.for_each) for each in others]

@@ -94,7 +94,7 @@ class Checks:
             hash((shares.factors, is_weighted * self._weights.rows_in_doubt(shares))),
             self._reducer.status(),
             is_ahead,
-            {number: rows for number, rows in states.items() if any(rows)},
+            {t.number: states[t.number] for t in tables if t.has_shards or any(states[t.number])},
         )
         self._postponed = 0
         if is_ahead:

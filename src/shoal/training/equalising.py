@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal.base.compat_sharding import is_sharded
 from shoal.base.devices import in_float64
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, holders
@@ -22,6 +23,7 @@ _CHECKING = named("check_replicas()")
 def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
     """Weights, buffers and optimizer state."""
     group, tensors = replica.group, [*model.parameters(), *model.buffers()]
+    tensors = [tensor for tensor in tensors if not tensor.is_meta]
     replica.broadcast(tensor.detach() for tensor in tensors if not tensor.is_sparse)
     for tensor in tensors:
         if tensor.is_sparse:
@@ -41,6 +43,7 @@ def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Opt
 def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> None:
     """Weights and buffers. Integer buffers, which are counts, get their rounded mean."""
     tensors = [*(model.parameters() if weights else ()), *model.buffers()]
+    tensors = [tensor for tensor in tensors if not is_sharded(tensor)]
     if not tensors:
         return replica.barrier()
     fractional: list[Tensor] = [
@@ -59,7 +62,7 @@ def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> N
 
 def require_equal_weights(replica: Replica, model: nn.Module) -> None:
     """Raise `MismatchError`, naming the parameters that are not the same on every replica."""
-    mine = {name: digest(parameter) for name, parameter in model.named_parameters()}
+    mine = {name: digest(p) for name, p in model.named_parameters() if not is_sharded(p)}
     if len(set(all_gather_json(replica.group, _CHECKING, digest(mine)))) == 1:
         return
     everyone = all_gather_json(replica.group, _CHECKING, mine)

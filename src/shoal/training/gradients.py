@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 from shoal.base import compat
+from shoal.base.compat_sharding import is_sharded
 from shoal.base.errors import ShoalError
 from shoal.data.shares import Shares
 from shoal.groups.group import Route
@@ -53,6 +54,7 @@ class GradientTable:
         self.loss_is_summed = loss_is_summed
         self.route = route
         self.has_optimizer = False
+        self.has_shards = any(map(is_sharded, model.parameters()))  # Those have no rows.
         self.has_local_statistics = False  # In BatchNorm layers, by the user's choice.
         self.updates = 0  # These three are the audit's.
         self.has_drifted = False
@@ -267,8 +269,9 @@ def _sparse(state: int, grad: Tensor) -> int:
     return state | grad.sparse_dim() << STATE_BITS
 
 
-def is_differentiable(parameter: Tensor) -> bool:
-    return parameter.is_floating_point() or parameter.is_complex()
+def needs_a_row(parameter: Tensor) -> bool:
+    """Whether it can have a gradient that the step is to average."""
+    return (parameter.is_floating_point() or parameter.is_complex()) and not is_sharded(parameter)
 
 
 def accumulator(parameter: Tensor) -> Node:

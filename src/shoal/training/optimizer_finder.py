@@ -8,7 +8,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal.base import compat
-from shoal.base.errors import warn
+from shoal.base.compat_sharding import was_replaced
+from shoal.base.errors import ShoalError, warn
+from shoal.base.optimizers import parameters_of
 from shoal.training.optimizers import TrackedOptimizer
 
 if TYPE_CHECKING:
@@ -44,6 +46,11 @@ class OptimizerFinder:
     def _before_any_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if compat.attached(optimizer, TrackedOptimizer) or optimizer in self._unrelated:
             return
+        if any(map(was_replaced, parameters_of(optimizer))):
+            raise ShoalError(
+                f"This {type(optimizer).__name__} was made before its model was sharded, so it "
+                "holds parameters that the model no longer has. Make it after `shard=`."
+            )
         with self._lock:
             trackers = list(self._trackers)
         for tracker in trackers:

@@ -72,20 +72,23 @@ class SynchronousStep:
         compat.at_end_of_backward(self.end_backward)
 
     def on_gradient(
-        self, table: GradientTable, row: int, grad: Tensor | None
+        self, table: GradientTable, row: int | None, grad: Tensor | None
     ) -> tuple[Tensor | None] | None:
-        """What autograd is to add to `.grad` in place of `grad`, in a tuple; None to keep that."""
+        """What autograd is to add to `.grad` in place of `grad`, in a tuple; None to keep that.
+
+        A sharded parameter has no `row`. Its gradient is scaled here too, and FSDP averages it.
+        """
         if compat.backward_id() != self._backward_id:
             self.begin_backward()
         if table not in self._unreduced:
             self._include(table)
-        if table.receive is not None and grad is not None:
-            table.pending[row] = True
-            return None if type(grad) is Tensor else (table.receive(grad),)
         factor = self._factor
-        if not factor or grad is None:
+        if grad is None or (table.receive is None and not factor):
             return (None,)  # Left out rather than multiplied by 0: an empty share's loss is NaN.
-        table.pending[row] = True
+        if row is not None:
+            table.pending[row] = True
+        if table.receive is not None:
+            return None if type(grad) is Tensor else (table.receive(grad),)
         if table.loss_is_summed:
             factor = self._group.size  # This turns the mean over replicas into their sum.
         return None if factor == 1 else (grad * factor,)
@@ -240,5 +243,5 @@ class SynchronousStep:
             for each in (table, *table.ceded.values()):
                 if each.has_pending():
                     self._unreduced.add(each)
-        if averaged := [table for table, rows in selections if rows]:
+        if averaged := [table for table, rows in selections if rows or table.has_shards]:
             self._replica.audit.on_averaged(averaged, self._loss_weights.last_backward)

@@ -16,12 +16,13 @@ from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 from shoal.base import compat
+from shoal.base.compat_sharding import is_shard
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import parameters_of
 from shoal.data.shares import Shares
 from shoal.groups.calls import named
 from shoal.groups.group import Route
-from shoal.training.gradients import GradientTable, Selection, is_differentiable
+from shoal.training.gradients import GradientTable, Selection, needs_a_row
 from shoal.training.messages import States
 from shoal.training.optimizer_finder import optimizer_finder
 from shoal.training.optimizers import TrackedOptimizer
@@ -50,7 +51,7 @@ class Tracker:
         """Have the step average the gradients of `model`. Every replica calls this."""
         table = GradientTable(next(self._numbers), model, summed, route)
         for name, parameter in model.named_parameters():
-            if is_differentiable(parameter):
+            if needs_a_row(parameter):
                 self._add(table, name, parameter)
         self._tables[table.number] = table
         compat.attach(model, table)
@@ -72,7 +73,7 @@ class Tracker:
         model = table.model()
         for name, parameter in model.named_parameters() if model is not None else ():
             # `functional_call` lends a module tensors that are not its own.
-            if not isinstance(parameter, nn.Parameter) or not is_differentiable(parameter):
+            if not isinstance(parameter, nn.Parameter) or not needs_a_row(parameter):
                 continue
             if nn.parameter.is_lazy(parameter):
                 continue
@@ -171,8 +172,9 @@ class Tracker:
         """Catch up with changes to the optimizer's parameters. Returns any rows that this adds."""
         adopted: list[Selection] = []
         if tracked.have_parameters_changed():
-            parameters = list(filter(is_differentiable, parameters_of(tracked.optimizer)))
-            tracked.select(self._select(parameters, adopted))
+            parameters = list(filter(needs_a_row, parameters_of(tracked.optimizer)))
+            selections = self._select(parameters, adopted)
+            tracked.select(selections + self._select_sharded(tracked.optimizer, selections))
         return adopted
 
     def adopt_added_parameters(self, shares: Shares) -> set[GradientTable]:
@@ -201,6 +203,17 @@ class Tracker:
                 table = adopted[-1].table
             rows.setdefault(table, []).append(table.row_of[id(parameter)])
         return [Selection(*pair) for pair in sorted(rows.items(), key=lambda pair: pair[0].number)]
+
+    def _select_sharded(self, optimizer: Optimizer, known: list[Selection]) -> list[Selection]:
+        """No rows of each further model whose shards it steps."""
+        shards = set(map(id, filter(is_shard, parameters_of(optimizer))))
+        return [
+            Selection(table, [])
+            for table in (self._tables.values() if shards else ())
+            if all(table is not each.table for each in known)
+            if (model := table.model()) is not None
+            if not shards.isdisjoint(map(id, model.parameters()))
+        ]
 
     def _find(self, parameter: Tensor) -> GradientTable | None:
         for table in self._tables.values():

@@ -9,6 +9,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from shoal.base.compat_sharding import is_sharded
 from shoal.base.digests import bytes_of, feed_memory
 from shoal.base.errors import MismatchError, contrast
 from shoal.groups.calls import describe
@@ -65,7 +66,11 @@ def require_close(group: Group, tensors: Mapping[str, Tensor], problem: str) -> 
 
 def state_of(model: nn.Module, buffers: bool) -> dict[str, Tensor]:
     tensors = [*model.named_parameters(), *(model.named_buffers() if buffers else ())]
-    return {f"`{name}`": t for name, t in tensors if t.layout is torch.strided and not t.is_meta}
+    return {
+        f"`{name}`": tensor
+        for name, tensor in tensors
+        if tensor.layout is torch.strided and not (tensor.is_meta or is_sharded(tensor))
+    }
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from shoal.base.compat_sharding import is_sharded
 from shoal.base.digests import digest
 from shoal.base.errors import ShoalError
 from shoal.base.forks import Creator
@@ -77,7 +78,7 @@ class Context:
             )
 
     def is_averaged(self, leaf: Tensor) -> bool:
-        return any(id(leaf) in model.table.row_of for model in self.models)
+        return is_sharded(leaf) or any(id(leaf) in model.table.row_of for model in self.models)
 
 
 @contextmanager

@@ -71,7 +71,7 @@ class DistributedModel:
     def follow(self) -> None:
         """Catch up with layers, parameters and hooks that the user has added or replaced."""
         if self._watch.has_changed():
-            require_whole_model(self._model)
+            require_whole_model(self._model, or_ours=True)
             self.context.replica.step.tracker.follow_model(self.table)
             self._wrap_modules()
             self._watch.look(self._model)

@@ -18,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointFunction
 
 from shoal.base import compat, compat_tracing
+from shoal.base.compat_sharding import is_shard
 from shoal.whole.arguments import CONSTANTS, flatten, unflatten
 from shoal.whole.coupling import require_uncoupled
 from shoal.whole.graphs import ancestors_among, nodes_behind
@@ -180,7 +181,7 @@ class Trial:
 
     def _require_linear_backward(self, leaves: Sequence[Any], least_rows: int) -> None:
         """Inside a row-wise module gradients are scaled, and each replica has only its rows'."""
-        parameters = [p for p in self._module.parameters() if p.requires_grad]
+        parameters = [p for p in self._module.parameters() if p.requires_grad and not is_shard(p)]
         with_rows = [
             a
             for leaf, a in zip(leaves, self._axes, strict=True)

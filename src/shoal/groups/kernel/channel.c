@@ -285,6 +285,28 @@ enum outcome channel_reduce(struct channel *c, uint64_t key, const struct segmen
         c, key_with_layout(key, segments, count), cursor_over(segments, count, 0), bytes, combine);
 }
 
+enum outcome channel_reduce_scatter(struct channel *c, uint64_t key, const struct segment *segments,
+                                    size_t count, combine_fn *combine) {
+    struct segment output = segments[0], input = segments[1];
+    size_t cell = BUFFER_BYTES / c->size / LINE * LINE, done = 0;
+    const char *sources[MAX_RANKS];
+    key = ~key_with_layout(key, segments, count);
+    do {
+        size_t bytes = smaller(cell, output.bytes - done);
+        char *outgoing = buffer_of(c, c->rank, c->round + 1)->data;
+        for (int rank = 0; rank < c->size; rank++) {
+            sources[rank] = input.data + rank * output.bytes + done;
+            if (rank != c->rank) memcpy(outgoing + rank * cell, sources[rank], bytes);
+        }
+        enum outcome outcome = advance(c, key);
+        if (outcome != DONE) return outcome;
+        for (int rank = 0; rank < c->size; rank++)
+            if (rank != c->rank) sources[rank] = cell_of(c, rank, cell);
+        combine(output.data + done, output.data + done, sources, c->size, bytes);
+    } while ((done += cell) < output.bytes);
+    return DONE;
+}
+
 enum outcome channel_broadcast(struct channel *c, uint64_t key, const struct segment *segments,
                                size_t count) {
     struct cursor cursors[MAX_RANKS];

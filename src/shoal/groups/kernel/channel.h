@@ -68,6 +68,11 @@ const char *channel_payload(const struct channel *, int rank, size_t *bytes);
 enum outcome channel_reduce(struct channel *, uint64_t key, const struct segment *, size_t count,
                             combine_fn *);
 
+/* The second of two segments has a part for each rank. Fill the first with the combination of all
+ * ranks' parts for this one. */
+enum outcome channel_reduce_scatter(struct channel *, uint64_t key, const struct segment *,
+                                    size_t count, combine_fn *);
+
 /* Copy each segment from its root to all other ranks. All roots send at once. */
 enum outcome channel_broadcast(struct channel *, uint64_t key, const struct segment *,
                                size_t count);

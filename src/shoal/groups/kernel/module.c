@@ -143,7 +143,8 @@ static combine_fn *choose_combiner(long dtype, long op, uint64_t *key) {
     return combine;
 }
 
-static PyObject *Channel_reduce(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
+static PyObject *reduce_by(__typeof__(channel_reduce) *collective, Channel *self,
+                           PyObject *const *args, Py_ssize_t nargs) {
     if (nargs < 3 || nargs % 2 != 1)
         return PyErr_Format(PyExc_TypeError, "expected key, dtype, op and pairs");
     uint64_t key = PyLong_AsUnsignedLongLong(args[0]);
@@ -156,9 +157,19 @@ static PyObject *Channel_reduce(Channel *self, PyObject *const *args, Py_ssize_t
     struct segment *segments = read_segments(self, args + 3, count, false);
     PyObject *agreed = NULL;
     if (segments && enter(self, NULL))
-        agreed = finish(self, channel_reduce(&self->channel, key, segments, count, combine));
+        agreed = finish(self, collective(&self->channel, key, segments, count, combine));
     PyMem_Free(segments);
     return agreed;
+}
+
+static PyObject *Channel_reduce(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
+    return reduce_by(channel_reduce, self, args, nargs);
+}
+
+static PyObject *Channel_reduce_scatter(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 7 || PyLong_AsSize_t(args[4]) * self->channel.size != PyLong_AsSize_t(args[6]))
+        return PyErr_Format(PyExc_ValueError, "expected an output, and as much for each rank");
+    return reduce_by(channel_reduce_scatter, self, args, nargs);
 }
 
 static PyObject *Channel_broadcast(Channel *self, PyObject *const *args, Py_ssize_t nargs) {
@@ -339,6 +350,7 @@ static PyMethodDef methods[] = {
     METHOD(broadcast, METH_FASTCALL),      METHOD(try_reduce, METH_FASTCALL),
     METHOD(try_all_reduce, METH_FASTCALL), METHOD(missing, METH_NOARGS),
     METHOD(departed, METH_NOARGS),         METHOD(leave, METH_NOARGS),
+    METHOD(reduce_scatter, METH_FASTCALL),
     {0},
 };
 

@@ -1,0 +1,95 @@
+"""Choosing a model's units, and the one that each parameter belongs to."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from shoal.base import compat
+
+Shard = bool | type[nn.Module] | Collection[type[nn.Module]]  # What `shard=` takes.
+Classes = tuple[type[nn.Module], ...]
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+class Layout(NamedTuple):
+    """A unit goes by its module. Both dicts list a module before those inside it."""
+
+    parameters: dict[nn.Module, list[nn.Parameter]]  # Of each unit.
+    needs: dict[nn.Module, list[nn.Module]]  # The units to gather for a call, the outermost first.
+
+
+def read_classes(shard: Any) -> Classes | None:
+    """The classes that `shard=` names; None if Shoal is to find the blocks."""
+    if shard is True:
+        return None
+    classes = tuple(shard) if isinstance(shard, (tuple, list, set, frozenset)) else (shard,)
+    if not all(isinstance(each, type) and issubclass(each, nn.Module) for each in classes):
+        raise TypeError(
+            f"`shard` takes True, or the classes of the blocks, not {shard!r:.80}: "
+            "`shard=(EncoderLayer, DecoderLayer)`."
+        )
+    return classes
+
+
+def find_blocks(model: nn.Module, classes: Classes | None) -> set[nn.Module]:
+    if classes is None:
+        return set(_repeated(model, Counter(map(type, model.modules()))))
+    blocks = {each for each in model.modules() if isinstance(each, classes) and _is_called(each)}
+    for kind in classes:
+        if not any(isinstance(block, kind) for block in blocks):
+            raise ValueError(
+                f"`shard` names {kind.__name__}, but the model has no such module with a "
+                "`forward`. Name the class of its repeated blocks, or pass `shard=True`."
+            )
+    return blocks
+
+
+def _repeated(parent: nn.Module, counts: Counter[type]) -> Iterator[nn.Module]:
+    """The outermost members of containers whose class occurs again.
+
+    What is inside a block may differ by replica, as a mixture's experts do, and a module that is
+    only an attribute may be read without being called, as a tied embedding is.
+    """
+    siblings = Counter(map(type, parent.children()))
+    for child in parent.children():
+        kind = type(compat.uncompiled_module(child))
+        is_layer = next(child.children(), None) is None
+        is_repeated = (siblings if is_layer else counts)[kind] > 1
+        if isinstance(parent, _CONTAINERS) and is_repeated and _is_called(child):
+            yield compat.uncompiled_module(child)
+        else:
+            yield from _repeated(child, counts)
+
+
+def _is_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def lay_out(model: nn.Module, blocks: set[nn.Module]) -> Layout:
+    """A parameter belongs to the innermost unit that is around every use of it."""
+    around: dict[nn.Module, list[nn.Module]] = {}
+    owners: dict[nn.Parameter, list[nn.Module]] = {}
+
+    def visit(module: nn.Module, units: list[nn.Module]) -> None:
+        units = [*units, module] if module in blocks or module is model else units
+        around.setdefault(module, units)
+        for parameter in module.parameters(recurse=False):
+            if parameter.ndim:  # FSDP cannot cut a scalar, so every replica keeps it.
+                others = owners.get(parameter, units)
+                owners[parameter] = list(takewhile(others.__contains__, units))
+        for child in module.children():
+            visit(child, units)
+
+    visit(model, [])
+    parameters: dict[nn.Module, list[nn.Parameter]] = {model: []}
+    for parameter, units in owners.items():
+        parameters.setdefault(units[-1], []).append(parameter)
+    needs = {}
+    for module, units in around.items():
+        used = {owners[each][-1] for each in module.parameters() if each in owners}
+        needs[module] = [unit for unit in units if unit in used or unit is module is model]
+    return Layout({unit: parameters[unit] for unit in around if unit in parameters}, needs)

@@ -1,0 +1,221 @@
+"""One unit: FSDP2 gathers its parameters for each call and backward, and reduces their gradients.
+
+FSDP is given a *holder* of the user's module, and not the module itself. So the user's keeps its
+class and has no hooks, any part of it can be called, and a trial can leave FSDP out.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
+from typing import Any, final
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.distributed import ReduceOp
+from torch.distributed.fsdp import fully_shard
+
+from shoal.base import compat_fsdp, compat_sharding, compat_tracing
+from shoal.base.errors import ShoalError
+from shoal.base.nests import map_tensors
+from shoal.groups.calls import named
+from shoal.groups.group import Group
+from shoal.sharding.mesh import Mesh
+from shoal.training.gradients import accumulator
+
+StandIns = dict[object, nn.Parameter]
+
+_SAME_PATH = "(every replica must run the same blocks of a sharded model, in the same order)"
+
+
+class _Holder(nn.Module):
+    def __init__(self, module: nn.Module, inner: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.module, self.inner = module, nn.ModuleList(inner)
+
+    def forward(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return fn(args, kwargs)
+
+
+@final
+class Unit:
+    """Making one replaces its `parameters` by shards. The root is given all of the `inner` ones.
+
+    `on_gradient` is a hook for each gathered parameter's gradient, before that is accumulated.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        module: nn.Module,
+        parameters: Sequence[nn.Parameter],
+        inner: Sequence["Unit"],
+        mesh: Mesh,
+        group: Group,
+        on_gradient: Callable[..., Any],
+    ) -> None:
+        self.name = name
+        self.is_open = False  # Its modules hold whole parameters, for a call that is running.
+        self._group = group
+        self._on_gradient = on_gradient
+        self._holder: Any = _Holder(module, [unit._holder for unit in inner])
+        others = set(module.parameters()) - set(parameters)
+        # The root reshards too, or `model.parameters()` would depend on what ran last.
+        fully_shard(self._holder, mesh=mesh, reshard_after_forward=True, ignored_params=others)
+        self._holder.set_custom_all_gather(_AllGather(name, group))
+        self._holder.set_custom_reduce_scatter(_ReduceScatter(name, group))
+        if mesh.device_type == "cpu":  # Nothing overlaps there, so to prefetch only takes memory.
+            self._holder.set_modules_to_backward_prefetch([self._holder])
+        self.state = compat_fsdp.State(self._holder)
+        self.state.before_reducing(self._agree_on_gradients)
+        self._places = self.state.places()
+        self._memory = self._describe_memory()
+        self._gathered: list[nn.Parameter] = []  # The same objects at every call.
+        self._nodes: list[Node] = []  # Their accumulators, whose hooks last as long as they do.
+
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """`fn(args, kwargs)`, while the modules hold the whole parameters."""
+
+        def run(args: Any, kwargs: Any) -> Any:
+            if not self._gathered:
+                self._hook_gathered()
+            self.is_open = True
+            try:
+                result = fn(args, kwargs)
+            finally:
+                self.is_open = False
+            # FSDP starts the backward by a hook on each result, which a view loses if written to.
+            return map_tensors(_unless_view, result)
+
+        return self._holder(run, args, kwargs)
+
+    @contextmanager
+    def standing_in(self, stand_ins: StandIns) -> Iterator[None]:
+        """Lend the modules whole parameters that are made of this replica's rows, repeated.
+
+        A trial asks only how rows are treated, and replicas may end theirs at different points.
+        Blocks that are alike share their `stand_ins`, so those take the memory of one.
+        """
+        before = [members[name] for (members, name), *_ in self._places]
+        with compat_tracing.unobserved(), compat_tracing.without_function_modes():
+            lent = []
+            for index, shard in enumerate(self.state.shards()):
+                key = index, shard.shape, shard.dtype, shard.requires_grad
+                if key not in stand_ins:
+                    stand_ins[key] = _stand_in(shard)
+                lent.append(stand_ins[key])
+        self._put(lent)
+        self.is_open = True
+        try:
+            yield
+        finally:
+            self.is_open = False
+            self._put(before)
+
+    def follow(self) -> None:
+        """Catch up with what the user has done to the shards, or raise if that is not possible."""
+        for ((members, name), *_), gathered in zip_longest(self._places, self._gathered):
+            held = members.get(name)
+            is_ours = held is not None and compat_sharding.is_sharded(held)
+            if not is_ours or (gathered is not None and held.dtype != gathered.dtype):
+                raise ShoalError(
+                    f"A parameter `{name}` in {self.name} was replaced or converted after it was "
+                    "sharded. Make such changes first, and then pass `shard=`."
+                )
+        self.state.follow_shards()
+        before, self._memory = self._memory, self._describe_memory()
+        for (rows, storage), (old_rows, old_storage) in zip(self._memory, before, strict=True):
+            if rows() is old_rows() and storage != old_storage:
+                raise ShoalError(
+                    f"A sharded parameter in {self.name} was given other `.data`, which torch "
+                    "ignores for a DTensor. Write into it instead: `parameter.data.copy_(new)`."
+                )
+
+    def _describe_memory(self) -> list[tuple[weakref.ref[Tensor], int]]:
+        shards = self.state.shards()
+        return [(weakref.ref(compat_fsdp.local_rows(s)), compat.storage_id(s)) for s in shards]
+
+    def reset(self) -> None:
+        """For the root: forget a forward or backward that raised."""
+        self._holder.reset_iter_state()
+
+    def drop_gradients(self) -> None:
+        for parameter in self._gathered:
+            parameter.grad = None
+
+    def _put(self, parameters: Sequence[Tensor]) -> None:
+        for parameter, places in zip(parameters, self._places, strict=True):
+            for members, name in places:
+                members[name] = parameter
+
+    def _hook_gathered(self) -> None:
+        self._gathered = [members[name] for (members, name), *_ in self._places]
+        for parameter in self._gathered:
+            compat_sharding.mark_gathered(parameter)
+            if parameter.is_floating_point() or parameter.is_complex():
+                self._nodes.append(accumulator(parameter))
+                self._nodes[-1].register_prehook(self._on_gradient)
+
+    def _agree_on_gradients(self) -> None:
+        """Reduce those that any replica has. The rest stay None, or Adam would move them."""
+        if torch.is_grad_enabled():
+            raise ShoalError(
+                "A sharded model has no second derivatives, since its weights are freed as the "
+                "backward passes. Leave `create_graph=True` out, or do not shard this model."
+            )
+        mine = bytes(parameter.grad is not None for parameter in self._gathered)
+        everyone = self._group.all_gather_bytes(
+            named(f"the backward of {self.name} {_SAME_PATH}"), mine
+        )
+        for parameter, *has_gradient in zip(self._gathered, *everyone, strict=True):
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+            elif parameter.grad is None and any(has_gradient):
+                parameter.grad = torch.zeros_like(parameter)
+
+
+def _unless_view(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.requires_grad and compat_fsdp.is_view(tensor) else tensor
+
+
+def _stand_in(shard: Tensor) -> nn.Parameter:
+    with torch.no_grad():
+        rows = compat_fsdp.local_rows(shard)
+        if len(rows):
+            whole = rows[torch.arange(len(shard), device=rows.device) % len(rows)]
+        else:
+            whole = rows.new_ones(shard.shape)
+    return compat_sharding.mark_gathered(nn.Parameter(whole, shard.requires_grad))
+
+
+class _Collective:
+    """As FSDP's `Comm`. Its call names the unit, so a replica on another path is found at once."""
+
+    doing: str
+
+    def __init__(self, unit: str, group: Group) -> None:
+        self._call = named(f"{self.doing} of {unit} {_SAME_PATH}")
+        self._group = group
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+@final
+class _AllGather(_Collective):
+    doing = "gathering the weights"
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
+        rows = output_tensor.view(self._group.size, -1)
+        self._group.all_gather_into(self._call, rows, input_tensor)
+
+
+@final
+class _ReduceScatter(_Collective):
+    doing = "reducing the gradients"
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, op: Any, **_: object) -> None:
+        self._group.reduce_scatter_into(
+            self._call, output_tensor, input_tensor, "mean" if op == ReduceOp.AVG else "sum"
+        )

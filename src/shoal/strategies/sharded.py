@@ -1,0 +1,82 @@
+"""The work behind `shard=`: refusing what cannot be sharded, before anything has changed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.synchronous_sgd import SynchronousSGD
+from shoal.base import compat
+from shoal.base.errors import ShoalError
+from shoal.sharding.blocks import Layout, find_blocks, lay_out, read_classes
+from shoal.sharding.model import ShardedModel
+from shoal.training.prepared import PreparedModel
+from shoal.whole.context import Context
+
+Sharder = Callable[[PreparedModel], object]
+
+_OLDEST_TORCH = "2.13"
+
+
+def plan(
+    context: Context | None,
+    model: nn.Module,
+    optimizers: Sequence[Any],
+    algorithm: Algorithm,
+    shard: Any,
+) -> Sharder | None:
+    """What shards `model`, once replicas are equal. None if there is nothing to do.
+
+    One replica is refused what several would be, so that a script that runs does so at any size.
+    """
+    if shard is False or shard is None:
+        return None
+    classes = read_classes(shard)
+    if context is None:
+        raise ValueError(
+            "`shard=` needs one replica in each process, and no parameter server. Start the script "
+            "with `shoal run -n 4`, and use `shoal.auto_strategy()`."
+        )
+    if optimizers:
+        raise ValueError(
+            "Sharding replaces the parameters, so an optimizer is made afterwards: "
+            "`model = strategy.prepare(model, shard=True)`, and then `AdamW(model.parameters())`."
+        )
+    _require_synchronous(algorithm)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("A lazy layer has no weights to shard. Give it its sizes.")
+    plain = compat.uncompiled_module(model)
+    layout = lay_out(plain, find_blocks(plain, classes))
+    _require_one_dtype_a_unit(plain, layout)
+    if context.replica.num_replicas == 1:
+        return None
+    if torch.__version__ < _OLDEST_TORCH:
+        raise ShoalError(f"`shard=` needs torch {_OLDEST_TORCH}, not {torch.__version__}.")
+    return lambda record: ShardedModel(plain, layout, record, context)
+
+
+def _require_synchronous(algorithm: Algorithm) -> None:
+    if not isinstance(algorithm, SynchronousSGD):
+        raise ValueError(
+            f"Under {type(algorithm).__name__} each replica has weights of its own, so they cannot "
+            "be sharded. Use `SynchronousSGD`, which is the default, or leave `shard=` out."
+        )
+    if algorithm.monitor is not None or algorithm.compression is not None:
+        raise ValueError(
+            "A `monitor` and `compression` work on whole gradients, which a sharded model never "
+            "keeps. Leave them out, or leave `shard=` out."
+        )
+
+
+def _require_one_dtype_a_unit(model: nn.Module, layout: Layout) -> None:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for parameters in layout.parameters.values():
+        by_dtype = {each.dtype: names[each] for each in parameters if each.requires_grad}
+        if len(by_dtype) > 1:
+            found = " and ".join(f"`{name}` is {dtype}" for dtype, name in by_dtype.items())
+            raise ValueError(
+                f"The parameters that a block trains must have one dtype, but {found}. Convert "
+                "them, or add the odd layers' class to the blocks': `shard=(Block, nn.LayerNorm)`."
+            )
