@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 from torch.distributed import ReduceOp
 from torch.distributed.fsdp import fully_shard
 
-from shoal.base import compat_fsdp, compat_sharding, compat_tracing
+from shoal.base import compat, compat_fsdp, compat_sharding, compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.groups.calls import named
