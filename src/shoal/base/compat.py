@@ -72,6 +72,18 @@ def shares_memory(one: Tensor, other: Tensor) -> bool:
     return storage_id(one) == storage_id(other)
 
 
+def become(tensor: Tensor, value: Tensor) -> None:
+    """Give `tensor` the memory and device of `value`, which is used up. It stays the same object.
+
+    `tensor.data = value` cannot leave the meta device, and `torch.utils.swap_tensors` refuses the
+    weights of recurrent layers, which refer to them weakly.
+    """
+    value.requires_grad_(tensor.requires_grad)
+    torch._C._swap_tensor_impl(tensor, value)
+    if hasattr(value, "_local_tensor"):  # A DTensor keeps its rows in Python.
+        tensor._local_tensor = value._local_tensor  # type: ignore[attr-defined]
+
+
 # ---- torch.compile ----
 
 

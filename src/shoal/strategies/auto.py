@@ -8,6 +8,7 @@ from shoal.cluster.job import find_job
 from shoal.groups.connect import choose_transport
 from shoal.replicas.context import latest_worker
 from shoal.sharding.blocks import Shard
+from shoal.sharding.weight_files import Weights
 from shoal.strategies.devices import device_for_one
 from shoal.strategies.in_process import OneDeviceStrategy
 from shoal.strategies.multi_process import MultiWorkerMirroredStrategy, ParameterServerStrategy
@@ -51,6 +52,9 @@ def distribute(
     batch_dim: int | None = None,
     algorithm: Algorithm | None = None,
     shard: Shard = False,
+    weights: Weights | None = None,
 ) -> T:
     """`get_strategy().distribute(...)`: the one line that divides a model's work among replicas."""
-    return get_strategy().distribute(thing, batch_dim=batch_dim, algorithm=algorithm, shard=shard)
+    return get_strategy().distribute(
+        thing, batch_dim=batch_dim, algorithm=algorithm, shard=shard, weights=weights
+    )

@@ -26,7 +26,7 @@ _ALREADY_DISTRIBUTED = (
 
 
 def distribute_model(
-    context: Context, model: nn.Module, batch_dim: Any, algorithm: Any, shard: Any
+    context: Context, model: nn.Module, batch_dim: Any, algorithm: Any, shard: Any, weights: Any
 ) -> None:
     replica = context.replica
     algorithm = SynchronousSGD() if algorithm is None else algorithm
@@ -44,6 +44,7 @@ def distribute_model(
             replica.models.discard(record)
     preparing.check_arguments(replica, model, [], algorithm)
     sharder = sharded.plan(context, model, [], algorithm, shard)
+    sharder = sharded.load(replica.group, replica.device, model, weights, sharder)
     if replica.num_replicas == 1:
         preparing.new_record(replica, model, [], algorithm).is_whole_batch = True
         return
@@ -74,8 +75,8 @@ def distribute_loader(context: Context, loader: Any, has_options: bool) -> Distr
         )
     if has_options:
         raise ValueError(
-            "`batch_dim`, `algorithm` and `shard` are a model's options, and this is a loader. "
-            "Give them to `distribute(model, ...)`, and call `distribute(loader)` with none."
+            "`batch_dim`, `algorithm`, `shard` and `weights` are a model's options, and this is a "
+            "loader. Give them to `distribute(model, ...)`, and none to `distribute(loader)`."
         )
     samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
     samplers += [getattr(sampler, "sampler", None) for sampler in samplers]

@@ -92,7 +92,12 @@ class LocalReplicas(ABC):
 
     @abstractmethod
     def prepare(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm, shard: Any
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        algorithm: Algorithm,
+        shard: Any,
+        weights: Any,
     ) -> list[Any]:
         """The model and optimizers as the user is to hold them: themselves, or proxies."""
 
@@ -138,7 +143,7 @@ class LocalReplicas(ABC):
                 stack.callback(checkpointer._close)
 
     def _admit(
-        self, model: Any, optimizers: Sequence[Any], algorithm: Algorithm, shard: Any
+        self, model: Any, optimizers: Sequence[Any], algorithm: Algorithm, shard: Any, weights: Any
     ) -> sharded.Sharder | None:
         """The part of `prepare` that happens once in a process, before anything is changed."""
         self.context.require_open("`prepare`")
@@ -146,6 +151,7 @@ class LocalReplicas(ABC):
         if self.count > 1 and self.context.central_device and not algorithm.averages_gradients:
             raise ValueError(f"{algorithm} needs weights on each replica. Use MirroredStrategy.")
         sharder = sharded.plan(self.whole, model, optimizers, algorithm, shard)
+        sharder = sharded.load(self.workers, self.replicas[0].device, model, weights, sharder)
         self.variables.add(model)
         return sharder
 
@@ -186,10 +192,15 @@ class SingleReplica(LocalReplicas):
         return fn(self.replicas[0], value if type(value) is Tensor else select(value, 0, 1))
 
     def prepare(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm, shard: Any
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        algorithm: Algorithm,
+        shard: Any,
+        weights: Any,
     ) -> list[Any]:
         model, optimizers = self.select((model, optimizers), 0)
-        sharder = self._admit(model, optimizers, algorithm, shard)
+        sharder = self._admit(model, optimizers, algorithm, shard, weights)
         self._attach(0, model, optimizers, algorithm, sharder)
         return [model, *optimizers]
 

@@ -58,7 +58,6 @@ def check_arguments(
         )
     if replica.num_replicas > 1:
         require_whole_model(model)
-    _require_weights(model)
     for optimizer in optimizers:
         if not compat.takes_step_hooks(optimizer):
             raise TypeError(
@@ -73,11 +72,6 @@ def check_arguments(
                 f"first has shape {tuple(strays[0].shape)}. Build it from `model.parameters()`, or "
                 "prepare one module that holds them all, such as `nn.ModuleList([model, head])`."
             )
-
-
-def _require_weights(model: nn.Module) -> None:
-    if name := next((name for name, tensor in _tensors(model).items() if tensor.is_meta), None):
-        raise ValueError(f"`{name}` is on the meta device, so the model has no weights.")
 
 
 def _prepared_parameters(replica: Replica) -> set[int]:

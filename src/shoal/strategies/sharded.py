@@ -10,8 +10,10 @@ from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat
 from shoal.base.errors import ShoalError
+from shoal.groups.group import Group
 from shoal.sharding.blocks import Layout, find_blocks, lay_out, read_classes
 from shoal.sharding.model import ShardedModel
+from shoal.sharding.weights import Loading, require_values
 from shoal.training.prepared import PreparedModel
 from shoal.whole.context import Context
 
@@ -55,6 +57,25 @@ def plan(
     if torch.__version__ < _OLDEST_TORCH:
         raise ShoalError(f"`shard=` needs torch {_OLDEST_TORCH}, not {torch.__version__}.")
     return lambda record: ShardedModel(plain, layout, record, context)
+
+
+def load(
+    workers: Group, device: torch.device, model: nn.Module, weights: Any, sharder: Sharder | None
+) -> Sharder | None:
+    """Load `weights` now; or check them, and return a sharder that ends by loading its rows."""
+    if weights is None:
+        require_values(model)
+        return sharder
+    loading = Loading(workers, model, weights, device)
+    if sharder is None:
+        loading.finish()
+        return None
+
+    def shard_and_load(record: PreparedModel) -> None:
+        sharder(record)
+        loading.finish()
+
+    return shard_and_load
 
 
 def _require_synchronous(algorithm: Algorithm) -> None:

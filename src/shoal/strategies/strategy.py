@@ -36,6 +36,7 @@ from shoal.replicas.tensor_like import resolved
 from shoal.replicas.variables import Variable
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import full_state_dict
+from shoal.sharding.weight_files import Weights
 from shoal.strategies import distributing
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
@@ -167,6 +168,7 @@ class Strategy(Collectives):
         batch_dim: int | None = None,
         algorithm: Algorithm | None = None,
         shard: Shard = False,
+        weights: Weights | None = None,
     ) -> T:
         """Divide a model's work among the replicas, while each runs the one-process script.
 
@@ -180,13 +182,15 @@ class Strategy(Collectives):
             algorithm: A `SynchronousSGD`, for its options.
             shard: Whether to divide the weights, gradients and optimizer state too; or the classes
                 of the blocks that are gathered one at a time. Make optimizers afterwards.
+            weights: A safetensors file, a list of them, or a folder, to load into a model that may
+                be on the meta device. Of a sharded model each replica reads only its own rows.
         """
         whole = self._whole("distribute")
         duplicate_output.announce()
         if not isinstance(thing, nn.Module):
-            has_options = (batch_dim, algorithm, shard) != (None, None, False)
+            has_options = (batch_dim, algorithm, shard, weights) != (None, None, False, None)
             return cast(T, distributing.distribute_loader(whole, thing, has_options))
-        distributing.distribute_model(whole, thing, batch_dim, algorithm, shard)
+        distributing.distribute_model(whole, thing, batch_dim, algorithm, shard, weights)
         timeline.training_begins()
         return thing
 
@@ -206,25 +210,40 @@ class Strategy(Collectives):
 
     @overload
     def prepare(
-        self, model: Model, *, algorithm: Algorithm | None = None, shard: Shard = False
+        self,
+        model: Model,
+        *,
+        algorithm: Algorithm | None = None,
+        shard: Shard = False,
+        weights: Weights | None = None,
     ) -> Model: ...
 
     @overload
     def prepare(
-        self, model: Model, *optimizers: Any, algorithm: Algorithm | None = None
+        self,
+        model: Model,
+        *optimizers: Any,
+        algorithm: Algorithm | None = None,
+        weights: Weights | None = None,
     ) -> tuple[Model, *tuple[Any, ...]]: ...
 
     def prepare(
-        self, model: Any, *optimizers: Any, algorithm: Algorithm | None = None, shard: Shard = False
+        self,
+        model: Any,
+        *optimizers: Any,
+        algorithm: Algorithm | None = None,
+        shard: Shard = False,
+        weights: Weights | None = None,
     ) -> Any:
         """Move `model` to this replica's device, give it the chief's weights, and keep it in step.
 
         Returns `(model, *optimizers)`, or the model alone if there is no optimizer. With one
         replica in the process they are the objects that were passed in, with hooks that copies and
         pickles leave out. With several they are proxies for the running replica's copy.
-        `algorithm` is `SynchronousSGD()` unless given. `shard` is as for `distribute`.
+        `algorithm` defaults to `SynchronousSGD()`. See `distribute` for `shard` and `weights`.
         """
-        prepared = self._local.prepare(model, optimizers, self._choose_algorithm(algorithm), shard)
+        algorithm = self._choose_algorithm(algorithm)
+        prepared = self._local.prepare(model, optimizers, algorithm, shard, weights)
         return tuple(prepared) if optimizers else prepared[0]
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:

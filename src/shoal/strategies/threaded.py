@@ -7,10 +7,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.groups.connect import alone
 from shoal.replicas.context import Work, WorkerContext
 from shoal.replicas.copies import Copies, ModuleCopies, ModuleProxy, OptimizerProxy
 from shoal.replicas.replicating import CentralReplicator, Replicator, Trainable
 from shoal.replicas.runner import ReplicaRunner
+from shoal.strategies import sharded
 from shoal.strategies.local import Collective, LocalReplicas
 from shoal.training.replica import Replica
 
@@ -58,10 +60,18 @@ class ThreadedReplicas(LocalReplicas):
         return self._runner.run(lambda index: fn(self.replicas[index], parts[index]))[0]
 
     def prepare(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm, shard: Any
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        algorithm: Algorithm,
+        shard: Any,
+        weights: Any,
     ) -> list[Any]:
         def replicate(given: list[Trainable]) -> tuple[list[Trainable], list[Any]]:
-            self._admit(*given[0], algorithm, shard)
+            self._admit(*given[0], algorithm, shard, weights)
+            for own, _ in given[1:]:
+                if own is not given[0][0]:  # A replica built its own, and will copy the chief's.
+                    sharded.load(alone(1), self.replicas[0].device, own, weights, None)
             copies = self._replicator.replicate(given)
             models, *others = self._replicator.register(given[0], copies)
             proxies = [OptimizerProxy(each, models, self.for_each) for each in others]
