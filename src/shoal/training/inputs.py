@@ -10,6 +10,7 @@ from torch import nn
 from shoal.base import compat, compat_tracing
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.data.shares import Shares, tags_of
+from shoal.training import comparing, stock_trainer
 from shoal.training.empty_shares import guard, with_a_row, without_the_row
 from shoal.training.loss_weights import LossWeights
 from shoal.training.model_watch import ModelWatch
@@ -45,6 +46,8 @@ class _Watcher:
         self._batches: list[Shares] = []
         self._time_hooks: list[compat.Handle] | None = None  # For the first batch only.
         self._empty_shape: tuple[int, ...] | None = None
+        self._calls = 0
+        self._looks_for_trainer = replica.num_replicas > 1
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         weights = self._weights
@@ -54,6 +57,9 @@ class _Watcher:
             self._replica.use(self._record)
             self._batches = tags_of(tensors)
             self._follow(module)
+            self._calls += 1
+            if self._looks_for_trainer and comparing.is_due(self._calls):
+                self._looks_for_trainer = not stock_trainer.tell_if_calling(weights.rank)
             weights.on_forward(self._batches)
             if self._replica.audit.is_collecting and not compat_tracing.is_being_transformed():
                 self._replica.audit.on_forward(self._record.gradients, tensors)

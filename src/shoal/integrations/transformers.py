@@ -1,0 +1,210 @@
+"""Hugging Face's `Trainer`, on the whole-batch loop.
+
+Every replica runs the stock one-process loop on a distributed model. What is left to do here is to
+let only the chief write, and to pass a sharded model's state through whole state dicts.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal.base.errors import CheckpointError, warn_on_chief
+from shoal.integrations import optimizer_state
+from shoal.strategies.auto import get_strategy
+from shoal.training.prepared import PreparedModel
+
+try:
+    import accelerate  # noqa: F401  # Transformers would only miss it later.
+    import transformers
+except ModuleNotFoundError as error:
+    if error.name not in ("accelerate", "transformers"):
+        raise
+    raise ModuleNotFoundError(
+        f"Shoal's `Trainer` needs `{error.name}`, which is not installed. Install the extra: "
+        "`pip install 'shoal[transformers]'`.",
+        name=error.name,
+    ) from None
+
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from shoal.integrations.transformers_process import adopt_accelerator, adopt_arguments, is_sharded
+
+__all__ = ["Trainer"]
+
+_SHARD_INSTEAD = "Leave it out, and to divide the weights use `Trainer(..., shard=True)`."
+_REFUSED = {
+    "deepspeed": f"DeepSpeed would take Shoal's place. {_SHARD_INSTEAD}",
+    "fsdp": f"Accelerate's FSDP would take Shoal's place. {_SHARD_INSTEAD}",
+    "parallelism_config": f"Accelerate's device mesh would take Shoal's place. {_SHARD_INSTEAD}",
+    "auto_find_batch_size": (
+        "One replica could run out of memory, and start again, without the others. Leave it out, "
+        "and lower `per_device_train_batch_size` yourself."
+    ),
+}
+
+
+class Trainer(transformers.Trainer):
+    """`transformers.Trainer`, with the work divided among `shoal.get_strategy()`'s replicas.
+
+    The whole batch is `per_device_train_batch_size` times the replicas, and likewise in evaluation.
+    Results are those of one process with that batch. Every replica makes the same calls and gets
+    the same metrics and predictions, and only the chief logs and writes.
+
+    Args:
+        shard: Divide weights, gradients and optimizer state too, as `shoal.distribute` does. It
+            has no effect on a model that is already distributed. The other arguments are stock.
+    """
+
+    def __init__(self, *args: Any, shard: Any = False, **kwargs: Any) -> None:
+        self._strategy, self._shard = get_strategy(), False if shard is None else shard
+        super().__init__(*args, **kwargs)
+        self._distribute(self.model)
+
+    # ---- Setting up ----
+
+    def create_accelerator_and_postprocess(self) -> None:
+        for name, reason in _REFUSED.items() if self._strategy.num_replicas > 1 else ():
+            if getattr(self.args, name, None):
+                raise ValueError(f"`{name}` cannot be used with Shoal's `Trainer`. {reason}")
+        if self._shard is not False and self.args.use_cpu and self._strategy.device.type != "cpu":
+            raise ValueError(
+                f"With `use_cpu=True` the batches are on the CPU, but the shards would be on "
+                f"{self._strategy.device}. Hide the GPUs instead, with `CUDA_VISIBLE_DEVICES=`."
+            )
+        adopt_arguments(self.args, self._strategy)
+        super().create_accelerator_and_postprocess()
+        adopt_accelerator(self.accelerator, self._strategy)
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        model = super().call_model_init(trial)
+        if getattr(self, "is_in_train", False):  # Each `train()` starts from a new model.
+            self._move_model_to_device(model, self.args.device)
+            self._distribute(model)
+        return model
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        # A model that is to be sharded may not fit there whole. Sharding moves it piece by piece.
+        will_shard = self._shard is not False and self._strategy.num_replicas > 1
+        if not will_shard and not is_sharded(model):
+            super()._move_model_to_device(model, device)
+
+    def _distribute(self, model: Any) -> None:
+        records = [record for record in map(PreparedModel.of, model.modules()) if record]
+        if not all(record.is_whole_batch for record in records):
+            raise ValueError(
+                "This model came from `strategy.prepare`, which is for loops in which each replica "
+                "has its own rows. Give `Trainer` the plain model and the plain datasets."
+            )
+        if PreparedModel.of(model) is not None:
+            return
+        if self._shard is not False and self.optimizer is not None and self.model_init is None:
+            raise ValueError(
+                "The optimizer in `optimizers` was made before sharding, which replaces the "
+                "parameters. Pass `optimizer_cls_and_kwargs` instead; or call `shoal.distribute("
+                "model, shard=True)` first, and make the optimizer after that."
+            )
+        self._strategy.distribute(model, shard=self._shard)
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super()._get_dataloader(*args, **kwargs)
+        seed_worker = loader.worker_init_fn
+        if isinstance(seed_worker, partial) and "rank" in seed_worker.keywords:
+            seed_worker.keywords["rank"] = 0  # All replicas' workers must draw the same batches.
+        return loader
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        if self._strategy.num_replicas > 1:
+            raise ValueError(
+                f"`hyperparameter_search` cannot run on {self._strategy.num_replicas} replicas, as "
+                "each would choose its own trials. Search on one, or launch a job for each trial."
+            )
+        return super().hyperparameter_search(*args, **kwargs)
+
+    # ---- Saving ----
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """The chief writes the model. If that is sharded, every replica must call this."""
+        if not is_sharded(self.model):
+            return super().save_model(output_dir, _internal_call)
+        weights = self._strategy.full_state_dict(self.model)
+        if self.args.should_save:
+            self._save(output_dir, state_dict=weights)
+        self._strategy.barrier()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        # The others may have looked for the folder before it was there. This also waits for it.
+        best = self.state.best_model_checkpoint
+        self.state.best_model_checkpoint = self._strategy.broadcast(best)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not is_sharded(self.model):
+            return super()._save_optimizer_and_scheduler(output_dir)
+        state = optimizer_state.full_optimizer_state(self.optimizer)
+        if self.args.should_save:
+            torch.save(state, Path(output_dir, OPTIMIZER_NAME))
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self.args.should_save:  # Replicas share their streams, so one file serves any number.
+            super()._save_rng_state(output_dir)
+
+    # ---- Loading ----
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        with self._loading_weights(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        with self._loading_weights(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    @contextmanager
+    def _loading_weights(self, folder: Any) -> Iterator[None]:
+        """Here `load_state_dict` takes whole tensors, so the stock code reads every format."""
+        if not self._strategy.consensus(Path(folder).is_dir()):
+            raise CheckpointError(
+                f"Only some replicas can see the checkpoint {folder}. The chief writes checkpoints "
+                "and all read them, so put `output_dir` on a file system that all hosts share."
+            )
+
+        def keep_own_rows(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
+            state.update(optimizer_state.laid_out_for(model, state))
+
+        with self.model.register_load_state_dict_pre_hook(keep_own_rows):
+            yield
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not is_sharded(self.model):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        optimizer, scheduler = Path(checkpoint, OPTIMIZER_NAME), Path(checkpoint, SCHEDULER_NAME)
+        if optimizer.is_file() and scheduler.is_file():  # Under `save_only_model` neither is.
+            state = torch.load(optimizer, "cpu", weights_only=True, mmap=True)
+            optimizer_state.load_optimizer_state(self.optimizer, state)
+            self.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        # The stock code warns unless the per-device batch equals the checkpoint's whole one.
+        rows, per_device = self._train_batch_size, self.args.per_device_train_batch_size
+        self.args.per_device_train_batch_size = rows
+        try:
+            position = super()._init_training_state(*args, **kwargs)
+        finally:
+            self.args.per_device_train_batch_size = per_device
+        before, self.state.train_batch_size = self.state.train_batch_size, rows
+        if before not in (None, rows):
+            warn_on_chief(
+                f"The checkpoint was trained on batches of {before} rows, and this run has {rows}. "
+                f"`Trainer` counts steps, so step {self.state.global_step} is now another place in "
+                "the data and in the schedule. To carry on as before, make "
+                f"`per_device_train_batch_size` times the replicas {before}.",
+                self._strategy.replica_id,
+            )
+        return position
