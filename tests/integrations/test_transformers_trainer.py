@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import functools
 import importlib
+import inspect
 import io
 import json
 import multiprocessing
@@ -16,6 +17,7 @@ import pickle
 import re
 import sys
 import tempfile
+import tomllib
 import traceback
 from pathlib import Path
 
@@ -317,6 +319,17 @@ def test_the_manuals_example_runs():
     page = (harness.ROOT / "docs/transformers.md").read_text()
     on(2, lambda: exec(re.search(r"```py\n(.*?)```", page, re.S)[1], {}))
     assert weights_in("run/final")
+
+
+@served
+def test_the_released_signature_still_holds():
+    from shoal.integrations.transformers import Trainer
+
+    released = tomllib.loads((harness.ROOT / "tests/release/interface.toml").read_text())
+    pinned = eval(f"lambda {released['integrations']['transformers.Trainer'][1:-1]}: None")
+    actual = inspect.signature(Trainer).parameters
+    for name, was in inspect.signature(pinned).parameters.items():
+        assert (actual[name].kind, actual[name].default) == (was.kind, was.default)
 
 
 def test_a_missing_extra_is_named():
