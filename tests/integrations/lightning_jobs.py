@@ -1,0 +1,221 @@
+"""The jobs behind `test_lightning.py`. The oracle is Lightning's own strategy for one device."""
+
+import inspect
+import io
+import logging
+import os
+import re
+import tomllib
+import warnings
+from contextlib import chdir, redirect_stdout
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+import shoal
+from shoal.base.compat_sharding import is_shard
+from shoal.integrations.lightning import ShoalStrategy
+from tests.integrations import lightning_modules as modules
+from tests.integrations.lightning_modules import LanguageModel, loader, pad
+from tests.support.harness import ROOT, case, outcomes, unless_failed
+
+CLIPPED = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
+TRAININGS = {
+    LanguageModel: CLIPPED,
+    modules.WithLoRA: CLIPPED,
+    modules.Skipping: CLIPPED,
+    modules.Manual: {},
+}
+
+
+def alone():
+    return "auto"
+
+
+def sharded():
+    return ShoalStrategy(shard=True)
+
+
+def on(n, fn, *args):
+    return unless_failed(outcomes(n, partial(fn, *args)))
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+
+
+def trainer_for(strategy, **options):
+    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    usual = dict.fromkeys(quiet, False) | {"max_epochs": 2, "precision": "64-true"}
+    return L.Trainer(strategy=strategy(), **usual | options)
+
+
+def build(kind=LanguageModel):
+    torch.manual_seed(0)
+    return kind().double()
+
+
+def weights_of(model):
+    state = model.state_dict()
+    return {name: t.full_tensor() if is_shard(t) else t.clone() for name, t in state.items()}
+
+
+# ---- Training, evaluating and predicting ----
+
+
+def train(kind, strategy):
+    model, trainer = build(kind), trainer_for(strategy, max_epochs=1, **TRAININGS[kind])
+    start = weights_of(model)
+    trainer.fit(model, loader(shuffle=True), loader(20))
+    weights = weights_of(model)
+    assert any(not torch.equal(weights[name], start[name]) for name in start)
+    assert any(map(is_shard, model.parameters())) == (strategy is sharded)
+    if trainer.world_size > 1:
+        assert shoal.get_strategy().explain(model).startswith("100% of the work is divided")
+    results = {"weights": weights, "logged": dict(trainer.callback_metrics)}
+    if kind is LanguageModel:  # The last batch has one row.
+        results["validate"] = trainer.validate(model, loader(20), verbose=False)
+        results["predict"] = trainer.predict(model, loader(20))
+    return results
+
+
+def check_training(folder):
+    def job(expected):
+        for strategy in ShoalStrategy, sharded:
+            for kind in TRAININGS:
+                with case(f"{kind.__name__}, {strategy.__name__}"):
+                    assert_close(train(kind, strategy), expected[kind.__name__])
+        assert not dist.is_initialized()
+
+    on(3, job, *on(1, lambda: {kind.__name__: train(kind, alone) for kind in TRAININGS}))
+
+
+# ---- Checkpoints ----
+
+
+def train_and_save(strategy, folder, epochs, start=None):
+    model, saver = build(), ModelCheckpoint(folder, "best", monitor="loss")
+    options = {"callbacks": [saver], "enable_checkpointing": True, "max_epochs": epochs}
+    trainer = trainer_for(strategy, **options, **CLIPPED)
+    trainer.fit(model, loader(21), loader(41), ckpt_path=start and start / "best.ckpt")
+    with torch.no_grad():
+        model.bias.zero_()
+    return trainer.test(dataloaders=loader(41), ckpt_path="best", verbose=False)
+
+
+def check_resuming(folder):
+    """One epoch each: on Lightning alone, and on Shoal at several sizes, sharded or not."""
+    (expected,) = on(1, train_and_save, alone, folder / "unbroken", 4)
+    start = None
+    for epoch, (n, strategy) in enumerate(
+        [(1, alone), (3, sharded), (2, sharded), (2, ShoalStrategy)], 1
+    ):
+        results = on(n, train_and_save, strategy, folder / str(epoch), epoch, start)
+        start = folder / str(epoch)
+    assert_close(results, [expected] * 2)
+    saved, unbroken = (torch.load(each / "best.ckpt") for each in (start, folder / "unbroken"))
+    assert saved["epoch"] == 3
+    assert_close(saved["state_dict"], unbroken["state_dict"])
+    assert_close(saved["optimizer_states"][0]["state"], unbroken["optimizer_states"][0]["state"])
+
+
+# ---- Ranks ----
+
+
+def with_noise(rows):
+    return pad([row[torch.randperm(len(row))] for row in rows])
+
+
+class Data(L.LightningDataModule):
+    was_prepared = False
+
+    def prepare_data(self):
+        self.was_prepared = torch.rand(()).item() < 1
+
+    def train_dataloader(self):
+        return loader(21, shuffle=True, num_workers=1, collate_fn=with_noise)
+
+    def val_dataloader(self):
+        return loader(41)
+
+
+def train_with_callbacks(strategy, folder):
+    L.seed_everything(0, workers=True)
+    model, data = build(), Data()
+    model.example_input_array = torch.ones(4, 3, dtype=torch.long)
+    stopping = EarlyStopping("loss", min_delta=100, patience=1)
+    options = {"logger": CSVLogger(folder), "max_epochs": 9, "precision": "64-true"}
+    trainer = L.Trainer(strategy=strategy(), callbacks=[stopping], **options)
+    with redirect_stdout(io.StringIO()) as output:
+        trainer.fit(model, datamodule=data)
+    ranks = trainer.global_rank, rank_zero_only.rank, trainer.local_rank, trainer.world_size
+    did = trainer.is_global_zero, data.was_prepared, "Epoch" in output.getvalue()
+    return ranks, did, (trainer.current_epoch, weights_of(model))
+
+
+def files_in(folder):
+    return sorted(path.relative_to(folder) for path in folder.rglob("*"))
+
+
+def check_ranks(folder):
+    ((*_, expected),) = on(1, train_with_callbacks, alone, folder / "alone")
+    results = on(3, train_with_callbacks, ShoalStrategy, folder / "job")
+    assert expected[0] == 2
+    for rank, (ranks, did, result) in enumerate(results):
+        assert ranks == (rank, rank, rank, 3)
+        assert did == (rank == 0,) * 3
+        assert_close(result, expected)
+    assert files_in(folder / "job") == files_in(folder / "alone")
+
+
+def check_two_hosts(folder):
+    def job():
+        rank = int(os.environ["RANK"])
+        shoal.get_strategy()
+        with mock.patch("socket.gethostname", return_value="aab"[rank]):
+            strategy = ShoalStrategy()
+        assert (strategy.node_rank, strategy.local_rank) == [(0, 0), (0, 1), (1, 0)][rank]
+        assert strategy.broadcast(Path(str(rank)), 1) == Path("1")
+        assert strategy.reduce_boolean_decision(rank == 1, all=False)
+        assert not strategy.reduce_boolean_decision(rank != 1)
+
+    on(3, job)
+
+
+# ---- The interface ----
+
+
+def check_interface(folder):
+    def job():
+        for devices in "auto", 1, 2:
+            assert trainer_for(ShoalStrategy, devices=devices).world_size == 2
+        with pytest.raises(ValueError, match=r"devices=4 .* 2 replicas .* `shoal run -n 4"):
+            trainer_for(ShoalStrategy, devices=4)
+        with pytest.raises(ValueError, match=r"num_nodes=2, .* on 1 host"):
+            trainer_for(ShoalStrategy, devices=2, num_nodes=2)
+        (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/lightning.md").read_text(), re.S)
+        with chdir(folder), redirect_stdout(io.StringIO()):
+            exec(example, {"__name__": "__main__"})
+
+    on(2, job)
+    released = tomllib.loads((ROOT / "tests/release/interface.toml").read_text())["integrations"]
+    old = inspect.signature(eval(f"lambda {released['lightning.ShoalStrategy'][1:-1]}: None"))
+    new = inspect.signature(ShoalStrategy).parameters
+    assert all(new[name].default == was.default for name, was in old.parameters.items())
+
+
+def check_all(folder):
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")  # Each job makes Shoal's own an error again.
+    for check in check_training, check_resuming, check_ranks, check_two_hosts, check_interface:
+        with case(check.__name__):
+            (folder / check.__name__).mkdir()
+            check(folder / check.__name__)
