@@ -17,6 +17,7 @@ from torch import nn, optim
 
 import shoal
 from shoal.checkpoint import files
+from shoal.checkpoint.reading import OpenCheckpoint
 from tests.support.harness import Died, assert_all_raised, attempt, execute, run, script
 from tests.support.leaks import held
 from tests.support.resumable import contents, counting, steps_in
@@ -225,18 +226,18 @@ def test_without_locks_a_second_writer_is_noticed_by_its_steps(one, tmp_path, mo
         save(4)
 
 
-@pytest.mark.parametrize("moment", ["read", "_measure"])
+@pytest.mark.parametrize("moment", ["__init__", "verify"])
 def test_a_reader_outlasts_pruning(moment, one, tmp_path, monkeypatch, caplog):
     _, save, _ = counting(one, tmp_path, [1], keep=1)
-    original = getattr(files, moment)
+    original = getattr(OpenCheckpoint, moment)
 
     def after_a_save(*args):
         monkeypatch.undo()
         save(2)
         return original(*args)
 
-    monkeypatch.setattr(files, moment, after_a_save)
-    assert counting(one, tmp_path)[2]() == ((2, 2) if moment == "read" else (1, 1))
+    monkeypatch.setattr(OpenCheckpoint, moment, after_a_save)
+    assert counting(one, tmp_path)[2]() == ((2, 2) if moment == "__init__" else (1, 1))
     assert not caplog.records
 
 

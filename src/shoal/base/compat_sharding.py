@@ -62,17 +62,19 @@ def require_whole_model(
             where = f", at `{path}`" if path else ""
             raise ShoalError(f"{subject} is sharded by {how}{where}. {_REPAIR}")
     tensors = (*model.named_parameters(), *model.named_buffers())
-    require_whole_tensors(
-        [each for each in tensors if not (or_ours and is_shard(each[1]))], subject
-    )
+    require_whole_tensors(tensors, subject, or_ours=or_ours)
 
 
-def require_whole_tensors(tensors: Iterable[tuple[str, Any]], subject: str) -> None:
-    """Raise `ShoalError` if any of these named tensors is a shard."""
+def require_whole_tensors(
+    tensors: Iterable[tuple[str, Any]], subject: str, *, or_ours: bool = False
+) -> None:
+    """Likewise, for these named tensors."""
     distributed = _classes("torch.distributed.tensor", "DTensor")
     sharded = _classes("torch.distributed._shard.sharded_tensor", "ShardedTensor")
     flat = _classes("torch.distributed.fsdp", "FlatParameter")
     for name, tensor in tensors if distributed or sharded or flat else ():
+        if or_ours and is_shard(tensor):
+            continue
         if isinstance(tensor, distributed):
             what = "a DTensor, as `fully_shard` (FSDP) and tensor parallelism make"
         elif isinstance(tensor, sharded + flat) or getattr(tensor, "_fsdp_flattened", False):

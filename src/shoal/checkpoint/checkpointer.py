@@ -71,7 +71,7 @@ class Checkpointer:
         self._every = require_whole_number("`every`", every, 1)
         keep = require_whole_number("`keep`", keep, 1)
         self._entries = entries_for(objects, local)
-        self._require_whole()
+        self._refuse_foreign_shards()
         self._objects = list(objects.values())
         self._has_optimizer = any(entry.kind == "optimizer" for entry in self._entries)
         self._everyone = CheckpointGroup(local.workers)
@@ -103,7 +103,7 @@ class Checkpointer:
         changed, if all are damaged, or the checkpoint does not fit or has a newer format.
         """
         self.wait()
-        self._require_whole()
+        self._refuse_foreign_shards()
         self._await_writes(self._everyone)
         step = restoring.restore(self._folder, self._entries, self._everyone)
         self._restored_at = time.monotonic()
@@ -224,7 +224,7 @@ class Checkpointer:
     def _claim(self, is_together: bool) -> None:
         """Find out now, and not at the first step that is due, whether this job can save here."""
         if is_together:
-            self._require_whole()
+            self._refuse_foreign_shards()
             self._await_writes(self._group)
             self._writes = saving.claim(self._folder, self._group)
         elif not self._has_saved and self._group.rank == 0:  # It does not wait for the others.
@@ -240,7 +240,7 @@ class Checkpointer:
         group, folder, replay = self._group, self._folder, self._replay(step)
         self.wait()
         self._local.workers.settle()  # No step that fails a check may be saved.
-        self._require_whole()
+        self._refuse_foreign_shards()
         if self._wrote_at == -math.inf:
             self._warn_of_unsaved_data()
         self._warn_of_a_shared_folder()
@@ -343,9 +343,9 @@ class Checkpointer:
         await_writes(self._folder, self._local.store.timeout)
         self._folder.release()
 
-    def _require_whole(self) -> None:
+    def _refuse_foreign_shards(self) -> None:
         for entry in self._entries:
-            entry.require_whole()
+            entry.refuse_foreign_shards()
 
     def _require_outside_run(self) -> None:
         self._local.require_whole_process("Checkpointer")

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, final
 
 import torch
@@ -38,6 +38,11 @@ class CheckpointGroup:
             return value
         value = map_tensors(Tensor.cpu, value) if self.rank == root else None
         return broadcast_value(self._workers, _CALL, value, root, torch.device("cpu"))
+
+    def exchange(self, buffers: Sequence[Tensor], roots: Sequence[int]) -> None:
+        """Fill each buffer with its root's. Unlike the other calls, this needs every process."""
+        if buffers:
+            self._workers.broadcast_many(_CALL, buffers, roots)
 
     def run_on_all(self, work: Callable[[], T], call: str) -> T:
         """`work()`. If it raises `CheckpointError` anywhere, that is raised everywhere."""

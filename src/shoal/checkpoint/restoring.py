@@ -1,15 +1,15 @@
-"""Finding the newest whole checkpoint that any process can see, and loading it into all."""
+"""Loading the newest whole checkpoint into every process."""
 
 import logging
-import os
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint import files
+from shoal.checkpoint import finding, scattering
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.entries.entry import unshared
 from shoal.checkpoint.files import Checkpoint, Record
@@ -20,92 +20,36 @@ log = logging.getLogger("shoal")
 
 _CALL = "Checkpointer.restore()"
 _MISFITS_SHOWN = 5
-_LOOKS = 20  # At a folder whose checkpoints go as fast as they are found.
-
-
-class _Pruned(Exception):
-    """A writer has removed or replaced a checkpoint since it was listed."""
 
 
 def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) -> int | None:
-    """Returns the step, or None if there is no checkpoint."""
-    found = _find(folder, group)
-    if found is None:
-        return None
-    reader, path, checkpoint = found
-    group.run_on_all(lambda: _require_fit(checkpoint, entries, path) if checkpoint else None, _CALL)
+    """Returns the step, or None if there is no checkpoint.
+
+    One process reads the states and sends them round, all but the tensors that are to be sharded.
+    """
+    own = {key: shard for entry in entries for key, shard in entry.shards().items()}
+    shards: dict[str, Tensor] = {}
+    with ExitStack() as stack:
+        found = finding.find(folder, group, bool(own), stack)
+        if found is None:
+            return None
+        path, viewers, opened, checkpoint = found
+        reader = viewers[0]
+        group.run_on_all(
+            lambda: _require_fit(checkpoint, entries, path) if checkpoint else None, _CALL
+        )
+        if own:
+            wanted: scattering.Wanted = {}
+            if checkpoint is not None:
+                checkpoint, wanted = scattering.take_out(checkpoint, entries)
+            wanted = group.broadcast(wanted, reader)
+            shards = scattering.RowReader(path, opened, viewers, group).shards(wanted, own)
     step = group.broadcast(checkpoint and checkpoint.step, reader)
-    states = _scatter(_by_replica(checkpoint, entries, group) if checkpoint else {}, group, reader)
-    _load(entries, states, group, path)
+    columns = _by_replica(checkpoint, entries, group) if checkpoint else {}
+    _load(entries, _scatter(columns, shards, group, reader), group, path)
     folder.latest = step
     log.info("Restored %s.", path)
     return int(step)
-
-
-def _find(folder: Folder, group: CheckpointGroup) -> tuple[int, Path, Checkpoint | None] | None:
-    """The process that has read it, its path, and on that process its contents."""
-    for _ in range(_LOOKS):
-        with suppress(_Pruned):
-            return _newest_whole(folder, group)
-    raise CheckpointError(
-        f"Each of {_LOOKS} checkpoints in {folder.path} was removed before it could be read. Give "
-        "the job that saves there a larger `keep` or `every`."
-    )
-
-
-def _newest_whole(
-    folder: Folder, group: CheckpointGroup
-) -> tuple[int, Path, Checkpoint | None] | None:
-    damage: dict[str, None] = {}
-    for name, identity, reader in _candidates(folder, group):
-        path = folder.path / name
-        checkpoint, problem = group.run_on_all(partial(_read, path, reader == group.rank), _CALL)
-        is_gone = bool(problem) and (folder.identity(name) != identity or not os.path.lexists(path))
-        if problem and not is_gone:
-            folder.damaged.add(name)
-        problem, is_gone = group.all_gather([problem, is_gone], _CALL)[reader]
-        if is_gone:
-            raise _Pruned
-        if problem:
-            damage[problem] = None
-            continue
-        if group.rank == 0:
-            for problem in damage:
-                log.warning("shoal: %s. Restoring %s instead.", problem, name)
-        return reader, path, checkpoint
-    if damage:
-        raise CheckpointError(
-            "\n  ".join(["No checkpoint is whole:", *damage])
-            + f"\nPut back a copy, or move {folder.path} away to start afresh."
-        )
-    return None
-
-
-def _candidates(folder: Folder, group: CheckpointGroup) -> list[tuple[str, str, int]]:
-    """Each copy of each checkpoint, newest first: its name, its identity and its reader."""
-
-    def look() -> list[tuple[int, str, str]]:
-        try:
-            return [(step, name, folder.identity(name)) for step, name in folder.listing()]
-        except OSError as error:
-            raise CheckpointError(
-                f"{folder.path} cannot be listed: {error}. Give a folder that this user may read."
-            ) from None
-
-    readers: dict[tuple[int, str, str], int] = {}
-    for rank, listing in group.all_gather(group.run_on_all(look, _CALL), _CALL).items():
-        for step, name, identity in listing:
-            readers.setdefault((step, name, identity), rank)
-    newest_first = sorted(readers, key=lambda copy: copy[:2], reverse=True)
-    return [(copy[1], copy[2], readers[copy]) for copy in newest_first]
-
-
-def _read(path: Path, is_reader: bool) -> tuple[Checkpoint | None, str | None]:
-    """The contents, or what is wrong with them."""
-    try:
-        return files.read(path) if is_reader else None, None
-    except files.Damaged as damage:
-        return None, f"{path} is damaged: {damage}"
 
 
 def _require_fit(checkpoint: Checkpoint, entries: Sequence[Entry], path: Path) -> None:
@@ -155,12 +99,12 @@ def _by_replica(
 
 
 def _scatter(
-    columns: dict[str, list[Any]], group: CheckpointGroup, reader: int
+    columns: dict[str, list[Any]], shards: dict[str, Tensor], group: CheckpointGroup, reader: int
 ) -> dict[str, list[Any]]:
-    """From the reader's `columns`, the states of this process's replicas."""
+    """From the reader's `columns` and its own `shards`, the states of this process's replicas."""
 
     def receive(states: dict[str, Any]) -> dict[str, Any]:
-        record = Record(*group.broadcast(Record.of(states), reader))
+        record = Record({}, shards).over(Record(*group.broadcast(Record.of(states), reader)))
         return {name: record.state(name) for name in record.outlines}
 
     given = columns.items()

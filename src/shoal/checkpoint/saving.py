@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shoal.base.compat_sharding import require_whole_tensors
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
@@ -44,6 +45,7 @@ def collect(
         Record.of({name: states[index] for name, states in columns.items()})
         for index in range(len(replicas))
     ]
+    require_whole_tensors(whole[0].tensors.items(), "What the Checkpointer was given")
     records = whole if len(group.members) == len(whole) == 1 else _gather(whole, group, writes)
     if not writes:
         return None

@@ -2,12 +2,12 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from shoal.base.compat_sharding import require_whole_tensors
+from shoal.base.compat_sharding import is_shard, require_whole_tensors
 from shoal.base.nests import map_tensors
 from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
@@ -30,12 +30,34 @@ class Entry(ABC):
 
     @abstractmethod
     def load(self, states: Sequence[Any]) -> None:
-        """Every process calls this. It keeps no tensor that it was given."""
+        """Every process calls this. Of the tensors that it is given, it may keep only shards."""
 
-    def require_whole(self) -> None:
-        """Raise `ShoalError` if it is sharded. Shards inside a state are left to `Record`."""
+    def refuse_foreign_shards(self) -> None:
+        """Raise `ShoalError` unless Shoal made its shards. `Record` checks those in a state."""
         if isinstance(self.thing, Tensor):
-            require_whole_tensors([(self.name, self.thing)], "What the Checkpointer was given")
+            named = [(self.name, self.thing)]
+            require_whole_tensors(named, "What the Checkpointer was given", or_ours=True)
+
+    def shards(self) -> dict[str, Tensor]:
+        """Those that it has now, by the key of the saved state that goes with each."""
+        return {key: tensor for key, tensor in self._tensors().items() if is_shard(tensor)}
+
+    def keys_to_shard(self, saved: Mapping[str, Tensor], sharded: Collection[str]) -> list[str]:
+        """Which of a checkpoint's tensors, by key, it takes as shards. `sharded` were so saved.
+
+        Each comes back as this holds it now; or, if this has yet to make it, as it was saved.
+        """
+        own = self._tensors()
+        return [
+            key
+            for key, tensor in saved.items()
+            if key.partition("/")[0] == self.name and tensor.ndim > 0
+            if (is_shard(own[key]) if key in own else key in sharded)
+        ]
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """By key. A kind that may hold shards gives its own."""
+        return {}
 
     def about(self) -> About:
         """What to store beside the states, so that `misfits` can judge them."""

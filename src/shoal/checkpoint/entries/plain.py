@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, final
 
 import torch
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.base import compat
@@ -151,6 +152,9 @@ class TensorEntry(Entry):
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         return tensor_misfits("it", state, self.thing)
 
+    def _tensors(self) -> dict[str, Tensor]:
+        return {self.name: self.thing}
+
 
 @final
 class GeneratorEntry(Entry):
@@ -211,3 +215,6 @@ class ObjectEntry(Entry):
                 len(states),
             )
         return states[:1] * size
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return Record.of({self.name: self.states()[0]}).tensors

@@ -2,7 +2,8 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, final
 
 import torch
@@ -11,9 +12,11 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.base import compat
-from shoal.base.compat_sharding import require_whole_model, require_whole_tensors
+from shoal.base.compat_sharding import is_shard, require_whole_model, require_whole_tensors
+from shoal.base.nests import map_tensors, tensors_in
 from shoal.base.optimizers import parameters_of
 from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
+from shoal.checkpoint.rows import as_replicated
 from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
 from shoal.training.prepared import PreparedModel
@@ -59,8 +62,8 @@ class _Copied(Entry):
 class ModelEntry(_Copied):
     kind = "model"
 
-    def require_whole(self) -> None:
-        require_whole_model(self.thing, f"The Checkpointer's `{self.name}`")
+    def refuse_foreign_shards(self) -> None:
+        require_whole_model(self.thing, f"The Checkpointer's `{self.name}`", or_ours=True)
 
     def records(self, index: int) -> dict[str, PreparedModel]:
         """Those of the prepared models in a replica's copy, by their paths in it."""
@@ -109,6 +112,12 @@ class ModelEntry(_Copied):
                 merged[key] = torch.stack([state[key] for state in states]).mean(0)
         return [merged] * size
 
+    def _tensors(self) -> dict[str, Tensor]:
+        if not any(map(is_shard, self.thing.parameters())):
+            return {}
+        own = self._get(self.thing).items()
+        return {f"{self.name}/{key}": value for key, value in own if isinstance(value, Tensor)}
+
     def _get(self, holder: nn.Module) -> dict[str, Any]:
         return {compat.plain_key(k): v for k, v in holder.state_dict(keep_vars=True).items()}
 
@@ -126,9 +135,9 @@ class OptimizerEntry(_Copied):
     kind = "optimizer"
     models: Sequence[ModelEntry] = ()  # They give its parameters names.
 
-    def require_whole(self) -> None:
+    def refuse_foreign_shards(self) -> None:
         named = ((f"parameter {n}", each) for n, each in enumerate(parameters_of(self.thing)))
-        require_whole_tensors(named, f"The Checkpointer's `{self.name}`")
+        require_whole_tensors(named, f"The Checkpointer's `{self.name}`", or_ours=True)
 
     def about(self) -> About:
         groups = [group["params"] for group in self.thing.param_groups]
@@ -158,6 +167,20 @@ class OptimizerEntry(_Copied):
                 if old != new and None not in (old, new) and old in own["names"]:
                     yield f"`{new}` stands where `{old}` did"
 
+    def shards(self) -> dict[str, Tensor]:
+        numbered = enumerate(parameters_of(self.thing))
+        return {f"{self.name}/state/{n}": each for n, each in numbered if is_shard(each)}
+
+    def keys_to_shard(self, saved: Mapping[str, Tensor], sharded: Collection[str]) -> list[str]:
+        """A sharded parameter's state, if of its shape or saved so. It need not exist here yet."""
+        parameters = self.shards()
+        return [
+            key
+            for key, tensor in saved.items()
+            if (parameter := parameters.get("/".join(key.split("/")[:3]))) is not None
+            if tensor.shape == parameter.shape or key in sharded
+        ]
+
     def _get(self, holder: Optimizer) -> Any:
         return holder.state_dict()
 
@@ -170,7 +193,10 @@ class OptimizerEntry(_Copied):
             for number, parameter in zip(numbers, parameters_of(optimizer), strict=True):
                 for name, saved in state["state"].get(number, {}).items():
                     loaded = optimizer.state[parameter].get(name)
-                    if not isinstance(saved, Tensor) or saved.is_sparse or loaded is None:
+                    if is_shard(parameter) and any(each.ndim for each in tensors_in(saved)):
+                        beside = partial(_for_loading, parameter)
+                        optimizer.state[parameter][name] = map_tensors(beside, saved)
+                    elif not isinstance(saved, Tensor) or saved.is_sparse or loaded is None:
                         optimizer.state[parameter][name] = unshared(loaded)
                     else:
                         like = parameter if saved.shape == parameter.shape else loaded
@@ -179,6 +205,13 @@ class OptimizerEntry(_Copied):
 
         with holder.register_load_state_dict_post_hook(lay_out, prepend=True):
             holder.load_state_dict(unshared({**state, "state": {}}) | {"state": state["state"]})
+
+
+def _for_loading(parameter: Tensor, saved: Tensor) -> Tensor:
+    """State with no rows of the parameter's, such as a mean by column, is kept by every replica."""
+    if is_shard(saved):
+        return saved
+    return as_replicated(saved, parameter) if saved.ndim else saved.clone()
 
 
 @final

@@ -1,0 +1,142 @@
+"""Finding the newest whole checkpoint that any process can see."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.base.errors import CheckpointError
+from shoal.checkpoint.files import Checkpoint
+from shoal.checkpoint.folder import Folder
+from shoal.checkpoint.group import CheckpointGroup
+from shoal.checkpoint.reading import Damaged, OpenCheckpoint
+
+log = logging.getLogger("shoal")
+
+_CALL = "Checkpointer.restore()"
+_LOOKS = 20  # At a folder whose checkpoints go as fast as they are found.
+
+
+class _Pruned(Exception):
+    """A writer has removed or replaced a checkpoint since it was listed."""
+
+
+class Found(NamedTuple):
+    path: Path
+    viewers: list[int]  # The processes that have it open.
+    opened: OpenCheckpoint | None  # On those.
+    checkpoint: Checkpoint | None  # On the first of them.
+
+
+def find(
+    folder: Folder, group: CheckpointGroup, is_sharded: bool, stack: ExitStack
+) -> Found | None:
+    """Its files stay open until `stack` closes.
+
+    If the job `is_sharded`, every process that sees the files opens them, and checks a part.
+    """
+    for _ in range(_LOOKS):
+        with suppress(_Pruned):
+            return _newest_whole(folder, group, is_sharded, stack)
+    raise CheckpointError(
+        f"Each of {_LOOKS} checkpoints in {folder.path} was removed before it could be read. Give "
+        "the job that saves there a larger `keep` or `every`."
+    )
+
+
+def _newest_whole(
+    folder: Folder, group: CheckpointGroup, is_sharded: bool, stack: ExitStack
+) -> Found | None:
+    damage: dict[str, None] = {}
+    for name, identity, viewers in _candidates(folder, group, is_sharded):
+        stack.close()
+        try:
+            found = _open(folder, name, identity, viewers, group, stack)
+        except Damaged as problem:
+            damage[str(problem)] = None
+            continue
+        if group.rank == 0:
+            for each in damage:
+                log.warning("shoal: %s. Restoring %s instead.", each, name)
+        return found
+    if damage:
+        raise CheckpointError(
+            "\n  ".join(["No checkpoint is whole:", *damage])
+            + f"\nPut back a copy, or move {folder.path} away to start afresh."
+        )
+    return None
+
+
+def _candidates(
+    folder: Folder, group: CheckpointGroup, is_sharded: bool
+) -> list[tuple[str, str, list[int]]]:
+    """Each copy of each checkpoint, newest first: its name, its identity and its viewers."""
+
+    def look() -> list[tuple[int, str, str]]:
+        try:
+            return [(step, name, folder.identity(name)) for step, name in folder.listing()]
+        except OSError as error:
+            raise CheckpointError(
+                f"{folder.path} cannot be listed: {error}. Give a folder that this user may read."
+            ) from None
+
+    gathered = group.all_gather([group.run_on_all(look, _CALL), is_sharded], _CALL)
+    if len({theirs for _, theirs in gathered.values()}) > 1:
+        raise CheckpointError(
+            "Only some replicas gave the Checkpointer sharded tensors. Give it the same on all."
+        )
+    viewers: dict[tuple[int, str, str], list[int]] = {}
+    for rank, (listing, _) in gathered.items():
+        for step, name, identity in listing:
+            viewers.setdefault((step, name, identity), []).append(rank)
+    newest_first = sorted(viewers, key=lambda copy: copy[:2], reverse=True)
+    return [(c[1], c[2], viewers[c] if is_sharded else viewers[c][:1]) for c in newest_first]
+
+
+def _open(
+    folder: Folder,
+    name: str,
+    identity: str,
+    viewers: list[int],
+    group: CheckpointGroup,
+    stack: ExitStack,
+) -> Found:
+    """Raises `Damaged` or `_Pruned` on every process, if on any."""
+    path = folder.path / name
+    opened: OpenCheckpoint | None = None
+    checkpoint: Checkpoint | None = None
+
+    def verify() -> None:
+        nonlocal opened
+        if group.rank in viewers:
+            opened = OpenCheckpoint(path, stack)
+            opened.verify(viewers.index(group.rank), len(viewers))
+
+    def parse() -> None:
+        nonlocal checkpoint
+        if opened is not None and group.rank == viewers[0]:
+            checkpoint = opened.parse()
+
+    for stage in (verify, parse):
+        problem = group.run_on_all(partial(_damage_in, path, stage), _CALL)
+        is_gone = bool(problem) and (folder.identity(name) != identity or not os.path.lexists(path))
+        gathered = group.all_gather([problem, is_gone, opened and opened.fingerprint], _CALL)
+        problems, gone, fingerprints = zip(*(gathered[rank] for rank in viewers), strict=True)
+        if any(gone) or len(set(fingerprints) - {None}) > 1:
+            raise _Pruned
+        if problem := next(filter(None, problems), None):
+            if group.rank in viewers:
+                folder.damaged.add(name)
+            raise Damaged(problem)
+    return Found(path, viewers, opened, checkpoint)
+
+
+def _damage_in(path: Path, stage: Callable[[], None]) -> str | None:
+    try:
+        stage()
+    except Damaged as damage:
+        return f"{path} is damaged: {damage}"
+    return None

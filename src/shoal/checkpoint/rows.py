@@ -1,0 +1,61 @@
+"""Which rows of a sharded tensor each replica holds, and the tensors that stand for them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from shoal.base.compat_sharding import is_shard
+
+# What travels at once, among all replicas together. Nothing larger is ever gathered.
+ROUND_BYTES = 16 << 20
+
+
+class Form(NamedTuple):
+    """A whole tensor, without its values."""
+
+    dtype: torch.dtype
+    shape: Sequence[int]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Form":
+        return cls(tensor.dtype, tensor.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def rows(self, rank: int, size: int) -> range:
+        """Those of one replica among `size`. As with `torch.chunk`, the last may have none."""
+        each = -(-self.shape[0] // size)
+        return range(self.shape[0])[rank * each : (rank + 1) * each]
+
+    def byte_range(self, rank: int, size: int) -> range:
+        """Where those rows lie among the whole tensor's bytes."""
+        rows, width = self.rows(rank, size), math.prod(self.shape[1:]) * self.dtype.itemsize
+        return range(rows.start * width, rows.stop * width)
+
+
+def by_rows_or_whole(tensor: Any) -> Tensor:
+    """Operators on shards may give a result that is laid out otherwise. That is a collective."""
+    is_otherwise = is_shard(tensor) and not tensor.placements[0].is_shard(0)
+    return cast(Tensor, tensor.full_tensor() if is_otherwise else tensor)
+
+
+def as_shard(rows: Tensor, shape: Sequence[int], like: Any) -> Tensor:
+    """This replica's `rows` of a tensor of `shape`, on the mesh of the shard `like`."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(
+        rows.to(like.device), like.device_mesh, [Shard(0)], shape=torch.Size(shape), stride=stride
+    )
+
+
+def as_replicated(whole: Tensor, like: Any) -> Tensor:
+    """A copy of `whole` that can be combined with the shard `like`, as a plain tensor cannot."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    return DTensor.from_local(whole.to(like.device, copy=True), like.device_mesh, [Replicate()])
