@@ -103,17 +103,25 @@ _locks = weakref.WeakValueDictionary[Path, FolderLock]()
 
 def other_writer(folder: Path) -> str | None:
     """Who holds the folder, if another process does. This needs no right to write."""
-    if folder.resolve() in _locks:
+    if folder.resolve() in _locks or not is_in_use(folder / _NAME):
         return None
+    holder = _holder(folder / _NAME)
+    return None if _is_earlier_generation(holder) else _describe(holder)
+
+
+def mark_in_use(file: BinaryIO) -> None:
+    """Show other processes, if the file system can, that this one has it open and is alive."""
+    with suppress(OSError):
+        _lock(file, shared=False)
+
+
+def is_in_use(path: Path) -> bool:
     try:
-        with (folder / _NAME).open("rb") as file:
+        with path.open("rb") as file:
             _lock(file, shared=True)
-    except BlockingIOError:
-        holder = _holder(folder / _NAME)
-        return None if _is_earlier_generation(holder) else _describe(holder)
-    except OSError:
-        pass
-    return None
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _open(path: Path) -> BinaryIO:

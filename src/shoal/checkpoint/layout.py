@@ -1,0 +1,133 @@
+"""Dividing a sharded job's tensors among files, so that replicas have equal parts to write.
+
+A safetensors file is a header and then each tensor's bytes, and a sharded tensor's bytes are its
+replicas' rows in order. So a file can be written front to back from small pieces, and no tensor is
+ever put together in memory.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import save
+
+from shoal.checkpoint import files
+from shoal.checkpoint.rows import Form
+
+FILE_BYTES = 2 << 30  # Only a file with a single tensor is larger.
+
+
+class File(NamedTuple):
+    name: str
+    lane: int  # Lanes are written side by side, and a lane's files one after another.
+    head: bytes
+    keys: Sequence[str]  # Of the tensors that follow the head.
+    nbytes: int
+
+
+class Piece(NamedTuple):
+    """Some of the bytes that replica `root` holds of a tensor, on their way to a file."""
+
+    file: str
+    key: str
+    root: int
+    start: int
+    stop: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
+
+def plan(forms: Mapping[str, Form], weights: Collection[str], lanes: int) -> list[File]:
+    """The files for these tensors, by key. A model's `weights` get their own, and an index."""
+    by_stem: dict[str, list[tuple[int, dict[str, str]]]] = defaultdict(list)
+    for lane, keys in enumerate(_balanced(forms, lanes)):
+        named: dict[str, dict[str, str]] = defaultdict(dict)
+        for key in keys:
+            owner, _, path = key.partition("/")
+            stem, name = (owner, path) if key in weights else (files.STATE, f"0/{key}")
+            named[stem][key] = name
+        for stem, names in named.items():
+            by_stem[stem] += [(lane, {k: names[k] for k in run}) for run in _bounded(names, forms)]
+
+    planned = []
+    for stem, contents in by_stem.items():
+        weight_map: dict[str, str] = {}
+        total_size = 0
+        for number, (lane, names) in enumerate(contents, 1):
+            file = f"{stem}-{number:05d}-of-{len(contents):05d}.safetensors"
+            # The widest dtypes go first, so that every tensor is aligned when the file is mapped.
+            keys = sorted(names, key=lambda key: -forms[key].dtype.itemsize)
+            head = _header({names[key]: forms[key] for key in keys})
+            nbytes = sum(forms[key].nbytes for key in keys)
+            planned.append(File(file, lane, head, keys, len(head) + nbytes))
+            weight_map |= dict.fromkeys(names.values(), file)
+            total_size += nbytes
+        if stem != files.STATE:
+            index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+            text = json.dumps(index, indent=1, sort_keys=True).encode()
+            planned.append(File(f"{stem}.safetensors.index.json", 0, text, (), len(text)))
+    return planned
+
+
+def batches(
+    lane: Sequence[File], held: Mapping[str, Sequence[int]], quota: int
+) -> Iterator[list[Piece]]:
+    """A lane's bytes in order, `quota` at a time. `held` is each replica's bytes of each tensor."""
+    batch, room = [], quota
+    for file, key in [(each.name, key) for each in lane for key in each.keys]:
+        for root, nbytes in enumerate(held[key]):
+            start = 0
+            while start < nbytes:
+                batch.append(piece := Piece(file, key, root, start, min(nbytes, start + room)))
+                start, room = piece.stop, room - piece.nbytes
+                if room == 0:
+                    yield batch
+                    batch, room = [], quota
+    if batch:
+        yield batch
+
+
+def _balanced(forms: Mapping[str, Form], lanes: int) -> list[list[str]]:
+    """Each tensor, from the largest down, goes to the lane that has least so far."""
+    keys: list[list[str]] = [[] for _ in range(lanes)]
+    loads = [0] * lanes
+    for key in sorted(forms, key=lambda key: (-forms[key].nbytes, key)):
+        lightest = loads.index(min(loads))
+        keys[lightest].append(key)
+        loads[lightest] += forms[key].nbytes
+    return keys
+
+
+def _bounded(keys: Collection[str], forms: Mapping[str, Form]) -> Iterator[list[str]]:
+    run: list[str] = []
+    nbytes = 0
+    for key in keys:
+        if run and nbytes + forms[key].nbytes > FILE_BYTES:
+            yield run
+            run, nbytes = [], 0
+        run.append(key)
+        nbytes += forms[key].nbytes
+    yield run
+
+
+def _header(forms: Mapping[str, Form]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, form in forms.items():
+        span = [offset, offset := offset + form.nbytes]
+        entries[name] = {"dtype": _tag(form.dtype), "shape": [*form.shape], "data_offsets": span}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+@cache
+def _tag(dtype: torch.dtype) -> str:
+    """What safetensors calls it, such as "BF16". The library keeps its table private."""
+    sample = save({"sample": torch.empty(0, dtype=dtype, device="cpu")})
+    return str(json.loads(sample[8:])["sample"]["dtype"])

@@ -1,0 +1,155 @@
+"""The files that one process writes of a sharded checkpoint, and its receipt for them.
+
+Receipts are files too, so the process that commits the checkpoint can wait for them on a background
+thread, where it could make no collective. An empty one means "at work", and a missing one "failed".
+"""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, final
+
+import xxhash
+from torch import Tensor
+
+from shoal.base.digests import memory_of
+from shoal.checkpoint import files, lock
+from shoal.checkpoint.layout import File
+
+_POLL_SECONDS = 0.02
+
+
+@final
+class Part:
+    """One process's files, each written once from front to back.
+
+    A failure is kept until `finish`, because the other replicas still need this one's rows.
+
+    Args:
+        memory: Room for all of the files' bytes. If given, nothing is written before `finish`.
+    """
+
+    def __init__(self, path: Path, rank: int, own: Sequence[File], memory: Tensor | None) -> None:
+        self.files = {file.name: file for file in own}
+        self._path = path
+        self._memory = memory
+        self._held: list[tuple[str, Tensor]] = []
+        self._open: dict[str, BinaryIO] = {}
+        self._checksums: dict[str, xxhash.xxh3_128] = {}
+        self._failure: OSError | None = None
+        self._receipt = _receipt_of(path, rank).open("wb", buffering=0)
+        lock.mark_in_use(self._receipt)
+
+    def append(self, name: str, data: Tensor) -> None:
+        """Add bytes to a file. The caller may reuse them afterwards."""
+        if self._memory is None:
+            self._write(name, memory_of(data))
+        else:
+            room, self._memory = self._memory[: len(data)], self._memory[len(data) :]
+            self._held.append((name, room.copy_(data)))
+
+    def finish(self) -> None:
+        """Flush the files to the disk, and give their checksums, or the failure, in the receipt."""
+        for name, data in self._held:
+            self._write(name, memory_of(data))
+        for name in self.files.keys() - self._checksums.keys():  # They are all head.
+            self._write(name, memoryview(b""))
+        try:
+            self._sign({"files": self._flushed()})
+        except OSError as error:
+            self._withdraw(error)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        for file in (*self._open.values(), self._receipt):
+            with suppress(OSError):
+                file.close()
+
+    def _write(self, name: str, data: memoryview) -> None:
+        if self._failure is not None:
+            return
+        try:
+            if name not in self._checksums:
+                self._checksums[name] = xxhash.xxh3_128(self.files[name].head)
+                self._open[name] = (self._path / name).open("wb")
+                self._open[name].write(self.files[name].head)
+            self._checksums[name].update(data)
+            self._open[name].write(data)
+            if self._open[name].tell() == self.files[name].nbytes:
+                self._open.pop(name).close()
+        except OSError as error:
+            self._failure = error
+
+    def _flushed(self) -> dict[str, Any]:
+        if self._failure is not None:
+            raise self._failure
+        for name in self.files:
+            files.flush(self._path / name)
+        return {
+            name: {"bytes": file.nbytes, "xxh128": self._checksums[name].hexdigest()}
+            for name, file in self.files.items()
+        }
+
+    def _sign(self, contents: dict[str, Any]) -> None:
+        self._receipt.seek(0)
+        self._receipt.truncate()
+        text = memoryview(json.dumps(contents).encode())
+        while text:
+            text = text[self._receipt.write(text) :]
+        os.fsync(self._receipt.fileno())  # Another host sees it only then.
+
+    def _withdraw(self, error: OSError) -> None:
+        for name in self.files:  # On a full disk, this makes room for the reason.
+            with suppress(OSError):
+                (self._path / name).unlink()
+        try:
+            self._sign({"failure": str(error)})
+        except OSError:
+            with suppress(OSError):
+                os.unlink(self._receipt.name)
+
+
+@final
+class Receipts:
+    """Those of all the processes that write to one folder. Make it once each has its `Part`."""
+
+    def __init__(self, path: Path, ranks: Sequence[int], timeout: float) -> None:
+        self._paths = {rank: _receipt_of(path, rank) for rank in ranks}
+        self._timeout = timeout
+        # A lock ends with its process. But not every file system shows one host another's locks.
+        self._watched = {rank for rank, each in self._paths.items() if lock.is_in_use(each)}
+
+    def collect(self) -> dict[str, Any]:
+        """Wait for all, and return the size and checksum of each file. Raises `OSError`."""
+        deadline = time.monotonic() + self._timeout
+        receipts = {rank: self._await(rank, deadline) for rank in self._paths}
+        listed: dict[str, Any] = {}
+        for rank, receipt in receipts.items():
+            if "failure" in receipt:
+                raise OSError(f"replica {rank} could not write its files ({receipt['failure']})")
+            listed |= receipt["files"]
+            self._paths[rank].unlink()
+        return dict(sorted(listed.items()))
+
+    def _await(self, rank: int, deadline: float) -> dict[str, Any]:
+        path = self._paths[rank]
+        while time.monotonic() < deadline:
+            is_busy = lock.is_in_use(path)
+            try:
+                if not is_busy:
+                    return dict(json.loads(path.read_bytes()))
+            except FileNotFoundError:
+                return {"failure": "nor its reason"}
+            except ValueError:  # It is empty, or half written.
+                if rank in self._watched:
+                    return {"failure": "its process ended"}
+            time.sleep(_POLL_SECONDS)
+        return {"failure": f"not within {self._timeout:g} s"}
+
+
+def _receipt_of(path: Path, rank: int) -> Path:
+    return path / f".receipt-{rank}"
