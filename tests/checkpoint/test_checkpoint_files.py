@@ -340,9 +340,9 @@ def test_a_misfit_is_named_and_nothing_changes(message, one, tmp_path):
 
 def test_a_newer_format_is_refused_rather_than_passed_over(one, tmp_path):
     counting(one, tmp_path, [1, 2])
-    (tmp_path / "step-000000002/manifest.json").write_text('{"format": 2}')
+    (tmp_path / "step-000000002/manifest.json").write_text('{"format": 3}')
     results = attempt(2, lambda strategy: counting(strategy, tmp_path)[2]())
-    assert_all_raised(results, shoal.CheckpointError, "format version 2", "up to version 1")
+    assert_all_raised(results, shoal.CheckpointError, "format version 3", "up to version 2")
 
 
 def test_part_of_a_checkpoint_can_be_restored(tmp_path, caplog):

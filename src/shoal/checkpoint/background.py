@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint.files import Checkpoint, Record
-from shoal.checkpoint.folder import Folder, Replay
+from shoal.checkpoint.folder import Folder
 
 log = logging.getLogger("shoal")
 
@@ -41,13 +42,23 @@ class BackgroundWriter:
         self._folder = folder
         self._timeout = timeout
         self._memory: mmap.mmap | None = None
+        self._rows: mmap.mmap | None = None
         self.failure: str | None = None  # Of the latest write.
 
-    def add(self, checkpoint: Checkpoint, replay: Replay) -> None:
-        """Copy the tensors and return. The write before must have been waited for."""
-        copy = replace(checkpoint, records=self._copy(checkpoint.records))
+    def copy(self, checkpoint: Checkpoint) -> Checkpoint:
+        """One that training will not change. The write before must have been waited for."""
+        return replace(checkpoint, records=self._copy(checkpoint.records))
+
+    def reserve(self, nbytes: int) -> Tensor:
+        """Likewise, room for the files that this process writes of a sharded checkpoint."""
+        if self._rows is None or len(self._rows) < nbytes:
+            self._rows = None
+            self._rows = _allocate(nbytes + 1)  # No mapping can be empty.
+        return torch.frombuffer(self._rows, dtype=torch.uint8)
+
+    def start(self, write: Callable[[], None]) -> None:
         # Not a daemon, so the process finishes the write before it exits.
-        thread = threading.Thread(target=self._write, args=[copy, replay], name="shoal-checkpoint")
+        thread = threading.Thread(target=self._write, args=[write], name="shoal-checkpoint")
         _writes[self._folder.path.resolve()] = thread
         thread.start()
 
@@ -59,9 +70,9 @@ class BackgroundWriter:
             atexit.unregister(_fail_the_job)
             raise CheckpointError(failure)
 
-    def _write(self, checkpoint: Checkpoint, replay: Replay) -> None:
+    def _write(self, write: Callable[[], None]) -> None:
         try:
-            self._folder.add(checkpoint, replay)
+            write()
         except Exception as error:
             log.error("shoal: %s", error)
             atexit.register(_fail_the_job)  # There may be no later `save` to raise it.

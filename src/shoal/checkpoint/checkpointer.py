@@ -20,6 +20,7 @@ from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.entries.prepared import ModelEntry
 from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
+from shoal.checkpoint.writer import Writer
 from shoal.cluster import preemption
 from shoal.groups.background import Handle
 from shoal.strategies.strategy import Strategy
@@ -82,9 +83,10 @@ class Checkpointer:
             raise MismatchError(f"Replicas made different checkpointers: {found}. Make the same.")
         self._key = f"shoal/checkpoints/{gathered[0][1]}"
         self._folder = Folder(Path(folder).expanduser().absolute(), keep, gathered[0][1])
-        self._writer = BackgroundWriter(self._folder, local.store.timeout) if background else None
+        timeout = local.store.timeout
+        self._background = BackgroundWriter(self._folder, timeout) if background else None
         self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
-        self._writes: bool | None = None  # Unknown until the folder is claimed.
+        self._writer: Writer | None = None  # Until the folder is claimed.
         self._has_saved = False  # Whether `save` has been called, be it due or not.
         self._resumed_from: int | None = None  # Also 0, after a run that died before it wrote.
         self._restored_at = self._wrote_at = -math.inf
@@ -126,7 +128,7 @@ class Checkpointer:
         # Of several checkpointers, the one with the most entries handles SIGTERM.
         self._notice.claim = len(self._entries)
         is_due, is_last = self._agree(step, bool(force) or step % self._every == 0)
-        if self._writes is None:
+        if self._writer is None:
             self._claim(is_together=is_due or is_last or not self._is_independent)
         if is_due or is_last:
             self._write(step)
@@ -141,8 +143,8 @@ class Checkpointer:
     def wait(self) -> None:
         """Return once the latest save is on every disk. Raises `CheckpointError` if it failed."""
         self._require_outside_run()
-        if self._writer is not None:
-            self._group.run_on_all(self._writer.wait, "Checkpointer.wait()")
+        if self._background is not None:
+            self._group.run_on_all(self._background.wait, "Checkpointer.wait()")
 
     @property
     def _is_independent(self) -> bool:
@@ -164,7 +166,7 @@ class Checkpointer:
         Asynchronous replicas communicate only when a save is due or a stop was requested. To stop,
         those that are behind catch up with the one in front, which waits.
         """
-        has_failed = self._writer is not None and self._writer.failure is not None
+        has_failed = self._background is not None and self._background.failure is not None
         if self._is_independent:
             if self._stop_step is not None and step < self._stop_step:
                 return False, False
@@ -226,7 +228,8 @@ class Checkpointer:
         if is_together:
             self._refuse_foreign_shards()
             self._await_writes(self._group)
-            self._writes = saving.claim(self._folder, self._group)
+            timeout = self._local.store.timeout
+            self._writer = Writer(self._folder, self._background, self._group, timeout)
         elif not self._has_saved and self._group.rank == 0:  # It does not wait for the others.
             self._folder.hold()
         if not self._has_saved:
@@ -237,7 +240,8 @@ class Checkpointer:
 
     @timed("saving", "a checkpoint")
     def _write(self, step: int) -> None:
-        group, folder, replay = self._group, self._folder, self._replay(step)
+        group, writer, replay = self._group, self._writer, self._replay(step)
+        assert writer is not None
         self.wait()
         self._local.workers.settle()  # No step that fails a check may be saved.
         self._refuse_foreign_shards()
@@ -245,15 +249,11 @@ class Checkpointer:
             self._warn_of_unsaved_data()
         self._warn_of_a_shared_folder()
         self._local.for_each(lambda _: None)  # Copies take up what has changed outside `run`.
-        checkpoint = saving.collect(step, self._entries, group, bool(self._writes))
-
-        def write() -> None:
-            if checkpoint is not None:
-                await_writes(folder, self._local.store.timeout)
-                folder.admit(step, replay)
-                (self._writer or folder).add(checkpoint, replay)
-
-        group.run_on_all(write, _SAVE)
+        checkpoint, divided = saving.collect(step, self._entries, group, writer.commits)
+        if divided is None:
+            writer.write(checkpoint, replay, group)
+        else:
+            writer.write_sharded(step, checkpoint, divided, replay, group)
         self._wrote_at = time.monotonic()
 
     def _await_writes(self, group: CheckpointGroup) -> None:

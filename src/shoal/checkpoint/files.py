@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +71,7 @@ class Record(NamedTuple):
 
 
 FORMAT = 1
+SHARDED_FORMAT = 2  # Only for jobs with shards, so that earlier releases can open all others.
 
 MANIFEST = "manifest.json"
 STATE = "shoal-state"  # No object's name has a hyphen.
@@ -99,12 +100,21 @@ class Checkpoint:
         ]
 
 
-def write(checkpoint: Checkpoint, path: Path) -> None:
-    """Fill the empty folder `path`, and flush it to the disk. Raises `OSError`."""
+def write(
+    checkpoint: Checkpoint, path: Path, await_parts: Callable[[], dict[str, Any]] = dict
+) -> None:
+    """Fill the folder `path`, and flush it to the disk. Raises `OSError`.
+
+    Shards, and the models that have any, are not in the records: all processes write those.
+    `await_parts` returns the manifest's entries for their files, once those are on the disk.
+    """
+    parts = await_parts()
     files: dict[str, dict[str, Tensor]] = {_TENSORS: {}}
     for replica, record in enumerate(checkpoint.records):
         files[_TENSORS] |= {f"{replica}/{key}": tensor for key, tensor in record.tensors.items()}
-    for name in [name for name, about in checkpoint.about.items() if about["kind"] == "model"]:
+    divided = {key.partition("/")[0] for key in checkpoint.sharded}
+    models = [name for name, about in checkpoint.about.items() if about["kind"] == "model"]
+    for name in [name for name in models if name not in divided]:
         keys = [
             key for key in checkpoint.records[0].state(name) if f"0/{name}/{key}" in files[_TENSORS]
         ]
@@ -112,6 +122,8 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 
     outlines = [record.outlines for record in checkpoint.records]
     contents = {"step": checkpoint.step, "objects": checkpoint.about, "replicas": outlines}
+    if checkpoint.sharded:
+        contents["sharded"] = sorted(checkpoint.sharded)
     (path / OUTLINES).write_text(json.dumps(contents))
     for name, tensors in files.items():
         try:
@@ -123,7 +135,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
     for name in (OUTLINES, *files):
         with (path / name).open("rb") as file:
             listed[name] = measure(file)
-    manifest = {"format": FORMAT, "files": listed}
+    manifest = {"format": SHARDED_FORMAT if checkpoint.sharded else FORMAT, "files": listed | parts}
     (path / MANIFEST).write_text(json.dumps(manifest, indent=1))
     for name in (*listed, MANIFEST, "."):
         flush(path / name)

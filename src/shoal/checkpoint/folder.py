@@ -5,9 +5,11 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any
 
 from shoal.base.errors import CheckpointError, FolderTakenError
 from shoal.checkpoint import files
@@ -92,6 +94,12 @@ class Folder:
             "write to. To start from this one, restore with a Checkpointer of its own."
         )
 
+    def unsaved(self, step: int, error: OSError) -> CheckpointError:
+        return CheckpointError(
+            f"Step {step} could not be saved in {self.path}: {error}. Earlier checkpoints are "
+            "untouched. The folder needs room for one more than it keeps."
+        )
+
     def admit(self, step: int, replay: Replay) -> None:
         """Raise `FolderTakenError` if writing this step would mix two runs."""
         newest = self.hold().newest
@@ -108,13 +116,33 @@ class Folder:
                     "Count on from what `restore()` returns, or use a folder of its own."
                 )
 
-    def add(self, checkpoint: Checkpoint, replay: Replay) -> None:
-        """Write an admitted checkpoint, and only then drop others. Raises `CheckpointError`."""
-        partial, final = self._scratch(), self.path / f"step-{checkpoint.step:09d}"
+    def begin(self, step: int) -> Path:
+        """An empty folder for an admitted step's files. Raises `CheckpointError`."""
         try:
             self._tidy()
-            partial.mkdir()
-            files.write(checkpoint, partial)
+            (partial := self._scratch()).mkdir()
+        except OSError as error:
+            raise self.unsaved(step, error) from None
+        return partial
+
+    def abandon(self, partial: Path) -> None:
+        _delete(partial)
+
+    def add(
+        self,
+        checkpoint: Checkpoint,
+        replay: Replay,
+        partial: Path | None = None,
+        await_parts: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        """Write an admitted checkpoint, and only then drop others. Raises `CheckpointError`.
+
+        If other processes write parts of it, `partial` is where, from `begin`.
+        """
+        partial = partial or self.begin(checkpoint.step)
+        final = self.path / f"step-{checkpoint.step:09d}"
+        try:
+            files.write(checkpoint, partial, await_parts)
             self._commit(partial, final, replay)
             self.latest = self.hold().newest = checkpoint.step
             for saved, name in self.listing():
@@ -123,10 +151,7 @@ class Folder:
             for _, name in self.listing()[self._keep :]:
                 self._remove(self.path / name)
         except OSError as error:
-            raise CheckpointError(
-                f"Step {checkpoint.step} could not be saved in {self.path}: {error}. Earlier "
-                "checkpoints are untouched. The folder needs room for one more than it keeps."
-            ) from None
+            raise self.unsaved(checkpoint.step, error) from None
         finally:
             _delete(partial)
 

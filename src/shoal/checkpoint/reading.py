@@ -19,16 +19,16 @@ from shoal.base.devices import on_the_host
 from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint.files import (
-    FORMAT,
     MANIFEST,
     OUTLINES,
+    SHARDED_FORMAT,
     STATE,
     Checkpoint,
     Record,
     measure,
 )
 
-_TENSOR_FILE = re.compile(r"(.+?)\.safetensors")
+_TENSOR_FILE = re.compile(r"(.+?)(-[0-9]{5,}-of-[0-9]{5,})?\.safetensors")
 
 
 class Damaged(Exception):
@@ -48,10 +48,10 @@ class OpenCheckpoint:
         with self._reporting():
             text = (path / MANIFEST).read_bytes()
             manifest = json.loads(text)
-            if manifest["format"] > FORMAT:
+            if manifest["format"] > SHARDED_FORMAT:
                 raise CheckpointError(
                     f"{path} has format version {manifest['format']}, and this Shoal reads up to "
-                    f"version {FORMAT}. Upgrade Shoal."
+                    f"version {SHARDED_FORMAT}. Upgrade Shoal."
                 )
             self._listed = listed = manifest["files"]
             if manifest["format"] < 1 or OUTLINES not in listed or any(os.sep in n for n in listed):
@@ -82,7 +82,8 @@ class OpenCheckpoint:
                 for name, tensor in _tensors_in(file).items():
                     replica, _, key = (prefix + name).partition("/")
                     records[int(replica)].tensors[key] = tensor
-            checkpoint = Checkpoint(contents["step"], contents["objects"], records)
+            sharded = frozenset(contents.get("sharded", ()))
+            checkpoint = Checkpoint(contents["step"], contents["objects"], records, sharded)
             for name in checkpoint.about:
                 checkpoint.states(name)  # Whatever it refers to is there.
             return checkpoint
