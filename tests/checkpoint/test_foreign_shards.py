@@ -1,4 +1,4 @@
-"""A model that FSDP or a `DTensor` has sharded is refused in words, whenever that happened."""
+"""A model that the user has sharded, by FSDP or `DTensor`, is refused in words, at any time."""
 
 import subprocess
 import sys
