@@ -16,17 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.base.compat_sharding import is_shard
 from shoal.base.digests import digest_text
 from shoal.base.errors import warn_on_chief
 from shoal.base.nests import map_tensors
 from shoal.data import randomness
 from shoal.integrations.extras import needs_extra
-from shoal.integrations.optimizer_state import (
-    full_optimizer_state,
-    load_optimizer_state,
-    load_weights,
-)
+from shoal.integrations.models import distribute_once, is_sharded, moves_whole
+from shoal.integrations.whole_state import full_optimizer_state, laid_out_for, load_optimizer_state
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import gathered
 from shoal.strategies.auto import get_strategy
@@ -38,6 +34,7 @@ with needs_extra("lightning"):
     from lightning.fabric.plugins.environments import LightningEnvironment
     from lightning.fabric.utilities.seed import pl_worker_init_function
     from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
     from lightning.pytorch.core.optimizer import LightningOptimizer
     from lightning.pytorch.strategies import SingleDeviceStrategy
     from lightning.pytorch.utilities import rank_zero_only
@@ -71,7 +68,7 @@ class ShoalStrategy(SingleDeviceStrategy):
     ) -> None:
         self._shoal = shoal = get_strategy()
         super().__init__(shoal.device)
-        self._shard = shard
+        self._shard = False if shard is None else shard
         self._batch_dim = batch_dim
         self._has_postponed = False  # Whether gradients await their exchange.
         self._has_skipped = False
@@ -168,28 +165,20 @@ class ShoalStrategy(SingleDeviceStrategy):
 
     @property
     def _is_sharded(self) -> bool:
-        return any(map(is_shard, self._module.parameters()))
+        return is_sharded(self._module)
 
     def model_to_device(self) -> None:
-        """Sharding moves each block by itself, since the whole model may not fit."""
-        will_shard = self._shard is not False and PreparedModel.of(self._module) is None
-        if self._shoal.num_replicas == 1 or not (will_shard or self._is_sharded):
+        if moves_whole(self._shoal, self._module, self._shard):
             super().model_to_device()
 
     def _setup_model(self, model: nn.Module) -> nn.Module:
         """Lightning calls this at each `fit`, `test` and so on, before it makes the optimizers."""
-        record = PreparedModel.of(model)
-        if record is None or not record.is_whole_batch:
-            self._shoal.distribute(model, batch_dim=self._batch_dim, shard=self._shard)
-        elif self._shard is not False and self._shoal.num_replicas > 1 and not self._is_sharded:
-            warn_on_chief(
-                "This model is already distributed without `shard`, so each replica keeps all of "
-                "it. Give `shard` to the first strategy that meets it, or pass a deep copy.",
-                self.global_rank,
-            )
+        distribute_once(self._shoal, model, self._shard, self._batch_dim)
         return model
 
     def setup(self, trainer: Trainer) -> None:
+        if trainer.training and (self._shard is not False or self._is_sharded):
+            _refuse_weight_averaging(trainer)
         super().setup(trainer)
         if self._is_sharded:  # Weights that were gathered in inference mode could not train again.
             for loop in trainer.validate_loop, trainer.test_loop, trainer.predict_loop:
@@ -197,7 +186,9 @@ class ShoalStrategy(SingleDeviceStrategy):
 
     def teardown(self) -> None:
         """The model stays distributed, and so it stays on its device."""
-        if self._shoal.num_replicas == 1:
+        # After an error the model may lack weights, and failing to move it would hide the error.
+        module = self.lightning_module
+        if self._shoal.num_replicas == 1 and module is not None and PreparedModel.of(module):
             return super().teardown()
         assert self.accelerator is not None
         self.precision_plugin.teardown()
@@ -265,15 +256,26 @@ class ShoalStrategy(SingleDeviceStrategy):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         plain = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-        whole = full_optimizer_state(plain) if self._is_sharded else None
+        whole = full_optimizer_state(plain, self.is_global_zero) if self._is_sharded else None
         return whole or super().optimizer_state(plain)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        load_weights(self._module, checkpoint["state_dict"], strict)
+        own = laid_out_for(self._module, checkpoint["state_dict"])
+        self._module.load_state_dict(own, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             load_optimizer_state(optimizer, state)
+
+
+def _refuse_weight_averaging(trainer: Trainer) -> None:
+    """Such a callback would fail only at its first average, which may be many epochs away."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, (StochasticWeightAveraging, WeightAveraging)):
+            raise ValueError(
+                f"`{type(callback).__name__}` keeps a whole copy of the model, which shards cannot "
+                "be averaged into. Leave it out, or leave `shard` out."
+            )
 
 
 def _several(count: int, noun: str) -> str:

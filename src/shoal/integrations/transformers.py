@@ -14,25 +14,19 @@ import torch
 from torch import nn
 
 from shoal.base.errors import CheckpointError, warn_on_chief
-from shoal.integrations import optimizer_state
+from shoal.integrations import whole_state
+from shoal.integrations.extras import needs_extra
+from shoal.integrations.models import distribute_once, is_sharded, moves_whole
+from shoal.sharding.blocks import Shard
 from shoal.strategies.auto import get_strategy
 from shoal.training.prepared import PreparedModel
 
-try:
+with needs_extra("transformers", "accelerate", "transformers"):
     import accelerate  # noqa: F401  # Transformers would only miss it later.
     import transformers
-except ModuleNotFoundError as error:
-    if error.name not in ("accelerate", "transformers"):
-        raise
-    raise ModuleNotFoundError(
-        f"Shoal's `Trainer` needs `{error.name}`, which is not installed. Install the extra: "
-        "`pip install 'shoal[transformers]'`.",
-        name=error.name,
-    ) from None
+    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
-
-from shoal.integrations.transformers_process import adopt_accelerator, adopt_arguments, is_sharded
+from shoal.integrations.transformers_process import adopt_accelerator, adopt_arguments
 
 __all__ = ["Trainer"]
 
@@ -45,6 +39,9 @@ _REFUSED = {
         "One replica could run out of memory, and start again, without the others. Leave it out, "
         "and lower `per_device_train_batch_size` yourself."
     ),
+    "enable_jit_checkpoint": (
+        "Replicas would notice SIGTERM at different steps. Leave it out, and set `save_steps`."
+    ),
 }
 
 
@@ -56,11 +53,11 @@ class Trainer(transformers.Trainer):
     the same metrics and predictions, and only the chief logs and writes.
 
     Args:
-        shard: Divide weights, gradients and optimizer state too, as `shoal.distribute` does. It
-            has no effect on a model that is already distributed. The other arguments are stock.
+        shard: Divide weights, gradients and optimizer state too, as `shoal.distribute` does. The
+            other arguments are stock.
     """
 
-    def __init__(self, *args: Any, shard: Any = False, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, shard: Shard = False, **kwargs: Any) -> None:
         self._strategy, self._shard = get_strategy(), False if shard is None else shard
         super().__init__(*args, **kwargs)
         self._distribute(self.model)
@@ -71,11 +68,6 @@ class Trainer(transformers.Trainer):
         for name, reason in _REFUSED.items() if self._strategy.num_replicas > 1 else ():
             if getattr(self.args, name, None):
                 raise ValueError(f"`{name}` cannot be used with Shoal's `Trainer`. {reason}")
-        if self._shard is not False and self.args.use_cpu and self._strategy.device.type != "cpu":
-            raise ValueError(
-                f"With `use_cpu=True` the batches are on the CPU, but the shards would be on "
-                f"{self._strategy.device}. Hide the GPUs instead, with `CUDA_VISIBLE_DEVICES=`."
-            )
         adopt_arguments(self.args, self._strategy)
         super().create_accelerator_and_postprocess()
         adopt_accelerator(self.accelerator, self._strategy)
@@ -88,27 +80,39 @@ class Trainer(transformers.Trainer):
         return model
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        # A model that is to be sharded may not fit there whole. Sharding moves it piece by piece.
-        will_shard = self._shard is not False and self._strategy.num_replicas > 1
-        if not will_shard and not is_sharded(model):
+        if moves_whole(self._strategy, model, self._shard):
             super()._move_model_to_device(model, device)
 
     def _distribute(self, model: Any) -> None:
-        records = [record for record in map(PreparedModel.of, model.modules()) if record]
-        if not all(record.is_whole_batch for record in records):
-            raise ValueError(
-                "This model came from `strategy.prepare`, which is for loops in which each replica "
-                "has its own rows. Give `Trainer` the plain model and the plain datasets."
-            )
-        if PreparedModel.of(model) is not None:
-            return
-        if self._shard is not False and self.optimizer is not None and self.model_init is None:
+        if self._shard is not False or is_sharded(model):
+            self._refuse_what_needs_whole_weights(model)
+        distribute_once(self._strategy, model, self._shard)
+
+    def _refuse_what_needs_whole_weights(self, model: nn.Module) -> None:
+        """Now, and not at the first step or, worse, in the evaluation after the last."""
+        args, device = self.args, self._strategy.device
+        brings_optimizer = self.optimizer is not None and self.model_init is None
+        if brings_optimizer and PreparedModel.of(model) is None:
             raise ValueError(
                 "The optimizer in `optimizers` was made before sharding, which replaces the "
                 "parameters. Pass `optimizer_cls_and_kwargs` instead; or call `shoal.distribute("
                 "model, shard=True)` first, and make the optimizer after that."
             )
-        self._strategy.distribute(model, shard=self._shard)
+        if args.optim == "adafactor" and not (brings_optimizer or self.optimizer_cls_and_kwargs):
+            raise ValueError(
+                "`optim='adafactor'` works across a weight's rows, which sharding divides. Use an "
+                "element-wise optimizer, such as the default AdamW, or leave `shard` out."
+            )
+        if args.bf16_full_eval or args.fp16_full_eval:
+            raise ValueError(
+                "`bf16_full_eval` and `fp16_full_eval` convert the weights, which a sharded model "
+                "does not allow. Use `bf16=True`, or convert the model before it is sharded."
+            )
+        if args.use_cpu and device.type != "cpu":
+            raise ValueError(
+                f"With `use_cpu=True` the batches are on the CPU, but the shards would be on "
+                f"{device}. Hide the GPUs instead, with `CUDA_VISIBLE_DEVICES=`."
+            )
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super()._get_dataloader(*args, **kwargs)
@@ -147,7 +151,7 @@ class Trainer(transformers.Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not is_sharded(self.model):
             return super()._save_optimizer_and_scheduler(output_dir)
-        state = optimizer_state.full_optimizer_state(self.optimizer)
+        state = whole_state.full_optimizer_state(self.optimizer, self._strategy.is_chief)
         if self.args.should_save:
             torch.save(state, Path(output_dir, OPTIMIZER_NAME))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
@@ -176,7 +180,7 @@ class Trainer(transformers.Trainer):
             )
 
         def keep_own_rows(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
-            state.update(optimizer_state.laid_out_for(model, state))
+            state.update(whole_state.laid_out_for(model, state))
 
         with self.model.register_load_state_dict_pre_hook(keep_own_rows):
             yield
@@ -187,7 +191,7 @@ class Trainer(transformers.Trainer):
         optimizer, scheduler = Path(checkpoint, OPTIMIZER_NAME), Path(checkpoint, SCHEDULER_NAME)
         if optimizer.is_file() and scheduler.is_file():  # Under `save_only_model` neither is.
             state = torch.load(optimizer, "cpu", weights_only=True, mmap=True)
-            optimizer_state.load_optimizer_state(self.optimizer, state)
+            whole_state.load_optimizer_state(self.optimizer, state)
             self.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:

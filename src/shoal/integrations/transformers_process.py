@@ -15,14 +15,10 @@ from accelerate import Accelerator, DistributedType, PartialState
 from torch import nn
 from transformers import TrainingArguments
 
-from shoal.base.compat_sharding import is_shard
 from shoal.base.nests import map_tensors
+from shoal.integrations.models import is_sharded
 from shoal.strategies.strategy import Strategy
 from shoal.whole.boundary import as_plain
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return any(map(is_shard, model.parameters()))
 
 
 def adopt_arguments(args: TrainingArguments, strategy: Strategy) -> None:

@@ -7,6 +7,7 @@ loading.finish()                                  # Each replica reads the rows 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -145,7 +146,7 @@ def _sample(source: Stored) -> list[float]:
     return values
 
 
-def _fill(tensor: Tensor, source: Stored) -> None:
+def _fill(tensor: Any, source: Stored) -> None:
     rows, held = slice(0, None), tensor
     if is_shard(tensor):
         rows, held = rows_of(tensor), tensor.to_local()

@@ -11,15 +11,13 @@ from torch.optim import Optimizer
 
 from shoal.base.nests import map_tensors
 from shoal.base.optimizers import parameters_of
-from shoal.strategies.auto import get_strategy
 
 
-def full_optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
+def full_optimizer_state(optimizer: Optimizer, is_chief: bool) -> dict[str, Any]:
     """One process's `optimizer.state_dict()`, on the CPU, for the chief. The others get `{}`.
 
     Every replica calls this. Shards are gathered one tensor at a time.
     """
-    is_chief = get_strategy().is_chief
 
     def collect(tensor: Tensor) -> Tensor | None:
         whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -43,11 +41,6 @@ def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None
     optimizer.load_state_dict(state)
 
 
-def load_weights(model: nn.Module, state: dict[str, Any], strict: bool = True) -> Any:
-    """`model.load_state_dict`. Every replica passes the whole state, and keeps its own rows."""
-    return model.load_state_dict(laid_out_for(model, state), strict=strict)
-
-
 def laid_out_for(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     """A whole state dict, cut down to what this replica's `model.load_state_dict` takes."""
     current = dict(model.named_parameters(remove_duplicate=False)) | model.state_dict()
@@ -61,7 +54,7 @@ def _laid_out_like(parameter: Any, whole: Tensor) -> Tensor:
     """What this replica keeps of a parameter's value or state. It involves no other replica."""
     if not isinstance(parameter, DTensor) or whole.ndim == 0:  # A step count stays plain.
         return whole
-    # State of another shape, such as Adafactor's factors, has no rows to go with the parameter's.
+    # State of another shape has no rows to go with the parameter's.
     placements = parameter.placements if whole.shape == parameter.shape else [Replicate()]
     part = distribute_tensor(whole.detach(), parameter.device_mesh, placements, src_data_rank=None)
     return part.clone()  # A view would keep the whole tensor alive.

@@ -1,0 +1,44 @@
+"""Distributing a trainer's model, which the user or an earlier trainer may have distributed."""
+
+from torch import nn
+
+from shoal.base.compat_sharding import is_shard
+from shoal.base.errors import warn_on_chief
+from shoal.sharding.blocks import Shard
+from shoal.sharding.weights import require_values
+from shoal.strategies.strategy import Strategy
+from shoal.training.prepared import PreparedModel
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(map(is_shard, model.parameters()))
+
+
+def moves_whole(strategy: Strategy, model: nn.Module, shard: Shard) -> bool:
+    """Whether the trainer may move `model` to the device. Raises if it has no weights to move.
+
+    One that is to be sharded may not fit there, and sharding moves it block by block.
+    """
+    require_values(model)
+    will_shard = shard is not False and PreparedModel.of(model) is None
+    return strategy.num_replicas == 1 or not (will_shard or is_sharded(model))
+
+
+def distribute_once(
+    strategy: Strategy, model: nn.Module, shard: Shard, batch_dim: int | None = None
+) -> None:
+    """`strategy.distribute`, unless that was done. Raises for a model from `prepare`."""
+    records = filter(None, map(PreparedModel.of, model.modules()))
+    if not all(record.is_whole_batch for record in records):
+        raise ValueError(
+            "This model came from `strategy.prepare`, which is for loops in which each replica "
+            "has its own rows. Give `Trainer` the plain model and the plain data."
+        )
+    if PreparedModel.of(model) is None:
+        strategy.distribute(model, batch_dim=batch_dim, shard=shard)
+    elif shard is not False and strategy.num_replicas > 1 and not is_sharded(model):
+        warn_on_chief(
+            "This model is already distributed without `shard`, so each replica keeps all of it. "
+            "Pass `shard` where the model is first distributed, or give `Trainer` a deep copy.",
+            strategy.replica_id,
+        )
