@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.leaks", "tests.support.slow"]
+pytest_plugins = ["tests.support.leaks", "tests.support.served", "tests.support.slow"]
 
 settings.register_profile(
     "seeded",

@@ -16,9 +16,10 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
+from safetensors.torch import save_model
 
 import shoal
 from shoal.base.compat_sharding import is_shard
@@ -88,11 +89,13 @@ def train(kind, strategy):
 
 
 def check_training(folder):
+    cases = [(LanguageModel, ShoalStrategy), (modules.Skipping, ShoalStrategy)]
+    cases += [(kind, sharded) for kind in (LanguageModel, modules.WithLoRA, modules.Manual)]
+
     def job(expected):
-        for strategy in ShoalStrategy, sharded:
-            for kind in TRAININGS:
-                with case(f"{kind.__name__}, {strategy.__name__}"):
-                    assert_close(train(kind, strategy), expected[kind.__name__])
+        for kind, strategy in cases:
+            with case(f"{kind.__name__}, {strategy.__name__}"):
+                assert_close(train(kind, strategy), expected[kind.__name__])
         assert not dist.is_initialized()
 
     on(3, job, *on(1, lambda: {kind.__name__: train(kind, alone) for kind in TRAININGS}))
@@ -176,7 +179,7 @@ def check_ranks(folder):
     assert files_in(folder / "job") == files_in(folder / "alone")
 
 
-def check_two_hosts(folder):
+def check_hosts(folder):
     def job():
         rank = int(os.environ["RANK"])
         shoal.get_strategy()
@@ -193,7 +196,15 @@ def check_two_hosts(folder):
 # ---- The interface ----
 
 
+def refuses_a_model_without_weights():
+    for strategy in ShoalStrategy, sharded:
+        with pytest.raises(shoal.ShoalError, match=r"meta device.*weights="):
+            trainer_for(strategy).fit(build().to("meta"), loader())
+
+
 def check_interface(folder):
+    save_model(build(), folder / "start.safetensors")
+
     def job():
         for devices in "auto", 1, 2:
             assert trainer_for(ShoalStrategy, devices=devices).world_size == 2
@@ -201,21 +212,32 @@ def check_interface(folder):
             trainer_for(ShoalStrategy, devices=4)
         with pytest.raises(ValueError, match=r"num_nodes=2, .* on 1 host"):
             trainer_for(ShoalStrategy, devices=2, num_nodes=2)
-        (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/lightning.md").read_text(), re.S)
+        with pytest.raises(ValueError, match="`WeightAveraging` keeps a whole copy"):
+            trainer_for(sharded, callbacks=[WeightAveraging()]).fit(build(), loader())
+        refuses_a_model_without_weights()
+        model = build()
+        with torch.device("meta"):
+            model.network = modules.Network().double()
+        shoal.distribute(model, shard=True, weights=folder / "start.safetensors")
+        assert_close(
+            *(
+                trainer_for(strategy).test(each, loader(41), verbose=False)
+                for strategy, each in ((ShoalStrategy, model), (alone, build()))
+            )
+        )
+        example, _ = re.findall(r"```py\n(.*?)```", (ROOT / "docs/lightning.md").read_text(), re.S)
         with chdir(folder), redirect_stdout(io.StringIO()):
             exec(example, {"__name__": "__main__"})
 
     on(2, job)
+    on(1, refuses_a_model_without_weights)
     released = tomllib.loads((ROOT / "tests/release/interface.toml").read_text())["integrations"]
     old = inspect.signature(eval(f"lambda {released['lightning.ShoalStrategy'][1:-1]}: None"))
     new = inspect.signature(ShoalStrategy).parameters
     assert all(new[name].default == was.default for name, was in old.parameters.items())
 
 
-def check_all(folder):
+def check(subject):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")  # Each job makes Shoal's own an error again.
-    for check in check_training, check_resuming, check_ranks, check_two_hosts, check_interface:
-        with case(check.__name__):
-            (folder / check.__name__).mkdir()
-            check(folder / check.__name__)
+    with warnings.catch_warnings(action="ignore"):  # Each job makes Shoal's own an error again.
+        globals()[f"check_{subject}"](Path.cwd())

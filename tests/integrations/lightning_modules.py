@@ -72,7 +72,8 @@ class LanguageModel(L.LightningModule):
         self.log("test_loss", self.loss(tokens))
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=0.01)
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, lr=0.01, fused=True)  # Shards are slow to warm up.
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)]
 
 

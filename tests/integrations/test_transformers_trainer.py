@@ -1,8 +1,4 @@
-"""Shoal's `Trainer` against the stock one, in one process with the same whole batch.
-
-Importing Transformers takes seconds. So one process does that, and runs each test's body, whose
-jobs are forked from it.
-"""
+"""Shoal's `Trainer` against the stock one, in one process with the same whole batch."""
 
 import contextlib
 import copy
@@ -12,13 +8,10 @@ import importlib
 import inspect
 import io
 import json
-import multiprocessing
 import pickle
 import re
 import sys
-import tempfile
 import tomllib
-import traceback
 from pathlib import Path
 
 import pytest
@@ -32,51 +25,10 @@ from torch.testing import assert_close
 
 import shoal
 from tests.support import harness
+from tests.support.served import served
 
 ROWS, BATCH, WORDS = 41, 12, 400  # Enough words for the logits to stay split.
 CLOSE = {"rtol": 1e-5, "atol": 1e-6}  # GPT-2 computes its loss in float32.
-BODIES = {}
-
-
-def serve(pipe):
-    torch.set_num_threads(1)
-    for name in "shoal.integrations.transformers", "shoal.sharding.unit", "shoal.sharding.mesh":
-        importlib.import_module(name)
-    with tempfile.TemporaryDirectory() as folder:  # This imports the rest.
-        gpt2(lora=True).base_model.model.save_pretrained(folder)
-    harness._context = multiprocessing.get_context("fork")
-    for name, folder, options in iter(pipe.recv, None):
-        try:
-            with contextlib.chdir(folder):
-                pipe.send(BODIES[name](**options))
-        except BaseException:
-            pipe.send(traceback.format_exc())
-
-
-@pytest.fixture(scope="module")
-def server():
-    ours, theirs = multiprocessing.Pipe()
-    process = harness._context.Process(target=serve, args=(theirs,))
-    process.start()
-    theirs.close()
-    yield ours
-    process.kill()
-    process.join()
-    ours.close()
-
-
-def served(body):
-    """A test whose body runs in the server, in a folder of its own."""
-    BODIES[body.__name__] = body
-
-    def test(server, tmp_path, request):
-        options = request.node.callspec.params if hasattr(request.node, "callspec") else {}
-        server.send((body.__name__, tmp_path, options))
-        if failure := server.recv():
-            pytest.fail(failure, pytrace=False)
-
-    names = body.__code__.co_varnames[: body.__code__.co_argcount]
-    return pytest.mark.slow(pytest.mark.usefixtures(*names)(test) if names else test)
 
 
 def on(n, fn, **options):
@@ -188,16 +140,26 @@ def sharded(shard, **extra):
     return {"extra": extra | ({"shard": True} if shard else {})}
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
 @served
-def test_three_replicas_train_and_evaluate_as_one_process_does(lora):
+def test_three_replicas_train_and_evaluate_as_one_process_does():
     metrics = {"compute_metrics": lambda result: {"mean": result.predictions.mean()}}
-    (expected,) = on(1, lambda: fit(0, "stock", gpt2(lora), extra=metrics))
-    assert expected[0][0]["grad_norm"] > 0.01  # So it was clipped.
-    assert expected[0][-1]["eval_loss"] < expected[0][0]["loss"] - 0.003
-    for shard in False, True:
-        work = functools.partial(fit, 3, f"{shard}", gpt2(lora), **sharded(shard, **metrics))
-        assert_as_stock(on(3, work), expected, f"{shard}")
+
+    def work(n, lora, shard=False):
+        folder = f"{'ours' if n else 'stock'}-{lora}"
+        result = fit(n, folder, gpt2(lora), **sharded(shard, **metrics))
+        shoal.get_strategy().barrier()
+        return result, weights_in(folder)
+
+    def job(expected):
+        for lora, shard in (False, True), (True, False):  # Resuming has the other two.
+            with harness.case(f"lora={lora}, shard={shard}"):
+                assert_close(work(3, lora, shard), expected[lora], **CLOSE)
+
+    (expected,) = on(1, lambda: [work(0, lora) for lora in (False, True)])
+    for (history, _), _ in expected:
+        assert history[0]["grad_norm"] > 0.01  # So it was clipped.
+        assert history[-1]["eval_loss"] < history[0]["loss"] - 0.003
+    on(3, lambda: job(expected))
 
 
 @served
@@ -299,8 +261,18 @@ def test_what_cannot_work_is_told():
         early = torch.optim.SGD(model.parameters()), None
         with pytest.raises(ValueError, match="made before sharding"):
             trainer_on(2, "run", model, **sharded(True, optimizers=early))
-        with pytest.raises(ValueError, match="auto_find_batch_size"):
-            trainer_on(2, "run", auto_find_batch_size=True)
+        for name in "auto_find_batch_size", "enable_jit_checkpoint":
+            with pytest.raises(ValueError, match=name):
+                trainer_on(2, "run", **{name: True})
+        with pytest.raises(ValueError, match="element-wise optimizer"):
+            trainer_on(2, "run", optim="adafactor", **sharded(True))
+        with pytest.raises(ValueError, match="convert the weights"):
+            trainer_on(2, "run", fp16_full_eval=True, **sharded(True))
+        with pytest.warns(shoal.ShoalWarning, match="already distributed without `shard`"):
+            trainer_on(2, "run", strategy.distribute(bigrams()), **sharded(True))
+        for shard in False, True:
+            with pytest.raises(shoal.ShoalError, match=r"meta device.*weights="):
+                trainer_on(2, "run", bigrams().to("meta"), **sharded(shard))
 
         trainer = trainer_on(2, "run", max_steps=1, save_strategy="epoch")
         with pytest.raises(ValueError, match="own trials"):

@@ -7,6 +7,7 @@ import runpy
 import sys
 from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch import nn
 import shoal
 from shoal.sharding import weight_files
 from tests.support.harness import ROOT, case, run
+from tests.support.served import served
 
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 TOKENS = torch.arange(20).remainder(7).view(5, 4)
@@ -273,12 +275,14 @@ def assert_example_tunes(strategy, folder, scratch):
         assert all(0 < (tuned[key] - start[key]).abs().max() < 2e-4 for key in start)
 
 
-@pytest.mark.slow
-def test_hugging_face_models_load_as_from_pretrained_loads_them(tmp_path):
-    def job(strategy):
-        import peft
-        import transformers as hf
+@served
+def test_hugging_face_models_load_as_from_pretrained_loads_them():
+    import peft
+    import transformers as hf
 
+    tmp_path = Path.cwd()
+
+    def job(strategy):
         def saved(name, model, **options):
             if strategy.is_chief:
                 model.save_pretrained(tmp_path / name, **options)
@@ -340,7 +344,7 @@ def test_hugging_face_models_load_as_from_pretrained_loads_them(tmp_path):
         with case("DoRA"), pytest.raises(shoal.CheckpointError, match="magnitude"):
             with_lora(tmp_path / "llama", use_dora=True)
 
-        with case("the example"):  # In this job, since Transformers is slow to import.
+        with case("the example"):
             assert_example_tunes(strategy, tmp_path / "headed", tmp_path)
 
     run(2, job)
