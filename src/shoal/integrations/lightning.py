@@ -33,7 +33,7 @@ from shoal.whole.model import PART_OF_THE_SCRIPT
 with needs_extra("lightning"):
     from lightning.fabric.plugins.environments import LightningEnvironment
     from lightning.fabric.utilities.seed import pl_worker_init_function
-    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
     from lightning.pytorch.core.optimizer import LightningOptimizer
     from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -73,7 +73,7 @@ class ShoalStrategy(SingleDeviceStrategy):
         self._has_postponed = False  # Whether gradients await their exchange.
         self._has_skipped = False
 
-        self.global_rank = rank_zero_only.rank = shoal.replica_id
+        self.global_rank = rank_zero_only.rank = shoal.replica_id  # type: ignore[attr-defined]
         self._hosts = shoal.gather(torch.tensor([digest_text(socket.gethostname()) >> 1])).tolist()
         host = self._hosts[self.global_rank]
         self.local_rank = self._hosts[: self.global_rank].count(host)
@@ -234,17 +234,16 @@ class ShoalStrategy(SingleDeviceStrategy):
             and not self._is_sharded  # Each replica would have to hold whole gradients.
             and not is_overridden("backward", module)
             and not any(
-                is_overridden("on_after_backward", each) for each in (module, *trainer.callbacks)
+                is_overridden("on_after_backward", each) for each in (module, *_callbacks(trainer))
             )
         )
 
     def _exchange_postponed(self) -> None:
         """A skipped batch has no backward to do this before clipping. One that adds zeros does."""
         if self._has_postponed:
-            reached = [
-                p for p in self._module.parameters() if p.requires_grad and p.grad is not None
-            ]
-            torch.autograd.backward(reached, [torch.zeros_like(p.grad) for p in reached])
+            trained = (p for p in self._module.parameters() if p.requires_grad)
+            zeros = {p: torch.zeros_like(p.grad) for p in trained if p.grad is not None}
+            torch.autograd.backward(list(zeros), list(zeros.values()))
             self._has_postponed = False
 
     # ---- Checkpoints ----
@@ -268,9 +267,14 @@ class ShoalStrategy(SingleDeviceStrategy):
             load_optimizer_state(optimizer, state)
 
 
+def _callbacks(trainer: Any) -> list[Callback]:
+    """The attribute is public, but `Trainer` does not declare it."""
+    return list(trainer.callbacks)
+
+
 def _refuse_weight_averaging(trainer: Trainer) -> None:
     """Such a callback would fail only at its first average, which may be many epochs away."""
-    for callback in trainer.callbacks:
+    for callback in _callbacks(trainer):
         if isinstance(callback, (StochasticWeightAveraging, WeightAveraging)):
             raise ValueError(
                 f"`{type(callback).__name__}` keeps a whole copy of the model, which shards cannot "

@@ -57,6 +57,10 @@ class Trainer(transformers.Trainer):
             other arguments are stock.
     """
 
+    model: Any  # These three are None only until the stock code has made them.
+    optimizer: Any
+    lr_scheduler: Any
+
     def __init__(self, *args: Any, shard: Shard = False, **kwargs: Any) -> None:
         self._strategy, self._shard = get_strategy(), False if shard is None else shard
         super().__init__(*args, **kwargs)

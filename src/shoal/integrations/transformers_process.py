@@ -35,17 +35,22 @@ def adopt_arguments(args: TrainingArguments, strategy: Strategy) -> None:
     vars(args).update(distributed_state=state, _setup_devices=device)
     vars(args).update(_n_gpu=int(device.type == "cuda"), _strategy=strategy)
     if not isinstance(args, _ReplicaArguments):
-        args.__class__ = _mixed(_ReplicaArguments, type(args))
+        _mix_in(_ReplicaArguments, args)
 
 
 def adopt_accelerator(accelerator: Accelerator, strategy: Strategy) -> None:
-    accelerator.__class__ = _mixed(_ReplicaAccelerator, type(accelerator))
+    _mix_in(_ReplicaAccelerator, accelerator)
     vars(accelerator).update(_strategy=strategy)
 
 
-@cache
-def _mixed(mixin: type, kind: type) -> Any:
+def _mix_in(mixin: type, instance: object) -> None:
     """Users have subclasses of their own, and hold the instances, so those change class."""
+    kind: type = type(instance)
+    instance.__class__ = _mixed(mixin, kind)
+
+
+@cache
+def _mixed(mixin: type, kind: type) -> type:
     return type(kind.__name__, (mixin, kind), {"_plain_class": kind})
 
 
