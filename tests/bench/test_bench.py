@@ -26,6 +26,7 @@ from shoal.bench import (
     jobs,
     loading,
     saving,
+    sharding,
     soaking,
     steps,
     timing,
@@ -60,7 +61,7 @@ def forked(fn, n, args=(), ps=0):
 
 @pytest.fixture
 def invoke(monkeypatch):
-    for module in (all_reduce, loading, saving, soaking, steps, training):
+    for module in (all_reduce, loading, saving, sharding, soaking, steps, training):
         monkeypatch.setattr(module, "launch", forked)
 
     def invoke(words, briefly="--rounds 2 --seconds 0.001"):
@@ -361,6 +362,11 @@ def test_saving_is_timed_three_ways_and_leaves_no_file(invoke, tmp_path):
     for phrase in ("speed over torch.save", "speed over blocking", "copies of the state"):
         assert phrase in output
     assert not list(tmp_path.iterdir())
+
+
+def test_sharding_is_timed_beside_fsdp_and_weighed_five_ways(invoke):
+    output = invoke("shard -n 2 --width 16", "--rounds 1 --seconds 0.001")
+    assert re.search(r"speed over FSDP2.*after a step.*whole.*DDP.*one process", output, re.DOTALL)
 
 
 def test_a_soak_crosses_epochs_and_ends_at_its_last_step(invoke, tmp_path):

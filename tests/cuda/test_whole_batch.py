@@ -1,5 +1,7 @@
 """A distributed model on GPUs equals a plain copy on the same GPU."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -144,3 +146,24 @@ def job(strategy, cases):
 def test_one_process_s_weights_buffers_and_losses(n, cases, layout):
     next_draws = cuda.run(n, job, ALL if cuda.THOROUGH else cases, **layout)
     assert len(set(next_draws)) == 1
+
+
+def test_a_sharded_model_equals_a_plain_one():
+    def train(model):
+        optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
+        for step in range(3):
+            optimizer.zero_grad()
+            plain_loss(model, step).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return model
+
+    def job(strategy):
+        plain = mlp()
+        sharded = strategy.distribute(copy.deepcopy(plain), shard=True)
+        before = strategy.full_state_dict(plain)
+        return before, *(strategy.full_state_dict(train(model)) for model in (plain, sharded))
+
+    before, expected, actual = cuda.run(2, job)[0]
+    assert not any(before[key].equal(expected[key]) for key in before if key.endswith("weight"))
+    torch.testing.assert_close(actual, expected)

@@ -59,6 +59,10 @@ def test_fused_collectives_agree_with_arithmetic(transport, size, cases):
             group.broadcast_many(CALL, tensors, [n % size for n in lengths])
             torch.testing.assert_close(tensors, [sample(n % size, dtype, (n,)) for n in lengths])
 
+            whole, own = (size, lengths[0]), torch.empty(lengths[0], dtype=dtype)
+            group.reduce_scatter_into(CALL, own, sample(group.rank, dtype, whole), op)
+            torch.testing.assert_close(own, combined(size, dtype, whole, op)[group.rank])
+
             shapes = [(lengths[rank % len(lengths)],) for rank in range(size)]
             parts = group.gather(CALL, sample(group.rank, dtype, shapes[group.rank]))
             torch.testing.assert_close(parts, [sample(r, dtype, shapes[r]) for r in range(size)])

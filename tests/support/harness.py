@@ -32,7 +32,10 @@ DEADLINE = 150
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "shoal", "pytest", "hypothesis.strategies", "cloudpickle"]
+    [
+        *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"),
+        *("shoal", "pytest", "hypothesis.strategies", "cloudpickle"),
+    ]
 )
 
 

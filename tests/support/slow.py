@@ -34,6 +34,7 @@ SLOW = (
     "cluster/*::test_the_doctor_reports_*",
     "peers/*::test_malformed_messages_*",
     "peers/test_stress.py::*",
+    "sharding/*",
     "support/test_leaks.py::test_each_kind_*",
     "training/test_host_weights.py::test_whatever_*",
     "training/test_lifetimes.py::test_folds_*",
@@ -54,6 +55,7 @@ QUICK = (
     "cluster/*::test_*host_files_*",
     "launcher/*::test_bad_commands_*",
     "launcher/*::test_output_comes_in_*",
+    "sharding/*::test_a_replica_holds_only_*",
 )
 
 

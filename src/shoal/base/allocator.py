@@ -28,7 +28,7 @@ def keep_freed_memory(largest_bytes: int) -> None:
 
 
 def release_freed_memory() -> None:
-    """Give back what is kept, after work that will not be repeated."""
+    """Give back what is kept. Whatever needs it again must fault the pages in anew."""
     if platform.libc_ver()[0] == "glibc" and not _is_users_choice():
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -163,7 +163,7 @@ class Contender:
         self.is_independent = who == "limit" or (who != "DDP" and setup.is_asynchronous)
         self.period = 1
         if who == "DDP":
-            model = _tuned_ddp(model, setup)
+            model = tuned_ddp(model, setup)
         elif who == "whole":
             x, y = strategy.gather((x, y))
             model = strategy.distribute(model, algorithm=setup.make_algorithm())
@@ -196,7 +196,7 @@ def one_process(strategy: Strategy, setup: Setup) -> Solo:
     return Solo(partial(train_step, model, optimizer, x, y, find(setup.workload).clips))
 
 
-def _tuned_ddp(model: nn.Module, setup: Setup) -> nn.Module:
+def tuned_ddp(model: nn.Module, setup: Setup) -> nn.Module:
     # `SyncBatchNorm` runs only on GPUs, so on CPUs DDP's statistics are always local.
     if setup.on_gpus and setup.algorithm == "sync" and setup.global_batch_norm:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)

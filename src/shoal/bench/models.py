@@ -80,6 +80,13 @@ class LlamaBlock(nn.Module):
         return x.add(self.down(F.silu(self.gate(normed)) * self.up(normed)))  # type: ignore[no-any-return]
 
 
+def llama(vocabulary: int, width: int, hidden: int, heads: int, blocks: int) -> nn.Module:
+    """It gives a row of logits for each token."""
+    body = [LlamaBlock(width, hidden, heads) for _ in range(blocks)]
+    head = nn.RMSNorm(width), nn.Linear(width, vocabulary, bias=False), nn.Flatten(0, 1)
+    return nn.Sequential(nn.Embedding(vocabulary, width), *body, *head)
+
+
 def _rotate(x: Tensor) -> Tensor:
     """Turn each pair of features by an angle that grows with the token's position."""
     length, pairs = x.shape[-2], x.shape[-1] // 2

@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn, optim
 
-from shoal.bench.models import LlamaBlock, basic_block, bottleneck, resnet
+from shoal.bench.models import basic_block, bottleneck, llama, resnet
 
 ModelAndBatch = tuple[nn.Module, Tensor, Tensor]
 
@@ -81,9 +81,7 @@ def _transformer(vocabulary: int = 8192, width: int = 256) -> ModelAndBatch:
 
 
 def _llama(vocabulary: int = 8192, width: int = 256) -> ModelAndBatch:
-    blocks = [LlamaBlock(width, 768, heads=4) for _ in range(4)]
-    head = nn.RMSNorm(width), nn.Linear(width, vocabulary, bias=False), nn.Flatten(0, 1)
-    model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, *head)
+    model = llama(vocabulary, width, hidden=768, heads=4, blocks=4)
     return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
 
 

@@ -13,6 +13,7 @@ from shoal.base import compat, compat_sharding, compat_tracing
 from shoal.base.allocator import release_freed_memory
 from shoal.base.errors import ShoalError
 from shoal.sharding.blocks import Layout
+from shoal.sharding.collectives import Workspace
 from shoal.training.prepared import PreparedModel
 from shoal.whole.context import Context
 
@@ -51,15 +52,17 @@ class ShardedModel:
         names = {module: f"`{compat.plain_key(path)}`" for path, module in model.named_modules()}
         names[model] = "the model"
         on_gradient = functools.partial(_on_gradient, weakref.ref(self))
+        workspace = Workspace() if replica.device.type == "cpu" else None
         units: dict[nn.Module, Unit] = {}
         while layout.parameters:  # The root comes last. Each unit's whole weights go at once.
             module, parameters = layout.parameters.popitem()
             for parameter in parameters:
                 parameter.data = parameter.data.contiguous()
                 compat_sharding.mark_replaced(parameter)
-            inner = list(units.values()) if module is model else []
+            # The root may be far larger than a block, and travels too seldom to keep room for.
+            inner, room = (list(units.values()), None) if module is model else ([], workspace)
             units[module] = Unit(
-                names[module], module, parameters, inner, mesh, replica.group, on_gradient
+                names[module], module, parameters, inner, mesh, replica.group, room, on_gradient
             )
         del parameters
         release_freed_memory()

@@ -13,7 +13,6 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.distributed import ReduceOp
 from torch.distributed.fsdp import fully_shard
 
 from shoal.base import compat, compat_fsdp, compat_sharding, compat_tracing
@@ -21,12 +20,11 @@ from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.groups.calls import named
 from shoal.groups.group import Group
+from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter, Workspace
 from shoal.sharding.mesh import Mesh
 from shoal.training.gradients import accumulator
 
 StandIns = dict[object, nn.Parameter]
-
-_SAME_PATH = "(every replica must run the same blocks of a sharded model, in the same order)"
 
 
 class _Holder(nn.Module):
@@ -53,6 +51,7 @@ class Unit:
         inner: Sequence["Unit"],
         mesh: Mesh,
         group: Group,
+        workspace: Workspace | None,
         on_gradient: Callable[..., Any],
     ) -> None:
         self.name = name
@@ -63,8 +62,8 @@ class Unit:
         others = set(module.parameters()) - set(parameters)
         # The root reshards too, or `model.parameters()` would depend on what ran last.
         fully_shard(self._holder, mesh=mesh, reshard_after_forward=True, ignored_params=others)
-        self._holder.set_custom_all_gather(_AllGather(name, group))
-        self._holder.set_custom_reduce_scatter(_ReduceScatter(name, group))
+        self._holder.set_custom_all_gather(AllGather(name, group, workspace))
+        self._holder.set_custom_reduce_scatter(ReduceScatter(name, group, workspace))
         if mesh.device_type == "cpu":  # Nothing overlaps there, so to prefetch only takes memory.
             self._holder.set_modules_to_backward_prefetch([self._holder])
         self.state = compat_fsdp.State(self._holder)
@@ -166,7 +165,7 @@ class Unit:
             )
         mine = bytes(parameter.grad is not None for parameter in self._gathered)
         everyone = self._group.all_gather_bytes(
-            named(f"the backward of {self.name} {_SAME_PATH}"), mine
+            named(f"the backward of {self.name} {SAME_PATH}"), mine
         )
         for parameter, *has_gradient in zip(self._gathered, *everyone, strict=True):
             if parameter.grad is not None and parameter.grad.is_sparse:
@@ -187,35 +186,3 @@ def _stand_in(shard: Tensor) -> nn.Parameter:
         else:
             whole = rows.new_ones(shard.shape)
     return compat_sharding.mark_gathered(nn.Parameter(whole, shard.requires_grad))
-
-
-class _Collective:
-    """As FSDP's `Comm`. Its call names the unit, so a replica on another path is found at once."""
-
-    doing: str
-
-    def __init__(self, unit: str, group: Group) -> None:
-        self._call = named(f"{self.doing} of {unit} {_SAME_PATH}")
-        self._group = group
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
-
-
-@final
-class _AllGather(_Collective):
-    doing = "gathering the weights"
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
-        rows = output_tensor.view(self._group.size, -1)
-        self._group.all_gather_into(self._call, rows, input_tensor)
-
-
-@final
-class _ReduceScatter(_Collective):
-    doing = "reducing the gradients"
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, op: Any, **_: object) -> None:
-        self._group.reduce_scatter_into(
-            self._call, output_tensor, input_tensor, "mean" if op == ReduceOp.AVG else "sum"
-        )

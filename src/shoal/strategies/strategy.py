@@ -2,8 +2,8 @@
 
 import builtins
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Self, TypeVar, cast, overload
 
@@ -19,7 +19,6 @@ from shoal.cluster.deadline import choose_timeout
 from shoal.data import randomness
 from shoal.data.dataset import DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
-from shoal.data.splitting import share_of
 from shoal.groups.calls import named
 from shoal.groups.connect import alone
 from shoal.groups.group import Group
@@ -28,12 +27,10 @@ from shoal.groups.thread_barrier import ThreadBarrier
 from shoal.groups.threads import ThreadGroup
 from shoal.parameter_server.client import Servers
 from shoal.peers.store import PeerStore
-from shoal.replicas import updates
-from shoal.replicas.context import WorkerContext, state
-from shoal.replicas.distributed import Mapped, PerReplica, local_results, regroup
+from shoal.replicas.context import WorkerContext
+from shoal.replicas.distributed import PerReplica
 from shoal.replicas.runner import ReplicaRunner
 from shoal.replicas.tensor_like import resolved
-from shoal.replicas.variables import Variable
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import full_state_dict
 from shoal.sharding.weight_files import Weights
@@ -41,6 +38,7 @@ from shoal.strategies import distributing
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
 from shoal.strategies.local import SingleReplica
+from shoal.strategies.running import Running
 from shoal.strategies.threaded import ThreadedReplicas
 from shoal.training.equalising import average_model, require_equal_weights
 from shoal.training.replica import Replica
@@ -52,7 +50,7 @@ T = TypeVar("T")
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class Strategy(Collectives):
+class Strategy(Collectives, Running):
     """Says where the replicas of a job live, and lets them work together.
 
     Unless a method says otherwise, every replica calls it, in the same order. If they do not, all
@@ -325,77 +323,6 @@ class Strategy(Collectives):
         finally:
             for replica in replicas:
                 replica.step.no_sync_depth -= 1
-
-    # ---- Running replicas ----
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """Make variables that are created inside this block belong to this strategy."""
-        context = self._context
-        context.require_open("`scope`")
-        if state.worker not in (None, context):
-            raise RuntimeError(
-                "Another strategy's scope is open. Leave it before entering this one."
-            )
-        # With a single device there is no doubt where new tensors belong.
-        is_settled = self._local.count == 1 and self.device != torch.device("cpu")
-        with (
-            context.acting_as(context.running_index(), state.in_run),
-            self.device if is_settled else nullcontext(),
-        ):
-            yield
-
-    def run(
-        self,
-        fn: Callable[..., Any],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """Call `fn` once on each replica of this process, with its part of each argument.
-
-        Returns the results' structure, with `PerReplica` leaves where they are not one shared
-        object. Grad mode and autocast carry in. If a replica raises, the others are stopped and the
-        exception is raised here.
-        """
-        local = self._local
-        local.require_outside_run("run")
-        if not isinstance(args, (tuple, list)):
-            raise TypeError(
-                f"`args` must be a tuple, not a {type(args).__name__}: `args=(value,)`."
-            )
-
-        def work(index: int) -> Any:
-            its_args = local.select(args, index) if args else ()
-            return fn(*its_args, **local.select(kwargs, index) if kwargs else {})
-
-        return regroup(local.run(work))
-
-    def map(self, fn: Callable[[Any], Any], items: Iterable[Any]) -> PerReplica:
-        """Call `fn` on each item, in a share for each replica. `reduce` combines all results."""
-        self._local.require_outside_run("map")
-        items, ids = list(items), self._context.ids
-        shares = [items[share_of(len(items), self.num_replicas, replica)] for replica in ids]
-        return Mapped(self._local.run(lambda index: [fn(item) for item in shares[index]]))
-
-    def local_results(self, value: Any) -> tuple[Any, ...]:
-        """The components that this process holds of a value or variable, in replica order."""
-        return local_results(value, self._local.count)
-
-    def variables(self, model: nn.Module) -> dict[str, Variable]:
-        """A prepared model's parameters as mirrored variables, by name."""
-        self._context.require_open("`variables`")
-        return self._local.variables.of(model, self._local.copies_of(model))
-
-    def update(
-        self,
-        var: Variable,
-        fn: Callable[..., Any],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """Call `fn(component, *args)` on each component of `var`, to change it in place."""
-        self._local.require_outside_run("update")
-        return updates.update(self._context, var, fn, args, kwargs or {})
 
     @property
     def _replica(self) -> Replica:

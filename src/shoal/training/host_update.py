@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from shoal.base import compat
 from shoal.base.allocator import release_freed_memory
-from shoal.base.compat_sharding import is_shard
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import parameters_of
@@ -77,8 +76,6 @@ class HostUpdate(Update):
 
     @staticmethod
     def suits(optimizer: Optimizer) -> bool:
-        if any(map(is_shard, parameters_of(optimizer))):  # Its work is divided already.
-            return False
         return type(optimizer) in _ELEMENTWISE and not optimizer.defaults.get("differentiable")
 
     def invalidate(self) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shoal.base import compat
+from shoal.base.compat_sharding import is_shard
+from shoal.base.optimizers import parameters_of
 from shoal.groups.group import Group
 from shoal.groups.reductions import weighted_mean
 from shoal.training.gradients import Selection
@@ -17,12 +19,14 @@ from shoal.training.host_update import HostUpdate
 from shoal.training.hyperparameters import Hyperparameters
 from shoal.training.loss_weights import LossWeights
 from shoal.training.step_stream import StepStream
-from shoal.training.updates import Update
+from shoal.training.updates import ShardedUpdate, Update
 
 _params = itemgetter("params")
 
 
 def choose_update(group: Group, optimizer: Optimizer) -> Update:
+    if shards := [each for each in parameters_of(optimizer) if is_shard(each)]:
+        return ShardedUpdate() if shards[0].is_cpu else Update()
     if group.host and HostUpdate.suits(optimizer):
         return HostUpdate(group.host, is_alone=group.host.size == group.size)
     return Update()

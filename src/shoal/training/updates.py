@@ -4,7 +4,11 @@
 as `host_update.py` does, and return it from `choose_update` in `optimizers.py`.
 """
 
+from typing import final
+
 from torch.optim import Optimizer
+
+from shoal.base.allocator import release_freed_memory
 
 
 class Update:
@@ -36,3 +40,12 @@ class Update:
 
     def release(self, optimizer: Optimizer) -> None:
         """Leave the optimizer whole and on its own, with no help from other replicas."""
+
+
+@final
+class ShardedUpdate(Update):
+    """For a sharded model on the CPU. Its work is divided already, and its memory is scarce."""
+
+    def finish(self, optimizer: Optimizer) -> None:
+        # Gathered weights come and go, and glibc would keep more than the shards take.
+        release_freed_memory()

@@ -92,6 +92,12 @@ class ProcessGroupNCCL:
     def allgather(self, outputs, tensor):
         return self._start("allgather", None, tensor, outputs, lambda parts: parts)
 
+    def reduce_scatter(self, output, parts, op):
+        def compute(everyones):
+            return [_reduced([each[self._rank] for each in everyones], _name(op))]
+
+        return self._start("reduce_scatter", _name(op), torch.stack(parts), [output], compute)
+
     def all_gather_single(self, output, tensor):
         if output.dtype != tensor.dtype:
             raise TypeError("output tensor must have the same type as input tensor")
