@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from shoal.base import compat
+from shoal.groups.calls import named
 from tests.support import cuda
 from tests.support.harness import unless_failed
 
@@ -27,6 +28,9 @@ def collectives(strategy):
     assert uneven.tolist() == [each for each in range(n) for _ in range(each)]
     row = torch.eye(n, device=gpu)[rank].to_sparse()
     assert strategy.all_reduce(row).to_dense().tolist() == [1] * n
+    own, parts = torch.empty(2, device=gpu), torch.arange(2.0 * n, device=gpu) + rank
+    strategy._replica.group.reduce_scatter_into(named("a test"), own, parts, "mean")
+    assert own.tolist() == pytest.approx([2 * rank + (n - 1) / 2, 2 * rank + 1 + (n - 1) / 2])
     assert strategy.all_reduce(torch.ones(())) == n  # A GPU job has tensors on the CPU too.
 
 

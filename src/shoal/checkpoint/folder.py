@@ -155,6 +155,40 @@ class Folder:
         finally:
             _delete(partial)
 
+    def add_first(self, checkpoint: Checkpoint) -> bool:
+        """Write it, unless another process of this job does, or the folder has got as far.
+
+        This is for the survivors of a death, who cannot ask one another, and who take no lock since
+        its holder may hang. Returns whether this one wrote. Raises `CheckpointError`.
+        """
+        step = checkpoint.step
+        partial = self.path / f"{self._ours}rescue-{step}"
+
+        def is_needed() -> bool:
+            return all(saved < step for saved, name in self.listing() if name not in self.damaged)
+
+        try:
+            if not is_needed():
+                return False
+            partial.mkdir()
+        except FileExistsError:
+            return False
+        except OSError as error:
+            raise self.unsaved(step, error) from None
+        try:
+            files.write(checkpoint, partial)
+            self._tidy()
+            partial.rename(self.path / f"step-{step:09d}")
+            files.flush(self.path)
+            for _, name in self.listing()[self._keep :]:
+                self._remove(self.path / name)
+        except OSError as error:
+            if is_needed():
+                raise self.unsaved(step, error) from None
+        finally:
+            _delete(partial)
+        return True
+
     def _require_no_dangling_link(self) -> None:
         for each in (self.path, *self.path.parents):
             if os.path.islink(each) and not os.path.exists(each):
