@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test quick lint bench gpu gpu-wheels test-xla
+.PHONY: demo test quick lint bench gpu gpu-wheels test-xla test-slurm test-ray
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
@@ -47,6 +47,10 @@ test-xla: .venv-xla/ready
 	$(PYTHON) -m venv .venv-xla
 	.venv-xla/bin/pip install --quiet torch==2.9.0 hypothesis pytest pytest-timeout --editable ".[xla]"
 	touch $@
+
+# These need root. Each unpacks its scheduler under build/, and runs it with only loopback.
+test-slurm test-ray: test-%: .venv/dev
+	$(BIN)/python tools/schedulers.py $*
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
