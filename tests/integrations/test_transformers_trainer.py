@@ -35,6 +35,12 @@ def on(n, fn, **options):
     return harness.unless_failed(harness.outcomes(n, fn, **options))
 
 
+def launched(n):
+    """A launcher's variables, which make `TrainingArguments` start a process group."""
+    shared = {"LOCAL_WORLD_SIZE": str(n), "OMP_NUM_THREADS": "1"}
+    return lambda rank: shared | {"LOCAL_RANK": str(rank)}
+
+
 def gpt2(lora):
     import peft
     import transformers
@@ -169,10 +175,7 @@ def test_a_process_group_that_the_arguments_started_changes_nothing():
         assert dist.is_initialized()
         return result
 
-    def launched(rank):
-        return {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "3", "OMP_NUM_THREADS": "1"}
-
-    assert_as_stock(on(3, work, env=launched), *on(1, lambda: fit(0, "stock")))
+    assert_as_stock(on(3, work, env=launched(3)), *on(1, lambda: fit(0, "stock")))
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
@@ -289,7 +292,7 @@ def test_what_cannot_work_is_told():
 @served
 def test_the_manuals_example_runs():
     page = (harness.ROOT / "docs/transformers.md").read_text()
-    on(2, lambda: exec(re.search(r"```py\n(.*?)```", page, re.S)[1], {}))
+    on(2, lambda: exec(re.search(r"```py\n(.*?)```", page, re.S)[1], {}), env=launched(2))
     assert weights_in("run/final")
 
 
