@@ -313,4 +313,4 @@ def test_a_missing_extra_is_named():
         importlib.import_module("shoal.integrations.transformers")
 
     results = harness.outcomes(1, work)
-    harness.assert_all_raised(results, ImportError, "pip install 'shoal[transformers]'")
+    harness.assert_all_raised(results, ImportError, "`pip install accelerate transformers`")

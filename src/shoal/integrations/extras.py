@@ -10,14 +10,16 @@ def needs_extra(extra: str, *packages: str) -> Iterator[None]:
 
     The packages are by default the one of the extra's name.
     """
+    packages = packages or (extra,)
     try:
         yield
     except ModuleNotFoundError as error:
         missing = (error.name or "").partition(".")[0]
-        if missing not in (packages or (extra,)):
+        if missing not in packages:
             raise
         raise ModuleNotFoundError(
             f"`shoal.integrations.{extra}` needs the package `{missing}`, which is not installed. "
-            f"Run `pip install 'shoal[{extra}]'`.",
+            f"Run `pip install {' '.join(packages)}`, or in a clone of Shoal "
+            f'`pip install ".[{extra}]"`.',
             name=missing,
         ) from error
