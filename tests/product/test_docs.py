@@ -6,7 +6,11 @@ import json
 import os
 import re
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack, chdir, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import typer
@@ -19,15 +23,31 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 TOUR, PER_REPLICA, REFERENCE = DOCS / "tour.md", DOCS / "per-replica.md", DOCS / "reference.md"
 LAUNCHING, SERVERS = DOCS / "launching.md", DOCS / "strategies/parameter-server.md"
-IN_ONE_PROCESS = {"central-storage", "clusters", "mirrored", "one-device", "replicas", "variables"}
+COMMAND = re.compile(r"# Run with: (?:python|shoal run -n (\d+)(?: --ps \d+)?) \w+\.py\b")
+# These take seconds to import, or are absent. tests/integrations and tests/schedulers run them.
+COSTLY_IMPORT = re.compile(r"^(?:import|from) (?:lightning|ray|transformers)\b", re.M)
+NOT_YET_WHOLE = {"checkpoints", "clusters", "elastic", "lightning", "transformers"}
+
+
+class Script(NamedTuple):
+    """A block that starts with its command, and the blocks that continue it."""
+
+    page: Path
+    processes: int
+    text: str
 
 
 def name(page):
     return str(page.relative_to(ROOT))
 
 
-def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+def blocks(page):
+    return re.findall(r"^```(?:py|python)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def scripts(page):
+    texts = re.split(f"^(?={COMMAND.pattern})", "\n".join(blocks(page)), flags=re.M)[2::2]
+    return [Script(page, int(COMMAND.match(text)[1] or 1), text) for text in texts]
 
 
 def prose(page):
@@ -45,11 +65,10 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def execute(*pages):
-    """Run the examples of some pages as one script, and return its names."""
+def execute(script):
+    """Run it, and return its names."""
     names = {"__name__": "__main__"}
-    for page in pages:
-        exec(compile(examples(page), f"<examples of {name(page)}>", "exec"), names)
+    exec(compile(script.text, f"<example in {name(script.page)}>", "exec"), names)
     return names
 
 
@@ -57,36 +76,58 @@ def succeed(n, fn):
     return unless_failed(outcomes(n, fn))
 
 
-def output_of(pages, n, folder):
-    def script():
+def output_of(script, folder):
+    def work():
         with chdir(folder), redirect_stdout(io.StringIO()) as output:
-            execute(*pages)
+            execute(script)
         return output.getvalue()
 
-    return succeed(n, script)[0]
+    return succeed(script.processes, work)[0]
+
+
+SCRIPTS = [script for page in PAGES for script in scripts(page)]
+
+
+def test_every_example_starts_with_its_command_or_continues_one():
+    firsts = {page: blocks(page)[0] for page in PAGES if blocks(page)}
+    firsts = {page: first for page, first in firsts.items() if page.stem not in NOT_YET_WHOLE}
+    assert [name(page) for page, first in firsts.items() if not COMMAND.match(first)] == []
+    assert firsts
+
+
+def test_no_example_uses_a_name_from_elsewhere(tmp_path):
+    for number, script in enumerate(SCRIPTS):
+        (tmp_path / f"{script.page.stem}-{number}.py").write_text(script.text)
+    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F821"]
+    done = subprocess.run([*ruff, tmp_path], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("page", [TOUR, PER_REPLICA], ids=name)
 def test_each_loop_prints_the_same_at_any_size(page, tmp_path):
-    assert output_of([page], 1, tmp_path) == output_of([page], 3, tmp_path) != ""
+    (script,) = scripts(page)
+    assert script.processes > 1
+    assert output_of(script._replace(processes=1), tmp_path) == output_of(script, tmp_path) != ""
 
 
 @pytest.mark.parametrize(
-    "page",
-    [p for p in PAGES if examples(p) and p not in (TOUR, PER_REPLICA, LAUNCHING, SERVERS)],
-    ids=name,
+    "script",
+    [
+        script
+        for script in SCRIPTS
+        if script.page not in (TOUR, PER_REPLICA, LAUNCHING, SERVERS)
+        and not COSTLY_IMPORT.search(script.text)
+    ],
+    ids=lambda script: name(script.page),
 )
-def test_examples_run(page, tmp_path):
-    is_whole_script = re.search(r"^import shoal\b", examples(page), re.M)
-    processes = 1 if page.stem in IN_ONE_PROCESS else 2
-    before = [path for path, _ in links(page) if path in (TOUR, PER_REPLICA)][:1]
-    output_of([page] if is_whole_script else [*before, page], processes, tmp_path)
+def test_examples_run(script, tmp_path):
+    output_of(script, tmp_path)
 
 
 def test_the_launched_example_runs(monkeypatch):
     """On forked processes: new interpreters take seconds, and test_launch.py starts those."""
     monkeypatch.setattr(shoal, "launch", lambda fn, n, args: succeed(n, lambda: fn(*args)))
-    assert list(execute(LAUNCHING)["weights"]) == ["weight", "bias"]
+    assert list(execute(*scripts(LAUNCHING))["weights"]) == ["weight", "bias"]
 
 
 def test_the_parameter_server_example_runs():
@@ -102,7 +143,7 @@ def test_the_parameter_server_example_runs():
         own = {"type": kind, "index": index}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": own})
         try:
-            strategy = execute(SERVERS)["strategy"]
+            strategy = execute(*scripts(SERVERS))["strategy"]
         except SystemExit as exit:
             return exit.code
         strategy.close()  # A forked process runs no exit handlers.
@@ -119,6 +160,14 @@ def test_links_lead_to_files_and_headings():
         if not path.exists() or (anchor and anchor not in anchors(path))
     ]
     assert broken == []
+
+
+def test_nothing_installs_shoal_by_name():
+    """The name is not ours on PyPI."""
+    by_name = re.compile(r"pip install [^`\n]*(?<![\w./-])shoal(?:\[[^]]*\])?(?![\w\[./-]| @)")
+    files = [*PAGES, *(ROOT / "src").rglob("*.py"), *(ROOT / "examples").glob("*.py")]
+    assert [name(file) for file in files if by_name.search(file.read_text())] == []
+    assert by_name.search("pip install 'shoal[plot]'")
 
 
 def test_the_tests_that_pages_name_exist():
