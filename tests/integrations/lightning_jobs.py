@@ -225,9 +225,9 @@ def check_interface(folder):
                 for strategy, each in ((ShoalStrategy, model), (alone, build()))
             )
         )
-        example, _ = re.findall(r"```py\n(.*?)```", (ROOT / "docs/lightning.md").read_text(), re.S)
+        blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/lightning.md").read_text(), re.S)
         with chdir(folder), redirect_stdout(io.StringIO()):
-            exec(example, {"__name__": "__main__"})
+            exec("\n".join(blocks), {"__name__": "__main__"})
 
     on(2, job)
     on(1, refuses_a_model_without_weights)

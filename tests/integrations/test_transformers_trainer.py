@@ -292,7 +292,7 @@ def test_what_cannot_work_is_told():
 @served
 def test_the_manuals_example_runs():
     page = (harness.ROOT / "docs/transformers.md").read_text()
-    on(2, lambda: exec(re.search(r"```py\n(.*?)```", page, re.S)[1], {}), env=launched(2))
+    on(2, lambda: exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {}), env=launched(2))
     assert weights_in("run/final")
 
 

@@ -26,7 +26,7 @@ LAUNCHING, SERVERS = DOCS / "launching.md", DOCS / "strategies/parameter-server.
 COMMAND = re.compile(r"# Run with: (?:python|shoal run -n (\d+)(?: --ps \d+)?) \w+\.py\b")
 # These take seconds to import, or are absent. tests/integrations and tests/schedulers run them.
 COSTLY_IMPORT = re.compile(r"^(?:import|from) (?:lightning|ray|transformers)\b", re.M)
-NOT_YET_WHOLE = {"checkpoints", "clusters", "elastic", "lightning", "transformers"}
+NOT_YET_WHOLE = {"elastic"}
 
 
 class Script(NamedTuple):

@@ -21,9 +21,8 @@ PATIENCE = 240
 def write_recipes(folder):
     """Each fence that names its file in a comment, word for word, with the probe in `train.py`."""
     page = (ROOT / "docs/clusters.md").read_text()
-    for text, name in re.findall(
-        r"^```\w+\n((?:#![^\n]*\n)?# (\w+\.\w+)\n.*?)^```", page, re.M | re.S
-    ):
+    heading = r"(?:#![^\n]*\n)?# (?:Run with: [^.]* )?(\w+\.\w+)"
+    for text, name in re.findall(rf"^```\w+\n({heading}.*?)^```", page, re.M | re.S):
         probe = "import tests.schedulers.probe\n" if name == "train.py" else ""
         (folder / name).write_text(probe + text)
 
