@@ -97,7 +97,7 @@ def test_on_windows_one_replica_trains_saves_and_resumes(tmp_path):
 
         locks = sys.modules["shoal.checkpoint.lock"]
         (first := locks.FolderLock(tmp_path)).hold()
-        locks._PATIENCE_SECONDS = 0
+        locks.PATIENCE_SECONDS = 0
         with pytest.raises(shoal.CheckpointError, match=f"process {os.getpid()} on"):
             locks.FolderLock(tmp_path).hold()
         del first

@@ -359,7 +359,7 @@ def test_bad_arguments_name_the_repair(one, tmp_path):
         (TypeError, "the strategy and then a folder", lambda: shoal.Checkpointer(tmp_path, one)),
         (ValueError, "Name what is to be saved", lambda: alone(tmp_path)),
         (ValueError, "not a folder", lambda: alone(tmp_path / "file", model=model)),
-        (ValueError, "not a folder", lambda: alone("s3://bucket", model=model)),
+        (ValueError, "not a folder", lambda: alone("s4://bucket", model=model)),
         (ValueError, "`keep` must be 1 or more", lambda: alone(tmp_path, keep=0, model=model)),
         (TypeError, "`every` must be a whole", lambda: alone(tmp_path, every=0.5, model=model)),
         (ValueError, "cannot name a file", lambda: alone(tmp_path, **{"../model": model})),

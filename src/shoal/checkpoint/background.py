@@ -1,6 +1,7 @@
 """Writing a checkpoint while training goes on."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401 (see the end of this file)
 import logging
 import mmap
 import os
@@ -9,19 +10,20 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from shoal.base.errors import CheckpointError
+from shoal.checkpoint import lease
 from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
+from shoal.checkpoint.location import Location
 
 log = logging.getLogger("shoal")
 
-_writes = WeakValueDictionary[Path, threading.Thread]()  # This process's latest, by folder.
+_writes = WeakValueDictionary[Location, threading.Thread]()  # This process's latest, by folder.
 
 
 def await_writes(folder: Folder, timeout: float) -> None:
@@ -30,8 +32,8 @@ def await_writes(folder: Folder, timeout: float) -> None:
         thread.join(timeout)
         if thread.is_alive():
             raise CheckpointError(
-                f"A write to {folder.path} has not ended after {timeout:g} s. Check the disk, or "
-                "raise SHOAL_TIMEOUT."
+                f"A write to {folder.path} has not ended after {timeout:g} s. Check the disk or "
+                "store, or raise SHOAL_TIMEOUT."
             )
 
 
@@ -115,3 +117,14 @@ def _allocate(nbytes: int) -> mmap.mmap:
         with suppress(AttributeError, OSError):
             memory.madvise(getattr(mmap, advice))
     return memory
+
+
+def _finish() -> None:
+    for thread in list(_writes.values()):
+        thread.join()  # As the interpreter is about to.
+    lease.release_all()
+
+
+# Drivers of object stores need thread pools, which stop taking work before the interpreter waits
+# for threads, and long before `atexit`. Only this hook, if it is added after theirs, comes earlier.
+threading._register_atexit(_finish)  # type: ignore[attr-defined]

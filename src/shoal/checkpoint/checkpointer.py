@@ -7,19 +7,19 @@ import secrets
 import time
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, final
 
 from shoal.base import compat
 from shoal.base.arguments import require_whole_number
 from shoal.base.errors import CheckpointError, MismatchError, contrast, warn_on_chief
 from shoal.base.timeline import timed
-from shoal.checkpoint import files, lock, restoring, saving, strays
+from shoal.checkpoint import restoring, saving, strays
 from shoal.checkpoint.background import BackgroundWriter, await_writes
 from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.entries.prepared import ModelEntry
 from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
+from shoal.checkpoint.locating import locate
 from shoal.checkpoint.writer import Writer
 from shoal.cluster import preemption
 from shoal.groups.background import Handle
@@ -47,8 +47,8 @@ class Checkpointer:
     checkpoint also holds each replica's random state and each model's algorithm's state.
 
     Args:
-        folder: Where checkpoints go. Hosts need not share it. From the first `save` until this is
-            dropped or the strategy is closed, no other job can save there.
+        folder: A path or an fsspec URL. Hosts need not share it. From the first `save` until this
+            is dropped or the strategy is closed, no other job can save there.
         every: A step is due when it is a multiple of this.
         keep: How many checkpoints stay. The oldest goes only once the newest is whole.
         background: Whether `save` returns as soon as it has copied the state.
@@ -69,6 +69,7 @@ class Checkpointer:
         _check_arguments(strategy, folder, objects)
         self._local = local = strategy._local
         self._require_outside_run()
+        location = locate(folder, local.store.timeout)
         self._every = require_whole_number("`every`", every, 1)
         keep = require_whole_number("`keep`", keep, 1)
         self._entries = entries_for(objects, local)
@@ -82,7 +83,7 @@ class Checkpointer:
             found = contrast(theirs for theirs, _ in gathered.values())
             raise MismatchError(f"Replicas made different checkpointers: {found}. Make the same.")
         self._key = f"shoal/checkpoints/{gathered[0][1]}"
-        self._folder = Folder(Path(folder).expanduser().absolute(), keep, gathered[0][1])
+        self._folder = Folder(location, keep, gathered[0][1])
         timeout = local.store.timeout
         self._background = BackgroundWriter(self._folder, timeout) if background else None
         self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
@@ -109,7 +110,7 @@ class Checkpointer:
         self._await_writes(self._everyone)
         step = restoring.restore(self._folder, self._entries, self._everyone)
         self._restored_at = time.monotonic()
-        self._resumed_from = 0 if step is None and self._folder.path.is_dir() else step
+        self._resumed_from = 0 if step is None and self._folder.exists() else step
         self._warn_of_strays(step)
         if step is not None and self._has_optimizer and self._everyone.rank == 0:
             self._report_other_writer(step)
@@ -304,7 +305,7 @@ class Checkpointer:
             )
 
     def _report_other_writer(self, step: int) -> None:
-        if writer := lock.other_writer(self._folder.path):
+        if writer := self._folder.path.other_writer():
             log.warning(
                 "shoal: restored step %d of another job (%s), which is still saving to %s.",
                 step,
@@ -355,10 +356,6 @@ def _check_arguments(strategy: object, folder: object, objects: dict[str, Any]) 
     example = "`shoal.Checkpointer(strategy, 'checkpoints', model=model, optimizer=optimizer)`"
     if not isinstance(strategy, Strategy) or not isinstance(folder, (str, os.PathLike)):
         raise TypeError(f"A Checkpointer takes the strategy and then a folder: {example}.")
-    if not os.fspath(folder) or "://" in str(folder) or Path(folder).expanduser().is_file():
-        raise ValueError(f"{str(folder)!r} is not a folder on a mounted disk: {example}.")
-    if files.is_checkpoint(Path(folder).expanduser()):
-        raise ValueError(f"{folder} is one checkpoint. Give the folder that holds it.")
     if not objects:
         raise ValueError(f"Name what is to be saved: {example}.")
     for name in objects:

@@ -1,23 +1,18 @@
 """What a checkpoint holds, and writing it. docs/checkpoints.md describes the formats."""
 
-import hashlib
 import json
-import os
-import shutil
-import sys
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from shoal.base import codec, compat
+from shoal.base import codec
 from shoal.base.compat_sharding import require_whole_tensors
 from shoal.base.digests import digest
+from shoal.checkpoint.location import Location, ObjectStoreError
+from shoal.checkpoint.tensor_files import save_file
 
 _REFUSAL = (
     "a checkpoint cannot hold: loading runs no code. Have `state_dict` return tensors, arrays, "
@@ -101,12 +96,13 @@ class Checkpoint:
 
 
 def write(
-    checkpoint: Checkpoint, path: Path, await_parts: Callable[[], dict[str, Any]] = dict
-) -> None:
-    """Fill the folder `path`, and flush it to the disk. Raises `OSError`.
+    checkpoint: Checkpoint, path: Location, await_parts: Callable[[], dict[str, Any]] = dict
+) -> bytes:
+    """Write and flush all files in the folder `path` but the manifest, which is returned.
 
     Shards, and the models that have any, are not in the records: all processes write those.
-    `await_parts` returns the manifest's entries for their files, once those are on the disk.
+    `await_parts` returns the manifest's entries for their files, once those are flushed.
+    Raises `OSError`.
     """
     parts = await_parts()
     files: dict[str, dict[str, Tensor]] = {_TENSORS: {}}
@@ -124,65 +120,33 @@ def write(
     contents = {"step": checkpoint.step, "objects": checkpoint.about, "replicas": outlines}
     if checkpoint.sharded:
         contents["sharded"] = sorted(checkpoint.sharded)
-    (path / OUTLINES).write_text(json.dumps(contents))
-    for name, tensors in files.items():
-        try:
-            save_file(_unaliased(tensors), path / name, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        shutil.copymode(path / OUTLINES, path / name)  # The library ignores the umask.
-    listed = {}
-    for name in (OUTLINES, *files):
-        with (path / name).open("rb") as file:
-            listed[name] = measure(file)
+    (path / OUTLINES).write_bytes(text := json.dumps(contents).encode())
+    listed = {OUTLINES: {"bytes": len(text), "xxh128": xxhash.xxh3_128_hexdigest(text)}}
+    listed |= {name: save_file(tensors, path / name) for name, tensors in files.items()}
+    for name in listed:
+        (path / name).flush()
     manifest = {"format": SHARDED_FORMAT if checkpoint.sharded else FORMAT, "files": listed | parts}
-    (path / MANIFEST).write_text(json.dumps(manifest, indent=1))
-    for name in (*listed, MANIFEST, "."):
-        flush(path / name)
+    return json.dumps(manifest, indent=1).encode()
 
 
-def is_checkpoint(path: Path) -> bool:
-    return os.path.exists(path / OUTLINES)
+def is_checkpoint(path: Location) -> bool:
+    return (path / OUTLINES).exists()
 
 
-def summary(path: Path) -> tuple[int, set[str]] | None:
+def summary(path: Location) -> tuple[int, set[str]] | None:
     """The step and the names of the objects, if `path` looks like a checkpoint."""
     try:
         contents = json.loads((path / OUTLINES).read_bytes())
         return int(contents["step"]), set(contents["objects"])
+    except ObjectStoreError:
+        raise
     except (OSError, ValueError, LookupError, TypeError):
         return None
 
 
-def are_alike(first: Path, second: Path) -> bool:
+def are_alike(first: Location, second: Location) -> bool:
     """Whether two checkpoints were written with the same bytes."""
     try:
         return (first / MANIFEST).read_bytes() == (second / MANIFEST).read_bytes()
     except OSError:
         return False
-
-
-def flush(path: Path) -> None:
-    # Windows cannot open a folder, and flushes only a file that is open for writing.
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def measure(file: Any) -> dict[str, Any]:
-    checksum = hashlib.file_digest(file, xxhash.xxh3_128)
-    return {"bytes": file.tell(), "xxh128": checksum.hexdigest()}
-
-
-def _unaliased(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors takes only packed tensors that share no memory, so tied weights go in twice."""
-    unaliased, storages = {}, set()
-    for key, tensor in tensors.items():
-        packed = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-        unaliased[key] = packed.clone() if compat.storage_id(packed) in storages else packed
-        storages.add(compat.storage_id(packed))
-    return unaliased

@@ -1,17 +1,16 @@
 """Finding the newest whole checkpoint that any process can see."""
 
 import logging
-import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint.files import Checkpoint
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup
+from shoal.checkpoint.location import Location
 from shoal.checkpoint.reading import Damaged, OpenCheckpoint
 
 log = logging.getLogger("shoal")
@@ -25,7 +24,7 @@ class _Pruned(Exception):
 
 
 class Found(NamedTuple):
-    path: Path
+    path: Location
     viewers: list[int]  # The processes that have it open.
     opened: OpenCheckpoint | None  # On those.
     checkpoint: Checkpoint | None  # On the first of them.
@@ -36,7 +35,8 @@ def find(
 ) -> Found | None:
     """Its files stay open until `stack` closes.
 
-    If the job `is_sharded`, every process that sees the files opens them, and checks a part.
+    If the job `is_sharded`, every process that sees the files opens them, and checks a part. From
+    an object store one process downloads them all, since it has to map them.
     """
     for _ in range(_LOOKS):
         with suppress(_Pruned):
@@ -79,21 +79,22 @@ def _candidates(
         try:
             return [(step, name, folder.identity(name)) for step, name in folder.listing()]
         except OSError as error:
-            raise CheckpointError(
-                f"{folder.path} cannot be listed: {error}. Give a folder that this user may read."
-            ) from None
+            raise folder.unreadable(error) from None
 
-    gathered = group.all_gather([group.run_on_all(look, _CALL), is_sharded], _CALL)
-    if len({theirs for _, theirs in gathered.values()}) > 1:
+    gathered = group.all_gather(
+        [group.run_on_all(look, _CALL), is_sharded, folder.path.is_remote], _CALL
+    )
+    if len({theirs for _, theirs, _ in gathered.values()}) > 1:
         raise CheckpointError(
             "Only some replicas gave the Checkpointer sharded tensors. Give it the same on all."
         )
     viewers: dict[tuple[int, str, str], list[int]] = {}
-    for rank, (listing, _) in gathered.items():
+    for rank, (listing, *_) in gathered.items():
         for step, name, identity in listing:
             viewers.setdefault((step, name, identity), []).append(rank)
     newest_first = sorted(viewers, key=lambda copy: copy[:2], reverse=True)
-    return [(c[1], c[2], viewers[c] if is_sharded else viewers[c][:1]) for c in newest_first]
+    all_open = is_sharded and not any(is_remote for *_, is_remote in gathered.values())
+    return [(c[1], c[2], viewers[c] if all_open else viewers[c][:1]) for c in newest_first]
 
 
 def _open(
@@ -120,9 +121,15 @@ def _open(
         if opened is not None and group.rank == viewers[0]:
             checkpoint = opened.parse()
 
+    def attempt(stage: Callable[[], None]) -> tuple[str | None, bool]:
+        try:
+            stage()
+        except Damaged as damage:
+            return f"{path} is damaged: {damage}", _is_gone(folder, name, identity)
+        return None, False
+
     for stage in (verify, parse):
-        problem = group.run_on_all(partial(_damage_in, path, stage), _CALL)
-        is_gone = bool(problem) and (folder.identity(name) != identity or not os.path.lexists(path))
+        problem, is_gone = group.run_on_all(partial(attempt, stage), _CALL)
         gathered = group.all_gather([problem, is_gone, opened and opened.fingerprint], _CALL)
         problems, gone, fingerprints = zip(*(gathered[rank] for rank in viewers), strict=True)
         if any(gone) or len(set(fingerprints) - {None}) > 1:
@@ -134,9 +141,8 @@ def _open(
     return Found(path, viewers, opened, checkpoint)
 
 
-def _damage_in(path: Path, stage: Callable[[], None]) -> str | None:
+def _is_gone(folder: Folder, name: str, identity: str) -> bool:
     try:
-        stage()
-    except Damaged as damage:
-        return f"{path} is damaged: {damage}"
-    return None
+        return folder.identity(name) != identity or all(name != n for _, n in folder.listing())
+    except OSError as error:
+        raise folder.unreadable(error) from None

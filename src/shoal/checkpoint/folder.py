@@ -1,20 +1,17 @@
 """A folder of checkpoints, in which each is either whole or absent, whenever the writer dies."""
 
 import logging
-import os
 import re
 import secrets
-import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
-from pathlib import Path
 from typing import Any
 
 from shoal.base.errors import CheckpointError, FolderTakenError
-from shoal.checkpoint import files
+from shoal.checkpoint import committing, files
 from shoal.checkpoint.files import Checkpoint
-from shoal.checkpoint.lock import FolderLock
+from shoal.checkpoint.location import Location, Lock, ObjectStoreError
 
 log = logging.getLogger("shoal")
 
@@ -22,6 +19,8 @@ log = logging.getLogger("shoal")
 # replace a folder in one go.
 _WHOLE = re.compile(r"step-([0-9]{9,})(\.new)?")
 _PARTIAL = ".partial-"
+_LOOKS = 20  # At a folder that another process keeps changing.
+_CHECK_THE_STORE = "Check that the store is up, and that the credentials allow this."
 
 
 class Replay(Enum):
@@ -38,72 +37,78 @@ def is_own_name(name: str) -> bool:
 
 
 class Folder:
-    def __init__(self, path: Path, keep: int, job: str) -> None:
+    def __init__(self, path: Location, keep: int, job: str) -> None:
         self.path = path
         self.damaged: set[str] = set()  # Found so by a restore.
         self.latest: int | None = None  # The step that this job last restored or wrote.
         self._keep = keep
         self._ours = f"{_PARTIAL}{job}-"
-        self._lock: FolderLock | None = None
+        self._lock: Lock | None = None
 
     def listing(self) -> list[tuple[int, str]]:
-        """Each checkpoint's step and name, newest first."""
+        """Each checkpoint's step and name, newest first. Raises `OSError`."""
+        steps = self._steps()
+        # While they are looked at in turn, a writer may finish one and begin to remove another.
+        for _ in range(_LOOKS):
+            if all(steps.values()) or steps == (steps := self._steps()):
+                break
+        return sorted((step for step, is_finished in steps.items() if is_finished), reverse=True)
+
+    def exists(self) -> bool:
         try:
-            names = [entry.name for entry in self.path.iterdir()]
-        except FileNotFoundError:
-            self._require_no_dangling_link()
-            return []
-        matches = filter(None, map(_WHOLE.fullmatch, names))
-        return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
+            return self.path.exists()
+        except OSError as error:
+            raise self.unreadable(error) from None
 
     def identity(self, name: str) -> str:
         """What processes that see the very same checkpoint have in common."""
+        path = self.path / name
         with suppress(FileNotFoundError):
-            status = (self.path / name).stat()
-            return f"{status.st_ino} {status.st_ctime_ns}"
+            return (path / files.MANIFEST if path.is_remote else path).identity()
         return ""
 
-    def marker(self, process: int) -> Path:
+    def marker(self, process: int) -> Location:
         """A file by which processes find out whether they share this folder."""
         return self.path / f"{self._ours}{process}"
 
     def make(self) -> None:
-        self._require_no_dangling_link()
-        missing = [each for each in (self.path, *self.path.parents) if not each.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        for each in missing:
-            files.flush(each.parent)
+        self.path.make_folder()
 
-    def hold(self) -> FolderLock:
+    def hold(self) -> Lock:
         """Keep other jobs from writing here, until `release`. Raises `CheckpointError`."""
-        lock = self._lock or FolderLock.of(self.path)
         try:
-            self.make()
-            lock.hold()
+            return self._hold()
         except OSError as error:
             raise self.unwritable(error) from None
-        self._lock = lock
-        return lock
 
     def release(self) -> None:
         self._lock = None
 
+    def unreadable(self, error: OSError) -> CheckpointError:
+        repair = _repair(error, "Give a folder that this user may read.")
+        return CheckpointError(f"{self.path} cannot be listed: {error}. {repair}")
+
     def unwritable(self, error: OSError) -> CheckpointError:
+        repair = _repair(error, "Save to a folder that this user may write to.")
         return CheckpointError(
-            f"{self.path} cannot be written to: {error}. Save to a folder that this user may "
-            "write to. To start from this one, restore with a Checkpointer of its own."
+            f"{self.path} cannot be written to: {error}. {repair} To start from this one, restore "
+            "with a Checkpointer of its own."
         )
 
     def unsaved(self, step: int, error: OSError) -> CheckpointError:
+        repair = _repair(error, "The folder needs room for one more than it keeps.")
         return CheckpointError(
             f"Step {step} could not be saved in {self.path}: {error}. Earlier checkpoints are "
-            "untouched. The folder needs room for one more than it keeps."
+            f"untouched. {repair}"
         )
 
     def admit(self, step: int, replay: Replay) -> None:
         """Raise `FolderTakenError` if writing this step would mix two runs."""
-        newest = self.hold().newest
-        for saved in [saved for saved, name in self.listing() if name not in self.damaged]:
+        try:
+            newest, steps = self._hold().newest, self._sound_steps()
+        except OSError as error:
+            raise self.unsaved(step, error) from None
+        for saved in steps:
             if newest is not None and saved > max(newest, self.latest or 0):
                 raise FolderTakenError(
                     f"Step {step} was not saved, because another job has written step {saved} to "
@@ -116,133 +121,192 @@ class Folder:
                     "Count on from what `restore()` returns, or use a folder of its own."
                 )
 
-    def begin(self, step: int) -> Path:
+    def begin(self, step: int) -> Location:
         """An empty folder for an admitted step's files. Raises `CheckpointError`."""
         try:
             self._tidy()
-            (partial := self._scratch()).mkdir()
+            return self._stage(self._vacancy(step))
         except OSError as error:
             raise self.unsaved(step, error) from None
-        return partial
 
-    def abandon(self, partial: Path) -> None:
-        _delete(partial)
+    def abandon(self, partial: Location) -> None:
+        """One that has a step's name is left to the next save: another may be writing there."""
+        if _is_hidden(partial):
+            partial.delete()
 
     def add(
         self,
         checkpoint: Checkpoint,
         replay: Replay,
-        partial: Path | None = None,
+        partial: Location | None = None,
         await_parts: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         """Write an admitted checkpoint, and only then drop others. Raises `CheckpointError`.
 
         If other processes write parts of it, `partial` is where, from `begin`.
         """
-        partial = partial or self.begin(checkpoint.step)
-        final = self.path / f"step-{checkpoint.step:09d}"
+        step = checkpoint.step
+        partial = partial or self.begin(step)
         try:
-            files.write(checkpoint, partial, await_parts)
-            self._commit(partial, final, replay)
-            self.latest = self.hold().newest = checkpoint.step
-            for saved, name in self.listing():
-                if saved > checkpoint.step and replay is not Replay.REFUSE:
+            manifest = files.write(checkpoint, partial, await_parts)
+            lock = self._hold()  # Another job may have taken over meanwhile.
+            final = self._final(step)
+            new = self._vacancy(step) if _is_hidden(partial) else partial
+            _commit(partial, manifest, new)
+            self.latest = lock.newest = step
+            if new != final:
+                if not files.are_alike(new, final):
+                    self._supersede(final, replay)
+                self._replace_earlier(new)
+            if replay is not Replay.REFUSE:
+                for name in [name for saved, name in self.listing() if saved > step]:
                     self._supersede(self.path / name, replay)
-            for _, name in self.listing()[self._keep :]:
-                self._remove(self.path / name)
+            self._prune()
         except OSError as error:
-            raise self.unsaved(checkpoint.step, error) from None
+            raise self.unsaved(step, error) from None
         finally:
-            _delete(partial)
+            self.abandon(partial)
 
     def add_first(self, checkpoint: Checkpoint) -> bool:
         """Write it, unless another process of this job does, or the folder has got as far.
 
         This is for the survivors of a death, who cannot ask one another, and who take no lock since
-        its holder may hang. Returns whether this one wrote. Raises `CheckpointError`.
+        its holder may hang. On a store with no conditional create several may write, so all must
+        have the same bytes. Returns whether this one wrote. Raises `CheckpointError`.
         """
-        step = checkpoint.step
-        partial = self.path / f"{self._ours}rescue-{step}"
+        step, final = checkpoint.step, self._final(checkpoint.step)
+        claim = self.path / f"{self._ours}rescue-{step}"
 
         def is_needed() -> bool:
-            return all(saved < step for saved, name in self.listing() if name not in self.damaged)
+            return all(saved < step for saved in self._sound_steps())
 
         try:
-            if not is_needed():
-                return False
-            partial.mkdir()
-        except FileExistsError:
-            return False
+            with ExitStack() as stack:
+                if not (is_needed() and claim.claim()):
+                    return False
+                stack.callback(_tidily, claim.delete)
+                if not is_needed():  # The first has come and gone.
+                    return False
+                self._set_damaged_aside()
+                stack.callback(self.abandon, partial := self._stage(final))
+                _commit(partial, files.write(checkpoint, partial), final)
+                self._prune()
         except OSError as error:
+            with suppress(OSError):
+                if not is_needed():
+                    return True
             raise self.unsaved(step, error) from None
-        try:
-            files.write(checkpoint, partial)
-            self._tidy()
-            partial.rename(self.path / f"step-{step:09d}")
-            files.flush(self.path)
-            for _, name in self.listing()[self._keep :]:
-                self._remove(self.path / name)
-        except OSError as error:
-            if is_needed():
-                raise self.unsaved(step, error) from None
-        finally:
-            _delete(partial)
         return True
 
-    def _require_no_dangling_link(self) -> None:
-        for each in (self.path, *self.path.parents):
-            if os.path.islink(each) and not os.path.exists(each):
-                raise CheckpointError(
-                    f"{each} is a link to {each.readlink()}, which does not exist. Mount that "
-                    "disk or mend the link; or, to start afresh, make the folder that it names."
-                )
+    def _hold(self) -> Lock:
+        lock = self._lock or self.path.lock()
+        self.make()
+        lock.hold()
+        self._lock = lock
+        return lock
+
+    def _steps(self) -> dict[tuple[int, str], bool]:
+        """Whether each that is named like a checkpoint is finished, by its step and name."""
+        matches = filter(None, [_WHOLE.fullmatch(name) for name, _ in self.path.entries()])
+        return {
+            (int(match[1]), match[0]): not committing.is_unfinished(self.path / match[0])
+            for match in matches
+        }
+
+    def _sound_steps(self) -> list[int]:
+        return [step for step, name in self.listing() if name not in self.damaged]
 
     def _tidy(self) -> None:
-        for _, name in self.listing():
-            if name in self.damaged:  # It no longer counts, but may be worth a look.
-                with suppress(FileNotFoundError):
-                    self._set_aside(self.path / name, "damaged")
-            elif name.endswith(".new"):
+        names = [name for name, _ in self.path.entries()]
+        for name in names:
+            if name.startswith(_PARTIAL) and not name.startswith(self._ours):
+                (self.path / name).delete()
+        steps = set(filter(_WHOLE.fullmatch, names))
+        marked = {n for n in committing.marked(names) if is_own_name(n) or n.startswith(_PARTIAL)}
+        for name in steps | marked:
+            if committing.is_unfinished(self.path / name):
+                committing.dismantle(self.path / name)
+                steps.discard(name)
+            elif name in marked:
+                committing.unmark(self.path / name)
+        sound = steps - self.damaged
+        self._set_damaged_aside()
+        for name in sound:
+            if name.endswith(".new"):
                 self._replace_earlier(self.path / name)
+
+    def _set_damaged_aside(self) -> None:
+        """They no longer count, but may be worth a look."""
+        for name in self.damaged and self.damaged & {name for _, name in self.listing()}:
+            with suppress(FileNotFoundError):
+                self._set_aside(self.path / name, "damaged")
         self.damaged = set()
-        for leftover in self.path.glob(f"{_PARTIAL}*"):
-            if not leftover.name.startswith(self._ours):
-                _delete(leftover)
 
-    def _commit(self, partial: Path, final: Path, replay: Replay) -> None:
-        is_repeat, new = final.exists(), final.with_suffix(".new")
-        partial.rename(new if is_repeat else final)
-        files.flush(self.path)
-        if is_repeat:
-            if not files.are_alike(new, final):
-                self._supersede(final, replay)
-            self._replace_earlier(new)
+    def _stage(self, target: Location) -> Location:
+        """Where to write: under a hidden name if that can be changed later, or else in place."""
+        if not self.path.is_remote:
+            (trial := self._scratch()).claim()
+            if trial.rename(partial := self._scratch()):
+                return partial
+            trial.delete()
+        committing.begin(target)
+        return target
 
-    def _supersede(self, path: Path, replay: Replay) -> None:
+    def _prune(self) -> None:
+        listing = self.listing()
+        kept = sorted({step for step, _ in listing}, reverse=True)[: self._keep]
+        for name in [name for step, name in listing if step not in kept]:
+            self._remove(self.path / name)
+
+    def _supersede(self, path: Location, replay: Replay) -> None:
         if replay is Replay.SET_ASIDE:
             aside = self._set_aside(path, "superseded")
             log.warning("shoal: the job has gone back, so %s is now %s.", path, aside.name)
         else:
             self._remove(path)
 
-    def _set_aside(self, path: Path, why: str) -> Path:
-        return path.rename(self.path / f"{why}-{path.name}-{secrets.token_hex(2)}")
+    def _set_aside(self, path: Location, why: str) -> Location:
+        committing.move(path, aside := self.path / f"{why}-{path.name}-{secrets.token_hex(2)}")
+        return aside
 
-    def _replace_earlier(self, new: Path) -> None:
-        self._remove(new.with_suffix(""))
-        new.rename(new.with_suffix(""))
-        files.flush(self.path)
+    def _replace_earlier(self, new: Location) -> None:
+        self._remove(final := self.path / new.name.removesuffix(".new"))
+        committing.move(new, final)
 
-    def _remove(self, path: Path) -> None:
-        """By way of another name: half of a checkpoint would look like a damaged one."""
+    def _remove(self, path: Location) -> None:
+        """Half of a checkpoint must not look like a damaged one."""
         with suppress(FileNotFoundError):
-            _delete(path.rename(self._scratch()))
+            if path.rename(scratch := self._scratch()):
+                scratch.delete()
+            else:
+                committing.dismantle(path)
 
-    def _scratch(self) -> Path:
+    def _final(self, step: int) -> Location:
+        return self.path / f"step-{step:09d}"
+
+    def _vacancy(self, step: int) -> Location:
+        final = self._final(step)
+        is_taken = not committing.is_unfinished(final) and final.exists()
+        return self.path / f"{final.name}.new" if is_taken else final
+
+    def _scratch(self) -> Location:
         return self.path / f"{self._ours}{secrets.token_hex(8)}"
 
 
-def _delete(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
-        path.unlink()  # It was a file, or a link.
+def _is_hidden(partial: Location) -> bool:
+    return partial.name.startswith(_PARTIAL)
+
+
+def _commit(partial: Location, manifest: bytes, target: Location) -> None:
+    committing.commit(partial, manifest)
+    if partial != target:
+        committing.move(partial, target)
+
+
+def _repair(error: OSError, on_a_disk: str) -> str:
+    return _CHECK_THE_STORE if isinstance(error, ObjectStoreError) else on_a_disk
+
+
+def _tidily(delete: Callable[[], None]) -> None:
+    with suppress(OSError):  # The next job clears what stays.
+        delete()

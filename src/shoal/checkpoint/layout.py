@@ -8,13 +8,9 @@ ever put together in memory.
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
 from typing import NamedTuple
 
-import torch
-from safetensors.torch import save
-
-from shoal.checkpoint import files
+from shoal.checkpoint import files, tensor_files
 from shoal.checkpoint.rows import Form
 
 FILE_BYTES = 2 << 30  # Only a file with a single tensor is larger.
@@ -60,9 +56,8 @@ def plan(forms: Mapping[str, Form], weights: Collection[str], lanes: int) -> lis
         total_size = 0
         for number, (lane, names) in enumerate(contents, 1):
             file = f"{stem}-{number:05d}-of-{len(contents):05d}.safetensors"
-            # The widest dtypes go first, so that every tensor is aligned when the file is mapped.
-            keys = sorted(names, key=lambda key: -forms[key].dtype.itemsize)
-            head = _header({names[key]: forms[key] for key in keys})
+            keys = tensor_files.aligned(names, forms)
+            head = tensor_files.header({names[key]: forms[key] for key in keys})
             nbytes = sum(forms[key].nbytes for key in keys)
             planned.append(File(file, lane, head, keys, len(head) + nbytes))
             weight_map |= dict.fromkeys(names.values(), file)
@@ -113,21 +108,3 @@ def _bounded(keys: Collection[str], forms: Mapping[str, Form]) -> Iterator[list[
         run.append(key)
         nbytes += forms[key].nbytes
     yield run
-
-
-def _header(forms: Mapping[str, Form]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, form in forms.items():
-        span = [offset, offset := offset + form.nbytes]
-        entries[name] = {"dtype": _tag(form.dtype), "shape": [*form.shape], "data_offsets": span}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
-
-
-@cache
-def _tag(dtype: torch.dtype) -> str:
-    """What safetensors calls it, such as "BF16". The library keeps its table private."""
-    sample = save({"sample": torch.empty(0, dtype=dtype, device="cpu")})
-    return str(json.loads(sample[8:])["sample"]["dtype"])

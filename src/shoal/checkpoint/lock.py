@@ -1,4 +1,4 @@
-"""One writer for each folder of checkpoints.
+"""One writer for each folder of checkpoints on a disk.
 
 The lock is the kernel's, so it ends with its process, however that ends. It is on a file and not on
 the folder itself, because only a file's lock reaches other hosts of a network file system.
@@ -22,22 +22,18 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-_NAME = ".lock"
-_PATIENCE_SECONDS = 1.0  # For a holder that has been killed, and has yet to go.
+NAME = ".lock"
+PATIENCE_SECONDS = 1.0  # For a holder that has been killed, and has yet to go.
 _LOCKED_BYTE = 1 << 20  # Windows lets nobody read a locked byte, so it lies past the holder's note.
 
 
 @final
 class FolderLock:
-    """A process's hold on a folder. Its checkpointers share it, and it ends with the last of them.
-
-    Attributes:
-        newest: The step that this process last wrote there.
-    """
+    """A `Lock` for a disk."""
 
     def __init__(self, folder: Path) -> None:
         self.newest: int | None = None
-        self._path = folder / _NAME
+        self._path = folder / NAME
         self._file: BinaryIO | None = None
         self._release: weakref.finalize[..., FolderLock] | None = None
 
@@ -46,21 +42,20 @@ class FolderLock:
         return _locks.setdefault(folder.resolve(), FolderLock(folder.resolve()))
 
     def hold(self) -> None:
-        """Take the lock, unless it is still held. Raises `FolderTakenError` or `OSError`."""
         if self._file is not None and _is_at(self._file, self._path):
             return
         is_first_time = self._file is None
         self._let_go()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS
         while not self._try_to_take():
             holder = _holder(self._path)
             if time.monotonic() > deadline:
                 raise FolderTakenError(
-                    f"Another job ({_describe(holder)}) is saving to {self._path.parent}, so this "
+                    f"Another job ({describe(holder)}) is saving to {self._path.parent}, so this "
                     "one may not. Give each job a folder of its own, or wait for that one to end. "
                     f"If its host has gone down, delete {self._path}."
                 )
-            if is_first_time and _is_earlier_generation(holder):
+            if is_first_time and is_earlier_generation(holder):
                 self._path.unlink(missing_ok=True)  # If it wakes up, its next write is refused.
             else:
                 time.sleep(0.05)
@@ -74,14 +69,14 @@ class FolderLock:
             file.close()
             return False
         except OSError as error:
-            unsupported = error.strerror
+            unsupported = error.strerror or repr(error)
         if not _is_at(file, self._path):  # Its holder has just left, and deleted it.
             file.close()
             return False
         self._file, self._release = file, weakref.finalize(self, _release, file, self._path)
         with suppress(OSError):  # The note only improves another job's error.
             file.truncate(0)
-            file.write(json.dumps(_this_process()).encode())
+            file.write(json.dumps(this_process()).encode())
         if unsupported and is_first_time:
             warn(
                 f"{self._path.parent} cannot be locked ({unsupported}), so a second job "
@@ -102,11 +97,10 @@ _locks = weakref.WeakValueDictionary[Path, FolderLock]()
 
 
 def other_writer(folder: Path) -> str | None:
-    """Who holds the folder, if another process does. This needs no right to write."""
-    if folder.resolve() in _locks or not is_in_use(folder / _NAME):
+    if folder.resolve() in _locks or not is_in_use(folder / NAME):
         return None
-    holder = _holder(folder / _NAME)
-    return None if _is_earlier_generation(holder) else _describe(holder)
+    holder = _holder(folder / NAME)
+    return None if is_earlier_generation(holder) else describe(holder)
 
 
 def mark_in_use(file: BinaryIO) -> None:
@@ -162,7 +156,7 @@ def _release(file: BinaryIO, path: Path) -> None:
             path.unlink()
 
 
-def _this_process() -> dict[str, Any]:
+def this_process() -> dict[str, Any]:
     run, generation = environment.launched_generation()
     return {"host": socket.gethostname(), "pid": os.getpid(), "run": run, "generation": generation}
 
@@ -174,11 +168,11 @@ def _holder(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _describe(holder: dict[str, Any]) -> str:
+def describe(holder: dict[str, Any]) -> str:
     return f"process {holder.get('pid', '?')} on {holder.get('host', 'an unknown host')}"
 
 
-def _is_earlier_generation(holder: dict[str, Any]) -> bool:
+def is_earlier_generation(holder: dict[str, Any]) -> bool:
     """Whether our own launcher has given up on it. A host that froze still holds its locks."""
     run, generation = environment.launched_generation()
     return bool(run) and holder.get("run") == run and holder.get("generation") != generation

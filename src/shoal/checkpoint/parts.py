@@ -5,21 +5,20 @@ thread, where it could make no collective. An empty one means "at work", and a m
 """
 
 import json
-import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, BinaryIO, final
+from contextlib import ExitStack, suppress
+from typing import Any, final
 
 import xxhash
 from torch import Tensor
 
 from shoal.base.digests import memory_of
-from shoal.checkpoint import files, lock
 from shoal.checkpoint.layout import File
+from shoal.checkpoint.location import Location, NewFile
 
 _POLL_SECONDS = 0.02
+_REMOTE_POLL_SECONDS = 0.1
 
 
 @final
@@ -32,16 +31,21 @@ class Part:
         memory: Room for all of the files' bytes. If given, nothing is written before `finish`.
     """
 
-    def __init__(self, path: Path, rank: int, own: Sequence[File], memory: Tensor | None) -> None:
+    def __init__(
+        self, path: Location, rank: int, own: Sequence[File], memory: Tensor | None
+    ) -> None:
         self.files = {file.name: file for file in own}
         self._path = path
         self._memory = memory
         self._held: list[tuple[str, Tensor]] = []
-        self._open: dict[str, BinaryIO] = {}
+        self._open: dict[str, NewFile] = {}
         self._checksums: dict[str, xxhash.xxh3_128] = {}
+        self._unwritten = {file.name: file.nbytes - len(file.head) for file in own}
         self._failure: OSError | None = None
-        self._receipt = _receipt_of(path, rank).open("wb", buffering=0)
-        lock.mark_in_use(self._receipt)
+        self._receipt = _receipt_of(path, rank)
+        self._receipt.write_bytes(b"")
+        self._at_work = ExitStack()
+        self._at_work.enter_context(self._receipt.mark_in_use())
 
     def append(self, name: str, data: Tensor) -> None:
         """Add bytes to a file. The caller may reuse them afterwards."""
@@ -52,7 +56,7 @@ class Part:
             self._held.append((name, room.copy_(data)))
 
     def finish(self) -> None:
-        """Flush the files to the disk, and give their checksums, or the failure, in the receipt."""
+        """Flush the files, and give their checksums, or the failure, in the receipt."""
         for name, data in self._held:
             self._write(name, memory_of(data))
         for name in self.files.keys() - self._checksums.keys():  # They are all head.
@@ -65,9 +69,10 @@ class Part:
             self.close()
 
     def close(self) -> None:
-        for file in (*self._open.values(), self._receipt):
-            with suppress(OSError):
-                file.close()
+        while self._open:
+            self._open.popitem()[1].discard()
+        with suppress(OSError):
+            self._at_work.close()
 
     def _write(self, name: str, data: memoryview) -> None:
         if self._failure is not None:
@@ -75,11 +80,12 @@ class Part:
         try:
             if name not in self._checksums:
                 self._checksums[name] = xxhash.xxh3_128(self.files[name].head)
-                self._open[name] = (self._path / name).open("wb")
+                self._open[name] = (self._path / name).create()
                 self._open[name].write(self.files[name].head)
             self._checksums[name].update(data)
             self._open[name].write(data)
-            if self._open[name].tell() == self.files[name].nbytes:
+            self._unwritten[name] -= len(data)
+            if self._unwritten[name] == 0:
                 self._open.pop(name).close()
         except OSError as error:
             self._failure = error
@@ -88,40 +94,35 @@ class Part:
         if self._failure is not None:
             raise self._failure
         for name in self.files:
-            files.flush(self._path / name)
+            (self._path / name).flush()
         return {
             name: {"bytes": file.nbytes, "xxh128": self._checksums[name].hexdigest()}
             for name, file in self.files.items()
         }
 
     def _sign(self, contents: dict[str, Any]) -> None:
-        self._receipt.seek(0)
-        self._receipt.truncate()
-        text = memoryview(json.dumps(contents).encode())
-        while text:
-            text = text[self._receipt.write(text) :]
-        os.fsync(self._receipt.fileno())  # Another host sees it only then.
+        self._receipt.write_bytes(json.dumps(contents).encode())
+        self._receipt.flush()  # Another host sees it only then.
 
     def _withdraw(self, error: OSError) -> None:
-        for name in self.files:  # On a full disk, this makes room for the reason.
-            with suppress(OSError):
-                (self._path / name).unlink()
         try:
+            for name in self.files:  # On a full disk, this makes room for the reason.
+                (self._path / name).unlink()
             self._sign({"failure": str(error)})
         except OSError:
             with suppress(OSError):
-                os.unlink(self._receipt.name)
+                self._receipt.unlink()
 
 
 @final
 class Receipts:
     """Those of all the processes that write to one folder. Make it once each has its `Part`."""
 
-    def __init__(self, path: Path, ranks: Sequence[int], timeout: float) -> None:
+    def __init__(self, path: Location, ranks: Sequence[int], timeout: float) -> None:
         self._paths = {rank: _receipt_of(path, rank) for rank in ranks}
         self._timeout = timeout
         # A lock ends with its process. But not every file system shows one host another's locks.
-        self._watched = {rank for rank, each in self._paths.items() if lock.is_in_use(each)}
+        self._watched = {rank for rank, each in self._paths.items() if each.is_in_use()}
 
     def collect(self) -> dict[str, Any]:
         """Wait for all, and return the size and checksum of each file. Raises `OSError`."""
@@ -138,7 +139,7 @@ class Receipts:
     def _await(self, rank: int, deadline: float) -> dict[str, Any]:
         path = self._paths[rank]
         while time.monotonic() < deadline:
-            is_busy = lock.is_in_use(path)
+            is_busy = path.is_in_use()
             try:
                 if not is_busy:
                     return dict(json.loads(path.read_bytes()))
@@ -147,9 +148,9 @@ class Receipts:
             except ValueError:  # It is empty, or half written.
                 if rank in self._watched:
                     return {"failure": "its process ended"}
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_REMOTE_POLL_SECONDS if path.is_remote else _POLL_SECONDS)
         return {"failure": f"not within {self._timeout:g} s"}
 
 
-def _receipt_of(path: Path, rank: int) -> Path:
+def _receipt_of(path: Location, rank: int) -> Location:
     return path / f".receipt-{rank}"

@@ -1,5 +1,6 @@
 """Reading one checkpoint's files. docs/checkpoints.md describes the formats."""
 
+import hashlib
 import json
 import os
 import re
@@ -8,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, final
+from typing import Any, BinaryIO, final
 
 import numpy as np
+import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load, load_file
 from torch import Tensor
@@ -18,15 +20,8 @@ from torch import Tensor
 from shoal.base.devices import on_the_host
 from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint.files import (
-    MANIFEST,
-    OUTLINES,
-    SHARDED_FORMAT,
-    STATE,
-    Checkpoint,
-    Record,
-    measure,
-)
+from shoal.checkpoint.files import MANIFEST, OUTLINES, SHARDED_FORMAT, STATE, Checkpoint, Record
+from shoal.checkpoint.location import Location, ObjectStoreError
 
 _TENSOR_FILE = re.compile(r"(.+?)(-[0-9]{5,}-of-[0-9]{5,})?\.safetensors")
 
@@ -40,10 +35,10 @@ class OpenCheckpoint:
     """All files are opened before any is read, so a writer may prune the checkpoint meanwhile.
 
     They stay open until `stack` closes. This, `verify` and `parse` raise `Damaged`; or
-    `CheckpointError` if the format is too new, or this user may not read it.
+    `CheckpointError` if the format is too new, this user may not read it, or its store fails.
     """
 
-    def __init__(self, path: Path, stack: ExitStack) -> None:
+    def __init__(self, path: Location, stack: ExitStack) -> None:
         self._path = path
         with self._reporting():
             text = (path / MANIFEST).read_bytes()
@@ -57,7 +52,7 @@ class OpenCheckpoint:
             if manifest["format"] < 1 or OUTLINES not in listed or any(os.sep in n for n in listed):
                 raise Damaged(f"its {MANIFEST} is malformed")
             self._files: dict[str, BinaryIO] = {
-                name: stack.enter_context((path / name).open("rb")) for name in listed
+                name: stack.enter_context((path / name).open()) for name in listed
             }
         self.fingerprint = digest(text)
 
@@ -69,7 +64,7 @@ class OpenCheckpoint:
                 file, expected = self._files[name], self._listed[name]
                 if (size := os.fstat(file.fileno()).st_size) != expected["bytes"]:
                     raise Damaged(f"{name} has {size} bytes instead of {expected['bytes']}")
-                if measure(file) != expected:
+                if _checksum(file) != expected["xxh128"]:
                     raise Damaged(f"{name} does not match its checksum")
 
     def parse(self) -> Checkpoint:
@@ -94,7 +89,7 @@ class OpenCheckpoint:
         file.seek(offset + start)
         # Through DLPack, because after `numpy()` a tensor could never be resized again.
         if len(data) and file.readinto(np.from_dlpack(data)) != len(data):  # type: ignore[attr-defined]
-            raise OSError(f"{Path(file.name).name} has become shorter")
+            raise OSError(f"the file that holds {source} has become shorter")
 
     @cached_property
     def _places(self) -> dict[str, tuple[BinaryIO, int]]:
@@ -117,20 +112,26 @@ class OpenCheckpoint:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except PermissionError as error:
+        except (PermissionError, ObjectStoreError) as error:
             raise CheckpointError(f"{self._path} cannot be read: {error}.") from None
         except FileNotFoundError as error:
-            raise Damaged(f"{Path(error.filename or self._path).name} is missing") from None
+            raise Damaged(f"{Path(error.filename or self._path.name).name} is missing") from None
         except (OSError, SafetensorError) as error:
             raise Damaged(f"it cannot be read ({error})") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise Damaged(f"its {MANIFEST} or {OUTLINES} is malformed ({error})") from None
 
 
+def _checksum(file: Any) -> str:
+    return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
 def _tensors_in(file: BinaryIO) -> dict[str, Tensor]:
     with on_the_host():
-        if sys.platform == "win32":  # A mapped file's folder could not be pruned or renamed.
+        lasting = f"/proc/self/fd/{file.fileno()}"  # The library maps only a path.
+        path = lasting if os.path.exists(lasting) else file.name
+        # On Windows a mapped file's folder could not be pruned or renamed. A download has no name.
+        if sys.platform == "win32" or not isinstance(path, str):
             file.seek(0)
             return load(file.read())
-        lasting = f"/proc/self/fd/{file.fileno()}"  # The library maps only a path.
-        return load_file(lasting if os.path.exists(lasting) else file.name)
+        return load_file(path)

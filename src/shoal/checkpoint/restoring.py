@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +14,7 @@ from shoal.checkpoint.entries.entry import unshared
 from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup
+from shoal.checkpoint.location import Location
 
 log = logging.getLogger("shoal")
 
@@ -52,7 +52,7 @@ def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) ->
     return int(step)
 
 
-def _require_fit(checkpoint: Checkpoint, entries: Sequence[Entry], path: Path) -> None:
+def _require_fit(checkpoint: Checkpoint, entries: Sequence[Entry], path: Location) -> None:
     for entry in entries:
         about = checkpoint.about.get(entry.name)
         if about is None:
@@ -70,7 +70,7 @@ def _names(names: Any) -> str:
     return ", ".join(f"`{name}`" for name in sorted(names) if name.isidentifier())
 
 
-def _refusal(path: Path, entry: Entry, misfits: list[str]) -> CheckpointError:
+def _refusal(path: Location, entry: Entry, misfits: list[str]) -> CheckpointError:
     more = len(misfits) - _MISFITS_SHOWN
     reasons = "; ".join(misfits[:_MISFITS_SHOWN]) + (f"; and {more} more" if more > 0 else "")
     return CheckpointError(
@@ -120,7 +120,7 @@ def _scatter(
 
 
 def _load(
-    entries: Sequence[Entry], states: dict[str, list[Any]], group: CheckpointGroup, path: Path
+    entries: Sequence[Entry], states: dict[str, list[Any]], group: CheckpointGroup, path: Location
 ) -> None:
     fallible = [entry for entry in entries if entry.kind == "object"]
     before = [unshared(entry.states()) for entry in fallible]

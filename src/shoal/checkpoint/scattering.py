@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import final
 
 import torch
@@ -14,6 +13,7 @@ from shoal.checkpoint import rows
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.group import CheckpointGroup
+from shoal.checkpoint.location import Location
 from shoal.checkpoint.reading import OpenCheckpoint
 from shoal.checkpoint.rows import Form
 
@@ -45,7 +45,7 @@ class RowReader:
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         opened: OpenCheckpoint | None,
         viewers: Sequence[int],
         group: CheckpointGroup,

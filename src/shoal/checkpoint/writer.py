@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import final
+from typing import TypeVar, final
 
 from shoal.checkpoint import gathering
 from shoal.checkpoint.background import BackgroundWriter, await_writes
@@ -12,6 +12,8 @@ from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.gathering import Divided
 from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.parts import Part, Receipts
+
+T = TypeVar("T")
 
 _CALL = "Checkpointer.save(), writing"
 
@@ -86,12 +88,23 @@ class Writer:
             lasting = checkpoint and self._lasting(checkpoint)
             on_failure.pop_all()
 
-        def finish() -> None:
-            part.finish()
+        def commit() -> None:
             if lasting and receipts:
                 folder.add(lasting, replay, path, receipts.collect)
 
-        group.run_on_all(partial(self._run, finish), _CALL)
+        def finish() -> None:
+            part.finish()
+            commit()
+
+        if self._background:
+            group.run_on_all(partial(self._background.start, finish), _CALL)
+        else:
+            with ExitStack() as on_failure:
+                if self.commits:
+                    on_failure.callback(folder.abandon, path)
+                group.run_on_all(part.finish, _CALL)  # This notices a death, as receipts may not.
+                on_failure.pop_all()
+            group.run_on_all(commit, _CALL)
 
     def _admit(self, step: int, replay: Replay) -> None:
         await_writes(self._folder, self._timeout)
@@ -107,16 +120,26 @@ class Writer:
 def _claim(folder: Folder, group: CheckpointGroup) -> list[int]:
     """The processes that share this one's folder. The first of them locks it."""
 
-    def mark() -> None:
-        try:
-            folder.make()
-            folder.marker(group.rank).touch()
-        except OSError as error:
-            raise folder.unwritable(error) from None
+    def run_on_all(work: Callable[[], T]) -> T:
+        def attempt() -> T:
+            try:
+                return work()
+            except OSError as error:
+                raise folder.unwritable(error) from None
 
-    group.run_on_all(mark, _CALL)
-    first = next((rank for rank in range(group.rank) if folder.marker(rank).exists()), group.rank)
+        return group.run_on_all(attempt, _CALL)
+
+    def mark() -> None:
+        folder.make()
+        folder.marker(group.rank).write_bytes(b"")
+
+    def find_first() -> int:
+        earlier = (rank for rank in range(group.rank) if folder.marker(rank).exists())
+        return next(earlier, group.rank)
+
+    run_on_all(mark)
+    first = run_on_all(find_first)
     firsts = group.all_gather(first, _CALL)
-    folder.marker(group.rank).unlink(missing_ok=True)
+    run_on_all(folder.marker(group.rank).unlink)
     group.run_on_all(lambda: folder.hold() if first == group.rank else None, _CALL)
     return sorted({first} | {rank for rank, theirs in firsts.items() if theirs == first})

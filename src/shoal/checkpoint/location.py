@@ -1,0 +1,149 @@
+"""The little that checkpoints ask of the disk or object store that holds them."""
+
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import BinaryIO, ClassVar, Protocol, Self
+
+
+class ObjectStoreError(OSError):
+    """A store has refused or not answered, which says nothing about what it holds."""
+
+
+class Lock(Protocol):
+    """A process's hold on a folder. Its checkpointers share it, and it ends with the last of them.
+
+    Attributes:
+        newest: The step that this process last wrote there.
+    """
+
+    newest: int | None
+
+    def hold(self) -> None:
+        """Take the lock, unless it is still held. Raises `FolderTakenError` or `OSError`."""
+
+
+class NewFile(ABC):
+    """Written once, from front to back. A `with` block closes it, or discards it if it raises."""
+
+    @abstractmethod
+    def write(self, data: bytes | memoryview) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Give up on it. This never raises."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        return self.discard() if failure else self.close()
+
+
+class Location(ABC):
+    """A file or folder, which need not exist. It is hashable, and prints without credentials.
+
+    Methods raise `OSError`, and `FileNotFoundError` only for what is known to be absent.
+    """
+
+    is_remote: ClassVar[bool]  # If so, a file appears all at once, and nothing can be renamed.
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> Self: ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> Self: ...
+
+    def resolve(self) -> Self:
+        """What all spellings of it have in common."""
+        return self
+
+    def is_link(self) -> bool:
+        return False
+
+    @abstractmethod
+    def identity(self) -> str:
+        """What processes that see this very file or folder have in common."""
+
+    def exists(self) -> bool:
+        try:
+            self.identity()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    @abstractmethod
+    def entries(self) -> Iterator[tuple[str, bool]]:
+        """Each name in this folder, and whether it is a plain file. None if there is no folder.
+
+        Raises `CheckpointError` if the disk or bucket itself is missing.
+        """
+
+    @abstractmethod
+    def read_bytes(self) -> bytes: ...
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """A file on this host, which keeps these bytes even if the original is deleted."""
+
+    @abstractmethod
+    def make_folder(self) -> None:
+        """Make it and those above it, so that it exists even with nothing in it."""
+
+    def make_room(self) -> None:
+        """Do only what it takes for files to be written in this folder."""
+        self.make_folder()
+
+    @abstractmethod
+    def claim(self) -> bool:
+        """Create it, empty. False if another has done so first, where that can be told."""
+
+    @abstractmethod
+    def write_bytes(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def create(self) -> NewFile: ...
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Have a closed file, or a folder's names, outlast a power cut."""
+
+    def copy_to(self, target: Self) -> None:
+        with self.open() as file, target.create() as copy:
+            shutil.copyfileobj(file, copy, 16 << 20)
+
+    def rename(self, target: Self) -> bool:
+        """In one go. False, with nothing changed, if that is not possible here."""
+        return False
+
+    @abstractmethod
+    def unlink(self) -> None:
+        """Delete a file, if it exists."""
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Delete a file or a whole folder, if it exists. Some of it may stay."""
+
+    @abstractmethod
+    def lock(self) -> Lock:
+        """This process's lock on this folder, which may have yet to be taken."""
+
+    @abstractmethod
+    def other_writer(self) -> str | None:
+        """Who holds this folder, if another process is known to. This needs no right to write."""
+
+    def mark_in_use(self) -> AbstractContextManager[object]:
+        """Show other processes, where that is possible, that this file's writer is alive."""
+        return nullcontext()
+
+    def is_in_use(self) -> bool:
+        return False

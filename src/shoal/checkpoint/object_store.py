@@ -1,0 +1,196 @@
+"""Checkpoints at an fsspec URL."""
+
+import errno
+import posixpath
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, final
+
+from fsspec.spec import AbstractBufferedFile
+
+from shoal.base.errors import CheckpointError
+from shoal.checkpoint import lease
+from shoal.checkpoint.driver import Driver, without_credentials
+from shoal.checkpoint.location import Location, NewFile, ObjectStoreError
+
+_BLOCK_BYTES = 32 << 20  # What one call moves, so that its deadline does not depend on the model.
+
+
+@final
+@dataclass(frozen=True)
+class ObjectPath(Location):
+    """No path is ever given to a call that would expand `*` or `[` in it, as `rm` and `copy` do."""
+
+    url: str
+    key: str = field(compare=False, repr=False)  # The driver's spelling.
+    driver: Driver = field(compare=False, repr=False)
+    is_remote = True
+
+    @classmethod
+    def of(cls, url: str, timeout: float) -> "ObjectPath":
+        driver = Driver(url, timeout)
+        protocol, _, rest = without_credentials(url).partition("://")
+        return cls(f"{protocol}://{rest.rstrip('/')}", driver.root.rstrip("/"), driver)
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.key)
+
+    @property
+    def parent(self) -> "ObjectPath":
+        return ObjectPath(self.url.rpartition("/")[0], posixpath.dirname(self.key), self.driver)
+
+    def __truediv__(self, name: str) -> "ObjectPath":
+        return ObjectPath(f"{self.url}/{name}", f"{self.key}/{name}", self.driver)
+
+    def identity(self) -> str:
+        info = self._call("info")  # Unlike `exists`, it does not take a failure for absence.
+        return repr(sorted((key, str(value)) for key, value in info.items() if key != "atime"))
+
+    def entries(self) -> Iterator[tuple[str, bool]]:
+        try:
+            listed = self._call("ls", detail=True)
+        except FileNotFoundError:
+            self._require_bucket()
+            return
+        for entry in listed:
+            key = entry["name"].rstrip("/")
+            if key.lstrip("/") != self.key.lstrip("/"):  # Consoles make an object for a folder.
+                yield posixpath.basename(key), entry["type"] != "directory"
+
+    def read_bytes(self) -> bytes:
+        return bytes(self._call("cat_file"))
+
+    def open(self) -> BinaryIO:
+        size = self._call("info")["size"]
+        with ExitStack() as on_failure:
+            try:
+                file = on_failure.enter_context(tempfile.TemporaryFile())
+                for start in range(0, size, _BLOCK_BYTES):
+                    end = min(size, start + _BLOCK_BYTES)
+                    file.write(self._call("cat_file", start=start, end=end))
+                file.seek(0)
+            except (FileNotFoundError, ObjectStoreError):
+                raise
+            except OSError as error:
+                raise ObjectStoreError(
+                    f"{self.name} could not be downloaded to {tempfile.gettempdir()} ({error}). "
+                    "Set TMPDIR to a folder with room for one checkpoint"
+                ) from None
+            on_failure.pop_all()
+        return file
+
+    def make_folder(self) -> None:
+        if self._has_folders:
+            self._call("makedirs", exist_ok=True)
+        elif not self.exists():
+            self._require_bucket()  # Some servers would make it, under a misspelt name.
+            (self / ".keep").write_bytes(b"")
+
+    def make_room(self) -> None:
+        if self._has_folders:
+            self.make_folder()
+
+    def claim(self) -> bool:
+        try:
+            self._call("pipe_file", b"", mode="create")
+        except FileExistsError:
+            return False
+        except ObjectStoreError:  # It has no conditional create, or else the next call will fail.
+            pass
+        return True
+
+    def write_bytes(self, data: bytes) -> None:
+        self._call("pipe_file", data)
+
+    def create(self) -> NewFile:
+        return _Upload(self._call("open", "wb"), self.driver)
+
+    def flush(self) -> None:
+        """A store has already done so when it acknowledges a write."""
+
+    def copy_to(self, target: "ObjectPath") -> None:
+        try:
+            self._call("cp_file", target.key)
+        except ObjectStoreError:  # Not every driver can have the server do it.
+            super().copy_to(target)
+
+    def unlink(self) -> None:
+        with suppress(FileNotFoundError):
+            self._call("rm_file")
+
+    def delete(self) -> None:
+        entries = list(self.entries())
+        for name, is_file in entries:
+            (self / name).unlink() if is_file else (self / name).delete()
+        with suppress(FileNotFoundError):
+            is_folder = self._call("info")["type"] == "directory"
+            if not is_folder:
+                self.unlink()
+            elif self._has_folders:
+                with suppress(ObjectStoreError):  # Another process has just written there.
+                    self._call("rmdir")
+
+    def lock(self) -> lease.Lease:
+        return lease.Lease.of(self)
+
+    def other_writer(self) -> str | None:
+        return lease.other_writer(self)
+
+    @property
+    def _has_folders(self) -> bool:
+        """As SFTP has. Otherwise a key starts with its bucket, and a folder is only a prefix."""
+        return bool(self.driver.fs.root_marker) or self.key.startswith("/")
+
+    def _require_bucket(self) -> None:
+        """Drivers report a missing bucket just as they do an empty folder."""
+        if self._has_folders:
+            return
+        bucket = self.key.partition("/")[0]
+
+        def look(fs: Any) -> None:
+            with suppress(PermissionError):  # A user's rights may be for one prefix only.
+                fs.info(bucket)
+
+        try:
+            self.driver.call(look)
+        except FileNotFoundError:
+            raise CheckpointError(
+                f"The bucket of {self} does not exist. Check its name and the store's address, or "
+                "make it: Shoal makes no buckets."
+            ) from None
+
+    def _call(self, method: str, *args: Any, **options: Any) -> Any:
+        try:
+            return self.driver.call(lambda fs: getattr(fs, method)(self.key, *args, **options))
+        except FileNotFoundError as error:
+            raise FileNotFoundError(errno.ENOENT, error.strerror, self.url) from None
+
+
+@final
+class _Upload(NewFile):
+    def __init__(self, file: Any, driver: Driver) -> None:
+        self._file = file
+        self._driver = driver
+
+    def write(self, data: bytes | memoryview) -> None:
+        for start in range(0, len(data), _BLOCK_BYTES):
+            # A copy, because a call that has timed out may outlive the tensor.
+            self._send(bytes(data[start : start + _BLOCK_BYTES]))
+
+    def close(self) -> None:
+        self._driver.call(lambda _: self._file.close())
+
+    def discard(self) -> None:
+        if isinstance(self._file, AbstractBufferedFile):
+            self._file.closed = True  # Or the garbage collector would publish what there is of it.
+            with suppress(OSError):
+                self._driver.call(lambda _: self._file.discard(), briefly=True)
+
+    def _send(self, block: bytes) -> None:
+        self._driver.call(lambda _: self._file.write(block))
