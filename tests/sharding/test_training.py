@@ -203,6 +203,10 @@ def test_a_replica_holds_only_its_rows_and_the_work_is_divided():
         weight = model.blocks[0].down.weight
         tensors = weight, weight.grad, optimizer.state[weight]["exp_avg"]
         assert all(map(is_shard, tensors))
+        whole = weight.grad.full_tensor()
+        assert weight.grad.norm().item() == pytest.approx(whole.norm().item())
+        assert float(weight.grad.max()) == float(whole.max())
+        assert torch.equal(weight, weight.clone())
         assert type(model.blocks[0]) is Block
         assert "100% of the work" in strategy.explain(model)
         optimizer.zero_grad()

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 
 class MeshOfOneGroup(DeviceMesh):
@@ -26,6 +27,27 @@ class MeshOfOneGroup(DeviceMesh):
 
     def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
         return self._rank
+
+
+def answer_for_whole_tensors(applies: Callable[[Any], bool]) -> None:
+    """Mend the two operators that give a Python value, for the `DTensor`s to which it `applies`.
+
+    Torch's `.item()` of a norm or a sum is that of this replica's rows alone, and its `equal` needs
+    a default process group.
+    """
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+
+    def handle(op: Any, args: Any, kwargs: Any) -> Any:
+        if any(map(applies, args)):
+            return op(*(each.full_tensor() if applies(each) else each for each in args), **kwargs)
+        del handlers[op]  # Torch takes its own way only in the absence of a handler.
+        try:
+            return op(*args, **kwargs)
+        finally:
+            handlers[op] = handle
+
+    for op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default):
+        handlers[op] = handle
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from shoal.backend.methods import METHODS, Method
 from shoal.backend.tensors import Place
 from shoal.backend.work import Finished
 from shoal.base import compat, compat_fsdp
+from shoal.base.compat_sharding import is_shard
 from shoal.base.errors import ShoalError
 from shoal.groups.group import Group
 
@@ -28,6 +29,7 @@ class Mesh(compat_fsdp.MeshOfOneGroup):
     def __init__(self, group: Group, device: torch.device) -> None:
         # Torch caches by equality of meshes, so each needs a name of its own.
         super().__init__(_ProcessGroup(group), f"shoal-{next(_numbers)}", device.type)
+        compat_fsdp.answer_for_whole_tensors(is_shard)
 
     def __deepcopy__(self, memo: object) -> "Mesh":
         return self

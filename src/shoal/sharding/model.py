@@ -135,7 +135,7 @@ class ShardedModel:
 
     def on_gradient(self, grad: Tensor | None) -> tuple[Tensor | None] | None:
         table = self._record.gradients
-        return table and self._context.replica.step.on_gradient(table, None, grad)
+        return None if table is None else self._context.replica.step.on_gradient(table, None, grad)
 
 
 @compat.uncompiled

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
-from typing import Any, final
+from typing import Any, cast, final
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ class Unit:
         self.is_open = False  # Its modules hold whole parameters, for a call that is running.
         self._group = group
         self._on_gradient = on_gradient
-        self._holder: Any = _Holder(module, [unit._holder for unit in inner])
+        self._holder: Any = cast(Any, _Holder(module, [unit._holder for unit in inner]))
         others = set(module.parameters()) - set(parameters)
         # The root reshards too, or `model.parameters()` would depend on what ran last.
         fully_shard(self._holder, mesh=mesh, reshard_after_forward=True, ignored_params=others)
@@ -115,7 +115,7 @@ class Unit:
     def follow(self) -> None:
         """Catch up with what the user has done to the shards, or raise if that is not possible."""
         for ((members, name), *_), gathered in zip_longest(self._places, self._gathered):
-            held = members.get(name)
+            held: Any = members.get(name)
             is_ours = held is not None and compat_sharding.is_sharded(held)
             if not is_ours or (gathered is not None and held.dtype != gathered.dtype):
                 raise ShoalError(
