@@ -25,6 +25,7 @@ from shoal.bench import (
     all_reduce,
     jobs,
     loading,
+    recovery,
     saving,
     sharding,
     soaking,
@@ -61,7 +62,7 @@ def forked(fn, n, args=(), ps=0):
 
 @pytest.fixture
 def invoke(monkeypatch):
-    for module in (all_reduce, loading, saving, sharding, soaking, steps, training):
+    for module in (all_reduce, loading, recovery, saving, sharding, soaking, steps, training):
         monkeypatch.setattr(module, "launch", forked)
 
     def invoke(words, briefly="--rounds 2 --seconds 0.001"):
@@ -404,10 +405,20 @@ def test_a_slow_link_carries_the_model_once_a_step(invoke):
 
 def test_a_restart_is_reported_with_its_quartiles(invoke, monkeypatch):
     seconds = {"Shoal": [1.0, 2.0, 3.0], "torchrun": [2.0, 4.0, 6.0]}
-    monkeypatch.setattr(whole_jobs, "_recover", lambda who, _, victim: seconds[who][victim])
+
+    def recover(who, replicas, victim):
+        return {recovery._COLD: 10.0, recovery._KILL: seconds[who][victim]}
+
+    monkeypatch.setattr(recovery, "_recover", recover)
     output = invoke("restart -n 3 --rounds 3", "")
     assert "1.50 s to 2.50 s" in output
-    assert "Speed over torchrun: 2.00" in output
+    assert "0.20 (0.15-0.25)" in output
+    assert "Speed over torchrun, after a kill: 2.00" in output
+
+
+def test_being_ready_to_save_is_timed_in_both_loops(invoke):
+    output = invoke("ready --model small-mlp --steps 3", "")
+    assert re.search(r"save over step.*per-replica.*whole-batch", output, re.DOTALL)
 
 
 def test_a_start_is_compared_with_one_plain_process(invoke, monkeypatch):

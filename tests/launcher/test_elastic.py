@@ -23,12 +23,14 @@ from tests.support.namespaces import two_hosts
 # Restarts
 
 
-def test_killed_workers_leave_no_trace_in_the_result(tmp_path):
-    doings, _ = chaos.survive(tmp_path, kills=2, seed=0)
-    assert doings.total() == 2
+@pytest.mark.parametrize("loop", chaos.LOOPS)
+def test_killed_workers_leave_no_trace_in_the_result_and_cost_no_checkpoint(tmp_path, loop):
+    kills = chaos.survive(tmp_path, kills=3, seed=0, loop=loop)
+    assert [kill.steps_lost <= 1 for kill in kills] == [True] * 3
+    assert chaos.log(tmp_path).count("the last that was finished") == 3
 
 
-def test_restarts_kill_the_survivors_unasked_and_run_out(start):
+def test_restarts_kill_survivors_that_have_nothing_to_save_and_run_out(start):
     text = """
     ready = here / f"ready-{restarts}"
     if rank == 0:
@@ -200,12 +202,13 @@ def test_a_cut_link_is_noticed_before_the_timeout_and_the_sides_rejoin(start, tm
 
 
 def test_the_first_host_leaves_and_returns_with_the_same_result(start, tmp_path):
-    epochs, folders = 12, [tmp_path / "a", tmp_path / "b"]  # No folder is shared.
-    expected = chaos.unbroken(tmp_path / "unbroken", 1, epochs, 0.0)
+    settings = chaos.Settings(epochs=12, dropout=0.0, pace=0.2)
+    folders = [tmp_path / "a", tmp_path / "b"]  # No folder is shared.
+    expected = chaos.unbroken(tmp_path / "unbroken", 1, settings)
 
     def join(rank):
         folders[rank].mkdir(exist_ok=True)
-        words = [chaos.__file__, "worker", folders[rank], epochs, 0.0, 0.2]
+        words = chaos.worker_words(folders[rank], settings)
         return start(words, elastic_pair(hosts), hosts[rank])
 
     def step():
@@ -229,4 +232,24 @@ def test_the_first_host_leaves_and_returns_with_the_same_result(start, tmp_path)
     for folder in folders:
         result = torch.load(folder / "result-0")
         torch.testing.assert_close(result["weights"], expected["weights"])
-        assert (result["counts"] == 1).all()
+        assert (result["counts"] == settings.epochs).all()
+
+
+def test_a_host_whose_link_goes_dead_costs_no_step(start, tmp_path):
+    settings = chaos.Settings(epochs=12, dropout=0.0, pace=0.1)
+    folders = [tmp_path / "a", tmp_path / "b"]
+    expected = chaos.unbroken(tmp_path / "unbroken", 1, settings)
+    with two_hosts() as hosts:
+        jobs = []
+        for folder, host in zip(folders, hosts, strict=True):
+            folder.mkdir()
+            jobs.append(start(chaos.worker_words(folder, settings), elastic_pair(hosts), host))
+        until(lambda: chaos.status(folders[1], 0)[1] >= 4)
+        hosts[0].ip("link", "set", hosts[0].interface, "down")  # The chief's host.
+        finished = chaos.status(folders[1], 0)[1]
+        jobs[0].process.kill()
+        jobs[1].says(" on 1\n")
+        (folders[1] / "calm").touch()
+        jobs[1].ends(0, "lost 10.77.0.1", "the last that was finished")
+    assert int(jobs[1].output.split("from step ")[-1].split()[0]) >= finished - 1
+    torch.testing.assert_close(torch.load(folders[1] / "result-0"), expected)

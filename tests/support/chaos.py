@@ -1,11 +1,12 @@
 """Kill a job's workers at random, and check that it ends as if none had been killed.
 
-    python tests/support/chaos.py --kills 50 --seed 0
+    python -m tests.support.chaos --kills 200 --seed 0
 
-The job's workers run this file too, as `chaos.py worker FOLDER`.
+The job's workers run this file too, as `chaos.py worker FOLDER SETTINGS`.
 """
 
 import argparse
+import json
 import os
 import random
 import signal
@@ -15,16 +16,27 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
-REPLICAS, ROWS, BATCH = 2, 53, 8
-STEPS_AN_EPOCH = -(-ROWS // BATCH)
+REPLICAS, FEATURES = 2, 8
 DEADLINE = 120
+LOOPS = ("per-replica", "whole-batch")
 
 
-def train(folder, epochs, dropout=0.2, pace=0.0):
+class Settings(NamedTuple):
+    epochs: int
+    loop: str = LOOPS[0]
+    every: int = 1000
+    width: int = 32  # From 512 the weights are too large to copy, so that a kill can tear them.
+    batch: int = 8  # An epoch has six of these, and a short one.
+    dropout: float = 0.2
+    pace: float = 0.0  # Until the folder has a file `calm`, a step lasts at least this long.
+
+
+def train(folder, settings):
     """Train from the last checkpoint in `folder`, and leave the result there.
 
-    Until the folder has a file `calm`, a step lasts at least `pace` and the job does not end.
+    The job does not end until the folder has a file `calm`.
     """
     status = os.open(folder / f"status-{os.environ['LOCAL_RANK']}", os.O_WRONLY | os.O_CREAT)
 
@@ -38,37 +50,54 @@ def train(folder, epochs, dropout=0.2, pace=0.0):
 
     import shoal
 
+    epochs, loop, every, width, batch, dropout, pace = settings
+    total = 6 * batch + 5
+    torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
-    data = TensorDataset(torch.arange(ROWS), torch.randn(ROWS, 8), torch.randn(ROWS, 1))
-    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Dropout(dropout), nn.Linear(32, 1))
+    data = TensorDataset(torch.arange(total), torch.randn(total, FEATURES), torch.randn(total, 1))
+    hidden = nn.Linear(FEATURES, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Linear(width, width)
+    model = nn.Sequential(*hidden, nn.Dropout(dropout), nn.Tanh(), nn.Linear(width, 1))
     initial = nn.utils.parameters_to_vector(model.parameters()).detach()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    tally = nn.Module()  # How often each sample has counted, by epoch.
-    tally.register_buffer("counts", torch.zeros(epochs, ROWS, dtype=torch.int64))
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    counts = torch.zeros(total, dtype=torch.int64)  # How often each sample has counted.
 
-    strategy = shoal.auto_strategy()
-    model, optimizer = strategy.prepare(model, optimizer)
-    batches = strategy.distribute_dataset(DataLoader(data, BATCH, shuffle=True))
-    objects = {"model": model, "optimizer": optimizer, "batches": batches, "tally": tally}
-    checkpointer = shoal.Checkpointer(strategy, folder / "checkpoints", **objects)
+    strategy, loader = shoal.auto_strategy(), DataLoader(data, batch, shuffle=True)
+    if loop == "whole-batch":
+        model, batches = strategy.distribute(model), strategy.distribute(loader)
+    else:
+        model, optimizer = strategy.prepare(model, optimizer)
+        batches = strategy.distribute_dataset(loader)
+    objects = {"model": model, "optimizer": optimizer, "schedule": schedule, "counts": counts}
+    checkpointer = shoal.Checkpointer(
+        strategy, folder / "checkpoints", every=every, batches=batches, **objects
+    )
     step = checkpointer.restore()
     strategy.print(f"from step {step} on {strategy.num_replicas}")
-    while (epoch := batches.epoch) < epochs:
+    tell("restored", step)
+    while batches.epoch < epochs:
         for rows, x, y in batches:
-            tell("training", step)
+            seen = rows.bincount(minlength=total)
+            counts += seen if loop == "whole-batch" else strategy.all_reduce(seen)
             optimizer.zero_grad()
             nn.functional.mse_loss(model(x), y).backward()
+            tell("updating", step)
             optimizer.step()
-            tally.counts[epoch] += strategy.all_reduce(rows.bincount(minlength=ROWS))
+            tell("saving", step := step + 1)
+            schedule.step()
             time.sleep(0 if (folder / "calm").exists() else pace)
-            step += 1
-            tell("saving", step)
             checkpointer.save(step)
+            tell("training", step)
+    checkpointer.save(step, force=True)
     tell("finishing", step)
     until(lambda: (folder / "calm").exists())
-    weights = nn.utils.parameters_to_vector(model.parameters()).detach()
-    result = {"initial": initial, "weights": weights, "counts": tally.counts}
-    torch.save(result, folder / f"result-{os.environ['LOCAL_RANK']}")
+    state = {"weights": nn.utils.parameters_to_vector(model.parameters()).detach()}
+    state |= {"buffers": list(model.buffers()), "counts": counts}
+    torch.save(state | {"initial": initial}, folder / f"result-{os.environ['LOCAL_RANK']}")
+
+
+def worker_words(folder, settings):
+    return [__file__, "worker", folder, json.dumps(settings)]
 
 
 def until(condition):
@@ -80,7 +109,7 @@ def until(condition):
 
 
 def status(folder, rank):
-    """A worker's pid, its step, and what it is doing."""
+    """A worker's pid, how many steps it has finished, and what it is doing."""
     try:
         pid, step, doing = (folder / f"status-{rank}").read_text().split()
     except (FileNotFoundError, ValueError):
@@ -88,88 +117,106 @@ def status(folder, rank):
     return int(pid), int(step), doing
 
 
-def unbroken(folder, replicas, *args):
+def unbroken(folder, replicas, settings):
     """The result of a job that is left in peace."""
     import torch
 
-    from tests.support.harness import outcomes
+    from tests.support import harness
 
     folder.mkdir()
     (folder / "calm").touch()
-    ends = outcomes(replicas, lambda: train(folder, *args), env=lambda r: {"LOCAL_RANK": str(r)})
-    assert ends == [None] * replicas, ends
+    env = lambda rank: {"LOCAL_RANK": str(rank)}  # noqa: E731
+    harness.unless_failed(harness.outcomes(replicas, lambda: train(folder, settings), env=env))
     result = torch.load(folder / "result-0")
-    assert (result["weights"] - result["initial"]).abs().max() > 0.01
+    assert (result["weights"] - result["initial"]).abs().max() > 0.001
     return result
 
 
-def kill_one(job, folder, chance, step, dead):
-    """Kill a worker soon after `step`, or as it starts. Returns what it was doing."""
+class Kill(NamedTuple):
+    doing: str  # The victim.
+    steps_lost: int  # Of those whose update the victim had finished.
 
-    def everyone():
+
+def kill_one(job, folder, chance, dead):
+    """Kill a worker at a random moment of a step, and wait until the job has resumed."""
+
+    def have_stepped():
         assert job.poll() is None, "the job has ended"
-        pids = {status(folder, rank)[0] for rank in range(REPLICAS)}
-        return not pids & dead and pids
+        pids, _, doings = zip(*(status(folder, rank) for rank in range(REPLICAS)), strict=True)
+        return dead.isdisjoint(pids) and set(doings) - {"starting", "restored"} and pids
 
-    dead |= until(everyone)
-    victim = chance.randrange(REPLICAS)
-    early = time.monotonic() + (chance.uniform(0, 4) if chance.random() < 0.1 else DEADLINE)
-    until(lambda: status(folder, victim)[1] >= step or time.monotonic() > early)
-    time.sleep(chance.uniform(0, 0.02))
-    os.kill(status(folder, victim)[0], signal.SIGKILL)
-    time.sleep(0.005)
-    return status(folder, victim)[2]
+    def starts():
+        return [int(line.split()[2]) for line in log(folder).splitlines() if "from step" in line]
+
+    pids, before = until(have_stepped), len(until(starts))
+    victim, first = chance.randrange(REPLICAS), starts()[-1] + chance.randint(1, 3)
+    until(lambda: status(folder, victim)[1] >= first)
+    began = time.monotonic()
+    until(lambda: status(folder, victim)[1] > first or status(folder, victim)[2] == "finishing")
+    time.sleep(chance.uniform(0, 2 * (time.monotonic() - began)))
+    os.kill(pids[victim], signal.SIGKILL)
+    dead.update(pids)
+    time.sleep(0.01)
+    _, finished, doing = status(folder, victim)
+    until(lambda: len(starts()) > before)
+    return Kill(doing, max(0, finished - starts()[before]))
 
 
-def survive(folder, kills, seed):
-    """Returns what the victims were doing, and how many kills left half a checkpoint behind."""
+def log(folder):
+    return (folder / "log").read_text()
+
+
+def survive(folder, kills, seed, **options):
+    """Returns each `Kill`."""
     import torch
 
-    chance, epochs = random.Random(seed), 2 + 2 * kills
-    expected = unbroken(folder / "unbroken", REPLICAS, epochs)
-    options = f"--replicas={REPLICAS}", f"--max-restarts={kills}", "--timeout=60"
-    words = sys.executable, "-m", "shoal", "run", *options, __file__, "worker", folder, str(epochs)
-    with (folder / "log").open("w") as log:
-        job = subprocess.Popen(
-            words, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=log, stderr=log
-        )
-    doings, torn, dead = Counter(), 0, {0}
+    chance, settings = random.Random(seed), Settings(epochs=2 + kills, **options)
+    expected = unbroken(folder / "unbroken", REPLICAS, settings)
+    flags = f"--replicas={REPLICAS}", f"--max-restarts={kills}", "--timeout=60"
+    words = sys.executable, "-m", "shoal", "run", *flags, *worker_words(folder, settings)
+    with (folder / "log").open("w") as file:
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        job = subprocess.Popen(words, env=environment, stdout=file, stderr=file)
     try:
-        for step in sorted(chance.sample(range(1, (epochs - 1) * STEPS_AN_EPOCH), kills)):
-            doings[kill_one(job, folder, chance, step, dead)] += 1
-            time.sleep(0.1)
-            torn += any(folder.glob("checkpoints/.partial-*"))
+        dead = {0}
+        done = [kill_one(job, folder, chance, dead) for _ in range(kills)]
         (folder / "calm").touch()
         assert job.wait(DEADLINE) == 0
     except BaseException as error:
-        error.add_note((folder / "log").read_text()[-3000:])
+        error.add_note(log(folder)[-3000:])
         raise
     finally:
         job.kill()
         job.wait()
 
-    assert (folder / "log").read_text().count("This is restart") == kills
+    assert log(folder).count("This is restart") == kills
     for rank in range(REPLICAS):
         result = torch.load(folder / f"result-{rank}")
-        assert torch.equal(result["weights"], expected["weights"]), "the weights differ"
-        assert (result["counts"] == 1).all(), "a sample was skipped or repeated"
-    return doings, torn
+        torch.testing.assert_close(result, expected, rtol=0, atol=0)
+        assert (result["counts"] == settings.epochs).all(), "a sample was skipped or repeated"
+    return done
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=200, help="in each loop")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--batch", type=int, default=512)
+    parser.add_argument("--loop", choices=LOOPS, action="append")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
-        doings, torn = survive(Path(folder), options.kills, options.seed)
-    when = ", ".join(f"{count} while {doing}" for doing, count in doings.most_common())
-    print(f"{options.kills} kills: {when}. After {torn}, a half-written checkpoint lay on disk.")
-    print("The weights equal the unbroken run's, bit for bit. Each sample counted once an epoch.")
+    for loop in options.loop or LOOPS:
+        with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
+            sizes = {"width": options.width, "batch": options.batch}
+            done = survive(Path(folder), options.kills, options.seed, loop=loop, **sizes)
+        doings = Counter(kill.doing for kill in done).most_common()
+        print(f"{loop}: {len(done)} kills,", ", ".join(f"{n} while {what}" for what, n in doings))
+        print(f"  {sum(not kill.steps_lost for kill in done)} lost no finished step.")
+        print("  The result has the unbroken run's bits. Each sample counted once an epoch.")
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["worker"]:
-        train(Path(sys.argv[2]), int(sys.argv[3]), *map(float, sys.argv[4:]))
+        train(Path(sys.argv[2]), Settings(*json.loads(sys.argv[3])))
     else:
         main()

@@ -22,6 +22,7 @@ SLOW = (
     "cuda/*",
     "*::test_*_on_gpus_*",
     "checkpoint/*::test_a_kill_at_any_point_*",
+    "checkpoint/test_rescue.py::test_a_replica_that_hangs_*",
     "checkpoint/*::test_any_plain_state_*",
     "checkpoint/*::test_each_hosts_folder_*",
     "checkpoint/*::test_weights_load_strictly_*",

@@ -76,6 +76,11 @@ def pause_file() -> str:
     return variable("SHOAL_PAUSE_FILE")
 
 
+def mailbox() -> str:
+    """The folder in which `shoal run` and its workers leave each other word, or ""."""
+    return variable("SHOAL_MAILBOX")
+
+
 def profile_folder() -> str:
     """Where this process leaves a record of its time, or "" if it keeps none."""
     return os.environ.get("SHOAL_PROFILE", "")

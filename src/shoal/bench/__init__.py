@@ -9,16 +9,17 @@ import typer
 from shoal.bench.all_reduce import collectives, has_mpi
 from shoal.bench.loading import loader
 from shoal.bench.options import Plot, PlotFile, measure_and_draw, plottable
+from shoal.bench.recovery import ready, restart
 from shoal.bench.saving import save
 from shoal.bench.sharding import shard
 from shoal.bench.soaking import soak
 from shoal.bench.steps import backend, embedding, profile, threads
 from shoal.bench.training import train
-from shoal.bench.whole_jobs import epoch, restart, start
+from shoal.bench.whole_jobs import epoch, start
 
 _COMMANDS = (
     *(collectives, train, start, epoch, loader, soak, profile),
-    *(embedding, threads, backend, shard, restart, save),
+    *(embedding, threads, backend, shard, restart, ready, save),
 )
 
 app = typer.Typer(

@@ -1,27 +1,21 @@
-"""The commands that time whole jobs, under `shoal run` and torchrun: start, epoch and restart.
+"""The commands that time whole jobs, under `shoal run` and torchrun: start and epoch.
 
 The scripts are text so that torchrun's import none of Shoal.
 """
 
 import json
-import os
-import signal
 import sys
 import time
-from itertools import count
 from typing import Annotated
 
 import typer
 
-from shoal import ShoalError
-from shoal.bench.jobs import Job, launcher_words, running
+from shoal.bench.jobs import launcher_words, running
 from shoal.bench.options import Replicas, Rounds
-from shoal.bench.report import Chart, Comparisons, describe_speed, duration, print_table, quartiles
+from shoal.bench.report import Chart, Comparisons, describe_speed
 from shoal.bench.timing import take_turns
 from shoal.bench.workloads import MLPS, ROWS_A_REPLICA
 
-_DEADLINE_SECONDS = 120.0
-_TRAINING_SECONDS = 1.0  # Before the kill.
 _PLAIN = "one process"  # Started by `python`, with all the cores.
 _FIRST_STEP = "launch to first step"
 
@@ -70,52 +64,6 @@ torch.distributed.destroy_process_group()
 """,
     _PLAIN: """
 train(model, optimizer, DataLoader(data, global_batch_size, shuffle=True, num_workers=workers))
-""",
-}
-
-# Each worker leaves a file, with its pid and the time, after the first step of each generation.
-_RESTART = """
-import itertools, os, time, torch
-from torch import nn
-
-def train(model, optimizer, start, save):
-    x, y = torch.randn(32, 64), torch.randint(10, (32,))
-    for step in itertools.count(start + 1):
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
-        optimizer.step()
-        if step == start + 1:
-            name = f"{os.environ['TORCHELASTIC_RESTART_COUNT']}-{os.environ['RANK']}"
-            with open(f"{name}.part", "w") as file:
-                print(os.getpid(), time.time(), start, file=file)
-            os.replace(f"{name}.part", name)
-        save(step)
-
-model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-"""
-_RESTART_ENDINGS = {
-    "Shoal": """
-import shoal
-
-strategy = shoal.auto_strategy()
-model, optimizer = strategy.prepare(model, optimizer)
-checkpointer = shoal.Checkpointer(strategy, "saved", every=10, model=model, optimizer=optimizer)
-train(model, optimizer, checkpointer.restore(), checkpointer.save)
-""",
-    "torchrun": """
-def save(step):
-    if step % 10 == 0 and torch.distributed.get_rank() == 0:
-        torch.save((step, model.state_dict(), optimizer.state_dict()), "saved.part")
-        os.replace("saved.part", "saved")
-
-torch.distributed.init_process_group("gloo")
-start = 0
-if os.path.exists("saved"):
-    start, weights, state = torch.load("saved")
-    model.load_state_dict(weights)
-    optimizer.load_state_dict(state)
-train(nn.parallel.DistributedDataParallel(model), optimizer, start, save)
 """,
 }
 
@@ -168,44 +116,3 @@ def _time_epoch(name: str, settings: str, replicas: int) -> dict[str, float]:
         "the epoch alone": ended - began,
         "launch to exit": exited - job.launched_at,
     }
-
-
-def restart(replicas: Replicas = 2, rounds: Rounds = 7) -> Chart:
-    """From killing a worker to the next step, beside torchrun with DDP and torch.save."""
-    title = f"From a kill to the next step on {replicas} replicas"
-    turns = {who: count() for who in _RESTART_ENDINGS}  # Each round kills the next replica.
-    samples = take_turns(
-        turns, rounds, lambda who: _recover(who, replicas, next(turns[who]) % replicas)
-    )
-    rows = {}
-    for who, seconds in samples.items():
-        lower, median, upper = map(duration, quartiles(seconds))
-        extremes = f"{duration(min(seconds))} to {duration(max(seconds))}"
-        rows[who] = {"median": median, "quartiles": f"{lower} to {upper}", "range": extremes}
-    print_table(title, "launcher", rows)
-    print(f"Speed over torchrun: {describe_speed(samples, 'torchrun')}")
-    return Comparisons(title, "event", {"a worker is killed": samples})
-
-
-def _recover(name: str, replicas: int, victim: int) -> float:
-    words = [*launcher_words(name, replicas, restarts=1), "train.py"]
-    files = {"train.py": (_RESTART + _RESTART_ENDINGS[name]).encode()}
-    # Without the variable, torchrun's new workers find the old ones' addresses, and never recover.
-    with running(words, replicas, files, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1") as job:
-        pids, _, _ = _first_steps(job, 0, replicas)
-        time.sleep(_TRAINING_SECONDS)
-        killed_at = time.time()
-        os.kill(int(pids[victim]), signal.SIGKILL)
-        _, times, starts = _first_steps(job, 1, replicas)
-    if not all(starts):
-        raise ShoalError(
-            f"{name} had saved nothing when its worker was killed. Try an idle machine."
-        )
-    return max(times) - killed_at
-
-
-def _first_steps(job: Job, generation: int, replicas: int) -> list[tuple[float, ...]]:
-    """The workers' pids, the times of their first steps, and the steps that they restored."""
-    files = [job.folder / f"{generation}-{rank}" for rank in range(replicas)]
-    job.wait_until(lambda: all(file.exists() for file in files), "take a step", _DEADLINE_SECONDS)
-    return list(zip(*(map(float, file.read_text().split()) for file in files), strict=True))

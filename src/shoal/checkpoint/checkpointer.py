@@ -1,12 +1,12 @@
-"""When a job saves: at steps that are due, and at one that all agree on after SIGTERM."""
+"""When a job saves: at steps that are due, before it stops or resizes, and after a death."""
 
+import itertools
 import logging
 import math
 import os
 import secrets
 import time
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 from typing import Any, final
 
 from shoal.base import compat
@@ -14,29 +14,22 @@ from shoal.base.arguments import require_whole_number
 from shoal.base.errors import CheckpointError, MismatchError, contrast, warn_on_chief
 from shoal.base.timeline import timed
 from shoal.checkpoint import restoring, saving, strays
+from shoal.checkpoint.agreement import Agreement, Enclosure, Verdict
 from shoal.checkpoint.background import BackgroundWriter, await_writes
 from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.entries.prepared import ModelEntry
 from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
 from shoal.checkpoint.locating import locate
+from shoal.checkpoint.rescue import Rescue
 from shoal.checkpoint.writer import Writer
 from shoal.cluster import preemption
-from shoal.groups.background import Handle
+from shoal.cluster.mailbox import Mailbox
 from shoal.strategies.strategy import Strategy
 
 log = logging.getLogger("shoal")
 
-_SAVE = "Checkpointer.save()"
-_OTHER_STEPS = (
-    "Replicas are saving different steps: {}. Each must count its own steps, from what "
-    "`restore()` returned, and call `save` after every one."
-)
-_OTHER_FORCE = (
-    "At step {}, `force` is {}. On GPUs a replica with nothing to save does not wait for the "
-    "others, so agree first: `save(step, force=strategy.any(flag))`."
-)
-_POLL_SECONDS = 0.1  # How often an asynchronous replica asks the store whether to stop.
+_numbers = itertools.count()
 
 
 @final
@@ -88,14 +81,19 @@ class Checkpointer:
         self._background = BackgroundWriter(self._folder, timeout) if background else None
         self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
         self._writer: Writer | None = None  # Until the folder is claimed.
+        self._rescue: Rescue | None = None  # Likewise, and only in a job with peers.
         self._has_saved = False  # Whether `save` has been called, be it due or not.
         self._resumed_from: int | None = None  # Also 0, after a run that died before it wrote.
         self._restored_at = self._wrote_at = -math.inf
         self._notice = preemption.Notice()
         self._paces: set[bool] = set()  # Whether each of its prepared models is asynchronous.
-        self._stop_step: int | None = None
-        self._polled_at = 0.0
-        self._has_news = Handle.of(False)  # On GPUs: whether any replica has had to be heard.
+        self._agreement = Agreement(local, self._notice, self._key, self._has_optimizer)
+        self._number = next(_numbers)
+        self._next_size: int | None = None  # What `strategy.resize` has asked for.
+        self._has_saved_to_resize = False
+        self._mailbox = Mailbox.of_launcher()
+        if self._mailbox is not None:
+            self._mailbox.tell_of_checkpointer()
         local.checkpointers.add(self)
 
     @compat.eager
@@ -106,6 +104,8 @@ class Checkpointer:
         changed, if all are damaged, or the checkpoint does not fit or has a newer format.
         """
         self.wait()
+        if self._rescue is not None:
+            self._rescue.stand_down()
         self._refuse_foreign_shards()
         self._await_writes(self._everyone)
         step = restoring.restore(self._folder, self._entries, self._everyone)
@@ -121,25 +121,38 @@ class Checkpointer:
         """Call this last in each step, with the number of steps done. It writes if that is due.
 
         With `force` it writes, and waits for the disk. Once any replica has had SIGTERM or SIGUSR1,
-        all write one step and raise `SystemExit(143)`. Raises `CheckpointError` if a write fails;
-        and at the first call, due or not, if the folder is unwritable or another job saves there.
+        or after `strategy.resize`, all write one step and raise `SystemExit(143)`. If a replica
+        dies, the others write the last step that was given to this, due or not.
+
+        Raises `CheckpointError` if a write fails; and at the first call, due or not, if the folder
+        is unwritable or another job saves there.
         """
         self._require_outside_run()
         step = require_whole_number("`step`", step, 0)
         # Of several checkpointers, the one with the most entries handles SIGTERM.
         self._notice.claim = len(self._entries)
-        is_due, is_last = self._agree(step, bool(force) or step % self._every == 0)
+        is_mid_step = self._local.replicas[0].progress.is_accumulating and self._has_optimizer
+        next_size = None if is_mid_step else self._next_size
+        force = bool(force or next_size)
+        if self._writer is None and not self._is_independent:
+            self._claim(is_together=True)
+        is_due, is_last = self._agree(step, force or step % self._every == 0)
         if self._writer is None:
-            self._claim(is_together=is_due or is_last or not self._is_independent)
+            self._claim(is_together=is_due or is_last)
         if is_due or is_last:
             self._write(step)
         if force or is_last:
             self.wait()
+        # A snapshot from before the first step would keep the weights from moving to shared memory.
+        if self._rescue is not None and (force or is_last or step == 0):
+            self._rescue.stand_down()
         if is_last:
             if self._group.rank == 0:
                 how = self._notice.signal.name
                 log.warning("shoal: saved step %d after %s. Run again to resume.", step, how)
             self._notice.exit()
+        if next_size:
+            self._leave_to_resize(step, next_size)
 
     def wait(self) -> None:
         """Return once the latest save is on every disk. Raises `CheckpointError` if it failed."""
@@ -161,68 +174,52 @@ class Checkpointer:
         may_lose = self._is_independent and self._local.replicas[0].survivors.max_lost
         return self._survivors if may_lose else self._everyone
 
-    def _agree(self, step: int, is_due: bool) -> tuple[bool, bool]:
-        """Whether to write now, and whether to exit afterwards.
+    @property
+    def _is_main(self) -> bool:
+        """Whether it outranks all that share an object with it, such as one for the best model."""
+        return all(
+            other._rank <= self._rank or not self._shares_objects_with(other)
+            for other in self._local.checkpointers
+        )
 
-        Asynchronous replicas communicate only when a save is due or a stop was requested. To stop,
-        those that are behind catch up with the one in front, which waits.
-        """
+    @property
+    def _rank(self) -> tuple[int, bool, int]:
+        return len(self._entries), self._restored_at > -math.inf, -self._number
+
+    @property
+    def _is_resumed_from(self) -> bool:
+        return self._restored_at > -math.inf and self._is_main
+
+    def _shares_objects_with(self, other: "Checkpointer") -> bool:
+        return not set(map(id, other._objects)).isdisjoint(map(id, self._objects))
+
+    def _agree(self, step: int, is_due: bool) -> Verdict:
+        agreement, group = self._agreement, self._group
         has_failed = self._background is not None and self._background.failure is not None
-        if self._is_independent:
-            if self._stop_step is not None and step < self._stop_step:
-                return False, False
-            if not (self._is_stop_requested() or is_due or self._stop_step is not None):
-                return False, False
-            if servers := self._local.servers:
-                servers.mark_idle()
-        elif self._local.workers.on_nccl and self._is_quiet(step, is_due, has_failed):
-            return False, False
-        while True:
-            gathered = self._group.all_gather(
-                [step, is_due, self._is_ready_to_stop(), has_failed], _SAVE
-            )
-            steps, due, stopping, failed = zip(*gathered.values(), strict=True)
-            if len(set(steps)) == 1:
-                return any(due) or any(failed), any(stopping)
-            if not (self._is_independent and any(stopping)):
-                raise MismatchError(_OTHER_STEPS.format(contrast(steps)))
-            self._stop_step = max(steps)
-            if step < self._stop_step:
-                return False, False
+        with ExitStack() as stack:
+            extra = Enclosure()
+            if self._rescue is not None and self._is_main:
+                extra = stack.enter_context(self._rescue.taking_snapshot(step))
+            if self._is_independent:
+                return agreement.at_own_pace(group, step, is_due, has_failed)
+            return agreement.in_step(group, step, is_due, has_failed, extra)
 
-    def _is_quiet(self, step: int, is_due: bool, has_failed: bool) -> bool:
-        """On GPUs the host does not wait to hear of a signal or a failure. It acts a step later."""
+    def _resize_to(self, replicas: int | None) -> None:
+        self._next_size = replicas if self._is_resumed_from else None
+        self._has_saved_to_resize = False
 
-        def judge(mine: list[Any]) -> bool:
-            steps, due, news = zip(*self._everyone.all_gather(mine, _SAVE).values(), strict=True)
-            if len(set(steps)) > 1:
-                raise MismatchError(_OTHER_STEPS.format(contrast(steps)))
-            if len(set(due)) > 1:
-                raise MismatchError(_OTHER_FORCE.format(step, contrast(due)))
-            return any(news)
-
-        if self._has_news.wait():
-            return False
-        mine = [step, is_due, self._notice.is_given or has_failed]
-        self._has_news = self._local.workers.post(partial(judge, mine))
-        return not is_due
-
-    def _is_ready_to_stop(self) -> bool:
-        """Gradients are not saved, so an accumulation may finish its step if time allows."""
-        notice, progress = self._notice, self._local.replicas[0].progress
-        can_wait = progress.is_accumulating and self._has_optimizer and not self._is_independent
-        return notice.is_given and (notice.is_pressing or not can_wait)
-
-    def _is_stop_requested(self) -> bool:
-        origin = self._local.workers.origin
-        assert origin is not None
-        with suppress(RuntimeError):  # The job's store may have gone with a chief that is done.
-            if self._notice.is_given:
-                origin.store.set(self._key, "")
-            elif time.monotonic() > self._polled_at + _POLL_SECONDS:
-                self._polled_at = time.monotonic()
-                return origin.store.check([self._key])
-        return self._notice.is_given
+    def _leave_to_resize(self, step: int, replicas: int) -> None:
+        """Any others that the job resumes from get the rest of this step to save too."""
+        is_second_time, self._has_saved_to_resize = self._has_saved_to_resize, True
+        others = [each for each in self._local.checkpointers if each._next_size]
+        is_ready = is_second_time or all(each._has_saved_to_resize for each in others)
+        # One that was dropped may linger on some replicas only, so all go by the same answer.
+        if any(self._group.all_gather(is_ready, "Checkpointer.save(), resizing").values()):
+            assert self._mailbox is not None
+            self._mailbox.tell_next_size(self._everyone.rank, replicas)
+            if self._group.rank == 0:
+                log.warning("shoal: saved step %d, to go on at size %d.", step, replicas)
+            raise SystemExit(preemption.EXIT_CODE)
 
     def _claim(self, is_together: bool) -> None:
         """Find out now, and not at the first step that is due, whether this job can save here."""
@@ -231,6 +228,8 @@ class Checkpointer:
             self._await_writes(self._group)
             timeout = self._local.store.timeout
             self._writer = Writer(self._folder, self._background, self._group, timeout)
+            if len(self._everyone.members) > 1:
+                self._rescue = Rescue(self._entries, self._local, self._folder)
         elif not self._has_saved and self._group.rank == 0:  # It does not wait for the others.
             self._folder.hold()
         if not self._has_saved:
@@ -269,7 +268,7 @@ class Checkpointer:
             if other._restored_at > self._wrote_at
             and other._folder.path != self._folder.path
             and other._has_optimizer >= self._has_optimizer
-            and not set(map(id, other._objects)).isdisjoint(map(id, self._objects))
+            and self._shares_objects_with(other)
         ]
 
     def _replay(self, step: int) -> Replay:
@@ -341,6 +340,8 @@ class Checkpointer:
     def _close(self) -> None:
         """The strategy is closing, so this can never save again."""
         self._notice.close()
+        if self._rescue is not None:
+            self._rescue.stand_down()
         await_writes(self._folder, self._local.store.timeout)
         self._folder.release()
 

@@ -167,12 +167,13 @@ class Folder:
         finally:
             self.abandon(partial)
 
-    def add_first(self, checkpoint: Checkpoint) -> bool:
+    def add_first(self, checkpoint: Checkpoint, before_commit: Callable[[], object] = bool) -> bool:
         """Write it, unless another process of this job does, or the folder has got as far.
 
         This is for the survivors of a death, who cannot ask one another, and who take no lock since
         its holder may hang. On a store with no conditional create several may write, so all must
-        have the same bytes. Returns whether this one wrote. Raises `CheckpointError`.
+        have the same bytes. `before_commit` may raise, to call it off. Returns whether this one
+        wrote. Raises `CheckpointError`.
         """
         step, final = checkpoint.step, self._final(checkpoint.step)
         claim = self.path / f"{self._ours}rescue-{step}"
@@ -189,7 +190,9 @@ class Folder:
                     return False
                 self._set_damaged_aside()
                 stack.callback(self.abandon, partial := self._stage(final))
-                _commit(partial, files.write(checkpoint, partial), final)
+                manifest = files.write(checkpoint, partial)
+                before_commit()
+                _commit(partial, manifest, final)
                 self._prune()
         except OSError as error:
             with suppress(OSError):

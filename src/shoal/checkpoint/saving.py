@@ -41,8 +41,23 @@ def collect(
         records[0] = records[0].without(divided.forms)
     if not writes:
         return None, divided
-    about = {entry.name: {"kind": entry.kind} | entry.about() for entry in entries}
-    return Checkpoint(step, about, records, frozenset(shards)), divided
+    return Checkpoint(step, _about(entries), records, frozenset(shards)), divided
+
+
+def assemble(step: int, entries: Sequence[Entry], columns: dict[str, list[Any]]) -> Checkpoint:
+    """The same with no communication, from each entry's state on each of the job's replicas."""
+    rows = zip(*columns.values(), strict=True)
+    first, *others = (dict(zip(columns, row, strict=True)) for row in rows)
+    records = [Record.of(first)]
+    for states in others:
+        names = [name for name in states if states[name] is not first[name]]
+        own, chiefs = (Record.of({name: each[name] for name in names}) for each in (states, first))
+        records.append(own.only(_differing(own.digests(), chiefs.digests())))
+    return Checkpoint(step, _about(entries), records)
+
+
+def _about(entries: Sequence[Entry]) -> dict[str, Any]:
+    return {entry.name: {"kind": entry.kind} | entry.about() for entry in entries}
 
 
 def _divide(

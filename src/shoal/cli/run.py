@@ -67,7 +67,8 @@ def run(
         float | None,
         typer.Option(
             metavar="SECONDS",
-            help="How long workers have to save after SIGTERM. [default: SHOAL_GRACE or 30]",
+            help="How long workers have to save, after SIGTERM or a death. "
+            "[default: SHOAL_GRACE or 30]",
         ),
     ] = None,
     timeout: Annotated[
@@ -116,7 +117,8 @@ def run(
     check_target(command[0], module)
     if interface is not None:
         own_addresses(interface)  # Raises if there is no such interface.
-    if listed := listed_hosts(hosts, hostfile, host_rank, is_capped=replicas is not None):
+    listed = whole = listed_hosts(hosts, hostfile, host_rank, is_capped=replicas is not None)
+    if listed:
         if replicas is not None and (min_hosts, max_hosts) != (None, None):
             raise ValueError("Where hosts come and go, each fills its slots. Leave out -n.")
         listed = fill(listed, replicas)
@@ -126,6 +128,7 @@ def run(
         timeout,
         port,
         hosts=[host for host in listed if host.slots],
+        slots=[host.slots for host, used in zip(whole, listed, strict=True) if used.slots],
         interface=interface,
         ps=ps,
         max_lost=max_lost,

@@ -10,13 +10,20 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
+from weakref import WeakSet
 
 import torch
 
 from shoal.base import environment
 from shoal.base.errors import ReplicaLostError, StallError, holders, name_replicas
+from shoal.cluster.mailbox import Mailbox
 
 _LONGEST_QUIET_WAIT = 60.0
+_SAME_CALLS = (
+    "If that was no crash: every replica must make the same calls; to stop early, agree on it with "
+    "`strategy.any(flag)`."
+)
 _LIBRARIES = tuple(
     f"{Path(file).parent}{os.sep}" for file in (Path(__file__).parent, torch.__file__)
 )
@@ -26,6 +33,14 @@ log = logging.getLogger("shoal")
 _site = ContextVar[str | None]("site", default=None)
 
 choose_timeout = environment.timeout
+
+
+class Rescuer(Protocol):
+    def rescue(self) -> None: ...
+
+
+# They may save the job's work, before the loss of a replica unwinds the loop that holds it.
+rescuers = WeakSet[Rescuer]()
 
 
 def call_site() -> str:
@@ -82,19 +97,22 @@ class Deadline:
         if waited < self._warned_at:
             self._warned_at = math.inf  # The clock went back, so this is a new wait.
         lost = {r: fates[rank] for rank in missing if rank in fates for r in self.members[rank]}
+        lost = lost or self._given_up()
         overdue = waited >= min(self.timeout / 4, _LONGEST_QUIET_WAIT)
         if not lost and not (missing and overdue):
             return
 
         arrived = [rank for rank in range(len(self.members)) if rank not in missing]
-        present = [replica for rank in arrived for replica in self.members[rank]]
+        present = [r for rank in arrived for r in self.members[rank] if r not in lost]
         absent = [replica for rank in missing for replica in self.members[rank]]
         where = f"in {doing}{call_site()}"
+        if lost or waited >= self.timeout:
+            for rescuer in list(rescuers):
+                rescuer.rescue()
         if lost:
             what = " and ".join(f"{who} {fate}" for fate, who in holders(lost).items())
             raise ReplicaLostError(
-                f"{what.capitalize()} while {name_replicas(present)} waited {where}. Every replica "
-                "must make the same calls; to stop early, agree on it with `strategy.any(flag)`."
+                f"{what.capitalize()} while {name_replicas(present)} waited {where}. {_SAME_CALLS}"
             )
         stall = (
             f"{name_replicas(absent).capitalize()} {'has' if len(absent) == 1 else 'have'} been "
@@ -105,3 +123,9 @@ class Deadline:
         if self._warned_at == math.inf and self.rank == min(arrived):
             self._warned_at = waited
             log.warning("shoal: %s The job fails at %g s.", stall, self.timeout)
+
+    def _given_up(self) -> dict[int, str]:
+        """The launcher knows sooner than any connection that a host has gone silent."""
+        lost = mailbox.lost() if (mailbox := Mailbox.of_launcher()) else set()
+        others = (each for rank, each in enumerate(self.members) if rank != self.rank)
+        return {replica: "failed" for each in others for replica in lost.intersection(each)}

@@ -168,7 +168,7 @@ class DistributedDataset:
                 return
             self._source.is_independent = replicas[0].is_asynchronous
             start = position = self._follow_changes(start)
-            with randomness.set_aside([replica.device for replica in replicas]):
+            with randomness.set_aside(devices := [replica.device for replica in replicas]):
                 for step in _on_the_host(self._source.read, start):
                     place = Place(self._number, start.epoch, position.batches)
                     shares = self._agree_on_shares(step, place, shares)
@@ -176,6 +176,7 @@ class DistributedDataset:
                     self._position = position = Position(*start[:3], place.batch + 1, samples)
                     rows_lost += sum(step.sizes[replica] for replica in replicas[0].lost)
                     yield self._deliver(step, shares, passes)
+                    randomness.before_fetch(devices)
                     if self._restored:
                         return
                 if self._source.may_differ and not self._source.is_independent:

@@ -16,6 +16,14 @@ _suspended: list[list[dict[str, Any]]] = []
 # What the next pass is to put back, after a restore into mid-epoch. Seeding by hand voids it.
 _resumed: dict[int, dict[str, Any]] = {}
 
+
+class _Tail:
+    """The end of a step in a batch loop: from the latest `is_spent` to the next fetch."""
+
+    start: int | None = None  # A digest of the streams, until that fetch.
+    was_quiet = False  # Whether the last tail drew nothing.
+
+
 OWN_STREAMS = (
     " If a random draw decided this, as in LayerDrop or a choice of task: inside a batch loop each "
     "replica has its own random stream. Draw from a generator that all seed alike, such as one "
@@ -97,6 +105,18 @@ def set_shared_state(state: dict[str, Any], devices: Sequence[torch.device]) -> 
 def digest_state(state: dict[str, Any]) -> int:
     """As good as `digest`, which would take long over Python's 625 words."""
     return digest([state["torch"], state["numpy"], hash(state["python"][1]), state["cuda"]])
+
+
+def is_spent(devices: Sequence[torch.device]) -> bool:
+    """Whether the next fetch will seed the streams before any draw, as it did last time."""
+    was_quiet = _Tail.was_quiet and _Tail.start is None
+    _Tail.start = digest_state(get_state(devices))
+    return was_quiet
+
+
+def before_fetch(devices: Sequence[torch.device]) -> None:
+    if _Tail.start is not None:
+        _Tail.was_quiet, _Tail.start = _Tail.start == digest_state(get_state(devices)), None
 
 
 def advice() -> str:

@@ -62,8 +62,12 @@ def launch(
             raise SystemExit(128 + interruption.how) from None
         if report is not None:
             raise report.as_error()
-        results = [folder / f"result-{rank}" for rank in range(n)]
-        for rank, result in enumerate(results):
-            if not result.exists():
-                raise ReplicaLostError(f"replica {rank} exited before its function returned.")
-        return [pickle.loads(result.read_bytes()) for result in results]
+        size, first = _result(folder, 0)  # The function may have resized the job.
+        return [first, *(_result(folder, rank)[1] for rank in range(1, size))]
+
+
+def _result(folder: Path, rank: int) -> Any:
+    """The job's last size, and what the function returned."""
+    if not (file := folder / f"result-{rank}").exists():
+        raise ReplicaLostError(f"replica {rank} exited before its function returned.")
+    return pickle.loads(file.read_bytes())

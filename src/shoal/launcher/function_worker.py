@@ -12,9 +12,9 @@ if __name__ == "__main__":
         fn, args = pickle.load(file)
     # That of an earlier generation. This comes after the imports, since it would end a rehearsal.
     (folder / f"result-{rank}").unlink(missing_ok=True)
-    result = fn(*args)
+    size, result = int(os.environ.get("WORLD_SIZE", 0)), fn(*args)
 
     if rank is not None:  # A `ps` task has no rank, and no result.
         import cloudpickle
 
-        (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))
+        (folder / f"result-{rank}").write_bytes(cloudpickle.dumps((size, result)))

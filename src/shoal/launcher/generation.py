@@ -8,12 +8,17 @@ import secrets
 import signal
 import socket
 import sys
+import time
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import NamedTuple
 
 from shoal.base import environment
+from shoal.base.errors import name_replicas
 from shoal.cluster.addresses import LOOPBACK, join_address
+from shoal.cluster.mailbox import Mailbox
 from shoal.launcher.failures import Failure
 from shoal.launcher.plan import Plan
 from shoal.launcher.processes import WorkerProcesses
@@ -29,6 +34,7 @@ class Placement(NamedTuple):
     roster: Roster
     ranks: range
     world_size: int
+    slots: int | None  # The most replicas that these hosts take, if a list says.
     store_address: str
     can_debug: bool  # The chief's launcher has a terminal.
 
@@ -40,12 +46,15 @@ class Generation:
         self.workers = WorkerProcesses(starter, folder, all_output=plan.all_output)
         self._servers = WorkerProcesses(starter, folder, is_ps=True) if plan.ps else None
         self._plan = plan
-        self._cluster = LocalCluster(plan.replicas, plan.ps) if plan.ps else None
+        self._cluster = LocalCluster(placement.world_size, plan.ps) if plan.ps else None
         self._secret = environment.secret() or secrets.token_hex(32)
         self._is_stopped = False
         self._pause_file = folder / "paused"
+        self._mailbox = Mailbox(Path(mkdtemp(dir=folder)))
+        self._mailbox.tell_slots(placement.slots)
 
     def start(self) -> None:
+        self.starter.expect(len(self.placement.ranks) + self._plan.ps)
         tasks: list[tuple[WorkerProcesses, int, dict[str, str]]] = []
         if self._servers is not None:
             for index in range(self._plan.ps):
@@ -62,6 +71,39 @@ class Generation:
 
     def failures(self) -> list[Failure]:
         return self.workers.failures() + (self._servers.failures() if self._servers else [])
+
+    def next_size(self) -> int:
+        """The replicas that the workers asked for as they left; or 0."""
+        codes = self.workers.exit_codes()
+        left = [rank for rank, code in codes.items() if code is not None]
+        return max(map(self._mailbox.next_size, left), default=0)
+
+    def has_checkpointer(self) -> bool:
+        return self._mailbox.has_checkpointer()
+
+    def await_rescue(self, lost: Collection[int]) -> str:
+        """Let the survivors save their last step, within the grace period. Returns how that went.
+
+        Only those that have a step to save are waited for.
+        """
+        mailbox, grace = self._mailbox, self._plan.grace_seconds
+        mailbox.tell_lost(lost)
+        deadline = time.monotonic() + grace
+        while True:
+            codes = self.workers.exit_codes()
+            reports = {rank: mailbox.rescue(rank) for rank in codes if rank not in lost}
+            late = [r for r, report in reports.items() if report.is_pending and codes[r] is None]
+            if not late or time.monotonic() > deadline:
+                break
+            time.sleep(0.005)
+        best = max(reports.values(), key=lambda each: (each.step, each.text), default=None)
+        if late and (best is None or best.step < 0):
+            return (
+                f"{name_replicas(late)} had not saved the last step after {grace:g} s, so the job "
+                "falls back to its last checkpoint. If a step and a save take so long, raise "
+                "--grace."
+            )
+        return best.text if best else ""
 
     def pause_deadlines(self) -> None:
         """Have this host's processes count their waits from now."""
@@ -86,7 +128,7 @@ class Generation:
             stack.callback(self.workers.stop, how, _CLEAN_UP_SECONDS)
 
     def _torchrun_variables(self, rank: int) -> dict[str, object]:
-        roster, ranks, world_size, store_address, _ = self.placement
+        roster, ranks, world_size, _, store_address, _ = self.placement
         return {
             "RANK": rank,
             "WORLD_SIZE": world_size,
@@ -112,6 +154,7 @@ class Generation:
         fixed: dict[str, object] = {
             "SHOAL_TIMEOUT": environment.timeout(plan.timeout),
             "SHOAL_GRACE": plan.grace_seconds,
+            "SHOAL_MAILBOX": self._mailbox.folder,
             "SHOAL_MAX_LOST": plan.max_lost,
             "SHOAL_LAUNCHER_REPORTS_LOST": 1,
         }

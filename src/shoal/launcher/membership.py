@@ -9,7 +9,7 @@ from torch.distributed import Store
 from shoal.base import environment
 from shoal.base.errors import name_replicas, warn
 from shoal.cluster.addresses import DEFAULT_PORT, LOOPBACK, is_loopback, own_addresses, resolve
-from shoal.cluster.hosts import Host, name_hosts, ranks_by_host
+from shoal.cluster.hosts import Host, fill, name_hosts, ranks_by_host
 from shoal.cluster.rendezvous import exit_key, serve_store
 from shoal.launcher.failures import STOPPED, Failure
 from shoal.launcher.generation import Placement
@@ -31,6 +31,7 @@ class JobStatus:
     is_finished: bool = False  # Every replica has exited, with code 0 or under `--max-lost`.
     is_idle: bool = True  # No host that is still there has a worker left.
     wants_save: bool = False  # Some launcher has sent its workers SIGTERM.
+    next_size: int = 0  # The replicas that workers asked for as they left; or 0.
     is_debugging: bool = False  # The chief is at its debugger's prompt.
     is_abandoned: bool = False  # Some launcher has ended, or waits for the next generation.
     lost: list[int] = field(default_factory=list)
@@ -84,17 +85,17 @@ class Membership:
         statuses, _ = self.bus.read()
         self._warn_of_differences([statuses[host] for host in roster.hosts])
         address = self._store_address(roster)
-        self.bus.publish(
-            roster=roster, ticket="", exited=[], failures=[], is_idle=False, wants_save=False
-        )
-        ranks = ranks_by_host([self._hosts[host] for host in roster.hosts])
+        afresh = {"exited": [], "failures": [], "next_size": 0, "wants_save": False}
+        self.bus.publish(roster=roster, ticket="", is_idle=False, **afresh)
+        hosts, slots = self._fill(roster)
+        ranks = ranks_by_host(hosts)
         self.ranks = dict(zip(roster.hosts, ranks, strict=True))
         own = self.ranks[self._plan.host_rank]
         if self._plan.is_elastic:
-            say(f"the job runs on {self.name_hosts(self.ranks)}, with {name_replicas(own)} here.")
-        return Placement(
-            roster, own, ranks[-1].stop, address, statuses[roster.hosts[0]].has_terminal
-        )
+            here = name_replicas(own) if own else "no replica"
+            say(f"the job runs on {self.name_hosts(self.ranks)}, with {here} here.")
+        can_debug = statuses[roster.hosts[0]].has_terminal
+        return Placement(roster, own, ranks[-1].stop, slots, address, can_debug)
 
     def job_status(self) -> JobStatus:
         self._tell_of_strangers()
@@ -107,6 +108,7 @@ class Membership:
                 exited.update(status.exited)
                 job.failures += status.failures
                 job.wants_save |= status.wants_save
+                job.next_size = max(job.next_size, status.next_size)
                 job.is_debugging |= status.is_debugging and host in present
                 job.is_abandoned |= bool(status.ticket or status.ending)
                 if status.signal:
@@ -141,6 +143,15 @@ class Membership:
     def close(self) -> None:
         self.bus.close()
         self._store = None
+
+    def _fill(self, roster: Roster) -> tuple[list[Host], int | None]:
+        """Its hosts, each with the replicas that it is to run; and the most that they could."""
+        hosts = [self._hosts[host] for host in roster.hosts]
+        if not self._plan.slots:
+            return [hosts[0]._replace(slots=roster.size)] if roster.size else hosts, None
+        whole = [Host(self._hosts[host].name, self._plan.slots[host]) for host in roster.hosts]
+        slots = sum(host.slots for host in whole)
+        return fill(whole, min(roster.size, slots)) if roster.size else hosts, slots
 
     def _tell_of_strangers(self) -> None:
         mine, other = self.bus.mine, self.bus.conflicting

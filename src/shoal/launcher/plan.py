@@ -16,6 +16,7 @@ class Plan:
     timeout: float | None = None
     port: int = 0
     hosts: Sequence[Host] = ()  # All of the job's, where it has several; or all that may join it.
+    slots: Sequence[int] = ()  # Of each of those, before `-n` left some empty.
     host_rank: int = 0
     interface: str | None = None
     ps: int = 0  # Parameter servers, which run the same command.
@@ -23,7 +24,7 @@ class Plan:
     max_restarts: int = 0
     min_hosts: int | None = None
     max_hosts: int | None = None
-    grace: float | None = None  # Seconds that workers get to save, after SIGTERM.
+    grace: float | None = None  # Seconds that workers get to save, after SIGTERM or a death.
     profile: Path | None = None  # Where workers leave a record of their time.
     all_output: bool = True  # Otherwise, after `distribute`, only the chief's standard output.
 

@@ -19,7 +19,7 @@ from shoal.launcher.worker_template import COMPILER, compiler_note
 
 
 class Starter:
-    """For each generation call `rehearse`, then `start` for each process, then `tend` often."""
+    """For each generation call `expect`, `rehearse`, `start` for each process, and `tend` often."""
 
     def __init__(self, plan: Plan, is_stopping: Callable[[], bool]) -> None:
         self.variables = import_variables(plan.replicas + plan.ps, plan.profile)
@@ -30,13 +30,17 @@ class Starter:
         self._rehearsals: dict[str, Any] = {}
         self._awaited_notes: list[Path] = []
 
+    def expect(self, processes: int) -> None:
+        """Divide the cores among this many, which a resize may have changed."""
+        self.variables = import_variables(max(1, processes), self._plan.profile)
+
     def rehearse(self, variables: Mapping[str, dict[str, str]]) -> None:
         """Find out which of these processes, given by name, can be forked."""
         self._rehearsals, self._awaited_notes = {}, []
-        if CAN_FORK and (self._template or self._may_restart or len(variables) > 1):
+        if CAN_FORK:
             reports = rehearse(self._plan.command, list(variables.values()))
             self._rehearsals = dict(zip(variables, reports, strict=True))
-        is_needed = any(self._rehearsals.values())
+        is_needed = any(self._rehearsals.values()) or not variables  # This host may get some yet.
         if self._template and (self._template.was_killed or not is_needed):
             self.close()
         if is_needed and self._template is None:
@@ -52,16 +56,15 @@ class Starter:
             self._awaited_notes.append(note)
         return process or start.afresh()
 
-    def tend(self) -> None:
-        """While the workers run, get the template ready for a restart, or end it if none can come.
+    def tend(self, may_resize: Callable[[], bool]) -> None:
+        """While the workers run, get the template ready for the next generation, if one may come.
 
         The compiler is nearly half of a start, since every optimizer imports it. But it reads many
         variables, which a script may set after `import torch`, beyond a rehearsal's reach. So the
         template imports it only once the workers have done so under the variables that they got.
         """
-        if not self._may_restart:
-            self.close()
-        elif self._template and self._awaited_notes and all(map(Path.exists, self._awaited_notes)):
+        is_wanted = self._awaited_notes and (self._may_restart or may_resize())
+        if is_wanted and self._template and all(map(Path.exists, self._awaited_notes)):
             self._awaited_notes = []
             self._template.preload(COMPILER)
 

@@ -36,6 +36,7 @@ class Roster:
     tickets: list[str]  # Each host's `ticket`, by which it knows that this roster is for it.
     generation: int
     restarts: int
+    size: int  # The replicas that the script last asked for; or 0.
     run_id: str
     port: int
 
@@ -63,6 +64,7 @@ class HostStatus:
     failures: list[Failure] = field(default_factory=list)
     is_idle: bool = False  # None of its workers is left.
     wants_save: bool = False  # It has sent its workers SIGTERM.
+    next_size: int = 0  # What its workers asked for as they left; or 0.
     is_debugging: bool = False  # The chief is here, at its debugger's prompt.
 
     # As it leaves:
@@ -88,6 +90,7 @@ class HostStatus:
             self.host in listed
             and listed == sorted(set(listed) & set(range(hosts)))
             and (not self.roster or len(self.roster.tickets) == len(listed))
+            and min(self.next_size, self.roster.size if self.roster else 0) >= 0
             and self.signal in (0, *signal.Signals)
             and self.ending in ("", FINISHED, FAILED)
         )

@@ -34,7 +34,7 @@ class Next(Enum):
 
     FINISH = auto()
     RESTART = auto()  # Uses up one of `--max-restarts`.
-    REGROUP = auto()  # Hosts have come or gone, which uses up none.
+    REGROUP = auto()  # Hosts have come or gone, or the script has resized. That uses up none.
 
 
 class Interrupted(BaseException):
@@ -111,8 +111,7 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
                     return outcome
                 if outcome is Next.FINISH:
                     return None
-                # With a peer gone no worker can save, and one that tried would delay the restart.
-                generation.stop(signal.SIGKILL)
+                generation.stop(signal.SIGKILL)  # They have saved what they could.
                 restarts = placement.roster.restarts + (outcome is Next.RESTART)
             return None  # The job has finished without this host.
         except (KeyboardInterrupt, Interrupted) as interruption:
@@ -142,7 +141,7 @@ class _Supervisor:
 
     def watch(self) -> Next | FailureReport:
         while True:
-            self._generation.starter.tend()
+            self._generation.starter.tend(self._generation.has_checkpointer)
             job = self._poll()
             if job.is_finished and not job.failures:
                 return self._finish()
@@ -169,6 +168,7 @@ class _Supervisor:
             exited=[rank for rank, code in codes.items() if code == 0 or rank in tolerated],
             failures=self._generation.failures(),
             is_idle=None not in codes.values(),
+            next_size=self._generation.next_size(),
             is_debugging=self._generation.workers.is_debugging,
             signal=signal.SIGTERM if self._sigterm.has_come else 0,
         )
@@ -203,6 +203,8 @@ class _Supervisor:
             return self._finish()
         if job.lost:
             return self._on_lost_hosts(job)
+        if job.next_size and not job.leaving:
+            return Next.REGROUP
         if self._plan.is_elastic and (job.wants_save or job.leaving):
             if job.leaving:
                 say(f"{name(job.leaving)} left the job.")
@@ -241,16 +243,19 @@ class _Supervisor:
     def _on_lost_hosts(self, job: JobStatus) -> Next | FailureReport:
         self._sigterm.check()
         names = self._membership.name_hosts(job.lost)
-        if self._plan.is_elastic:
-            say(f"lost {names}. Going back to the last checkpoint.")
-            return Next.REGROUP
-        text = f"The launcher on {names} is gone or cut off. Check that host and the network."
         ranks = [rank for host in job.lost for rank in self._membership.ranks[host]]
+        if self._plan.is_elastic:
+            say(f"lost {names}.")
+            self._await_rescue(ranks)
+            return Next.REGROUP
+        self._await_rescue(ranks)
+        text = f"The launcher on {names} is gone or cut off. Check that host and the network."
         lost = [Failure(rank, 1, time.time(), ReplicaLostError.__name__, text) for rank in ranks]
         remark = "To go on without a host, add --min-hosts." if self._plan.max_restarts else ""
         return FailureReport(job.failures + lost, remark)
 
     def _on_failures(self, failures: list[Failure]) -> Next | FailureReport:
+        self._await_rescue([f.rank for f in failures if not (f.is_ps or f.is_consequence)])
         remark, limit = self._tolerated.explain(failures), self._plan.max_restarts
         if limit and any(failure.forbids_restart for failure in failures):
             return FailureReport(failures, "A restart would resume another run, so none is made.")
@@ -260,6 +265,10 @@ class _Supervisor:
         if limit:
             remark = f"{remark}\nNo restart is left of --max-restarts {limit}.".lstrip()
         return FailureReport(failures, remark)
+
+    def _await_rescue(self, lost: list[int]) -> None:
+        if outcome := self._generation.await_rescue(lost):
+            say(outcome)
 
     def _finish(self) -> Next:
         self._membership.bus.publish(ending=FINISHED)

@@ -100,11 +100,13 @@ class MembershipVote:
 
     def _make_roster(self, picked: Sequence[HostStatus]) -> Roster:
         last = max(picked, key=_generation).roster
+        latest = [status for status in picked if status.roster == last]
         return Roster(
             hosts=[status.host for status in picked],
             tickets=[status.ticket for status in picked],
             generation=last.generation + 1 if last else 1,
             restarts=max(status.restarts for status in picked),
+            size=max(status.next_size for status in latest) or (last.size if last else 0),
             run_id=last.run_id if last else uuid.uuid4().hex,
             port=self._serve(),
         )

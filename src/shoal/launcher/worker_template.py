@@ -20,6 +20,7 @@ from typing import Any
 COMPILER = "torch._dynamo"
 
 _LONGEST_MESSAGE = 1 << 20
+_THREADS = "OMP_NUM_THREADS"
 
 
 def serve(descriptor: int) -> list[str]:
@@ -133,6 +134,8 @@ def _become_worker(request: dict[str, Any], descriptors: list[int], old: dict[st
         usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
         if is_ignored != (signal.getsignal(number) is signal.SIG_IGN):
             signal.signal(number, signal.SIG_IGN if is_ignored else usual)
+    if variables.get(_THREADS) != old.get(_THREADS):  # The job has been resized.
+        sys.modules["torch"].set_num_threads(int(variables[_THREADS]))
     # Python's own generator is seeded anew by every fork.
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:

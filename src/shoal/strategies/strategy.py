@@ -34,7 +34,7 @@ from shoal.replicas.tensor_like import resolved
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import full_state_dict
 from shoal.sharding.weight_files import Weights
-from shoal.strategies import distributing
+from shoal.strategies import distributing, resizing
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
 from shoal.strategies.local import SingleReplica
@@ -323,6 +323,18 @@ class Strategy(Collectives, Running):
         finally:
             for replica in replicas:
                 replica.step.no_sync_depth -= 1
+
+    # ---- The job's size ----
+
+    def resize(self, n: int) -> None:
+        """Go on with `n` replicas, from the next `Checkpointer.save`.
+
+        That saves and exits, and `shoal run` starts the script again at the new size, using up no
+        restart. Asking for the present size does nothing but cancel an earlier request. Raises
+        `ShoalError`, after which training can go on, under another launcher, with no Checkpointer
+        that has been restored, or beyond the listed hosts' slots.
+        """
+        resizing.request(self._local, n)
 
     @property
     def _replica(self) -> Replica:

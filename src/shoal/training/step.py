@@ -46,6 +46,7 @@ class SynchronousStep:
     def __init__(self, replica: "Replica") -> None:
         self.no_sync_depth = 0  # How many `no_sync` blocks are open.
         self.is_paused = False  # Under `alone`, a backward is this replica's own business.
+        self.updates_begun = 0  # From each on, the weights may be part old and part new.
         self.reducer = choose_reducer(replica.group)
         self.tracker = Tracker(self, replica)
         self.probes = Probes()  # For `GradientMonitor`. They only measure.
@@ -175,6 +176,7 @@ class SynchronousStep:
             self._checks.require_same_weights(tracked)
         self._replica.audit.before_update(table for table, _ in tracked.selections)
         tracked.stream.agree([message.stream for message in steps])
+        self.updates_begun += 1
         tracked.update.begin(tracked.optimizer, any(message.update_is_stale for message in steps))
 
     def _exchange_step_messages(self, tracked: TrackedOptimizer) -> list[StepMessage]:

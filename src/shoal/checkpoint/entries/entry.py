@@ -28,6 +28,10 @@ class Entry(ABC):
     @abstractmethod
     def states(self) -> list[Any]: ...
 
+    def states_to_note(self) -> list[Any]:
+        """Those from which a job would go on as from `states`. This is called after every step."""
+        return self.states()
+
     @abstractmethod
     def load(self, states: Sequence[Any]) -> None:
         """Every process calls this. Of the tensors that it is given, it may keep only shards."""

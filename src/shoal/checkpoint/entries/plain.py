@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, final
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
@@ -102,12 +103,23 @@ class RandomEntry(Entry):
     """The process's streams and each replica's GPU's: as they are, and as replicas share them."""
 
     kind = "random"
+    _shared: object = None  # The latest that was noted, which stays the same for a whole pass.
+    _parts: Sequence[Any] = ()
 
     def states(self) -> list[Any]:
         own = self._split(randomness.get_state(self.local.context.devices))
         shared = randomness.get_shared_state()
         shared_parts = [None] * len(own) if shared is None else self._split(shared)
         return [{"own": a, "shared": b} for a, b in zip(own, shared_parts, strict=True)]
+
+    def states_to_note(self) -> list[Any]:
+        """A stream that the next batch will seed afresh need not outlive its replica."""
+        shared = randomness.get_shared_state()
+        if shared is None or not randomness.is_spent(self.local.context.devices):
+            return self.states()
+        if shared is not self._shared:
+            self._shared, self._parts = shared, self._split(shared)
+        return [{"own": part, "shared": part} for part in self._parts]
 
     def load(self, states: Sequence[Any]) -> None:
         devices, own = self.local.context.devices, self._join([state["own"] for state in states])
@@ -127,7 +139,7 @@ class RandomEntry(Entry):
 
     def _split(self, state: dict[str, Any]) -> list[Any]:
         version, words, gauss = state["python"]
-        common = state | {"python": (version, torch.tensor(words, device="cpu"), gauss)}
+        common = state | {"python": (version, torch.from_numpy(np.array(words, np.int64)), gauss)}
         gpus, devices = iter(state["cuda"]), self.local.context.devices
         return [common | {"cuda": [next(gpus)] if has_generator(d) else []} for d in devices]
 

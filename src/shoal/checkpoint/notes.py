@@ -1,0 +1,136 @@
+"""Noting, cheaply enough to do it after every step, what the next step is about to change.
+
+What is small is copied. What is large is only *watched*: the note refers to the live tensor, and
+can tell later whether that has changed. *Weights*, which here include an optimizer's state, change
+only when an optimizer steps, so unless they are tiny in all, they are watched whatever their size.
+"""
+
+import copy
+import json
+from collections import OrderedDict
+from typing import Any, NamedTuple, final
+
+import safetensors.torch
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from shoal.base import compat
+from shoal.base.digests import digest, digest_text, feed_memory
+from shoal.checkpoint.entries import Entry
+from shoal.checkpoint.files import Record
+from shoal.groups.group import join_payloads, split_payloads
+
+_LARGEST_COPY_BYTES = 1 << 20
+_SAMPLED_ELEMENTS = 16
+_IMMUTABLE = frozenset({type(None), bool, int, float, str})
+
+
+class Fingerprint(NamedTuple):
+    """Replicas compare these to learn whether one's state could stand in for another's."""
+
+    small: int  # Of what can be sent to the others.
+    large: int  # Of weights and watched tensors, which cannot.
+
+
+@final
+class Note:
+    """One entry's states, for this process's replicas, as they were when this was made."""
+
+    def __init__(self, entry: Entry, copies_weights: bool) -> None:
+        self.entry = entry
+        self.weight_bytes = 0
+        self.small_bytes = 0
+        self._copies_weights = copies_weights
+        self._watched: list[tuple[Tensor, tuple[Any, ...]]] = []
+        self._large: set[int] = set()  # The addresses of what is watched, or is a weight's copy.
+        self._leaves: list[object] = []
+        self._samples: list[str] = []
+        self._hash = xxhash.xxh3_64()
+        self.states = entry.states_to_note()
+        if entry.kind != "dataset":  # Its position is the same on all, and shares nothing with it.
+            with torch.no_grad():
+                self.states = self._copy(self.states)
+        self._hash.update(repr(self._leaves).encode())
+        is_common = entry.kind == "optimizer"  # Each step compares its hyperparameters.
+        small = 0 if is_common else self._hash.intdigest()
+        self.fingerprint = Fingerprint(small, digest_text("".join(self._samples)))
+
+    @property
+    def is_all_copied(self) -> bool:
+        return not self._watched
+
+    def has_changed(self) -> bool:
+        with torch.no_grad():
+            return any(self._mark(tensor) != mark for tensor, mark in self._watched)
+
+    def encode(self) -> bytes:
+        """Its small parts."""
+        record = Record.of({"": self.states})
+        tensors = {
+            key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for key, tensor in record.tensors.items()
+            if tensor.data_ptr() not in self._large
+        }
+        outlines = json.dumps(record.outlines).encode()
+        return join_payloads([outlines, safetensors.torch.save(tensors)])
+
+    def states_of_peer(self, encoded: bytes) -> list[Any]:
+        """Another process's: its small parts, around this one's large ones."""
+        outlines, tensors = split_payloads(encoded)
+        theirs = Record(json.loads(outlines), safetensors.torch.load(tensors))
+        return list(theirs.over(Record.of({"": self.states})).state(""))
+
+    def _copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _IMMUTABLE:
+            self._leaves.append(value)
+            return value
+        if kind is dict or kind is OrderedDict:
+            self._leaves += value
+            return kind([(key, self._copy(item)) for key, item in value.items()])
+        if kind is list or kind is tuple:
+            self._leaves.append(len(value))
+            return kind(map(self._copy, value))
+        if kind is bytes:
+            self.small_bytes += len(value)
+            self._hash.update(value)
+            return value
+        if isinstance(value, Tensor):
+            return self._keep(value)
+        record = Record.of({"": value})  # An array, a set or the like.
+        self._leaves.append(record.digests())
+        self.small_bytes += sum(tensor.nbytes for tensor in record.tensors.values())
+        return copy.deepcopy(record.state(""))
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+        is_weight = type(tensor) is nn.Parameter or self.entry.kind == "optimizer"
+        if is_plain and (is_weight or tensor.nbytes > _LARGEST_COPY_BYTES):
+            self.weight_bytes += tensor.nbytes if is_weight else 0
+            mark = self._mark(tensor)
+            self._samples.append(mark[-1])
+            if is_weight and self._copies_weights:
+                tensor = tensor.clone()
+            else:
+                self._watched.append((tensor, mark))
+            self._large.add(tensor.data_ptr())
+            return tensor
+        tensor = tensor.clone()
+        if is_plain and tensor.is_cpu and tensor.is_contiguous():
+            feed_memory(self._hash, tensor)
+            self.small_bytes += tensor.nbytes
+        else:
+            self._leaves.append(digest(tensor))
+        return tensor
+
+    def _mark(self, tensor: Tensor) -> tuple[Any, ...]:
+        """An edit through `.data` leaves the version as it was, so some values are read too."""
+        sample = "" if self.entry.kind == "optimizer" else _sample(tensor)
+        return tensor.data_ptr(), compat.version(tensor), sample
+
+
+def _sample(tensor: Tensor) -> str:
+    tensor = tensor.contiguous() if 0 in tensor.stride() else tensor
+    count = min(_SAMPLED_ELEMENTS, tensor.numel())
+    return repr(tensor.as_strided([count], [tensor.numel() // max(count, 1)]).tolist())

@@ -1,0 +1,250 @@
+"""Saving the last finished step when a replica is lost.
+
+Under synchronous training every replica holds the same weights, so any survivor can write the whole
+checkpoint by itself. Each `save` takes a *snapshot*, which is a `Note` of every entry. Replicas
+compare the notes' fingerprints in the exchange that `save` makes anyway, and send each other the
+few small states that differ, such as a random stream. Nothing more happens unless a wait fails.
+Then the newest snapshot that is not *torn*, by a later change to what it only watches, is written.
+"""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, final
+
+from shoal.base.forks import Creator
+from shoal.checkpoint import saving
+from shoal.checkpoint.agreement import Enclosure
+from shoal.checkpoint.background import await_writes
+from shoal.checkpoint.entries import Entry
+from shoal.checkpoint.files import Checkpoint
+from shoal.checkpoint.folder import Folder
+from shoal.checkpoint.notes import Note
+from shoal.cluster.deadline import rescuers
+from shoal.cluster.mailbox import Mailbox, RescueReport
+from shoal.groups.calls import named
+from shoal.strategies.local import LocalReplicas
+
+log = logging.getLogger("shoal")
+
+_SHARING = named("Checkpointer.save(), sharing what differs between replicas")
+_TINY_BYTES = 2 << 20  # Weights that take no more in all are copied, and so can never be torn.
+_MOST_SHARED_BYTES = 4 << 20  # From all processes together, in each step.
+# Snapshots stop once this many in a row have each taken so long, and such a part of their step.
+_COSTLY_STEPS, _COSTLY_SECONDS, _COSTLY_FRACTION = 3, 0.02, 0.1
+
+
+@dataclass
+class _Snapshot:
+    step: int
+    notes: list[Note]
+    updates: int  # How many optimizer steps had begun.
+    obstacle: str = ""  # Why it cannot be written.
+    differing: dict[str, list[bytes]] = field(default_factory=dict)  # Each process's, by entry.
+
+
+@final
+class Rescue:
+    """Every process calls `taking_snapshot` in each `save`, and `rescue` when it loses another."""
+
+    def __init__(self, entries: Sequence[Entry], local: LocalReplicas, folder: Folder) -> None:
+        self._entries, self._local, self._folder = entries, local, folder
+        self._obstacle = _lasting_obstacle(entries, local)
+        self._snapshots: list[_Snapshot] = []  # The newest first. Two only during the exchange.
+        self._are_alike = False  # Whether replicas held the same states at the last exchange.
+        self._copies_weights = False
+        self._costly_steps, self._costliest = 0, ""
+        self._ended_at = time.monotonic()
+        self._lock = threading.Lock()  # Several threads may each lose a connection.
+        self._mailbox = Mailbox.of_launcher()
+        if self._mailbox is not None:
+            arguments = self._mailbox, local.workers.rank, Creator()
+            weakref.finalize(self, _withdraw, *arguments).atexit = False
+
+    @contextmanager
+    def taking_snapshot(self, step: int) -> Iterator[Enclosure]:
+        """Meanwhile all processes are to exchange what this gives."""
+        # Gradients are not saved, so in mid-accumulation the previous snapshot is the one to keep.
+        is_accumulating = self._local.replicas[0].progress.is_accumulating
+        has_rival = bool(rescuers) and self not in rescuers
+        if self not in rescuers:
+            rescuers.clear()
+            rescuers.add(self)
+            self._tell(self._failure(self._obstacle) if self._obstacle else RescueReport(True))
+        if self._obstacle or is_accumulating:
+            yield Enclosure()
+            return
+        snapshot = self._take(step)
+        if has_rival:
+            snapshot.obstacle = "another checkpointer saves other objects in between"
+        fingerprints = [number for note in snapshot.notes for number in note.fingerprint]
+        small_bytes = [note.small_bytes for note in snapshot.notes]
+        # A replica may die before it gets here. If it has had nothing of its own, none is lacking.
+        earlier = self._snapshots
+        if self._are_alike:
+            self._snapshots = [snapshot, *earlier]
+
+        def confirm(everyone: list[Any]) -> None:
+            nonlocal earlier
+            self._snapshots = earlier
+            if None not in everyone:
+                self._compare(snapshot, *zip(*everyone, strict=True))
+                earlier = [snapshot]
+
+        try:
+            mine = [fingerprints, small_bytes, snapshot.obstacle, self._costly_steps]
+            yield Enclosure(mine, confirm)
+        finally:
+            self._snapshots = earlier
+
+    def stand_down(self) -> None:
+        """The job's state is on the disk, or is not this checkpointer's to save any more."""
+        self._snapshots = []
+        if self in rescuers:
+            rescuers.discard(self)
+            self._tell(RescueReport())
+
+    def rescue(self) -> None:
+        """Write the newest snapshot that can be, and say how that went. This raises nothing."""
+        with self._lock:
+            if self not in rescuers:
+                return
+            try:
+                report = self._write_newest()
+            except Exception as error:  # The loss of the replica is the error to raise.
+                report = self._failure(str(error).rstrip("."))
+            rescuers.discard(self)
+            self._tell(report)
+            if self._mailbox is None and report.text:
+                log.warning("shoal: %s", report.text)
+
+    # ---- In each step ----
+
+    def _take(self, step: int) -> _Snapshot:
+        snapshot, seconds = _Snapshot(step, [], self._updates()), {}
+        for entry in self._entries:
+            start = time.thread_time()  # Unlike the clock, it ignores a busy machine.
+            try:
+                snapshot.notes.append(Note(entry, self._copies_weights))
+            except Exception as error:  # Such as a lazy model. A step that is due raises it.
+                snapshot.obstacle = f"reading `{entry.name}` raised {error!r}"
+            seconds[entry.name] = time.thread_time() - start
+        is_tiny = sum(note.weight_bytes for note in snapshot.notes) <= _TINY_BYTES
+        if is_tiny != self._copies_weights:
+            self._copies_weights = is_tiny
+            return self._take(step)
+        began_at, self._ended_at = self._ended_at, time.monotonic()
+        limit = max(_COSTLY_SECONDS, _COSTLY_FRACTION * (self._ended_at - began_at))
+        self._costly_steps = self._costly_steps + 1 if sum(seconds.values()) > limit else 0
+        self._costliest = max(seconds, key=seconds.__getitem__)
+        return snapshot
+
+    def _compare(
+        self,
+        snapshot: _Snapshot,
+        fingerprints: Sequence[list[int]],
+        small_bytes: Sequence[list[int]],
+        obstacles: Sequence[str],
+        costly_steps: Sequence[int],
+    ) -> None:
+        """Each argument has every process's value, so all come to the same verdict."""
+        if max(costly_steps) >= _COSTLY_STEPS:
+            self._obstacle = f"it takes too long to copy `{self._costliest}` after every step"
+            self._tell(self._failure(self._obstacle))
+            if self._local.workers.rank == 0:
+                log.warning("shoal: %s, so a death will cost unsaved steps.", self._obstacle)
+        snapshot.obstacle = self._obstacle or max(obstacles)
+        self._are_alike = not snapshot.obstacle and all(f == fingerprints[0] for f in fingerprints)
+        if self._are_alike or snapshot.obstacle:
+            return
+        differs = [len(set(each)) > 1 for each in zip(*fingerprints, strict=True)]
+        shared, nbytes = [], 0
+        for index, note in enumerate(snapshot.notes):
+            small_differs, large_differs = differs[2 * index : 2 * index + 2]
+            if small_differs:
+                shared.append(note)
+                nbytes += sum(theirs[index] for theirs in small_bytes)
+            if large_differs or nbytes > _MOST_SHARED_BYTES:
+                snapshot.obstacle = f"too much of `{note.entry.name}` differs between replicas"
+                return
+        for note in shared:
+            everyones = self._local.workers.all_gather_bytes(_SHARING, note.encode())
+            snapshot.differing[note.entry.name] = everyones
+
+    def _updates(self) -> int:
+        return sum(replica.step.updates_begun for replica in self._local.replicas)
+
+    # ---- After a loss ----
+
+    def _write_newest(self) -> RescueReport:
+        obstacle = self._obstacle
+        for snapshot in [] if obstacle else self._snapshots:
+            if not (obstacle := snapshot.obstacle or self._tear_in(snapshot)):
+                return self._write(snapshot)
+        return self._failure(obstacle) if obstacle else RescueReport()
+
+    def _write(self, snapshot: _Snapshot) -> RescueReport:
+        def require_whole() -> None:  # Another thread may have gone on training meanwhile.
+            if tear := self._tear_in(snapshot):
+                raise RuntimeError(tear)
+
+        await_writes(self._folder, self._local.store.timeout)
+        if not self._folder.add_first(self._assemble(snapshot), require_whole):
+            return RescueReport()
+        text = f"saved step {snapshot.step}, the last that was finished, in {self._folder.path}."
+        return RescueReport(step=snapshot.step, text=text)
+
+    def _tear_in(self, snapshot: _Snapshot) -> str:
+        watching = [note for note in snapshot.notes if not note.is_all_copied]
+        if self._updates() != snapshot.updates and any(note.weight_bytes for note in watching):
+            return f"an update of the weights had begun since step {snapshot.step}"
+        for note in watching:
+            if note.has_changed():
+                return f"`{note.entry.name}` had changed since step {snapshot.step}"
+        return ""
+
+    def _assemble(self, snapshot: _Snapshot) -> Checkpoint:
+        columns: dict[str, list[Any]] = {}
+        for note in snapshot.notes:
+            name = note.entry.name
+            columns[name] = []
+            for rank, replicas in enumerate(self._local.workers.members):
+                encoded = snapshot.differing.get(name)
+                states = note.states_of_peer(encoded[rank]) if encoded else note.states
+                columns[name] += [states[index % len(states)] for index in range(len(replicas))]
+        return saving.assemble(snapshot.step, self._entries, columns)
+
+    @staticmethod
+    def _failure(obstacle: str) -> RescueReport:
+        return RescueReport(
+            text=f"the survivors could not save the last step, since {obstacle}. The job falls "
+            "back to its last checkpoint."
+        )
+
+    def _tell(self, report: RescueReport) -> None:
+        if self._mailbox is not None:
+            self._mailbox.tell_rescue(self._local.workers.rank, report)
+
+
+def _lasting_obstacle(entries: Sequence[Entry], local: LocalReplicas) -> str:
+    if any(entry.shards() for entry in entries):
+        return "the model is sharded, and each replica's rows are lost with it"
+    if local.servers is not None:
+        return "the weights are on parameter servers"
+    for entry in entries:
+        for name in entry.about()["classes"].values() if entry.kind == "algorithm" else ():
+            if name != "SynchronousSGD":
+                return f"under {name} each replica has a state of its own"
+    if local.workers.on_nccl:  # The host runs ahead, and an aborted collective leaves garbage.
+        return "a GPU may already have applied gradients that NCCL never delivered"
+    return ""
+
+
+def _withdraw(mailbox: Mailbox, rank: int, creator: Creator) -> None:
+    """A checkpointer has been dropped, so the launcher need not wait for it."""
+    if creator.is_running and not rescuers and mailbox.rescue(rank).is_pending:
+        mailbox.tell_rescue(rank, RescueReport())

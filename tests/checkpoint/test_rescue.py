@@ -1,0 +1,190 @@
+"""When a replica dies, the others save the last finished step, or say why they cannot."""
+
+import os
+import signal
+import time
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import shoal
+from shoal.checkpoint import rescue
+from shoal.training.host_update import HostUpdate
+from tests.support.harness import Died, attempt, run
+
+STEPS, LAST = 8, 5  # The victim dies in the step after `LAST`.
+
+
+class Notebook:
+    """An object of the user's, whose state is changed in place."""
+
+    def __init__(self, size=2):
+        self.state = {"sums": torch.zeros(size), "seen": [], "kinds": set()}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def train(strategy, folder, death=None, victim=0, loop="prepare", is_large=True, **options):
+    """The step that it resumed from, and its final state. The victim dies at the moment `death`."""
+    warnings.filterwarnings("ignore", "Only .* of the work is divided")
+    rescue._TINY_BYTES *= not is_large
+    torch.manual_seed(0)
+    loader = DataLoader(TensorDataset(torch.randn(23, 4), torch.randn(23, 1)), 6, shuffle=True)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
+    how = {key: options[key] for key in ("algorithm", "shard") if key in options}
+    if loop == "distribute":
+        model, batches = strategy.distribute(model, **how), strategy.distribute(loader)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    elif "shard" in how:
+        model, batches = strategy.prepare(model, **how), strategy.distribute_dataset(loader)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    else:
+        model, optimizer = strategy.prepare(model, torch.optim.Adam(model.parameters()), **how)
+        batches = strategy.distribute_dataset(loader)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    notebook = Notebook(options.get("notebook_size", 2))
+    objects = {"model": model, "optimizer": optimizer, "schedule": schedule, "notebook": notebook}
+    checkpointer = shoal.Checkpointer(strategy, folder, every=1000, batches=batches, **objects)
+    best = shoal.Checkpointer(strategy, folder.with_suffix(".best"), every=1000, model=model)
+    first = step = checkpointer.restore()
+    own = strategy.replica_id if options.get("has_own_state") else 0
+
+    def reach(moment):
+        if moment == death and step == LAST and strategy.replica_id == victim:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def finish(*args, original=HostUpdate.finish):
+        reach("updating")
+        original(*args)
+
+    def endless():
+        while True:
+            yield from batches
+
+    HostUpdate.finish, stream = finish, endless()
+    while step < STEPS:
+        noise = torch.rand(()) if options.get("draws_first") else 0
+        x, y = next(stream)
+        notebook.state["sums"].data += step + own
+        notebook.state["seen"].append(step)
+        notebook.state["kinds"].add(step % 3)
+        reach("forward")
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x + noise), y).backward()
+        reach("clipping")
+        optimizer.step()
+        reach("updated")
+        schedule.step()
+        if options.get("logs"):
+            strategy.barrier()
+        checkpointer.save(step := step + 1)
+        best.save(step)
+    return first, dict(model.state_dict()), notebook.state["sums"], notebook.state["seen"]
+
+
+def kill_and_resume(folder, replicas, death, victim=0, env=None, **options):
+    """The step from which the job resumed. It must end with the unbroken run's bits."""
+
+    def job(strategy, name, death=None):
+        return train(strategy, folder / name, death, victim, **options)
+
+    expected = run(replicas, job, "unbroken", env=env)
+    for rank, end in enumerate(attempt(replicas, job, "broken", death, env=env)):
+        assert isinstance(end, Died if rank == victim else shoal.ReplicaLostError), end
+    assert not list(folder.glob("broken.best/step-*")), "only the main checkpointer saves"
+    resumed = run(replicas, job, "broken", env=env)
+    torch.testing.assert_close([r[1:] for r in resumed], [e[1:] for e in expected], rtol=0, atol=0)
+    return resumed[0][0]
+
+
+LOCAL_NORM = {"algorithm": shoal.SynchronousSGD(global_batch_norm=False)}
+CASES = {  # The step that is saved; the moment of death; and the loop.
+    "the chief, before its forward": (LAST, "forward", {}),
+    "another, after its backward": (LAST, "clipping", {"victim": 1, "loop": "distribute"}),
+    "after its update": (LAST + 1, "updated", {}),
+    "after its update, whole batch": (LAST + 1, "updated", {"loop": "distribute"}),
+    "in the update of tiny weights": (LAST, "updating", {"is_large": False}),
+    "with states of its own": (LAST, "forward", {"has_own_state": True, **LOCAL_NORM}),
+    "with draws before the fetch": (LAST, "forward", {"draws_first": True, "victim": 1}),
+    "whose own state is lost": (LAST, "updated", {"has_own_state": True, "is_large": False}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_survivor_saves_the_last_finished_step(tmp_path, name):
+    step, death, options = CASES[name]
+    assert kill_and_resume(tmp_path, 2, death, **options) == step
+
+
+@pytest.mark.slow
+def test_survivors_on_several_hosts_save_it_once(tmp_path):
+    env = lambda rank: {"SHOAL_HOST": f"host-{rank // 2}"}  # noqa: E731
+    assert kill_and_resume(tmp_path, 3, "forward", 0, env, has_own_state=True) == LAST
+    assert [path.name for path in tmp_path.glob("broken/*step-*")] == ["step-000000005"]
+
+
+TORN = {
+    "an update of the weights had begun": ("updating", {}),
+    "had begun since step 5": ("updated", {"logs": True}),
+    "`notebook` had changed": ("forward", {"notebook_size": 1 << 19}),
+    "the model is sharded": ("forward", {"shard": True}),
+    "under LocalSGD": ("forward", {"algorithm": shoal.LocalSGD(2)}),
+}
+
+
+@pytest.mark.parametrize("reason", TORN)
+def test_a_state_that_is_not_whole_is_not_saved_and_the_job_says_so(tmp_path, reason):
+    death, options = TORN[reason]
+
+    def job(strategy):
+        rescue.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
+        train(strategy, tmp_path / "run", death, **options)
+
+    assert isinstance(attempt(2, job)[1], shoal.ReplicaLostError)
+    assert reason in (said := (tmp_path / "said").read_text())
+    assert "falls back to its last checkpoint" in said
+    assert not list(tmp_path.glob("run/step-*"))
+
+
+def test_a_replica_that_hangs_or_accumulates_leaves_the_last_whole_step(tmp_path):
+    def job(strategy):
+        model = strategy.prepare(nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        saver = shoal.Checkpointer(strategy, tmp_path, every=99, model=model, optimizer=optimizer)
+        for batch in range(1, 9):
+            if batch == 6 and strategy.is_chief:  # It keeps the folder's lock.
+                time.sleep(60)
+            model(torch.rand(1, 2) + strategy.replica_id).sum().backward()
+            if batch % 2 == 0:
+                optimizer.step()
+            saver.save(batch)
+
+    assert isinstance(attempt(2, job, timeout=3, wait_for=[1])[1], shoal.StallError)
+    assert [path.name for path in tmp_path.glob("step-*")] == ["step-000000004"]
+
+
+def test_a_state_that_is_costly_to_read_is_soon_left_alone(tmp_path):
+    class Costly(Notebook):
+        reads = 0
+
+        def state_dict(self):
+            self.reads, end = self.reads + 1, time.thread_time() + 0.03
+            while time.thread_time() < end:
+                pass
+            return {}
+
+    def job(strategy):
+        rescue._COSTLY_FRACTION = 0  # On a busy machine, any step may take long.
+        saver = shoal.Checkpointer(strategy, tmp_path, every=99, costly=(costly := Costly()))
+        for step in range(1, 20):
+            saver.save(step)
+        return costly.reads
+
+    assert max(run(2, job)) < 8

@@ -1,0 +1,120 @@
+"""`strategy.resize`, and what the launcher does for the survivors of a death."""
+
+import os
+import socket
+
+import pytest
+import torch
+from torch import nn
+
+import shoal
+from tests.support.harness import run, script
+
+# Its argument has the size to ask for at some steps. At a size of -1 the chief dies instead.
+TRAIN = """
+    import json, os, pathlib, sys, torch, shoal
+    from torch.utils.data import DataLoader, TensorDataset
+
+    def train(strategy, sizes):
+        torch.manual_seed(0)
+        data = TensorDataset(torch.randn(23, 4).double(), torch.randn(23, 1).double())
+        model, batches = torch.nn.Linear(4, 1).double(), DataLoader(data, 7, shuffle=True)
+        first, step = model.weight.detach().clone(), 0
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        if strategy:
+            model, batches = strategy.distribute(model), strategy.distribute(batches)
+            objects = {"model": model, "optimizer": optimizer, "batches": batches}
+            folder = pathlib.Path(__file__).with_name("run")
+            saver = shoal.Checkpointer(strategy, folder, every=1000, **objects)
+            step = saver.restore()
+            strategy.print(f"from step {step} on {strategy.num_replicas}")
+        while step < 12:
+            for x, y in batches:
+                optimizer.zero_grad()
+                torch.nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+                step += 1
+                if size := sizes.get(str(step)):
+                    try:
+                        strategy.resize(size) if size > 0 else strategy.is_chief and os._exit(3)
+                    except shoal.ShoalError as error:
+                        strategy.print(error)
+                strategy and saver.save(step)
+        assert (model.weight - first).abs().max() > 0.1
+        return model.weight.detach()
+
+    weights = train(strategy := shoal.auto_strategy(), json.loads(sys.argv[1]))
+    torch.testing.assert_close(weights, train(None, {}), rtol=1e-12, atol=1e-12)
+    strategy.print("equals one process")
+"""
+
+
+def test_two_then_three_then_one_replica_equal_one_process_and_use_no_restart(tmp_path, start):
+    job = start([script(tmp_path, TRAIN), '{"3": 3, "5": 3, "9": 1}'], "-n 2")
+    job.ends(0, "from step 0 on 2", "from step 3 on 3", "from step 9 on 1", "equals one process")
+    assert job.output.count("from step") == 3
+    assert "is restart" not in job.output
+
+
+def test_hosts_empty_and_fill_up_to_their_slots(tmp_path, start):
+    words = [script(tmp_path, TRAIN), '{"2": 1, "4": 4, "6": 3}']
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"-n 2 --hosts 127.0.0.1:1,127.0.0.2:2 --port {port} --host-rank"
+    first, second = (start(words, f"{options} {rank}") for rank in range(2))
+    refusal = "cannot resize to 4: its hosts have 3 slots"
+    first.ends(0, "from step 2 on 1", refusal, "from step 6 on 3", "equals one process")
+    second.ends(0)
+
+
+def test_with_no_restart_left_the_survivors_still_save(tmp_path, start):
+    job = start([script(tmp_path, TRAIN), '{"7": -1}'], "-n 3")
+    job.ends(3, "replica 0 exited with code 3", "saved step 7, the last that was finished")
+    assert job.output.count("saved step") == 1
+    assert [path.name for path in tmp_path.glob("run/step-*")] == ["step-000000007"]
+
+
+def test_what_cannot_be_resized_is_refused_and_training_goes_on(tmp_path):
+    def job(strategy):
+        model = strategy.prepare(nn.Linear(2, 1))
+        with pytest.raises(shoal.ShoalError, match="Start it with `shoal run`"):
+            strategy.resize(3)
+        os.environ["SHOAL_MAILBOX"] = str(tmp_path)
+        with pytest.raises(shoal.ShoalError, match="no Checkpointer to resume from"):
+            strategy.resize(3)
+        saver = shoal.Checkpointer(strategy, tmp_path / "run", every=9, model=model)
+        with pytest.raises(shoal.ShoalError, match=r"checkpointer\.restore"):
+            strategy.resize(3)
+        saver.restore()
+        with pytest.raises(shoal.MismatchError, match="3 on replica 0 and 4 on replica 1"):
+            strategy.resize(3 + strategy.replica_id)
+        with pytest.raises(ValueError, match="number of replicas"):
+            strategy.resize(0)
+        strategy.resize(3)
+        strategy.resize(2)  # The present size cancels that.
+        saver.save(1)
+        return strategy.all_reduce(torch.ones(())).item()
+
+    assert run(2, job) == [2, 2]
+    assert not list(tmp_path.glob("run/step-*"))
+
+
+def test_every_checkpointer_that_the_job_resumes_from_saves_first(tmp_path):
+    def job(strategy):
+        os.environ["SHOAL_MAILBOX"] = str(tmp_path)
+        one, other = torch.ones(1), torch.ones(1)
+        best = shoal.Checkpointer(strategy, tmp_path / "best", every=9, one=one)
+        savers = [
+            shoal.Checkpointer(strategy, tmp_path / name, every=9, tensor=tensor)
+            for name, tensor in {"one": one, "other": other}.items()
+        ]
+        for saver in savers:
+            saver.restore()
+        strategy.resize(1)
+        best.save(1)
+        savers[0].save(1)
+        with pytest.raises(SystemExit):
+            savers[1].save(1)
+
+    run(2, job)
+    assert sorted(path.parent.name for path in tmp_path.glob("*/step-*")) == ["one", "other"]
