@@ -113,6 +113,8 @@ def uncompiled_module(module: nn.Module) -> nn.Module:
 
 def plain_key(key: str) -> str:
     """A key of a state dict, as it would be if no module in the model were compiled."""
+    if "_orig_mod" not in key:
+        return key
     return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 

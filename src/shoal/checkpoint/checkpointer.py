@@ -107,7 +107,7 @@ class Checkpointer:
         if self._rescue is not None:
             self._rescue.stand_down()
         self._refuse_foreign_shards()
-        self._await_writes(self._everyone)
+        self._await_writes(self._everyone, "Checkpointer.restore()")
         step = restoring.restore(self._folder, self._entries, self._everyone)
         self._restored_at = time.monotonic()
         self._resumed_from = 0 if step is None and self._folder.exists() else step
@@ -225,7 +225,7 @@ class Checkpointer:
         """Find out now, and not at the first step that is due, whether this job can save here."""
         if is_together:
             self._refuse_foreign_shards()
-            self._await_writes(self._group)
+            self._await_writes(self._group, "Checkpointer.save()")
             timeout = self._local.store.timeout
             self._writer = Writer(self._folder, self._background, self._group, timeout)
             if len(self._everyone.members) > 1:
@@ -256,9 +256,9 @@ class Checkpointer:
             writer.write_sharded(step, checkpoint, divided, replay, group)
         self._wrote_at = time.monotonic()
 
-    def _await_writes(self, group: CheckpointGroup) -> None:
+    def _await_writes(self, group: CheckpointGroup, call: str) -> None:
         timeout = self._local.store.timeout
-        group.run_on_all(lambda: await_writes(self._folder, timeout), "Checkpointer, waiting")
+        group.run_on_all(lambda: await_writes(self._folder, timeout), f"{call}, waiting")
 
     def _leaders(self) -> list["Checkpointer"]:
         """Those that have restored some of its objects from another folder, since it last wrote."""

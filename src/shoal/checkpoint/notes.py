@@ -16,13 +16,13 @@ import xxhash
 from torch import Tensor, nn
 
 from shoal.base import compat
-from shoal.base.digests import digest, digest_text, feed_memory
+from shoal.base.digests import digest, feed_memory, memory_of
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Record
 from shoal.groups.group import join_payloads, split_payloads
 
 _LARGEST_COPY_BYTES = 1 << 20
-_SAMPLED_ELEMENTS = 16
+_SAMPLES = 16  # Of a watched tensor. Each is a miss of the cache.
 _IMMUTABLE = frozenset({type(None), bool, int, float, str})
 
 
@@ -45,7 +45,7 @@ class Note:
         self._watched: list[tuple[Tensor, tuple[Any, ...]]] = []
         self._large: set[int] = set()  # The addresses of what is watched, or is a weight's copy.
         self._leaves: list[object] = []
-        self._samples: list[str] = []
+        self._samples: list[bytes] = []
         self._hash = xxhash.xxh3_64()
         self.states = entry.states_to_note()
         if entry.kind != "dataset":  # Its position is the same on all, and shares nothing with it.
@@ -54,7 +54,7 @@ class Note:
         self._hash.update(repr(self._leaves).encode())
         is_common = entry.kind == "optimizer"  # Each step compares its hyperparameters.
         small = 0 if is_common else self._hash.intdigest()
-        self.fingerprint = Fingerprint(small, digest_text("".join(self._samples)))
+        self.fingerprint = Fingerprint(small, xxhash.xxh3_64_intdigest(b"".join(self._samples)))
 
     @property
     def is_all_copied(self) -> bool:
@@ -126,11 +126,17 @@ class Note:
 
     def _mark(self, tensor: Tensor) -> tuple[Any, ...]:
         """An edit through `.data` leaves the version as it was, so some values are read too."""
-        sample = "" if self.entry.kind == "optimizer" else _sample(tensor)
+        sample = b"" if self.entry.kind == "optimizer" else _sample(tensor)
         return tensor.data_ptr(), compat.version(tensor), sample
 
 
-def _sample(tensor: Tensor) -> str:
-    tensor = tensor.contiguous() if 0 in tensor.stride() else tensor
-    count = min(_SAMPLED_ELEMENTS, tensor.numel())
-    return repr(tensor.as_strided([count], [tensor.numel() // max(count, 1)]).tolist())
+def _sample(tensor: Tensor) -> bytes:
+    """Some of its memory, from end to end. The order of its elements there does not matter."""
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        tensor = tensor.contiguous() if 0 in tensor.stride() else tensor
+        count = min(_SAMPLES, tensor.numel())
+        tensor = tensor.as_strided([count], [tensor.numel() // max(count, 1)]).cpu().contiguous()
+    memory = memory_of(tensor)
+    if len(memory) % 4 or len(memory) <= 4 * _SAMPLES:
+        return memory[:: len(memory) // (4 * _SAMPLES) | 1].tobytes()
+    return memory.cast("I")[:: len(memory) // (4 * _SAMPLES) | 1].tobytes()

@@ -79,6 +79,9 @@ class ModelEntry(_Copied):
             raise ValueError(f"`{self.name}` is lazy and has no weights yet. Save after a step.")
         return states
 
+    def states_to_note(self) -> list[Any]:
+        return super().states()  # Only a parameter server has to be told first.
+
     def load(self, states: Sequence[Any]) -> None:
         def finish_preparing(index: int) -> None:
             for record in self.records(index).values():
@@ -219,13 +222,22 @@ class AlgorithmEntry(Entry):
     """The state of the algorithms that are attached to a model's entry."""
 
     kind = "algorithm"
+    _prepared: list[int] | None = None
+    _records: Sequence[dict[str, PreparedModel]] = ()
 
     def about(self) -> About:
         return {"classes": {path: a.algorithm for path, a in self.thing.records(0).items()}}
 
     def states(self) -> list[Any]:
-        everyone = map(self.thing.records, range(self.local.count))
-        return [{path: [a.algorithm, a.states()] for path, a in own.items()} for own in everyone]
+        self._prepared = None
+        return self.states_to_note()
+
+    def states_to_note(self) -> list[Any]:
+        """The model is searched again only once another has been prepared."""
+        if (prepared := [*map(id, self.local.replicas[0].models)]) != self._prepared:
+            self._prepared = prepared
+            self._records = [*map(self.thing.records, range(self.local.count))]
+        return [{k: [a.algorithm, a.states()] for k, a in own.items()} for own in self._records]
 
     def load(self, states: Sequence[Any]) -> None:
         def load(index: int) -> None:

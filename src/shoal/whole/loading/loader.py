@@ -65,6 +65,7 @@ class DistributedLoader:
         self._epoch = 0
         self._passes = 0  # That began before the current one, whether or not they ended.
         self._order: Order | None = None  # Of the latest pass, unless that reached its end.
+        self._generators = Streams(None)  # Of that pass. To find them anew takes a while.
         self._restored: Mapping[str, Any] | None = None  # Until a pass takes it up.
         self._resumed_at: int | None = None  # In batches, if the latest pass was a resumed one.
         self._decide_on_division()
@@ -99,10 +100,11 @@ class DistributedLoader:
     def state_dict(self) -> dict[str, Any]:
         """How far iteration has got. The global random state is not in it."""
         order = self._order and self._order.state_dict()
+        generators = self._generators if self._order else self._streams(with_global=False)
         return {
             "epoch": self._epoch,
             "passes": self._passes,
-            "generators": self._streams(with_global=False).get_state(),
+            "generators": generators.get_state(),
             "order": order if self._restored is None else self._restored["order"],
         }
 
@@ -166,6 +168,7 @@ class DistributedLoader:
             outlast_signals(plain)
         begin = partial(_begin_indices, plain, self._passes) if self._is_indexed else plain.__iter__
         self._order = order = Order(begin, self._streams(), saved)
+        self._generators = self._streams(with_global=False)
         self._resumed_at = order.taken or None
         if not order.is_as_saved:
             warn_on_chief(_OTHER_ORDER, rank)
