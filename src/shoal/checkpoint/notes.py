@@ -8,6 +8,9 @@ only when an optimizer steps, so unless they are tiny in all, they are watched w
 import copy
 import json
 from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple, final
 
 import safetensors.torch
@@ -40,29 +43,43 @@ class Note:
     def __init__(self, entry: Entry, copies_weights: bool) -> None:
         self.entry = entry
         self.weight_bytes = 0
-        self.small_bytes = 0
-        self._copies_weights = copies_weights
         self._watched: list[tuple[Tensor, tuple[Any, ...]]] = []
         self._large: set[int] = set()  # The addresses of what is watched, or is a weight's copy.
+        self._frozen_weights: Sequence[Tensor] = ()
+        self._versions: list[int] = []
+        if frozen := entry.freeze(copies_weights):
+            self._frozen_weights = weights = frozen.weights
+            self._versions = [*map(compat.version, weights)]
+            self.weight_bytes = sum(map(attrgetter("nbytes"), weights))
+            self._get_states, self.small_bytes = frozen.states, frozen.nbytes
+            self.fingerprint = Fingerprint(frozen.fingerprint, 0)
+            return
+        self.small_bytes = 0
+        self._copies_weights = copies_weights
+        self._is_optimizer = entry.kind == "optimizer"
         self._leaves: list[object] = []
         self._samples: list[bytes] = []
         self._hash = xxhash.xxh3_64()
-        self.states = entry.states_to_note()
-        if entry.kind != "dataset":  # Its position is the same on all, and shares nothing with it.
-            with torch.no_grad():
-                self.states = self._copy(self.states)
-        self._hash.update(repr(self._leaves).encode())
-        is_common = entry.kind == "optimizer"  # Each step compares its hyperparameters.
-        small = 0 if is_common else self._hash.intdigest()
-        self.fingerprint = Fingerprint(small, xxhash.xxh3_64_intdigest(b"".join(self._samples)))
+        self._get_states = self._copy(entry.states_to_note()).copy
+        if self._is_optimizer:  # Each step has compared its hyperparameters.
+            self.fingerprint = Fingerprint(0, 0)
+        else:
+            self._hash.update(repr(self._leaves).encode())
+            large = xxhash.xxh3_64_intdigest(b"".join(self._samples))
+            self.fingerprint = Fingerprint(self._hash.intdigest(), large)
+
+    @cached_property
+    def states(self) -> list[Any]:
+        return self._get_states()
 
     @property
     def is_all_copied(self) -> bool:
-        return not self._watched
+        return not (self._watched or self._frozen_weights)
 
     def has_changed(self) -> bool:
-        with torch.no_grad():
-            return any(self._mark(tensor) != mark for tensor, mark in self._watched)
+        if self._versions != [*map(compat.version, self._frozen_weights)]:
+            return True
+        return any(self._mark(tensor) != mark for tensor, mark in self._watched)
 
     def encode(self) -> bytes:
         """Its small parts."""
@@ -105,18 +122,18 @@ class Note:
 
     def _keep(self, tensor: Tensor) -> Tensor:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-        is_weight = type(tensor) is nn.Parameter or self.entry.kind == "optimizer"
+        is_weight = type(tensor) is nn.Parameter or self._is_optimizer
         if is_plain and (is_weight or tensor.nbytes > _LARGEST_COPY_BYTES):
             self.weight_bytes += tensor.nbytes if is_weight else 0
             mark = self._mark(tensor)
             self._samples.append(mark[-1])
             if is_weight and self._copies_weights:
-                tensor = tensor.clone()
+                tensor = tensor.detach().clone()
             else:
                 self._watched.append((tensor, mark))
             self._large.add(tensor.data_ptr())
             return tensor
-        tensor = tensor.clone()
+        tensor = tensor.detach().clone()
         if is_plain and tensor.is_cpu and tensor.is_contiguous():
             feed_memory(self._hash, tensor)
             self.small_bytes += tensor.nbytes
@@ -126,14 +143,14 @@ class Note:
 
     def _mark(self, tensor: Tensor) -> tuple[Any, ...]:
         """An edit through `.data` leaves the version as it was, so some values are read too."""
-        sample = b"" if self.entry.kind == "optimizer" else _sample(tensor)
+        sample = b"" if self._is_optimizer else _sample(tensor)
         return tensor.data_ptr(), compat.version(tensor), sample
 
 
 def _sample(tensor: Tensor) -> bytes:
     """Some of its memory, from end to end. The order of its elements there does not matter."""
     if not (tensor.is_cpu and tensor.is_contiguous()):
-        tensor = tensor.contiguous() if 0 in tensor.stride() else tensor
+        tensor = tensor.detach().contiguous() if 0 in tensor.stride() else tensor.detach()
         count = min(_SAMPLES, tensor.numel())
         tensor = tensor.as_strided([count], [tensor.numel() // max(count, 1)]).cpu().contiguous()
     memory = memory_of(tensor)

@@ -7,9 +7,10 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 from shoal.base.devices import has_generator
-from shoal.base.digests import digest, digest_text
+from shoal.base.digests import digest, digest_text, memory_of
 
 # The states that open passes will put back, outermost first. Like the streams, it is per process.
 _suspended: list[list[dict[str, Any]]] = []
@@ -103,8 +104,10 @@ def set_shared_state(state: dict[str, Any], devices: Sequence[torch.device]) -> 
 
 
 def digest_state(state: dict[str, Any]) -> int:
-    """As good as `digest`, which would take long over Python's 625 words."""
-    return digest([state["torch"], state["numpy"], hash(state["python"][1]), state["cuda"]])
+    """As good as `digest`, which would take long over the thousands of words."""
+    (_, words, *rest), (_, python_words, gauss) = state["numpy"], state["python"]
+    tensors = b"".join(map(memory_of, (state["torch"], *state["cuda"])))
+    return xxh3_64_intdigest(tensors + words + repr((rest, hash(python_words), gauss)).encode())
 
 
 def is_spent(devices: Sequence[torch.device]) -> bool:

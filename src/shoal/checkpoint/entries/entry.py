@@ -2,8 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +13,15 @@ from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
 
 About = dict[str, Any]
+
+
+class Frozen(NamedTuple):
+    """States from which a job would go on just as from an entry's own at some moment."""
+
+    states: Callable[[], list[Any]]
+    fingerprint: int = 0  # Processes that agree on it have the same states.
+    nbytes: int = 0
+    weights: Sequence[Tensor] = ()  # Live ones that `states` will read. They must not change first.
 
 
 class Entry(ABC):
@@ -29,8 +38,12 @@ class Entry(ABC):
     def states(self) -> list[Any]: ...
 
     def states_to_note(self) -> list[Any]:
-        """Those from which a job would go on as from `states`. This is called after every step."""
+        """`states`, perhaps found more quickly. This is called after every step."""
         return self.states()
+
+    def freeze(self, copies_weights: bool) -> Frozen | None:
+        """In place of a copy of `states_to_note`, for a kind that has a quicker way."""
+        return None
 
     @abstractmethod
     def load(self, states: Sequence[Any]) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, final
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.base import compat
 from shoal.base.devices import has_generator
-from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
+from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
 from shoal.checkpoint.files import Record
 from shoal.data import randomness
 from shoal.replicas.distributed import Distributed, local_results
@@ -19,6 +20,8 @@ from shoal.replicas.variables import Aggregation, Synchronization
 from shoal.strategies.local import LocalReplicas
 
 log = logging.getLogger("shoal")
+
+_RANDOM_BYTES = 25_000  # About what a process's streams take, as its own and as shared.
 
 
 @final
@@ -50,18 +53,25 @@ class VariableEntry(Entry):
         return [torch.stack(states).mean(0) if how is Aggregation.MEAN else states[0]] * size
 
 
-@final
-class DatasetEntry(Entry):
-    kind = "dataset"
+class _Position(Entry):
+    """A place in the data. It is the same on every replica, and its `state_dict` is a copy."""
 
-    def about(self) -> About:
-        return {"sizes": self.thing._source.sizes_behind_position()}
+    kind = "dataset"
 
     def states(self) -> list[Any]:
         return [self.thing.state_dict()] * self.local.count
 
+    def freeze(self, copies_weights: bool) -> Frozen:
+        return Frozen(self.states().copy)
+
     def load(self, states: Sequence[Any]) -> None:
         self.thing.load_state_dict(states[0])
+
+
+@final
+class DatasetEntry(_Position):
+    def about(self) -> About:
+        return {"sizes": self.thing._source.sizes_behind_position()}
 
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         if "batches" not in state:
@@ -71,19 +81,11 @@ class DatasetEntry(Entry):
 
 
 @final
-class LoaderEntry(Entry):
+class LoaderEntry(_Position):
     """What `distribute(loader)` returned. Its position does not depend on the replicas' number."""
-
-    kind = "dataset"
 
     def about(self) -> About:
         return {"sizes": self.thing.sizes_behind_position()}
-
-    def states(self) -> list[Any]:
-        return [self.thing.state_dict()]
-
-    def load(self, states: Sequence[Any]) -> None:
-        self.thing.load_state_dict(states[0])
 
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         if "order" not in state:
@@ -103,23 +105,19 @@ class RandomEntry(Entry):
     """The process's streams and each replica's GPU's: as they are, and as replicas share them."""
 
     kind = "random"
-    _shared: object = None  # The latest that was noted, which stays the same for a whole pass.
-    _parts: Sequence[Any] = ()
 
     def states(self) -> list[Any]:
-        own = self._split(randomness.get_state(self.local.context.devices))
-        shared = randomness.get_shared_state()
-        shared_parts = [None] * len(own) if shared is None else self._split(shared)
-        return [{"own": a, "shared": b} for a, b in zip(own, shared_parts, strict=True)]
+        own = randomness.get_state(self.local.context.devices)
+        return self._states_of(own, randomness.get_shared_state())
 
-    def states_to_note(self) -> list[Any]:
+    def freeze(self, copies_weights: bool) -> Frozen:
         """A stream that the next batch will seed afresh need not outlive its replica."""
-        shared = randomness.get_shared_state()
-        if shared is None or not randomness.is_spent(self.local.context.devices):
-            return self.states()
-        if shared is not self._shared:
-            self._shared, self._parts = shared, self._split(shared)
-        return [{"own": part, "shared": part} for part in self._parts]
+        devices, shared = self.local.context.devices, randomness.get_shared_state()
+        is_spent = shared is not None and randomness.is_spent(devices)
+        own = shared if shared and is_spent else randomness.get_state(devices)
+        distinct = [own] if shared is None or own is shared else [own, shared]
+        fingerprint = hash(tuple(map(randomness.digest_state, distinct)))
+        return Frozen(partial(self._states_of, own, shared), fingerprint, _RANDOM_BYTES)
 
     def load(self, states: Sequence[Any]) -> None:
         devices, own = self.local.context.devices, self._join([state["own"] for state in states])
@@ -136,6 +134,11 @@ class RandomEntry(Entry):
         if must_share or is_shared:
             return states[:1] * size
         return [*states[:size], *(states[0] | {"branch": r} for r in range(len(states), size))]
+
+    def _states_of(self, own: dict[str, Any], shared: dict[str, Any] | None) -> list[Any]:
+        parts = self._split(own)
+        shared_parts = [None] * len(parts) if shared is None else self._split(shared)
+        return [{"own": a, "shared": b} for a, b in zip(parts, shared_parts, strict=True)]
 
     def _split(self, state: dict[str, Any]) -> list[Any]:
         version, words, gauss = state["python"]

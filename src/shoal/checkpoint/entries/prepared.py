@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from shoal.base import compat
 from shoal.base.compat_sharding import is_shard, require_whole_model, require_whole_tensors
+from shoal.base.errors import CheckpointError
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.base.optimizers import parameters_of
-from shoal.checkpoint.entries.entry import About, Entry, tensor_misfits, unshared
+from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
 from shoal.checkpoint.rows import as_replicated
 from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
@@ -170,6 +171,28 @@ class OptimizerEntry(_Copied):
                 if old != new and None not in (old, new) and old in own["names"]:
                     yield f"`{new}` stands where `{old}` did"
 
+    def freeze(self, copies_weights: bool) -> Frozen | None:
+        """Until its next step, only a scheduler changes it. Each step compares the replicas'."""
+        optimizer = self.thing
+        if copies_weights or self.local.count > 1 or not _is_torchs(optimizer):
+            return None
+        settings = [
+            {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()}
+            for group in optimizer.param_groups
+        ]
+        held = [value for state in optimizer.state.values() for value in state.values()]
+
+        def states() -> list[Any]:
+            now = [value for state in optimizer.state.values() for value in state.values()]
+            if [*map(id, now)] != [*map(id, held)] or len(settings) != len(optimizer.param_groups):
+                raise CheckpointError(f"`{self.name}` had been changed by hand")
+            (state,) = self.states()
+            pairs = zip(settings, state["param_groups"], strict=True)
+            return [state | {"param_groups": [old | {"params": n["params"]} for old, n in pairs]}]
+
+        dense = [each for each in held if isinstance(each, Tensor) and not each.is_sparse]
+        return Frozen(states, weights=dense)
+
     def shards(self) -> dict[str, Tensor]:
         numbered = enumerate(parameters_of(self.thing))
         return {f"{self.name}/state/{n}": each for n, each in numbered if is_shard(each)}
@@ -208,6 +231,11 @@ class OptimizerEntry(_Copied):
 
         with holder.register_load_state_dict_post_hook(lay_out, prepend=True):
             holder.load_state_dict(unshared({**state, "state": {}}) | {"state": state["state"]})
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    """Whether all of its state is in `state` and `param_groups`."""
+    return type(optimizer).state_dict is Optimizer.state_dict
 
 
 def _for_loading(parameter: Tensor, saved: Tensor) -> Tensor:
