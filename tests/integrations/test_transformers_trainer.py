@@ -314,3 +314,18 @@ def test_a_missing_extra_is_named():
 
     results = harness.outcomes(1, work)
     harness.assert_all_raised(results, ImportError, "`pip install accelerate transformers`")
+
+
+@served
+def test_torchmetrics_counts_each_row_once_though_a_process_group_is_open():
+    def count(prediction):
+        from torchmetrics import SumMetric
+
+        (rows := SumMetric()).update(len(prediction.label_ids))
+        return {"rows": rows.compute().item()}
+
+    def work():
+        metrics = trainer_on(2, "ours", extra={"compute_metrics": count}).evaluate()
+        return dist.is_initialized(), metrics["eval_rows"]
+
+    assert on(2, work, env=launched(2)) == [(True, ROWS)] * 2

@@ -19,7 +19,7 @@ import torch
 
 from tests.support import harness
 
-_LIBRARIES = ("peft", "shoal.integrations.transformers", "shoal.sharding.unit")
+_LIBRARIES = ("peft", "torchmetrics", "shoal.integrations.transformers", "shoal.sharding.unit")
 
 
 def served(body):

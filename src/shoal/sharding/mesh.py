@@ -1,7 +1,7 @@
 """A `DeviceMesh` whose collectives are those of Shoal's group.
 
 So they are checked and have a deadline like any other, and torch's default process group stays
-uninitialised: with one, libraries such as torchmetrics would add up the replicas' equal results.
+the user's own.
 """
 
 import itertools

@@ -17,6 +17,7 @@ from shoal.strategies import preparing, sharded
 from shoal.training.prepared import PreparedModel
 from shoal.whole.context import Context
 from shoal.whole.loading.loader import DistributedLoader
+from shoal.whole.metrics import LocalMetrics
 from shoal.whole.model import DistributedModel
 
 _ALREADY_DISTRIBUTED = (
@@ -54,6 +55,7 @@ def distribute_model(
         plain = compat.uncompiled_module(model)
         use_global = algorithm.global_batch_norm
         record.own([DistributedModel(plain, record.gradients, context, batch_dim, use_global)])
+        record.own([LocalMetrics()])
 
     # The loss is the whole batch's however it is reduced, and BatchNorm is the model's business.
     averaging = dataclasses.replace(algorithm, reduction="mean", global_batch_norm=False)
