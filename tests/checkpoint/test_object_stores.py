@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import fsspec
@@ -24,8 +25,9 @@ from shoal.base.digests import digest
 from shoal.checkpoint import files, lock, object_store
 from shoal.checkpoint.disk import DiskPath
 from shoal.checkpoint.files import Checkpoint, Record
-from shoal.checkpoint.folder import Folder
+from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.locating import locate
+from shoal.checkpoint.reading import OpenCheckpoint
 from tests.support import stores
 from tests.support.harness import ROOT, assert_all_raised, attempt, run
 from tests.support.resumable import counting, steps_in, train
@@ -229,6 +231,26 @@ def test_survivors_add_a_step_without_asking_one_another(is_conditional, one, ur
     assert stored(url) == named(2, 5)
     fs, root = stores.opened(url)
     assert load(fs.cat_file(f"{root}/step-000000005/model.safetensors"))["0"].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("due", [5, 4])
+def test_a_background_write_and_a_survivor_leave_each_other_alone(due, url):
+    def checkpoint(step, value):
+        weights = Record.of({"model": {"0": torch.full([4], value)}})
+        return Checkpoint(step, {"model": {"kind": "model"}}, [weights])
+
+    chief, survivor = (Folder(locate(url, 60), 2, "job") for _ in range(2))
+    chief.make()
+    survivor.begun = due
+    assert survivor.add_first(
+        checkpoint(5, 1), lambda: chief.add(checkpoint(due, 2), Replay.REFUSE)
+    )
+    assert [step for step, _ in chief.listing()] == [5, due]
+    for _, name in chief.listing():
+        with ExitStack() as stack:
+            OpenCheckpoint(chief.path / name, stack).verify(0, 1)
+    chief.add(checkpoint(6, 3), Replay.REFUSE)
+    assert stored(url) == named(5, 6)
 
 
 # ---- One writer ----

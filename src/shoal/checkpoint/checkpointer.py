@@ -248,6 +248,7 @@ class Checkpointer:
         if self._wrote_at == -math.inf:
             self._warn_of_unsaved_data()
         self._warn_of_a_shared_folder()
+        self._folder.begun = step
         self._local.for_each(lambda _: None)  # Copies take up what has changed outside `run`.
         checkpoint, divided = saving.collect(step, self._entries, group, writer.commits)
         if divided is None:

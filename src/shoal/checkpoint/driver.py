@@ -102,10 +102,12 @@ class Driver:
         return ObjectStoreError(self._redact(f"{type(error).__name__}: {error}"))
 
     def _redact(self, text: str) -> str:
-        in_url = [match[1] for each in (_PASSWORD, _QUERY) if (match := each.search(self._url))]
-        others = [piece for each in in_url for piece in re.split("[/&=]", each)]
-        others += [v.strip() for name, v in os.environ.items() if _SECRET_VARIABLE.search(name)]
-        secrets = {*filter(None, in_url), *(s for s in others if len(s) >= _SHORTEST_SECRET)}
+        others = [v.strip() for name, v in os.environ.items() if _SECRET_VARIABLE.search(name)]
+        if query := _QUERY.search(self._url):
+            others += [query[1], *(pair.partition("=")[2] for pair in query[1].split("&"))]
+        secrets = {each for each in others if len(each) >= _SHORTEST_SECRET}
+        if password := _PASSWORD.search(self._url):  # A driver may take it for a path.
+            secrets |= set(filter(None, password[1].split("/")))
         for secret in sorted(secrets | {*map(unquote, secrets)}, key=len, reverse=True):
             text = text.replace(secret, "***")
         return text.rstrip(".")

@@ -41,6 +41,7 @@ class Folder:
         self.path = path
         self.damaged: set[str] = set()  # Found so by a restore.
         self.latest: int | None = None  # The step that this job last restored or wrote.
+        self.begun: int | None = None  # The step that some process of it last set out to write.
         self._keep = keep
         self._ours = f"{_PARTIAL}{job}-"
         self._lock: Lock | None = None
@@ -176,7 +177,7 @@ class Folder:
         wrote. Raises `CheckpointError`.
         """
         step, final = checkpoint.step, self._final(checkpoint.step)
-        claim = self.path / f"{self._ours}rescue-{step}"
+        claim, has_written = self.path / self._claim_on(final.name), False
 
         def is_needed() -> bool:
             return all(saved < step for saved in self._sound_steps())
@@ -189,15 +190,18 @@ class Folder:
                 if not is_needed():  # The first has come and gone.
                     return False
                 self._set_damaged_aside()
-                stack.callback(self.abandon, partial := self._stage(final))
+                # A peer may still be writing this very step in place, and with other bytes.
+                place = self.path / f"{final.name}.new" if step == self.begun else final
+                stack.callback(self.abandon, partial := self._stage(place))
                 manifest = files.write(checkpoint, partial)
                 before_commit()
-                _commit(partial, manifest, final)
+                _commit(partial, manifest, final if _is_hidden(partial) else place)
+                has_written = True
                 self._prune()
         except OSError as error:
             with suppress(OSError):
-                if not is_needed():
-                    return True
+                if has_written or not is_needed():
+                    return has_written
             raise self.unsaved(step, error) from None
         return True
 
@@ -227,7 +231,9 @@ class Folder:
         steps = set(filter(_WHOLE.fullmatch, names))
         marked = {n for n in committing.marked(names) if is_own_name(n) or n.startswith(_PARTIAL)}
         for name in steps | marked:
-            if committing.is_unfinished(self.path / name):
+            if self._claim_on(name) in names:  # This is a background write, and a peer has died.
+                steps.discard(name)
+            elif committing.is_unfinished(self.path / name):
                 committing.dismantle(self.path / name)
                 steps.discard(name)
             elif name in marked:
@@ -248,7 +254,7 @@ class Folder:
     def _stage(self, target: Location) -> Location:
         """Where to write: under a hidden name if that can be changed later, or else in place."""
         if not self.path.is_remote:
-            (trial := self._scratch()).claim()
+            (trial := self._scratch()).make_room()
             if trial.rename(partial := self._scratch()):
                 return partial
             trial.delete()
@@ -291,6 +297,9 @@ class Folder:
         final = self._final(step)
         is_taken = not committing.is_unfinished(final) and final.exists()
         return self.path / f"{final.name}.new" if is_taken else final
+
+    def _claim_on(self, name: str) -> str:
+        return f"{self._ours}rescue-{name.removesuffix('.new')}"
 
     def _scratch(self) -> Location:
         return self.path / f"{self._ours}{secrets.token_hex(8)}"

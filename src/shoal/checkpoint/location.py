@@ -105,7 +105,7 @@ class Location(ABC):
 
     @abstractmethod
     def claim(self) -> bool:
-        """Create it, empty. False if another has done so first, where that can be told."""
+        """Create it. False if another has done so first, where that can be told."""
 
     @abstractmethod
     def write_bytes(self, data: bytes) -> None: ...

@@ -2,6 +2,7 @@
 
 import errno
 import posixpath
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -97,13 +98,13 @@ class ObjectPath(Location):
             self.make_folder()
 
     def claim(self) -> bool:
+        # Servers have many ways to say that it exists, or that they have no conditional create.
+        with suppress(FileExistsError, ObjectStoreError):
+            self._call("pipe_file", token := secrets.token_bytes(8), mode="create")
         try:
-            self._call("pipe_file", b"", mode="create")
-        except FileExistsError:
-            return False
-        except ObjectStoreError:  # It has no conditional create, or else the next call will fail.
-            pass
-        return True
+            return self.read_bytes() == token
+        except FileNotFoundError:
+            return True
 
     def write_bytes(self, data: bytes) -> None:
         self._call("pipe_file", data)
