@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test quick lint bench gpu gpu-wheels test-xla test-slurm test-ray
+.PHONY: demo test quick lint bench gpu gpu-wheels test-xla test-slurm test-ray test-s3
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
@@ -51,6 +51,10 @@ test-xla: .venv-xla/ready
 # These need root. Each unpacks its scheduler under build/, and runs it with only loopback.
 test-slurm test-ray: test-%: .venv/dev
 	$(BIN)/python tools/schedulers.py $*
+
+# Likewise for an S3 server. This also needs micromamba.
+test-s3: .venv/dev
+	$(BIN)/python tools/s3.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -47,9 +48,13 @@ INSTALLERS = {"slurm": (install_slurm, "slurm-wlm"), "ray": (install_ray, RAY)}
 def main(name: str = "", *options: str) -> None:
     if name not in INSTALLERS:
         sys.exit(__doc__)
+    run_apart(name, *INSTALLERS[name], f"tests/schedulers/under_{name}.py", *options)
+
+
+def run_apart(name: str, install: Callable[[Path], None], wanted: str, *arguments: str) -> None:
+    """Install into build/NAME, unless what is `wanted` is there, and then become pytest."""
     if os.geteuid() != 0 or not all(map(shutil.which, ["ip", "unshare"])):
         sys.exit("This needs root, `ip` (iproute2) and `unshare` (util-linux), to make namespaces.")
-    install, wanted = INSTALLERS[name]
     folder = ROOT / "build" / name
     if not (stamp := folder / "installed").exists() or stamp.read_text() != wanted:
         shutil.rmtree(folder, ignore_errors=True)
@@ -57,7 +62,7 @@ def main(name: str = "", *options: str) -> None:
         install(folder)
         stamp.write_text(wanted)
     os.chdir(ROOT)
-    pytest = [sys.executable, "-m", "pytest", f"tests/schedulers/under_{name}.py", *options]
+    pytest = [sys.executable, "-m", "pytest", *arguments]
     # The shell stays, as the namespace's first process, to reap the daemons' orphans.
     os.execvp("unshare", [*NAMESPACES.split(), "sh", "-c", '"$@"; exit', "sh", *pytest])
 
