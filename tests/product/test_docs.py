@@ -23,10 +23,9 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 TOUR, PER_REPLICA, REFERENCE = DOCS / "tour.md", DOCS / "per-replica.md", DOCS / "reference.md"
 LAUNCHING, SERVERS = DOCS / "launching.md", DOCS / "strategies/parameter-server.md"
-COMMAND = re.compile(r"# Run with: (?:python|shoal run -n (\d+)(?: --ps \d+)?) \w+\.py\b")
+COMMAND = re.compile(r"# Run with: (?:python|shoal run -n (\d+)(?: --[\w-]+ \d+)*) \w+\.py\b")
 # These take seconds to import, or are absent. tests/integrations and tests/schedulers run them.
 COSTLY_IMPORT = re.compile(r"^(?:import|from) (?:lightning|ray|transformers)\b", re.M)
-NOT_YET_WHOLE = {"elastic"}
 
 
 class Script(NamedTuple):
@@ -42,7 +41,7 @@ def name(page):
 
 
 def blocks(page):
-    return re.findall(r"^```(?:py|python)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 def scripts(page):
@@ -90,9 +89,10 @@ SCRIPTS = [script for page in PAGES for script in scripts(page)]
 
 def test_every_example_starts_with_its_command_or_continues_one():
     firsts = {page: blocks(page)[0] for page in PAGES if blocks(page)}
-    firsts = {page: first for page, first in firsts.items() if page.stem not in NOT_YET_WHOLE}
     assert [name(page) for page, first in firsts.items() if not COMMAND.match(first)] == []
     assert firsts
+    unchecked = [name(page) for page in PAGES if "```py\n" in page.read_text()]
+    assert unchecked == [], "Show code that cannot run here, as on a cloud's store, as inline code."
 
 
 def test_no_example_uses_a_name_from_elsewhere(tmp_path):
