@@ -1,9 +1,11 @@
 """When a replica dies, the others save the last finished step, or say why they cannot."""
 
+import math
 import os
 import signal
 import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 from shoal.checkpoint import rescue
+from shoal.cluster.mailbox import Mailbox
 from shoal.training.host_update import HostUpdate
 from tests.support.harness import Died, attempt, run
 
@@ -153,6 +156,136 @@ def test_a_state_that_is_not_whole_is_not_saved_and_the_job_says_so(tmp_path, re
     assert not list(tmp_path.glob("run/step-*"))
 
 
+def steps_in(folder):
+    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
+
+
+def die(strategy, victim=1):
+    if strategy.replica_id == victim:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def reset_and_die(strategy, step, objects):
+    objects["total"] += strategy.replica_id
+    objects["total"] *= step != 3
+    step == 4 and die(strategy)
+
+
+def fill_own_rows(strategy, step, objects):
+    objects["table"][100 + strategy.replica_id] = 1
+    step == 4 and die(strategy)
+
+
+def diverge(strategy, step, objects):
+    if step == 4:
+        objects["model"].bias.data.fill_(math.nan)
+        die(strategy)
+
+
+def unfreeze(strategy, step, objects):
+    if step == 4:
+        objects["optimizer"].add_param_group({"params": [objects["model"].bias]})
+        die(strategy)
+        strategy.barrier()
+
+
+HAZARDS = {  # What the loop does just before `save`; the steps that are saved; and what is said.
+    "a state that is alike only when reset": (reset_and_die, [3], "saved step 3"),
+    "a large table with a few own rows": (fill_own_rows, [], "too much of `table` differs"),
+    "weights that have diverged": (diverge, [3], "saved step 3"),
+    "a new group of parameters": (unfreeze, [], "`optimizer` had changed"),
+    "nothing": (lambda strategy, step, _: step == 4 and die(strategy), [4], "had not reached"),
+}
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_survivors_never_save_a_step_that_the_job_should_not_resume_from(tmp_path, name):
+    before_save, steps, phrase = HAZARDS[name]
+
+    def job(strategy):
+        rescue.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
+        model = strategy.prepare(nn.Linear(2, 1))
+        objects = {"model": model, "optimizer": torch.optim.SGD([model.weight], 0.1)}
+        objects |= {"total": torch.zeros(()), "table": torch.zeros(1 << 19)}
+        saver = shoal.Checkpointer(strategy, tmp_path, every=99, **objects)
+        for step in range(1, 5):
+            before_save(strategy, step, objects)
+            saver.save(step)
+
+    assert isinstance(attempt(2, job)[0], shoal.ReplicaLostError)
+    assert phrase in (tmp_path / "said").read_text()
+    assert steps_in(tmp_path) == steps
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_a_rescue_never_displaces_the_best_model(tmp_path, has_optimizer):
+    def job(strategy):
+        objects = {"model": strategy.prepare(nn.Linear(2, 1))}
+        if has_optimizer:
+            objects["optimizer"] = torch.optim.SGD(objects["model"].parameters())
+        best = shoal.Checkpointer(strategy, tmp_path, every=99, keep=1, **objects)
+        for step in range(1, 4):
+            best.save(step, force=step == 1)
+        die(strategy)
+        strategy.barrier()
+
+    assert isinstance(attempt(2, job)[0], shoal.ReplicaLostError)
+    assert steps_in(tmp_path) == ([1, 3] if has_optimizer else [1])
+
+
+def test_weights_updated_by_hand_are_saved_by_the_checkpointer_in_use(tmp_path):
+    def job(strategy):
+        model = strategy.prepare(nn.Linear(2, 1))
+        start = shoal.Checkpointer(strategy, tmp_path / "start", model=model)
+        saver = shoal.Checkpointer(strategy, tmp_path / "run", every=99, model=model)
+        start.restore()
+        for step in range(saver.restore() + 1, 9):
+            step == 4 and die(strategy)
+            model(torch.rand(1, 2) + strategy.replica_id).sum().backward()
+            model.weight.data -= model.weight.grad
+            saver.save(step)
+
+    assert isinstance(attempt(2, job)[0], shoal.ReplicaLostError)
+    assert steps_in(tmp_path / "run") == [3]
+
+
+def test_a_step_that_a_slow_survivor_may_yet_update_is_not_saved(tmp_path):
+    def job(strategy):
+        rescue._TINY_BYTES, os.environ["SHOAL_MAILBOX"] = 0, str(tmp_path)
+        model = strategy.prepare(nn.Linear(2, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        saver = shoal.Checkpointer(strategy, tmp_path, every=99, model=model, optimizer=optimizer)
+        for step in range(1, 4):
+            model(torch.rand(1, 2) + strategy.replica_id).sum().backward()
+            if (
+                step == 3 and strategy.replica_id == 2
+            ):  # Replica 1 is lost as it waits for this one.
+                time.sleep(0.3)
+                Mailbox(tmp_path).tell_lost([1])
+                time.sleep(60)
+            optimizer.step()
+            saver.save(step)
+
+    assert isinstance(attempt(3, job, wait_for=[0])[0], shoal.ReplicaLostError)
+    assert "an update of the weights had begun" in Mailbox(tmp_path).rescue(0).text
+
+
+def test_weights_are_copied_only_where_that_is_a_small_part_of_a_step(tmp_path):
+    def job(strategy):
+        model = strategy.prepare(nn.Linear(512, 512))
+        saver = shoal.Checkpointer(strategy, tmp_path, every=99, model=model)
+        saver.restore()
+        now, is_copied = [0.0], []
+        rescue.time = SimpleNamespace(monotonic=lambda: now[0], thread_time=lambda: 0.0)
+        for step, seconds in enumerate([0, 0.002, 1, 0.002], 1):
+            now[0] += seconds
+            saver.save(step)
+            is_copied.append(all(note.is_all_copied for note in saver._rescue._snapshots[0].notes))
+        return is_copied
+
+    assert run(2, job)[0][1:] == [False, True, False]
+
+
 def test_a_replica_that_hangs_or_accumulates_leaves_the_last_whole_step(tmp_path):
     def job(strategy):
         model = strategy.prepare(nn.Linear(2, 1))
@@ -183,8 +316,9 @@ def test_a_state_that_is_costly_to_read_is_soon_left_alone(tmp_path):
     def job(strategy):
         rescue._COSTLY_FRACTION = 0  # On a busy machine, any step may take long.
         saver = shoal.Checkpointer(strategy, tmp_path, every=99, costly=(costly := Costly()))
+        saver.restore()
         for step in range(1, 20):
             saver.save(step)
         return costly.reads
 
-    assert max(run(2, job)) < 8
+    assert 3 < max(run(2, job)) < 12

@@ -10,9 +10,10 @@ from torch import nn
 import shoal
 from tests.support.harness import run, script
 
-# Its argument has the size to ask for at some steps. At a size of -1 the chief dies instead.
+# Its argument has the size to ask for at some steps. At a size of -1 the chief dies instead, and
+# at -3 it hangs just after asking for 3.
 TRAIN = """
-    import json, os, pathlib, sys, torch, shoal
+    import json, os, pathlib, sys, time, torch, shoal
     from torch.utils.data import DataLoader, TensorDataset
 
     def train(strategy, sizes):
@@ -36,7 +37,10 @@ TRAIN = """
                 step += 1
                 if size := sizes.get(str(step)):
                     try:
-                        strategy.resize(size) if size > 0 else strategy.is_chief and os._exit(3)
+                        if size > 0 or size == -3:
+                            strategy.resize(abs(size))
+                        if size < 0 and strategy.is_chief:
+                            time.sleep(600) if size == -3 else os._exit(3)
                     except shoal.ShoalError as error:
                         strategy.print(error)
                 strategy and saver.save(step)
@@ -74,6 +78,12 @@ def test_with_no_restart_left_the_survivors_still_save(tmp_path, start):
     assert [path.name for path in tmp_path.glob("run/step-*")] == ["step-000000007"]
 
 
+def test_a_replica_that_hangs_is_not_waited_for_and_undoes_no_request_to_resize(tmp_path, start):
+    options = "-n 2 --max-restarts 1 --timeout 5 --grace 600"
+    job = start([script(tmp_path, TRAIN), '{"4": -3}'], options)
+    job.ends(0, "Replica 0 has been missing", "saved step 4, the last", "from step 4 on 3")
+
+
 def test_what_cannot_be_resized_is_refused_and_training_goes_on(tmp_path):
     def job(strategy):
         model = strategy.prepare(nn.Linear(2, 1))
@@ -108,7 +118,8 @@ def test_every_checkpointer_that_the_job_resumes_from_saves_first(tmp_path):
             shoal.Checkpointer(strategy, tmp_path / name, every=9, tensor=tensor)
             for name, tensor in {"one": one, "other": other}.items()
         ]
-        for saver in savers:
+        start = shoal.Checkpointer(strategy, tmp_path / "start", tensor=other)
+        for saver in [*savers, start]:  # The last only loads, so it is not waited for.
             saver.restore()
         strategy.resize(1)
         best.save(1)

@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -146,7 +147,7 @@ def kill_one(job, folder, chance, dead):
         return dead.isdisjoint(pids) and set(doings) - {"starting", "restored"} and pids
 
     def starts():
-        return [int(line.split()[2]) for line in log(folder).splitlines() if "from step" in line]
+        return [*map(int, re.findall(r"from step (\d+) on", log(folder)))]
 
     pids, before = until(have_stepped), len(until(starts))
     victim, first = chance.randrange(REPLICAS), starts()[-1] + chance.randint(1, 3)

@@ -91,9 +91,8 @@ class Checkpointer:
         self._number = next(_numbers)
         self._next_size: int | None = None  # What `strategy.resize` has asked for.
         self._has_saved_to_resize = False
-        self._mailbox = Mailbox.of_launcher()
-        if self._mailbox is not None:
-            self._mailbox.tell_of_checkpointer()
+        if mailbox := Mailbox.of_launcher():
+            mailbox.tell_of_checkpointer()
         local.checkpointers.add(self)
 
     @compat.eager
@@ -131,11 +130,11 @@ class Checkpointer:
         step = require_whole_number("`step`", step, 0)
         # Of several checkpointers, the one with the most entries handles SIGTERM.
         self._notice.claim = len(self._entries)
-        is_mid_step = self._local.replicas[0].progress.is_accumulating and self._has_optimizer
-        next_size = None if is_mid_step else self._next_size
-        force = bool(force or next_size)
         if self._writer is None and not self._is_independent:
             self._claim(is_together=True)
+        is_mid_step = self._local.replicas[0].progress.is_accumulating and self._has_optimizer
+        next_size = None if is_mid_step else self._size_to_save_for
+        force = bool(force or next_size)
         is_due, is_last = self._agree(step, force or step % self._every == 0)
         if self._writer is None:
             self._claim(is_together=is_due or is_last)
@@ -183,12 +182,22 @@ class Checkpointer:
         )
 
     @property
-    def _rank(self) -> tuple[int, bool, int]:
-        return len(self._entries), self._restored_at > -math.inf, -self._number
+    def _rank(self) -> tuple[float, ...]:
+        """Among equals, one that only loads a start, or served an earlier phase, comes second."""
+        is_in_use = self._has_restored and self._has_saved
+        return len(self._entries), is_in_use, self._restored_at, -self._number
+
+    @property
+    def _has_restored(self) -> bool:
+        return self._restored_at > -math.inf
 
     @property
     def _is_resumed_from(self) -> bool:
-        return self._restored_at > -math.inf and self._is_main
+        return self._has_restored and self._is_main
+
+    @property
+    def _size_to_save_for(self) -> int | None:
+        return self._next_size if self._next_size and self._is_resumed_from else None
 
     def _shares_objects_with(self, other: "Checkpointer") -> bool:
         return not set(map(id, other._objects)).isdisjoint(map(id, self._objects))
@@ -198,25 +207,24 @@ class Checkpointer:
         has_failed = self._background is not None and self._background.failure is not None
         with ExitStack() as stack:
             extra = Enclosure()
-            if self._rescue is not None and self._is_main:
-                extra = stack.enter_context(self._rescue.taking_snapshot(step))
+            # One that can resume no training may be for the best model, which this step is not.
+            if self._rescue and (self._has_restored or self._has_optimizer) and self._is_main:
+                extra = stack.enter_context(self._rescue.taking_snapshot(step, self._has_restored))
             if self._is_independent:
                 return agreement.at_own_pace(group, step, is_due, has_failed)
             return agreement.in_step(group, step, is_due, has_failed, extra)
 
     def _resize_to(self, replicas: int | None) -> None:
-        self._next_size = replicas if self._is_resumed_from else None
+        self._next_size = replicas
         self._has_saved_to_resize = False
 
     def _leave_to_resize(self, step: int, replicas: int) -> None:
         """Any others that the job resumes from get the rest of this step to save too."""
         is_second_time, self._has_saved_to_resize = self._has_saved_to_resize, True
-        others = [each for each in self._local.checkpointers if each._next_size]
+        others = [each for each in self._local.checkpointers if each._size_to_save_for]
         is_ready = is_second_time or all(each._has_saved_to_resize for each in others)
         # One that was dropped may linger on some replicas only, so all go by the same answer.
         if any(self._group.all_gather(is_ready, "Checkpointer.save(), resizing").values()):
-            assert self._mailbox is not None
-            self._mailbox.tell_next_size(self._everyone.rank, replicas)
             if self._group.rank == 0:
                 log.warning("shoal: saved step %d, to go on at size %d.", step, replicas)
             raise SystemExit(preemption.EXIT_CODE)

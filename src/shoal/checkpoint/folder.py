@@ -168,7 +168,12 @@ class Folder:
         finally:
             self.abandon(partial)
 
-    def add_first(self, checkpoint: Checkpoint, before_commit: Callable[[], object] = bool) -> bool:
+    def add_first(
+        self,
+        checkpoint: Checkpoint,
+        before_commit: Callable[[], object] = bool,
+        prunes: bool = True,
+    ) -> bool:
         """Write it, unless another process of this job does, or the folder has got as far.
 
         This is for the survivors of a death, who cannot ask one another, and who take no lock since
@@ -197,7 +202,8 @@ class Folder:
                 before_commit()
                 _commit(partial, manifest, final if _is_hidden(partial) else place)
                 has_written = True
-                self._prune()
+                if prunes:
+                    self._prune()
         except OSError as error:
             with suppress(OSError):
                 if has_written or not is_needed():

@@ -2,11 +2,12 @@
 
 What is small is copied. What is large is only *watched*: the note refers to the live tensor, and
 can tell later whether that has changed. *Weights*, which here include an optimizer's state, change
-only when an optimizer steps, so unless they are tiny in all, they are watched whatever their size.
+only when an optimizer steps, so unless all can be copied cheaply, even small ones are watched.
 """
 
 import copy
 import json
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
@@ -38,11 +39,16 @@ class Fingerprint(NamedTuple):
 
 @final
 class Note:
-    """One entry's states, for this process's replicas, as they were when this was made."""
+    """One entry's states, for this process's replicas, as they were when this was made.
 
-    def __init__(self, entry: Entry, copies_weights: bool) -> None:
+    Its fingerprint has only samples of what is large, unless it `is_thorough`.
+    """
+
+    def __init__(self, entry: Entry, copies_weights: bool, is_thorough: bool) -> None:
         self.entry = entry
-        self.weight_bytes = 0
+        self.weight_bytes = self.weight_count = 0
+        self._form = entry.form()
+        self._parameters: list[Tensor] = []  # Or their copies.
         self._watched: list[tuple[Tensor, tuple[Any, ...]]] = []
         self._large: set[int] = set()  # The addresses of what is watched, or is a weight's copy.
         self._frozen_weights: Sequence[Tensor] = ()
@@ -51,11 +57,13 @@ class Note:
             self._frozen_weights = weights = frozen.weights
             self._versions = [*map(compat.version, weights)]
             self.weight_bytes = sum(map(attrgetter("nbytes"), weights))
+            self.weight_count = len(weights)
             self._get_states, self.small_bytes = frozen.states, frozen.nbytes
             self.fingerprint = Fingerprint(frozen.fingerprint, 0)
             return
         self.small_bytes = 0
         self._copies_weights = copies_weights
+        self._is_thorough = is_thorough and entry.kind != "optimizer"
         self._is_optimizer = entry.kind == "optimizer"
         self._leaves: list[object] = []
         self._samples: list[bytes] = []
@@ -77,9 +85,16 @@ class Note:
         return not (self._watched or self._frozen_weights)
 
     def has_changed(self) -> bool:
-        if self._versions != [*map(compat.version, self._frozen_weights)]:
-            return True
-        return any(self._mark(tensor) != mark for tensor, mark in self._watched)
+        return (
+            self._form != self.entry.form()
+            or self._versions != [*map(compat.version, self._frozen_weights)]
+            or any(self._mark(tensor) != mark for tensor, mark in self._watched)
+        )
+
+    def has_diverged(self) -> bool:
+        """Whether a parameter holds NaN or infinity. Minus infinity may be a mask."""
+        real = (each for each in self._parameters if each.is_floating_point() and each.numel())
+        return not all(each.detach().max() < math.inf for each in real)
 
     def encode(self) -> bytes:
         """Its small parts."""
@@ -122,16 +137,20 @@ class Note:
 
     def _keep(self, tensor: Tensor) -> Tensor:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-        is_weight = type(tensor) is nn.Parameter or self._is_optimizer
+        is_parameter = type(tensor) is nn.Parameter
+        is_weight = is_parameter or self._is_optimizer
         if is_plain and (is_weight or tensor.nbytes > _LARGEST_COPY_BYTES):
             self.weight_bytes += tensor.nbytes if is_weight else 0
+            self.weight_count += is_weight
             mark = self._mark(tensor)
-            self._samples.append(mark[-1])
+            self._samples.append(b"%d" % digest(tensor) if self._is_thorough else mark[-1])
             if is_weight and self._copies_weights:
                 tensor = tensor.detach().clone()
             else:
                 self._watched.append((tensor, mark))
             self._large.add(tensor.data_ptr())
+            if is_parameter:
+                self._parameters.append(tensor)
             return tensor
         tensor = tensor.detach().clone()
         if is_plain and tensor.is_cpu and tensor.is_contiguous():

@@ -8,14 +8,17 @@ Then the newest snapshot that is not *torn*, by a later change to what it only w
 """
 
 import logging
+import math
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import ne
 from typing import Any, final
 
+from shoal.base.errors import name_replicas
 from shoal.base.forks import Creator
 from shoal.checkpoint import saving
 from shoal.checkpoint.agreement import Enclosure
@@ -24,7 +27,7 @@ from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Checkpoint
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.notes import Note
-from shoal.cluster.deadline import rescuers
+from shoal.cluster.deadline import Loss, rescuers
 from shoal.cluster.mailbox import Mailbox, RescueReport
 from shoal.groups.calls import named
 from shoal.strategies.local import LocalReplicas
@@ -32,17 +35,22 @@ from shoal.strategies.local import LocalReplicas
 log = logging.getLogger("shoal")
 
 _SHARING = named("Checkpointer.save(), sharing what differs between replicas")
-_TINY_BYTES = 2 << 20  # Weights that take no more in all are copied, and so can never be torn.
+# Weights that take no more in all are copied, and so cannot be torn; but only if that should take
+# at most so long, or such a part of a step.
+_TINY_BYTES, _CHEAP_SECONDS, _CHEAP_FRACTION = 2 << 20, 0.0005, 0.02
+_SECONDS_PER_BYTE, _SECONDS_PER_TENSOR = 1e-9, 1e-5  # To copy, with cold caches.
 _MOST_SHARED_BYTES = 4 << 20  # From all processes together, in each step.
 # Snapshots stop once this many in a row have each taken so long, and such a part of their step.
-_COSTLY_STEPS, _COSTLY_SECONDS, _COSTLY_FRACTION = 3, 0.02, 0.1
+_COSTLY_STEPS, _COSTLY_SECONDS, _COSTLY_FRACTION = 3, 0.005, 0.1
+_LONGEST_SAMPLING = 1024  # Large tensors are compared in full at steps 1, 2, 4... up to this apart.
 
 
 @dataclass
 class _Snapshot:
     step: int
     notes: list[Note]
-    updates: int  # How many optimizer steps had begun.
+    updates: tuple[int, int]  # How many optimizer steps had been offered, and had begun.
+    is_compared: bool = False  # Whether every replica has reached this `save`.
     obstacle: str = ""  # Why it cannot be written.
     differing: dict[str, list[bytes]] = field(default_factory=dict)  # Each process's, by entry.
 
@@ -55,8 +63,13 @@ class Rescue:
         self._entries, self._local, self._folder = entries, local, folder
         self._obstacle = _lasting_obstacle(entries, local)
         self._snapshots: list[_Snapshot] = []  # The newest first. Two only during the exchange.
+        self._has_optimizer = any(entry.kind == "optimizer" for entry in entries)
+        self._exchanges = 0
         self._are_alike = False  # Whether replicas held the same states at the last exchange.
-        self._copies_weights = False
+        self._have_differed = False  # In more than their random streams, at any exchange.
+        self._large_difference = ""  # What the last thorough exchange found, and samples may miss.
+        self._may_prune = False
+        self._copying_seconds: float | None = None  # For the weights. Unknown until a snapshot.
         self._costly_steps, self._costliest = 0, ""
         self._ended_at = time.monotonic()
         self._lock = threading.Lock()  # Several threads may each lose a connection.
@@ -66,10 +79,11 @@ class Rescue:
             weakref.finalize(self, _withdraw, *arguments).atexit = False
 
     @contextmanager
-    def taking_snapshot(self, step: int) -> Iterator[Enclosure]:
+    def taking_snapshot(self, step: int, is_resumed_from: bool) -> Iterator[Enclosure]:
         """Meanwhile all processes are to exchange what this gives."""
+        self._may_prune = is_resumed_from  # Otherwise its steps may have been chosen, as the best.
         # Gradients are not saved, so in mid-accumulation the previous snapshot is the one to keep.
-        is_accumulating = self._local.replicas[0].progress.is_accumulating
+        is_accumulating = self._local.replicas[0].progress.is_accumulating and self._has_optimizer
         has_rival = bool(rescuers) and self not in rescuers
         if self not in rescuers:
             rescuers.clear()
@@ -83,9 +97,9 @@ class Rescue:
             snapshot.obstacle = "another checkpointer saves other objects in between"
         fingerprints = [number for note in snapshot.notes for number in note.fingerprint]
         small_bytes = [note.small_bytes for note in snapshot.notes]
-        # A replica may die before it gets here. If it has had nothing of its own, none is lacking.
+        # A replica may die before it gets here. If it never had a state of its own, none is lost.
         earlier = self._snapshots
-        if self._are_alike:
+        if self._are_alike and not self._have_differed:
             self._snapshots = [snapshot, *earlier]
 
         def confirm(everyone: list[Any]) -> None:
@@ -108,13 +122,14 @@ class Rescue:
             rescuers.discard(self)
             self._tell(RescueReport())
 
-    def rescue(self) -> None:
+    def rescue(self, loss: Loss) -> None:
         """Write the newest snapshot that can be, and say how that went. This raises nothing."""
         with self._lock:
             if self not in rescuers:
                 return
+            self._tell(RescueReport(is_writing=True))
             try:
-                report = self._write_newest()
+                report = self._write_newest(loss)
             except Exception as error:  # The loss of the replica is the error to raise.
                 report = self._failure(str(error).rstrip("."))
             rescuers.discard(self)
@@ -124,22 +139,33 @@ class Rescue:
 
     # ---- In each step ----
 
+    @property
+    def _is_thorough(self) -> bool:
+        """Whether the coming exchange is to compare large tensors in full."""
+        number = self._exchanges + 1
+        return number.bit_count() == 1 or number % _LONGEST_SAMPLING == 0
+
     def _take(self, step: int) -> _Snapshot:
+        if self._copying_seconds is None:
+            self._copying_seconds = math.inf
+            self._take(step)  # Only to measure the weights.
+        step_seconds, is_thorough = time.monotonic() - self._ended_at, self._is_thorough
+        copies_weights = self._copying_seconds <= max(
+            _CHEAP_SECONDS, _CHEAP_FRACTION * step_seconds
+        )
         snapshot, seconds = _Snapshot(step, [], self._updates()), {}
         for entry in self._entries:
             start = time.thread_time()  # Unlike the clock, it ignores a busy machine.
             try:
-                snapshot.notes.append(Note(entry, self._copies_weights))
+                snapshot.notes.append(Note(entry, copies_weights, is_thorough))
             except Exception as error:  # Such as a lazy model. A step that is due raises it.
                 snapshot.obstacle = f"reading `{entry.name}` raised {error!r}"
             seconds[entry.name] = time.thread_time() - start
-        is_tiny = sum(note.weight_bytes for note in snapshot.notes) <= _TINY_BYTES
-        if is_tiny != self._copies_weights:
-            self._copies_weights = is_tiny
-            return self._take(step)
-        began_at, self._ended_at = self._ended_at, time.monotonic()
-        limit = max(_COSTLY_SECONDS, _COSTLY_FRACTION * (self._ended_at - began_at))
-        self._costly_steps = self._costly_steps + 1 if sum(seconds.values()) > limit else 0
+        self._copying_seconds = _seconds_to_copy_weights(snapshot.notes)
+        self._ended_at = time.monotonic()
+        limit = max(_COSTLY_SECONDS, _COSTLY_FRACTION * step_seconds)
+        if not is_thorough:
+            self._costly_steps = self._costly_steps + 1 if sum(seconds.values()) > limit else 0
         self._costliest = max(seconds, key=seconds.__getitem__)
         return snapshot
 
@@ -157,7 +183,11 @@ class Rescue:
             self._tell(self._failure(self._obstacle))
             if self._local.workers.rank == 0:
                 log.warning("shoal: %s, so a death will cost unsaved steps.", self._obstacle)
-        snapshot.obstacle = self._obstacle or max(obstacles)
+        if is_thorough := self._is_thorough:
+            self._large_difference = ""
+        self._exchanges += 1
+        snapshot.is_compared = True
+        snapshot.obstacle = self._obstacle or max(obstacles) or self._large_difference
         self._are_alike = not snapshot.obstacle and all(f == fingerprints[0] for f in fingerprints)
         if self._are_alike or snapshot.obstacle:
             return
@@ -165,44 +195,57 @@ class Rescue:
         shared, nbytes = [], 0
         for index, note in enumerate(snapshot.notes):
             small_differs, large_differs = differs[2 * index : 2 * index + 2]
+            self._have_differed |= (small_differs or large_differs) and note.entry.kind != "random"
             if small_differs:
                 shared.append(note)
                 nbytes += sum(theirs[index] for theirs in small_bytes)
             if large_differs or nbytes > _MOST_SHARED_BYTES:
                 snapshot.obstacle = f"too much of `{note.entry.name}` differs between replicas"
+                if is_thorough and large_differs:
+                    self._large_difference = snapshot.obstacle
                 return
         for note in shared:
             everyones = self._local.workers.all_gather_bytes(_SHARING, note.encode())
             snapshot.differing[note.entry.name] = everyones
 
-    def _updates(self) -> int:
-        return sum(replica.step.updates_begun for replica in self._local.replicas)
+    def _updates(self) -> tuple[int, int]:
+        steps = [replica.step for replica in self._local.replicas]
+        return sum(s.updates_offered for s in steps), sum(s.updates_begun for s in steps)
 
     # ---- After a loss ----
 
-    def _write_newest(self) -> RescueReport:
-        obstacle = self._obstacle
-        for snapshot in [] if obstacle else self._snapshots:
-            if not (obstacle := snapshot.obstacle or self._tear_in(snapshot)):
-                return self._write(snapshot)
+    def _write_newest(self, loss: Loss) -> RescueReport:
+        if obstacle := self._obstacle:
+            return self._failure(obstacle)
+        await_writes(self._folder, self._local.store.timeout)  # The job may fall back on that.
+        for snapshot in self._snapshots:
+            obstacle = snapshot.obstacle or self._tear_in(snapshot, loss) or _divergence(snapshot)
+            if not obstacle:
+                return self._write(snapshot, loss)
         return self._failure(obstacle) if obstacle else RescueReport()
 
-    def _write(self, snapshot: _Snapshot) -> RescueReport:
+    def _write(self, snapshot: _Snapshot, loss: Loss) -> RescueReport:
         def require_whole() -> None:  # Another thread may have gone on training meanwhile.
-            if tear := self._tear_in(snapshot):
+            if tear := self._tear_in(snapshot, loss):
                 raise RuntimeError(tear)
 
-        await_writes(self._folder, self._local.store.timeout)
-        if not self._folder.add_first(self._assemble(snapshot), require_whole):
+        if not self._folder.add_first(self._assemble(snapshot), require_whole, self._may_prune):
             return RescueReport()
         text = f"saved step {snapshot.step}, the last that was finished, in {self._folder.path}."
+        if not snapshot.is_compared:
+            text += (
+                f" {name_replicas(loss.replicas).capitalize()} had not reached `save`, so the "
+                "state is the survivors'. It had been the same at every earlier step."
+            )
         return RescueReport(step=snapshot.step, text=text)
 
-    def _tear_in(self, snapshot: _Snapshot) -> str:
-        watching = [note for note in snapshot.notes if not note.is_all_copied]
-        if self._updates() != snapshot.updates and any(note.weight_bytes for note in watching):
+    def _tear_in(self, snapshot: _Snapshot, loss: Loss) -> str:
+        offered, begun = map(ne, self._updates(), snapshot.updates)
+        # A slow survivor may yet find every message there, and update what a host's replicas share.
+        may_be_updated = begun or (offered and not loss.stops_all)
+        if may_be_updated and any(n.weight_bytes and not n.is_all_copied for n in snapshot.notes):
             return f"an update of the weights had begun since step {snapshot.step}"
-        for note in watching:
+        for note in snapshot.notes:
             if note.has_changed():
                 return f"`{note.entry.name}` had changed since step {snapshot.step}"
         return ""
@@ -241,6 +284,20 @@ def _lasting_obstacle(entries: Sequence[Entry], local: LocalReplicas) -> str:
                 return f"under {name} each replica has a state of its own"
     if local.workers.on_nccl:  # The host runs ahead, and an aborted collective leaves garbage.
         return "a GPU may already have applied gradients that NCCL never delivered"
+    return ""
+
+
+def _seconds_to_copy_weights(notes: Sequence[Note]) -> float:
+    nbytes, count = sum(n.weight_bytes for n in notes), sum(n.weight_count for n in notes)
+    seconds = nbytes * _SECONDS_PER_BYTE + count * _SECONDS_PER_TENSOR
+    return seconds if nbytes <= _TINY_BYTES else math.inf
+
+
+def _divergence(snapshot: _Snapshot) -> str:
+    """The lost replica may have raised for that very reason, and a restart is to go back."""
+    for note in snapshot.notes:
+        if note.has_diverged():
+            return f"`{note.entry.name}` held NaN or infinity at step {snapshot.step}"
     return ""
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakSet
 
 import torch
@@ -35,8 +35,15 @@ _site = ContextVar[str | None]("site", default=None)
 choose_timeout = environment.timeout
 
 
+class Loss(NamedTuple):
+    """Why a wait has failed."""
+
+    replicas: Collection[int]  # Those that are gone, or too late.
+    stops_all: bool  # One that is gone never made this call, so no survivor can get past it.
+
+
 class Rescuer(Protocol):
-    def rescue(self) -> None: ...
+    def rescue(self, loss: Loss) -> None: ...
 
 
 # They may save the job's work, before the loss of a replica unwinds the loop that holds it.
@@ -108,7 +115,7 @@ class Deadline:
         where = f"in {doing}{call_site()}"
         if lost or waited >= self.timeout:
             for rescuer in list(rescuers):
-                rescuer.rescue()
+                rescuer.rescue(Loss(lost or absent, stops_all=not lost.keys().isdisjoint(absent)))
         if lost:
             what = " and ".join(f"{who} {fate}" for fate, who in holders(lost).items())
             raise ReplicaLostError(

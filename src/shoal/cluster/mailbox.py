@@ -17,7 +17,8 @@ class RescueReport(NamedTuple):
 
     is_pending: bool = False  # It has a step to save, so the launcher is to wait.
     step: int = -1  # The one that it has saved.
-    text: str = ""
+    text: str = ""  # How that went, or why it will not try.
+    is_writing: bool = False
 
 
 @final
@@ -69,7 +70,7 @@ class Mailbox:
         self._write(f"size-{rank}", replicas)
 
     def next_size(self, rank: int) -> int:
-        """How many replicas that worker has asked for as it left; or 0."""
+        """How many replicas that worker has asked for; or 0."""
         return int(self._read(f"size-{rank}", 0))
 
     def _write(self, name: str, value: object) -> None:

@@ -69,16 +69,17 @@ class Source(ABC):
 
     def lengths(self) -> dict[str, int | None]:
         """Sizes on which all processes must agree."""
-        return {
-            "number of rows": length_of(getattr(self.loader, "dataset", None)),
-            "batch size": getattr(self.loader, "batch_size", None),
-            "number of batches": self.length(),
-        }
+        return self._sizes() | {"number of batches": self.length()}
 
     def sizes_behind_position(self) -> dict[str, int | None]:
         """Those of `lengths` that must not change, if a place in an epoch is to mean the same."""
-        lengths = self.lengths()
-        return {name: lengths[name] for name in ("number of rows", "batch size")}
+        return self._sizes()
+
+    def _sizes(self) -> dict[str, int | None]:
+        return {
+            "number of rows": length_of(getattr(self.loader, "dataset", None)),
+            "batch size": getattr(self.loader, "batch_size", None),
+        }
 
     def check_items(self, workers: Group) -> None:  # noqa: B027
         """Warn if processes seem to hold different data, and reading will not show it."""

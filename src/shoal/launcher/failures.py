@@ -34,6 +34,10 @@ class Failure:
         return self.kind == ReplicaLostError.__name__
 
     @property
+    def is_stall(self) -> bool:
+        return self.kind == StallError.__name__
+
+    @property
     def is_crash(self) -> bool:
         """Whether it is more than SIGTERM and its consequences would explain."""
         return not self.is_consequence and self.exit_code not in (STOPPED, -signal.SIGTERM)

@@ -73,26 +73,32 @@ class Generation:
         return self.workers.failures() + (self._servers.failures() if self._servers else [])
 
     def next_size(self) -> int:
-        """The replicas that the workers asked for as they left; or 0."""
-        codes = self.workers.exit_codes()
-        left = [rank for rank, code in codes.items() if code is not None]
-        return max(map(self._mailbox.next_size, left), default=0)
+        """The replicas that the workers had asked for when they left or died; or 0."""
+        return max((self._mailbox.next_size(f.rank) for f in self.workers.failures()), default=0)
 
     def has_checkpointer(self) -> bool:
         return self._mailbox.has_checkpointer()
 
-    def await_rescue(self, lost: Collection[int]) -> str:
+    def await_rescue(self, lost: Collection[int], has_stalled: bool) -> str:
         """Let the survivors save their last step, within the grace period. Returns how that went.
 
-        Only those that have a step to save are waited for.
+        All have the same step, so once one has saved it, only a write is waited for: the rest may
+        hang. If the job `has_stalled`, one has tried, though perhaps on another host.
         """
         mailbox, grace = self._mailbox, self._plan.grace_seconds
         mailbox.tell_lost(lost)
         deadline = time.monotonic() + grace
         while True:
             codes = self.workers.exit_codes()
-            reports = {rank: mailbox.rescue(rank) for rank in codes if rank not in lost}
-            late = [r for r, report in reports.items() if report.is_pending and codes[r] is None]
+            failed = {failure.rank for failure in self.workers.failures()}  # They may linger.
+            reports = {rank: mailbox.rescue(rank) for rank in codes}
+            is_settled = has_stalled or any(report.step >= 0 for report in reports.values())
+            late = [
+                rank
+                for rank, report in reports.items()
+                if codes[rank] is None and rank not in failed
+                if report.is_writing or (report.is_pending and not is_settled)
+            ]
             if not late or time.monotonic() > deadline:
                 break
             time.sleep(0.005)

@@ -255,7 +255,8 @@ class _Supervisor:
         return FailureReport(job.failures + lost, remark)
 
     def _on_failures(self, failures: list[Failure]) -> Next | FailureReport:
-        self._await_rescue([f.rank for f in failures if not (f.is_ps or f.is_consequence)])
+        lost = [f.rank for f in failures if not (f.is_ps or f.is_consequence)]
+        self._await_rescue(lost, has_stalled=any(failure.is_stall for failure in failures))
         remark, limit = self._tolerated.explain(failures), self._plan.max_restarts
         if limit and any(failure.forbids_restart for failure in failures):
             return FailureReport(failures, "A restart would resume another run, so none is made.")
@@ -266,8 +267,8 @@ class _Supervisor:
             remark = f"{remark}\nNo restart is left of --max-restarts {limit}.".lstrip()
         return FailureReport(failures, remark)
 
-    def _await_rescue(self, lost: list[int]) -> None:
-        if outcome := self._generation.await_rescue(lost):
+    def _await_rescue(self, lost: list[int], has_stalled: bool = False) -> None:
+        if outcome := self._generation.await_rescue(lost, has_stalled):
             say(outcome)
 
     def _finish(self) -> Next:

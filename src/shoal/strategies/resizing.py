@@ -24,6 +24,8 @@ def request(local: LocalReplicas, replicas: int) -> None:
     is_change = replicas != local.context.size
     if is_change and (obstacle := max(obstacles)):
         raise ShoalError(f"The job cannot resize to {replicas}: {obstacle}. {_GOES_ON}")
+    if mailbox := Mailbox.of_launcher():  # Now, so that a death before the save does not undo it.
+        mailbox.tell_next_size(local.workers.rank, replicas if is_change else 0)
     for checkpointer in local.checkpointers:
         checkpointer._resize_to(replicas if is_change else None)
 

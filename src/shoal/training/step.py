@@ -46,6 +46,7 @@ class SynchronousStep:
     def __init__(self, replica: "Replica") -> None:
         self.no_sync_depth = 0  # How many `no_sync` blocks are open.
         self.is_paused = False  # Under `alone`, a backward is this replica's own business.
+        self.updates_offered = 0  # From each on, the others may begin an update without waiting.
         self.updates_begun = 0  # From each on, the weights may be part old and part new.
         self.reducer = choose_reducer(replica.group)
         self.tracker = Tracker(self, replica)
@@ -165,6 +166,7 @@ class SynchronousStep:
     def _begin_update(self, tracked: TrackedOptimizer) -> None:
         """See that all have the same hyperparameters, gradients and weights; then hand over."""
         self.tracker.follow_parameters(tracked)
+        self.updates_offered += 1
         steps = self._exchange_step_messages(tracked)
         if len(steps) > 1 or self._unreduced:
             self._reduce_before_step(tracked, steps)

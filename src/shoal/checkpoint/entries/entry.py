@@ -80,6 +80,10 @@ class Entry(ABC):
         """What to store beside the states, so that `misfits` can judge them."""
         return {}
 
+    def form(self) -> object:
+        """What `about` rests on that a loop may change. This is called after every step."""
+        return None
+
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         """The reasons why this could not load the state."""
         return iter(())

@@ -64,6 +64,9 @@ class _Position(Entry):
     def freeze(self, copies_weights: bool) -> Frozen:
         return Frozen(self.states().copy)
 
+    def form(self) -> object:
+        return self.about()
+
     def load(self, states: Sequence[Any]) -> None:
         self.thing.load_state_dict(states[0])
 

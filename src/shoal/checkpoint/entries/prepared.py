@@ -154,6 +154,9 @@ class OptimizerEntry(_Copied):
         names = [known.get(id(parameter)) for parameter in parameters_of(self.thing)]
         return {"class": type(self.thing).__name__, "parameters": forms, "names": names}
 
+    def form(self) -> object:
+        return [len(group["params"]) for group in self.thing.param_groups]
+
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         own = self.about()
         saved, groups = about["parameters"], own["parameters"]
@@ -177,14 +180,18 @@ class OptimizerEntry(_Copied):
         if copies_weights or self.local.count > 1 or not _is_torchs(optimizer):
             return None
         settings = [
-            {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()}
+            {
+                k: v.clone() if isinstance(v, Tensor) else v
+                for k, v in group.items()
+                if k != "params"
+            }
             for group in optimizer.param_groups
         ]
         held = [value for state in optimizer.state.values() for value in state.values()]
 
         def states() -> list[Any]:
             now = [value for state in optimizer.state.values() for value in state.values()]
-            if [*map(id, now)] != [*map(id, held)] or len(settings) != len(optimizer.param_groups):
+            if [*map(id, now)] != [*map(id, held)]:
                 raise CheckpointError(f"`{self.name}` had been changed by hand")
             (state,) = self.states()
             pairs = zip(settings, state["param_groups"], strict=True)
