@@ -74,7 +74,8 @@ class ShoalStrategy(SingleDeviceStrategy):
         self._has_skipped = False
 
         self.global_rank = rank_zero_only.rank = shoal.replica_id  # type: ignore[attr-defined]
-        self._hosts = shoal.gather(torch.tensor([digest_text(socket.gethostname()) >> 1])).tolist()
+        name = torch.tensor([digest_text(socket.gethostname()) >> 1], device="cpu")
+        self._hosts = shoal.gather(name).tolist()
         host = self._hosts[self.global_rank]
         self.local_rank = self._hosts[: self.global_rank].count(host)
         self.node_rank = list(dict.fromkeys(self._hosts)).index(host)
