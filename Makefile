@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test quick lint bench gpu gpu-wheels test-xla test-slurm test-ray test-s3
+.PHONY: demo test test-all quick lint bench gpu gpu-wheels test-xla test-slurm test-ray test-s3
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
@@ -11,7 +11,10 @@ demo: .venv/examples
 # The tests start hundreds of processes, which should not each compile the source.
 test: lint
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal -m "not extra"
+
+test-all: test
+	$(BIN)/pytest -n 3 --dist worksteal -m extra
 
 quick: .venv/dev
 	$(BIN)/python -m compileall -q src tests

@@ -590,9 +590,10 @@ def test_the_convergence_script_says_where_to_get_its_data(tmp_path):
         example("convergence.py", "--data", tmp_path)
 
 
-def test_the_batch_grows_with_the_noise_scale():
-    *epochs, accuracy = run(2, lambda _: example("growing_batch.py", "--epochs", 4))[0]
-    sizes = [int(line.split("batch")[1].split(",")[0]) for line in epochs]
+def test_the_batch_grows_with_the_noise_scale(tmp_path):
+    words = "growing_batch.py", "--epochs", 3, "--folder", tmp_path
+    *lines, accuracy = run(2, lambda _: example(*words))[0]
+    sizes = [int(size) for size in re.findall(r"batch +(\d+) on 2", str(lines))]
     assert sizes == sorted(sizes)
     assert sizes[-1] > sizes[0]
     assert accuracy.startswith("accuracy: 9")

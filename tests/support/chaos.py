@@ -39,18 +39,18 @@ def train(folder, settings):
 
     The job does not end until the folder has a file `calm`.
     """
-    status = os.open(folder / f"status-{os.environ['LOCAL_RANK']}", os.O_WRONLY | os.O_CREAT)
-
-    def tell(doing, step=0):
-        os.pwrite(status, f"{os.getpid()} {step} {doing}".ljust(40).encode(), 0)
-
-    tell("starting")
     import torch
     from torch import nn
     from torch.utils.data import DataLoader, TensorDataset
 
     import shoal
 
+    status = os.open(folder / f"status-{os.environ['LOCAL_RANK']}", os.O_WRONLY | os.O_CREAT)
+
+    def tell(doing, step=0):
+        os.pwrite(status, f"{os.getpid()} {step} {doing}".ljust(40).encode(), 0)
+
+    tell("starting")
     epochs, loop, every, width, batch, dropout, pace = settings
     total = 6 * batch + 5
     torch.set_default_dtype(torch.float64)

@@ -1,4 +1,4 @@
-"""A pytest plugin that marks as `slow` all that `make quick` leaves out."""
+"""A pytest plugin that marks what `make quick` leaves out as `slow`, and `make test` as `extra`."""
 
 from fnmatch import fnmatch
 
@@ -59,6 +59,34 @@ QUICK = (
     "sharding/*::test_a_replica_holds_only_*",
 )
 
+# Costly tests whose code another test also runs, as at another size. A `?` stands for a bracket.
+EXTRA = (
+    "bench/*::test_a_slow_link_*",
+    "bench/*::test_profiling_is_timed_*",
+    "bench/*::test_sharding_is_timed_*",
+    "bench/*::test_the_profiling_benchmark_*",
+    "check/*::test_a_summed_loss_exits_*",
+    "cuda/*::test_a_steady_step_never_waits_*?aa?",
+    "groups/*::test_the_kernel_is_clean_under_*",
+    "integrations/*::test_a_checkpoint_resumes_at_another_size_*?all weights?",
+    "launcher/*::test_a_failure_gets_one_short_report?killed-gloo?",
+    "launcher/*::test_a_failure_gets_one_short_report?raises-gloo?",
+    "launcher/*::test_a_failure_gets_one_short_report?stopped-shm?",
+    "launcher/*::test_after_distribute_only_*?flags1?",
+    "launcher/*::test_nothing_outlives_the_launcher?15?",
+    "launcher/*::test_the_first_host_leaves_*",
+    "product/*::test_the_demo_draws_*",
+    "replicas/*::test_compiled_functions_use_*?processes?",
+    "training/*::test_any_order_of_usual_*?2-*",
+    "training/*::test_folds_that_share_*?by all?",
+    "training/*::test_ordinary_loops?2?",
+    "training/*::test_the_collector_may_run_*?postponed?",
+    "training/*::test_the_collector_may_run_*?set by hand?",
+    "whole/*::test_one_process_s_weights_*-2?",
+    "whole/*::test_the_batches_and_draws_*?[25]?",
+    "whole/*::test_the_result_is_one_process_s_*-2?",
+)
+
 
 def _matches(test, patterns):
     return any(fnmatch(test, f"tests/{pattern}") for pattern in patterns)
@@ -72,4 +100,7 @@ def pytest_collection_modifyitems(items):
         test = item.nodeid.partition("[")[0]
         if test in seen or (_matches(test, SLOW) and not _matches(test, QUICK)):
             item.add_marker(pytest.mark.slow)
+        if _matches(item.nodeid, EXTRA):
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.extra)
         seen.add(test)

@@ -16,7 +16,6 @@ class Plan:
     timeout: float | None = None
     port: int = 0
     hosts: Sequence[Host] = ()  # All of the job's, where it has several; or all that may join it.
-    slots: Sequence[int] = ()  # Of each of those, before `-n` left some empty.
     host_rank: int = 0
     interface: str | None = None
     ps: int = 0  # Parameter servers, which run the same command.
@@ -27,6 +26,7 @@ class Plan:
     grace: float | None = None  # Seconds that workers get to save, after SIGTERM or a death.
     profile: Path | None = None  # Where workers leave a record of their time.
     all_output: bool = True  # Otherwise, after `distribute`, only the chief's standard output.
+    slots: Sequence[int] = ()  # Of each of `hosts`, before `-n` left some empty.
 
     @property
     def spans_hosts(self) -> bool:

@@ -43,6 +43,10 @@ def _allgather(nccl, outputs, tensors, options=None):
     return nccl.allgather(tensors_in(outputs), *_listed(tensors))
 
 
+def _reduce_scatter(nccl, output, parts, op=dist.ReduceOp.SUM):
+    return nccl.reduce_scatter(output, parts, _op(op))
+
+
 def _all_gather_single(nccl, output, tensor, options=None):
     return nccl.all_gather_single(output, tensor)
 
@@ -52,6 +56,7 @@ _COLLECTIVES = {
     "allreduce_coalesced": _allreduce_coalesced,
     "broadcast": _broadcast,
     "allgather": _allgather,
+    "reduce_scatter": _reduce_scatter,
     "_allgather_base": _all_gather_single,
     "all_gather_single": _all_gather_single,
 }
