@@ -5,8 +5,11 @@ between, it must clear and map each again, which can take a quarter of a step.
 """
 
 import ctypes
+import mmap
 import os
 import platform
+import sys
+from contextlib import suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # As in malloc.h.
 _LEAST_THRESHOLD = 32 << 20  # What glibc would work up to by itself.
@@ -31,6 +34,20 @@ def release_freed_memory() -> None:
     """Give back what is kept. Whatever needs it again must fault the pages in anew."""
     if platform.libc_ver()[0] == "glibc" and not _is_users_choice():
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def in_huge_pages(nbytes: int) -> mmap.mmap:
+    """Memory that is quick to touch for the first time, and goes back to the system when freed.
+
+    Forks do not inherit it, so they cause no copy-on-write.
+    """
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+        with suppress(AttributeError, OSError):
+            memory.madvise(getattr(mmap, advice))
+    return memory
 
 
 def _is_users_choice() -> bool:

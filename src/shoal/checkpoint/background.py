@@ -8,13 +8,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from shoal.base.allocator import in_huge_pages
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint import lease
 from shoal.checkpoint.files import Checkpoint, Record
@@ -55,7 +55,7 @@ class BackgroundWriter:
         """Likewise, room for the files that this process writes of a sharded checkpoint."""
         if self._rows is None or len(self._rows) < nbytes:
             self._rows = None
-            self._rows = _allocate(nbytes + 1)  # No mapping can be empty.
+            self._rows = in_huge_pages(nbytes + 1)  # No mapping can be empty.
         return torch.frombuffer(self._rows, dtype=torch.uint8)
 
     def start(self, write: Callable[[], None]) -> None:
@@ -86,7 +86,7 @@ class BackgroundWriter:
         )
         if self._memory is None or len(self._memory) < needed:
             self._memory = None
-            self._memory = _allocate(needed + needed // 64)  # Untouched pages cost nothing.
+            self._memory = in_huge_pages(needed + needed // 64)  # Untouched pages cost nothing.
         copies, offset = [Record(record.outlines, {}) for record in records], 0
         for record, copy in zip(records, copies, strict=True):
             for key, tensor in record.tensors.items():
@@ -106,17 +106,6 @@ def _fail_the_job() -> None:
 
 def _padded_bytes(tensor: Tensor) -> int:
     return (tensor.nbytes // 64 + 1) * 64
-
-
-def _allocate(nbytes: int) -> mmap.mmap:
-    """Huge pages speed the first copy. Forks do not inherit it, so they cause no copy-on-write."""
-    if sys.platform == "win32":
-        return mmap.mmap(-1, nbytes)
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-        with suppress(AttributeError, OSError):
-            memory.madvise(getattr(mmap, advice))
-    return memory
 
 
 def _finish() -> None:

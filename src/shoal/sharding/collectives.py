@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from shoal.base.allocator import in_huge_pages
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 
 SAME_PATH = "(every replica must run the same blocks of a sharded model, in the same order)"
+_HUGE_BYTES = 4 << 20  # From here on, a fresh buffer's page faults cost more than filling it.
 
 
 @final
@@ -44,9 +46,11 @@ class _Collective:
         self._workspace = workspace
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if self._workspace is None:
-            return torch.empty(size, dtype=dtype, device=device)
-        return self._workspace.lend(size, dtype)
+        if self._workspace is not None:
+            return self._workspace.lend(size, dtype)
+        if device.type == "cpu" and (nbytes := math.prod(size) * dtype.itemsize) >= _HUGE_BYTES:
+            return torch.frombuffer(in_huge_pages(nbytes), dtype=dtype).view(*size)
+        return torch.empty(size, dtype=dtype, device=device)
 
 
 @final
