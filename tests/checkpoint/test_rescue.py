@@ -272,7 +272,7 @@ def test_a_step_that_a_slow_survivor_may_yet_update_is_not_saved(tmp_path):
 
 def test_weights_are_copied_only_where_that_is_a_small_part_of_a_step(tmp_path):
     def job(strategy):
-        model = strategy.prepare(nn.Linear(512, 512))
+        model = strategy.prepare(nn.Sequential(*(nn.Linear(2, 2) for _ in range(250))))
         saver = shoal.Checkpointer(strategy, tmp_path, every=99, model=model)
         saver.restore()
         now, is_copied = [0.0], []

@@ -37,11 +37,11 @@ log = logging.getLogger("shoal")
 _SHARING = named("Checkpointer.save(), sharing what differs between replicas")
 # Weights that take no more in all are copied, and so cannot be torn; but only if that should take
 # at most so long, or such a part of a step.
-_TINY_BYTES, _CHEAP_SECONDS, _CHEAP_FRACTION = 2 << 20, 0.0005, 0.02
+_TINY_BYTES, _CHEAP_SECONDS, _CHEAP_FRACTION = 2 << 20, 0.003, 0.02
 _SECONDS_PER_BYTE, _SECONDS_PER_TENSOR = 1e-9, 1e-5  # To copy, with cold caches.
 _MOST_SHARED_BYTES = 4 << 20  # From all processes together, in each step.
 # Snapshots stop once this many in a row have each taken so long, and such a part of their step.
-_COSTLY_STEPS, _COSTLY_SECONDS, _COSTLY_FRACTION = 3, 0.005, 0.1
+_COSTLY_STEPS, _COSTLY_SECONDS, _COSTLY_FRACTION = 3, 0.01, 0.1
 _LONGEST_SAMPLING = 1024  # Large tensors are compared in full at steps 1, 2, 4... up to this apart.
 
 
