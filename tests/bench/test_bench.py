@@ -418,7 +418,7 @@ def test_a_restart_is_reported_with_its_quartiles(invoke, monkeypatch):
 
 def test_being_ready_to_save_is_timed_in_both_loops(invoke):
     output = invoke("ready --model small-mlp --steps 3", "")
-    assert re.search(r"save over step.*per-replica.*whole-batch", output, re.DOTALL)
+    assert re.search(r"being ready.*per-replica.*whole-batch", output, re.DOTALL)
 
 
 def test_a_start_is_compared_with_one_plain_process(invoke, monkeypatch):

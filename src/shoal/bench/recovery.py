@@ -20,6 +20,7 @@ from shoal.bench.options import Replicas, Rounds
 from shoal.bench.report import Chart, Comparisons, describe_speed, duration, print_table, quartiles
 from shoal.bench.timing import Samples, take_turns
 from shoal.bench.workloads import build_for_training, find, train_step
+from shoal.data import randomness
 
 _DEADLINE_SECONDS = 120.0
 _TRAINING_SECONDS = 3.0  # Before the kill. The launcher gets ready for a restart meanwhile.
@@ -134,32 +135,37 @@ def _first_steps(job: Job, restarts: int, replicas: int) -> _FirstSteps:
 
 def ready(
     replicas: Replicas = 2,
-    steps: Annotated[int, typer.Option(min=1, help="To time, in each loop.")] = 200,
+    steps: Annotated[int, typer.Option(min=2, help="To time, in each loop.")] = 400,
     model: Annotated[str, typer.Option(help="As for `train`.")] = "wide-mlp",
 ) -> Chart:
-    """What a `save` that is not due adds to a step, to be ready for a death."""
+    """What being ready for a death adds to a `save` that is not due, as a part of a step."""
     find(model)
     loops = launch(_time_saves, replicas, (model, steps))[0]
     rows = {}
     for loop, samples in loops.items():
-        saves, totals = samples.values()
-        shares = quartiles([100 * save / step for save, step in zip(saves, totals, strict=True)])
         rows[loop] = {name: duration(quartiles(seconds)[1]) for name, seconds in samples.items()}
-        rows[loop]["save over step, %"] = "{1:.2f} ({0:.2f}-{2:.2f})".format(*shares)
+        saves, bare_saves, totals = map(torch.tensor, samples.values())
+        for name, seconds in {"whole save, %": saves, "being ready, %": saves - bare_saves}.items():
+            shares = quartiles((100 * seconds / totals).tolist())
+            rows[loop][name] = "{1:.2f} ({0:.2f}-{2:.2f})".format(*shares)
     title = f"Being ready to save {model} on {replicas} replicas"
-    print_table(title, "loop", rows, "Medians over steps, with the quartiles of the ratio.")
+    caption = "Medians over steps, with quartiles. A bare save only agrees on whether to stop."
+    print_table(title, "loop", rows, caption)
     return Comparisons(title, "loop", loops)
 
 
 def _time_saves(workload: str, steps: int) -> dict[str, Samples]:
-    """Each save is timed where it stands, just after a step has emptied the caches."""
+    """Each save is timed where it stands, just after a step has emptied the caches.
+
+    Every other one is bare: it takes no snapshot.
+    """
     strategy, loops = MultiWorkerMirroredStrategy(["cpu"]), {}
     for loop in ("per-replica", "whole-batch"):
         model, optimizer, x, y = build_for_training(workload, strategy.replica_id)
         x, y = strategy.gather((x, y))
         torch.manual_seed(0)
         # Each row has its targets, which in a language model are one a token.
-        rows = ConcatDataset[Any]([TensorDataset(x, y.view(len(x), -1))] * steps)
+        rows = ConcatDataset[Any]([TensorDataset(x, y.view(len(x), -1))] * (steps // 2 * 2))
         loader = DataLoader(rows, len(x), shuffle=True)
         batches: Any
         if loop == "whole-batch":
@@ -172,13 +178,17 @@ def _time_saves(workload: str, steps: int) -> dict[str, Samples]:
         times = []
         with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
             checkpointer = Checkpointer(strategy, folder, every=steps + 1, **objects)
+            checkpointer.save(0)
+            rescue = checkpointer._rescue  # The first save made it.
             for step, (x, y) in enumerate(batches, 1):
+                checkpointer._rescue = rescue if step % 2 else None
                 began = time.perf_counter()
                 train_step(model, optimizer, x, y.flatten(), find(workload).clips)
                 schedule.step()
                 stepped = time.perf_counter()
                 checkpointer.save(step)
+                randomness.before_fetch([])  # A snapshot leaves this to the loader, so it counts.
                 times.append([time.perf_counter() - stepped, stepped - began])
         saves, totals = strategy.all_reduce(torch.tensor(times), "mean").T.tolist()
-        loops[loop] = {"save": saves, "step": totals}
+        loops[loop] = {"save": saves[::2], "bare save": saves[1::2], "step": totals[::2]}
     return loops

@@ -176,7 +176,7 @@ class Checkpointer:
     @property
     def _is_main(self) -> bool:
         """Whether it outranks all that share an object with it, such as one for the best model."""
-        return all(
+        return len(self._local.checkpointers) == 1 or all(
             other._rank <= self._rank or not self._shares_objects_with(other)
             for other in self._local.checkpointers
         )

@@ -154,18 +154,19 @@ class Rescue:
             _CHEAP_SECONDS, _CHEAP_FRACTION * step_seconds
         )
         snapshot, seconds = _Snapshot(step, [], self._updates()), {}
+        began = time.thread_time()  # It ignores a busy machine, but is slow to read.
         for entry in self._entries:
-            start = time.thread_time()  # Unlike the clock, it ignores a busy machine.
+            start = time.monotonic()
             try:
                 snapshot.notes.append(Note(entry, copies_weights, is_thorough))
             except Exception as error:  # Such as a lazy model. A step that is due raises it.
                 snapshot.obstacle = f"reading `{entry.name}` raised {error!r}"
-            seconds[entry.name] = time.thread_time() - start
+            seconds[entry.name] = time.monotonic() - start
         self._copying_seconds = _seconds_to_copy_weights(snapshot.notes)
         self._ended_at = time.monotonic()
         limit = max(_COSTLY_SECONDS, _COSTLY_FRACTION * step_seconds)
         if not is_thorough:
-            self._costly_steps = self._costly_steps + 1 if sum(seconds.values()) > limit else 0
+            self._costly_steps = self._costly_steps + 1 if time.thread_time() - began > limit else 0
         self._costliest = max(seconds, key=seconds.__getitem__)
         return snapshot
 

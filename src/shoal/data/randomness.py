@@ -1,5 +1,6 @@
 """The global random streams: torch's, NumPy's and Python's, handled as one."""
 
+import ctypes
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from xxhash import xxh3_64_intdigest
 from shoal.base.devices import has_generator
 from shoal.base.digests import digest, digest_text, memory_of
 
+_TWISTER_BYTES = 4 * 625  # A Mersenne Twister's 624 words, and its place among them.
+
 # The states that open passes will put back, outermost first. Like the streams, it is per process.
 _suspended: list[list[dict[str, Any]]] = []
 # What the next pass is to put back, after a restore into mid-epoch. Seeding by hand voids it.
@@ -21,7 +24,7 @@ _resumed: dict[int, dict[str, Any]] = {}
 class _Tail:
     """The end of a step in a batch loop: from the latest `is_spent` to the next fetch."""
 
-    start: int | None = None  # A digest of the streams, until that fetch.
+    start: object = None  # The streams' positions, until that fetch.
     was_quiet = False  # Whether the last tail drew nothing.
 
 
@@ -113,13 +116,22 @@ def digest_state(state: dict[str, Any]) -> int:
 def is_spent(devices: Sequence[torch.device]) -> bool:
     """Whether the next fetch will seed the streams before any draw, as it did last time."""
     was_quiet = _Tail.was_quiet and _Tail.start is None
-    _Tail.start = digest_state(get_state(devices))
+    _Tail.start = _positions(devices)
     return was_quiet
 
 
 def before_fetch(devices: Sequence[torch.device]) -> None:
     if _Tail.start is not None:
-        _Tail.was_quiet, _Tail.start = _Tail.start == digest_state(get_state(devices)), None
+        _Tail.was_quiet, _Tail.start = _Tail.start == _positions(devices), None
+
+
+def _positions(devices: Sequence[torch.device]) -> object:
+    """A value that drawing changes. NumPy is slow to give its state, so that is read in place."""
+    twister = np.random.get_bit_generator()
+    assert isinstance(twister, np.random.MT19937)
+    numpy_words = ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)
+    tensors = [torch.get_rng_state(), *map(_gpu_state, filter(has_generator, devices))]
+    return numpy_words, random.getstate(), b"".join(map(memory_of, tensors))
 
 
 def advice() -> str:

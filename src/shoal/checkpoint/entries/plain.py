@@ -108,6 +108,8 @@ class RandomEntry(Entry):
     """The process's streams and each replica's GPU's: as they are, and as replicas share them."""
 
     kind = "random"
+    _shared: dict[str, Any] | None = None
+    _shared_digest = 0
 
     def states(self) -> list[Any]:
         own = randomness.get_state(self.local.context.devices)
@@ -116,10 +118,11 @@ class RandomEntry(Entry):
     def freeze(self, copies_weights: bool) -> Frozen:
         """A stream that the next batch will seed afresh need not outlive its replica."""
         devices, shared = self.local.context.devices, randomness.get_shared_state()
-        is_spent = shared is not None and randomness.is_spent(devices)
-        own = shared if shared and is_spent else randomness.get_state(devices)
-        distinct = [own] if shared is None or own is shared else [own, shared]
-        fingerprint = hash(tuple(map(randomness.digest_state, distinct)))
+        if shared is not self._shared:  # As a rule, it is the same all through an epoch.
+            self._shared = shared
+            self._shared_digest = randomness.digest_state(shared) if shared else 0
+        own = shared if shared and randomness.is_spent(devices) else randomness.get_state(devices)
+        fingerprint = hash((self._shared_digest, own is shared or randomness.digest_state(own)))
         return Frozen(partial(self._states_of, own, shared), fingerprint, _RANDOM_BYTES)
 
     def load(self, states: Sequence[Any]) -> None:
