@@ -59,7 +59,7 @@ def train(folder, settings):
     hidden = nn.Linear(FEATURES, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Linear(width, width)
     model = nn.Sequential(*hidden, nn.Dropout(dropout), nn.Tanh(), nn.Linear(width, 1))
     initial = nn.utils.parameters_to_vector(model.parameters()).detach()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.002, momentum=0.9)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
     counts = torch.zeros(total, dtype=torch.int64)  # How often each sample has counted.
 

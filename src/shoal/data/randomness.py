@@ -127,7 +127,7 @@ def before_fetch(devices: Sequence[torch.device]) -> None:
 
 def _positions(devices: Sequence[torch.device]) -> object:
     """A value that drawing changes. NumPy is slow to give its state, so that is read in place."""
-    twister = np.random.get_bit_generator()
+    twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
     assert isinstance(twister, np.random.MT19937)
     numpy_words = ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)
     tensors = [torch.get_rng_state(), *map(_gpu_state, filter(has_generator, devices))]
