@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -63,18 +62,6 @@ def memory_of(tensor: Tensor) -> memoryview:
     """A contiguous CPU tensor's bytes. After `numpy()`, it could never be resized again."""
     nbytes = tensor.nbytes
     return _memory_view(tensor.data_ptr(), nbytes, _READ_ONLY) if nbytes else memoryview(b"")
-
-
-def sample_memory(tensor: Tensor, count: int) -> bytes:
-    """About `count` words of a contiguous CPU tensor, from end to end."""
-    return _strided_view(tensor.data_ptr(), tensor.nbytes, count).tobytes()
-
-
-@lru_cache(maxsize=4096)  # A view owns nothing, so it suits any tensor that lies there.
-def _strided_view(address: int, nbytes: int, count: int) -> memoryview:
-    memory = _memory_view(address, nbytes, _READ_ONLY) if nbytes else memoryview(b"")
-    words = memory if nbytes % 4 or nbytes <= 4 * count else memory.cast("I")
-    return words[:: nbytes // (4 * count) | 1]
 
 
 def feed_memory(state: xxhash.xxh3_64, tensor: Tensor) -> None:

@@ -20,7 +20,7 @@ import xxhash
 from torch import Tensor, nn
 
 from shoal.base import compat
-from shoal.base.digests import digest, feed_memory, sample_memory
+from shoal.base.digests import digest, feed_memory, memory_of
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Record
 from shoal.groups.group import join_payloads, split_payloads
@@ -172,4 +172,7 @@ def _sample(tensor: Tensor) -> bytes:
         tensor = tensor.detach().contiguous() if 0 in tensor.stride() else tensor.detach()
         count = min(_SAMPLES, tensor.numel())
         tensor = tensor.as_strided([count], [tensor.numel() // max(count, 1)]).cpu().contiguous()
-    return sample_memory(tensor, _SAMPLES)
+    memory = memory_of(tensor)
+    if len(memory) % 4 or len(memory) <= 4 * _SAMPLES:
+        return memory[:: len(memory) // (4 * _SAMPLES) | 1].tobytes()
+    return memory.cast("I")[:: len(memory) // (4 * _SAMPLES) | 1].tobytes()

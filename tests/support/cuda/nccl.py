@@ -94,9 +94,11 @@ class ProcessGroupNCCL:
 
     def reduce_scatter(self, output, parts, op):
         def compute(everyones):
-            return [_reduced([each[self._rank] for each in everyones], _name(op))]
+            return [_reduced([each.chunk(self._size)[self._rank] for each in everyones], _name(op))]
 
-        return self._start("reduce_scatter", _name(op), torch.stack(parts), [output], compute)
+        return self._start(
+            "reduce_scatter", _name(op), torch.stack(parts).flatten(), [output], compute
+        )
 
     def all_gather_single(self, output, tensor):
         if output.dtype != tensor.dtype:
