@@ -1,4 +1,4 @@
-"""Whether a step drew after `save`, which decides if a replica's own stream must be kept."""
+"""The quick ways in which a snapshot reads the random streams."""
 
 import random
 
@@ -25,3 +25,12 @@ def test_a_draw_from_any_stream_is_noticed(stream):
     DRAWS[stream]()  # The next draw then moves only the place among the generator's words.
     assert is_spent_after(lambda: None)
     assert not is_spent_after(DRAWS[stream])
+
+
+@pytest.mark.parametrize("draw", [lambda: None, np.random.rand, np.random.randn])
+def test_an_earlier_state_never_changes_what_is_read(draw):
+    state = randomness.get_state()
+    for _ in range(4):  # Every other normal number is one that NumPy had kept.
+        draw()
+        state = randomness.get_state(earlier=state)
+        assert state["numpy"] == randomness.get_state()["numpy"]

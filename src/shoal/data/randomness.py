@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -56,16 +57,37 @@ def seed_device(device: torch.device, *key: object) -> None:
         torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
 
 
-def get_state(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
-    """The state of every stream, in values that can be sent or saved."""
-    numpy_state: Any = np.random.get_state()
-    name, words, *rest = numpy_state
+def get_state(
+    devices: Sequence[torch.device] = (), earlier: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """The state of every stream, in values that can be sent or saved.
+
+    It is quicker given an `earlier` result, if NumPy has not drawn since.
+    """
     return {
         "torch": torch.get_rng_state(),
-        "numpy": (name, words.tobytes(), *rest),
+        "numpy": _numpy_state(earlier and earlier["numpy"]),
         "python": random.getstate(),
         "cuda": [*map(_gpu_state, filter(has_generator, devices))],  # For a GPU of any kind.
     }
+
+
+def _numpy_state(earlier: Any) -> tuple[Any, ...]:
+    if earlier:
+        _, words, position, has_gauss, _ = earlier
+        # Handing out a normal number that it had kept is the one draw that moves nothing.
+        if not has_gauss and _numpy_memory() == words + position.to_bytes(4, sys.byteorder):
+            return tuple(earlier)
+    state: Any = np.random.get_state()
+    name, words, *rest = state
+    return name, words.tobytes(), *rest
+
+
+def _numpy_memory() -> bytes:
+    """Its generator's words, read in place, which is far quicker than asking for them."""
+    twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    assert isinstance(twister, np.random.MT19937)
+    return ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)
 
 
 def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
@@ -126,12 +148,9 @@ def before_fetch(devices: Sequence[torch.device]) -> None:
 
 
 def _positions(devices: Sequence[torch.device]) -> object:
-    """A value that drawing changes. NumPy is slow to give its state, so that is read in place."""
-    twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    assert isinstance(twister, np.random.MT19937)
-    numpy_words = ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)
+    """A value that drawing changes."""
     tensors = [torch.get_rng_state(), *map(_gpu_state, filter(has_generator, devices))]
-    return numpy_words, random.getstate(), b"".join(map(memory_of, tensors))
+    return _numpy_memory(), random.getstate(), b"".join(map(memory_of, tensors))
 
 
 def advice() -> str:

@@ -108,6 +108,7 @@ class RandomEntry(Entry):
     """The process's streams and each replica's GPU's: as they are, and as replicas share them."""
 
     kind = "random"
+    _own: dict[str, Any] | None = None  # As `freeze` last found them.
     _shared: dict[str, Any] | None = None
     _shared_digest = 0
 
@@ -121,7 +122,10 @@ class RandomEntry(Entry):
         if shared is not self._shared:  # As a rule, it is the same all through an epoch.
             self._shared = shared
             self._shared_digest = randomness.digest_state(shared) if shared else 0
-        own = shared if shared and randomness.is_spent(devices) else randomness.get_state(devices)
+        if shared and randomness.is_spent(devices):
+            own = shared
+        else:
+            own = self._own = randomness.get_state(devices, earlier=self._own)
         fingerprint = hash((self._shared_digest, own is shared or randomness.digest_state(own)))
         return Frozen(partial(self._states_of, own, shared), fingerprint, _RANDOM_BYTES)
 
@@ -131,6 +135,7 @@ class RandomEntry(Entry):
             own = randomness.branch(own, devices, states[0]["branch"])
         shared = states[0]["shared"] and self._join([state["shared"] for state in states])
         randomness.resume(own, shared, devices)
+        self._own = None
 
     def resize(self, states: list[Any], size: int) -> list[Any]:
         """A shared stream stays shared. Where each had its own, newcomers get theirs."""
