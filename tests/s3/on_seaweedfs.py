@@ -114,7 +114,10 @@ def test_one_of_several_survivors_writes(url):
 
 def test_survivors_save_the_last_finished_step(one, url):
     def job(strategy):
-        _, save, _ = counting(strategy, url, [1, 2, 3], every=1000)
+        _, save, restore = counting(strategy, url, every=1000)
+        restore()  # Or it could be one for the best model, which saves nothing after a death.
+        for step in 1, 2, 3:
+            save(step)
         strategy.barrier()
         if strategy.is_chief:
             signal.raise_signal(signal.SIGKILL)

@@ -58,5 +58,6 @@ def test_ray_restarts_a_killed_worker_and_the_job_ends_as_one_process_would(clus
     print(recipes.shell(f"python train_on_ray.py {tmp_path}/run", tmp_path, cluster))
     steps = steps_taken(tmp_path)
     assert len(steps) == 3
-    assert steps["1-on-head"] == STEPS[:13] + STEPS[10:]  # From the checkpoint of step 10.
+    # Ray may end the survivors before they have saved. The job then goes back to step 10.
+    assert steps["1-on-head"] in (STEPS, STEPS[:13] + STEPS[10:])
     recipes.assert_trained_as_one_process(tmp_path / "run")
