@@ -51,7 +51,9 @@ class Server:
         while time.monotonic() < deadline and self.process.poll() is None:
             with suppress(Exception):  # It answers before it can store anything.
                 fs.makedirs("bucket", exist_ok=True)
-                fs.pipe_file("bucket/ready", bytes(1 << 20))
+                # For about 15 s it takes one write, but stalls or fails those that overlap.
+                for _ in range(2):
+                    fs.pipe({f"bucket/ready-{i}": bytes(1 << 20) for i in range(4)})
                 return
             time.sleep(0.5)
         pytest.fail(f"The server did not start. See {self._folder / 'log'}.")
