@@ -51,8 +51,8 @@ class Server:
         while time.monotonic() < deadline and self.process.poll() is None:
             with suppress(Exception):  # It answers before it can store anything.
                 fs.makedirs("bucket", exist_ok=True)
-                # For about 15 s it takes one write, but stalls or fails those that overlap.
-                for _ in range(2):
+                # For about 15 s it stalls or fails writes that overlap, though not every time.
+                for _ in range(5):
                     fs.pipe({f"bucket/ready-{i}": bytes(1 << 20) for i in range(4)})
                 return
             time.sleep(0.5)
