@@ -1,5 +1,7 @@
 """Jobs that span hosts, here declared apart by SHOAL_HOST."""
 
+import threading
+import time
 from unittest import mock
 
 import pytest
@@ -8,7 +10,10 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import shoal
+from shoal.base import compat
+from shoal.groups.calls import named
 from shoal.groups.distributed import DistributedGroup
+from shoal.groups.group import Route
 from shoal.training import bucketed_reducer
 from tests.support import samples
 from tests.support.harness import assert_all_raised, attempt, run
@@ -70,6 +75,24 @@ def test_collectives_across_hosts():
                 strategy.all_reduce(torch.ones(1)) if group.rank == odd else strategy.barrier()
 
     run(3, work, **hosts("aba"))
+
+
+def test_lanes_form_their_flat_groups_in_any_order():
+    def work(strategy):
+        group, attach = strategy._replica.group, compat.attach_backends
+        _, slow_lane = group._lanes[group.rank % 2]
+
+        def attach_in_another_order(*args):
+            time.sleep(0.5 * (threading.current_thread() is slow_lane.thread))
+            attach(*args)
+
+        compat.attach_backends = attach_in_another_order
+        tensors, route = torch.ones(2, 1), Route(hierarchical=False)
+        handles = [group.all_reduce_async(named("sum"), [t], "sum", route) for t in tensors]
+        assert all(handle.ended.wait(30) for handle in handles)
+        return tensors.tolist()
+
+    assert run(3, work, **hosts("aab")) == [[[3], [3]]] * 3
 
 
 def test_a_host_that_leaves_is_named():

@@ -71,9 +71,9 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
     def whole(transport: str, reason: str) -> GroupSpec:
         return part(everyone, transport)._replace(reason=reason, origin=origin, lanes=lanes)
 
-    def distributed(key: str, spec: GroupSpec) -> Group:
+    def distributed(key: str, spec: GroupSpec, is_late: bool = False) -> Group:
         store = dist.PrefixStore(f"{name}/{key}", origin.store)
-        return DistributedGroup(spec, store, host, address)
+        return DistributedGroup(spec, store, host, address, is_late)
 
     if bootstrap.transport == "gloo":
         return distributed("all", whole("gloo", "it was asked for"))
@@ -89,7 +89,8 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
     inner = bootstrap.shared_group(part(local, "shm"), region) if region else alone(1)
     outer = distributed("leaders", part(parts)) if inner.rank == 0 else None
     spec = whole("shm+gloo", f"the processes are on {len(parts)} hosts")
-    return NestedGroup(spec, inner, outer, parts, partial(distributed, "all", part(everyone)))
+    make_flat = partial(distributed, "all", part(everyone), is_late=True)
+    return NestedGroup(spec, inner, outer, parts, make_flat)
 
 
 def gloo_interface() -> str:

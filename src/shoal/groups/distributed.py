@@ -56,10 +56,13 @@ class _Connection(NamedTuple):
 
 @final
 class DistributedGroup(Group):
-    """It listens on `host`. Gloo does so too, unless the user has named interfaces for it."""
+    """It listens on `host`. Gloo does so too, unless the user has named interfaces for it.
+
+    `is_late` says that it forms during training, when other threads use the store too.
+    """
 
     def __init__(
-        self, spec: GroupSpec, store: dist.Store, host: str, gloo_host: str | None
+        self, spec: GroupSpec, store: dist.Store, host: str, gloo_host: str | None, is_late: bool
     ) -> None:
         super().__init__(spec)
         self._round = 0
@@ -67,7 +70,10 @@ class DistributedGroup(Group):
         timeout = timedelta(seconds=2 * spec.timeout + 30)
 
         def process_group(name: str, on_gpu: bool) -> dist.ProcessGroup:
-            group = dist.ProcessGroup(its_store := dist.PrefixStore(name, store), *place)
+            # Gloo locks its connection to the store while it waits for the other members. Two
+            # groups that shared one would deadlock if members formed them in different orders.
+            client = store.clone() if is_late else store  # type: ignore[attr-defined]
+            group = dist.ProcessGroup(its_store := dist.PrefixStore(name, client), *place)
             compat.attach_backends([group], its_store, gloo_host, timeout, on_gpu)
             return group
 
@@ -77,12 +83,12 @@ class DistributedGroup(Group):
             mesh = Mesh(self.rank, host, lambda card: meet(card, self._deadline), spec.timeout)
         except OSError as error:
             raise ShoalError(_UNREACHABLE.format(self.members[self.rank][0], host, error)) from None
+        # Before Gloo, which waits for all members: so nobody asks for a key that is not yet set.
+        missing_ranks = MissingRanks(store, self.rank, spec.processes)
         gloo = process_group("gloo", on_gpu=False)
         if environment.pause_file():  # Ours stands still for the debugger.
             gloo.set_timeout(timeout + timedelta(days=1))
-        self._connection: _Connection | None = _Connection(
-            mesh, gloo, MissingRanks(store, self.rank, spec.processes)
-        )
+        self._connection: _Connection | None = _Connection(mesh, gloo, missing_ranks)
         self._nccl: Nccl | None = None
         if spec.on_gpus and dist.is_nccl_available():
             communicators = process_group("main", True), process_group("buckets", True)
