@@ -51,6 +51,15 @@ def copied_shallowly(x):
     return (x,)
 
 
+def with_attributes(x):
+    before = len(vars(x))
+    x.source, x.window = [1], x * 2
+    twins = copy.copy(x), copy.deepcopy(x), pickle.loads(pickle.dumps(x))
+    x.source.append(2)
+    kept = [(len(vars(each)), len(each.source), each.window) for each in twins]
+    return before, len(vars(x[1:] + 1)), *sum(kept, ())
+
+
 def with_hooks(x):
     y, seen = x.requires_grad_().tanh(), []
     y.retain_grad()
@@ -105,6 +114,7 @@ USES = [
     saved,
     copied,
     copied_shallowly,
+    with_attributes,
     with_hooks,
     with_a_plain_leaf,
     in_inference_mode,

@@ -56,16 +56,20 @@ class SplitTensor(Split):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         plain = self.gather_whole("pickling").requires_grad_(self.requires_grad)
+        vars(plain).update(vars(self))
         return plain.__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:
-        return self.data.requires_grad_(self.requires_grad)
+        twin = self.data.requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
             return super().__deepcopy__(memo)  # type: ignore[no-any-return]  # It raises.
-        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     # ---- Handing out the memory ----

@@ -103,7 +103,7 @@ def slice_backward(call: Call) -> Any:
 
 def _pad_rows(call: Call) -> Any:
     """The gradient of a slice that has only some of the rows."""
-    lead, source, rank = call.lead, call.lead.source, call.communicator.rank
+    lead, source, rank = call.lead, call.lead.selected_from, call.communicator.rank
     if source is None or (source.shape, source.axis) != (tuple(call["input_sizes"]), lead.axis):
         raise Declined
     start, stop, step = slice(call["start"], call["end"], call["step"]).indices(sum(source.sizes))

@@ -177,7 +177,7 @@ class Call:
         part = result if self.has_rows else result.narrow(axis, 0, 0)
         order = order if order and len(order) == result.ndim else None
         storage = Storage(part, axis, self.sizes, self.communicator, order)
-        return self.lead.of_storage(storage, self.lead.source)
+        return self.lead.of_storage(storage, self.lead.selected_from)
 
     def total(self, part: Tensor | None) -> Any:
         """The plain sum over replicas of a fresh tensor that `run` gave."""

@@ -29,12 +29,15 @@ class Source(NamedTuple):
 class Split(Tensor):
     """Its shape, strides and offset are the whole tensor's, and so the same on every replica."""
 
+    # In slots, so that `vars(tensor)` has only the user's attributes.
+    __slots__ = ("axis", "communicator", "memory", "own_window", "selected_from", "sizes")
+
     axis: int
     sizes: Sizes
     communicator: Communicator
     memory: Storage
     own_window: Window | None  # Its rows within `memory.part`. None for all of that.
-    source: Source | None  # It is handed on to what is computed from this tensor.
+    selected_from: Source | None  # It is handed on to what is computed from this tensor.
 
     @classmethod
     def of_storage(cls, memory: Storage, source: Source | None = None) -> Self:
@@ -45,7 +48,7 @@ class Split(Tensor):
             cls, shape, strides, None, part.dtype, part.device
         )
         self.axis, self.sizes, self.communicator = memory.axis, memory.sizes, memory.communicator
-        self.memory, self.own_window, self.source = memory, None, source
+        self.memory, self.own_window, self.selected_from = memory, None, source
         return self
 
     def make_view(
@@ -57,20 +60,21 @@ class Split(Tensor):
                 return self.make_view(dtype, window, own, axis, sizes)
         view: Self = compat_dispatch.make_wrapper(type(self), *window, dtype, self.device)
         view.axis, view.sizes, view.communicator = axis, sizes, self.communicator
-        view.memory, view.own_window, view.source = self.memory, own, self.source
+        view.memory, view.own_window, view.selected_from = self.memory, own, self.selected_from
         return view
 
     def become(self, other: "Split") -> None:
         """Turn into an alias of `other`. Autograd does not see this."""
         compat_dispatch.replace_wrapper(self, other)
         self.axis, self.sizes, self.communicator = other.axis, other.sizes, other.communicator
-        self.memory, self.own_window, self.source = other.memory, other.own_window, other.source
+        self.memory, self.own_window = other.memory, other.own_window
+        self.selected_from = other.selected_from
 
     def as_source(self) -> Source:
-        return Source(tuple(self.shape), self.axis, self.sizes, self.source)
+        return Source(tuple(self.shape), self.axis, self.sizes, self.selected_from)
 
     @property
-    def window(self) -> Window:
+    def whole_window(self) -> Window:
         return Window(tuple(self.shape), self.stride(), int(self.storage_offset()))
 
     @compat.uncompiled
@@ -81,7 +85,7 @@ class Split(Tensor):
             return memory.part
         if memory.whole is None:
             return look_through(memory.part, self.dtype, self.own_window)
-        whole = look_through(memory.whole, self.dtype, self.window)
+        whole = look_through(memory.whole, self.dtype, self.whole_window)
         return self.communicator.own(whole, self.axis, self.sizes)
 
     @compat.uncompiled
@@ -98,7 +102,7 @@ class Split(Tensor):
         whole = self.memory.make_whole(reason)
         with torch.inference_mode(self.is_inference()):
             alias = whole.new_empty(0).set_(whole)  # type: ignore[call-overload]
-            return look_through(alias, self.dtype, self.window).data
+            return look_through(alias, self.dtype, self.whole_window).data
 
     def for_reading(self, reason: str) -> Tensor:
         """The plain tensor, as a copy or an alias, whichever is cheaper."""

@@ -43,7 +43,7 @@ def new(call: Call) -> Any:
     """`new_zeros` and the like. The result is split if it seems to have the same rows."""
     _require_dense(call)
     lead, shape = call.lead, call["size"]
-    source = lead.source
+    source = lead.selected_from
     if source is not None and source.shape == tuple(shape) and "stride" not in call.given:
         own = [*shape]
         own[source.axis] = source.sizes[call.communicator.rank]

@@ -40,7 +40,7 @@ class Placement(NamedTuple):
 
 
 def alias(tensor: Split) -> Split:
-    where = tensor.window, tensor.own_window, tensor.axis, tensor.sizes
+    where = tensor.whole_window, tensor.own_window, tensor.axis, tensor.sizes
     return tensor.make_view(tensor.dtype, *where)
 
 
@@ -64,7 +64,7 @@ def view(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dict[str, A
     result = _realise(tensor, found)
     is_slice = op is aten.slice.Tensor and isinstance(result, Split)
     if is_slice and result.shape[tensor.axis] != tensor.shape[tensor.axis]:
-        result.source = tensor.as_source()
+        result.selected_from = tensor.as_source()
     return result
 
 
@@ -96,7 +96,7 @@ def _find_placements(op: Operator, tensor: Split, args: Any, kwargs: dict[str, A
     memory = tensor.memory
     rows = Rows(memory.nbytes, memory.row_bytes, memory.sizes, tensor.communicator.rank)
     frozen = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
-    return _placements(op, tensor.dtype, tensor.window, rows, frozen, tuple(kwargs.items()))
+    return _placements(op, tensor.dtype, tensor.whole_window, rows, frozen, tuple(kwargs.items()))
 
 
 @lru_cache(maxsize=4096)
