@@ -137,6 +137,38 @@ def test_a_split_tensor_acts_as_a_plain_one(use):
         torch.testing.assert_close(found, expected)
 
 
+class Scan(torch.Tensor):
+    pass
+
+
+def written_as_a_subclass(x):
+    y = x * 1
+    y.as_subclass(Scan)[1:].mul_(x[1:])
+    return y.add_(1), y.as_subclass(Scan)
+
+
+AS_SUBCLASSES = [
+    written_as_a_subclass,
+    lambda x: (x.as_subclass(Scan), x.T[1:].as_subclass(Scan), x.as_subclass(torch.Tensor)),
+    lambda x: (x * WHOLE.as_subclass(Scan), WHOLE.as_subclass(Scan) @ x.T),
+    lambda x: (F.mse_loss(x, WHOLE.as_subclass(Scan)), *x.max(WHOLE.as_subclass(Scan)).sort()),
+]
+
+
+@pytest.mark.parametrize("use", AS_SUBCLASSES)
+def test_it_mixes_with_tensor_subclasses(use):
+    def with_classes(x):
+        results = use(x)
+        kinds = [isinstance(each, (Scan, torch.nn.Parameter)) for each in results]
+        return kinds, [each.as_subclass(torch.Tensor) for each in results]
+
+    check(with_classes, [WHOLE.clone().requires_grad_()], [(0, SIZES)])
+
+
+def test_as_a_tensor_it_stays_split():
+    assert not check(lambda x: x.as_subclass(torch.Tensor), [WHOLE], [(0, SIZES)])
+
+
 def test_it_prints_as_a_plain_one():
     def texts(x):
         return f"{x!s} {x} {x.mean():.3f} {x.requires_grad_()!r} {x * 2!r}".split()

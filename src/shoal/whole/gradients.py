@@ -56,7 +56,9 @@ class EarlyMeans:
             named = {f"tensor {i} that the loss uses": each for i, each in enumerate(targets)}
             if not isinstance(grad, SplitTensor):
                 named["the gradient of the model's output"] = grad.to_dense()
-            agreement.require_same(self._context.replica.group, named, agreement.DIFFERENT_LOSSES)
+            group = self._context.replica.group
+            with compat.without_subclasses():  # Targets may be of a class of the user's.
+                agreement.require_same(group, named, agreement.DIFFERENT_LOSSES)
         targets.clear()
 
     def _hook(self, parameters: Iterable[Tensor]) -> None:

@@ -41,7 +41,8 @@ class SplitTensor(Split):
     @classmethod
     @compat.uncompiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return dispatch(op, args, kwargs or {})
+        with compat.without_subclasses():  # A kernel sees only the data of a user's subclass.
+            return dispatch(op, args, kwargs or {})
 
     # ---- Reading the values ----
 
@@ -87,6 +88,16 @@ class SplitTensor(Split):
         return self._exported("DLPack").__dlpack__(**options)
 
     __dlpack_c_exchange_api__ = None  # It would bypass `__dlpack__`.
+
+    def as_subclass(self, cls: type[Any]) -> Any:
+        """An instance of another class needs memory, so only as a `Tensor` does it stay split."""
+        return self[...] if isinstance(self, cls) else self._plain_view().as_subclass(cls)
+
+    def _plain_view(self) -> Tensor:
+        """Unlike `as_whole`, a view to autograd too, which so follows a write to either."""
+        self.memory.make_whole("a tensor subclass")
+        self.memory.has_plain_aliases = True
+        return self[...]
 
     def _exported(self, reason: str) -> Tensor:
         return self.as_whole(reason).requires_grad_(self.requires_grad)

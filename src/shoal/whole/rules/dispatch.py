@@ -61,7 +61,9 @@ def _handler(op: Operator) -> Handler:
 def _choose_handler(op: Operator, schema: Schema) -> Handler:
     if (decompose := schema.decomposition) is not None:  # It gets here under `inference_mode`.
         return lambda args, kwargs: decompose(*args, **kwargs)
-    if op in (aten.detach.default, aten.alias.default):
+    if op is aten.detach.default:
+        return lambda args, kwargs: views.detach(args[0])
+    if op is aten.alias.default:
         return lambda args, kwargs: views.alias(args[0])
     if op is aten.is_same_size.default:
         return lambda args, kwargs: args[0].shape == args[1].shape

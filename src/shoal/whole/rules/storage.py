@@ -67,7 +67,7 @@ class Storage:
     """
 
     __slots__ = (
-        *("axis", "communicator", "is_frozen", "is_laid_out", "is_written"),
+        *("axis", "communicator", "has_plain_aliases", "is_frozen", "is_laid_out", "is_written"),
         *("order", "part", "shape", "sizes", "whole"),
     )
 
@@ -82,6 +82,7 @@ class Storage:
         self.is_laid_out = False
         self.is_written = False
         self.is_frozen = False  # A copy stands in for a view of it, and would miss a write.
+        self.has_plain_aliases = False  # Whether `alias` gives plain tensors.
 
     @classmethod
     def of_whole(cls, whole: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Self:

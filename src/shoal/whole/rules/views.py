@@ -39,7 +39,11 @@ class Placement(NamedTuple):
     sizes: Sizes
 
 
-def alias(tensor: Split) -> Split:
+def alias(tensor: Split) -> Tensor:
+    return tensor.as_whole("aten.alias") if tensor.memory.has_plain_aliases else detach(tensor)
+
+
+def detach(tensor: Split) -> Split:
     where = tensor.whole_window, tensor.own_window, tensor.axis, tensor.sizes
     return tensor.make_view(tensor.dtype, *where)
 
