@@ -103,6 +103,13 @@ def with_new_data(x):
     return (x,)
 
 
+def as_the_data_of_a_plain_one(x):
+    parameter, y = torch.nn.Parameter(WHOLE * 0), x.requires_grad_().T[1:] * 2
+    parameter.data = y
+    parameter.data.add_(1)
+    return parameter * 1, y * 1, *torch.autograd.grad(y.square().sum(), x)
+
+
 def with_out(x):
     out = torch.empty_like(x)
     return torch.add(x, 1, out=out) is out, out, torch.sum(x, 0, out=torch.empty(4).double())
@@ -121,6 +128,7 @@ USES = [
     under_autocast,
     transformed,
     with_new_data,
+    as_the_data_of_a_plain_one,
     with_out,
     lambda x: (x.tolist(), x[4, 1].item(), float(x.max()), bool((x > 2).any()), len(x), *x),
     lambda x: (x.to(torch.float16), x.long(), x.type(torch.int8), x.view(torch.int32), x.cpu()),
@@ -149,6 +157,8 @@ def written_as_a_subclass(x):
 
 AS_SUBCLASSES = [
     written_as_a_subclass,
+    lambda x: (Scan(x), torch.Tensor._make_subclass(Scan, x), torch.Tensor(x)),
+    lambda x: (torch.Tensor.as_subclass(x, Scan), torch.Tensor._make_subclass(Scan, data=x)),
     lambda x: (x.as_subclass(Scan), x.T[1:].as_subclass(Scan), x.as_subclass(torch.Tensor)),
     lambda x: (x * WHOLE.as_subclass(Scan), WHOLE.as_subclass(Scan) @ x.T),
     lambda x: (F.mse_loss(x, WHOLE.as_subclass(Scan)), *x.max(WHOLE.as_subclass(Scan)).sort()),
@@ -159,10 +169,16 @@ AS_SUBCLASSES = [
 def test_it_mixes_with_tensor_subclasses(use):
     def with_classes(x):
         results = use(x)
-        kinds = [isinstance(each, (Scan, torch.nn.Parameter)) for each in results]
+        kinds = [isinstance(each, Scan) for each in results]
         return kinds, [each.as_subclass(torch.Tensor) for each in results]
 
     check(with_classes, [WHOLE.clone().requires_grad_()], [(0, SIZES)])
+
+
+def test_a_parameter_made_of_it_is_plain_so_that_the_chief_can_save_it():
+    for found in on_threads(3, lambda c: torch.nn.Parameter(data=split(WHOLE, c, SIZES))):
+        assert type(found) is torch.nn.Parameter
+        assert found.equal(WHOLE)
 
 
 def test_as_a_tensor_it_stays_split():

@@ -1,11 +1,11 @@
 """The private parts of torch's dispatcher that a tensor subclass needs. See also `compat.py`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Operator = Any  # One overload, such as `torch.ops.aten.add.Tensor`.
 
@@ -83,6 +83,42 @@ def make_wrapper(
     wrapper: Any = _make_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper
+
+
+@cache
+def before_taking_memory(kind: type, make_plain: Callable[[Any], Tensor]) -> object:
+    """From now on, what would take over the memory of a `kind` of wrapper gets `make_plain`'s.
+
+    No operator tells the wrapper of these. `Subclass(x)` and `_make_subclass` would raise,
+    `Parameter(x)` would be another wrapper, and `plain.data = x` would leave a null address.
+    """
+
+    def convert(value: Any) -> Any:
+        return make_plain(value) if type(value) is kind else value
+
+    def converting(construct: Callable[..., Any]) -> Any:
+        @wraps(construct)
+        def constructor(*args: Any, **kwargs: Any) -> Any:
+            if not any(each is Tensor for each in args):  # A wrapper is a `Tensor` as it is.
+                args, kwargs = (*map(convert, args),), {k: convert(v) for k, v in kwargs.items()}
+            return construct(*args, **kwargs)
+
+        return constructor
+
+    for owner, name in (Tensor, "__new__"), (Tensor, "_make_subclass"), (nn.Parameter, "__new__"):
+        setattr(owner, name, staticmethod(converting(getattr(owner, name))))
+    Tensor.as_subclass = converting(Tensor.as_subclass)  # type: ignore[method-assign]
+
+    may_take = torch.ops.aten._has_compatible_shallow_copy_type.default  # `.data =` asks this.
+
+    def before_setting_data(taker: Tensor, giver: Tensor) -> Any:
+        if type(giver) is kind and type(taker) is not kind:
+            replace_wrapper(giver, make_plain(giver))
+        return may_take._op_dk(_COMPOSITE, taker, giver)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(may_take, before_setting_data, "PythonTLSSnapshot")  # Only wrappers have this key.
+    return library  # The cache keeps it, and so the kernel, alive.
 
 
 def replace_wrapper(wrapper: Tensor, other: Tensor) -> None:

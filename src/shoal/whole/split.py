@@ -27,6 +27,7 @@ class SplitTensor(Split):
     __torch_function__ = compat_dispatch.NO_TORCH_FUNCTION
 
     def __new__(cls, local: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Self:
+        compat_dispatch.before_taking_memory(cls, cls._plain_view)
         local = local.detach() if local.requires_grad else local
         return cls.of_storage(Storage(local, axis, sizes, communicator))
 
@@ -36,6 +37,7 @@ class SplitTensor(Split):
 
         If `whole` is dense, in any order of axes, a write to either is a write to both.
         """
+        compat_dispatch.before_taking_memory(cls, cls._plain_view)
         return cls.of_storage(Storage.of_whole(whole.detach(), axis, sizes, communicator))
 
     @classmethod
@@ -89,13 +91,9 @@ class SplitTensor(Split):
 
     __dlpack_c_exchange_api__ = None  # It would bypass `__dlpack__`.
 
-    def as_subclass(self, cls: type[Any]) -> Any:
-        """An instance of another class needs memory, so only as a `Tensor` does it stay split."""
-        return self[...] if isinstance(self, cls) else self._plain_view().as_subclass(cls)
-
     def _plain_view(self) -> Tensor:
         """Unlike `as_whole`, a view to autograd too, which so follows a write to either."""
-        self.memory.make_whole("a tensor subclass")
+        self.memory.make_whole("a tensor subclass, or `.data =`")
         self.memory.has_plain_aliases = True
         return self[...]
 
