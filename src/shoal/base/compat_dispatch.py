@@ -1,11 +1,16 @@
 """The private parts of torch's dispatcher that a tensor subclass needs. See also `compat.py`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial, wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+
+from shoal.base.compat import F, uncompiled
+from shoal.base.nests import map_tensors
 
 Operator = Any  # One overload, such as `torch.ops.aten.add.Tensor`.
 
@@ -15,6 +20,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 has_memory: Callable[[Tensor], bool] = torch._C._has_storage
 
 _make_wrapper: Any = Tensor._make_wrapper_subclass
+_functorch: Any = torch._C._functorch
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNEL = torch._C.DispatchKey.CPU
 
@@ -135,3 +141,34 @@ def accumulating_leaf() -> Tensor | None:
     """The tensor whose `.grad` autograd is now filling in, if any."""
     node = torch._C._current_autograd_node()
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
+def outside_vmap(method: F) -> F:
+    """For a `method(owner, grad, ...)` that communicates, which `vmap`'s wrappers cannot do.
+
+    Given a batch of gradients, as by `is_grads_batched`, it runs once on them all, stacked along a
+    new last axis. The tensors that it returns must end with that axis too.
+    """
+
+    @wraps(method)
+    @uncompiled
+    def call(owner: Any, grad: Tensor, *args: Any) -> Any:
+        top = _functorch.peek_interpreter_stack()
+        if top is not None and top.key() == _functorch.TransformType.Vmap:
+            level, add_axis = top.level(), _functorch._add_batch_dim
+            stack, axis = _functorch._unwrap_batched(grad, level)
+            outside = temporarily_pop_interpreter_stack()
+        elif _functorch.is_legacy_batchedtensor(grad):  # Autograd has a `vmap` of its own.
+            stacks = ((n, torch._remove_batch_dim(grad, n, 0, 0)) for n in range(63, 0, -1))
+            level, stack = next(each for each in stacks if len(each[1]))  # Its innermost level.
+            axis, add_axis, outside = 0, torch._add_batch_dim, nullcontext()
+        else:
+            return method(owner, grad, *args)
+        with outside:
+            if axis is None:
+                return call(owner, stack, *args)
+            results = call(owner, stack.movedim(axis, -1).contiguous(), *args)
+            results = map_tensors(lambda each: each.movedim(-1, 0).contiguous(), results)
+        return map_tensors(lambda each: add_axis(each, 0, level), results)
+
+    return cast(F, call)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shoal.base import compat, compat_tracing
+from shoal.base import compat, compat_dispatch, compat_tracing
 from shoal.training.comparing import is_due
 from shoal.whole import agreement, boundary
 from shoal.whole.context import Context
@@ -76,4 +76,8 @@ class EarlyMeans:
         is_seen = compat.backward_id() in self._returning or len(before) > 1 or after
         if grad is None or not is_seen or self._context.scope != "whole batch":
             return None
+        return self._averaged(grad)
+
+    @compat_dispatch.outside_vmap
+    def _averaged(self, grad: Tensor) -> Tensor:
         return boundary.mean_over_replicas(grad, self._context.communicator)
