@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shoal.base import compat, compat_batch_norm, compat_tracing
+from shoal.base import compat, compat_batch_norm, compat_dispatch, compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import Call, named
 from shoal.training import batch_norm_cpu, batch_norm_cuda, batch_norm_plain
@@ -110,6 +110,7 @@ class GlobalStatistics:
             self.group.all_reduce_many(call, [tensor], "sum")
         return tensor
 
+    @compat_dispatch.outside_vmap
     def sum(self, tensor: Tensor, call: Call) -> Tensor:
         """A sum over replicas that can be differentiated any number of times."""
         total: Tensor = _Sum.apply(tensor, self, call)
@@ -223,6 +224,7 @@ class _BatchNorm(torch.autograd.Function):
         if (
             torch.is_grad_enabled()
             or compat_batch_norm.is_in_forward_mode()
+            or not compat_dispatch.has_memory(grad)
             or not (grad_mean is None and grad_invstd is None)
             or (version is batch_norm_cpu and not batch_norm_cpu.takes_backward(saved, grad))
         ):
