@@ -1,6 +1,7 @@
 """Losses and loops that no weighting of shares could get right equal plain PyTorch's."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -64,6 +65,14 @@ def penalty_on_the_parameters_gradient(model, step):
     loss = plain_loss(model)
     slopes = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
     return loss + sum(slope.square().sum() for slope in slopes)
+
+
+def with_batched_gradients(model, step):
+    x = batch()[0].requires_grad_()
+    losses, wanted = model(x)[:, :2].square().mean(0), (x, model[0].weight)
+    slopes = partial(torch.autograd.grad, losses, wanted, create_graph=True)
+    found = *slopes(torch.eye(2), is_grads_batched=True), *torch.vmap(slopes)(torch.rand(3, 2))
+    return sum(each.sin().sum() for each in found)
 
 
 def meta_learning(model, step):
@@ -210,6 +219,10 @@ LOOPS = {
     "gradient by a parameter": Case(mlp, balanced_by_gradient_norms),
     "its second derivative": Case(with_norm, penalty_on_the_parameters_gradient),
     "curvature through `.grad`": Case(mlp, with_curvature),
+    "batched gradients": Case(with_norm, with_batched_gradients, steps=2),
+    "batched gradients of a large output": Case(
+        lambda: mlp(outputs=3000), with_batched_gradients, steps=2
+    ),
     "meta-learning": Case(mlp, meta_learning, share=2),
     "hook on a parameter": Case(mlp, clipped_by_a_hook),
     "accumulation": Case(with_norm, accumulated),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.base import compat
+from shoal.base.compat_dispatch import outside_vmap
 from shoal.groups.calls import describe, named
 from shoal.whole.communicator import Communicator, Sizes
 from shoal.whole.split import SplitTensor
@@ -89,7 +89,7 @@ class _Enter(torch.autograd.Function):
         return _own_rows(tensor, layout).detach()
 
     @staticmethod
-    @compat.uncompiled
+    @outside_vmap
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return leave(
             grad.to_dense() / ctx.layout.communicator.size, ctx.layout, ctx.was_plain
@@ -103,7 +103,7 @@ class _Leave(torch.autograd.Function):
         return _join(local, layout, gathers)
 
     @staticmethod
-    @compat.uncompiled
+    @outside_vmap
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         if ctx.observer is not None:
             ctx.observer(grad)
@@ -118,7 +118,7 @@ class _EnterWhole(torch.autograd.Function):
         return tensor.detach()
 
     @staticmethod
-    @compat.uncompiled
+    @outside_vmap
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return mean_over_replicas(grad, ctx.communicator), None
 
@@ -132,7 +132,7 @@ class _Mean(torch.autograd.Function):
         return mean
 
     @staticmethod
-    @compat.uncompiled
+    @outside_vmap
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return enter_whole(as_plain(grad, "a second derivative"), ctx.communicator), None
 
@@ -155,6 +155,6 @@ class _LeaveWhole(torch.autograd.Function):
         return tensor.clone()
 
     @staticmethod
-    @compat.uncompiled
+    @outside_vmap
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return as_plain(grad, "the gradient of an output without rows")
