@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -196,6 +197,11 @@ def is_override(value: object) -> bool:
     return isinstance(value, _Override)
 
 
+def overridden(value: Any) -> Any:
+    """The method that `replace_forward` put `value` in the place of; or else `value`."""
+    return value.original() if type(value) is _Override else value
+
+
 def _without_overrides(state: dict[str, Any]) -> dict[str, Any]:
     while isinstance(latest := state.get("__getstate__"), _Override):
         latest.undo(state)
@@ -216,7 +222,14 @@ class _Override(functools.partial[Any]):
         self._module, self._name, self.undo = module, name, undo
         self.__wrapped__ = getattr(module, name, self.func)
         self.__name__, self.__doc__ = name, self.__wrapped__.__doc__
+        self._is_of_class = name not in vars(module)
         return self
+
+    def original(self) -> Any:
+        kind = type(self._module)  # It may have changed since, as when fx recompiles.
+        if self._is_of_class and hasattr(kind, self._name):
+            return types.MethodType(getattr(kind, self._name), self._module)
+        return self.__wrapped__
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         # Some classes copy their attributes without `__getstate__`, as parametrized modules do.
@@ -270,6 +283,9 @@ def _keep_from_copies(hooks: dict[int, Any], key: int) -> None:
 
 
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+MODULE_MEMBERS = frozenset(["_parameters", "_buffers", "_modules"])
+MODULE_HOOKS = MODULE_INTERNALS - MODULE_MEMBERS
+MODULE_MACHINERY = MODULE_HOOKS | {"__getstate__", "__prepare_scriptable__"}
 
 
 def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:

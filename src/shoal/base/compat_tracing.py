@@ -4,6 +4,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -54,6 +55,17 @@ def skip_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn
 
 
+def uncompiled_function(value: Any) -> Any:
+    """The function that was given to `torch.compile` or `torch.compiler.disable`; or `value`."""
+    if type(value) is FunctionType and value.__globals__ is _eval_frame_globals():
+        return vars(value).get("_torchdynamo_orig_callable", value)
+    return value
+
+
+def _eval_frame_globals() -> object:
+    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "__dict__", None)
+
+
 def is_under_torch_func() -> bool:
     return _transforms() is not None
 
@@ -101,6 +113,15 @@ def arguments_of(op: Any) -> list[tuple[str, bool, Any]]:
         (each.name, bool(each.alias_info and each.alias_info.is_write), each.default_value)
         for each in op._schema.arguments
     ]
+
+
+# The attributes of a module that say what runs around its `forward`.
+CALL_HOOKS = frozenset(k for k in vars(nn.Module()) if k.startswith(("_forward_", "_backward_")))
+
+
+def is_torchs_hook(hook: object) -> bool:
+    """Those for weight norm and pruning, which look only at weights."""
+    return type(hook).__module__.startswith("torch.nn.utils")
 
 
 def call_hooks(module: nn.Module) -> list[dict[int, Any]]:

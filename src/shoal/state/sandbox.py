@@ -1,0 +1,359 @@
+"""A private copy of some objects and of all that their code can reach.
+
+Classes and functions are copied too, so that class variables and closures are the copy's own. A
+copied function's globals are copied as it first reads them. What is hidden is replaced by a
+*tripwire*, which stops the code that uses it before that can have any effect.
+"""
+
+import builtins
+import functools
+import operator
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn, final
+
+import numpy as np
+from torch import Tensor, nn
+
+from shoal.base import compat, compat_tracing
+from shoal.state import contents
+from shoal.state.contents import MISSING, Access, Policy, is_a
+
+Variable = tuple[dict[str, Any], str]  # A Python module's globals, and a name in them.
+
+
+class Tripped(BaseException):
+    """Code in a sandbox used what is hidden from it. `except Exception` does not swallow this."""
+
+
+class Change(NamedTuple):
+    name: str  # As in "encoder.calls".
+    holder: Any  # The copy that was changed.
+    value: Any  # What it holds now, or `MISSING`.
+
+
+@final
+class Sandbox:
+    """`policy` says what is copied, and `copy_tensor` makes each tensor's copy.
+
+    An import really happens, inside `outside()`.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        copy_tensor: Callable[[Any], Tensor],
+        outside: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self.variables: list[Variable] = []  # The globals that its code has read.
+        self.memoised: list[Any] = []  # What its code has taken from memoised functions.
+        self.tripped: str | None = None  # The name of the first tripwire, even if code caught it.
+        self._policy = policy
+        self._copy_tensor = copy_tensor
+        self._outside = outside
+        self._copies: dict[int, tuple[Any, Any]] = {}  # Each original, by `id`, with its copy.
+        self._namespaces: dict[int, _Globals] = {}
+        self._noted: list[tuple[str, Any, list[tuple[Any, Any]]]] = []  # Copies, as they were.
+        self._builtins = {"__import__": self._import, "__build_class__": __build_class__}
+
+    def copy(self, value: Any, name: str = "") -> Any:
+        """What stands for `value` in here. It is the same object every time."""
+        if issubclass(type(value), contents.CONSTANTS):
+            return value
+        if id(value) not in self._copies:
+            plain = contents.unwrapped(value)
+            if plain is not value:
+                twin = self.copy(plain, name)
+            elif (access := contents.access_to(value, self._policy)) is Access.COPY:
+                twin = self._make(value, name)
+            else:
+                twin = value if access is Access.SHARE else self.tripwire(name)
+            self.put(value, twin)
+        return self._copies[id(value)][1]
+
+    def put(self, value: Any, twin: Any) -> None:
+        """Have `twin` stand for `value`, unless something does already."""
+        self._copies.setdefault(id(value), (value, twin))
+
+    def copies(self) -> list[tuple[Any, Any]]:
+        """Each original that has been copied, with its copy."""
+        return [pair for pair in self._copies.values() if pair[0] is not pair[1]]
+
+    def tripwire(self, name: str) -> Any:
+        return Tripwire(functools.partial(self._trip, name))
+
+    def changes(self) -> list[Change]:
+        """What its code has changed since the last call of this, other than tensors' values."""
+        found = []
+        for name, twin, before in self._noted:
+            now = _state(twin)
+            if len(now) != len(before) or not all(map(_is_same_part, now, before)):
+                found += [Change(_join(name, k), twin, v) for k, v in _differences(before, now)]
+                before[:] = now
+        return found + [change for each in self._namespaces.values() for change in each.changes()]
+
+    def close(self) -> None:
+        """Let go of the copies now. They are in reference cycles, and may hold much memory."""
+        for each in [*self._namespaces.values()]:
+            each.close()
+        for held in self._copies, self._namespaces, self._noted, self._builtins:
+            held.clear()
+
+    def _trip(self, name: str) -> NoReturn:
+        self.tripped = self.tripped or name
+        raise Tripped(name)
+
+    # ---- Making each kind of copy ----
+
+    def _make(self, value: Any, name: str) -> Any:
+        base: Any = contents.native_base(type(value))
+        if base is type:
+            return self._make_class(value)
+        if base is types.ModuleType:
+            return self._globals(contents.namespace(value)).as_module(value)
+        if base is contents.MEMOISED:
+            return self._make_memoised(value, name)
+        kind = self.copy(type(value)) if not contents.is_native(type(value)) else base
+        if type(kind) is Tripwire:
+            return self.tripwire(name)
+        twin = self._begin(value, kind, base, name)
+        if id(value) in self._copies:  # Something that it holds has led back to it.
+            return None
+        self.put(value, twin)  # Before what it holds, which may lead back to it.
+        self._fill(value, twin, base, name)
+        self._noted.append((name, twin, _state(twin)))
+        return twin
+
+    def _begin(self, value: Any, kind: Any, base: Any, name: str) -> Any:
+        """The copy, with only what cannot be added to it afterwards."""
+        if is_a(value, Tensor):
+            return self._copy_tensor(value)
+        if base is np.ndarray:
+            return value.copy()
+        if base is types.FunctionType:
+            return self._begin_function(value)
+        if base in (tuple, frozenset):
+            return base.__new__(kind, [self.copy(item, name) for item in base.__iter__(value)])
+        if base is types.MappingProxyType:
+            return base(self.copy(dict(value), name))
+        if base not in _MADE_OF_FIELDS:
+            twin = base.__new__(kind)
+            if base is deque:
+                deque.__init__(twin, (), value.maxlen)
+            return twin
+        held = [self.copy(field, name) for field in contents.fields(value).values()]
+        if base in contents.BOUND_BUILTINS:
+            return held[0] if type(held[0]) is Tripwire else getattr(held[0], value.__name__)
+        if base is functools.partial:
+            return base.__new__(kind, held[0], *held[1], **held[2])
+        if base is weakref.ref:
+            return value if held[0] is None else weakref.ref(held[0])
+        if base is ContextVar:
+            twin = ContextVar(value.name, default=held[0]) if held else ContextVar(value.name)
+            if value.get(MISSING) is not MISSING:
+                twin.set(held[0])
+            return twin
+        twin = base.__new__(kind, *held)
+        base.__init__(twin, *held)
+        return twin
+
+    def _begin_function(self, value: types.FunctionType) -> types.FunctionType:
+        """A library's decorator keeps its own globals, and wraps the copy of what it wrapped."""
+        is_shared = self._policy(value) is Access.SHARE
+        scope = value.__globals__ if is_shared else self._globals(value.__globals__)
+        cells = tuple(map(self.copy, value.__closure__ or (), value.__code__.co_freevars))
+        twin = types.FunctionType(value.__code__, scope, value.__name__, None, cells)
+        twin.__qualname__, twin.__module__ = value.__qualname__, value.__module__
+        return twin
+
+    def _fill(self, value: Any, twin: Any, base: Any, name: str) -> None:
+        own = contents.namespace(twin)
+        for key, attribute in contents.attributes(value).items():
+            is_member = key in compat.MODULE_MEMBERS and is_a(value, nn.Module)
+            own[key] = self.copy(attribute, name if is_member else _join(name, key))
+        if is_a(value, nn.Module):
+            self._fill_hooks(value, own, name)
+        if base not in _MADE_OF_FIELDS:
+            slots = contents.slots_of(type(twin))
+            for key, field in contents.fields(value).items():
+                if key in slots:
+                    slots[key].__set__(twin, self.copy(field, _join(name, key)))
+                elif key != "__closure__":
+                    base.__setattr__(twin, key, self.copy(field, name))
+        if add := _ADD.get(base):
+            for key, item in contents.items(value):
+                key, item = self.copy(key, name), self.copy(item, _join(name, key))
+                add(twin, key, item) if base in contents.MAPPINGS else add(twin, item)
+
+    def _fill_hooks(self, module: nn.Module, own: dict[str, Any], name: str) -> None:
+        """Torch's own, for weight norm and pruning, are copied. A user's must see the real call."""
+        own |= {key: vars(module)[key] for key in compat.MODULE_HOOKS if key in vars(module)}
+        for key in compat_tracing.CALL_HOOKS & own.keys():
+            own[key] = hooks = own[key].copy()
+            for number, hook in hooks.items():
+                is_copied = compat_tracing.is_torchs_hook(hook) or type(hook) is bool
+                hooks[number] = self.copy(hook) if is_copied else self.tripwire(_join(name, key))
+            self._noted.append((_join(name, key), hooks, _state(hooks)))
+
+    def _make_class(self, kind: type) -> Any:
+        bases, meta = tuple(map(self.copy, kind.__bases__)), self.copy(type(kind))
+        if Tripwire in map(type, (meta, *bases)):
+            return self.tripwire(kind.__name__)
+        if id(kind) in self._copies:
+            return None
+        # The user's metaclass and `__init_subclass__` ran for the original, and do not run again.
+        maker: Any = next(each for each in meta.__mro__ if self._policy(each) is Access.SHARE)
+        body = {key: vars(kind)[key] for key in _CLASS_BODY if key in vars(kind)}
+        body |= {"__qualname__": kind.__qualname__, "__init_subclass__": _do_nothing}
+        twin = maker.__new__(meta, kind.__name__, bases, body)
+        maker.__init__(twin, kind.__name__, bases, body)
+        self.put(kind, twin)
+        made = vars(twin).keys() - {"__doc__", "__hash__"}
+        for key, attribute in contents.attributes(kind).items():
+            if key not in made:
+                type.__setattr__(twin, key, self.copy(attribute, f"{kind.__name__}.{key}"))
+        self._noted.append((kind.__name__, twin, _state(twin)))
+        return twin
+
+    def _make_memoised(self, memoised: Any, name: str) -> Callable[..., Any]:
+        """What follows from no number, such as whether a package is installed, is really cached."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if all(type(each) in (str, bool, type(None)) for each in (*args, *kwargs.values())):
+                with suppress(Tripped):
+                    self.memoised.append(found := memoised(*args, **kwargs))
+                    return self.copy(found, name)
+            result = self.copy(memoised.__wrapped__)(*args, **kwargs)
+            # The real cache may hold an earlier result, which has since been changed.
+            return result if _is_value(result) else self._trip(name)
+
+        return call
+
+    # ---- Globals ----
+
+    def _globals(self, source: dict[str, Any]) -> "_Globals":
+        if id(source) not in self._namespaces:
+            self._namespaces[id(source)] = _Globals(self, source, self._builtins)
+        return self._namespaces[id(source)]
+
+    def _import(self, name: str, scope: Any = None, _: Any = None, *rest: Any) -> Any:
+        with self._outside():
+            module = __import__(name, getattr(scope, "source", scope), None, *rest)
+        return self.copy(module, name)
+
+    def module_attribute(self, module: types.ModuleType, name: str) -> Any:
+        """One that is not among its globals. A lazy package imports it now."""
+        with self._outside():
+            return self.copy(getattr(module, name), name)
+
+
+@final
+class _Globals(dict[str, Any]):
+    """A Python module's globals, of which each is copied when it is first read."""
+
+    def __init__(self, sandbox: Sandbox, source: dict[str, Any], builtins: dict[str, Any]) -> None:
+        super().__init__(__name__=source.get("__name__"), __builtins__=builtins)
+        self.source = source
+        self._sandbox = sandbox
+        self._given = dict(self)
+
+    def __missing__(self, name: str) -> Any:
+        return self.read(name, vars(builtins))
+
+    def read(self, name: str, fallback: dict[str, Any]) -> Any:
+        self._sandbox.variables.append((self.source, name))
+        value = self.source[name] if name in self.source else fallback[name]
+        self[name] = self._given[name] = self._sandbox.copy(value, name)
+        return self[name]
+
+    def as_module(self, module: types.ModuleType) -> Any:
+        def get(_: object, name: str) -> Any:
+            try:
+                return self.read(name, {})
+            except KeyError:
+                return self._sandbox.module_attribute(module, name)
+
+        twin = type("module", (), {"__getattr__": get})()
+        twin.__dict__ = self
+        return twin
+
+    def close(self) -> None:
+        self.clear()
+        self._given.clear()
+
+    def changes(self) -> Iterator[Change]:
+        before, self._given = self._given, dict(self)
+        for name, value in _differences(list(before.items()), list(self.items())):
+            yield Change(name, self, value)
+
+
+def is_sandboxed(frame: types.FrameType) -> bool:
+    return type(frame.f_globals) is _Globals
+
+
+@final
+class Tripwire:
+    """Whatever is done to it raises `Tripped`. It can only be passed around."""
+
+    def __init__(self, trip: Callable[[], NoReturn]) -> None:
+        object.__setattr__(self, "trip", trip)
+
+    def _spring(self, *_: Any, **__: Any) -> NoReturn:
+        object.__getattribute__(self, "trip")()
+        raise AssertionError
+
+    __getattribute__ = __setattr__ = __delattr__ = __call__ = __repr__ = __format__ = _spring
+    __bool__ = __len__ = __iter__ = __next__ = __contains__ = __index__ = __float__ = _spring
+    __getitem__ = __setitem__ = __delitem__ = __enter__ = __exit__ = __eq__ = _spring
+    __hash__ = object.__hash__
+
+
+_MADE_OF_FIELDS = frozenset(
+    [
+        *(types.MethodType, functools.partial, property, staticmethod, classmethod),
+        *(weakref.ref, ContextVar, *contents.BOUND_BUILTINS),
+    ]
+)
+_ADD: dict[Any, Callable[..., Any]] = {
+    **{base: vars(base).get("__setitem__", dict.__setitem__) for base in contents.MAPPINGS[:3]},
+    **{list: list.append, deque: deque.append, set: set.add},
+}
+_CLASS_BODY = ("__module__", "__slots__", "__orig_bases__")
+
+
+def _do_nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _join(name: str, key: Any) -> str:
+    return f"{name}.{key}".lstrip(".") if type(key) is str else name
+
+
+def _state(twin: Any) -> list[tuple[Any, Any]]:
+    return [(None, twin.tobytes())] if type(twin) is np.ndarray else contents.parts(twin)
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    is_constant = type(new) is type(old) and is_a(new, contents.CONSTANTS)
+    return new is old or (is_constant and bool(new == old))
+
+
+def _is_same_part(new: tuple[Any, Any], old: tuple[Any, Any]) -> bool:
+    return all(map(operator.is_, new, old)) or all(map(_is_same, new, old))
+
+
+def _differences(before: list[tuple[Any, Any]], now: list[tuple[Any, Any]]) -> Iterator[Any]:
+    old, new = dict(before), dict(now)
+    for key in old | new:
+        if not _is_same(value := new.get(key, MISSING), old.get(key, MISSING)):
+            yield key, value
+
+
+def _is_value(result: Any) -> bool:
+    if type(result) is tuple:
+        return all(map(_is_value, result))
+    return contents.is_immutable(result) or is_a(result, (Tensor, types.FunctionType, type))
