@@ -19,7 +19,7 @@ from torch import nn
 
 from shoal.state.sandbox import Sandbox, Tripped
 from shoal.state.watch import Watch
-from shoal.whole.trust import access
+from shoal.whole.trial.trust import access
 
 COUNT, COUNTS = 0, [0]
 
@@ -163,7 +163,7 @@ def test_the_copy_counts_on_from_the_original_which_stays_as_it_was():
         assert not box.changes(), place
         assert [twin(), twin()] == [start + 1, start + 2], place
         assert box.changes(), place
-        watch = Watch(access, [count, *box.memoised], box.variables)
+        watch = Watch(access, [count, *box.memoised], [*box.variables.values()])
         key = watch.key
         assert not watch.refresh(), place
         assert count() == start + 1, place

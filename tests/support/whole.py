@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import shoal
+from shoal.base.compat_tracing import OnlookingMode
 from tests.support.harness import run
 
 ROWS = 11
@@ -30,8 +30,11 @@ class Case(NamedTuple):
     steps: int = 4
 
 
-class Multiplications(TorchDispatchMode):
-    """Counts the arithmetic of products and convolutions that this process really does."""
+class Multiplications(OnlookingMode):
+    """Counts the arithmetic of products and convolutions that this process really does.
+
+    Under any other kind of mode, BatchNorm would do without its C kernel.
+    """
 
     count = 0
 

@@ -230,7 +230,7 @@ LOOPS = {
     "checkpoint": Case(with_norm, checkpointed(reentrant=False)),
     "reentrant checkpoint": Case(with_norm, checkpointed(reentrant=True)),
     "children called directly": Case(mlp, layer_by_layer),
-    "torch.func": Case(mlp, with_a_jacobian, share=None),
+    "torch.func": Case(mlp, with_a_jacobian, share=None, warning="under `torch.func`"),
     "short last batch": Case(with_norm, of_sizes(ROWS, ROWS, ROWS, 2), share=1.3),
     "short first batch": Case(with_norm, of_sizes(2, ROWS, ROWS, ROWS), share=1.3),
     "one row each": Case(with_norm, of_sizes(5, 3, 2, ROWS), share=None),

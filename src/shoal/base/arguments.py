@@ -2,7 +2,12 @@
 
 import operator
 import re
+from collections.abc import Collection
 from typing import Any
+
+from torch import nn
+
+Classes = type[nn.Module] | Collection[type[nn.Module]]
 
 
 class NotAWholeNumberError(TypeError, ValueError):
@@ -37,3 +42,10 @@ def brief(value: object) -> str:
     """`repr`, cut to fit in a message."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def module_classes(given: Any) -> tuple[type[nn.Module], ...] | None:
+    """One class of module or a collection of them, as a tuple. None if it is anything else."""
+    classes = tuple(given) if isinstance(given, (tuple, list, set, frozenset)) else (given,)
+    is_valid = all(isinstance(each, type) and issubclass(each, nn.Module) for each in classes)
+    return classes if is_valid else None

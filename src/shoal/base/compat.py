@@ -109,7 +109,8 @@ def eager(fn: F) -> F:
 
 def uncompiled_module(module: nn.Module) -> nn.Module:
     """The module that was given to `torch.compile`."""
-    return cast(nn.Module, vars(module).get("_modules", {}).get("_orig_mod", module))
+    children = vars(module).get("_modules", {})  # TorchScript's is no dict.
+    return cast(nn.Module, children["_orig_mod"] if "_orig_mod" in children else module)  # noqa: SIM401
 
 
 def plain_key(key: str) -> str:

@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from shoal.base.compat import BatchNorm
+from shoal.base.compat_tracing import OnlookingMode
 
 _STOCK_FORWARD = BatchNorm.forward
 
-# How many modes expect to see every operator, as tracers and counters of operations do.
-dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+def is_observed() -> bool:
+    """Whether a mode expects to see every operator, as a tracer does."""
+    count = torch._C._len_torch_dispatch_stack()
+    modes = map(torch._C._get_dispatch_stack_at, range(count))
+    return count > 0 and not all(isinstance(mode, OnlookingMode) for mode in modes)
 
 
 def is_in_forward_mode() -> bool:

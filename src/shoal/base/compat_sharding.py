@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from shoal.base.errors import ShoalError
@@ -28,6 +29,14 @@ def rows_of(shard: Any) -> slice:
     each = -(-length // mesh.size())
     start = min(mesh.get_rank() * each, length)
     return slice(start, min(start + each, length))
+
+
+def stand_in(shard: Any) -> Tensor:
+    """A whole tensor made of this replica's rows, repeated, for a trial to use with no exchange."""
+    rows: Tensor = shard._local_tensor.detach()
+    if not len(rows):
+        return rows.new_ones(shard.shape)
+    return rows[torch.arange(len(shard), device=rows.device) % len(rows)]
 
 
 def mark_gathered(parameter: P) -> P:

@@ -20,6 +20,7 @@ _transforms: Any = torch._C._functorch.peek_interpreter_stack
 
 # Installs the compiler's callback for this thread, or None, and returns the one that was there.
 set_compiler: Callable[[Any], Any] = _frames.set_eval_frame
+without_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
@@ -72,10 +73,13 @@ def is_under_torch_func() -> bool:
 
 def is_being_transformed() -> bool:
     """Whether `torch.func`, forward-mode autograd, a tracer or an exporter is running this code."""
-    return (
-        is_under_torch_func()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return is_under_torch_func() or is_forward_mode or is_being_traced()
+
+
+def is_being_traced() -> bool:
+    return bool(
+        torch._C._is_tracing()
         or torch.compiler.is_exporting()
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     )
@@ -95,6 +99,41 @@ def unobserved() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(was_caching)
+
+
+class OnlookingMode(TorchDispatchMode):
+    """A mode that changes nothing, so that the compiler and our kernels can act as without it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def is_in_autograd_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, with gradients or without."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def is_default_generator(generator: Any) -> bool:
+    """An operator is given None, or another Python object for the same generator."""
+    defaults: Any = (torch.default_generator, *torch.cuda.default_generators)
+    return generator is None or any(generator._cdata == each._cdata for each in defaults)
+
+
+def is_gradient_watched(tensor: Tensor) -> bool:
+    """Whether a hook of the user's, `retain_grad` or `autograd.grad` waits for its gradient."""
+    if tensor.grad_fn is None:
+        return False
+    hooks = [getattr(hook, "func", hook) for hook in (tensor._backward_hooks or {}).values()]
+    is_hooked = any(not getattr(hook, "__module__", "").startswith("shoal.") for hook in hooks)
+    is_asked = not torch.autograd._is_checkpoint_valid()
+    return (
+        tensor.retains_grad
+        or is_hooked
+        or (is_asked and torch._C._will_engine_execute_node(tensor.grad_fn))
+    )
 
 
 def node_number(node: Node) -> int:
@@ -132,9 +171,18 @@ def call_hooks(module: nn.Module) -> list[dict[int, Any]]:
     ]
 
 
+def has_old_backward_hook(module: nn.Module) -> bool:
+    """Whether it has one from `register_backward_hook`, or from the global function like that."""
+    return bool(nn.Module._get_backward_hooks(module)[1])
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return dict(module._buffers.items())
+
+
 def members(module: nn.Module) -> list[dict[str, Any]]:
-    """The dicts that hold a module's own parameters, children and buffers."""
-    return [module._parameters, module._modules, module._buffers]
+    """The dicts that hold a module's own parameters and children. TorchScript has none."""
+    return [each for each in (module._parameters, module._modules) if isinstance(each, dict)]
 
 
 # A tensor's two dicts of gradient hooks, for before and after accumulation. Either may be None.

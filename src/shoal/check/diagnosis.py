@@ -50,7 +50,7 @@ def trained_on_other_rows(evidence: Evidence) -> bool:
 
 def diagnose(evidence: Evidence) -> str:
     """The cause and its repair. Causes that leave the surest traces come first."""
-    causes = (_never_given, _local_batch_norm, _update, _data, _scale, _uneven_counts)
+    causes = (_never_given, _local_batch_norm, _vouched, _update, _data, _scale, _uneven_counts)
     return next(filter(None, (cause(evidence) for cause in causes)), None) or _fallback(evidence)
 
 
@@ -69,6 +69,15 @@ def _local_batch_norm(evidence: Evidence) -> str | None:
     return (
         "with `global_batch_norm=False`, BatchNorm sees only a replica's own rows. Leave that "
         "option out."
+    )
+
+
+def _vouched(evidence: Evidence) -> str | None:
+    if not evidence.log.vouched:
+        return None
+    return (
+        f"`row_wise` names {' and '.join(evidence.log.vouched)}, and Shoal took that on trust. If "
+        "such a module mixes rows, or keeps anything of them, leave its class out."
     )
 
 

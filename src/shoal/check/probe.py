@@ -188,7 +188,9 @@ class Probe:
         step.unmanaged = [name for name, weight in weights.items() if id(weight) not in managed]
         step.learning_rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         found = (compat.attached(compat.uncompiled_module(m), DistributedModel) for m in models)
-        if shares := [each.report.divided_share() for each in found if each is not None]:
+        distributed = [each for each in found if each is not None]
+        self._log.vouched = [kind.__name__ for each in distributed for kind in each.row_wise]
+        if shares := [each.report.work().divided_share for each in distributed]:
             self._log.divided_share = sum(shares) / len(shares)
         self._log.steps.append(step)
         self._observer.step = Step()

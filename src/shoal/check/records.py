@@ -62,6 +62,7 @@ class Log:
     obstacle: str = ""  # Why the script cannot be judged, if the process has found that.
     is_prepared: bool = False  # Whether any model is in the per-replica loop.
     divided_share: float | None = None  # Of the work of distributed models, if there are any.
+    vouched: list[str] = field(default_factory=list)  # The classes named in `row_wise`.
     uses_autocast: bool = False
     sums_loss: bool = False
     has_local_batch_norm: bool = False

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from shoal.base import compat
+from shoal.base.arguments import module_classes
 
 Shard = bool | type[nn.Module] | Collection[type[nn.Module]]  # What `shard=` takes.
 Classes = tuple[type[nn.Module], ...]
@@ -26,8 +27,7 @@ def read_classes(shard: Any) -> Classes | None:
     """The classes that `shard=` names; None if Shoal is to find the blocks."""
     if shard is True:
         return None
-    classes = tuple(shard) if isinstance(shard, (tuple, list, set, frozenset)) else (shard,)
-    if not all(isinstance(each, type) and issubclass(each, nn.Module) for each in classes):
+    if (classes := module_classes(shard)) is None:
         raise TypeError(
             f"`shard` takes True, or the classes of the blocks, not {shard!r:.80}: "
             "`shard=(EncoderLayer, DecoderLayer)`."

@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, final
 
 import torch
@@ -18,7 +17,7 @@ from shoal.training.prepared import PreparedModel
 from shoal.whole.context import Context
 
 if TYPE_CHECKING:
-    from shoal.sharding.unit import StandIns, Unit
+    from shoal.sharding.unit import Unit
 
 _ALONE = (
     "A sharded model cannot be called inside `strategy.alone()`, since other replicas hold most "
@@ -45,7 +44,6 @@ class ShardedModel:
 
         self._record = record
         self._context = context
-        self._stand_ins: StandIns = {}
         self._depth = 0  # How many calls are running that gathered something.
         replica = context.replica
         mesh = Mesh(replica.group, replica.device)
@@ -92,11 +90,6 @@ class ShardedModel:
         closed = [unit for unit in units if not unit.is_open]
         if self._context.scope == "alone":
             raise ShoalError(_ALONE)
-        if self._context.scope == "trial":
-            with ExitStack() as stack:
-                for unit in closed:
-                    stack.enter_context(unit.standing_in(self._stand_ins))
-                return fn(*args, **kwargs)
 
         def run(args: Any, kwargs: Any) -> Any:
             compat_tracing.set_compiler(compiler)
@@ -124,7 +117,6 @@ class ShardedModel:
             self._depth -= 1
 
     def _begin_call(self, closed: Sequence["Unit"]) -> None:
-        self._stand_ins.clear()
         if self.root.state.has_unfinished_backward:
             self.root.reset()
             for unit in self._units:

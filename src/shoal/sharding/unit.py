@@ -1,12 +1,11 @@
 """One unit: FSDP2 gathers its parameters for each call and backward, and reduces their gradients.
 
 FSDP is given a *holder* of the user's module, and not the module itself. So the user's keeps its
-class and has no hooks, any part of it can be called, and a trial can leave FSDP out.
+class and has no hooks, and any part of it can be called.
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, cast, final
 
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.distributed.fsdp import fully_shard
 
-from shoal.base import compat, compat_fsdp, compat_sharding, compat_tracing
+from shoal.base import compat, compat_fsdp, compat_sharding
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.groups.calls import named
@@ -23,8 +22,6 @@ from shoal.groups.group import Group
 from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter, Workspace
 from shoal.sharding.mesh import Mesh
 from shoal.training.gradients import accumulator
-
-StandIns = dict[object, nn.Parameter]
 
 
 class _Holder(nn.Module):
@@ -89,29 +86,6 @@ class Unit:
 
         return self._holder(run, args, kwargs)
 
-    @contextmanager
-    def standing_in(self, stand_ins: StandIns) -> Iterator[None]:
-        """Lend the modules whole parameters that are made of this replica's rows, repeated.
-
-        A trial asks only how rows are treated, and replicas may end theirs at different points.
-        Blocks that are alike share their `stand_ins`, so those take the memory of one.
-        """
-        before = [members[name] for (members, name), *_ in self._places]
-        with compat_tracing.unobserved(), compat_tracing.without_function_modes():
-            lent = []
-            for index, shard in enumerate(self.state.shards()):
-                key = index, shard.shape, shard.dtype, shard.requires_grad
-                if key not in stand_ins:
-                    stand_ins[key] = _stand_in(shard)
-                lent.append(stand_ins[key])
-        self._put(lent)
-        self.is_open = True
-        try:
-            yield
-        finally:
-            self.is_open = False
-            self._put(before)
-
     def follow(self) -> None:
         """Catch up with what the user has done to the shards, or raise if that is not possible."""
         for ((members, name), *_), gathered in zip_longest(self._places, self._gathered):
@@ -143,11 +117,6 @@ class Unit:
         for parameter in self._gathered:
             parameter.grad = None
 
-    def _put(self, parameters: Sequence[Tensor]) -> None:
-        for parameter, places in zip(parameters, self._places, strict=True):
-            for members, name in places:
-                members[name] = parameter
-
     def _hook_gathered(self) -> None:
         self._gathered = [members[name] for (members, name), *_ in self._places]
         for parameter in self._gathered:
@@ -176,13 +145,3 @@ class Unit:
 
 def _unless_view(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.requires_grad and compat_fsdp.is_view(tensor) else tensor
-
-
-def _stand_in(shard: Tensor) -> nn.Parameter:
-    with torch.no_grad():
-        rows = compat_fsdp.local_rows(shard)
-        if len(rows):
-            whole = rows[torch.arange(len(shard), device=rows.device) % len(rows)]
-        else:
-            whole = rows.new_ones(shard.shape)
-    return compat_sharding.mark_gathered(nn.Parameter(whole, shard.requires_grad))

@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import functools
+import gc
 import operator
 import re
 import sys
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from threading import local
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import torch
@@ -28,8 +29,11 @@ CONSTANTS = (
     *(bool, int, float, complex, str, bytes, type(None), np.number, np.bool_),
     *(torch.dtype, torch.device, enum.Enum),
 )
-# These cannot change either, but are compared by identity.
-_IMMUTABLE = (
+# The others here cannot change either, but are compared by identity.
+_UNCHANGING = (
+    *CONSTANTS,
+    enum.EnumType,
+    type(types.new_class("Example", (TypedDict,))),
     *(range, slice, types.EllipsisType, types.NotImplementedType, types.CodeType, re.Pattern),
     *(types.GenericAlias, types.UnionType, operator.attrgetter, operator.itemgetter),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
@@ -80,13 +84,19 @@ def access_to(value: Any, policy: Policy) -> Access:
     return Access.COPY if is_closure and access is Access.SHARE else access
 
 
+def by_class(question: compat.F) -> compat.F:
+    """Remember the answers of a function of one class."""
+    return cast(compat.F, functools.lru_cache(maxsize=1024)(question))
+
+
 def is_a(value: Any, kinds: Any) -> bool:
     """`isinstance`, which would ask a proxy or a lazy object for its class."""
     return issubclass(type(value), kinds)
 
 
 def is_immutable(value: Any) -> bool:
-    return issubclass(kind := type(value), (*CONSTANTS, *_IMMUTABLE)) or kind is object
+    kind = type(value)
+    return issubclass(kind, _UNCHANGING) or kind is object
 
 
 def is_inspectable(value: Any) -> bool:
@@ -114,11 +124,21 @@ def is_native_function(value: Any) -> bool:
     return value.__module__ is not None or owner is None or is_a(owner, (type, types.ModuleType))
 
 
+@by_class
 def native_base(kind: type) -> type:
     """The class written in C whose memory an instance has."""
     while not is_native(kind):
         kind = kind.__base__ or object
     return kind
+
+
+def is_data_descriptor(value: Any) -> bool:
+    return hasattr(type(value), "__set__")
+
+
+def class_dict(kind: type) -> dict[str, Any]:
+    """The dict of which `vars(kind)` is a read-only view."""
+    return gc.get_referents(vars(kind))[0]  # type: ignore[no-any-return]
 
 
 def origin(value: Any) -> str:
@@ -156,7 +176,9 @@ def namespace(value: Any) -> dict[str, Any]:
 def attributes(value: Any) -> dict[str, Any]:
     """Those in its `__dict__`. A module's hooks and Shoal's own additions are left out."""
     found = dict(namespace(value))
-    if is_a(value, nn.Module):
+    if is_a(value, type):
+        found.pop("__slotnames__", None)  # The `copy` module's cache.
+    elif is_a(value, nn.Module):
         for name in compat.MODULE_MACHINERY:
             found.pop(name, None)
     return found
@@ -181,6 +203,7 @@ def fields(value: Any) -> dict[str, Any]:
     return found
 
 
+@by_class
 def slots_of(kind: type) -> dict[str, Any]:
     return {
         name: slot
@@ -209,4 +232,6 @@ def size(value: Any) -> int:
 
 def parts(value: Any) -> list[tuple[Any, Any]]:
     """All that it holds, each with its name, key or position. A function's globals are not here."""
+    if (kind := type(value)) is dict or kind is OrderedDict:
+        return [*value.items()]
     return [*attributes(value).items(), *fields(value).items(), *items(value)]

@@ -1,7 +1,7 @@
 """A private copy of some objects and of all that their code can reach.
 
 Classes and functions are copied too, so that class variables and closures are the copy's own. A
-copied function's globals are copied as it first reads them. What is hidden is replaced by a
+global or a class's attribute is copied when code first reads it. What is hidden is replaced by a
 *tripwire*, which stops the code that uses it before that can have any effect.
 """
 
@@ -10,10 +10,11 @@ import functools
 import operator
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any, NamedTuple, NoReturn, final
 
 import numpy as np
@@ -23,7 +24,7 @@ from shoal.base import compat, compat_tracing
 from shoal.state import contents
 from shoal.state.contents import MISSING, Access, Policy, is_a
 
-Variable = tuple[dict[str, Any], str]  # A Python module's globals, and a name in them.
+Variable = tuple[dict[str, Any], str]  # A Python module's globals or a class's dict, and a name.
 
 
 class Tripped(BaseException):
@@ -40,7 +41,8 @@ class Change(NamedTuple):
 class Sandbox:
     """`policy` says what is copied, and `copy_tensor` makes each tensor's copy.
 
-    An import really happens, inside `outside()`.
+    An import really happens, inside `outside()`. `stand_in(value, tripwire)` may offer
+    something better than the tripwire for a value that is hidden.
     """
 
     def __init__(
@@ -48,13 +50,15 @@ class Sandbox:
         policy: Policy,
         copy_tensor: Callable[[Any], Tensor],
         outside: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        stand_in: Callable[[Any, Any], Any] = lambda value, tripwire: tripwire,
     ) -> None:
-        self.variables: list[Variable] = []  # The globals that its code has read.
+        self.variables: dict[tuple[int, str], Variable] = {}  # Those that its code has read.
         self.memoised: list[Any] = []  # What its code has taken from memoised functions.
         self.tripped: str | None = None  # The name of the first tripwire, even if code caught it.
         self._policy = policy
         self._copy_tensor = copy_tensor
         self._outside = outside
+        self._stand_in = stand_in
         self._copies: dict[int, tuple[Any, Any]] = {}  # Each original, by `id`, with its copy.
         self._namespaces: dict[int, _Globals] = {}
         self._noted: list[tuple[str, Any, list[tuple[Any, Any]]]] = []  # Copies, as they were.
@@ -69,19 +73,33 @@ class Sandbox:
             if plain is not value:
                 twin = self.copy(plain, name)
             elif (access := contents.access_to(value, self._policy)) is Access.COPY:
-                twin = self._make(value, name)
+                try:
+                    twin = self._make(value, name)
+                except Exception:  # Such as a class whose metaclass insists on something.
+                    self._copies.pop(id(value), None)
+                    twin = self.tripwire(name)
             else:
-                twin = value if access is Access.SHARE else self.tripwire(name)
+                twin = value if access is Access.SHARE else self._hide(value, name)
             self.put(value, twin)
         return self._copies[id(value)][1]
+
+    def read(self, source: dict[str, Any], name: str) -> Any:
+        """The copy of a global or a class's attribute. Raises `KeyError` if there is none."""
+        self.variables[id(source), name] = source, name
+        return self.copy(source[name], name)
 
     def put(self, value: Any, twin: Any) -> None:
         """Have `twin` stand for `value`, unless something does already."""
         self._copies.setdefault(id(value), (value, twin))
 
-    def copies(self) -> list[tuple[Any, Any]]:
-        """Each original that has been copied, with its copy."""
-        return [pair for pair in self._copies.values() if pair[0] is not pair[1]]
+    def copy_apart(self, value: Any) -> Any:
+        """Like `copy`, but the next call makes new copies of the data that only `value` holds."""
+        known = len(self._copies)
+        twin = self.copy(value)
+        for key, (_, each) in list(self._copies.items())[known:]:
+            if not is_a(each, (type, types.FunctionType, types.CellType)):
+                del self._copies[key]
+        return twin
 
     def tripwire(self, name: str) -> Any:
         return Tripwire(functools.partial(self._trip, name))
@@ -91,7 +109,7 @@ class Sandbox:
         found = []
         for name, twin, before in self._noted:
             now = _state(twin)
-            if len(now) != len(before) or not all(map(_is_same_part, now, before)):
+            if len(now) != len(before) or not all(map(operator.is_, chain(*now), chain(*before))):
                 found += [Change(_join(name, k), twin, v) for k, v in _differences(before, now)]
                 before[:] = now
         return found + [change for each in self._namespaces.values() for change in each.changes()]
@@ -102,6 +120,9 @@ class Sandbox:
             each.close()
         for held in self._copies, self._namespaces, self._noted, self._builtins:
             held.clear()
+
+    def _hide(self, value: Any, name: str) -> Any:
+        return self._stand_in(value, self.tripwire(name or type(value).__name__))
 
     def _trip(self, name: str) -> NoReturn:
         self.tripped = self.tripped or name
@@ -193,11 +214,11 @@ class Sandbox:
         """Torch's own, for weight norm and pruning, are copied. A user's must see the real call."""
         own |= {key: vars(module)[key] for key in compat.MODULE_HOOKS if key in vars(module)}
         for key in compat_tracing.CALL_HOOKS & own.keys():
-            own[key] = hooks = own[key].copy()
+            own[key] = hooks = OrderedDict(own[key]) if own[key] else OrderedDict()
             for number, hook in hooks.items():
                 is_copied = compat_tracing.is_torchs_hook(hook) or type(hook) is bool
                 hooks[number] = self.copy(hook) if is_copied else self.tripwire(_join(name, key))
-            self._noted.append((_join(name, key), hooks, _state(hooks)))
+            self._noted.append((name, hooks, [*hooks.items()]))
 
     def _make_class(self, kind: type) -> Any:
         bases, meta = tuple(map(self.copy, kind.__bases__)), self.copy(type(kind))
@@ -209,13 +230,16 @@ class Sandbox:
         maker: Any = next(each for each in meta.__mro__ if self._policy(each) is Access.SHARE)
         body = {key: vars(kind)[key] for key in _CLASS_BODY if key in vars(kind)}
         body |= {"__qualname__": kind.__qualname__, "__init_subclass__": _do_nothing}
+        source, own = contents.class_dict(kind), contents.attributes(kind)
+        eager = {key: value for key, value in own.items() if contents.is_data_descriptor(value)}
+        lazy = own.keys() - eager.keys() - _MADE_WITH_A_CLASS
+        for key in lazy - body.keys():  # `__hash__ = None` means something to Python itself.
+            body[key] = None if own[key] is None else _ClassVariable(self, source, key)
         twin = maker.__new__(meta, kind.__name__, bases, body)
         maker.__init__(twin, kind.__name__, bases, body)
         self.put(kind, twin)
-        made = vars(twin).keys() - {"__doc__", "__hash__"}
-        for key, attribute in contents.attributes(kind).items():
-            if key not in made:
-                type.__setattr__(twin, key, self.copy(attribute, f"{kind.__name__}.{key}"))
+        for key in eager.keys() - vars(twin).keys():  # Slots have been made anew.
+            type.__setattr__(twin, key, self.copy(eager[key], key))
         self._noted.append((kind.__name__, twin, _state(twin)))
         return twin
 
@@ -262,18 +286,19 @@ class _Globals(dict[str, Any]):
         self._given = dict(self)
 
     def __missing__(self, name: str) -> Any:
-        return self.read(name, vars(builtins))
+        try:
+            return self._read(name)
+        except KeyError:
+            return self._sandbox.copy(vars(builtins)[name], name)
 
-    def read(self, name: str, fallback: dict[str, Any]) -> Any:
-        self._sandbox.variables.append((self.source, name))
-        value = self.source[name] if name in self.source else fallback[name]
-        self[name] = self._given[name] = self._sandbox.copy(value, name)
+    def _read(self, name: str) -> Any:
+        self[name] = self._given[name] = self._sandbox.read(self.source, name)
         return self[name]
 
     def as_module(self, module: types.ModuleType) -> Any:
         def get(_: object, name: str) -> Any:
             try:
-                return self.read(name, {})
+                return self._read(name)
             except KeyError:
                 return self._sandbox.module_attribute(module, name)
 
@@ -289,6 +314,21 @@ class _Globals(dict[str, Any]):
         before, self._given = self._given, dict(self)
         for name, value in _differences(list(before.items()), list(self.items())):
             yield Change(name, self, value)
+
+
+@final
+class _ClassVariable:
+    """A method or other attribute of a copied class, which is itself copied when it is read."""
+
+    __slots__ = ("_name", "_sandbox", "_source")
+
+    def __init__(self, sandbox: Sandbox, source: dict[str, Any], name: str) -> None:
+        self._sandbox, self._source, self._name = sandbox, source, name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        value = self._sandbox.read(self._source, self._name)
+        bind = getattr(type(value), "__get__", None)
+        return value if bind is None else bind(value, instance, owner)
 
 
 def is_sandboxed(frame: types.FrameType) -> bool:
@@ -322,7 +362,8 @@ _ADD: dict[Any, Callable[..., Any]] = {
     **{base: vars(base).get("__setitem__", dict.__setitem__) for base in contents.MAPPINGS[:3]},
     **{list: list.append, deque: deque.append, set: set.add},
 }
-_CLASS_BODY = ("__module__", "__slots__", "__orig_bases__")
+_CLASS_BODY = ("__module__", "__slots__", "__orig_bases__", "__doc__")
+_MADE_WITH_A_CLASS = frozenset(["_abc_impl", "__abstractmethods__", "_backward_cls"])
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:
@@ -340,10 +381,6 @@ def _state(twin: Any) -> list[tuple[Any, Any]]:
 def _is_same(new: Any, old: Any) -> bool:
     is_constant = type(new) is type(old) and is_a(new, contents.CONSTANTS)
     return new is old or (is_constant and bool(new == old))
-
-
-def _is_same_part(new: tuple[Any, Any], old: tuple[Any, Any]) -> bool:
-    return all(map(operator.is_, new, old)) or all(map(_is_same, new, old))
 
 
 def _differences(before: list[tuple[Any, Any]], now: list[tuple[Any, Any]]) -> Iterator[Any]:

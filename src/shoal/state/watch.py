@@ -89,10 +89,10 @@ class Watch:
     def _enter(self, value: Any) -> list[Any]:
         """Begin to watch an object. Returns what it holds."""
         base: Any = contents.native_base(type(value))
+        if base is type:  # What its attributes hold matters only once code has read them.
+            self._holders.append(own := contents.class_dict(value))
+            return [*value.__bases__, *filter(contents.is_data_descriptor, own.values())]
         held = [type(value), *[part for _, part in contents.parts(value)]]
-        if base is type:
-            self._holders += gc.get_referents(vars(value))  # The dict behind that read-only view.
-            return [*held, *value.__bases__]
         if base is np.ndarray:
             self._readers.append(value.tobytes)
         elif base is ContextVar:

@@ -3,6 +3,7 @@
 from typing import TypeVar, cast
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.base.arguments import Classes
 from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
 from shoal.groups.connect import choose_transport
@@ -53,8 +54,14 @@ def distribute(
     algorithm: Algorithm | None = None,
     shard: Shard = False,
     weights: Weights | None = None,
+    row_wise: Classes = (),
 ) -> T:
     """`get_strategy().distribute(...)`: the one line that divides a model's work among replicas."""
     return get_strategy().distribute(
-        thing, batch_dim=batch_dim, algorithm=algorithm, shard=shard, weights=weights
+        thing,
+        batch_dim=batch_dim,
+        algorithm=algorithm,
+        shard=shard,
+        weights=weights,
+        row_wise=row_wise,
     )

@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat
-from shoal.base.arguments import require_whole_number
+from shoal.base.arguments import module_classes, require_whole_number
 from shoal.data.dataset import DistributedDataset
 from shoal.strategies import preparing, sharded
 from shoal.training.prepared import PreparedModel
@@ -27,7 +27,13 @@ _ALREADY_DISTRIBUTED = (
 
 
 def distribute_model(
-    context: Context, model: nn.Module, batch_dim: Any, algorithm: Any, shard: Any, weights: Any
+    context: Context,
+    model: nn.Module,
+    batch_dim: Any,
+    algorithm: Any,
+    shard: Any,
+    weights: Any,
+    row_wise: Any,
 ) -> None:
     replica = context.replica
     algorithm = SynchronousSGD() if algorithm is None else algorithm
@@ -38,6 +44,7 @@ def distribute_model(
         )
     if batch_dim is not None:
         batch_dim = require_whole_number("`batch_dim`", batch_dim, 0)
+    row_wise = _read_row_wise(model, row_wise)
     for part in list(compat.uncompiled_module(model).modules())[1:]:
         record = PreparedModel.of(part)
         if record is not None and record.is_whole_batch and PreparedModel.of(model) is None:
@@ -54,7 +61,9 @@ def distribute_model(
         assert record.gradients is not None
         plain = compat.uncompiled_module(model)
         use_global = algorithm.global_batch_norm
-        record.own([DistributedModel(plain, record.gradients, context, batch_dim, use_global)])
+        record.own(
+            [DistributedModel(plain, record.gradients, context, batch_dim, use_global, row_wise)]
+        )
         record.own([LocalMetrics()])
 
     # The loss is the whole batch's however it is reduced, and BatchNorm is the model's business.
@@ -64,6 +73,21 @@ def distribute_model(
     record = preparing.new_record(replica, model, [], averaging)
     record.is_whole_batch = True
     preparing.attach(replica, record, model, [], averaging, sharder, then=divide)
+
+
+def _read_row_wise(model: nn.Module, row_wise: Any) -> tuple[type[nn.Module], ...]:
+    if (classes := module_classes(row_wise)) is None:
+        raise TypeError(
+            f"`row_wise` takes classes of modules, not {row_wise!r:.80}: "
+            "`row_wise=(EncoderLayer, DecoderLayer)`."
+        )
+    for kind in classes:
+        if not any(isinstance(module, kind) for module in model.modules()):
+            raise ValueError(
+                f"`row_wise` names {kind.__name__}, but the model has no such module. "
+                "`strategy.explain(model)` gives the classes of those that are opened."
+            )
+    return classes
 
 
 def distribute_loader(context: Context, loader: Any, has_options: bool) -> DistributedLoader:
@@ -77,8 +101,9 @@ def distribute_loader(context: Context, loader: Any, has_options: bool) -> Distr
         )
     if has_options:
         raise ValueError(
-            "`batch_dim`, `algorithm`, `shard` and `weights` are a model's options, and this is a "
-            "loader. Give them to `distribute(model, ...)`, and none to `distribute(loader)`."
+            "`batch_dim`, `algorithm`, `shard`, `weights` and `row_wise` are a model's options, "
+            "and this is a loader. Give them to `distribute(model, ...)`, and none to "
+            "`distribute(loader)`."
         )
     samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
     samplers += [getattr(sampler, "sampler", None) for sampler in samplers]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import duplicate_output, timeline
+from shoal.base.arguments import Classes
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
 from shoal.cluster.deadline import choose_timeout
@@ -167,6 +168,7 @@ class Strategy(Collectives, Running):
         algorithm: Algorithm | None = None,
         shard: Shard = False,
         weights: Weights | None = None,
+        row_wise: Classes = (),
     ) -> T:
         """Divide a model's work among the replicas, while each runs the one-process script.
 
@@ -182,13 +184,21 @@ class Strategy(Collectives, Running):
                 of the blocks that are gathered one at a time. Make optimizers afterwards.
             weights: A safetensors file, a list of them, or a folder, to load into a model that may
                 be on the meta device. Of a sharded model each replica reads only its own rows.
+            row_wise: Classes of modules that treat each row by itself. They are divided on your
+                word, with no trial. `shoal check` tests the claim.
         """
         whole = self._whole("distribute")
         duplicate_output.announce()
         if not isinstance(thing, nn.Module):
-            has_options = (batch_dim, algorithm, shard, weights) != (None, None, False, None)
+            has_options = (batch_dim, algorithm, shard, weights, row_wise) != (
+                None,
+                None,
+                False,
+                None,
+                (),
+            )
             return cast(T, distributing.distribute_loader(whole, thing, has_options))
-        distributing.distribute_model(whole, thing, batch_dim, algorithm, shard, weights)
+        distributing.distribute_model(whole, thing, batch_dim, algorithm, shard, weights, row_wise)
         timeline.training_begins()
         return thing
 

@@ -42,7 +42,7 @@ def takes(x: Tensor, *vectors: Tensor | None) -> bool:
             _is_in_memory(each) and each.shape == shape and each.is_contiguous()
         ):
             return False
-    return not compat_batch_norm.dispatch_modes()
+    return not compat_batch_norm.is_observed()
 
 
 def takes_backward(saved: Saved, grad: Tensor) -> bool:

@@ -19,7 +19,7 @@ class ModelWatch:
     def look(self, model: nn.Module) -> None:
         """Take the model as it is now to be unchanged."""
         self._dicts = [
-            each for module in model.modules() for each in compat_tracing.members(module)[:2]
+            each for module in model.modules() for each in compat_tracing.members(module)
         ]
         self._values = list(chain.from_iterable(map(dict.values, self._dicts)))
         self._parameters = [

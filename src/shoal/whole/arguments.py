@@ -3,25 +3,22 @@
 import copy
 import enum
 import types
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, final
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from shoal.base.nests import children, rebuild
+from shoal.state import contents
 from shoal.whole.split import SplitTensor
 
-# Values that cannot change, and so can be compared between calls.
-CONSTANTS = (
-    *(bool, int, float, complex, str, bytes, type(None), np.number, np.bool_),
-    *(torch.dtype, torch.device, enum.Enum, type),
-)
+_CONSTANTS = (*contents.CONSTANTS, type)
 _CODE = (nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 _TENSORS = frozenset([*_PLAIN_TENSORS, SplitTensor])
+_MOST_HOLDERS = 512  # In the objects that one call is given.
 
 OPAQUE = "opaque"
 
@@ -61,8 +58,8 @@ def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable,
 
 
 def _items(node: Any, into_objects: bool) -> Any:
-    if isinstance(node, (Tensor, PackedSequence)):  # The rows of a packed batch are interleaved.
-        return None
+    if node is None or isinstance(node, (Tensor, int, PackedSequence)):
+        return None  # The rows of a packed batch are interleaved.
     items = children(node)
     if items is None and into_objects and _holds_tensors(node):
         return list(vars(node).values())
@@ -79,9 +76,75 @@ def _holds_tensors(node: Any, depth: int = 6) -> bool:
 
 
 def describe_leaf(leaf: Any) -> Hashable:
-    """An argument's shape and kind, or a constant's value. `OPAQUE` marks what cannot be cut."""
-    if type(leaf) in _PLAIN_TENSORS and leaf.layout is torch.strided and not leaf.is_nested:
-        return leaf.shape, leaf.dtype
-    if isinstance(leaf, SplitTensor):
-        return leaf.shape, leaf.dtype, leaf.axis, leaf.sizes
-    return (type(leaf), leaf) if isinstance(leaf, CONSTANTS) else OPAQUE
+    """What a plan may rest on in an argument, besides values. `OPAQUE` marks what cannot be cut."""
+    kind = type(leaf)
+    if kind is SplitTensor:
+        return leaf.shape, leaf.dtype, describe_attributes(leaf), leaf.axis, leaf.sizes
+    if kind in _PLAIN_TENSORS and leaf.layout is torch.strided and not leaf.is_nested:
+        return leaf.shape, leaf.dtype, describe_attributes(leaf)
+    if issubclass(kind, _CONSTANTS):
+        return id(kind), leaf
+    if is_object(leaf) and (found := Inventory([leaf])).is_complete:
+        # Without gradients, it is likely a cache that is to be read, and a trial would be in vain.
+        return OPAQUE if found.slots and not torch.is_grad_enabled() else found.description
+    return OPAQUE
+
+
+def describe_attributes(tensor: Tensor) -> Hashable:
+    """A row-wise module may read those that are constants."""
+    if not (attributes := vars(tensor)):
+        return None
+    return (*[(k, v if isinstance(v, _CONSTANTS) else type(v)) for k, v in attributes.items()],)
+
+
+def is_object(leaf: Any) -> bool:
+    """Whether all its state is in its `__dict__`."""
+    return _is_plain_class(type(leaf))
+
+
+@contents.by_class
+def _is_plain_class(kind: type) -> bool:
+    is_plain = contents.native_base(kind) in (object, types.SimpleNamespace) and kind.__dictoffset__
+    return bool(is_plain) and not (
+        issubclass(kind, (*_CODE, *_CONSTANTS)) or contents.slots_of(kind)
+    )
+
+
+@final
+class Inventory:
+    """What some objects hold. A row-wise module may store tensors in them, as in a cache.
+
+    Instances of `stand_in` count as tensors.
+    """
+
+    def __init__(self, objects: Iterable[Any], stand_in: type = Tensor) -> None:
+        self.slots: list[tuple[Any, Any]] = []  # The dict or list that has each tensor, and where.
+        self.holders: dict[int, Any] = {}
+        self.is_complete = True  # Otherwise something in them cannot be described.
+        self._tensors = Tensor, stand_in
+        self.description = (*map(self._describe, objects),)
+
+    def tensors(self) -> list[Any]:
+        return [container[key] for container, key in self.slots]
+
+    def _describe(self, node: Any) -> Hashable:
+        kind = type(node)
+        is_container = kind is list or kind is dict
+        if kind is tuple and all(issubclass(type(item), _CONSTANTS) for item in node):
+            return node  # type: ignore[no-any-return]
+        is_new = id(node) not in self.holders and len(self.holders) < _MOST_HOLDERS
+        if not (is_new and (is_container or _is_plain_class(kind))):
+            self.is_complete = False
+            return None
+        self.holders[id(node)] = node
+        container = node if is_container else vars(node)
+        described: list[Any] = [kind]
+        for key, value in enumerate(node) if kind is list else container.items():
+            if issubclass(type(value), _CONSTANTS):
+                described.append((key, value))
+            elif issubclass(type(value), self._tensors):
+                self.slots.append((container, key))
+                described.append(key)
+            else:
+                described.append((key, self._describe(value)))
+        return (*described,)

@@ -16,6 +16,10 @@ from shoal.groups.calls import describe, named
 from shoal.whole.communicator import Communicator, Sizes
 from shoal.whole.split import SplitTensor
 
+# An output of up to this many elements is gathered as it leaves the model: that costs less than a
+# few operations on a split tensor would.
+SMALL = 1 << 15
+
 
 class Layout(NamedTuple):
     """How a tensor's rows are divided among replicas."""
@@ -58,7 +62,9 @@ def as_plain(tensor: Tensor, reason: str | None = None) -> Tensor:
     """A tensor that may be split, as a plain one. Without a `reason` it counts as planned."""
     if not isinstance(tensor, SplitTensor):
         return tensor
-    return _Gather.apply(tensor, reason)  # type: ignore[no-any-return]
+    plain: Tensor = _Gather.apply(tensor, reason)
+    vars(plain).update(vars(tensor))
+    return plain
 
 
 def mean_over_replicas(local: Tensor, communicator: Communicator) -> Tensor:

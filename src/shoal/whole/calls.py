@@ -1,9 +1,8 @@
 """One call of one module of a distributed model: on this replica's rows, or opened."""
 
-import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 import torch
 from torch import Tensor, nn
@@ -12,38 +11,41 @@ from shoal.base import compat, compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.data.splitting import share_sizes
-from shoal.groups.calls import named
-from shoal.groups.messages import all_gather_json
 from shoal.whole import boundary
-from shoal.whole.arguments import describe_leaf, flatten, flatten_call, unflatten
-from shoal.whole.boundary import Layout
-from shoal.whole.context import own_stream
+from shoal.whole.arguments import describe_leaf, flatten, flatten_call
+from shoal.whole.boundary import SMALL
 from shoal.whole.form import Form
 from shoal.whole.graphs import ancestors_among
-from shoal.whole.plan import NO_TENSOR, Plan, lead_of
+from shoal.whole.plan import Plan, lead_of
 from shoal.whole.planner import Planner, Verdict
+from shoal.whole.row_wise import RowWiseCall
 from shoal.whole.split import SplitTensor
+from shoal.whole.trial.runs import Subject
+from shoal.whole.work import Meter
 
 if TYPE_CHECKING:
     from shoal.whole.model import DistributedModel
 
-# An output of up to this many elements is gathered as it leaves the model: that costs less than a
-# few operations on a split tensor would.
-SMALL = 1 << 15
 _MOST_REMEMBERED = 256
+
+_TRANSFORMED = Plan("runs under `torch.func` or forward-mode autograd")
+_TOO_LARGE = Plan("refers to too many objects to watch")
+_SPLIT_INSIDE = (
+    "A module that runs on this replica's rows has used a split tensor that was not among its "
+    "arguments. Pass that tensor to the module as an argument."
+)
+_RAISED = "earlier, its rows alone raised {} in {}; to skip such batches, test them before the call"
 
 
 class _Choice(NamedTuple):
-    """How arguments of these very shapes are divided."""
+    """What is done with arguments of these very shapes."""
 
     verdict: Verdict
     plan: Plan
-    sizes: tuple[int, ...]
-    has_split_input: bool
-    inputs: list[Layout | None]
-    outputs: dict[Hashable, list[Layout | None]]  # The latest, by the outputs' shapes.
+    row_wise: RowWiseCall | None
 
 
+@final
 class DividedModule:
     """Stands in for one module's `forward`. The outermost that is called is the call's *root*."""
 
@@ -53,11 +55,13 @@ class DividedModule:
         self._model = model
         self._context = context = model.context
         self._own_forward = model.forward_of(name, module)
-        self._planner = Planner(self.name, module, self._forward, context)
+        is_vouched = isinstance(module, model.row_wise)
+        self._planner = Planner(self.name, module, context, model.roles, is_vouched, self._learn)
         self._form: Form | None = None  # Most modules are only ever called inside a row-wise one.
-        self._planned_form = 0
+        self._planned_form: Hashable = None
         self._has_parameters = True
         self._choices: dict[Hashable, _Choice] = {}
+        self._stays_opened: dict[Hashable, _Choice] = {}  # By the form of the call's root.
         self._was_root: dict[Hashable, bool] = {}  # By the arguments of its calls on whole batches.
         own_forward, call = self._own_forward, compat_tracing.outside_compiler(self._call)
 
@@ -71,53 +75,112 @@ class DividedModule:
     def forget(self) -> None:
         """Drop all plans, so that every replica makes them again."""
         self._choices.clear()
+        self._stays_opened.clear()
         self._planner.forget()
-
-    def _forward(self, args: Any, kwargs: Any) -> Any:
-        return self._own_forward(*args, **kwargs)
 
     def _call(self, compiler: Any, args: Any, kwargs: Any) -> Any:
         context, model = self._context, self._model
-        is_root = context.depth == 0
+        is_root = not context.opened
         if is_root:
             context.compiler = compiler
         if compat_tracing.is_being_transformed() or not context.creator.is_running:
-            model.report.on_opened(self, _TRANSFORMED, is_divided=False)
-            return self._forward(args, kwargs)
+            if compat_tracing.is_being_traced() or not context.creator.is_running:
+                return self._own_forward(*args, **kwargs)
+            run = partial(self._as_opened, _TRANSFORMED, args, kwargs)
+            return self._counted(run, _TRANSFORMED, []) if is_root else run()
 
         containers, leaves = flatten_call(args, kwargs)
         arguments = containers, *map(describe_leaf, leaves)
-        is_replay = compat.backward_id() != -1
+        has_split_input = SplitTensor in map(type, leaves)
+        is_replay = compat.backward_id() != compat.NO_BACKWARD
         if is_replay and is_root:
             # Activation checkpointing runs a forward again, and it must go as it did.
-            if arguments not in self._was_root and not _any_split(leaves):
+            if arguments not in self._was_root and not has_split_input:
                 return self._on_own_rows(args, kwargs)
             is_root = self._was_root.get(arguments, False)
         elif not is_replay:
-            if len(self._was_root) > _MOST_REMEMBERED:
-                del self._was_root[next(iter(self._was_root))]
-            self._was_root[arguments] = is_root
+            _remember(self._was_root, arguments, is_root)
 
-        form = self._current_form()
-        if not self._has_parameters and not _any_split(leaves):
-            return self._forward(args, kwargs)  # Dividing so little would cost more than it saves.
-        if is_root and not is_replay:
-            model.begin_call(self, form, leaves)
-        form = self._planned_form = (model.keeps_plans and self._planned_form) or form
         gradients = torch.is_grad_enabled() and (*map(_requires_grad, leaves),)
-        choice = self._choose((form, gradients), arguments, (args, kwargs), leaves, is_replay)
-        plan = choice.plan
-        if is_replay:
-            self._require_same_draws(plan, self._choices.get(((form, False), arguments)))
-        if plan.reason:
-            result = self._opened(plan, (args, kwargs), leaves, is_root)
+        # To open a module is always right. So its form, which may be large, needs no check.
+        choice = None if is_root else self._stays_opened.get((context.form, gradients, arguments))
+        if choice is None:
+            form = self._current_form()
+            if not self._has_parameters and not has_split_input:
+                return self._own_forward(*args, **kwargs)  # Dividing so little would not pay.
+            if is_root and not is_replay:
+                model.begin_call(self, form, leaves)
+            form = self._planned_form = (model.keeps_plans and self._planned_form) or form
+            choice = self._choose((form, gradients), arguments, (args, kwargs), leaves, is_replay)
+            if is_replay:
+                self._require_same_draws(choice.plan, self._choices.get(((form, False), arguments)))
+            elif choice.plan.reason and not is_root:
+                _remember(self._stays_opened, (context.form, gradients, arguments), choice)
+
+        if choice.row_wise is None:
+            run = partial(self._opened, choice.plan, (args, kwargs), leaves, is_root)
         else:
-            result = self._row_wise(choice, containers and (args, kwargs), leaves, is_root)
-        if is_root and not is_replay:
-            if context.leftovers:
-                context.require_no_leftovers()
-            model.report.end_call(self)
+            model.report.plans[self] = choice.plan
+            call, may_gather = containers and (args, kwargs), is_root or not has_split_input
+            run = partial(choice.row_wise.run, self._on_own_rows, call, leaves, may_gather)
+        if is_replay or model.communicator.is_called:
+            return run()
+        return self._counted(run, choice.plan, leaves)
+
+    def _counted(self, run: Callable[[], Any], plan: Plan, leaves: list[Any]) -> Any:
+        """Run the outermost call of this model, and charge its work and its gathering to it."""
+        communicator, report = self._model.communicator, self._model.report
+        kind = self, plan.reason, torch.is_grad_enabled()
+        lead = lead_of(leaves) if plan.reason and not torch.is_grad_enabled() else None
+        is_sampling = lead is not None and len(lead) < communicator.size  # That is no fault.
+        outer = communicator.begin_call()
+        try:
+            if is_sampling or not report.begin_call(kind):
+                return run()
+            with Meter(self._context) as meter:
+                result = run()
+        finally:
+            communicator.end_call(outer)
+        report.on_measured(self, kind, meter.work)
         return result
+
+    # ---- Choosing ----
+
+    def _current_form(self) -> Hashable:
+        if self._form is None or self._form.refresh():
+            self._model.follow()  # This may wrap new layers, which changes their form.
+            self._form = self._form or Form(self.module)
+            self._form.refresh()
+            self._has_parameters = next(self.module.parameters(), None) is not None
+        return self._form.key
+
+    def _learn(self, subject: Subject) -> None:
+        assert self._form is not None
+        self._form.learn(subject.variables, subject.objects, self._model.outside)
+
+    def _choose(
+        self, form: Hashable, arguments: Any, call: Any, leaves: list[Any], is_replay: bool
+    ) -> _Choice:
+        choice = self._choices.get((form, arguments))
+        if (
+            choice is None
+            or choice.plan is not choice.verdict.plan  # It has been tried again, on other shapes.
+            or (choice.row_wise and choice.verdict.is_due and not is_replay)
+        ):
+            batch_dim, verdict = self._model.batch_dim_for(self, leaves), Verdict(_TOO_LARGE)
+            if self._form is not None and self._form.is_complete:
+                key = form, arguments[0]
+                verdict = self._planner.choose(key, call, leaves, batch_dim, not is_replay)
+            plan, lead, row_wise = verdict.plan, lead_of(leaves), None
+            if lead is not None and not plan.reason:
+                self._model.require_stated_axis(self, plan.axis)
+                sizes = self._planner.sizes(lead, plan.axis)
+                row_wise = RowWiseCall(self.name, plan, sizes, leaves, self._model)
+            _remember(self._choices, (form, arguments), choice := _Choice(verdict, plan, row_wise))
+        if not is_replay:
+            self._planner.calls += 1
+            choice.verdict.uses += 1
+        return choice
 
     def _require_same_draws(self, replayed: Plan, without_gradients: _Choice | None) -> None:
         """A reentrant checkpoint first runs with no gradients, which may allow another plan."""
@@ -130,77 +193,7 @@ class DividedModule:
                 "give it other random numbers the second time. Pass `use_reentrant=False`."
             )
 
-    def _current_form(self) -> int:
-        if self._form is None or self._form.refresh():
-            self._model.follow()  # This may wrap new layers, which changes their form.
-            self._form = self._form or Form(self.module)
-            self._form.refresh()
-            self._has_parameters = next(self.module.parameters(), None) is not None
-        return self._form.key
-
-    def _choose(
-        self, form: Hashable, arguments: Hashable, call: Any, leaves: list[Any], is_replay: bool
-    ) -> _Choice:
-        choice = self._choices.get((form, arguments))
-        was_row_wise = choice is not None and not choice.plan.reason
-        if (
-            choice is None
-            or choice.plan is not choice.verdict.plan  # It has been tried again, on other shapes.
-            or (was_row_wise and choice.verdict.is_due and not is_replay)
-        ):
-            batch_dim = self._model.batch_dim_for(self, leaves)
-            key = form, arguments[0]  # type: ignore[index]
-            verdict = self._planner.choose(key, call, leaves, batch_dim, may_retry=not is_replay)
-            plan, lead = verdict.plan, lead_of(leaves)
-            sizes = () if plan.reason or lead is None else self._planner.sizes(lead, plan.axis)
-            if len(self._choices) > _MOST_REMEMBERED:
-                self._choices.clear()
-            communicator = self._context.communicator
-            inputs = [a if a is None else Layout(a, sizes, communicator) for a in plan.inputs]
-            choice = _Choice(verdict, plan, sizes, _any_split(leaves), inputs, {})
-            self._choices[form, arguments] = choice
-            self._model.on_planned(self, plan, was_row_wise)
-        if not is_replay:
-            self._planner.calls += 1
-            choice.verdict.uses += 1
-        return choice
-
-    # ---- A row-wise module ----
-
-    def _row_wise(self, choice: _Choice, call: Any, leaves: list[Any], is_root: bool) -> Any:
-        """`call` has the containers of the `leaves`, or is None if they are the arguments."""
-        plan, communicator = choice.plan, self._context.communicator
-        inside: list[Any] = []
-        outside: dict[int, Any] = {}  # By the `id` of what stands for it inside.
-        for leaf, layout in zip(leaves, choice.inputs, strict=True):
-            if layout is not None:
-                inside.append(boundary.enter(leaf, layout))
-            elif isinstance(leaf, Tensor):
-                plain = boundary.as_plain(leaf, f"an argument of {self.name}")
-                inside.append(boundary.enter_whole(plain, communicator))
-            else:
-                inside.append(leaf)
-            outside[id(inside[-1])] = leaf
-        args, kwargs = unflatten(call, iter(inside)) if call else (inside, {})
-        self._model.on_row_wise(self, plan, choice.sizes[communicator.rank])
-        if plan.draws:
-            lead = next(leaf for leaf in inside if isinstance(leaf, Tensor))
-            with own_stream(lead.device, communicator.rank):
-                result = self._on_own_rows(args, kwargs)
-        else:
-            result = self._on_own_rows(args, kwargs)
-
-        outputs: list[Any] = []
-        flatten(result, outputs, into_objects=True)
-        shapes = tuple([each.shape if isinstance(each, Tensor) else None for each in outputs])
-        if plan.has_dynamic_shapes or shapes not in choice.outputs:
-            choice.outputs.clear()
-            choice.outputs[shapes] = self._output_layouts(plan, outputs, choice.sizes)
-        may_gather = is_root or not choice.has_split_input
-        for output, layout in zip(outputs, choice.outputs[shapes], strict=True):
-            if id(output) not in outside:
-                outside[id(output)] = self._leave(output, layout, may_gather)
-        return unflatten(result, map(outside.get, map(id, outputs)), into_objects=True)
+    # ---- Running ----
 
     def _on_own_rows(self, args: Any, kwargs: Any) -> Any:
         context = self._context
@@ -216,115 +209,73 @@ class DividedModule:
             compat_tracing.set_compiler(None)
             context.scope, context.communicator.refusal = "whole batch", None
 
-    def _output_layouts(
-        self, plan: Plan, outputs: list[Any], sizes: tuple[int, ...]
-    ) -> list[Layout | None]:
-        communicator = self._context.communicator
-        if [isinstance(each, Tensor) for each in outputs] != [a != NO_TENSOR for a in plan.outputs]:
-            raise ShoalError(_UNFORESEEN.format(self.name, "other things than in its trial"))
-        lengths = [
-            0 if axis in (None, NO_TENSOR) else output.shape[axis]
-            for output, axis in zip(outputs, plan.outputs, strict=True)
-        ]
-        rows = sizes[communicator.rank]
-        if plan.has_dynamic_shapes:  # As with `x[mask]`, only each replica knows its own length.
-            everyone = all_gather_json(communicator.group, named(f"leaving {self.name}"), lengths)
-            columns = list(zip(*everyone, strict=True))
-        elif any(length % rows for length in lengths):
-            raise ShoalError(_UNFORESEEN.format(self.name, f"{lengths} entries for {rows} rows"))
-        else:
-            columns = [
-                sizes if n == rows else tuple(s * (n // rows) for s in sizes) for n in lengths
-            ]
-        return [
-            None if axis is None or axis == NO_TENSOR else Layout(axis, column, communicator)
-            for axis, column in zip(plan.outputs, columns, strict=True)
-        ]
-
-    def _leave(self, output: Any, layout: Layout | None, may_gather: bool) -> Any:
-        if layout is None:
-            has_gradient = isinstance(output, Tensor) and output.requires_grad
-            return boundary.leave_whole(output) if has_gradient else output
-        shape = [*output.shape]
-        shape[layout.axis] = sum(layout.sizes)
-        elements = math.prod(shape)
-        gathers = may_gather and elements <= SMALL
-        if not gathers:
-            self._model.report.split_bytes += elements * output.itemsize
-        return boundary.leave(output, layout, gathers, self._model.gradients.observe)
-
-    # ---- An opened module ----
+    def _as_opened(self, plan: Plan, args: Any, kwargs: Any) -> Any:
+        context = self._context
+        self._model.report.on_opened(self, plan)
+        context.opened.append((self, plan.reason))
+        context.scope = "all opened" if plan.opens_children else "whole batch"
+        try:
+            return self._own_forward(*args, **kwargs)
+        finally:
+            context.scope = "whole batch"
+            context.opened.pop()
 
     def _opened(self, plan: Plan, call: Any, leaves: list[Any], is_root: bool) -> Any:
-        context, report = self._context, self._model.report
         args, kwargs = call
         stand_ins: dict[int, SplitTensor] = {}
         if plan.needs_plain_inputs:
-            args, kwargs = map_tensors(
-                partial(boundary.as_plain, reason=f"an argument of {self.name}"), call
-            )
-        elif is_root and plan.may_split_inputs and not _any_split(leaves):
+            reason = f"an argument of {self.name}"
+            args, kwargs = map_tensors(partial(boundary.as_plain, reason=reason), call)
+        elif is_root and plan.may_split_inputs and SplitTensor not in map(type, leaves):
             stand_ins = self._split_rows([*args, *kwargs.values()], leaves)
             args = [stand_ins.get(id(value), value) for value in args]
             kwargs = {name: stand_ins.get(id(value), value) for name, value in kwargs.items()}
-        given: list[Any] = []
-        flatten((args, kwargs), given)
-        gathered = context.communicator.gathered.total()
-        context.depth += 1
-        try:
-            result = self._forward(args, kwargs)
-        finally:
-            context.depth -= 1
+        result = self._as_opened(plan, args, kwargs)
+        for name, buffer in compat_tracing.buffers(self.module).items():
+            if type(buffer) is SplitTensor:
+                setattr(self.module, name, boundary.as_plain(buffer, f"the buffer `{name}`"))
+        if not is_root:
+            return result
+
         for original in {id(leaf): leaf for leaf in leaves if id(leaf) in stand_ins}.values():
             if (split := stand_ins[id(original)]).memory.is_written:
                 original.copy_(boundary.as_plain(split, f"an argument that {self.name} changes"))
-        outputs: list[Any] = []
-        flatten(result, outputs)
-        stayed_split = _any_split(outputs) or context.communicator.gathered.total() == gathered
-        report.on_opened(self, plan, is_divided=_any_split(given) and stayed_split)
-        for name, buffer in self.module.named_buffers(recurse=False):
-            if isinstance(buffer, SplitTensor):  # The chief must be able to save it alone.
-                setattr(self.module, name, boundary.as_plain(buffer, f"the buffer `{name}`"))
-        return _with_small_ones_gathered(result, outputs) if is_root else result
+        assert self._form is not None
+        for kept in self._form.newly_kept():  # The chief must be able to save the model alone.
+            kept.memory.make_whole("what the model keeps")
+        return result if plan.opens_children else _with_small_ones_gathered(result)
 
     def _split_rows(self, values: list[Any], leaves: list[Any]) -> dict[int, SplitTensor]:
         """Split copies of its data, by `id`, so that an opened module's own work is divided too.
 
         Tensors in a container are left out: that stays the caller's, as the module may change it.
         """
-        lead, communicator = lead_of(leaves), self._context.communicator
+        lead, communicator = lead_of(leaves), self._model.communicator
         assert lead is not None
         axis = self._model.batch_dim_for(self, leaves) or 0
-        sizes = share_sizes(lead.shape[axis], communicator.size)
-        return {
-            id(x): SplitTensor(communicator.own(x, axis, sizes).clone(), axis, sizes, communicator)
-            for x in values
-            if type(x) is Tensor and not x.requires_grad
-            if x.ndim > axis and x.shape[axis] == lead.shape[axis]
-        }
+        sizes, found = share_sizes(lead.shape[axis], communicator.size), {}
+        for x in values:
+            is_data = type(x) is Tensor and x.layout is torch.strided and not x.requires_grad
+            if is_data and x.ndim > axis and x.shape[axis] == lead.shape[axis]:
+                own = communicator.own(x, axis, sizes).clone()
+                found[id(x)] = SplitTensor(own, axis, sizes, communicator)
+                found[id(x)].__dict__ = vars(x)
+        return found
 
 
-_TRANSFORMED = Plan("ran under `torch.func` or a tracer")
-_SPLIT_INSIDE = (
-    "A module that runs on this replica's rows has used a split tensor that was not among its "
-    "arguments. Pass that tensor to the module as an argument."
-)
-_RAISED = "earlier, its rows alone raised {} in {}; to skip such batches, test them before the call"
-_UNFORESEEN = (
-    "On this replica's rows, {} returned {}. What a module returns must not depend on the values "
-    "in its batch. Return the same tensors every time, each with the same number of entries a row."
-)
+def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(memory) > _MOST_REMEMBERED:
+        del memory[next(iter(memory))]
+    memory[key] = value
 
 
 def _requires_grad(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.requires_grad
 
 
-def _any_split(leaves: list[Any]) -> bool:
-    return SplitTensor in map(type, leaves)
-
-
-def _with_small_ones_gathered(result: Any, leaves: list[Any]) -> Any:
+def _with_small_ones_gathered(result: Any) -> Any:
+    leaves: list[Any] = []
+    flatten(result, leaves)
     small = {id(each) for each in leaves if type(each) is SplitTensor and each.numel() <= SMALL}
     if not small:
         return result

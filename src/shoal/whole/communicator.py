@@ -1,6 +1,7 @@
 """The collectives behind split tensors. None of them is seen by autograd."""
 
 from collections import Counter, deque
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 import torch
@@ -22,17 +23,52 @@ ALONE = (
 _SUM_TO_GATHER_BYTES = 64 << 10
 
 
-class Communicator:
-    """One replica's end. Every replica makes the same calls, or all raise `MismatchError`."""
+@dataclass
+class _Shared:
+    refusal: str | None = None
+    called: "Communicator | None" = None  # That of the model whose forward is running.
+    targets: deque[Tensor] = field(default_factory=lambda: deque(maxlen=4))
 
-    def __init__(self, group: Group) -> None:
+
+class Communicator:
+    """One replica's end. Every replica makes the same calls, or all raise `MismatchError`.
+
+    Each model has its own, which counts what is gathered in its calls, and from its results later.
+    """
+
+    def __init__(self, group: Group, shared: _Shared | None = None) -> None:
         self.group = group
         self.rank = group.rank
         self.size = group.size
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
-        self.refusal: str | None = None  # Why no collective is possible now, if that is so.
+        self.output_bytes = 0  # Of small outputs, which are gathered as a matter of course.
+        self._shared = shared or _Shared()
         # Plain tensors that a backward lately combined with split ones, such as a loss's labels.
-        self.targets = deque[Tensor](maxlen=4)
+        self.targets = self._shared.targets
+
+    def for_model(self) -> "Communicator":
+        return Communicator(self.group, self._shared)
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no collective is possible now, if that is so."""
+        return self._shared.refusal
+
+    @refusal.setter
+    def refusal(self, reason: str | None) -> None:
+        self._shared.refusal = reason
+
+    @property
+    def is_called(self) -> bool:
+        return self._shared.called is self
+
+    def begin_call(self) -> "Communicator | None":
+        """Its model is called. Returns what to give `end_call`."""
+        outer, self._shared.called = self._shared.called, self
+        return outer
+
+    def end_call(self, outer: "Communicator | None") -> None:
+        self._shared.called = outer
 
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
         """A view of this replica's part of a plain tensor."""
@@ -42,7 +78,7 @@ class Communicator:
         """The contiguous whole of which `local` is a part, counted against `reason`."""
         self._require_company()
         whole = self.join(local, axis, sizes, _reading(reason))
-        self.gathered[reason] += whole.nbytes
+        (self._shared.called or self).gathered[reason] += whole.nbytes
         return whole
 
     def join(self, local: Tensor, axis: int, sizes: Sizes, doing: str) -> Tensor:
@@ -61,7 +97,10 @@ class Communicator:
         """`join`, by a faster way for small outputs, when replicas are known to be in one call."""
         nbytes = local.nbytes // sizes[self.rank] * sum(sizes) if all(sizes) else 0
         if not (local.is_floating_point() and 0 < nbytes <= _SUM_TO_GATHER_BYTES):
-            return self.join(local, axis, sizes, "gathering a module's output")
+            whole = self.join(local, axis, sizes, "gathering a module's output")
+            self.output_bytes += whole.nbytes
+            return whole
+        self.output_bytes += nbytes
         # One all-reduce does it: adding -0.0 changes no number, not even a zero's sign.
         before, after = sum(sizes[: self.rank]), sum(sizes[self.rank + 1 :])
         widths = [0, 0] * (local.ndim - 1 - axis) + [before, after]
@@ -88,8 +127,8 @@ class Communicator:
         return tuple(map(int, self.group.all_gather_bytes(named(_reading(reason)), b"%d" % count)))
 
     def _require_company(self) -> None:
-        if self.refusal is not None:
-            raise ShoalError(self.refusal)
+        if self._shared.refusal is not None:
+            raise ShoalError(self._shared.refusal)
 
 
 def sizes_within(sizes: Sizes, start: int, stop: int) -> Sizes:

@@ -1,28 +1,25 @@
 """What a replica's distributed models share: whether running code sees all rows or its own."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from shoal.base.compat_sharding import is_sharded
 from shoal.base.digests import digest
-from shoal.base.errors import ShoalError
 from shoal.base.forks import Creator
 from shoal.data import randomness
 from shoal.training.replica import Replica
 from shoal.whole.communicator import Communicator
-from shoal.whole.recorder import Recorder
 
 if TYPE_CHECKING:
     from shoal.whole.model import DistributedModel
 
 # What the running code has in its tensors.
-Scope = Literal["whole batch", "own rows", "trial", "alone"]
+Scope = Literal["whole batch", "all opened", "own rows", "trial", "alone"]
 
 _ALONE = (
     "Inside `strategy.alone()` this tensor cannot be read, since other replicas hold some of its "
@@ -37,11 +34,10 @@ class Context:
         self.communicator = Communicator(replica.group)
         self.models = weakref.WeakSet["DistributedModel"]()
         self.scope: Scope = "whole batch"
-        self.depth = 0  # How many opened modules are running.
+        self.own_share = 1.0  # Of the rows, in the scope of its own rows.
+        self.opened: list[tuple[Any, str]] = []  # The opened modules that are running, and why.
+        self.form: Hashable = None  # That of the latest call's root.
         self.compiler: Any = None  # That of the outermost call, if it came from compiled code.
-        self.recorder: Recorder | None = None  # Of the trial that is running.
-        # Tensors that a module stored during a trial, out of its reach; with the module's name.
-        self.leftovers: list[tuple[str, StorageWeakRef]] = []
         self.was_alone = False  # Since replicas last compared their models.
         self.creator = Creator()
         self._alone_stream: tuple[int, dict[str, Any]] | None = None
@@ -65,17 +61,6 @@ class Context:
             self.scope, step.is_paused, self.communicator.refusal = "whole batch", False, None
             self._alone_stream = start, randomness.get_state(devices)
             randomness.set_state(shared, devices)
-
-    def require_no_leftovers(self) -> None:
-        """After the real call, which will have replaced what a module only keeps the latest of."""
-        names = [name for name, memory in self.leftovers if not memory.expired()]
-        self.leftovers.clear()
-        if names:
-            raise ShoalError(
-                f"The forward of {names[-1]} collects tensors outside the model, as in a library's "
-                "global list, and the rows of Shoal's trial are now among them. Return those "
-                "tensors, or keep them in an attribute of the module."
-            )
 
     def is_averaged(self, leaf: Tensor) -> bool:
         return is_sharded(leaf) or any(id(leaf) in model.table.row_of for model in self.models)

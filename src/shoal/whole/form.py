@@ -1,71 +1,90 @@
 """The *form* of a module: all about it, short of its tensors' values, that a plan may rest on."""
 
-from collections.abc import Hashable
-from itertools import chain
-from operator import attrgetter, call, is_
-from typing import Any
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
+from typing import Any, final
 
-from torch import Tensor, nn
+from torch import nn
 
 from shoal.base import compat_tracing
+from shoal.state.sandbox import Variable
+from shoal.state.watch import Watch
 from shoal.training.model_watch import ModelWatch
-from shoal.whole.arguments import CONSTANTS
-from shoal.whole.surroundings import Surroundings
+from shoal.whole.split import SplitTensor
+from shoal.whole.trial.trust import access
 
 _requires_grad = attrgetter("requires_grad")
-_LONGEST_WATCHED = 256  # A longer container, such as a vocabulary, holds no switches.
+
+# Watches on what code has read outside its module, such as globals, each with its first key.
+Outside = dict[frozenset[Any], tuple[Watch, int]]
 
 
+def differences(outside: Outside) -> Hashable:
+    """Only what has changed since it was first read counts, so to learn of more changes nothing."""
+    found = []
+    for number, (watch, first) in enumerate(outside.values()):
+        watch.refresh()
+        if watch.key != first:
+            found.append((number, watch.key))
+    return (*found,)
+
+
+@final
 class Form:
     def __init__(self, module: nn.Module) -> None:
+        self.key: Hashable = None
         self._module = module
-        self._watch = ModelWatch(module)
-        self._describe()
+        self._watch = Watch(access, [module])
+        self._memory = ModelWatch(module)
+        self._outside: Outside = {}
+        self._is_touched = False
+        self._look()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._watch.is_complete
 
     def refresh(self) -> bool:
         """Bring `key` up to date. Returns whether anything was touched, if only to no effect."""
-        values = self._values()
-        is_same = len(values) == len(self._seen) and all(map(is_, values, self._seen))
-        if is_same and not self._watch.has_moved():
-            return False
-        self._watch.look(self._module)
-        self._describe()
-        return True
+        is_touched, self._is_touched = self._watch.refresh() or self._is_touched, False
+        if is_touched := is_touched or self._flags() != self._seen or self._memory.has_moved():
+            self._look()
+        self.key = self._own_key, differences(self._outside)
+        return is_touched
 
-    def _values(self) -> list[Any]:
+    def learn(self, variables: Sequence[Variable], objects: Sequence[Any], shared: Outside) -> None:
+        """A trial has read these. Like layers read the same, so they share one watch."""
+        named: dict[Any, Variable] = {(id(scope), name): (scope, name) for scope, name in variables}
+        held = {id(each): each for each in objects}
+        if new := frozenset([*named, *held]).difference(*self._outside):
+            if new not in shared:
+                roots = [each for key, each in held.items() if key in new]
+                watch = Watch(access, roots, [each for key, each in named.items() if key in new])
+                shared[new] = watch, watch.key
+            (watch := shared[new][0]).refresh()
+            self._outside[new] = watch, watch.key
+
+    def newly_kept(self) -> list[SplitTensor]:
+        """Those that the module has come to hold since `refresh`."""
+        before = self._watch.seen
+        if not self._watch.refresh():
+            return []
+        self._is_touched, old = True, set(map(id, before))
+        return [v for v in self._watch.seen if type(v) is SplitTensor and id(v) not in old]
+
+    def _flags(self) -> list[bool]:
+        """A hook counts only by being there, or one that is added for each call would be new."""
         return [
-            *chain.from_iterable(self._views),
-            *map(call, self._getters),
+            *map(bool, self._hooks),
             *map(_requires_grad, self._parameters),
             *map(any, map(compat_tracing.gradient_hooks, self._parameters)),
         ]
 
-    def _describe(self) -> None:
-        surroundings, modules = Surroundings(self._module), list(self._module.modules())
-        hooks = [each for module in modules for each in compat_tracing.call_hooks(module)]
-        hooks += compat_tracing.GLOBAL_MODULE_HOOKS
-        members = {id(each) for module in modules for each in compat_tracing.members(module)}
-        state = [
-            each.values() if isinstance(each, dict) else each
-            for _, each in surroundings.containers
-            if len(each) <= _LONGEST_WATCHED or id(each) in members
-        ]
-        self._views = [*state, *(each.values() for each in hooks)]
-        self._getters = [variable.get for variable in surroundings.variables]
+    def _look(self) -> None:
+        modules = self._module.modules()
+        self._hooks = [each for module in modules for each in compat_tracing.call_hooks(module)]
+        self._hooks += compat_tracing.GLOBAL_MODULE_HOOKS
         self._parameters = list(self._module.parameters())
-        self._seen = self._values()
-        # A hook counts only by being there, or one that is added for each call would be new.
-        described = [_describe(value) for view in state for value in view]
-        others = self._seen[sum(map(len, self._views)) :]
-        self.key = hash((*described, *map(bool, hooks), *map(_describe, others)))
-
-
-def _describe(value: Any) -> Hashable:
-    if isinstance(value, Tensor):
-        shape = None if nn.parameter.is_lazy(value) or value.is_nested else value.shape
-        return type(value), shape, value.dtype, value.requires_grad, value.is_leaf
-    if isinstance(value, tuple):
-        return tuple(map(_describe, value))
-    if isinstance(value, CONSTANTS):
-        return repr(value)
-    return id(type(value)), getattr(value, "__code__", None)
+        self._memory.look(self._module)
+        self._seen = self._flags()
+        self._own_key = hash((self._watch.key, *self._seen))

@@ -1,18 +1,16 @@
 """A model in the whole-batch loop: its modules' stand-ins, and the checks around each call."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial, reduce
 from operator import or_
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.base import compat
 from shoal.base.compat_sharding import require_whole_model
-from shoal.base.errors import warn_on_chief
 from shoal.groups.background import Handle
 from shoal.groups.calls import named
 from shoal.training import comparing
@@ -22,9 +20,11 @@ from shoal.training.model_watch import ModelWatch
 from shoal.whole import agreement, boundary
 from shoal.whole.calls import DividedModule
 from shoal.whole.context import Context
+from shoal.whole.form import Outside, differences
 from shoal.whole.gradients import EarlyMeans
-from shoal.whole.plan import NotRowWise, Plan, lead_of
+from shoal.whole.plan import lead_of
 from shoal.whole.report import Report
+from shoal.whole.trial.runs import Roles
 
 _CALL = named("calling a distributed model (to do so on one replica, use `with strategy.alone():`)")
 _MOST_FORMS = 4096
@@ -32,8 +32,8 @@ _MOST_FORMS = 4096
 _IS_NEW, _DIFFERS, _WAS_ALONE, _IS_AHEAD = 1, 2, 4, 8  # The first two are of the model's form.
 _CALLS_AHEAD = 4
 
-# Classes of modules that hold a trainer, whose state changes at every step and cannot be put back
-# after a trial. Their `forward` counts as part of the script, and their children are divided.
+# Classes of modules that hold a trainer, whose state changes at every step and is too much to
+# watch. Their `forward` counts as part of the script, and their children are divided.
 PART_OF_THE_SCRIPT: set[type[nn.Module]] = set()
 
 
@@ -45,18 +45,23 @@ class DistributedModel:
         context: Context,
         batch_dim: int | None,
         global_batch_norm: bool,
+        row_wise: tuple[type[nn.Module], ...],
     ) -> None:
         self.table = table
         self.keeps_plans = False  # For this call, as the others have gone on and can join no trial.
         self.context = context
-        self.report = Report(model, context.communicator)
+        self.communicator = context.communicator.for_model()
+        self.row_wise = row_wise  # The classes that the user vouches for.
+        self.roles = Roles(context.is_averaged, _is_our_batch_norm)
+        self.outside: Outside = {}  # What any of its modules has read.
+        self.report = Report(model, self.communicator)
         self.gradients = EarlyMeans(context, table.parameters)
         self._model = model
         self._batch_dim = batch_dim
         self._global_batch_norm = global_batch_norm
         self._modules: list[DividedModule] = []
         self._handles: list[compat.Handle] = [compat.attach(model, self), self.gradients]
-        self._forms: set[int] = set()  # That roots have had.
+        self._forms: set[Hashable] = set()  # That roots have had.
         self._calls = 0
         self._unheard = deque[Handle]()
         table.receive = partial(boundary.as_plain, reason="a parameter's gradient")
@@ -78,8 +83,11 @@ class DistributedModel:
         self.gradients.follow()
 
     def _wrap_modules(self) -> None:
-        for name, module in self._model.named_modules():
-            if isinstance(module, tuple(PART_OF_THE_SCRIPT)):
+        modules = dict(self._model.named_modules())
+        scripts = [each for each in modules.values() if isinstance(each, torch.jit.ScriptModule)]
+        inside = {child for script in scripts for child in script.children()}  # Python calls none.
+        for name, module in modules.items():
+            if isinstance(module, tuple(PART_OF_THE_SCRIPT)) or module in inside:
                 continue
             is_compiled = compat.uncompiled_module(module) is not module
             if not is_compiled and compat.attached(module, DividedModule) is None:
@@ -97,35 +105,14 @@ class DistributedModel:
         context = self.context
         statistics = GlobalStatistics(f"BatchNorm `{name}`", context.replica)
         together = diverted(module, statistics.normalise)
-        in_trial = diverted(module, self._batch_norm_in_trial)
 
         def batch_norm_forward(*args: Any, **kwargs: Any) -> Any:
-            if module.training or module.running_mean is None:
-                if context.scope == "own rows" and self._global_batch_norm:
-                    return together(*args, **kwargs)
-                if context.scope == "trial":
-                    return in_trial(*args, **kwargs)
+            is_learning = module.training or module.running_mean is None
+            if is_learning and context.scope == "own rows" and self._global_batch_norm:
+                return together(*args, **kwargs)
             return forward(*args, **kwargs)
 
         return batch_norm_forward
-
-    def _batch_norm_in_trial(
-        self,
-        input: Tensor,
-        running_mean: Any,
-        running_var: Any,
-        weight: Any,
-        bias: Any,
-        *_: Any,
-        **__: Any,
-    ) -> Tensor:
-        """It will see the whole batch's statistics, so to a trial they are constants."""
-        recorder = self.context.recorder
-        if recorder is not None and not recorder.is_from_rows(input):
-            raise NotRowWise("normalises something that has no rows")
-        dtype = input.dtype if weight is None else weight.dtype
-        ones = torch.ones(input.shape[1], dtype=dtype, device=input.device)
-        return F.batch_norm(input, ones - 1, ones, weight, bias)
 
     def batch_dim_for(self, module: DividedModule, leaves: list[Any]) -> int | None:
         lead, axis = lead_of(leaves), self._batch_dim
@@ -140,30 +127,18 @@ class DistributedModel:
             )
         return None
 
-    def on_planned(self, module: DividedModule, plan: Plan, was_row_wise: bool) -> None:
-        is_model = module.module is self._model
-        if is_model and not plan.reason and self._batch_dim not in (None, plan.axis):
+    def require_stated_axis(self, module: DividedModule, axis: int) -> None:
+        if module.module is self._model and self._batch_dim not in (None, axis):
             raise ValueError(
                 f"`batch_dim={self._batch_dim}` does not fit: the model fails on a part of that "
-                f"axis. Its rows are along axis {plan.axis}. Say so, or leave `batch_dim` out."
-            )
-        if was_row_wise and plan.reason:
-            warn_on_chief(
-                f"{module.name.capitalize()} was divided among replicas, but a later trial shows "
-                f"that it {plan.reason}. It sees the whole batch from now on. If it did so before "
-                "this trial, recent steps were not one process's: put what turns this on in an "
-                "attribute or an argument of the module, where it is noticed at once.",
-                self.context.communicator.rank,
+                f"axis. Its rows are along axis {axis}. Say so, or leave `batch_dim` out."
             )
 
-    def on_row_wise(self, module: DividedModule, plan: Plan, rows: int) -> None:
-        self.report.on_row_wise(module, plan)
-        self.context.replica.loss_weights.on_whole_batch(rows)
-
-    def begin_call(self, root: DividedModule, form: int, leaves: list[Any]) -> None:
+    def begin_call(self, root: DividedModule, form: Hashable, leaves: list[Any]) -> None:
         """Check that every replica is making this call, with this batch and this model."""
         context, group = self.context, self.context.replica.group
         self._calls += 1
+        form = root, form, differences(self.outside)
         is_due = comparing.is_due(self._calls)
         tensors = [leaf for leaf in leaves if type(leaf) is Tensor and leaf.layout is torch.strided]
         # Reading a GPU's tensors would make the host wait for it.
@@ -180,6 +155,7 @@ class DistributedModel:
         handle = group.post(compare) if is_ahead else None
         news = _IS_AHEAD if is_ahead else compare()
         self.keeps_plans = bool(news & _IS_AHEAD and payload[0] & _IS_NEW)
+        context.form = (self.keeps_plans and context.form) or form
         if news & _IS_AHEAD:  # Then what some have to tell must wait until all have heard it.
             self._unheard.append(handle or Handle.of(news))
             return
@@ -212,3 +188,7 @@ class DistributedModel:
         self._forms.clear()
         for module in self._modules:
             module.forget()
+
+
+def _is_our_batch_norm(layer: Any) -> bool:
+    return isinstance(layer, compat.BatchNorm) and compat.attached(layer, DividedModule) is not None

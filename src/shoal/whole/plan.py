@@ -13,6 +13,8 @@ Axes = tuple[int | None, ...]  # For each leaf, the axis of its rows, or None if
 NO_TENSOR = -1  # In place of an output's axis.
 _MOST_GUESSES = 8
 
+RESULT_FROM_RESULT = "computes one of its results from another"
+
 
 class Plan(NamedTuple):
     """A trial's verdict. The module is row-wise unless there is a `reason` to open it."""
@@ -24,23 +26,12 @@ class Plan(NamedTuple):
     least_rows: int = 1  # A module that squeezes its tensors cannot take a share of one row.
     draws: bool = False  # Whether it draws random numbers.
     has_dynamic_shapes: bool = False  # Whether shapes inside it depend on the data.
+    has_kernel: bool = False  # Whether it runs code that the dispatcher cannot see into.
+    conditions: tuple[Any, ...] = ()  # On the arguments' lengths. See `trial/lengths.py`.
+    is_vouched: bool = False  # By the user, so that there was no trial, and `outputs` is empty.
     needs_plain_inputs: bool = False  # Opened, it does what a split tensor cannot.
     may_split_inputs: bool = False  # Opened, it is known to take a batch along the usual axis.
-
-
-class NotRowWise(Exception):
-    """Ends a trial. The text completes "opened, because it ..."."""
-
-    def __init__(
-        self, reason: str, *, on_any_axis: bool = False, needs_plain: bool = False
-    ) -> None:
-        super().__init__(reason)
-        self.on_any_axis = on_any_axis  # No other way to cut the arguments would do better.
-        self.needs_plain = needs_plain
-
-
-class DoesNotFit(NotRowWise):
-    """The module raised on some rows, so perhaps its arguments were cut in the wrong way."""
+    opens_children: bool = False  # Opened, so is all inside it.
 
 
 def lead_of(leaves: Sequence[Any]) -> Tensor | None:

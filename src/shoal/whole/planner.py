@@ -1,27 +1,36 @@
 """Choosing, together with the other replicas, how one module is to be called."""
 
+import json
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
 
+from shoal.base import compat_tracing
+from shoal.base.errors import ShoalError
 from shoal.data.splitting import share_sizes
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
-from shoal.whole.arguments import OPAQUE, describe_leaf
+from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is_object
 from shoal.whole.context import Context
-from shoal.whole.plan import Axes, DoesNotFit, NotRowWise, Plan, guess_axes, lead_of
-from shoal.whole.recorder import Recorder
+from shoal.whole.plan import RESULT_FROM_RESULT, Axes, Plan, guess_axes, lead_of
 from shoal.whole.split import SplitTensor
-from shoal.whole.trial import RESULT_FROM_RESULT, Trial
+from shoal.whole.trial import lengths
+from shoal.whole.trial.refusals import REFUSALS, DoesNotFit, MixesRows, NotRowWise, OutOfMemory
+from shoal.whole.trial.runs import Roles, Subject
+from shoal.whole.trial.verdict import judge, require_no_inner_hooks
 
 TOO_FEW_ROWS = Plan("was given too few rows to divide")
 _ALWAYS_CHANGING = Plan("has attributes or arguments that change too often to try each")
 _NO_ROWS = Plan("was given no tensor with rows")
+_BY_LENGTH = Plan(lengths.BY_LENGTH, may_split_inputs=True)
+# Such a hook is given the gradients of the last operation in the forward, which must not be ours.
+_OLD_HOOK = Plan(
+    "has a hook from `register_backward_hook`", may_split_inputs=True, opens_children=True
+)
 
-_CHEAP_ELEMENTS = 1 << 22  # A forward that computes no more than this is also tried at full size.
 _FIRST_TRIALS = 16  # A module gets this many, and then one more for every `_CALLS_A_TRIAL`.
 _CALLS_A_TRIAL = 32
 
@@ -40,18 +49,27 @@ class Verdict:
         return self.uses >= self.next_trial
 
 
+@final
 class Planner:
-    """`forward(args, kwargs)` is the module's own."""
+    """`on_evidence` is given the subject of each trial that finds the module row-wise."""
 
     def __init__(
-        self, name: str, module: nn.Module, forward: Callable[..., Any], context: Context
+        self,
+        name: str,
+        module: nn.Module,
+        context: Context,
+        roles: Roles,
+        is_vouched: bool,
+        on_evidence: Callable[[Subject], None],
     ) -> None:
         self.calls = 0
         self._name = name
         self._module = module
-        self._forward = forward
         self._context = context
-        self._verdicts: dict[Hashable, Verdict] = {}
+        self._roles = roles
+        self._is_vouched = is_vouched
+        self._on_evidence = on_evidence
+        self._verdicts: dict[Hashable, list[Verdict]] = {}  # Several, if code goes by shapes.
         self._trials = 0
 
     def forget(self) -> None:
@@ -61,8 +79,9 @@ class Planner:
         self, form: Hashable, call: Any, leaves: list[Any], batch_dim: int | None, may_retry: bool
     ) -> Verdict:
         """The verdict for this `form` of the module on such arguments, by a trial if need be."""
-        lead = lead_of(leaves)
-        described = list(map(describe_leaf, leaves))
+        lead, described = lead_of(leaves), list(map(describe_leaf, leaves))
+        if compat_tracing.has_old_backward_hook(self._module):
+            return Verdict(_OLD_HOOK._replace(may_split_inputs=lead is not None))
         if OPAQUE in described:
             kind = type(leaves[described.index(OPAQUE)]).__name__
             return Verdict(Plan(f"takes a {kind}, whose rows cannot be told apart"))
@@ -70,37 +89,74 @@ class Planner:
             return Verdict(_NO_ROWS)
         first = lead.axis if isinstance(lead, SplitTensor) else batch_dim or 0
         key = form, *(_outline(leaf, lead) for leaf in leaves)
-        verdict = self._verdicts.get(key)
+        fitting = (
+            each
+            for each in self._verdicts.get(key, ())
+            if lengths.holds(each.plan.conditions, lengths.TWICE, leaves)
+        )
+        verdict = next(fitting, None)
         axis = verdict.plan.axis if verdict and not verdict.plan.reason else first
         if axis >= lead.ndim or min(self.sizes(lead, axis)) < 1:
             return Verdict(TOO_FEW_ROWS)
+        if self._is_vouched and not any(map(is_object, leaves)):
+            return Verdict(self._vouched_plan(leaves, lead, axis), next_trial=1 << 62)
 
-        rows = lead.shape[axis]
-        is_settled = verdict is not None and (
-            verdict.plan.reason or (rows <= verdict.rows and not verdict.is_due)
-        )
-        if verdict is None or (may_retry and not is_settled):
-            if self._trials < _FIRST_TRIALS + self.calls // _CALLS_A_TRIAL:
-                self._trials += 1
-                axes = [axis] if verdict else self._axes_to_try(lead, first)
-                plan = self._try(call, leaves, lead, axes, is_stated=batch_dim is not None)
-                verdict = self._verdicts.setdefault(key, Verdict(plan))
-                verdict.plan, verdict.rows = plan, max(verdict.rows, lead.shape[plan.axis])
-            if verdict is not None and verdict.is_due:
-                verdict.next_trial += min(7 * verdict.next_trial, 4096)
         if verdict is None:
-            return Verdict(_ALWAYS_CHANGING)
-        if (
-            not verdict.plan.reason
-            and min(self.sizes(lead, verdict.plan.axis)) < verdict.plan.least_rows
-        ):
-            return Verdict(TOO_FEW_ROWS)
-        return verdict
+            if not self._may_try():
+                return Verdict(_ALWAYS_CHANGING)
+            axes = self._axes_to_try(lead, first)
+            try:
+                plan = self._try(call, leaves, lead, axes, is_stated=batch_dim is not None)
+            except NotRowWise as refusal:
+                plan = _opened(refusal)
+            self._verdicts.setdefault(key, []).append(verdict := Verdict(plan))
+        elif may_retry and not verdict.plan.reason:
+            self._retry(verdict, call, leaves, lead)
+        if verdict.plan.reason:
+            return verdict
+        verdict.rows = max(verdict.rows, lead.shape[verdict.plan.axis])
+        objection = _objection(verdict.plan, self.sizes(lead, verdict.plan.axis), leaves)
+        return Verdict(objection) if objection else verdict
 
     def sizes(self, lead: Tensor, axis: int) -> tuple[int, ...]:
         if isinstance(lead, SplitTensor) and lead.axis == axis:
             return lead.sizes
         return share_sizes(lead.shape[axis], self._context.communicator.size)
+
+    def _may_try(self) -> bool:
+        may_try = self._trials < _FIRST_TRIALS + self.calls // _CALLS_A_TRIAL
+        self._trials += may_try
+        return may_try
+
+    def _vouched_plan(self, leaves: list[Any], lead: Tensor, axis: int) -> Plan:
+        try:
+            require_no_inner_hooks(self._module)  # The claim is about the class, and not its hooks.
+        except NotRowWise as refusal:
+            return _opened(refusal)
+        inputs = next(guess_axes(leaves, lead, axis))
+        return Plan(axis=axis, inputs=inputs, draws=True, has_dynamic_shapes=True, is_vouched=True)
+
+    def _retry(self, verdict: Verdict, call: Any, leaves: list[Any], lead: Tensor) -> None:
+        """Now and then, since what a kernel does may hang on things that nobody can watch."""
+        plan, is_due = verdict.plan, verdict.is_due
+        if is_due:
+            verdict.next_trial += min(7 * verdict.next_trial, 4096)
+        is_larger = plan.has_kernel and lead.shape[plan.axis] > verdict.rows
+        if not (is_due or is_larger) or not self._may_try():
+            return
+        try:
+            verdict.plan = self._try(call, leaves, lead, [plan.axis], is_stated=True)
+        except OutOfMemory:
+            pass  # By now the optimizer's state has taken the room.
+        except NotRowWise as refusal:
+            if type(refusal) is MixesRows and not (is_larger or plan.has_dynamic_shapes):
+                raise ShoalError(
+                    f"Shoal has divided {self._name} among replicas, but now finds that it "
+                    f"{refusal}. So recent steps may not have been one process's. Put what turns "
+                    "this on in an attribute or an argument of the module, and resume from an "
+                    "earlier checkpoint."
+                ) from None
+            verdict.plan = _opened(refusal)
 
     def _axes_to_try(self, lead: Tensor, first: int) -> list[int]:
         # To change a split tensor's axis costs a gather, so a module with layers of its own is
@@ -112,7 +168,7 @@ class Planner:
     def _try(
         self, call: Any, leaves: list[Any], lead: Tensor, lead_axes: Sequence[int], is_stated: bool
     ) -> Plan:
-        """Every replica tries other rows, and a module is row-wise only if all find it so.
+        """The plan for the first way of cutting the arguments that works. Raises `NotRowWise`.
 
         If the first axis `is_stated` by the user, the others are tried only where it does not fit.
         """
@@ -122,9 +178,9 @@ class Planner:
                 try:
                     return self._try_axes(call, leaves, axes, axis, self.sizes(lead, axis))
                 except NotRowWise as refusal:
-                    first_refusal = first_refusal or refusal
                     if refusal.on_any_axis:
-                        return _opened(refusal)
+                        raise
+                    first_refusal = first_refusal or refusal.with_traceback(None)
                     if not isinstance(refusal, DoesNotFit):
                         # Its complaint is about the module, and not about a wrong guess.
                         first_refusal = refusal if axis == lead_axes[0] else first_refusal
@@ -132,83 +188,75 @@ class Planner:
             if is_stated and not isinstance(first_refusal, DoesNotFit):
                 break
         assert first_refusal is not None
-        return _opened(first_refusal)
+        raise first_refusal
 
     def _try_axes(
         self, call: Any, leaves: list[Any], axes: Axes, axis: int, sizes: tuple[int, ...]
     ) -> Plan:
-        trial = Trial(self._module, self._run, call, axes, self._context.is_averaged)
-        few = [self._two_rows(leaf, each, sizes) for leaf, each in zip(leaves, axes, strict=True)]
-        try:
-            plan, elements = self._together(lambda: (trial.judge(few, axis), trial.elements_a_row))
-        finally:
-            self._context.leftovers += [(self._name, each) for each in trial.leftovers]
-        rows, rank = sum(sizes), self._context.communicator.rank
-        if elements * rows <= _CHEAP_ELEMENTS and min(sizes) >= plan.least_rows:
-            whole, start = list(map(_plain, leaves)), sum(sizes[:rank])
-
-            def judge() -> tuple[Plan, int]:
-                trial.judge_real_share(whole, rows, range(start, start + sizes[rank]))
-                return plan, elements
-
-            self._together(judge)
-        return plan
-
-    def _together(self, judge: Callable[[], tuple[Plan, int]]) -> tuple[Plan, int]:
-        """What all replicas' trials allow. If any raised `NotRowWise`, all raise it."""
+        """Every replica tries other rows, and a module is row-wise only if all find it so."""
         context, scope = self._context, self._context.scope
+        with compat_tracing.without_modes():
+            few = [self._two_rows(leaf, a, sizes) for leaf, a in zip(leaves, axes, strict=True)]
+        subject = Subject(self._module, call, few, axes, self._roles)
+        mine: dict[str, Any]
         context.scope = "trial"
         try:
-            plan, elements = judge()
-            mine: list[Any] = [
-                "",
-                plan.outputs,
-                plan.least_rows,
-                plan.draws,
-                plan.has_dynamic_shapes,
-                elements,
-            ]
+            require_no_inner_hooks(self._module)
+            with compat_tracing.unobserved():
+                mine = judge(subject, axis, sum(sizes))._asdict()
         except NotRowWise as refusal:
-            mine = [
-                str(refusal),
-                isinstance(refusal, DoesNotFit),
-                refusal.on_any_axis,
-                refusal.needs_plain,
-            ]
+            mine = {"refusal": [type(refusal).__name__, str(refusal), vars(refusal)]}
         finally:
-            context.scope, context.recorder = scope, None
-        call = named(f"trying whether {self._name} is row-wise, as when it has changed")
-        everyone = all_gather_json(context.replica.group, call, mine)
-        for reason, *flags in everyone:
-            if reason:
-                kind = DoesNotFit if flags[0] else NotRowWise
-                raise kind(reason, on_any_axis=flags[1], needs_plain=flags[2])
-        _, outputs, least_rows, draws, dynamic, costs = zip(*everyone, strict=True)
-        if outputs.count(outputs[0]) < len(outputs):
-            raise NotRowWise("returns other things for other rows", on_any_axis=True)
-        agreed = plan._replace(
-            least_rows=max(least_rows), draws=any(draws), has_dynamic_shapes=any(dynamic)
-        )
-        return agreed, max(costs)
-
-    def _run(self, recorder: Recorder, args: Any, kwargs: Any) -> Any:
-        self._context.recorder = recorder
-        return self._forward(args, kwargs)
+            context.scope = scope
+        trying = named(f"trying whether {self._name} is row-wise, as when it has changed")
+        everyone = all_gather_json(context.replica.group, trying, mine)
+        for kind, reason, flags in (each["refusal"] for each in everyone if "refusal" in each):
+            raise REFUSALS[kind](reason, **flags)
+        plan = _strictest([Plan(**each) for each in everyone])
+        self._on_evidence(subject)
+        return plan
 
     def _two_rows(self, leaf: Any, axis: int | None, sizes: tuple[int, ...]) -> Any:
         """The first row of this replica's share, and of the next one's."""
+        if not isinstance(leaf, Tensor):
+            return leaf
         communicator = self._context.communicator
         rank, following = communicator.rank, (communicator.rank + 1) % communicator.size
-        if axis is None:
-            return _plain(leaf)
-        if isinstance(leaf, SplitTensor) and (leaf.axis, leaf.sizes) == (axis, sizes):
-            own, ones = leaf.own_rows().narrow(axis, 0, 1), (1,) * len(sizes)
-            source, rows = communicator.join(own, axis, ones, "a trial"), [rank, following]
-        else:
-            source, rows = _plain(leaf), [sum(sizes[:rank]), sum(sizes[:following])]
+        source, rows = leaf, [sum(sizes[:rank]), sum(sizes[:following])]
         with torch.inference_mode(False):
-            picked = source.detach().index_select(axis, torch.tensor(rows, device=leaf.device))
+            if isinstance(leaf, SplitTensor) and (leaf.axis, leaf.sizes) == (axis, sizes):
+                own, ones = leaf.own_rows().narrow(leaf.axis, 0, 1), (1,) * len(sizes)
+                source, rows = communicator.join(own, leaf.axis, ones, "a trial"), [rank, following]
+            elif isinstance(leaf, SplitTensor):
+                source = communicator.join(leaf.own_rows(), leaf.axis, leaf.sizes, "a trial")
+            picked = source.detach()
+            if axis is not None:
+                picked = picked.index_select(axis, torch.tensor(rows, device=leaf.device))
+        vars(picked).update(vars(leaf))
         return picked.requires_grad_(leaf.requires_grad)
+
+
+def _strictest(plans: list[Plan]) -> Plan:
+    """What all replicas' trials allow."""
+    first = plans[0]
+    if any(each.outputs != first.outputs for each in plans):
+        raise NotRowWise("returns other things for other rows", on_any_axis=True)
+    conditions = {json.dumps(each): each for plan in plans for each in plan.conditions}
+    return first._replace(
+        least_rows=max(each.least_rows for each in plans),
+        draws=any(each.draws for each in plans),
+        has_dynamic_shapes=any(each.has_dynamic_shapes for each in plans),
+        has_kernel=any(each.has_kernel for each in plans),
+        conditions=tuple(conditions.values()),
+    )
+
+
+def _objection(plan: Plan, sizes: tuple[int, ...], leaves: list[Any]) -> Plan | None:
+    """The plan to take instead, if the evidence does not cover shares of these sizes."""
+    if min(sizes) < plan.least_rows:
+        return TOO_FEW_ROWS
+    untried = {sum(sizes), *sizes} - {1, lengths.FEW}
+    return None if all(lengths.holds(plan.conditions, n, leaves) for n in untried) else _BY_LENGTH
 
 
 def _opened(refusal: NotRowWise) -> Plan:
@@ -217,19 +265,11 @@ def _opened(refusal: NotRowWise) -> Plan:
     return Plan(str(refusal), needs_plain_inputs=refusal.needs_plain, may_split_inputs=takes_rows)
 
 
-def _plain(leaf: Any) -> Any:
-    if not isinstance(leaf, SplitTensor):
-        return leaf
-    with torch.inference_mode(False):
-        whole = leaf.communicator.join(leaf.own_rows(), leaf.axis, leaf.sizes, "a trial")
-    return whole.requires_grad_(leaf.requires_grad)
-
-
 def _outline(leaf: Any, lead: Tensor) -> Hashable:
     """What a plan rests on: not a shape, but which of its axes are as long as the lead's."""
     if not isinstance(leaf, Tensor):
         return describe_leaf(leaf)
     axis = leaf.axis if isinstance(leaf, SplitTensor) else None
-    lengths = [*lead.shape[:2], lead.shape[getattr(lead, "axis", 0)]]
-    matches = [] if leaf is lead else [size == n for size in leaf.shape for n in lengths]
-    return leaf.ndim, leaf.dtype, leaf.requires_grad, axis, *matches
+    sizes = [*lead.shape[:2], lead.shape[lead.axis if isinstance(lead, SplitTensor) else 0]]
+    matches = [] if leaf is lead else [size == n for size in leaf.shape for n in sizes]
+    return leaf.ndim, leaf.dtype, leaf.requires_grad, describe_attributes(leaf), axis, *matches

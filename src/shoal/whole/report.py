@@ -1,15 +1,16 @@
 """What became of a distributed model's work: for `explain`, and for the warning that it is slow."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, final
 
-import torch
 from torch import nn
 
 from shoal.base.errors import warn_on_chief
 from shoal.whole.communicator import Communicator
 from shoal.whole.plan import Plan
 from shoal.whole.planner import TOO_FEW_ROWS
+from shoal.whole.work import Work
 
 if TYPE_CHECKING:
     from shoal.whole.calls import DividedModule
@@ -19,110 +20,109 @@ _MUCH_GATHERED_BYTES = 1 << 18  # A call. Less than this costs less than it take
 _SETTLING_CALLS = 16  # Before that, a short first batch or one small layer proves nothing.
 
 
+@final
 class Report:
-    """Work is counted in uses of parameters, which is rough, but costs nothing to count."""
+    """Of each kind of call, the 1st, 2nd, 4th and so on are measured, and stand for the others."""
 
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:
         self.split_bytes = 0  # In outputs that were left split.
+        self.plans: dict[DividedModule, Plan] = {}  # The latest.
         self._model = model
         self._communicator = communicator
-        self._gathered_before = communicator.gathered.copy()
-        self._plans: dict[DividedModule, Plan] = {}  # The latest.
-        self._row_wise: Counter[DividedModule] = Counter()  # Calls.
-        self._by_rules: Counter[DividedModule] = Counter()  # Opened, on split tensors.
-        self._undivided: Counter[tuple[DividedModule, str]] = Counter()
-        self._calls = 0
+        self._calls: Counter[Hashable] = Counter()  # By their kind.
+        self._latest: dict[Hashable, tuple[Work, int]] = {}  # Each with its call's number.
+        self._earlier = Work()  # Of the calls before those.
         self._has_warned = False
 
-    def on_row_wise(self, module: "DividedModule", plan: Plan) -> None:
-        self._plans[module] = plan
-        self._row_wise[module] += 1
+    def on_opened(self, module: "DividedModule", plan: Plan) -> None:
+        if plan is not TOO_FEW_ROWS or module not in self.plans:
+            self.plans[module] = plan
 
-    def on_opened(self, module: "DividedModule", plan: Plan, is_divided: bool) -> None:
-        if plan is not TOO_FEW_ROWS or (module.module is self._model and not self._plans):
-            self._plans[module] = plan
-        if is_divided:
-            self._by_rules[module] += 1
-        elif plan is not TOO_FEW_ROWS or torch.is_grad_enabled():  # Sampling one row is no fault.
-            self._undivided[module, plan.reason] += 1
+    def begin_call(self, kind: Hashable) -> bool:
+        """Returns whether to measure it."""
+        self._calls[kind] = count = self._calls[kind] + 1
+        return not count & (count - 1)
 
-    def end_call(self, root: "DividedModule") -> None:
-        self._calls += 1
-        if self._has_warned or self._calls & (self._calls - 1):  # It looks at 1, 2, 4, 8...
-            return
-        is_early = self._calls < _SETTLING_CALLS
-        if is_early and root.module is not self._model:
-            return
-        undivided, gathered = self._undivided_work(), self._gathered()
-        if is_early:
-            undivided = Counter({k: n for k, n in undivided.items() if k[1] != TOO_FEW_ROWS.reason})
-        if (share := self._share_beside(undivided.total())) < 1 - _MUCH:
-            (module, reason), _ = undivided.most_common(1)[0]
-            finding = f"{module.name} runs whole on each, because it {reason}"
-            if root is not module and (outer := self._plans.get(root)) and outer.reason:
-                finding += f"; {root.name} is opened because it {outer.reason}"
-            self._warn_once(f"Only {share:.0%} of the work is divided among replicas: {finding}.")
-        elif gathered.total() > max(_MUCH * self.split_bytes, _MUCH_GATHERED_BYTES * self._calls):
-            self._warn_once(
-                f"Every replica gathers {_size(gathered.total() // self._calls)} for each call of "
-                f"the model, most of all for {gathered.most_common(1)[0][0]}."
-            )
+    def on_measured(self, root: "DividedModule", kind: Hashable, work: Work) -> None:
+        if kind in self._latest:
+            before, number = self._latest[kind]
+            self._earlier.add(before, self._calls[kind] - number)
+        self._latest[kind] = work, self._calls[kind]
+        is_early = self._calls.total() < _SETTLING_CALLS
+        if not self._has_warned and (root.module is self._model or not is_early):
+            self._warn_if_slow(root, is_early)
 
-    def divided_share(self) -> float:
-        return self._share_beside(self._undivided_work().total())
-
-    def _share_beside(self, undivided: int) -> float:
-        divided = sum(_work(m.module, recurse=True) * calls for m, calls in self._row_wise.items())
-        divided += sum(_work(m.module, recurse=False) * n for m, n in self._by_rules.items())
-        return divided / (divided + undivided) if undivided else 1.0
+    def work(self) -> Work:
+        total = Work()
+        total.add(self._earlier, 1)
+        for kind, (work, number) in self._latest.items():
+            total.add(work, self._calls[kind] - number + 1)
+        return total
 
     def explain(self) -> str:
-        if not self._plans:
+        if not self.plans:
             return "The model has not been called yet, so nothing is known of how it divides."
-        order = {module: index for index, module in enumerate(self._model.modules())}
-        share, size = self.divided_share(), self._communicator.size
-        lines = [f"{share:.0%} of the work is divided among {size} replicas."]
-        for module in sorted(self._plans, key=lambda each: order.get(each.module, len(order))):
-            plan, title = self._plans[module], f"{module.name} ({type(module.module).__name__})"
-            verdict = (
-                f"opened, because it {plan.reason}"
-                if plan.reason
-                else f"divided along axis {plan.axis}"
+        work, communicator = self.work(), self._communicator
+        is_wasteful = communicator.gathered and work.undivided  # That is not rounded up to all.
+        share = min(work.divided_share, 0.99 if is_wasteful else 1)
+        lines = [f"{share:.0%} of the work is divided among {communicator.size} replicas."]
+        if work.whole:
+            lines[0] += (
+                f" This one does {work.own / work.whole:.0%} of one process's multiply-adds."
             )
-            is_whole = (module, plan.reason) in self._undivided and _work(module.module, False)
-            lines.append(f"  {title}: {verdict}{'; it runs whole' if is_whole else ''}")
-        gathered = [f"  {why}: {_size(nbytes)}" for why, nbytes in self._gathered().most_common()]
-        return "\n".join(
-            [
-                *lines,
-                *(["Gathered in all:", *gathered] if gathered else ["Nothing large was gathered."]),
-            ]
-        )
+        repeated: Counter[DividedModule] = Counter()
+        for (module, _), count in work.undivided.items():
+            repeated[module] += count
+        order = {module: index for index, module in enumerate(self._model.modules())}
+        for module in sorted(self.plans, key=lambda each: order.get(each.module, len(order))):
+            line = (
+                f"  {module.name} ({type(module.module).__name__}): {_verdict(self.plans[module])}"
+            )
+            if repeated[module] >= max(work.whole / 200, 1):
+                line += f"; it runs whole for {repeated[module] / work.whole:.0%} of the work"
+            elif self.plans[module] is TOO_FEW_ROWS and module.module is not self._model:
+                continue  # Such as a table of positions.
+            lines.append(line)
+        gathered = [f"  {why}: {_size(n)}" for why, n in communicator.gathered.most_common()]
+        lines += ["Gathered in all:", *gathered] if gathered else ["Nothing large was gathered."]
+        if communicator.output_bytes:
+            lines.append(
+                f"Small outputs, which are always gathered: {_size(communicator.output_bytes)}."
+            )
+        return "\n".join(lines)
 
-    def _undivided_work(self) -> Counter[tuple["DividedModule", str]]:
-        return +Counter(
-            {key: _work(key[0].module, False) * n for key, n in self._undivided.items()}
-        )
-
-    def _gathered(self) -> Counter[str]:
-        return self._communicator.gathered - self._gathered_before
-
-    def _warn_once(self, finding: str) -> None:
+    def _warn_if_slow(self, root: "DividedModule", is_early: bool) -> None:
+        work, gathered, calls = self.work(), self._communicator.gathered, self._calls.total()
+        for call in [
+            call for call in work.undivided if is_early and call[1] == TOO_FEW_ROWS.reason
+        ]:
+            del work.undivided[call]
+        if work.divided_share < 1 - _MUCH:
+            (module, reason), _ = work.undivided.most_common(1)[0]
+            finding = (
+                f"Only {work.divided_share:.0%} of the work is divided among replicas: "
+                f"{module.name} runs whole on each, because it {reason}"
+            )
+            if root is not module and (outer := self.plans.get(root)) and outer.reason:
+                finding += f"; {root.name} is opened because it {outer.reason}"
+        elif gathered.total() > max(_MUCH * self.split_bytes, _MUCH_GATHERED_BYTES * calls):
+            finding = (
+                f"By call {calls} of a {type(self._model).__name__}, every replica has gathered "
+                f"{_size(gathered.total())}, most of all for {gathered.most_common(1)[0][0]}"
+            )
+        else:
+            return
         self._has_warned = True
         advice = (
             "The result is right, but slower than it could be. `strategy.explain(model)` has more."
         )
-        warn_on_chief(f"{finding} {advice}", self._communicator.rank)
+        warn_on_chief(f"{finding}. {advice}", self._communicator.rank)
 
 
-def _work(module: nn.Module, recurse: bool) -> int:
-    """A lookup touches one row of its table, and any other layer all of its weights."""
-    return sum(
-        each.embedding_dim
-        if isinstance(each, (nn.Embedding, nn.EmbeddingBag))
-        else sum(parameter.numel() for parameter in each.parameters(recurse=False))
-        for each in (module.modules() if recurse else [module])
-    )
+def _verdict(plan: Plan) -> str:
+    if plan.reason:
+        return f"opened, because it {plan.reason}"
+    return f"divided along axis {plan.axis}{', as `row_wise` says' if plan.is_vouched else ''}"
 
 
 def _size(nbytes: int) -> str:

@@ -11,7 +11,7 @@ from shoal.base.nests import children, rebuild
 from shoal.data.splitting import share_of
 from shoal.data.streams import Streams
 from shoal.data.workers import DatasetStandIn
-from shoal.whole.calls import SMALL
+from shoal.whole.boundary import SMALL
 from shoal.whole.loading.packing import CannotTravel, Packer, Parcel
 
 

@@ -121,7 +121,7 @@ class Call:
                 axis is not None
                 and tensor.axis == axis % tensor.ndim
                 and tensor.sizes == sizes
-                and tensor.communicator is communicator
+                and tensor.communicator.group is communicator.group
             ):
                 return tensor.own_rows()
             tensor = tensor.for_reading(self.schema.name)

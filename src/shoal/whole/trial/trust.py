@@ -7,9 +7,12 @@ package, so it does not matter how or where that is installed.
 
 import builtins
 import ctypes
+import logging
 import sys
 import types
+import warnings
 import weakref
+from collections import OrderedDict
 from functools import cache
 from typing import Any
 
@@ -45,10 +48,14 @@ _SHARED_OBJECTS = """
 # To use anything longer opens a module: watching it at every call would cost too much.
 _LONGEST_CONTAINER = 256
 _LARGEST_ARRAY = 1 << 13
+_COMMON = frozenset([dict, OrderedDict, list, tuple, types.CellType, Tensor, nn.Parameter])
+_LOGGING = "debug info warning error info_once warning_once warning_advice".split()  # noqa: SIM905
 
 
 def access(value: Any) -> Access:
-    if contents.is_immutable(value):
+    if type(value) in _COMMON:
+        return Access.COPY if _is_small(value) else Access.HIDE
+    if contents.is_immutable(value) or value is torch.default_generator:  # The recorder sees to it.
         return Access.SHARE
     if is_a(value, types.ModuleType):
         return Access.COPY
@@ -64,6 +71,19 @@ def access(value: Any) -> Access:
     if is_a(value, (ctypes.CDLL, nn.UninitializedParameter, nn.UninitializedBuffer)):
         return Access.SHARE
     return Access.COPY if contents.is_inspectable(value) and _is_small(value) else Access.HIDE
+
+
+def stand_in(hidden: Any, tripwire: Any) -> Any:
+    """A message with nothing of the rows in it is harmless: the real call will log the same."""
+
+    def say(*args: Any, **kwargs: Any) -> None:
+        if not all(is_a(each, (*contents.CONSTANTS, type)) for each in (*args, *kwargs.values())):
+            tripwire()
+
+    if is_a(hidden, logging.Logger):
+        rest = {"__getattr__": tripwire, "__setattr__": tripwire}
+        return type("Logger", (), rest | dict.fromkeys(_LOGGING, staticmethod(say)))()
+    return say if hidden is warnings.warn else tripwire
 
 
 @cache

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shoal.whole.plan import NotRowWise
-from shoal.whole.recorder import (
+from shoal.whole.trial.recorder import (
     INPUT,
     ITEM,
     KEPT,
+    KERNEL,
     OUTPUT,
     SLICED,
     TO_PYTHON,
@@ -23,6 +23,7 @@ from shoal.whole.recorder import (
     Value,
     takes_only_the_shape,
 )
+from shoal.whole.trial.refusals import MixesRows, NotRowWise
 
 
 class Kind(IntEnum):
@@ -50,7 +51,11 @@ _HARMLESS_DIM = frozenset(
 _INDEX_ARGUMENTS = ("index", "indices")
 # They may make a row axis out of none, since every row gets the same.
 _FILLING = frozenset("expand repeat empty empty_strided zeros ones full cat stack".split())  # noqa: SIM905
-_SCALARS = ("other", "value", "fill_value", "s", "alpha", "exponent", "min", "max", "self", "end")
+# The arguments that may follow the number of rows, since they only say how large a tensor is.
+_SIZES = frozenset(
+    """size shape stride storage_offset start end length N n repeats output_size split_size
+    split_sizes input_size""".split()  # noqa: SIM905
+)
 
 
 def require_uncoupled(few: Sequence[Event], twice: Sequence[Event]) -> None:
@@ -81,11 +86,11 @@ class _Analysis:
         elif large.name in (OUTPUT, KEPT, *_COMPARING):
             _judge_exit(large.name, max(taints), any(axes_in))
         else:
-            taint = (
-                Taint(Kind.ROWS)
-                if large.name == INPUT
-                else _result(small, large, taints, axes_in, axes_out)
-            )
+            if large.name in (INPUT, KERNEL):  # `kernels.py` judges what is inside those.
+                known = max(map(self._taint, large.outputs))
+                taint = max(known, Taint(Kind.ROWS) if any(axes_out) else _CLEAN)
+            else:
+                taint = _result(small, large, taints, axes_in, axes_out)
             for value in large.outputs:
                 self._of_view[value[:2]] = taint
             for value in large.written:
@@ -108,7 +113,7 @@ def _judge_exit(name: str, taint: Taint, has_rows: bool) -> None:
         raise NotRowWise("keeps something of its rows", on_any_axis=True)
     if taint.kind > Kind.ROWS:
         branches = "" if name == OUTPUT else ", and Python code goes by the result"
-        raise NotRowWise(f"{taint.cause}{branches}")
+        raise MixesRows(f"{taint.cause}{branches}")
     if name != OUTPUT and taint.kind:
         raise NotRowWise("reads its rows' values in Python")
 
@@ -124,10 +129,10 @@ def _result(
     name, has_rows_in, has_rows_out = large.name, any(axes_in), any(axes_out)
     if large.is_random and not has_rows_out:
         raise NotRowWise("draws at random once for the whole batch", on_any_axis=True)
-    if large.is_pointwise or name in ("full", "full_like", "new_full", "fill", "scalar_tensor"):
-        for key in _SCALARS:
-            if repr(small.settings.get(key)) != repr(large.settings.get(key)):
-                return Taint(Kind.MIXED, f"computes with the number of rows, in `{name}`")
+    for key in large.settings.keys() - _SIZES if large.is_aten else ():
+        ours, theirs = small.settings.get(key), large.settings[key]
+        if isinstance(theirs, (int, float, complex, list)) and repr(ours) != repr(theirs):
+            return Taint(Kind.MIXED, f"computes with the number of rows, in `{name}`")
     if takes_only_the_shape(name):
         return _CLEAN
 

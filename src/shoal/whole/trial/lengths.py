@@ -1,0 +1,216 @@
+"""Following what Python does with tensors' lengths, so that `if len(x) > 8` is not missed.
+
+A trial has only a few rows. In its second run each length that the module's code reads comes with
+a *formula*, which gives it for any batch. Every decision that the code takes on one is noted as a
+*condition*, and the verdict holds only for batches that meet them all.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.whole.trial.refusals import NotRowWise
+
+# A number, `ROWS`, `(SIZE, argument, axis)`, or a function of `operator` by name with two formulas.
+Formula = Any
+Condition = tuple[Formula, Any]  # With the value that it had.
+
+ROWS, SIZE = "rows", "size"
+_UNKNOWN = "unknown"  # The length of something like `x[mask]`.
+FEW, TWICE = 2, 4  # The rows in the first and the second run.
+
+BY_LENGTH = "goes by its number of rows"
+
+
+def holds(conditions: Sequence[Condition], rows: int, leaves: Sequence[Any]) -> bool:
+    """Whether code would decide the same on this many rows of these arguments."""
+    try:
+        return all(_evaluate(formula, rows, leaves) == value for formula, value in conditions)
+    except ZeroDivisionError:
+        return False
+
+
+def _evaluate(formula: Formula, rows: int, leaves: Sequence[Any]) -> Any:
+    if not isinstance(formula, (tuple, list)):
+        return rows if formula == ROWS else formula
+    name, left, right = formula
+    if name == SIZE:
+        return leaves[left].shape[right]
+    return getattr(operator, name)(_evaluate(left, rows, leaves), _evaluate(right, rows, leaves))
+
+
+class Lengths:
+    """The lengths that one run's code reads. Only given the `earlier` run's are they followed."""
+
+    def __init__(
+        self, leaves: Sequence[Any], axes: Sequence[int | None], earlier: "Lengths | None"
+    ) -> None:
+        self.conditions: set[Condition] = set()
+        self._read: list[int] = []
+        self._earlier = None if earlier is None else iter(earlier._read)
+        self._sizes: dict[int, Formula] = {}  # The arguments' other lengths.
+        for index, (leaf, row_axis) in enumerate(zip(leaves, axes, strict=True)):
+            for axis, size in enumerate(leaf.shape if isinstance(leaf, Tensor) else ()):
+                if axis != row_axis and size > 1:
+                    self._sizes.setdefault(size, (SIZE, index, axis))
+
+    def on_read(self, result: Any, is_dynamic: bool) -> Any:
+        """What to give the code for the `result` of a call such as `x.size()`.
+
+        `is_dynamic` says that some lengths may by now depend on the rows' values.
+        """
+        if type(result) is torch.Size:
+            return torch.Size([self.on_read(length, is_dynamic) for length in result])
+        if type(result) is not int:
+            return result
+        self._read.append(result)
+        if self._earlier is None:
+            return result
+        if (before := next(self._earlier, None)) is None:
+            raise NotRowWise(BY_LENGTH)
+        if is_dynamic and (result != before or not result):
+            return _Rows(Known(result, _UNKNOWN, self))
+        if result == before:  # If an argument has this length too, it is taken to be that one.
+            is_given = result in self._sizes
+            return _Size(Known(result, self._sizes[result], self)) if is_given else result
+        a_row = (result - before) // (TWICE - FEW)
+        formula = "add", self._times(ROWS, a_row), result - a_row * TWICE
+        return _Rows(Known(result, formula, self))
+
+    def _times(self, formula: Formula, factor: int) -> Formula:
+        for size, each in self._sizes.items():
+            if factor % size == 0:
+                formula, factor = ("mul", formula, each), factor // size
+        return "mul", formula, factor
+
+    def note(self, formula: Formula, value: Any) -> None:
+        if _UNKNOWN in repr(formula):
+            raise NotRowWise("goes by how many of its rows a mask picks")
+        self.conditions.add((formula, value))
+
+
+class Known(NamedTuple):
+    value: int
+    formula: Formula
+    lengths: Lengths
+
+
+class _Length:
+    """An integer that reports what is decided on it."""
+
+    known: Known
+
+    def pinned(self) -> int:
+        """The plain number, for a use that cannot be followed."""
+        return self.known.value
+
+    def _compare(self, name: str, other: Any) -> Any:
+        value, formula, lengths = self.known
+        if not isinstance(other, (int, float, _Length)):
+            return NotImplemented
+        theirs, their_formula = _value_and_formula(other)
+        lengths.note(
+            (name, formula, their_formula), outcome := getattr(operator, name)(value, theirs)
+        )
+        return outcome
+
+    def _compute(self, name: str, is_reflected: bool, other: Any) -> Any:
+        if isinstance(other, Tensor):
+            return NotImplemented  # The tensor's own method gives this to torch.
+        apply, order = getattr(operator, name), -1 if is_reflected else 1
+        if not isinstance(other, (int, _Length)) or name not in _FOLLOWED:
+            return apply(*(self.pinned(), pinned(other))[::order])
+        values, formulas = zip(*map(_value_and_formula, (self, other)[::order]), strict=True)
+        known = Known(apply(*values), (name, *formulas), self.known.lengths)
+        if _Rows not in (type(self), type(other)):
+            return _Size(known)
+        # `n // 16` and `n % 2` are the same in both runs, so no operation would show their effect.
+        if name == "mod" or (name == "floordiv" and values[0] % values[1]):
+            return _Rows(known).pinned()
+        if name == "floordiv":
+            known.lengths.note(("mod", *formulas), 0)
+        return _Rows(known)
+
+    def __bool__(self) -> bool:
+        return bool(self._compare("ne", 0))
+
+    def __neg__(self) -> Any:
+        return self._compute("mul", False, -1)
+
+
+_FOLLOWED = ("add", "sub", "mul", "floordiv", "mod")
+
+
+def _method(call: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
+    return lambda self, other: call(self, *settings, other)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(_Length, f"__{_name}__", _method(_Length._compare, _name))
+for _name in (*_FOLLOWED, "truediv", "pow", "lshift", "rshift"):
+    setattr(_Length, f"__{_name}__", _method(_Length._compute, _name, False))
+    setattr(_Length, f"__r{_name}__", _method(_Length._compute, _name, True))
+
+
+class _Size(_Length, int):
+    """A length other than the rows'. The module may compute with it as it likes."""
+
+    def __new__(cls, known: Known) -> "_Size":
+        self = super().__new__(cls, known.value)
+        self.known = known
+        return self
+
+
+class _Rows(_Length, torch.SymInt):
+    """A length that grows with the rows.
+
+    Python would read an `int`'s value unseen, as in `0.1 * n`. Torch takes a `SymInt` in its place.
+    """
+
+    def __init__(self, known: Known) -> None:
+        self.known = known
+
+    def pinned(self) -> int:
+        value, formula, lengths = self.known
+        lengths.note(formula, value)
+        return value
+
+    __int__ = __index__ = __hash__ = pinned
+
+    def __float__(self) -> float:
+        return float(self.pinned())
+
+    def __repr__(self) -> str:
+        return repr(self.pinned())
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int  # For `isinstance`.
+
+
+def _value_and_formula(number: Any) -> tuple[Any, Formula]:
+    return number.known[:2] if isinstance(number, _Length) else (number + 0, float(number))
+
+
+def pinned(value: Any) -> Any:
+    """`value` with plain numbers, for a use that cannot be followed."""
+    return _map(lambda length: length.pinned(), value)
+
+
+def plain(value: Any) -> Any:
+    """`value` with plain numbers, for an operator. The record shows what that does with them."""
+    return _map(lambda length: length.known.value, value)
+
+
+def _map(fn: Callable[[_Length], int], value: Any) -> Any:
+    kind = type(value)
+    if kind in (list, tuple, torch.Size):
+        return kind([_map(fn, item) for item in value])
+    if kind is slice:
+        return slice(*_map(fn, (value.start, value.stop, value.step)))
+    if kind is dict:
+        return {key: _map(fn, item) for key, item in value.items()}
+    return fn(value) if issubclass(kind, _Length) else value

@@ -1,0 +1,139 @@
+"""Watching a trial's calls of torch from Python, for what never reaches the dispatcher."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shoal.base import compat, compat_tracing
+from shoal.base.nests import tensors_in
+from shoal.state.sandbox import Tripped, is_sandboxed
+from shoal.whole.trial import lengths
+from shoal.whole.trial.recorder import KEPT, SLICED, TO_PYTHON, Recorder
+from shoal.whole.trial.refusals import NotRowWise, refuse
+from shoal.whole.trial.trust import is_trusted
+
+_TENSOR: Any = Tensor
+_TO_PYTHON = {
+    *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
+    *(Tensor.__repr__, Tensor.__format__),
+}
+_READING = {
+    *(Tensor.item, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
+    *(Tensor.equal, torch.equal, Tensor.allclose, torch.allclose, Tensor.__contains__),
+    *(Tensor.is_nonzero, torch.is_nonzero, *_TO_PYTHON),
+}
+_ON_GRADIENTS = {
+    *(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad),
+    *(_TENSOR.grad.__get__, _TENSOR.grad.__set__, _TENSOR.grad_fn.__get__),
+    *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
+}
+_FROM_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+
+
+def length(value: Any) -> Any:
+    """Stands for `len` in a trial. The built-in would make a plain number of a followed one."""
+    return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
+
+
+class Methods(TorchFunctionMode):
+    """`is_ours(layer)` says whether Shoal gives a BatchNorm the whole batch's statistics."""
+
+    def __init__(
+        self, recorder: Recorder, read: lengths.Lengths, is_ours: Callable[[Any], bool]
+    ) -> None:
+        super().__init__()
+        self.has_custom_function = False
+        self._recorder = recorder
+        self._lengths = read
+        self._is_ours = is_ours
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, caller = self._recorder, _caller(func)
+        is_copied = is_sandboxed(caller) or caller.f_code is length.__code__
+        if not is_copied and not _is_trusted(caller):
+            raise Tripped(caller.f_code.co_qualname)  # Such as a function patched into torch.
+        is_in_function = compat_tracing.is_in_autograd_function()
+        self.has_custom_function |= is_in_function
+        convert = lengths.pinned if func in _FROM_NUMBERS else lengths.plain
+        args, kwargs = convert(args), convert(kwargs or {})
+
+        if is_copied:  # Torch's own layers read only what cannot mix rows, such as a causal mask.
+            self._on_call(func, args)
+        if func is Tensor.data_ptr:
+            recorder.on_address(args[0])
+        elif func in _RECURRENT and any(type(each) is float and each for each in args):
+            # cuDNN keeps a state for the rate of dropout, which it sets up before any operator.
+            args, recorder.draws = [0.0 if type(each) is float else each for each in args], True
+        elif func is F.batch_norm and self._is_ours(caller.f_locals.get("self")):
+            func = self._batch_norm
+        elif func is F.one_hot and (*args[1:], kwargs.get("num_classes", -1))[0] != -1:
+            func = self._one_hot
+        elif func in (Tensor.__getitem__, Tensor.__setitem__):
+            self._note_slices(*args[:2])
+        result = func(*args, **kwargs)
+        if not is_copied or is_in_function or func in _READING or func is Tensor.data_ptr:
+            return result  # A kernel's launcher needs plain lengths, and `kernels.py` judges it.
+        return self._lengths.on_read(result, recorder.has_dynamic_shapes)
+
+    def _on_call(self, func: Any, args: Any) -> None:
+        recorder = self._recorder
+        if func in _READING:
+            for tensor in tensors_in(args):
+                recorder.on_read(tensor)
+            if func in _TO_PYTHON:
+                recorder.note(TO_PYTHON, args[0])
+        elif func in _ON_GRADIENTS:
+            raise refuse("hooks, reads or computes a gradient in its forward")
+        elif func == _TENSOR.data.__set__ and not recorder.is_made(args[0]):
+            if recorder.is_from_rows(args[1]):
+                raise NotRowWise("sets `.data` from its rows", on_any_axis=True, needs_plain=True)
+            recorder.note(KEPT, args[1])
+            recorder.written.add(compat.storage_id(args[1]))
+
+    def _note_slices(self, tensor: Tensor, index: Any) -> None:
+        """On a few rows `x[:16]` is all of `x`, and torch skips the operation."""
+        for axis, part in enumerate(index if isinstance(index, tuple) else (index,)):
+            if not isinstance(part, (slice, int)):
+                break
+            if isinstance(part, slice) and isinstance(part.stop, int):
+                self._recorder.note(SLICED, tensor, dim=axis, stop=part.stop)
+
+    def _one_hot(self, *args: Any, **kwargs: Any) -> Any:
+        self._recorder.is_checking = True
+        try:
+            return F.one_hot(*args, **kwargs)
+        finally:
+            self._recorder.is_checking = False
+
+    def _batch_norm(self, input: Tensor, *running: Any, **options: Any) -> Tensor:
+        """It will see the whole batch's statistics, so to a trial they are constants."""
+        if not options["training"]:
+            return F.batch_norm(input, *running, **options)
+        if not self._recorder.is_from_rows(input):
+            raise NotRowWise("normalises something that has no rows")
+        weight, bias = options["weight"], options["bias"]
+        dtype = input.dtype if weight is None else weight.dtype
+        ones = torch.ones(input.shape[1], dtype=dtype, device=input.device)
+        return F.batch_norm(input, ones - 1, ones, weight, bias)
+
+
+def _caller(func: Any) -> FrameType:
+    """Of `func`. If that is written in Python, it and torch's helper stand in between."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__") == "torch.overrides" or frame.f_code is getattr(
+        func, "__code__", None
+    ):
+        frame = frame.f_back
+    return frame  # type: ignore[no-any-return]
+
+
+def _is_trusted(frame: FrameType) -> bool:
+    name = frame.f_globals.get("__name__", "")
+    return is_trusted(name) or name.startswith("shoal.")

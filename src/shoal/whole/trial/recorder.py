@@ -1,0 +1,257 @@
+"""Recording every operation of a run, with chance taken out and no write to what is real."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from shoal.base import compat, compat_tracing
+from shoal.base.nests import tensors_in
+from shoal.whole.split import SplitTensor
+from shoal.whole.trial.refusals import NotRowWise, refuse
+
+_DROPOUT_ARGUMENTS = ("dropout_p", "dropout")  # Of fused attention and recurrent kernels.
+_NARROW_WIDTH = 32
+_WORTH_NARROWING = 1 << 17  # Elements of a weight matrix.
+
+
+class Value(NamedTuple):
+    """What is kept of a tensor. Holding the tensor itself would hold all of a forward's memory."""
+
+    storage: int
+    view: tuple[Any, ...]  # With the storage, this identifies it.
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Event(NamedTuple):
+    """One operation, or one of the things below that happen to a tensor outside any."""
+
+    name: str
+    inputs: list[tuple[str, Value]]  # With the name of the argument that each is, or is in.
+    outputs: list[Value]
+    settings: dict[str, Any] = {}  # noqa: RUF012 - The other arguments.
+    written: Sequence[Value] = ()
+    is_random: bool = False
+    is_aten: bool = True
+
+
+ITEM = "local_scalar_dense"
+INPUT, OUTPUT, KEPT, TO_PYTHON, SLICED = "input", "output", "kept", "to Python", "sliced"
+KERNEL = "from a kernel"
+
+
+class Recorder(compat_tracing.TorchDispatchMode):
+    """Watches one run of a module on `rows`.
+
+    `is_private(storage)` says whether one of the module's tensors is the trial's own copy, and is
+    None for memory that is not the module's.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[Tensor],
+        others: Sequence[Tensor],
+        is_private: Callable[[int], bool | None],
+    ) -> None:
+        super().__init__()
+        self.events: list[Event] = []
+        self.kernel_results: list[Tensor] = []  # What code has written that no operator shows.
+        self.written: set[int] = set()  # The module's storages that operators have changed.
+        self.draws = False
+        self.has_dynamic_shapes = False
+        self.elements = 0  # Computed in all, which is a measure of the run's cost.
+        self.is_checking = False  # Inside one of torch's own checks of a range, which only raise.
+        self._is_private = is_private
+        self._alive: dict[int, Any] = {}  # So that no address is used twice.
+        self._unseen: set[int] = set()  # Whose values, if anything reads them, a kernel wrote.
+        self._made: set[int] = set()
+        self._constants: set[int] = set()  # Made of nothing that was there before the run.
+        self._inputs = {self._value(tensor).storage for tensor in [*rows, *others]}
+        self._from_rows = {self._value(tensor).storage for tensor in rows}
+        self._gpus = {tensor.device for tensor in rows if tensor.is_cuda}
+        self._unseen.clear()
+        self._made.clear()
+        self.events.append(Event(INPUT, [], [self._value(tensor) for tensor in rows]))
+
+    def is_from_rows(self, tensor: Tensor) -> bool:
+        return self._value(tensor).storage in self._from_rows
+
+    def is_made(self, tensor: Tensor) -> bool:
+        return self._value(tensor).storage in self._made
+
+    def on_read(self, tensor: Tensor) -> None:
+        """Python code has the value. What it does with rows' values, `coupling.py` judges."""
+        storage = self._use(tensor).storage
+        if storage not in self._constants and storage not in self._from_rows:
+            raise refuse("reads a tensor's value in Python, as a switch might")
+
+    def on_address(self, tensor: Tensor) -> None:
+        """Python code has its address, to give to a kernel."""
+        if self.is_made(tensor):
+            self._unseen.add(self._value(tensor).storage)
+
+    def note(self, kind: str, tensor: Tensor, **settings: Any) -> None:
+        self.events.append(Event(kind, [("self", self._use(tensor))], [], settings))
+
+    def _value(self, tensor: Tensor) -> Value:
+        if isinstance(tensor, SplitTensor):
+            raise refuse("uses a split tensor that is not an argument")
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            self._alive[id(tensor)] = tensor
+            return Value(id(tensor), (), () if tensor.is_nested else (*tensor.shape,), tensor.dtype)
+        storage, shape = compat.storage_id(tensor), (*tensor.shape,)
+        if storage not in self._alive:
+            self._alive[storage] = StorageWeakRef(tensor.untyped_storage())
+            if self._is_private(storage) is None:  # Unless an operator has just made it.
+                self._unseen.add(storage)
+        view = tensor.storage_offset(), shape, tensor.stride()
+        return Value(storage, view, shape, tensor.dtype)
+
+    def _use(self, tensor: Tensor) -> Value:
+        """Its values are about to be read."""
+        value = self._value(tensor)
+        if value.storage in self._unseen and tensor.numel():
+            self._unseen.remove(value.storage)
+            self._from_rows.add(value.storage)
+            self._constants.discard(value.storage)
+            with compat_tracing.without_modes():
+                self.kernel_results.append(tensor.detach().clone())
+            self.events.append(Event(KERNEL, [], [value], written=[value]))
+        return value
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "overloadpacket") or "c10d" in op.namespace:
+            raise NotRowWise(f"uses {op.name()}", on_any_axis=True, needs_plain=True)
+        kwargs = kwargs or {}
+        name, arguments = _schema(op)
+        if self.is_checking and name == ITEM:
+            return op(*args, **kwargs)
+        given = {key: default for key, _, default in arguments}
+        given |= dict(zip(given, args, strict=False)) | kwargs
+        tensors = {key: tensors_in(value) for key, value in given.items()}
+        written = [t for key, is_written, _ in arguments if is_written for t in tensors[key]]
+        reads_values = not (op.is_view or takes_only_the_shape(name))
+        inputs = [
+            (key, self._use(t) if reads_values and not is_written else self._value(t))
+            for key, is_written, _ in arguments
+            for t in tensors[key]
+        ]
+        has_rows = any(value.storage in self._from_rows for _, value in inputs)
+        for tensor in written:
+            self._before_writing(tensor, has_rows)
+        if given.get("scale_grad_by_freq"):
+            raise refuse("scales gradients by counts over the batch")
+
+        result, is_random = self._run(op, name, given, args, kwargs)
+        outputs = self._on_results(op, name, inputs, tensors_in(result), has_rows)
+        changed = [self._value(tensor) for tensor in written]
+        settings = {key: value for key, value in given.items() if not tensors[key]}
+        is_aten = op.namespace == "aten"
+        self.events.append(Event(name, inputs, outputs, settings, changed, is_random, is_aten))
+        for value in changed:
+            (self._unseen.discard if is_aten else self._unseen.add)(value.storage)
+            if value.storage not in self._made:
+                self.events.append(Event(KEPT, [("self", value)], []))
+        return result
+
+    def _before_writing(self, tensor: Tensor, has_rows: bool) -> None:
+        storage = self._value(tensor).storage
+        if storage in self._inputs:
+            raise refuse("changes its input in place")
+        if storage not in self._made:
+            if has_rows:
+                raise refuse("writes what it learns from the rows into a parameter or buffer")
+            if not self._is_private(storage):
+                raise refuse("changes a parameter, or a large buffer")
+            self.written.add(storage)
+
+    def _run(
+        self, op: Any, name: str, given: dict[str, Any], args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, bool]:
+        """The operation's result, and whether it would draw random numbers for it."""
+        if torch.Tag.nondeterministic_seeded in op.tags or given.keys() & _DROPOUT_ARGUMENTS:
+            with torch.random.fork_rng(self._gpus):
+                result, draws = _without_chance(op, name, given, len(args), kwargs)
+            self.draws |= draws
+            # cuDNN's recurrent layers take a seed in this way.
+            return result, draws and not (
+                op is torch.ops.aten.random_.default and "generator" in kwargs
+            )
+        if name in ("mm", "addmm") and not self.is_from_rows(args[-1]):
+            args = _narrowed(args)
+        return op(*args, **kwargs), False
+
+    def _on_results(
+        self,
+        op: Any,
+        name: str,
+        inputs: list[tuple[str, Value]],
+        results: list[Tensor],
+        has_rows: bool,
+    ) -> list[Value]:
+        old = {value.storage for _, value in inputs if name != "lift_fresh"}
+        outputs = [self._value(tensor) for tensor in results]
+        fresh = {v.storage for v in outputs if self._is_private(v.storage) is None} - old
+        self._made |= fresh
+        if op.namespace == "aten" and "empty" not in name:
+            self._unseen -= fresh
+        self.elements += sum(math.prod(v.shape) for v in outputs if v.storage in fresh)
+        self.has_dynamic_shapes |= name in ("nonzero", "masked_select", "repeat_interleave") or (
+            name == "index" and any(value.dtype is torch.bool for _, value in inputs[1:])
+        )
+        # An operator may hand a weight back untouched, as cuDNN's recurrent ones do.
+        affected = {
+            v.storage for v in outputs if v.storage in self._made or v.storage in self.written
+        }
+        if has_rows and not takes_only_the_shape(name):
+            self._from_rows |= affected
+        if takes_only_the_shape(name) or old <= self._constants:
+            self._constants |= affected - self.written
+        else:
+            self._constants -= affected
+        return outputs
+
+
+def takes_only_the_shape(name: str) -> bool:
+    return name.startswith("new_") or name.endswith("_like")
+
+
+@cache
+def _schema(op: Any) -> tuple[str, list[tuple[str, bool, Any]]]:
+    return op.overloadpacket.__name__.strip("_"), compat_tracing.arguments_of(op)
+
+
+def _without_chance(
+    op: Any, name: str, given: dict[str, Any], positional: int, kwargs: dict[str, Any]
+) -> tuple[Any, bool]:
+    """A random operation's result with constants for its draws, and whether it had any."""
+    if not compat_tracing.is_default_generator(given.get("generator")):
+        raise refuse("draws from a generator of its own")
+    rate = next((key for key in _DROPOUT_ARGUMENTS if key in given), None)
+    calm = given if rate is None else given | {rate: 0.0}
+    if name == "native_dropout":  # At a rate of 0 its kernel still drops an element now and then.
+        rate, calm = "p", given | {"train": False}
+    keys = list(given)
+    keywords = {key: calm[key] for key in keys[positional:] if key in kwargs}
+    result = op(*[calm[key] for key in keys[:positional]], **keywords)
+    if rate is not None:
+        return result, bool(given[rate]) and given.get("train") is not False
+    for tensor in tensors_in(result):
+        middle = 0.5 if tensor.is_floating_point() else given.get("low") or 0
+        tensor.fill_(1 if "bernoulli" in name else middle)
+    return result, True
+
+
+def _narrowed(args: Sequence[Any]) -> Sequence[Any]:
+    """A product with a large weight, over only a few features: it treats rows in the same way."""
+    *bias, left, right = args
+    if right.layout is not torch.strided or left.layout is not torch.strided:
+        return args
+    if right.numel() < _WORTH_NARROWING or len(right) <= _NARROW_WIDTH:
+        return args
+    return [*bias, left[:, :_NARROW_WIDTH], right[:_NARROW_WIDTH]]

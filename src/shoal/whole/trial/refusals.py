@@ -1,0 +1,32 @@
+"""The ways in which a trial can end early. Each one's text completes "opened, because it ..."."""
+
+
+class NotRowWise(BaseException):
+    """There is no evidence that the module is row-wise. Its `except Exception` lets this pass."""
+
+    def __init__(
+        self, reason: str, *, on_any_axis: bool = False, needs_plain: bool = False
+    ) -> None:
+        super().__init__(reason)
+        self.on_any_axis = on_any_axis  # No other way to cut the arguments would do better.
+        self.needs_plain = needs_plain  # It does what a split tensor cannot.
+
+
+class MixesRows(NotRowWise):
+    """There is evidence that it is not."""
+
+
+class DoesNotFit(NotRowWise):
+    """The module raised on some rows, so perhaps its arguments were cut in the wrong way."""
+
+
+class OutOfMemory(NotRowWise):
+    """The trial says nothing about the module."""
+
+
+REFUSALS = {kind.__name__: kind for kind in (NotRowWise, MixesRows, DoesNotFit, OutOfMemory)}
+
+
+def refuse(reason: str) -> NotRowWise:
+    """A refusal that holds however the arguments are cut."""
+    return NotRowWise(reason, on_any_axis=True)

@@ -1,0 +1,308 @@
+"""Running a copy of a module on a few rows, and refusing what it does besides returning tensors."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, final
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from shoal.base import compat, compat_sharding, compat_tracing
+from shoal.base.digests import digest
+from shoal.state import contents
+from shoal.state.sandbox import Change, Sandbox, Tripped, Tripwire, Variable
+from shoal.whole.arguments import Inventory, flatten, is_object, unflatten
+from shoal.whole.graphs import ancestors_among, nodes_behind
+from shoal.whole.plan import RESULT_FROM_RESULT, Axes
+from shoal.whole.trial import lengths, trust
+from shoal.whole.trial.lengths import Lengths
+from shoal.whole.trial.methods import Methods, length
+from shoal.whole.trial.recorder import ITEM, KEPT, OUTPUT, Recorder
+from shoal.whole.trial.refusals import DoesNotFit, OutOfMemory, refuse
+
+_LARGEST_COPIED_BUFFER = 1 << 20  # Elements. Statistics are small, and masks are not written to.
+
+# Given a run's outputs, and its inputs and parameters that require a gradient, with their axes.
+Backward = Callable[[list[Any], list[tuple[Tensor, int | None]]], None]
+
+
+class Run(NamedTuple):
+    rows: Sequence[int]
+    outputs: list[Any]  # Its results, and then what it has stored in its arguments.
+    structure: Any
+    recorder: Recorder
+    lengths: Lengths
+    has_custom_backward: bool
+    draws_unseen: bool  # Whether a kernel drew random numbers that no operator declared.
+
+
+class Roles(NamedTuple):
+    """What a trial needs to know of the job."""
+
+    is_averaged: Callable[[Tensor], bool]  # Whether the step averages this leaf's gradient.
+    is_ours: Callable[[Any], bool]  # Whether Shoal gives this layer the whole batch's statistics.
+
+
+@final
+class Subject:
+    """The module that is on trial. `leaves` have two rows, and `call` has their containers."""
+
+    def __init__(
+        self, module: nn.Module, call: Any, leaves: Sequence[Any], axes: Axes, roles: Roles
+    ) -> None:
+        self.axes = axes
+        self.variables: list[Variable] = []  # With `objects`, all that it reached outside itself.
+        self.objects: list[Any] = []
+        self.has_kernel = False
+        self.dtypes: set[torch.dtype] = set()  # Of all that it has computed.
+        self._module = module
+        self._call = call
+        self._leaves = leaves
+        self._roles = roles
+        self._sandbox: Sandbox | None = None
+        self._is_private: dict[int, bool] = {}  # By the storages of the copy's tensors.
+        self._tensors: list[tuple[Tensor, Tensor]] = []  # Each original with its copy.
+        self._stand_ins: dict[Any, Tensor] = {}
+
+    def close(self) -> None:
+        if (sandbox := self._sandbox) is not None:
+            self.variables += sandbox.variables.values()
+            self.objects += sandbox.memoised
+            sandbox.close()
+        self._sandbox, self._is_private, self._tensors = None, {}, []
+
+    def run(
+        self, rows: Sequence[int], after: Run | None = None, backward: Backward | None = None
+    ) -> Run:
+        """Call the copy on these of its two rows. Lengths are followed `after` a first run."""
+        grad_enabled = torch.is_grad_enabled()
+        gpus = {leaf.device for leaf in self._leaves if isinstance(leaf, Tensor) and leaf.is_cuda}
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(grad_enabled))
+            stack.enter_context(torch.random.fork_rng(gpus))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            # Most runs have no backward, so they keep no activations for one.
+            stack.enter_context(saved_tensors_hooks(Tensor.detach if backward else _drop, _unpack))
+            stack.enter_context(self._refusing_errors())
+            return self._run(rows, after, backward, gpus)
+
+    def _run(
+        self, rows: Sequence[int], after: Run | None, backward: Backward | None, gpus: Any
+    ) -> Run:
+        sandbox = self._sandbox = self._sandbox or self._new_sandbox()
+        module = sandbox.copy(self._module)
+        picked = [
+            _pick(leaf, axis, rows) for leaf, axis in zip(self._leaves, self.axes, strict=True)
+        ]
+        (args, kwargs), objects = self._arguments(sandbox, picked)
+        tensors = [leaf for leaf in picked if isinstance(leaf, Tensor)]
+        cut = [leaf for leaf, axis in zip(picked, self.axes, strict=True) if axis is not None]
+        recorder = Recorder(cut, tensors, self._is_private.get)
+        read = Lengths(picked, self.axes, after and after.lengths)
+        streams, attributes = _random_state(gpus), list(map(_attributes, tensors))
+        with Methods(recorder, read, self._roles.is_ours) as methods, recorder:
+            try:
+                result = module.forward(*args, **kwargs)
+            finally:
+                self.has_kernel |= bool(recorder.kernel_results)
+        if sandbox.tripped:
+            raise Tripped(sandbox.tripped)
+        if any(_attributes(each) != old for each, old in zip(tensors, attributes, strict=True)):
+            raise refuse("gives its input an attribute")
+
+        returned: list[Any] = []
+        structure = flatten(result, returned, into_objects=True)
+        returned = lengths.pinned(returned)
+        stored = Inventory(objects, Tripwire)
+        outputs = [
+            *returned,
+            *(each if type(each) is not Tripwire else None for each in stored.tensors()),
+        ]
+        for output in outputs:
+            if isinstance(output, Tensor):
+                _note_output(output, recorder, tensors)
+        self.has_kernel |= bool(recorder.kernel_results)
+        if recorder.kernel_results and not _are_unchanged(cut, self._leaves, self.axes, rows):
+            raise refuse("changes its input in place")
+        if not stored.is_complete:
+            raise refuse("changes an object that it is given")
+        self.dtypes.update(value.dtype for event in recorder.events for value in event.outputs)
+        has_custom_node = self._inspect_graph(outputs, returned, tensors)
+        is_spent = self._judge_changes(sandbox.changes(), stored, recorder)
+        if backward is not None:
+            self._run_backward(backward, outputs, picked, recorder)
+            is_spent |= self._judge_changes(sandbox.changes(), stored, recorder)
+        if is_spent:
+            self.close()  # Each run starts from the real module's state.
+        copies = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
+        is_custom = has_custom_node or methods.has_custom_function
+        draws_unseen = _random_state(gpus) != streams
+        return Run(
+            rows,
+            copies,
+            (structure, repr(stored.description)),
+            recorder,
+            read,
+            is_custom,
+            draws_unseen,
+        )
+
+    @contextmanager
+    def _refusing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (Tripped, Exception) as error:
+            tripped = self._sandbox and self._sandbox.tripped
+            if tripped or isinstance(error, Tripped):
+                raise refuse(f"uses `{tripped or error}`, which a trial cannot copy") from None
+            if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+                raise OutOfMemory("ran out of memory in its trial", on_any_axis=True) from None
+            brief = f"{type(error).__name__}: {' '.join(str(error).split())[:90]}"
+            raise DoesNotFit(f"fails on a few rows ({brief})") from error
+
+    # ---- The copy ----
+
+    def _new_sandbox(self) -> Sandbox:
+        sandbox = Sandbox(trust.access, self._copy_tensor, _unwatched, trust.stand_in)
+        sandbox.put(len, length)
+        return sandbox
+
+    def _copy_tensor(self, tensor: Tensor) -> Tensor:
+        """Weights and large buffers share the original's memory, and may not be written to."""
+        with _unwatched(), compat.without_subclasses():
+            is_weight = isinstance(tensor, nn.Parameter)
+            is_private = not is_weight and tensor.numel() <= _LARGEST_COPIED_BUFFER
+            if compat_sharding.is_shard(tensor):
+                key = tensor.shape, tensor.dtype  # Blocks that are alike take the memory of one.
+                if key not in self._stand_ins:
+                    self._stand_ins[key] = compat_sharding.stand_in(tensor)
+                data = self._stand_ins[key]
+            else:
+                data = tensor.detach().clone() if is_private else tensor.detach()
+            twin = nn.Parameter(data, False) if is_weight and type(data) is Tensor else data
+            if type(twin) is not type(tensor) and not compat_sharding.is_shard(tensor):
+                twin = data.as_subclass(type(tensor))
+            if twin.layout is torch.strided and not twin.is_nested:
+                self._is_private[compat.storage_id(twin)] = is_private
+            self._tensors.append((tensor, twin))
+            return twin.requires_grad_(tensor.requires_grad)
+
+    def _arguments(self, sandbox: Sandbox, picked: list[Any]) -> tuple[Any, list[Any]]:
+        """The copy's arguments, and the objects among them."""
+        objects = [leaf for leaf in picked if is_object(leaf)]
+        given = Inventory(objects)
+        self.objects += map(type, given.holders.values())
+        for tensor in given.tensors():  # Nothing says where their rows are.
+            if tensor.ndim:
+                sandbox.put(tensor, sandbox.tripwire(type(objects[0]).__name__))
+        for leaf, real in zip(picked, self._leaves, strict=True):
+            if isinstance(leaf, Tensor):
+                sandbox.put(leaf, leaf)
+                for name, value in vars(real).items():
+                    is_constant = contents.is_a(value, contents.CONSTANTS)
+                    vars(leaf)[name] = value if is_constant else sandbox.tripwire(f"x.{name}")
+        return sandbox.copy_apart((unflatten(self._call, iter(picked)), objects))  # type: ignore[no-any-return]
+
+    # ---- What it did ----
+
+    def _judge_changes(self, changes: list[Change], stored: Inventory, recorder: Recorder) -> bool:
+        """It may cache a tensor that has nothing of the rows. Returns whether it has changed."""
+        changes = [change for change in changes if id(change.holder) not in stored.holders]
+        for name, _, value in changes:
+            if not contents.is_a(value, Tensor) or recorder.is_from_rows(value):
+                raise refuse(f"keeps state in `{name}`" if name else "changes its arguments")
+            recorder.note(KEPT, value)
+        for real, twin in self._tensors:
+            storage = twin.layout is torch.strided and compat.storage_id(twin)
+            is_compared = self._is_private.get(storage) and storage not in recorder.written
+            if twin.requires_grad != real.requires_grad or (
+                is_compared and digest(twin) != digest(real)
+            ):
+                raise refuse("updates a buffer, or freezes a parameter")
+        return bool(changes or recorder.written)
+
+    def _inspect_graph(self, outputs: list[Any], returned: list[Any], inputs: list[Tensor]) -> bool:
+        """Refuse gradients that nobody would average. Returns whether one is hand-written."""
+        results = [each for each in outputs if isinstance(each, Tensor)]
+        originals = {id(twin): real for real, twin in self._tensors}
+        nodes, own = list(nodes_behind(results, 0)), set(map(id, inputs))
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        for leaf in leaves + [each for each in results if each.requires_grad and each.is_leaf]:
+            if id(leaf) not in own and not self._roles.is_averaged(originals.get(id(leaf), leaf)):
+                raise refuse(
+                    "uses a tensor with a gradient that is neither an argument nor a parameter"
+                )
+        if set(map(id, ancestors_among(results))) & set(map(id, returned)):
+            # Outside, no gradient would lead from the one to the other, as Grad-CAM needs.
+            raise refuse(RESULT_FROM_RESULT)
+        return any(map(compat_tracing.custom_function_of, nodes))
+
+    def _run_backward(
+        self, backward: Backward, outputs: list[Any], picked: list[Any], recorder: Recorder
+    ) -> None:
+        leaves = [
+            *zip(picked, self.axes, strict=True),
+            *((twin, None) for _, twin in self._tensors),
+        ]
+        start = len(recorder.events)
+        with recorder:
+            backward(outputs, [each for each in leaves if getattr(each[0], "requires_grad", False)])
+        if any(event.name == ITEM for event in recorder.events[start:]):
+            raise refuse("reads a tensor's value in its backward")
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    with compat_tracing.without_modes(), compat_tracing.without_function_modes():
+        yield
+
+
+def _random_state(gpus: Any) -> int:
+    return digest([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
+
+
+def _attributes(tensor: Tensor) -> dict[str, int]:
+    return {name: id(value) for name, value in vars(tensor).items()}
+
+
+def _drop(tensor: Tensor) -> None:
+    return None
+
+
+def _unpack(saved: Tensor | None) -> Tensor:
+    if saved is None:
+        raise refuse("differentiates inside its forward")
+    return saved
+
+
+def _pick(leaf: Any, axis: int | None, rows: Sequence[int]) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    picked = leaf.detach()
+    if axis is not None:
+        picked = picked.index_select(axis, torch.tensor(rows, device=leaf.device))
+    return (picked.clone() if picked.is_inference() else picked).requires_grad_(leaf.requires_grad)
+
+
+def _are_unchanged(cut: list[Tensor], leaves: Sequence[Any], axes: Axes, rows: Any) -> bool:
+    again = [
+        _pick(leaf, axis, rows) for leaf, axis in zip(leaves, axes, strict=True) if axis is not None
+    ]
+    return digest(cut) == digest(again)
+
+
+def _note_output(output: Tensor, recorder: Recorder, inputs: list[Tensor]) -> None:
+    if output.layout is not torch.strided or output.is_nested:
+        raise refuse("returns a sparse or nested tensor")
+    is_input = any(output is tensor for tensor in inputs)
+    if not is_input and (vars(output) or type(output) not in (Tensor, nn.Parameter)):
+        raise refuse("returns a tensor that has attributes, or a class of its own")
+    recorder.note(OUTPUT, output)
+    if output.ndim == 0 and recorder.is_from_rows(output):
+        raise refuse("reduces its rows to one number, such as a loss")
+    if not is_input and any(compat.shares_memory(tensor, output) for tensor in inputs):
+        # Autograd would not know that a write to the result changes the input too.
+        raise refuse("returns a view of its input")

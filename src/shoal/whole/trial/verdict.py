@@ -1,0 +1,108 @@
+"""Gathering the evidence that a module is row-wise.
+
+It runs on two rows `ab`, on `baab`, and on `a`. Each row must get the same results in all three,
+and `coupling.py` must find no operation that mixes rows.
+"""
+
+import gc
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal.base import compat_tracing
+from shoal.whole.plan import Axes, Plan
+from shoal.whole.trial import kernels
+from shoal.whole.trial.comparing import OTHER_RESULTS, TOLERANCES, agree, row_axes
+from shoal.whole.trial.coupling import require_uncoupled
+from shoal.whole.trial.lengths import TWICE
+from shoal.whole.trial.refusals import DoesNotFit, NotRowWise, refuse
+from shoal.whole.trial.runs import Run, Subject
+
+_CHEAP_ELEMENTS = 1 << 22  # Kernels in a forward that computes no more are tried at full size.
+
+
+def require_no_inner_hooks(module: nn.Module) -> None:
+    """A hook must see the whole batch. The module's own run outside its `forward`, and so do."""
+    for name, child in list(module.named_modules())[1:]:
+        hooks = [hook for each in compat_tracing.call_hooks(child) for hook in each.values()]
+        if not all(map(compat_tracing.is_torchs_hook, hooks)):
+            raise refuse(f"has a hook on `{name}`")
+        if any(compat_tracing.GLOBAL_MODULE_HOOKS):
+            raise refuse("has children, and there is a hook on all modules")
+
+
+def judge(subject: Subject, axis: int, rows: int) -> Plan:
+    """The plan for a row-wise module, whose real batch has `rows`. Raises `NotRowWise`."""
+    was_collecting = gc.isenabled()
+    gc.disable()  # The copy's many objects would set off a full collection, longer than the trial.
+    try:
+        return _judge(subject, axis, rows)
+    except NotRowWise as refusal:
+        # A kernel may mix along another axis in a way that a few rows do not show.
+        refusal.on_any_axis |= subject.has_kernel and not isinstance(refusal, DoesNotFit)
+        raise
+    finally:
+        subject.close()
+        if was_collecting:
+            gc.enable()
+
+
+def _judge(subject: Subject, axis: int, rows: int) -> Plan:
+    few, twice = _first_runs(subject)
+    require_uncoupled(few.recorder.events, twice.recorder.events)
+    axes, tolerance = row_axes(few, twice), TOLERANCES[_narrowest(subject)]
+    if subject.has_kernel:
+        is_cheap = few.recorder.elements // 2 * rows <= _CHEAP_ELEMENTS
+        alike = kernels.require_independent_rows(subject, axes, max(TWICE, rows * is_cheap))
+        if few.draws_unseen:
+            kernels.require_draws_for_each_row(alike, axes)
+        elif not agree(alike, few, axes, tolerance):
+            raise NotRowWise(OTHER_RESULTS)
+        if any(getattr(output, "requires_grad", False) for output in few.outputs):
+            kernels.require_linear_backward(subject, axes, tolerance, few.draws_unseen)
+    elif few.has_custom_backward:  # Opened, its operations are divided one by one, and are right.
+        raise refuse("has a backward of its own")
+    elif few.draws_unseen:
+        raise refuse("draws random numbers unseen, or seeds the generator")
+
+    if few.draws_unseen:
+        tolerance = torch.inf
+    elif not agree(twice, few, axes, tolerance):
+        # Float32 kernels may round to TF32, which is as coarse as float16.
+        if tolerance != TOLERANCES[4] or not agree(twice, few, axes, tolerance := TOLERANCES[2]):
+            raise NotRowWise(OTHER_RESULTS)
+        kernels.require_independent_rows(subject, axes, TWICE)
+    return Plan(
+        axis=axis,
+        inputs=subject.axes,
+        outputs=axes[: len(few.outputs)],
+        least_rows=1 if _takes_one_row(subject, few, axes, tolerance) else 2,
+        draws=few.recorder.draws or few.draws_unseen,
+        has_dynamic_shapes=few.recorder.has_dynamic_shapes,
+        has_kernel=subject.has_kernel,
+        conditions=tuple(twice.lengths.conditions),
+    )
+
+
+def _first_runs(subject: Subject) -> tuple[Run, Run]:
+    def runs() -> tuple[Run, Run]:
+        return (few := subject.run([0, 1])), subject.run([1, 0, 0, 1], after=few)
+
+    few, twice = runs()
+    # A kernel tunes itself when it first meets a shape, with operations of its own.
+    is_alike = len(few.recorder.events) == len(twice.recorder.events)
+    return (few, twice) if is_alike or not subject.has_kernel else runs()
+
+
+def _narrowest(subject: Subject) -> Any:
+    return min((dtype.itemsize for dtype in subject.dtypes if dtype.is_floating_point), default=4)
+
+
+def _takes_one_row(subject: Subject, few: Run, axes: Axes, tolerance: float) -> bool:
+    """One that squeezes its tensors does not."""
+    try:
+        return agree(subject.run([0]), few, axes, tolerance)
+    except NotRowWise:
+        subject.close()  # It may have stopped halfway.
+        return False
