@@ -42,6 +42,7 @@ def public_objects():
             "store": handed["replica"].store,
             "batches": strategy.distribute_dataset(DataLoader(torch.zeros(2), 2)),
             "own_batches": own,
+            "loader": shoal.OneDeviceStrategy("cpu").distribute(DataLoader(torch.zeros(2), 2)),
             "variable": variable,
             "on_read_variable": on_read,
             "per_replica": shoal.PerReplica([0, 1]),

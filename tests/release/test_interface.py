@@ -1,5 +1,6 @@
 """All that `interface.toml` lists still exists. Additions are welcome, if old calls still work."""
 
+import builtins
 import inspect
 import json
 import operator
@@ -78,13 +79,14 @@ def test_calls_still_fit(objects):
 def test_members_are_still_there(objects):
     for path, members in RELEASED["members"].items():
         for member in members.split():
-            assert member in dir(find(objects, path)), f"{path}.{member} is gone"
+            holder = find(objects, path)
+            assert member in dir(holder) or hasattr(holder, member), f"{path}.{member} is gone"
 
 
 def test_classes_keep_their_bases(objects):
     for base, names in RELEASED["subclasses"].items():
         for name in names.split():
-            assert issubclass(objects[name], (objects | {"RuntimeError": RuntimeError})[base]), name
+            assert issubclass(objects[name], (vars(builtins) | objects)[base]), name
 
 
 def test_options_keep_their_values(objects):
@@ -127,6 +129,11 @@ def test_a_launchers_variables_are_read(rank, size, monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{rank} is 5.*{size}"):
         shoal.auto_strategy()
+
+
+def test_other_programs_variables_are_still_known():
+    source = "".join(path.read_text() for path in Path(shoal.__file__).parent.rglob("*.py"))
+    assert [name for name in RELEASED["environment"]["known"].split() if name not in source] == []
 
 
 def test_shoal_host_divides_a_machine():
