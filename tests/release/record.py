@@ -1,4 +1,4 @@
-"""How the pinned values were made: `python -m tests.release.record`, with release 0.1.0 installed.
+"""How the pinned values were made: `python -m tests.release.record`, with a release installed.
 
 It writes only what is missing, so a new case can be added, and no recorded one changes.
 """
@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from tests.release import cases, collectives, resuming
+from tests.release import cases, collectives, resuming, whole_batch
 
 HERE = Path(__file__).parent
 
@@ -38,8 +38,20 @@ def stop_and_resume(name):
         return resuming.train(name, shutil.copytree(resuming.FOLDER / name, Path(scratch, name)))
 
 
+def add_whole_batch_checkpoint(version):
+    if (folder := whole_batch.folder_of(version)).exists():
+        return
+    whole_batch.train(version, folder, stop=whole_batch.STOP)
+    (folder / ".lock").unlink(missing_ok=True)
+    with TemporaryDirectory() as scratch:
+        result = whole_batch.train(version, shutil.copytree(folder, Path(scratch, "run")))
+    add_missing(folder / "resumed.json", result, result.get)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     add_missing(HERE / "results.json", cases.CASES, result)
     add_missing(resuming.FOLDER / "resumed.json", resuming.ALGORITHMS, stop_and_resume)
     add_missing(HERE / "collectives.json", collectives.TRANSPORTS, counts)
+    for version in whole_batch.FORMATS:
+        add_whole_batch_checkpoint(version)
