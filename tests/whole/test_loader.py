@@ -3,10 +3,12 @@
 import dataclasses
 import itertools
 import random
+import threading
 import traceback
 import warnings
 from collections import UserDict, namedtuple
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from multiprocessing import Value
 from typing import NamedTuple
@@ -299,6 +301,56 @@ def test_one_replica_can_read_it_alone_and_leaves_the_others_order_as_it_was():
         assert [*map(exactly, [first, *batches])] == expected
         with pytest.raises(shoal.MismatchError, match=r"strategy\.alone\(\)"):
             next(iter(loader)) if strategy.is_chief else strategy.barrier()
+
+    run(2, job)
+
+
+def read_ahead(loader, first_here):
+    """A thread takes the next batch, and reads its values, while the loop has this one."""
+    values = (exactly(batch) for each in [loader] for batch in each)  # It begins at `next`.
+    if first_here:
+        yield next(values)
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, values, None)
+        while batch := coming.result():
+            coming = thread.submit(next, values, None)
+            yield batch
+
+
+def test_another_thread_gets_the_plain_loaders_batches_while_the_loop_exchanges():
+    def loop(strategy, loader, first_here):
+        seed(0)
+        steps = read_ahead(loader, first_here)
+        return [(batch, strategy.reduce("sum", 1), draws()) for batch in steps], draws()
+
+    def job(strategy):
+        for workers, first_here in itertools.product((0, 1), (False, True)):
+            build = loader_of(large, num_workers=workers, persistent_workers=bool(workers))
+            loader = strategy.distribute(build())
+            with pytest.warns(shoal.ShoalWarning, match="another thread"):
+                assert loop(strategy, loader, first_here) == loop(strategy, build(), first_here)
+            assert isinstance(next(iter(loader))["image"], SplitTensor)
+
+    run(2, job)
+
+
+def test_loading_in_another_thread_leaves_the_loops_draws_alone():
+    def job(strategy):
+        def slow(index):
+            if threading.current_thread() is not threading.main_thread():
+                turns.wait(), turns.wait()
+            return index
+
+        turns = threading.Barrier(2, timeout=10)
+        batches = iter(strategy.distribute(DataLoader(Rows(slow), 1)))
+        seed(0)
+        expected = draws(), draws()
+        seed(0)
+        with ThreadPoolExecutor(1) as thread, pytest.warns(shoal.ShoalWarning):
+            coming = thread.submit(next, batches)
+            _, meanwhile, _ = turns.wait(), draws(), turns.wait()
+            assert coming.result().tolist() == [0]
+        assert (meanwhile, draws()) == expected
 
     run(2, job)
 

@@ -35,6 +35,11 @@ class Streams:
             if (adapt := _ADAPTERS.get(type(part))) and part is not torch.default_generator:
                 self._streams[path] = adapt(part)
 
+    def without_global(self) -> "Streams":
+        own = copy.copy(self)
+        own._streams = {name: each for name, each in self._streams.items() if name not in _GLOBAL}
+        return own
+
     def get_state(self) -> State:
         return {name: stream.get() for name, stream in self._streams.items()}
 

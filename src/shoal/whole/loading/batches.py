@@ -1,6 +1,7 @@
 """Making whole batches of a map-style dataset out of the shares that replicas have loaded."""
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, Self
@@ -46,6 +47,11 @@ _UNLIKE = (
     "its samples differ in their keys, dtypes or shapes. Have `__getitem__` return the same for "
     "every row, or give the loader a `collate_fn`"
 )
+_OTHER_THREAD = (
+    "another thread takes its batches, and only the thread that distributed it can exchange rows. "
+    "Its position in a checkpoint also counts what that thread has taken ahead. To load ahead, "
+    "give the loader `num_workers` in place of the thread"
+)
 
 
 class Division:
@@ -53,11 +59,22 @@ class Division:
 
     def __init__(self, context: Context) -> None:
         self._rank = context.communicator.rank
+        self._has_warned = context.communicator.size == 1
+        self._thread = threading.current_thread()
         self.is_on = context.communicator.size > 1
 
+    @property
+    def is_in_another_thread(self) -> bool:
+        """Whether the loop may be using the group and the global random streams right now."""
+        return threading.current_thread() is not self._thread
+
     def give_up(self, reason: str) -> None:
-        if self.is_on:
-            self.is_on = False
+        self.is_on = False
+        self.warn(reason)
+
+    def warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             warn_on_chief(
                 f"Every replica loads all of this loader's rows, as {reason}.", self._rank
             )
@@ -98,32 +115,57 @@ class _Tickets:
 
 
 class Batches:
-    """One pass. Like the plain loader's, it can go on after a batch that raised."""
+    """One pass. Like the plain loader's, it can go on after a batch that raised.
+
+    Once another thread has touched it, the pass is *detached*: each replica loads whole batches,
+    and exchanges nothing. Other passes over the loader stay divided.
+    """
 
     def __init__(
         self, order: Order, seed: int, workers: Workers, division: Division, context: Context
     ) -> None:
         self._order = order
+        self._seed = seed
+        self._workers = workers
         self._reader = workers.reader
-        self._pins = workers.pins
         self._division = division
         self._context = context
         self._communicator = context.communicator
         self._issued = issued = deque[Ticket]()
+        self._detached = detached = threading.Event()
 
         def tickets(first: int) -> Iterator[Ticket]:
             for number, indices in enumerate(order, first):
-                issued.append(Ticket(indices, (seed, number), not division.is_on))
+                is_whole = detached.is_set() or not division.is_on
+                issued.append(Ticket(indices, (seed, number), is_whole, detached.is_set()))
                 yield issued[-1]
 
-        self._shares = workers.start(tickets(order.taken), seed)
+        self._tickets = tickets(order.taken)
+        if division.is_in_another_thread:
+            self._detach()
+        self._shares = workers.start(self._tickets, seed)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
+        if self._division.is_in_another_thread and not self._detached.is_set():
+            self._detach()
         batch = self._fetch()
-        return map_leaves(_pinned, batch) if self._pins else batch
+        return map_leaves(_pinned, batch) if self._workers.pins else batch
+
+    def _detach(self) -> None:
+        self._detached.set()
+        if not all(ticket.is_whole for ticket in self._issued):
+            self._reissue()
+        self._division.warn(_OTHER_THREAD)
+
+    def _reissue(self) -> None:
+        """Drop the shares that workers have loaded ahead, and have them load those rows whole."""
+        again = [ticket._replace(is_whole=True) for ticket in self._issued]
+        self._issued.clear()
+        self._issued += again
+        self._shares = self._workers.start(itertools.chain(again, self._tickets), self._seed)
 
     def _fetch(self) -> Any:
         try:
@@ -160,8 +202,9 @@ class Batches:
         return self._issued.popleft()
 
     def _compare(self, ticket: Ticket, mine: dict[str, Any]) -> list[dict[str, Any]]:
-        """What each replica says of its share; nothing, if this one is alone."""
-        if self._context.scope == "alone" or self._communicator.size == 1:
+        """What each replica says of its share; nothing, if this one is alone or detached."""
+        is_alone = self._context.scope == "alone" or self._communicator.size == 1
+        if is_alone or self._detached.is_set():
             return []
         place = [ticket.seed[1], self._order.last_digest]
         everyone = all_gather_json(self._communicator.group, _FETCHING, [place, mine])

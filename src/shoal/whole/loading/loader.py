@@ -160,7 +160,8 @@ class DistributedLoader:
             if self._resumed_at == self._order.taken - 1:
                 warn_on_chief(_PEEKED, rank)
             self._end_pass(is_complete=False)
-        if self._is_indexed and self._sizes != self.sizes_behind_position():
+        may_exchange = self._is_indexed and not self._division.is_in_another_thread
+        if may_exchange and self._sizes != self.sizes_behind_position():
             self._decide_on_division()  # The dataset has grown or shrunk.
         saved = None if self._restored is None else self._restored["order"]
         self._restored = None

@@ -21,6 +21,7 @@ class Ticket(NamedTuple):
     indices: Any
     seed: tuple[int, int]  # Of the pass, and the batch's number in it.
     is_whole: bool  # Whether every replica loads all of it.
+    is_detached: bool  # Whether the loop may be running meanwhile, in another thread.
 
 
 class Share(NamedTuple):
@@ -70,6 +71,8 @@ class Reader(DatasetStandIn):
     def load(self, ticket: Ticket, rows: slice = slice(None)) -> Any:
         """The samples of some rows. The random streams stay as they were."""
         streams, _ = self._find_streams()
+        if ticket.is_detached and not self._has_workers:
+            streams = streams.without_global()
         with streams.set_aside():
             if not self.is_by_row:
                 streams.seed(ticket.seed)
