@@ -1,7 +1,9 @@
 """`distribute(loader)` against the plain loader, in the same process and from the same seed."""
 
 import dataclasses
+import fcntl
 import itertools
+import os
 import random
 import threading
 import traceback
@@ -10,7 +12,6 @@ from collections import UserDict, namedtuple
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from multiprocessing import Value
 from typing import NamedTuple
 
 import numpy as np
@@ -42,15 +43,18 @@ class Encoding(UserDict):
 
 
 class Rows(data.Dataset):
+    """It counts its loads in a file, since a counter in memory would be state."""
+
     def __init__(self, make_row, length=LENGTH):
-        self.make_row, self.length, self.loads = make_row, length, Value("i")
+        self.make_row, self.length = make_row, length
+        self.loads = os.memfd_create("loads")
+        fcntl.fcntl(self.loads, fcntl.F_SETFL, os.O_APPEND)
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        with self.loads.get_lock():
-            self.loads.value += 1
+        os.write(self.loads, b".")
         return self.make_row(int(index))
 
 
@@ -169,7 +173,7 @@ def read(loader, epochs=2):
 
 
 def loads_of(loader):
-    return getattr(loader.dataset, "dataset", loader.dataset).loads.value
+    return os.fstat(getattr(loader.dataset, "dataset", loader.dataset).loads).st_size
 
 
 def check(strategy, case):
@@ -346,11 +350,24 @@ def test_loading_in_another_thread_leaves_the_loops_draws_alone():
         seed(0)
         expected = draws(), draws()
         seed(0)
-        with ThreadPoolExecutor(1) as thread, pytest.warns(shoal.ShoalWarning):
+        with ThreadPoolExecutor(1) as thread, warnings.catch_warnings(action="ignore"):
             coming = thread.submit(next, batches)
             _, meanwhile, _ = turns.wait(), draws(), turns.wait()
             assert coming.result().tolist() == [0]
         assert (meanwhile, draws()) == expected
+
+    run(2, job)
+
+
+def test_rows_have_the_same_draws_in_another_thread_while_the_loop_draws():
+    def job(strategy):
+        seed(0)
+        expected = [*map(exactly, strategy.distribute(loader_of(Augment())()))]
+        for first_here in (False, True):
+            seed(0)
+            loader = strategy.distribute(loader_of(Augment())())
+            with pytest.warns(shoal.ShoalWarning, match="another thread"):
+                assert [batch for batch in read_ahead(loader, first_here) if draws()] == expected
 
     run(2, job)
 

@@ -7,6 +7,7 @@ the function is tried on one sample and on the same sample twice: the axes that 
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -15,10 +16,11 @@ from torch.utils.data import default_collate
 
 from shoal.base.nests import children, map_leaves, rebuild
 from shoal.data.attributes import Path, fields_of
+from shoal.data.copies import Copy
 from shoal.data.randomness import seed_all
 from shoal.data.source import Count
 from shoal.data.splitting import ARRAYS, column_lengths, without_rows
-from shoal.data.streams import undisturbed
+from shoal.state.sandbox import Tripped
 
 _MOST_LESSONS = 4  # Shares whose samples are tried, in a pass, before what is known has to do.
 _SAMPLES_TRIED = 4  # Of each such share.
@@ -102,27 +104,25 @@ class Collator:
         # The smallest and the largest are the likeliest to show that a field is not one a sample.
         ordered = sorted(samples, key=lambda sample: sum(_sizes(sample).values()))
         from_both_ends = itertools.chain(*zip(ordered, reversed(ordered), strict=True))
-        with undisturbed(self._collate):
-            trials = filter(None, map(self._try, itertools.islice(from_both_ends, len(ordered))))
-            for trial in itertools.islice(trials, _SAMPLES_TRIED):
-                once, twice = _sizes(trial.once), _sizes(trial.twice)
-                doubled = _doubled(once, twice)
-                found = {axis: 0 for axis in doubled if once[axis] == 1}
-                if doubled:
-                    found |= {axis: 1 for axis in once if (once[axis], twice.get(axis)) == (2, 3)}
-                known = found if self._by_sample is None else self._by_sample
-                self._by_sample = dict(known.items() & found.items())
-                self._growing |= doubled
+        trials = filter(None, map(self._try, itertools.islice(from_both_ends, len(ordered))))
+        for trial in itertools.islice(trials, _SAMPLES_TRIED):
+            once, twice = _sizes(trial.once), _sizes(trial.twice)
+            doubled = _doubled(once, twice)
+            found = {axis: 0 for axis in doubled if once[axis] == 1}
+            if doubled:
+                found |= {axis: 1 for axis in once if (once[axis], twice.get(axis)) == (2, 3)}
+            known = found if self._by_sample is None else self._by_sample
+            self._by_sample = dict(known.items() & found.items())
+            self._growing |= doubled
 
     # ---- Trying the function on other samples than a share's ----
 
     def _call(self, samples: list[Any]) -> Any:
-        """What it makes of copies of `samples`, with the same draws each time; None if it fails."""
-        seed_all("trying a collate function")
-        try:
-            return self._collate([_spare(map_leaves(_copied, sample)) for sample in samples])
-        except Exception:
-            return None
+        """What a copy of it makes of copies of `samples`, with fixed draws; None if it fails."""
+        with suppress(Exception, Tripped), Copy(self._collate, strict=False) as copy:
+            seed_all("trying a collate function")
+            return copy.value([_spare(map_leaves(_copied, sample)) for sample in samples])
+        return None
 
     def _try(self, sample: Any) -> _Trial | None:
         once = self._call([sample])
@@ -132,15 +132,13 @@ class Collator:
     def _find_kept(self, load: _Load, rows: Iterator[int] | range) -> _Trial | None:
         for row in rows:
             for sample in list(load(slice(row, row + 1)))[:1]:
-                with undisturbed(self._collate):
-                    if trial := self._try(sample):
-                        return trial
+                if trial := self._try(sample):
+                    return trial
         return None
 
     def _drops_all(self, samples: list[Any], kept: _Trial) -> bool:
         """Whether the function failed on `samples` only because it had nothing left of them."""
-        with undisturbed(self._collate):
-            together = self._call([kept.sample, *samples])
+        together = self._call([kept.sample, *samples])
         once, sizes = _sizes(kept.once), _sizes(together)
         axes = _doubled(once, _sizes(kept.twice))
         return not _is_nothing(together) and (

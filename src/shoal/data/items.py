@@ -1,14 +1,13 @@
 """Whether every process's map-style dataset has the same item at each index.
 
-Each loads a few items, with the random streams seeded alike, and all compare sketches of their
-fields. A field may differ for innocent reasons: it is drawn from a source that cannot be seeded,
-or it names the host. So one counts only if it repeats when read again, and varies by item.
+Each loads a few items from a copy, with the random streams seeded alike, and all compare sketches
+of their fields. A field may differ for innocent reasons: it is drawn from a source that cannot be
+seeded, or it names the host. So one counts only if it repeats when read again, and varies by item.
 The dataset's *tables*, such as its list of files, settle what the items leave in doubt.
 """
 
-import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,9 +21,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from shoal.base.digests import digest
 from shoal.base.errors import name_replicas
-from shoal.data.attributes import fields_of, parts_of
+from shoal.data.attributes import fields_of
+from shoal.data.probe import Habits, probe
 from shoal.data.source import length_of
-from shoal.data.streams import undisturbed
+from shoal.data.streams import named_parts
 from shoal.data.workers import DatasetStandIn, loader_like, unchanged
 from shoal.groups.calls import named
 from shoal.groups.group import Group
@@ -40,6 +40,7 @@ _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 # A leaf in brief: what must be equal, how far the rest may differ, and the rest.
 _Sketch = tuple[str, float, list[float]]
 _Fields = dict[str, list[_Sketch | None]]  # By a field's path, its sketch in each item.
+_Reads = tuple[list[_Fields], Habits | None]  # It has no habits if no item could be read.
 
 
 class _Field(NamedTuple):
@@ -67,19 +68,32 @@ class _Field(NamedTuple):
         return {i for i, own in enumerate(self.everyone) if not all(map(_is_close, first, own))}
 
 
-def compare_items(loader: DataLoader[Any], workers: Group) -> str | None:
-    """Word who holds other items than the first process, if any seem to. Every process calls this.
+class Findings(NamedTuple):
+    """What the processes' copies of a dataset have shown. All have the same."""
 
-    The dataset and the random streams are left as they were. Its lengths must be known to agree.
+    difference: str | None = None  # Who holds other items than the first process, in words.
+    habits: Habits = Habits()
+    is_read: bool = True  # Whether every process could read some item.
+    is_repeatable: bool = True  # Whether the same seeds gave all the same numbers.
+
+
+def examine(loader: DataLoader[Any], workers: Group) -> Findings:
+    """Every process calls this. The dataset's lengths must be known to agree.
+
+    The dataset and the random streams are left as they were.
     """
     if workers.size == 1 or not length_of(loader.dataset):
-        return None
+        return Findings()
     tables = _exchange(workers, _sketch_tables(loader.dataset))
-    reads = _read(loader, 1)
+    reads, own = _read(loader, 1)
+    everyone = all_gather_json(workers, _COMPARING, [*(own or Habits()), own is not None])
+    states, draws, are_inert, are_read = zip(*everyone, strict=True)
+    habits = Habits(next(filter(None, states), None), any(draws), all(are_inert))
     items = _exchange(workers, reads[0])
+    is_repeatable = not any(field.dissenters and not field.is_text for field in items.values())
     is_in_doubt = not items or any(field.dissenters for field in items.values())
     if items and is_in_doubt:
-        again = _read(loader, _READS)
+        again, _ = _read(loader, _READS)
         erratic = [
             path
             for path, first in reads[0].items()
@@ -88,10 +102,9 @@ def compare_items(loader: DataLoader[Any], workers: Group) -> str | None:
         for path in set().union(*all_gather_json(workers, _COMPARING, erratic)):
             items.pop(path, None)
     dissenters = _judge([*items.values()], [*tables.values()]) if is_in_doubt else set()
-    if not dissenters:
-        return None
     others = name_replicas(replica for i in dissenters for replica in workers.members[i])
-    return f"a few items, read by the same indices, differ between replica 0 and {others}"
+    difference = f"a few items, read by the same indices, differ between replica 0 and {others}"
+    return Findings(difference if dissenters else None, habits, all(are_read), is_repeatable)
 
 
 def _judge(items: list[_Field], tables: list[_Field]) -> set[int]:
@@ -120,40 +133,33 @@ def _exchange(workers: Group, mine: _Fields) -> dict[str, _Field]:
 # ---- Reading ----
 
 
-def _read(loader: DataLoader[Any], times: int) -> list[_Fields]:
-    """Read where the loader would: a file that is opened here would be shared by later workers."""
+def _read(loader: DataLoader[Any], times: int) -> _Reads:
+    """Read where the loader would, since `worker_init_fn` may be what makes that possible."""
     reader = _Reader(loader.dataset)
     with suppress(Exception):  # If it matters, the loop will meet the same error, and say more.
         if not loader.num_workers:
             return reader[times]
         options = {"batch_size": None, "collate_fn": unchanged, "pin_memory": False}
         [reads] = loader_like(loader, reader, sampler=[times], num_workers=1, **options)
-        return list(reads)
-    return [{}] * times
+        return reads  # type: ignore[no-any-return]
+    return [{}] * times, None
 
 
 @dataclass
 class _Reader(DatasetStandIn):
     dataset: Any
 
-    def __getitem__(self, times: int) -> list[_Fields]:
-        held = getattr(self.dataset, "__dict__", {}).values()
-        if any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in held):
-            return [{}] * times  # What is taken from an iterator cannot be put back.
-        with undisturbed(self.dataset) as streams, torch.device("cpu"):
-
-            def read(index: int) -> dict[str, _Sketch]:
-                streams.seed("comparing", index)
-                with suppress(Exception):
-                    return _sketch_fields(self.dataset[index])
-                return {}
-
-            return [_by_field([*map(read, _spread(len(self.dataset)))]) for _ in range(times)]
+    def __getitem__(self, times: int) -> _Reads:
+        with torch.device("cpu"):
+            reads, habits = probe(self.dataset, _spread(len(self.dataset)), times, _sketch_fields)
+        is_read = habits.state or any(item is not None for item in reads[0])
+        sketches = [_by_field([item or {} for item in items]) for items in reads]
+        return sketches, habits if is_read else None
 
 
 def _sketch_tables(dataset: Any) -> _Fields:
     """Some entries of each list or array in which a dataset keeps one entry a row."""
-    parts = list(parts_of(dataset))
+    parts = list(named_parts(dataset))
     fields: _Fields = {}
     lengths = {length_of(part) for _, part in parts if part is dataset or isinstance(part, Dataset)}
     for path, part in parts:

@@ -19,7 +19,7 @@ from shoal.base.errors import warn, warn_on_chief
 from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.collating import Collator
 from shoal.data.epochs import announce_epoch, watch_epochs
-from shoal.data.items import compare_items
+from shoal.data.items import examine
 from shoal.data.randomness import mix, seed_all
 from shoal.data.samplers import Reseeding, WholeSampler, iterate
 from shoal.data.source import Position, Readers, Source, Step, length_of
@@ -64,7 +64,7 @@ class IndexedSource(Source):
         return {"number of rows": length_of(self.loader.dataset)}  # It skips samples, not batches.
 
     def check_items(self, workers: Group) -> None:
-        if difference := compare_items(self.loader, workers):
+        if difference := examine(self.loader, workers).difference:
             warn_on_chief(_DIFFERENT_ITEMS.format(difference), workers.rank)
 
     def take_changes(self) -> dict[str, int | None]:

@@ -2,25 +2,31 @@
 
 import copy
 import json
-import operator
 import random
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
-from shoal.data.attributes import parts_of
 from shoal.data.randomness import mix
+from shoal.state import contents
+from shoal.state.contents import is_a
 
 State = dict[str, Any]  # By stream, in values that can be compared and saved.
 
+_MOST_PARTS = 4096
+_MOST_ITEMS = 64  # A longer container holds data, and not settings.
+_ENTRY_POINTS = ("__getitem__", "__iter__", "__call__", "forward")
+_NOT_ENTERED = (str, bytes, int, float, type(None), type, types.ModuleType)
+
 
 class _Stream(NamedTuple):
+    generator: Any
     get: Callable[[], Any]
     set: Callable[[Any], object]
     seed: Callable[[int], object]
@@ -31,9 +37,15 @@ class Streams:
 
     def __init__(self, holder: Any, with_global: bool = True) -> None:
         self._streams = dict(_GLOBAL) if with_global else {}
-        for path, part in parts_of(holder):
-            if (adapt := _ADAPTERS.get(type(part))) and part is not torch.default_generator:
+        for path, part in named_parts(holder):
+            if (adapt := GENERATORS.get(type(part))) and part is not torch.default_generator:
                 self._streams[path] = adapt(part)
+
+    def has(self, generator: Any) -> bool:
+        return any(stream.generator is generator for stream in self._streams.values())
+
+    def have_drawn_globally(self, since: State) -> bool:
+        return any(stream.get() != since[name] for name, stream in _GLOBAL.items())
 
     def without_global(self) -> "Streams":
         own = copy.copy(self)
@@ -62,47 +74,50 @@ class Streams:
             self.set_state(state)
 
 
-@contextmanager
-def undisturbed(holder: Any) -> Iterator[Streams]:
-    """Call the user's dataset or function for a purpose of our own, and then cover the traces.
+def state_of(generator: Any) -> Any:
+    return GENERATORS[type(generator)](generator).get()
 
-    The random streams are put back. So are the attributes of `holder` and of its datasets and
-    transforms, and what their containers hold: counters, caches and files that were opened.
+
+def named_parts(root: Any) -> Iterator[tuple[str, Any]]:
+    """What `root` holds, nearest first, each under the first path that leads to it.
+
+    Checkpoints store generators under these paths, and rows' draws are seeded by them. So neither
+    the steps of a path nor their order may change.
     """
-    saved: list[tuple[Any, Any]] = []
-    owner = holder.__self__ if isinstance(holder, types.MethodType) else holder
-    for _, part in parts_of(holder):
-        if part is owner or isinstance(part, Dataset) or callable(part):
-            attributes = getattr(part, "__dict__", {})
-            containers = [c for c in (attributes, *attributes.values()) if type(c) in _REFILL]
-            saved += [(container, copy.copy(container)) for container in containers]
-    streams = Streams(holder)
-    try:
-        with streams.set_aside():
-            yield streams
-    finally:
-        for container, contents in saved:
-            if _has_changed(container, contents):
-                container.clear()
-                _REFILL[type(container)](container, contents)
+    pending, seen = deque([("", root)]), {id(root)}
+    while pending:
+        path, part = pending.popleft()
+        yield path, part
+        for name, child in _steps_from(part).items():
+            if id(child) not in seen and not is_a(child, _NOT_ENTERED) and len(seen) < _MOST_PARTS:
+                seen.add(id(child))
+                pending.append((f"{path}.{name}", child))
 
 
-_REFILL: dict[type, Callable[[Any, Any], None]] = {
-    dict: dict.update,
-    set: set.update,
-    list: list.extend,
-    deque: deque.extend,
-}
+def _steps_from(part: Any) -> dict[Any, Any]:
+    if is_a(part, (list, tuple, dict, torch.Tensor, np.ndarray)):
+        return dict(contents.items(part)) if contents.size(part) <= _MOST_ITEMS else {}
+    if is_a(part, partial):
+        return contents.fields(part)
+    if type(part) is types.MethodType:
+        return {"self": part.__self__}
+    if type(part) is types.FunctionType:
+        cells = zip(part.__code__.co_freevars, part.__closure__ or (), strict=True)
+        return globals_used(part) | {n: v for n, cell in cells for _, v in contents.parts(cell)}
+    methods = {name: getattr(type(part), name, None) for name in _ENTRY_POINTS}
+    written = {name: each for name, each in methods.items() if type(each) is types.FunctionType}
+    return contents.namespace(part) | written
 
 
-def _has_changed(now: Any, before: Any) -> bool:
-    if isinstance(now, dict):
-        now, before = now.values(), before.values()
-    return len(now) != len(before) or any(map(operator.is_not, now, before))
+def globals_used(function: types.FunctionType) -> dict[str, Any]:
+    code, scope = function.__code__, function.__globals__
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return {name: scope[name] for each in (code, *inner) for name in each.co_names if name in scope}
 
 
 def _of_torch(generator: torch.Generator) -> _Stream:
     return _Stream(
+        generator,
         lambda: generator.get_state().numpy().tobytes(),
         lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         generator.manual_seed,
@@ -110,7 +125,7 @@ def _of_torch(generator: torch.Generator) -> _Stream:
 
 
 def _of_python(generator: Any) -> _Stream:
-    return _Stream(generator.getstate, generator.setstate, generator.seed)
+    return _Stream(generator, generator.getstate, generator.setstate, generator.seed)
 
 
 def _of_random_state(generator: Any) -> _Stream:
@@ -122,19 +137,20 @@ def _of_random_state(generator: Any) -> _Stream:
         name, words, *rest = state
         generator.set_state((name, np.frombuffer(words, np.uint32).tolist(), *rest))
 
-    return _Stream(get_state, set_state, lambda seed: generator.seed(seed % 2**32))
+    return _Stream(generator, get_state, set_state, lambda seed: generator.seed(seed % 2**32))
 
 
 def _of_numpy(generator: np.random.Generator) -> _Stream:
     bits = generator.bit_generator
     return _Stream(
+        generator,
         lambda: json.dumps(bits.state, default=np.ndarray.tolist),
         lambda state: setattr(bits, "state", json.loads(state)),
         lambda seed: setattr(bits, "state", type(bits)(seed).state),
     )
 
 
-_ADAPTERS: dict[type, Callable[[Any], _Stream]] = {
+GENERATORS: dict[type, Callable[[Any], _Stream]] = {
     torch.Generator: _of_torch,
     random.Random: _of_python,
     np.random.RandomState: _of_random_state,
@@ -142,6 +158,6 @@ _ADAPTERS: dict[type, Callable[[Any], _Stream]] = {
 }
 _GLOBAL = {
     "torch": _of_torch(torch.default_generator),
-    "numpy": _of_random_state(np.random),
-    "python": _of_python(random),
+    "numpy": _of_random_state(np.random.rand.__self__),  # type: ignore[attr-defined]
+    "python": _of_python(random.seed.__self__),  # type: ignore[attr-defined]
 }

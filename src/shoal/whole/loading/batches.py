@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from shoal.base.devices import on_the_host
 from shoal.base.errors import MismatchError, ShoalError, holders, warn_on_chief
 from shoal.base.nests import map_leaves
+from shoal.data.probe import Habits
 from shoal.data.splitting import share_of, share_sizes
 from shoal.data.workers import loader_like, unchanged
 from shoal.groups.calls import named
@@ -22,6 +23,7 @@ from shoal.whole.loading.order import Order
 from shoal.whole.loading.packing import Parcel, UnknownClass
 from shoal.whole.loading.reader import (
     SAMPLES,
+    UNCOLLATED,
     WHOLE,
     Reader,
     Share,
@@ -31,7 +33,7 @@ from shoal.whole.loading.reader import (
 )
 from shoal.whole.split import SplitTensor
 
-_FETCHING = named(
+FETCHING = named(
     "fetching a batch from a distributed loader (to do so on one replica, use "
     "`with strategy.alone():`)"
 )
@@ -46,6 +48,10 @@ _CANNOT_TRAVEL = (
 _UNLIKE = (
     "its samples differ in their keys, dtypes or shapes. Have `__getitem__` return the same for "
     "every row, or give the loader a `collate_fn`"
+)
+_LEFT_STATE = (
+    "its dataset changed while batch {} was loaded, so `__getitem__` keeps state. To divide the "
+    "loading, make an item depend only on its index and on what the loop sets"
 )
 _OTHER_THREAD = (
     "another thread takes its batches, and only the thread that distributed it can exchange rows. "
@@ -62,6 +68,7 @@ class Division:
         self._has_warned = context.communicator.size == 1
         self._thread = threading.current_thread()
         self.is_on = context.communicator.size > 1
+        self.habits = Habits()  # The dataset's.
 
     @property
     def is_in_another_thread(self) -> bool:
@@ -83,20 +90,28 @@ class Division:
 class Workers:
     """A loader with the plain one's workers, which is given tickets and gives shares."""
 
-    def __init__(self, plain: DataLoader[Any], context: Context) -> None:
-        self.reader = Reader(plain, context.communicator.rank, context.communicator.size)
+    def __init__(self, plain: DataLoader[Any], division: Division, context: Context) -> None:
+        rank, size = context.communicator.rank, context.communicator.size
+        self.reader = Reader(plain, rank, size, is_watched=division.habits.is_inert)
+        self.count = plain.num_workers
         self.pins = plain.pin_memory and torch.cuda.is_available()
+        self._plain = plain
         self._tickets = _Tickets()
+        self.replace()
+
+    def replace(self, **changes: Any) -> None:
+        """Have new workers serve the next `start`, even if the old ones would persist."""
         self._loader = loader_like(
-            plain,
+            self._plain,
             self.reader,
             batch_size=None,
             sampler=self._tickets,
             collate_fn=unchanged,
-            persistent_workers=plain.persistent_workers,
+            persistent_workers=self._plain.persistent_workers,
+            **changes,
         )
 
-    def start(self, tickets: Iterator[Ticket], seed: int) -> Iterator[Share]:
+    def start(self, tickets: Iterator[Ticket | None], seed: int) -> Iterator[Share]:
         assert self._loader.generator is not None
         self._loader.generator.manual_seed(seed)
         self._tickets.of_next_pass = tickets
@@ -108,9 +123,9 @@ class Workers:
 
 
 class _Tickets:
-    of_next_pass: Iterator[Ticket]
+    of_next_pass: Iterator[Ticket | None]
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[Ticket | None]:
         return self.of_next_pass
 
 
@@ -151,21 +166,29 @@ class Batches:
     def __next__(self) -> Any:
         if self._division.is_in_another_thread and not self._detached.is_set():
             self._detach()
+            if not self._workers.count or not all(ticket.is_whole for ticket in self._issued):
+                self._reissue()
         batch = self._fetch()
         return map_leaves(_pinned, batch) if self._workers.pins else batch
 
     def _detach(self) -> None:
         self._detached.set()
-        if not all(ticket.is_whole for ticket in self._issued):
-            self._reissue()
         self._division.warn(_OTHER_THREAD)
+        habits = self._division.habits
+        if habits.draws and not habits.state and not self._workers.count:
+            self._workers.replace(num_workers=1, pin_memory=False)  # Its streams are its own.
 
     def _reissue(self) -> None:
         """Drop the shares that workers have loaded ahead, and have them load those rows whole."""
         again = [ticket._replace(is_whole=True) for ticket in self._issued]
         self._issued.clear()
         self._issued += again
-        self._shares = self._workers.start(itertools.chain(again, self._tickets), self._seed)
+        # Workers take turns, and each batch must go to the one whose state the plain loader uses.
+        blanks = [None] * (again[0].seed[1] % self._workers.count if again else 0)
+        tickets = itertools.chain(blanks, again, self._tickets)
+        self._shares = self._workers.start(tickets, self._seed)
+        for _ in blanks:
+            next(self._shares)
 
     def _fetch(self) -> Any:
         try:
@@ -175,15 +198,14 @@ class Batches:
                 self._compare(self._take(), {"error": f"{type(error).__name__}: {error}"})
             raise
         ticket = self._take()
-        outline, data = share.parcel or ("", ())
-        mine = {"form": share.form, "refusal": share.refusal, "outline": outline, "size": len(data)}
-        everyone = self._compare(ticket, mine)
-        for replica, theirs in enumerate(everyone):
-            if "error" in theirs:
-                number, cause = ticket.seed[1], theirs["error"]
-                raise ShoalError(f"Replica {replica} could not load batch {number}. {cause}")
+        everyone = self._tell(ticket, share)
+        if changed := [i for i, theirs in enumerate(everyone) if theirs["has_left_state"]]:
+            share = self._load_again(ticket, share, changed[0])
+            everyone = self._tell(ticket, share)
         if share.form == WHOLE:
             return share.kept
+        if share.form == UNCOLLATED:
+            return self._reader.collate(ticket, share.kept)
         if refusal := next((theirs["refusal"] for theirs in everyone if theirs["refusal"]), None):
             self._division.give_up(_CANNOT_TRAVEL.format(refusal))
         elif len({theirs["form"] for theirs in everyone}) > 1:
@@ -197,6 +219,28 @@ class Batches:
             return join(ticket, share, self._exchange(share, everyone))
         return self._load_whole(ticket)
 
+    def _tell(self, ticket: Ticket, share: Share) -> list[dict[str, Any]]:
+        outline, data = share.parcel or ("", ())
+        mine = {"form": share.form, "refusal": share.refusal, "outline": outline, "size": len(data)}
+        everyone = self._compare(ticket, mine | {"has_left_state": share.has_left_state})
+        for replica, theirs in enumerate(everyone):
+            if "error" in theirs:
+                number, cause = ticket.seed[1], theirs["error"]
+                raise ShoalError(f"Replica {replica} could not load batch {number}. {cause}")
+        return everyone
+
+    def _load_again(self, ticket: Ticket, share: Share, first: int) -> Share:
+        """State has shown for the first time, on replica `first` and perhaps on later ones."""
+        self._division.habits = Habits(state="some rows")
+        self._division.give_up(_LEFT_STATE.format(ticket.seed[1]))
+        if not self._workers.count:
+            return self._reader.catch_up(ticket, share, first)
+        self._issued.appendleft(ticket)
+        self._workers.replace()  # This process's dataset is still as the workers' was.
+        self._reissue()
+        self._issued.popleft()
+        return next(self._shares)
+
     def _take(self) -> Ticket:
         self._order.mark_taken()
         return self._issued.popleft()
@@ -207,7 +251,7 @@ class Batches:
         if is_alone or self._detached.is_set():
             return []
         place = [ticket.seed[1], self._order.last_digest]
-        everyone = all_gather_json(self._communicator.group, _FETCHING, [place, mine])
+        everyone = all_gather_json(self._communicator.group, FETCHING, [place, mine])
         if len(camps := holders([theirs for theirs, _ in everyone])) > 1:
             raise MismatchError(_DIFFERENT_INDICES.format(place[0], " and ".join(camps.values())))
         return [theirs for _, theirs in everyone]
@@ -215,7 +259,7 @@ class Batches:
     def _exchange(self, share: Share, everyone: list[dict[str, Any]]) -> list[Parcel]:
         assert share.parcel is not None
         sizes = tuple(theirs["size"] for theirs in everyone)
-        data = self._communicator.join(share.parcel.data, 0, sizes, _FETCHING.text)
+        data = self._communicator.join(share.parcel.data, 0, sizes, FETCHING.text)
         parts = data.split_with_sizes(sizes)
         return [Parcel(each["outline"], part) for each, part in zip(everyone, parts, strict=True)]
 

@@ -11,14 +11,16 @@ from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, first_difference, warn_on_chief
 from shoal.base.timeline import timed
 from shoal.cluster.loader_workers import outlast_signals
-from shoal.data.items import compare_items
+from shoal.data.copies import Changes
+from shoal.data.items import Findings, examine
 from shoal.data.source import length_of
 from shoal.data.streams import Streams
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole.context import Context
-from shoal.whole.loading.batches import Batches, Division, Workers
+from shoal.whole.loading.batches import FETCHING, Batches, Division, Workers
 from shoal.whole.loading.order import Order
+from shoal.whole.loading.reader import loads_rows_together
 
 _STREAM = (
     "it has no indices by which to divide them. To divide the loading, use a `DataLoader` with a "
@@ -31,6 +33,16 @@ _TOGETHER = (
 _DIFFERENT_ROWS = (
     "replicas' datasets seem to hold different rows: {}. Seed before any random split, and sort "
     "what comes from `glob`, `listdir` or a set"
+)
+_KEEPS_STATE = (
+    "its dataset's `__getitem__` keeps state, in {}. To divide the loading, make an item depend "
+    "only on its index and on what the loop sets"
+)
+_UNREAD = "no item could be read from a copy of its dataset, so it may keep state"
+_STATE_DIVIDED = (
+    "This loader's dataset keeps state, in {}, but each replica loads only its own rows, so that "
+    "state is not one process's. They cannot all load every row, as the items differ between them "
+    "even with the same seeds. Seed every generator that the dataset uses."
 )
 _OTHER_ORDER = (
     "The loader did not repeat the order of the epoch that was saved, so the rest of that epoch "
@@ -62,6 +74,7 @@ class DistributedLoader:
             and not isinstance(plain.dataset, IterableDataset)
         )
         self._workers: Workers | None = None
+        self._changes: Changes | None = None  # To the dataset, since it was examined.
         self._epoch = 0
         self._passes = 0  # That began before the current one, whether or not they ended.
         self._order: Order | None = None  # Of the latest pass, unless that reached its end.
@@ -138,11 +151,34 @@ class DistributedLoader:
             )
         if not has_rows:
             self._division.give_up(_STREAM)
-        elif not self._current_workers().reader.is_by_row:
+        elif loads_rows_together(plain.dataset):
             self._division.give_up(_TOGETHER)
-        elif self._division.is_on and (difference := compare_items(plain, group)):
+        elif self._division.is_on:
+            self._act_on(examine(plain, group))
+
+    def _act_on(self, found: Findings) -> None:
+        division, state = self._division, found.habits.state
+        division.habits = found.habits
+        if found.difference:
             # If they really do, the model will be given different batches, and say so.
-            self._division.give_up(_DIFFERENT_ROWS.format(difference))
+            division.give_up(_DIFFERENT_ROWS.format(found.difference))
+        elif not found.is_read:
+            division.give_up(_UNREAD)
+        elif state and found.is_repeatable:
+            division.give_up(_KEEPS_STATE.format(state))
+        elif state:
+            warn_on_chief(_STATE_DIVIDED.format(state), self._context.communicator.rank)
+        self._changes = Changes(self._plain.dataset) if division.is_on and not state else None
+
+    def _is_decision_stale(self) -> bool:
+        """Whether the dataset has grown or shrunk, or has changed and so may now keep state."""
+        if not self._is_indexed or self._division.is_in_another_thread:
+            return False
+        is_stale = self._sizes != self.sizes_behind_position()
+        if not self._division.is_on or self._changes is None or self._context.scope == "alone":
+            return is_stale
+        is_stale |= self._changes.take()
+        return any(all_gather_json(self._context.communicator.group, FETCHING, is_stale))
 
     def _streams(self, with_global: bool = True) -> Streams:
         plain = self._plain
@@ -151,7 +187,7 @@ class DistributedLoader:
 
     def _current_workers(self) -> Workers:
         if self._workers is None or not self._plain.persistent_workers:
-            self._workers = Workers(self._plain, self._context)
+            self._workers = Workers(self._plain, self._division, self._context)
         return self._workers
 
     def _begin_pass(self) -> tuple[Order, Iterator[Any]]:
@@ -160,9 +196,8 @@ class DistributedLoader:
             if self._resumed_at == self._order.taken - 1:
                 warn_on_chief(_PEEKED, rank)
             self._end_pass(is_complete=False)
-        may_exchange = self._is_indexed and not self._division.is_in_another_thread
-        if may_exchange and self._sizes != self.sizes_behind_position():
-            self._decide_on_division()  # The dataset has grown or shrunk.
+        if self._is_decision_stale():
+            self._decide_on_division()
         saved = None if self._restored is None else self._restored["order"]
         self._restored = None
         if not self._is_indexed:

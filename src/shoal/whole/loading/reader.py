@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, StackDataset, Subset, default_collate
+from torch.utils.data import DataLoader, StackDataset, Subset, default_collate, get_worker_info
 
 from shoal.base.nests import children, rebuild
+from shoal.data.copies import Changes
 from shoal.data.splitting import share_of
 from shoal.data.streams import Streams
 from shoal.data.workers import DatasetStandIn
@@ -29,11 +30,13 @@ class Share(NamedTuple):
 
     form: str  # Shares can be joined if they have the same.
     parcel: Parcel | None = None  # For the other replicas.
-    kept: Any = None  # The whole batch, or this replica's rows collated.
+    kept: Any = None  # The whole batch, its samples, or this replica's rows collated.
     refusal: str | None = None  # What in its samples cannot be sent.
+    has_left_state: bool = False  # Whether loading it changed a dataset that had seemed inert.
 
 
-WHOLE, SAMPLES = "whole", "samples"  # Any other form describes stacked columns.
+# Any other form describes stacked columns.
+WHOLE, UNCOLLATED, SAMPLES = "whole", "uncollated", "samples"
 
 
 class Reader(DatasetStandIn):
@@ -43,7 +46,7 @@ class Reader(DatasetStandIn):
     replica or worker loads it, and after a resume.
     """
 
-    def __init__(self, loader: DataLoader[Any], rank: int, size: int) -> None:
+    def __init__(self, loader: DataLoader[Any], rank: int, size: int, is_watched: bool) -> None:
         self.dataset = loader.dataset
         self.packer = Packer()
         self._collate_fn = loader.collate_fn
@@ -51,30 +54,55 @@ class Reader(DatasetStandIn):
         self._is_batched = loader.batch_sampler is not None
         self._rank, self._size = rank, size
         self._streams: tuple[Streams, Streams] | None = None
-        self.is_by_row = self._is_batched and not _loads_rows_together(self.dataset)
+        self._is_watched = is_watched
+        self._changes: Changes | None = None
+        self._is_by_row = self._is_batched and not loads_rows_together(self.dataset)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_streams": None, "packer": Packer()}  # For a worker that is spawned.
+        """For a worker that is spawned."""
+        return vars(self) | {"_streams": None, "_changes": None, "packer": Packer()}
 
-    def __getitem__(self, ticket: Ticket) -> Share:
+    def __getitem__(self, ticket: Ticket | None) -> Share:
+        if ticket is None:  # This worker is to pass its turn.
+            return Share(WHOLE)
         if ticket.is_whole:
-            return Share(WHOLE, kept=self.collate(ticket, self.load(ticket)))
+            samples = self.load(ticket)
+            if ticket.is_detached and not self._has_workers:  # Whoever takes it collates it.
+                return Share(UNCOLLATED, kept=samples)
+            return Share(WHOLE, kept=self.collate(ticket, samples))
         rows = len(ticket.indices)
-        samples = self.load(ticket, share_of(rows, self._size, self._rank))
-        try:
-            may_stack = self._collate_fn is default_collate and rows >= self._size
-            stacked = self._stack(samples, rows) if may_stack else None
-            return stacked or Share(SAMPLES, self.packer.pack(samples))
-        except CannotTravel as what:
-            return Share(SAMPLES, refusal=str(what))
+        self._has_changed()  # What the loop did to it meanwhile does not count.
+        samples = self.load(ticket, self._rows_of(ticket, self._rank))
+        if self._has_changed():
+            return self._share(samples)._replace(has_left_state=True)
+        may_stack = self._collate_fn is default_collate and rows >= self._size
+        return self._share(samples, rows if may_stack else None)
+
+    def catch_up(self, ticket: Ticket, share: Share, first: int) -> Share:
+        """Load the others' rows too, now that those of replica `first` have changed its dataset.
+
+        Earlier rows changed nothing. So that replica has read as one process would, and its samples
+        are the right ones from there to the batch's end.
+        """
+        own, start = self._rows_of(ticket, self._rank), self._rows_of(ticket, first).start
+        if self._rank < first:
+            samples = self.load(ticket)[own]
+        elif share.has_left_state:
+            self.load(ticket, slice(start, own.start))
+            samples = self.packer.unpack(share.parcel) if share.parcel else []
+            samples += self.load(ticket, slice(own.stop, None))
+        else:
+            samples = self.load(ticket, slice(start, None))
+        mine = self._share(samples)  # Packing them also teaches the packer their classes.
+        return share if share.refusal else mine if self._rank <= first else self._share([])
 
     def load(self, ticket: Ticket, rows: slice = slice(None)) -> Any:
         """The samples of some rows. The random streams stay as they were."""
         streams, _ = self._find_streams()
-        if ticket.is_detached and not self._has_workers:
+        if ticket.is_detached and get_worker_info() is None:
             streams = streams.without_global()
         with streams.set_aside():
-            if not self.is_by_row:
+            if not self._is_by_row:
                 streams.seed(ticket.seed)
                 indices = ticket.indices
                 return _fetch(self.dataset, indices) if self._is_batched else self.dataset[indices]
@@ -92,6 +120,22 @@ class Reader(DatasetStandIn):
         with streams.set_aside():
             streams.seed(ticket.seed, "collating")
             return self._collate_fn(samples)
+
+    def _rows_of(self, ticket: Ticket, replica: int) -> slice:
+        return share_of(len(ticket.indices), self._size, replica)
+
+    def _has_changed(self) -> bool:
+        if self._is_watched and self._changes is None:
+            self._changes = Changes(self.dataset)
+            return False
+        return self._changes is not None and self._changes.take()
+
+    def _share(self, samples: list[Any], stacked_rows: int | None = None) -> Share:
+        try:
+            stacked = None if stacked_rows is None else self._stack(samples, stacked_rows)
+            return stacked or Share(SAMPLES, self.packer.pack(samples))
+        except CannotTravel as what:
+            return Share(SAMPLES, refusal=str(what))
 
     def _find_streams(self) -> tuple[Streams, Streams]:
         if self._streams is None:  # Not sooner: `worker_init_fn` may give the dataset a generator.
@@ -144,11 +188,11 @@ def _fetch(dataset: Any, indices: Any) -> Any:
     return many(indices) if many else [dataset[index] for index in indices]
 
 
-def _loads_rows_together(dataset: Any) -> bool:
+def loads_rows_together(dataset: Any) -> bool:
     """A `__getitems__` sees all of a batch's rows, and may pad them to one length, or mix them."""
     many = getattr(type(dataset), "__getitems__", None)
     if many is Subset.__getitems__:
-        return _loads_rows_together(dataset.dataset)
+        return loads_rows_together(dataset.dataset)
     if many is StackDataset.__getitems__:
-        return any(map(_loads_rows_together, children(dataset.datasets) or ()))
+        return any(map(loads_rows_together, children(dataset.datasets) or ()))
     return bool(getattr(dataset, "__getitems__", None))
