@@ -34,6 +34,7 @@ class Schema(NamedTuple):
 
     name: str  # Without the overload: "aten.add_".
     arguments: tuple[str, ...]
+    positional: tuple[str, ...]
     defaults: dict[str, Any]
     written: tuple[str, ...]  # The arguments that it changes.
     has_out: bool
@@ -41,6 +42,7 @@ class Schema(NamedTuple):
     changes_shape: bool  # In place, as `squeeze_` does.
     is_pointwise: bool
     is_random: bool
+    run: Callable[..., Any]  # Calls it through the dispatcher, without a Python frame.
     decomposition: Callable[..., Any] | None  # If it is only ever made of other operators.
 
 
@@ -56,6 +58,7 @@ def schema_of(op: Operator) -> Schema:
     return Schema(
         name=name,
         arguments=tuple(argument.name for argument in arguments),
+        positional=tuple(argument.name for argument in arguments if not argument.kwarg_only),
         defaults={argument.name: argument.default_value for argument in arguments},
         written=tuple(a.name for a in arguments if a.is_write or a.name in _UNDECLARED_WRITES),
         has_out=any(argument.is_out for argument in arguments),
@@ -63,6 +66,7 @@ def schema_of(op: Operator) -> Schema:
         changes_shape=torch.Tag.inplace_view in op.tags,
         is_pointwise=torch.Tag.pointwise in op.tags,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        run=op._op,
         decomposition=partial(op._op_dk, _COMPOSITE) if is_composite else None,
     )
 
@@ -86,7 +90,7 @@ def make_wrapper(
     device: torch.device,
 ) -> Any:
     """An instance of a tensor subclass that has no memory. Asking C++ for its address raises."""
-    wrapper: Any = _make_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
+    wrapper: Any = _make_wrapper(cls, shape, strides, offset, None, dtype, torch.strided, device)
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.whole.communicator import sizes_within
-from shoal.whole.rules.call import Call, Declined, Rule, by_name, require, rules_for
+from shoal.whole.rules.call import Call, Declined, Local, Rule, by_name, require, rules_for
 from shoal.whole.rules.operand import Split
 from shoal.whole.rules.storage import Storage
 
@@ -19,8 +19,13 @@ def axes_in(dim: int | Iterable[int] | None, ndim: int) -> list[int]:
     return [each % ndim for each in dims]
 
 
-def along(find_dims: Callable[[Call], Any], whole: str = "", keeps_order: bool = False) -> Rule:
-    """For operands of equal rank, apart from the one named `whole`. Results may lack the dims."""
+def along(
+    find_dims: Callable[[Call], Any],
+    whole: str = "",
+    keeps_order: bool = False,
+    reduces: bool = False,
+) -> Rule:
+    """For operands of equal rank, apart from the one named `whole`."""
 
     def rule(call: Call) -> Any:
         lead = call.lead
@@ -33,10 +38,9 @@ def along(find_dims: Callable[[Call], Any], whole: str = "", keeps_order: bool =
             require(tensor.ndim == lead.ndim)
             return lead.axis
 
-        result = call.run(cuts)
-        has_dims = (result if isinstance(result, Tensor) else result[0]).ndim == lead.ndim
-        axis = lead.axis - (0 if has_dims else sum(dim < lead.axis for dim in dims))
-        return call.split(result, axis, call.kept_order() if keeps_order else None)
+        dropped = dims if reduces and not call["keepdim"] else []
+        axis = lead.axis - sum(dim < lead.axis for dim in dropped)
+        return Local(call, cuts, axis, call.kept_order() if keeps_order else None)
 
     return rule
 
@@ -46,6 +50,7 @@ def _dim(call: Call) -> Any:
 
 
 along_dim = along(_dim)
+reducing_dim = along(_dim, reduces=True)
 
 
 def _padded(call: Call) -> range:
@@ -57,7 +62,7 @@ def _padded(call: Call) -> range:
 def gather(call: Call) -> Any:
     """With a plain table, the index may be split along `dim` too."""
     if call.lead_name == "index" and axes_in(call["dim"], call.lead.ndim) == [call.lead.axis]:
-        return call.split(call.run(by_name({"index": call.lead.axis})), call.lead.axis)
+        return Local(call, by_name({"index": call.lead.axis}), call.lead.axis)
     require(not call["sparse_grad"])
     return along_dim(call)
 
@@ -79,13 +84,13 @@ def cat(call: Call) -> Any:
 def stack(call: Call) -> Any:
     axis = call.lead.axis
     (dim,) = axes_in(call["dim"], call.lead.ndim + 1)
-    return call.split(call.run(lambda *_: axis), axis + (dim <= axis))
+    return Local(call, lambda *_: axis, axis + (dim <= axis))
 
 
 def repeat(call: Call) -> Any:
     axis = call.lead.axis - call.lead.ndim
     require(len(call["repeats"]) >= call.lead.ndim and call["repeats"][axis] == 1)
-    return call.split(call.run(lambda *_: axis), axis)
+    return Local(call, lambda *_: axis, axis)
 
 
 def slice_backward(call: Call) -> Any:
@@ -98,7 +103,7 @@ def slice_backward(call: Call) -> Any:
     changes: dict[str, Any] = {"input_sizes": call.own_shape(shape, axis)}
     if axis == dim:  # The slice has every row.
         changes |= {"start": 0, "end": call.own_length}
-    return call.split(call.run(lambda *_: lead.axis, **changes), axis)
+    return Local(call, lambda *_: lead.axis, axis, **changes)
 
 
 def _pad_rows(call: Call) -> Any:
@@ -118,16 +123,17 @@ def _pad_rows(call: Call) -> Any:
 def unfold_backward(call: Call) -> Any:
     axis, shape = call.lead.axis, call["input_sizes"]
     require(axis < len(shape) and axes_in(call["dim"], len(shape)) != [axis])
-    return call.split(call.run(lambda *_: axis, input_sizes=call.own_shape(shape, axis)), axis)
+    return Local(call, lambda *_: axis, axis, input_sizes=call.own_shape(shape, axis))
 
 
 RULES = {
     **rules_for(
         along_dim,
         """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
-        topk kthvalue median mode cumsum cumprod cummax cummin logcumsumexp glu glu_backward
+        topk cumsum cumprod cummax cummin logcumsumexp glu glu_backward
         scatter scatter_add scatter_reduce slice_scatter""",
     ),
+    **rules_for(reducing_dim, "kthvalue median mode"),
     **rules_for(along(_dim, keeps_order=True), "sort"),
     **rules_for(along(_dim, whole="index"), "index_copy index_fill"),
     **rules_for(along(lambda call: call["dims"], keeps_order=True), "flip roll"),

@@ -1,22 +1,26 @@
 """One call of an operator, and the steps that rules are made of."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any
+from itertools import repeat
+from typing import Any, final
 
 import torch
 from torch import Tensor
 
 from shoal.base import compat
 from shoal.base.compat_dispatch import Operator, Schema
-from shoal.whole.communicator import Sizes
+from shoal.whole.communicator import Communicator, Sizes
 from shoal.whole.rules.operand import Split
+from shoal.whole.rules.recipes import Recipe
 from shoal.whole.rules.storage import Order, Storage, order_of
 
+# It gives the result, or a `Local` if its choice holds for every call with such operands.
 Rule = Callable[["Call"], Any]
 
 # Given an argument's name and a tensor in it: the axis to cut, or None to pass it whole.
 Cuts = Callable[[str, Tensor], int | None]
+
+_LISTS = (list, tuple)
 
 
 class Declined(Exception):
@@ -62,28 +66,26 @@ class Call:
     It is the one that is written, or else the largest, so that only smaller ones are gathered.
     """
 
-    __slots__ = ("communicator", "given", "lead", "lead_name", "op", "schema", "sizes", "tensors")
-
     def __init__(self, op: Operator, schema: Schema, given: dict[str, Any]) -> None:
         self.op, self.schema, self.given = op, schema, given
         self.tensors: list[Tensor] = []
         largest = 0
         for name, value in given.items():
-            for tensor in value if isinstance(value, (list, tuple)) else (value,):
+            for index, tensor in enumerate(value) if isinstance(value, _LISTS) else [(None, value)]:
                 if isinstance(tensor, Tensor):
                     self.tensors.append(tensor)
                     if not isinstance(tensor, Split):
                         require(tensor.layout is torch.strided and not tensor.is_quantized)
                     elif tensor.numel() > largest:
-                        self.lead, self.lead_name, largest = tensor, name, tensor.numel()
+                        self.lead, largest = tensor, tensor.numel()
+                        self.lead_name, self.lead_index = name, index
         require(largest)
         if schema.written:
-            self.lead_name = schema.written[0]
+            self.lead_name, self.lead_index = schema.written[0], None
             self.lead = given[self.lead_name]
             require(len(schema.written) == 1 and isinstance(self.lead, Split))
             require(self.lead.memory.whole is None)
-            self.lead.memory.note_write(schema.name)
-            self.lead.memory.lay_out()
+            _begin_write(self.lead, schema)
         self.follow(self.lead)
 
     def follow(self, lead: Tensor | None) -> None:
@@ -111,73 +113,26 @@ class Call:
         own[axis] = self.own_length
         return own
 
+    def cut(self, tensor: Tensor, axis: int | None, sizes: Sizes = ()) -> int | None:
+        """`axis`, counted from the first, if the operand can be cut there."""
+        if axis is None:
+            return None
+        length = sum(sizes or self.sizes)
+        require(-tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == length)
+        return axis % tensor.ndim
+
     def part(self, tensor: Tensor, axis: int | None, sizes: Sizes = ()) -> Tensor:
         """This replica's part of an operand along `axis`, or all of it for None."""
-        communicator, sizes = self.communicator, sizes or self.sizes
-        if axis is not None:
-            require(-tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == sum(sizes))
-        if isinstance(tensor, Split):
-            if (
-                axis is not None
-                and tensor.axis == axis % tensor.ndim
-                and tensor.sizes == sizes
-                and tensor.communicator.group is communicator.group
-            ):
-                return tensor.own_rows()
-            tensor = tensor.for_reading(self.schema.name)
-        elif axis is not None and compat.backward_id() != compat.NO_BACKWARD:
-            communicator.targets.append(tensor)
-        return tensor if axis is None else communicator.own(tensor, axis, sizes)
+        axis = self.cut(tensor, axis, sizes)
+        return _part(tensor, axis, sizes or self.sizes, self.communicator, self.schema.name)
 
-    def run(self, cuts: Cuts, /, *, keep_strides: bool = False, **changes: Any) -> Any:
-        """Run the operator on this replica's parts, with some arguments replaced by `changes`.
-
-        Many kernels refuse empty tensors. So a replica without rows runs it on one row of zeros,
-        to learn the results' shapes and dtypes, and `split` and `total` drop that row.
-        `keep_strides` is for kernels that count on their caller's `contiguous()`.
-        """
-        has_rows = self.has_rows
-
-        def local(name: str, value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            axis = cuts(name, value)
-            if keep_strides and isinstance(value, Split):
-                value.memory.lay_out()
-            part = self.part(value, axis)
-            if keep_strides and value.is_contiguous():
-                part = part.contiguous()
-            if has_rows or axis is None:
-                return part
-            return part.new_zeros(self.own_shape(value.shape, axis))
-
-        parts = {
-            name: map_argument(partial(local, name), value)
-            for name, value in self.given.items()
-            if name not in changes
-        }
-        return self.op(**parts, **changes)
-
-    def run_even_if_empty(self, cuts: Cuts) -> Any:
-        """`run`, for an operator that takes empty tensors and might refuse zeros, as `%` does."""
-        parts = {
-            name: self.part(value, cuts(name, value))
-            for name, value in self.given.items()
-            if isinstance(value, Tensor)
-        }
-        return self.op(**self.given | parts)
+    def run(self, cuts: Cuts, /, **options: Any) -> Any:
+        """The operator's own result on this replica's parts. `Local` has the options."""
+        return Local(self, cuts, self.lead.axis, **options).run(self)
 
     def split(self, result: Any, axis: int, order: Order = None) -> Any:
         """The split form of what `run` gave: a tensor, or several that have the same `axis`."""
-        if self.schema.written:
-            return self.lead
-        if not isinstance(result, Tensor):
-            return result and type(result)(self.split(each, axis, order) for each in result)
-        axis %= result.ndim
-        part = result if self.has_rows else result.narrow(axis, 0, 0)
-        order = order if order and len(order) == result.ndim else None
-        storage = Storage(part, axis, self.sizes, self.communicator, order)
-        return self.lead.of_storage(storage, self.lead.selected_from)
+        return self.lead if self.schema.written else _split_like(self.lead, result, axis, order)
 
     def total(self, part: Tensor | None) -> Any:
         """The plain sum over replicas of a fresh tensor that `run` gave."""
@@ -197,3 +152,102 @@ class Call:
         if all(tensor.is_contiguous() for tensor in self.tensors):
             return None
         return order_of(max(self.tensors, key=lambda t: (t.ndim, t.numel(), 0 not in t.stride())))
+
+
+@final
+class Local(Recipe):
+    """Run an operator on this replica's parts, with some arguments replaced by `changes`.
+
+    Its results are split along `axis`, and have that `order` in memory.
+
+    Many kernels refuse empty tensors. So a replica without rows runs it on one row of zeros, to
+    learn the results' shapes and dtypes, and that row is then dropped. `takes_empty` is for an
+    operator that needs no such row and might refuse zeros, as `%` does. `keep_strides` is for
+    kernels that count on their caller's `contiguous()`.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        cuts: Cuts,
+        axis: int,
+        order: Order = None,
+        /,
+        *,
+        keep_strides: bool = False,
+        takes_empty: bool = False,
+        **changes: Any,
+    ) -> None:
+        self._schema, self._changes, self._axis, self._order = call.schema, changes, axis, order
+        self._keeps_strides, self._adds_row = keep_strides, not (call.has_rows or takes_empty)
+        names = (*call.given,)
+        self._lead = names.index(call.lead_name), call.lead_index
+        is_positional = not changes and names == call.schema.positional[: len(names)]
+        self._names = None if is_positional else names  # Passing by name is slower.
+        self._axes: list[tuple[int, Any]] = []  # By position: an axis, or a list of them.
+        for position, (name, value) in enumerate(call.given.items()):
+            if name not in changes and (tensors := tensors_among([value])):
+                axes = [call.cut(each, cuts(name, each)) for each in tensors]
+                self._axes.append((position, axes if isinstance(value, _LISTS) else axes[0]))
+
+    def apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = [*args, *kwargs.values()]
+        position, index = self._lead
+        lead = values[position] if index is None else values[position][index]
+        if not self._schema.written:
+            return _split_like(lead, self._run(values, lead), self._axis, self._order)
+        _begin_write(lead, self._schema)
+        self._run(values, lead)
+        return lead
+
+    def run(self, call: Call) -> Any:
+        """The operator's own result, for a rule that has more to do."""
+        return self._run([*call.given.values()], call.lead)
+
+    def _run(self, values: list[Any], lead: Split) -> Any:
+        sizes, communicator, name = lead.sizes, lead.communicator, self._schema.name
+        part = self._fitted_part if self._keeps_strides or self._adds_row else _part
+        for position, axis in self._axes:
+            if isinstance(axis, list):
+                where = map(repeat, (sizes, communicator, name))
+                values[position] = [*map(part, values[position], axis, *where)]
+            else:
+                values[position] = part(values[position], axis, sizes, communicator, name)
+        if self._names is None:
+            return self._schema.run(*values)
+        return self._schema.run(**dict(zip(self._names, values, strict=True)) | self._changes)
+
+    def _fitted_part(self, tensor: Tensor, axis: int | None, *where: Any) -> Tensor:
+        if self._keeps_strides and isinstance(tensor, Split):
+            tensor.memory.lay_out()
+        part = _part(tensor, axis, *where)
+        if self._adds_row and axis is not None:
+            return part.new_zeros(*part.shape[:axis], 1, *part.shape[axis + 1 :])
+        return part.contiguous() if self._keeps_strides and tensor.is_contiguous() else part
+
+
+def _begin_write(tensor: Split, schema: Schema) -> None:
+    tensor.memory.note_write(schema.name)
+    tensor.memory.lay_out()
+
+
+def _part(
+    tensor: Tensor, axis: int | None, sizes: Sizes, communicator: Communicator, reason: str
+) -> Tensor:
+    if isinstance(tensor, Split):
+        if tensor.axis == axis and tensor.sizes == sizes and tensor.communicator is communicator:
+            return tensor.own_rows()
+        tensor = tensor.for_reading(reason)
+    elif axis is not None and compat.backward_id() != compat.NO_BACKWARD:
+        communicator.targets.append(tensor)
+    return tensor if axis is None else communicator.own(tensor, axis, sizes)
+
+
+def _split_like(lead: Split, result: Any, axis: int, order: Order) -> Any:
+    if not isinstance(result, Tensor):
+        return result and type(result)(_split_like(lead, each, axis, order) for each in result)
+    sizes, communicator, ndim = lead.sizes, lead.communicator, result.ndim
+    part = result if sizes[communicator.rank] else result.narrow(axis, 0, 0)
+    order = order if order and len(order) == ndim else None
+    storage = Storage(part, axis % ndim, sizes, communicator, order)
+    return lead.of_storage(storage, lead.selected_from)

@@ -1,6 +1,5 @@
 """Choosing how an operator runs on split tensors, and running it on whole ones as a last resort."""
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -12,8 +11,7 @@ from shoal.base.errors import ShoalError
 from shoal.whole.rules import along, indexing, layers, losses, pointwise, reductions, views
 from shoal.whole.rules.call import Call, Declined, Rule, map_argument, tensors_among
 from shoal.whole.rules.operand import Split
-
-Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+from shoal.whole.rules.recipes import Handler, remembering
 
 RULES: dict[str, Rule] = {
     **pointwise.RULES,
@@ -62,7 +60,7 @@ def _choose_handler(op: Operator, schema: Schema) -> Handler:
     if (decompose := schema.decomposition) is not None:  # It gets here under `inference_mode`.
         return lambda args, kwargs: decompose(*args, **kwargs)
     if op is aten.detach.default:
-        return lambda args, kwargs: views.detach(args[0])
+        return lambda args, kwargs: args[0].make_view(args[0].placement)
     if op is aten.alias.default:
         return lambda args, kwargs: views.alias(args[0])
     if op is aten.is_same_size.default:
@@ -70,9 +68,11 @@ def _choose_handler(op: Operator, schema: Schema) -> Handler:
     if op is aten.is_pinned.default:  # Its answer must not depend on a replica's share.
         return lambda args, kwargs: False
     if schema.is_view or schema.changes_shape:
-        return partial(_run_view, op, schema)
+        return remembering(partial(_run_view, op, schema))
     rule = rule_for(schema)
-    return partial(_run_whole, op, schema) if rule is None else partial(_run_rule, op, schema, rule)
+    if rule is None:
+        return partial(_run_whole, op, schema)
+    return remembering(partial(_run_rule, op, schema, rule))
 
 
 def _run_view(op: Operator, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

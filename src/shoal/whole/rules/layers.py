@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.whole.rules.call import Call, Rule, by_name, require, rules_for
+from shoal.whole.rules.call import Call, Local, Rule, by_name, require, rules_for
 from shoal.whole.rules.storage import Order, order_of
 
 
@@ -28,7 +28,7 @@ def product(result: str, **factors: str) -> Rule:
         axis = result.index(letter) - len(result)
         if has_addend and call["self"].ndim >= -axis and call["self"].shape[axis] != 1:
             axes["self"] = axis
-        return call.split(call.run(by_name(axes)), axis)
+        return Local(call, by_name(axes), axis)
 
     return rule
 
@@ -36,17 +36,22 @@ def product(result: str, **factors: str) -> Rule:
 _WEIGHTS = ("weight", "bias")
 
 
-def _run_by_rows(call: Call, axis: int, **changes: Any) -> Any:
-    """Run with every tensor but the weights cut along `axis`."""
+def _by_rows(call: Call, axis: int, order: Order = None, **changes: Any) -> Local:
+    """Every tensor but the weights is cut along `axis`."""
     require(call.lead.axis == axis and call.lead_name not in _WEIGHTS)
-    return call.run(
-        lambda name, _: None if name in _WEIGHTS else axis, keep_strides=True, **changes
-    )
+    cuts = by_name({name: axis for name in call.given if name not in _WEIGHTS})
+    return Local(call, cuts, axis, order, keep_strides=True, **changes)
 
 
-def _split_and_total(call: Call, results: Any, axis: int, order: Order = None) -> Any:
-    """The gradients of a layer's input and of its weights."""
-    return call.split(results[0], axis, order), *map(call.total, results[1:])
+def _with_weights(call: Call, axis: int, order: Order = None, **changes: Any) -> Any:
+    """A layer, or its backward, which gives the gradients of the input and of the weights."""
+    local = _by_rows(call, axis, order, **changes)
+    if "output_mask" not in call.given:
+        return local
+    # Kernels may return gradients that were not asked for, and which do so can hang on shapes.
+    results = zip(local.run(call), call["output_mask"], strict=True)
+    first, *others = (gradient if is_wanted else None for gradient, is_wanted in results)
+    return call.split(first, axis, order), *map(call.total, others)
 
 
 def _channels_last(call: Call) -> Order:
@@ -65,48 +70,31 @@ def spatial(dims: int) -> Rule:
         require(call.lead.ndim == dims + 2)
         shape = call["input_size"]
         changes = {"input_size": call.own_shape(shape, 0)} if shape else {}
-        return call.split(_run_by_rows(call, 0, **changes), 0, _channels_last(call))
+        return _by_rows(call, 0, _channels_last(call), **changes)
 
     return rule
 
 
 def convolution(call: Call) -> Any:
-    return call.split(_run_by_rows(call, 0), 0, _channels_last(call))
-
-
-def convolution_backward(call: Call) -> Any:
-    results = _wanted(call, _run_by_rows(call, 0))
-    return _split_and_total(call, results, 0, _channels_last(call))
-
-
-def _wanted(call: Call, gradients: Any) -> list[Tensor | None]:
-    """Kernels may return gradients that were not asked for, and which do so can hang on shapes."""
-    return [g if wanted else None for g, wanted in zip(gradients, call["output_mask"], strict=True)]
+    return _with_weights(call, 0, _channels_last(call))
 
 
 def layer_norm(call: Call) -> Any:
-    axis = call.lead.axis
-    require(axis < call["input"].ndim - len(call["normalized_shape"]))
-    results = _run_by_rows(call, axis)
-    if "output_mask" in call.given:
-        return _split_and_total(call, _wanted(call, results), axis)
-    return call.split(results, axis)
+    require(call.lead.axis < call["input"].ndim - len(call["normalized_shape"]))
+    return _with_weights(call, call.lead.axis)
 
 
 def group_norm(call: Call) -> Any:
-    results = _run_by_rows(call, 0, N=call.own_length)
-    if "output_mask" in call.given:
-        return _split_and_total(call, _wanted(call, results), 0, _channels_last(call))
-    return call.split(results, 0, _channels_last(call))
+    return _with_weights(call, 0, _channels_last(call), N=call.own_length)
 
 
 def embedding(call: Call) -> Any:
-    return call.split(_run_by_rows(call, call.lead.axis), call.lead.axis)
+    return _by_rows(call, call.lead.axis)
 
 
 def embedding_backward(call: Call) -> Any:
     require(call.lead.axis < call["indices"].ndim and not call["scale_grad_by_freq"])
-    return call.total(_run_by_rows(call, call.lead.axis))
+    return call.total(_by_rows(call, call.lead.axis).run(call))
 
 
 def attention(call: Call) -> Any:
@@ -119,7 +107,7 @@ def attention(call: Call) -> Any:
         return None if is_shared else 0
 
     require(cuts(call.lead_name, call.lead) == 0)
-    return call.split(call.run(cuts, keep_strides=True), 0, order_of(call["query"]))
+    return Local(call, cuts, 0, order_of(call["query"]), keep_strides=True)
 
 
 def _with_backward(names: str) -> str:
@@ -150,8 +138,7 @@ RULES = {
             upsample_trilinear3d"""
         ),
     ),
-    **rules_for(convolution, "convolution"),
-    **rules_for(convolution_backward, "convolution_backward"),
+    **rules_for(convolution, _with_backward("convolution")),
     **rules_for(layer_norm, _with_backward("native_layer_norm")),
     **rules_for(group_norm, _with_backward("native_group_norm")),
     **rules_for(embedding, "embedding"),

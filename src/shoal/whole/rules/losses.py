@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shoal.whole.rules.call import Call, Cuts, by_name, require, rules_for
+from shoal.whole.rules.call import Call, Cuts, Local, by_name, require, rules_for
 from shoal.whole.rules.pointwise import broadcasting
 
 NONE, MEAN, SUM = range(3)  # The values of `reduction`.
@@ -22,7 +22,7 @@ def elementwise_backward(call: Call) -> Any:
     cuts, axis = broadcasting(call)
     require(call["self"].shape == call["target"].shape)
     if call["reduction"] != MEAN:
-        return call.split(call.run(cuts), axis)
+        return Local(call, cuts, axis)
     return call.split(call.run(cuts, reduction=SUM).div_(call["self"].numel()), axis)
 
 
@@ -54,7 +54,7 @@ def nll(call: Call) -> Any:
 
 def nll_backward(call: Call) -> Any:
     cuts, axis, _ = _nll_cuts(call)
-    return call.split(call.run(cuts), axis)
+    return Local(call, cuts, axis)
 
 
 RULES = {

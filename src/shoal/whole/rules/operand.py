@@ -5,12 +5,13 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from shoal.base import compat, compat_dispatch
+from shoal.base import compat
+from shoal.base.compat_dispatch import make_wrapper, replace_wrapper
 from shoal.whole.communicator import Communicator, Sizes
 from shoal.whole.rules.storage import (
+    Placement,
     Storage,
-    Window,
-    dense_strides,
+    filling,
     gather_in_order,
     look_through,
     order_of,
@@ -30,62 +31,55 @@ class Split(Tensor):
     """Its shape, strides and offset are the whole tensor's, and so the same on every replica."""
 
     # In slots, so that `vars(tensor)` has only the user's attributes.
-    __slots__ = ("axis", "communicator", "memory", "own_window", "selected_from", "sizes")
+    __slots__ = ("axis", "communicator", "memory", "placement", "selected_from", "sizes")
 
     axis: int
     sizes: Sizes
     communicator: Communicator
     memory: Storage
-    own_window: Window | None  # Its rows within `memory.part`. None for all of that.
+    placement: Placement
     selected_from: Source | None  # It is handed on to what is computed from this tensor.
 
     @classmethod
-    def of_storage(cls, memory: Storage, source: Source | None = None) -> Self:
-        """The tensor that fills `memory`."""
-        part, shape = memory.part, memory.shape
-        strides = memory.order and dense_strides(shape, memory.order)
-        self: Self = compat_dispatch.make_wrapper(
-            cls, shape, strides, None, part.dtype, part.device
+    def of_storage(
+        cls, memory: Storage, source: Source | None = None, placement: Placement | None = None
+    ) -> Self:
+        """A tensor in `memory`, which by default fills it."""
+        part, communicator = memory.part, memory.communicator
+        placement = placement or filling(
+            part.shape, part.dtype, memory.axis, memory.sizes, memory.order, communicator.rank
         )
-        self.axis, self.sizes, self.communicator = memory.axis, memory.sizes, memory.communicator
-        self.memory, self.own_window, self.selected_from = memory, None, source
+        shape, strides, offset = placement.window
+        self: Self = make_wrapper(cls, shape, strides, offset, placement.dtype, part.device)
+        self.axis, self.sizes, self.communicator = placement.axis, placement.sizes, communicator
+        self.memory, self.placement, self.selected_from = memory, placement, source
         return self
 
-    def make_view(
-        self, dtype: torch.dtype, window: Window, own: Window | None, axis: int, sizes: Sizes
-    ) -> Self:
+    def make_view(self, placement: Placement) -> Self:
         """Another tensor in the same memory."""
         if self.is_inference() != torch.is_inference_mode_enabled():  # A view is like its base.
             with torch.inference_mode(self.is_inference()):
-                return self.make_view(dtype, window, own, axis, sizes)
-        view: Self = compat_dispatch.make_wrapper(type(self), *window, dtype, self.device)
-        view.axis, view.sizes, view.communicator = axis, sizes, self.communicator
-        view.memory, view.own_window, view.selected_from = self.memory, own, self.selected_from
-        return view
+                return self.make_view(placement)
+        return self.of_storage(self.memory, self.selected_from, placement)
 
     def become(self, other: "Split") -> None:
         """Turn into an alias of `other`. Autograd does not see this."""
-        compat_dispatch.replace_wrapper(self, other)
-        self.axis, self.sizes, self.communicator = other.axis, other.sizes, other.communicator
-        self.memory, self.own_window = other.memory, other.own_window
-        self.selected_from = other.selected_from
+        replace_wrapper(self, other)
+        for field in Split.__slots__:
+            setattr(self, field, getattr(other, field))
 
     def as_source(self) -> Source:
-        return Source(tuple(self.shape), self.axis, self.sizes, self.selected_from)
-
-    @property
-    def whole_window(self) -> Window:
-        return Window(tuple(self.shape), self.stride(), int(self.storage_offset()))
+        return Source(self.placement.window.shape, self.axis, self.sizes, self.selected_from)
 
     @compat.uncompiled
     def own_rows(self) -> Tensor:
         """This replica's part, as it is now. Autograd does not see this."""
-        memory = self.memory
-        if self.own_window is None:
+        memory, placement = self.memory, self.placement
+        if placement.own is None:
             return memory.part
         if memory.whole is None:
-            return look_through(memory.part, self.dtype, self.own_window)
-        whole = look_through(memory.whole, self.dtype, self.whole_window)
+            return look_through(memory.part, placement.dtype, placement.own)
+        whole = look_through(memory.whole, placement.dtype, placement.window)
         return self.communicator.own(whole, self.axis, self.sizes)
 
     @compat.uncompiled
@@ -102,7 +96,7 @@ class Split(Tensor):
         whole = self.memory.make_whole(reason)
         with torch.inference_mode(self.is_inference()):
             alias = whole.new_empty(0).set_(whole)  # type: ignore[call-overload]
-            return look_through(alias, self.dtype, self.whole_window).data
+            return look_through(alias, self.dtype, self.placement.window).data
 
     def for_reading(self, reason: str) -> Tensor:
         """The plain tensor, as a copy or an alias, whichever is cheaper."""

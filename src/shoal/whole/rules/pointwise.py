@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.whole.rules.call import Call, Cuts, require, rules_for
+from shoal.whole.rules.call import Call, Cuts, Local, require, rules_for
 from shoal.whole.rules.storage import Storage, dense_strides, order_of
 
 
@@ -20,7 +20,7 @@ def pointwise(call: Call) -> Any:
         inputs = [tensor.shape for tensor in call.tensors[:-1]]
         require(inputs and torch.broadcast_shapes(*inputs) == call.lead.shape)
     cuts, axis = broadcasting(call)
-    return call.split(call.run_even_if_empty(cuts), axis, call.kept_order())
+    return Local(call, cuts, axis, call.kept_order(), takes_empty=True)
 
 
 def log_sigmoid(call: Call) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.whole.rules.along import along_dim, axes_in
+from shoal.whole.rules.along import axes_in, reducing_dim
 from shoal.whole.rules.call import Call, Rule, require, rules_for
 from shoal.whole.rules.gradients import keep_gradient_split
 from shoal.whole.rules.pointwise import pointwise
@@ -25,7 +25,7 @@ def reduction(across: Across) -> Rule:
         dims = axes_in(call["dim"], lead.ndim)
         require(len(set(dims)) == len(dims))
         if lead.axis not in dims:
-            return along_dim(call)
+            return reducing_dim(call)
         kept = [1 if axis in dims else length for axis, length in enumerate(lead.shape)]
         shape = kept if call["keepdim"] else [n for i, n in enumerate(kept) if i not in dims]
         result = across(call, dims)

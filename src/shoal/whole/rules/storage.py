@@ -1,6 +1,8 @@
 """The memory that a split tensor shares with its views."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple, Self
 
@@ -20,6 +22,41 @@ class Window(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+
+
+class Rows(NamedTuple):
+    """How a storage is divided."""
+
+    nbytes: int
+    row_bytes: int  # The distance in memory from one row to the next.
+    sizes: Sizes
+    rank: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Placement:
+    """All about a split tensor but its values.
+
+    Whatever makes one remembers it, so its identity is enough for a key, and is quick to hash.
+    """
+
+    dtype: torch.dtype
+    window: Window
+    own: Window | None  # Its rows within the storage's `part`. None for all of that.
+    axis: int
+    sizes: Sizes
+    rows: Rows
+
+
+@lru_cache(maxsize=4096)
+def filling(
+    own_shape: torch.Size, dtype: torch.dtype, axis: int, sizes: Sizes, order: Order, rank: int
+) -> Placement:
+    """The placement of a tensor that fills its storage."""
+    shape = (*own_shape[:axis], sum(sizes), *own_shape[axis + 1 :])
+    strides = dense_strides(shape, order)
+    rows = Rows(prod(shape) * dtype.itemsize, strides[axis] * dtype.itemsize, sizes, rank)
+    return Placement(dtype, Window(shape, strides, 0), None, axis, sizes, rows)
 
 
 def order_of(tensor: Tensor) -> Order:
@@ -68,16 +105,14 @@ class Storage:
 
     __slots__ = (
         *("axis", "communicator", "has_plain_aliases", "is_frozen", "is_laid_out", "is_written"),
-        *("order", "part", "shape", "sizes", "whole"),
+        *("order", "part", "sizes", "whole"),
     )
 
     def __init__(
         self, part: Tensor, axis: int, sizes: Sizes, communicator: Communicator, order: Order = None
     ) -> None:
-        shape = [*part.shape]
-        shape[axis] = sum(sizes)
         self.part, self.axis, self.sizes, self.communicator = part, axis, sizes, communicator
-        self.shape, self.order = shape, order
+        self.order = order
         self.whole: Tensor | None = None
         self.is_laid_out = False
         self.is_written = False
@@ -92,22 +127,17 @@ class Storage:
         storage.whole, storage.is_laid_out = whole, True
         return storage
 
-    @property
-    def row_bytes(self) -> int:
-        """The distance in memory from one row to the next."""
-        return dense_strides(self.shape, self.order)[self.axis] * self.part.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.part.itemsize
-
     def lay_out(self) -> None:
         """Put `part` in the whole's order. That waits until it matters, as it may cost a copy."""
-        if not self.is_laid_out:
-            with torch.inference_mode(self.part.is_inference()):
-                part = in_order(self.part, self.order)
+        if self.is_laid_out:
+            return
+        part = self.part
+        is_lazy = part.is_conj() or part.is_neg()
+        if self.order or is_lazy or part.storage_offset() or not part.is_contiguous():
+            with torch.inference_mode(part.is_inference()):
+                part = in_order(part, self.order)
                 self.part = part.clone() if part.storage_offset() else part
-            self.is_laid_out = True
+        self.is_laid_out = True
 
     def make_whole(self, reason: str) -> Tensor:
         if self.whole is None:

@@ -5,71 +5,64 @@ same blocks, with only its own rows. A view stays split if one of its axes steps
 rows of a block, and every other axis either stays within one such step or jumps by whole blocks.
 """
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, final
 
 import torch
 from torch import Tensor
 
 from shoal.base.compat_dispatch import Operator, schema_of
 from shoal.base.errors import ShoalError
-from shoal.whole.communicator import Sizes, sizes_within
+from shoal.whole.communicator import sizes_within
 from shoal.whole.rules.operand import Split
-from shoal.whole.rules.storage import Window
+from shoal.whole.rules.recipes import Recipe
+from shoal.whole.rules.storage import Placement, Rows, Window
 
 aten = torch.ops.aten
 
 
-class Rows(NamedTuple):
-    """How a storage is divided."""
+@final
+class View(Recipe):
+    """An operator's views of its first argument: split ones if they all can be, else plain ones."""
 
-    nbytes: int
-    row_bytes: int
-    sizes: Sizes
-    rank: int
+    def __init__(self, op: Operator, tensor: Split, found: Any) -> None:
+        self._op, self._schema, self._found = op, schema_of(op), found
+        is_slice = op is aten.slice.Tensor and isinstance(found, Placement)
+        self._selects_rows = is_slice and found.window.shape[tensor.axis] != sum(tensor.sizes)
 
-
-class Placement(NamedTuple):
-    """The arguments of `Split.make_view`."""
-
-    dtype: torch.dtype
-    window: Window
-    own: Window
-    axis: int
-    sizes: Sizes
+    def apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensor, found = args[0], self._found
+        if found is None:
+            return self._op(tensor.as_whole(self._schema.name), *args[1:], **kwargs)
+        tensor.memory.lay_out()
+        if isinstance(found, list):
+            return [_realise(tensor, each) for each in found]
+        result = _realise(tensor, found)
+        if self._selects_rows:
+            result.selected_from = tensor.as_source()
+        elif self._schema.changes_shape:
+            tensor.become(result)
+            return tensor
+        return result
 
 
 def alias(tensor: Split) -> Tensor:
-    return tensor.as_whole("aten.alias") if tensor.memory.has_plain_aliases else detach(tensor)
-
-
-def detach(tensor: Split) -> Split:
-    where = tensor.whole_window, tensor.own_window, tensor.axis, tensor.sizes
-    return tensor.make_view(tensor.dtype, *where)
+    if tensor.memory.has_plain_aliases:
+        return tensor.as_whole("aten.alias")
+    return tensor.make_view(tensor.placement)
 
 
 def view(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `op(tensor, *args, **kwargs)` gives: split views if they all can be, else plain ones."""
+    """A recipe for `op(tensor, *args, **kwargs)`, or else its result."""
     try:
-        found = _find_placements(op, tensor, args, kwargs)
+        return View(op, tensor, _find_placements(op, tensor, args, kwargs))
     except RuntimeError:
         if op is not aten.view.default or tensor.is_contiguous():
             raise
-        # Strides are our estimate of what one process would have, where this view may be possible.
-        twin: Any = tensor.contiguous()
-        copied = view(op, twin, args, kwargs)
-        tensor.memory.is_frozen = twin.memory.is_frozen = True
-        return copied
-    if found is None:
-        return op(tensor.as_whole(schema_of(op).name), *args, **kwargs)
-    tensor.memory.lay_out()
-    if isinstance(found, list):
-        return [_realise(tensor, each) for each in found]
-    result = _realise(tensor, found)
-    is_slice = op is aten.slice.Tensor and isinstance(result, Split)
-    if is_slice and result.shape[tensor.axis] != tensor.shape[tensor.axis]:
-        result.selected_from = tensor.as_source()
-    return result
+    # Strides are our estimate of what one process would have, where this view may be possible.
+    twin: Any = tensor.contiguous()
+    copied = view(op, twin, args, kwargs).apply((twin, *args), kwargs)
+    tensor.memory.is_frozen = twin.memory.is_frozen = True
+    return copied
 
 
 def change_shape(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,32 +77,21 @@ def change_shape(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dic
             f"{name} cannot change the shape or memory of a tensor that is split among replicas, "
             f"here one of shape {tuple(tensor.shape)}. Use an operation that returns a new tensor."
         )
-    tensor.memory.lay_out()
-    tensor.become(tensor.make_view(*found))
-    return tensor
+    return View(op, tensor, found)
 
 
 def _realise(tensor: Split, found: Placement | Tensor) -> Any:
     if isinstance(found, Placement):
-        return tensor.make_view(*found)
+        return tensor.make_view(found)
     with torch.inference_mode(tensor.is_inference()):
         return torch.empty_like(found, device=tensor.device)
 
 
 def _find_placements(op: Operator, tensor: Split, args: Any, kwargs: dict[str, Any]) -> Any:
-    memory = tensor.memory
-    rows = Rows(memory.nbytes, memory.row_bytes, memory.sizes, tensor.communicator.rank)
-    frozen = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
-    return _placements(op, tensor.dtype, tensor.whole_window, rows, frozen, tuple(kwargs.items()))
-
-
-@lru_cache(maxsize=4096)
-def _placements(
-    op: Operator, dtype: torch.dtype, window: Window, rows: Rows, args: Any, kwargs: Any
-) -> Any:
     """Try the view on a tensor without data. The result is None unless all of it can be placed."""
+    dtype, window, rows = tensor.dtype, tensor.placement.window, tensor.placement.rows
     memory = torch.empty(-(-rows.nbytes // dtype.itemsize), dtype=dtype, device="meta")
-    views = op(memory.as_strided(*window), *args, **dict(kwargs))
+    views = op(memory.as_strided(*window), *args, **kwargs)
     if isinstance(views, Tensor):
         return _place(views, rows)
     found = [_place(each, rows) for each in views]
@@ -145,4 +127,4 @@ def _place(view: Tensor, rows: Rows) -> Placement | Tensor | None:
         tuple(s if s % block else s // block * own_block for s in window.strides),
         blocks_before * own_block + skipped * step + start,
     )
-    return Placement(view.dtype, window, own, axis, sizes)
+    return Placement(view.dtype, window, own, axis, sizes, rows)
