@@ -241,6 +241,13 @@ def test_one_made_of_a_whole_tensor_shares_its_writes_and_is_never_gathered():
     torch.testing.assert_close(on_threads(3, replica), [F.pad(WHOLE[:, :1], (0, 3))] * 3)
 
 
+def test_a_kernel_that_goes_by_strides_sees_those_that_its_gradient_does():
+    def fn(x):
+        return x[..., :3].slogdet()[1], torch.linalg.solve((x * 2)[..., 1:], x)
+
+    check(fn, [torch.randn(5, 3, 4, dtype=torch.float64, requires_grad=True)], [(0, SIZES)], 1)
+
+
 def test_an_operator_without_a_rule_is_named_as_the_reason_for_gathering():
     assert check(torch.trace, [WHOLE], [(0, SIZES)]) == {"aten.trace": WHOLE.nbytes}
 

@@ -104,7 +104,8 @@ def _run_whole(
     """Every replica does all the work. A tensor that is written, or aliased, stays whole."""
     reason = reason or schema.name
     given = dict(zip(schema.arguments, args, strict=False), **kwargs)
-    may_alias = schema.is_view or schema.changes_shape
+    # `det` and `solve` go by strides, and their gradients count on having seen the same ones.
+    needs_alias = schema.is_view or schema.changes_shape or schema.name.startswith("aten._linalg")
     wholes: dict[int, Tensor] = {}
     written = [t for t in tensors_among(map(given.get, schema.written)) if isinstance(t, Split)]
     for tensor in written:
@@ -115,7 +116,7 @@ def _run_whole(
         if not isinstance(value, Split):
             return value
         if id(value) not in wholes:
-            wholes[id(value)] = value.as_whole(reason) if may_alias else value.for_reading(reason)
+            wholes[id(value)] = value.as_whole(reason) if needs_alias else value.for_reading(reason)
         return wholes[id(value)]
 
     keywords = {name: map_argument(whole, value) for name, value in kwargs.items()}
