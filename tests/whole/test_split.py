@@ -110,6 +110,17 @@ def as_the_data_of_a_plain_one(x):
     return parameter * 1, y * 1, *torch.autograd.grad(y.square().sum(), x)
 
 
+def freed_and_restored(x):
+    y = x * 2
+    x.untyped_storage().resize_(0)
+    return x.set_(y / 2).add_(1), (y * 0).set_(WHOLE.clone())
+
+
+def as_the_out_of_a_product(x):
+    out = torch.empty_like(x[:, None])
+    return torch.matmul(x[:, None], WHOLE[1:], out=out), out
+
+
 def with_out(x):
     out = torch.empty_like(x)
     return torch.add(x, 1, out=out) is out, out, torch.sum(x, 0, out=torch.empty(4).double())
@@ -129,6 +140,8 @@ USES = [
     transformed,
     with_new_data,
     as_the_data_of_a_plain_one,
+    freed_and_restored,
+    as_the_out_of_a_product,
     with_out,
     lambda x: (x.tolist(), x[4, 1].item(), float(x.max()), bool((x > 2).any()), len(x), *x),
     lambda x: (x.to(torch.float16), x.long(), x.type(torch.int8), x.view(torch.int32), x.cpu()),

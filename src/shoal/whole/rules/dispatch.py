@@ -69,10 +69,22 @@ def _choose_handler(op: Operator, schema: Schema) -> Handler:
         return lambda args, kwargs: False
     if schema.is_view or schema.changes_shape:
         return remembering(partial(_run_view, op, schema))
+    if op is aten.copy_.default:
+        return partial(_copy, remembering(partial(_run_rule, op, schema, RULES["aten.copy"])))
     rule = rule_for(schema)
     if rule is None:
         return partial(_run_whole, op, schema)
     return remembering(partial(_run_rule, op, schema, rule))
+
+
+def _copy(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`matmul` cannot tell that it wrote to a view of its `out`, and copies that view to `out`."""
+    spans = [
+        (each.memory, each.dtype, each.storage_offset(), each.numel())
+        for each in args[:2]
+        if isinstance(each, Split) and each.is_contiguous()
+    ]
+    return args[0] if len(spans) == 2 and spans[0] == spans[1] else handler(args, kwargs)
 
 
 def _run_view(op: Operator, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -70,6 +70,9 @@ def change_shape(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dic
     name = schema_of(op).name
     if op is aten.resize_.default and list(args[0]) == list(tensor.shape):
         return tensor
+    if op is aten.set_.source_Tensor:  # As reversible networks restore an input that they freed.
+        tensor.data = args[0]
+        return tensor
     is_supported = name not in ("aten.set_", "aten.resize_", "aten.resize_as_")
     found = _find_placements(op, tensor, args, kwargs) if is_supported else None
     if not isinstance(found, Placement):
