@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from functools import partial
 from typing import NamedTuple
 
@@ -143,6 +144,46 @@ def indexed(x):
     return changed, x.index_select(1, index)
 
 
+def quantised(x):
+    x, scales, zeros = x.float(), torch.full(x.shape[1:], 0.25), torch.zeros(x.shape[1:]).int()
+    return (
+        torch.fake_quantize_per_tensor_affine(x, 0.25, 0, -4, 3),
+        torch.fake_quantize_per_tensor_affine(x, scales[0], zeros[0], -4, 3),
+        torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, -4, 3),
+    )
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sign()
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad = grad.clone()
+        grad[ctx.saved_tensors[0].abs() > 1] = 0
+        return grad
+
+
+class Reversible(torch.autograd.Function):
+    """Its backward works out its input again, and runs a backward of its own."""
+
+    @staticmethod
+    def forward(ctx, x, y, w):
+        x = x + (y @ w).tanh()
+        ctx.save_for_backward(x, y + x.sin(), w)
+        return x, y + x.sin()
+
+    @staticmethod
+    def backward(ctx, grad_x, grad_y):
+        x, y, w = (each.detach() for each in ctx.saved_tensors)
+        y, grad_x = y - x.sin(), grad_x + grad_y * x.cos()
+        with torch.enable_grad():
+            (y.requires_grad_() @ w.requires_grad_()).tanh().backward(grad_x)
+        return grad_x, grad_y + y.grad, w.grad
+
+
 ACTIVATIONS = """relu gelu silu elu mish softplus softshrink hardshrink hardtanh hardswish
 leaky_relu logsigmoid"""
 POOLS = "avg_pool max_pool adaptive_avg_pool"
@@ -179,6 +220,9 @@ CASES = {
     "padded images": Case("bchw", padded((1, 0, 1, 1)), "bc"),
     "shuffled": Case("b4hw", lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2).tanh(), 2)),
     "warped": Case("bchw bhw2", partial(F.grid_sample, align_corners=False), order=1),
+    "padded volumes": Case("bcdhw", padded((1, 0) * 3), "bc", 1),
+    "patches": Case("bchw", lambda x: F.fold(F.unfold(x, 2).tanh(), x.shape[2:], 2), order=1),
+    "shuffled channels": Case("b4hw", lambda x: F.channel_shuffle(x, 2), order=1),
     "convolution": Case("bchw oc22 o", F.conv2d),
     "group norm": Case("b4hw 4 4", lambda x, w, b: F.group_norm(x, 2, w, b)),
     # Opened models
@@ -187,6 +231,16 @@ CASES = {
     "layer norm": Case("btd d d", lambda x, w, b: F.layer_norm(x, w.shape, w, b), "bt"),
     "linear": Case("bi oi o", lambda x, w, b: (F.linear(x, w, b), F.linear(x, w)), "bi"),
     "batched products": Case("bik bkj", lambda x, y: torch.baddbmm(x @ y, x, y, beta=2), "bik"),
+    "distances": Case(
+        "bpd brd", partial(torch.cdist, compute_mode="use_mm_for_euclid_dist"), "b", 1
+    ),
+    "straight through": Case("bd", StraightThrough.apply, order=1),
+    "reversible": Case("bd bd dd", Reversible.apply, order=1),
+    "quantised": Case("bd!", quantised, order=0),
+    "binned": Case("b:v", lambda i: (torch.bucketize(i, torch.arange(2)), torch.isin(i, 1))),
+    "spectra": Case("btd", lambda x: (torch.fft.irfft(torch.fft.rfft(x)), torch.fft.fft2(x).real)),
+    "crossed": Case("b3 b3", torch.linalg.cross, order=1),
+    "range": Case("bd!", lambda x: x.aminmax(dim=1)),
     "vectors": Case("bk k b", lambda x, v, u: (x @ v) @ u, "bk"),
     "activations": Case("bd", each_of(ACTIVATIONS, module=F), "bd"),
     "more activations": Case(
@@ -353,6 +407,29 @@ def test_the_gradient_of_a_sum_over_rows_stays_split():
         return torch.autograd.grad(chosen.sum(), log_probs)[0].own_rows().shape
 
     assert on_threads(2, replica) == [(4, 3, 5), (3, 3, 5)]
+
+
+def test_a_remembered_choice_is_used_only_for_operands_like_those_it_was_made_for():
+    def fn(x, y):
+        forms = (x, y), (x.T, y), (x, y.T), (x, y[:1]), (x.float(), y), (x * 2, y * 2)
+        return [(a * b, torch.cat([b, a])[-2:], a.softmax(d)) for a, b in forms for d in (0, 1)]
+
+    inputs = [torch.randn(4, 4, dtype=torch.float64) for _ in range(2)]
+    for division in (0, (3, 1)), (1, (3, 1)), (0, (0, 4)), None:
+        check(fn, inputs, [(0, (3, 1)), division], 0)
+
+
+def test_an_operator_that_has_run_before_makes_few_python_calls():
+    def replica(communicator):
+        x, calls = split(torch.ones(4, 3), communicator, (4,)), []
+        for _ in range(2):
+            calls.clear()
+            sys.setprofile(lambda frame, event, _: calls.append(event))
+            (x.T * 2).softmax(0)
+            sys.setprofile(None)
+        return calls.count("call")
+
+    assert on_threads(1, replica)[0] < 3 * 20
 
 
 def test_half_precision_losses_are_summed_without_overflow():

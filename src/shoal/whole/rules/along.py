@@ -131,9 +131,9 @@ RULES = {
         along_dim,
         """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
         topk cumsum cumprod cummax cummin logcumsumexp glu glu_backward
-        scatter scatter_add scatter_reduce slice_scatter""",
+        scatter scatter_add scatter_reduce slice_scatter _fft_r2c _fft_c2r _fft_c2c linalg_cross""",
     ),
-    **rules_for(reducing_dim, "kthvalue median mode"),
+    **rules_for(reducing_dim, "kthvalue median mode aminmax"),
     **rules_for(along(_dim, keeps_order=True), "sort"),
     **rules_for(along(_dim, whole="index"), "index_copy index_fill"),
     **rules_for(along(lambda call: call["dims"], keeps_order=True), "flip roll"),
@@ -142,7 +142,8 @@ RULES = {
         along(_padded),
         """constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
         reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward
-        replication_pad2d_backward""",
+        replication_pad2d_backward reflection_pad3d replication_pad3d reflection_pad3d_backward
+        replication_pad3d_backward""",
     ),
     **rules_for(gather, "gather"),
     **rules_for(cat, "cat"),

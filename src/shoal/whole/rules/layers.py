@@ -79,6 +79,20 @@ def convolution(call: Call) -> Any:
     return _with_weights(call, 0, _channels_last(call))
 
 
+def fold(call: Call) -> Any:
+    require(call.lead.ndim == 3)
+    return _by_rows(call, 0)
+
+
+def distances(call: Call) -> Any:
+    """From each row of `x1` to each row of `x2`, in batches of one shape."""
+    axis, last = call.lead.axis, call.lead.ndim - 1
+    require(axis < last and call["x1"].shape[:-2] == call["x2"].shape[:-2])
+    if axis < last - 1:
+        return Local(call, lambda *_: axis, axis)
+    return Local(call, by_name({call.lead_name: axis}), axis + (call.lead_name == "x2"))
+
+
 def layer_norm(call: Call) -> Any:
     require(call.lead.axis < call["input"].ndim - len(call["normalized_shape"]))
     return _with_weights(call, call.lead.axis)
@@ -129,7 +143,7 @@ RULES = {
             upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d
             _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d"""
         )
-        + " pixel_shuffle pixel_unshuffle",
+        + " pixel_shuffle pixel_unshuffle im2col channel_shuffle",
     ),
     **rules_for(
         spatial(3),
@@ -139,6 +153,8 @@ RULES = {
         ),
     ),
     **rules_for(convolution, _with_backward("convolution")),
+    **rules_for(fold, "col2im"),
+    **rules_for(distances, "_euclidean_dist"),
     **rules_for(layer_norm, _with_backward("native_layer_norm")),
     **rules_for(group_norm, _with_backward("native_group_norm")),
     **rules_for(embedding, "embedding"),

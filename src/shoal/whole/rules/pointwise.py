@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.whole.rules.call import Call, Cuts, Local, require, rules_for
+from shoal.whole.rules.call import Call, Cuts, Local, by_name, require, rules_for
 from shoal.whole.rules.storage import Storage, dense_strides, order_of
 
 
@@ -21,6 +21,15 @@ def pointwise(call: Call) -> Any:
         require(inputs and torch.broadcast_shapes(*inputs) == call.lead.shape)
     cuts, axis = broadcasting(call)
     return Local(call, cuts, axis, call.kept_order(), takes_empty=True)
+
+
+def with_tables(call: Call) -> Any:
+    """The first operand is looked up in the others, or scaled by them along an `axis`."""
+    name, lead = call.schema.arguments[0], call.lead
+    require(
+        call.lead_name == name and (call["axis"] is None or call["axis"] % lead.ndim != lead.axis)
+    )
+    return Local(call, by_name({name: lead.axis}), lead.axis)
 
 
 def log_sigmoid(call: Call) -> Any:
@@ -113,6 +122,12 @@ RULES = {
         hardswish_backward hardsigmoid_backward hardtanh_backward elu_backward leaky_relu_backward
         softplus_backward softshrink_backward hardshrink_backward mish_backward gelu leaky_relu
         _prelu_kernel _prelu_kernel_backward native_dropout_backward log_sigmoid_backward""",
+    ),
+    **rules_for(
+        with_tables,
+        """bucketize isin fake_quantize_per_tensor_affine_cachemask
+        _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+        fake_quantize_per_channel_affine_cachemask""",
     ),
     **rules_for(log_sigmoid, "log_sigmoid_forward"),
     **rules_for(convert, "_to_copy empty_like zeros_like ones_like full_like"),
