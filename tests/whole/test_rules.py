@@ -417,6 +417,7 @@ def test_a_remembered_choice_is_used_only_for_operands_like_those_it_was_made_fo
     inputs = [torch.randn(4, 4, dtype=torch.float64) for _ in range(2)]
     for division in (0, (3, 1)), (1, (3, 1)), (0, (0, 4)), None:
         check(fn, inputs, [(0, (3, 1)), division], 0)
+    check(lambda x: (x * 0, (x * inputs[1].to_sparse()).to_dense()), inputs[:1], [(0, (3, 1))], 0)
 
 
 def test_an_operator_that_has_run_before_makes_few_python_calls():

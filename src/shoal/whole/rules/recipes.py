@@ -55,7 +55,7 @@ def _describe(values: Iterable[Any]) -> Hashable:
             found.append(_describe(value))
         elif isinstance(value, Tensor):
             is_strided = value.layout is torch.strided
-            found.append(is_strided and (value.shape, value.stride(), value.dtype))
+            found.append((value.shape, value.stride(), value.dtype) if is_strided else value.layout)
         else:
             found.append(value)
     return tuple(found)
