@@ -1,5 +1,6 @@
 """The private parts of torch's dispatcher that a tensor subclass needs. See also `compat.py`."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial, wraps
@@ -21,6 +22,7 @@ has_memory: Callable[[Tensor], bool] = torch._C._has_storage
 
 _make_wrapper: Any = Tensor._make_wrapper_subclass
 _functorch: Any = torch._C._functorch
+_INTERCEPTING = threading.Lock()
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNEL = torch._C.DispatchKey.CPU
 
@@ -95,14 +97,18 @@ def make_wrapper(
     return wrapper
 
 
-@cache
-def before_taking_memory(kind: type, make_plain: Callable[[Any], Tensor]) -> object:
+def before_taking_memory(kind: type, make_plain: Callable[[Any], Tensor]) -> None:
     """From now on, what would take over the memory of a `kind` of wrapper gets `make_plain`'s.
 
     No operator tells the wrapper of these. `Subclass(x)` and `_make_subclass` would raise,
     `Parameter(x)` would be another wrapper, and `plain.data = x` would leave a null address.
     """
+    with _INTERCEPTING:  # Torch refuses a second kernel.
+        _intercept(kind, make_plain)
 
+
+@cache
+def _intercept(kind: type, make_plain: Callable[[Any], Tensor]) -> object:
     def convert(value: Any) -> Any:
         return make_plain(value) if type(value) is kind else value
 

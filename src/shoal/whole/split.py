@@ -93,7 +93,7 @@ class SplitTensor(Split):
 
     def _plain_view(self) -> Tensor:
         """Unlike `as_whole`, a view to autograd too, which so follows a write to either."""
-        self.memory.make_whole("a tensor subclass, or `.data =`")
+        self.memory.make_whole("a tensor subclass or `.data =`")
         self.memory.has_plain_aliases = True
         return self[...]
 
