@@ -167,7 +167,7 @@ def outside_vmap(method: F) -> F:
         if top is not None and top.key() == _functorch.TransformType.Vmap:
             level, add_axis = top.level(), _functorch._add_batch_dim
             stack, axis = _functorch._unwrap_batched(grad, level)
-            outside = temporarily_pop_interpreter_stack()
+            outside: Any = temporarily_pop_interpreter_stack()
         elif _functorch.is_legacy_batchedtensor(grad):  # Autograd has a `vmap` of its own.
             stacks = ((n, torch._remove_batch_dim(grad, n, 0, 0)) for n in range(63, 0, -1))
             level, stack = next(each for each in stacks if len(each[1]))  # Its innermost level.
