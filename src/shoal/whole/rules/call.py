@@ -235,7 +235,8 @@ def _part(
     tensor: Tensor, axis: int | None, sizes: Sizes, communicator: Communicator, reason: str
 ) -> Tensor:
     if isinstance(tensor, Split):
-        if tensor.axis == axis and tensor.sizes == sizes and tensor.communicator is communicator:
+        is_in_place = tensor.axis == axis and tensor.sizes == sizes
+        if is_in_place and tensor.communicator.group is communicator.group:
             return tensor.own_rows()
         tensor = tensor.for_reading(reason)
     elif axis is not None and compat.backward_id() != compat.NO_BACKWARD:
