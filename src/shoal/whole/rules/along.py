@@ -73,7 +73,7 @@ def cat(call: Call) -> Any:
     if axes_in(call["dim"], lead.ndim) != [lead.axis]:
         return along_dim(call)
     require(all(isinstance(each, Split) and each.axis == lead.axis for each in pieces))
-    require(all(each.communicator is call.communicator for each in pieces))
+    require(all(each.communicator.group is call.communicator.group for each in pieces))
     holders = [rank for each in pieces for rank, size in enumerate(each.sizes) if size]
     require(holders == sorted(holders))
     sizes = tuple(map(sum, zip(*(each.sizes for each in pieces), strict=True)))

@@ -10,6 +10,7 @@ from torch import Tensor
 from shoal.base import compat
 from shoal.base.compat_dispatch import Operator, Schema
 from shoal.whole.communicator import Communicator, Sizes
+from shoal.whole.rules.gradients import keep_gradient_split
 from shoal.whole.rules.operand import Split
 from shoal.whole.rules.recipes import Recipe
 from shoal.whole.rules.storage import Order, Storage, order_of
@@ -128,7 +129,7 @@ class Call:
 
     def run(self, cuts: Cuts, /, **options: Any) -> Any:
         """The operator's own result on this replica's parts. `Local` has the options."""
-        return Local(self, cuts, self.lead.axis, **options).run(self)
+        return Local(self, cuts, None, **options).run(self)
 
     def split(self, result: Any, axis: int, order: Order = None) -> Any:
         """The split form of what `run` gave: a tensor, or several that have the same `axis`."""
@@ -136,13 +137,7 @@ class Call:
 
     def total(self, part: Tensor | None) -> Any:
         """The plain sum over replicas of a fresh tensor that `run` gave."""
-        if part is None:
-            return None
-        if not self.has_rows:
-            part.zero_()
-        # Strides can depend on a replica's share, and a plain tensor's must not.
-        part = part.contiguous()
-        return self.communicator.all_reduce(part, "sum", self.schema.name)
+        return None if part is None else _total(self.lead, part, self.schema.name)
 
     def kept_order(self) -> Order:
         """The result's order in memory, for an operator that follows its inputs' order."""
@@ -158,7 +153,8 @@ class Call:
 class Local(Recipe):
     """Run an operator on this replica's parts, with some arguments replaced by `changes`.
 
-    Its results are split along `axis`, and have that `order` in memory.
+    Its results are split along `axis`, and have that `order` in memory. Without an axis, its one
+    result is summed over replicas.
 
     Many kernels refuse empty tensors. So a replica without rows runs it on one row of zeros, to
     learn the results' shapes and dtypes, and that row is then dropped. `takes_empty` is for an
@@ -170,7 +166,7 @@ class Local(Recipe):
         self,
         call: Call,
         cuts: Cuts,
-        axis: int,
+        axis: int | None,
         order: Order = None,
         /,
         *,
@@ -194,6 +190,9 @@ class Local(Recipe):
         values = [*args, *kwargs.values()]
         position, index = self._lead
         lead = values[position] if index is None else values[position][index]
+        if self._axis is None:
+            keep_gradient_split(lead)
+            return _total(lead, self._run(values, lead), self._schema.name)
         if not self._schema.written:
             return _split_like(lead, self._run(values, lead), self._axis, self._order)
         _begin_write(lead, self._schema)
@@ -252,3 +251,10 @@ def _split_like(lead: Split, result: Any, axis: int, order: Order) -> Any:
     order = order if order and len(order) == ndim else None
     storage = Storage(part, axis % ndim, sizes, communicator, order)
     return lead.of_storage(storage, lead.selected_from)
+
+
+def _total(lead: Split, part: Tensor, reason: str) -> Tensor:
+    if not lead.sizes[lead.communicator.rank]:
+        part.zero_()
+    # Strides can depend on a replica's share, and a plain tensor's must not.
+    return lead.communicator.all_reduce(part.contiguous(), "sum", reason)

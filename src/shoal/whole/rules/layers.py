@@ -21,7 +21,7 @@ def product(result: str, **factors: str) -> Rule:
         axes = {name: each.index(letter) for name, each in factors.items() if letter in each}
         if letter not in result:
             if not has_addend:
-                return call.total(call.run(by_name(axes)))
+                return Local(call, by_name(axes), None)
             require(lead.is_floating_point())  # For integers, `beta` is rounded.
             total = call.total(call.run(by_name(axes), self=lead.own_rows().new_zeros(()), beta=0))
             return total.add(call["self"], alpha=call["beta"]) if call["beta"] else total

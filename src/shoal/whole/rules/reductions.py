@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from shoal.whole.rules.along import axes_in, reducing_dim
-from shoal.whole.rules.call import Call, Rule, require, rules_for
+from shoal.whole.rules.call import Call, Local, Rule, require, rules_for
 from shoal.whole.rules.gradients import keep_gradient_split
 from shoal.whole.rules.pointwise import pointwise
 
-# Given the call and the axes to reduce, the plain result. It may keep those axes or not.
+# Given the call and the axes to reduce, a `Local` or the plain result, with those axes or not.
 Across = Callable[[Call, list[int]], Any]
 
 
@@ -29,6 +29,8 @@ def reduction(across: Across) -> Rule:
         kept = [1 if axis in dims else length for axis, length in enumerate(lead.shape)]
         shape = kept if call["keepdim"] else [n for i, n in enumerate(kept) if i not in dims]
         result = across(call, dims)
+        if isinstance(result, Local):
+            return result
         keep_gradient_split(lead)
         if isinstance(result, Tensor):
             return result.reshape(shape)
@@ -57,7 +59,7 @@ def _count(call: Call, dims: list[int]) -> int:
 def _sum(call: Call, dims: list[int]) -> Any:
     dtype = call["dtype"] or call.lead.dtype
     if _wide(dtype) == dtype:
-        return call.total(_own_result(call))
+        return Local(call, lambda *_: call.lead.axis, None)
     return call.total(_own_result(call, dtype=_wide(dtype))).to(dtype)
 
 
