@@ -228,6 +228,15 @@ class Averaging(nn.Linear):
         return super().forward(x)
 
 
+class Centring(nn.Linear):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+def with_a_false_claim():
+    train("plain", build=lambda: shoal.distribute(Centring(6, 4), row_wise=Centring))
+
+
 def by_shares(*args, **options):
     return partial(train, "shares", *args, **options)
 
@@ -238,6 +247,7 @@ WRONG = {
     "so the loss is a sum": by_shares(lambda m, x, y: bfloat16_loss(m, x, y) * len(x)),
     "couples rows": by_shares(contrastive_loss, Chancy, Augmented),
     "BatchNorm sees only": by_shares(algorithm=shoal.SynchronousSGD(global_batch_norm=False)),
+    "`row_wise` names Centring": with_a_false_claim,
     "the same rows": with_unsharded_data,
     "never given to Shoal": with_a_forgotten_head,
     "the learning rate is 0.03": by_shares(rate=lambda: 0.01 * size()),

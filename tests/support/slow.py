@@ -44,7 +44,6 @@ SLOW = (
     "whole/test_checkpoints.py::test_a_resume_*",
     "whole/test_loops.py::test_across_hosts",
     "whole/test_loops.py::test_on_gloo",
-    "whole/test_trials.py::test_coupling_is_found_*",
     "whole/test_trials.py::test_the_result_is_*",
 )
 

@@ -131,3 +131,10 @@ def check_all(replicas, cases, afterwards=None, **options):
 
     failures = max(run(replicas, job, **options), key=len)
     assert not failures, "\n".join(failures)
+
+
+def verdict(strategy, model, *args, **options):
+    """What `explain` says of the model itself, after one call."""
+    with warnings.catch_warnings(action="ignore"):
+        strategy.distribute(model, **options)(*args)
+    return strategy.explain(model).splitlines()[1].partition("): ")[2]

@@ -15,7 +15,17 @@ from torch.utils.checkpoint import checkpoint
 import shoal
 from shoal import MismatchError, ShoalError
 from tests.support.harness import assert_all_raised, attempt, outcomes, run
-from tests.support.whole import ROWS, Case, batch, check, check_all, mlp, plain_loss, seed
+from tests.support.whole import (
+    ROWS,
+    Case,
+    Multiplications,
+    batch,
+    check,
+    check_all,
+    mlp,
+    plain_loss,
+    seed,
+)
 
 
 def step(model, optimizer, loss=plain_loss):
@@ -414,11 +424,48 @@ def test_explain_names_what_is_divided_and_what_is_opened():
         return strategy.explain(model).splitlines()
 
     assert run(2, job)[0] == [
-        "100% of the work is divided among 2 replicas.",
+        "100% of the work is divided among 2 replicas. "
+        "This one does 55% of one process's multiply-adds.",
         "  the model (WithLoss): opened, because it reduces its rows to one number, such as a loss",
         "  `body` (Sequential): divided along axis 0",
         "Nothing large was gathered.",
     ]
+
+
+class HalfWhole(nn.Sequential):
+    """Most of its products have no parameters, and run on every replica."""
+
+    def forward(self, x):
+        out = super().forward(x)
+        spread = out.sort(0).values
+        return spread @ (spread.T @ spread)
+
+
+def test_explain_s_figure_is_what_a_counter_finds():
+    def job(strategy):
+        models, counts = [HalfWhole(nn.Linear(6, 9)) for _ in range(2)], []
+        warnings.simplefilter("ignore")
+        strategy.distribute(models[1])
+        for model in models:
+            with Multiplications() as work:
+                model(batch()[0])
+            counts.append(work.count)
+        assert counts[1] > 0.8 * counts[0]
+        assert f"does {counts[1] / counts[0]:.0%} of one" in strategy.explain(models[1])
+
+    run(2, job)
+
+
+def test_what_is_gathered_is_charged_to_the_model_that_gave_it():
+    def job(strategy):
+        maker, critic = strategy.distribute(wide()), strategy.distribute(nn.Linear(4000, 1))
+        critic(fake := maker(batch()[0]))
+        fake.detach().numpy()
+        return strategy.explain(maker), strategy.explain(critic)
+
+    of_maker, of_critic = run(2, job)[0]
+    assert "numpy(): 171.9 KiB" in of_maker
+    assert "Nothing large was gathered." in of_critic
 
 
 def test_a_step_s_tensors_are_freed_without_the_garbage_collector():

@@ -1,6 +1,7 @@
 """Modules that look row-wise and are not, or that are and do not look it."""
 
 import itertools
+import math
 import random
 import sys
 import warnings
@@ -15,10 +16,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
-from shoal import ShoalError
-from shoal.whole import planner
-from tests.support.harness import assert_all_raised, attempt
-from tests.support.whole import ROWS, Case, batch, check_all, mlp, plain_loss
+from tests.support.harness import run
+from tests.support.whole import ROWS, Case, batch, check_all, mlp, plain_loss, verdict
 
 
 class Around(nn.Module):
@@ -87,6 +86,46 @@ class Centred(Reversed):
     backward = staticmethod(lambda ctx, grad: grad - grad.mean(0))
 
 
+class Injected(torch.autograd.Function):
+    """Passes its first argument on, and makes its second a part of the loss."""
+
+    forward = staticmethod(lambda ctx, x, loss: x.clone())
+    backward = staticmethod(lambda ctx, grad: (grad, grad.new_ones(())))
+
+
+class Remembering(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, memory):
+        ctx.memory = memory
+        return x + memory
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.memory += grad.square().sum(0)
+        return grad, None
+
+
+class Unwinding(torch.autograd.Function):
+    """A reversible block: it rebuilds its input, and calls `backward` from its own."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        a, b = x.chunk(2, 1)
+        ctx.layer, ctx.b = layer, b
+        return torch.cat([a + layer(b), b], 1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        da, db = grad.chunk(2, 1)
+        with torch.enable_grad():
+            ctx.layer(b := ctx.b.detach().requires_grad_()).backward(da)
+        return torch.cat([da, db + b.grad], 1), None
+
+
+def checkpointed(fn):
+    return lambda _, out: checkpoint(fn, out, use_reentrant=True)
+
+
 def switched_on_later(model, step):
     model.is_centring = step >= 2
     return plain_loss(model)
@@ -126,7 +165,7 @@ COUPLED = {
         ),
         gate=zero,
         share=None,
-    ),
+    )._replace(warning="works along its rows"),
     "in the gradient only": around(lambda _, out: out + out.mean(0) - out.mean(0).detach()),
     "capacity": around(up_to_capacity),
     "position": around(lambda _, out: out * (torch.arange(len(out)) < 6)[:, None]),
@@ -162,6 +201,16 @@ COUPLED = {
     "hook inside": around(hooked_inside),
     "a backward that is not linear": around(lambda _, out: Clamped.apply(out)),
     "a backward that mixes rows": around(lambda _, out: Centred.apply(out)),
+    "a clamp in a checkpoint": around(checkpointed(Clamped.apply)),
+    "an injected loss": around(
+        checkpointed(lambda out: Injected.apply(out, out.mean(0).square().sum()))
+    ),
+    "a backward that remembers": around(
+        lambda self, out: Remembering.apply(out, self.memory), memory=lambda: torch.zeros(4)
+    ),
+    "a reversible block": around(
+        lambda self, out: Unwinding.apply(out, self.layer), share=1.1, layer=lambda: nn.Linear(2, 2)
+    ),
     "outside tensor": around(
         lambda self, out: out + vars(self).get("offset", 0), with_an_outside_tensor
     ),
@@ -457,40 +506,64 @@ def test_the_result_is_one_process_s_and_the_layers_are_divided(kind, replicas):
     check_all(replicas, KINDS[kind])
 
 
-def test_coupling_is_found_in_modules_too_costly_to_try_at_full_size():
-    def as_if_costly(case):
-        def build():
-            planner._CHEAP_ELEMENTS = 0
-            return case.build()
-
-        return case._replace(build=build)
-
-    check_all(2, {name: as_if_costly(case) for name, case in COUPLED.items()})
+def centred_if(condition):
+    return around(lambda _, out: out - out.mean(0) if condition(out) else out)
 
 
-def test_python_that_acts_otherwise_on_more_rows_is_found_at_full_size():
-    check_all(2, {"large": around(lambda _, out: out - out.mean(0) if len(out) > 8 else out)})
+def on_lengths(model, step):
+    return model(torch.randn(ROWS, 3 + 2 * step, 6)).square().mean()
 
 
-def test_coupling_that_nothing_announces_is_found_by_a_later_trial():
-    def loss(model, step):
-        sys.is_centring = step >= 16  # No plan rests on a library's variables.
+BY_LENGTH = {
+    "over the share": centred_if(lambda out: len(out) > 8),
+    "only the share": centred_if(lambda out: 4 < out.shape[0] < 8),
+    "a fraction": centred_if(lambda out: int(0.1 * out.size(0))),
+    "elements": centred_if(lambda out: out.numel() >= 40),
+    "odd": centred_if(lambda out: len(out) % 2 and len(out) > 1),
+    "in a table": centred_if(lambda out: {ROWS: True}.get(len(out))),
+    "a logarithm": centred_if(lambda out: math.log2(len(out)) > 3),
+    "a quotient": around(lambda _, out: out * (1 + len(out) // 8)),
+    "a least": around(lambda _, out: out / max(len(out), 5)),
+    "another axis": centred_if(lambda out: out.shape[1] > 6)._replace(loss=on_lengths),
+    "a short batch": centred_if(lambda out: len(out) == 7)._replace(
+        loss=lambda model, step: plain_loss(model, rows=(ROWS, ROWS, 7, ROWS)[step]), share=1.1
+    ),
+}
+
+
+def test_python_that_goes_by_a_length_is_followed():
+    def afterwards(strategy):
+        harmless = centred_if(lambda out: len(out) > 99 or out.shape != (out.numel() // 4, 4))
+        assert verdict(strategy, harmless.build(), batch()[0]) == "divided along axis 0"
+
+    check_all(2, BY_LENGTH, afterwards)
+
+
+def test_a_library_is_no_different_from_the_script():
+    def switched(model, step):
+        sys.is_centring = step >= 2
         return plain_loss(model)
 
-    case = around(lambda _, out: out - out.mean(0) if sys.is_centring else out, loss)
-    check_all(2, {"later": case._replace(steps=18, warning="a later trial shows")})
-
-
-def test_the_latest_tensor_may_be_kept_in_a_library():
-    def loss(model, step):
-        return plain_loss(model) + sys.latest.std()
-
-    check_all(2, {"latest": around(lambda _, out: setattr(sys, "latest", out) or out, loss)})
-
-
-def test_tensors_collected_in_a_library_are_an_error():
-    def job(strategy):
+    def collected(model, step):
         sys.collected = []
-        plain_loss(strategy.distribute(Around(lambda _, out: sys.collected.append(out) or out)))
+        return plain_loss(model) + torch.cat(sys.collected).std()
 
-    assert_all_raised(attempt(2, job), ShoalError, "keep them in an attribute")
+    cases = {
+        "switch": around(lambda _, out: out - out.mean(0) if sys.is_centring else out, switched),
+        "list": around(lambda _, out: sys.collected.append(out) or out, collected),
+        "latest": around(
+            lambda _, out: setattr(sys, "latest", out) or out,
+            lambda model, _: plain_loss(model) + sys.latest.std(),
+        ),
+    }
+    check_all(2, cases)
+
+
+def test_trust_does_not_depend_on_where_a_package_lies():
+    def job(strategy):
+        model = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+        for function in type(model).forward, nn.Linear.forward, F.multi_head_attention_forward:
+            function.__code__ = function.__code__.replace(co_filename="/anywhere/else.py")
+        return verdict(strategy, model, torch.randn(ROWS, 3, 6))
+
+    assert run(2, job)[0] == "divided along axis 0"

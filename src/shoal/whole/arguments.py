@@ -79,7 +79,7 @@ def describe_leaf(leaf: Any) -> Hashable:
     """What a plan may rest on in an argument, besides values. `OPAQUE` marks what cannot be cut."""
     kind = type(leaf)
     if kind is SplitTensor:
-        return leaf.shape, leaf.dtype, describe_attributes(leaf), leaf.axis, leaf.sizes
+        return leaf.shape, leaf.dtype, describe_attributes(leaf), leaf.split_axis, leaf.split_sizes
     if kind in _PLAIN_TENSORS and leaf.layout is torch.strided and not leaf.is_nested:
         return leaf.shape, leaf.dtype, describe_attributes(leaf)
     if issubclass(kind, _CONSTANTS):

@@ -75,7 +75,7 @@ def mean_over_replicas(local: Tensor, communicator: Communicator) -> Tensor:
 def _own_rows(tensor: Tensor, layout: Layout) -> Tensor:
     axis, sizes, communicator = layout
     if isinstance(tensor, SplitTensor):
-        if (tensor.axis, tensor.sizes) == (axis, sizes):
+        if (tensor.split_axis, tensor.split_sizes) == (axis, sizes):
             return tensor.own_rows()
         tensor = tensor.gather_whole("a change of axis")
     return communicator.own(tensor, axis, sizes)
@@ -148,7 +148,9 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: SplitTensor, reason: str | None) -> Tensor:
         if reason is not None:
             return tensor.gather_whole(reason)
-        return tensor.communicator.join_output(tensor.own_rows(), tensor.axis, tensor.sizes)
+        return tensor.communicator.join_output(
+            tensor.own_rows(), tensor.split_axis, tensor.split_sizes
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -238,11 +238,11 @@ class DividedModule:
             return result
 
         for original in {id(leaf): leaf for leaf in leaves if id(leaf) in stand_ins}.values():
-            if (split := stand_ins[id(original)]).memory.is_written:
+            if (split := stand_ins[id(original)]).split_memory.is_written:
                 original.copy_(boundary.as_plain(split, f"an argument that {self.name} changes"))
         assert self._form is not None
         for kept in self._form.newly_kept():  # The chief must be able to save the model alone.
-            kept.memory.make_whole("what the model keeps")
+            kept.split_memory.make_whole("what the model keeps")
         return result if plan.opens_children else _with_small_ones_gathered(result)
 
     def _split_rows(self, values: list[Any], leaves: list[Any]) -> dict[int, SplitTensor]:

@@ -52,7 +52,7 @@ def guess_axes(leaves: Sequence[Any], lead: Tensor, axis: int) -> Iterator[Axes]
         if leaf is lead:
             return [axis]
         fitting = [a for a, size in enumerate(getattr(leaf, "shape", ())) if size == rows]
-        preferred = leaf.axis if isinstance(leaf, SplitTensor) else axis
+        preferred = leaf.split_axis if isinstance(leaf, SplitTensor) else axis
         return [*sorted(fitting, key=lambda a: a != preferred), None]
 
     options = [choices(leaf) if isinstance(leaf, Tensor) else [None] for leaf in leaves]

@@ -87,7 +87,7 @@ class Planner:
             return Verdict(Plan(f"takes a {kind}, whose rows cannot be told apart"))
         if lead is None:
             return Verdict(_NO_ROWS)
-        first = lead.axis if isinstance(lead, SplitTensor) else batch_dim or 0
+        first = lead.split_axis if isinstance(lead, SplitTensor) else batch_dim or 0
         key = form, *(_outline(leaf, lead) for leaf in leaves)
         fitting = (
             each
@@ -119,8 +119,8 @@ class Planner:
         return Verdict(objection) if objection else verdict
 
     def sizes(self, lead: Tensor, axis: int) -> tuple[int, ...]:
-        if isinstance(lead, SplitTensor) and lead.axis == axis:
-            return lead.sizes
+        if isinstance(lead, SplitTensor) and lead.split_axis == axis:
+            return lead.split_sizes
         return share_sizes(lead.shape[axis], self._context.communicator.size)
 
     def _may_try(self) -> bool:
@@ -224,11 +224,19 @@ class Planner:
         rank, following = communicator.rank, (communicator.rank + 1) % communicator.size
         source, rows = leaf, [sum(sizes[:rank]), sum(sizes[:following])]
         with torch.inference_mode(False):
-            if isinstance(leaf, SplitTensor) and (leaf.axis, leaf.sizes) == (axis, sizes):
-                own, ones = leaf.own_rows().narrow(leaf.axis, 0, 1), (1,) * len(sizes)
-                source, rows = communicator.join(own, leaf.axis, ones, "a trial"), [rank, following]
+            if isinstance(leaf, SplitTensor) and (leaf.split_axis, leaf.split_sizes) == (
+                axis,
+                sizes,
+            ):
+                own, ones = leaf.own_rows().narrow(leaf.split_axis, 0, 1), (1,) * len(sizes)
+                source, rows = (
+                    communicator.join(own, leaf.split_axis, ones, "a trial"),
+                    [rank, following],
+                )
             elif isinstance(leaf, SplitTensor):
-                source = communicator.join(leaf.own_rows(), leaf.axis, leaf.sizes, "a trial")
+                source = communicator.join(
+                    leaf.own_rows(), leaf.split_axis, leaf.split_sizes, "a trial"
+                )
             picked = source.detach()
             if axis is not None:
                 picked = picked.index_select(axis, torch.tensor(rows, device=leaf.device))
@@ -269,7 +277,7 @@ def _outline(leaf: Any, lead: Tensor) -> Hashable:
     """What a plan rests on: not a shape, but which of its axes are as long as the lead's."""
     if not isinstance(leaf, Tensor):
         return describe_leaf(leaf)
-    axis = leaf.axis if isinstance(leaf, SplitTensor) else None
-    sizes = [*lead.shape[:2], lead.shape[lead.axis if isinstance(lead, SplitTensor) else 0]]
+    axis = leaf.split_axis if isinstance(leaf, SplitTensor) else None
+    sizes = [*lead.shape[:2], lead.shape[lead.split_axis if isinstance(lead, SplitTensor) else 0]]
     matches = [] if leaf is lead else [size == n for size in leaf.shape for n in sizes]
     return leaf.ndim, leaf.dtype, leaf.requires_grad, describe_attributes(leaf), axis, *matches

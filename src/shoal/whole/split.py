@@ -93,8 +93,8 @@ class SplitTensor(Split):
 
     def _plain_view(self) -> Tensor:
         """Unlike `as_whole`, a view to autograd too, which so follows a write to either."""
-        self.memory.make_whole("a tensor subclass or `.data =`")
-        self.memory.has_plain_aliases = True
+        self.split_memory.make_whole("a tensor subclass or `.data =`")
+        self.split_memory.has_plain_aliases = True
         return self[...]
 
     def _exported(self, reason: str) -> Tensor:
@@ -113,10 +113,12 @@ class SplitTensor(Split):
     @data.setter
     def data(self, value: Tensor) -> None:
         if not isinstance(value, Split):
-            if value.ndim <= self.axis or value.shape[self.axis] != sum(self.sizes):
+            if value.ndim <= self.split_axis or value.shape[self.split_axis] != sum(
+                self.split_sizes
+            ):
                 raise ShoalError(
                     f"A tensor of shape {tuple(self.shape)} that is split among replicas cannot "
                     f"take `.data` of shape {tuple(value.shape)}. Use the new tensor in its place."
                 )
-            value = self.of_whole(value, self.axis, self.sizes, self.communicator)
+            value = self.of_whole(value, self.split_axis, self.split_sizes, self.communicator)
         self.become(value)

@@ -30,16 +30,16 @@ def along(
     def rule(call: Call) -> Any:
         lead = call.lead
         dims = axes_in(find_dims(call), lead.ndim)
-        require(lead.axis not in dims and call.lead_name != whole)
+        require(lead.split_axis not in dims and call.lead_name != whole)
 
         def cuts(name: str, tensor: Tensor) -> int | None:
             if name == whole or not tensor.ndim or tensor.shape == (0,):  # `cat` skips the last.
                 return None
             require(tensor.ndim == lead.ndim)
-            return lead.axis
+            return lead.split_axis
 
         dropped = dims if reduces and not call["keepdim"] else []
-        axis = lead.axis - sum(dim < lead.axis for dim in dropped)
+        axis = lead.split_axis - sum(dim < lead.split_axis for dim in dropped)
         return Local(call, cuts, axis, call.kept_order() if keeps_order else None)
 
     return rule
@@ -61,8 +61,8 @@ def _padded(call: Call) -> range:
 
 def gather(call: Call) -> Any:
     """With a plain table, the index may be split along `dim` too."""
-    if call.lead_name == "index" and axes_in(call["dim"], call.lead.ndim) == [call.lead.axis]:
-        return Local(call, by_name({"index": call.lead.axis}), call.lead.axis)
+    if call.lead_name == "index" and axes_in(call["dim"], call.lead.ndim) == [call.lead.split_axis]:
+        return Local(call, by_name({"index": call.lead.split_axis}), call.lead.split_axis)
     require(not call["sparse_grad"])
     return along_dim(call)
 
@@ -70,25 +70,25 @@ def gather(call: Call) -> Any:
 def cat(call: Call) -> Any:
     """Along the split axis it can join what `chunk` cut, as replicas' rows then stay in order."""
     lead, pieces = call.lead, call["tensors"]
-    if axes_in(call["dim"], lead.ndim) != [lead.axis]:
+    if axes_in(call["dim"], lead.ndim) != [lead.split_axis]:
         return along_dim(call)
-    require(all(isinstance(each, Split) and each.axis == lead.axis for each in pieces))
+    require(all(isinstance(each, Split) and each.split_axis == lead.split_axis for each in pieces))
     require(all(each.communicator.group is call.communicator.group for each in pieces))
-    holders = [rank for each in pieces for rank, size in enumerate(each.sizes) if size]
+    holders = [rank for each in pieces for rank, size in enumerate(each.split_sizes) if size]
     require(holders == sorted(holders))
-    sizes = tuple(map(sum, zip(*(each.sizes for each in pieces), strict=True)))
-    part = torch.cat([each.own_rows() for each in pieces], lead.axis)
-    return lead.of_storage(Storage(part, lead.axis, sizes, call.communicator))
+    sizes = tuple(map(sum, zip(*(each.split_sizes for each in pieces), strict=True)))
+    part = torch.cat([each.own_rows() for each in pieces], lead.split_axis)
+    return lead.of_storage(Storage(part, lead.split_axis, sizes, call.communicator))
 
 
 def stack(call: Call) -> Any:
-    axis = call.lead.axis
+    axis = call.lead.split_axis
     (dim,) = axes_in(call["dim"], call.lead.ndim + 1)
     return Local(call, lambda *_: axis, axis + (dim <= axis))
 
 
 def repeat(call: Call) -> Any:
-    axis = call.lead.axis - call.lead.ndim
+    axis = call.lead.split_axis - call.lead.ndim
     require(len(call["repeats"]) >= call.lead.ndim and call["repeats"][axis] == 1)
     return Local(call, lambda *_: axis, axis)
 
@@ -97,31 +97,36 @@ def slice_backward(call: Call) -> Any:
     """The gradient of `select` or `slice`, which has the shape `input_sizes`."""
     lead, shape = call.lead, call["input_sizes"]
     (dim,) = axes_in(call["dim"], len(shape))
-    axis = lead.axis + (len(shape) > lead.ndim and dim <= lead.axis)
+    axis = lead.split_axis + (len(shape) > lead.ndim and dim <= lead.split_axis)
     if axis == dim and shape[axis] != sum(call.sizes):
         return _pad_rows(call)
     changes: dict[str, Any] = {"input_sizes": call.own_shape(shape, axis)}
     if axis == dim:  # The slice has every row.
         changes |= {"start": 0, "end": call.own_length}
-    return Local(call, lambda *_: lead.axis, axis, **changes)
+    return Local(call, lambda *_: lead.split_axis, axis, **changes)
 
 
 def _pad_rows(call: Call) -> Any:
     """The gradient of a slice that has only some of the rows."""
     lead, source, rank = call.lead, call.lead.selected_from, call.communicator.rank
-    if source is None or (source.shape, source.axis) != (tuple(call["input_sizes"]), lead.axis):
+    if source is None or (source.shape, source.axis) != (
+        tuple(call["input_sizes"]),
+        lead.split_axis,
+    ):
         raise Declined
     start, stop, step = slice(call["start"], call["end"], call["step"]).indices(sum(source.sizes))
     require(step == 1 and sizes_within(source.sizes, start, stop) == call.sizes)
     before = sizes_within(source.sizes, 0, start)[rank]
     after = source.sizes[rank] - before - call.sizes[rank]
-    widths = [0, 0] * (lead.ndim - 1 - lead.axis) + [before, after]
+    widths = [0, 0] * (lead.ndim - 1 - lead.split_axis) + [before, after]
     part = torch.constant_pad_nd(lead.own_rows(), widths)
-    return lead.of_storage(Storage(part, lead.axis, source.sizes, call.communicator), source.source)
+    return lead.of_storage(
+        Storage(part, lead.split_axis, source.sizes, call.communicator), source.source
+    )
 
 
 def unfold_backward(call: Call) -> Any:
-    axis, shape = call.lead.axis, call["input_sizes"]
+    axis, shape = call.lead.split_axis, call["input_sizes"]
     require(axis < len(shape) and axes_in(call["dim"], len(shape)) != [axis])
     return Local(call, lambda *_: axis, axis, input_sizes=call.own_shape(shape, axis))
 

@@ -85,15 +85,17 @@ class Call:
             self.lead_name, self.lead_index = schema.written[0], None
             self.lead = given[self.lead_name]
             require(len(schema.written) == 1 and isinstance(self.lead, Split))
-            require(self.lead.memory.whole is None)
+            require(self.lead.split_memory.whole is None)
             _begin_write(self.lead, schema)
         self.follow(self.lead)
 
     def follow(self, lead: Tensor | None) -> None:
         """Make another operand the lead."""
-        if not isinstance(lead, Split) or sum(lead.sizes) < 2:  # A lone row could be broadcast.
+        if (
+            not isinstance(lead, Split) or sum(lead.split_sizes) < 2
+        ):  # A lone row could be broadcast.
             raise Declined
-        self.lead, self.sizes, self.communicator = lead, lead.sizes, lead.communicator
+        self.lead, self.sizes, self.communicator = lead, lead.split_sizes, lead.communicator
 
     def __getitem__(self, name: str) -> Any:
         return self.given[name] if name in self.given else self.schema.defaults.get(name)
@@ -204,7 +206,7 @@ class Local(Recipe):
         return self._run([*call.given.values()], call.lead)
 
     def _run(self, values: list[Any], lead: Split) -> Any:
-        sizes, communicator, name = lead.sizes, lead.communicator, self._schema.name
+        sizes, communicator, name = lead.split_sizes, lead.communicator, self._schema.name
         part = self._fitted_part if self._keeps_strides or self._adds_row else _part
         for position, axis in self._axes:
             if isinstance(axis, list):
@@ -218,7 +220,7 @@ class Local(Recipe):
 
     def _fitted_part(self, tensor: Tensor, axis: int | None, *where: Any) -> Tensor:
         if self._keeps_strides and isinstance(tensor, Split):
-            tensor.memory.lay_out()
+            tensor.split_memory.lay_out()
         part = _part(tensor, axis, *where)
         if self._adds_row and axis is not None:
             return part.new_zeros(*part.shape[:axis], 1, *part.shape[axis + 1 :])
@@ -226,15 +228,15 @@ class Local(Recipe):
 
 
 def _begin_write(tensor: Split, schema: Schema) -> None:
-    tensor.memory.note_write(schema.name)
-    tensor.memory.lay_out()
+    tensor.split_memory.note_write(schema.name)
+    tensor.split_memory.lay_out()
 
 
 def _part(
     tensor: Tensor, axis: int | None, sizes: Sizes, communicator: Communicator, reason: str
 ) -> Tensor:
     if isinstance(tensor, Split):
-        is_in_place = tensor.axis == axis and tensor.sizes == sizes
+        is_in_place = tensor.split_axis == axis and tensor.split_sizes == sizes
         if is_in_place and tensor.communicator.group is communicator.group:
             return tensor.own_rows()
         tensor = tensor.for_reading(reason)
@@ -246,7 +248,7 @@ def _part(
 def _split_like(lead: Split, result: Any, axis: int, order: Order) -> Any:
     if not isinstance(result, Tensor):
         return result and type(result)(_split_like(lead, each, axis, order) for each in result)
-    sizes, communicator, ndim = lead.sizes, lead.communicator, result.ndim
+    sizes, communicator, ndim = lead.split_sizes, lead.communicator, result.ndim
     part = result if sizes[communicator.rank] else result.narrow(axis, 0, 0)
     order = order if order and len(order) == ndim else None
     storage = Storage(part, axis % ndim, sizes, communicator, order)
@@ -254,7 +256,7 @@ def _split_like(lead: Split, result: Any, axis: int, order: Order) -> Any:
 
 
 def _total(lead: Split, part: Tensor, reason: str) -> Tensor:
-    if not lead.sizes[lead.communicator.rank]:
+    if not lead.split_sizes[lead.communicator.rank]:
         part.zero_()
     # Strides can depend on a replica's share, and a plain tensor's must not.
     return lead.communicator.all_reduce(part.contiguous(), "sum", reason)

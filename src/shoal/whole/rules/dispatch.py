@@ -80,7 +80,7 @@ def _choose_handler(op: Operator, schema: Schema) -> Handler:
 def _copy(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`matmul` cannot tell that it wrote to a view of its `out`, and copies that view to `out`."""
     spans = [
-        (each.memory, each.dtype, each.storage_offset(), each.numel())
+        (each.split_memory, each.dtype, each.storage_offset(), each.numel())
         for each in args[:2]
         if isinstance(each, Split) and each.is_contiguous()
     ]
@@ -121,7 +121,7 @@ def _run_whole(
     wholes: dict[int, Tensor] = {}
     written = [t for t in tensors_among(map(given.get, schema.written)) if isinstance(t, Split)]
     for tensor in written:
-        tensor.memory.note_write(reason)
+        tensor.split_memory.note_write(reason)
         wholes[id(tensor)] = tensor.as_whole(reason)
 
     def whole(value: Any) -> Any:

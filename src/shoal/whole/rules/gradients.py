@@ -21,7 +21,7 @@ _Division = tuple[type[Split], int, Sizes, Communicator, Source | None]
 
 def keep_gradient_split(tensor: Split) -> None:
     if torch.is_grad_enabled() and tensor.grad_fn is not None:
-        where = tensor.axis, tensor.sizes, tensor.communicator
+        where = tensor.split_axis, tensor.split_sizes, tensor.communicator
         tensor.register_hook(partial(_divide, (type(tensor), *where, tensor.selected_from)))
 
 

@@ -48,7 +48,7 @@ def index_put(call: Call) -> Any:
         return target + call.total(added)
     changes = {"self": found.rows, "indices": found.indices, "values": values}
     result = call.op(**call.given | changes)
-    return call.split(result, target.axis, order_of(target))
+    return call.split(result, target.split_axis, order_of(target))
 
 
 def index_select(call: Call) -> Any:
@@ -71,7 +71,7 @@ def _as_indices(call: Call) -> Indices:
 
 
 def masked_select(call: Call) -> Any:
-    require(call.lead.axis == 0 and call.lead.ndim == max(each.ndim for each in call.tensors))
+    require(call.lead.split_axis == 0 and call.lead.ndim == max(each.ndim for each in call.tensors))
     axis = -call.lead.ndim
     result = call.op(*(_broadcast_part(call, each, axis, call.sizes) for each in call.tensors))
     return _split(call, result, 0, call.communicator.share_counts(len(result), call.schema.name))
@@ -80,7 +80,7 @@ def masked_select(call: Call) -> Any:
 def masked_scatter(call: Call) -> Any:
     target, source = call["self"], call["source"]
     call.follow(target if isinstance(target, Split) else call["mask"])
-    require(call.lead.axis == 0 and call.lead.shape == target.shape)
+    require(call.lead.split_axis == 0 and call.lead.shape == target.shape)
     require(torch.broadcast_shapes(call["mask"].shape, target.shape) == target.shape)
     rows = call.part(target, 0)
     mask = _broadcast_part(call, call["mask"], -target.ndim, call.sizes)
@@ -117,11 +117,11 @@ def _select(call: Call) -> Selection:
 
     if isinstance(tensor, Split):
         call.follow(tensor)
-        axis = tensor.axis
+        axis = tensor.split_axis
     elif _is_mask(call.lead):
-        axis = starts[used[0]] + call.lead.axis
+        axis = starts[used[0]] + call.lead.split_axis
     else:  # A plain table, looked up by split indices.
-        along = call.lead.axis - call.lead.ndim
+        along = call.lead.split_axis - call.lead.ndim
         own = _cut_indices(call, along, call.sizes)
         return Selection(tensor, own, along - len(after), call.sizes)
 

@@ -17,7 +17,7 @@ def product(result: str, **factors: str) -> Rule:
         require(all(call[name].ndim == len(letters) for name, letters in factors.items()))
         letters = factors.get(call.lead_name, result[-lead.ndim :])
         require(len(letters) == lead.ndim)
-        letter = letters[lead.axis]
+        letter = letters[lead.split_axis]
         axes = {name: each.index(letter) for name, each in factors.items() if letter in each}
         if letter not in result:
             if not has_addend:
@@ -38,7 +38,7 @@ _WEIGHTS = ("weight", "bias")
 
 def _by_rows(call: Call, axis: int, order: Order = None, **changes: Any) -> Local:
     """Every tensor but the weights is cut along `axis`."""
-    require(call.lead.axis == axis and call.lead_name not in _WEIGHTS)
+    require(call.lead.split_axis == axis and call.lead_name not in _WEIGHTS)
     cuts = by_name({name: axis for name in call.given if name not in _WEIGHTS})
     return Local(call, cuts, axis, order, keep_strides=True, **changes)
 
@@ -86,7 +86,7 @@ def fold(call: Call) -> Any:
 
 def distances(call: Call) -> Any:
     """From each row of `x1` to each row of `x2`, in batches of one shape."""
-    axis, last = call.lead.axis, call.lead.ndim - 1
+    axis, last = call.lead.split_axis, call.lead.ndim - 1
     require(axis < last and call["x1"].shape[:-2] == call["x2"].shape[:-2])
     if axis < last - 1:
         return Local(call, lambda *_: axis, axis)
@@ -94,8 +94,8 @@ def distances(call: Call) -> Any:
 
 
 def layer_norm(call: Call) -> Any:
-    require(call.lead.axis < call["input"].ndim - len(call["normalized_shape"]))
-    return _with_weights(call, call.lead.axis)
+    require(call.lead.split_axis < call["input"].ndim - len(call["normalized_shape"]))
+    return _with_weights(call, call.lead.split_axis)
 
 
 def group_norm(call: Call) -> Any:
@@ -103,17 +103,17 @@ def group_norm(call: Call) -> Any:
 
 
 def embedding(call: Call) -> Any:
-    return _by_rows(call, call.lead.axis)
+    return _by_rows(call, call.lead.split_axis)
 
 
 def embedding_backward(call: Call) -> Any:
-    require(call.lead.axis < call["indices"].ndim and not call["scale_grad_by_freq"])
-    return call.total(_by_rows(call, call.lead.axis).run(call))
+    require(call.lead.split_axis < call["indices"].ndim and not call["scale_grad_by_freq"])
+    return call.total(_by_rows(call, call.lead.split_axis).run(call))
 
 
 def attention(call: Call) -> Any:
     """The fused kernel for CPUs, and its backward. A mask may be shared by the batch."""
-    require(call.lead.axis == 0 and call.lead.ndim > 2 and not call["dropout_p"])
+    require(call.lead.split_axis == 0 and call.lead.ndim > 2 and not call["dropout_p"])
     ndim = call["query"].ndim
 
     def cuts(name: str, tensor: Tensor) -> int | None:

@@ -29,7 +29,7 @@ def elementwise_backward(call: Call) -> Any:
 def _nll_cuts(call: Call) -> tuple[Cuts, int, int]:
     """The cuts, and the split axis of the scores and of the targets, which lack the classes."""
     require(call["self"].ndim > 1 and call.lead_name != "weight")
-    axis = call.lead.axis
+    axis = call.lead.split_axis
     scores = axis if call.lead_name == "self" else axis + (axis > 0)
     require(scores != 1)
     targets = max(scores - 1, 0)

@@ -30,13 +30,20 @@ class Source(NamedTuple):
 class Split(Tensor):
     """Its shape, strides and offset are the whole tensor's, and so the same on every replica."""
 
-    # In slots, so that `vars(tensor)` has only the user's attributes.
-    __slots__ = ("axis", "communicator", "memory", "placement", "selected_from", "sizes")
+    # In slots, so that `vars(tensor)` has only the user's attributes, and named apart from those.
+    __slots__ = (
+        "communicator",
+        "placement",
+        "selected_from",
+        "split_axis",
+        "split_memory",
+        "split_sizes",
+    )
 
-    axis: int
-    sizes: Sizes
+    split_axis: int
+    split_sizes: Sizes
     communicator: Communicator
-    memory: Storage
+    split_memory: Storage
     placement: Placement
     selected_from: Source | None  # It is handed on to what is computed from this tensor.
 
@@ -51,8 +58,12 @@ class Split(Tensor):
         )
         shape, strides, offset = placement.window
         self: Self = make_wrapper(cls, shape, strides, offset, placement.dtype, part.device)
-        self.axis, self.sizes, self.communicator = placement.axis, placement.sizes, communicator
-        self.memory, self.placement, self.selected_from = memory, placement, source
+        self.split_axis, self.split_sizes, self.communicator = (
+            placement.axis,
+            placement.sizes,
+            communicator,
+        )
+        self.split_memory, self.placement, self.selected_from = memory, placement, source
         return self
 
     def make_view(self, placement: Placement) -> Self:
@@ -60,7 +71,7 @@ class Split(Tensor):
         if self.is_inference() != torch.is_inference_mode_enabled():  # A view is like its base.
             with torch.inference_mode(self.is_inference()):
                 return self.make_view(placement)
-        return self.of_storage(self.memory, self.selected_from, placement)
+        return self.of_storage(self.split_memory, self.selected_from, placement)
 
     def become(self, other: "Split") -> None:
         """Turn into an alias of `other`. Autograd does not see this."""
@@ -69,35 +80,39 @@ class Split(Tensor):
             setattr(self, field, getattr(other, field))
 
     def as_source(self) -> Source:
-        return Source(self.placement.window.shape, self.axis, self.sizes, self.selected_from)
+        return Source(
+            self.placement.window.shape, self.split_axis, self.split_sizes, self.selected_from
+        )
 
     @compat.uncompiled
     def own_rows(self) -> Tensor:
         """This replica's part, as it is now. Autograd does not see this."""
-        memory, placement = self.memory, self.placement
+        memory, placement = self.split_memory, self.placement
         if placement.own is None:
             return memory.part
         if memory.whole is None:
             return look_through(memory.part, placement.dtype, placement.own)
         whole = look_through(memory.whole, placement.dtype, placement.window)
-        return self.communicator.own(whole, self.axis, self.sizes)
+        return self.communicator.own(whole, self.split_axis, self.split_sizes)
 
     @compat.uncompiled
     def gather_whole(self, reason: str) -> Tensor:
         """A plain copy. Every replica calls this. Autograd does not see it."""
-        if self.memory.whole is not None:
+        if self.split_memory.whole is not None:
             return self.as_whole(reason).clone()
-        where = self.axis, self.sizes, order_of(self)
+        where = self.split_axis, self.split_sizes, order_of(self)
         return gather_in_order(self.own_rows(), *where, self.communicator, reason)
 
     @compat.uncompiled
     def as_whole(self, reason: str) -> Tensor:
         """A plain alias. Every replica calls this. Autograd does not see it."""
-        whole = self.memory.make_whole(reason)
+        whole = self.split_memory.make_whole(reason)
         with torch.inference_mode(self.is_inference()):
             alias = whole.new_empty(0).set_(whole)  # type: ignore[call-overload]
             return look_through(alias, self.dtype, self.placement.window).data
 
     def for_reading(self, reason: str) -> Tensor:
         """The plain tensor, as a copy or an alias, whichever is cheaper."""
-        return self.gather_whole(reason) if self.memory.whole is None else self.as_whole(reason)
+        return (
+            self.gather_whole(reason) if self.split_memory.whole is None else self.as_whole(reason)
+        )

@@ -11,7 +11,7 @@ from shoal.whole.rules.storage import Storage, dense_strides, order_of
 
 def broadcasting(call: Call) -> tuple[Cuts, int]:
     """How to cut operands that are lined up at their last axes, and the axis counted from there."""
-    axis = call.lead.axis - call.lead.ndim
+    axis = call.lead.split_axis - call.lead.ndim
     return lambda _, t: axis if t.ndim >= -axis and t.shape[axis] != 1 else None, axis
 
 
@@ -27,14 +27,15 @@ def with_tables(call: Call) -> Any:
     """The first operand is looked up in the others, or scaled by them along an `axis`."""
     name, lead = call.schema.arguments[0], call.lead
     require(
-        call.lead_name == name and (call["axis"] is None or call["axis"] % lead.ndim != lead.axis)
+        call.lead_name == name
+        and (call["axis"] is None or call["axis"] % lead.ndim != lead.split_axis)
     )
-    return Local(call, by_name({name: lead.axis}), lead.axis)
+    return Local(call, by_name({name: lead.split_axis}), lead.split_axis)
 
 
 def log_sigmoid(call: Call) -> Any:
     """Its second result is for the backward, and is empty on a GPU."""
-    axis, order = call.lead.axis, call.kept_order()
+    axis, order = call.lead.split_axis, call.kept_order()
     result, buffer = call.run(lambda *_: axis)
     return call.split(result, axis, order), call.split(buffer, axis) if buffer.numel() else buffer
 
@@ -66,7 +67,7 @@ def new(call: Call) -> Any:
         axes = axes if dense_strides(shape, order) == tuple(call["stride"]) else []
     if not axes or 0 in shape:
         return _new_plain(call)
-    axis = lead.axis if lead.axis in axes else axes[0]
+    axis = lead.split_axis if lead.split_axis in axes else axes[0]
     changes: dict[str, Any] = {"size": call.own_shape(shape, axis)}
     if "stride" in call.given:
         changes["stride"] = dense_strides(changes["size"], order)
@@ -92,15 +93,15 @@ def random(call: Call) -> Any:
     order = order_of(lead)
     strides = dense_strides(lead.shape, order)
     whole = torch.empty_strided(lead.shape, strides, dtype=lead.dtype, device=lead.device).fill_(1)
-    communicator.own(whole, lead.axis, lead.sizes).copy_(lead.own_rows())
+    communicator.own(whole, lead.split_axis, lead.split_sizes).copy_(lead.own_rows())
     drawn = call.op(**call.given | {call.lead_name: whole})
 
     def keep(result: Tensor) -> Tensor:
-        own = communicator.own(result, lead.axis, lead.sizes)
+        own = communicator.own(result, lead.split_axis, lead.split_sizes)
         if call.schema.written:
             lead.own_rows().copy_(own)
             return lead
-        where = lead.axis, lead.sizes, communicator, order_of(result)
+        where = lead.split_axis, lead.split_sizes, communicator, order_of(result)
         return lead.of_storage(Storage(own.clone(), *where))
 
     return keep(drawn) if isinstance(drawn, Tensor) else tuple(map(keep, drawn))
@@ -109,7 +110,7 @@ def random(call: Call) -> Any:
 def equal(call: Call) -> bool:
     if call["self"].shape != call["other"].shape:
         return False
-    axis = call.lead.axis
+    axis = call.lead.split_axis
     differs = not call.run(lambda *_: axis) and call.has_rows
     return not any(call.communicator.share_counts(differs, call.schema.name))
 

@@ -50,7 +50,7 @@ def _describe(values: Iterable[Any]) -> Hashable:
         if type(value) in _NUMBERS:  # The commonest, and `isinstance` is slow to rule out a tensor.
             found.append(value)
         elif isinstance(value, Split):
-            found += value.placement, value.memory.whole is None
+            found += value.placement, value.split_memory.whole is None
         elif isinstance(value, (list, tuple)):
             found.append(_describe(value))
         elif isinstance(value, Tensor):

@@ -24,7 +24,7 @@ def reduction(across: Across) -> Rule:
         require(call["dim"] != [] or call.schema.name not in ("aten.any", "aten.all"))
         dims = axes_in(call["dim"], lead.ndim)
         require(len(set(dims)) == len(dims))
-        if lead.axis not in dims:
+        if lead.split_axis not in dims:
             return reducing_dim(call)
         kept = [1 if axis in dims else length for axis, length in enumerate(lead.shape)]
         shape = kept if call["keepdim"] else [n for i, n in enumerate(kept) if i not in dims]
@@ -40,7 +40,7 @@ def reduction(across: Across) -> Rule:
 
 
 def _own_result(call: Call, **changes: Any) -> Any:
-    return call.run(lambda *_: call.lead.axis, **changes)
+    return call.run(lambda *_: call.lead.split_axis, **changes)
 
 
 def _stacked(call: Call, partial: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def _count(call: Call, dims: list[int]) -> int:
 def _sum(call: Call, dims: list[int]) -> Any:
     dtype = call["dtype"] or call.lead.dtype
     if _wide(dtype) == dtype:
-        return Local(call, lambda *_: call.lead.axis, None)
+        return Local(call, lambda *_: call.lead.split_axis, None)
     return call.total(_own_result(call, dtype=_wide(dtype))).to(dtype)
 
 
@@ -104,13 +104,13 @@ def _extreme(call: Call, dims: list[int]) -> Any:
     rows = (
         lead.own_rows()
         if call.has_rows
-        else lead.own_rows().new_zeros(call.own_shape(lead.shape, lead.axis))
+        else lead.own_rows().new_zeros(call.own_shape(lead.shape, lead.split_axis))
     )
     start = sum(call.sizes[: lead.communicator.rank])
     if call["dim"] is None:  # Positions count through the flattened tensor.
-        require(lead.axis == 0)
+        require(lead.split_axis == 0)
         rows, start = rows.flatten(), start * prod(lead.shape[1:])
-    values, positions = choose(rows, lead.axis)
+    values, positions = choose(rows, lead.split_axis)
     best, holders = choose(_stacked(call, values), 0)
     positions = _stacked(call, positions + start).gather(0, holders[None])
     return positions if "arg" in name else (best, positions)

@@ -27,13 +27,15 @@ class View(Recipe):
     def __init__(self, op: Operator, tensor: Split, found: Any) -> None:
         self._op, self._schema, self._found = op, schema_of(op), found
         is_slice = op is aten.slice.Tensor and isinstance(found, Placement)
-        self._selects_rows = is_slice and found.window.shape[tensor.axis] != sum(tensor.sizes)
+        self._selects_rows = is_slice and found.window.shape[tensor.split_axis] != sum(
+            tensor.split_sizes
+        )
 
     def apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensor, found = args[0], self._found
         if found is None:
             return self._op(tensor.as_whole(self._schema.name), *args[1:], **kwargs)
-        tensor.memory.lay_out()
+        tensor.split_memory.lay_out()
         if isinstance(found, list):
             return [_realise(tensor, each) for each in found]
         result = _realise(tensor, found)
@@ -46,7 +48,7 @@ class View(Recipe):
 
 
 def alias(tensor: Split) -> Tensor:
-    if tensor.memory.has_plain_aliases:
+    if tensor.split_memory.has_plain_aliases:
         return tensor.as_whole("aten.alias")
     return tensor.make_view(tensor.placement)
 
@@ -61,7 +63,7 @@ def view(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dict[str, A
     # Strides are our estimate of what one process would have, where this view may be possible.
     twin: Any = tensor.contiguous()
     copied = view(op, twin, args, kwargs).apply((twin, *args), kwargs)
-    tensor.memory.is_frozen = twin.memory.is_frozen = True
+    tensor.split_memory.is_frozen = twin.split_memory.is_frozen = True
     return copied
 
 

@@ -69,8 +69,7 @@ def sample(tensor: Tensor) -> Tensor:
 def is_close(one: Any, other: Any, tolerance: float) -> bool:
     if not isinstance(one, Tensor) or one.shape != other.shape:
         return False
-    if tolerance != EXACTLY:
-        one, other = sample(one), sample(other)
+    one, other = map(Tensor.detach if tolerance == EXACTLY else sample, (one, other))
     if torch.equal(one, other):
         return True
     if not (one.is_floating_point() or one.is_complex()):

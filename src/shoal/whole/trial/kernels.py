@@ -27,12 +27,12 @@ def require_independent_rows(subject: Subject, axes: Axes, rows: int) -> Run:
     return alike
 
 
-def require_draws_for_each_row(alike: Run, axes: Axes) -> None:
+def require_draws_for_each_row(alike: Run, axes: Axes, tolerance: float) -> None:
     """Each replica draws for itself, so one draw for the whole batch would become several."""
     for result, axis in zip(results_of(alike), axes, strict=True):
         if axis not in (None, NO_TENSOR):
             first, *others = by_row(result, axis, alike.rows)
-            if not all(map(partial(torch.equal, first), others)):
+            if not all(is_close(first, other, tolerance) for other in others):
                 return
     raise NotRowWise("draws at random once for the whole batch", on_any_axis=True)
 
@@ -92,7 +92,7 @@ def _backward(
             pattern = (
                 torch.arange(parts[0].numel(), device=output.device).sin().view(parts[0].shape)
             )
-            each = [pattern.roll(i) * w for i, w in enumerate([*weights, 0, 0, 0][: len(rows)])]
+            each = [pattern.roll(i) * (1 + i) * w for i, w in enumerate([*weights, 0, 0, 0][: len(rows)])]
             results.append(output)
             slopes.append(torch.cat(each, axis).to(output.dtype))
     hooks = [

@@ -137,7 +137,7 @@ class Subject:
             is_spent |= self._judge_changes(sandbox.changes(), stored, recorder)
         if is_spent:
             self.close()  # Each run starts from the real module's state.
-        copies = [each.detach() if isinstance(each, Tensor) else each for each in outputs]
+        copies = [_without_graph(each) if isinstance(each, Tensor) else each for each in outputs]
         is_custom = has_custom_node or methods.has_custom_function
         draws_unseen = _random_state(gpus) != streams
         return Run(
@@ -262,6 +262,10 @@ def _unwatched() -> Iterator[None]:
 
 def _random_state(gpus: Any) -> int:
     return digest([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
+
+
+def _without_graph(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 def _attributes(tensor: Tensor) -> dict[str, int]:

@@ -56,7 +56,7 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
         is_cheap = few.recorder.elements // 2 * rows <= _CHEAP_ELEMENTS
         alike = kernels.require_independent_rows(subject, axes, max(TWICE, rows * is_cheap))
         if few.draws_unseen:
-            kernels.require_draws_for_each_row(alike, axes)
+            kernels.require_draws_for_each_row(alike, axes, tolerance)
         elif not agree(alike, few, axes, tolerance):
             raise NotRowWise(OTHER_RESULTS)
         if any(getattr(output, "requires_grad", False) for output in few.outputs):
