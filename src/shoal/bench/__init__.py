@@ -15,10 +15,11 @@ from shoal.bench.sharding import shard
 from shoal.bench.soaking import soak
 from shoal.bench.steps import backend, embedding, profile, threads
 from shoal.bench.training import train
+from shoal.bench.trials import trials
 from shoal.bench.whole_jobs import epoch, start
 
 _COMMANDS = (
-    *(collectives, train, start, epoch, loader, soak, profile),
+    *(collectives, train, start, epoch, loader, trials, soak, profile),
     *(embedding, threads, backend, shard, restart, ready, save),
 )
 

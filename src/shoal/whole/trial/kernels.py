@@ -92,7 +92,10 @@ def _backward(
             pattern = (
                 torch.arange(parts[0].numel(), device=output.device).sin().view(parts[0].shape)
             )
-            each = [pattern.roll(i) * (1 + i) * w for i, w in enumerate([*weights, 0, 0, 0][: len(rows)])]
+            each = [
+                pattern.roll(i) * (1 + i) * w
+                for i, w in enumerate([*weights, 0, 0, 0][: len(rows)])
+            ]
             results.append(output)
             slopes.append(torch.cat(each, axis).to(output.dtype))
     hooks = [

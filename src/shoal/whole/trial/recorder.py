@@ -238,7 +238,10 @@ def _without_chance(
         rate, calm = "p", given | {"train": False}
     keys = list(given)
     keywords = {key: calm[key] for key in keys[positional:] if key in kwargs}
-    result = op(*[calm[key] for key in keys[:positional]], **keywords)
+    if op.overloadpacket.__name__ == "bernoulli_":  # To draw a mask is much of a forward's time.
+        result = given["self"]
+    else:
+        result = op(*[calm[key] for key in keys[:positional]], **keywords)
     if rate is not None:
         return result, bool(given[rate]) and given.get("train") is not False
     for tensor in tensors_in(result):
