@@ -80,7 +80,8 @@ def train(kind, strategy):
     assert any(not torch.equal(weights[name], start[name]) for name in start)
     assert any(map(is_shard, model.parameters())) == (strategy is sharded)
     if trainer.world_size > 1:
-        assert shoal.get_strategy().explain(model).startswith("100% of the work is divided")
+        explanation = shoal.get_strategy().explain(model)
+        assert explanation.startswith("100% of the work is divided"), explanation
     results = {"weights": weights, "logged": dict(trainer.callback_metrics)}
     if kind is LanguageModel:  # The last batch has one row.
         results["validate"] = trainer.validate(model, loader(20), verbose=False)

@@ -147,18 +147,23 @@ def test_cudnn_s_habits_do_not_open_a_module():
     assert run(2, job)[0] == ["divided along axis 0"] * 3
 
 
+def out_of_sight(x):
+    return torch.ops.out_of_sight.changing(x)
+
+
 @pytest.mark.parametrize("trouble", ["mixing", "memory"])
 def test_a_later_trial_stops_the_job_only_if_earlier_steps_may_be_wrong(trouble):
     def job(strategy):
         steps = []
 
-        @torch.library.custom_op("shoal_tests::changing", mutates_args=())
-        def changing(x: torch.Tensor) -> torch.Tensor:
+        def changing(x):
             if steps and trouble == "memory" and len(x) > 2:
                 raise torch.OutOfMemoryError
             return x - x.mean(0) if steps and trouble == "mixing" else x.clone()
 
-        model = strategy.distribute(Around(changing).requires_grad_(False))
+        library = torch.library.Library("out_of_sight", "DEF")  # As a C extension does.
+        library.impl(library.define("changing(Tensor x) -> Tensor"), changing, "CPU")
+        model = strategy.distribute(Around(out_of_sight).requires_grad_(False))
         for step in range(20):
             model(torch.randn(2, 6))
             steps.append(step)

@@ -21,6 +21,7 @@ _transforms: Any = torch._C._functorch.peek_interpreter_stack
 # Installs the compiler's callback for this thread, or None, and returns the one that was there.
 set_compiler: Callable[[Any], Any] = _frames.set_eval_frame
 without_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
@@ -114,6 +115,13 @@ class OnlookingMode(TorchDispatchMode):
 def is_in_autograd_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running, with gradients or without."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def body_of(op: Any, tensor: Tensor) -> Callable[..., Any] | None:
+    """The Python function that an operator from `torch.library.custom_op` runs on this tensor."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._name)
+    bodies = {} if definition is None else definition._backend_fns
+    return bodies.get(tensor.device.type, bodies.get(None))
 
 
 def is_default_generator(generator: Any) -> bool:

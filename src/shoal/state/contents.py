@@ -127,6 +127,8 @@ def is_native_function(value: Any) -> bool:
 @by_class
 def native_base(kind: type) -> type:
     """The class written in C whose memory an instance has."""
+    if issubclass(kind, Tensor):
+        return torch._C.TensorBase
     while not is_native(kind):
         kind = kind.__base__ or object
     return kind

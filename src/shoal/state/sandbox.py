@@ -139,7 +139,7 @@ class Sandbox:
         if base is contents.MEMOISED:
             return self._make_memoised(value, name)
         kind = self.copy(type(value)) if not contents.is_native(type(value)) else base
-        if type(kind) is Tripwire:
+        if type(kind) is Tripwire or hasattr(kind, "__del__"):
             return self.tripwire(name)
         twin = self._begin(value, kind, base, name)
         if id(value) in self._copies:  # Something that it holds has led back to it.
@@ -232,7 +232,8 @@ class Sandbox:
         body |= {"__qualname__": kind.__qualname__, "__init_subclass__": _do_nothing}
         source, own = contents.class_dict(kind), contents.attributes(kind)
         eager = {key: value for key, value in own.items() if contents.is_data_descriptor(value)}
-        lazy = own.keys() - eager.keys() - _MADE_WITH_A_CLASS
+        # A copy has no finaliser, which would free what it shares with the original.
+        lazy = own.keys() - eager.keys() - _MADE_WITH_A_CLASS - {"__del__"}
         for key in lazy - body.keys():  # `__hash__ = None` means something to Python itself.
             body[key] = None if own[key] is None else _ClassVariable(self, source, key)
         twin = maker.__new__(meta, kind.__name__, bases, body)

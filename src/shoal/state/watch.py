@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from itertools import chain, repeat
 from operator import call, is_
+from threading import local
 from typing import Any, final
 
 import numpy as np
@@ -80,6 +81,8 @@ class Watch:
                 elif access is Access.COPY and not is_a(value, types.ModuleType):
                     names.append((*contents.attributes(value),))
                     pending += self._enter(value)
+                elif is_a(value, type) and nn.Module in value.__mro__[1:]:  # It may be patched.
+                    self._holders.append(contents.class_dict(value))
         self.is_complete = not pending
         self.seen, self._measures = self._values(), self._measure()
         self._described = list(map(self._describe, self.seen))
@@ -104,8 +107,8 @@ class Watch:
             held += base.keys(value)
         elif base is type(value) and base in contents.COLLECTIONS:
             self._sized.append(value)
-        if (attributes := contents.namespace(value)) or base is not types.FunctionType:
-            self._holders.append(attributes)
+        if type(value).__dictoffset__ or base is local:
+            self._holders.append(contents.namespace(value))
         return held
 
     def _describe(self, value: Any) -> Hashable:

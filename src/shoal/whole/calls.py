@@ -55,7 +55,7 @@ class DividedModule:
         self._model = model
         self._context = context = model.context
         self._own_forward = model.forward_of(name, module)
-        is_vouched = isinstance(module, model.row_wise)
+        self._is_vouched = is_vouched = isinstance(module, model.row_wise)
         self._planner = Planner(self.name, module, context, model.roles, is_vouched, self._learn)
         self._form: Form | None = None  # Most modules are only ever called inside a row-wise one.
         self._planned_form: Hashable = None
@@ -111,9 +111,10 @@ class DividedModule:
             if is_root and not is_replay:
                 model.begin_call(self, form, leaves)
             form = self._planned_form = (model.keeps_plans and self._planned_form) or form
-            choice = self._choose((form, gradients), arguments, (args, kwargs), leaves, is_replay)
+            mode = form, compat_tracing.is_autocasting()
+            choice = self._choose((mode, gradients), arguments, (args, kwargs), leaves, is_replay)
             if is_replay:
-                self._require_same_draws(choice.plan, self._choices.get(((form, False), arguments)))
+                self._require_same_draws(choice.plan, self._choices.get(((mode, False), arguments)))
             elif choice.plan.reason and not is_root:
                 _remember(self._stays_opened, (context.form, gradients, arguments), choice)
 
@@ -152,7 +153,7 @@ class DividedModule:
             self._form = self._form or Form(self.module)
             self._form.refresh()
             self._has_parameters = next(self.module.parameters(), None) is not None
-        return self._form.key
+        return self._form.outline if self._is_vouched else self._form.key
 
     def _learn(self, subject: Subject) -> None:
         assert self._form is not None

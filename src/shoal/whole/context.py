@@ -67,18 +67,22 @@ class Context:
 
 
 @contextmanager
-def own_stream(device: torch.device, rank: int) -> Iterator[None]:
-    """Give this replica's rows their own dropout masks, which follow from the shared stream."""
+def own_stream(device: torch.device, rank: int, is_sure: bool) -> Iterator[None]:
+    """Give this replica's rows their own dropout masks, which follow from the shared stream.
+
+    That moves on if the block `is_sure` to draw on some replica, or else if it has drawn here.
+    """
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
     states = [generator.get_state() for generator in generators]
     seed = randomness.mix(digest(states), rank)
-    for generator in generators:
-        generator.manual_seed(seed)
+    seeded = [generator.manual_seed(seed).get_state() for generator in generators]
     try:
         yield
     finally:
+        has_drawn = is_sure or digest([each.get_state() for each in generators]) != digest(seeded)
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
-        torch.rand((), device=device)  # So that the next call's seed is another.
+        if has_drawn:
+            torch.rand((), device=device)  # So that the next call's seed is another.

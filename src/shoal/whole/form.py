@@ -49,7 +49,7 @@ class Form:
         is_touched, self._is_touched = self._watch.refresh() or self._is_touched, False
         if is_touched := is_touched or self._flags() != self._seen or self._memory.has_moved():
             self._look()
-        self.key = self._own_key, differences(self._outside)
+        self.key = self.outline, self._watch.key, differences(self._outside)
         return is_touched
 
     def learn(self, variables: Sequence[Variable], objects: Sequence[Any], shared: Outside) -> None:
@@ -87,4 +87,4 @@ class Form:
         self._parameters = list(self._module.parameters())
         self._memory.look(self._module)
         self._seen = self._flags()
-        self._own_key = hash((self._watch.key, *self._seen))
+        self.outline = hash((self._module.training, *self._seen))  # Without its attributes.

@@ -138,7 +138,7 @@ class DistributedModel:
         """Check that every replica is making this call, with this batch and this model."""
         context, group = self.context, self.context.replica.group
         self._calls += 1
-        form = root, form, differences(self.outside)
+        form = id(root), form, differences(self.outside)
         is_due = comparing.is_due(self._calls)
         tensors = [leaf for leaf in leaves if type(leaf) is Tensor and leaf.layout is torch.strided]
         # Reading a GPU's tensors would make the host wait for it.

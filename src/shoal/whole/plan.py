@@ -26,9 +26,9 @@ class Plan(NamedTuple):
     least_rows: int = 1  # A module that squeezes its tensors cannot take a share of one row.
     draws: bool = False  # Whether it draws random numbers.
     has_dynamic_shapes: bool = False  # Whether shapes inside it depend on the data.
-    has_kernel: bool = False  # Whether it runs code that the dispatcher cannot see into.
+    goes_by_shape: bool = False  # Whether it may act otherwise on longer or shorter axes.
     conditions: tuple[Any, ...] = ()  # On the arguments' lengths. See `trial/lengths.py`.
-    is_vouched: bool = False  # By the user, so that there was no trial, and `outputs` is empty.
+    is_vouched: bool = False  # By the user. If no trial could run, `outputs` is empty.
     needs_plain_inputs: bool = False  # Opened, it does what a split tensor cannot.
     may_split_inputs: bool = False  # Opened, it is known to take a batch along the usual axis.
     opens_children: bool = False  # Opened, so is all inside it.

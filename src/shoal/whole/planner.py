@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from operator import le
 from typing import Any, final
 
 import torch
@@ -40,13 +41,21 @@ class Verdict:
     """A plan, and what says when to try the module again."""
 
     plan: Plan
-    rows: int = 0  # The most that it was tried with.
+    least: tuple[int, ...] = ()  # Of each of the arguments' lengths that it was tried with.
+    most: tuple[int, ...] = ()
     uses: int = 0
     next_trial: int = 16
 
     @property
     def is_due(self) -> bool:
         return self.uses >= self.next_trial
+
+    def covers(self, lengths: Sequence[int]) -> bool:
+        return all(map(le, self.least, lengths)) and all(map(le, lengths, self.most))
+
+    def extend(self, lengths: Sequence[int]) -> None:
+        self.least = (*map(min, self.least or lengths, lengths),)
+        self.most = (*map(max, self.most or lengths, lengths),)
 
 
 @final
@@ -98,8 +107,6 @@ class Planner:
         axis = verdict.plan.axis if verdict and not verdict.plan.reason else first
         if axis >= lead.ndim or min(self.sizes(lead, axis)) < 1:
             return Verdict(TOO_FEW_ROWS)
-        if self._is_vouched and not any(map(is_object, leaves)):
-            return Verdict(self._vouched_plan(leaves, lead, axis), next_trial=1 << 62)
 
         if verdict is None:
             if not self._may_try():
@@ -108,13 +115,18 @@ class Planner:
             try:
                 plan = self._try(call, leaves, lead, axes, is_stated=batch_dim is not None)
             except NotRowWise as refusal:
-                plan = _opened(refusal)
+                is_vouched = self._is_vouched
+                plan = (
+                    self._vouched_plan(refusal, leaves, lead, axis)
+                    if is_vouched
+                    else _opened(refusal)
+                )
             self._verdicts.setdefault(key, []).append(verdict := Verdict(plan))
-        elif may_retry and not verdict.plan.reason:
-            self._retry(verdict, call, leaves, lead)
+        elif may_retry and not verdict.plan.reason and not self._retry(verdict, call, leaves, lead):
+            return Verdict(_ALWAYS_CHANGING)
         if verdict.plan.reason:
             return verdict
-        verdict.rows = max(verdict.rows, lead.shape[verdict.plan.axis])
+        verdict.extend(_lengths(leaves))
         objection = _objection(verdict.plan, self.sizes(lead, verdict.plan.axis), leaves)
         return Verdict(objection) if objection else verdict
 
@@ -128,28 +140,40 @@ class Planner:
         self._trials += may_try
         return may_try
 
-    def _vouched_plan(self, leaves: list[Any], lead: Tensor, axis: int) -> Plan:
+    def _vouched_plan(
+        self, refusal: NotRowWise, leaves: list[Any], lead: Tensor, axis: int
+    ) -> Plan:
+        """Even a forgiving trial has failed, so the rows are found by their number alone."""
         try:
             require_no_inner_hooks(self._module)  # The claim is about the class, and not its hooks.
-        except NotRowWise as refusal:
+        except NotRowWise:
+            return _opened(refusal)
+        rows, others = lead.shape[axis], [leaf for leaf in leaves if leaf is not lead]
+        is_in_doubt = any(getattr(leaf, "shape", ()).count(rows) > 1 for leaf in others)
+        if is_in_doubt or any(map(is_object, leaves)):
             return _opened(refusal)
         inputs = next(guess_axes(leaves, lead, axis))
         return Plan(axis=axis, inputs=inputs, draws=True, has_dynamic_shapes=True, is_vouched=True)
 
-    def _retry(self, verdict: Verdict, call: Any, leaves: list[Any], lead: Tensor) -> None:
-        """Now and then, since what a kernel does may hang on things that nobody can watch."""
+    def _retry(self, verdict: Verdict, call: Any, leaves: list[Any], lead: Tensor) -> bool:
+        """Try again on shapes beyond those tried, and now and then in case a kernel has changed.
+
+        Returns whether the verdict covers this call.
+        """
         plan, is_due = verdict.plan, verdict.is_due
         if is_due:
             verdict.next_trial += min(7 * verdict.next_trial, 4096)
-        is_larger = plan.has_kernel and lead.shape[plan.axis] > verdict.rows
-        if not (is_due or is_larger) or not self._may_try():
-            return
+        is_beyond = plan.goes_by_shape and not verdict.covers(_lengths(leaves))
+        if plan.is_vouched or not (is_due or is_beyond):
+            return True
+        if not self._may_try():
+            return not is_beyond
         try:
             verdict.plan = self._try(call, leaves, lead, [plan.axis], is_stated=True)
         except OutOfMemory:
-            pass  # By now the optimizer's state has taken the room.
+            return not is_beyond  # By now the optimizer's state has taken the room.
         except NotRowWise as refusal:
-            if type(refusal) is MixesRows and not (is_larger or plan.has_dynamic_shapes):
+            if type(refusal) is MixesRows and not (is_beyond or plan.has_dynamic_shapes):
                 raise ShoalError(
                     f"Shoal has divided {self._name} among replicas, but now finds that it "
                     f"{refusal}. So recent steps may not have been one process's. Put what turns "
@@ -157,6 +181,9 @@ class Planner:
                     "earlier checkpoint."
                 ) from None
             verdict.plan = _opened(refusal)
+        if not verdict.plan.reason and verdict.plan.outputs != plan.outputs:
+            verdict.plan = Plan("returns other things for other shapes", may_split_inputs=True)
+        return True
 
     def _axes_to_try(self, lead: Tensor, first: int) -> list[int]:
         # To change a split tensor's axis costs a gather, so a module with layers of its own is
@@ -184,7 +211,8 @@ class Planner:
                     if not isinstance(refusal, DoesNotFit):
                         # Its complaint is about the module, and not about a wrong guess.
                         first_refusal = refusal if axis == lead_axes[0] else first_refusal
-                        break
+                        if not self._is_vouched:
+                            break
             if is_stated and not isinstance(first_refusal, DoesNotFit):
                 break
         assert first_refusal is not None
@@ -197,7 +225,7 @@ class Planner:
         context, scope = self._context, self._context.scope
         with compat_tracing.without_modes():
             few = [self._two_rows(leaf, a, sizes) for leaf, a in zip(leaves, axes, strict=True)]
-        subject = Subject(self._module, call, few, axes, self._roles)
+        subject = Subject(self._module, call, few, axes, self._roles, self._is_vouched)
         mine: dict[str, Any]
         context.scope = "trial"
         try:
@@ -254,9 +282,13 @@ def _strictest(plans: list[Plan]) -> Plan:
         least_rows=max(each.least_rows for each in plans),
         draws=any(each.draws for each in plans),
         has_dynamic_shapes=any(each.has_dynamic_shapes for each in plans),
-        has_kernel=any(each.has_kernel for each in plans),
+        goes_by_shape=any(each.goes_by_shape for each in plans),
         conditions=tuple(conditions.values()),
     )
+
+
+def _lengths(leaves: list[Any]) -> list[int]:
+    return [length for leaf in leaves if isinstance(leaf, Tensor) for length in leaf.shape]
 
 
 def _objection(plan: Plan, sizes: tuple[int, ...], leaves: list[Any]) -> Plan | None:
@@ -280,4 +312,5 @@ def _outline(leaf: Any, lead: Tensor) -> Hashable:
     axis = leaf.split_axis if isinstance(leaf, SplitTensor) else None
     sizes = [*lead.shape[:2], lead.shape[lead.split_axis if isinstance(lead, SplitTensor) else 0]]
     matches = [] if leaf is lead else [size == n for size in leaf.shape for n in sizes]
+    matches += [size == 1 for size in leaf.shape]  # Such an axis is squeezed or broadcast.
     return leaf.ndim, leaf.dtype, leaf.requires_grad, describe_attributes(leaf), axis, *matches

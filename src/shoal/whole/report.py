@@ -63,7 +63,10 @@ class Report:
         if not self.plans:
             return "The model has not been called yet, so nothing is known of how it divides."
         work, communicator = self.work(), self._communicator
-        is_wasteful = communicator.gathered and work.undivided  # That is not rounded up to all.
+        # A kernel that is given a whole tensor's address cannot be counted.
+        is_wasteful = communicator.gathered and (
+            work.undivided or "data_ptr()" in communicator.gathered
+        )
         share = min(work.divided_share, 0.99 if is_wasteful else 1)
         lines = [f"{share:.0%} of the work is divided among {communicator.size} replicas."]
         if work.whole:

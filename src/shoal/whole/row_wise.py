@@ -65,7 +65,7 @@ class RowWiseCall:
         context.own_share = self._rows / sum(self._sizes)
         if plan.draws:
             lead = next(leaf for leaf in inside if isinstance(leaf, Tensor))
-            with own_stream(lead.device, self._communicator.rank):
+            with own_stream(lead.device, self._communicator.rank, is_sure=not plan.is_vouched):
                 result = forward(args, kwargs)
         else:
             result = forward(args, kwargs)
@@ -125,7 +125,7 @@ class RowWiseCall:
             everyone = all_gather_json(
                 self._communicator.group, named(f"leaving {self._name}"), shapes
             )
-        if plan.is_vouched:
+        if plan.is_vouched and not plan.outputs:
             layouts = list(map(self._find_layout, zip(*everyone, strict=True)))
         elif [shape is None for shape in shapes] != [axis == NO_TENSOR for axis in plan.outputs]:
             raise ShoalError(_UNFORESEEN.format(self._name, "other things than in its trial"))

@@ -70,7 +70,7 @@ def is_close(one: Any, other: Any, tolerance: float) -> bool:
     if not isinstance(one, Tensor) or one.shape != other.shape:
         return False
     one, other = map(Tensor.detach if tolerance == EXACTLY else sample, (one, other))
-    if torch.equal(one, other):
+    if tolerance == torch.inf or torch.equal(one, other):
         return True
     if not (one.is_floating_point() or one.is_complex()):
         return tolerance >= TOLERANCES[2]

@@ -49,6 +49,8 @@ class Lengths:
         self, leaves: Sequence[Any], axes: Sequence[int | None], earlier: "Lengths | None"
     ) -> None:
         self.conditions: set[Condition] = set()
+        # Whether code did something with another length that no condition describes.
+        self.has_loose_ends = False
         self._read: list[int] = []
         self._earlier = None if earlier is None else iter(earlier._read)
         self._sizes: dict[int, Formula] = {}  # The arguments' other lengths.
@@ -74,8 +76,7 @@ class Lengths:
         if is_dynamic and (result != before or not result):
             return _Rows(Known(result, _UNKNOWN, self))
         if result == before:  # If an argument has this length too, it is taken to be that one.
-            is_given = result in self._sizes
-            return _Size(Known(result, self._sizes[result], self)) if is_given else result
+            return _Size(Known(result, self._sizes.get(result, result), self))
         a_row = (result - before) // (TWICE - FEW)
         formula = "add", self._times(ROWS, a_row), result - a_row * TWICE
         return _Rows(Known(result, formula, self))
@@ -105,6 +106,7 @@ class _Length:
 
     def pinned(self) -> int:
         """The plain number, for a use that cannot be followed."""
+        self.known.lengths.has_loose_ends = True
         return self.known.value
 
     def _compare(self, name: str, other: Any) -> Any:
@@ -112,6 +114,8 @@ class _Length:
         if not isinstance(other, (int, float, _Length)):
             return NotImplemented
         theirs, their_formula = _value_and_formula(other)
+        # The formula of a `_Size` is a guess. Whether a length is 1 is part of a plan's key.
+        lengths.has_loose_ends |= type(self) is _Size and name not in ("eq", "ne") and theirs > 1
         lengths.note(
             (name, formula, their_formula), outcome := getattr(operator, name)(value, theirs)
         )
@@ -163,6 +167,12 @@ class _Size(_Length, int):
         self.known = known
         return self
 
+    def __int__(self) -> int:
+        return self.pinned()
+
+    def __float__(self) -> float:
+        return float(self.pinned())
+
 
 class _Rows(_Length, torch.SymInt):
     """A length that grows with the rows.
@@ -178,7 +188,8 @@ class _Rows(_Length, torch.SymInt):
         lengths.note(formula, value)
         return value
 
-    __int__ = __index__ = __hash__ = pinned
+    __int__ = __index__ = pinned
+    __hash__: Any = None  # Or a library's cache would keep it, and hand it to the real model.
 
     def __float__(self) -> float:
         return float(self.pinned())
@@ -198,6 +209,11 @@ def _value_and_formula(number: Any) -> tuple[Any, Formula]:
 def pinned(value: Any) -> Any:
     """`value` with plain numbers, for a use that cannot be followed."""
     return _map(lambda length: length.pinned(), value)
+
+
+def counting(*bounds: Any) -> range:
+    """Stands for `range` in a trial. The built-in would read a `_Size` unseen."""
+    return range(*pinned(bounds))
 
 
 def plain(value: Any) -> Any:

@@ -14,9 +14,9 @@ from shoal.base import compat, compat_tracing
 from shoal.base.nests import tensors_in
 from shoal.state.sandbox import Tripped, is_sandboxed
 from shoal.whole.trial import lengths
+from shoal.whole.trial.foreign import is_foreign
 from shoal.whole.trial.recorder import KEPT, SLICED, TO_PYTHON, Recorder
 from shoal.whole.trial.refusals import NotRowWise, refuse
-from shoal.whole.trial.trust import is_trusted
 
 _TENSOR: Any = Tensor
 _TO_PYTHON = {
@@ -34,6 +34,7 @@ _ON_GRADIENTS = {
     *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
 }
 _FROM_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_TAKING_APART = {Tensor.unbind, torch.unbind}  # How many tensors they give goes by a length.
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
@@ -57,8 +58,8 @@ class Methods(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, caller = self._recorder, _caller(func)
         is_copied = is_sandboxed(caller) or caller.f_code is length.__code__
-        if not is_copied and not _is_trusted(caller):
-            raise Tripped(caller.f_code.co_qualname)  # Such as a function patched into torch.
+        if is_foreign(caller):
+            raise Tripped(caller.f_code.co_qualname)  # Such as a memoised function.
         is_in_function = compat_tracing.is_in_autograd_function()
         self.has_custom_function |= is_in_function
         convert = lengths.pinned if func in _FROM_NUMBERS else lengths.plain
@@ -78,6 +79,7 @@ class Methods(TorchFunctionMode):
         elif func in (Tensor.__getitem__, Tensor.__setitem__):
             self._note_slices(*args[:2])
         result = func(*args, **kwargs)
+        self._lengths.has_loose_ends |= func in _TAKING_APART
         if not is_copied or is_in_function or func in _READING or func is Tensor.data_ptr:
             return result  # A kernel's launcher needs plain lengths, and `kernels.py` judges it.
         return self._lengths.on_read(result, recorder.has_dynamic_shapes)
@@ -132,8 +134,3 @@ def _caller(func: Any) -> FrameType:
     ):
         frame = frame.f_back
     return frame  # type: ignore[no-any-return]
-
-
-def _is_trusted(frame: FrameType) -> bool:
-    name = frame.f_globals.get("__name__", "")
-    return is_trusted(name) or name.startswith("shoal.")

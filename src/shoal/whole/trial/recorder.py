@@ -49,7 +49,7 @@ class Recorder(compat_tracing.TorchDispatchMode):
     """Watches one run of a module on `rows`.
 
     `is_private(storage)` says whether one of the module's tensors is the trial's own copy, and is
-    None for memory that is not the module's.
+    None for memory that is not the module's. `call(op, args, kwargs)` runs a custom operator.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Recorder(compat_tracing.TorchDispatchMode):
         rows: Sequence[Tensor],
         others: Sequence[Tensor],
         is_private: Callable[[int], bool | None],
+        call: Callable[[Any, Any, dict[str, Any]], Any],
     ) -> None:
         super().__init__()
         self.events: list[Event] = []
@@ -67,6 +68,7 @@ class Recorder(compat_tracing.TorchDispatchMode):
         self.elements = 0  # Computed in all, which is a measure of the run's cost.
         self.is_checking = False  # Inside one of torch's own checks of a range, which only raise.
         self._is_private = is_private
+        self._call = call
         self._alive: dict[int, Any] = {}  # So that no address is used twice.
         self._unseen: set[int] = set()  # Whose values, if anything reads them, a kernel wrote.
         self._made: set[int] = set()
@@ -174,9 +176,10 @@ class Recorder(compat_tracing.TorchDispatchMode):
         self, op: Any, name: str, given: dict[str, Any], args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, bool]:
         """The operation's result, and whether it would draw random numbers for it."""
+        call = _call if op.namespace == "aten" else self._call
         if torch.Tag.nondeterministic_seeded in op.tags or given.keys() & _DROPOUT_ARGUMENTS:
             with torch.random.fork_rng(self._gpus):
-                result, draws = _without_chance(op, name, given, len(args), kwargs)
+                result, draws = _without_chance(call, op, name, given, len(args), kwargs)
             self.draws |= draws
             # cuDNN's recurrent layers take a seed in this way.
             return result, draws and not (
@@ -184,7 +187,7 @@ class Recorder(compat_tracing.TorchDispatchMode):
             )
         if name in ("mm", "addmm") and not self.is_from_rows(args[-1]):
             args = _narrowed(args)
-        return op(*args, **kwargs), False
+        return call(op, args, kwargs), False
 
     def _on_results(
         self,
@@ -226,8 +229,17 @@ def _schema(op: Any) -> tuple[str, list[tuple[str, bool, Any]]]:
     return op.overloadpacket.__name__.strip("_"), compat_tracing.arguments_of(op)
 
 
+def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
 def _without_chance(
-    op: Any, name: str, given: dict[str, Any], positional: int, kwargs: dict[str, Any]
+    call: Callable[..., Any],
+    op: Any,
+    name: str,
+    given: dict[str, Any],
+    positional: int,
+    kwargs: dict[str, Any],
 ) -> tuple[Any, bool]:
     """A random operation's result with constants for its draws, and whether it had any."""
     if not compat_tracing.is_default_generator(given.get("generator")):
@@ -241,7 +253,7 @@ def _without_chance(
     if op.overloadpacket.__name__ == "bernoulli_":  # To draw a mask is much of a forward's time.
         result = given["self"]
     else:
-        result = op(*[calm[key] for key in keys[:positional]], **keywords)
+        result = call(op, [calm[key] for key in keys[:positional]], keywords)
     if rate is not None:
         return result, bool(given[rate]) and given.get("train") is not False
     for tensor in tensors_in(result):

@@ -17,6 +17,7 @@ from shoal.whole.arguments import Inventory, flatten, is_object, unflatten
 from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes
 from shoal.whole.trial import lengths, trust
+from shoal.whole.trial.foreign import CustomOperators, stopping_patches
 from shoal.whole.trial.lengths import Lengths
 from shoal.whole.trial.methods import Methods, length
 from shoal.whole.trial.recorder import ITEM, KEPT, OUTPUT, Recorder
@@ -50,9 +51,16 @@ class Subject:
     """The module that is on trial. `leaves` have two rows, and `call` has their containers."""
 
     def __init__(
-        self, module: nn.Module, call: Any, leaves: Sequence[Any], axes: Axes, roles: Roles
+        self,
+        module: nn.Module,
+        call: Any,
+        leaves: Sequence[Any],
+        axes: Axes,
+        roles: Roles,
+        is_vouched: bool,
     ) -> None:
         self.axes = axes
+        self.is_vouched = is_vouched  # Then only its axes are in question, and it may keep state.
         self.variables: list[Variable] = []  # With `objects`, all that it reached outside itself.
         self.objects: list[Any] = []
         self.has_kernel = False
@@ -62,14 +70,17 @@ class Subject:
         self._leaves = leaves
         self._roles = roles
         self._sandbox: Sandbox | None = None
+        self._operators = CustomOperators()
         self._is_private: dict[int, bool] = {}  # By the storages of the copy's tensors.
         self._tensors: list[tuple[Tensor, Tensor]] = []  # Each original with its copy.
         self._stand_ins: dict[Any, Tensor] = {}
 
     def close(self) -> None:
         if (sandbox := self._sandbox) is not None:
-            self.variables += sandbox.variables.values()
-            self.objects += sandbox.memoised
+            variables, objects = self._operators.close()
+            self.variables += [*sandbox.variables.values(), *variables]
+            self.objects += [*sandbox.memoised, *objects]
+            self._operators = CustomOperators()
             sandbox.close()
         self._sandbox, self._is_private, self._tensors = None, {}, []
 
@@ -100,10 +111,10 @@ class Subject:
         (args, kwargs), objects = self._arguments(sandbox, picked)
         tensors = [leaf for leaf in picked if isinstance(leaf, Tensor)]
         cut = [leaf for leaf, axis in zip(picked, self.axes, strict=True) if axis is not None]
-        recorder = Recorder(cut, tensors, self._is_private.get)
+        recorder = Recorder(cut, tensors, self._is_private.get, self._operators.run)
         read = Lengths(picked, self.axes, after and after.lengths)
         streams, attributes = _random_state(gpus), list(map(_attributes, tensors))
-        with Methods(recorder, read, self._roles.is_ours) as methods, recorder:
+        with Methods(recorder, read, self._roles.is_ours) as methods, recorder, stopping_patches():
             try:
                 result = module.forward(*args, **kwargs)
             finally:
@@ -166,8 +177,10 @@ class Subject:
     # ---- The copy ----
 
     def _new_sandbox(self) -> Sandbox:
-        sandbox = Sandbox(trust.access, self._copy_tensor, _unwatched, trust.stand_in)
+        stand_in = (lambda *_: trust.Inert()) if self.is_vouched else trust.stand_in
+        sandbox = Sandbox(trust.access, self._copy_tensor, _unwatched, stand_in)
         sandbox.put(len, length)
+        sandbox.put(range, lengths.counting)
         return sandbox
 
     def _copy_tensor(self, tensor: Tensor) -> Tensor:
@@ -210,6 +223,8 @@ class Subject:
 
     def _judge_changes(self, changes: list[Change], stored: Inventory, recorder: Recorder) -> bool:
         """It may cache a tensor that has nothing of the rows. Returns whether it has changed."""
+        if self.is_vouched:
+            return True
         changes = [change for change in changes if id(change.holder) not in stored.holders]
         for name, _, value in changes:
             if not contents.is_a(value, Tensor) or recorder.is_from_rows(value):

@@ -86,6 +86,18 @@ def stand_in(hidden: Any, tripwire: Any) -> Any:
     return say if hidden is warnings.warn else tripwire
 
 
+class Inert:
+    """Stands for what is hidden from a module that the user vouches for. It takes anything."""
+
+    def _take(self, *_: Any, **__: Any) -> "Inert":
+        return self
+
+    __call__ = __getattr__ = __enter__ = _take
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
 @cache
 def is_trusted(module_name: str) -> bool:
     return _is_in(module_name, _TRUSTED) and not _is_in(module_name, _COPIED)
@@ -94,7 +106,7 @@ def is_trusted(module_name: str) -> bool:
 def _access_to_code(code: Any, name: str) -> Access:
     if is_trusted(name):
         if is_a(code, type):
-            return Access.COPY if _has_foreign_forward(code) else Access.SHARE
+            return Access.SHARE
         title = getattr(code, "__name__", "").lstrip("_")
         is_hidden = title.startswith(_HIDDEN_VERBS) and title != "set_device"
         is_hidden |= any(code is each for each in (*_HIDDEN_BUILTINS, globals))
@@ -109,12 +121,6 @@ def _access_to_code(code: Any, name: str) -> Access:
 def _is_native_code(value: Any, name: str) -> bool:
     is_numpy_function = name == "numpy" and callable(value)
     return is_numpy_function or contents.is_native_function(value)
-
-
-def _has_foreign_forward(kind: type) -> bool:
-    """Whether it is one of torch's layers that somebody has patched."""
-    forward = vars(kind).get("forward")
-    return type(forward) is types.FunctionType and not is_trusted(contents.origin(forward))
 
 
 def _is_small(value: Any) -> bool:

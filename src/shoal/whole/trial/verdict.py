@@ -52,7 +52,9 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
     few, twice = _first_runs(subject)
     require_uncoupled(few.recorder.events, twice.recorder.events)
     axes, tolerance = row_axes(few, twice), TOLERANCES[_narrowest(subject)]
-    if subject.has_kernel:
+    if subject.is_vouched:
+        tolerance = torch.inf
+    elif subject.has_kernel:
         is_cheap = few.recorder.elements // 2 * rows <= _CHEAP_ELEMENTS
         alike = kernels.require_independent_rows(subject, axes, max(TWICE, rows * is_cheap))
         if few.draws_unseen:
@@ -68,7 +70,7 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
 
     if few.draws_unseen:
         tolerance = torch.inf
-    elif not agree(twice, few, axes, tolerance):
+    elif not agree(twice, few, axes, tolerance) and not subject.is_vouched:
         # Float32 kernels may round to TF32, which is as coarse as float16.
         if tolerance != TOLERANCES[4] or not agree(twice, few, axes, tolerance := TOLERANCES[2]):
             raise NotRowWise(OTHER_RESULTS)
@@ -78,16 +80,19 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
         inputs=subject.axes,
         outputs=axes[: len(few.outputs)],
         least_rows=1 if _takes_one_row(subject, few, axes, tolerance) else 2,
-        draws=few.recorder.draws or few.draws_unseen,
+        draws=few.recorder.draws or few.draws_unseen or subject.is_vouched,
         has_dynamic_shapes=few.recorder.has_dynamic_shapes,
-        has_kernel=subject.has_kernel,
+        goes_by_shape=subject.has_kernel or twice.lengths.has_loose_ends,
+        is_vouched=subject.is_vouched,
         conditions=tuple(twice.lengths.conditions),
     )
 
 
 def _first_runs(subject: Subject) -> tuple[Run, Run]:
     def runs() -> tuple[Run, Run]:
-        return (few := subject.run([0, 1])), subject.run([1, 0, 0, 1], after=few)
+        return (few := subject.run([0, 1])), subject.run(
+            [1, 0, 0, 1], None if subject.is_vouched else few
+        )
 
     few, twice = runs()
     # A kernel tunes itself when it first meets a shape, with operations of its own.
