@@ -4,6 +4,7 @@ import io
 import logging
 import threading
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -166,13 +167,18 @@ class Locked(nn.Linear):
             return self.returns(super().forward(x))
 
 
-@pytest.mark.parametrize("rows", [ROWS, 12])
-def test_a_class_that_the_user_vouches_for_is_divided_with_no_trial(rows):
+def two_ways(reads, out):
+    assert not reads or out.isfinite().all()  # No trial gets past this.
+    return {"flat": out.flatten(), "axis": out.T}
+
+
+@pytest.mark.parametrize(("rows", "reads"), [(ROWS, True), (12, True), (12, False)])
+def test_a_class_that_the_user_vouches_for_is_divided(rows, reads):
     def job(strategy):
         found = []
         for distribute in (lambda model, **_: model), strategy.distribute:
             seed(0)
-            flattening = Locked(16, 4, returns=lambda out: {"flat": out.flatten(), "axis": out.T})
+            flattening = Locked(16, 4, returns=partial(two_ways, reads))
             model = distribute(mlp(outputs=16).append(flattening).double(), row_wise=Locked)
             out = model(batch(rows)[0].double())
             (out["flat"].cumsum(0).sin().sum() + out["axis"].cumsum(1).sin().sum()).backward()

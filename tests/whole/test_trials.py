@@ -1,5 +1,8 @@
 """Modules that look row-wise and are not, or that are and do not look it."""
 
+import enum
+import functools
+import gc
 import itertools
 import math
 import random
@@ -17,7 +20,7 @@ from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.harness import run
-from tests.support.whole import ROWS, Case, batch, check_all, mlp, plain_loss, verdict
+from tests.support.whole import ROWS, Case, batch, check, check_all, mlp, plain_loss, verdict
 
 
 class Around(nn.Module):
@@ -525,6 +528,9 @@ BY_LENGTH = {
     "a quotient": around(lambda _, out: out * (1 + len(out) // 8)),
     "a least": around(lambda _, out: out / max(len(out), 5)),
     "another axis": centred_if(lambda out: out.shape[1] > 6)._replace(loss=on_lengths),
+    "a derived axis": centred_if(lambda out: out[:, 1:].shape[1] > 6)._replace(loss=on_lengths),
+    "a loop": centred_if(lambda out: 6 in range(out.shape[1]))._replace(loss=on_lengths),
+    "segments": centred_if(lambda out: out.split(6, 1)[1:])._replace(loss=on_lengths),
     "a short batch": centred_if(lambda out: len(out) == 7)._replace(
         loss=lambda model, step: plain_loss(model, rows=(ROWS, ROWS, 7, ROWS)[step]), share=1.1
     ),
@@ -557,6 +563,63 @@ def test_a_library_is_no_different_from_the_script():
         ),
     }
     check_all(2, cases)
+
+
+class Feature(enum.Enum):
+    CENTRES = "centres"
+
+    @property
+    def is_on(self):
+        return SETTINGS[self.value]
+
+
+def patched_later(model, step):
+    stock = F.linear
+    F.linear = (lambda x, *rest: stock(x - x.mean(0), *rest)) if step >= 2 else stock
+    try:
+        return plain_loss(model)
+    finally:
+        F.linear = stock
+
+
+def test_code_that_is_reached_through_torch_or_an_enum_is_not_missed():
+    def job(strategy):
+        @torch.library.custom_op("shoal_tests::switched", mutates_args=())
+        def switched(x: torch.Tensor) -> torch.Tensor:
+            return x - x.mean(0) if SETTINGS["centres"] else x.clone()
+
+        def put(_, is_on):
+            SETTINGS.update(centres=is_on)
+
+        switched.register_autograd(lambda ctx, grad: grad)
+        check(strategy, switch(lambda _: Feature.CENTRES.is_on, put))
+        check(strategy, switch(None, put)._replace(build=lambda: Around(lambda _, x: switched(x))))
+        check(strategy, Case(mlp, patched_later, share=None))
+
+    run(2, job)
+
+
+class Handle:
+    closed = 0
+
+    def __del__(self):
+        Handle.closed += 1
+
+
+@functools.cache
+def say_once(message):
+    print(message)
+
+
+def test_a_trial_runs_no_finaliser_and_fills_no_cache_with_its_own_shapes():
+    def job(strategy):
+        model = Around(lambda _, out: say_once(f"{len(out)} rows") or out, handle=Handle())
+        plain_loss(strategy.distribute(model))
+        gc.collect()
+        assert not Handle.closed
+        return say_once.cache_info().currsize
+
+    assert run(2, job) == [1, 1]
 
 
 def test_trust_does_not_depend_on_where_a_package_lies():

@@ -1,5 +1,6 @@
 """The private torch names needed to watch a module run, and to step outside the compiler."""
 
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -121,7 +122,8 @@ def body_of(op: Any, tensor: Tensor) -> Callable[..., Any] | None:
     """The Python function that an operator from `torch.library.custom_op` runs on this tensor."""
     definition = torch._library.custom_ops.OPDEFS.get(op._name)
     bodies = {} if definition is None else definition._backend_fns
-    return bodies.get(tensor.device.type, bodies.get(None))
+    body = bodies.get(tensor.device.type, bodies.get(None))
+    return body and inspect.unwrap(body)
 
 
 def is_default_generator(generator: Any) -> bool:

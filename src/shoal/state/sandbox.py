@@ -8,6 +8,7 @@ global or a class's attribute is copied when code first reads it. What is hidden
 import builtins
 import functools
 import operator
+import re
 import types
 import weakref
 from collections import OrderedDict, deque
@@ -170,7 +171,9 @@ class Sandbox:
         if base in contents.BOUND_BUILTINS:
             return held[0] if type(held[0]) is Tripwire else getattr(held[0], value.__name__)
         if base is functools.partial:
-            return base.__new__(kind, held[0], *held[1], **held[2])
+            twin = base.__new__(kind, held[0])
+            base.__setstate__(twin, (*held, None))  # Its constructor would copy the keywords again.
+            return twin
         if base is weakref.ref:
             return value if held[0] is None else weakref.ref(held[0])
         if base is ContextVar:
@@ -245,10 +248,10 @@ class Sandbox:
         return twin
 
     def _make_memoised(self, memoised: Any, name: str) -> Callable[..., Any]:
-        """What follows from no number, such as whether a package is installed, is really cached."""
+        """What follows from no count, such as whether a package is installed, is really cached."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if all(type(each) in (str, bool, type(None)) for each in (*args, *kwargs.values())):
+            if all(map(_is_free_of_counts, (*args, *kwargs.values()))):
                 with suppress(Tripped):
                     self.memoised.append(found := memoised(*args, **kwargs))
                     return self.copy(found, name)
@@ -389,6 +392,13 @@ def _differences(before: list[tuple[Any, Any]], now: list[tuple[Any, Any]]) -> I
     for key in old | new:
         if not _is_same(value := new.get(key, MISSING), old.get(key, MISSING)):
             yield key, value
+
+
+def _is_free_of_counts(argument: Any) -> bool:
+    """A count may be the trial's own, also in a message. A version such as "2.9" is none."""
+    if type(argument) is str:
+        return not re.search(r"(?<![\w.])\d+(?![\w]|\.\d)", argument)
+    return argument is None or type(argument) is bool
 
 
 def _is_value(result: Any) -> bool:

@@ -185,7 +185,7 @@ class Strategy(Collectives, Running):
             weights: A safetensors file, a list of them, or a folder, to load into a model that may
                 be on the meta device. Of a sharded model each replica reads only its own rows.
             row_wise: Classes of modules that treat each row by itself. They are divided on your
-                word, with no trial. `shoal check` tests the claim.
+                word. `shoal check` tests the claim.
         """
         whole = self._whole("distribute")
         duplicate_output.announce()

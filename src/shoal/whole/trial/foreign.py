@@ -1,5 +1,6 @@
 """Code of the user's that torch itself calls, and that the copy therefore does not replace."""
 
+import enum
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ from shoal.base import compat_tracing
 from shoal.base.nests import tensors_in
 from shoal.state import contents
 from shoal.state.sandbox import Sandbox, Tripped, Variable, is_sandboxed
-from shoal.whole.trial.trust import access, is_trusted
+from shoal.whole.trial.trust import access, is_trusted, stand_in
 
 
 def is_foreign(frame: FrameType) -> bool:
@@ -31,8 +32,9 @@ def is_foreign(frame: FrameType) -> bool:
 def stopping_patches() -> Iterator[None]:
     """Raise `Tripped` before foreign code gets a tensor or a module, as a patch of torch would.
 
-    What gets neither, such as a signal's handler, has nothing to do with the trial. A tensor
-    subclass and an operator's kernel are let through, since torch hands them its work on purpose.
+    An enum's methods count too, as enums are not copied. Other code, such as a signal's handler,
+    has nothing to do with the trial. A tensor subclass and an operator's kernel are let through,
+    since torch hands them its work on purpose.
     """
     let_through = 0
 
@@ -63,7 +65,7 @@ def stopping_patches() -> Iterator[None]:
 
 def _is_torchs(value: Any) -> bool:
     values = value if type(value) is tuple else (value,)  # As for `*args`.
-    return any(contents.is_a(each, (Tensor, nn.Module)) for each in values)
+    return any(contents.is_a(each, (Tensor, nn.Module, enum.Enum)) for each in values)
 
 
 @final
@@ -75,7 +77,8 @@ class CustomOperators:
     """
 
     def __init__(self) -> None:
-        self._sandbox = Sandbox(access, Tensor.detach)
+        self._sandbox = Sandbox(access, Tensor.detach, stand_in=stand_in)
+        self._sandbox.put(print, lambda *_, **__: None)
         self._bodies: list[Any] = []
         self._changed: set[str] = set()
 

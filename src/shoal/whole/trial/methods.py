@@ -34,7 +34,7 @@ _ON_GRADIENTS = {
     *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
 }
 _FROM_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
-_TAKING_APART = {Tensor.unbind, torch.unbind}  # How many tensors they give goes by a length.
+_TAKING_APART = {Tensor.unbind, torch.unbind, Tensor.split, torch.split}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
@@ -51,6 +51,7 @@ class Methods(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.has_custom_function = False
+        self.functions: set[str] = set()  # The names of those that it has called.
         self._recorder = recorder
         self._lengths = read
         self._is_ours = is_ours
@@ -60,6 +61,7 @@ class Methods(TorchFunctionMode):
         is_copied = is_sandboxed(caller) or caller.f_code is length.__code__
         if is_foreign(caller):
             raise Tripped(caller.f_code.co_qualname)  # Such as a memoised function.
+        self.functions.add(getattr(func, "__name__", ""))
         is_in_function = compat_tracing.is_in_autograd_function()
         self.has_custom_function |= is_in_function
         convert = lengths.pinned if func in _FROM_NUMBERS else lengths.plain
@@ -79,7 +81,9 @@ class Methods(TorchFunctionMode):
         elif func in (Tensor.__getitem__, Tensor.__setitem__):
             self._note_slices(*args[:2])
         result = func(*args, **kwargs)
-        self._lengths.has_loose_ends |= func in _TAKING_APART
+        self._lengths.has_loose_ends |= func in _TAKING_APART and _cuts_an_inner_axis(
+            args[0], result
+        )
         if not is_copied or is_in_function or func in _READING or func is Tensor.data_ptr:
             return result  # A kernel's launcher needs plain lengths, and `kernels.py` judges it.
         return self._lengths.on_read(result, recorder.has_dynamic_shapes)
@@ -124,6 +128,11 @@ class Methods(TorchFunctionMode):
         dtype = input.dtype if weight is None else weight.dtype
         ones = torch.ones(input.shape[1], dtype=dtype, device=input.device)
         return F.batch_norm(input, ones - 1, ones, weight, bias)
+
+
+def _cuts_an_inner_axis(whole: Tensor, parts: tuple[Tensor, ...]) -> bool:
+    """Then their number goes by a length. The last axis holds features, whose number is fixed."""
+    return not parts or parts[0].shape[-1:] == whole.shape[-1:]
 
 
 def _caller(func: Any) -> FrameType:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, final
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -121,6 +122,7 @@ class Subject:
                 self.has_kernel |= bool(recorder.kernel_results)
         if sandbox.tripped:
             raise Tripped(sandbox.tripped)
+        self.variables += [(vars(F), name) for name in methods.functions if name in vars(F)]
         if any(_attributes(each) != old for each, old in zip(tensors, attributes, strict=True)):
             raise refuse("gives its input an attribute")
 
