@@ -49,6 +49,11 @@ def defer_to_outer_backward(callback: Callable[[], None]) -> bool:
     return node is not None
 
 
+def applying(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply`, without the Python that prepares it for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
 def keep_with(node: Any, thing: object) -> None:
     """Keep `thing` alive for as long as a node of autograd's graph is."""
     node.metadata[id(thing)] = thing

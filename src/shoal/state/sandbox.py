@@ -172,7 +172,7 @@ class Sandbox:
             return held[0] if type(held[0]) is Tripwire else getattr(held[0], value.__name__)
         if base is functools.partial:
             twin = base.__new__(kind, held[0])
-            base.__setstate__(twin, (*held, None))  # Its constructor would copy the keywords again.
+            twin.__class__.__setstate__(twin, (*held, None))  # Its constructor copies the keywords.
             return twin
         if base is weakref.ref:
             return value if held[0] is None else weakref.ref(held[0])

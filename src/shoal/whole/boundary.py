@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shoal.base import compat
 from shoal.base.compat_dispatch import outside_vmap
 from shoal.groups.calls import describe, named
 from shoal.whole.communicator import Communicator, Sizes
@@ -32,7 +33,7 @@ class Layout(NamedTuple):
 def enter(tensor: Tensor, layout: Layout) -> Tensor:
     """This replica's rows of a plain or split tensor."""
     if tensor.requires_grad and torch.is_grad_enabled():
-        return _Enter.apply(tensor, layout)  # type: ignore[no-any-return]
+        return _enter(tensor, layout)
     return _own_rows(tensor, layout)
 
 
@@ -49,7 +50,7 @@ def leave(local: Tensor, layout: Layout, gathers: bool, observer: Any = None) ->
     `observer` is called with its gradient, before that goes into the module.
     """
     if local.requires_grad and torch.is_grad_enabled():
-        return _Leave.apply(local, layout, gathers, observer)  # type: ignore[no-any-return]
+        return _leave(local, layout, gathers, observer)
     return _join(local, layout, gathers)
 
 
@@ -115,6 +116,9 @@ class _Leave(torch.autograd.Function):
             ctx.observer(grad)
         grad = grad.to_dense() if grad.is_sparse else grad
         return enter(grad, ctx.layout) * ctx.layout.communicator.size, None, None, None
+
+
+_enter, _leave = compat.applying(_Enter), compat.applying(_Leave)
 
 
 class _EnterWhole(torch.autograd.Function):

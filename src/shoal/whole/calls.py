@@ -64,11 +64,14 @@ class DividedModule:
         self._stays_opened: dict[Hashable, _Choice] = {}  # By the form of the call's root.
         self._was_root: dict[Hashable, bool] = {}  # By the arguments of its calls on whole batches.
         own_forward, call = self._own_forward, compat_tracing.outside_compiler(self._call)
+        is_usual = "forward" not in vars(module) and not isinstance(module, compat.BatchNorm)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if context.scope != "whole batch":
-                return own_forward(*args, **kwargs)
-            return call(args, kwargs)
+            if context.scope == "whole batch":
+                return call(args, kwargs)
+            if is_usual:  # This saves a call for each layer inside a row-wise module.
+                return type(module).forward(module, *args, **kwargs)
+            return own_forward(*args, **kwargs)
 
         self.handle = compat.replace_forward(module, compat_tracing.skip_frame(forward))
 
@@ -109,7 +112,8 @@ class DividedModule:
             if not self._has_parameters and not has_split_input:
                 return self._own_forward(*args, **kwargs)  # Dividing so little would not pay.
             if is_root and not is_replay:
-                model.begin_call(self, form, leaves)
+                assert self._form is not None
+                model.begin_call(self, (form, self._form.rest_of(model.outside)), leaves)
             form = self._planned_form = (model.keeps_plans and self._planned_form) or form
             mode = form, compat_tracing.is_autocasting()
             choice = self._choose((mode, gradients), arguments, (args, kwargs), leaves, is_replay)

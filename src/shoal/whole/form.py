@@ -64,6 +64,10 @@ class Form:
             (watch := shared[new][0]).refresh()
             self._outside[new] = watch, watch.key
 
+    def rest_of(self, shared: Outside) -> Hashable:
+        """The differences in what only other modules have read."""
+        return () if len(shared) == len(self._outside) else differences(shared)
+
     def newly_kept(self) -> list[SplitTensor]:
         """Those that the module has come to hold since `refresh`."""
         before = self._watch.seen

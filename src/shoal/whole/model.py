@@ -20,7 +20,7 @@ from shoal.training.model_watch import ModelWatch
 from shoal.whole import agreement, boundary
 from shoal.whole.calls import DividedModule
 from shoal.whole.context import Context
-from shoal.whole.form import Outside, differences
+from shoal.whole.form import Outside
 from shoal.whole.gradients import EarlyMeans
 from shoal.whole.plan import lead_of
 from shoal.whole.report import Report
@@ -138,7 +138,7 @@ class DistributedModel:
         """Check that every replica is making this call, with this batch and this model."""
         context, group = self.context, self.context.replica.group
         self._calls += 1
-        form = id(root), form, differences(self.outside)
+        form = id(root), form
         is_due = comparing.is_due(self._calls)
         tensors = [leaf for leaf in leaves if type(leaf) is Tensor and leaf.layout is torch.strided]
         # Reading a GPU's tensors would make the host wait for it.
