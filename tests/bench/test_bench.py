@@ -32,6 +32,7 @@ from shoal.bench import (
     steps,
     timing,
     training,
+    trials,
     whole_jobs,
     workloads,
 )
@@ -62,7 +63,17 @@ def forked(fn, n, args=(), ps=0):
 
 @pytest.fixture
 def invoke(monkeypatch):
-    for module in (all_reduce, loading, recovery, saving, sharding, soaking, steps, training):
+    for module in (
+        all_reduce,
+        loading,
+        recovery,
+        saving,
+        sharding,
+        soaking,
+        steps,
+        training,
+        trials,
+    ):
         monkeypatch.setattr(module, "launch", forked)
 
     def invoke(words, briefly="--rounds 2 --seconds 0.001"):
@@ -308,6 +319,11 @@ def test_only_replicas_that_wait_for_each_other_agree_on_the_end_of_a_window():
 def test_a_distributed_loader_is_timed_beside_the_plain_one(invoke):
     output = invoke("loader --rows 2", briefly="--rounds 1")
     assert all(words in output for words in ("speed over plain", "images", "padded text"))
+
+
+def test_trials_are_timed_on_models_from_transformers(invoke):
+    output = invoke("trials --starts 1 --layers 1 --width 24")
+    assert all(words in output for words in ("Trials add", "speed over no cache"))
 
 
 def test_embeddings_are_timed_by_size_and_rows_touched(invoke):

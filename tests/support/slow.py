@@ -63,6 +63,7 @@ EXTRA = (
     "bench/*::test_a_slow_link_*",
     "bench/*::test_profiling_is_timed_*",
     "bench/*::test_sharding_is_timed_*",
+    "bench/*::test_trials_are_timed_*",
     "bench/*::test_the_profiling_benchmark_*",
     "check/*::test_a_summed_loss_exits_*",
     "cuda/*::test_a_steady_step_never_waits_*?aa?",

@@ -40,7 +40,7 @@ class Watch:
     def refresh(self) -> bool:
         """Bring `key` up to date. Returns whether anything was touched, if only to no effect."""
         values, seen = self._values(), self.seen
-        if len(values) != len(seen) or self._measure() != self._measures:
+        if len(values) != len(seen) or (self._measures and self._measure() != self._measures):
             self._walk()
             return True
         if all(map(is_, values, seen)):

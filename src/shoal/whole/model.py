@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Hashable
 from functools import partial, reduce
-from operator import or_
+from operator import attrgetter, or_
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from shoal.whole.trial.runs import Roles
 
 _CALL = named("calling a distributed model (to do so on one replica, use `with strategy.alone():`)")
 _MOST_FORMS = 4096
+_shape = attrgetter("shape")
 # A replica's news at a call. On GPUs, one that has none goes ahead, and hears the others' later.
 _IS_NEW, _DIFFERS, _WAS_ALONE, _IS_AHEAD = 1, 2, 4, 8  # The first two are of the model's form.
 _CALLS_AHEAD = 4
@@ -140,12 +141,13 @@ class DistributedModel:
         self._calls += 1
         form = id(root), form
         is_due = comparing.is_due(self._calls)
-        tensors = [leaf for leaf in leaves if type(leaf) is Tensor and leaf.layout is torch.strided]
-        # Reading a GPU's tensors would make the host wait for it.
         compared = [
-            tensor for tensor in tensors if (tensor.is_cpu or is_due) and not tensor.is_nested
+            leaf
+            for leaf in leaves
+            if type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.is_nested
+            if leaf.is_cpu or is_due  # Reading a GPU's tensors would make the host wait for it.
         ]
-        shapes = hash((self.table.number, *[tensor.shape for tensor in compared])) % (1 << 64)
+        shapes = hash((self.table.number, *map(_shape, compared))) % (1 << 64)
         news = _IS_NEW * (form not in self._forms) | _WAS_ALONE * context.was_alone
         if len(self._unheard) == _CALLS_AHEAD:
             news |= self._unheard.popleft().wait() & (_DIFFERS | _WAS_ALONE)
