@@ -24,7 +24,7 @@ SEQ2SEQ = {"vocab_size": WORDS, "d_model": 16, "decoder_start_token_id": 1, "pad
 
 
 def architecture(name, **settings):
-    """What builds that class, with dropout off. Only the replicas import the library."""
+    """What builds that class, with every dropout on. Only the replicas import the library."""
 
     def build():
         import transformers
@@ -34,7 +34,7 @@ def architecture(name, **settings):
         config = kind.config_class(**settings)
         for key, value in vars(config).items():
             if "drop" in key and type(value) is float:
-                setattr(config, key, 0.0)
+                setattr(config, key, 0.1)
         return kind(config)
 
     return build

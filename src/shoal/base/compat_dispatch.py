@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shoal.base.compat import F, uncompiled
 from shoal.base.nests import map_tensors
@@ -182,3 +183,39 @@ def outside_vmap(method: F) -> F:
         return map_tensors(lambda each: add_axis(each, 0, level), results)
 
     return cast(F, call)
+
+
+class Diversion:
+    """Sends `ops` to `handler(op, *args, **kwargs)`, in a block and on one thread.
+
+    A dispatch mode would do that too, but would make every other operator pay for a call of Python.
+    `callers` are the operators whose own kernels call `ops`.
+    """
+
+    _KEY = "TESTING_ONLY_GenericMode"  # Torch itself has no kernel for this key.
+
+    def __init__(
+        self, ops: Sequence[Operator], callers: Sequence[Operator], handler: Callable[..., Any]
+    ) -> None:
+        key = torch._C._parse_dispatch_key(self._KEY)
+        assert key is not None
+        self.entered = partial(torch._C._IncludeDispatchKeyGuard, key)
+
+        @uncompiled
+        def divert(op: Operator, *args: Any, **kwargs: Any) -> Any:
+            with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+                return handler(op, *args, **kwargs)
+
+        @uncompiled
+        def pass_on(op: Operator, keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch._C._len_torch_dispatch_stack():
+                return op.redispatch(keys.remove(key), *args, **kwargs)
+            with _disable_current_modes():  # Below a mode, the key would be switched off.
+                return op(*args, **kwargs)
+
+        self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        self._libraries[0].fallback(torch.library.fallthrough_kernel, self._KEY)
+        for op in ops:
+            self._libraries[1].impl(op, partial(divert, op), self._KEY)
+        for op in callers:
+            self._libraries[1].impl(op, partial(pass_on, op), self._KEY, with_keyset=True)

@@ -65,6 +65,11 @@ def uncompiled_function(value: Any) -> Any:
     return value
 
 
+def is_compiled(value: Any) -> bool:
+    """Whether it is a function that `torch.compile` returned."""
+    return uncompiled_function(value) is not value and not hasattr(value, "_torchdynamo_disable")
+
+
 def _eval_frame_globals() -> object:
     return getattr(sys.modules.get("torch._dynamo.eval_frame"), "__dict__", None)
 

@@ -102,6 +102,9 @@ class Sandbox:
                 del self._copies[key]
         return twin
 
+    def originals(self) -> list[Any]:
+        return [value for value, _ in self._copies.values()]
+
     def tripwire(self, name: str) -> Any:
         return Tripwire(functools.partial(self._trip, name))
 

@@ -192,7 +192,7 @@ class DividedModule:
         node = compat.running_node()
         if without_gradients is None or not (node and compat_tracing.custom_function_of(node)):
             return
-        if without_gradients.plan.draws and replayed.reason:
+        if without_gradients.plan.has_own_stream and replayed.reason:
             raise ShoalError(
                 f"With gradients {self.name} {replayed.reason}, so a reentrant checkpoint would "
                 "give it other random numbers the second time. Pass `use_reentrant=False`."

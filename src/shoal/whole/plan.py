@@ -24,7 +24,8 @@ class Plan(NamedTuple):
     inputs: Axes = ()
     outputs: Axes = ()
     least_rows: int = 1  # A module that squeezes its tensors cannot take a share of one row.
-    draws: bool = False  # Whether it draws random numbers.
+    draw_axes: tuple[Any, ...] = ()  # Pairs: a random tensor's `ndim`, and its rows' axis.
+    has_own_stream: bool = False  # Whether its draws cannot be made to be one process's.
     has_dynamic_shapes: bool = False  # Whether shapes inside it depend on the data.
     goes_by_shape: bool = False  # Whether it may act otherwise on longer or shorter axes.
     conditions: tuple[Any, ...] = ()  # On the arguments' lengths. See `trial/lengths.py`.

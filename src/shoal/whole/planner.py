@@ -153,7 +153,9 @@ class Planner:
         if is_in_doubt or any(map(is_object, leaves)):
             return _opened(refusal)
         inputs = next(guess_axes(leaves, lead, axis))
-        return Plan(axis=axis, inputs=inputs, draws=True, has_dynamic_shapes=True, is_vouched=True)
+        return Plan(
+            axis=axis, inputs=inputs, has_own_stream=True, has_dynamic_shapes=True, is_vouched=True
+        )
 
     def _retry(self, verdict: Verdict, call: Any, leaves: list[Any], lead: Tensor) -> bool:
         """Try again on shapes beyond those tried, and now and then in case a kernel has changed.
@@ -275,12 +277,12 @@ class Planner:
 def _strictest(plans: list[Plan]) -> Plan:
     """What all replicas' trials allow."""
     first = plans[0]
-    if any(each.outputs != first.outputs for each in plans):
+    if any((each.outputs, each.draw_axes) != (first.outputs, first.draw_axes) for each in plans):
         raise NotRowWise("returns other things for other rows", on_any_axis=True)
     conditions = {json.dumps(each): each for plan in plans for each in plan.conditions}
     return first._replace(
         least_rows=max(each.least_rows for each in plans),
-        draws=any(each.draws for each in plans),
+        has_own_stream=any(each.has_own_stream for each in plans),
         has_dynamic_shapes=any(each.has_dynamic_shapes for each in plans),
         goes_by_shape=any(each.goes_by_shape for each in plans),
         conditions=tuple(conditions.values()),

@@ -27,6 +27,7 @@ class Report:
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:
         self.split_bytes = 0  # In outputs that were left split.
         self.plans: dict[DividedModule, Plan] = {}  # The latest.
+        self.draws_apart = False  # Whether any replica's draws were not one process's.
         self._model = model
         self._communicator = communicator
         self._calls: Counter[Hashable] = Counter()  # By their kind.
@@ -86,6 +87,8 @@ class Report:
             elif self.plans[module] is TOO_FEW_ROWS and module.module is not self._model:
                 continue  # Such as a table of positions.
             lines.append(line)
+        if self.draws_apart:
+            lines.append("Random draws in compiled code or fused kernels are not one process's.")
         gathered = [f"  {why}: {_size(n)}" for why, n in communicator.gathered.most_common()]
         lines += ["Gathered in all:", *gathered] if gathered else ["Nothing large was gathered."]
         if communicator.output_bytes:

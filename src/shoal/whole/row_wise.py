@@ -11,7 +11,7 @@ from shoal.base import compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
-from shoal.whole import boundary
+from shoal.whole import boundary, draws
 from shoal.whole.arguments import Inventory, flatten, is_object, unflatten
 from shoal.whole.boundary import SMALL, Layout
 from shoal.whole.communicator import Sizes
@@ -51,7 +51,14 @@ class RowWiseCall:
         self._rows = sizes[communicator.rank]
         self._inputs = [a if a is None else Layout(a, sizes, communicator) for a in plan.inputs]
         self._objects = [index for index, leaf in enumerate(leaves) if is_object(leaf)]
+        self._draw_axes = dict(plan.draw_axes)
         self._outputs: dict[Hashable, list[Layout | None]] = {}  # The latest, by their shapes.
+
+    @property
+    def has_own_stream(self) -> bool:
+        """Compiled code draws in a way of its own."""
+        is_compiled = self._model.context.compiler is not None
+        return self._plan.has_own_stream or (is_compiled and bool(self._draw_axes))
 
     def run(
         self, forward: Callable[..., Any], call: Any, leaves: list[Any], may_gather: bool
@@ -63,9 +70,13 @@ class RowWiseCall:
         args, kwargs = unflatten(call, iter(inside)) if call else (inside, {})
         context.replica.loss_weights.on_whole_batch(self._rows)
         context.own_share = self._rows / sum(self._sizes)
-        if plan.draws:
+        if plan.draw_axes and not self.has_own_stream:
+            with draws.as_one_process(self._draw_axes, self._sizes, self._communicator.rank):
+                result = forward(args, kwargs)
+        elif self.has_own_stream:
+            self._model.report.draws_apart |= bool(plan.outputs)
             lead = next(leaf for leaf in inside if isinstance(leaf, Tensor))
-            with own_stream(lead.device, self._communicator.rank, is_sure=not plan.is_vouched):
+            with own_stream(lead.device, self._communicator.rank, is_sure=bool(plan.outputs)):
                 result = forward(args, kwargs)
         else:
             result = forward(args, kwargs)

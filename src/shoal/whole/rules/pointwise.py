@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal.whole import draws
 from shoal.whole.rules.call import Call, Cuts, Local, by_name, require, rules_for
 from shoal.whole.rules.storage import Storage, dense_strides, order_of
 
@@ -91,6 +92,11 @@ def random(call: Call) -> Any:
     lead, communicator = call.lead, call.communicator
     require(len(call.tensors) == 1)
     order = order_of(lead)
+    if call.schema.written:
+        part = draws.Part(lead.split_axis, lead.split_sizes, communicator.rank, order)
+        options = {name: value for name, value in call.given.items() if name != call.lead_name}
+        draws.fill(call.op, lead.own_rows(), part, **options)
+        return lead
     strides = dense_strides(lead.shape, order)
     whole = torch.empty_strided(lead.shape, strides, dtype=lead.dtype, device=lead.device).fill_(1)
     communicator.own(whole, lead.split_axis, lead.split_sizes).copy_(lead.own_rows())
@@ -98,9 +104,6 @@ def random(call: Call) -> Any:
 
     def keep(result: Tensor) -> Tensor:
         own = communicator.own(result, lead.split_axis, lead.split_sizes)
-        if call.schema.written:
-            lead.own_rows().copy_(own)
-            return lead
         where = lead.split_axis, lead.split_sizes, communicator, order_of(result)
         return lead.of_storage(Storage(own.clone(), *where))
 

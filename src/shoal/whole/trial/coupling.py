@@ -76,9 +76,9 @@ class _Analysis:
         if len(small.inputs) != len(large.inputs) or len(small.outputs) != len(large.outputs):
             raise NotRowWise(f"takes its rows apart, or joins them one by one, in `{large.name}`")
         axes_in = [
-            _row_axes(a, b) for (_, a), (_, b) in zip(small.inputs, large.inputs, strict=True)
+            row_axes_of(a, b) for (_, a), (_, b) in zip(small.inputs, large.inputs, strict=True)
         ]
-        axes_out = [_row_axes(a, b) for a, b in zip(small.outputs, large.outputs, strict=True)]
+        axes_out = [row_axes_of(a, b) for a, b in zip(small.outputs, large.outputs, strict=True)]
         taints = [self._taint(value) for _, value in large.inputs]
         if large.name == SLICED:
             if large.settings["dim"] in axes_in[0] and small.settings == large.settings:
@@ -102,7 +102,7 @@ class _Analysis:
         )
 
 
-def _row_axes(small: Value, large: Value) -> list[int]:
+def row_axes_of(small: Value, large: Value) -> list[int]:
     if len(small.shape) != len(large.shape):
         raise NotRowWise("makes tensors whose rank depends on the number of rows")
     return [axis for axis, size in enumerate(small.shape) if size != large.shape[axis]]

@@ -71,9 +71,14 @@ class Methods(TorchFunctionMode):
             self._on_call(func, args)
         if func is Tensor.data_ptr:
             recorder.on_address(args[0])
-        elif func in _RECURRENT and any(type(each) is float and each for each in args):
+        elif (
+            func in _RECURRENT
+            and args[0].is_cuda
+            and any(type(each) is float and each for each in args)
+        ):
             # cuDNN keeps a state for the rate of dropout, which it sets up before any operator.
-            args, recorder.draws = [0.0 if type(each) is float else each for each in args], True
+            args = [0.0 if type(each) is float else each for each in args]
+            recorder.has_fused_draws = True
         elif func is F.batch_norm and self._is_ours(caller.f_locals.get("self")):
             func = self._batch_norm
         elif func is F.one_hot and (*args[1:], kwargs.get("num_classes", -1))[0] != -1:

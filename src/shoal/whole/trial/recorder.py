@@ -1,8 +1,10 @@
 """Recording every operation of a run, with chance taken out and no write to what is real."""
 
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +65,8 @@ class Recorder(compat_tracing.TorchDispatchMode):
         self.events: list[Event] = []
         self.kernel_results: list[Tensor] = []  # What code has written that no operator shows.
         self.written: set[int] = set()  # The module's storages that operators have changed.
-        self.draws = False
+        self.has_fused_draws = False  # Such as attention's dropout on a GPU.
+        self.draws_in_checkpoint = False
         self.has_dynamic_shapes = False
         self.elements = 0  # Computed in all, which is a measure of the run's cost.
         self.is_checking = False  # Inside one of torch's own checks of a range, which only raise.
@@ -177,10 +180,13 @@ class Recorder(compat_tracing.TorchDispatchMode):
     ) -> tuple[Any, bool]:
         """The operation's result, and whether it would draw random numbers for it."""
         call = _call if op.namespace == "aten" else self._call
-        if torch.Tag.nondeterministic_seeded in op.tags or given.keys() & _DROPOUT_ARGUMENTS:
+        has_rate = not given.keys().isdisjoint(_DROPOUT_ARGUMENTS)
+        if has_rate or torch.Tag.nondeterministic_seeded in op.tags:
             with torch.random.fork_rng(self._gpus):
                 result, draws = _without_chance(call, op, name, given, len(args), kwargs)
-            self.draws |= draws
+            is_gpu_dropout = name == "native_dropout" and not args[0].is_cpu
+            self.has_fused_draws |= draws and (is_gpu_dropout or has_rate)
+            self.draws_in_checkpoint |= draws and _is_in_checkpoint()
             # cuDNN's recurrent layers take a seed in this way.
             return result, draws and not (
                 op is torch.ops.aten.random_.default and "generator" in kwargs
@@ -260,6 +266,12 @@ def _without_chance(
         middle = 0.5 if tensor.is_floating_point() else given.get("low") or 0
         tensor.fill_(1 if "bernoulli" in name else middle)
     return result, True
+
+
+def _is_in_checkpoint() -> bool:
+    """Whether the module has begun an activation checkpoint, and not only been called in one."""
+    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch.utils.checkpoint" in takewhile("shoal.whole.trial.runs".__ne__, names)
 
 
 def _narrowed(args: Sequence[Any]) -> Sequence[Any]:

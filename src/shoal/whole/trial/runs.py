@@ -65,6 +65,7 @@ class Subject:
         self.variables: list[Variable] = []  # With `objects`, all that it reached outside itself.
         self.objects: list[Any] = []
         self.has_kernel = False
+        self.is_compiled = False  # Whether any part of it is.
         self.dtypes: set[torch.dtype] = set()  # Of all that it has computed.
         self._module = module
         self._call = call
@@ -142,6 +143,7 @@ class Subject:
             raise refuse("changes its input in place")
         if not stored.is_complete:
             raise refuse("changes an object that it is given")
+        self.is_compiled |= any(map(compat_tracing.is_compiled, sandbox.originals()))
         self.dtypes.update(value.dtype for event in recorder.events for value in event.outputs)
         has_custom_node = self._inspect_graph(outputs, returned, tensors)
         is_spent = self._judge_changes(sandbox.changes(), stored, recorder)

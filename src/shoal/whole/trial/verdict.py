@@ -13,6 +13,7 @@ from torch import nn
 from shoal.base import compat_tracing
 from shoal.whole.plan import Axes, Plan
 from shoal.whole.trial import kernels
+from shoal.whole.trial.chance import axes_of_draws
 from shoal.whole.trial.comparing import OTHER_RESULTS, TOLERANCES, agree, row_axes
 from shoal.whole.trial.coupling import require_uncoupled
 from shoal.whole.trial.lengths import TWICE
@@ -75,12 +76,17 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
         if tolerance != TOLERANCES[4] or not agree(twice, few, axes, tolerance := TOLERANCES[2]):
             raise NotRowWise(OTHER_RESULTS)
         kernels.require_independent_rows(subject, axes, TWICE)
+    draws = any(event.is_random for event in few.recorder.events)
+    has_own_stream = (
+        few.draws_unseen or few.recorder.has_fused_draws or (draws and subject.is_compiled)
+    )
     return Plan(
         axis=axis,
         inputs=subject.axes,
         outputs=axes[: len(few.outputs)],
         least_rows=1 if _takes_one_row(subject, few, axes, tolerance) else 2,
-        draws=few.recorder.draws or few.draws_unseen or subject.is_vouched,
+        draw_axes=() if has_own_stream else _draw_axes(few, twice),
+        has_own_stream=has_own_stream,
         has_dynamic_shapes=few.recorder.has_dynamic_shapes,
         goes_by_shape=subject.has_kernel or twice.lengths.has_loose_ends,
         is_vouched=subject.is_vouched,
@@ -98,6 +104,15 @@ def _first_runs(subject: Subject) -> tuple[Run, Run]:
     # A kernel tunes itself when it first meets a shape, with operations of its own.
     is_alike = len(few.recorder.events) == len(twice.recorder.events)
     return (few, twice) if is_alike or not subject.has_kernel else runs()
+
+
+def _draw_axes(few: Run, twice: Run) -> tuple[Any, ...]:
+    found = axes_of_draws(few.recorder.events, twice.recorder.events, TWICE)
+    if found and few.recorder.has_dynamic_shapes:
+        raise refuse("draws at random, and picks rows by their values")
+    if few.recorder.draws_in_checkpoint:  # Nothing would know of the shares when it draws again.
+        raise refuse("draws at random inside an activation checkpoint")
+    return (*found.items(),)
 
 
 def _narrowest(subject: Subject) -> Any:

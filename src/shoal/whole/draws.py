@@ -1,0 +1,149 @@
+"""Drawing this replica's rows of the very numbers that one process would draw.
+
+The generator then ends where that process's would, so later shuffles are the same too. Torch makes
+nearly every random tensor by filling an empty one, so only the operators that fill are replaced.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.base import compat, compat_dispatch, compat_tracing
+from shoal.base.errors import ShoalError
+from shoal.whole.communicator import Sizes
+from shoal.whole.rules.storage import Order, dense_strides, order_of
+
+try:
+    from shoal.whole import _twister
+
+    HAS_KERNEL = True
+except ImportError:
+    HAS_KERNEL = False
+
+# Each takes as many numbers from the generator whatever the tensor or its other arguments hold.
+FILLS = ("bernoulli", "uniform", "normal", "exponential", "random", "cauchy", "log_normal")
+# These make an empty tensor, and fill it with one of those.
+FILLERS = (
+    *("rand", "randn", "randint", "rand_like", "randn_like", "randint_like"),
+    *("bernoulli", "native_dropout"),
+)
+
+_BERNOULLI = torch.ops.aten.bernoulli_.float
+_STATE_BYTES = 5056  # Of the generator whose layout the kernel knows.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
+
+
+class Part(NamedTuple):
+    """Where a replica's tensor lies in the whole batch's."""
+
+    axis: int
+    sizes: Sizes
+    rank: int
+    order: Order  # Of the whole in memory, which is the order of the draws.
+
+
+def fill(op: Any, own: Tensor, part: Part, *args: Any, **kwargs: Any) -> Tensor:
+    """Do to `own` what `op(whole, *args, **kwargs)` would do to those rows."""
+    is_mask = op is _BERNOULLI and own.is_cpu and kwargs.get("generator") is None
+    chance = (*args, kwargs.get("p", 0.5))[0]
+    if is_mask and 0 <= chance <= 1 and not own.is_complex() and _kernel_is_right():
+        return _fill_by_skipping(own, part, chance)
+    return _fill_plainly(op, own, part, *args, **kwargs)
+
+
+def _fill_plainly(op: Any, own: Tensor, part: Part, *args: Any, **kwargs: Any) -> Tensor:
+    """Draw the whole, and keep some rows."""
+    shape = _whole_shape(own, part)
+    whole = own.new_empty_strided(shape, dense_strides(shape, part.order))
+
+    def rows(tensor: Tensor) -> Tensor:
+        return tensor.narrow(part.axis, sum(part.sizes[: part.rank]), part.sizes[part.rank])
+
+    if args and isinstance(chances := args[0], Tensor):  # The other rows' do not matter.
+        args = (chances.new_zeros(shape),)
+        rows(args[0]).copy_(chances.detach())
+    return own.copy_(rows(op(whole, *args, **kwargs)))
+
+
+def _fill_by_skipping(own: Tensor, part: Part, chance: float) -> Tensor:
+    axis, sizes, rank, order = part
+    shape, strides = _whole_shape(own, part), dense_strides(own.shape, order)
+    if not prod(shape):
+        return own
+    out = own if own.stride() == strides else own.new_empty_strided(own.shape, strides)
+    a_row = strides[axis]
+    counts = sum(sizes[:rank]) * a_row, sizes[rank] * a_row, sum(sizes[rank + 1 :]) * a_row
+    state, where = torch.get_rng_state(), (prod(shape) // sum(counts), *counts)
+    _twister.bernoulli(
+        state.data_ptr(), out.data_ptr(), where, chance, _one(own.dtype), own.itemsize
+    )
+    torch.set_rng_state(state)
+    compat.mark_changed([out])
+    return own if out is own else own.copy_(out)
+
+
+def _whole_shape(own: Tensor, part: Part) -> list[int]:
+    return [sum(part.sizes) if axis == part.axis else n for axis, n in enumerate(own.shape)]
+
+
+@cache
+def _one(dtype: torch.dtype) -> int:
+    with compat_tracing.without_modes():
+        return int(torch.ones((), dtype=dtype, device="cpu").view(_INTEGERS[dtype.itemsize]))
+
+
+@cache
+def _kernel_is_right() -> bool:
+    """Other releases and builds of torch draw in other ways."""
+    if not HAS_KERNEL or len(torch.get_rng_state()) != _STATE_BYTES:
+        return False
+    found, part = [], Part(1, (2, 3, 1), 1, None)
+    for draw in partial(_fill_plainly, _BERNOULLI), _fill_by_skipping:
+        with compat_tracing.without_modes(), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            mask = draw(torch.empty(2, 3, 99, device="cpu"), part, 0.7)
+            found.append((mask, torch.get_rng_state()))
+    return all(map(torch.equal, *found))
+
+
+# ---- Inside a row-wise module ----
+
+_running: list[tuple[Mapping[int, int], Sizes, int]] = []
+
+
+@contextmanager
+def as_one_process(axes: Mapping[int, int], sizes: Sizes, rank: int) -> Iterator[None]:
+    """Every draw in this block is for this replica's rows. `axes` has their axis, by `ndim`."""
+    _running.append((axes, sizes, rank))
+    try:
+        with _diversion().entered():
+            yield
+    finally:
+        _running.pop()
+
+
+@cache
+def _diversion() -> compat_dispatch.Diversion:
+    def overloads(names: Iterable[str]) -> list[Any]:
+        packets = [getattr(torch.ops.aten, name) for name in names]
+        return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
+
+    fills = overloads(f"{name}_" for name in FILLS)
+    return compat_dispatch.Diversion(fills, overloads(FILLERS), _fill_own_rows)
+
+
+def _fill_own_rows(op: Any, own: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    axes, shares, rank = _running[-1]
+    if own.ndim not in axes or own.shape[axes[own.ndim]] % shares[rank]:
+        raise ShoalError(
+            f"A module on {shares[rank]} rows drew random numbers of shape {tuple(own.shape)}, "
+            "unlike in its trial. Put what turns that on in an attribute of the module."
+        )
+    axis = axes[own.ndim]
+    sizes = tuple(share * own.shape[axis] // shares[rank] for share in shares)
+    return fill(op, own, Part(axis, sizes, rank, order_of(own)), *args, **kwargs)

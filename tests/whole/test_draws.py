@@ -1,0 +1,161 @@
+"""Random draws inside a model are one process's, and leave the generator where its would be."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from shoal.whole import draws
+from tests.support.harness import run
+from tests.support.whole import ROWS, Case, batch, check_all, mlp, plain_loss, verdict
+
+BERNOULLI = torch.ops.aten.bernoulli_.float
+
+
+@pytest.mark.parametrize("fill", [draws.fill, draws._fill_plainly])
+def test_any_part_of_a_mask_is_torch_s_own(fill):
+    dtypes = torch.float32, torch.float64, torch.bfloat16, torch.bool
+    orders = None, (2, 0, 1)
+    for seed, (dtype, order, axis) in enumerate(itertools.product(dtypes, orders, range(3))):
+        sizes, chance = (3, 0, 1, 2), (0.9, 0.001, 0.5, 1.0, 0.0)[seed % 5]
+        shape = [6 if each == axis else 37 + each for each in range(3)]
+        whole = torch.empty_permuted(shape, order or (0, 1, 2), dtype=dtype)
+        torch.manual_seed(seed), torch.rand(seed)
+        start = torch.get_rng_state()
+        expected, end = whole.bernoulli_(chance).split(sizes, axis), torch.get_rng_state()
+        for rank, rows in enumerate(expected):
+            torch.set_rng_state(start)
+            own = torch.empty(rows.shape, dtype=dtype)
+            fill(BERNOULLI, own, draws.Part(axis, sizes, rank, order), chance)
+            assert torch.equal(own, rows)
+            assert torch.equal(torch.get_rng_state(), end)
+
+
+def test_the_kernel_is_in_use():
+    assert draws._kernel_is_right() or not draws.HAS_KERNEL
+
+
+class Around(nn.Linear):
+    def __init__(self, fn, inputs=6, outputs=4):
+        super().__init__(inputs, outputs)
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(super().forward(x))
+
+
+def around(fn, loss=plain_loss):
+    return Case(lambda: Around(fn), loss)
+
+
+class Vae(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encode, self.decode = mlp(nn.Dropout(0.2), outputs=12), mlp(outputs=6)
+
+    def forward(self, x):
+        mean, spread = self.encode(x).chunk(2, 1)
+        code = torch.distributions.Normal(mean, spread.exp(), validate_args=False).rsample()
+        return self.decode(code + 0.1 * torch.randn_like(code))
+
+
+class StochasticDepth(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x) * x.new_empty(len(x), 1).bernoulli_(0.7) / 0.7
+
+
+class TimeFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.drop, self.lstm = nn.Dropout(0.1), nn.LSTM(6, 8, 2, dropout=0.3)
+        self.block, self.read = nn.TransformerEncoderLayer(8, 2, 8, 0.2), nn.Linear(8, 6)
+
+    def forward(self, x):
+        return self.read(self.block(self.lstm(self.drop(x))[0]))
+
+
+class Flattening(TimeFirst):
+    def forward(self, x):
+        hidden = self.lstm(x)[0]
+        return self.read(self.drop(hidden.flatten(0, 1))).view(x.shape)
+
+
+class Checkpointed(nn.Sequential):
+    reentrant = False
+
+    def forward(self, x):
+        x = checkpoint(nn.Sequential(*[*self][1:]), self[0](x), use_reentrant=self.reentrant)
+        return checkpoint(F.dropout, x, use_reentrant=self.reentrant)
+
+
+class Reentrant(Checkpointed):
+    reentrant = True
+
+
+class Experts(nn.ModuleList):
+    def forward(self, x):
+        out = x.new_zeros(len(x), 4)
+        for expert, is_chosen in zip(self, (x[:, 0] > 0, x[:, 0] <= 0), strict=True):
+            out[is_chosen] = expert(x[is_chosen])
+        return out
+
+
+def on(*shape, **layout):
+    def loss(model, step):
+        x = torch.randn(shape).contiguous(**layout)
+        return (model(x) - x).square().mean()
+
+    return loss
+
+
+def noisy_pictures():
+    noise = Around(lambda x: x + torch.randn_like(x), 4, 4)
+    return nn.Sequential(
+        nn.Conv2d(3, 3, 1), nn.Dropout2d(), noise, nn.Conv2d(3, 3, 1), nn.Dropout()
+    )
+
+
+CASES = {
+    "dropout": Case(lambda: mlp(nn.Dropout(), nn.AlphaDropout(0.2)), plain_loss),
+    "a VAE": Case(Vae, on(ROWS, 6)),
+    "stochastic depth": Case(lambda: mlp(StochasticDepth(nn.Linear(16, 16))), plain_loss),
+    "time first": Case(TimeFirst, on(5, ROWS, 6)),
+    "time first, flattened": Case(Flattening, on(5, ROWS, 6), share=1.5),
+    "channels last": Case(noisy_pictures, on(ROWS, 3, 4, 4, memory_format=torch.channels_last)),
+    "a checkpoint": Case(lambda: Checkpointed(*mlp(nn.Dropout())), plain_loss),
+    "a reentrant one": Case(lambda: Reentrant(*mlp(nn.Dropout())), plain_loss),
+    "experts": Case(lambda: Experts(mlp(nn.Dropout()) for _ in range(2)), plain_loss, share=None),
+    "factories": around(lambda x: x * torch.rand(x.shape) + torch.randint(3, x.shape)),
+    "chances": around(lambda x: x * torch.bernoulli(x.detach().sigmoid())),
+    "Gumbel": around(F.gumbel_softmax),
+    "means": around(lambda x: x + torch.normal(x.detach(), 1.0)),
+    "by the values": around(lambda x: F.rrelu(x, training=True) + torch.poisson(x.detach().exp())),
+    "classes": around(lambda x: x * x.detach().softmax(1).multinomial(1)),
+    "on two axes": around(
+        lambda x: F.dropout(F.dropout(x).T).T + F.dropout(x.flatten()).view(-1, 4)
+    ),
+}
+
+
+@pytest.mark.parametrize("replicas", [3, 1, 2, 5])
+def test_weights_losses_and_the_next_draw_are_one_process_s(replicas):
+    def afterwards(strategy):
+        for name, x in ("a VAE", batch()[0]), ("time first", torch.randn(5, ROWS, 6)):
+            assert replicas == 1 or "divided" in verdict(strategy, CASES[name].build(), x), name
+
+    check_all(replicas, CASES, afterwards)
+
+
+@pytest.mark.slow
+def test_explain_says_when_compiled_code_draws_apart():
+    def job(strategy):
+        model = strategy.distribute(nn.Sequential(nn.Linear(1, 64), nn.Dropout()))
+        masks = torch.compile(model, backend="eager")(torch.ones(6, 1)) != 0
+        return len(masks.unique(dim=0)), strategy.explain(model)
+
+    distinct, explanation = run(2, job)[0]
+    assert distinct == 6
+    assert "not one process's" in explanation
