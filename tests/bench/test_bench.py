@@ -326,6 +326,10 @@ def test_trials_are_timed_on_models_from_transformers(invoke):
     assert all(words in output for words in ("Trials add", "speed over no cache"))
 
 
+def test_masks_are_timed_beside_torch_s(invoke):
+    assert "speed over torch" in invoke("masks", briefly="--rounds 1 --seconds 0.001")
+
+
 def test_embeddings_are_timed_by_size_and_rows_touched(invoke):
     words = "embedding --rows 10 --rows 1000 --touched 3"
     timed = json.loads(invoke(f"{words} --json"))["steps"]

@@ -19,8 +19,8 @@ TRAIN = """
     def train(strategy, sizes):
         torch.manual_seed(0)
         data = TensorDataset(torch.randn(23, 4).double(), torch.randn(23, 1).double())
-        model, batches = torch.nn.Linear(4, 1).double(), DataLoader(data, 7, shuffle=True)
-        first, step = model.weight.detach().clone(), 0
+        model = torch.nn.Sequential(torch.nn.Dropout(0.2), layer := torch.nn.Linear(4, 1).double())
+        batches, first, step = DataLoader(data, 7, shuffle=True), layer.weight.detach().clone(), 0
         optimizer = torch.optim.Adam(model.parameters(), 0.1)
         if strategy:
             model, batches = strategy.distribute(model), strategy.distribute(batches)
@@ -44,8 +44,8 @@ TRAIN = """
                     except shoal.ShoalError as error:
                         strategy.print(error)
                 strategy and saver.save(step)
-        assert (model.weight - first).abs().max() > 0.1
-        return model.weight.detach()
+        assert (layer.weight - first).abs().max() > 0.1
+        return layer.weight.detach()
 
     weights = train(strategy := shoal.auto_strategy(), json.loads(sys.argv[1]))
     torch.testing.assert_close(weights, train(None, {}), rtol=1e-12, atol=1e-12)

@@ -131,11 +131,11 @@ def test_a_resume_at_the_same_size_is_bit_equal(tmp_path, replicas, kinds):
 @pytest.mark.parametrize(("before", "after"), [(3, [1, 2]), (1, [5])])
 def test_a_resume_at_another_size_is_equal_to_rounding(tmp_path, before, after):
     kinds = ["shuffled", None]
-    unbroken = run(before, lambda s: [train(s, tmp_path / str(k), k, 0.0) for k in kinds])[0]
+    unbroken = run(before, lambda s: [train(s, tmp_path / str(k), k, 0.3) for k in kinds])[0]
 
     def job(strategy):
         for kind, expected in zip(kinds, unbroken, strict=True):
-            resume(strategy, tmp_path / str(kind), kind, 0.0, expected, tolerance=1e-9)
+            resume(strategy, tmp_path / str(kind), kind, 0.3, expected, tolerance=1e-9)
 
     for replicas in after:
         run(replicas, job)

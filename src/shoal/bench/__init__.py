@@ -8,6 +8,7 @@ import typer
 
 from shoal.bench.all_reduce import collectives, has_mpi
 from shoal.bench.loading import loader
+from shoal.bench.masks import masks
 from shoal.bench.options import Plot, PlotFile, measure_and_draw, plottable
 from shoal.bench.recovery import ready, restart
 from shoal.bench.saving import save
@@ -19,7 +20,7 @@ from shoal.bench.trials import trials
 from shoal.bench.whole_jobs import epoch, start
 
 _COMMANDS = (
-    *(collectives, train, start, epoch, loader, trials, soak, profile),
+    *(collectives, train, start, epoch, loader, trials, masks, soak, profile),
     *(embedding, threads, backend, shard, restart, ready, save),
 )
 

@@ -1,7 +1,8 @@
 """Making a script draw the same on one process as on several.
 
 Every process starts from one seed, so initial weights and shuffles are as random as ever, and the
-same in every run. That is not enough where a replica draws for its own rows from its own stream:
+same in every run. So are the draws of a distributed model, on CPUs and uncompiled. That is not
+enough where a replica draws for its own rows from its own stream:
 
     in a dataset's `__getitem__`                 the streams are seeded from the item's index
     in a `forward`, a backward or dropout        draws are *flat*
@@ -13,8 +14,8 @@ A flat draw gives every element the same ordinary value, and uses up no stream.
 
 import random
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import FrameType
 from typing import Any, Literal
@@ -31,7 +32,10 @@ from shoal.check.patching import wrap
 from shoal.data import randomness
 from shoal.data.progress import Pass
 from shoal.data.shares import Shares
+from shoal.state.streams import GENERATORS, Streams
+from shoal.strategies.strategy import Strategy
 from shoal.training.loss_weights import LossWeights
+from shoal.whole import draws
 
 Place = Literal["shared", "model", "collation", "loop"]
 
@@ -49,6 +53,7 @@ class Chance:
         self._rows: dict[Pass, tuple[range, int]] = {}  # Of each open pass: ours, and how many.
         self._seeded_classes: set[type] = set()
         self._is_in_item = False
+        self._may_draw_apart = False  # Whether the script has prepared or compiled a model.
         self._vectors_drawn = 0  # Since the latest batch.
 
     def install(self) -> None:
@@ -61,9 +66,24 @@ class Chance:
         for name in set(np.random.__all__) - _NOT_DRAWS:
             if hasattr(np.random.RandomState, name):
                 wrap(np.random, name, partial(self._draw_in_numpy, name))
+        wrap(Strategy, "prepare", self._on_own_streams)
+        wrap(torch, "compile", self._on_own_streams)
+        wrap(draws, "as_one_process", self._on_equal_draws)
         wrap(DataLoader, "__init__", self._on_new_loader)
         wrap(LossWeights, "on_fetch", self._on_fetch)
         wrap(LossWeights, "on_pass_end", self._on_pass_end)
+
+    @property
+    def _models_draw_alike(self) -> bool:
+        return not (self._may_draw_apart or self._rows or torch.cuda.is_initialized())
+
+    def _on_own_streams(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._may_draw_apart = True
+        return original(*args, **kwargs)
+
+    def _on_equal_draws(self, original: Callable[..., Any], /, *args: Any) -> Any:
+        """Where they would not come to `draw`, they cannot be made flat."""
+        return original(*args) if self._models_draw_alike else nullcontext()
 
     def place(self) -> Place:
         """Where the running code is, by the innermost function that settles it."""
@@ -84,7 +104,8 @@ class Chance:
     # ---- torch ----
 
     def draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (place := self.place()) == "shared":
+        place = self.place()
+        if place == "shared" or (place == "model" and self._models_draw_alike):
             return op(*args, **kwargs)
         schema = compat_dispatch.schema_of(op)
         name = schema.name.partition(".")[2].strip("_")
@@ -96,7 +117,7 @@ class Chance:
         if name.startswith("rrelu"):
             given["training"] = False
             return op(*[given[key] for key in schema.arguments[: len(args)]], **kwargs)
-        with _streams_untouched(given):
+        with _streams_of(given).set_aside():
             result = op(*args, **kwargs)
         for tensor in tensors_in(result):
             vectors = self._by_row(name, tensor) if place == "loop" else None
@@ -199,16 +220,9 @@ def _default_rng(original: Callable[..., Any], seed: Any = None) -> Any:
     return original(np.random.randint(1 << 62) if seed is None else seed)
 
 
-@contextmanager
-def _streams_untouched(given: dict[str, Any]) -> Iterator[None]:
-    generators = [given.get("generator") or torch.default_generator]
-    generators += torch.cuda.default_generators
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+def _streams_of(given: dict[str, Any]) -> Streams:
+    generators = [given.get("generator") or torch.default_generator, *torch.cuda.default_generators]
+    return Streams({str(i): GENERATORS[torch.Generator](each) for i, each in enumerate(generators)})
 
 
 def _flat(name: str, given: dict[str, Any], like: Tensor) -> Tensor | float:

@@ -31,10 +31,11 @@ from xxhash import xxh3_64_intdigest
 
 from shoal.base import compat
 from shoal.base.digests import digest
-from shoal.data.streams import GENERATORS, Streams, globals_used, named_parts, state_of
+from shoal.data.streams import globals_used, named_parts, streams_of
 from shoal.state import contents
 from shoal.state.contents import Access, is_a
 from shoal.state.sandbox import Sandbox, Tripped
+from shoal.state.streams import GENERATORS, state_of
 from shoal.state.watch import Watch
 
 FILES = (io.IOBase, mmap.mmap)
@@ -133,7 +134,7 @@ class Copy:
     """
 
     def __init__(self, original: Any, strict: bool) -> None:
-        self.streams = Streams(original)
+        self.streams = streams_of(original)
         self.sandbox = Sandbox(self._access, self._copy_tensor)
         self.files: list[tuple[Any, int]] = []  # Each with its position at the start.
         self.guard = _Guard()

@@ -17,10 +17,10 @@ from torch.utils.data import Dataset
 from shoal.base.digests import digest
 from shoal.data.attributes import fields_of
 from shoal.data.copies import FILES, Copy, access, is_from_library
-from shoal.data.streams import GENERATORS
 from shoal.state import contents
 from shoal.state.contents import MISSING, Access, is_a
 from shoal.state.sandbox import Change, Tripped
+from shoal.state.streams import GENERATORS
 
 T = TypeVar("T")
 

@@ -12,7 +12,8 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from shoal.base.devices import has_generator
-from shoal.base.digests import digest, digest_text, memory_of
+from shoal.base.digests import digest, memory_of
+from shoal.state.streams import GLOBAL, mix, of_gpu
 
 _TWISTER_BYTES = 4 * 625  # A Mersenne Twister's 624 words, and its place among them.
 
@@ -36,11 +37,6 @@ OWN_STREAMS = (
 )
 
 
-def mix(*key: object) -> int:
-    """A 63-bit seed that depends on all of `key`."""
-    return digest_text(repr(key)) >> 1
-
-
 def seed_all(*key: object) -> None:
     seed = mix(*key)
     torch.default_generator.manual_seed(seed)
@@ -49,12 +45,8 @@ def seed_all(*key: object) -> None:
 
 
 def seed_device(device: torch.device, *key: object) -> None:
-    if device.type == "cuda":
-        torch.cuda.init()
-        torch.cuda.default_generators[device.index].manual_seed(mix(*key))
-    elif has_generator(device):
-        seeded = torch.Generator(device).manual_seed(mix(*key))
-        torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
+    if has_generator(device):
+        of_gpu(device).seed(mix(*key))
 
 
 def get_state(
@@ -78,9 +70,7 @@ def _numpy_state(earlier: Any) -> tuple[Any, ...]:
         # Handing out a normal number that it had kept is the one draw that moves nothing.
         if not has_gauss and _numpy_memory() == words + position.to_bytes(4, sys.byteorder):
             return tuple(earlier)
-    state: Any = np.random.get_state()
-    name, words, *rest = state
-    return name, words.tobytes(), *rest
+    return tuple(GLOBAL["numpy"].get())
 
 
 def _numpy_memory() -> bytes:
@@ -91,9 +81,8 @@ def _numpy_memory() -> bytes:
 
 
 def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
-    name, words, position, has_gauss, gauss = state["numpy"]
     torch.set_rng_state(state["torch"])
-    np.random.set_state((name, np.frombuffer(words, np.uint32), position, has_gauss, gauss))
+    GLOBAL["numpy"].set(state["numpy"])
     random.setstate(state["python"])
     for device, gpu_state in zip(filter(has_generator, devices), state["cuda"], strict=False):
         if gpu_state.shape == _gpu_state(device).shape:  # It may be from another kind of GPU.

@@ -16,6 +16,7 @@ from shoal.base import compat_pretrained as pretrained
 from shoal.base.devices import on_the_host
 from shoal.base.errors import CheckpointError
 from shoal.sharding.weight_names import listed, tensors_of
+from shoal.state.streams import Streams
 
 Initialiser = Callable[[nn.Module], object]
 
@@ -89,7 +90,7 @@ def _initialisers(model: nn.Module, path: str) -> Iterator[Initialiser]:
 
 def _written_by(initialiser: Initialiser, module: nn.Module, names: list[str]) -> dict[str, Tensor]:
     """Those of the tensors that it fills in full: they end the same from zeros as from ones."""
-    with torch.random.fork_rng(devices=[]):
+    with Streams.of_torch().set_aside():
         from_zeros = _run_on_copy(initialiser, module, names, 0)
     from_ones = _run_on_copy(initialiser, module, names, 1)
     return {

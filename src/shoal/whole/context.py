@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from shoal.base.compat_sharding import is_sharded
 from shoal.base.digests import digest
 from shoal.base.forks import Creator
 from shoal.data import randomness
+from shoal.state.streams import Streams
 from shoal.training.replica import Replica
 from shoal.whole.communicator import Communicator
 
@@ -72,17 +74,11 @@ def own_stream(device: torch.device, rank: int, is_sure: bool) -> Iterator[None]
 
     That moves on if the block `is_sure` to draw on some replica, or else if it has drawn here.
     """
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    states = [generator.get_state() for generator in generators]
-    seed = randomness.mix(digest(states), rank)
-    seeded = [generator.manual_seed(seed).get_state() for generator in generators]
-    try:
+    streams = Streams.of_torch([device])
+    with streams.set_aside() as shared:
+        streams.seed(xxh3_64_intdigest(b"".join(shared.values())), rank)
+        seeded = None if is_sure else streams.get_state()
         yield
-    finally:
-        has_drawn = is_sure or digest([each.get_state() for each in generators]) != digest(seeded)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-        if has_drawn:
-            torch.rand((), device=device)  # So that the next call's seed is another.
+        has_drawn = is_sure or streams.get_state() != seeded
+    if has_drawn:
+        torch.rand((), device=device)  # So that the next call's seed is another.

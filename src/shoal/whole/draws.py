@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shoal.base import compat, compat_dispatch, compat_tracing
 from shoal.base.errors import ShoalError
+from shoal.state.streams import Streams
 from shoal.whole.communicator import Sizes
 from shoal.whole.rules.storage import Order, dense_strides, order_of
 
@@ -104,7 +105,7 @@ def _kernel_is_right() -> bool:
         return False
     found, part = [], Part(1, (2, 3, 1), 1, None)
     for draw in partial(_fill_plainly, _BERNOULLI), _fill_by_skipping:
-        with compat_tracing.without_modes(), torch.random.fork_rng([]):
+        with compat_tracing.without_modes(), Streams.of_torch().set_aside():
             torch.default_generator.manual_seed(0)
             mask = draw(torch.empty(2, 3, 99, device="cpu"), part, 0.7)
             found.append((mask, torch.get_rng_state()))

@@ -14,9 +14,10 @@ from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.copies import Changes
 from shoal.data.items import Findings, examine
 from shoal.data.source import length_of
-from shoal.data.streams import Streams
+from shoal.data.streams import streams_of
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
+from shoal.state.streams import Streams
 from shoal.whole.context import Context
 from shoal.whole.loading.batches import FETCHING, Batches, Division, Workers
 from shoal.whole.loading.order import Order
@@ -78,7 +79,7 @@ class DistributedLoader:
         self._epoch = 0
         self._passes = 0  # That began before the current one, whether or not they ended.
         self._order: Order | None = None  # Of the latest pass, unless that reached its end.
-        self._generators = Streams(None)  # Of that pass. To find them anew takes a while.
+        self._generators = streams_of(None)  # Of that pass. To find them anew takes a while.
         self._restored: Mapping[str, Any] | None = None  # Until a pass takes it up.
         self._resumed_at: int | None = None  # In batches, if the latest pass was a resumed one.
         self._decide_on_division()
@@ -183,7 +184,9 @@ class DistributedLoader:
     def _streams(self, with_global: bool = True) -> Streams:
         plain = self._plain
         is_loader = isinstance(plain, DataLoader)
-        return Streams({n: getattr(plain, n) for n in _PARTS} if is_loader else plain, with_global)
+        return streams_of(
+            {n: getattr(plain, n) for n in _PARTS} if is_loader else plain, with_global
+        )
 
     def _current_workers(self) -> Workers:
         if self._workers is None or not self._plain.persistent_workers:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from shoal.base.digests import digest
-from shoal.data.streams import State, Streams
+from shoal.state.streams import State, Streams
 
 # Most samplers draw only for their first batch. Of one that goes on drawing, the latest draws are
 # kept as well: those for batches that were fetched ahead, and those that these may depend on.

@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader, StackDataset, Subset, default_collate, 
 from shoal.base.nests import children, rebuild
 from shoal.data.copies import Changes
 from shoal.data.splitting import share_of
-from shoal.data.streams import Streams
+from shoal.data.streams import streams_of
 from shoal.data.workers import DatasetStandIn
+from shoal.state.streams import Streams
 from shoal.whole.boundary import SMALL
 from shoal.whole.loading.packing import CannotTravel, Packer, Parcel
 
@@ -139,7 +140,7 @@ class Reader(DatasetStandIn):
 
     def _find_streams(self) -> tuple[Streams, Streams]:
         if self._streams is None:  # Not sooner: `worker_init_fn` may give the dataset a generator.
-            self._streams = Streams(self.dataset), Streams(self._collate_fn)
+            self._streams = streams_of(self.dataset), streams_of(self._collate_fn)
         return self._streams
 
     def _stack(self, samples: list[Any], rows: int) -> Share | None:

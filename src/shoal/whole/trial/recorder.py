@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from shoal.base import compat, compat_tracing
 from shoal.base.nests import tensors_in
+from shoal.state.streams import Streams
 from shoal.whole.split import SplitTensor
 from shoal.whole.trial.refusals import NotRowWise, refuse
 
@@ -78,7 +79,7 @@ class Recorder(compat_tracing.TorchDispatchMode):
         self._constants: set[int] = set()  # Made of nothing that was there before the run.
         self._inputs = {self._value(tensor).storage for tensor in [*rows, *others]}
         self._from_rows = {self._value(tensor).storage for tensor in rows}
-        self._gpus = {tensor.device for tensor in rows if tensor.is_cuda}
+        self._streams = Streams.of_torch(tensor.device for tensor in rows)
         self._unseen.clear()
         self._made.clear()
         self.events.append(Event(INPUT, [], [self._value(tensor) for tensor in rows]))
@@ -182,7 +183,7 @@ class Recorder(compat_tracing.TorchDispatchMode):
         call = _call if op.namespace == "aten" else self._call
         has_rate = not given.keys().isdisjoint(_DROPOUT_ARGUMENTS)
         if has_rate or torch.Tag.nondeterministic_seeded in op.tags:
-            with torch.random.fork_rng(self._gpus):
+            with self._streams.set_aside():
                 result, draws = _without_chance(call, op, name, given, len(args), kwargs)
             is_gpu_dropout = name == "native_dropout" and not args[0].is_cpu
             self.has_fused_draws |= draws and (is_gpu_dropout or has_rate)

@@ -14,6 +14,7 @@ from shoal.base import compat, compat_sharding, compat_tracing
 from shoal.base.digests import digest
 from shoal.state import contents
 from shoal.state.sandbox import Change, Sandbox, Tripped, Tripwire, Variable
+from shoal.state.streams import Streams
 from shoal.whole.arguments import Inventory, flatten, is_object, unflatten
 from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes
@@ -91,19 +92,19 @@ class Subject:
     ) -> Run:
         """Call the copy on these of its two rows. Lengths are followed `after` a first run."""
         grad_enabled = torch.is_grad_enabled()
-        gpus = {leaf.device for leaf in self._leaves if isinstance(leaf, Tensor) and leaf.is_cuda}
+        streams = Streams.of_torch(leaf.device for leaf in self._leaves if isinstance(leaf, Tensor))
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(grad_enabled))
-            stack.enter_context(torch.random.fork_rng(gpus))
+            stack.enter_context(streams.set_aside())
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             # Most runs have no backward, so they keep no activations for one.
             stack.enter_context(saved_tensors_hooks(Tensor.detach if backward else _drop, _unpack))
             stack.enter_context(self._refusing_errors())
-            return self._run(rows, after, backward, gpus)
+            return self._run(rows, after, backward, streams)
 
     def _run(
-        self, rows: Sequence[int], after: Run | None, backward: Backward | None, gpus: Any
+        self, rows: Sequence[int], after: Run | None, backward: Backward | None, streams: Streams
     ) -> Run:
         sandbox = self._sandbox = self._sandbox or self._new_sandbox()
         module = sandbox.copy(self._module)
@@ -115,7 +116,7 @@ class Subject:
         cut = [leaf for leaf, axis in zip(picked, self.axes, strict=True) if axis is not None]
         recorder = Recorder(cut, tensors, self._is_private.get, self._operators.run)
         read = Lengths(picked, self.axes, after and after.lengths)
-        streams, attributes = _random_state(gpus), list(map(_attributes, tensors))
+        random_state, attributes = streams.get_state(), list(map(_attributes, tensors))
         with Methods(recorder, read, self._roles.is_ours) as methods, recorder, stopping_patches():
             try:
                 result = module.forward(*args, **kwargs)
@@ -154,7 +155,7 @@ class Subject:
             self.close()  # Each run starts from the real module's state.
         copies = [_without_graph(each) if isinstance(each, Tensor) else each for each in outputs]
         is_custom = has_custom_node or methods.has_custom_function
-        draws_unseen = _random_state(gpus) != streams
+        draws_unseen = streams.get_state() != random_state
         return Run(
             rows,
             copies,
@@ -277,10 +278,6 @@ class Subject:
 def _unwatched() -> Iterator[None]:
     with compat_tracing.without_modes(), compat_tracing.without_function_modes():
         yield
-
-
-def _random_state(gpus: Any) -> int:
-    return digest([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
