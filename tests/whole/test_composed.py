@@ -63,7 +63,8 @@ def build(design):
     rng, parts = random.Random(design.seed), []
 
     def layer():
-        return nn.Sequential(nn.Linear(WIDTH, WIDTH), rng.choice([nn.Tanh(), nn.LayerNorm(WIDTH)]))
+        after = rng.choice([nn.Tanh(), nn.LayerNorm(WIDTH), nn.Dropout(0.2)])
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), after)
 
     model = layer()
     for recipe in design.recipes:

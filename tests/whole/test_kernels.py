@@ -101,12 +101,16 @@ def test_tuning_and_dropout_inside_kernels_do_not_open_a_module():
             torch.empty(99).zero_()
 
         torch.set_grad_enabled(False), torch.set_default_dtype(torch.float64)
-        x = torch.randn(1, 5, 6).expand(6, 5, 6)
+        x = torch.randn(6, 5, 6)
+        model = FusedBlock()
+        assert "rows that are alike" in verdict(strategy, model, x * 0 + 1)
+        model(x)
+        assert "(FusedBlock): divided" in strategy.explain(model)
         assert "divided" in verdict(strategy, Around(lambda x: (tune("a"), x * 2)[1]), x)
         assert "for the whole batch" in verdict(strategy, Around(lambda x: noise(x, True)), x)
         for model in Around(lambda x: noise(x, False)), FusedBlock(rate=0.5):
             assert "divided" in verdict(strategy, model, x)
-            assert len(model(x).unique(dim=0)) == 6  # No two replicas have the same draws.
+            assert len(model(x[:1].expand_as(x)).unique(dim=0)) == 6
 
     run(2, job)
 

@@ -1,5 +1,6 @@
 """Modules that look row-wise and are not, or that are and do not look it."""
 
+import contextlib
 import enum
 import functools
 import gc
@@ -8,10 +9,12 @@ import math
 import random
 import sys
 import warnings
+import weakref
 from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -302,7 +305,36 @@ def in_float32(model, step):
     return F.cross_entropy(model(x.float()), y)
 
 
+def swallowing(self, out):
+    with contextlib.suppress(BaseException):
+        self.centre.add_(out.detach().sum(0))
+    return out
+
+
+@functools.cache
+def total_of(width):
+    return torch.zeros(width)
+
+
+def from_zero(model, step):
+    total_of(4).mul_(step > 0)
+    return plain_loss(model) * (1 + total_of(4).square().mean() / 1000)
+
+
+class Collecting(nn.Linear):
+    def forward(self, x, penalties):
+        penalties.append(self.weight.square().sum())
+        return super().forward(x)
+
+
+def with_a_list(model, step):
+    return model(batch()[0], penalties := []).square().mean() + sum(penalties)
+
+
 STATEFUL = {
+    "despite a bare except": around(swallowing, centre=lambda: torch.zeros(4)),
+    "memoised": around(lambda _, out: (total_of(4).add_(out.detach().sum(0)), out)[1], from_zero),
+    "a list that it is given": Case(lambda: Collecting(6, 4), with_a_list),
     "global list": around(kept_in_a_global, with_the_penalties),
     "global counter": around(counted_in_a_global, counting_from_zero),
     "closure": in_a_closure(),
@@ -531,6 +563,7 @@ BY_LENGTH = {
     "a derived axis": centred_if(lambda out: out[:, 1:].shape[1] > 6)._replace(loss=on_lengths),
     "a loop": centred_if(lambda out: 6 in range(out.shape[1]))._replace(loss=on_lengths),
     "segments": centred_if(lambda out: out.split(6, 1)[1:])._replace(loss=on_lengths),
+    "NumPy's float": centred_if(lambda out: len(out) > np.sqrt(64)),
     "a short batch": centred_if(lambda out: len(out) == 7)._replace(
         loss=lambda model, step: plain_loss(model, rows=(ROWS, ROWS, 7, ROWS)[step]), share=1.1
     ),
@@ -620,6 +653,34 @@ def test_a_trial_runs_no_finaliser_and_fills_no_cache_with_its_own_shapes():
         return say_once.cache_info().currsize
 
     assert run(2, job) == [1, 1]
+
+
+def test_a_trial_keeps_no_model_alive():
+    def job(strategy):
+        plain_loss(model := strategy.distribute(Around(lambda _, out: out.tanh())))
+        reference, model = weakref.ref(model), None
+        gc.collect()
+        return reference() is None
+
+    assert run(2, job) == [True, True]
+
+
+def with_an_import(self, out):
+    import imported_late
+
+    return out * imported_late.SCALE
+
+
+def test_an_import_in_a_forward_runs_once(tmp_path):
+    def job(strategy):
+        sys.path.append(str(tmp_path))
+        sys.imports = []
+        model = Around(with_an_import)
+        return verdict(strategy, model, batch()[0]), sys.imports
+
+    text = "import sys, torch\nsys.imports.append(1)\nSCALE = (lambda x: int(x))(torch.ones(()))"
+    (tmp_path / "imported_late.py").write_text(text)
+    assert run(2, job)[0] == ("divided along axis 0", [1])
 
 
 def test_trust_does_not_depend_on_where_a_package_lies():

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 DLPACK_FUNCTIONS = getattr(Tensor, "__dlpack_c_exchange_api__", None)  # Older torch has none.
 
+TensorBase: type = torch._C.TensorBase
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 # ---- Autograd ----

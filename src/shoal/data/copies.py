@@ -13,6 +13,7 @@ import io
 import itertools
 import mmap
 import operator
+import os
 import re
 import sys
 import types
@@ -62,7 +63,11 @@ def _is_library(package: str) -> bool:
         return True
     if package in ("__main__", "__mp_main__"):
         return False
-    records = ("\n" + (each.read_text("RECORD") or "") for each in metadata.distributions())
+    # A folder of the user's may have the name of an installed package, such as `datasets`.
+    module = sys.modules.get(package)
+    found = getattr(module, "__path__", None) or [getattr(module, "__file__", None) or ""]
+    beside = metadata.distributions(path=[os.path.dirname(each) for each in found])
+    records = ("\n" + (each.read_text("RECORD") or "") for each in beside)
     return any(f"\n{package}/" in files or f"\n{package}.py," in files for files in records)
 
 

@@ -52,7 +52,7 @@ COLLECTIONS = (list, tuple, set, frozenset, deque)
 # The types written in C that we can see into, with what each holds beside attributes and items.
 _FIELDS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((object, type, types.SimpleNamespace, types.ModuleType, local), ()),
-    **dict.fromkeys((*MAPPINGS, *COLLECTIONS, np.ndarray, torch._C.TensorBase), ()),
+    **dict.fromkeys((*MAPPINGS, *COLLECTIONS, np.ndarray, compat.TensorBase), ()),
     **dict.fromkeys((weakref.ref, ContextVar, MEMOISED), ()),
     **dict.fromkeys((staticmethod, classmethod), ("__func__",)),
     **dict.fromkeys(BOUND_BUILTINS, ("__self__",)),
@@ -128,7 +128,7 @@ def is_native_function(value: Any) -> bool:
 def native_base(kind: type) -> type:
     """The class written in C whose memory an instance has."""
     if issubclass(kind, Tensor):
-        return torch._C.TensorBase
+        return compat.TensorBase
     while not is_native(kind):
         kind = kind.__base__ or object
     return kind

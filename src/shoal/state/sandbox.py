@@ -93,10 +93,10 @@ class Sandbox:
         """Have `twin` stand for `value`, unless something does already."""
         self._copies.setdefault(id(value), (value, twin))
 
-    def copy_apart(self, value: Any) -> Any:
+    def copy_apart(self, value: Any, name: str) -> Any:
         """Like `copy`, but the next call makes new copies of the data that only `value` holds."""
         known = len(self._copies)
-        twin = self.copy(value)
+        twin = self.copy(value, name)
         for key, (_, each) in list(self._copies.items())[known:]:
             if not is_a(each, (type, types.FunctionType, types.CellType)):
                 del self._copies[key]
@@ -124,6 +124,8 @@ class Sandbox:
             each.close()
         for held in self._copies, self._namespaces, self._noted, self._builtins:
             held.clear()
+        # Copied classes may outlive this, and must not keep the originals alive.
+        self.variables, self.memoised, self._copy_tensor = {}, [], Tensor.detach
 
     def _hide(self, value: Any, name: str) -> Any:
         return self._stand_in(value, self.tripwire(name or type(value).__name__))
@@ -258,11 +260,19 @@ class Sandbox:
                 with suppress(Tripped):
                     self.memoised.append(found := memoised(*args, **kwargs))
                     return self.copy(found, name)
-            result = self.copy(memoised.__wrapped__)(*args, **kwargs)
+            if any(is_a(each, Tensor) for each in (*args, *kwargs.values())):
+                self._trip(name)
+            with self._outside():  # What it makes is kept, as a buffer is.
+                result = self.copy(memoised.__wrapped__)(*args, **kwargs)
             # The real cache may hold an earlier result, which has since been changed.
-            return result if _is_value(result) else self._trip(name)
+            return self._kept(result, name) if _is_value(result) else self._trip(name)
 
         return call
+
+    def _kept(self, result: Any, name: str) -> Any:
+        if type(result) is tuple:
+            return tuple(self._kept(each, name) for each in result)
+        return self.copy(result, name) if is_a(result, Tensor) else result
 
     # ---- Globals ----
 

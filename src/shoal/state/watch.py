@@ -1,5 +1,6 @@
 """Noticing that something has changed in some objects, cheaply enough to ask at every call."""
 
+import enum
 import gc
 import types
 from collections.abc import Hashable, Iterable, Sequence
@@ -113,7 +114,7 @@ class Watch:
 
     def _describe(self, value: Any) -> Hashable:
         if issubclass(kind := type(value), contents.CONSTANTS):
-            return id(kind), repr(value)
+            return id(kind), id(value) if issubclass(kind, enum.Enum) else repr(value)
         if issubclass(kind, Tensor):
             shape = None if nn.parameter.is_lazy(value) or value.is_nested else value.shape
             return id(kind), shape, value.dtype, value.requires_grad, value.is_leaf

@@ -43,6 +43,7 @@ class _Choice(NamedTuple):
     verdict: Verdict
     plan: Plan
     row_wise: RowWiseCall | None
+    form: Hashable  # The module's, when it was made.
 
 
 @final
@@ -59,6 +60,7 @@ class DividedModule:
         self._planner = Planner(self.name, module, context, model.roles, is_vouched, self._learn)
         self._form: Form | None = None  # Most modules are only ever called inside a row-wise one.
         self._planned_form: Hashable = None
+        self._form_as_root: Hashable = None
         self._has_parameters = True
         self._choices: dict[Hashable, _Choice] = {}
         self._stays_opened: dict[Hashable, _Choice] = {}  # By the form of the call's root.
@@ -113,14 +115,19 @@ class DividedModule:
                 return self._own_forward(*args, **kwargs)  # Dividing so little would not pay.
             if is_root and not is_replay:
                 assert self._form is not None
-                model.begin_call(self, (form, self._form.rest_of(model.outside)), leaves)
+                all_of_it = id(self), form, self._form.rest_of(model.outside)
+                model.begin_call(self, all_of_it, leaves)
+                kept = model.keeps_plans and self._form_as_root
+                context.form = self._form_as_root = kept or all_of_it
             form = self._planned_form = (model.keeps_plans and self._planned_form) or form
             mode = form, compat_tracing.is_autocasting()
             choice = self._choose((mode, gradients), arguments, (args, kwargs), leaves, is_replay)
             if is_replay:
                 self._require_same_draws(choice.plan, self._choices.get(((mode, False), arguments)))
-            elif choice.plan.reason and not is_root:
+            elif choice.plan.reason and not (is_root or choice.verdict.is_due):
                 _remember(self._stays_opened, (context.form, gradients, arguments), choice)
+        else:
+            self._planned_form = choice.form
 
         if choice.row_wise is None:
             run = partial(self._opened, choice.plan, (args, kwargs), leaves, is_root)
@@ -170,7 +177,7 @@ class DividedModule:
         if (
             choice is None
             or choice.plan is not choice.verdict.plan  # It has been tried again, on other shapes.
-            or (choice.row_wise and choice.verdict.is_due and not is_replay)
+            or (choice.verdict.is_due and not is_replay)
         ):
             batch_dim, verdict = self._model.batch_dim_for(self, leaves), Verdict(_TOO_LARGE)
             if self._form is not None and self._form.is_complete:
@@ -181,7 +188,11 @@ class DividedModule:
                 self._model.require_stated_axis(self, plan.axis)
                 sizes = self._planner.sizes(lead, plan.axis)
                 row_wise = RowWiseCall(self.name, plan, sizes, leaves, self._model)
-            _remember(self._choices, (form, arguments), choice := _Choice(verdict, plan, row_wise))
+            _remember(
+                self._choices,
+                (form, arguments),
+                choice := _Choice(verdict, plan, row_wise, self._planned_form),
+            )
         if not is_replay:
             self._planner.calls += 1
             choice.verdict.uses += 1

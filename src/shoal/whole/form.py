@@ -45,12 +45,13 @@ class Form:
         return self._watch.is_complete
 
     def refresh(self) -> bool:
-        """Bring `key` up to date. Returns whether anything was touched, if only to no effect."""
+        """Bring `key` up to date. Returns whether layers, parameters or hooks have changed."""
         is_touched, self._is_touched = self._watch.refresh() or self._is_touched, False
-        if is_touched := is_touched or self._flags() != self._seen or self._memory.has_moved():
+        has_moved = self._memory.has_changed() if is_touched else self._memory.has_moved()
+        if has_changed := has_moved or self._flags() != self._seen:
             self._look()
         self.key = self.outline, self._watch.key, differences(self._outside)
-        return is_touched
+        return has_changed
 
     def learn(self, variables: Sequence[Variable], objects: Sequence[Any], shared: Outside) -> None:
         """A trial has read these. Like layers read the same, so they share one watch."""
@@ -76,10 +77,11 @@ class Form:
         self._is_touched, old = True, set(map(id, before))
         return [v for v in self._watch.seen if type(v) is SplitTensor and id(v) not in old]
 
-    def _flags(self) -> list[bool]:
-        """A hook counts only by being there, or one that is added for each call would be new."""
+    def _flags(self) -> list[int]:
+        """Hooks count only by their number, or one that is added for each call would be new."""
         return [
-            *map(bool, self._hooks),
+            self._module.training,
+            *map(len, self._hooks),
             *map(_requires_grad, self._parameters),
             *map(any, map(compat_tracing.gradient_hooks, self._parameters)),
         ]
@@ -91,4 +93,4 @@ class Form:
         self._parameters = list(self._module.parameters())
         self._memory.look(self._module)
         self._seen = self._flags()
-        self.outline = hash((self._module.training, *self._seen))  # Without its attributes.
+        self.outline = hash((*self._seen,))  # Without its attributes.

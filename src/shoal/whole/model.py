@@ -139,7 +139,6 @@ class DistributedModel:
         """Check that every replica is making this call, with this batch and this model."""
         context, group = self.context, self.context.replica.group
         self._calls += 1
-        form = id(root), form
         is_due = comparing.is_due(self._calls)
         compared = [
             leaf
@@ -157,7 +156,6 @@ class DistributedModel:
         handle = group.post(compare) if is_ahead else None
         news = _IS_AHEAD if is_ahead else compare()
         self.keeps_plans = bool(news & _IS_AHEAD and payload[0] & _IS_NEW)
-        context.form = (self.keeps_plans and context.form) or form
         if news & _IS_AHEAD:  # Then what some have to tell must wait until all have heard it.
             self._unheard.append(handle or Handle.of(news))
             return

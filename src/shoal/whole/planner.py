@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.base import compat_tracing
-from shoal.base.errors import ShoalError
+from shoal.base.errors import ShoalError, warn_on_chief
 from shoal.data.splitting import share_sizes
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
@@ -19,7 +19,7 @@ from shoal.whole.context import Context
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes, Plan, guess_axes, lead_of
 from shoal.whole.split import SplitTensor
 from shoal.whole.trial import lengths
-from shoal.whole.trial.refusals import REFUSALS, DoesNotFit, MixesRows, NotRowWise, OutOfMemory
+from shoal.whole.trial.refusals import REFUSALS, DoesNotFit, Inconclusive, MixesRows, NotRowWise
 from shoal.whole.trial.runs import Roles, Subject
 from shoal.whole.trial.verdict import judge, require_no_inner_hooks
 
@@ -31,9 +31,14 @@ _BY_LENGTH = Plan(lengths.BY_LENGTH, may_split_inputs=True)
 _OLD_HOOK = Plan(
     "has a hook from `register_backward_hook`", may_split_inputs=True, opens_children=True
 )
+_IN_DOUBT = (
+    "Shoal has divided {} among replicas, but a later trial finds that it {}. It is opened from "
+    "now on. That may be due to rounding or to these rows; `shoal check` tells which."
+)
 
 _FIRST_TRIALS = 16  # A module gets this many, and then one more for every `_CALLS_A_TRIAL`.
 _CALLS_A_TRIAL = 32
+_FIRST_RETRIAL, _NEVER = 16, 1 << 62  # In uses of a verdict.
 
 
 @dataclass
@@ -44,7 +49,7 @@ class Verdict:
     least: tuple[int, ...] = ()  # Of each of the arguments' lengths that it was tried with.
     most: tuple[int, ...] = ()
     uses: int = 0
-    next_trial: int = 16
+    next_trial: int = _NEVER
 
     @property
     def is_due(self) -> bool:
@@ -115,6 +120,8 @@ class Planner:
             try:
                 plan = self._try(call, leaves, lead, axes, is_stated=batch_dim is not None)
             except NotRowWise as refusal:
+                if type(refusal) is Inconclusive and not self._is_vouched:
+                    return Verdict(_opened(refusal), next_trial=1)
                 is_vouched = self._is_vouched
                 plan = (
                     self._vouched_plan(refusal, leaves, lead, axis)
@@ -122,6 +129,7 @@ class Planner:
                     else _opened(refusal)
                 )
             self._verdicts.setdefault(key, []).append(verdict := Verdict(plan))
+            verdict.next_trial = _NEVER if plan.reason or plan.is_vouched else _FIRST_RETRIAL
         elif may_retry and not verdict.plan.reason and not self._retry(verdict, call, leaves, lead):
             return Verdict(_ALWAYS_CHANGING)
         if verdict.plan.reason:
@@ -172,7 +180,7 @@ class Planner:
             return not is_beyond
         try:
             verdict.plan = self._try(call, leaves, lead, [plan.axis], is_stated=True)
-        except OutOfMemory:
+        except Inconclusive:
             return not is_beyond  # By now the optimizer's state has taken the room.
         except NotRowWise as refusal:
             if type(refusal) is MixesRows and not (is_beyond or plan.has_dynamic_shapes):
@@ -182,9 +190,14 @@ class Planner:
                     "this on in an attribute or an argument of the module, and resume from an "
                     "earlier checkpoint."
                 ) from None
-            verdict.plan = _opened(refusal)
+            verdict.plan, verdict.next_trial = _opened(refusal), _NEVER
+            if not is_beyond:
+                warn_on_chief(
+                    _IN_DOUBT.format(self._name, refusal), self._context.communicator.rank
+                )
         if not verdict.plan.reason and verdict.plan.outputs != plan.outputs:
             verdict.plan = Plan("returns other things for other shapes", may_split_inputs=True)
+            verdict.next_trial = _NEVER
         return True
 
     def _axes_to_try(self, lead: Tensor, first: int) -> list[int]:

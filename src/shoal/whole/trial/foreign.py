@@ -13,6 +13,7 @@ from shoal.base import compat_tracing
 from shoal.base.nests import tensors_in
 from shoal.state import contents
 from shoal.state.sandbox import Sandbox, Tripped, Variable, is_sandboxed
+from shoal.whole.trial.refusals import refuse
 from shoal.whole.trial.trust import access, is_trusted, stand_in
 
 
@@ -22,6 +23,7 @@ def is_foreign(frame: FrameType) -> bool:
     package = name.partition(".")[0]
     return not (
         package == "shoal"
+        or package.startswith("namedtuple_")  # Its generated constructor.
         or is_sandboxed(frame)
         or is_trusted(name)
         or package in sys.stdlib_module_names
@@ -30,11 +32,12 @@ def is_foreign(frame: FrameType) -> bool:
 
 @contextmanager
 def stopping_patches() -> Iterator[None]:
-    """Raise `Tripped` before foreign code gets a tensor or a module, as a patch of torch would.
+    """End the trial before foreign code gets a tensor or a module, as a patch of torch would.
 
     An enum's methods count too, as enums are not copied. Other code, such as a signal's handler,
     has nothing to do with the trial. A tensor subclass and an operator's kernel are let through,
-    since torch hands them its work on purpose.
+    since torch hands them its work on purpose. So is an import, which must not stop
+    halfway.
     """
     let_through = 0
 
@@ -43,11 +46,16 @@ def stopping_patches() -> Iterator[None]:
         if let_through:
             return None
         name = frame.f_code.co_name
-        if name == "__torch_dispatch__" or (name == "__torch_function__" and is_foreign(frame)):
+        is_import = frame.f_code.co_filename.startswith("<frozen importlib")
+        if (
+            is_import
+            or name == "__torch_dispatch__"
+            or (name == "__torch_function__" and is_foreign(frame))
+        ):
             let_through, frame.f_trace_lines = 1, False
             return on_return
         if is_foreign(frame) and any(map(_is_torchs, frame.f_locals.values())):
-            raise Tripped(frame.f_code.co_qualname)
+            raise refuse(f"uses `{frame.f_code.co_qualname}`, which a trial cannot copy")
         return None
 
     def on_return(frame: FrameType, event: str, _: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shoal.whole.plan import NO_TENSOR, Axes
 from shoal.whole.trial.comparing import EXACTLY, agree, by_row, is_close, results_of, sample
-from shoal.whole.trial.refusals import MixesRows, NotRowWise
+from shoal.whole.trial.refusals import Inconclusive, MixesRows, NotRowWise
 from shoal.whole.trial.runs import Run, Subject
 
 
@@ -25,6 +25,12 @@ def require_independent_rows(subject: Subject, axes: Axes, rows: int) -> Run:
         is_repeatable = agree(subject.run(alike.rows), alike, axes, EXACTLY, ends)
         raise (MixesRows if is_repeatable else NotRowWise)("mixes its rows inside a kernel")
     return alike
+
+
+def require_unlike_rows(few: Run, axes: Axes) -> None:
+    """On a batch of zeros, no mixing would show."""
+    if agree(few, few, axes, EXACTLY, [(0, 1)]):
+        raise Inconclusive("has a kernel, and was tried on rows that are alike", on_any_axis=True)
 
 
 def require_draws_for_each_row(alike: Run, axes: Axes, tolerance: float) -> None:

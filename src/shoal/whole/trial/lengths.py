@@ -115,10 +115,10 @@ class _Length:
             return NotImplemented
         theirs, their_formula = _value_and_formula(other)
         # The formula of a `_Size` is a guess. Whether a length is 1 is part of a plan's key.
-        lengths.has_loose_ends |= type(self) is _Size and name not in ("eq", "ne") and theirs > 1
-        lengths.note(
-            (name, formula, their_formula), outcome := getattr(operator, name)(value, theirs)
-        )
+        if type(self) is _Size and name not in ("eq", "ne") and theirs > 1:
+            lengths.has_loose_ends = True
+        outcome = bool(getattr(operator, name)(value, theirs))
+        lengths.note((name, formula, their_formula), outcome)
         return outcome
 
     def _compute(self, name: str, is_reflected: bool, other: Any) -> Any:

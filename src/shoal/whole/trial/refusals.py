@@ -1,5 +1,10 @@
 """The ways in which a trial can end early. Each one's text completes "opened, because it ..."."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_raised: list[list["NotRowWise"]] = []
+
 
 class NotRowWise(BaseException):
     """There is no evidence that the module is row-wise. Its `except Exception` lets this pass."""
@@ -10,6 +15,8 @@ class NotRowWise(BaseException):
         super().__init__(reason)
         self.on_any_axis = on_any_axis  # No other way to cut the arguments would do better.
         self.needs_plain = needs_plain  # It does what a split tensor cannot.
+        if _raised:
+            _raised[-1].append(self)
 
 
 class MixesRows(NotRowWise):
@@ -20,13 +27,26 @@ class DoesNotFit(NotRowWise):
     """The module raised on some rows, so perhaps its arguments were cut in the wrong way."""
 
 
-class OutOfMemory(NotRowWise):
-    """The trial says nothing about the module."""
+class Inconclusive(NotRowWise):
+    """The trial says nothing about the module, and another may do better."""
 
 
-REFUSALS = {kind.__name__: kind for kind in (NotRowWise, MixesRows, DoesNotFit, OutOfMemory)}
+REFUSALS = {kind.__name__: kind for kind in (NotRowWise, MixesRows, DoesNotFit, Inconclusive)}
 
 
 def refuse(reason: str) -> NotRowWise:
     """A refusal that holds however the arguments are cut."""
     return NotRowWise(reason, on_any_axis=True)
+
+
+@contextmanager
+def binding() -> Iterator[None]:
+    """A refusal in this block stands, even if a bare `except:` of the module's swallows it."""
+    raised: list[NotRowWise] = []
+    _raised.append(raised)
+    try:
+        yield
+    finally:
+        _raised.pop()
+    if raised:
+        raise raised[0]

@@ -23,8 +23,9 @@ from shoal.whole.trial.foreign import CustomOperators, stopping_patches
 from shoal.whole.trial.lengths import Lengths
 from shoal.whole.trial.methods import Methods, length
 from shoal.whole.trial.recorder import ITEM, KEPT, OUTPUT, Recorder
-from shoal.whole.trial.refusals import DoesNotFit, OutOfMemory, refuse
+from shoal.whole.trial.refusals import DoesNotFit, Inconclusive, binding, refuse
 
+_ARGUMENTS = "<arguments>"  # The name of their copy.
 _LARGEST_COPIED_BUFFER = 1 << 20  # Elements. Statistics are small, and masks are not written to.
 
 # Given a run's outputs, and its inputs and parameters that require a gradient, with their axes.
@@ -101,6 +102,7 @@ class Subject:
             # Most runs have no backward, so they keep no activations for one.
             stack.enter_context(saved_tensors_hooks(Tensor.detach if backward else _drop, _unpack))
             stack.enter_context(self._refusing_errors())
+            stack.enter_context(binding())
             return self._run(rows, after, backward, streams)
 
     def _run(
@@ -142,6 +144,8 @@ class Subject:
         self.has_kernel |= bool(recorder.kernel_results)
         if recorder.kernel_results and not _are_unchanged(cut, self._leaves, self.axes, rows):
             raise refuse("changes its input in place")
+        if any(id(leaf) in stored.holders for leaf in _leaves_of(result)):
+            raise refuse("returns an object that it is given")
         if not stored.is_complete:
             raise refuse("changes an object that it is given")
         self.is_compiled |= any(map(compat_tracing.is_compiled, sandbox.originals()))
@@ -175,7 +179,7 @@ class Subject:
             if tripped or isinstance(error, Tripped):
                 raise refuse(f"uses `{tripped or error}`, which a trial cannot copy") from None
             if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
-                raise OutOfMemory("ran out of memory in its trial", on_any_axis=True) from None
+                raise Inconclusive("ran out of memory in its trial", on_any_axis=True) from None
             brief = f"{type(error).__name__}: {' '.join(str(error).split())[:90]}"
             raise DoesNotFit(f"fails on a few rows ({brief})") from error
 
@@ -222,7 +226,7 @@ class Subject:
                 for name, value in vars(real).items():
                     is_constant = contents.is_a(value, contents.CONSTANTS)
                     vars(leaf)[name] = value if is_constant else sandbox.tripwire(f"x.{name}")
-        return sandbox.copy_apart((unflatten(self._call, iter(picked)), objects))  # type: ignore[no-any-return]
+        return sandbox.copy_apart((unflatten(self._call, iter(picked)), objects), _ARGUMENTS)  # type: ignore[no-any-return]
 
     # ---- What it did ----
 
@@ -232,8 +236,10 @@ class Subject:
             return True
         changes = [change for change in changes if id(change.holder) not in stored.holders]
         for name, _, value in changes:
+            if name.startswith(_ARGUMENTS):  # The real call is given new lists and dicts.
+                raise refuse("changes a list or dict that it is given")
             if not contents.is_a(value, Tensor) or recorder.is_from_rows(value):
-                raise refuse(f"keeps state in `{name}`" if name else "changes its arguments")
+                raise refuse(f"keeps state in `{name}`")
             recorder.note(KEPT, value)
         for real, twin in self._tensors:
             storage = twin.layout is torch.strided and compat.storage_id(twin)
@@ -278,6 +284,12 @@ class Subject:
 def _unwatched() -> Iterator[None]:
     with compat_tracing.without_modes(), compat_tracing.without_function_modes():
         yield
+
+
+def _leaves_of(result: Any) -> list[Any]:
+    leaves: list[Any] = []
+    flatten(result, leaves)
+    return leaves
 
 
 def _without_graph(tensor: Tensor) -> Tensor:

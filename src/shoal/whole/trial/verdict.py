@@ -56,6 +56,7 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
     if subject.is_vouched:
         tolerance = torch.inf
     elif subject.has_kernel:
+        kernels.require_unlike_rows(few, axes)
         is_cheap = few.recorder.elements // 2 * rows <= _CHEAP_ELEMENTS
         alike = kernels.require_independent_rows(subject, axes, max(TWICE, rows * is_cheap))
         if few.draws_unseen:
