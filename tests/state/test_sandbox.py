@@ -17,7 +17,8 @@ import pytest
 import torch
 from torch import nn
 
-from shoal.state.sandbox import Sandbox, Tripped
+from shoal.state.sandbox import Sandbox
+from shoal.state.tripwire import Tripped
 from shoal.state.watch import Watch
 from shoal.whole.trial.trust import access
 

@@ -20,7 +20,7 @@ from shoal.data.copies import Copy
 from shoal.data.randomness import seed_all
 from shoal.data.source import Count
 from shoal.data.splitting import ARRAYS, column_lengths, without_rows
-from shoal.state.sandbox import Tripped
+from shoal.state.tripwire import Tripped
 
 _MOST_LESSONS = 4  # Shares whose samples are tried, in a pass, before what is known has to do.
 _SAMPLES_TRIED = 4  # Of each such share.

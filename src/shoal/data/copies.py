@@ -35,8 +35,9 @@ from shoal.base.digests import digest
 from shoal.data.streams import globals_used, named_parts, streams_of
 from shoal.state import contents
 from shoal.state.contents import Access, is_a
-from shoal.state.sandbox import Sandbox, Tripped
+from shoal.state.sandbox import Sandbox
 from shoal.state.streams import GENERATORS, state_of
+from shoal.state.tripwire import Tripped
 from shoal.state.watch import Watch
 
 FILES = (io.IOBase, mmap.mmap)

@@ -19,8 +19,9 @@ from shoal.data.attributes import fields_of
 from shoal.data.copies import FILES, Copy, access, is_from_library
 from shoal.state import contents
 from shoal.state.contents import MISSING, Access, is_a
-from shoal.state.sandbox import Change, Tripped
+from shoal.state.sandbox import Change
 from shoal.state.streams import GENERATORS
+from shoal.state.tripwire import Tripped
 
 T = TypeVar("T")
 

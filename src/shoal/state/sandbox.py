@@ -24,12 +24,9 @@ from torch import Tensor, nn
 from shoal.base import compat, compat_tracing
 from shoal.state import contents
 from shoal.state.contents import MISSING, Access, Policy, is_a
+from shoal.state.tripwire import Tripped, Tripwire
 
 Variable = tuple[dict[str, Any], str]  # A Python module's globals or a class's dict, and a name.
-
-
-class Tripped(BaseException):
-    """Code in a sandbox used what is hidden from it. `except Exception` does not swallow this."""
 
 
 class Change(NamedTuple):
@@ -350,23 +347,6 @@ class _ClassVariable:
 
 def is_sandboxed(frame: types.FrameType) -> bool:
     return type(frame.f_globals) is _Globals
-
-
-@final
-class Tripwire:
-    """Whatever is done to it raises `Tripped`. It can only be passed around."""
-
-    def __init__(self, trip: Callable[[], NoReturn]) -> None:
-        object.__setattr__(self, "trip", trip)
-
-    def _spring(self, *_: Any, **__: Any) -> NoReturn:
-        object.__getattribute__(self, "trip")()
-        raise AssertionError
-
-    __getattribute__ = __setattr__ = __delattr__ = __call__ = __repr__ = __format__ = _spring
-    __bool__ = __len__ = __iter__ = __next__ = __contains__ = __index__ = __float__ = _spring
-    __getitem__ = __setitem__ = __delitem__ = __enter__ = __exit__ = __eq__ = _spring
-    __hash__ = object.__hash__
 
 
 _MADE_OF_FIELDS = frozenset(

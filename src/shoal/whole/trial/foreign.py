@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from shoal.base import compat_tracing
 from shoal.base.nests import tensors_in
 from shoal.state import contents
-from shoal.state.sandbox import Sandbox, Tripped, Variable, is_sandboxed
+from shoal.state.sandbox import Sandbox, Variable, is_sandboxed
+from shoal.state.tripwire import Tripped
 from shoal.whole.trial.refusals import refuse
 from shoal.whole.trial.trust import access, is_trusted, stand_in
 

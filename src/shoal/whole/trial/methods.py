@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from shoal.base import compat, compat_tracing
 from shoal.base.nests import tensors_in
-from shoal.state.sandbox import Tripped, is_sandboxed
+from shoal.state.sandbox import is_sandboxed
+from shoal.state.tripwire import Tripped
 from shoal.whole.trial import lengths
 from shoal.whole.trial.foreign import is_foreign
 from shoal.whole.trial.recorder import KEPT, SLICED, TO_PYTHON, Recorder

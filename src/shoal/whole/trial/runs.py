@@ -13,8 +13,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from shoal.base import compat, compat_sharding, compat_tracing
 from shoal.base.digests import digest
 from shoal.state import contents
-from shoal.state.sandbox import Change, Sandbox, Tripped, Tripwire, Variable
+from shoal.state.sandbox import Change, Sandbox, Variable
 from shoal.state.streams import Streams
+from shoal.state.tripwire import Tripped, Tripwire
 from shoal.whole.arguments import Inventory, flatten, is_object, unflatten
 from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes
