@@ -76,7 +76,14 @@ def reversed_tokens(model, step):
     return F.cross_entropy(model(tokens).mT, tokens.flip(1))
 
 
+class Noisy(nn.Linear):
+    def forward(self, x):
+        kept = x.new_empty(len(x), 1).bernoulli_(0.8)
+        return super().forward(x * kept + torch.randn_like(x))
+
+
 FEW = {
+    "noise": Case(lambda: Noisy(6, 4).cuda(), plain_loss, steps=2),
     "short last batch": Case(
         mlp, lambda m, step: plain_loss(m, step, (ROWS, 2)[step]), 1.3, steps=2
     ),
@@ -115,6 +122,7 @@ def each_row_has_its_own_dropout_mask(strategy):
     model = strategy.distribute(nn.Sequential(nn.Linear(1, 64), nn.Dropout()).cuda())
     masks = [model(torch.ones(ROWS, 1, device="cuda")) == 0 for _ in range(2)]
     assert len({tuple(row) for mask in masks for row in mask.tolist()}) == 2 * ROWS
+    assert "not one process's" in strategy.explain(model)
     return torch.rand(1, device="cuda").item()
 
 
