@@ -82,3 +82,11 @@ def tags_of(tensors: Iterable[Tensor]) -> list[Shares]:
             if shares is not None and shares not in found:
                 found.append(shares)
     return found
+
+
+def rows_of_all(rows_each: int, replicas: int) -> int:
+    """The whole batch, for a trainer whose batch size is per replica.
+
+    Call it through this module: `shoal check` replaces it, to give one process the same batch.
+    """
+    return rows_each * replicas

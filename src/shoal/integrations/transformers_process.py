@@ -16,6 +16,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 from shoal.base.nests import map_tensors
+from shoal.data import shares
 from shoal.integrations.models import is_sharded
 from shoal.strategies.strategy import Strategy
 from shoal.whole.boundary import as_plain
@@ -82,7 +83,9 @@ class _ReplicaArguments:
         return self._whole(self.per_device_eval_batch_size)
 
     def _whole(self, rows: int) -> int:
-        return rows if self.accelerator_config.split_batches else rows * self._strategy.num_replicas
+        if self.accelerator_config.split_batches:
+            return rows
+        return shares.rows_of_all(rows, self._strategy.num_replicas)
 
     @property
     def process_index(self) -> int:
