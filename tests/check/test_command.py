@@ -3,8 +3,10 @@
 import pytest
 from typer.testing import CliRunner
 
+from shoal.check import jobs
 from shoal.cli import app
 from tests.support.harness import execute, script
+from tests.support.sandboxes import can_sandbox, in_child
 
 ENDLESS = """
     import itertools, pathlib, sys, torch, shoal
@@ -33,6 +35,7 @@ ENDLESS = """
 def check(folder, *words):
     (folder / "tmp").mkdir()
     env = {"TMPDIR": str(folder / "tmp"), "PYTHONDONTWRITEBYTECODE": "1"}
+    words = words if can_sandbox() else ("--no-sandbox", *words)
     done = execute("shoal", "check", "-n", 2, *words, cwd=folder, env=env)
     assert sorted(path.name for path in folder.iterdir()) == ["tmp", "train.py"]
     assert not list((folder / "tmp").glob("shoal-*"))
@@ -42,9 +45,44 @@ def check(folder, *words):
 @pytest.mark.slow
 def test_an_endless_script_is_stopped_and_saves_nothing(tmp_path):
     script(tmp_path, ENDLESS)
-    code, said = check(tmp_path, "--steps", 2, "-m", "train", "mean")
+    code, said = check(tmp_path, "--steps", 2, "--run-on", 0.2, "-m", "train", "mean")
     assert code == 0, said
     assert said.startswith("Same: over 2 steps, 2 replicas")
+    assert "for 2 steps and 0.2 s more" in said
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_sandbox(), reason="This system allows no sandbox.")
+def test_every_run_starts_from_the_users_files_and_leaves_them(tmp_path):
+    text = """
+    import os, torch, shoal
+
+    model = shoal.distribute(torch.nn.Linear(4, 1))
+    assert not os.path.exists("last.pt")
+    model(torch.randn(8, 4)).mean().backward()
+    if shoal.get_strategy().is_chief:
+        torch.save(model.state_dict(), "last.pt")
+        model.load_state_dict(torch.load("last.pt"))
+        os.remove(__file__)
+    model.weight.data -= model.weight.grad
+    """
+    code, said = check(tmp_path, script(tmp_path, text))
+    assert code == 0, said
+
+
+def test_without_a_sandbox_the_script_is_not_run(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError("not permitted")
+
+    def check_here():
+        job = jobs.Job([str(script(tmp_path, "raise KeyError"))], 30, is_sandboxed=True)
+        return jobs.check_script(job, 2, 1, 0)
+
+    monkeypatch.setattr(jobs, "enter_sandbox", refuse)
+    code, (said,) = in_child(check_here)
+    assert code == 2
+    assert "was not run" in said
+    assert "--no-sandbox" in said
 
 
 @pytest.mark.slow
@@ -77,6 +115,7 @@ def test_a_script_that_hangs_meets_the_deadline(tmp_path):
         ("python train.py", "`shoal check -n 2 train.py`"),
         ("-n 1 train.py", "replicas to compare with one"),
         ("--steps 0 train.py", "--steps"),
+        ("--run-on -1 train.py", "--run-on"),
         ("--timeout 0 train.py", "positive number of seconds"),
     ],
 )

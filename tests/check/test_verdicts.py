@@ -16,22 +16,25 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import shoal
 from shoal.check.probe import Probe
+from shoal.check.records import Run
 from shoal.check.verdict import judge
+from shoal.data import shares
 from tests.support.harness import Died, outcomes
 
 
-def check(folder, script, size=3, steps=3):
+def check(folder, script, size=3, steps=3, run_on=0):
     def probed(run):
         warnings.simplefilter("ignore", shoal.ShoalWarning)  # These scripts are meant to be wrong.
-        Probe(run).install()
+        (probe := Probe(run)).install()
         script()
+        probe.finish()
 
     def execute(run):
         results = outcomes(run.size, partial(probed, run))
         errors = [r for r in results if isinstance(r, Exception) and not isinstance(r, Died)]
         return f"raised {errors[0]!r} {errors[0].__notes__}" if errors else ""
 
-    verdict = judge(execute, folder, size, steps)
+    verdict = judge(execute, folder, size, steps, run_on)
     return verdict.exit_code, " ".join(verdict.paragraphs)
 
 
@@ -70,6 +73,13 @@ class Augmented(Dataset):
     def __getitem__(self, index):
         noise = np.random.default_rng().normal(size=6) + np.random.rand(6) * random.random()
         return torch.randn(6) + torch.tensor(noise).float(), index % 4
+
+
+class AugmentedAlike(Augmented):
+    """With no generator of its own, which a real job's replicas would each seed differently."""
+
+    def __getitem__(self, index):
+        return torch.randn(6) + torch.tensor(np.random.rand(6) * random.random()).float(), index % 4
 
 
 class Chancy(nn.Module):
@@ -154,14 +164,49 @@ def with_activations_on_the_kink():
     optimizer.step()
 
 
+def in_place(model, loss):
+    loss.backward()
+    for weight in model.parameters():
+        weight.data.add_(weight.grad.sign(), alpha=-0.01)  # As Adam does, it blows up rounding.
+    model.zero_grad()
+
+
+def by_assignment(model, loss):
+    model.zero_grad()
+    loss.backward()
+    for weight in model.parameters():
+        weight.data = weight.data - 0.1 * weight.grad
+
+
+def by_autograd(model, loss):
+    gradients = torch.autograd.grad(loss, model.parameters())
+    with torch.no_grad():
+        for weight, gradient in zip(model.parameters(), gradients, strict=True):
+            weight -= 0.1 * gradient
+
+
+def sharded(loss=mean_loss):
+    train("plain", loss, build=lambda: shoal.distribute(mlp(), shard=True))
+
+
+def by_hand(update, loss=mean_loss):
+    model = shoal.distribute(mlp())
+    for x, y in DataLoader(rows(), 24):
+        update(model, loss(model, x, y))
+
+
 CHANCY = {"loss": noisy_loss, "build": Chancy, "data": Augmented}
 RIGHT = {
     "chance, by shares": partial(train, "shares", **CHANCY, num_workers=1),
-    "chance, whole": partial(train, "whole", **CHANCY),
+    "chance, whole": partial(train, "whole", **CHANCY | {"data": AugmentedAlike}),
     "contrastive, whole": partial(train, "whole", contrastive_loss),
     "bfloat16, by shares": partial(train, "shares", bfloat16_loss),
     "bfloat16, whole": partial(train, "whole", bfloat16_loss),
     "gan": gan,
+    "sharded": sharded,
+    "by hand, by autograd": partial(by_hand, by_autograd),
+    "by hand, in place": partial(by_hand, in_place),
+    "by hand, by assignment": partial(by_hand, by_assignment),
     "kinks": with_activations_on_the_kink,
     "closure": with_closure_and_sparse_gradients,
     "accumulation": accumulating,
@@ -251,6 +296,12 @@ WRONG = {
     "the same rows": with_unsharded_data,
     "never given to Shoal": with_a_forgotten_head,
     "the learning rate is 0.03": by_shares(rate=lambda: 0.01 * size()),
+    "`Sequential.0.weight` is off by 2% ": partial(
+        by_hand, in_place, lambda *batch: mean_loss(*batch) * (1.02 if size() > 1 else 1)
+    ),
+    "`Sequential.0.weight` is off by 3% ": partial(
+        sharded, lambda *batch: mean_loss(*batch) * (1.03 if size() > 1 else 1)
+    ),
     "`Averaging.seen` is off": by_shares(build=Averaging),
     "`Sequential.0.weight` is off by 1% ": partial(
         train, "whole", lambda *batch: mean_loss(*batch) * (1.01 if size() > 1 else 1)
@@ -284,7 +335,51 @@ def on_its_own_device():
     train("whole")
 
 
+def with_data_drawn_before_any_seed():
+    x = torch.tensor(np.random.default_rng().normal(size=(8, 6))).float()
+    model = shoal.distribute(mlp())
+    in_place(model, model(x).square().mean())
+
+
+def test_a_script_that_fails_after_the_compared_steps_is_not_called_the_same(tmp_path):
+    def script():
+        train("whole")
+        assert size() == 1
+
+    code, said = check(tmp_path, script, size=2, steps=1, run_on=30)
+    assert code == 2, said
+    assert "`shoal run -n 2` would fail" in said
+
+
+@pytest.mark.parametrize("is_divided", [False, True])
+def test_a_batch_size_per_replica_gives_both_runs_the_same_whole_batch(is_divided, tmp_path):
+    def script():
+        model = shoal.distribute(mlp())
+        count = shares.rows_of_all(8 // size() if is_divided else 4, size())  # As `Trainer` does.
+        in_place(model, mean_loss(model, *rows()[:count]))
+
+    code, said = check(tmp_path, script, size=2, steps=1)
+    assert code == 0, said
+    assert ("2 times the per-device batch" in said) != is_divided
+
+
+def test_no_checkpoint_is_saved_where_no_sandbox_would_undo_it(tmp_path):
+    def script(folder):
+        model = shoal.distribute(mlp())
+        checkpointer = shoal.Checkpointer(shoal.get_strategy(), folder, model=model)
+        checkpointer.save(1)
+        assert checkpointer.restore() == 0
+
+    def probed(is_sandboxed, folder):
+        Probe(Run(tmp_path, "unchanged", 1, 1, is_sandboxed=is_sandboxed)).install()
+        script(folder)
+
+    assert outcomes(1, partial(probed, False, tmp_path / "saved")) == [None]
+    assert outcomes(1, partial(probed, True, "memory://bucket/run")) == [None]
+
+
 BEYOND_JUDGING = {
+    "Replicas have different batches": with_data_drawn_before_any_seed,
     "without an optimizer step": mlp,
     "trains with LocalSGD": by_shares(algorithm=shoal.LocalSGD(2)),
     "is not finite at step 1": by_shares(lambda *batch: mean_loss(*batch) * torch.nan),

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from shoal.base import compat_sharding
 
 # A "weight" is one that the step's optimizer holds. Any other parameter counts as a buffer.
 Kind = Literal["gradient", "weight", "buffer"]
@@ -67,6 +69,12 @@ class Difference:
     ratio: float | None = None  # Of it to the reference, if it is little more than a multiple.
     remark: str = ""  # Why there is no distance, if there is none.
     excess: float = math.inf  # Their distance over what is tolerated.
+
+
+def own_part(tensor: Any) -> Tensor:
+    """What this replica holds of it: all, or a shard's rows. Writing to the part changes it."""
+    part: Tensor = tensor.detach().to_local() if compat_sharding.is_shard(tensor) else tensor
+    return part
 
 
 def norm(tensor: Tensor) -> float:

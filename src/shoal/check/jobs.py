@@ -1,77 +1,144 @@
 """Running the user's script for a check: quietly, with a deadline, and leaving nothing behind."""
 
+import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from functools import partial
+import threading
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from shoal.check.records import Run, read_logs
-from shoal.check.verdict import Verdict, judge
+from shoal.check.sandbox import enter_sandbox, scratch_folder
+from shoal.check.verdict import Verdict, judge, not_judged
 from shoal.cluster.machine import usable_cores
 from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import Interrupted, run_job
 
 _TAIL_BYTES = 1500
+_STOP_SECONDS = 15.0  # For a launcher to end its workers.
+_SANDBOX_ERRORS = (
+    "Read-only file system",
+    "Value too large for defined",
+    "cross-device link",
+    "resource busy",
+)
 
 
-def check_script(command: Sequence[str], size: int, steps: int, timeout: float) -> Verdict:
-    """Judge a script or `-m module`. This is for the main thread of a process of its own."""
-    # The order of a set of strings, and of a sum, must not differ between runs.
-    os.environ.setdefault("PYTHONHASHSEED", "0")
+class Job(NamedTuple):
+    command: Sequence[str]  # A script or `-m module`, with its arguments.
+    timeout: float  # Of each run.
+    is_sandboxed: bool
+
+
+class _NoSandboxError(Exception):
+    """The system allows none, so the script has not been started."""
+
+
+def check_script(job: Job, size: int, steps: int, run_on: float) -> Verdict:
+    """This is for the main thread of a process of its own."""
+    signal.signal(signal.SIGTERM, _interrupt)
+    # The order of a sum must not differ between runs.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // size)))
     with TemporaryDirectory(prefix="shoal-check-") as folder:
-        return judge(partial(_execute, command, timeout), Path(folder), size, steps)
+        try:
+            return judge(lambda run: _execute(job, run), Path(folder), size, steps, run_on)
+        except _NoSandboxError as error:
+            return not_judged(_NO_SANDBOX.format(error))
 
 
-def _execute(command: Sequence[str], timeout: float, run: Run) -> str:
+def _interrupt(number: int, frame: object) -> NoReturn:
+    raise Interrupted(signal.Signals(number))
+
+
+def _execute(job: Job, run: Run) -> str:
+    """Each run's launcher is a child, since a process cannot leave a sandbox."""
     where = "one process" if run.size == 1 else f"{run.size} replicas"
-    how = " again" * (run.role == "control") + ", without autocast" * (not run.allows_autocast)
+    how = {"control": " again", "unchanged": ", as `shoal run` would"}.get(run.role, "")
+    how += ", without autocast" * (not run.allows_autocast)
     print(f"shoal: running on {where}{how}.", file=sys.stderr)
-    plan = Plan(["-m", "shoal.check.probe", *map(str, run), *command], run.size, grace=0)
-    output = run.folder / "output.txt"
-    try:
-        with (
-            output.open("w", encoding="utf-8") as file,
-            redirect_stdout(file),
-            redirect_stderr(file),
-            _deadline(timeout),
-        ):
-            report = run_job(plan)
-    except Interrupted as interruption:
-        if interruption.how != signal.SIGALRM:
-            raise
-        taken = min(len(log.steps) for log in read_logs(run))
-        return (
-            f"had taken {taken} of {run.steps} optimizer steps after {timeout:g} s. If it is only "
-            f"slow, raise --timeout.{_tail(output)}"
-        )
-    if report is None:
+    context = multiprocessing.get_context("fork")
+    answers, sender = context.Pipe(duplex=False)
+    with answers, sender, scratch_folder() as scratch:
+        launcher = context.Process(target=_launch, args=(job, run, scratch, sender))
+        launcher.start()
+        try:
+            ready = wait([answers, launcher.sentinel], job.timeout + run.run_on)
+        finally:
+            launcher.terminate()
+            launcher.join(_STOP_SECONDS)
+            launcher.kill()
+        if not ready:
+            taken = min(len(log.steps) for log in read_logs(run))
+            return (
+                f"had taken {taken} of {run.steps} optimizer steps after {job.timeout:g} s. If it "
+                f"is only slow, raise --timeout.{_tail(run)}"
+            )
+        report = answers.recv() if answers.poll() else "its launcher ended without a word."
+    if isinstance(report, Exception):
+        raise report
+    if not report:
         return ""
-    has_traceback = "\n" in str(report)
-    return f"did not get through: {report}{'' if has_traceback else _tail(output)}"
+    failure = f"did not get through: {report}" + ("" if "\n" in report else _tail(run))
+    is_ours = job.is_sandboxed and any(words in failure for words in _SANDBOX_ERRORS)
+    return failure + _NOT_WRITABLE * is_ours
 
 
-@contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    def interrupt(number: int, frame: object) -> NoReturn:
-        raise Interrupted(signal.SIGALRM)
-
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+def _launch(job: Job, run: Run, scratch: Path, answers: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # `run_job` sees to it.
+    for how in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # And the parent to these.
+        signal.signal(how, lambda *_: None)
     try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+        if job.is_sandboxed:
+            enter_sandbox(scratch, kept=run.folder)
+    except OSError as error:
+        return answers.send(_NoSandboxError(str(error)))
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    if run.role != "unchanged":  # The order of a set of strings must not differ between runs.
+        os.environ.setdefault("PYTHONHASHSEED", "0")
+    word = run._replace(is_sandboxed=job.is_sandboxed).as_word()
+    plan = Plan(["-m", "shoal.check.probe", word, *job.command], run.size, grace=0)
+    with (
+        suppress(Interrupted),
+        _output(run).open("w", encoding="utf-8", buffering=1) as file,
+        redirect_stdout(file),
+        redirect_stderr(file),
+    ):
+        report = run_job(plan)
+        file.flush()
+        answers.send("" if report is None else str(report))
 
 
-def _tail(output: Path) -> str:
-    with output.open("rb") as file:
-        file.seek(max(0, output.stat().st_size - _TAIL_BYTES))
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGKILL)  # No worker outlives its launcher.
+
+
+def _output(run: Run) -> Path:
+    return run.folder / f"output-{run.role}.txt"
+
+
+def _tail(run: Run) -> str:
+    text = ""
+    with suppress(FileNotFoundError), _output(run).open("rb") as file:
+        file.seek(max(0, _output(run).stat().st_size - _TAIL_BYTES))
         text = file.read().decode(errors="replace").rstrip()
     return f"\nIts last output was:\n{text}" if text else ""
+
+
+_NO_SANDBOX = (
+    "The script was not run, because the check cannot keep it from changing your files here ({}). "
+    "That takes Linux 5.12 or later, with user namespaces allowed. In Docker, add `--cap-add "
+    "SYS_ADMIN --security-opt apparmor=unconfined`; on Ubuntu, run `sudo sysctl "
+    "kernel.apparmor_restrict_unprivileged_userns=0`. Or check a copy of the project with "
+    "`shoal check --no-sandbox`, which lets the script write and delete as it usually does."
+)
+_NOT_WRITABLE = (
+    "\nThe check's sandbox may be the cause: a few places cannot be changed in it. Have the script "
+    "write to a new folder inside the working folder."
+)

@@ -44,6 +44,9 @@ class Models:
             self._names[model] = kind if self._counts[kind] == 1 else f"{kind}#{self._counts[kind]}"
             self._on_new(model)
 
+    def alive(self) -> list[nn.Module]:
+        return list(self._names)
+
     def tensors(self) -> dict[str, Tensor]:
         """Their parameters and buffers, each once, but for caches that no state dict has."""
         found: dict[int, tuple[str, Tensor]] = {}

@@ -1,6 +1,6 @@
 """What each process of a check runs: the script, with its optimizer steps recorded or compared.
 
-Usage: python -m shoal.check.probe FIELD_OF_RUN ... (SCRIPT | -m MODULE) [ARGUMENT ...]
+Usage: python -m shoal.check.probe RUN (SCRIPT | -m MODULE) [ARGUMENT ...]
 """
 
 import functools
@@ -8,9 +8,9 @@ import inspect
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import torch
@@ -19,14 +19,19 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import compat, compat_tracing, environment
+from shoal.base import compat, compat_sharding, compat_tracing, environment
 from shoal.base.digests import digest
 from shoal.base.optimizers import parameters_of
-from shoal.check.comparison import AS_LARGE, Kind, compare, norm
+from shoal.check.comparison import AS_LARGE, Kind, compare, norm, own_part
+from shoal.check.hand_steps import HandSteps
 from shoal.check.observer import Models, Observer
 from shoal.check.patching import wrap
-from shoal.check.records import Log, Role, Run, Step, TensorStore, read_logs
+from shoal.check.records import Log, Run, Step, TensorStore, read_logs
+from shoal.check.sandbox import move_across_overlays
+from shoal.checkpoint import checkpointer
 from shoal.checkpoint.checkpointer import Checkpointer
+from shoal.checkpoint.disk import DiskPath
+from shoal.data import shares
 from shoal.launcher.worker import run_as_main
 from shoal.strategies import auto, devices, preparing
 from shoal.strategies.strategy import Strategy
@@ -51,20 +56,49 @@ class Probe:
         self._optimizer: Optimizer | None = None  # The outermost that is stepping.
         self._is_inside = False  # Whether that step has got past its hooks.
         self._evaluations = 0  # Of the gradients in this step. A closure may make several.
+        self._hand_steps = HandSteps(self._models, self._on_backward, self._after_hand_step)
+        self._backwards = 0  # In this step, while no optimizer has taken one.
+        self._latest_gradients: dict[str, Tensor] = {}
+        # Compared runs start from step 0, since a finished job would take no step.
+        self._has_checkpoints = run.role == "unchanged" and run.is_sandboxed
         self._jitter = torch.Generator().manual_seed(0)
 
     def install(self) -> None:
         torch.compiler.set_stance("force_eager")  # A compiled kernel would draw unseen.
-        wrap(Checkpointer, "save", lambda *_, **__: None)
-        wrap(Checkpointer, "restore", lambda *_: 0)  # Or a finished job would take no step.
+        wrap(checkpointer, "locate", self._on_locate)
+        wrap(Checkpointer, "save", functools.partial(self._use_checkpoints, None))
+        wrap(Checkpointer, "restore", functools.partial(self._use_checkpoints, 0))
         wrap(preparing, "new_record", self._on_given_model)
         wrap(Strategy, "prepare", self._on_prepare)
         wrap(Strategy, "distribute", self._on_distribute)
         wrap(torch.autocast, "__init__", self._on_autocast)
         # Several processes would train on the CPU of a Mac, so one must too, to be compared.
         wrap(auto, "device_for_one", lambda _: devices.default_device(0))
+        wrap(shares, "rows_of_all", self._on_batch_per_replica)
+        for name in ("rename", "replace") if self._run.is_sandboxed else ():
+            wrap(os, name, move_across_overlays)
         self._hook_every_step()
-        self._observer.install()
+        if self._run.role == "unchanged":
+            wrap(nn.Module, "__call__", self._on_unobserved_call)
+        else:
+            self._observer.install()
+        self._hand_steps.install()
+
+    def finish(self) -> None:
+        """Call this when the script has ended, which may be right after a step by hand."""
+        self._hand_steps.look()
+
+    def _on_locate(self, original: Any, *args: Any) -> Any:
+        location = original(*args)
+        self._has_checkpoints &= isinstance(location, DiskPath)  # No sandbox covers a bucket.
+        return location
+
+    def _use_checkpoints(self, otherwise: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if self._has_checkpoints else otherwise
+
+    def _on_batch_per_replica(self, original: Any, rows: int, replicas: int) -> Any:
+        self._log.has_batch_per_replica = True
+        return original(rows, replicas * self._run.batch_factor)
 
     def _on_autocast(self, original: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
@@ -112,6 +146,10 @@ class Probe:
             self._log.has_local_batch_norm |= has_batch_norm and not algorithm.global_batch_norm
             self._log.sums_loss |= algorithm.reduction == "sum"
 
+    def _on_unobserved_call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._models.add(module)
+        return original(module, *args, **kwargs)
+
     def _on_new_model(self, model: nn.Module) -> None:
         for parameter in model.parameters():
             self._disturb(parameter)
@@ -142,10 +180,15 @@ class Probe:
         if self._optimizer is not None:  # One optimizer is made of another.
             return step(optimizer, *args, **kwargs)
         self._optimizer, self._evaluations, self._is_inside = optimizer, 0, False
+        self._hand_steps.stop()
+        self._latest_gradients = {}
         try:
             result = step(optimizer, *args, **kwargs)
             with compat_tracing.unobserved(), torch.no_grad():
-                self._after_step(optimizer)
+                rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+                self._observer.step.learning_rates = rates
+                # A line search also goes by the loss, so its rounding reaches the weights.
+                self._after_step(self._weights_of(optimizer), is_exact=self._evaluations == 1)
             return result
         finally:
             self._optimizer = None
@@ -176,27 +219,44 @@ class Probe:
             gradients = {name: w.grad for name, w in weights.items() if w.grad is not None}
             self._settle(f"gradients-{self._evaluations}", gradients, lambda name: "gradient")
 
-    def _after_step(self, optimizer: Optimizer) -> None:
-        step, weights = self._observer.step, self._weights_of(optimizer)
-        # A line search also goes by the loss, so its rounding reaches the weights.
-        exact = weights if self._evaluations == 1 else {}
+    def _on_backward(self, gradients: dict[str, Tensor]) -> None:
+        """Only later does it show which backward a step by hand follows.
+
+        The reference then records that one, so the other runs know in time to take its gradients.
+        """
+        self._backwards += 1
+        if self._run.role == "reference":
+            self._latest_gradients = {name: each.clone() for name, each in gradients.items()}
+        else:
+            self._settle(f"backward-{self._backwards}", gradients, lambda name: "gradient")
+
+    def _after_hand_step(self, weights: dict[str, Tensor]) -> None:
+        if self._run.role == "reference":
+            gradients = self._latest_gradients
+            self._settle(f"backward-{self._backwards}", gradients, lambda name: "gradient")
+        self._backwards = 0
+        self._after_step(weights, is_exact=True)
+
+    def _after_step(self, weights: dict[str, Tensor], is_exact: bool) -> None:
+        if len(self._log.steps) == self._run.steps:  # The script is running on.
+            return
+        step, exact = self._observer.step, weights if is_exact else {}
         state = weights | self._models.tensors()
         self._settle("state", state, lambda name: "weight" if name in exact else "buffer")
 
         models = [model for record in self._managed if (model := record.model()) is not None]
         managed = {id(parameter) for model in models for parameter in model.parameters()}
         step.unmanaged = [name for name, weight in weights.items() if id(weight) not in managed]
-        step.learning_rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         found = (compat.attached(compat.uncompiled_module(m), DistributedModel) for m in models)
         distributed = [each for each in found if each is not None]
         self._log.vouched = [kind.__name__ for each in distributed for kind in each.row_wise]
-        if shares := [each.report.work().divided_share for each in distributed]:
-            self._log.divided_share = sum(shares) / len(shares)
+        if divided := [each.report.work().divided_share for each in distributed]:
+            self._log.divided_share = sum(divided) / len(divided)
         self._log.steps.append(step)
         self._observer.step = Step()
         self._log.write(self._run, self._rank)
         if len(self._log.steps) == self._run.steps:
-            self._stop()
+            self._run_on()
 
     def _weights_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
         names = {id(tensor): name for name, tensor in self._models.tensors().items()}
@@ -211,7 +271,7 @@ class Probe:
         moment = f"step-{len(self._log.steps) + 1}-{what}"
         if self._run.role == "reference":
             self._record(moment, tensors, kind)
-        else:
+        elif self._run.role != "unchanged":
             self._compare_and_adopt(moment, tensors, kind)
 
     def _record(self, moment: str, tensors: dict[str, Tensor], kind: Callable[[str], Kind]) -> None:
@@ -247,10 +307,14 @@ class Probe:
             found, is_gradient = tensors.get(name), kind(name) == "gradient"
             if (found is None or name not in digests) and not is_gradient:
                 continue  # Such as a model that only the chief has.
+            rows = compat_sharding.rows_of(found) if compat_sharding.is_shard(found) else None
+            found = found if rows is None else own_part(found)
             if found is not None and digests.get(name) == digest(found):
                 self._disturb(found)
                 continue
             expected = self._store.load(digests[name]) if name in digests else None
+            if rows is not None and expected is not None:  # Each replica answers for its shard.
+                expected = expected[rows]
             # No gradient is as good as a zero one.
             ours = torch.zeros_like(cast(Tensor, expected)) if found is None else found
             theirs = torch.zeros_like(ours) if expected is None else expected
@@ -262,6 +326,14 @@ class Probe:
                 self._disturb(ours)
 
     # ---- The end ----
+
+    def _run_on(self) -> None:
+        if not self._run.run_on:
+            self._stop()
+        self._hand_steps.stop()
+        timer = threading.Timer(self._run.run_on, self._stop)
+        timer.daemon = True
+        timer.start()
 
     def _give_up(self, obstacle: str) -> NoReturn:
         self._log.obstacle = obstacle
@@ -278,10 +350,16 @@ class Probe:
 
 
 def main() -> None:
-    folder, role, size, steps, autocast, target, *arguments = sys.argv[1:]
+    run, target, *arguments = sys.argv[1:]
     del sys.path[0]  # The working folder, which `-m` put there.
-    Probe(Run(Path(folder), cast(Role, role), int(size), int(steps), autocast == "True")).install()
-    run_as_main(target, arguments)
+    probe = Probe(Run.from_word(run))
+    probe.install()
+    try:
+        run_as_main(target, arguments)
+    except SystemExit as request:
+        if request.code:
+            raise
+    probe.finish()
 
 
 if __name__ == "__main__":

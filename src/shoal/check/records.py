@@ -15,7 +15,7 @@ from shoal.base.devices import on_the_host
 from shoal.base.digests import digest
 from shoal.check.comparison import Difference
 
-Role = Literal["reference", "replicas", "control"]
+Role = Literal["reference", "replicas", "control", "unchanged"]
 
 _SPARE_BYTES = 1 << 28  # Of the disk, which a check leaves to others.
 
@@ -27,7 +27,18 @@ class Run(NamedTuple):
     role: Role
     size: int  # The number of processes.
     steps: int
-    allows_autocast: bool
+    allows_autocast: bool = True
+    batch_factor: int = 1  # One process takes a batch size that is given per replica so many times.
+    run_on: float = 0.0  # Seconds that the script goes on for after its last step.
+    is_sandboxed: bool = False
+
+    def as_word(self) -> str:
+        return json.dumps([str(self.folder), *self[1:]])
+
+    @staticmethod
+    def from_word(word: str) -> "Run":
+        folder, *rest = json.loads(word)
+        return Run(Path(folder), *rest)
 
 
 @dataclass
@@ -64,6 +75,7 @@ class Log:
     divided_share: float | None = None  # Of the work of distributed models, if there are any.
     vouched: list[str] = field(default_factory=list)  # The classes named in `row_wise`.
     uses_autocast: bool = False
+    has_batch_per_replica: bool = False  # As `Trainer` has.
     sums_loss: bool = False
     has_local_batch_norm: bool = False
     is_done: bool = False

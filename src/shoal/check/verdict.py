@@ -26,23 +26,56 @@ class Outcome(NamedTuple):
 
 
 def judge(
-    execute: Callable[[Run], str], folder: Path, size: int, steps: int, allows_autocast: bool = True
+    execute: Callable[[Run], str], folder: Path, size: int, steps: int, run_on: float = 0.0
 ) -> Verdict:
     """`execute` runs the script with a `Probe` in each process, and returns its failure or ""."""
+    first = Run(folder, "reference", 1, steps, batch_factor=size)
+    verdict = _compare(execute, first, size)
+    if read_logs(first)[0].has_batch_per_replica:
+        verdict = Verdict(verdict.exit_code, [*verdict.paragraphs, _WHOLE_BATCH.format(size)])
+        # A script that divides its batch size by the replicas already has the same in both runs.
+        if verdict.exit_code == DIFFERS:
+            again = _compare(execute, _afresh(first, "own-batch")._replace(batch_factor=1), size)
+            verdict = again if again.exit_code == AGREES else verdict
+    if verdict.exit_code != AGREES:
+        return verdict
+
+    # The seeds that make runs comparable also hide what a real job would stop at.
+    failure = execute(last := Run(folder, "unchanged", size, steps, run_on=run_on))
+    logs = read_logs(last)
+    if failure and not all(log.is_done for log in logs):  # Or it came from their being stopped.
+        return not_judged(_REFUSED.format(size, failure))
+    if not any(log.is_done for log in logs):
+        return verdict
+    later = f" and {run_on:g} s more" * (run_on > 0)
+    return Verdict(AGREES, [*verdict.paragraphs, _STOPPED.format(_steps(steps), later)])
+
+
+def _afresh(reference: Run, name: str) -> Run:
+    for path in reference.folder.rglob("*.safetensors"):
+        path.unlink()
+    (reference.folder / name).mkdir()
+    return reference._replace(folder=reference.folder / name)
+
+
+def _compare(execute: Callable[[Run], str], first: Run, size: int) -> Verdict:
+    steps = first.steps
 
     def run(role: Role, processes: int, steps: int) -> Outcome:
-        failure = execute(run := Run(folder, role, processes, steps, allows_autocast))
+        factor = first.batch_factor if processes == 1 else 1
+        run = first._replace(role=role, size=processes, steps=steps, batch_factor=factor)
+        failure = execute(run)
         return Outcome(read_logs(run), failure)
 
     alone = run("reference", 1, steps)
     if problem := alone.problem("one process") or _emptiness(alone.logs[0]):
-        return _not_judged(problem)
+        return not_judged(problem)
     reference, together = alone.logs[0], run("replicas", size, steps)
     logs, count = together.logs, len(reference.steps)
 
     if (found := _first_difference(reference, logs)) is None:
         if problem := together.problem(f"{size} replicas"):
-            return _not_judged(problem)
+            return not_judged(problem)
         if (taken := min(len(log.steps) for log in logs)) != count:
             return Verdict(DIFFERS, [_OTHER_STEPS.format(size, _steps(taken), _steps(count))])
         precision = coarsest(*(step.precision for step in reference.steps))
@@ -54,22 +87,19 @@ def judge(
         return Verdict(AGREES, [agreement, _division(reference, logs)])
 
     number, evidence = found
-    if allows_autocast and reference.uses_autocast:
+    if first.allows_autocast and reference.uses_autocast:
         # In half precision, a deep network's rounding can be as large as a fault.
-        for path in folder.glob("*.safetensors"):
-            path.unlink()
-        (folder / "exact").mkdir()
-        exact = judge(execute, folder / "exact", size, steps, allows_autocast=False)
+        exact = _compare(execute, _afresh(first, "exact")._replace(allows_autocast=False), size)
         remark = _WITHOUT_AUTOCAST.format(_describe(evidence.difference))
         return Verdict(exact.exit_code, [*exact.paragraphs, remark])
     control = run("control", 1, number)
     if problem := control.problem("one process, the second time,"):
-        return _not_judged(problem)
+        return not_judged(problem)
     own = [each for step in control.logs[0].steps for each in step.differences]
     if alike := [each for each in own if _is_as_large(each, evidence.difference)]:
-        return _not_judged(_UNSTEADY.format(_describe(alike[0])))
+        return not_judged(_UNSTEADY.format(_describe(alike[0])))
     if trained_on_other_rows(evidence):
-        return _not_judged(_OTHER_ROWS.format(number))
+        return not_judged(_OTHER_ROWS.format(number))
     headline = (
         f"Different: at step {number} on {size} replicas, {_describe(evidence.difference)}. "
         f"{_others(evidence)}"
@@ -108,7 +138,8 @@ def _emptiness(reference: Log) -> str:
     if not reference.steps:
         return (
             "The script ended without an optimizer step. Give it the arguments with which it "
-            "trains. A step is a call of `step()` on a `torch.optim.Optimizer`."
+            "trains. A step is a call of `step()` on a `torch.optim.Optimizer`, or a change of a "
+            "module's weights after a backward."
         )
     if not any(step.has_gradient for step in reference.steps):
         return (
@@ -151,13 +182,20 @@ def _steps(count: int) -> str:
     return f"{count} step{'s' * (count != 1)}"
 
 
-def _not_judged(problem: str) -> Verdict:
+def not_judged(problem: str) -> Verdict:
     return Verdict(NOT_JUDGED, [f"Could not judge. {problem}"])
 
 
 _OTHER_STEPS = (
     "Different: on {} replicas the script ends after {}, and one process takes {}. Likely cause: "
     "the data is cut up twice, as by a `DistributedSampler`. Give every replica the whole loader."
+)
+_WHOLE_BATCH = (
+    "One process was given the replicas' whole batch: {} times the per-device batch size."
+)
+_STOPPED = "As under `shoal run`, it ran for {}{} with no error. The rest of it was not run."
+_REFUSED = (
+    "The compared steps agree, but `shoal run -n {}` would fail.\nRun that way, the script {}"
 )
 _WITHOUT_AUTOCAST = "That is with autocast off, since under it {}, which rounding alone can cause."
 _UNSTEADY = (

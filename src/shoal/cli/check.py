@@ -1,5 +1,6 @@
 """`shoal check`."""
 
+import math
 import sys
 import textwrap
 from typing import Annotated
@@ -8,7 +9,7 @@ import typer
 
 from shoal.base import environment
 from shoal.base.arguments import require_whole_number
-from shoal.check.jobs import check_script
+from shoal.check.jobs import Job, check_script
 from shoal.cli.run import check_target, raise_on_signals
 from shoal.launcher.supervisor import Interrupted
 
@@ -28,6 +29,15 @@ def check(
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long each run of the script may take.")
     ] = 600,
+    run_on: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", help="How long the last run goes on after --steps, to meet errors."
+        ),
+    ] = 10,
+    no_sandbox: Annotated[
+        bool, typer.Option("--no-sandbox", help="Let the script change your real files.")
+    ] = False,
 ) -> None:
     """See whether a script trains on several processes as it does on one.
 
@@ -38,10 +48,13 @@ def check(
     require_whole_number("The number of replicas to compare with one", replicas, 2)
     require_whole_number("--steps", steps, 1)
     environment.timeout(timeout)
+    if not 0 <= run_on < math.inf:
+        raise ValueError(f"--run-on must be 0 or more seconds, not {run_on:g}. Try 10.")
     check_target(command[0], module, "check")
     raise_on_signals()
+    job = Job(["-m", *command] if module else command, timeout, is_sandboxed=not no_sandbox)
     try:
-        verdict = check_script(["-m", *command] if module else command, replicas, steps, timeout)
+        verdict = check_script(job, replicas, steps, run_on)
     except Interrupted as interruption:
         print(f"shoal: stopped by {interruption.how.name}.", file=sys.stderr)
         raise typer.Exit(128 + interruption.how) from None
