@@ -30,6 +30,7 @@ def configure(
 @final
 class Channel:
     call: Any  # What is under way, for the callbacks. Only `try_all_reduce` sets it by itself.
+    round: int  # The last that this rank announced.
     waited_ns: int  # In all, for other ranks to arrive.
 
     def __new__(

@@ -63,7 +63,7 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
     everyone = [[rank] for rank in range(len(bootstrap.processes))]
     local = [[rank] for rank in bootstrap.local_ranks]
     address = job_address(origin.job, origin.processes)
-    host = address or interface_address(gloo_interface() or None, origin.job.host) or LOOPBACK
+    host = listening_address(origin)
 
     def part(members: Sequence[Sequence[int]], transport: str = "gloo") -> GroupSpec:
         return bootstrap.spec(members, transport)._replace(is_lenient=name != "main")
@@ -91,6 +91,12 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
     spec = whole("shm+gloo", f"the processes are on {len(parts)} hosts")
     make_flat = partial(distributed, "all", part(everyone), is_late=True)
     return NestedGroup(spec, inner, outer, parts, make_flat)
+
+
+def listening_address(origin: Origin) -> str:
+    """Where this process listens for the job's others."""
+    address = job_address(origin.job, origin.processes)
+    return address or interface_address(gloo_interface() or None, origin.job.host) or LOOPBACK
 
 
 def gloo_interface() -> str:

@@ -96,6 +96,11 @@ class DistributedGroup(Group):
             self.on_nccl = self.overlaps = True
         atexit.register(self._at_exit)
 
+    def rounds(self, is_exact: bool = False) -> int:
+        if is_exact and self._nccl is not None:
+            self._nccl.settle()
+        return self._round
+
     # ---- Leaving ----
 
     def settle(self) -> None:

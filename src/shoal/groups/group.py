@@ -120,6 +120,18 @@ class Group(ABC):
         """The members, this one among them, that are processes able to share memory."""
         return None
 
+    @property
+    def timeout(self) -> float:
+        return self._deadline.timeout
+
+    def rounds(self, is_exact: bool = False) -> int:
+        """A count that grows as a process enters a collective, and is the same for all after it.
+
+        Any thread may ask. It lags by the checks that are posted, unless the caller waits for
+        those, with `is_exact`. Groups of threads keep no count.
+        """
+        raise NotImplementedError
+
     def close(self) -> None:
         """Leave the group, and free its threads, descriptors and memory. It may be repeated.
 

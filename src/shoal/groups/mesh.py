@@ -98,6 +98,11 @@ class Mesh:
             self._inboxes[rank] = bytearray(length)
         return memoryview(self._inboxes[rank])[:length]
 
+    def detach(self) -> dict[int, socket.socket]:
+        """Hand the connections over, by member, to a caller with a protocol of its own."""
+        peers, self._peers = self._peers, {}
+        return peers
+
     def hung_up(self) -> list[int]:
         """The members whose connections have closed. Any thread may ask."""
         poller, ranks = select.poll(), {peer.fileno(): rank for rank, peer in self._peers.items()}

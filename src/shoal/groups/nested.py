@@ -33,6 +33,7 @@ class NestedGroup(Group):
         self._part = self._places[self.rank][0]
         self._make_flat = make_flat
         self._flat: Group | None = None
+        self._round = 0
 
     @classmethod
     def of_threads(cls, threads: Group, workers: Group) -> "NestedGroup":
@@ -46,6 +47,9 @@ class NestedGroup(Group):
     def host(self) -> Group | None:
         return self._inner.host
 
+    def rounds(self, is_exact: bool = False) -> int:
+        return self._round
+
     def settle(self) -> None:
         if self._outer is not None:
             self._outer.settle()
@@ -56,6 +60,7 @@ class NestedGroup(Group):
             group.close()
 
     def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
+        self._round += 1  # Every collective begins with this one.
         local, relayed = self._inner._all_gather_bytes(call, payload), b""
         with self._between_parts() as outer:
             if outer is not None:

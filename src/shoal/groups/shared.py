@@ -65,6 +65,9 @@ class SharedMemoryGroup(Group):
     def host(self) -> Group:
         return self
 
+    def rounds(self, is_exact: bool = False) -> int:
+        return self._channel.round
+
     def _disconnect(self) -> None:
         self._finalizer.detach()
         self._channel.leave()

@@ -356,6 +356,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"call", T_OBJECT, offsetof(Channel, call), 0, NULL},
+    {"round", T_ULONGLONG, offsetof(Channel, channel.round), READONLY, NULL},
     {"waited_ns", T_LONGLONG, offsetof(Channel, channel.waited_ns), READONLY, NULL},
     {0},
 };
