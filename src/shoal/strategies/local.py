@@ -137,6 +137,8 @@ class LocalReplicas(ABC):
             stack.callback(self._links.close, may_wait=not has_failed)
             for replica in self.replicas:
                 stack.callback(replica.close)
+            if self.whole is not None:
+                stack.push(self.whole.files)
             if not has_failed:
                 self.workers.settle()
             for checkpointer in self.checkpointers:

@@ -43,6 +43,7 @@ from shoal.strategies.running import Running
 from shoal.strategies.threaded import ThreadedReplicas
 from shoal.training.equalising import average_model, require_equal_weights
 from shoal.training.replica import Replica
+from shoal.whole import files
 from shoal.whole.context import Context
 
 log = logging.getLogger("shoal")
@@ -189,6 +190,7 @@ class Strategy(Collectives, Running):
         """
         whole = self._whole("distribute")
         duplicate_output.announce()
+        files.watch(whole)
         if not isinstance(thing, nn.Module):
             has_options = (batch_dim, algorithm, shard, weights, row_wise) != (
                 None,

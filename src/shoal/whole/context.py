@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -42,6 +42,8 @@ class Context:
         self.compiler: Any = None  # That of the outermost call, if it came from compiled code.
         self.was_alone = False  # Since replicas last compared their models.
         self.creator = Creator()
+        self.files = ExitStack()  # Closing it ends the watch on files.
+        self.watches_files = False
         self._alone_stream: tuple[int, dict[str, Any]] | None = None
 
     @contextmanager

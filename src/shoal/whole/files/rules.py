@@ -1,0 +1,254 @@
+"""Who makes a change to a file, and when a file may be read."""
+
+import os
+import sys
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import psutil
+
+from shoal.base.errors import ShoalError
+from shoal.groups.calls import named
+from shoal.groups.messages import all_gather_json
+from shoal.whole.context import Context
+from shoal.whole.files import names
+from shoal.whole.files.journal import ANY_ROUND, Entry, Journal
+
+T = TypeVar("T")
+
+_DATA_FILES = 32  # So many files of a kind, read while none of them changes, are a data set.
+_EMPTY_EVENTS_BYTES = 88  # TensorBoard's header.
+_WRITES = ("open", "save")
+_CLASH = (
+    "Threads of several replicas have written {}, too far apart for Shoal to make that happen "
+    "once. Write it in the main thread, or under `if shoal.get_strategy().is_chief:`."
+)
+
+
+def kind_of(path: str) -> tuple[str, str]:
+    """Its folder and its extension."""
+    folder, _, name = path.rpartition("/")
+    return folder, name.rpartition(".")[2] if "." in name else ""
+
+
+def sink() -> int:
+    """A descriptor for what is not to be kept. Unlike `os.devnull`, it can seek, sync and map."""
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class _Thread(threading.local):
+    is_busy = False
+
+
+class Files:
+    def __init__(self, context: Context, journal: Journal) -> None:
+        self.data: set[tuple[str, str]] = set()  # Kinds that are read at once, as they are spelt.
+        self._context, self._journal, self._rank = context, journal, journal.rank
+        self._script, self._thread = threading.get_ident(), _Thread()
+        self._unchanged = defaultdict[tuple[str, str], set[str]](set)  # What was read, by kind.
+        self._read: tuple[int, set[str]] = (0, set())  # In this round.
+        self._aliases: dict[str, str] = {}  # The writer's names for paths with the time in them.
+        self._left_to_writer: set[str] = set()
+        # What threads have done here, by key, with the path if the writer's might do it too.
+        self._by_threads: dict[str, str] = {}
+        self._clash = ""
+        self._versions: dict[str, str] = {}  # The last change of each path that was asked for here.
+        self._chiefs: set[str] = set()  # The paths that the chief has changed.
+        journal.on_change = self._note_change
+
+    def adopt_open_files(self) -> None:
+        """Leave logs that are open already to their writers. Every replica calls this."""
+        logs = [
+            (each.path, each.fd)
+            for each in psutil.Process().open_files()
+            if each.fd > 2 and getattr(each, "mode", "") in ("w", "a")
+            if not (names.is_system(each.path) or ".tfevents." in each.path)
+        ]
+        disks = [self._journal.sharers(path) or [] for path, _ in logs]
+        mine = {names.timeless(path): path for path, _ in logs}
+        everyone = all_gather_json(self._journal.group, named("the first `distribute`"), mine)
+        for (path, descriptor), (writer, *_) in zip(logs, disks, strict=True):
+            if writer != self._rank and (theirs := everyone[writer].get(names.timeless(path))):
+                with suppress(OSError):  # Another thread may have closed it.
+                    if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                        os.dup2(spare := sink(), descriptor, os.get_inheritable(descriptor))
+                        os.close(spare)
+                        self._follow(path, theirs)
+
+    def read(self, given: Any, do: Callable[[Any], T], needs_content: bool = False) -> T:
+        """`do(path)`, once the chief and this disk's writer have come as far in the script."""
+        with self._watching(given) as (given, path):
+            if path and threading.get_ident() == self._script:
+                self._count_read(os.fsdecode(given), path)
+                if (caller := names.caller()) and not caller[1]:
+                    given = self._before_reading(given, path, caller[0], needs_content)
+            return do(given)
+
+    def change(
+        self,
+        action: str,
+        given: Any,
+        do: Callable[[Any], T],
+        instead: Callable[[Entry], T],
+    ) -> T:
+        """`do(path)`; or, if the writer has done the same, its error or `instead(its entry)`."""
+        return self.rename(action, None, given, lambda _, path: do(path), instead)
+
+    def rename(
+        self,
+        action: str,
+        source: Any,
+        given: Any,
+        do: Callable[[Any, Any], T],
+        instead: Callable[[Entry], T],
+    ) -> T:
+        """As `change`, with `do(source, path)`."""
+        with self._watching(source) as (source, origin):
+            pass
+        with self._watching(given) as (given, path):
+            if not path or (caller := names.caller()) is None:
+                return do(source, given)
+            if self._clash:
+                raise ShoalError(_CLASH.format(self._clash))
+            site, is_rotating = caller
+            if is_rotating:  # Each replica's handler would choose its own moment.
+                is_writers = path.startswith(tuple(self._left_to_writer))
+                return instead(Entry("", 0, path)) if is_writers else do(source, given)
+            is_script = threading.get_ident() == self._script
+            key = f"{site * is_script} {action} {names.timeless(path)}"
+            round = self._journal.group.rounds(is_exact=True) if is_script else ANY_ROUND
+            entry = Entry(key, round, path, is_change=True, source=origin)
+            self._versions[path] = f"{round} {key}" if is_script else key
+            self._note_change(self._rank, entry)
+            if key in self._by_threads:
+                return do(source, given)
+            sharers = self._journal.sharers(path) or []
+            theirs, is_writer = self._find(sharers, entry)
+            if theirs is not None:
+                self._defer(entry, theirs)
+                return instead(theirs)
+            if not is_script:
+                result = do(source, given)
+                self._by_threads[key] = "" if is_writer or action not in _WRITES else path
+                if is_writer:
+                    self._journal.publish(entry)
+                return result
+            if not is_writer:
+                return do(source, given)
+            if self._disturbs_readers(entry):
+                self._journal.await_readers([r for r in sharers if r > self._rank], entry)
+            try:
+                result = do(source, given)
+            except OSError as error:
+                self._journal.publish(entry._replace(errno=error.errno or -1))
+                raise
+            self._journal.publish(entry)
+            return result
+
+    @contextmanager
+    def _watching(self, given: Any) -> Iterator[tuple[Any, str]]:
+        """The path to use, and its absolute form, which is "" if the call is to be left alone."""
+        if self._thread.is_busy or not isinstance(given, (str, bytes, os.PathLike)):
+            yield given, ""
+            return
+        path = os.path.abspath(os.fsdecode(given))
+        for ours, theirs in [*self._aliases.items()]:
+            if _is_within(path, ours):
+                given = path = theirs + path[len(ours) :]
+        context = self._context
+        is_apart = threading.get_ident() == self._script and context.scope in ("alone", "trial")
+        is_apart |= not context.creator.is_running or sys.is_finalizing()
+        self._thread.is_busy = True
+        try:
+            yield given, "" if is_apart or names.is_system(path) else path
+        finally:
+            self._thread.is_busy = False
+
+    def _find(self, sharers: list[int], entry: Entry) -> tuple[Entry | None, bool]:
+        """The writer's entry, and whether this replica is the writer: the first that is left."""
+        find = self._journal.find_for_thread if entry.round == ANY_ROUND else self._journal.find
+        for writer in sharers[: sharers.index(self._rank)]:
+            theirs = find(writer, entry)
+            if theirs is not None or writer not in self._journal.gone:
+                return theirs, False
+        return None, True
+
+    def _defer(self, ours: Entry, theirs: Entry) -> None:
+        """End up where this replica would have, had it made the writer's change itself."""
+        if theirs.errno:
+            raise OSError(theirs.errno, os.strerror(theirs.errno), ours.source or ours.path)
+        with suppress(OSError):
+            is_own = ours.source not in self._left_to_writer and ours.source not in self._chiefs
+            if is_own and ours.source != theirs.source:  # A temporary file of this replica's.
+                os.remove(ours.source)
+            is_spare = ours.path != theirs.path and ".tfevents." in ours.path
+            if is_spare and os.path.getsize(ours.path) <= _EMPTY_EVENTS_BYTES:
+                os.remove(ours.path)
+        self._follow(ours.path, theirs.path)
+
+    def _follow(self, ours: str, theirs: str) -> None:
+        self._left_to_writer |= {ours, theirs}
+        while ours != theirs and os.path.basename(ours) == os.path.basename(theirs):
+            if os.path.lexists(os.path.dirname(ours)):
+                break  # A folder that this replica has made may hold files of its own.
+            ours, theirs = os.path.dirname(ours), os.path.dirname(theirs)
+        if ours != theirs:
+            self._aliases[ours] = theirs
+
+    def _before_reading(self, given: Any, path: str, site: int, needs_content: bool) -> Any:
+        journal = self._journal
+        key, round = f"{site} read {_nameless(path)}", journal.group.rounds(is_exact=True)
+        entry = Entry(key, round, path, version=self._versions.get(path, ""))
+        sharers = journal.sharers(path, may_probe=False) or [0, self._rank]
+        chiefs = None if 0 in sharers else journal.find(0, entry)
+        theirs, is_writer = self._find(sharers, entry)
+        if is_writer:
+            self._read = self._read if self._read[0] == entry.round else (entry.round, set())
+            self._read[1].add(path)
+            journal.publish(entry)
+        if theirs is not None and theirs.path != path and theirs.path in self._chiefs:
+            # Each replica made up a name, and only the chief's was used.
+            is_used = names.timeless(path) != names.timeless(theirs.path) and os.path.lexists(path)
+            given = path = path if is_used else theirs.path
+        is_chiefs_only = (chiefs or theirs or entry).version not in ("", entry.version)
+        if needs_content and is_chiefs_only and 0 not in (journal.sharers(path) or []):
+            raise ShoalError(
+                f"Replica {self._rank} is to read {path}, which only the chief has written, on a "
+                "disk that this host does not share. Write it on every replica, with no "
+                "`if is_chief:`, or put it on a disk that all hosts share."
+            )
+        return given
+
+    def _disturbs_readers(self, change: Entry) -> bool:
+        """Whether others may yet have to read, as this writer has, what the change would alter."""
+        round, read = self._read
+        changed = [*filter(None, (change.path, change.source))]
+        return round == change.round and any(
+            _is_within(one, other) or _is_within(other, one) for one in read for other in changed
+        )
+
+    def _count_read(self, given: str, path: str) -> None:
+        (read := self._unchanged[kind_of(path)]).add(path)
+        if len(read) >= _DATA_FILES:
+            self.data.add(kind_of(given))
+
+    def _note_change(self, writer: int, entry: Entry) -> None:
+        if len(self._unchanged.pop(kind_of(entry.path), ())) >= _DATA_FILES:
+            self.data.clear()
+        if writer != self._rank and self._by_threads.get(entry.key) == entry.path:
+            self._clash = entry.path if writer in self._journal.neighbours else self._clash
+        if writer == 0 != self._rank and not entry.errno:
+            self._chiefs.add(entry.path)
+
+
+def _nameless(path: str) -> str:
+    return names.UUID.sub("*", names.timeless(path))
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder + os.sep)
