@@ -203,8 +203,8 @@ def test_what_only_one_replica_writes_is_written(tmp_path):
 
 def test_a_guarded_write_waits_for_no_busy_replica_and_outlasts_torchs_barrier(tmp_path):
     def job(strategy):
-        torch.distributed.init_process_group("gloo")
         start(strategy, tmp_path)
+        torch.distributed.init_process_group("gloo")
         with strategy.alone():
             while not (strategy.is_chief or os.path.exists("first")):
                 time.sleep(0.005)

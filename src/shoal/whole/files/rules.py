@@ -20,7 +20,9 @@ from shoal.whole.files.journal import ANY_ROUND, Entry, Journal
 
 T = TypeVar("T")
 
-_DATA_FILES = 32  # So many files of a kind, read while none of them changes, are a data set.
+# So many files of a kind, read while none changes, are a data set. It takes more of a kind that
+# the job writes, since scripts look through their checkpoints.
+_DATA_FILES, _WRITTEN_DATA_FILES = 32, 1024
 _EMPTY_EVENTS_BYTES = 88  # TensorBoard's header.
 _WRITES = ("open", "save")
 _CLASH = (
@@ -51,6 +53,7 @@ class Files:
         self._context, self._journal, self._rank = context, journal, journal.rank
         self._script, self._thread = threading.get_ident(), _Thread()
         self._unchanged = defaultdict[tuple[str, str], set[str]](set)  # What was read, by kind.
+        self._written: set[tuple[str, str]] = set()  # Kinds.
         self._read: tuple[int, set[str]] = (0, set())  # In this round.
         self._aliases: dict[str, str] = {}  # The writer's names for paths with the time in them.
         self._left_to_writer: set[str] = set()
@@ -234,10 +237,11 @@ class Files:
 
     def _count_read(self, given: str, path: str) -> None:
         (read := self._unchanged[kind_of(path)]).add(path)
-        if len(read) >= _DATA_FILES:
+        if len(read) >= (_WRITTEN_DATA_FILES if kind_of(path) in self._written else _DATA_FILES):
             self.data.add(kind_of(given))
 
     def _note_change(self, writer: int, entry: Entry) -> None:
+        self._written.add(kind_of(entry.path))
         if len(self._unchanged.pop(kind_of(entry.path), ())) >= _DATA_FILES:
             self.data.clear()
         if writer != self._rank and self._by_threads.get(entry.key) == entry.path:
