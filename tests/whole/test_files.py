@@ -78,6 +78,9 @@ def unguarded(strategy, folder):
         loss = step()
         time.sleep(0.01 * (strategy.replica_id == epoch % 3))  # Each takes a turn at being late.
         log.warning("%s", loss)
+        with tempfile.TemporaryDirectory() as own:  # Each replica has another.
+            Path(own, "loss").write_text(loss)
+            assert Path(own, "loss").read_text() == loss
         version = next(f"v{n}" for n in range(9) if not os.path.exists(f"v{n}"))
         os.mkdir(version)
         with pytest.raises(FileExistsError):

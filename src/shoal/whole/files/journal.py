@@ -38,7 +38,7 @@ _TORCH_COLLECTIVES = "torch.distributed.distributed_c10d"
 class Entry(NamedTuple):
     """Something that a writer has done."""
 
-    key: str  # The same for the same call on any replica.
+    key: str  # The call's site, action and name, which are alike on every replica.
     round: int
     path: str
     is_change: bool = False
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
 
 class _Place(NamedTuple):
     round: int = -1
-    starved: list[int] | None = None  # The writer that it waits for, and the entries it has had.
+    starved: list[int] | None = None  # The writer that it waits for, and its count of that one's.
     parked_for: float = 0.0
 
 
@@ -67,7 +67,8 @@ class Journal:
         self._places = defaultdict[int, _Place](_Place)
         self._sightings: dict[tuple[int, str], bool] = {}
         self._own_folders: set[str] = set()  # Where a thread has waited for the writer in vain.
-        self._counts = Counter[int]()  # Of entries, by their writer.
+        self._counts = Counter[int]()  # Of entries and holds, by their writer.
+        self._holds: dict[int, str] = {}  # The change with which each writer waits for readers.
         self._starved: list[int] | None = None
         self._parked_at: tuple[int, float] | None = None
         self._deadline = Deadline(group.rank, group.members, group.timeout)
@@ -102,6 +103,8 @@ class Journal:
             entries = self._entries[writer, wanted.round]
             if entries.get(wanted.key):
                 return []
+            if self._has_been_there(writer, wanted):
+                return []
             self._starved = [writer, self._counts[writer]]
             # A writer that keeps looking for this very file is waiting for this replica to make it.
             looks = (each[0] for each in entries.values() if len(each) >= _MOST_POLLS)
@@ -115,6 +118,16 @@ class Journal:
                 self._starved = None
             found = self._entries[writer, wanted.round].get(wanted.key)
             return found.popleft() if found else None
+
+    def _has_been_there(self, writer: int, wanted: Entry) -> bool:
+        """Whether the writer ran the same line on another path, and now waits further on."""
+        if self._holds.get(writer, wanted.key) != wanted.key:
+            site = wanted.key.split()[0]
+            for key, entries in self._entries[writer, wanted.round].items():
+                if entries and key.split()[0] == site:
+                    entries.popleft()
+                    return True
+        return False
 
     def find_for_thread(self, writer: int, wanted: Entry) -> Entry | None:
         """Threads keep no order, so one entry answers for every such call, and waits are brief."""
@@ -143,7 +156,8 @@ class Journal:
             return not (has_caught_up or self._has_left(rank, change.round))
 
         with self._news:
-            sent = self._counts[self.rank]
+            sent = self._counts[self.rank] = self._counts[self.rank] + 1
+            self._send(range(self.rank + 1, self.group.size), "holding", change.key)
             self._wait(change.path, lambda: [*filter(is_behind, readers)])
 
     def sharers(self, path: str, may_probe: bool = True) -> list[int] | None:
@@ -225,8 +239,12 @@ class Journal:
                 del self._entries[past]
             self._entries[rank, entry.round].setdefault(entry.key, deque()).append(entry)
             self._counts[rank] += 1
+            self._holds.pop(rank, None)
             if entry.is_change:
                 self.on_change(rank, entry)
+        elif kind == "holding":
+            self._counts[rank] += 1
+            self._holds[rank] = fields[0]
         elif kind == "where":
             self._send([rank], "here", self.group.rounds(), self._starved, self._parked_for())
         elif kind == "here":
