@@ -4,6 +4,7 @@ import builtins
 import json
 import logging.handlers
 import os
+import pickle
 import shutil
 import sqlite3
 import tempfile
@@ -335,6 +336,7 @@ def test_a_trial_writes_nothing_and_the_watch_lasts_from_distribute_to_close(tmp
         strategy.prepare(nn.Linear(2, 2))
         assert (builtins.open, os.stat) == plain
         strategy.distribute(Noting(2, 2))(torch.ones(4, 2))
+        assert pickle.loads(pickle.dumps(os.stat)) is plain[1]
         strategy.close()
         assert (builtins.open, os.stat) == plain
         assert "shoal-files" not in [thread.name for thread in threading.enumerate()]

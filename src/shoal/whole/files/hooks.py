@@ -129,10 +129,12 @@ class _StandIn(functools.partial[Any]):
         return self
 
     def __reduce__(self) -> Any:
-        return self.args[1].__name__
+        real = self.args[1]
+        return pkgutil.resolve_name, (f"{real.__module__}:{real.__name__}",)
 
 
 def install(files: Files, undo: ExitStack) -> None:
+    """Put the stand-ins in place, until `undo` is closed."""
     stand_ins: dict[int, _StandIn] = {}
 
     def replace(holder: Any, name: str, real: Function) -> None:
@@ -146,9 +148,8 @@ def install(files: Files, undo: ExitStack) -> None:
             with suppress(ImportError, AttributeError):
                 real = getattr(holder := pkgutil.resolve_name(module), name)
                 stand_in = stand_ins.setdefault(id(real), _StandIn(hook, files, real))
-                functools.update_wrapper(
-                    stand_in, real, updated=() if name == "safe_open" else ("__dict__",)
-                )
+                attributes = () if isinstance(real, type) else ("__dict__",)
+                functools.update_wrapper(stand_in, real, updated=attributes)
                 replace(holder, name, real)
                 for able in os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks:
                     if real in able:
