@@ -42,6 +42,16 @@ at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def holds_own_data(tensor: Tensor) -> bool:
+    """False for a subclass that takes over its operators, such as a split or a sharded tensor."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def defer_to_outer_backward(callback: Callable[[], None]) -> bool:
     """At the end of a backward that runs inside another, queue `callback` for that one's end."""
     node = running_node()

@@ -9,6 +9,7 @@ posts its own, and another thread judges them all. The others then have to act a
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
@@ -39,8 +40,10 @@ from shoal.training.messages import (
 )
 from shoal.training.optimizers import TrackedOptimizer
 from shoal.training.reducers import Reducer
+from shoal.training.samples import Samples
 
 _STEPS_BEFORE_GOING_AHEAD = 2
+_receive = attrgetter("receive")
 
 
 class _Scene(NamedTuple):
@@ -59,6 +62,7 @@ class Checks:
     def __init__(
         self, group: Group, progress: DataProgress, weights: LossWeights, reducer: Reducer
     ) -> None:
+        self.samples = Samples(group)  # The whole-batch loop's, which ride on the messages.
         self._group = group
         self._progress = progress
         self._weights = weights
@@ -81,7 +85,7 @@ class Checks:
         """The distinct messages of the replicas that had a backward: usually just one."""
         shares = self._weights.last_backward
         states = {table.number: table.pending_states() for table in tables}
-        is_weighted = any(table.receive is None for table in tables)
+        is_weighted = None in map(_receive, tables)
         is_ahead = (
             self._group.on_nccl
             and self._reducer.is_as_planned()
@@ -91,12 +95,13 @@ class Checks:
         message = BackwardMessage(
             self._progress_hash(),
             hash(shares.place) if shares.place else 0,
-            hash((shares.factors, is_weighted * self._weights.rows_in_doubt(shares))),
+            hash((shares.factors, is_weighted and self._weights.rows_in_doubt(shares))),
             self._reducer.status(),
             is_ahead,
             {t.number: states[t.number] for t in tables if t.has_shards or any(states[t.number])},
         )
         self._postponed = 0
+        self.samples.seal()
         if is_ahead:
             self._group.post(partial(self._judge_backward, message, self._scene()))
             return [message]
@@ -164,6 +169,7 @@ class Checks:
             states,
         )
         self._postponed = 0
+        self.samples.seal()
         judge = partial(self._judge_step, tracked, hyperparameters, edits)
         if not group.on_nccl:
             return judge(message, None)
@@ -201,6 +207,8 @@ class Checks:
             hyperparameters=hyperparameters.digest(), edits=digest(edits) if edits else 0
         )
         messages = self._exchange(STEP, mine, scene)
+        if scene is None and len(messages) == 1:
+            return messages
         steps = [message for message in messages if isinstance(message, StepMessage)]
         if len(steps) < len(messages):
             if scene is not None:  # On GPUs. If this raises, it must be before the next check.
@@ -277,7 +285,7 @@ class Checks:
         if self._group.size == 1:
             return [message]
         payload = pack(message)
-        payloads = self._group.all_gather_bytes(call, payload)
+        payloads = self.samples.exchange(call, payload)
         if payloads.count(payload) == len(payloads):
             return [message]
         messages = [unpack(other) for other in dict.fromkeys(payloads)]

@@ -9,6 +9,10 @@ from shoal.groups.group import Group
 
 COMPARING = named("comparing what differs")
 
+_SAMPLE = 1024  # Elements of a large tensor, at even intervals.
+_SMALL = 1 << 15  # Elements. Up to here, reading them all is about as quick as taking a sample.
+_SMALL_OF_INTEGERS = 1 << 18  # Labels and masks, of which a single one may differ.
+
 
 def is_due(count: int) -> bool:
     """For costly checks: the first few times, and then at widening intervals."""
@@ -20,6 +24,21 @@ def is_comparable(tensor: Tensor | None) -> bool:
     if tensor is None or type(tensor) not in (Tensor, nn.Parameter):
         return False
     return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """What is compared of a dense tensor, with its values in plain order in memory."""
+    count = tensor.numel()
+    if count > _SMALL and (count > _SMALL_OF_INTEGERS or tensor.is_floating_point()):
+        tensor = tensor.detach()
+        if tensor.is_contiguous():
+            tensor = tensor.view(-1)
+        while (count := tensor.numel()) > 2 * _SAMPLE:  # `reshape` would copy it all.
+            axis = tensor.shape.index(max(tensor.shape))
+            tensor = tensor.movedim(axis, 0)[:: count // _SAMPLE | 1]
+    elif tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def who_differs(group: Group, summary: Tensor) -> str | None:

@@ -20,6 +20,7 @@ On GPUs a replica in a steady loop does not wait for the others' messages: see `
 `reducers.py`, and a new way to apply gradients in `updates.py`.
 """
 
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -39,6 +40,10 @@ from shoal.training.tracking import Tracker
 if TYPE_CHECKING:
     from shoal.training.replica import Replica
 
+# These run at every step, where a generator would cost more than the work that it does.
+_weights_changed, _update_is_stale = attrgetter("weights_changed"), attrgetter("update_is_stale")
+_stream, _table = attrgetter("stream"), attrgetter("table")
+
 
 class SynchronousStep:
     """Each replica has one, which serves all of its models: a backward may pass through several."""
@@ -55,6 +60,7 @@ class SynchronousStep:
         self._group = replica.group
         self._loss_weights = replica.loss_weights  # Knows which batch a loss came from.
         self._checks = Checks(replica.group, replica.progress, replica.loss_weights, self.reducer)
+        self.samples = self._checks.samples
         self._backward_id: int | None = None  # Autograd's number for the backward under way.
         self._shares = Shares((1,))  # What each replica counts for in that backward.
         self._factor = 1.0
@@ -174,12 +180,12 @@ class SynchronousStep:
         self.probes.on_step(tracked.selections)
         for table, rows in tracked.selections:
             table.mark_applied(rows, steps[0].states[table.number])
-        if any(message.weights_changed for message in steps):
+        if any(map(_weights_changed, steps)):
             self._checks.require_same_weights(tracked)
-        self._replica.audit.before_update(table for table, _ in tracked.selections)
-        tracked.stream.agree([message.stream for message in steps])
+        self._replica.audit.before_update(map(_table, tracked.selections))
+        tracked.stream.agree([*map(_stream, steps)])
         self.updates_begun += 1
-        tracked.update.begin(tracked.optimizer, any(message.update_is_stale for message in steps))
+        tracked.update.begin(tracked.optimizer, any(map(_update_is_stale, steps)))
 
     def _exchange_step_messages(self, tracked: TrackedOptimizer) -> list[StepMessage]:
         if is_idle := self._loss_weights.is_idle:

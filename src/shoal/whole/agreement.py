@@ -5,20 +5,15 @@ Samples of the tensors are compared, first by a digest. Only if that differs do 
 
 from collections.abc import Mapping, Sequence
 
-import torch
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 
-from shoal.base.compat_sharding import is_sharded
-from shoal.base.digests import bytes_of, feed_memory
+from shoal.base.digests import memory_of
 from shoal.base.errors import MismatchError, contrast
 from shoal.groups.calls import describe
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
-from shoal.training.comparing import COMPARING, who_differs
-
-_SAMPLE = 1024  # Elements of a tensor, at even intervals.
-_HASHED_WHOLE = 1 << 15  # Bytes. Up to here that is quicker than taking a sample.
+from shoal.training.comparing import COMPARING, sample_of, who_differs
 
 DIFFERENT_BATCHES = (
     "Replicas have different batches: {}. Under `distribute` every replica runs the same script on "
@@ -27,9 +22,10 @@ DIFFERENT_BATCHES = (
     "`distribute_dataset`. To call the model on one replica only, use `with strategy.alone():`."
 )
 DIFFERENT_LOSSES = (
-    "Replicas computed different losses from the same outputs: {}. Their targets, or something "
-    "random in the loss, differ. Seed before anything random, sort what comes from `glob`, "
-    "`listdir` or a set, and do not let the loss depend on `replica_id`."
+    "Replicas computed different losses from the same outputs: {}. Their targets, rewards or "
+    "something else in the loss differ. Seed before anything random, sort what comes from `glob`, "
+    "`listdir` or a set, and do not let the loss depend on `replica_id`. If a value cannot be made "
+    "the same, such as a judge's score, take the chief's: `value = strategy.broadcast(value)`."
 )
 DIFFERENT_MODELS = (
     "Replicas' models have drifted apart: {}. Change parameters and buffers in the same way on "
@@ -41,8 +37,8 @@ DIFFERENT_MODELS = (
 def fingerprint(tensors: Sequence[Tensor], seed: int = 0) -> bytes:
     state = xxhash.xxh3_64(seed=seed)
     for tensor in tensors:
-        is_short = tensor.nbytes <= _HASHED_WHOLE and tensor.is_cpu and tensor.is_contiguous()
-        feed_memory(state, tensor if is_short else bytes_of(_sample(tensor)).cpu())
+        sample = sample_of(tensor) if tensor.is_cpu else sample_of(tensor).cpu()
+        state.update(memory_of(sample))
     return state.digest()
 
 
@@ -60,18 +56,5 @@ def require_close(group: Group, tensors: Mapping[str, Tensor], problem: str) -> 
         if len(set(found := [theirs.get(name, "missing") for theirs in everyone])) > 1:
             raise MismatchError(problem.format(f"{name} is {contrast(found)}"))
     for name, tensor in tensors.items():
-        if who := who_differs(group, _sample(tensor)):
+        if who := who_differs(group, sample_of(tensor)):
             raise MismatchError(problem.format(f"{name} differs between {who}"))
-
-
-def state_of(model: nn.Module, buffers: bool) -> dict[str, Tensor]:
-    tensors = [*model.named_parameters(), *(model.named_buffers() if buffers else ())]
-    return {
-        f"`{name}`": tensor
-        for name, tensor in tensors
-        if tensor.layout is torch.strided and not (tensor.is_meta or is_sharded(tensor))
-    }
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLE | 1]

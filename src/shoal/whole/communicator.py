@@ -1,15 +1,20 @@
 """The collectives behind split tensors. None of them is seen by autograd."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import Op, describe, named
 from shoal.groups.group import Group
+from shoal.training.samples import Samples
+from shoal.whole.agreement import DIFFERENT_LOSSES
 
 Sizes = tuple[int, ...]  # The length of each replica's part, in order.
 
@@ -27,7 +32,6 @@ _SUM_TO_GATHER_BYTES = 64 << 10
 class _Shared:
     refusal: str | None = None
     called: "Communicator | None" = None  # That of the model whose forward is running.
-    targets: deque[Tensor] = field(default_factory=lambda: deque(maxlen=4))
 
 
 class Communicator:
@@ -36,18 +40,20 @@ class Communicator:
     Each model has its own, which counts what is gathered in its calls, and from its results later.
     """
 
-    def __init__(self, group: Group, shared: _Shared | None = None) -> None:
+    def __init__(
+        self, group: Group, samples: Samples | None = None, shared: _Shared | None = None
+    ) -> None:
         self.group = group
         self.rank = group.rank
         self.size = group.size
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
         self.output_bytes = 0  # Of small outputs, which are gathered as a matter of course.
         self._shared = shared or _Shared()
-        # Plain tensors that a backward lately combined with split ones, such as a loss's labels.
-        self.targets = self._shared.targets
+        self._samples = samples or Samples(group)
+        self.targets = deque[Tensor](maxlen=0)
 
     def for_model(self) -> "Communicator":
-        return Communicator(self.group, self._shared)
+        return Communicator(self.group, self._samples, self._shared)
 
     @property
     def refusal(self) -> str | None:
@@ -70,13 +76,18 @@ class Communicator:
     def end_call(self, outer: "Communicator | None") -> None:
         self._shared.called = outer
 
+    def note_operands(self, values: Iterable[Any], operator: str) -> None:
+        """What meets a split tensor, such as a loss's labels, must be the same on every replica."""
+        if self._shared.refusal is None:
+            self._samples.add_among((DIFFERENT_LOSSES, f"an operand of {operator}"), values)
+
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
         """A view of this replica's part of a plain tensor."""
         return whole.narrow(axis, sum(sizes[: self.rank]), sizes[self.rank])
 
     def gather(self, local: Tensor, axis: int, sizes: Sizes, reason: str) -> Tensor:
         """The contiguous whole of which `local` is a part, counted against `reason`."""
-        self._require_company()
+        self._begin_reading(reason)
         whole = self.join(local, axis, sizes, _reading(reason))
         (self._shared.called or self).gathered[reason] += whole.nbytes
         return whole
@@ -110,25 +121,28 @@ class Communicator:
 
     def all_reduce(self, tensor: Tensor, op: Op, reason: str) -> Tensor:
         """Combine a tensor in place by "sum", "mean", "min" or "max", and return it."""
-        self._require_company()
+        self._begin_reading(reason)
         call = named(f"{_reading(reason)}: {op} of {describe(tensor.dtype, tensor.shape)}")
         self.group.all_reduce_many(call, [tensor], op)
         return tensor
 
     def stack(self, partial: Tensor, sizes: Sizes, reason: str) -> Tensor:
         """The small partial results of the replicas that have rows, along a new first axis."""
-        self._require_company()
+        self._begin_reading(reason)
         counts = tuple(min(size, 1) for size in sizes)
         return self.join(partial[None][: counts[self.rank]], 0, counts, _reading(reason))
 
     def share_counts(self, count: int, reason: str) -> Sizes:
         """Every replica's `count`."""
-        self._require_company()
+        self._begin_reading(reason)
         return tuple(map(int, self.group.all_gather_bytes(named(_reading(reason)), b"%d" % count)))
 
-    def _require_company(self) -> None:
+    def _begin_reading(self, reason: str) -> None:
         if self._shared.refusal is not None:
             raise ShoalError(self._shared.refusal)
+        is_evaluating = not torch.is_grad_enabled() and compat.backward_id() == compat.NO_BACKWARD
+        if is_evaluating and self._samples.added:  # No backward will follow, and perhaps no call.
+            self._samples.compare(named(_reading(reason)))
 
 
 def sizes_within(sizes: Sizes, start: int, stop: int) -> Sizes:

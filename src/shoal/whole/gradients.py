@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shoal.base import compat, compat_dispatch, compat_tracing
-from shoal.training.comparing import is_due
 from shoal.whole import agreement, boundary
 from shoal.whole.context import Context
-from shoal.whole.split import SplitTensor
+
+_OUTPUT_GRADIENT = agreement.DIFFERENT_LOSSES, "the gradient of the model's output"
 
 
 class EarlyMeans:
@@ -23,11 +23,11 @@ class EarlyMeans:
 
     def __init__(self, context: Context, parameters: list[Tensor]) -> None:
         self._context = context
+        self._samples = context.replica.step.samples
         self._parameters = parameters  # The table's own list, which grows.
         self._hooks: dict[int, compat.Handle] = {}
         self._is_needed_for_all = False
         self._backward_id = -1
-        self._backwards = 0
         # The latest backwards that return gradients. Torch tells that to nodes, but not to hooks.
         self._returning = deque[int](maxlen=8)
 
@@ -43,23 +43,17 @@ class EarlyMeans:
         )
 
     def observe(self, grad: Tensor) -> None:
-        """A backward is about to enter a row-wise module."""
-        if (backward_id := compat.backward_id()) == self._backward_id:
-            return
-        self._backward_id, self._backwards = backward_id, self._backwards + 1
-        if compat.in_autograd_grad():
-            self._returning.append(backward_id)
-            self._is_needed_for_all = True
-            self.follow()
-        targets = self._context.communicator.targets
-        if is_due(self._backwards):
-            named = {f"tensor {i} that the loss uses": each for i, each in enumerate(targets)}
-            if not isinstance(grad, SplitTensor):
-                named["the gradient of the model's output"] = grad.to_dense()
-            group = self._context.replica.group
-            with compat.without_subclasses():  # Targets may be of a class of the user's.
-                agreement.require_same(group, named, agreement.DIFFERENT_LOSSES)
-        targets.clear()
+        """A backward is about to enter a row-wise module. All must have come with this `grad`."""
+        if type(grad) is Tensor and grad.layout is torch.strided:
+            self._samples.add(_OUTPUT_GRADIENT, grad)
+        else:  # A split one is made of operands that were noted as they were used.
+            self._samples.add_among(_OUTPUT_GRADIENT, [grad.to_dense() if grad.is_sparse else grad])
+        if (backward_id := compat.backward_id()) != self._backward_id:
+            self._backward_id = backward_id
+            if compat.in_autograd_grad():
+                self._returning.append(backward_id)
+                self._is_needed_for_all = True
+                self.follow()
 
     def _hook(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:

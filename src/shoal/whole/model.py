@@ -25,12 +25,16 @@ from shoal.whole.gradients import EarlyMeans
 from shoal.whole.plan import lead_of
 from shoal.whole.report import Report
 from shoal.whole.trial.runs import Roles
+from shoal.whole.weights import WeightWatch
 
 _CALL = named("calling a distributed model (to do so on one replica, use `with strategy.alone():`)")
 _MOST_FORMS = 4096
 _shape = attrgetter("shape")
 # A replica's news at a call. On GPUs, one that has none goes ahead, and hears the others' later.
 _IS_NEW, _DIFFERS, _WAS_ALONE, _IS_AHEAD = 1, 2, 4, 8  # The first two are of the model's form.
+_OTHER_WEIGHTS = 16  # Nobody sends this: it comes of comparing their fingerprints.
+_LASTING = _DIFFERS | _WAS_ALONE | _OTHER_WEIGHTS  # What still matters when it is heard late.
+_WEIGHTS, _BATCH = slice(1, 9), slice(9, None)  # The fingerprints, which follow the news.
 _CALLS_AHEAD = 4
 
 # Classes of modules that hold a trainer, whose state changes at every step and is too much to
@@ -58,6 +62,8 @@ class DistributedModel:
         self.report = Report(model, self.communicator)
         self.gradients = EarlyMeans(context, table.parameters)
         self._model = model
+        self._samples = context.replica.step.samples
+        self._weights = WeightWatch(model, context.replica.group, self._samples, global_batch_norm)
         self._batch_dim = batch_dim
         self._global_batch_norm = global_batch_norm
         self._modules: list[DividedModule] = []
@@ -82,6 +88,7 @@ class DistributedModel:
             self._wrap_modules()
             self._watch.look(self._model)
         self.gradients.follow()
+        self._weights.is_stale = True
 
     def _wrap_modules(self) -> None:
         modules = dict(self._model.named_modules())
@@ -146,43 +153,49 @@ class DistributedModel:
             if type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.is_nested
             if leaf.is_cpu or is_due  # Reading a GPU's tensors would make the host wait for it.
         ]
+        if len(compared) < len(leaves):
+            known = set(map(id, compared))
+            subject = agreement.DIFFERENT_BATCHES, f"an argument of {root.name}"
+            self._samples.add_among(subject, [leaf for leaf in leaves if id(leaf) not in known])
+        weights = self._weights.fingerprint(self.table.has_optimizer and torch.is_grad_enabled())
+        self._samples.seal()
         shapes = hash((self.table.number, *map(_shape, compared))) % (1 << 64)
         news = _IS_NEW * (form not in self._forms) | _WAS_ALONE * context.was_alone
         if len(self._unheard) == _CALLS_AHEAD:
-            news |= self._unheard.popleft().wait() & (_DIFFERS | _WAS_ALONE)
+            news |= self._unheard.popleft().wait() & _LASTING
         is_ahead = group.on_nccl and not (news or compared or is_due)
-        payload = bytes([news | _IS_AHEAD * is_ahead]) + agreement.fingerprint(compared, shapes)
-        compare = partial(self._compare_calls, root, payload, compared)
-        handle = group.post(compare) if is_ahead else None
-        news = _IS_AHEAD if is_ahead else compare()
+        batch = agreement.fingerprint(compared, shapes)
+        payload = b"%c%b%b" % (news | _IS_AHEAD * is_ahead, weights, batch)
+        handle = group.post(partial(self._compare_calls, root, payload, [])) if is_ahead else None
+        news = _IS_AHEAD if is_ahead else self._compare_calls(root, payload, compared)
         self.keeps_plans = bool(news & _IS_AHEAD and payload[0] & _IS_NEW)
         if news & _IS_AHEAD:  # Then what some have to tell must wait until all have heard it.
             self._unheard.append(handle or Handle.of(news))
             return
         while self._unheard:
-            news |= self._unheard.pop().wait() & (_DIFFERS | _WAS_ALONE)
+            news |= self._unheard.pop().wait() & _LASTING
         if news & _DIFFERS:
             self._forget()  # It has changed on some replicas only. All must try it again.
         if len(self._forms) > _MOST_FORMS:
             self._forms.clear()
         self._forms.add(form)
         context.replica.step.tracker.share_new_parameters()
-        if is_due or news & _WAS_ALONE:
+        if is_due or news & (_WAS_ALONE | _OTHER_WEIGHTS):
             context.was_alone = False
-            state = agreement.state_of(self._model, buffers=self._global_batch_norm)
-            agreement.require_same(group, state, agreement.DIFFERENT_MODELS)
+            self._weights.require_same(in_full=bool(news & _OTHER_WEIGHTS))
 
     def _compare_calls(self, root: DividedModule, payload: bytes, compared: list[Tensor]) -> int:
         """Returns the news of all replicas together."""
-        group = self.context.replica.group
-        payloads = group.all_gather_bytes(_CALL, payload)
+        payloads = self._samples.exchange(_CALL, payload)
         if payloads.count(payload) == len(payloads):
             return payload[0]
-        if len({theirs[1:] for theirs in payloads}) > 1:
+        if len({theirs[_BATCH] for theirs in payloads}) > 1:
             arguments = {f"tensor {i} given to {root.name}": t for i, t in enumerate(compared)}
-            agreement.require_close(group, arguments, agreement.DIFFERENT_BATCHES)
+            agreement.require_close(self.communicator.group, arguments, agreement.DIFFERENT_BATCHES)
         news = [theirs[0] for theirs in payloads]
-        return reduce(or_, news) | _DIFFERS * (len({each & _IS_NEW for each in news}) > 1)
+        differs = _DIFFERS * (len({each & _IS_NEW for each in news}) > 1)
+        other_weights = _OTHER_WEIGHTS * (len({theirs[_WEIGHTS] for theirs in payloads}) > 1)
+        return reduce(or_, news) | differs | other_weights
 
     def _forget(self) -> None:
         self._forms.clear()

@@ -1,0 +1,157 @@
+"""Values that must be the same on every replica, whose digests ride on exchanges made anyway.
+
+Only if the digests differ do the values travel, since a difference in rounding is no fault. Nobody
+waits for a GPU: its samples are compared at the first exchange by which all replicas have them.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Iterable
+from operator import itemgetter
+from typing import Any, final
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from shoal.base import compat
+from shoal.base.digests import bytes_of, memory_of
+from shoal.base.errors import MismatchError, contrast
+from shoal.base.host_copy import HostCopy
+from shoal.groups.calls import Call, describe
+from shoal.groups.group import Group
+from shoal.groups.messages import all_gather_json
+from shoal.training.comparing import COMPARING, is_comparable, sample_of, who_differs
+
+# The error's text, with a place for the finding; and the value's name.
+Subject = tuple[str, str]
+# Its values are bytes, or are still in a GPU's tensor.
+_Sample = tuple[Subject, torch.dtype, Any]
+
+_MOST_SAMPLES = 4096  # Between two exchanges.
+_HEADER = struct.Struct("<QI")  # The number of a replica's first set, and how many it has ready.
+_NONE_READY = _HEADER.pack(0, 0)
+_DIGEST_BYTES = 8
+_pack_number = struct.Struct("d").pack
+_values = itemgetter(2)
+
+
+@final
+class Samples:
+    """One replica's. Every replica adds the same subjects, in the same order."""
+
+    def __init__(self, group: Group) -> None:
+        self.added: list[_Sample] = []  # Since the last `seal`.
+        self._group = group
+        self._on_device: list[Tensor] = []
+        self._sealed = deque[tuple[int, list[_Sample], HostCopy | None]]()  # Numbered in order.
+        self._sets = 0
+
+    def add(self, subject: Subject, tensor: Tensor) -> None:
+        """Note a plain, dense tensor."""
+        if len(self.added) >= _MOST_SAMPLES:
+            return
+        sample = sample_of(tensor)
+        if sample.is_cuda and self._group.on_nccl:
+            self._on_device.append(sample := bytes_of(sample))
+            self.added.append((subject, tensor.dtype, sample))
+        else:
+            sample = sample if sample.is_cpu else sample.cpu()
+            self.added.append((subject, tensor.dtype, memory_of(sample).tobytes()))
+
+    def add_among(self, subject: Subject, values: Iterable[Any]) -> None:
+        """Note the numbers and the plain tensors, other than weights and their views."""
+        for value in values:
+            if type(value) in (float, int) and len(self.added) < _MOST_SAMPLES:
+                self.added.append((subject, torch.float64, _pack_number(value)))
+            elif isinstance(value, Tensor) and compat.holds_own_data(value):
+                with compat.without_subclasses():
+                    if not isinstance(compat.base_of(value), nn.Parameter):
+                        plain = value.detach()
+                        if is_comparable(plain) and plain.layout is torch.strided:
+                            self.add(subject, plain)
+
+    def seal(self) -> None:
+        """Make what was added a set, for `exchange`, which may run on another thread."""
+        if self.added:
+            copy = None
+            if on_device := self._on_device:
+                copy = HostCopy(torch.cat([each.to(on_device[0].device) for each in on_device]))
+                self.added = [
+                    (subject, dtype, values if type(values) is bytes else len(values))
+                    for subject, dtype, values in self.added
+                ]
+                on_device.clear()
+            self._sealed.append((self._sets, self.added, copy))
+            self.added, self._sets = [], self._sets + 1
+
+    def exchange(self, call: Call, payload: bytes) -> list[bytes]:
+        """`all_gather_bytes`, which also raises `MismatchError` if samples differ."""
+        group, sealed = self._group, self._sealed
+        ready, digests, mine = {}, b"", _NONE_READY + payload
+        # Checks that were posted earlier may yet compare some of these, and remove them.
+        for number, samples, copy in sealed.copy() if sealed else ():
+            if copy is not None and not copy.is_ready():
+                break
+            ready[number] = samples if copy is None else _filled(samples, copy.tensor)
+            digests += xxhash.xxh3_64_digest(b"".join(map(_values, ready[number])))
+        if ready:
+            mine = _HEADER.pack(min(ready), len(ready)) + digests + payload
+        everyone = group.all_gather_bytes(call, mine)
+        is_same = everyone.count(mine) == group.size
+        offers = [] if is_same else [*map(_read_offer, everyone)]
+        while sealed and (number := sealed[0][0]) in ready:
+            found = {theirs.get(number) for theirs, _ in offers} if offers else set()
+            if None in found:
+                break
+            sealed.popleft()
+            if len(found) > 1:
+                _require_close(group, ready[number])
+        return [payload] * group.size if is_same else [theirs for _, theirs in offers]
+
+    def compare(self, call: Call) -> None:
+        """An exchange for the samples alone, where no other is sure to follow."""
+        self.seal()
+        self._group.post(lambda: self.exchange(call, b""))
+
+
+def _read_offer(message: bytes) -> tuple[dict[int, bytes], bytes]:
+    """A replica's digests, by the numbers of their sets; and its payload."""
+    first, count = _HEADER.unpack_from(message)
+    starts = range(_HEADER.size, _HEADER.size + count * _DIGEST_BYTES, _DIGEST_BYTES)
+    digests = [message[start : start + _DIGEST_BYTES] for start in starts]
+    return dict(enumerate(digests, first)), message[starts.stop :]
+
+
+def _filled(samples: list[_Sample], copied: Tensor) -> list[_Sample]:
+    """Put in place of each length that many of the bytes that have come from the GPU."""
+    memory, start, filled = memory_of(copied), 0, []
+    for subject, dtype, values in samples:
+        is_length = isinstance(values, int)
+        filled.append(
+            (subject, dtype, bytes(memory[start : start + values]) if is_length else values)
+        )
+        start += values if is_length else 0
+    return filled
+
+
+def _require_close(group: Group, samples: list[_Sample]) -> None:
+    facts = [
+        (
+            *subject,
+            describe(dtype, [len(values) // dtype.itemsize]),
+            xxhash.xxh3_64_hexdigest(values),
+        )
+        for subject, dtype, values in samples
+    ]
+    everyone = all_gather_json(group, COMPARING, facts)
+    for index in range(max(map(len, everyone))):
+        found = [theirs[index] if index < len(theirs) else None for theirs in everyone]
+        problem, name, *_ = next(filter(None, found))
+        forms = [each[2] if each and each[1] == name else "missing" for each in found]
+        if len(set(forms)) > 1:
+            raise MismatchError(problem.format(f"{name} is {contrast(forms)}"))
+        if len({each[3] for each in filter(None, found)}) > 1:
+            _, dtype, values = samples[index]
+            if who := who_differs(group, torch.frombuffer(bytearray(values), dtype=dtype)):
+                raise MismatchError(problem.format(f"{name} differs between {who}"))
