@@ -1,6 +1,6 @@
 """The collectives behind split tensors. None of them is seen by autograd."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -50,7 +50,6 @@ class Communicator:
         self.output_bytes = 0  # Of small outputs, which are gathered as a matter of course.
         self._shared = shared or _Shared()
         self._samples = samples or Samples(group)
-        self.targets = deque[Tensor](maxlen=0)
 
     def for_model(self) -> "Communicator":
         return Communicator(self.group, self._samples, self._shared)

@@ -33,7 +33,7 @@ _ALONE = (
 class Context:
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
-        self.communicator = Communicator(replica.group)
+        self.communicator = Communicator(replica.group, replica.step.samples)
         self.models = weakref.WeakSet["DistributedModel"]()
         self.scope: Scope = "whole batch"
         self.own_share = 1.0  # Of the rows, in the scope of its own rows.

@@ -7,7 +7,6 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from shoal.base import compat
 from shoal.base.compat_dispatch import Operator, Schema
 from shoal.whole.communicator import Communicator, Sizes
 from shoal.whole.rules.gradients import keep_gradient_split
@@ -127,6 +126,7 @@ class Call:
     def part(self, tensor: Tensor, axis: int | None, sizes: Sizes = ()) -> Tensor:
         """This replica's part of an operand along `axis`, or all of it for None."""
         axis = self.cut(tensor, axis, sizes)
+        self.communicator.note_operands([tensor], self.schema.name)
         return _part(tensor, axis, sizes or self.sizes, self.communicator, self.schema.name)
 
     def run(self, cuts: Cuts, /, **options: Any) -> Any:
@@ -178,6 +178,7 @@ class Local(Recipe):
     ) -> None:
         self._schema, self._changes, self._axis, self._order = call.schema, changes, axis, order
         self._keeps_strides, self._adds_row = keep_strides, not (call.has_rows or takes_empty)
+        self._unread = int(call.given.get("beta") == 0)  # Then `addmm` may be given `torch.empty`.
         names = (*call.given,)
         self._lead = names.index(call.lead_name), call.lead_index
         is_positional = not changes and names == call.schema.positional[: len(names)]
@@ -207,9 +208,11 @@ class Local(Recipe):
 
     def _run(self, values: list[Any], lead: Split) -> Any:
         sizes, communicator, name = lead.split_sizes, lead.communicator, self._schema.name
+        communicator.note_operands(values[self._unread :], name)
         part = self._fitted_part if self._keeps_strides or self._adds_row else _part
         for position, axis in self._axes:
             if isinstance(axis, list):
+                communicator.note_operands(values[position], name)
                 where = map(repeat, (sizes, communicator, name))
                 values[position] = [*map(part, values[position], axis, *where)]
             else:
@@ -240,8 +243,6 @@ def _part(
         if is_in_place and tensor.communicator.group is communicator.group:
             return tensor.own_rows()
         tensor = tensor.for_reading(reason)
-    elif axis is not None and compat.backward_id() != compat.NO_BACKWARD:
-        communicator.targets.append(tensor)
     return tensor if axis is None else communicator.own(tensor, axis, sizes)
 
 
