@@ -99,13 +99,35 @@ def test_a_trained_model_can_be_scripted_and_its_input_resized():
     run(2, job)
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_cell_that_distributes_may_be_run_again(replicas):
+    def job(strategy):
+        model = mlp(nn.BatchNorm1d(16))
+        models = [model, copy.deepcopy(model)]
+        optimizers = [torch.optim.Adam(each.parameters(), eps=1e-3) for each in models]
+        for number, options in enumerate([{}, {}, {"batch_dim": 0}, {}]):
+            strategy = shoal.auto_strategy() if number == 3 else strategy
+            assert strategy.distribute(model, **options) is model
+            for each, optimizer in zip(models, optimizers, strict=True):
+                seed(number)
+                step(each, optimizer), step(each, optimizer)
+        torch.testing.assert_close(*(each.state_dict() for each in models))
+        assert replicas == 1 or "100% of the work" in strategy.explain(model)
+        sharded = strategy.distribute(strategy.distribute(mlp(), shard=True), shard=True)
+        step(sharded, sgd(sharded))
+        if replicas > 1:
+            with pytest.raises(ValueError, match="Build it anew"):
+                strategy.distribute(sharded)
+
+    run(replicas, job)
+
+
 # ---- Bad input ----
 
 
 @pytest.mark.parametrize(
     ("misuse", "kind", "repair"),
     [
-        (lambda s: s.distribute(s.distribute(mlp())), ValueError, "once to `distribute`"),
         (lambda s: s.distribute(s.prepare(mlp())), ValueError, "once to `distribute`"),
         (lambda s: s.prepare(s.distribute(mlp())), ValueError, "once to `distribute`"),
         (lambda s: s.distribute(sgd(mlp())), TypeError, "model"),

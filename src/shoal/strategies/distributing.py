@@ -12,14 +12,21 @@ from torch.utils.data import DistributedSampler
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat
 from shoal.base.arguments import module_classes, require_whole_number
+from shoal.base.compat_sharding import is_sharded
 from shoal.data.dataset import DistributedDataset
 from shoal.strategies import preparing, sharded
+from shoal.training.equalising import copy_from_chief
 from shoal.training.prepared import PreparedModel
+from shoal.training.replica import Replica
 from shoal.whole.context import Context
 from shoal.whole.loading.loader import DistributedLoader
 from shoal.whole.metrics import LocalMetrics
 from shoal.whole.model import DistributedModel
 
+_ALREADY_SHARDED = (
+    "This model is already sharded, so it cannot be distributed again with other options, with "
+    "`weights`, or by another strategy. Build it anew first."
+)
 _ALREADY_DISTRIBUTED = (
     "This loader is already distributed. Distribute the plain `DataLoader` once, and iterate over "
     "what that returns."
@@ -45,16 +52,28 @@ def distribute_model(
     if batch_dim is not None:
         batch_dim = require_whole_number("`batch_dim`", batch_dim, 0)
     row_wise = _read_row_wise(model, row_wise)
+    options = batch_dim, repr(algorithm), shard, row_wise
+    if (earlier := PreparedModel.of(model)) is not None and earlier.is_whole_batch:
+        # As when a notebook's cell is run again.
+        is_same = earlier in replica.models and earlier.options == options and weights is None
+        has_shards = any(map(is_sharded, model.parameters()))
+        if is_same and earlier.finish is None:
+            if not has_shards:
+                copy_from_chief(replica, model, [])
+            return
+        if has_shards:
+            raise ValueError(_ALREADY_SHARDED)
+        _undo(replica, earlier)
     for part in list(compat.uncompiled_module(model).modules())[1:]:
         record = PreparedModel.of(part)
         if record is not None and record.is_whole_batch and PreparedModel.of(model) is None:
-            record.remove()  # A backbone that was trained first is now part of this model.
-            replica.models.discard(record)
+            _undo(replica, record)  # A backbone that was trained first is now part of this model.
     preparing.check_arguments(replica, model, [], algorithm)
     sharder = sharded.plan(context, model, [], algorithm, shard)
     sharder = sharded.load(replica.group, replica.device, model, weights, sharder)
     if replica.num_replicas == 1:
-        preparing.new_record(replica, model, [], algorithm).is_whole_batch = True
+        record = preparing.new_record(replica, model, [], algorithm)
+        record.is_whole_batch, record.options = True, options
         return
 
     def divide(record: PreparedModel) -> None:
@@ -71,8 +90,13 @@ def distribute_model(
     if any(tensor.device.type == replica.device.type != "cpu" for tensor in model.parameters()):
         model.to(replica.device)  # "cuda" means this replica's GPU.
     record = preparing.new_record(replica, model, [], averaging)
-    record.is_whole_batch = True
+    record.is_whole_batch, record.options = True, options
     preparing.attach(replica, record, model, [], averaging, sharder, then=divide)
+
+
+def _undo(replica: Replica, record: PreparedModel) -> None:
+    record.remove()
+    replica.models.discard(record)
 
 
 def _read_row_wise(model: nn.Module, row_wise: Any) -> tuple[type[nn.Module], ...]:

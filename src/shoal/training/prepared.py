@@ -24,6 +24,7 @@ class PreparedModel:
         self.algorithm = algorithm  # Its class's name, which checkpoints store.
         self.is_asynchronous = is_asynchronous
         self.is_whole_batch = False  # Whether it came from `distribute`.
+        self.options: object = None  # Those that `distribute` was given.
         self._is_given_optimizer = has_optimizer
         self.finish: Callable[[], None] | None = None  # Set while a lazy model awaits its weights.
         self.on_change: list[Callable[[], None]] = []  # Called when its layers have changed.
