@@ -1,7 +1,6 @@
 """Jobs that would train apart from hosts that were meant for them. Nothing here connects."""
 
 import sys
-import warnings
 
 import pytest
 
@@ -45,16 +44,17 @@ def given_variables(monkeypatch, tmp_path):
         ({"PE_HOSTFILE": "two"}, "Grid Engine"),
     ],
 )
-def test_a_process_that_trains_alone_by_accident_is_told(given_variables, variables, phrase):
+def test_a_process_that_trains_alone_by_accident_is_refused(given_variables, variables, phrase):
     given_variables(variables)
-    with pytest.warns(shoal.ShoalWarning, match=phrase) as caught:
-        assert shoal.auto_strategy().num_replicas == 1
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match=f"{phrase}.*SHOAL_TRAIN_ALONE=1"):
+        shoal.auto_strategy()
+    given_variables({"SHOAL_TRAIN_ALONE": 1})
+    assert shoal.auto_strategy().num_replicas == 1
 
 
-def test_torchrun_on_one_node_of_several_is_told(given_variables):
+def test_torchrun_on_one_node_of_several_is_refused(given_variables):
     given_variables(SBATCH | TORCHRUN | {"GROUP_WORLD_SIZE": 1})
-    with pytest.warns(shoal.ShoalWarning, match="2 nodes"):
+    with pytest.raises(ValueError, match="2 nodes"):
         find_job()
 
 
@@ -79,7 +79,7 @@ def test_torchrun_on_one_node_of_several_is_told(given_variables):
         {"LSB_MCPU_HOSTS": "a 4"},
     ],
 )
-def test_a_job_that_is_as_large_as_was_meant_is_not_warned(given_variables, variables):
+def test_a_job_that_is_as_large_as_was_meant_goes_on(given_variables, variables):
     given_variables(variables)
     find_job()
 
@@ -94,17 +94,19 @@ def test_a_job_that_is_as_large_as_was_meant_is_not_warned(given_variables, vari
         (POD, "--hosts localhost:2", None),
     ],
 )
-def test_a_launcher_that_knows_of_no_other_host_is_told(tmp_path, variables, options, phrase):
+def test_a_launcher_that_knows_of_no_other_host_is_refused(tmp_path, variables, options, phrase):
     path, log = script(tmp_path, ""), tmp_path / "log"
 
     def work():
-        warnings.simplefilter("default", shoal.ShoalWarning)
         sys.argv = ["shoal", "run", *options.split(), str(path)]
-        with log.open("w") as sys.stderr, pytest.raises(SystemExit, match="0"):
+        with (
+            log.open("w") as sys.stderr,
+            pytest.raises(SystemExit, match="[12]" if phrase else "0"),
+        ):
             main()
 
     unset = dict.fromkeys(["RANK", "WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE"], "")
     given = unset | {name: str(value) for name, value in variables.items()}
     assert outcomes(1, work, env=lambda _: given) == [None]
     said = log.read_text()
-    assert (said.startswith("shoal: ShoalWarning") and phrase in said) if phrase else not said
+    assert phrase in said if phrase else not said

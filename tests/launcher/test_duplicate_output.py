@@ -29,7 +29,7 @@ def test_after_distribute_only_the_chiefs_standard_output_shows(flags, tmp_path)
         "[1] before",
         f"[1] unfinished{after if flags else ''}",
     ]
-    assert sorted(done.stderr.splitlines()) == ["[0] on stderr", "[1] on stderr"]
+    assert {"[0] on stderr", "[1] on stderr"} <= set(done.stderr.splitlines())
 
 
 def test_a_marker_that_arrives_in_pieces_is_found(capfd):

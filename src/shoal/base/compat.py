@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+import sys
 import types
 import weakref
 from collections import OrderedDict
@@ -40,6 +41,30 @@ at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 # A count that rises with each change in place, except one made through `.data`.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def has_run_backward() -> bool:
+    """Whether this process has. Torch numbers them from 0, so this runs one: ask only once."""
+    numbers = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        leaf.register_hook(lambda _: numbers.append(backward_id()))
+        leaf.backward()
+    return numbers != [0]
+
+
+def has_joined_processes() -> bool:
+    """Whether torch.distributed or its RPC was ever initialised here, even if it is closed now."""
+    c10d, rpc = map(
+        sys.modules.get, ["torch.distributed.distributed_c10d", "torch.distributed.rpc"]
+    )
+    return bool(
+        getattr(c10d, "_default_pg_init_method", None)
+        or getattr(rpc, "_init_counter", 0)
+        or (c10d and c10d.is_initialized())
+        # All that is left of a group that was given a store.
+        or getattr(sys.excepthook, "__module__", "") == "torch.distributed.distributed_c10d"
+    )
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -54,6 +54,16 @@ def max_lost() -> int:
     return number("SHOAL_MAX_LOST", 0)
 
 
+def may_train_alone() -> bool:
+    """Whether the user means a process to train apart from others that were started with it."""
+    return number("SHOAL_TRAIN_ALONE", 0) != 0
+
+
+def is_under_shoal_run() -> bool:
+    """As opposed to `shoal.launch`, `shoal check` or another launcher."""
+    return bool(variable("SHOAL_RUN"))
+
+
 def launcher_reports_lost() -> bool:
     """Whether a launcher tells the user of lost replicas, so that the chief need not."""
     return bool(variable("SHOAL_LAUNCHER_REPORTS_LOST"))

@@ -14,7 +14,7 @@ import typer
 from shoal.base import environment
 from shoal.cli.profile import profiling
 from shoal.cluster.addresses import own_addresses
-from shoal.cluster.allocation import warn_if_on_one_host
+from shoal.cluster.allocation import refuse_one_host_of_several
 from shoal.cluster.hosts import Host, fill, find_host_rank, parse_hosts, read_hostfile
 from shoal.launcher.failures import STOPPED
 from shoal.launcher.output import flush, say
@@ -138,6 +138,7 @@ def run(
         grace=grace,
         profile=profile and profile.absolute(),
         all_output=all_output,
+        is_shoal_run=True,
     )
     if listed:
         rank = find_host_rank(listed, host_rank, interface)
@@ -146,7 +147,7 @@ def run(
             return
         plan = replace(plan, replicas=listed[rank].slots, host_rank=rank)
     else:
-        warn_if_on_one_host(plan.replicas)
+        refuse_one_host_of_several(plan.replicas)
     raise_on_signals()
     try:
         with profiling(profile):

@@ -1,4 +1,4 @@
-"""Noticing that a job is about to train apart from the hosts or processes that were meant for it.
+"""Refusing a job that is about to train apart from the hosts or processes that were meant for it.
 
 Nothing else would show it: each part trains well by itself, on all of the data.
 """
@@ -7,8 +7,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 
-from shoal.base.environment import number, variable
-from shoal.base.errors import warn
+from shoal.base.environment import may_train_alone, number, variable
 from shoal.cluster.schedulers import (
     BARE_RANKS,
     first_number,
@@ -18,6 +17,7 @@ from shoal.cluster.schedulers import (
 )
 from shoal.cluster.text import read_text
 
+_MEANT = "Or, to let it go on as it is, set SHOAL_TRAIN_ALONE=1."
 _ALONE = "To train alone, use `shoal run -n 1 train.py`."
 _LIST_HOSTS = "run `shoal run --hosts a:4,b:4 train.py` on each"
 _NAME_THIS_HOST = "If one host is meant, say so with `shoal run --hosts localhost:N train.py`."
@@ -28,27 +28,32 @@ def refuse_idle_slurm_tasks() -> None:
     name = "SLURM_STEP_NUM_TASKS" if in_slurm_step() else "SLURM_NTASKS"
     tasks, per_node = number(name, number("SLURM_NTASKS", 1)), variable("SLURM_NTASKS_PER_NODE")
     if tasks > 1:
-        raise ValueError(
+        _refuse(
             f"Slurm allocated {tasks} tasks (SLURM_NTASKS), but `srun` did not start this process. "
             f"Use `srun python train.py`. {_ALONE}"
         )
     if per_node.isdecimal() and int(per_node) > 1:
-        raise ValueError(
+        _refuse(
             f"Slurm started 1 task (SLURM_NTASKS), but was asked for {per_node} a node "
             f"(SLURM_NTASKS_PER_NODE). Make --ntasks and --ntasks-per-node agree. {_ALONE}"
         )
 
 
-def warn_if_alone() -> None:
+def refuse_training_alone() -> None:
     """For a process to which nothing has given a place in a job."""
-    if doubt := _other_processes() or _other_copies() or _idle_hosts():
-        warn(doubt)
+    if problem := _other_processes() or _other_copies() or _idle_hosts():
+        _refuse(problem)
 
 
-def warn_if_on_one_host(replicas: int) -> None:
+def refuse_one_host_of_several(replicas: int) -> None:
     """For a launcher that knows of no other host. To ask it for one replica is to mean one."""
-    if doubt := _other_copies() or (replicas > 1 and (_idle_hosts() or _other_processes())):
-        warn(doubt)
+    if problem := _other_copies() or (replicas > 1 and (_idle_hosts() or _other_processes())):
+        _refuse(problem)
+
+
+def _refuse(problem: str) -> None:
+    if not may_train_alone():
+        raise ValueError(f"{problem} {_MEANT}")
 
 
 def _other_processes() -> str:
@@ -56,14 +61,14 @@ def _other_processes() -> str:
     if (started := from_rarer_launcher()) and started.size > 1:
         return (
             f"This is process {started.rank} of {started.size} by {started.source}, but nothing "
-            "says where process 0 is, so each trains alone. Set MASTER_ADDR to its host in every "
-            f"process. {_ALONE}"
+            "says where process 0 is, so each would train alone. Set MASTER_ADDR to its host in "
+            f"every process. {_ALONE}"
         )
     for name in filter(variable, BARE_RANKS):
         if variable(name) != "0" or variable("PALS_LOCAL_SIZE") not in ("", "1"):
             return (
                 f"A launcher started several processes ({name} is {variable(name)} here) without "
-                "saying how many, so each trains alone. Tell them all: `mpiexec -n 8 env "
+                "saying how many, so each would train alone. Tell them all: `mpiexec -n 8 env "
                 f"WORLD_SIZE=8 MASTER_ADDR=node1 MASTER_PORT=29500 python train.py`. {_ALONE}"
             )
     return ""
@@ -78,7 +83,7 @@ def _other_copies() -> str:
     )
     if found:
         return (
-            f"{found}, but this one trains apart from the others. To make them one job, "
+            f"{found}, but this one would train apart from the others. To make them one job, "
             f"{_LIST_HOSTS}, or use `torchrun --nnodes`. {_NAME_THIS_HOST}"
         )
     # Inside a worker of torchrun or `shoal run`, these describe a job that has already formed.
@@ -86,8 +91,8 @@ def _other_copies() -> str:
     if variable("RANK") and size.isdecimal() and int(size) > 1:
         return (
             f"This launcher is itself process {variable('RANK')} of {size} (RANK and WORLD_SIZE), "
-            "as in a Kubeflow pod, but its replicas train apart from the others'. To make them "
-            f"one job, start plain `python train.py`, or {_LIST_HOSTS}. {_NAME_THIS_HOST}"
+            "as in a Kubeflow pod, but its replicas would train apart from the others'. To make "
+            f"them one job, start plain `python train.py`, or {_LIST_HOSTS}. {_NAME_THIS_HOST}"
         )
     return ""
 
@@ -112,8 +117,8 @@ def _idle_hosts() -> str:
             ("Grid Engine", "PE_HOSTFILE", lambda path: len(read_text(path).strip().split("\n"))),
         )
     return found and (
-        f"{found}, but it trains on this one alone. Start it with `{starter} python train.py`, or "
-        f"{_LIST_HOSTS}. {_NAME_THIS_HOST}"
+        f"{found}, but it would train on this one alone. Start it with `{starter} python "
+        f"train.py`, or {_LIST_HOSTS}. {_NAME_THIS_HOST}"
     )
 
 

@@ -42,7 +42,8 @@ class Job:
 def find_job(cluster: ClusterLike | None = None, task: TaskLike | None = None) -> Job:
     """The job that this process was started in; a job of one if nothing says otherwise.
 
-    Raises `ValueError` if the settings are incomplete, or if two of them disagree.
+    Raises `ValueError` if the settings are incomplete, if two of them disagree, or if this process
+    would train apart from others that were meant for the job.
     """
     declared = _from_cluster(cluster, task)
     spec, own = (declared.cluster, declared.task) if declared else (None, None)
@@ -72,13 +73,13 @@ def find_job(cluster: ClusterLike | None = None, task: TaskLike | None = None) -
     if not claims:
         rarer = _as_job(schedulers.from_rarer_launcher())
         if not rarer or not (rarer.size == 1 or rarer.host or variable("MASTER_ADDR")):
-            allocation.warn_if_alone()
+            allocation.refuse_training_alone()
             return Job()
         claims = [rarer]
     first = claims[0]
     is_torchrun = launched and not launcher_reports_lost()  # `shoal run` looks for itself.
-    if is_torchrun and first.rank == 0 and variable("GROUP_WORLD_SIZE") == "1":
-        allocation.warn_if_on_one_host(first.size)
+    if is_torchrun and variable("GROUP_WORLD_SIZE") == "1":
+        allocation.refuse_one_host_of_several(first.size)
     if first.size == 1:
         return Job(first.source, cluster=spec, task=own)
     host, port = _meeting_place(first)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from shoal.base.errors import ReplicaLostError
-from shoal.cluster.allocation import warn_if_on_one_host
+from shoal.cluster.allocation import refuse_one_host_of_several
 from shoal.launcher.plan import Plan
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def launch(
         folder = Path(name)
         command = [str(Path(__file__).with_name("function_worker.py")), name]
         plan = Plan(command, n, timeout, ps=ps, max_restarts=max_restarts)
-        warn_if_on_one_host(n)
+        refuse_one_host_of_several(n)
         with (folder / "call").open("wb") as file:
             pickle.dump(sys.path, file)
             try:

@@ -161,6 +161,7 @@ class Generation:
             "SHOAL_TIMEOUT": environment.timeout(plan.timeout),
             "SHOAL_GRACE": plan.grace_seconds,
             "SHOAL_MAILBOX": self._mailbox.folder,
+            "SHOAL_RUN": "1" * plan.is_shoal_run,
             "SHOAL_MAX_LOST": plan.max_lost,
             "SHOAL_LAUNCHER_REPORTS_LOST": 1,
         }

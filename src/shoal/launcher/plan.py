@@ -27,6 +27,7 @@ class Plan:
     profile: Path | None = None  # Where workers leave a record of their time.
     all_output: bool = True  # Otherwise, after `distribute`, only the chief's standard output.
     slots: Sequence[int] = ()  # Of each of `hosts`, before `-n` left some empty.
+    is_shoal_run: bool = False  # Its script is to join the job, and to say so.
 
     @property
     def spans_hosts(self) -> bool:

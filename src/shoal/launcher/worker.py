@@ -1,8 +1,8 @@
 """What each launched process runs: the user's script, with a failure written down, not printed.
 
 The launcher can then report one traceback instead of many. This file is run by its path and
-imports neither Shoal nor torch, so the script starts as it would under plain `python`. Rehearsals
-and the template start here too, so that the script finds the same interpreter under all three.
+imports neither Shoal nor torch before the script, which so starts as it would under plain `python`.
+Rehearsals and the template start here too, so that it finds the same interpreter under all three.
 
 Usage: worker.py FAILURE_FILE (SCRIPT | -m MODULE) [ARGUMENT ...]
        worker.py --rehearse (SCRIPT | -m MODULE) [ARGUMENT ...]
@@ -16,11 +16,16 @@ import runpy
 import sys
 import time
 import traceback
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
 _START_UP_SECONDS = 5.0
+_NO_INPUT = (
+    "Workers have no standard input, so `input()` cannot be answered. Pass the value as an "
+    "argument or an environment variable, or run the script with plain `python`."
+)
 
 
 def main() -> None:
@@ -34,7 +39,7 @@ def main() -> None:
     postpone_full_collections()
     load("worker_debugger").install()
     try:
-        run_as_main(target, arguments)
+        run_in_job(target, arguments)
     # As after any uncaught error, `sys.last_value` tells exit handlers not to wait for the others.
     except KeyboardInterrupt as interruption:
         sys.last_value = interruption
@@ -47,10 +52,25 @@ def main() -> None:
         if os.getpid() != pid:
             raise
         sys.last_value = error
+        if isinstance(error, EOFError) and error.args == ("EOF when reading a line",):
+            error.add_note(_NO_INPUT)
         failure = {"time": time.time(), "kind": type(error).__name__, "text": describe(error)}
         Path(f"{failure_file}.part").write_text(json.dumps(failure))
         os.replace(f"{failure_file}.part", failure_file)
         sys.exit(1)
+
+
+def run_in_job(target: str, arguments: list[str]) -> None:
+    """Under `shoal run`, a script that has ended well may still have trained all by itself."""
+    processes = int(os.environ.get("WORLD_SIZE", 1)) if os.environ.get("SHOAL_RUN") else 1
+    pid = os.getpid()
+    try:
+        run_as_main(target, arguments)
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            raise
+    if processes > 1 and "torch.autograd" in sys.modules and os.getpid() == pid:
+        import_module("shoal.cluster.launched").require_joined(processes)
 
 
 def run_as_main(target: str, arguments: list[str]) -> None:

@@ -16,6 +16,7 @@ from shoal.base import duplicate_output, timeline
 from shoal.base.arguments import Classes
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
+from shoal.cluster import launched
 from shoal.cluster.deadline import choose_timeout
 from shoal.data import randomness
 from shoal.data.dataset import DistributedDataset, source_for
@@ -92,6 +93,9 @@ class Strategy(Collectives, Running):
         chiefs = broadcast_value(workers, call, randomness.get_state(devices), 0, devices[0])
         if workers.rank != 0:
             randomness.set_state(chiefs, devices)
+        group = self._replica.group
+        transport = f"nccl+{group.transport}" if group.on_nccl else group.transport
+        launched.on_strategy(self.num_replicas, devices[0].type, transport)
         log.info("%r%s", self, f", task {self.task} of {self.cluster}" if self.cluster else "")
 
     def __repr__(self) -> str:
@@ -176,7 +180,7 @@ class Strategy(Collectives, Running):
         Returns the same model, with the chief's weights. Every replica calls it with the whole
         batch, and gets the whole batch's outputs and gradients. Optimizers may be made before or
         after. Given a loader instead, it returns one with the same batches, of which each replica
-        loads only its own rows.
+        loads only its own rows. A model may be given again, and then has the latest options.
 
         Args:
             batch_dim: The axis of the rows in the model's first tensor. By default it is found.

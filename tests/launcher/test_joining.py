@@ -1,0 +1,71 @@
+"""What `shoal run` says of a job as it starts, and of a script that never joins one."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+
+import pytest
+
+from shoal.launcher import worker
+from tests.support.harness import execute, outcomes, script, unless_failed
+
+TRAINS = "import torch\ntorch.nn.Linear(2, 1)(torch.ones(2)).backward()\n"
+WITH_OWN_GROUP = """
+torch.distributed.init_process_group("gloo")
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
+"""
+WITH_SHOAL = """
+import shoal
+shoal.auto_strategy(transport="gloo").close()
+shoal.auto_strategy(transport="gloo").close()
+"""
+
+
+def said_by_workers(folder, text, n=2):
+    """Each worker's standard error and failure, without the seconds that a launcher takes."""
+    path = script(folder, text)
+
+    def work():
+        failure, log = (folder / f"{name}-{os.environ['RANK']}" for name in ("failure", "log"))
+        sys.argv = ["worker.py", str(failure), str(path)]
+        with log.open("w") as sys.stderr, open(os.devnull) as sys.stdin, suppress(SystemExit):
+            worker.main()
+        return log.read_text() + (
+            json.loads(failure.read_text())["text"] if failure.exists() else ""
+        )
+
+    return unless_failed(outcomes(n, work, env=lambda _: {"SHOAL_RUN": "1"}))
+
+
+def test_one_line_says_what_the_job_is(tmp_path):
+    said = said_by_workers(tmp_path, TRAINS + WITH_SHOAL)
+    assert said == ["shoal: 2 replicas on cpu, transport gloo.\n", ""]
+    (said,) = said_by_workers(tmp_path, WITH_SHOAL, n=1)
+    assert said == "shoal: 1 replica on cpu, so no transport. For more, use `shoal run -n 4`.\n"
+
+
+@pytest.mark.slow
+def test_a_script_that_trains_without_shoal_fails(tmp_path):
+    done = execute("shoal", "run", "-n", 2, script(tmp_path, TRAINS + "raise SystemExit(0)"))
+    assert done.returncode == 1
+    assert done.stderr.count("Add `model = shoal.distribute(model)`") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "n"),
+    [
+        (TRAINS, 1),
+        (TRAINS.replace(".backward()", ""), 2),
+        (TRAINS + WITH_OWN_GROUP, 2),
+        (TRAINS + "import os\nos.environ['SHOAL_TRAIN_ALONE'] = '1'", 2),
+    ],
+    ids=["one process", "it does not train", "torch.distributed", "it is meant"],
+)
+def test_other_scripts_need_no_shoal(tmp_path, text, n):
+    assert not any(said_by_workers(tmp_path, text, n))
+
+
+def test_input_gets_a_hint(tmp_path):
+    assert "Pass the value as an argument" in said_by_workers(tmp_path, "input()", n=1)[0]
