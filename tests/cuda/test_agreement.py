@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shoal import MismatchError
+from shoal import Checkpointer, MismatchError
 from tests.support import cuda, whole
 
 FAULTY_STEP = 9  # Replicas compare more at the steps that are powers of two.
@@ -32,3 +32,17 @@ def test_one_step_s_difference_is_found_in_the_next_few(what):
             step(), step()
 
     cuda.run(2, job)
+
+
+def test_a_step_whose_losses_differed_is_not_saved(tmp_path):
+    def job(strategy):
+        model = strategy.distribute(whole.mlp().cuda())
+        checkpointer = Checkpointer(strategy, tmp_path, every=FAULTY_STEP, model=model)
+        with pytest.raises(MismatchError, match="different losses"):  # noqa: PT012
+            for step in range(1, FAULTY_STEP + 1):
+                factor = 1 + strategy.replica_id * (step == FAULTY_STEP)
+                (model(whole.batch()[0].cuda()).sum() * factor).backward()
+                checkpointer.save(step)
+
+    cuda.run(2, job)
+    assert not list(tmp_path.glob("step-*"))

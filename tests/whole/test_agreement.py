@@ -1,6 +1,7 @@
 """Replicas that differ are found at the step where they do, before the optimizer applies it."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -78,6 +79,8 @@ def test_losses_that_differ_change_no_weight():
         cases = {f"{n}, {k}": (mlp(outputs=k), f) for n, f in LOSSES.items() for k in (4, WIDE)}
         cases |= {f"inside, {k}": (WithLoss(*mlp(outputs=k)), inside) for k in (4, WIDE)}
         cases |= {f"head {index}": (TwoHeads(6, 4), head(index)) for index in (0, 1)}
+        cases["one row"] = mlp(), lambda m, x, off: F.cross_entropy(m(x[:1]), labels(off)[7:8])
+        warnings.filterwarnings("ignore", "Only 0% of the work")
         for name, (plain, loss) in cases.items():
             with case(name):
                 model, step = trained(strategy, plain, loss)

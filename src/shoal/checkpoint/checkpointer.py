@@ -251,6 +251,8 @@ class Checkpointer:
         group, writer, replay = self._group, self._writer, self._replay(step)
         assert writer is not None
         self.wait()
+        for replica in self._local.replicas:
+            replica.step.samples.catch_up()
         self._local.workers.settle()  # No step that fails a check may be saved.
         self._refuse_foreign_shards()
         if self._wrote_at == -math.inf:

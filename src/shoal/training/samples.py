@@ -7,6 +7,7 @@ waits for a GPU: its samples are compared at the first exchange by which all rep
 import struct
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from operator import itemgetter
 from typing import Any, final
 
@@ -28,6 +29,13 @@ Subject = tuple[str, str]
 # Its values are bytes, or are still in a GPU's tensor.
 _Sample = tuple[Subject, torch.dtype, Any]
 
+DIFFERENT_LOSSES = (
+    "Replicas computed different losses from the same outputs: {}. Their targets, rewards or "
+    "something else in the loss differ. Seed before anything random, sort what comes from `glob`, "
+    "`listdir` or a set, and do not let the loss depend on `replica_id`. If a value cannot be made "
+    "the same, such as a judge's score, take the chief's: `value = strategy.broadcast(value)`."
+)
+
 _MOST_SAMPLES = 4096  # Between two exchanges.
 _HEADER = struct.Struct("<QI")  # The number of a replica's first set, and how many it has ready.
 _NONE_READY = _HEADER.pack(0, 0)
@@ -42,6 +50,9 @@ class Samples:
 
     def __init__(self, group: Group) -> None:
         self.added: list[_Sample] = []  # Since the last `seal`.
+        # Until a backward enters a module that ran on this replica's rows, its gradients are the
+        # whole batch's. If no module did, as with a batch of one row, only they show the loss.
+        self.wants_gradient = True
         self._group = group
         self._on_device: list[Tensor] = []
         self._sealed = deque[tuple[int, list[_Sample], HostCopy | None]]()  # Numbered in order.
@@ -70,6 +81,12 @@ class Samples:
                         plain = value.detach()
                         if is_comparable(plain) and plain.layout is torch.strided:
                             self.add(subject, plain)
+
+    def add_gradient(self, name: str, grad: Tensor) -> None:
+        """Note a parameter's. Not on a GPU, whose kernels need not give the same sums twice."""
+        self.wants_gradient = False
+        if grad.is_cpu:
+            self.add_among((DIFFERENT_LOSSES, f"the gradient of `{name}`"), [grad])
 
     def seal(self) -> None:
         """Make what was added a set, for `exchange`, which may run on another thread."""
@@ -112,7 +129,13 @@ class Samples:
     def compare(self, call: Call) -> None:
         """An exchange for the samples alone, where no other is sure to follow."""
         self.seal()
-        self._group.post(lambda: self.exchange(call, b""))
+        self._group.post(partial(self.exchange, call, b""))
+
+    def catch_up(self) -> None:
+        """Post a check of all that GPUs have yet to deliver. Every replica calls this."""
+        if self._sets and self._group.on_nccl:
+            copies = [copy for _, _, copy in self._sealed.copy() if copy is not None]
+            self._group.post(partial(self.exchange, COMPARING, b""), copies)
 
 
 def _read_offer(message: bytes) -> tuple[dict[int, bytes], bytes]:

@@ -96,6 +96,8 @@ class SynchronousStep:
         if row is not None:
             table.pending[row] = True
         if table.receive is not None:
+            if self.samples.wants_gradient and row is not None:
+                self.samples.add_gradient(table.names[row], grad)
             return None if type(grad) is Tensor else (table.receive(grad),)
         if table.loss_is_summed:
             factor = self._group.size  # This turns the mean over replicas into their sum.
@@ -111,7 +113,7 @@ class SynchronousStep:
         """When this returns, so does `backward()`, with the whole batch's gradient in `.grad`."""
         if self._backward_id is None or compat.defer_to_outer_backward(self.end_backward):
             return  # Reentrant checkpointing nests backwards. Only the outermost's end counts.
-        self._backward_id = None
+        self._backward_id, self.samples.wants_gradient = None, True
         self._replica.is_asynchronous = False  # Even if another of its models trains that way.
         self._unreduced |= self.tracker.adopt_added_parameters(self._shares)
         self._loss_weights.on_backward(self._shares)

@@ -21,12 +21,6 @@ DIFFERENT_BATCHES = (
     "comes from `glob`, `listdir` or a set; and use no `DistributedSampler` or "
     "`distribute_dataset`. To call the model on one replica only, use `with strategy.alone():`."
 )
-DIFFERENT_LOSSES = (
-    "Replicas computed different losses from the same outputs: {}. Their targets, rewards or "
-    "something else in the loss differ. Seed before anything random, sort what comes from `glob`, "
-    "`listdir` or a set, and do not let the loss depend on `replica_id`. If a value cannot be made "
-    "the same, such as a judge's score, take the chief's: `value = strategy.broadcast(value)`."
-)
 DIFFERENT_MODELS = (
     "Replicas' models have drifted apart: {}. Change parameters and buffers in the same way on "
     "every replica. Inside `strategy.alone()`, call `model.eval()` first, so that BatchNorm learns "

@@ -112,6 +112,7 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     @outside_vmap
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        ctx.layout.communicator.samples.wants_gradient = False
         if ctx.observer is not None:
             ctx.observer(grad)
         grad = grad.to_dense() if grad.is_sparse else grad

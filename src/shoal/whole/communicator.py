@@ -13,8 +13,7 @@ from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import Op, describe, named
 from shoal.groups.group import Group
-from shoal.training.samples import Samples
-from shoal.whole.agreement import DIFFERENT_LOSSES
+from shoal.training.samples import DIFFERENT_LOSSES, Samples
 
 Sizes = tuple[int, ...]  # The length of each replica's part, in order.
 
@@ -49,10 +48,10 @@ class Communicator:
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
         self.output_bytes = 0  # Of small outputs, which are gathered as a matter of course.
         self._shared = shared or _Shared()
-        self._samples = samples or Samples(group)
+        self.samples = samples or Samples(group)
 
     def for_model(self) -> "Communicator":
-        return Communicator(self.group, self._samples, self._shared)
+        return Communicator(self.group, self.samples, self._shared)
 
     @property
     def refusal(self) -> str | None:
@@ -78,7 +77,7 @@ class Communicator:
     def note_operands(self, values: Iterable[Any], operator: str) -> None:
         """What meets a split tensor, such as a loss's labels, must be the same on every replica."""
         if self._shared.refusal is None:
-            self._samples.add_among((DIFFERENT_LOSSES, f"an operand of {operator}"), values)
+            self.samples.add_among((DIFFERENT_LOSSES, f"an operand of {operator}"), values)
 
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
         """A view of this replica's part of a plain tensor."""
@@ -140,8 +139,8 @@ class Communicator:
         if self._shared.refusal is not None:
             raise ShoalError(self._shared.refusal)
         is_evaluating = not torch.is_grad_enabled() and compat.backward_id() == compat.NO_BACKWARD
-        if is_evaluating and self._samples.added:  # No backward will follow, and perhaps no call.
-            self._samples.compare(named(_reading(reason)))
+        if is_evaluating and self.samples.added:  # No backward will follow, and perhaps no call.
+            self.samples.compare(named(_reading(reason)))
 
 
 def sizes_within(sizes: Sizes, start: int, stop: int) -> Sizes:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from shoal.base import compat, compat_dispatch, compat_tracing
-from shoal.whole import agreement, boundary
+from shoal.training.samples import DIFFERENT_LOSSES
+from shoal.whole import boundary
 from shoal.whole.context import Context
 
-_OUTPUT_GRADIENT = agreement.DIFFERENT_LOSSES, "the gradient of the model's output"
+_OUTPUT_GRADIENT = DIFFERENT_LOSSES, "the gradient of the model's output"
 
 
 class EarlyMeans:
