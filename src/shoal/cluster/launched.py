@@ -31,7 +31,6 @@ def require_joined(processes: int) -> None:
     if sys.modules.keys().isdisjoint(_OTHER_LIBRARIES) and compat.has_run_backward():
         raise ShoalError(
             f"The script never called Shoal, so each of the {processes} processes trained a model "
-            "of its own, and they wrote over one another's files. Add `model = "
-            "shoal.distribute(model)` after the model is built. If they are meant to train apart, "
-            "or meet in another way, set SHOAL_TRAIN_ALONE=1."
+            "of its own. Add `model = shoal.distribute(model)` after the model is built. If they "
+            "are meant to train apart, or meet in another way, set SHOAL_TRAIN_ALONE=1."
         )
