@@ -50,7 +50,7 @@ def test_two_jobs_at_once_by_script_and_by_module(tmp_path, monkeypatch):
     )
     for job in jobs:
         output, errors = job.communicate()
-        assert (job.returncode, errors) == (0, "")
+        assert (job.returncode, errors) == (0, "[0] shoal: 2 replicas on cpu, transport shm.\n")
         assert_trained(output)
         assert output.count("['-n', '5', '--help']") == 2
 

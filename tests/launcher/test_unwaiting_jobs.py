@@ -65,6 +65,11 @@ BARE = """
 """
 
 
+def complaints(result):
+    """Standard error, less the line that says what the job is."""
+    return [line for line in result.stderr.splitlines() if " on cpu, " not in line]
+
+
 def run_bare(folder, text, replicas, **options):
     return run_job(Plan([str(script(folder, f"{BARE}    {text}\n"))], replicas, **options))
 
@@ -106,7 +111,7 @@ def test_every_push_counts_and_all_exit_by_themselves(tmp_path):
         """,
     )
     result = execute("shoal", "run", "-n", 2, "--ps", 2, path)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, complaints(result)) == (0, [])
     assert sorted(result.stdout.splitlines()) == [
         "[0] -8.0 -8.0",
         "[1] -8.0 -8.0",
@@ -186,7 +191,7 @@ def test_a_replica_that_finishes_early_blocks_nobody_and_keeps_serving(tmp_path)
         print("read", strategy.store.request(1, "parting").item())
     """
     result = execute("shoal", "run", "-n", 2, "--timeout", 60, script(tmp_path, GOSSIP + ending))
-    assert (result.returncode, result.stderr, result.stdout) == (0, "", "[0] read 7\n")
+    assert (result.returncode, complaints(result), result.stdout) == (0, [], "[0] read 7\n")
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])

@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import torch
 
-import shoal
 from shoal.cluster.job import find_job
 from tests.schedulers import recipes
 from tests.schedulers.recipes import STEPS, steps_taken, wait_until
@@ -193,7 +192,7 @@ def test_the_tasks_of_a_step_find_their_places(shell, tmp_path, start, host, loc
     ("options", "start", "told"),
     [
         ("-N2 -n4", "", pytest.raises(ValueError, match="allocated 4 tasks")),
-        ("-N2", "", pytest.warns(shoal.ShoalWarning, match="gave this job 2 nodes")),
+        ("-N2", "", pytest.raises(ValueError, match="gave this job 2 nodes")),
         ("-N2 --ntasks-per-node 2", "srun -N1 -n1", pytest.raises(ValueError, match="2 a node")),
     ],
     ids=["tasks without srun", "nodes without srun", "counts that disagree"],
