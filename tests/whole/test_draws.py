@@ -118,7 +118,51 @@ def noisy_pictures():
     )
 
 
+class Tagger(nn.Module):
+    """A batch-first LSTM's result is time-first in memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.read = nn.LSTM(6, 8, batch_first=True), nn.Linear(8, 6)
+
+    def forward(self, x):
+        return self.read(F.dropout(self.lstm(x)[0])).mean()  # The mean opens it.
+
+
+class Pictures(nn.Conv2d):
+    def forward(self, x):
+        x = super().forward(x)
+        results = torch.cat([x, x], 1), F.pad(x, (1, 1)), x.masked_fill(x > 0, 0.5)
+        return sum(F.dropout(each).square().mean() for each in results)
+
+
+def after_dropout(*shape):
+    return lambda model, step: F.dropout(model(torch.randn(shape))).square().mean()
+
+
+def after_inference(model, step):
+    with torch.inference_mode():
+        spread = model(batch()[0]).std().item()
+    return plain_loss(model) * spread
+
+
+def on_turned_pictures(model, step):
+    return model(torch.randn(ROWS, 4, 5, 3).transpose(1, 3)).square().mean()
+
+
 CASES = {
+    "a tagger": Case(Tagger, on(ROWS, 5, 6)),
+    "a small result": around(lambda x: x.mT, after_dropout(ROWS, 5, 6)),
+    "a large result": around(lambda x: x.mT, after_dropout(ROWS, 2000, 6)),
+    "batch first": Case(
+        lambda: nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), on(ROWS, 5, 6), share=None
+    ),
+    "joined and padded": Case(
+        lambda: Pictures(3, 3, 1), on(ROWS, 3, 4, 4, memory_format=torch.channels_last)
+    ),
+    "turned": Case(lambda: nn.Sequential(nn.BatchNorm2d(3), nn.Dropout()), on_turned_pictures),
+    "a slice": around(lambda x: x + torch.zeros_like(x)[:, :3].normal_().sum(1, True)),
+    "inference mode": Case(lambda: mlp(nn.Dropout()), after_inference, share=None),
     "dropout": Case(lambda: mlp(nn.Dropout(), nn.AlphaDropout(0.2)), plain_loss),
     "a VAE": Case(Vae, on(ROWS, 6)),
     "stochastic depth": Case(lambda: mlp(StochasticDepth(nn.Linear(16, 16))), plain_loss),

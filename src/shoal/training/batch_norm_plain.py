@@ -132,7 +132,10 @@ def by_channel(values: Tensor, x: Tensor) -> Tensor:
 
 
 def memory_format(x: Tensor) -> torch.memory_format:
-    """The dense layout that is nearest to `x`'s."""
-    if x.is_contiguous() or x.ndim not in (4, 5) or x.stride(1) != 1:
+    """The dense layout that torch would give a result of `x`."""
+    if x.is_contiguous() or x.ndim not in (4, 5):
+        return torch.contiguous_format
+    strides = [x.stride(axis) for axis in (0, *range(2, x.ndim), 1) if x.shape[axis] > 1]
+    if 0 in strides or strides != sorted(strides, reverse=True):
         return torch.contiguous_format
     return torch.channels_last if x.ndim == 4 else torch.channels_last_3d

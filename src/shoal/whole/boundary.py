@@ -15,6 +15,7 @@ from shoal.base import compat
 from shoal.base.compat_dispatch import outside_vmap
 from shoal.groups.calls import describe, named
 from shoal.whole.communicator import Communicator, Sizes
+from shoal.whole.rules.storage import Order, dense_strides, order_of
 from shoal.whole.split import SplitTensor
 
 # An output of up to this many elements is gathered as it leaves the model: that costs less than a
@@ -28,6 +29,7 @@ class Layout(NamedTuple):
     axis: int
     sizes: Sizes
     communicator: Communicator
+    order: Order = None  # In memory, as it leaves. A later dropout draws its mask in that order.
 
 
 def enter(tensor: Tensor, layout: Layout) -> Tensor:
@@ -74,7 +76,7 @@ def mean_over_replicas(local: Tensor, communicator: Communicator) -> Tensor:
 
 
 def _own_rows(tensor: Tensor, layout: Layout) -> Tensor:
-    axis, sizes, communicator = layout
+    axis, sizes, communicator, _ = layout
     if isinstance(tensor, SplitTensor):
         if (tensor.split_axis, tensor.split_sizes) == (axis, sizes):
             return tensor.own_rows()
@@ -83,10 +85,17 @@ def _own_rows(tensor: Tensor, layout: Layout) -> Tensor:
 
 
 def _join(local: Tensor, layout: Layout, gathers: bool) -> Tensor:
-    axis, sizes, communicator = layout
-    if gathers:
-        return communicator.join_output(local, axis, sizes)
-    return SplitTensor(local.detach(), axis, sizes, communicator)
+    axis, sizes, communicator, order = layout
+    if not gathers:
+        return SplitTensor(local.detach(), axis, sizes, communicator, order)
+    return _ordered(communicator.join_output(local, axis, sizes), order)
+
+
+def _ordered(whole: Tensor, order: Order) -> Tensor:
+    """Not as a view, to which autograd would forbid writing."""
+    if order is None:
+        return whole
+    return whole.new_empty_strided(whole.shape, dense_strides(whole.shape, order)).copy_(whole)
 
 
 class _Enter(torch.autograd.Function):
@@ -153,9 +162,9 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: SplitTensor, reason: str | None) -> Tensor:
         if reason is not None:
             return tensor.gather_whole(reason)
-        return tensor.communicator.join_output(
-            tensor.own_rows(), tensor.split_axis, tensor.split_sizes
-        )
+        where = tensor.split_axis, tensor.split_sizes
+        whole = tensor.communicator.join_output(tensor.own_rows(), *where)
+        return _ordered(whole, order_of(tensor))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -19,6 +19,7 @@ from shoal.whole.graphs import ancestors_among
 from shoal.whole.plan import Plan, lead_of
 from shoal.whole.planner import Planner, Verdict
 from shoal.whole.row_wise import RowWiseCall
+from shoal.whole.rules.storage import order_of
 from shoal.whole.split import SplitTensor
 from shoal.whole.trial.runs import Subject
 from shoal.whole.work import Meter
@@ -274,7 +275,7 @@ class DividedModule:
             is_data = type(x) is Tensor and x.layout is torch.strided and not x.requires_grad
             if is_data and x.ndim > axis and x.shape[axis] == lead.shape[axis]:
                 own = communicator.own(x, axis, sizes).clone()
-                found[id(x)] = SplitTensor(own, axis, sizes, communicator)
+                found[id(x)] = SplitTensor(own, axis, sizes, communicator, order_of(x))
                 found[id(x)].__dict__ = vars(x)
         return found
 

@@ -5,7 +5,7 @@ nearly every random tensor by filling an empty one, so only the operators that f
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -121,8 +121,10 @@ _running: list[tuple[Mapping[int, int], Sizes, int]] = []
 def as_one_process(axes: Mapping[int, int], sizes: Sizes, rank: int) -> Iterator[None]:
     """Every draw in this block is for this replica's rows. `axes` has their axis, by `ndim`."""
     _running.append((axes, sizes, rank))
+    # In inference mode, a dispatch mode gets `dropout` whole, and would hide its parts from us.
+    modes = compat_tracing.without_modes() if torch.is_inference_mode_enabled() else nullcontext()
     try:
-        with _diversion().entered():
+        with modes, _diversion().entered():
             yield
     finally:
         _running.pop()

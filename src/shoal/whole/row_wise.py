@@ -17,6 +17,7 @@ from shoal.whole.boundary import SMALL, Layout
 from shoal.whole.communicator import Sizes
 from shoal.whole.context import own_stream
 from shoal.whole.plan import NO_TENSOR, Plan
+from shoal.whole.rules.storage import Order, order_of
 
 if TYPE_CHECKING:
     from shoal.whole.model import DistributedModel
@@ -51,6 +52,7 @@ class RowWiseCall:
         self._rows = sizes[communicator.rank]
         self._inputs = [a if a is None else Layout(a, sizes, communicator) for a in plan.inputs]
         self._objects = [index for index, leaf in enumerate(leaves) if is_object(leaf)]
+        self._shows_order = min(sizes) > 1 and not plan.has_dynamic_shapes  # Alike, on every share.
         self._draw_axes = dict(plan.draw_axes)
         self._outputs: dict[Hashable, list[Layout | None]] = {}  # The latest, by their shapes.
 
@@ -144,20 +146,22 @@ class RowWiseCall:
             layouts = [
                 None
                 if axis is None or axis == NO_TENSOR
-                else self._layout(axis, shapes[i], everyone and [theirs[i] for theirs in everyone])
-                for i, axis in enumerate(plan.outputs)
+                else self._layout(axis, shapes[i], everyone and [its[i] for its in everyone], order)
+                for i, (axis, order) in enumerate(zip(plan.outputs, plan.orders, strict=True))
             ]
         self._outputs = {shapes: layouts}
         return layouts
 
-    def _layout(self, axis: int, own_shape: Any, everyones: Any) -> Layout:
+    def _layout(self, axis: int, own_shape: Any, everyones: Any, order: Order = None) -> Layout:
+        order = order and tuple(order)  # Plans travel as JSON.
         if everyones:
-            return Layout(axis, tuple(shape[axis] for shape in everyones), self._communicator)
+            sizes = tuple(shape[axis] for shape in everyones)
+            return Layout(axis, sizes, self._communicator, order)
         a_row, rest = divmod(own_shape[axis], self._rows)
         if rest:
             what = f"{own_shape[axis]} entries for {self._rows} rows"
             raise ShoalError(_UNFORESEEN.format(self._name, what))
-        return Layout(axis, tuple(size * a_row for size in self._sizes), self._communicator)
+        return Layout(axis, tuple(size * a_row for size in self._sizes), self._communicator, order)
 
     def _find_layout(self, shapes: tuple[Any, ...]) -> Layout | None:
         """With no trial, the rows are where all replicas' lengths follow their shares."""
@@ -177,6 +181,8 @@ class RowWiseCall:
         if layout is None:
             has_gradient = isinstance(output, Tensor) and output.requires_grad
             return boundary.leave_whole(output) if has_gradient else output
+        if self._shows_order and (order := order_of(output)) != layout.order:
+            layout = layout._replace(order=order)
         shape = [*output.shape]
         shape[layout.axis] = sum(layout.sizes)
         elements = math.prod(shape)

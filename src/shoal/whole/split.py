@@ -14,11 +14,11 @@ from shoal.base.errors import ShoalError
 from shoal.whole.communicator import Communicator, Sizes
 from shoal.whole.rules.dispatch import dispatch
 from shoal.whole.rules.operand import Split
-from shoal.whole.rules.storage import Storage
+from shoal.whole.rules.storage import Order, Storage
 
 
 class SplitTensor(Split):
-    """Acts as the contiguous tensor that joining all replicas' `local` along `axis` would give.
+    """Acts as the dense tensor that joining all replicas' `local` along `axis` would give.
 
     Every replica must do the same things to it. Whatever hands out its memory, such as `numpy()`,
     first makes it and its views whole on every replica, so that writes go on being shared.
@@ -26,10 +26,12 @@ class SplitTensor(Split):
 
     __torch_function__ = compat_dispatch.NO_TORCH_FUNCTION
 
-    def __new__(cls, local: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Self:
+    def __new__(
+        cls, local: Tensor, axis: int, sizes: Sizes, communicator: Communicator, order: Order = None
+    ) -> Self:
         compat_dispatch.before_taking_memory(cls, cls._plain_view)
         local = local.detach() if local.requires_grad else local
-        return cls.of_storage(Storage(local, axis, sizes, communicator))
+        return cls.of_storage(Storage(local, axis, sizes, communicator, order))
 
     @classmethod
     def of_whole(cls, whole: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Self:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal.training.batch_norm_plain import memory_format
 from shoal.whole.communicator import sizes_within
 from shoal.whole.rules.call import Call, Declined, Local, Rule, by_name, require, rules_for
 from shoal.whole.rules.operand import Split
-from shoal.whole.rules.storage import Storage
+from shoal.whole.rules.storage import Order, Storage
 
 
 def axes_in(dim: int | Iterable[int] | None, ndim: int) -> list[int]:
@@ -22,7 +23,7 @@ def axes_in(dim: int | Iterable[int] | None, ndim: int) -> list[int]:
 def along(
     find_dims: Callable[[Call], Any],
     whole: str = "",
-    keeps_order: bool = False,
+    order: Callable[[Call], Order] = lambda _: None,
     reduces: bool = False,
 ) -> Rule:
     """For operands of equal rank, apart from the one named `whole`."""
@@ -40,7 +41,7 @@ def along(
 
         dropped = dims if reduces and not call["keepdim"] else []
         axis = lead.split_axis - sum(dim < lead.split_axis for dim in dropped)
-        return Local(call, cuts, axis, call.kept_order() if keeps_order else None)
+        return Local(call, cuts, axis, order(call))
 
     return rule
 
@@ -51,6 +52,12 @@ def _dim(call: Call) -> Any:
 
 along_dim = along(_dim)
 reducing_dim = along(_dim, reduces=True)
+
+
+def _image_order(call: Call) -> Order:
+    """Channels last if all the operands are, and otherwise contiguous."""
+    is_last = all(memory_format(each) != torch.contiguous_format for each in call.tensors)
+    return (0, *range(2, call.lead.ndim), 1) if is_last else None
 
 
 def _padded(call: Call) -> range:
@@ -71,14 +78,16 @@ def cat(call: Call) -> Any:
     """Along the split axis it can join what `chunk` cut, as replicas' rows then stay in order."""
     lead, pieces = call.lead, call["tensors"]
     if axes_in(call["dim"], lead.ndim) != [lead.split_axis]:
-        return along_dim(call)
+        return along(_dim, order=_image_order)(call)
     require(all(isinstance(each, Split) and each.split_axis == lead.split_axis for each in pieces))
     require(all(each.communicator.group is call.communicator.group for each in pieces))
     holders = [rank for each in pieces for rank, size in enumerate(each.split_sizes) if size]
     require(holders == sorted(holders))
     sizes = tuple(map(sum, zip(*(each.split_sizes for each in pieces), strict=True)))
     part = torch.cat([each.own_rows() for each in pieces], lead.split_axis)
-    return lead.of_storage(Storage(part, lead.split_axis, sizes, call.communicator))
+    return lead.of_storage(
+        Storage(part, lead.split_axis, sizes, call.communicator, _image_order(call))
+    )
 
 
 def stack(call: Call) -> Any:
@@ -139,12 +148,12 @@ RULES = {
         scatter scatter_add scatter_reduce slice_scatter _fft_r2c _fft_c2r _fft_c2c linalg_cross""",
     ),
     **rules_for(reducing_dim, "kthvalue median mode aminmax"),
-    **rules_for(along(_dim, keeps_order=True), "sort"),
+    **rules_for(along(_dim, order=Call.kept_order), "sort"),
     **rules_for(along(_dim, whole="index"), "index_copy index_fill"),
-    **rules_for(along(lambda call: call["dims"], keeps_order=True), "flip roll"),
+    **rules_for(along(lambda call: call["dims"], order=Call.kept_order), "flip roll"),
     **rules_for(along(lambda call: (-2, -1)), "tril triu"),
     **rules_for(
-        along(_padded),
+        along(_padded, order=_image_order),
         """constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
         reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward
         replication_pad2d_backward reflection_pad3d replication_pad3d reflection_pad3d_backward

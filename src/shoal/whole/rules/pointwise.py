@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shoal.whole import draws
 from shoal.whole.rules.call import Call, Cuts, Local, by_name, require, rules_for
-from shoal.whole.rules.storage import Storage, dense_strides, order_of
+from shoal.whole.rules.storage import Storage, dense_strides, has_gaps, order_of
 
 
 def broadcasting(call: Call) -> tuple[Cuts, int]:
@@ -22,6 +22,11 @@ def pointwise(call: Call) -> Any:
         require(inputs and torch.broadcast_shapes(*inputs) == call.lead.shape)
     cuts, axis = broadcasting(call)
     return Local(call, cuts, axis, call.kept_order(), takes_empty=True)
+
+
+def masked_fill(call: Call) -> Any:
+    """Unlike other pointwise operators, it gives a contiguous result."""
+    return Local(call, *broadcasting(call), takes_empty=True)
 
 
 def with_tables(call: Call) -> Any:
@@ -93,6 +98,7 @@ def random(call: Call) -> Any:
     require(len(call.tensors) == 1)
     order = order_of(lead)
     if call.schema.written:
+        require(not has_gaps(torch.empty_strided(lead.shape, lead.stride(), device="meta")))
         part = draws.Part(lead.split_axis, lead.split_sizes, communicator.rank, order)
         options = {name: value for name, value in call.given.items() if name != call.lead_name}
         draws.fill(call.op, lead.own_rows(), part, **options)
@@ -122,7 +128,7 @@ RULES = {
     # Those that torch tags as pointwise need no entry.
     **rules_for(
         pointwise,
-        """copy fill zero masked_fill where complex polar floor_divide lerp threshold hardswish
+        """copy fill zero where complex polar floor_divide lerp threshold hardswish
         hardswish_backward hardsigmoid_backward hardtanh_backward elu_backward leaky_relu_backward
         softplus_backward softshrink_backward hardshrink_backward mish_backward gelu leaky_relu
         _prelu_kernel _prelu_kernel_backward native_dropout_backward log_sigmoid_backward""",
@@ -133,6 +139,7 @@ RULES = {
         _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
         fake_quantize_per_channel_affine_cachemask""",
     ),
+    **rules_for(masked_fill, "masked_fill"),
     **rules_for(log_sigmoid, "log_sigmoid_forward"),
     **rules_for(convert, "_to_copy empty_like zeros_like ones_like full_like"),
     **rules_for(new, "new_empty new_zeros new_ones new_full new_empty_strided"),

@@ -68,6 +68,11 @@ def order_of(tensor: Tensor) -> Order:
     return tuple(next(ranked) if strides[axis] else axis for axis in range(tensor.ndim))
 
 
+def has_gaps(tensor: Tensor) -> bool:
+    """Or repeats. Torch has another way to draw for such a tensor."""
+    return not tensor.permute(order_of(tensor) or (*range(tensor.ndim),)).is_contiguous()
+
+
 def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):

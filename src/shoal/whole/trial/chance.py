@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from shoal.whole.draws import FILLERS, FILLS
+from shoal.whole.rules.storage import has_gaps, order_of
 from shoal.whole.trial.coupling import row_axes_of
 from shoal.whole.trial.recorder import Event, Value
 from shoal.whole.trial.refusals import refuse
@@ -12,8 +15,13 @@ from shoal.whole.trial.refusals import refuse
 _RESHAPING = ("view", "unsafe_view", "reshape_alias")
 
 
-def axes_of_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> dict[int, int]:
-    """The rows' axis in the drawn tensors, by `ndim`. The second run had this many `rows`.
+class Draws(NamedTuple):
+    axes: dict[int, int]  # The rows' axis in the drawn tensors, by their `ndim`.
+    suit_one_row: bool  # A tensor of one row does not show how deep in memory its rows' axis is.
+
+
+def find_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> Draws:
+    """What two runs show of a module's draws. The second had this many `rows`.
 
     A real call is not watched, so a draw's `ndim` is all that tells it from another. Each row's
     entries must lie together. They do not if a time-first tensor was flattened, where an axis
@@ -21,6 +29,7 @@ def axes_of_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> di
     """
     found: dict[int, int] = {}
     folds: dict[Any, float] = {}
+    suit_one_row = True
 
     def with_rows(small: Sequence[Value], large: Sequence[Value]) -> list[tuple[Value, int]]:
         pairs = zip(large, map(row_axes_of, small, large), strict=True)
@@ -43,7 +52,11 @@ def axes_of_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> di
                 _require_a_fill(large)
                 if count != 1 or found.setdefault(len(value.shape), axis) != axis:
                     raise refuse("draws at random for rows that lie in several ways")
-    return found
+                drawn = torch.empty_strided(*value.view[1:], device="meta")
+                if has_gaps(drawn):
+                    raise refuse("draws at random into a slice")
+                suit_one_row &= (order_of(drawn) or (axis,))[0] == axis
+    return Draws(found, suit_one_row)
 
 
 def _require_a_fill(event: Event) -> None:

@@ -12,8 +12,9 @@ from torch import nn
 
 from shoal.base import compat_tracing
 from shoal.whole.plan import Axes, Plan
+from shoal.whole.rules.storage import order_of
 from shoal.whole.trial import kernels
-from shoal.whole.trial.chance import axes_of_draws
+from shoal.whole.trial.chance import Draws, find_draws
 from shoal.whole.trial.comparing import OTHER_RESULTS, TOLERANCES, agree, row_axes
 from shoal.whole.trial.coupling import require_uncoupled
 from shoal.whole.trial.lengths import TWICE
@@ -81,12 +82,15 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
     has_own_stream = (
         few.draws_unseen or few.recorder.has_fused_draws or (draws and subject.is_compiled)
     )
+    found = Draws({}, True) if has_own_stream else _draws(few, twice)
+    takes_one_row = found.suit_one_row and _takes_one_row(subject, few, axes, tolerance)
     return Plan(
         axis=axis,
         inputs=subject.axes,
         outputs=axes[: len(few.outputs)],
-        least_rows=1 if _takes_one_row(subject, few, axes, tolerance) else 2,
-        draw_axes=() if has_own_stream else _draw_axes(few, twice),
+        orders=tuple(order_of(t) if isinstance(t, torch.Tensor) else None for t in twice.outputs),
+        least_rows=1 if takes_one_row else 2,
+        draw_axes=(*found.axes.items(),),
         has_own_stream=has_own_stream,
         has_dynamic_shapes=few.recorder.has_dynamic_shapes,
         goes_by_shape=subject.has_kernel or twice.lengths.has_loose_ends,
@@ -107,13 +111,13 @@ def _first_runs(subject: Subject) -> tuple[Run, Run]:
     return (few, twice) if is_alike or not subject.has_kernel else runs()
 
 
-def _draw_axes(few: Run, twice: Run) -> tuple[Any, ...]:
-    found = axes_of_draws(few.recorder.events, twice.recorder.events, TWICE)
-    if found and few.recorder.has_dynamic_shapes:
+def _draws(few: Run, twice: Run) -> Draws:
+    found = find_draws(few.recorder.events, twice.recorder.events, TWICE)
+    if found.axes and few.recorder.has_dynamic_shapes:
         raise refuse("draws at random, and picks rows by their values")
     if few.recorder.draws_in_checkpoint:  # Nothing would know of the shares when it draws again.
         raise refuse("draws at random inside an activation checkpoint")
-    return (*found.items(),)
+    return found
 
 
 def _narrowest(subject: Subject) -> Any:
