@@ -23,6 +23,7 @@ import shoal
 from shoal import bench
 from shoal.bench import (
     all_reduce,
+    first_steps,
     jobs,
     loading,
     recovery,
@@ -32,7 +33,6 @@ from shoal.bench import (
     steps,
     timing,
     training,
-    trials,
     whole_jobs,
     workloads,
 )
@@ -72,7 +72,7 @@ def invoke(monkeypatch):
         soaking,
         steps,
         training,
-        trials,
+        first_steps,
     ):
         monkeypatch.setattr(module, "launch", forked)
 

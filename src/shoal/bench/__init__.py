@@ -7,6 +7,7 @@ them and returns the chart that `--plot` draws.
 import typer
 
 from shoal.bench.all_reduce import collectives, has_mpi
+from shoal.bench.first_steps import trials
 from shoal.bench.loading import loader
 from shoal.bench.masks import masks
 from shoal.bench.options import Plot, PlotFile, measure_and_draw, plottable
@@ -16,7 +17,6 @@ from shoal.bench.sharding import shard
 from shoal.bench.soaking import soak
 from shoal.bench.steps import backend, embedding, profile, threads
 from shoal.bench.training import train
-from shoal.bench.trials import trials
 from shoal.bench.whole_jobs import epoch, start
 
 _COMMANDS = (
