@@ -317,7 +317,7 @@ class Counts:
     for name, states in ("listed", [None, "`load.n`"]), ("own", ["`load.parameters`", "`load.n`"]):
         (folder / f"{name}.py").write_text(source)
         module = __import__(name)
-        del sys.modules[name]
+        monkeypatch.setitem(sys.modules, name, sys.modules.pop(name))  # Until the test ends.
         assert is_from_library(module) == (name == "listed")
         datasets = Items(module.Scratch()), Items(module.Counts())
         assert [probe(each, range(3), 1, float)[1].state for each in datasets] == states
