@@ -20,6 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shoal.base.errors import ShoalError
 from shoal.base.forks import Creator
 from shoal.cluster.deadline import Deadline
 from shoal.groups.calls import named
@@ -201,7 +202,11 @@ class Journal:
                 self._send(ranks, "where")
                 if waited > 1:
                     doing = f"using {path} (for a file of one replica's, use `strategy.alone()`)"
-                    self._deadline.check(doing, waited, ranks, {})
+                    try:
+                        self._deadline.check(doing, waited, ranks, {})
+                    except ShoalError:
+                        self.gone.update(ranks)  # Or cleaning up would wait again for each file.
+                        raise
             self._news.wait(ask_at - waited)
 
     def _send(self, ranks: Iterable[int], *message: Any) -> None:

@@ -6,7 +6,9 @@ import site
 import socket
 import sys
 import time
+from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 from shoal.base.digests import digest_text
 
@@ -15,12 +17,14 @@ _SYSTEM = tuple(
     os.path.join(folder, "")
     for folder in ("/dev", "/proc", "/sys", "/etc", _CACHE, *site.getsitepackages())
 )
-# These keep caches, locks and temporary files, or load data, and expect other processes to as well.
+# These keep caches, locks and temporary files, and expect other processes to as well.
 _SELF_RELIANT = re.compile(
-    r"(importlib|linecache|inspect|tempfile|filelock|datasets|triton|wandb|shoal\.checkpoint"
-    r"|shoal\.whole\.loading|torch\.(hub|_inductor|_dynamo\.convert_frame|distributed\.checkpoint"
-    r"|utils\.(data|cpp_extension)))(\.|$)"
+    r"(importlib|linecache|inspect|tempfile|filelock|triton|wandb|shoal\.checkpoint"
+    r"|torch\.(hub|_inductor|_dynamo\.convert_frame|distributed\.checkpoint|utils\.cpp_extension))"
+    r"(\.|$)"
 )
+_LOADING = re.compile(r"(datasets|shoal\.whole\.loading|torch\.utils\.data)(\.|$)")
+_SHOAL = os.path.join(Path(__file__).parents[2], "")  # Its workers run as `__main__`.
 _GO_BETWEENS = {*sys.stdlib_module_names, "torch", "numpy", "safetensors", "psutil"}
 _EVENTS = re.compile(r"(?<=\.tfevents\.)\d+\.[^/]*?\.\d+\.\d+")  # Time, host, process, counter.
 UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
@@ -30,25 +34,35 @@ def is_system(path: str) -> bool:
     return path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")
 
 
-def caller() -> tuple[int, bool] | None:
-    """A digest of the lines that led here, and whether `logging` is rotating its files.
+class Caller(NamedTuple):
+    site: int  # A digest of the lines that led here.
+    is_rotating: bool = False  # Whether `logging` is rotating its files.
+    is_loading: bool = False  # Each replica may load other rows, so it is left alone.
 
-    None if the call is Shoal's own, or that of a library that looks after itself.
+
+def caller() -> Caller | None:
+    """Who is using a file.
+
+    None if the call is Shoal's own, Python's as it prints a traceback, or that of a library that
+    looks after itself.
     """
     frame: FrameType | None = sys._getframe()
-    lines, is_rotating, asker = [], False, None
+    lines, is_rotating, asker, package = [], False, None, None
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
         if not module.startswith(__package__):
-            package = module.partition(".")[0]
+            is_ours = frame.f_code.co_filename.startswith(_SHOAL)
+            package = "shoal" if is_ours else module.partition(".")[0]
             asker = asker or (None if package in _GO_BETWEENS else package)
+            if _LOADING.match(module):
+                return Caller(0, is_loading=True)
             if asker == "shoal" or _SELF_RELIANT.match(module):
                 return None
             is_rotating |= module == "logging.handlers"
             if package not in ("shoal", "torch"):  # Their paths to a hook may differ by replica.
                 lines.append((frame.f_code.co_name, frame.f_lineno))
         frame = None if frame.f_code.co_name == "<module>" else frame.f_back
-    return digest_text(str(lines)), is_rotating
+    return Caller(digest_text(str(lines)), is_rotating) if package else None
 
 
 def timeless(path: str) -> str:

@@ -86,10 +86,10 @@ class Files:
     def read(self, given: Any, do: Callable[[Any], T], needs_content: bool = False) -> T:
         """`do(path)`, once the chief and this disk's writer have come as far in the script."""
         with self._watching(given) as (given, path):
-            if path and threading.get_ident() == self._script:
+            if path and threading.get_ident() == self._script and (caller := names.caller()):
                 self._count_read(os.fsdecode(given), path)
-                if (caller := names.caller()) and not caller[1]:
-                    given = self._before_reading(given, path, caller[0], needs_content)
+                if not (caller.is_rotating or caller.is_loading):
+                    given = self._before_reading(given, path, caller.site, needs_content)
             return do(given)
 
     def change(
@@ -114,16 +114,15 @@ class Files:
         with self._watching(source) as (source, origin):
             pass
         with self._watching(given) as (given, path):
-            if not path or (caller := names.caller()) is None:
+            if not path or (caller := names.caller()) is None or caller.is_loading:
                 return do(source, given)
             if self._clash:
                 raise ShoalError(_CLASH.format(self._clash))
-            site, is_rotating = caller
-            if is_rotating:  # Each replica's handler would choose its own moment.
+            if caller.is_rotating:  # Each replica's handler would choose its own moment.
                 is_writers = path.startswith(tuple(self._left_to_writer))
                 return instead(Entry("", 0, path)) if is_writers else do(source, given)
             is_script = threading.get_ident() == self._script
-            key = f"{site * is_script} {action} {names.timeless(path)}"
+            key = f"{caller.site * is_script} {action} {names.timeless(path)}"
             round = self._journal.group.rounds(is_exact=True) if is_script else ANY_ROUND
             entry = Entry(key, round, path, is_change=True, source=origin)
             self._versions[path] = f"{round} {key}" if is_script else key
