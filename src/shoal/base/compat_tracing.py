@@ -3,7 +3,7 @@
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
@@ -193,6 +193,11 @@ def has_old_backward_hook(module: nn.Module) -> bool:
 
 def buffers(module: nn.Module) -> dict[str, Any]:
     return dict(module._buffers.items())
+
+
+def buffer_slots(model: nn.Module) -> list[Iterable[Any]]:
+    """For each layer that has buffers, a view that follows assignments to them."""
+    return [module._buffers.values() for module in model.modules() if len(module._buffers)]
 
 
 def members(module: nn.Module) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Noticing at each call that replicas' weights or buffers have come apart."""
 
 from collections.abc import Iterator
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter, ne
 from typing import final
 
@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from shoal.base import compat
+from shoal.base import compat, compat_tracing
 from shoal.base.compat_sharding import is_sharded
 from shoal.base.digests import digest, digest_each, memory_of
 from shoal.base.errors import MismatchError
@@ -52,11 +52,7 @@ class WeightWatch:
 
     def fingerprint(self, is_training: bool) -> bytes:
         """In training, the step itself looks for edits to the weights that it updates."""
-        tensors = self._tensors
-        if self.is_stale or self._memory != [
-            *map(Tensor.data_ptr, tensors),
-            *map(_nbytes, tensors),
-        ]:
+        if self.is_stale or self._memory != self._where():
             self._look()
         self._calls += 1
         if self._on_gpu:
@@ -110,9 +106,15 @@ class WeightWatch:
         self._on_gpu = [name for name, tensor in state.items() if tensor.is_cuda]
         self._by_name = state
         # The spots are bare addresses, which hold only while `_memory` does.
-        self._memory = [*map(Tensor.data_ptr, tensors), *map(_nbytes, tensors)]
+        self._buffers = compat_tracing.buffer_slots(self._model) if self._has_buffers else []
+        self._memory = self._where()
         self._spots = [spot for tensor in tensors for spot in _spots_of(tensor)]
         self.is_stale = False
+
+    def _where(self) -> list[int]:
+        """A buffer that is assigned to is another tensor."""
+        tensors, buffers = self._tensors, chain.from_iterable(self._buffers)
+        return [*map(Tensor.data_ptr, tensors), *map(_nbytes, tensors), *map(id, buffers)]
 
     def _read(self, edited: list[Tensor]) -> int:
         """A digest of those that have more than their spots, if it can be afforded."""
