@@ -40,7 +40,7 @@ from shoal.training.messages import (
 )
 from shoal.training.optimizers import TrackedOptimizer
 from shoal.training.reducers import Reducer
-from shoal.training.samples import Samples
+from shoal.training.samples import samples_for
 
 _STEPS_BEFORE_GOING_AHEAD = 2
 _receive = attrgetter("receive")
@@ -62,7 +62,7 @@ class Checks:
     def __init__(
         self, group: Group, progress: DataProgress, weights: LossWeights, reducer: Reducer
     ) -> None:
-        self.samples = Samples(group)  # The whole-batch loop's, which ride on the messages.
+        self.samples = samples_for(group)  # The whole-batch loop's, which ride on the messages.
         self._group = group
         self._progress = progress
         self._weights = weights
@@ -160,9 +160,9 @@ class Checks:
         message = StepMessage(
             self._progress_hash(),
             is_idle,
-            0,  # This digest and the next but one may have to wait for the GPU.
+            0 if group.on_nccl else hyperparameters.digest(),  # It may have to wait for the GPU.
             tracked.stream.offer(),
-            0,
+            0,  # So may the digest of the edits.
             tracked.have_weights_changed(),
             tracked.update.is_stale(tracked.optimizer),
             False,
@@ -170,9 +170,9 @@ class Checks:
         )
         self._postponed = 0
         self.samples.seal()
-        judge = partial(self._judge_step, tracked, hyperparameters, edits)
         if not group.on_nccl:
-            return judge(message, None)
+            return self._judge_step(tracked, hyperparameters, edits, message, None)
+        judge = partial(self._judge_step, tracked, hyperparameters, edits)
         message = message._replace(is_ahead=self._may_go_ahead(tracked, message, bool(edited)))
         copies += hyperparameters.copies
         self._last_step = group.post(partial(judge, message, self._scene()), copies)
@@ -203,9 +203,10 @@ class Checks:
         if self._group.size == 1:
             return [mine]
         # Clipping edits all replicas' gradients alike, and so costs no second exchange.
-        mine = mine._replace(
-            hyperparameters=hyperparameters.digest(), edits=digest(edits) if edits else 0
-        )
+        if edits or scene is not None:
+            mine = mine._replace(
+                hyperparameters=hyperparameters.digest(), edits=digest(edits) if edits else 0
+            )
         messages = self._exchange(STEP, mine, scene)
         if scene is None and len(messages) == 1:
             return messages

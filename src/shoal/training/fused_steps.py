@@ -8,6 +8,7 @@ times. The kernel does the same arithmetic in one pass, so it serves unless `fus
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any, final
 
 import torch
@@ -121,4 +122,4 @@ def _fits(tensor: Tensor | None, name: str, dtype: torch.dtype) -> bool:
 
 
 def _are_numbers(*values: object) -> bool:
-    return all(isinstance(value, (float, int)) for value in values)
+    return all(map(isinstance, values, repeat((float, int))))

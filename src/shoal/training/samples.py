@@ -40,34 +40,30 @@ _MOST_SAMPLES = 4096  # Between two exchanges.
 _HEADER = struct.Struct("<QI")  # The number of a replica's first set, and how many it has ready.
 _NONE_READY = _HEADER.pack(0, 0)
 _DIGEST_BYTES = 8
+_NO_DIGEST = bytes(_DIGEST_BYTES)
+_digest = xxhash.xxh3_64_digest
 _pack_number = struct.Struct("d").pack
 _values = itemgetter(2)
 
 
-@final
+def samples_for(group: Group) -> "Samples":
+    return _LateSamples(group) if group.on_nccl else Samples(group)
+
+
 class Samples:
     """One replica's. Every replica adds the same subjects, in the same order."""
 
     def __init__(self, group: Group) -> None:
-        self.added: list[_Sample] = []  # Since the last `seal`.
+        self.added: list[_Sample] = []  # And not yet sent.
         # Until a backward enters a module that ran on this replica's rows, its gradients are the
         # whole batch's. If no module did, as with a batch of one row, only they show the loss.
         self.wants_gradient = True
         self._group = group
-        self._on_device: list[Tensor] = []
-        self._sealed = deque[tuple[int, list[_Sample], HostCopy | None]]()  # Numbered in order.
-        self._sets = 0
 
     def add(self, subject: Subject, tensor: Tensor) -> None:
         """Note a plain, dense tensor."""
-        if len(self.added) >= _MOST_SAMPLES:
-            return
-        sample = sample_of(tensor)
-        if sample.is_cuda and self._group.on_nccl:
-            self._on_device.append(sample := bytes_of(sample))
-            self.added.append((subject, tensor.dtype, sample))
-        else:
-            sample = sample if sample.is_cpu else sample.cpu()
+        if len(self.added) < _MOST_SAMPLES:
+            sample = sample_of(tensor) if tensor.is_cpu else sample_of(tensor).cpu()
             self.added.append((subject, tensor.dtype, memory_of(sample).tobytes()))
 
     def add_among(self, subject: Subject, values: Iterable[Any]) -> None:
@@ -89,7 +85,50 @@ class Samples:
             self.add_among((DIFFERENT_LOSSES, f"the gradient of `{name}`"), [grad])
 
     def seal(self) -> None:
-        """Make what was added a set, for `exchange`, which may run on another thread."""
+        """Mark what the next `exchange` is to send, if that may run later, on another thread."""
+
+    def exchange(self, call: Call, payload: bytes) -> list[bytes]:
+        """`all_gather_bytes`, which also raises `MismatchError` if samples differ."""
+        samples, mine = self.added, _NO_DIGEST + payload
+        if samples:
+            self.added, mine = [], _digest(b"".join(map(_values, samples))) + payload
+        everyone = self._group.all_gather_bytes(call, mine)
+        if everyone.count(mine) == len(everyone):
+            return [payload] * len(everyone)
+        digests = {theirs[:_DIGEST_BYTES] for theirs in everyone}
+        if _NO_DIGEST in digests:  # Someone has not come so far.
+            self.added = samples
+        elif len(digests) > 1:
+            _require_close(self._group, samples)
+        return [theirs[_DIGEST_BYTES:] for theirs in everyone]
+
+    def compare(self, call: Call) -> None:
+        """An exchange for the samples alone, where no other is sure to follow."""
+        self.seal()
+        self._group.post(partial(self.exchange, call, b""))
+
+    def catch_up(self) -> None:
+        """Post a check of all that GPUs have yet to deliver. Every replica calls this."""
+
+
+@final
+class _LateSamples(Samples):
+    """On GPUs. Samples wait in numbered sets until every replica has its copy on the host."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._on_device: list[Tensor] = []
+        self._sealed = deque[tuple[int, list[_Sample], HostCopy | None]]()
+        self._sets = 0
+
+    def add(self, subject: Subject, tensor: Tensor) -> None:
+        if not tensor.is_cuda:
+            super().add(subject, tensor)
+        elif len(self.added) < _MOST_SAMPLES:
+            self._on_device.append(sample := bytes_of(sample_of(tensor)))
+            self.added.append((subject, tensor.dtype, sample))
+
+    def seal(self) -> None:
         if self.added:
             copy = None
             if on_device := self._on_device:
@@ -103,7 +142,6 @@ class Samples:
             self.added, self._sets = [], self._sets + 1
 
     def exchange(self, call: Call, payload: bytes) -> list[bytes]:
-        """`all_gather_bytes`, which also raises `MismatchError` if samples differ."""
         group, sealed = self._group, self._sealed
         ready, digests, mine = {}, b"", _NONE_READY + payload
         # Checks that were posted earlier may yet compare some of these, and remove them.
@@ -111,7 +149,7 @@ class Samples:
             if copy is not None and not copy.is_ready():
                 break
             ready[number] = samples if copy is None else _filled(samples, copy.tensor)
-            digests += xxhash.xxh3_64_digest(b"".join(map(_values, ready[number])))
+            digests += _digest(b"".join(map(_values, ready[number])))
         if ready:
             mine = _HEADER.pack(min(ready), len(ready)) + digests + payload
         everyone = group.all_gather_bytes(call, mine)
@@ -126,14 +164,8 @@ class Samples:
                 _require_close(group, ready[number])
         return [payload] * group.size if is_same else [theirs for _, theirs in offers]
 
-    def compare(self, call: Call) -> None:
-        """An exchange for the samples alone, where no other is sure to follow."""
-        self.seal()
-        self._group.post(partial(self.exchange, call, b""))
-
     def catch_up(self) -> None:
-        """Post a check of all that GPUs have yet to deliver. Every replica calls this."""
-        if self._sets and self._group.on_nccl:
+        if self._sets:
             copies = [copy for _, _, copy in self._sealed.copy() if copy is not None]
             self._group.post(partial(self.exchange, COMPARING, b""), copies)
 

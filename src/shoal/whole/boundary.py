@@ -125,7 +125,9 @@ class _Leave(torch.autograd.Function):
         if ctx.observer is not None:
             ctx.observer(grad)
         grad = grad.to_dense() if grad.is_sparse else grad
-        return enter(grad, ctx.layout) * ctx.layout.communicator.size, None, None, None
+        own = enter(grad, ctx.layout)
+        # This is `own * replicas`, without the cost of making a tensor of that number.
+        return own.add(own, alpha=ctx.layout.communicator.size - 1), None, None, None
 
 
 _enter, _leave = compat.applying(_Enter), compat.applying(_Leave)

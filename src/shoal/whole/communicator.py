@@ -13,7 +13,7 @@ from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import Op, describe, named
 from shoal.groups.group import Group
-from shoal.training.samples import DIFFERENT_LOSSES, Samples
+from shoal.training.samples import DIFFERENT_LOSSES, Samples, samples_for
 
 Sizes = tuple[int, ...]  # The length of each replica's part, in order.
 
@@ -48,7 +48,7 @@ class Communicator:
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
         self.output_bytes = 0  # Of small outputs, which are gathered as a matter of course.
         self._shared = shared or _Shared()
-        self.samples = samples or Samples(group)
+        self.samples = samples or samples_for(group)
 
     def for_model(self) -> "Communicator":
         return Communicator(self.group, self.samples, self._shared)
