@@ -96,7 +96,7 @@ class Strategy(Collectives, Running):
         group = self._replica.group
         transport = f"nccl+{group.transport}" if group.on_nccl else group.transport
         launched.on_strategy(self.num_replicas, devices[0].type, transport)
-        log.debug("%r%s", self, f", task {self.task} of {self.cluster}" if self.cluster else "")
+        log.info("%r%s", self, f", task {self.task} of {self.cluster}" if self.cluster else "")
 
     def __repr__(self) -> str:
         who = f"{name_replicas(self._context.ids)} of {self.num_replicas}"
