@@ -67,6 +67,9 @@ def has_joined_processes() -> bool:
     )
 
 
+is_zero_tensor = Tensor._is_zerotensor  # A gradient that is known to be 0, and so has no memory.
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base

@@ -61,7 +61,9 @@ def bytes_of(tensor: Tensor) -> Tensor:
 def memory_of(tensor: Tensor) -> memoryview:
     """A contiguous CPU tensor's bytes. After `numpy()`, it could never be resized again."""
     nbytes = tensor.nbytes
-    return _memory_view(tensor.data_ptr(), nbytes, _READ_ONLY) if nbytes else memoryview(b"")
+    if not nbytes or compat.is_zero_tensor(tensor):
+        return memoryview(bytes(nbytes))
+    return _memory_view(tensor.data_ptr(), nbytes, _READ_ONLY)  # type: ignore[no-any-return]
 
 
 def feed_memory(state: xxhash.xxh3_64, tensor: Tensor) -> None:
