@@ -10,7 +10,7 @@ from torch import nn
 
 from shoal import MismatchError
 from tests.support.harness import case, run
-from tests.support.whole import ROWS, batch, mlp
+from tests.support.whole import ROWS, Case, batch, check_all, mlp
 
 STEPS = 4  # The next call is not one of those at which replicas compare more.
 WIDE = 4000  # Such an output stays split.
@@ -105,6 +105,28 @@ def test_a_postponed_backward_and_an_evaluation_are_compared_too():
             torch.optim.SGD(model.parameters()).step()
 
     run(2, job)
+
+
+def test_what_cannot_reach_a_gradient_may_differ():
+    def job(strategy):
+        model, step = trained(strategy, mlp(outputs=WIDE), LOSSES["one label"])
+        output = model(batch()[0])
+        if strategy.is_chief:
+            output.argmax(1)
+        (output.detach() / (1.0 + strategy.replica_id)).sum()
+        step(0)
+        strategy.check_replicas(model)
+
+    run(2, job)
+
+
+def test_a_gradient_without_memory_is_compared_as_zeros():
+    def penalised(model, step):
+        x = batch()[0].requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).abs().sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    check_all(2, {"a penalty": Case(mlp, penalised, share=None)})
 
 
 EDITS = {

@@ -1,9 +1,9 @@
 """The collectives behind split tensors. None of them is seen by autograd."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise, repeat
 from typing import Any
 
 import torch
@@ -74,10 +74,17 @@ class Communicator:
     def end_call(self, outer: "Communicator | None") -> None:
         self._shared.called = outer
 
-    def note_operands(self, values: Iterable[Any], operator: str) -> None:
-        """What meets a split tensor, such as a loss's labels, must be the same on every replica."""
+    def note_operands(self, values: Sequence[Any], operator: str) -> None:
+        """What meets a split tensor, such as a loss's labels, must be the same on every replica.
+
+        A number counts only on the way to a gradient. A metric may well be divided by a time.
+        """
         if self._shared.refusal is None:
-            self.samples.add_among((DIFFERENT_LOSSES, f"an operand of {operator}"), values)
+            is_learned = compat.backward_id() != compat.NO_BACKWARD
+            is_learned |= any(map(getattr, values, repeat("requires_grad"), repeat(False)))
+            kinds = (Tensor, float) if is_learned else Tensor
+            operands = compress(values, map(isinstance, values, repeat(kinds)))
+            self.samples.add_among((DIFFERENT_LOSSES, f"an operand of {operator}"), operands)
 
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
         """A view of this replica's part of a plain tensor."""
