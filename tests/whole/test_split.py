@@ -194,6 +194,7 @@ def test_a_parameter_made_of_it_is_plain_so_that_the_chief_can_save_it():
         assert found.equal(WHOLE)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch gathers it")
 def test_as_a_tensor_it_stays_split():
     assert not check(lambda x: x.as_subclass(torch.Tensor), [WHOLE], [(0, SIZES)])
 

@@ -116,7 +116,8 @@ def _intercept(kind: type, make_plain: Callable[[Any], Tensor]) -> object:
     def converting(construct: Callable[..., Any]) -> Any:
         @wraps(construct)
         def constructor(*args: Any, **kwargs: Any) -> Any:
-            if not any(each is Tensor for each in args):  # A wrapper is a `Tensor` as it is.
+            # A wrapper is a `Tensor` as it is, though older torch refuses to say so.
+            if not any(each is Tensor for each in args) or torch.__version__ < "2.13":
                 args, kwargs = (*map(convert, args),), {k: convert(v) for k, v in kwargs.items()}
             return construct(*args, **kwargs)
 
