@@ -151,7 +151,7 @@ def on_turned_pictures(model, step):
 
 
 CASES = {
-    "a tagger": Case(Tagger, on(ROWS, 5, 6)),
+    "a tagger": Case(Tagger, on(ROWS, 5, 6), share=None),
     "a small result": around(lambda x: x.mT, after_dropout(ROWS, 5, 6)),
     "a large result": around(lambda x: x.mT, after_dropout(ROWS, 2000, 6)),
     "batch first": Case(
@@ -191,6 +191,16 @@ def test_weights_losses_and_the_next_draw_are_one_process_s(replicas):
             assert replicas == 1 or "divided" in verdict(strategy, CASES[name].build(), x), name
 
     check_all(replicas, CASES, afterwards)
+
+
+def test_a_result_can_be_viewed_if_one_process_s_can():
+    def job(strategy):
+        attention = strategy.distribute(nn.MultiheadAttention(8, 2, batch_first=True)).eval()
+        with torch.no_grad():
+            batches = [torch.randn(rows, 5, 8) for rows in (8, 3, 2, 1)]
+            return [len(attention(x, x, x)[0].view(-1, 8)) for x in batches]
+
+    assert run(2, job)[0] == [40, 15, 10, 5]
 
 
 @pytest.mark.slow

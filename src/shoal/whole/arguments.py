@@ -3,7 +3,7 @@
 import copy
 import enum
 import types
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, final
 
 import torch
@@ -55,6 +55,15 @@ def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable,
         return None, list(args)
     leaves: list[Any] = []
     return flatten((args, kwargs), leaves), leaves
+
+
+def map_once(fn: Callable[[Any, Any], Any], leaves: Sequence[Any], how: Sequence[Any]) -> list[Any]:
+    """`map`, by which what is passed twice stays one object, as `query is key` asks."""
+    if len(leaves) == 1:
+        return [fn(leaves[0], how[0])]
+    keys = [*zip(map(id, leaves), how, strict=True)]
+    done = {key: fn(leaf, key[1]) for key, leaf in dict(zip(keys, leaves, strict=True)).items()}
+    return [done[key] for key in keys]
 
 
 def _items(node: Any, into_objects: bool) -> Any:

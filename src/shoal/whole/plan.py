@@ -23,7 +23,6 @@ class Plan(NamedTuple):
     axis: int = 0  # Of the first argument that has rows.
     inputs: Axes = ()
     outputs: Axes = ()
-    orders: tuple[Any, ...] = ()  # Of the outputs in memory, which a share of one row hides.
     least_rows: int = 1  # A module that squeezes its tensors cannot take a share of one row.
     draw_axes: tuple[Any, ...] = ()  # Pairs: a random tensor's `ndim`, and its rows' axis.
     has_own_stream: bool = False  # Whether its draws cannot be made to be one process's.

@@ -14,7 +14,7 @@ from shoal.base.errors import ShoalError, warn_on_chief
 from shoal.data.splitting import share_sizes
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
-from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is_object
+from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is_object, map_once
 from shoal.whole.context import Context
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes, Plan, guess_axes, lead_of
 from shoal.whole.split import SplitTensor
@@ -239,7 +239,7 @@ class Planner:
         """Every replica tries other rows, and a module is row-wise only if all find it so."""
         context, scope = self._context, self._context.scope
         with compat_tracing.without_modes():
-            few = [self._two_rows(leaf, a, sizes) for leaf, a in zip(leaves, axes, strict=True)]
+            few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), leaves, axes)
         subject = Subject(self._module, call, few, axes, self._roles, self._is_vouched)
         mine: dict[str, Any]
         context.scope = "trial"

@@ -12,12 +12,12 @@ from shoal.base.errors import ShoalError
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole import boundary, draws
-from shoal.whole.arguments import Inventory, flatten, is_object, unflatten
+from shoal.whole.arguments import Inventory, flatten, is_object, map_once, unflatten
 from shoal.whole.boundary import SMALL, Layout
 from shoal.whole.communicator import Sizes
 from shoal.whole.context import own_stream
 from shoal.whole.plan import NO_TENSOR, Plan
-from shoal.whole.rules.storage import Order, order_of
+from shoal.whole.rules.storage import order_in_a_row, order_of
 
 if TYPE_CHECKING:
     from shoal.whole.model import DistributedModel
@@ -52,7 +52,6 @@ class RowWiseCall:
         self._rows = sizes[communicator.rank]
         self._inputs = [a if a is None else Layout(a, sizes, communicator) for a in plan.inputs]
         self._objects = [index for index, leaf in enumerate(leaves) if is_object(leaf)]
-        self._shows_order = min(sizes) > 1 and not plan.has_dynamic_shapes  # Alike, on every share.
         self._draw_axes = dict(plan.draw_axes)
         self._outputs: dict[Hashable, list[Layout | None]] = {}  # The latest, by their shapes.
 
@@ -67,7 +66,7 @@ class RowWiseCall:
     ) -> Any:
         """`call` has the containers of the `leaves`, or is None if they are the arguments."""
         plan, context = self._plan, self._model.context
-        inside = list(map(self._enter, leaves, self._inputs))
+        inside = map_once(self._enter, leaves, self._inputs)
         outside = dict(zip(map(id, inside), leaves, strict=True))  # By what stands for it inside.
         args, kwargs = unflatten(call, iter(inside)) if call else (inside, {})
         context.replica.loss_weights.on_whole_batch(self._rows)
@@ -146,22 +145,20 @@ class RowWiseCall:
             layouts = [
                 None
                 if axis is None or axis == NO_TENSOR
-                else self._layout(axis, shapes[i], everyone and [its[i] for its in everyone], order)
-                for i, (axis, order) in enumerate(zip(plan.outputs, plan.orders, strict=True))
+                else self._layout(axis, shapes[i], everyone and [theirs[i] for theirs in everyone])
+                for i, axis in enumerate(plan.outputs)
             ]
         self._outputs = {shapes: layouts}
         return layouts
 
-    def _layout(self, axis: int, own_shape: Any, everyones: Any, order: Order = None) -> Layout:
-        order = order and tuple(order)  # Plans travel as JSON.
+    def _layout(self, axis: int, own_shape: Any, everyones: Any) -> Layout:
         if everyones:
-            sizes = tuple(shape[axis] for shape in everyones)
-            return Layout(axis, sizes, self._communicator, order)
+            return Layout(axis, tuple(shape[axis] for shape in everyones), self._communicator)
         a_row, rest = divmod(own_shape[axis], self._rows)
         if rest:
             what = f"{own_shape[axis]} entries for {self._rows} rows"
             raise ShoalError(_UNFORESEEN.format(self._name, what))
-        return Layout(axis, tuple(size * a_row for size in self._sizes), self._communicator, order)
+        return Layout(axis, tuple(size * a_row for size in self._sizes), self._communicator)
 
     def _find_layout(self, shapes: tuple[Any, ...]) -> Layout | None:
         """With no trial, the rows are where all replicas' lengths follow their shares."""
@@ -181,7 +178,9 @@ class RowWiseCall:
         if layout is None:
             has_gradient = isinstance(output, Tensor) and output.requires_grad
             return boundary.leave_whole(output) if has_gradient else output
-        if self._shows_order and (order := order_of(output)) != layout.order:
+        if not (output.is_contiguous() or self._plan.has_dynamic_shapes):
+            has_one_row = min(self._sizes) == 1  # On some replica, and all must find one order.
+            order = order_in_a_row(output, layout.axis) if has_one_row else order_of(output)
             layout = layout._replace(order=order)
         shape = [*output.shape]
         shape[layout.axis] = sum(layout.sizes)

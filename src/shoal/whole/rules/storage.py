@@ -68,6 +68,21 @@ def order_of(tensor: Tensor) -> Order:
     return tuple(next(ranked) if strides[axis] else axis for axis in range(tensor.ndim))
 
 
+def order_in_a_row(tensor: Tensor, axis: int) -> Order:
+    """As much of the order as a share of one row shows. The rows' `axis` is taken to stay put."""
+    axes, strides = (*range(tensor.ndim),), tensor.stride()
+    moving = [each for each in axes if each != axis and tensor.shape[each] > 1 and strides[each]]
+    ranked = iter(sorted(moving, key=lambda each: -strides[each]))
+    order = tuple(next(ranked) if each in moving else each for each in axes)
+    return None if order == axes else order
+
+
+def one_row_hides_order(tensor: Tensor, axis: int) -> bool:
+    """As it does of a batch-first LSTM's result, which is time-first in memory."""
+    order = order_of(tensor)
+    return order is not None and order[axis] != axis
+
+
 def has_gaps(tensor: Tensor) -> bool:
     """Or repeats. Torch has another way to draw for such a tensor."""
     return not tensor.permute(order_of(tensor) or (*range(tensor.ndim),)).is_contiguous()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal.whole.draws import FILLERS, FILLS
-from shoal.whole.rules.storage import has_gaps, order_of
+from shoal.whole.rules.storage import has_gaps, one_row_hides_order
 from shoal.whole.trial.coupling import row_axes_of
 from shoal.whole.trial.recorder import Event, Value
 from shoal.whole.trial.refusals import refuse
@@ -55,7 +55,7 @@ def find_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> Draws
                 drawn = torch.empty_strided(*value.view[1:], device="meta")
                 if has_gaps(drawn):
                     raise refuse("draws at random into a slice")
-                suit_one_row &= (order_of(drawn) or (axis,))[0] == axis
+                suit_one_row &= not one_row_hides_order(drawn, axis)
     return Draws(found, suit_one_row)
 
 

@@ -16,7 +16,7 @@ from shoal.state import contents
 from shoal.state.sandbox import Change, Sandbox, Variable
 from shoal.state.streams import Streams
 from shoal.state.tripwire import Tripped, Tripwire
-from shoal.whole.arguments import Inventory, flatten, is_object, unflatten
+from shoal.whole.arguments import Inventory, flatten, is_object, map_once, unflatten
 from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes
 from shoal.whole.trial import lengths, trust
@@ -111,9 +111,7 @@ class Subject:
     ) -> Run:
         sandbox = self._sandbox = self._sandbox or self._new_sandbox()
         module = sandbox.copy(self._module)
-        picked = [
-            _pick(leaf, axis, rows) for leaf, axis in zip(self._leaves, self.axes, strict=True)
-        ]
+        picked = map_once(lambda leaf, axis: _pick(leaf, axis, rows), self._leaves, self.axes)
         (args, kwargs), objects = self._arguments(sandbox, picked)
         tensors = [leaf for leaf in picked if isinstance(leaf, Tensor)]
         cut = [leaf for leaf, axis in zip(picked, self.axes, strict=True) if axis is not None]

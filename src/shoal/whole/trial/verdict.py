@@ -5,14 +5,15 @@ and `coupling.py` must find no operation that mixes rows.
 """
 
 import gc
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import nn
 
 from shoal.base import compat_tracing
-from shoal.whole.plan import Axes, Plan
-from shoal.whole.rules.storage import order_of
+from shoal.whole.plan import NO_TENSOR, Axes, Plan
+from shoal.whole.rules.storage import one_row_hides_order
 from shoal.whole.trial import kernels
 from shoal.whole.trial.chance import Draws, find_draws
 from shoal.whole.trial.comparing import OTHER_RESULTS, TOLERANCES, agree, row_axes
@@ -32,6 +33,9 @@ def require_no_inner_hooks(module: nn.Module) -> None:
             raise refuse(f"has a hook on `{name}`")
         if any(compat_tracing.GLOBAL_MODULE_HOOKS):
             raise refuse("has children, and there is a hook on all modules")
+
+
+_NO_ROWS = None, NO_TENSOR
 
 
 def judge(subject: Subject, axis: int, rows: int) -> Plan:
@@ -83,12 +87,13 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
         few.draws_unseen or few.recorder.has_fused_draws or (draws and subject.is_compiled)
     )
     found = Draws({}, True) if has_own_stream else _draws(few, twice)
-    takes_one_row = found.suit_one_row and _takes_one_row(subject, few, axes, tolerance)
+    with_rows = [(t, a) for t, a in zip(twice.outputs, axes, strict=False) if a not in _NO_ROWS]
+    shows_order = found.suit_one_row and not any(starmap(one_row_hides_order, with_rows))
+    takes_one_row = shows_order and _takes_one_row(subject, few, axes, tolerance)
     return Plan(
         axis=axis,
         inputs=subject.axes,
         outputs=axes[: len(few.outputs)],
-        orders=tuple(order_of(t) if isinstance(t, torch.Tensor) else None for t in twice.outputs),
         least_rows=1 if takes_one_row else 2,
         draw_axes=(*found.axes.items(),),
         has_own_stream=has_own_stream,
