@@ -58,8 +58,10 @@ class Watch:
     def _values(self) -> list[Any]:
         """What each object holds, in one list. The collector knows that, and is quick to say."""
         values = gc.get_referents(*self._holders)
-        values += chain.from_iterable(self._mappings)
-        values += map(dict.get, self._scopes, self._names, repeat(MISSING))
+        if self._mappings:
+            values += chain.from_iterable(self._mappings)
+        if self._names:
+            values += map(dict.get, self._scopes, self._names, repeat(MISSING))
         return values
 
     def _measure(self) -> list[Any]:

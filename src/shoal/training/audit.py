@@ -7,7 +7,7 @@ Their findings are warnings, since a program may have its reasons.
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, field
-from itertools import starmap
+from itertools import filterfalse, starmap
 from operator import attrgetter
 
 import torch
@@ -25,6 +25,7 @@ from shoal.training.gradients import GradientTable
 _IGNORED = -100  # Torch's default `ignore_index`, which Transformers uses too.
 _LABELS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _AUDIT = named("backward(), comparing batches")
+_has_optimizer = attrgetter("has_optimizer")
 _SAME_ROWS = (
     "Every replica is training on the very same rows, so each does all of the work. Use "
     "`shoal.distribute(model)` in place of `prepare`, which divides the rows for you, or take "
@@ -100,7 +101,7 @@ class Audit:
         self._averagings += 1
         self.is_collecting = is_due(self._averagings + 1) and self._group.size > 1
         # With no optimizer, this is the last that we see of a model before it is updated.
-        self.before_update(table for table in tables if not table.has_optimizer)
+        self.before_update(filterfalse(_has_optimizer, tables))
 
     def before_update(self, tables: Iterable[GradientTable]) -> None:
         for table in tables:

@@ -169,9 +169,9 @@ class Checks:
             states,
         )
         self._postponed = 0
-        self.samples.seal()
         if not group.on_nccl:
             return self._judge_step(tracked, hyperparameters, edits, message, None)
+        self.samples.seal()
         judge = partial(self._judge_step, tracked, hyperparameters, edits)
         message = message._replace(is_ahead=self._may_go_ahead(tracked, message, bool(edited)))
         copies += hyperparameters.copies

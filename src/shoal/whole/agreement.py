@@ -29,11 +29,10 @@ DIFFERENT_MODELS = (
 
 
 def fingerprint(tensors: Sequence[Tensor], seed: int = 0) -> bytes:
-    state = xxhash.xxh3_64(seed=seed)
     for tensor in tensors:
         sample = sample_of(tensor) if tensor.is_cpu else sample_of(tensor).cpu()
-        state.update(memory_of(sample))
-    return state.digest()
+        seed = xxhash.xxh3_64_intdigest(memory_of(sample), seed)
+    return seed.to_bytes(8)
 
 
 def require_same(group: Group, tensors: Mapping[str, Tensor], problem: str) -> None:

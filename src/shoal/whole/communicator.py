@@ -111,15 +111,15 @@ class Communicator:
 
     def join_output(self, local: Tensor, axis: int, sizes: Sizes) -> Tensor:
         """`join`, by a faster way for small outputs, when replicas are known to be in one call."""
-        nbytes = local.nbytes // sizes[self.rank] * sum(sizes) if all(sizes) else 0
+        rows, total, before = sizes[self.rank], sum(sizes), sum(sizes[: self.rank])
+        nbytes = 0 if 0 in sizes else local.nbytes // rows * total
         if not (local.is_floating_point() and 0 < nbytes <= _SUM_TO_GATHER_BYTES):
             whole = self.join(local, axis, sizes, "gathering a module's output")
             self.output_bytes += whole.nbytes
             return whole
         self.output_bytes += nbytes
         # One all-reduce does it: adding -0.0 changes no number, not even a zero's sign.
-        before, after = sum(sizes[: self.rank]), sum(sizes[self.rank + 1 :])
-        widths = [0, 0] * (local.ndim - 1 - axis) + [before, after]
+        widths = [0, 0] * (local.ndim - 1 - axis) + [before, total - before - rows]
         whole = torch.constant_pad_nd(local, widths, -0.0).contiguous()
         self.group.all_reduce(whole)
         return whole
