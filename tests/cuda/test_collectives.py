@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shoal.base import compat
+from shoal.base import compat_distributed
 from shoal.groups.calls import named
 from tests.support import cuda
 from tests.support.harness import unless_failed
@@ -50,7 +50,9 @@ def test_nccl_has_the_calls_that_shoal_makes():
         store, rank, n = next(dist.rendezvous("env://"))
         torch.cuda.set_device(rank)
         group = dist.ProcessGroup(store, rank, n)
-        compat.attach_backends([group], store, "127.0.0.1", dist.default_pg_timeout, True)
+        compat_distributed.attach_backends(
+            [group], store, "127.0.0.1", dist.default_pg_timeout, True
+        )
         values = torch.full([2], rank + 1.0, device="cuda").bfloat16()
         group.broadcast(values, n - 1).wait()
         torch.cuda.set_sync_debug_mode("error")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import shoal
-from shoal.base import compat
+from shoal.base import compat_distributed
 from shoal.groups.calls import named
 from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Route
@@ -79,14 +79,14 @@ def test_collectives_across_hosts():
 
 def test_lanes_form_their_flat_groups_in_any_order():
     def work(strategy):
-        group, attach = strategy._replica.group, compat.attach_backends
+        group, attach = strategy._replica.group, compat_distributed.attach_backends
         _, slow_lane = group._lanes[group.rank % 2]
 
         def attach_in_another_order(*args):
             time.sleep(0.5 * (threading.current_thread() is slow_lane.thread))
             attach(*args)
 
-        compat.attach_backends = attach_in_another_order
+        compat_distributed.attach_backends = attach_in_another_order
         tensors, route = torch.ones(2, 1), Route(hierarchical=False)
         handles = [group.all_reduce_async(named("sum"), [t], "sum", route) for t in tensors]
         assert all(handle.ended.wait(30) for handle in handles)

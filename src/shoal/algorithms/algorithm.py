@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import nn
 from torch.optim import Optimizer
 
-from shoal.base.compat import Handle
+from shoal.base.compat_hooks import Handle
 from shoal.training.replica import Replica
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.optimizers import parameters_of
 from shoal.training.gradients import accumulator, needs_a_row
 from shoal.training.optimizer_finder import optimizer_finder
@@ -36,7 +36,7 @@ class AroundStep:
         ]
 
     def remove(self) -> None:
-        compat.remove_all(self._handles)
+        compat_hooks.remove_all(self._handles)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}
@@ -68,10 +68,10 @@ def require_optimizers(algorithm: object, optimizers: Sequence[Optimizer]) -> No
 
 def keep_gradients_local(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], is_asynchronous: bool
-) -> list[compat.Handle]:
+) -> list[compat_hooks.Handle]:
     """A replica with no rows, or of weight 0, adds nothing to its gradient: it might add NaN."""
     screen = _Screen(model, partial(_screen, replica, is_asynchronous))
-    handles: list[compat.Handle] = [screen]
+    handles: list[compat_hooks.Handle] = [screen]
     if (record := PreparedModel.of(model)) is not None:
         record.on_change.append(screen.follow)
     after_step = compat.eager(lambda *_: replica.loss_weights.on_step())
@@ -86,7 +86,7 @@ class _Screen:
 
     def __init__(self, model: nn.Module, hook: Callable[..., Any]) -> None:
         self._model, self._hook = weakref.ref(model), hook
-        self._hooks: list[compat.Handle] = []
+        self._hooks: list[compat_hooks.Handle] = []
         self.follow()
 
     def follow(self) -> None:
@@ -97,7 +97,7 @@ class _Screen:
         self._hooks = [node.register_prehook(self._hook) for node in self._nodes]
 
     def remove(self) -> None:
-        compat.remove_all(self._hooks)
+        compat_hooks.remove_all(self._hooks)
         self._nodes = []
 
 

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
-from shoal.base import compat
-from shoal.base.compat import Handle
+from shoal.base import compat_hooks
+from shoal.base.compat_hooks import Handle
 from shoal.base.optimizers import parameters_of
 from shoal.data.randomness import mix
 from shoal.groups.calls import named
@@ -37,7 +37,7 @@ class PairAveraging(Algorithm):
         handles: list[Handle] = []
         for optimizer in optimizers:
             gossip = _Gossip(replica, optimizer, self.fuse)
-            handles += [gossip, compat.after_loading(model, gossip.after_replacing_weights)]
+            handles += [gossip, compat_hooks.after_loading(model, gossip.after_replacing_weights)]
         # This is also the barrier after which every replica's weights are there to be read.
         replica.store.leases.release_unheld(replica.group, named("prepare(), for PairAveraging"))
         return handles

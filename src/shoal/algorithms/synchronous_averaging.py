@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
-from shoal.base.compat import Handle
+from shoal.base.compat_hooks import Handle
 from shoal.training.replica import Replica
 
 

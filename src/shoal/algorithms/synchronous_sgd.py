@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
-from shoal.base.compat import Handle, Undo
+from shoal.base.compat_hooks import Handle, Undo
 from shoal.groups.group import Route
 from shoal.training.batch_norm import use_global_statistics
 from shoal.training.gradients import GradientTable

@@ -14,7 +14,7 @@ from shoal.backend.methods import METHODS, Method
 from shoal.backend.reductions import Reduction
 from shoal.backend.tensors import Place
 from shoal.backend.work import Work
-from shoal.base import compat, compat_c10d, environment
+from shoal.base import compat, compat_c10d, compat_distributed, environment
 from shoal.cluster.rendezvous import agree_on_session
 from shoal.groups.bootstrap import Bootstrap
 from shoal.groups.connect import choose_transport, own_address
@@ -50,7 +50,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
         # Our own base class would hand calls back to us, so they go to a plain twin.
         self._stock: Any = dist.ProcessGroup(store, rank, size)
         address = own_address(None, not bootstrap.spans_hosts)
-        compat.attach_backends(
+        compat_distributed.attach_backends(
             [self._stock, self], store, address, timeout, torch.cuda.is_available()
         )
         if self._shared:

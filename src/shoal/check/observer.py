@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from shoal.base import compat, compat_tracing
+from shoal.base import compat, compat_hooks, compat_tracing
 from shoal.base.digests import digest
 from shoal.base.nests import tensors_in
 from shoal.check import kinks
@@ -104,7 +104,7 @@ class Observer(compat_tracing.TorchDispatchMode):
         return original(replica, count)
 
     def _on_call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if compat.attached(module, DividedModule) is None:  # Those count their own work.
+        if compat_hooks.attached(module, DividedModule) is None:  # Those count their own work.
             with compat_tracing.unobserved():
                 self._models.add(module)
                 has_weights = any(True for _ in module.parameters(recurse=False))

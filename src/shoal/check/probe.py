@@ -19,7 +19,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import compat, compat_sharding, compat_tracing, environment
+from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing, environment
 from shoal.base.digests import digest
 from shoal.base.optimizers import parameters_of
 from shoal.check.comparison import AS_LARGE, Kind, compare, norm, own_part
@@ -247,7 +247,9 @@ class Probe:
         models = [model for record in self._managed if (model := record.model()) is not None]
         managed = {id(parameter) for model in models for parameter in model.parameters()}
         step.unmanaged = [name for name, weight in weights.items() if id(weight) not in managed]
-        found = (compat.attached(compat.uncompiled_module(m), DistributedModel) for m in models)
+        found = (
+            compat_hooks.attached(compat.uncompiled_module(m), DistributedModel) for m in models
+        )
         distributed = [each for each in found if each is not None]
         self._log.vouched = [kind.__name__ for each in distributed for kind in each.row_wise]
         if divided := [each.report.work().divided_share for each in distributed]:

@@ -3,7 +3,7 @@
 import sys
 import threading
 
-from shoal.base import compat, environment
+from shoal.base import compat, compat_distributed, environment
 from shoal.base.errors import ShoalError
 
 # They join processes in ways of their own.
@@ -26,7 +26,11 @@ def on_strategy(replicas: int, device: str, transport: str) -> None:
 
 def require_joined(processes: int) -> None:
     """At the script's end, raise if it has trained, and nothing joined it to the others."""
-    if _has_strategy.is_set() or environment.may_train_alone() or compat.has_joined_processes():
+    if (
+        _has_strategy.is_set()
+        or environment.may_train_alone()
+        or compat_distributed.has_joined_processes()
+    ):
         return
     if sys.modules.keys().isdisjoint(_OTHER_LIBRARIES) and compat.has_run_backward():
         raise ShoalError(

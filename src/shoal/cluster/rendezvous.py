@@ -12,7 +12,7 @@ from functools import cache
 
 import torch.distributed as dist
 
-from shoal.base import compat
+from shoal.base import compat_distributed
 from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
 from shoal.cluster.addresses import LOOPBACK, is_loopback, listen, wildcard_for
 from shoal.cluster.deadline import Deadline
@@ -60,7 +60,9 @@ _serve_once = cache(serve_store)
 
 def job_store(job: Job, timeout: float) -> dist.PrefixStore:
     """One strategy's connection to the job's store, with a key prefix that no other uses."""
-    root = compat.default_store() if job.host is None else _reach(job, job.host, timeout)
+    root = (
+        compat_distributed.default_store() if job.host is None else _reach(job, job.host, timeout)
+    )
     prefix = f"shoal/{job.run_id}/{next(_instances)}"
     doing = _START + _loopback_hint(job)
     session = agree_on_session(dist.PrefixStore(prefix, root), job.rank, job.size, timeout, doing)

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.base import compat, environment
+from shoal.base import compat_distributed, environment
 from shoal.base.buckets import bucketed
 from shoal.base.digests import bytes_of, memory_of
 from shoal.base.errors import ReplicaLostError, ShoalError
@@ -74,7 +74,7 @@ class DistributedGroup(Group):
             # groups that shared one would deadlock if members formed them in different orders.
             client = store.clone() if is_late else store  # type: ignore[attr-defined]
             group = dist.ProcessGroup(its_store := dist.PrefixStore(name, client), *place)
-            compat.attach_backends([group], its_store, gloo_host, timeout, on_gpu)
+            compat_distributed.attach_backends([group], its_store, gloo_host, timeout, on_gpu)
             return group
 
         place = self.rank, self.size

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import require_optimizers
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import compat
-from shoal.base.compat import Handle
+from shoal.base import compat, compat_hooks
+from shoal.base.compat_hooks import Handle
 from shoal.base.errors import StallError
 from shoal.base.optimizers import parameters_of
 from shoal.base.timeline import timed
@@ -117,7 +117,9 @@ class _RemoteOptimizer:
         if optimizer.state:
             self._send_state(optimizer)
         return [
-            compat.unscale_before_step(optimizer),  # The servers know nothing of a `GradScaler`.
+            compat_hooks.unscale_before_step(
+                optimizer
+            ),  # The servers know nothing of a `GradScaler`.
             optimizer.register_step_pre_hook(self._step),
             optimizer.register_state_dict_pre_hook(self._fetch_state),
             optimizer.register_load_state_dict_post_hook(self._send_state),

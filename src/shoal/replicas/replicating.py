@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.optimizers import copy_hyperparameters, parameters_of
 from shoal.replicas.context import WorkerContext
 from shoal.replicas.copies import Copies, ModuleCopies, OptimizerCopies, Proxy, tensors_of
@@ -26,7 +26,7 @@ class Replicator:
     def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
         self._copies: list[weakref.ref[Copies]] = []
-        self._handles: list[compat.Handle] = []  # Of hooks on the user's own models.
+        self._handles: list[compat_hooks.Handle] = []  # Of hooks on the user's own models.
 
     @property
     def live(self) -> list[Copies]:
@@ -92,7 +92,7 @@ def _copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
             memo[id(buffer)] = lazy(device=buffer.device, dtype=buffer.dtype)
     twin = copy.deepcopy(model, memo)
     for source, target in zip(model.parameters(), twin.parameters(), strict=True):
-        compat.copy_gradient_hooks(source, target)
+        compat_hooks.copy_gradient_hooks(source, target)
     return twin
 
 
@@ -117,7 +117,9 @@ class CentralReplicator(Replicator):
             copies.append(_copy_model(model, memo))
         for module in model.modules():
             if next(module.parameters(recurse=False), None) is not None:
-                self._handles += compat.hook_forward(module, self._refuse_in_run, lambda *_: None)
+                self._handles += compat_hooks.hook_forward(
+                    module, self._refuse_in_run, lambda *_: None
+                )
         forwarders = [
             [_ForwardingOptimizer(self._worker, o, memo) for o in optimizers] for memo in memos
         ]
@@ -191,7 +193,7 @@ class _ForwardingOptimizer(Optimizer):
         _take_gradients(everyone[0], central)
         copy_hyperparameters(self, self._central)
         self._central.step()
-        compat.mark_stepped(self._central)
+        compat_hooks.mark_stepped(self._central)
         for parameter, *caches in zip(central, *everyone, strict=True):
             for cache in caches:
                 if cache.device != parameter.device:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, final
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat, compat_sharding, compat_tracing
+from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing
 from shoal.base.allocator import release_freed_memory
 from shoal.base.errors import ShoalError
 from shoal.sharding.blocks import Layout
@@ -68,9 +68,11 @@ class ShardedModel:
         self.root, self._units = units[model], list(units.values())
         for module, needed in layout.needs.items():
             if needed and compat.uncompiled_module(module) is module:
-                forward = self.wrap(compat.own_forward(module), [units[each] for each in needed])
-                compat.replace_forward(module, forward)
-        compat.attach(model, self)
+                forward = self.wrap(
+                    compat_hooks.own_forward(module), [units[each] for each in needed]
+                )
+                compat_hooks.replace_forward(module, forward)
+        compat_hooks.attach(model, self)
 
     def wrap(self, fn: Callable[..., Any], units: Sequence["Unit"]) -> Callable[..., Any]:
         """`fn`, with `units` gathered while it runs."""
@@ -139,7 +141,7 @@ def _on_gradient(model: weakref.ref[ShardedModel], grads: tuple[Any]) -> Any:
 
 def gathered(model: nn.Module, fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, to be run as the model's `forward` is: with the weights outside its blocks gathered."""
-    sharded = compat.attached(compat.uncompiled_module(model), ShardedModel)
+    sharded = compat_hooks.attached(compat.uncompiled_module(model), ShardedModel)
     return fn if sharded is None else functools.wraps(fn)(sharded.wrap(fn, [sharded.root]))
 
 

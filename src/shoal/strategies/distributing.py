@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.arguments import module_classes, require_whole_number
 from shoal.base.compat_sharding import is_sharded
 from shoal.data.dataset import DistributedDataset
@@ -153,7 +153,7 @@ def _may_hold_batches(thing: Any) -> bool:
 
 def explain(model: Any, num_replicas: int) -> str:
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    found = (compat.attached(module, DistributedModel) for module in modules)
+    found = (compat_hooks.attached(module, DistributedModel) for module in modules)
     if reports := [each.report.explain() for each in found if each is not None]:
         return "\n\n".join(reports)
     records = [record for record in map(PreparedModel.of, modules) if record is not None]

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import keep_gradients_local
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.allocator import keep_freed_memory
 from shoal.base.compat_sharding import require_whole_model
 from shoal.base.digests import digest
@@ -59,7 +59,7 @@ def check_arguments(
     if replica.num_replicas > 1:
         require_whole_model(model)
     for optimizer in optimizers:
-        if not compat.takes_step_hooks(optimizer):
+        if not compat_hooks.takes_step_hooks(optimizer):
             raise TypeError(
                 f"`prepare` takes one model and then its torch optimizers, not a "
                 f"{type(optimizer).__name__}. Prepare each model in a call of its own, give "
@@ -183,7 +183,7 @@ def _finish_at_first_call(
 
     def unhook() -> None:
         record.finish = None
-        compat.remove_all(handles)
+        compat_hooks.remove_all(handles)
 
     def on_loaded() -> None:
         unhook()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shoal.base import compat, compat_batch_norm, compat_dispatch, compat_tracing
+from shoal.base import compat, compat_batch_norm, compat_dispatch, compat_hooks, compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import Call, named
 from shoal.training import batch_norm_cpu, batch_norm_cuda, batch_norm_plain
@@ -22,13 +22,18 @@ from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
 
 
-def use_global_statistics(model: nn.Module, replica: Replica, summed: bool) -> list[compat.Handle]:
+def use_global_statistics(
+    model: nn.Module, replica: Replica, summed: bool
+) -> list[compat_hooks.Handle]:
     """For the per-replica loop. Layers that have them already, as shared ones may, are skipped."""
     handles = []
     for name, module in model.named_modules():
-        if isinstance(module, compat.BatchNorm) and compat.attached(module, _Layer) is None:
+        if isinstance(module, compat.BatchNorm) and compat_hooks.attached(module, _Layer) is None:
             layer = _Layer(module, f"BatchNorm `{name}`", replica, summed, PreparedModel.of(model))
-            handles += [compat.attach(module, layer), compat.replace_forward(module, layer.forward)]
+            handles += [
+                compat_hooks.attach(module, layer),
+                compat_hooks.replace_forward(module, layer.forward),
+            ]
     return handles
 
 
@@ -37,7 +42,7 @@ class _Layer:
         self, module: compat.BatchNorm, name: str, replica: Replica, summed: bool, record: object
     ) -> None:
         self._module = module
-        self._own_forward = compat.own_forward(module)
+        self._own_forward = compat_hooks.own_forward(module)
         self._progress = replica.progress
         statistics = GlobalStatistics(name, replica, replica.loss_weights, summed)
         self._forward_together = diverted(module, statistics.normalise)
@@ -53,7 +58,7 @@ class _Layer:
 
 def diverted(module: compat.BatchNorm, batch_norm: Callable[..., Tensor]) -> Callable[..., Any]:
     """The module's present `forward`, with `batch_norm` in place of torch's, and never compiled."""
-    own_forward, is_replaced = compat.own_forward(module), "forward" in vars(module)
+    own_forward, is_replaced = compat_hooks.own_forward(module), "forward" in vars(module)
 
     @compat.eager
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.digests import digest
 from shoal.data import randomness
 from shoal.groups.calls import describe
@@ -77,7 +77,7 @@ def _buffers(table: GradientTable) -> Iterator[tuple[str, Tensor]]:
     model = table.model()
     for prefix, module in model.named_modules() if model is not None else ():
         if not (table.has_local_statistics and isinstance(module, compat.BatchNorm)):
-            for name, buffer in compat.persistent_buffers(module):
+            for name, buffer in compat_hooks.persistent_buffers(module):
                 yield f"{prefix}.{name}".lstrip("."), buffer
 
 

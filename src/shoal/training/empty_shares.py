@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat
+from shoal.base import compat_hooks
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.groups.calls import named
@@ -48,18 +48,18 @@ def without_the_row(tensor: Tensor, input_shape: tuple[int, ...]) -> Tensor:
     return tensor
 
 
-def guard(reference: weakref.ref[nn.Module], replica: Replica) -> compat.Handle:
+def guard(reference: weakref.ref[nn.Module], replica: Replica) -> compat_hooks.Handle:
     """Do what no hook can: name the cause when `forward` fails, and give `generate` a stand-in.
 
     This ties the module into a reference cycle, so it waits until a share is empty.
     """
     if (module := reference()) is None:
-        return compat.Undo(lambda: None)
+        return compat_hooks.Undo(lambda: None)
     others = {}
     if callable(generate := getattr(module, "generate", None)):
         others["generate"] = partial(_generate, generate)
-    forward = partial(_forward, compat.own_forward(module), replica)
-    return compat.replace_forward(module, forward, **others)
+    forward = partial(_forward, compat_hooks.own_forward(module), replica)
+    return compat_hooks.replace_forward(module, forward, **others)
 
 
 def _forward(forward: Callable[..., Any], replica: Replica, /, *args: Any, **kwargs: Any) -> Any:

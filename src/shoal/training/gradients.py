@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.compat_sharding import is_sharded
 from shoal.base.errors import ShoalError
 from shoal.data.shares import Shares
@@ -69,7 +69,7 @@ class GradientTable:
         self.ceded: dict[int, GradientTable] = {}
         self._nodes: list[Node] = []  # The accumulators. Their hooks last only as long as they do.
         self._forms: list[object] = []  # The shape and dtype that each accumulator was made for.
-        self._hooks: list[Sequence[compat.Handle]] = []
+        self._hooks: list[Sequence[compat_hooks.Handle]] = []
         # The gradient when we last looked, and its state then, which holds unless it has changed.
         self._seen: list[Callable[[], Tensor | None]] = []
         self._versions: list[int] = []
@@ -94,7 +94,7 @@ class GradientTable:
         parameter = self.parameters[row]
         is_changed = self._forms[row] != (parameter.shape, parameter.dtype)
         if is_changed or accumulator(parameter) is not self._nodes[row]:
-            compat.remove_all(self._hooks[row])
+            compat_hooks.remove_all(self._hooks[row])
             del self._nodes[row]  # Torch makes a new one only once the old is gone.
             self._nodes.insert(row, accumulator(parameter))
             self._hooks[row] = hook(self, row, self._nodes[row])
@@ -111,12 +111,12 @@ class GradientTable:
                 heir.pending[theirs], self.pending[row] = True, False
                 heir._known[theirs], heir._seen[theirs] = self._known[row], self._seen[row]
                 heir._versions[theirs] = self._versions[row]
-            compat.remove_all(self._hooks[row])
+            compat_hooks.remove_all(self._hooks[row])
         self.ceded[row] = heir
 
     def unhook(self) -> None:
         for hooks in self._hooks:
-            compat.remove_all(hooks)
+            compat_hooks.remove_all(hooks)
 
     def require_hooked(self, rows: Sequence[int]) -> None:
         for row in rows:
@@ -262,7 +262,7 @@ class GradientTable:
                 )
 
 
-HookInstaller = Callable[[GradientTable, int, Node], Sequence[compat.Handle]]
+HookInstaller = Callable[[GradientTable, int, Node], Sequence[compat_hooks.Handle]]
 
 
 def _sparse(state: int, grad: Tensor) -> int:

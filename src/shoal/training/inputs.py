@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.base import compat, compat_tracing
+from shoal.base import compat, compat_hooks, compat_tracing
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.data.shares import Shares, tags_of
 from shoal.training import comparing, stock_trainer
@@ -19,7 +19,9 @@ from shoal.training.replica import Replica
 from shoal.training.time_axis import watch_time_first_layers
 
 
-def watch_inputs(model: nn.Module, record: PreparedModel, replica: Replica) -> list[compat.Handle]:
+def watch_inputs(
+    model: nn.Module, record: PreparedModel, replica: Replica
+) -> list[compat_hooks.Handle]:
     if type(model).forward is nn.Module.forward:  # A container: its children are what gets called.
         return [h for child in model.children() for h in watch_inputs(child, record, replica)]
     for module in model.modules():
@@ -29,7 +31,7 @@ def watch_inputs(model: nn.Module, record: PreparedModel, replica: Replica) -> l
         record.expect_empty_shares()
     replica.dropped_gradients.begin_step()
     watcher = _Watcher(model, record, replica)
-    return [*compat.hook_forward(model, watcher.before, watcher.after)]
+    return [*compat_hooks.hook_forward(model, watcher.before, watcher.after)]
 
 
 class _Watcher:
@@ -44,7 +46,7 @@ class _Watcher:
         self._replica = replica
         self._weights = replica.loss_weights
         self._batches: list[Shares] = []
-        self._time_hooks: list[compat.Handle] | None = None  # For the first batch only.
+        self._time_hooks: list[compat_hooks.Handle] | None = None  # For the first batch only.
         self._empty_shape: tuple[int, ...] | None = None
         self._calls = 0
         self._looks_for_trainer = replica.num_replicas > 1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.compat_sharding import was_replaced
 from shoal.base.errors import ShoalError, warn
 from shoal.base.optimizers import parameters_of
@@ -22,7 +22,7 @@ class OptimizerFinder:
         self._trackers = weakref.WeakSet["Tracker"]()
         self._unrelated = weakref.WeakSet[Optimizer]()  # To the models that are tracked so far.
         self._quiet = weakref.WeakSet[Optimizer]()
-        self._hook: compat.Handle | None = None
+        self._hook: compat_hooks.Handle | None = None
         self._lock = threading.RLock()  # Replicas may be threads.
 
     def add(self, tracker: "Tracker") -> None:
@@ -44,7 +44,7 @@ class OptimizerFinder:
 
     @compat.eager
     def _before_any_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if compat.attached(optimizer, TrackedOptimizer) or optimizer in self._unrelated:
+        if compat_hooks.attached(optimizer, TrackedOptimizer) or optimizer in self._unrelated:
             return
         if any(map(was_replaced, parameters_of(optimizer))):
             raise ShoalError(

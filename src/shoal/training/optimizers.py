@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.compat_sharding import is_shard
 from shoal.base.optimizers import parameters_of
 from shoal.groups.group import Group
@@ -61,7 +61,7 @@ class TrackedOptimizer:
 
     def remove(self) -> None:
         """Make the optimizer a plain one again."""
-        compat.remove_all(self.hooks)
+        compat_hooks.remove_all(self.hooks)
         if (optimizer := self._optimizer()) is not None:
             self.update.release(optimizer)
 
@@ -94,7 +94,7 @@ class TrackedOptimizer:
 
     def stop_update_if_hooked_later(self) -> None:
         """A pre-hook that runs after ours may change what the step does, so it must see it all."""
-        if not compat.is_last_before_step(self.optimizer, self.hooks[0]):
+        if not compat_hooks.is_last_before_step(self.optimizer, self.hooks[0]):
             self.update.stop(self.optimizer)
 
     def wrap_closure(

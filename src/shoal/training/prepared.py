@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from shoal.base import compat
+from shoal.base import compat_hooks
 from shoal.training.gradients import GradientTable
 
 
@@ -28,25 +28,27 @@ class PreparedModel:
         self._is_given_optimizer = has_optimizer
         self.finish: Callable[[], None] | None = None  # Set while a lazy model awaits its weights.
         self.on_change: list[Callable[[], None]] = []  # Called when its layers have changed.
-        self.guards: list[Callable[[], compat.Handle]] = []  # To install at the first empty share.
-        self._handles: list[Any] = [compat.attach(model, self)]
+        self.guards: list[
+            Callable[[], compat_hooks.Handle]
+        ] = []  # To install at the first empty share.
+        self._handles: list[Any] = [compat_hooks.attach(model, self)]
 
     @staticmethod
     def of(model: nn.Module) -> "PreparedModel | None":
-        return compat.attached(model, PreparedModel)
+        return compat_hooks.attached(model, PreparedModel)
 
     @property
     def gradients(self) -> GradientTable | None:
         """Its table, if the synchronous step averages its gradients."""
         model = self.model()
-        return None if model is None else compat.attached(model, GradientTable)
+        return None if model is None else compat_hooks.attached(model, GradientTable)
 
     @property
     def has_optimizer(self) -> bool:
         table = self.gradients
         return self._is_given_optimizer or (table is not None and table.has_optimizer)
 
-    def own(self, handles: Iterable[compat.Handle]) -> None:
+    def own(self, handles: Iterable[compat_hooks.Handle]) -> None:
         self._handles += handles
 
     def expect_empty_shares(self) -> None:
@@ -59,7 +61,7 @@ class PreparedModel:
         self.on_change.clear()
         self.guards.clear()
         # An algorithm of the user's may return objects that only have state.
-        compat.remove_all(handle for handle in reversed(handles) if hasattr(handle, "remove"))
+        compat_hooks.remove_all(handle for handle in reversed(handles) if hasattr(handle, "remove"))
 
     def states(self) -> list[Any]:
         return [handle.state_dict() for handle in self._having("state_dict")]

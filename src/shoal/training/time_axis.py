@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.training.replica import Replica
 
 _CUT_ALONG_TIME = (
@@ -22,18 +22,18 @@ _CUT_ALONG_TIME = (
 
 def watch_time_first_layers(
     model: nn.Module, share: Tensor, rows: float, replica: Replica
-) -> list[compat.Handle]:
+) -> list[compat_hooks.Handle]:
     """Hooks for one call of `model` on `share`, which has `rows` of a batch."""
     is_cut = replica.num_replicas > 1 and share.ndim > 1 and share.shape[0] == rows
     if not is_cut or share.shape[1] == rows:
         return []
-    hooks: list[compat.Handle] = []
+    hooks: list[compat_hooks.Handle] = []
 
     @compat.eager
     def check(name: str, layer: nn.Module, args: Any) -> None:
         x = args[0] if args else None
         if isinstance(x, Tensor) and x.ndim == 3 and x.shape[:2] == share.shape[:2]:
-            compat.remove_all(hooks)
+            compat_hooks.remove_all(hooks)
             replica.warn(_CUT_ALONG_TIME.format(name))
 
     for name, layer in model.named_modules():

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.compat_sharding import is_shard
 from shoal.base.errors import MismatchError
 from shoal.base.optimizers import parameters_of
@@ -54,7 +54,7 @@ class Tracker:
             if needs_a_row(parameter):
                 self._add(table, name, parameter)
         self._tables[table.number] = table
-        compat.attach(model, table)
+        compat_hooks.attach(model, table)
         for tracked in self._tracked():
             if any(old.ceded for old, _ in tracked.selections):
                 known = [p for selection in tracked.selections for p in selection.parameters]
@@ -111,7 +111,7 @@ class Tracker:
         table.unhook()
         self._tables.pop(table.number, None)
         if (model := table.model()) is not None:
-            compat.detach(model, table)
+            compat_hooks.detach(model, table)
         for tracked in self._tracked():
             if any(table is its_table for its_table, _ in tracked.selections):
                 tracked.remove()
@@ -129,9 +129,9 @@ class Tracker:
                 other.cede(other.row_of[id(parameter)], table)
         return row
 
-    def _hook(self, table: GradientTable, row: int, node: Node) -> list[compat.Handle]:
+    def _hook(self, table: GradientTable, row: int, node: Node) -> list[compat_hooks.Handle]:
         # The collector cannot see through a node, so a hook that held the table would never die.
-        hooks: list[compat.Handle] = [
+        hooks: list[compat_hooks.Handle] = [
             node.register_prehook(partial(_on_gradient, self._step, weakref.ref(table), row))
         ]
         if self._step.reducer.starts_early:
@@ -155,14 +155,14 @@ class Tracker:
         )
 
     def track_optimizer(self, optimizer: Optimizer) -> None:
-        if compat.attached(optimizer, TrackedOptimizer) is not None:
+        if compat_hooks.attached(optimizer, TrackedOptimizer) is not None:
             return
         tracked = TrackedOptimizer(optimizer, self._group, stream_for(optimizer, self._replica))
         before = partial(self._step.before_step, tracked)
         after = partial(self._step.after_step, tracked)
         tracked.hooks = [
-            *compat.hook_step(optimizer, before, after),
-            compat.attach(optimizer, tracked),
+            *compat_hooks.hook_step(optimizer, before, after),
+            compat_hooks.attach(optimizer, tracked),
         ]
         self._optimizers = [*map(weakref.ref, self._tracked()), weakref.ref(tracked)]
         self.follow_parameters(tracked)

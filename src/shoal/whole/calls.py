@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, final
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat, compat_tracing
+from shoal.base import compat, compat_hooks, compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.data.splitting import share_sizes
@@ -76,7 +76,7 @@ class DividedModule:
                 return type(module).forward(module, *args, **kwargs)
             return own_forward(*args, **kwargs)
 
-        self.handle = compat.replace_forward(module, compat_tracing.skip_frame(forward))
+        self.handle = compat_hooks.replace_forward(module, compat_tracing.skip_frame(forward))
 
     def forget(self) -> None:
         """Drop all plans, so that every replica makes them again."""

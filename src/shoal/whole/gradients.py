@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shoal.base import compat, compat_dispatch, compat_tracing
+from shoal.base import compat, compat_dispatch, compat_hooks, compat_tracing
 from shoal.training.samples import DIFFERENT_LOSSES
 from shoal.whole import boundary
 from shoal.whole.context import Context
@@ -26,14 +26,14 @@ class EarlyMeans:
         self._context = context
         self._samples = context.replica.step.samples
         self._parameters = parameters  # The table's own list, which grows.
-        self._hooks: dict[int, compat.Handle] = {}
+        self._hooks: dict[int, compat_hooks.Handle] = {}
         self._is_needed_for_all = False
         self._backward_id = -1
         # The latest backwards that return gradients. Torch tells that to nodes, but not to hooks.
         self._returning = deque[int](maxlen=8)
 
     def remove(self) -> None:
-        compat.remove_all(self._hooks.values())
+        compat_hooks.remove_all(self._hooks.values())
         self._hooks.clear()
 
     def follow(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat
+from shoal.base import compat, compat_hooks
 from shoal.base.compat_sharding import require_whole_model
 from shoal.groups.background import Handle
 from shoal.groups.calls import named
@@ -67,7 +67,10 @@ class DistributedModel:
         self._batch_dim = batch_dim
         self._global_batch_norm = global_batch_norm
         self._modules: list[DividedModule] = []
-        self._handles: list[compat.Handle] = [compat.attach(model, self), self.gradients]
+        self._handles: list[compat_hooks.Handle] = [
+            compat_hooks.attach(model, self),
+            self.gradients,
+        ]
         self._forms: set[Hashable] = set()  # That roots have had.
         self._calls = 0
         self._unheard = deque[Handle]()
@@ -77,7 +80,7 @@ class DistributedModel:
         self._watch = ModelWatch(model)
 
     def remove(self) -> None:
-        compat.remove_all(reversed(self._handles))
+        compat_hooks.remove_all(reversed(self._handles))
         self.context.models.discard(self)
 
     def follow(self) -> None:
@@ -98,16 +101,16 @@ class DistributedModel:
             if isinstance(module, tuple(PART_OF_THE_SCRIPT)) or module in inside:
                 continue
             is_compiled = compat.uncompiled_module(module) is not module
-            if not is_compiled and compat.attached(module, DividedModule) is None:
+            if not is_compiled and compat_hooks.attached(module, DividedModule) is None:
                 divided = DividedModule(compat.plain_key(name), module, self)
                 self._modules.append(divided)
-                self._handles += [divided.handle, compat.attach(module, divided)]
+                self._handles += [divided.handle, compat_hooks.attach(module, divided)]
 
     # ---- What its modules ask and tell it ----
 
     def forward_of(self, name: str, module: nn.Module) -> Callable[..., Any]:
         """A module's own forward. BatchNorm's must know that it may have only some of the rows."""
-        forward = compat.own_forward(module)
+        forward = compat_hooks.own_forward(module)
         if not isinstance(module, compat.BatchNorm):
             return forward
         context = self.context
@@ -204,4 +207,7 @@ class DistributedModel:
 
 
 def _is_our_batch_norm(layer: Any) -> bool:
-    return isinstance(layer, compat.BatchNorm) and compat.attached(layer, DividedModule) is not None
+    return (
+        isinstance(layer, compat.BatchNorm)
+        and compat_hooks.attached(layer, DividedModule) is not None
+    )

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shoal.base import compat
+from shoal.base import compat_distributed
 from tests.support import cuda
 from tests.support.harness import unless_failed
 
@@ -127,7 +127,9 @@ def test_nccl():
 
         def connect(name):
             group, keys = dist.ProcessGroup(store, rank, 2), dist.PrefixStore(name, store)
-            compat.attach_backends([group], keys, "127.0.0.1", dist.default_pg_timeout, True)
+            compat_distributed.attach_backends(
+                [group], keys, "127.0.0.1", dist.default_pg_timeout, True
+            )
             return group
 
         with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.base import compat
+from shoal.base import compat_hooks
 from shoal.base.devices import has_generator
 from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
 from shoal.checkpoint.files import Record
@@ -216,7 +216,7 @@ class ObjectEntry(Entry):
         Record.of({name: self.states()[0]})  # Fail now, rather than at the first save.
 
     def about(self) -> About:
-        return {"class": compat.scheduler_classes(self._holders[0])}
+        return {"class": compat_hooks.scheduler_classes(self._holders[0])}
 
     def states(self) -> list[Any]:
         states = [holder.state_dict() for holder in self._holders]
