@@ -38,7 +38,6 @@ DIFFERENT_LOSSES = (
 
 _MOST_SAMPLES = 4096  # Between two exchanges.
 _HEADER = struct.Struct("<QI")  # The number of a replica's first set, and how many it has ready.
-_NONE_READY = _HEADER.pack(0, 0)
 _DIGEST_BYTES = 8
 _NO_DIGEST = bytes(_DIGEST_BYTES)
 _digest = xxhash.xxh3_64_digest
@@ -143,26 +142,23 @@ class _LateSamples(Samples):
 
     def exchange(self, call: Call, payload: bytes) -> list[bytes]:
         group, sealed = self._group, self._sealed
-        ready, digests, mine = {}, b"", _NONE_READY + payload
+        ready, digests = {}, b""
         # Checks that were posted earlier may yet compare some of these, and remove them.
-        for number, samples, copy in sealed.copy() if sealed else ():
+        for number, samples, copy in sealed.copy():
             if copy is not None and not copy.is_ready():
                 break
             ready[number] = samples if copy is None else _filled(samples, copy.tensor)
             digests += _digest(b"".join(map(_values, ready[number])))
-        if ready:
-            mine = _HEADER.pack(min(ready), len(ready)) + digests + payload
-        everyone = group.all_gather_bytes(call, mine)
-        is_same = everyone.count(mine) == group.size
-        offers = [] if is_same else [*map(_read_offer, everyone)]
+        mine = _HEADER.pack(min(ready, default=0), len(ready)) + digests + payload
+        offers = [*map(_read_offer, group.all_gather_bytes(call, mine))]
         while sealed and (number := sealed[0][0]) in ready:
-            found = {theirs.get(number) for theirs, _ in offers} if offers else set()
+            found = {theirs.get(number) for theirs, _ in offers}
             if None in found:
                 break
             sealed.popleft()
             if len(found) > 1:
                 _require_close(group, ready[number])
-        return [payload] * group.size if is_same else [theirs for _, theirs in offers]
+        return [theirs for _, theirs in offers]
 
     def catch_up(self) -> None:
         if self._sets:
