@@ -14,6 +14,8 @@ from torch.autograd.graph import Node
 from torch.nn.modules import module as modules
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from shoal.base.compat import in_autograd_grad
+
 __all__ = ["TorchDispatchMode"]
 
 _frames: Any = torch._C._dynamo.eval_frame
@@ -143,11 +145,10 @@ def is_gradient_watched(tensor: Tensor) -> bool:
         return False
     hooks = [getattr(hook, "func", hook) for hook in (tensor._backward_hooks or {}).values()]
     is_hooked = any(not getattr(hook, "__module__", "").startswith("shoal.") for hook in hooks)
-    is_asked = not torch.autograd._is_checkpoint_valid()
     return (
         tensor.retains_grad
         or is_hooked
-        or (is_asked and torch._C._will_engine_execute_node(tensor.grad_fn))
+        or (in_autograd_grad() and torch._C._will_engine_execute_node(tensor.grad_fn))
     )
 
 

@@ -19,14 +19,14 @@ _ENTRY_POINTS = ("__getitem__", "__iter__", "__call__", "forward")
 _NOT_ENTERED = (str, bytes, int, float, type(None), type, types.ModuleType)
 
 
-def streams_of(holder: Any, with_global: bool = True) -> Streams:
+def streams_of(holder: Any) -> Streams:
     """The generators that `holder` can reach, and torch's, NumPy's and Python's global ones."""
     found = {
         path: GENERATORS[type(part)](part)
         for path, part in named_parts(holder)
         if type(part) in GENERATORS and part is not torch.default_generator
     }
-    return Streams((GLOBAL if with_global else {}) | found)
+    return Streams(GLOBAL | found)
 
 
 def named_parts(root: Any) -> Iterator[tuple[str, Any]]:

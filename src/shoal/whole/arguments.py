@@ -57,6 +57,12 @@ def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable,
     return flatten((args, kwargs), leaves), leaves
 
 
+def leaves_of(node: Any) -> list[Any]:
+    leaves: list[Any] = []
+    flatten(node, leaves)
+    return leaves
+
+
 def map_once(fn: Callable[[Any, Any], Any], leaves: Sequence[Any], how: Sequence[Any]) -> list[Any]:
     """`map`, by which what is passed twice stays one object, as `query is key` asks."""
     if len(leaves) == 1:

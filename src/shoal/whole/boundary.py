@@ -88,8 +88,7 @@ def _join(local: Tensor, layout: Layout, gathers: bool) -> Tensor:
     axis, sizes, communicator, order = layout
     if not gathers:
         return SplitTensor(local.detach(), axis, sizes, communicator, order)
-    whole = communicator.join_output(local, axis, sizes)
-    return _ordered(whole, order) if order else whole
+    return _ordered(communicator.join_output(local, axis, sizes), order)
 
 
 def _ordered(whole: Tensor, order: Order) -> Tensor:

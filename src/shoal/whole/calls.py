@@ -12,7 +12,7 @@ from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.data.splitting import share_sizes
 from shoal.whole import boundary
-from shoal.whole.arguments import describe_leaf, flatten, flatten_call
+from shoal.whole.arguments import describe_leaf, flatten_call, leaves_of
 from shoal.whole.boundary import SMALL
 from shoal.whole.form import Form
 from shoal.whole.graphs import ancestors_among
@@ -291,8 +291,7 @@ def _requires_grad(leaf: Any) -> bool:
 
 
 def _with_small_ones_gathered(result: Any) -> Any:
-    leaves: list[Any] = []
-    flatten(result, leaves)
+    leaves = leaves_of(result)
     small = {id(each) for each in leaves if type(each) is SplitTensor and each.numel() <= SMALL}
     if not small:
         return result

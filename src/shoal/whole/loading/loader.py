@@ -108,13 +108,13 @@ class DistributedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         if self._context.scope == "alone":
-            return _read_alone(self._plain, self._streams(with_global=False))
+            return _read_alone(self._plain, self._streams().without_global())
         return _Pass(self)
 
     def state_dict(self) -> dict[str, Any]:
         """How far iteration has got. The global random state is not in it."""
         order = self._order and self._order.state_dict()
-        generators = self._generators if self._order else self._streams(with_global=False)
+        generators = self._generators if self._order else self._streams().without_global()
         return {
             "epoch": self._epoch,
             "passes": self._passes,
@@ -131,7 +131,7 @@ class DistributedLoader:
             )
         self._epoch, self._passes = state["epoch"], state["passes"]
         self._order, self._restored = None, state
-        self._streams(with_global=False).set_state(state["generators"])
+        self._streams().without_global().set_state(state["generators"])
 
     def sizes_behind_position(self) -> dict[str, int | None]:
         """What must be the same, if a place in an epoch is to mean the same."""
@@ -181,12 +181,10 @@ class DistributedLoader:
         is_stale |= self._changes.take()
         return any(all_gather_json(self._context.communicator.group, FETCHING, is_stale))
 
-    def _streams(self, with_global: bool = True) -> Streams:
+    def _streams(self) -> Streams:
         plain = self._plain
         is_loader = isinstance(plain, DataLoader)
-        return streams_of(
-            {n: getattr(plain, n) for n in _PARTS} if is_loader else plain, with_global
-        )
+        return streams_of({n: getattr(plain, n) for n in _PARTS} if is_loader else plain)
 
     def _current_workers(self) -> Workers:
         if self._workers is None or not self._plain.persistent_workers:
@@ -207,7 +205,7 @@ class DistributedLoader:
             outlast_signals(plain)
         begin = partial(_begin_indices, plain, self._passes) if self._is_indexed else plain.__iter__
         self._order = order = Order(begin, self._streams(), saved)
-        self._generators = self._streams(with_global=False)
+        self._generators = self._streams().without_global()
         self._resumed_at = order.taken or None
         if not order.is_as_saved:
             warn_on_chief(_OTHER_ORDER, rank)

@@ -16,7 +16,7 @@ from shoal.state import contents
 from shoal.state.sandbox import Change, Sandbox, Variable
 from shoal.state.streams import Streams
 from shoal.state.tripwire import Tripped, Tripwire
-from shoal.whole.arguments import Inventory, flatten, is_object, map_once, unflatten
+from shoal.whole.arguments import Inventory, flatten, is_object, leaves_of, map_once, unflatten
 from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes
 from shoal.whole.trial import lengths, trust
@@ -143,7 +143,7 @@ class Subject:
         self.has_kernel |= bool(recorder.kernel_results)
         if recorder.kernel_results and not _are_unchanged(cut, self._leaves, self.axes, rows):
             raise refuse("changes its input in place")
-        if any(id(leaf) in stored.holders for leaf in _leaves_of(result)):
+        if any(id(leaf) in stored.holders for leaf in leaves_of(result)):
             raise refuse("returns an object that it is given")
         if not stored.is_complete:
             raise refuse("changes an object that it is given")
@@ -283,12 +283,6 @@ class Subject:
 def _unwatched() -> Iterator[None]:
     with compat_tracing.without_modes(), compat_tracing.without_function_modes():
         yield
-
-
-def _leaves_of(result: Any) -> list[Any]:
-    leaves: list[Any] = []
-    flatten(result, leaves)
-    return leaves
 
 
 def _without_graph(tensor: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from shoal.whole.trial.refusals import DoesNotFit, NotRowWise, refuse
 from shoal.whole.trial.runs import Run, Subject
 
 _CHEAP_ELEMENTS = 1 << 22  # Kernels in a forward that computes no more are tried at full size.
+_NO_ROWS = None, NO_TENSOR
 
 
 def require_no_inner_hooks(module: nn.Module) -> None:
@@ -33,9 +34,6 @@ def require_no_inner_hooks(module: nn.Module) -> None:
             raise refuse(f"has a hook on `{name}`")
         if any(compat_tracing.GLOBAL_MODULE_HOOKS):
             raise refuse("has children, and there is a hook on all modules")
-
-
-_NO_ROWS = None, NO_TENSOR
 
 
 def judge(subject: Subject, axis: int, rows: int) -> Plan:
