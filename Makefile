@@ -63,7 +63,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # pip would compile on one core. Some packages ship files that are for another Python.
-.venv/examples .venv/dev: pyproject.toml setup.py $(wildcard src/shoal/*/kernel/*) | $(BIN)/pip
+.venv/examples .venv/dev: pyproject.toml setup.py $(wildcard src/shoal/*/kernel/* src/shoal/*/*/kernel/*) | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[$(@F)]"
 	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@

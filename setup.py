@@ -11,7 +11,7 @@ FLAGS = ["-std=gnu11", "-O3", "-fno-trapping-math", "-fvisibility=hidden", "-Wal
 def extension(package: str, name: str, *flags: str) -> Extension:
     return Extension(
         f"shoal.{package}.{name}",
-        sources=sorted(glob(f"src/shoal/{package}/kernel/*.c")),
+        sources=sorted(glob(f"src/shoal/{package.replace('.', '/')}/kernel/*.c")),
         depends=sorted(glob("src/shoal/*/kernel/*.h")),
         extra_compile_args=[*FLAGS, *flags],
         py_limited_api=True,
@@ -24,6 +24,7 @@ kernels = [
     # The first two let sums and square roots be vectorised. The last shortens the build.
     extension("training", "_batch_norm", "-fopenmp-simd", "-fno-math-errno", "-g0"),
     extension("whole", "_twister", "-g0"),
+    extension("whole.files", "_lookout", "-g0"),
 ]
 
 setup(

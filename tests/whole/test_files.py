@@ -1,17 +1,21 @@
 """Files end up as one process would leave them."""
 
 import builtins
+import ctypes
 import json
 import logging.handlers
 import os
 import pickle
 import shutil
 import sqlite3
+import subprocess
+import tarfile
 import tempfile
 import threading
 import time
 import uuid
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
+from os import remove
 from pathlib import Path
 
 import numpy as np
@@ -281,17 +285,88 @@ def test_tensorboard_leaves_one_file_of_events(tmp_path):
         assert [each.step for each in scalars] == [0, 1, 2]
 
 
-@pytest.mark.parametrize("opener", ["SQLite", "a+"])
-def test_a_writer_that_cannot_be_silenced_is_an_error(opener, tmp_path):
+def through_other_code(strategy, folder):
+    from tokenizers import Tokenizer, models
+
+    _, step = start(strategy, folder)
+    seen = []
+    for epoch in range(3):
+        loss = step()
+        time.sleep(0.01 * (strategy.replica_id == epoch))
+        if not os.path.exists("out"):
+            seen.append(os.system("mkdir out"))
+        seen.append(subprocess.call(f"echo {loss} >> out/log; exit 3", shell=True))
+        tee = subprocess.run(["tee", "-a", "out/log"], input=b"\xc3\xa9\n", capture_output=True)
+        seen += [tee.stdout, subprocess.check_output(["cat", "out/log"], text=True)]
+        with pytest.raises(subprocess.CalledProcessError):
+            subprocess.run(["mkdir", "out"], check=True, stderr=subprocess.DEVNULL)
+        with pytest.raises(FileNotFoundError):
+            subprocess.run(["./absent"])
+        with tempfile.TemporaryFile() as own:
+            subprocess.run(["echo", loss], stdout=own)
+            seen.append(os.pread(own.fileno(), 99, 0))
+        torch.jit.save(torch.jit.trace(nn.Linear(2, 2), torch.ones(2)), "traced")
+        seen.append(torch.jit.load("traced").bias.tolist())
+        Tokenizer(models.WordLevel({loss: 0})).save("tokenizer.json")
+        seen.append(Tokenizer.from_file("tokenizer.json").get_vocab())
+        with tarfile.open("all.tar", "x") as archive:  # It has a name of its own for `open`.
+            archive.add("out")
+        remove("all.tar")
+        remove("traced")
+    return seen
+
+
+def test_programs_and_compiled_savers_act_once(tmp_path):
+    seen, files = plainly(through_other_code, tmp_path / "plain")
+    (folder := tmp_path / "job").mkdir()
+    assert run(3, through_other_code, folder) == [seen] * 3
+    assert contents(folder) == files
+
+
+def test_a_program_that_is_told_its_replica_runs_on_each(tmp_path):
     def job(strategy):
         start(strategy, tmp_path)
-        with closing(open("log", "a+") if opener == "a+" else sqlite3.connect("log")):
-            pass
+        os.system("echo > shell-$RANK")
+        subprocess.run("echo > $NAME", shell=True, env={"NAME": f"env-{strategy.replica_id}"})
+
+    run(2, job)
+    assert sorted(os.listdir(tmp_path)) == ["env-0", "env-1", "shell-0", "shell-1"]
+
+
+def in_a_library_loaded_late(name):
+    with tempfile.TemporaryDirectory() as own:
+        source = b'#include <stdio.h>\nvoid save(char *name) { fclose(fopen(name, "a")); }'
+        command = ["gcc", "-shared", "-fPIC", "-Wl,-z,now", "-xc", "-", "-o", f"{own}/late.so"]
+        subprocess.run(command, input=source, check=True)
+        ctypes.CDLL(f"{own}/late.so").save(name.encode())
+
+
+BEYOND_REACH = {
+    "C++": lambda name: torch._C.PyTorchFileWriter(name).write_end_of_file(),
+    "a late library": in_a_library_loaded_late,
+    "a program": lambda name: subprocess.Popen(f"echo x >>{name}", shell=True).wait(),
+    "SQLite": lambda name: sqlite3.connect(name).close(),
+    "a+": lambda name: open(name, "a+").close(),
+}
+
+
+@pytest.mark.parametrize("writer", BEYOND_REACH)
+def test_a_writer_beyond_reach_is_an_error_only_where_replicas_clash(writer, tmp_path):
+    def job(strategy):
+        _, step = start(strategy, tmp_path)
+        write = BEYOND_REACH[writer]
+        write(f"own-{strategy.replica_id}")
+        for _ in range(2 * strategy.is_chief):
+            write("guarded")
+        step()
+        write("shared")
 
     chiefs, other = attempt(2, job)
     assert chiefs is None
     assert isinstance(other, shoal.ShoalError)
+    assert "shared" in str(other)
     assert "is_chief" in str(other)
+    assert sorted(os.listdir(tmp_path)) == ["guarded", "own-0", "own-1", "shared"]
 
 
 def test_a_wait_for_a_file_has_a_deadline(tmp_path):

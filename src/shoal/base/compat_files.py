@@ -6,8 +6,13 @@ from typing import Any
 
 # These hand a path to compiled code, which Python's own `open` never sees.
 TORCH_WRITER = "torch.serialization._open_zipfile_writer"
-SAFETENSORS_WRITERS = "safetensors.torch.serialize_file safetensors.numpy.serialize_file"
+SAVERS = (
+    "safetensors.torch.serialize_file safetensors.numpy.serialize_file "
+    "torch._C.ScriptModule.save torch._C.ScriptFunction.save"
+)
 HDF5_OPENER = "h5py._hl.files.make_fid"
+
+LIBRARY_LOADERS = "_imp.create_dynamic ctypes._dlopen"
 
 
 def rebind_log_files(opener: Callable[..., Any]) -> None:

@@ -1,8 +1,9 @@
 """Files as one process would leave them, though every replica runs the script.
 
 A change that replicas all ask for is made once on each disk, by the first replica there: its
-*writer*. Nobody reads a path before the writer has come to the same read. `hooks.py` catches the
-calls, `rules.py` decides, `journal.py` carries the news, and `names.py` says which calls are alike.
+*writer*. Nobody reads a path before the writer has come to the same read. `hooks.py` and
+`programs.py` catch the calls, `rules.py` decides, `journal.py` carries the news, and `names.py`
+says which calls are alike. `kernel/` notices what compiled code writes.
 """
 
 from contextlib import ExitStack

@@ -3,18 +3,29 @@
 import builtins
 import functools
 import os
-import pkgutil
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import threading
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
-from shoal.base.compat_files import HDF5_OPENER, SAFETENSORS_WRITERS, TORCH_WRITER, rebind_log_files
+from shoal.base.compat_files import (
+    HDF5_OPENER,
+    LIBRARY_LOADERS,
+    SAVERS,
+    TORCH_WRITER,
+    rebind_log_files,
+)
 from shoal.base.errors import ShoalError
+from shoal.whole.files import programs
 from shoal.whole.files.journal import Entry
+from shoal.whole.files.patching import Function, patch
 from shoal.whole.files.rules import Files, kind_of, sink
 
-Function = Callable[..., Any]
+try:
+    from shoal.whole.files import _lookout
+
+    HAS_LOOKOUT = True
+except ImportError:
+    HAS_LOOKOUT = False
 
 _REPLACES = os.O_TRUNC | os.O_APPEND | os.O_EXCL
 _os_open = os.open
@@ -76,8 +87,15 @@ def _torch_save(files: Files, real: Function, file: Any) -> Any:
     return files.change("save", file, real, lambda _: real(os.devnull))
 
 
-def _save_file(files: Files, real: Function, tensors: Any, file: Any, *args: Any, **kw: Any) -> Any:
-    return files.change("save", file, lambda path: real(tensors, path, *args, **kw), _nothing)
+def _save_file(files: Files, real: Function, *args: Any, **kw: Any) -> Any:
+    if len(args) < 2:
+        return real(*args, **kw)
+    thing, file, *rest = args
+    return files.change("save", file, lambda path: real(thing, path, *rest, **kw), _nothing)
+
+
+def _save_image(files: Files, real: Function, filename: Any, *args: Any, **kw: Any) -> Any:
+    return files.change("save", filename, lambda path: real(path, *args, **kw), lambda _: True)
 
 
 def _connect(files: Files, real: Function, database: Any, *args: Any, **kw: Any) -> Any:
@@ -95,6 +113,12 @@ def _hdf5(files: Files, real: Function, name: Any, mode: Any, *args: Any, **kw: 
     return files.change("hdf5", name, lambda path: real(path, mode, *args, **kw), refuse)
 
 
+def _load_library(files: Files, real: Function, *args: Any, **kw: Any) -> Any:
+    library = real(*args, **kw)
+    _lookout.cover_new_libraries()
+    return library
+
+
 def _nothing(theirs: Entry) -> None:
     return None
 
@@ -110,54 +134,27 @@ _HOOKS: dict[Function, str] = {
     _open: "builtins.open io.open",
     _descriptor: "os.open",
     _look: "os.stat os.lstat os.listdir os.scandir",
-    _load: "safetensors.safe_open safetensors.torch.safe_open safetensors.numpy.safe_open",
+    _load: "safetensors.safe_open safetensors.torch.safe_open safetensors.numpy.safe_open "
+    "cv2.imread",
     _change: "os.mkdir os.makedirs os.remove os.unlink os.rmdir os.removedirs os.truncate os.chmod "
     "os.utime shutil.rmtree",
     _rename: "os.rename os.replace",
     _link: "os.link os.symlink",
     _torch_save: TORCH_WRITER,
-    _save_file: SAFETENSORS_WRITERS,
+    _save_file: f"{SAVERS} tokenizers.Tokenizer.save pyarrow.parquet.write_table "
+    "pandas.io.parquet.to_parquet",
+    _save_image: "cv2.imwrite",
     _connect: "sqlite3.connect",
     _hdf5: HDF5_OPENER,
 }
 
 
-class _StandIn(functools.partial[Any]):
-    """Like a builtin, and unlike a function, it is no method when a class holds it."""
-
-    def __get__(self, instance: object, owner: object = None) -> "_StandIn":
-        return self
-
-    def __reduce__(self) -> Any:
-        real = self.args[1]
-        return pkgutil.resolve_name, (f"{real.__module__}:{real.__name__}",)
-
-
 def install(files: Files, undo: ExitStack) -> None:
     """Put the stand-ins in place, until `undo` is closed."""
-    stand_ins: dict[int, _StandIn] = {}
-
-    def replace(holder: Any, name: str, real: Function) -> None:
-        setattr(holder, name, stand_ins[id(real)])
-        undo.callback(setattr, holder, name, real)
-
-    for hook, targets in _HOOKS.items():
-        for module, _, name in (target.rpartition(".") for target in targets.split()):
-            if module.startswith("h5py") and "h5py" not in sys.modules:
-                continue  # Importing it is slow.
-            with suppress(ImportError, AttributeError):
-                real = getattr(holder := pkgutil.resolve_name(module), name)
-                stand_in = stand_ins.setdefault(id(real), _StandIn(hook, files, real))
-                attributes = () if isinstance(real, type) else ("__dict__",)
-                functools.update_wrapper(stand_in, real, updated=attributes)
-                replace(holder, name, real)
-                for able in os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks:
-                    if real in able:
-                        able.add(stand_in)
-                        undo.callback(able.discard, stand_in)
-    script = sys.modules["__main__"]
-    for name, value in [*vars(script).items()]:  # As after `from os import remove`.
-        if id(value) in stand_ins:
-            replace(script, name, value)
+    patch(_HOOKS | programs.HOOKS, files, undo)
     rebind_log_files(builtins.open)
     undo.callback(rebind_log_files, builtins.open.__wrapped__)  # type: ignore[attr-defined]
+    if HAS_LOOKOUT and threading.current_thread() is threading.main_thread():
+        patch({_load_library: LIBRARY_LOADERS}, files, undo)
+        _lookout.watch(functools.partial(files.note_unseen_write, writer="compiled code"))
+        undo.callback(_lookout.watch, None)

@@ -46,6 +46,7 @@ class Entry(NamedTuple):
     errno: int = 0
     source: str = ""  # Of a renaming.
     version: str = ""  # Of a read: the last change that the writer asked for.
+    outcome: Any = None  # Of a program.
 
 
 class _Place(NamedTuple):
@@ -219,7 +220,7 @@ class Journal:
     # ---- The listening thread ----
 
     def _listen(self) -> None:
-        unread = dict.fromkeys(self._peers, b"")
+        unread = {rank: bytearray() for rank in self._peers}
         with selectors.DefaultSelector() as selector:
             for rank, peer in self._peers.items():
                 selector.register(peer, selectors.EVENT_READ, rank)
@@ -228,7 +229,10 @@ class Journal:
                     rank, data = key.data, b""
                     with suppress(OSError):
                         data = self._peers[rank].recv(1 << 16)
-                    *lines, unread[rank] = (unread[rank] + data).split(b"\n")
+                    unread[rank] += data
+                    if data and b"\n" not in data:
+                        continue
+                    *lines, unread[rank] = unread[rank].split(b"\n")
                     with self._news:
                         for line in lines:
                             self._receive(rank, *json.loads(line))

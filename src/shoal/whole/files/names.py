@@ -34,6 +34,11 @@ def is_system(path: str) -> bool:
     return path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")
 
 
+def is_setting(path: str) -> bool:
+    """Libraries keep caches and settings in hidden folders of the user's home."""
+    return path.startswith(os.path.expanduser("~/."))
+
+
 class Caller(NamedTuple):
     site: int  # A digest of the lines that led here.
     is_rotating: bool = False  # Whether `logging` is rotating its files.

@@ -7,10 +7,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psutil
 
+from shoal.base.digests import digest_text
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
@@ -28,6 +29,10 @@ _WRITES = ("open", "save")
 _CLASH = (
     "Threads of several replicas have written {}, too far apart for Shoal to make that happen "
     "once. Write it in the main thread, or under `if shoal.get_strategy().is_chief:`."
+)
+_BEYOND_REACH = (
+    "Several replicas have written {path} through {writer}, which Shoal cannot make happen once. "
+    "Write it under `if shoal.get_strategy().is_chief:`."
 )
 
 
@@ -121,36 +126,74 @@ class Files:
             if caller.is_rotating:  # Each replica's handler would choose its own moment.
                 is_writers = path.startswith(tuple(self._left_to_writer))
                 return instead(Entry("", 0, path)) if is_writers else do(source, given)
-            is_script = threading.get_ident() == self._script
-            key = f"{caller.site * is_script} {action} {names.timeless(path)}"
-            round = self._journal.group.rounds(is_exact=True) if is_script else ANY_ROUND
-            entry = Entry(key, round, path, is_change=True, source=origin)
-            self._versions[path] = f"{round} {key}" if is_script else key
-            self._note_change(self._rank, entry)
-            if key in self._by_threads:
+            entry = self._enter(caller.site, action, path, origin)
+            if entry.key in self._by_threads:
                 return do(source, given)
             sharers = self._journal.sharers(path) or []
             theirs, is_writer = self._find(sharers, entry)
             if theirs is not None:
                 self._defer(entry, theirs)
                 return instead(theirs)
-            if not is_script:
+            if entry.round == ANY_ROUND:
                 result = do(source, given)
-                self._by_threads[key] = "" if is_writer or action not in _WRITES else path
-                if is_writer:
-                    self._journal.publish(entry)
-                return result
-            if not is_writer:
-                return do(source, given)
-            if self._disturbs_readers(entry):
-                self._journal.await_readers([r for r in sharers if r > self._rank], entry)
-            try:
+                self._by_threads[entry.key] = "" if is_writer or action not in _WRITES else path
+            elif is_writer:
+                readers = sharers if self._disturbs_readers(entry) else []
+                result = self._do_for_all(entry, readers, lambda: do(source, given))
+            else:
                 result = do(source, given)
-            except OSError as error:
-                self._journal.publish(entry._replace(errno=error.errno or -1))
-                raise
-            self._journal.publish(entry)
+            if is_writer:
+                self._journal.publish(entry)
             return result
+
+    def run(self, command: str, do: Callable[[], T]) -> T:
+        """`do()`, which runs a program and returns JSON; or the outcome of this host's writer."""
+        with self._watching(os.curdir) as (_, folder):
+            is_watched = command and folder and threading.get_ident() == self._script
+            if not is_watched or (caller := names.caller()) is None or caller.is_loading:
+                return do()
+            journal, name = self._journal, digest_text(names.timeless(f"{folder} {command}"))
+            round = journal.group.rounds(is_exact=True)
+            entry = Entry(f"{caller.site} run {name}", round, command[:200], is_change=True)
+            theirs, is_writer = self._find(journal.neighbours, entry)
+            if theirs is not None:
+                _raise_error_of(theirs, command)
+                return cast(T, theirs.outcome)
+            if not is_writer:
+                return do()
+            readers = journal.neighbours if self._read[0] == round else []  # It may alter anything.
+            outcome = self._do_for_all(entry, readers, do)
+            journal.publish(entry._replace(outcome=outcome))
+            return outcome
+
+    def note_unseen_write(self, given: str | bytes, writer: str) -> None:
+        """Raise if this disk's writer has also written the path, at the same line of the script."""
+
+        def refuse(theirs: Entry) -> None:
+            raise ShoalError(_BEYOND_REACH.format(path=theirs.path, writer=writer))
+
+        if not names.is_setting(path := os.path.abspath(os.fsdecode(given))):
+            self.change("unseen", path, lambda _: None, refuse)
+
+    def _enter(self, site: int, action: str, path: str, source: str) -> Entry:
+        """Note that a change has been asked for here. Other threads have no site and no round."""
+        is_script = threading.get_ident() == self._script
+        key = f"{site * is_script} {action} {names.timeless(path)}"
+        round = self._journal.group.rounds(is_exact=True) if is_script else ANY_ROUND
+        entry = Entry(key, round, path, is_change=True, source=source)
+        self._versions[path] = f"{round} {key}" if is_script else key
+        self._note_change(self._rank, entry)
+        return entry
+
+    def _do_for_all(self, entry: Entry, readers: list[int], do: Callable[[], T]) -> T:
+        """As the writer, once these have caught up. The others will get the same `OSError`."""
+        if later := [rank for rank in readers if rank > self._rank]:
+            self._journal.await_readers(later, entry)
+        try:
+            return do()
+        except OSError as error:
+            self._journal.publish(entry._replace(errno=error.errno or -1))
+            raise
 
     @contextmanager
     def _watching(self, given: Any) -> Iterator[tuple[Any, str]]:
@@ -182,8 +225,7 @@ class Files:
 
     def _defer(self, ours: Entry, theirs: Entry) -> None:
         """End up where this replica would have, had it made the writer's change itself."""
-        if theirs.errno:
-            raise OSError(theirs.errno, os.strerror(theirs.errno), ours.source or ours.path)
+        _raise_error_of(theirs, ours.source or ours.path)
         with suppress(OSError):
             is_own = ours.source not in self._left_to_writer and ours.source not in self._chiefs
             if is_own and ours.source != theirs.source:  # A temporary file of this replica's.
@@ -247,6 +289,11 @@ class Files:
             self._clash = entry.path if writer in self._journal.neighbours else self._clash
         if writer == 0 != self._rank and not entry.errno:
             self._chiefs.add(entry.path)
+
+
+def _raise_error_of(theirs: Entry, name: str) -> None:
+    if theirs.errno:
+        raise OSError(theirs.errno, os.strerror(theirs.errno), name)
 
 
 def _nameless(path: str) -> str:
