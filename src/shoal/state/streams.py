@@ -106,6 +106,15 @@ def _of_python(generator: Any) -> Stream:
 
 
 def _of_random_state(generator: Any) -> Stream:
+    whole_state = partial(generator.get_state, legacy=False)
+    if (kind := whole_state()["bit_generator"]) != "MT19937":  # Only that has the tuple below.
+        return Stream(
+            generator,
+            lambda: json.dumps(whole_state(), default=np.ndarray.tolist),
+            lambda state: generator.set_state(json.loads(state)),
+            lambda seed: generator.set_state(getattr(np.random, kind)(seed).state),
+        )
+
     def get_state() -> tuple[Any, ...]:
         name, words, *rest = generator.get_state()
         return name, words.tobytes(), *rest
