@@ -223,10 +223,39 @@ def test_a_right_script_agrees_and_is_divided(case, tmp_path):
 
 @pytest.mark.parametrize(("loop", "advice"), [("plain", "No model"), ("model", "Take the batches")])
 def test_a_script_that_divides_nothing_is_told_so(loop, advice, tmp_path):
-    code, said = check(tmp_path, partial(train, loop), size=2, steps=9)
+    def script():
+        shoal.get_strategy()
+        train(loop)
+
+    code, said = check(tmp_path, script, size=2, steps=9)
     assert code == 0, said
     assert "over 4 steps, which is all" in said
     assert f"None of the work is divided: every replica does all of it. {advice}" in said
+
+
+@pytest.mark.parametrize("steps", [1, 9], ids=["it is stopped", "it ends"])
+def test_a_script_that_never_calls_shoal_is_not_called_the_same(steps, tmp_path):
+    code, said = check(tmp_path, partial(train, "plain"), size=2, steps=steps)
+    assert code == 2, said
+    assert "never called Shoal" in said
+
+
+@pytest.mark.parametrize(
+    ("every", "code", "words"), [(3, 1, "at step 4"), (99, 0, "An optimizer had not stepped")]
+)
+def test_an_optimizer_that_steps_seldom_is_waited_for(every, code, words, tmp_path):
+    def script():
+        model = shoal.distribute(mlp())
+        often, seldom = (torch.optim.Adam(model[index].parameters()) for index in (0, 3))
+        for step in range(1, 10):
+            mean_loss(model, *rows()[:8]).backward()
+            often.step()
+            if step % every == 0:
+                model[3].weight.grad *= size()
+                seldom.step()
+
+    found, said = check(tmp_path, script, size=2, steps=2)
+    assert (found, words in said) == (code, True), said
 
 
 def test_a_difference_under_autocast_is_judged_without_it(tmp_path):
@@ -296,6 +325,9 @@ WRONG = {
     "the same rows": with_unsharded_data,
     "never given to Shoal": with_a_forgotten_head,
     "the learning rate is 0.03": by_shares(rate=lambda: 0.01 * size()),
+    "the learning rate is 3e-12": by_shares(
+        build=lambda: nn.Linear(6, 4), rate=lambda: 1e-12 * size()
+    ),
     "`Sequential.0.weight` is off by 2% ": partial(
         by_hand, in_place, lambda *batch: mean_loss(*batch) * (1.02 if size() > 1 else 1)
     ),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from shoal.check.comparison import Difference
-from shoal.check.records import Batch, Log, Step
+from shoal.check.records import RATES, Batch, Log, Step
 
 _ONE_LINE = "use `model = shoal.distribute(model)` in place of `prepare` and `distribute_dataset`"
 
@@ -85,7 +85,9 @@ def _update(evidence: Evidence) -> str | None:
     ours, theirs = evidence.replicas[0].learning_rates, evidence.reference.learning_rates
     if evidence.difference.kind == "gradient":
         return None
-    if evidence.difference.kind == "weight" and ours != theirs:
+    if (
+        evidence.difference.kind == "weight" or evidence.difference.name == RATES
+    ) and ours != theirs:
         return (
             f"the learning rate is {_listed(ours)} on the replicas and {_listed(theirs)} on one "
             "process. The batch is the same in both, so do not scale the rate by the replicas."

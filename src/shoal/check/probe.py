@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
@@ -21,16 +22,18 @@ from torch.optim import Optimizer
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing, environment
 from shoal.base.digests import digest
+from shoal.base.errors import ShoalError
 from shoal.base.optimizers import parameters_of
 from shoal.check.comparison import AS_LARGE, Kind, compare, norm, own_part
 from shoal.check.hand_steps import HandSteps
 from shoal.check.observer import Models, Observer
 from shoal.check.patching import wrap
-from shoal.check.records import Log, Run, Step, TensorStore, read_logs
+from shoal.check.records import RATES, Log, Run, Step, TensorStore, read_logs
 from shoal.check.sandbox import move_across_overlays
 from shoal.checkpoint import checkpointer
 from shoal.checkpoint.checkpointer import Checkpointer
 from shoal.checkpoint.disk import DiskPath
+from shoal.cluster import launched
 from shoal.data import shares
 from shoal.launcher.worker import run_as_main
 from shoal.strategies import auto, devices, preparing
@@ -40,6 +43,7 @@ from shoal.training.replica import Replica
 from shoal.whole.model import DistributedModel
 
 _PARTING_SECONDS = 60.0
+_PATIENCE = 4  # The reference takes up to this many times its steps to see every optimizer step.
 
 
 class Probe:
@@ -54,6 +58,7 @@ class Probe:
         self._observer = Observer(self._models)
         self._managed: list[PreparedModel] = []
         self._optimizer: Optimizer | None = None  # The outermost that is stepping.
+        self._idle = weakref.WeakSet[Optimizer]()  # Those that have not stepped yet.
         self._is_inside = False  # Whether that step has got past its hooks.
         self._evaluations = 0  # Of the gradients in this step. A closure may make several.
         self._hand_steps = HandSteps(self._models, self._on_backward, self._after_hand_step)
@@ -77,6 +82,7 @@ class Probe:
         wrap(shares, "rows_of_all", self._on_batch_per_replica)
         for name in ("rename", "replace") if self._run.is_sandboxed else ():
             wrap(os, name, move_across_overlays)
+        wrap(Optimizer, "__init__", self._on_new_optimizer)
         self._hook_every_step()
         if self._run.role == "unchanged":
             wrap(nn.Module, "__call__", self._on_unobserved_call)
@@ -87,6 +93,7 @@ class Probe:
     def finish(self) -> None:
         """Call this when the script has ended, which may be right after a step by hand."""
         self._hand_steps.look()
+        self._require_joined()
 
     def _on_locate(self, original: Any, *args: Any) -> Any:
         location = original(*args)
@@ -165,6 +172,10 @@ class Probe:
 
     # ---- Steps ----
 
+    def _on_new_optimizer(self, original: Any, new: Optimizer, /, *args: Any, **kw: Any) -> None:
+        original(new, *args, **kw)
+        self._idle.add(new)
+
     def _hook_every_step(self) -> None:
         """Torch's hooks cannot be ordered, and gradients are final only after Shoal's has run."""
         with_hooks = Optimizer.profile_hook_step
@@ -177,6 +188,7 @@ class Probe:
         Optimizer.profile_hook_step = staticmethod(hook_step)  # type: ignore[method-assign,assignment]
 
     def _outside_hooks(self, step: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        self._idle.discard(optimizer)
         if self._optimizer is not None:  # One optimizer is made of another.
             return step(optimizer, *args, **kwargs)
         self._optimizer, self._evaluations, self._is_inside = optimizer, 0, False
@@ -238,11 +250,14 @@ class Probe:
         self._after_step(weights, is_exact=True)
 
     def _after_step(self, weights: dict[str, Tensor], is_exact: bool) -> None:
-        if len(self._log.steps) == self._run.steps:  # The script is running on.
+        if self._run.run_on and len(self._log.steps) == self._run.steps:  # It is running on.
             return
         step, exact = self._observer.step, weights if is_exact else {}
         state = weights | self._models.tensors()
         self._settle("state", state, lambda name: "weight" if name in exact else "buffer")
+        # Early in a warm-up, a wrong rate moves the weights by less than their rounding.
+        rates = torch.tensor(step.learning_rates, dtype=torch.float64, device="cpu")
+        self._settle("rates", {RATES: rates} if len(rates) else {}, lambda name: "buffer")
 
         models = [model for record in self._managed if (model := record.model()) is not None]
         managed = {id(parameter) for model in models for parameter in model.parameters()}
@@ -254,10 +269,12 @@ class Probe:
         self._log.vouched = [kind.__name__ for each in distributed for kind in each.row_wise]
         if divided := [each.report.work().divided_share for each in distributed]:
             self._log.divided_share = sum(divided) / len(divided)
+        self._log.idle_optimizers = len(self._idle)
         self._log.steps.append(step)
         self._observer.step = Step()
         self._log.write(self._run, self._rank)
-        if len(self._log.steps) == self._run.steps:
+        is_waiting = self._idle and self._run.role == "reference"  # As for a GAN's generator.
+        if len(self._log.steps) >= self._run.steps * (_PATIENCE if is_waiting else 1):
             self._run_on()
 
     def _weights_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -337,12 +354,22 @@ class Probe:
         timer.daemon = True
         timer.start()
 
+    def _require_joined(self) -> None:
+        """A real job would stop at this only at its end, which the last run may not reach."""
+        try:
+            if self._run.role == "unchanged":
+                launched.require_joined(self._run.size)
+        except ShoalError as error:
+            self._log.obstacle = str(error)
+            self._log.write(self._run, self._rank)
+
     def _give_up(self, obstacle: str) -> NoReturn:
         self._log.obstacle = obstacle
         self._stop()
 
     def _stop(self) -> NoReturn:
         """End at once: an exception could be caught, or set off a `finally` that saves a model."""
+        self._require_joined()
         self._log.is_done = True
         self._log.write(self._run, self._rank)
         deadline = time.monotonic() + _PARTING_SECONDS  # The others must not take us for lost.

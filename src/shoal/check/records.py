@@ -17,6 +17,7 @@ from shoal.check.comparison import Difference
 
 Role = Literal["reference", "replicas", "control", "unchanged"]
 
+RATES = "lr"  # The name under which an optimizer's learning rates are compared.
 _SPARE_BYTES = 1 << 28  # Of the disk, which a check leaves to others.
 
 
@@ -78,6 +79,7 @@ class Log:
     has_batch_per_replica: bool = False  # As `Trainer` has.
     sums_loss: bool = False
     has_local_batch_norm: bool = False
+    idle_optimizers: int = 0  # Those that have taken no step.
     is_done: bool = False
 
     def write(self, run: Run, rank: int) -> None:

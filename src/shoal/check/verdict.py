@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shoal.check.comparison import AS_LARGE, Difference, coarsest
 from shoal.check.diagnosis import Evidence, diagnose, trained_on_other_rows
-from shoal.check.records import Log, Role, Run, read_logs
+from shoal.check.records import RATES, Log, Role, Run, read_logs
 
 AGREES, DIFFERS, NOT_JUDGED = 0, 1, 2
 
@@ -45,6 +45,8 @@ def judge(
     logs = read_logs(last)
     if failure and not all(log.is_done for log in logs):  # Or it came from their being stopped.
         return not_judged(_REFUSED.format(size, failure))
+    if obstacle := Outcome(logs, "").problem(""):
+        return not_judged(obstacle)
     if not any(log.is_done for log in logs):
         return verdict
     later = f" and {run_on:g} s more" * (run_on > 0)
@@ -70,8 +72,9 @@ def _compare(execute: Callable[[Run], str], first: Run, size: int) -> Verdict:
     alone = run("reference", 1, steps)
     if problem := alone.problem("one process") or _emptiness(alone.logs[0]):
         return not_judged(problem)
-    reference, together = alone.logs[0], run("replicas", size, steps)
-    logs, count = together.logs, len(reference.steps)
+    reference, count = alone.logs[0], len(alone.logs[0].steps)
+    together = run("replicas", size, max(steps, count))
+    logs = together.logs
 
     if (found := _first_difference(reference, logs)) is None:
         if problem := together.problem(f"{size} replicas"):
@@ -84,6 +87,7 @@ def _compare(execute: Callable[[Run], str], first: Run, size: int) -> Verdict:
             f"{size} replicas have one process's gradients, weights and buffers, to {precision} "
             "rounding."
         )
+        agreement += _IDLE * bool(reference.idle_optimizers and reference.is_done)
         return Verdict(AGREES, [agreement, _division(reference, logs)])
 
     number, evidence = found
@@ -174,7 +178,7 @@ def _describe(difference: Difference) -> str:
 
 def _others(evidence: Evidence) -> str:
     names = {each.name for step in evidence.replicas for each in step.differences}
-    count = len(names) - 1
+    count = len(names - {evidence.difference.name, RATES})
     return f"{count} more {'tensor differs' if count == 1 else 'tensors differ'}." if count else ""
 
 
@@ -193,6 +197,7 @@ _OTHER_STEPS = (
 _WHOLE_BATCH = (
     "One process was given the replicas' whole batch: {} times the per-device batch size."
 )
+_IDLE = " An optimizer had not stepped by then. To cover what it trains, raise --steps."
 _STOPPED = "As under `shoal run`, it ran for {}{} with no error. The rest of it was not run."
 _REFUSED = (
     "The compared steps agree, but `shoal run -n {}` would fail.\nRun that way, the script {}"
