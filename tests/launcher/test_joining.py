@@ -69,3 +69,52 @@ def test_other_scripts_need_no_shoal(tmp_path, text, n):
 
 def test_input_gets_a_hint(tmp_path):
     assert "Pass the value as an argument" in said_by_workers(tmp_path, "input()", n=1)[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "n"),
+    [
+        ("dist.init_process_group('no such backend')\nimport shoal", 1),
+        ("import shoal\ndist.init_process_group('gloo')\ndist.barrier()\nassert False", 2),
+    ],
+    ids=["it cannot form its group", "it fails after that"],
+)
+def test_a_scripts_own_ddp_code_gets_a_hint(tmp_path, text, n):
+    for said in said_by_workers(tmp_path, f"import torch.distributed as dist\n{text}", n):
+        assert "its own DDP code" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "n", "has_hint"),
+    [
+        ("os.makedirs(here)", 2, True),
+        ("shutil.rmtree(here + '/gone')", 2, True),
+        ("open(here + '/gone')", 2, False),
+        ("os.mkdir(here)", 1, False),
+        ("shoal.distribute(torch.nn.ReLU())\nos.mkdir(here)", 2, False),
+    ],
+)
+def test_a_path_that_another_replica_may_have_changed_gets_a_hint(tmp_path, text, n, has_hint):
+    text = f"import os, shutil, shoal, torch\nhere = os.path.dirname(__file__)\n{text}"
+    said = said_by_workers(tmp_path, text, n)[0]
+    assert "Error: [Errno" in said
+    assert ("Call `shoal.distribute` before" in said) == has_hint
+
+
+@pytest.mark.parametrize(
+    "calls",
+    ["DDP(distribute(model))", "distribute(DDP(model))", "kept = DDP(model); distribute(model)"],
+)
+def test_a_model_cannot_have_both_ddp_and_shoal(tmp_path, calls):
+    text = f"""
+    import torch, torch.distributed as dist
+    from shoal import distribute
+    from torch.nn.parallel import DistributedDataParallel as DDP
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    model = torch.nn.Linear(2, 1)
+    {calls}
+    """
+    for said in said_by_workers(tmp_path, text):
+        assert "Shoal takes the place of DistributedDataParallel" in said

@@ -9,13 +9,13 @@ from shoal.base.errors import ShoalError
 # They join processes in ways of their own.
 _OTHER_LIBRARIES = ("mpi4py", "horovod", "hivemind", "flwr", "ray.train", "torch_xla")
 
-_has_strategy = threading.Event()
+has_strategy = threading.Event()
 
 
 def on_strategy(replicas: int, device: str, transport: str) -> None:
     """At a process's first strategy, the chief says what the job has turned out to be."""
-    is_first = not _has_strategy.is_set()
-    _has_strategy.set()
+    is_first = not has_strategy.is_set()
+    has_strategy.set()
     if is_first and environment.is_under_shoal_run() and environment.variable("RANK") == "0":
         if replicas == 1:
             line = f"1 replica on {device}, so no transport. For more, use `shoal run -n 4`."
@@ -27,7 +27,7 @@ def on_strategy(replicas: int, device: str, transport: str) -> None:
 def require_joined(processes: int) -> None:
     """At the script's end, raise if it has trained, and nothing joined it to the others."""
     if (
-        _has_strategy.is_set()
+        has_strategy.is_set()
         or environment.may_train_alone()
         or compat_distributed.has_joined_processes()
     ):

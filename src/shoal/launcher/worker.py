@@ -22,10 +22,6 @@ from pathlib import Path
 from types import ModuleType
 
 _START_UP_SECONDS = 5.0
-_NO_INPUT = (
-    "Workers have no standard input, so `input()` cannot be answered. Pass the value as an "
-    "argument or an environment variable, or run the script with plain `python`."
-)
 
 
 def main() -> None:
@@ -35,11 +31,11 @@ def main() -> None:
     if words[0] == "--template":
         words = load("worker_template").serve(int(words[1]))  # It returns in each forked worker.
     failure_file, target, *arguments = words
-    pid = os.getpid()
+    pid, processes = os.getpid(), int(os.environ.get("WORLD_SIZE", 1))
     postpone_full_collections()
     load("worker_debugger").install()
     try:
-        run_in_job(target, arguments)
+        run_in_job(target, arguments, processes if os.environ.get("SHOAL_RUN") else 1)
     # As after any uncaught error, `sys.last_value` tells exit handlers not to wait for the others.
     except KeyboardInterrupt as interruption:
         sys.last_value = interruption
@@ -52,17 +48,16 @@ def main() -> None:
         if os.getpid() != pid:
             raise
         sys.last_value = error
-        if isinstance(error, EOFError) and error.args == ("EOF when reading a line",):
-            error.add_note(_NO_INPUT)
+        if hint := load("worker_hints").hint_for(error, processes):
+            error.add_note(hint)
         failure = {"time": time.time(), "kind": type(error).__name__, "text": describe(error)}
         Path(f"{failure_file}.part").write_text(json.dumps(failure))
         os.replace(f"{failure_file}.part", failure_file)
         sys.exit(1)
 
 
-def run_in_job(target: str, arguments: list[str]) -> None:
+def run_in_job(target: str, arguments: list[str], processes: int) -> None:
     """Under `shoal run`, a script that has ended well may still have trained all by itself."""
-    processes = int(os.environ.get("WORLD_SIZE", 1)) if os.environ.get("SHOAL_RUN") else 1
     pid = os.getpid()
     try:
         run_as_main(target, arguments)

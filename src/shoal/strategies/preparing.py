@@ -1,11 +1,13 @@
 """Checking a model and its optimizers, and making them the same on every replica."""
 
 import gc
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -28,6 +30,28 @@ from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
 
 _PREPARE = named("prepare()")
+_OWN_DDP = (
+    "Shoal takes the place of DistributedDataParallel (DDP), so a model cannot have both. Turn "
+    "the script's own DDP code off or remove it: the wrapper, and seeds or batches that go by the "
+    "rank. RANK and WORLD_SIZE may have switched it on, also in a library such as Accelerate."
+)
+
+_ddp_wrappers = weakref.WeakSet[DistributedDataParallel]()
+
+
+def _on_new_submodule(owner: nn.Module, name: str, module: nn.Module | None) -> None:
+    """A model cannot tell that DDP has wrapped it, so this watches DDP take its `module`."""
+    if isinstance(owner, DistributedDataParallel) and module is not None:
+        if any(map(PreparedModel.of, module.modules())):
+            raise ValueError(_OWN_DDP)
+        _ddp_wrappers.add(owner)
+
+
+nn.modules.module.register_module_module_registration_hook(_on_new_submodule)
+
+
+def _is_under_ddp(model: nn.Module) -> bool:
+    return any(model in wrapper.modules() for wrapper in _ddp_wrappers)
 
 
 def check_arguments(
@@ -44,8 +68,11 @@ def check_arguments(
             f"`algorithm` must be an algorithm object, not {algorithm!r}: "
             "`algorithm=shoal.SynchronousSGD()`."
         )
-    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
-        raise ValueError("Shoal takes the place of DistributedDataParallel. Pass the plain model.")
+    if _is_under_ddp(model):
+        gc.collect()  # The script may have done with the wrapper.
+    has_ddp = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+    if has_ddp or _is_under_ddp(model):
+        raise ValueError(_OWN_DDP)
     own = {id(parameter) for parameter in model.parameters()}
     if own and own <= _prepared_parameters(replica):
         gc.collect()  # It may be part of a model that is only waiting to be collected.
