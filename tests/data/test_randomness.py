@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from shoal.data import randomness
+from shoal.state.streams import Streams
 
 DRAWS = {"torch": lambda: torch.rand(()), "numpy": np.random.rand, "python": random.random}
 
@@ -29,8 +30,9 @@ def test_a_draw_from_any_stream_is_noticed(stream):
 
 @pytest.mark.parametrize("draw", [lambda: None, np.random.rand, np.random.randn])
 def test_an_earlier_state_never_changes_what_is_read(draw):
-    state = randomness.get_state()
+    streams = Streams.of_process()
+    state = streams.get_state()
     for _ in range(4):  # Every other normal number is one that NumPy had kept.
         draw()
-        state = randomness.get_state(earlier=state)
-        assert state["numpy"] == randomness.get_state()["numpy"]
+        state = randomness.refreshed(state, streams)
+        assert state == streams.get_state()

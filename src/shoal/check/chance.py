@@ -207,13 +207,13 @@ class Chance:
     def _load_item(self, original: Callable[..., Any], dataset: Any, index: Any) -> Any:
         if self._is_in_item:
             return original(dataset, index)
-        state, self._is_in_item = randomness.get_state(), True
-        randomness.seed_all("item", digest(int(index) if isinstance(index, np.integer) else index))
+        self._is_in_item, key = True, digest(int(index) if isinstance(index, np.integer) else index)
         try:
-            return original(dataset, index)
+            with Streams.of_process().set_aside():
+                randomness.seed_all("item", key)
+                return original(dataset, index)
         finally:
             self._is_in_item = False
-            randomness.set_state(state)
 
 
 def _default_rng(original: Callable[..., Any], seed: Any = None) -> Any:

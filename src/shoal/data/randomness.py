@@ -1,26 +1,25 @@
-"""The global random streams: torch's, NumPy's and Python's, handled as one."""
+"""The global random streams in a batch loop: each replica's own, and the state that all share."""
 
 import ctypes
 import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
 
 import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
 from shoal.base.devices import has_generator
-from shoal.base.digests import digest, memory_of
-from shoal.state.streams import GLOBAL, mix, of_gpu
+from shoal.base.digests import digest
+from shoal.state.streams import State, Streams, mix, of_gpu
 
 _TWISTER_BYTES = 4 * 625  # A Mersenne Twister's 624 words, and its place among them.
 
 # The states that open passes will put back, outermost first. Like the streams, it is per process.
-_suspended: list[list[dict[str, Any]]] = []
+_suspended: list[list[State]] = []
 # What the next pass is to put back, after a restore into mid-epoch. Seeding by hand voids it.
-_resumed: dict[int, dict[str, Any]] = {}
+_resumed: dict[int, State] = {}
 
 
 class _Tail:
@@ -49,28 +48,14 @@ def seed_device(device: torch.device, *key: object) -> None:
         of_gpu(device).seed(mix(*key))
 
 
-def get_state(
-    devices: Sequence[torch.device] = (), earlier: dict[str, Any] | None = None
-) -> dict[str, Any]:
-    """The state of every stream, in values that can be sent or saved.
-
-    It is quicker given an `earlier` result, if NumPy has not drawn since.
-    """
-    return {
-        "torch": torch.get_rng_state(),
-        "numpy": _numpy_state(earlier and earlier["numpy"]),
-        "python": random.getstate(),
-        "cuda": [*map(_gpu_state, filter(has_generator, devices))],  # For a GPU of any kind.
-    }
-
-
-def _numpy_state(earlier: Any) -> tuple[Any, ...]:
+def refreshed(earlier: State | None, streams: Streams) -> State:
+    """`streams.get_state()`. NumPy is slow to ask, so it is not, unless it has drawn since."""
     if earlier:
-        _, words, position, has_gauss, _ = earlier
+        _, words, position, has_gauss, _ = earlier["numpy"]
         # Handing out a normal number that it had kept is the one draw that moves nothing.
         if not has_gauss and _numpy_memory() == words + position.to_bytes(4, sys.byteorder):
-            return tuple(earlier)
-    return tuple(GLOBAL["numpy"].get())
+            return streams.get_state({"numpy": earlier["numpy"]})
+    return streams.get_state()
 
 
 def _numpy_memory() -> bytes:
@@ -80,48 +65,35 @@ def _numpy_memory() -> bytes:
     return ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)
 
 
-def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
-    torch.set_rng_state(state["torch"])
-    GLOBAL["numpy"].set(state["numpy"])
-    random.setstate(state["python"])
-    for device, gpu_state in zip(filter(has_generator, devices), state["cuda"], strict=False):
-        if gpu_state.shape == _gpu_state(device).shape:  # It may be from another kind of GPU.
-            torch.get_device_module(device).set_rng_state(gpu_state, device)
-
-
-def _gpu_state(device: torch.device) -> torch.Tensor:
-    return cast(torch.Tensor, torch.get_device_module(device).get_rng_state(device))
-
-
-def branch(state: dict[str, Any], devices: Sequence[torch.device], key: int) -> dict[str, Any]:
+def branch(state: State, devices: Sequence[torch.device], key: int) -> State:
     """Another state, which follows from this one and `key`."""
     with set_aside(devices):
-        seed_all(seed := digest(state), key)
+        seed_all(seed := digest_state(state), key)
         for index, device in enumerate(devices):
             seed_device(device, seed, key, index)
-        return get_state(devices)
+        return Streams.of_process(devices).get_state()
 
 
-def get_shared_state() -> dict[str, Any] | None:
+def get_shared_state() -> State | None:
     """The state that the end of the batch loop will put back; None outside one."""
     return _suspended[0][0] if _suspended else _awaiting_a_pass()
 
 
-def set_shared_state(state: dict[str, Any], devices: Sequence[torch.device]) -> None:
+def set_shared_state(state: State, devices: Sequence[torch.device]) -> None:
     """Outside a batch loop, the shared streams are the live ones."""
     if _suspended:
         _suspended[0][0] = state
     elif _awaiting_a_pass():
         _resumed[torch.initial_seed()] = state
     else:
-        set_state(state, devices)
+        Streams.of_process(devices).set_state(state)
 
 
-def digest_state(state: dict[str, Any]) -> int:
+def digest_state(state: State) -> int:
     """As good as `digest`, which would take long over the thousands of words."""
     (_, words, *rest), (_, python_words, gauss) = state["numpy"], state["python"]
-    tensors = b"".join(map(memory_of, (state["torch"], *state["cuda"])))
-    return xxh3_64_intdigest(tensors + words + repr((rest, hash(python_words), gauss)).encode())
+    torchs = b"".join(each for each in state.values() if isinstance(each, bytes))
+    return xxh3_64_intdigest(torchs + words + repr((rest, hash(python_words), gauss)).encode())
 
 
 def is_spent(devices: Sequence[torch.device]) -> bool:
@@ -138,8 +110,7 @@ def before_fetch(devices: Sequence[torch.device]) -> None:
 
 def _positions(devices: Sequence[torch.device]) -> object:
     """A value that drawing changes."""
-    tensors = [torch.get_rng_state(), *map(_gpu_state, filter(has_generator, devices))]
-    return _numpy_memory(), random.getstate(), b"".join(map(memory_of, tensors))
+    return Streams.of_process(devices).get_state({"numpy": _numpy_memory()})
 
 
 def advice() -> str:
@@ -154,11 +125,9 @@ def advice() -> str:
     return OWN_STREAMS if _suspended and not is_untouched else ""
 
 
-def resume(
-    state: dict[str, Any], shared: dict[str, Any] | None, devices: Sequence[torch.device]
-) -> None:
-    """Go on from what `get_state` and `get_shared_state` gave, whether or not a pass is open."""
-    set_state(state, devices)
+def resume(state: State, shared: State | None, devices: Sequence[torch.device]) -> None:
+    """Go on from a saved own and shared state, whether or not a pass is open."""
+    Streams.of_process(devices).set_state(state)
     _resumed.clear()
     if _suspended:
         _suspended[0][0] = shared or state
@@ -166,14 +135,14 @@ def resume(
         _resumed[torch.initial_seed()] = shared
 
 
-def _awaiting_a_pass() -> dict[str, Any] | None:
+def _awaiting_a_pass() -> State | None:
     return _resumed.get(torch.initial_seed())
 
 
 @contextmanager
 def set_aside(devices: Sequence[torch.device]) -> Iterator[None]:
     """Put the streams back as they were, once this and every use that began later have ended."""
-    mine = [_awaiting_a_pass() or get_state(devices)]
+    mine = [_awaiting_a_pass() or Streams.of_process(devices).get_state()]
     _resumed.clear()
     _suspended.append(mine)
     try:
@@ -184,4 +153,4 @@ def set_aside(devices: Sequence[torch.device]) -> Iterator[None]:
         if depth < len(_suspended):  # Two loaders in a `zip` end in the order that they began.
             _suspended[depth][0] = mine[0]
         else:
-            set_state(mine[0], devices)
+            Streams.of_process(devices).set_state(mine[0])

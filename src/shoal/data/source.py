@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from shoal.base.digests import digest
-from shoal.data.randomness import get_state
 from shoal.groups.group import Group
 
 
@@ -94,7 +95,7 @@ class Source(ABC):
 
     def draw_seed(self) -> int:
         """A seed that follows from the user's own. Only shuffling consumes any randomness."""
-        return digest(get_state()["torch"])
+        return digest(torch.get_rng_state())
 
 
 def length_of(sized: Any) -> int | None:

@@ -19,12 +19,12 @@ from torch.optim import Optimizer
 from shoal.base.digests import digest_text
 from shoal.base.errors import warn_on_chief
 from shoal.base.nests import map_tensors
-from shoal.data import randomness
 from shoal.integrations.extras import needs_extra
 from shoal.integrations.models import distribute_once, is_sharded, moves_whole
 from shoal.integrations.whole_state import full_optimizer_state, laid_out_for, load_optimizer_state
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import gathered
+from shoal.state.streams import Streams
 from shoal.strategies.auto import get_strategy
 from shoal.training.prepared import PreparedModel
 from shoal.whole.boundary import as_plain
@@ -138,8 +138,8 @@ class ShoalStrategy(SingleDeviceStrategy):
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         self._shoal.barrier()
         if name == "pre_setup":  # Only some have run `prepare_data`, which may draw at random.
-            devices = [self.root_device]
-            randomness.set_state(self._shoal.broadcast(randomness.get_state(devices)), devices)
+            streams = Streams.of_process([self.root_device])
+            streams.set_state(self._shoal.broadcast(streams.get_state()))
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         """Takes paths, and what Shoal's `broadcast` does. Nothing is pickled."""

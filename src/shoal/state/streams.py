@@ -36,6 +36,12 @@ class Streams:
         on_gpus = {str(each): of_gpu(each) for each in devices if has_generator(each)}
         return cls({"torch": GLOBAL["torch"]} | on_gpus)
 
+    @classmethod
+    def of_process(cls, devices: Iterable[torch.device] = ()) -> "Streams":
+        """Torch's, NumPy's and Python's global ones; and these GPUs', named alike on any host."""
+        gpus = enumerate(filter(has_generator, devices))
+        return cls(GLOBAL | {f"gpu {index}": of_gpu(each) for index, each in gpus})
+
     def has(self, generator: Any) -> bool:
         return any(stream.generator is generator for stream in self._streams.values())
 
@@ -45,8 +51,10 @@ class Streams:
     def without_global(self) -> "Streams":
         return Streams({name: each for name, each in self._streams.items() if name not in GLOBAL})
 
-    def get_state(self) -> State:
-        return {name: stream.get() for name, stream in self._streams.items()}
+    def get_state(self, known: State | None = None) -> State:
+        """Streams whose state is `known` are not asked for it."""
+        known = known or {}
+        return {name: known.get(name) or each.get() for name, each in self._streams.items()}
 
     def set_state(self, state: State) -> None:
         """Set those streams that `state` has."""

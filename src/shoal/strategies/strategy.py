@@ -18,7 +18,6 @@ from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
 from shoal.cluster import launched
 from shoal.cluster.deadline import choose_timeout
-from shoal.data import randomness
 from shoal.data.dataset import DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
 from shoal.groups.calls import named
@@ -36,6 +35,7 @@ from shoal.replicas.tensor_like import resolved
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import full_state_dict
 from shoal.sharding.weight_files import Weights
+from shoal.state.streams import Streams
 from shoal.strategies import distributing, resizing
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
@@ -90,9 +90,8 @@ class Strategy(Collectives, Running):
             runner = ReplicaRunner(context, barriers, concurrent, timeout)
             super().__init__(ThreadedReplicas(context, runner, timeout), on_one)
         call = named("creating the strategy")
-        chiefs = broadcast_value(workers, call, randomness.get_state(devices), 0, devices[0])
-        if workers.rank != 0:
-            randomness.set_state(chiefs, devices)
+        streams = Streams.of_process(devices)
+        streams.set_state(broadcast_value(workers, call, streams.get_state(), 0, devices[0]))
         group = self._replica.group
         transport = f"nccl+{group.transport}" if group.on_nccl else group.transport
         launched.on_strategy(self.num_replicas, devices[0].type, transport)

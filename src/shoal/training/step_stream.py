@@ -6,12 +6,13 @@ replicas share, as it would in one process.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, final
 
 import torch
 from torch.optim import Optimizer
 
 from shoal.data import randomness
+from shoal.state.streams import State, Streams
 
 if TYPE_CHECKING:
     from shoal.training.replica import Replica
@@ -46,17 +47,18 @@ class StepStream:
 class SharedStream(StepStream):
     def __init__(self, device: torch.device, is_first_in_process: bool) -> None:
         self._devices = [device]
+        self._streams = Streams.of_process(self._devices)
         self._advances = is_first_in_process  # A process's replicas have one stream between them.
-        self._offered: dict[str, Any] = {}
+        self._offered: State = {}
         self._seed: int | None = None  # To draw from instead, if replicas were seeded differently.
-        self._own: dict[str, Any] = {}
+        self._own: State = {}
         self._start = 0
         self._depth = 0  # Torch calls its hooks again where a subclass calls `super().step()`.
 
     def offer(self) -> int:
         if self._depth:
             return 0
-        self._offered = randomness.get_shared_state() or randomness.get_state(self._devices)
+        self._offered = randomness.get_shared_state() or self._streams.get_state()
         self._seed = None
         return randomness.digest_state(self._offered)
 
@@ -70,21 +72,21 @@ class SharedStream(StepStream):
         self._depth += 1
         if self._depth > 1:
             return
-        self._own = randomness.get_state(self._devices)
+        self._own = self._streams.get_state()
         if self._seed is None:
-            randomness.set_state(self._offered, self._devices)
+            self._streams.set_state(self._offered)
         else:
             randomness.seed_all(self._seed)
             randomness.seed_device(self._devices[0], self._seed)
-        self._start = randomness.digest_state(randomness.get_state(self._devices))
+        self._start = randomness.digest_state(self._streams.get_state())
 
     def leave(self) -> None:
         self._depth -= 1
         if self._depth:
             return
         offered, self._offered = self._offered, {}
-        after = randomness.get_state(self._devices)
-        randomness.set_state(self._own, self._devices)
+        after = self._streams.get_state()
+        self._streams.set_state(self._own)
         if self._advances and randomness.digest_state(after) != self._start:
             if self._seed is not None:
                 after = randomness.branch(offered, self._devices, self._seed)

@@ -10,10 +10,8 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from shoal.base.compat_sharding import is_sharded
-from shoal.base.digests import digest
 from shoal.base.forks import Creator
-from shoal.data import randomness
-from shoal.state.streams import Streams
+from shoal.state.streams import State, Streams
 from shoal.training.replica import Replica
 from shoal.whole.communicator import Communicator
 
@@ -44,7 +42,7 @@ class Context:
         self.creator = Creator()
         self.files = ExitStack()  # Closing it ends the watch on files.
         self.watches_files = False
-        self._alone_stream: tuple[int, dict[str, Any]] | None = None
+        self._alone_stream: tuple[State, State] | None = None
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -52,19 +50,17 @@ class Context:
         if self.scope != "whole batch":
             yield
             return
-        devices, step = [self.replica.device], self.replica.step
-        shared = randomness.get_state(devices)
-        start = digest(shared)
-        if self._alone_stream is not None and self._alone_stream[0] == start:
-            randomness.set_state(self._alone_stream[1], devices)  # Or it would repeat its draws.
-        self.scope, self.was_alone, step.is_paused = "alone", True, True
-        self.communicator.refusal = _ALONE
-        try:
-            yield
-        finally:
-            self.scope, step.is_paused, self.communicator.refusal = "whole batch", False, None
-            self._alone_stream = start, randomness.get_state(devices)
-            randomness.set_state(shared, devices)
+        streams, step = Streams.of_process([self.replica.device]), self.replica.step
+        with streams.set_aside() as shared:
+            if self._alone_stream is not None and self._alone_stream[0] == shared:
+                streams.set_state(self._alone_stream[1])  # Or it would repeat its draws.
+            self.scope, self.was_alone, step.is_paused = "alone", True, True
+            self.communicator.refusal = _ALONE
+            try:
+                yield
+            finally:
+                self.scope, step.is_paused, self.communicator.refusal = "whole batch", False, None
+                self._alone_stream = shared, streams.get_state()
 
     def is_averaged(self, leaf: Tensor) -> bool:
         return is_sharded(leaf) or any(id(leaf) in model.table.row_of for model in self.models)

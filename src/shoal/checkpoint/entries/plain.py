@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, final
 
 import numpy as np
@@ -12,11 +12,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.base import compat_hooks
 from shoal.base.devices import has_generator
+from shoal.base.digests import memory_of
 from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
 from shoal.checkpoint.files import Record
 from shoal.data import randomness
 from shoal.replicas.distributed import Distributed, local_results
 from shoal.replicas.variables import Aggregation, Synchronization
+from shoal.state.streams import State, Streams
 from shoal.strategies.local import LocalReplicas
 
 log = logging.getLogger("shoal")
@@ -108,13 +110,12 @@ class RandomEntry(Entry):
     """The process's streams and each replica's GPU's: as they are, and as replicas share them."""
 
     kind = "random"
-    _own: dict[str, Any] | None = None  # As `freeze` last found them.
-    _shared: dict[str, Any] | None = None
+    _own: State | None = None  # As `freeze` last found them.
+    _shared: State | None = None
     _shared_digest = 0
 
     def states(self) -> list[Any]:
-        own = randomness.get_state(self.local.context.devices)
-        return self._states_of(own, randomness.get_shared_state())
+        return self._states_of(self._streams.get_state(), randomness.get_shared_state())
 
     def freeze(self, copies_weights: bool) -> Frozen:
         """A stream that the next batch will seed afresh need not outlive its replica."""
@@ -125,7 +126,7 @@ class RandomEntry(Entry):
         if shared and randomness.is_spent(devices):
             own = shared
         else:
-            own = self._own = randomness.get_state(devices, earlier=self._own)
+            own = self._own = randomness.refreshed(self._own, self._streams)
         fingerprint = hash((self._shared_digest, own is shared or randomness.digest_state(own)))
         return Frozen(partial(self._states_of, own, shared), fingerprint, _RANDOM_BYTES)
 
@@ -146,23 +147,43 @@ class RandomEntry(Entry):
             return states[:1] * size
         return [*states[:size], *(states[0] | {"branch": r} for r in range(len(states), size))]
 
-    def _states_of(self, own: dict[str, Any], shared: dict[str, Any] | None) -> list[Any]:
+    def _states_of(self, own: State, shared: State | None) -> list[Any]:
         parts = self._split(own)
         shared_parts = [None] * len(parts) if shared is None else self._split(shared)
         return [{"own": a, "shared": b} for a, b in zip(parts, shared_parts, strict=True)]
 
-    def _split(self, state: dict[str, Any]) -> list[Any]:
+    @cached_property
+    def _streams(self) -> Streams:
+        return Streams.of_process(self.local.context.devices)
+
+    def _split(self, state: State) -> list[Any]:
+        """Each replica's part, as checkpoints store it."""
         version, words, gauss = state["python"]
-        common = state | {"python": (version, torch.from_numpy(np.array(words, np.int64)), gauss)}
-        gpus, devices = iter(state["cuda"]), self.local.context.devices
+        common = {
+            "torch": _as_tensor(state["torch"]),
+            "numpy": state["numpy"],
+            "python": (version, torch.from_numpy(np.array(words, np.int64)), gauss),
+        }
+        gpus = (_as_tensor(each) for name, each in state.items() if name not in common)
+        devices = self.local.context.devices
         return [common | {"cuda": [next(gpus)] if has_generator(d) else []} for d in devices]
 
-    def _join(self, parts: list[Any]) -> Any:
-        version, words, gauss = parts[0]["python"]
+    def _join(self, parts: list[Any]) -> State:
+        first, state = parts[0], self._streams.get_state()
         gpus = [gpu for part in parts for gpu in part["cuda"]]
-        return unshared(
-            parts[0] | {"python": (version, tuple(words.tolist()), gauss), "cuda": gpus}
-        )
+        for name, gpu in zip([name for name in state if name not in first], gpus, strict=False):
+            if gpu.nbytes == len(state[name]):  # It may be from another kind of GPU.
+                state[name] = bytes(memory_of(gpu))
+        version, words, gauss = first["python"]
+        return state | {
+            "torch": bytes(memory_of(first["torch"])),
+            "numpy": first["numpy"],
+            "python": (version, tuple(words.tolist()), gauss),
+        }
+
+
+def _as_tensor(state: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
 @final
