@@ -1,5 +1,6 @@
 """Random draws inside a model are one process's, and leave the generator where its would be."""
 
+import copy
 import itertools
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shoal.whole import draws
+from shoal.whole.rules.storage import lies_in, order_of
 from tests.support.harness import run
 from tests.support.whole import ROWS, Case, batch, check_all, mlp, plain_loss, verdict
 
@@ -32,6 +34,13 @@ def test_any_part_of_a_mask_is_torch_s_own(fill):
             fill(BERNOULLI, own, draws.Part(axis, sizes, rank, order), chance)
             assert torch.equal(own, rows)
             assert torch.equal(torch.get_rng_state(), end)
+
+
+def test_the_order_of_any_strides_is_the_one_that_torch_draws_in():
+    for shape in itertools.product((1, 2, 3), repeat=3):
+        for strides in itertools.product((0, 1, 2, 6), repeat=3):
+            tensor = torch.empty_strided(shape, strides)
+            assert lies_in(torch.empty_like(tensor), order_of(tensor)), (shape, strides)
 
 
 def test_the_kernel_is_in_use():
@@ -150,12 +159,26 @@ def on_turned_pictures(model, step):
     return model(torch.randn(ROWS, 4, 5, 3).transpose(1, 3)).square().mean()
 
 
+def on_windows(model, step):
+    """The batch has more windows than a window has entries, and a share has fewer."""
+    return model(torch.randn(ROWS + 5).unfold(0, 6, 1)).square().mean()
+
+
+class Grey(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x - 0.5).square().mean()
+
+
 CASES = {
-    "a tagger": Case(Tagger, on(ROWS, 5, 6), share=None),
+    "windows in": Case(lambda: nn.Sequential(nn.Dropout(), mlp()), on_windows),
+    "windows out": around(
+        lambda x: F.dropout(x.unfold(1, 3, 1)).mean(), lambda m, _: m(batch()[0])
+    ),
+    "a tagger": Case(Tagger, on(ROWS, 5, 6)),
     "a small result": around(lambda x: x.mT, after_dropout(ROWS, 5, 6)),
     "a large result": around(lambda x: x.mT, after_dropout(ROWS, 2000, 6)),
     "batch first": Case(
-        lambda: nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), on(ROWS, 5, 6), share=None
+        lambda: nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), on(ROWS, 5, 6)
     ),
     "joined and padded": Case(
         lambda: Pictures(3, 3, 1), on(ROWS, 3, 4, 4, memory_format=torch.channels_last)
@@ -191,6 +214,74 @@ def test_weights_losses_and_the_next_draw_are_one_process_s(replicas):
             assert replicas == 1 or "divided" in verdict(strategy, CASES[name].build(), x), name
 
     check_all(replicas, CASES, afterwards)
+
+
+def in_turns(*shape):
+    """Batches of 3 and of 2 rows, which are also contiguous in every other pair of steps."""
+
+    def loss(model, step):
+        x = torch.randn(3 - step % 2, *shape).movedim(-1, 1)
+        return F.dropout(model(x if step < 2 else x.contiguous())).square().mean()
+
+    return loss
+
+
+def test_a_share_of_one_row_is_divided_and_draws_in_the_whole_batch_s_order():
+    def cnn(channels):
+        return nn.Conv2d(channels, 3, 2), nn.Dropout2d(0.2), nn.Dropout()
+
+    def time_first(model, step):
+        return model(torch.randn(5, 3, 6).transpose(0, 1)).square().mean()
+
+    cases = {
+        "channels last": (lambda: nn.Sequential(*cnn(3)), in_turns(4, 4, 3)),
+        "one channel": (lambda: Grey(*cnn(1)), in_turns(4, 4, 1)),
+        "time first in memory": (lambda: nn.Sequential(nn.Dropout(), mlp()), time_first),
+        "a tagger": (Tagger, in_turns(6, 5)),
+        "attention": (
+            lambda: nn.TransformerEncoderLayer(6, 2, 8, batch_first=True),
+            in_turns(6, 5),
+        ),
+    }
+    check_all(2, {name: Case(*case, share=1.25) for name, case in cases.items()})
+
+
+def test_work_is_counted_in_inference_mode():
+    def job(strategy):
+        layers = nn.Conv1d(5, 5, 1), nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+        counts = []
+        for mode in torch.no_grad, torch.inference_mode:
+            model = strategy.distribute(copy.deepcopy(nn.Sequential(*layers)))
+            with mode():
+                model(torch.randn(5, 5, 6))
+            counts.append(strategy.explain(model).splitlines()[0])
+        return counts
+
+    usual, inferring = run(2, job)[0]
+    assert inferring == usual
+    assert "does 60%" in usual
+
+
+def test_a_time_first_layer_that_is_given_one_sequence_warns_of_nothing():
+    def job(strategy):
+        layer = strategy.distribute(nn.TransformerEncoderLayer(6, 2, 8))
+        lstm = strategy.distribute(nn.LSTM(6, 6))
+        layer(torch.randn(5, 4, 6))
+        with torch.no_grad():
+            lstm(layer.eval()(torch.randn(5, 1, 6)))
+
+    run(2, job)
+
+
+def test_a_sparse_argument_is_named_as_the_reason():
+    class Graph(nn.Linear):
+        def forward(self, x, edges):
+            return edges @ super().forward(x)
+
+    def job(strategy):
+        return verdict(strategy, Graph(6, 4), torch.randn(4, 6), torch.eye(4).to_sparse())
+
+    assert "takes a sparse tensor" in run(2, job)[0]
 
 
 def test_a_result_can_be_viewed_if_one_process_s_can():

@@ -17,12 +17,12 @@ from shoal.whole.boundary import SMALL
 from shoal.whole.form import Form
 from shoal.whole.graphs import ancestors_among
 from shoal.whole.plan import Plan, lead_of
-from shoal.whole.planner import Planner, Verdict
+from shoal.whole.planner import Planner, Verdict, orders_among
 from shoal.whole.row_wise import RowWiseCall
 from shoal.whole.rules.storage import order_of
 from shoal.whole.split import SplitTensor
 from shoal.whole.trial.runs import Subject
-from shoal.whole.work import Meter
+from shoal.whole.work import Meter, in_parts
 
 if TYPE_CHECKING:
     from shoal.whole.model import DistributedModel
@@ -45,6 +45,7 @@ class _Choice(NamedTuple):
     plan: Plan
     row_wise: RowWiseCall | None
     form: Hashable  # The module's, when it was made.
+    orders: Hashable  # Its arguments', if a share has one row, and so goes by the trial's.
 
 
 @final
@@ -90,46 +91,22 @@ class DividedModule:
         if is_root:
             context.compiler = compiler
         if compat_tracing.is_being_transformed() or not context.creator.is_running:
-            if compat_tracing.is_being_traced() or not context.creator.is_running:
-                return self._own_forward(*args, **kwargs)
-            run = partial(self._as_opened, _TRANSFORMED, args, kwargs)
-            return self._counted(run, _TRANSFORMED, []) if is_root else run()
+            return self._undivided(args, kwargs, is_root)
 
         containers, leaves = flatten_call(args, kwargs)
         arguments = containers, *map(describe_leaf, leaves)
         has_split_input = SplitTensor in map(type, leaves)
         is_replay = compat.backward_id() != compat.NO_BACKWARD
-        if is_replay and is_root:
-            # Activation checkpointing runs a forward again, and it must go as it did.
+        if not is_replay:
+            _remember(self._was_root, arguments, is_root)
+        elif is_root:  # Activation checkpointing runs a forward again, and it must go as it did.
             if arguments not in self._was_root and not has_split_input:
                 return self._on_own_rows(args, kwargs)
             is_root = self._was_root.get(arguments, False)
-        elif not is_replay:
-            _remember(self._was_root, arguments, is_root)
 
-        gradients = torch.is_grad_enabled() and (*map(_requires_grad, leaves),)
-        # To open a module is always right. So its form, which may be large, needs no check.
-        choice = None if is_root else self._stays_opened.get((context.form, gradients, arguments))
+        choice = self._choose(arguments, (args, kwargs), leaves, is_root, is_replay)
         if choice is None:
-            form = self._current_form()
-            if not self._has_parameters and not has_split_input:
-                return self._own_forward(*args, **kwargs)  # Dividing so little would not pay.
-            if is_root and not is_replay:
-                assert self._form is not None
-                all_of_it = id(self), form, self._form.rest_of(model.outside)
-                model.begin_call(self, all_of_it, leaves)
-                kept = model.keeps_plans and self._form_as_root
-                context.form = self._form_as_root = kept or all_of_it
-            form = self._planned_form = (model.keeps_plans and self._planned_form) or form
-            mode = form, compat_tracing.is_autocasting()
-            choice = self._choose((mode, gradients), arguments, (args, kwargs), leaves, is_replay)
-            if is_replay:
-                self._require_same_draws(choice.plan, self._choices.get(((mode, False), arguments)))
-            elif choice.plan.reason and not (is_root or choice.verdict.is_due):
-                _remember(self._stays_opened, (context.form, gradients, arguments), choice)
-        else:
-            self._planned_form = choice.form
-
+            return self._own_forward(*args, **kwargs)
         if choice.row_wise is None:
             run = partial(self._opened, choice.plan, (args, kwargs), leaves, is_root)
         else:
@@ -140,22 +117,34 @@ class DividedModule:
             return run()
         return self._counted(run, choice.plan, leaves)
 
+    def _undivided(self, args: Any, kwargs: Any, is_root: bool) -> Any:
+        """A call under a transform or a tracer, or after the job has ended."""
+        if compat_tracing.is_being_traced() or not self._context.creator.is_running:
+            return self._own_forward(*args, **kwargs)
+        run = partial(self._as_opened, _TRANSFORMED, args, kwargs)
+        return self._counted(run, _TRANSFORMED, []) if is_root else run()
+
     def _counted(self, run: Callable[[], Any], plan: Plan, leaves: list[Any]) -> Any:
         """Run the outermost call of this model, and charge its work and its gathering to it."""
         communicator, report = self._model.communicator, self._model.report
         kind = self, plan.reason, torch.is_grad_enabled()
-        lead = lead_of(leaves) if plan.reason and not torch.is_grad_enabled() else None
-        is_sampling = lead is not None and len(lead) < communicator.size  # That is no fault.
+        is_sampling = plan.reason and not torch.is_grad_enabled() and self._has_few_rows(leaves)
         outer = communicator.begin_call()
         try:
-            if is_sampling or not report.begin_call(kind):
+            if is_sampling or not report.begin_call(kind):  # To sample a few rows is no fault.
                 return run()
-            with Meter(self._context) as meter:
+            with Meter(self._context) as meter, in_parts():
                 result = run()
         finally:
             communicator.end_call(outer)
         report.on_measured(self, kind, meter.work)
         return result
+
+    def _has_few_rows(self, leaves: list[Any]) -> bool:
+        if (lead := lead_of(leaves)) is None:
+            return False
+        axis = self._planner.likely_axis(lead, self._model.batch_dim_for(self, leaves))
+        return lead.shape[axis] < self._model.communicator.size
 
     # ---- Choosing ----
 
@@ -172,32 +161,55 @@ class DividedModule:
         self._form.learn(subject.variables, subject.objects, self._model.outside)
 
     def _choose(
-        self, form: Hashable, arguments: Any, call: Any, leaves: list[Any], is_replay: bool
-    ) -> _Choice:
-        choice = self._choices.get((form, arguments))
+        self, arguments: Any, call: Any, leaves: list[Any], is_root: bool, is_replay: bool
+    ) -> _Choice | None:
+        """What is done with this call, or None if there is too little in it to divide."""
+        context, model = self._context, self._model
+        gradients = torch.is_grad_enabled() and (*map(_requires_grad, leaves),)
+        # To open a module is always right. So its form, which may be large, needs no check.
+        if not is_root and (choice := self._stays_opened.get((context.form, gradients, arguments))):
+            self._planned_form = choice.form
+            return choice
+        form = self._current_form()
+        if not self._has_parameters and SplitTensor not in map(type, leaves):
+            return None
+        if is_root and not is_replay:
+            assert self._form is not None
+            all_of_it = id(self), form, self._form.rest_of(model.outside)
+            model.begin_call(self, all_of_it, leaves)
+            kept = model.keeps_plans and self._form_as_root
+            context.form = self._form_as_root = kept or all_of_it
+        form = self._planned_form = (model.keeps_plans and self._planned_form) or form
+        mode = form, compat_tracing.is_autocasting()
+        choice = self._choices.get(key := ((mode, gradients), arguments))
         if (
             choice is None
             or choice.plan is not choice.verdict.plan  # It has been tried again, on other shapes.
             or (choice.verdict.is_due and not is_replay)
+            or (choice.orders and choice.orders != orders_among(leaves))
         ):
-            batch_dim, verdict = self._model.batch_dim_for(self, leaves), Verdict(_TOO_LARGE)
-            if self._form is not None and self._form.is_complete:
-                key = form, arguments[0]
-                verdict = self._planner.choose(key, call, leaves, batch_dim, not is_replay)
-            plan, lead, row_wise = verdict.plan, lead_of(leaves), None
-            if lead is not None and not plan.reason:
-                self._model.require_stated_axis(self, plan.axis)
-                sizes = self._planner.sizes(lead, plan.axis)
-                row_wise = RowWiseCall(self.name, plan, sizes, leaves, self._model)
-            _remember(
-                self._choices,
-                (form, arguments),
-                choice := _Choice(verdict, plan, row_wise, self._planned_form),
-            )
-        if not is_replay:
-            self._planner.calls += 1
-            choice.verdict.uses += 1
+            choice = self._choose_anew((key[0], arguments[0]), call, leaves, is_replay)
+            _remember(self._choices, key, choice)
+        if is_replay:
+            self._require_same_draws(choice.plan, self._choices.get(((mode, False), arguments)))
+            return choice
+        self._planner.calls += 1
+        choice.verdict.uses += 1
+        if choice.plan.reason and not (is_root or choice.verdict.is_due):
+            _remember(self._stays_opened, (context.form, gradients, arguments), choice)
         return choice
+
+    def _choose_anew(self, form: Any, call: Any, leaves: list[Any], is_replay: bool) -> _Choice:
+        batch_dim, verdict = self._model.batch_dim_for(self, leaves), Verdict(_TOO_LARGE)
+        if self._form is not None and self._form.is_complete:
+            verdict = self._planner.choose(form, call, leaves, batch_dim, not is_replay)
+        plan, lead, row_wise, orders = verdict.plan, lead_of(leaves), None, None
+        if lead is not None and not plan.reason:
+            self._model.require_stated_axis(self, plan.axis)
+            sizes = self._planner.sizes(lead, plan.axis)
+            row_wise = RowWiseCall(self.name, verdict, sizes, leaves, self._model)
+            orders = orders_among(leaves) if min(sizes) == 1 else None
+        return _Choice(verdict, plan, row_wise, self._planned_form, orders)
 
     def _require_same_draws(self, replayed: Plan, without_gradients: _Choice | None) -> None:
         """A reentrant checkpoint first runs with no gradients, which may allow another plan."""
@@ -273,6 +285,8 @@ class DividedModule:
         sizes, found = share_sizes(lead.shape[axis], communicator.size), {}
         for x in values:
             is_data = type(x) is Tensor and x.layout is torch.strided and not x.requires_grad
+            # Rules cannot follow the order of an image that is both contiguous and channels-last.
+            is_data = is_data and not (x.is_contiguous() and order_of(x))
             if is_data and x.ndim > axis and x.shape[axis] == lead.shape[axis]:
                 own = communicator.own(x, axis, sizes).clone()
                 found[id(x)] = SplitTensor(own, axis, sizes, communicator, order_of(x))

@@ -5,7 +5,7 @@ nearly every random tensor by filling an empty one, so only the operators that f
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -46,6 +46,13 @@ class Part(NamedTuple):
     sizes: Sizes
     rank: int
     order: Order  # Of the whole in memory, which is the order of the draws.
+
+
+class Orders(NamedTuple):
+    """How a module's tensors lay in memory in its trial. A share of one row cannot show that."""
+
+    of_draws: Mapping[int, Order] = {}  # By their `ndim`.
+    of_results: tuple[Order, ...] = ()
 
 
 def fill(op: Any, own: Tensor, part: Part, *args: Any, **kwargs: Any) -> Tensor:
@@ -114,17 +121,20 @@ def _kernel_is_right() -> bool:
 
 # ---- Inside a row-wise module ----
 
-_running: list[tuple[Mapping[int, int], Sizes, int]] = []
+_running: list[tuple[Mapping[int, int], Mapping[int, Order], Sizes, int]] = []
 
 
 @contextmanager
-def as_one_process(axes: Mapping[int, int], sizes: Sizes, rank: int) -> Iterator[None]:
-    """Every draw in this block is for this replica's rows. `axes` has their axis, by `ndim`."""
-    _running.append((axes, sizes, rank))
-    # In inference mode, a dispatch mode gets `dropout` whole, and would hide its parts from us.
-    modes = compat_tracing.without_modes() if torch.is_inference_mode_enabled() else nullcontext()
+def as_one_process(
+    axes: Mapping[int, int], orders: Mapping[int, Order], sizes: Sizes, rank: int
+) -> Iterator[None]:
+    """Every draw in this block is for this replica's rows.
+
+    By a draw's `ndim`, `axes` has the axis of its rows, and `orders` its order in the trial.
+    """
+    _running.append((axes, orders, sizes, rank))
     try:
-        with modes, _diversion().entered():
+        with _diversion().entered():
             yield
     finally:
         _running.pop()
@@ -141,7 +151,7 @@ def _diversion() -> compat_dispatch.Diversion:
 
 
 def _fill_own_rows(op: Any, own: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    axes, shares, rank = _running[-1]
+    axes, orders, shares, rank = _running[-1]
     if own.ndim not in axes or own.shape[axes[own.ndim]] % shares[rank]:
         raise ShoalError(
             f"A module on {shares[rank]} rows drew random numbers of shape {tuple(own.shape)}, "
@@ -149,4 +159,5 @@ def _fill_own_rows(op: Any, own: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         )
     axis = axes[own.ndim]
     sizes = tuple(share * own.shape[axis] // shares[rank] for share in shares)
-    return fill(op, own, Part(axis, sizes, rank, order_of(own)), *args, **kwargs)
+    order = orders[own.ndim] if shares[rank] == 1 else order_of(own)
+    return fill(op, own, Part(axis, sizes, rank, order), *args, **kwargs)

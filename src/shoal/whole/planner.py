@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import le
 from typing import Any, final
 
@@ -16,7 +16,9 @@ from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is_object, map_once
 from shoal.whole.context import Context
+from shoal.whole.draws import Orders
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes, Plan, guess_axes, lead_of
+from shoal.whole.rules.storage import image_order, order_of, pick_rows
 from shoal.whole.split import SplitTensor
 from shoal.whole.trial import lengths
 from shoal.whole.trial.refusals import REFUSALS, DoesNotFit, Inconclusive, MixesRows, NotRowWise
@@ -46,6 +48,7 @@ class Verdict:
     """A plan, and what says when to try the module again."""
 
     plan: Plan
+    orders: Orders = field(default_factory=Orders)
     least: tuple[int, ...] = ()  # Of each of the arguments' lengths that it was tried with.
     most: tuple[int, ...] = ()
     uses: int = 0
@@ -85,6 +88,8 @@ class Planner:
         self._on_evidence = on_evidence
         self._verdicts: dict[Hashable, list[Verdict]] = {}  # Several, if code goes by shapes.
         self._trials = 0
+        # Where the rows last were, by the lead's `ndim`. Torch's layers for sequences say so.
+        self._axes = {3: 1} if vars(module).get("batch_first") is False else {}
 
     def forget(self) -> None:
         self._verdicts.clear()
@@ -97,12 +102,12 @@ class Planner:
         if compat_tracing.has_old_backward_hook(self._module):
             return Verdict(_OLD_HOOK._replace(may_split_inputs=lead is not None))
         if OPAQUE in described:
-            kind = type(leaves[described.index(OPAQUE)]).__name__
+            kind = _kind_of(leaves[described.index(OPAQUE)])
             return Verdict(Plan(f"takes a {kind}, whose rows cannot be told apart"))
         if lead is None:
             return Verdict(_NO_ROWS)
-        first = lead.split_axis if isinstance(lead, SplitTensor) else batch_dim or 0
-        key = form, *(_outline(leaf, lead) for leaf in leaves)
+        first = self.likely_axis(lead, batch_dim)
+        key = form, orders_among(leaves), *(_outline(leaf, lead) for leaf in leaves)
         fitting = (
             each
             for each in self._verdicts.get(key, ())
@@ -118,25 +123,31 @@ class Planner:
                 return Verdict(_ALWAYS_CHANGING)
             axes = self._axes_to_try(lead, first)
             try:
-                plan = self._try(call, leaves, lead, axes, is_stated=batch_dim is not None)
+                plan, orders = self._try(call, leaves, lead, axes, is_stated=batch_dim is not None)
             except NotRowWise as refusal:
                 if type(refusal) is Inconclusive and not self._is_vouched:
                     return Verdict(_opened(refusal), next_trial=1)
-                is_vouched = self._is_vouched
+                is_vouched, orders = self._is_vouched, Orders()
                 plan = (
                     self._vouched_plan(refusal, leaves, lead, axis)
                     if is_vouched
                     else _opened(refusal)
                 )
-            self._verdicts.setdefault(key, []).append(verdict := Verdict(plan))
+            self._verdicts.setdefault(key, []).append(verdict := Verdict(plan, orders))
             verdict.next_trial = _NEVER if plan.reason or plan.is_vouched else _FIRST_RETRIAL
         elif may_retry and not verdict.plan.reason and not self._retry(verdict, call, leaves, lead):
             return Verdict(_ALWAYS_CHANGING)
         if verdict.plan.reason:
             return verdict
         verdict.extend(_lengths(leaves))
+        self._axes[lead.ndim] = verdict.plan.axis
         objection = _objection(verdict.plan, self.sizes(lead, verdict.plan.axis), leaves)
         return Verdict(objection) if objection else verdict
+
+    def likely_axis(self, lead: Tensor, batch_dim: int | None) -> int:
+        if isinstance(lead, SplitTensor):
+            return lead.split_axis
+        return self._axes.get(lead.ndim, 0) if batch_dim is None else batch_dim
 
     def sizes(self, lead: Tensor, axis: int) -> tuple[int, ...]:
         if isinstance(lead, SplitTensor) and lead.split_axis == axis:
@@ -179,7 +190,9 @@ class Planner:
         if not self._may_try():
             return not is_beyond
         try:
-            verdict.plan = self._try(call, leaves, lead, [plan.axis], is_stated=True)
+            verdict.plan, verdict.orders = self._try(
+                call, leaves, lead, [plan.axis], is_stated=True
+            )
         except Inconclusive:
             return not is_beyond  # By now the optimizer's state has taken the room.
         except NotRowWise as refusal:
@@ -209,7 +222,7 @@ class Planner:
 
     def _try(
         self, call: Any, leaves: list[Any], lead: Tensor, lead_axes: Sequence[int], is_stated: bool
-    ) -> Plan:
+    ) -> tuple[Plan, Orders]:
         """The plan for the first way of cutting the arguments that works. Raises `NotRowWise`.
 
         If the first axis `is_stated` by the user, the others are tried only where it does not fit.
@@ -235,7 +248,7 @@ class Planner:
 
     def _try_axes(
         self, call: Any, leaves: list[Any], axes: Axes, axis: int, sizes: tuple[int, ...]
-    ) -> Plan:
+    ) -> tuple[Plan, Orders]:
         """Every replica tries other rows, and a module is row-wise only if all find it so."""
         context, scope = self._context, self._context.scope
         with compat_tracing.without_modes():
@@ -246,7 +259,8 @@ class Planner:
         try:
             require_no_inner_hooks(self._module)
             with compat_tracing.unobserved():
-                mine = judge(subject, axis, sum(sizes))._asdict()
+                plan, orders = judge(subject, axis, sum(sizes))
+            mine = plan._asdict()
         except NotRowWise as refusal:
             mine = {"refusal": [type(refusal).__name__, str(refusal), vars(refusal)]}
         finally:
@@ -257,7 +271,7 @@ class Planner:
             raise REFUSALS[kind](reason, **flags)
         plan = _strictest([Plan(**each) for each in everyone])
         self._on_evidence(subject)
-        return plan
+        return plan, orders
 
     def _two_rows(self, leaf: Any, axis: int | None, sizes: tuple[int, ...]) -> Any:
         """The first row of this replica's share, and of the next one's."""
@@ -282,9 +296,24 @@ class Planner:
                 )
             picked = source.detach()
             if axis is not None:
-                picked = picked.index_select(axis, torch.tensor(rows, device=leaf.device))
+                picked = pick_rows(picked, axis, rows, order_of(leaf))
         vars(picked).update(vars(leaf))
         return picked.requires_grad_(leaf.requires_grad)
+
+
+def orders_among(leaves: list[Any]) -> Hashable:
+    """How the tensors lie in memory. An axis of length 1 could be anywhere."""
+    return tuple(
+        (image_order([t], all), *(a for a in order_of(t) or range(t.ndim) if t.shape[a] > 1))
+        for t in leaves
+        if isinstance(t, Tensor)
+    )
+
+
+def _kind_of(leaf: Any) -> str:
+    if isinstance(leaf, Tensor) and (leaf.is_nested or leaf.layout is not torch.strided):
+        return "nested tensor" if leaf.is_nested else "sparse tensor"
+    return type(leaf).__name__
 
 
 def _strictest(plans: list[Plan]) -> Plan:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, final
 
 from torch import Tensor
@@ -16,8 +17,10 @@ from shoal.whole.arguments import Inventory, flatten, is_object, map_once, unfla
 from shoal.whole.boundary import SMALL, Layout
 from shoal.whole.communicator import Sizes
 from shoal.whole.context import own_stream
-from shoal.whole.plan import NO_TENSOR, Plan
-from shoal.whole.rules.storage import order_in_a_row, order_of
+from shoal.whole.plan import NO_TENSOR
+from shoal.whole.planner import Verdict
+from shoal.whole.rules.storage import in_order, order_of
+from shoal.whole.work import in_parts
 
 if TYPE_CHECKING:
     from shoal.whole.model import DistributedModel
@@ -42,10 +45,17 @@ class RowWiseCall:
     """How arguments of these very shapes are divided, by a plan that says they can be."""
 
     def __init__(
-        self, name: str, plan: Plan, sizes: Sizes, leaves: list[Any], model: "DistributedModel"
+        self,
+        name: str,
+        verdict: Verdict,
+        sizes: Sizes,
+        leaves: list[Any],
+        model: "DistributedModel",
     ) -> None:
         self._name = name
-        self._plan = plan
+        self._plan = plan = verdict.plan
+        self._orders = verdict.orders
+        self._has_one_row = min(sizes) == 1  # On some replica, and all must find one order.
         self._sizes = sizes
         self._model = model
         self._communicator = communicator = model.communicator
@@ -72,7 +82,8 @@ class RowWiseCall:
         context.replica.loss_weights.on_whole_batch(self._rows)
         context.own_share = self._rows / sum(self._sizes)
         if plan.draw_axes and not self.has_own_stream:
-            with draws.as_one_process(self._draw_axes, self._sizes, self._communicator.rank):
+            where = self._draw_axes, self._orders.of_draws, self._sizes, self._communicator.rank
+            with draws.as_one_process(*where), in_parts():
                 result = forward(args, kwargs)
         elif self.has_own_stream:
             self._model.report.draws_apart |= bool(plan.outputs)
@@ -109,6 +120,8 @@ class RowWiseCall:
     def _enter(self, leaf: Any, layout: Layout | None) -> Any:
         if layout is not None:
             inside = boundary.enter(leaf, layout)
+            if not leaf.is_contiguous() and order_of(inside) != (order := order_of(leaf)):
+                inside = in_order(inside, order)  # That of overlapping windows goes by lengths.
         elif isinstance(leaf, Tensor):
             plain = boundary.as_plain(leaf, f"an argument of {self._name}")
             inside = boundary.enter_whole(plain, self._communicator)
@@ -148,6 +161,9 @@ class RowWiseCall:
                 else self._layout(axis, shapes[i], everyone and [theirs[i] for theirs in everyone])
                 for i, axis in enumerate(plan.outputs)
             ]
+        if self._has_one_row and not plan.has_dynamic_shapes:
+            pairs = zip_longest(layouts, self._orders.of_results)
+            layouts = [layout and layout._replace(order=order) for layout, order in pairs]
         self._outputs = {shapes: layouts}
         return layouts
 
@@ -178,10 +194,8 @@ class RowWiseCall:
         if layout is None:
             has_gradient = isinstance(output, Tensor) and output.requires_grad
             return boundary.leave_whole(output) if has_gradient else output
-        if not (output.is_contiguous() or self._plan.has_dynamic_shapes):
-            has_one_row = min(self._sizes) == 1  # On some replica, and all must find one order.
-            order = order_in_a_row(output, layout.axis) if has_one_row else order_of(output)
-            layout = layout._replace(order=order)
+        if not (output.is_contiguous() or self._has_one_row or self._plan.has_dynamic_shapes):
+            layout = layout._replace(order=order_of(output))
         shape = [*output.shape]
         shape[layout.axis] = sum(layout.sizes)
         elements = math.prod(shape)

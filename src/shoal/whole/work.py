@@ -2,11 +2,14 @@
 
 import math
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, final
 
+import torch
 from torch import Tensor
 
 from shoal.base import compat_tracing
+from shoal.base.compat_dispatch import schema_of
 from shoal.base.nests import tensors_in
 from shoal.whole.split import SplitTensor
 
@@ -16,6 +19,11 @@ if TYPE_CHECKING:
 _PRODUCTS = frozenset("mm addmm bmm baddbmm addbmm mv addmv dot scaled_mm int_mm".split())  # noqa: SIM905
 # These count one for each element. They are all the work of embeddings and of message passing.
 _MOVING = ("index", "gather", "scatter", "embedding", "softmax", "log_softmax")
+# These are made of other operators that count.
+_COMPOSED = (
+    *("linear", "matmul", "einsum", "tensordot", "conv", "_conv", "softmax", "log_softmax"),
+    *("lstm", "gru", "rnn"),
+)
 
 
 @final
@@ -69,6 +77,36 @@ class Meter(compat_tracing.OnlookingMode):
         if count and work.own - before >= count and context.opened:
             work.undivided[context.opened[-1]] += count
         return result
+
+
+def in_parts() -> AbstractContextManager[Any]:
+    """Let the dispatch modes that are now active see in inference mode what they see outside it.
+
+    There they get `linear` or `dropout` whole, which hides products from us, and draws too.
+    """
+    if torch.is_inference_mode_enabled():
+        with compat_tracing.without_modes() as modes:
+            if modes:
+                return _InParts()
+    return nullcontext()
+
+
+@final
+class _InParts(compat_tracing.OnlookingMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        schema = schema_of(op) if getattr(op, "namespace", "") == "aten" else None
+        if (
+            schema
+            and schema.decomposition
+            and (schema.is_random or op.__name__.startswith(_COMPOSED))
+        ):
+            # Other kinds of tensor may have a kernel for the whole operator.
+            is_dense = all(t.layout is torch.strided and not t.is_nested for t in tensors_in(args))
+            if is_dense and {*types} <= {Tensor, SplitTensor}:
+                with torch.overrides.enable_reentrant_dispatch(), self:
+                    return schema.decomposition(*args, **kwargs)
+        return op(*args, **kwargs)
 
 
 def _multiply_adds(op: Any, args: Any, result: Any) -> int:

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.training.batch_norm_plain import memory_format
 from shoal.whole.communicator import sizes_within
 from shoal.whole.rules.call import Call, Declined, Local, Rule, by_name, require, rules_for
 from shoal.whole.rules.operand import Split
-from shoal.whole.rules.storage import Order, Storage
+from shoal.whole.rules.storage import Order, Storage, image_order
 
 
 def axes_in(dim: int | Iterable[int] | None, ndim: int) -> list[int]:
@@ -55,9 +54,7 @@ reducing_dim = along(_dim, reduces=True)
 
 
 def _image_order(call: Call) -> Order:
-    """Channels last if all the operands are, and otherwise contiguous."""
-    is_last = all(memory_format(each) != torch.contiguous_format for each in call.tensors)
-    return (0, *range(2, call.lead.ndim), 1) if is_last else None
+    return image_order(call.tensors, all)
 
 
 def _padded(call: Call) -> range:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shoal.whole.rules.call import Call, Local, Rule, by_name, require, rules_for
-from shoal.whole.rules.storage import Order, order_of
+from shoal.whole.rules.storage import Order, image_order, order_of
 
 
 def product(result: str, **factors: str) -> Rule:
@@ -54,15 +53,6 @@ def _with_weights(call: Call, axis: int, order: Order = None, **changes: Any) ->
     return call.split(first, axis, order), *map(call.total, others)
 
 
-def _channels_last(call: Call) -> Order:
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    for tensor in call.tensors:
-        last = formats.get(tensor.ndim)
-        if last and tensor.is_contiguous(memory_format=last) and not tensor.is_contiguous():
-            return (0, *range(2, tensor.ndim), 1)
-    return None
-
-
 def spatial(dims: int) -> Rule:
     """For an operator on the last `dims` axes, with channels before them, and a batch first."""
 
@@ -70,13 +60,13 @@ def spatial(dims: int) -> Rule:
         require(call.lead.ndim == dims + 2)
         shape = call["input_size"]
         changes = {"input_size": call.own_shape(shape, 0)} if shape else {}
-        return _by_rows(call, 0, _channels_last(call), **changes)
+        return _by_rows(call, 0, image_order(call.tensors, any), **changes)
 
     return rule
 
 
 def convolution(call: Call) -> Any:
-    return _with_weights(call, 0, _channels_last(call))
+    return _with_weights(call, 0, image_order(call.tensors, any))
 
 
 def fold(call: Call) -> Any:
@@ -99,7 +89,7 @@ def layer_norm(call: Call) -> Any:
 
 
 def group_norm(call: Call) -> Any:
-    return _with_weights(call, 0, _channels_last(call), N=call.own_length)
+    return _with_weights(call, 0, image_order(call.tensors, any), N=call.own_length)
 
 
 def embedding(call: Call) -> Any:

@@ -1,6 +1,6 @@
 """The memory that a split tensor shares with its views."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -60,32 +60,40 @@ def filling(
 
 
 def order_of(tensor: Tensor) -> Order:
-    if tensor.is_contiguous():
-        return None
+    """As `empty_like` would lay it out. Of two axes with one stride, the longer is outside."""
+    if tensor.is_contiguous():  # An image of one channel may be channels-last as well.
+        return image_order([tensor], all) if tensor.ndim > 3 else None
     strides = tensor.stride()
     moving = [axis for axis in range(tensor.ndim) if strides[axis]]  # Expanded axes stay put.
-    ranked = iter(sorted(moving, key=lambda axis: (-strides[axis], tensor.shape[axis] == 1)))
+    ranked = iter(sorted(moving, key=lambda axis: (-strides[axis], -tensor.shape[axis])))
     return tuple(next(ranked) if strides[axis] else axis for axis in range(tensor.ndim))
 
 
-def order_in_a_row(tensor: Tensor, axis: int) -> Order:
-    """As much of the order as a share of one row shows. The rows' `axis` is taken to stay put."""
-    axes, strides = (*range(tensor.ndim),), tensor.stride()
-    moving = [each for each in axes if each != axis and tensor.shape[each] > 1 and strides[each]]
-    ranked = iter(sorted(moving, key=lambda each: -strides[each]))
-    order = tuple(next(ranked) if each in moving else each for each in axes)
-    return None if order == axes else order
+def image_order(tensors: Sequence[Tensor], enough: Callable[[Iterable[bool]], bool]) -> Order:
+    """Channels last if `any` or `all` of the tensors are, as operators differ; else contiguous."""
+    is_last = enough(map(_is_channels_last, tensors))
+    return (0, *range(2, tensors[0].ndim), 1) if is_last else None
 
 
-def one_row_hides_order(tensor: Tensor, axis: int) -> bool:
-    """As it does of a batch-first LSTM's result, which is time-first in memory."""
-    order = order_of(tensor)
-    return order is not None and order[axis] != axis
+def _is_channels_last(tensor: Tensor) -> bool:
+    """As torch's kernels decide it: by all the strides, even those of a 1x1 kernel's weight."""
+    if tensor.ndim not in (4, 5) or not tensor.numel() or not tensor.stride(1):
+        return False
+    least = 0
+    for axis in 1, *range(tensor.ndim - 1, 1, -1):
+        if tensor.stride(axis) < least:
+            return False
+        least = tensor.stride(axis) * tensor.shape[axis]
+    return tensor.stride(0) >= least != tensor.stride(1)
+
+
+def lies_in(tensor: Tensor, order: Order) -> bool:
+    return (tensor if order is None else tensor.permute(order)).is_contiguous()
 
 
 def has_gaps(tensor: Tensor) -> bool:
     """Or repeats. Torch has another way to draw for such a tensor."""
-    return not tensor.permute(order_of(tensor) or (*range(tensor.ndim),)).is_contiguous()
+    return not lies_in(tensor, order_of(tensor))
 
 
 def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
@@ -101,6 +109,12 @@ def in_order(tensor: Tensor, order: Order) -> Tensor:
     if order is None:
         return tensor.contiguous()
     return tensor.permute(order).contiguous().permute(_inverse(order))
+
+
+def pick_rows(tensor: Tensor, axis: int, rows: Sequence[int], order: Order) -> Tensor:
+    """A copy of those rows, with the strides that a batch of them would have in that order."""
+    picked = tensor.index_select(axis, torch.tensor(rows, device=tensor.device))
+    return picked.new_empty_strided(picked.shape, dense_strides(picked.shape, order)).copy_(picked)
 
 
 def gather_in_order(

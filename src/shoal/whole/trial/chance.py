@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal.whole.draws import FILLERS, FILLS
-from shoal.whole.rules.storage import has_gaps, one_row_hides_order
+from shoal.whole.rules.storage import Order, has_gaps, lies_in, order_of
 from shoal.whole.trial.coupling import row_axes_of
 from shoal.whole.trial.recorder import Event, Value
 from shoal.whole.trial.refusals import refuse
@@ -17,7 +17,7 @@ _RESHAPING = ("view", "unsafe_view", "reshape_alias")
 
 class Draws(NamedTuple):
     axes: dict[int, int]  # The rows' axis in the drawn tensors, by their `ndim`.
-    suit_one_row: bool  # A tensor of one row does not show how deep in memory its rows' axis is.
+    orders: dict[int, Order]  # In memory, for each `ndim` whose draws all have one.
 
 
 def find_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> Draws:
@@ -29,7 +29,7 @@ def find_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> Draws
     """
     found: dict[int, int] = {}
     folds: dict[Any, float] = {}
-    suit_one_row = True
+    drawn: dict[int, list[torch.Tensor]] = {}
 
     def with_rows(small: Sequence[Value], large: Sequence[Value]) -> list[tuple[Value, int]]:
         pairs = zip(large, map(row_axes_of, small, large), strict=True)
@@ -52,11 +52,17 @@ def find_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> Draws
                 _require_a_fill(large)
                 if count != 1 or found.setdefault(len(value.shape), axis) != axis:
                     raise refuse("draws at random for rows that lie in several ways")
-                drawn = torch.empty_strided(*value.view[1:], device="meta")
-                if has_gaps(drawn):
+                blank = torch.empty_strided(*value.view[1:], device="meta")
+                if has_gaps(blank):
                     raise refuse("draws at random into a slice")
-                suit_one_row &= not one_row_hides_order(drawn, axis)
-    return Draws(found, suit_one_row)
+                drawn.setdefault(blank.ndim, []).append(blank)
+    orders = {
+        ndim: order
+        for ndim, blanks in drawn.items()
+        for order in dict.fromkeys(map(order_of, blanks))
+        if all(lies_in(blank, order) for blank in blanks)
+    }
+    return Draws(found, orders)
 
 
 def _require_a_fill(event: Event) -> None:

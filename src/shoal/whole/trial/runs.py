@@ -19,6 +19,7 @@ from shoal.state.tripwire import Tripped, Tripwire
 from shoal.whole.arguments import Inventory, flatten, is_object, leaves_of, map_once, unflatten
 from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes
+from shoal.whole.rules.storage import order_of, pick_rows
 from shoal.whole.trial import lengths, trust
 from shoal.whole.trial.foreign import CustomOperators, stopping_patches
 from shoal.whole.trial.lengths import Lengths
@@ -69,6 +70,11 @@ class Subject:
         self.objects: list[Any] = []
         self.has_kernel = False
         self.is_compiled = False  # Whether any part of it is.
+        # Attention has a path for evaluation, with contiguous results, that it takes in no trial.
+        self.has_fast_path = any(
+            isinstance(each, nn.MultiheadAttention) and not each.training
+            for each in module.modules()
+        )
         self.dtypes: set[torch.dtype] = set()  # Of all that it has computed.
         self._module = module
         self._call = call
@@ -308,7 +314,7 @@ def _pick(leaf: Any, axis: int | None, rows: Sequence[int]) -> Any:
         return leaf
     picked = leaf.detach()
     if axis is not None:
-        picked = picked.index_select(axis, torch.tensor(rows, device=leaf.device))
+        picked = pick_rows(picked, axis, rows, order_of(leaf))
     return (picked.clone() if picked.is_inference() else picked).requires_grad_(leaf.requires_grad)
 
 

@@ -5,15 +5,15 @@ and `coupling.py` must find no operation that mixes rows.
 """
 
 import gc
-from itertools import starmap
 from typing import Any
 
 import torch
 from torch import nn
 
 from shoal.base import compat_tracing
-from shoal.whole.plan import NO_TENSOR, Axes, Plan
-from shoal.whole.rules.storage import one_row_hides_order
+from shoal.whole.draws import Orders
+from shoal.whole.plan import Axes, Plan
+from shoal.whole.rules.storage import order_of
 from shoal.whole.trial import kernels
 from shoal.whole.trial.chance import Draws, find_draws
 from shoal.whole.trial.comparing import OTHER_RESULTS, TOLERANCES, agree, row_axes
@@ -23,7 +23,6 @@ from shoal.whole.trial.refusals import DoesNotFit, NotRowWise, refuse
 from shoal.whole.trial.runs import Run, Subject
 
 _CHEAP_ELEMENTS = 1 << 22  # Kernels in a forward that computes no more are tried at full size.
-_NO_ROWS = None, NO_TENSOR
 
 
 def require_no_inner_hooks(module: nn.Module) -> None:
@@ -36,7 +35,7 @@ def require_no_inner_hooks(module: nn.Module) -> None:
             raise refuse("has children, and there is a hook on all modules")
 
 
-def judge(subject: Subject, axis: int, rows: int) -> Plan:
+def judge(subject: Subject, axis: int, rows: int) -> tuple[Plan, Orders]:
     """The plan for a row-wise module, whose real batch has `rows`. Raises `NotRowWise`."""
     was_collecting = gc.isenabled()
     gc.disable()  # The copy's many objects would set off a full collection, longer than the trial.
@@ -52,7 +51,7 @@ def judge(subject: Subject, axis: int, rows: int) -> Plan:
             gc.enable()
 
 
-def _judge(subject: Subject, axis: int, rows: int) -> Plan:
+def _judge(subject: Subject, axis: int, rows: int) -> tuple[Plan, Orders]:
     few, twice = _first_runs(subject)
     require_uncoupled(few.recorder.events, twice.recorder.events)
     axes, tolerance = row_axes(few, twice), TOLERANCES[_narrowest(subject)]
@@ -84,11 +83,12 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
     has_own_stream = (
         few.draws_unseen or few.recorder.has_fused_draws or (draws and subject.is_compiled)
     )
-    found = Draws({}, True) if has_own_stream else _draws(few, twice)
-    with_rows = [(t, a) for t, a in zip(twice.outputs, axes, strict=False) if a not in _NO_ROWS]
-    shows_order = found.suit_one_row and not any(starmap(one_row_hides_order, with_rows))
-    takes_one_row = shows_order and _takes_one_row(subject, few, axes, tolerance)
-    return Plan(
+    found = Draws({}, {}) if has_own_stream else _draws(few, twice)
+    results = tuple(order_of(t) if isinstance(t, torch.Tensor) else None for t in twice.outputs)
+    knows_orders = len(found.orders) == len(found.axes)
+    knows_orders &= not (subject.has_fast_path and any(results))
+    takes_one_row = knows_orders and _takes_one_row(subject, few, axes, tolerance)
+    plan = Plan(
         axis=axis,
         inputs=subject.axes,
         outputs=axes[: len(few.outputs)],
@@ -100,6 +100,7 @@ def _judge(subject: Subject, axis: int, rows: int) -> Plan:
         is_vouched=subject.is_vouched,
         conditions=tuple(twice.lengths.conditions),
     )
+    return plan, Orders(found.orders, results)
 
 
 def _first_runs(subject: Subject) -> tuple[Run, Run]:
