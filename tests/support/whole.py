@@ -44,6 +44,8 @@ class Multiplications(OnlookingMode):
         result, name = op(*args, **kwargs or {}), op.overloadpacket.__name__
         if name in ("mm", "addmm", "bmm"):
             self.count += result.numel() * args[-1].shape[-2]
+        elif name == "linear":  # It arrives whole in inference mode.
+            self.count += result.numel() * args[0].shape[-1]
         elif name == "convolution":
             self.count += result.numel() * args[1][0].numel()
         return result

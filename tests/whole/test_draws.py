@@ -185,7 +185,7 @@ CASES = {
     ),
     "turned": Case(lambda: nn.Sequential(nn.BatchNorm2d(3), nn.Dropout()), on_turned_pictures),
     "a slice": around(lambda x: x + torch.zeros_like(x)[:, :3].normal_().sum(1, True)),
-    "inference mode": Case(lambda: mlp(nn.Dropout()), after_inference, share=None),
+    "inference mode": Case(lambda: mlp(nn.Dropout()), after_inference),
     "dropout": Case(lambda: mlp(nn.Dropout(), nn.AlphaDropout(0.2)), plain_loss),
     "a VAE": Case(Vae, on(ROWS, 6)),
     "stochastic depth": Case(lambda: mlp(StochasticDepth(nn.Linear(16, 16))), plain_loss),
