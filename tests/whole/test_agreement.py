@@ -110,14 +110,49 @@ def test_a_postponed_backward_and_an_evaluation_are_compared_too():
 def test_what_cannot_reach_a_gradient_may_differ():
     def job(strategy):
         model, step = trained(strategy, mlp(outputs=WIDE), LOSSES["one label"])
-        output = model(batch()[0])
-        if strategy.is_chief:
-            output.argmax(1)
-        (output.detach() / (1.0 + strategy.replica_id)).sum()
-        step(0)
+        x, y = batch()
+        for is_training in (True, False):
+            with torch.set_grad_enabled(is_training):
+                output = model(x) * 3.0
+                if strategy.is_chief:
+                    _ = (output * 2.0).argmax(1) == y
+                (output.detach() / (1.0 + strategy.replica_id)).sum()
+            step(0)
         strategy.check_replicas(model)
 
     run(2, job)
+
+
+def test_an_operand_is_compared_wherever_its_result_is_used():
+    def edited(output, target):
+        output.view(ROWS, 2, -1)[:, 0].sub_(target[:, : WIDE // 2])
+        return output.sum()
+
+    def job(strategy):
+        head = strategy.distribute(nn.Linear(WIDE, 2))
+        uses = {
+            "a reduction": lambda y, t: (y - t).relu().t().sum(),
+            "a loss": F.mse_loss,
+            "a write to a view": edited,
+            "a copy": lambda y, t: (y - t).tolist(),
+            "its memory": lambda y, t: (y - t).numpy(),
+            "another model": lambda y, t: [head(y - t), head(y)],
+        }
+        model = strategy.distribute(mlp(outputs=WIDE))
+        for name, use in uses.items():
+            with case(name), torch.no_grad(), pytest.raises(MismatchError, match="different loss"):
+                use(model(batch()[0]), one((ROWS, WIDE), strategy.replica_id))
+
+    run(2, job)
+
+
+def test_a_second_derivative_after_another_backward_is_no_difference():
+    def penalised(model, step):
+        (slope,) = torch.autograd.grad(model(batch()[0]).sum(), model[0].weight, create_graph=True)
+        model(batch()[0]).sum().backward()
+        return slope.square().mean()
+
+    check_all(2, {"a penalty": Case(mlp, penalised, share=None)})
 
 
 def test_a_gradient_without_memory_is_compared_as_zeros():

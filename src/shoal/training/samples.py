@@ -6,7 +6,7 @@ waits for a GPU: its samples are compared at the first exchange by which all rep
 
 import struct
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from operator import itemgetter
 from typing import Any, final
@@ -28,6 +28,8 @@ from shoal.training.comparing import COMPARING, is_comparable, sample_of, who_di
 Subject = tuple[str, str]
 # Its values are bytes, or are still in a GPU's tensor.
 _Sample = tuple[Subject, torch.dtype, Any]
+# Samples that count only once a result is used. Each list is emptied then, and is keyed by its `id`.
+Held = dict[int, list[_Sample]]
 
 DIFFERENT_LOSSES = (
     "Replicas computed different losses from the same outputs: {}. Their targets, rewards or "
@@ -57,25 +59,48 @@ class Samples:
         # Until a backward enters a module that ran on this replica's rows, its gradients are the
         # whole batch's. If no module did, as with a batch of one row, only they show the loss.
         self.wants_gradient = True
+        self.held: Held = {}  # For the operator on split tensors that is now running.
         self._group = group
 
     def add(self, subject: Subject, tensor: Tensor) -> None:
         """Note a plain, dense tensor."""
         if len(self.added) < _MOST_SAMPLES:
-            sample = sample_of(tensor) if tensor.is_cpu else sample_of(tensor).cpu()
-            self.added.append((subject, tensor.dtype, memory_of(sample).tobytes()))
+            self.added.append((subject, tensor.dtype, self._take(tensor)))
 
     def add_among(self, subject: Subject, values: Iterable[Any]) -> None:
         """Note the numbers and the plain tensors, other than weights and their views."""
+        self.added += self._take_among(subject, values)
+        del self.added[_MOST_SAMPLES:]
+
+    def hold_among(self, subject: Subject, values: Iterable[Any]) -> None:
+        """`add_among`, put off until `release`."""
+        if samples := [*self._take_among(subject, values)]:
+            self.held[id(samples)] = samples
+
+    def release(self, held: Held) -> None:
+        """Note those that have not been noted yet. Every replica calls this."""
+        for samples in held.values():
+            self.added += samples
+            samples.clear()
+        del self.added[_MOST_SAMPLES:]
+        held.clear()
+
+    def _take(self, tensor: Tensor) -> Any:
+        sample = sample_of(tensor) if tensor.is_cpu else sample_of(tensor).cpu()
+        return memory_of(sample).tobytes()
+
+    def _take_among(self, subject: Subject, values: Iterable[Any]) -> Iterator[_Sample]:
         for value in values:
-            if type(value) in (float, int) and len(self.added) < _MOST_SAMPLES:
-                self.added.append((subject, torch.float64, _pack_number(value)))
+            if type(value) in (float, int):
+                yield subject, torch.float64, _pack_number(value)
             elif isinstance(value, Tensor) and compat.holds_own_data(value):
                 with compat.without_subclasses():
-                    if not isinstance(compat.base_of(value), nn.Parameter):
-                        plain = value.detach()
-                        if is_comparable(plain) and plain.layout is torch.strided:
-                            self.add(subject, plain)
+                    is_weight, plain = (
+                        isinstance(compat.base_of(value), nn.Parameter),
+                        value.detach(),
+                    )
+                if not is_weight and is_comparable(plain) and plain.layout is torch.strided:
+                    yield subject, plain.dtype, self._take(plain)
 
     def add_gradient(self, name: str, grad: Tensor) -> None:
         """Note a parameter's. Not on a GPU, whose kernels need not give the same sums twice."""
@@ -116,27 +141,21 @@ class _LateSamples(Samples):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        self._on_device: list[Tensor] = []
         self._sealed = deque[tuple[int, list[_Sample], HostCopy | None]]()
         self._sets = 0
 
-    def add(self, subject: Subject, tensor: Tensor) -> None:
-        if not tensor.is_cuda:
-            super().add(subject, tensor)
-        elif len(self.added) < _MOST_SAMPLES:
-            self._on_device.append(sample := bytes_of(sample_of(tensor)))
-            self.added.append((subject, tensor.dtype, sample))
+    def _take(self, tensor: Tensor) -> Any:
+        return bytes_of(sample_of(tensor)) if tensor.is_cuda else super()._take(tensor)
 
     def seal(self) -> None:
         if self.added:
             copy = None
-            if on_device := self._on_device:
+            if on_device := [each for each in map(_values, self.added) if type(each) is not bytes]:
                 copy = HostCopy(torch.cat([each.to(on_device[0].device) for each in on_device]))
                 self.added = [
                     (subject, dtype, values if type(values) is bytes else len(values))
                     for subject, dtype, values in self.added
                 ]
-                on_device.clear()
             self._sealed.append((self._sets, self.added, copy))
             self.added, self._sets = [], self._sets + 1
 

@@ -79,6 +79,7 @@ def _own_rows(tensor: Tensor, layout: Layout) -> Tensor:
     axis, sizes, communicator, _ = layout
     if isinstance(tensor, SplitTensor):
         if (tensor.split_axis, tensor.split_sizes) == (axis, sizes):
+            communicator.use(tensor.plain_operands)
             return tensor.own_rows()
         tensor = tensor.gather_whole("a change of axis")
     return communicator.own(tensor, axis, sizes)
@@ -156,6 +157,7 @@ class _Mean(torch.autograd.Function):
     @staticmethod
     @outside_vmap
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.communicator.samples.wants_gradient = False  # This is a way into a module too.
         return enter_whole(as_plain(grad, "a second derivative"), ctx.communicator), None
 
 
@@ -164,6 +166,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: SplitTensor, reason: str | None) -> Tensor:
         if reason is not None:
             return tensor.gather_whole(reason)
+        tensor.communicator.use(tensor.plain_operands)
         where = tensor.split_axis, tensor.split_sizes
         whole = tensor.communicator.join_output(tensor.own_rows(), *where)
         return _ordered(whole, order_of(tensor))

@@ -13,7 +13,7 @@ from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import Op, describe, named
 from shoal.groups.group import Group
-from shoal.training.samples import DIFFERENT_LOSSES, Samples, samples_for
+from shoal.training.samples import DIFFERENT_LOSSES, Held, Samples, samples_for
 
 Sizes = tuple[int, ...]  # The length of each replica's part, in order.
 
@@ -77,6 +77,7 @@ class Communicator:
     def note_operands(self, values: Sequence[Any], operator: str) -> None:
         """What meets a split tensor, such as a loss's labels, must be the same on every replica.
 
+        They are held until the result is used: one replica alone may compute what nobody reads.
         A number counts only on the way to a gradient. A metric may well be divided by a time.
         """
         if self._shared.refusal is None:
@@ -84,7 +85,12 @@ class Communicator:
             is_learned |= any(map(getattr, values, repeat("requires_grad"), repeat(False)))
             kinds = (Tensor, float) if is_learned else Tensor
             operands = compress(values, map(isinstance, values, repeat(kinds)))
-            self.samples.add_among((DIFFERENT_LOSSES, f"an operand of {operator}"), operands)
+            self.samples.hold_among((DIFFERENT_LOSSES, f"an operand of {operator}"), operands)
+
+    def use(self, operands: Held) -> None:
+        """Every replica is about to use a result of these, so they are now to be compared."""
+        if operands and self._shared.refusal is None:
+            self.samples.release(operands)
 
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
         """A view of this replica's part of a plain tensor."""
@@ -145,6 +151,7 @@ class Communicator:
     def _begin_reading(self, reason: str) -> None:
         if self._shared.refusal is not None:
             raise ShoalError(self._shared.refusal)
+        self.use(self.samples.held)
         is_evaluating = not torch.is_grad_enabled() and compat.backward_id() == compat.NO_BACKWARD
         if is_evaluating and self.samples.added:  # No backward will follow, and perhaps no call.
             self.samples.compare(named(_reading(reason)))

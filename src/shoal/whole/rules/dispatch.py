@@ -26,6 +26,7 @@ aten = torch.ops.aten
 
 # What autograd makes a leaf's `.grad` with.
 _ACCUMULATING = {"aten.detach", "aten.clone", "aten.new_empty_strided", "aten.add"}
+_MOST_OPERANDS = 128  # A running sum may go unread for a whole epoch. It keeps the latest.
 
 
 def dispatch(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,11 +71,35 @@ def _choose_handler(op: Operator, schema: Schema) -> Handler:
     if schema.is_view or schema.changes_shape:
         return remembering(partial(_run_view, op, schema))
     if op is aten.copy_.default:
-        return partial(_copy, remembering(partial(_run_rule, op, schema, RULES["aten.copy"])))
+        return partial(_copy, _by_rule(op, schema, RULES["aten.copy"]))
     rule = rule_for(schema)
     if rule is None:
         return partial(_run_whole, op, schema)
-    return remembering(partial(_run_rule, op, schema, rule))
+    return _by_rule(op, schema, rule)
+
+
+def _by_rule(op: Operator, schema: Schema, rule: Rule) -> Handler:
+    return partial(_handing_on_operands, remembering(partial(_run_rule, op, schema, rule)))
+
+
+def _handing_on_operands(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A split result takes over its inputs' plain operands, and gains this operator's own."""
+    inputs = [each for each in tensors_among((*args, *kwargs.values())) if isinstance(each, Split)]
+    samples = inputs[0].communicator.samples
+    outer = samples.held  # Not empty if a rule is running this operator as one of its steps.
+    samples.held = held = outer | {
+        key: unused for each in inputs for key, unused in each.plain_operands.items() if unused
+    }
+    try:
+        result = handler(args, kwargs)
+    finally:
+        samples.held = outer
+    if held:
+        for each in tensors_among([result]):
+            if isinstance(each, Split):
+                each.plain_operands.clear()
+                each.plain_operands.update([*held.items()][-_MOST_OPERANDS:])
+    return result
 
 
 def _copy(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -35,6 +35,7 @@ def _divide(division: _Division, grad: Tensor | None) -> Tensor | None:
 def _own_rows(whole: Tensor, division: _Division) -> Tensor:
     cls, axis, sizes, communicator, source = division
     communicator.note_operands([whole], "a reduction's backward")
+    communicator.use(communicator.samples.held)
     part = communicator.own(whole.detach(), axis, sizes)
     # A write must not reach the plain tensor. An expanded part is copied when it is laid out.
     is_expanded = whole.stride(axis) == 0 and sizes[communicator.rank] > 1

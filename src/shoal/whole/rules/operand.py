@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shoal.base import compat
 from shoal.base.compat_dispatch import make_wrapper, replace_wrapper
+from shoal.training.samples import Held
 from shoal.whole.communicator import Communicator, Sizes
 from shoal.whole.rules.storage import (
     Placement,
@@ -34,6 +35,7 @@ class Split(Tensor):
     __slots__ = (
         "communicator",
         "placement",
+        "plain_operands",
         "selected_from",
         "split_axis",
         "split_memory",
@@ -45,6 +47,7 @@ class Split(Tensor):
     communicator: Communicator
     split_memory: Storage
     placement: Placement
+    plain_operands: Held  # Samples of what it was computed from. Its views share them.
     selected_from: Source | None  # It is handed on to what is computed from this tensor.
 
     @classmethod
@@ -64,6 +67,7 @@ class Split(Tensor):
             communicator,
         )
         self.split_memory, self.placement, self.selected_from = memory, placement, source
+        self.plain_operands = {}
         return self
 
     def make_view(self, placement: Placement) -> Self:
@@ -71,7 +75,9 @@ class Split(Tensor):
         if self.is_inference() != torch.is_inference_mode_enabled():  # A view is like its base.
             with torch.inference_mode(self.is_inference()):
                 return self.make_view(placement)
-        return self.of_storage(self.split_memory, self.selected_from, placement)
+        view = self.of_storage(self.split_memory, self.selected_from, placement)
+        view.plain_operands = self.plain_operands
+        return view
 
     def become(self, other: "Split") -> None:
         """Turn into an alias of `other`. Autograd does not see this."""
@@ -100,12 +106,15 @@ class Split(Tensor):
         """A plain copy. Every replica calls this. Autograd does not see it."""
         if self.split_memory.whole is not None:
             return self.as_whole(reason).clone()
+        self.communicator.use(self.plain_operands)
         where = self.split_axis, self.split_sizes, order_of(self)
         return gather_in_order(self.own_rows(), *where, self.communicator, reason)
 
     @compat.uncompiled
     def as_whole(self, reason: str) -> Tensor:
         """A plain alias. Every replica calls this. Autograd does not see it."""
+        if self.split_memory.whole is None:
+            self.communicator.use(self.plain_operands)
         whole = self.split_memory.make_whole(reason)
         with torch.inference_mode(self.is_inference()):
             alias = whole.new_empty(0).set_(whole)  # type: ignore[call-overload]
