@@ -146,6 +146,22 @@ def test_an_operand_is_compared_wherever_its_result_is_used():
     run(2, job)
 
 
+def test_a_few_elements_of_a_large_batch_are_found():
+    def job(strategy):
+        own = strategy.replica_id
+        model = strategy.distribute(nn.Linear(256, 1))
+        one_row = torch.zeros(2000, 256).index_fill_(0, torch.tensor(1235), own)
+        for x in (one((1000, 256), own, 4321), one_row):
+            with pytest.raises(MismatchError, match="different batches"):
+                model(x)
+        x = one((2000, 256), own, 255 * 100 + 9)
+        model(x)
+        with pytest.raises(MismatchError, match="different batches"):  # The sample moves on to it.
+            [model(x) for _ in range(9)]
+
+    run(2, job)
+
+
 def test_a_second_derivative_after_another_backward_is_no_difference():
     def penalised(model, step):
         (slope,) = torch.autograd.grad(model(batch()[0]).sum(), model[0].weight, create_graph=True)

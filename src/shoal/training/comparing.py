@@ -9,9 +9,10 @@ from shoal.groups.group import Group
 
 COMPARING = named("comparing what differs")
 
-_SAMPLE = 1024  # Elements of a large tensor, at even intervals.
-_SMALL = 1 << 15  # Elements. Up to here, reading them all is about as quick as taking a sample.
-_SMALL_OF_INTEGERS = 1 << 18  # Labels and masks, of which a single one may differ.
+_WHOLE = 1 << 18  # Tensors of up to so many elements are compared in full, in under 0.1 ms.
+_WHOLE_FLOATS_ON_GPU = 1 << 15  # There a step is quicker, and a sample must travel to the host.
+_SAMPLE_ON_GPU = 1024  # Elements of a larger tensor, at even intervals.
+_INTERVAL_ON_CPU = 255  # So the sample has something of every row that is longer than this.
 
 
 def is_due(count: int) -> bool:
@@ -26,16 +27,23 @@ def is_comparable(tensor: Tensor | None) -> bool:
     return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
-def sample_of(tensor: Tensor) -> Tensor:
-    """What is compared of a dense tensor, with its values in plain order in memory."""
+def sample_of(tensor: Tensor, turn: int = 0) -> Tensor:
+    """What is compared of a dense tensor, with its values in plain order in memory.
+
+    A large one's sample moves with `turn`, so that a difference that lasts is found in time.
+    """
     count = tensor.numel()
-    if count > _SMALL and (count > _SMALL_OF_INTEGERS or tensor.is_floating_point()):
+    if count > _WHOLE or (
+        count > _WHOLE_FLOATS_ON_GPU and not tensor.is_cpu and tensor.is_floating_point()
+    ):
+        wanted = count // _INTERVAL_ON_CPU if tensor.is_cpu else _SAMPLE_ON_GPU
         tensor = tensor.detach()
         if tensor.is_contiguous():
             tensor = tensor.view(-1)
-        while (count := tensor.numel()) > 2 * _SAMPLE:  # `reshape` would copy it all.
-            axis = tensor.shape.index(max(tensor.shape))
-            tensor = tensor.movedim(axis, 0)[:: count // _SAMPLE | 1]
+        while (count := tensor.numel()) > 2 * wanted:  # `reshape` would copy it all.
+            length, interval = max(tensor.shape), count // wanted | 1
+            tensor = tensor.movedim(tensor.shape.index(length), 0)
+            tensor = tensor[turn % min(interval, length) :: interval]
     elif tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous()

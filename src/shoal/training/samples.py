@@ -59,6 +59,7 @@ class Samples:
         # Until a backward enters a module that ran on this replica's rows, its gradients are the
         # whole batch's. If no module did, as with a batch of one row, only they show the loss.
         self.wants_gradient = True
+        self.turn = 0  # For `sample_of`. It counts the latest model's calls.
         self.held: Held = {}  # For the operator on split tensors that is now running.
         self._group = group
 
@@ -86,8 +87,8 @@ class Samples:
         held.clear()
 
     def _take(self, tensor: Tensor) -> Any:
-        sample = sample_of(tensor) if tensor.is_cpu else sample_of(tensor).cpu()
-        return memory_of(sample).tobytes()
+        sample = sample_of(tensor, self.turn)
+        return memory_of(sample if sample.is_cpu else sample.cpu()).tobytes()
 
     def _take_among(self, subject: Subject, values: Iterable[Any]) -> Iterator[_Sample]:
         for value in values:
@@ -145,7 +146,7 @@ class _LateSamples(Samples):
         self._sets = 0
 
     def _take(self, tensor: Tensor) -> Any:
-        return bytes_of(sample_of(tensor)) if tensor.is_cuda else super()._take(tensor)
+        return bytes_of(sample_of(tensor, self.turn)) if tensor.is_cuda else super()._take(tensor)
 
     def seal(self) -> None:
         if self.added:

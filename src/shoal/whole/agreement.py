@@ -28,9 +28,10 @@ DIFFERENT_MODELS = (
 )
 
 
-def fingerprint(tensors: Sequence[Tensor], seed: int = 0) -> bytes:
+def fingerprint(tensors: Sequence[Tensor], seed: int = 0, turn: int = 0) -> bytes:
     for tensor in tensors:
-        sample = sample_of(tensor) if tensor.is_cpu else sample_of(tensor).cpu()
+        sample = sample_of(tensor, turn)
+        sample = sample if sample.is_cpu else sample.cpu()
         seed = xxhash.xxh3_64_intdigest(memory_of(sample), seed)
     return seed.to_bytes(8)
 
@@ -42,12 +43,12 @@ def require_same(group: Group, tensors: Mapping[str, Tensor], problem: str) -> N
         require_close(group, tensors, problem)
 
 
-def require_close(group: Group, tensors: Mapping[str, Tensor], problem: str) -> None:
+def require_close(group: Group, tensors: Mapping[str, Tensor], problem: str, turn: int = 0) -> None:
     forms = {name: describe(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
     everyone = all_gather_json(group, COMPARING, forms)
     for name in {name: None for theirs in everyone for name in theirs}:
         if len(set(found := [theirs.get(name, "missing") for theirs in everyone])) > 1:
             raise MismatchError(problem.format(f"{name} is {contrast(found)}"))
     for name, tensor in tensors.items():
-        if who := who_differs(group, sample_of(tensor)):
+        if who := who_differs(group, sample_of(tensor, turn)):
             raise MismatchError(problem.format(f"{name} differs between {who}"))

@@ -98,7 +98,7 @@ class Communicator:
 
     def gather(self, local: Tensor, axis: int, sizes: Sizes, reason: str) -> Tensor:
         """The contiguous whole of which `local` is a part, counted against `reason`."""
-        self._begin_reading(reason)
+        self.begin_reading(reason)
         whole = self.join(local, axis, sizes, _reading(reason))
         (self._shared.called or self).gathered[reason] += whole.nbytes
         return whole
@@ -132,23 +132,24 @@ class Communicator:
 
     def all_reduce(self, tensor: Tensor, op: Op, reason: str) -> Tensor:
         """Combine a tensor in place by "sum", "mean", "min" or "max", and return it."""
-        self._begin_reading(reason)
+        self.begin_reading(reason)
         call = named(f"{_reading(reason)}: {op} of {describe(tensor.dtype, tensor.shape)}")
         self.group.all_reduce_many(call, [tensor], op)
         return tensor
 
     def stack(self, partial: Tensor, sizes: Sizes, reason: str) -> Tensor:
         """The small partial results of the replicas that have rows, along a new first axis."""
-        self._begin_reading(reason)
+        self.begin_reading(reason)
         counts = tuple(min(size, 1) for size in sizes)
         return self.join(partial[None][: counts[self.rank]], 0, counts, _reading(reason))
 
     def share_counts(self, count: int, reason: str) -> Sizes:
         """Every replica's `count`."""
-        self._begin_reading(reason)
+        self.begin_reading(reason)
         return tuple(map(int, self.group.all_gather_bytes(named(_reading(reason)), b"%d" % count)))
 
-    def _begin_reading(self, reason: str) -> None:
+    def begin_reading(self, reason: str) -> None:
+        """Before any exchange of rows. In an evaluation it compares what has been noted."""
         if self._shared.refusal is not None:
             raise ShoalError(self._shared.refusal)
         self.use(self.samples.held)

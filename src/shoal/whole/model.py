@@ -148,7 +148,7 @@ class DistributedModel:
     def begin_call(self, root: DividedModule, form: Hashable, leaves: list[Any]) -> None:
         """Check that every replica is making this call, with this batch and this model."""
         context, group = self.context, self.context.replica.group
-        self._calls += 1
+        self._samples.turn = self._calls = self._calls + 1
         is_due = comparing.is_due(self._calls)
         compared = [
             leaf
@@ -167,7 +167,7 @@ class DistributedModel:
         if len(self._unheard) == _CALLS_AHEAD:
             news |= self._unheard.popleft().wait() & _LASTING
         is_ahead = group.on_nccl and not (news or compared or is_due)
-        batch = agreement.fingerprint(compared, shapes)
+        batch = agreement.fingerprint(compared, shapes, self._calls)
         payload = b"%c%b%b" % (news | _IS_AHEAD * is_ahead, weights, batch)
         handle = group.post(partial(self._compare_calls, root, payload, [])) if is_ahead else None
         news = _IS_AHEAD if is_ahead else self._compare_calls(root, payload, compared)
@@ -194,7 +194,8 @@ class DistributedModel:
             return payload[0]
         if len({theirs[_BATCH] for theirs in payloads}) > 1:
             arguments = {f"tensor {i} given to {root.name}": t for i, t in enumerate(compared)}
-            agreement.require_close(self.communicator.group, arguments, agreement.DIFFERENT_BATCHES)
+            group = self.communicator.group
+            agreement.require_close(group, arguments, agreement.DIFFERENT_BATCHES, self._calls)
         news = [theirs[0] for theirs in payloads]
         differs = _DIFFERS * (len({each & _IS_NEW for each in news}) > 1)
         other_weights = _OTHER_WEIGHTS * (len({theirs[_WEIGHTS] for theirs in payloads}) > 1)

@@ -115,6 +115,7 @@ class Split(Tensor):
         """A plain alias. Every replica calls this. Autograd does not see it."""
         if self.split_memory.whole is None:
             self.communicator.use(self.plain_operands)
+            self.communicator.begin_reading(reason)  # `make_whole` would not see a `no_grad`.
         whole = self.split_memory.make_whole(reason)
         with torch.inference_mode(self.is_inference()):
             alias = whole.new_empty(0).set_(whole)  # type: ignore[call-overload]
