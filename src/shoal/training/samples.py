@@ -6,7 +6,7 @@ waits for a GPU: its samples are compared at the first exchange by which all rep
 
 import struct
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from operator import itemgetter
 from typing import Any, final
@@ -26,9 +26,9 @@ from shoal.training.comparing import COMPARING, is_comparable, sample_of, who_di
 
 # The error's text, with a place for the finding; and the value's name.
 Subject = tuple[str, str]
-# Its values are bytes, or are still in a GPU's tensor.
+# Its values are bytes, or a `_Digest`, or are still in a GPU's tensor.
 _Sample = tuple[Subject, torch.dtype, Any]
-# Samples that count only once a result is used. Each list is emptied then, and is keyed by its `id`.
+# Samples that count only once a result is used. Each list, under its `id`, is emptied then.
 Held = dict[int, list[_Sample]]
 
 DIFFERENT_LOSSES = (
@@ -39,12 +39,19 @@ DIFFERENT_LOSSES = (
 )
 
 _MOST_SAMPLES = 4096  # Between two exchanges.
+_MOST_COPIED_BYTES = 128 << 10  # A larger copy would cost far more than its digest.
 _HEADER = struct.Struct("<QI")  # The number of a replica's first set, and how many it has ready.
 _DIGEST_BYTES = 8
 _NO_DIGEST = bytes(_DIGEST_BYTES)
 _digest = xxhash.xxh3_64_digest
 _pack_number = struct.Struct("d").pack
 _values = itemgetter(2)
+
+
+class _Digest(bytes):
+    """Stands for many values, which are read again only if replicas' digests differ."""
+
+    tensor: Tensor
 
 
 def samples_for(group: Group) -> "Samples":
@@ -70,13 +77,8 @@ class Samples:
 
     def add_among(self, subject: Subject, values: Iterable[Any]) -> None:
         """Note the numbers and the plain tensors, other than weights and their views."""
-        self.added += self._take_among(subject, values)
+        self.added += self.take_among(subject, values)
         del self.added[_MOST_SAMPLES:]
-
-    def hold_among(self, subject: Subject, values: Iterable[Any]) -> None:
-        """`add_among`, put off until `release`."""
-        if samples := [*self._take_among(subject, values)]:
-            self.held[id(samples)] = samples
 
     def release(self, held: Held) -> None:
         """Note those that have not been noted yet. Every replica calls this."""
@@ -88,20 +90,27 @@ class Samples:
 
     def _take(self, tensor: Tensor) -> Any:
         sample = sample_of(tensor, self.turn)
-        return memory_of(sample if sample.is_cpu else sample.cpu()).tobytes()
+        sample = sample if sample.is_cpu else sample.cpu()
+        if len(memory := memory_of(sample)) <= _MOST_COPIED_BYTES:
+            return memory.tobytes()
+        digest = _Digest(_digest(memory))
+        digest.tensor = sample.detach()
+        return digest
 
-    def _take_among(self, subject: Subject, values: Iterable[Any]) -> Iterator[_Sample]:
+    def take_among(self, subject: Subject, values: Iterable[Any]) -> list[_Sample]:
+        """What `add_among` would note, for a caller that holds it until `release`."""
+        samples: list[_Sample] = []
         for value in values:
             if type(value) in (float, int):
-                yield subject, torch.float64, _pack_number(value)
+                samples.append((subject, torch.float64, _pack_number(value)))
             elif isinstance(value, Tensor) and compat.holds_own_data(value):
                 with compat.without_subclasses():
-                    is_weight, plain = (
-                        isinstance(compat.base_of(value), nn.Parameter),
-                        value.detach(),
-                    )
-                if not is_weight and is_comparable(plain) and plain.layout is torch.strided:
-                    yield subject, plain.dtype, self._take(plain)
+                    if isinstance(compat.base_of(value), nn.Parameter):
+                        continue
+                    plain = value.detach()
+                if is_comparable(plain) and plain.layout is torch.strided:
+                    samples.append((subject, plain.dtype, self._take(plain)))
+        return samples
 
     def add_gradient(self, name: str, grad: Tensor) -> None:
         """Note a parameter's. Not on a GPU, whose kernels need not give the same sums twice."""
@@ -151,10 +160,10 @@ class _LateSamples(Samples):
     def seal(self) -> None:
         if self.added:
             copy = None
-            if on_device := [each for each in map(_values, self.added) if type(each) is not bytes]:
+            if on_device := [each for each in map(_values, self.added) if isinstance(each, Tensor)]:
                 copy = HostCopy(torch.cat([each.to(on_device[0].device) for each in on_device]))
                 self.added = [
-                    (subject, dtype, values if type(values) is bytes else len(values))
+                    (subject, dtype, values if isinstance(values, bytes) else len(values))
                     for subject, dtype, values in self.added
                 ]
             self._sealed.append((self._sets, self.added, copy))
@@ -206,14 +215,17 @@ def _filled(samples: list[_Sample], copied: Tensor) -> list[_Sample]:
     return filled
 
 
+def _as_tensor(values: bytes, dtype: torch.dtype) -> Tensor:
+    if isinstance(values, _Digest):
+        return values.tensor.flatten()
+    return torch.frombuffer(bytearray(values), dtype=dtype) if values else torch.empty(0)
+
+
 def _require_close(group: Group, samples: list[_Sample]) -> None:
+    tensors = [_as_tensor(values, dtype) for _, dtype, values in samples]
     facts = [
-        (
-            *subject,
-            describe(dtype, [len(values) // dtype.itemsize]),
-            xxhash.xxh3_64_hexdigest(values),
-        )
-        for subject, dtype, values in samples
+        (*subject, describe(dtype, tensor.shape), xxhash.xxh3_64_hexdigest(values))
+        for (subject, dtype, values), tensor in zip(samples, tensors, strict=True)
     ]
     everyone = all_gather_json(group, COMPARING, facts)
     for index in range(max(map(len, everyone))):
@@ -222,7 +234,6 @@ def _require_close(group: Group, samples: list[_Sample]) -> None:
         forms = [each[2] if each and each[1] == name else "missing" for each in found]
         if len(set(forms)) > 1:
             raise MismatchError(problem.format(f"{name} is {contrast(forms)}"))
-        if len({each[3] for each in filter(None, found)}) > 1:
-            _, dtype, values = samples[index]
-            if who := who_differs(group, torch.frombuffer(bytearray(values), dtype=dtype)):
-                raise MismatchError(problem.format(f"{name} differs between {who}"))
+        are_alike = len({each[3] for each in filter(None, found)}) == 1
+        if not are_alike and (who := who_differs(group, tensors[index])):
+            raise MismatchError(problem.format(f"{name} differs between {who}"))

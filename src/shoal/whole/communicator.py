@@ -85,7 +85,9 @@ class Communicator:
             is_learned |= any(map(getattr, values, repeat("requires_grad"), repeat(False)))
             kinds = (Tensor, float) if is_learned else Tensor
             operands = compress(values, map(isinstance, values, repeat(kinds)))
-            self.samples.hold_among((DIFFERENT_LOSSES, f"an operand of {operator}"), operands)
+            subject = DIFFERENT_LOSSES, f"an operand of {operator}"
+            if taken := self.samples.take_among(subject, operands):
+                self.samples.held[id(taken)] = taken
 
     def use(self, operands: Held) -> None:
         """Every replica is about to use a result of these, so they are now to be compared."""

@@ -1,6 +1,7 @@
 """Choosing how an operator runs on split tensors, and running it on whole ones as a last resort."""
 
 from functools import cache, partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from shoal.base.compat_dispatch import Operator, Schema, accumulating_leaf, call_as_usual, schema_of
 from shoal.base.errors import ShoalError
+from shoal.training.samples import Held
 from shoal.whole.rules import along, indexing, layers, losses, pointwise, reductions, views
 from shoal.whole.rules.call import Call, Declined, Rule, map_argument, tensors_among
 from shoal.whole.rules.operand import Split
@@ -84,21 +86,22 @@ def _by_rule(op: Operator, schema: Schema, rule: Rule) -> Handler:
 
 def _handing_on_operands(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A split result takes over its inputs' plain operands, and gains this operator's own."""
-    inputs = [each for each in tensors_among((*args, *kwargs.values())) if isinstance(each, Split)]
-    samples = inputs[0].communicator.samples
+    held: Held = {}
+    for each in tensors_among((*args, *kwargs.values())):
+        if isinstance(each, Split):
+            samples = each.communicator.samples
+            held |= each.plain_operands
     outer = samples.held  # Not empty if a rule is running this operator as one of its steps.
-    samples.held = held = outer | {
-        key: unused for each in inputs for key, unused in each.plain_operands.items() if unused
-    }
+    samples.held = held = held | outer
     try:
         result = handler(args, kwargs)
     finally:
         samples.held = outer
-    if held:
+    if unused := [*filter(itemgetter(1), held.items())][-_MOST_OPERANDS:]:
         for each in tensors_among([result]):
             if isinstance(each, Split):
                 each.plain_operands.clear()
-                each.plain_operands.update([*held.items()][-_MOST_OPERANDS:])
+                each.plain_operands.update(unused)
     return result
 
 
