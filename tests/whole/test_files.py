@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 import uuid
+import zipfile
 from contextlib import nullcontext
 from os import remove
 from pathlib import Path
@@ -122,6 +123,41 @@ def test_an_unguarded_script_leaves_and_reads_what_one_process_does(hosts, trans
     (folder := tmp_path / "job").mkdir()
     results = run(len(hosts), unguarded, folder, env=on_hosts(hosts), transport=transport)
     assert results == [seen] * len(hosts)
+    assert contents(folder) == files
+
+
+def in_place(strategy, folder):
+    with open(folder / "early.txt", "a+") as early:
+        _, step = start(strategy, folder)
+        early.write("x")
+    Path("list.json").write_text("[]")
+    seen = []
+    for epoch in range(3):
+        step()
+        lag = 0.02 * (strategy.replica_id == epoch)
+        time.sleep(lag)
+        Path("running").touch()
+        Path("running").unlink()
+        with open("list.json", "r+") as file:
+            seen.append(rows := json.load(file))
+            file.seek(0)
+            json.dump([*rows, epoch], file)
+        with zipfile.ZipFile("all.npz", "a") as archive:
+            archive.writestr(str(epoch), "x")
+        with open("log", "a+") as file:
+            file.seek(0)
+            seen.append(file.read())
+            time.sleep(lag)
+            file.write("x")
+        with os.popen("cat log") as unwatched:
+            seen.append(unwatched.read())
+    return seen
+
+
+def test_changes_in_place_are_made_once_and_a_closed_file_is_whole(tmp_path):
+    seen, files = plainly(in_place, tmp_path / "plain")
+    (folder := tmp_path / "job").mkdir()
+    assert run(2, in_place, folder) == [seen] * 2
     assert contents(folder) == files
 
 
@@ -346,7 +382,6 @@ BEYOND_REACH = {
     "a late library": in_a_library_loaded_late,
     "a program": lambda name: subprocess.Popen(f"echo x >>{name}", shell=True).wait(),
     "SQLite": lambda name: sqlite3.connect(name).close(),
-    "a+": lambda name: open(name, "a+").close(),
 }
 
 

@@ -3,8 +3,11 @@
 import builtins
 import functools
 import os
+import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any, NoReturn
 
 from shoal.base.compat_files import (
@@ -32,31 +35,54 @@ _os_open = os.open
 
 
 def _open(files: Files, real: Function, file: Any, mode: Any = "r", *args: Any, **kw: Any) -> Any:
-    if "r" in mode:
+    if "r" in mode and not ("+" in mode and _rewrites(mode, sys._getframe(1))):
         if isinstance(file, (str, os.PathLike)) and kind_of(str(file)) in files.data:
             return real(file, mode, *args, **kw)
         return files.read(file, lambda path: real(path, mode, *args, **kw), needs_content=True)
     if len(args) < 6 and kw.get("opener") is None:
-        kw["opener"] = lambda path, flags: _descriptor(files, _os_open, path, flags, 0o666)
-    return real(file, mode, *args, **kw)
+        kw["opener"] = lambda path, flags: _write(files, _os_open, path, flags, 0o666)
+    opened = real(file, mode, *args, **kw)
+    raw = getattr(getattr(opened, "buffer", opened), "raw", None)
+    if raw is not None and not isinstance(file, int):
+        raw.close = functools.partial(_close, files, raw, os.path.abspath(file))
+    return opened
+
+
+def _rewrites(mode: str, caller: FrameType) -> bool:
+    """Whether `r+` is to read a file and write it back. Replicas share an array that they map."""
+    return "b" not in mode or caller.f_globals.get("__name__") in ("zipfile", "tarfile", "dbm.dumb")
+
+
+def _close(files: Files, raw: Any, path: Any) -> None:
+    del raw.close
+    raw.close()
+    files.finish(path)
+
+
+def _write(files: Files, real: Function, path: Any, flags: int, *args: Any, **kw: Any) -> Any:
+    with ExitStack() as stack:
+        copy = None
+        if flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_EXCL):
+            copy = files.read(path, lambda path: files.stand_in(path, flags & os.O_APPEND))
+            stack.callback(os.close, copy)
+
+        def instead(_: Entry) -> int:
+            return sink() if copy is None else os.dup(copy)
+
+        return files.change("open", path, lambda path: real(path, flags, *args, **kw), instead)
 
 
 def _descriptor(files: Files, real: Function, path: Any, flags: int, *args: Any, **kw: Any) -> Any:
-    if not flags & _REPLACES or kw.get("dir_fd") is not None:
-        return real(path, flags, *args, **kw)
-
-    def instead(theirs: Entry) -> int:
-        if flags & os.O_RDWR and flags & os.O_APPEND:
-            _refuse(theirs, "in the mode 'a+'", "Open it with 'r' to read, and with 'a' to append")
-        return sink()
-
-    return files.change("open", path, lambda path: real(path, flags, *args, **kw), instead)
+    is_made = flags & os.O_CREAT and flags & os.O_WRONLY  # As by `Path.touch`.
+    if kw.get("dir_fd") is None and (flags & _REPLACES or is_made):
+        return _write(files, real, path, flags, *args, **kw)
+    return _look(files, real, path, flags, *args, **kw)
 
 
-def _look(files: Files, real: Function, path: Any = ".", **kw: Any) -> Any:
+def _look(files: Files, real: Function, path: Any = ".", *args: Any, **kw: Any) -> Any:
     if kw.get("dir_fd") is not None or kind_of(str(path)) in files.data:
-        return real(path, **kw)
-    return files.read(path, lambda path: real(path, **kw))
+        return real(path, *args, **kw)
+    return files.read(path, lambda path: real(path, *args, **kw))
 
 
 def _load(files: Files, real: Function, filename: Any, *args: Any, **kw: Any) -> Any:
@@ -82,9 +108,12 @@ def _link(files: Files, real: Function, src: Any, dst: Any, *args: Any, **kw: An
     return files.change("link", dst, lambda path: real(src, path, *args, **kw), _nothing)
 
 
-def _torch_save(files: Files, real: Function, file: Any) -> Any:
+@contextmanager
+def _torch_save(files: Files, real: Function, file: Any) -> Iterator[Any]:
     """All replicas still pickle, since reading a split tensor takes them all."""
-    return files.change("save", file, real, lambda _: real(os.devnull))
+    with files.change("save", file, real, lambda _: real(os.devnull)) as writer:
+        yield writer
+    files.finish(file)
 
 
 def _save_file(files: Files, real: Function, *args: Any, **kw: Any) -> Any:
@@ -133,7 +162,7 @@ def _refuse(theirs: Entry, how: str, repair: str) -> NoReturn:
 _HOOKS: dict[Function, str] = {
     _open: "builtins.open io.open",
     _descriptor: "os.open",
-    _look: "os.stat os.lstat os.listdir os.scandir",
+    _look: "os.stat os.lstat os.listdir os.scandir os.access os.readlink os.chdir",
     _load: "safetensors.safe_open safetensors.torch.safe_open safetensors.numpy.safe_open "
     "cv2.imread",
     _change: "os.mkdir os.makedirs os.remove os.unlink os.rmdir os.removedirs os.truncate os.chmod "

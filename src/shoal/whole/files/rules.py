@@ -1,6 +1,8 @@
 """Who makes a change to a file, and when a file may be read."""
 
+import fcntl
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -26,6 +28,7 @@ T = TypeVar("T")
 _DATA_FILES, _WRITTEN_DATA_FILES = 32, 1024
 _EMPTY_EVENTS_BYTES = 88  # TensorBoard's header.
 _WRITES = ("open", "save")
+_LOGS = (".csv", ".json", ".jsonl", ".log", ".tsv", ".txt")
 _CLASH = (
     "Threads of several replicas have written {}, too far apart for Shoal to make that happen "
     "once. Write it in the main thread, or under `if shoal.get_strategy().is_chief:`."
@@ -42,14 +45,33 @@ def kind_of(path: str) -> tuple[str, str]:
     return folder, name.rpartition(".")[2] if "." in name else ""
 
 
-def sink() -> int:
+def sink(copy_of: Any = "", flags: int = 0) -> int:
     """A descriptor for what is not to be kept. Unlike `os.devnull`, it can seek, sync and map."""
     with tempfile.TemporaryFile() as file:
+        if copy_of and os.path.isfile(copy_of):
+            with suppress(FileNotFoundError, PermissionError), open(copy_of, "rb") as original:
+                shutil.copyfileobj(original, file)
+            file.seek(0)
+        fcntl.fcntl(file, fcntl.F_SETFL, flags & os.O_APPEND)
         return os.dup(file.fileno())
 
 
 class _Thread(threading.local):
     is_busy = False
+
+
+class _Reads:
+    """What a writer has read in one round."""
+
+    def __init__(self, round: int) -> None:
+        self.round, self._paths, self._folders = round, set[str](), set[str]()
+
+    def add(self, path: str) -> None:
+        self._paths.add(path)
+        self._folders.update(_lineage(path))
+
+    def depend_on(self, path: str) -> bool:
+        return path in self._folders or not self._paths.isdisjoint(_lineage(path))
 
 
 class Files:
@@ -59,7 +81,7 @@ class Files:
         self._script, self._thread = threading.get_ident(), _Thread()
         self._unchanged = defaultdict[tuple[str, str], set[str]](set)  # What was read, by kind.
         self._written: set[tuple[str, str]] = set()  # Kinds.
-        self._read: tuple[int, set[str]] = (0, set())  # In this round.
+        self._read = _Reads(0)
         self._aliases: dict[str, str] = {}  # The writer's names for paths with the time in them.
         self._left_to_writer: set[str] = set()
         # What threads have done here, by key, with the path if the writer's might do it too.
@@ -72,21 +94,28 @@ class Files:
     def adopt_open_files(self) -> None:
         """Leave logs that are open already to their writers. Every replica calls this."""
         logs = [
-            (each.path, each.fd)
+            each
             for each in psutil.Process().open_files()
-            if each.fd > 2 and getattr(each, "mode", "") in ("w", "a")
+            if each.fd > 2 and (mode := getattr(each, "mode", "r")) != "r"
+            if mode != "r+" or each.path.endswith(_LOGS)  # Others may be databases or arrays.
             if not (names.is_system(each.path) or ".tfevents." in each.path)
         ]
-        disks = [self._journal.sharers(path) or [] for path, _ in logs]
-        mine = {names.timeless(path): path for path, _ in logs}
+        disks = [self._journal.sharers(log.path) or [] for log in logs]
+        spares = [self.stand_in(log.path if "+" in log.mode else "", log.flags) for log in logs]
+        mine = {names.timeless(log.path): log.path for log in logs}
         everyone = all_gather_json(self._journal.group, named("the first `distribute`"), mine)
-        for (path, descriptor), (writer, *_) in zip(logs, disks, strict=True):
-            if writer != self._rank and (theirs := everyone[writer].get(names.timeless(path))):
+        for log, spare, (writer, *_) in zip(logs, spares, disks, strict=True):
+            if writer != self._rank and (theirs := everyone[writer].get(names.timeless(log.path))):
                 with suppress(OSError):  # Another thread may have closed it.
-                    if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                        os.dup2(spare := sink(), descriptor, os.get_inheritable(descriptor))
-                        os.close(spare)
-                        self._follow(path, theirs)
+                    if os.path.samestat(os.fstat(log.fd), os.stat(log.path)):
+                        os.lseek(spare, log.position, os.SEEK_SET)
+                        os.dup2(spare, log.fd, os.get_inheritable(log.fd))
+                        self._follow(log.path, theirs)
+            os.close(spare)
+
+    def stand_in(self, path: Any, flags: int) -> int:
+        """A scratch copy of a file that may be read as well as written. The chief needs none."""
+        return sink(path if self._rank else "", flags)
 
     def read(self, given: Any, do: Callable[[Any], T], needs_content: bool = False) -> T:
         """`do(path)`, once the chief and this disk's writer have come as far in the script."""
@@ -146,6 +175,21 @@ class Files:
                 self._journal.publish(entry)
             return result
 
+    def finish(self, given: Any) -> None:
+        """Having closed a scratch file, wait until the writer has closed the real one.
+
+        Then it is whole for readers that Shoal does not see, and if this replica fails next.
+        """
+        with self._watching(given) as (_, path):
+            caller = path and threading.get_ident() == self._script and names.caller()
+            if caller and not (caller.is_rotating or caller.is_loading):
+                journal, key = self._journal, f"{caller.site} close {names.timeless(path)}"
+                entry = Entry(key, journal.group.rounds(is_exact=True), path, is_change=True)
+                if path in self._left_to_writer:
+                    self._find(journal.sharers(path, may_probe=False) or [self._rank], entry)
+                else:
+                    journal.publish(entry)
+
     def run(self, command: str, do: Callable[[], T]) -> T:
         """`do()`, which runs a program and returns JSON; or the outcome of this host's writer."""
         with self._watching(os.curdir) as (_, folder):
@@ -161,7 +205,7 @@ class Files:
                 return cast(T, theirs.outcome)
             if not is_writer:
                 return do()
-            readers = journal.neighbours if self._read[0] == round else []  # It may alter anything.
+            readers = journal.neighbours if self._read.round == round else []  # It may alter any.
             outcome = self._do_for_all(entry, readers, do)
             journal.publish(entry._replace(outcome=outcome))
             return outcome
@@ -252,8 +296,8 @@ class Files:
         chiefs = None if 0 in sharers else journal.find(0, entry)
         theirs, is_writer = self._find(sharers, entry)
         if is_writer:
-            self._read = self._read if self._read[0] == entry.round else (entry.round, set())
-            self._read[1].add(path)
+            self._read = self._read if self._read.round == round else _Reads(round)
+            self._read.add(path)
             journal.publish(entry)
         if theirs is not None and theirs.path != path and theirs.path in self._chiefs:
             # Each replica made up a name, and only the chief's was used.
@@ -270,11 +314,8 @@ class Files:
 
     def _disturbs_readers(self, change: Entry) -> bool:
         """Whether others may yet have to read, as this writer has, what the change would alter."""
-        round, read = self._read
-        changed = [*filter(None, (change.path, change.source))]
-        return round == change.round and any(
-            _is_within(one, other) or _is_within(other, one) for one in read for other in changed
-        )
+        changed = filter(None, (change.path, change.source))
+        return self._read.round == change.round and any(map(self._read.depend_on, changed))
 
     def _count_read(self, given: str, path: str) -> None:
         (read := self._unchanged[kind_of(path)]).add(path)
@@ -298,6 +339,13 @@ def _raise_error_of(theirs: Entry, name: str) -> None:
 
 def _nameless(path: str) -> str:
     return names.UUID.sub("*", names.timeless(path))
+
+
+def _lineage(path: str) -> Iterator[str]:
+    """An absolute path, and each folder above it."""
+    while path:
+        yield path
+        path = path.rpartition(os.sep)[0]
 
 
 def _is_within(path: str, folder: str) -> bool:
