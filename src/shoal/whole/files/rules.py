@@ -1,6 +1,5 @@
 """Who makes a change to a file, and when a file may be read."""
 
-import fcntl
 import os
 import shutil
 import sys
@@ -52,7 +51,10 @@ def sink(copy_of: Any = "", flags: int = 0) -> int:
             with suppress(FileNotFoundError, PermissionError), open(copy_of, "rb") as original:
                 shutil.copyfileobj(original, file)
             file.seek(0)
-        fcntl.fcntl(file, fcntl.F_SETFL, flags & os.O_APPEND)
+        if flags & os.O_APPEND:
+            import fcntl  # Windows has none, and must be able to import this module.
+
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
         return os.dup(file.fileno())
 
 
