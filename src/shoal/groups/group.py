@@ -192,6 +192,10 @@ class Group(ABC):
         """A digest of tensors' values, for members to compare. It involves no other member."""
         return digest(tensors)
 
+    def persistent_checksum(self, tensors: Sequence[Tensor]) -> Callable[[], int]:
+        """`checksum`, set up once for contiguous CPU tensors whose memory never moves."""
+        return partial(self.checksum, tensors)
+
     def try_all_reduce_many(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         """A fast path for `all_reduce_many`.
 

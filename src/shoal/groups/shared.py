@@ -80,6 +80,9 @@ class SharedMemoryGroup(Group):
         ]
         return _kernel.checksum(*_spans(plain))
 
+    def persistent_checksum(self, tensors: Sequence[Tensor]) -> Callable[[], int]:
+        return partial(_kernel.checksum, *_spans(tensors))
+
     @timeline.timed("exchange")  # Callers have just gathered, so nobody is waited for here.
     def try_all_reduce_many(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         self._channel.call = call
