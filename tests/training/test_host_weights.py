@@ -1,9 +1,11 @@
-"""Weights exist once a host, and still behave as if each replica had its own."""
+"""Weights and optimizer state exist once a host, and behave as if each replica had its own."""
 
 import copy
 import io
+import itertools
 import multiprocessing
 import random
+import threading
 from functools import partial
 
 import numpy as np
@@ -12,8 +14,11 @@ import safetensors.torch
 import torch
 from torch import nn, optim
 
+import shoal
 from shoal.base import pages
-from tests.support.harness import run
+from shoal.training.host_memory import Home
+from shoal.training.host_update import HostUpdate
+from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.models import Plain, assert_same_as_one_process, check_loops, everything
 
 
@@ -91,7 +96,7 @@ class Loop:
 
     def save_and_load(self):
         torch.save(self.model.state_dict(), file := io.BytesIO())
-        data = safetensors.torch.save(dict(self.model.body.state_dict()))
+        data = safetensors.torch.save({"weight": self.model.body.weight.detach().contiguous()})
         self.step()
         assert file.tell() < 1.05 * sum(each.nbytes for each in self.model.parameters())
         self.model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
@@ -102,16 +107,50 @@ class Loop:
         self.step()
         self.seen.append(live["body.weight"].clone())
 
+    def _moment(self, name="exp_avg"):
+        return self.optimizer.state[self.model.body.weight][name]
+
+    def reset_a_moment_through_data(self):
+        self._moment().data[:7].zero_()
+
+    def replace_a_moments_data(self):
+        self._moment().data = self._moment() * 0.5
+
+    def set_back_the_count(self):
+        self._moment("step").data.fill_(1)
+
+    def keep_a_moment_while_another_is_replaced(self):
+        kept = self._moment()
+        self.optimizer.state[self.model.body.weight]["exp_avg_sq"] = self._moment("exp_avg_sq") * 2
+        self.step(2)
+        self.seen.append(kept.clone())
+
+    def load_the_optimizer_from_a_file(self):
+        torch.save(self.optimizer.state_dict(), file := io.BytesIO())
+        self.step()
+        self.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+
     def watch_from_a_fork(self):
+        """One replica forks, between two edits that the next step has yet to take up."""
         context = multiprocessing.get_context("fork")
         ours, theirs = context.Pipe()
-        weight = self.model.body.weight.detach
-        child = context.Process(target=lambda: theirs.recv() and theirs.send(weight().numpy()))
-        child.start()
+        self.decay()
+        tensors = self.model.body.weight, self.model.turned, self._moment(), self._moment("step")
+        seen = [each.detach().clone() for each in tensors]
+
+        def report():
+            theirs.recv()
+            theirs.send([each.detach().numpy() for each in tensors])
+
+        if self._strategy.is_chief:
+            (child := context.Process(target=report, daemon=True)).start()
+        self.decay_through_data()
         self.step(2)
-        ours.send(True)
-        self.seen.append(torch.tensor(ours.recv()))
-        child.join()
+        if self._strategy.is_chief:
+            ours.send(True)
+            seen = [*map(torch.tensor, ours.recv())]
+            child.join()
+        self.seen.append(seen)
 
 
 def wander(strategy, seed):
@@ -120,6 +159,8 @@ def wander(strategy, seed):
     for way in order.sample(ways * 2, 2 * len(ways)):
         loop.step(order.choice([1, 9]))
         getattr(loop, way)()
+    loop.step()
+    assert strategy.num_replicas == 1 or Home.of(loop._moment()), "the update is still divided"
     return [loop.seen, everything(loop.model, loop.optimizer)]
 
 
@@ -129,13 +170,11 @@ def test_whatever_a_script_does_with_the_weights_happens_once(replicas, seed):
 
 
 def shared_names(model):
-    """By the system's own account: those in a mapping of shared memory, with no page copied."""
-    files = pages.private_file_mappings()
+    """Those in a region, with no page copied."""
     return [
         name
         for name, p in model.named_parameters()
-        if any(p.data_ptr() in each for each in files)
-        and not len(pages.copied_pages(p.data_ptr(), p.nbytes))
+        if Home.of(p) and not len(pages.copied_pages(p.data_ptr(), p.nbytes))
     ]
 
 
@@ -180,6 +219,95 @@ def test_memory_that_the_script_also_holds_goes_on_showing_the_weights():
     names, arrays = zip(*run(2, job), strict=True)
     assert names == (["head.weight"],) * 2
     assert_same_as_one_process(arrays, job(Plain())[1], 1e-9)
+
+
+def test_an_array_that_maps_a_file_goes_on_showing_the_weights(tmp_path):
+    np.full((200, 200), 0.01).tofile(path := tmp_path / "weights")
+    safetensors.torch.save_file({"weight": Net().body.weight}, tmp_path / "body")
+
+    def job(strategy):
+        model, array = Net(), np.memmap(path, np.float64, "c", shape=(200, 200))
+        model.turned.data = torch.from_numpy(array)
+        model.body.weight.data = safetensors.torch.load_file(tmp_path / "body")["weight"]
+        Loop(strategy, model=model).step(3)
+        return shared_names(model), torch.tensor(array)
+
+    names, arrays = zip(*run(2, job), strict=True)
+    assert names == (["body.weight", "head.weight"],) * 2
+    assert_same_as_one_process(arrays, job(Plain())[1], 1e-9)
+
+
+def test_tensors_that_one_replica_hands_to_another_process_go_on_being_updated():
+    def train(strategy, which, is_in_the_step):
+        loop, theirs = Loop(strategy), []
+        loop.step(2)
+        tensors = {
+            "weights": [*loop.model.parameters()],
+            "state": [v for state in loop.optimizer.state.values() for v in state.values()],
+        }[which]
+
+        def share():  # A pool or a queue does this to what it sends, in a thread of its own.
+            if strategy.is_chief:
+                theirs.extend(each.detach().share_memory_() for each in tensors)
+
+        def finish(*args, original=HostUpdate.finish):
+            HostUpdate.finish = original
+            (thread := threading.Thread(target=share)).start()
+            thread.join()
+            original(*args)
+
+        if is_in_the_step and strategy.num_replicas > 1:
+            HostUpdate.finish = finish
+        else:
+            share()
+        seen = []
+        for _ in range(3):
+            loop.step()
+            seen.append(copy.deepcopy(everything(loop.model, loop.optimizer)))
+        assert all(each.is_shared() for each in tensors[: len(theirs)])
+        assert all(map(torch.equal, theirs, tensors))
+        return seen
+
+    cases = itertools.product(["weights", "state"], [False, True])
+    check_loops(2, {str(c): partial(train, which=c[0], is_in_the_step=c[1]) for c in cases})
+
+
+def test_a_view_of_the_optimizers_state_stays_one():
+    def train(strategy, is_an_array):
+        loop = Loop(strategy)
+        loop.step(2)
+        view = loop._moment().view(-1)
+        if is_an_array:
+            array = loop._moment().numpy().copy()
+            loop.optimizer.state[loop.model.body.weight]["exp_avg"] = torch.from_numpy(array)
+            view = torch.from_numpy(array)
+        for _ in range(3):
+            view.mul_(0.5)
+            loop.step()
+        return [view, everything(loop.model, loop.optimizer)]
+
+    check_loops(2, {str(each): partial(train, is_an_array=each) for each in (False, True)})
+
+
+EDITS = {
+    "`turned` was changed outside": lambda loop: loop.model.turned,
+    "`body.bias` was changed outside": lambda loop: loop.model.body.bias,
+    "different optimizer state": Loop._moment,
+    "had no gradient until now differs": lambda loop: loop.model.head.weight.requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("message", EDITS)
+def test_writes_through_data_that_differ_are_refused_at_the_next_step(message):
+    def job(strategy):
+        model = Net()
+        model.head.requires_grad_(False)
+        loop = Loop(strategy, model=model)
+        loop.step(5)
+        EDITS[message](loop).data[-1] += strategy.replica_id
+        loop.step()
+
+    assert_all_raised(attempt(2, job), shoal.MismatchError, message)
 
 
 def test_parameters_on_the_same_memory_each_get_their_update():

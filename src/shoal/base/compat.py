@@ -90,8 +90,9 @@ def unnoticed(*tensors: Tensor) -> AbstractContextManager[None]:
 
 
 def storage_users(tensor: Tensor) -> int:
-    """A count that rises with each further tensor on the same memory."""
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+    """How many tensors lie on this one's memory, itself included."""
+    storage = tensor.untyped_storage()  # It counts too; but on torch 2.9, only while it is held.
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
 def shares_memory(one: Tensor, other: Tensor) -> bool:

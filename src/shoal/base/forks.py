@@ -9,6 +9,7 @@ import os
 from shoal.base.errors import ShoalError
 
 _pid = os.getpid()  # Asking the system at each collective would slow the code that follows.
+_count = 0
 
 
 def _after_fork() -> None:
@@ -16,8 +17,18 @@ def _after_fork() -> None:
     _pid = os.getpid()
 
 
+def _count_fork() -> None:
+    global _count
+    _count += 1
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_after_fork, after_in_parent=_count_fork)
+
+
+def count() -> int:
+    """A number that rises each time this process forks."""
+    return _count
 
 
 class Creator:

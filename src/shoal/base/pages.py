@@ -1,5 +1,6 @@
-"""What Linux can tell of this process's pages."""
+"""What Linux can tell of this process's pages, and do with them."""
 
+import ctypes
 import mmap
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 
 # The top three bits of an entry in `/proc/self/pagemap`. The third is set for a page of a file.
 _PRESENT, _SWAPPED = 0b100, 0b010
+_MAP_FIXED = 0x10
 
 
 def copied_pages(address: int, nbytes: int) -> np.ndarray:
@@ -29,11 +31,25 @@ def page_faults() -> int:
     return usage.ru_minflt + usage.ru_majflt
 
 
-def private_file_mappings() -> list[range]:
-    """The addresses at which files are mapped copy-on-write, as safetensors maps weights."""
+def shared_mappings() -> list[range]:
+    """The addresses at which a write reaches a file or another process."""
     rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
     return [
         range(*(int(end, 16) for end in addresses.split(b"-")))
-        for addresses, access, _, _, inode, *_ in rows
-        if access.endswith(b"p") and inode != b"0"
+        for addresses, access, *_ in rows
+        if access.endswith(b"s")
     ]
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def map_over(memory: mmap.mmap, descriptor: int, flags: int) -> None:
+    """Make `memory` show a file instead, at the same address. Raises `OSError`."""
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_void_p
+    address, access = address_of(memory), mmap.PROT_READ | mmap.PROT_WRITE
+    where = ctypes.c_void_p(address), ctypes.c_size_t(len(memory))
+    if call(*where, access, flags | _MAP_FIXED, descriptor, ctypes.c_long(0)) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

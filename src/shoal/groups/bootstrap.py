@@ -103,7 +103,7 @@ class Bootstrap:
         lacking = [rank for rank in local if not self._has_kernel[rank]]
         try:
             nbytes = 1 if lacking else _kernel.region_bytes(len(local)) + extra_bytes
-            (region,) = share_region(all_gather_locally, local.index(self.rank), nbytes)
+            region = share_region(all_gather_locally, local.index(self.rank), nbytes)
         except RegionError as error:
             failure = str(error)
         if lacking:

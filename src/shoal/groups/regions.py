@@ -4,29 +4,31 @@ import json
 import mmap
 import os
 import secrets
-from collections.abc import Callable
-from contextlib import ExitStack
-
-import torch
-from torch import Tensor
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 
 class RegionError(OSError):
     """Some process could not map the region. Every process raises this, with the same text."""
 
 
-def share_region(
-    all_gather: Callable[[bytes], list[bytes]],
-    rank: int,
-    nbytes: int,
-    access: tuple[int, ...] = (mmap.ACCESS_WRITE,),
-) -> list[mmap.mmap]:
-    """Map the same new, zeroed memory in every process, once for each kind of `access`.
+def share_region(all_gather: Callable[[bytes], list[bytes]], rank: int, nbytes: int) -> mmap.mmap:
+    """Map the same new, zeroed memory in every process."""
+    maps = []
+    with new_memory(all_gather, rank, nbytes, lambda file: maps.append(mmap.mmap(file, nbytes))):
+        return maps[0]
+
+
+@contextmanager
+def new_memory(
+    all_gather: Callable[[bytes], list[bytes]], rank: int, nbytes: int, use: Callable[[int], None]
+) -> Iterator[int]:
+    """A descriptor of the same new, zeroed memory in every process, once all have run `use` on it.
 
     Every process calls this. `all_gather` passes a payload from each to all.
     """
     with ExitStack() as stack:
-        address, failure, maps = b"", b"", []
+        address, failure = b"", b""
         try:
             if rank == 0:
                 descriptor, address = create_memory(nbytes)
@@ -38,20 +40,13 @@ def share_region(
             if address:
                 descriptor = open_memory(address)
                 stack.callback(os.close, descriptor)
-                maps = [mmap.mmap(descriptor, nbytes, access=kind) for kind in access]
+                use(descriptor)
         except OSError as error:
             failure = str(error).encode()
         for who, text in enumerate(all_gather(failure)):
             if text:
                 raise RegionError(f"shared memory failed on replica {who}: {text.decode()}")
-    return maps
-
-
-def tensor_in(region: mmap.mmap, offset: int, like: Tensor) -> Tensor:
-    """A tensor laid out as `like`, in its own storage: `torch.save` writes whole storages."""
-    with torch.inference_mode(False):
-        flat = torch.frombuffer(region, dtype=like.dtype, count=like.numel(), offset=offset)
-        return flat.as_strided(like.shape, like.stride()).detach()
+        yield descriptor
 
 
 def create_memory(nbytes: int) -> tuple[int, bytes]:

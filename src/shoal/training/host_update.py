@@ -1,9 +1,8 @@
 """The update that the replicas of a host divide among them."""
 
-import mmap
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import Any, final
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shoal.base import compat
+from shoal.base import compat, compat_storage, forks, pages
 from shoal.base.allocator import release_freed_memory
 from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
@@ -19,8 +18,9 @@ from shoal.base.optimizers import parameters_of
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
-from shoal.groups.regions import RegionError, share_region, tensor_in
+from shoal.groups.regions import RegionError
 from shoal.training.fused_steps import FusedStep, Needs, find_needs, plan_steps
+from shoal.training.host_memory import Home, Region, movability, move_out
 from shoal.training.host_weights import HostWeights
 from shoal.training.shards import Shard, are_apart, can_be_cut, divide
 from shoal.training.updates import Update
@@ -33,6 +33,7 @@ _ELEMENTWISE = (
 
 _WEIGHTS = named("optimizer.step(), copying the new weights")
 _STATE = named("optimizer.step(), sharing its state")
+_CACHE_LINE = 64
 
 
 @final
@@ -44,9 +45,9 @@ class HostUpdate(Update):
     optimizer that holds only those. The user's optimizer is untouched, so a step that raises leaves
     it whole. Weights are written once for all (`host_weights.py`), or else copied to the others.
 
-    The optimizer's state exists once, in shared memory. Twins write to it; the user's optimizer
-    shows all of it through a copy-on-write mapping, so that `state_dict()` needs no collective and
-    an edit stays private until the next step takes it up.
+    The optimizer's state exists once too, in a region (`host_memory.py`), so `state_dict()` needs
+    no collective. After an edit, replicas compare their states and move them to a new region. If
+    that would leave something behind on the old memory, they go back to the plain update.
 
     A kernel may round otherwise than the optimizer's loop. So it stands in for that only if this
     host `is_alone`, with no other whose replicas might run the loop.
@@ -64,14 +65,19 @@ class HostUpdate(Update):
         self._updated: list[Tensor] = []  # Those of them that have gradients.
         self._layouts: list[torch.layout | None] = []  # Of the gradients at the last step.
         self._copy_weights: Callable[[], None] = lambda: None
+        self._sum_private: Callable[[], int] = int  # A checksum of the weights that are copied.
         self._needs: Needs | None = None  # What the next two were planned for.
         self._fused: list[FusedStep] = []
         self._unfused: list[Shard] = []
         self._is_stepping = False
         self._fingerprint: list[object] | None = None
         self._shared_entries = -1
-        self._view: mmap.mmap | None = None
-        self._held: list[Tensor] = []  # The state that the user's optimizer was given to show.
+        self._region: Region | None = None  # Of the state.
+        self._held: list[Tensor] = []  # The user's tensors of state, by their slots in it.
+        self._moves = compat_storage.watch_moves()
+        # Counts and a checksum, as they were when nothing was found to have changed.
+        self._moves_seen = self._checksum = 0
+        self._faults_and_forks = 0, 0
         self._has_new_state = bytearray(host.size)  # A flag a replica, sent with the weights.
 
     @staticmethod
@@ -82,9 +88,18 @@ class HostUpdate(Update):
         self._fingerprint = None
 
     def is_stale(self, optimizer: Optimizer) -> bool:
-        return self._is_on and (
-            self._weights.is_stale or self._fingerprint != self._take_fingerprint(optimizer)
-        )
+        if not self._is_on:
+            return False
+        with self._moves.lock:
+            self._moves_seen = self._moves.count
+            if self._is_rearranged(optimizer) or self._sum_private() != self._checksum:
+                return True
+        if (counts := (pages.page_faults(), forks.count())) != self._faults_and_forks:
+            was_forked = any(region.was_forked for region in self._regions())
+            if was_forked or self._weights.edited() or self._is_state_edited():
+                return True
+            self._faults_and_forks = counts
+        return False
 
     def target(self, optimizer: Optimizer) -> Optimizer:
         """What the step is to run on. `begin` decides what it holds."""
@@ -103,12 +118,12 @@ class HostUpdate(Update):
         grads = [parameter.grad for group in groups for parameter in group["params"]]
         layouts = [None if grad is None else grad.layout for grad in grads]
         if is_stale or layouts != self._layouts:
-            if torch.sparse_coo in layouts or not self._choose_shards(optimizer, is_stale):
-                return self.stop(optimizer)
-            self._layouts = layouts
+            with self._moves.lock:
+                if torch.sparse_coo in layouts or not self._catch_up(optimizer, layouts, is_stale):
+                    return self.stop(optimizer)
 
         self._is_stepping = True
-        self._weights.before_update()
+        self._weights.steps += 1
         if (needs := find_needs(optimizer, self._is_alone)) != self._needs:
             rank, self._needs = self._host.rank, needs
             mine = [s for s in self._shards if s.owner == rank and s.parameter.grad is not None]
@@ -124,20 +139,25 @@ class HostUpdate(Update):
         if not self._is_stepping:
             return
         self._is_stepping = False
-        for fused in self._fused:
-            fused.step(optimizer.param_groups[fused.group])
-        for shard in self._unfused:
-            shard.weights.grad = None
-        flags = self._has_new_state
-        flags[self._host.rank] = sum(map(len, self._state.values())) != self._shared_entries
-        self._copy_weights()  # Even with none to copy, it waits until all have written theirs.
-        self._weights.after_update()
-        compat.mark_changed(self._updated)
-        if any(flags):
-            self._share_state(optimizer)
-            release_freed_memory()  # Weights and state were private at first.
-        elif self._view is not None:
-            self._view.madvise(mmap.MADV_DONTNEED)  # Drop any pages copied by a write to `.data`.
+        with self._moves.lock:
+            if has_moved := self._moves.count != self._moves_seen:  # By another thread.
+                self._plan_copying()
+            for fused in self._fused:
+                fused.step(optimizer.param_groups[fused.group])
+            for shard in self._unfused:
+                shard.weights.grad = None
+            flags = self._has_new_state
+            flags[self._host.rank] = sum(map(len, self._state.values())) != self._shared_entries
+            self._copy_weights()  # Even with none to copy, it waits until all have written theirs.
+            self._checksum = self._sum_private()
+            compat.mark_changed(self._updated)
+            if has_moved:
+                self._update_those_that_left()
+            if any(flags):
+                self._share_state(optimizer)
+                release_freed_memory()  # Weights and state were private at first.
+                if has_moved:
+                    self.invalidate()  # The new fingerprint would hide it.
 
     def stop(self, optimizer: Optimizer) -> None:
         if self._is_on:
@@ -146,18 +166,36 @@ class HostUpdate(Update):
 
     def release(self, optimizer: Optimizer) -> None:
         if self._is_on:
-            for parameter in self._divided:
-                if state := optimizer.state.get(parameter):
-                    state.update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
+            for tensor in self._held:
+                move_out(tensor)
             self._drop_shards()
             self._weights.release(self._divided)
-            self._is_on, self._view, self._twin = False, None, None
+            self._is_on, self._twin = False, None
             self._divided, self._updated, self._held = [], [], []
 
     def _drop_shards(self) -> None:
         self._shards, self._fused, self._unfused, self._needs = [], [], [], None
+        self._fingerprint, self._region = None, None
         self._state.clear()
-        self._copy_weights = lambda: None
+        self._copy_weights, self._sum_private = lambda: None, int
+
+    def _update_those_that_left(self) -> None:
+        """A tensor that left its region in the middle of the step took the old values with it."""
+        for shard in self._shards:
+            if shard.is_shared and not Home.of(shard.parameter):
+                shard.cut(shard.parameter.data).copy_(shard.weights)
+        for slot, tensor in enumerate(self._held):
+            if self._region and not Home.of(tensor):
+                tensor.data.copy_(Home(self._region, slot).for_update(tensor))
+
+    def _regions(self) -> list[Region]:
+        return [*self._weights.regions, *filter(None, [self._region])]
+
+    def _is_state_edited(self) -> bool:
+        return self._region is not None and len(self._region.edited_pages()) > 0
+
+    def _is_rearranged(self, optimizer: Optimizer) -> bool:
+        return self._weights.has_restless or self._fingerprint != self._take_fingerprint(optimizer)
 
     def _take_fingerprint(self, optimizer: Optimizer) -> list[object]:
         return [
@@ -165,19 +203,41 @@ class HostUpdate(Update):
             *map(Tensor.size, self._divided),
             *map(Tensor.stride, self._divided),
             *map(id, chain.from_iterable(map(dict.values, optimizer.state.values()))),
-            *map(compat.version, self._held),
+            *map(Tensor.data_ptr, self._held),
         ]
 
-    def _choose_shards(self, optimizer: Optimizer, is_stale: bool) -> bool:
-        """Set up the copying of whatever has a gradient, dividing afresh if that is needed."""
-        self._needs = None
+    def _catch_up(
+        self, optimizer: Optimizer, layouts: list[torch.layout | None], is_stale: bool
+    ) -> bool:
+        """Follow whatever has changed since the last step. False if the update cannot go on."""
         known = set(map(id, self._divided))
-        parameters = parameters_of(optimizer)
-        has_newcomer = any(p.grad is not None and id(p) not in known for p in parameters)
-        if (is_stale or has_newcomer) and not self._plan(optimizer):
-            return False
+        newcomers = [
+            p for p in parameters_of(optimizer) if p.grad is not None and id(p) not in known
+        ]
+        if is_stale or newcomers:
+            mine = bool(newcomers) or self._is_rearranged(optimizer) or self._is_state_edited()
+            answers = all_gather_json(self._host, _STATE, [mine, is_stale or digest(newcomers)])
+            if len({theirs for _, theirs in answers}) > 1:  # If stale, the step has compared them.
+                raise MismatchError(
+                    "A parameter that had no gradient until now differs between replicas. Load or "
+                    "edit weights in the same way on every replica."
+                )
+            if any(must_plan for must_plan, _ in answers) and not self._plan(optimizer):
+                return False
+            try:
+                for region in self._regions():
+                    region.leave_to_children(self._host)
+            except RegionError:
+                return False
+            self._weights.take_up_edits(self._shards)
+        if self._fingerprint is None or layouts != self._layouts:
+            self._layouts, self._needs = layouts, None
+            self._plan_copying()
+        return True
+
+    def _plan_copying(self) -> None:
+        """Set up the copying of the private weights that have gradients."""
         updated = [shard for shard in self._shards if shard.parameter.grad is not None]
-        self._weights.select(updated)
         self._updated = [shard.parameter for shard in updated if shard.start == 0]
         private = [shard for shard in updated if not shard.is_shared]
         flags = torch.frombuffer(self._has_new_state, dtype=torch.uint8).split(1)
@@ -186,7 +246,10 @@ class HostUpdate(Update):
             [*flags, *(shard.weights for shard in private)],
             [*range(self._host.size), *(shard.owner for shard in private)],
         )
-        return True
+        # Copying would hide a write through `.data` that differs between replicas.
+        self._sum_private = self._host.persistent_checksum(
+            [shard.weights for shard in self._shards if not shard.is_shared]
+        )
 
     def _plan(self, optimizer: Optimizer) -> bool:
         """Divide the parameters afresh, and give the twin its shards of the optimizer's state."""
@@ -199,7 +262,8 @@ class HostUpdate(Update):
         ]
         parameters = [parameter for parameter, _ in chosen]
         states = [optimizer.state.get(parameter, {}) for parameter in parameters]
-        suitable = all(map(can_be_cut, parameters, states)) and are_apart(parameters)
+        suitable = all(map(can_be_cut, parameters, states))
+        suitable = suitable and are_apart([*parameters, *chain(*map(dict.values, states))])
         contents = digest([sorted(state.items()) for state in states])
         answers = all_gather_json(self._host, _STATE, [suitable, contents])
         if any(theirs != contents for _, theirs in answers):
@@ -227,38 +291,42 @@ class HostUpdate(Update):
     def _share_state(self, optimizer: Optimizer) -> None:
         """Move the twins' state, some of which they have just created, into shared memory."""
         host, entries = self._host, self._list_entries()
-        sizes = [-(-like.nbytes // 64) * 64 for _, _, like in entries]
-        shared = self._view = self._needs = None
-        try:
-            if sum(sizes):
-                access = mmap.ACCESS_WRITE, mmap.ACCESS_COPY
-                meet = partial(host.all_gather_bytes, _STATE)
-                shared, self._view = share_region(meet, host.rank, sum(sizes), access)
-        except RegionError:
-            pass  # Assemble the state privately instead, and stop sharing.
+        self._region, self._needs, self._held = None, None, []
+        if entries:
+            with suppress(RegionError):  # Then assemble the state privately, and stop sharing.
+                self._region = Region(host, [like.nbytes for *_, like in entries], _CACHE_LINE)
+        homes = [self._region and Home(self._region, slot) for slot in range(len(entries))]
 
-        offset = 0
-        for (shards, name, like), size in zip(entries, sizes, strict=True):
+        wholes = []
+        for (shards, name, like), home in zip(entries, homes, strict=True):
             holders = shards if like.ndim else shards[:1]
-            whole = _tensor_in(shared, offset, like)
+            whole = home.for_update(like) if home else torch.empty_like(like, device="cpu")
+            wholes.append(whole)
             for shard in holders:
                 if shard.owner == host.rank:
                     state = self._state[shard.weights]
                     state[name] = shard.cut(whole).copy_(state[name])
-            if shared is None:
+            if home is None:
                 host.broadcast_many(
                     _STATE, [p.cut(whole) for p in holders], [p.owner for p in holders]
                 )
-            shown = whole if shared is None else _tensor_in(self._view, offset, like)
-            optimizer.state[shards[0].parameter][name] = shown
-            offset += size
         host.barrier()
+
+        can_move, is_shared = movability(), all(homes)
+        for (shards, name, like), home, whole in zip(entries, homes, wholes, strict=True):
+            state = optimizer.state[shards[0].parameter]
+            shown = home.for_user(like) if home else whole
+            if state.setdefault(name, shown) is not shown:  # The user may hold the old tensor.
+                if can_move(state[name]):
+                    state[name].data = shown
+                else:
+                    state[name].data.copy_(whole)
+                    is_shared = False
+            self._held.append(state[name])
         self._shared_entries = sum(map(len, self._state.values()))
-        values = [value for state in optimizer.state.values() for value in state.values()]
-        self._held = [value for value in values if isinstance(value, Tensor)]
         self._fingerprint = self._take_fingerprint(optimizer)
-        if shared is None and offset:
-            self.stop(optimizer)
+        if not all(all_gather_json(host, _STATE, is_shared)):
+            self.release(optimizer)
 
     def _list_entries(self) -> list[tuple[list[Shard], str, Tensor]]:
         """Each tensor of state: its parameter's shards, its name, and a meta tensor like it."""
@@ -278,9 +346,3 @@ class HostUpdate(Update):
                 like = torch.empty_like(model, dtype=getattr(torch, dtype), device="meta")
                 entries.append((shards, name, like))
         return entries
-
-
-def _tensor_in(region: mmap.mmap | None, offset: int, like: Tensor) -> Tensor:
-    if region is None or like.numel() == 0:
-        return torch.empty_like(like, device="cpu")
-    return tensor_in(region, offset, like)

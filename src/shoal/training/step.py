@@ -182,12 +182,13 @@ class SynchronousStep:
         self.probes.on_step(tracked.selections)
         for table, rows in tracked.selections:
             table.mark_applied(rows, steps[0].states[table.number])
-        if any(map(_weights_changed, steps)):
+        is_stale = any(map(_update_is_stale, steps))
+        if is_stale or any(map(_weights_changed, steps)):
             self._checks.require_same_weights(tracked)
         self._replica.audit.before_update(map(_table, tracked.selections))
         tracked.stream.agree([*map(_stream, steps)])
         self.updates_begun += 1
-        tracked.update.begin(tracked.optimizer, any(map(_update_is_stale, steps)))
+        tracked.update.begin(tracked.optimizer, is_stale)
 
     def _exchange_step_messages(self, tracked: TrackedOptimizer) -> list[StepMessage]:
         if is_idle := self._loss_weights.is_idle:

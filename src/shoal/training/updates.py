@@ -19,7 +19,10 @@ class Update:
     """
 
     def is_stale(self, optimizer: Optimizer) -> bool:
-        """Whether the user has changed something that this update had planned on."""
+        """Whether the user has changed something that this update had planned on.
+
+        If any replica says so, all compare their weights before `begin`.
+        """
         return False
 
     def target(self, optimizer: Optimizer) -> Optimizer:
