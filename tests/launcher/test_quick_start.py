@@ -48,6 +48,7 @@ DESCRIBE = """
 @pytest.fixture(scope="module")
 def template():
     with closing(Template(import_variables(1), [])) as template:
+        template.preload("shoal")
         yield template
 
 
@@ -122,6 +123,11 @@ def test_a_rehearsal_stops_short_of_any_variable_or_effect(tmp_path):
         "os.system(f'touch {__file__}.effect')": False,
         "import ctypes; ctypes.CDLL(None).setenv(b'MKL_CBWR', b'AUTO', 1)": False,
         "raise ValueError": False,
+        "import logging.config": False,
+        "import logging; logging.getLogger('torch').setLevel(10)": False,
+        "import logging; logging.basicConfig(); logging.getLogger(__name__)": True,
+        "import warnings; warnings.simplefilter('error')": False,
+        "import sys; sys.stderr = sys.stdout": False,
     }
     script(tmp_path, "import os; os.environ['TORCH_HOME'] = '.'", "settings.py")
     variables = {"OMP_NUM_THREADS": "1", "RANK": "1", "PATH": os.defpath}
@@ -152,8 +158,26 @@ def test_a_restart_is_forked_unless_the_script_then_sets_a_variable(start):
     assert launcher.output.count("was forked") == 3
 
 
-@pytest.mark.parametrize(("setting", "is_loaded"), [("", True), ("os.environ['A'] = '1'", False)])
-def test_a_restart_finds_the_compiler_loaded_unless_it_needs_the_scripts_variables(
+def test_what_is_set_up_between_the_imports_of_torch_and_shoal_counts(tmp_path):
+    text = """
+        import os, sys
+        was_forked = "torch" in sys.modules
+        import torch, logging.config
+        logging.config.dictConfig({"version": 1})
+        os.environ["FSSPEC_MOCK_ENDPOINT"] = "mine"
+        import shoal, fsspec.config
+        assert was_forked
+        assert fsspec.config.conf["mock"] == {"endpoint": "mine"}
+        assert not logging.getLogger("shoal").disabled
+    """
+    assert run_job(Plan([str(script(tmp_path, text))], 1)) is None
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_loaded"),
+    [("", True), ("os.environ['A'] = '1'", False), ("import logging.config", False)],
+)
+def test_a_restart_finds_shoal_and_the_compiler_loaded_unless_they_need_the_scripts_settings(
     tmp_path, monkeypatch, setting, is_loaded
 ):
     (tmp_path / "torch").mkdir()  # Stand-ins, since the real ones take seconds to import.
@@ -165,10 +189,11 @@ def test_a_restart_finds_the_compiler_loaded_unless_it_needs_the_scripts_variabl
         import os, sys, time, torch
         {setting}
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            import torch._dynamo
+            assert "shoal" not in sys.modules
+            import shoal, torch._dynamo
             time.sleep(0.5)
             sys.exit(1)
-        assert ("torch._dynamo" in sys.modules) == {is_loaded}
+        assert ("torch._dynamo" in sys.modules) == ("shoal" in sys.modules) == {is_loaded}
     """
     assert run_job(Plan([str(script(tmp_path, text))], 2, max_restarts=1)) is None
 

@@ -133,7 +133,7 @@ class Template:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        self.preload("torch", "shoal")
+        self.preload("torch")
 
     @property
     def was_killed(self) -> bool:
@@ -146,9 +146,12 @@ class Template:
             self._socket.send(json.dumps({"modules": modules}).encode())
 
     def fork(
-        self, start: Start, rehearsal: Any, is_stopping: Callable[[], bool]
+        self, start: Start, rehearsal: Any, is_stopping: Callable[[], bool], notes: str = os.devnull
     ) -> ForkedProcess | None:
-        """A worker, as a child of this process; or None if it has to start afresh."""
+        """A worker, as a child of this process; or None if it has to start afresh.
+
+        It adds a line to the file `notes` for each module that this could have imported for it.
+        """
         numbers = [getattr(signal, name) for name in _LAUNCHERS_SIGNALS]
         request = {
             "arguments": start.arguments,
@@ -156,7 +159,8 @@ class Template:
             "inherited": list(start.inherited),
             "group": start.group,
             "ignores": [(each, signal.getsignal(each) is signal.SIG_IGN) for each in numbers],
-            "rehearsal": rehearsal,
+            "rehearsal": {"path": rehearsal["path"], "files": rehearsal["files"]},
+            "notes": notes,
         }
         descriptors = [*start.outputs, *start.inherited.values()]
         try:

@@ -12,6 +12,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
@@ -49,10 +50,12 @@ def rehearse(run_script: Callable[[], None]) -> NoReturn:
         if has_arrived:
             return
         # A module is listed just before its code runs. A lazy one has another type.
-        if any(type(sys.modules.get(name)) is ModuleType for name in ("torch", "shoal")):
+        begun = [name for name in ("torch", "shoal") if type(sys.modules.get(name)) is ModuleType]
+        if begun:
             has_arrived = True
-            if _loader_settings() == settings:
-                os.write(report, json.dumps({"path": sys.path, "files": _module_files()}).encode())
+            if _loader_settings() == settings and not _has_set_up_loggers():
+                found = {"first": begun[0], "path": sys.path, "files": _module_files()}
+                os.write(report, json.dumps(found).encode())
             _give_up()
         if not _is_harmless(event, arguments):
             _give_up()
@@ -96,7 +99,21 @@ def _is_harmless(event: str, arguments: tuple[Any, ...]) -> bool:
 def _loader_settings() -> object:
     """What affects an import, and can change without an event."""
     hooks = sys.meta_path[:], sys.path_hooks[:], __import__
-    return os.sched_getaffinity(0), sys.getdlopenflags(), hooks
+    streams = sys.stdout, sys.stderr  # Libraries give them to their loggers.
+    # Of two filters the later one counts. NumPy's own come before torch's in any case.
+    filters = [each for each in warnings.filters if "numpy" not in repr(each)]
+    return os.sched_getaffinity(0), sys.getdlopenflags(), hooks, streams, filters
+
+
+def _has_set_up_loggers() -> bool:
+    """Whether the script has done what acts otherwise on loggers that an import has made before."""
+    if (logging := sys.modules.get("logging")) is None:
+        return False
+    return (
+        "logging.config" in sys.modules  # It switches off those that exist.
+        or logging.getLoggerClass() is not logging.Logger
+        or any(name.partition(".")[0] == "torch" for name in logging.root.manager.loggerDict)
+    )
 
 
 def _module_files() -> dict[str, str | None]:

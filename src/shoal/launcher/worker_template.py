@@ -12,12 +12,11 @@ import sys
 import time
 from contextlib import suppress
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-COMPILER = "torch._dynamo"
+LATER_MODULES = ("shoal", "torch._dynamo")  # Imported only once workers have shown it to be safe.
 
 _LONGEST_MESSAGE = 1 << 20
 _THREADS = "OMP_NUM_THREADS"
@@ -140,36 +139,34 @@ def _become_worker(request: dict[str, Any], descriptors: list[int], old: dict[st
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-    if COMPILER not in sys.modules:
-        # The variables that hold descriptors are gone by the time that the script starts.
-        given = {name: os.environ[name] for name in os.environ.keys() - request["inherited"]}
-        sys.meta_path.insert(0, _CompilerWatch(compiler_note(request["arguments"][0]), given))
+    # The variables that hold descriptors are gone by the time that the script starts.
+    given = {name: os.environ[name] for name in os.environ.keys() - request["inherited"]}
+    sys.meta_path.insert(0, _ImportWatch(request["notes"], given))
 
 
-def compiler_note(failure_file: str) -> Path:
-    """The file by which a worker tells its launcher that the template may import the compiler."""
-    return Path(failure_file).with_suffix(".compiler")
+class _ImportWatch:
+    """An import hook that notes each of `LATER_MODULES` that loads as it would in the template."""
 
-
-class _CompilerWatch:
-    """An import hook that leaves a note if torch's compiler loads with no variable changed."""
-
-    def __init__(self, note: Path, variables: dict[str, str]) -> None:
-        self._note = note
+    def __init__(self, notes: str, variables: dict[str, str]) -> None:
+        self._notes = notes
         self._variables = variables
 
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == COMPILER else None
-        if spec is not None:
+        if name not in LATER_MODULES:
+            return None
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
             loader: Any = spec.loader
             execute = loader.exec_module
 
             def execute_and_note(module: ModuleType) -> None:
-                is_unchanged = os.environ == self._variables
+                # `logging.config` switches off the loggers of modules that are already loaded.
+                is_unchanged = os.environ == self._variables and "logging.config" not in sys.modules
                 execute(module)
                 if is_unchanged:
-                    with suppress(OSError):
-                        self._note.touch()
+                    with suppress(OSError), open(self._notes, "a") as notes:
+                        notes.write(f"{name} {self._variables.get('RANK')}\n")
 
             loader.exec_module = execute_and_note
         return spec
