@@ -250,8 +250,10 @@ def test_weights_updated_by_hand_are_saved_by_the_checkpointer_in_use(tmp_path):
 
 
 def test_a_step_that_a_slow_survivor_may_yet_update_is_not_saved(tmp_path):
+    (mailbox := tmp_path / "mailbox").touch()
+
     def job(strategy):
-        rescue._TINY_BYTES, os.environ["SHOAL_MAILBOX"] = 0, str(tmp_path)
+        rescue._TINY_BYTES, os.environ["SHOAL_MAILBOX"] = 0, str(mailbox)
         model = strategy.prepare(nn.Linear(2, 1))
         optimizer = torch.optim.Adam(model.parameters())
         saver = shoal.Checkpointer(strategy, tmp_path, every=99, model=model, optimizer=optimizer)
@@ -261,13 +263,13 @@ def test_a_step_that_a_slow_survivor_may_yet_update_is_not_saved(tmp_path):
                 step == 3 and strategy.replica_id == 2
             ):  # Replica 1 is lost as it waits for this one.
                 time.sleep(0.3)
-                Mailbox(tmp_path).tell_lost([1])
+                Mailbox(mailbox).tell_lost([1])
                 time.sleep(60)
             optimizer.step()
             saver.save(step)
 
     assert isinstance(attempt(3, job, wait_for=[0])[0], shoal.ReplicaLostError)
-    assert "an update of the weights had begun" in Mailbox(tmp_path).rescue(0).text
+    assert "an update of the weights had begun" in Mailbox(mailbox).rescue(0).text
 
 
 def test_weights_are_copied_only_where_that_is_a_small_part_of_a_step(tmp_path):

@@ -6,6 +6,8 @@ Most workers here import no torch, and launchers are forked, so that a job start
 import os
 import re
 import signal
+import sys
+import tempfile
 import time
 
 import psutil
@@ -21,6 +23,21 @@ from tests.support.harness import outcomes
 from tests.support.namespaces import two_hosts
 
 # Restarts
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere the launcher needs that folder.")
+def test_a_job_needs_no_temporary_folder(tmp_path):
+    def work():
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            raise ValueError("The first try fails.")
+        return 7
+
+    def launcher():
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        tempfile.tempdir = str(tmp_path / "gone")  # As when it is full, nothing can be put there.
+        return shoal.launch(work, 2, max_restarts=1)
+
+    assert outcomes(1, launcher) == [[7, 7]]
 
 
 @pytest.mark.parametrize("loop", chaos.LOOPS)

@@ -89,7 +89,7 @@ def test_what_cannot_be_resized_is_refused_and_training_goes_on(tmp_path):
         model = strategy.prepare(nn.Linear(2, 1))
         with pytest.raises(shoal.ShoalError, match="Start it with `shoal run`"):
             strategy.resize(3)
-        os.environ["SHOAL_MAILBOX"] = str(tmp_path)
+        os.environ["SHOAL_MAILBOX"] = os.devnull
         with pytest.raises(shoal.ShoalError, match="no Checkpointer to resume from"):
             strategy.resize(3)
         saver = shoal.Checkpointer(strategy, tmp_path / "run", every=9, model=model)
@@ -111,7 +111,7 @@ def test_what_cannot_be_resized_is_refused_and_training_goes_on(tmp_path):
 
 def test_every_checkpointer_that_the_job_resumes_from_saves_first(tmp_path):
     def job(strategy):
-        os.environ["SHOAL_MAILBOX"] = str(tmp_path)
+        os.environ["SHOAL_MAILBOX"] = os.devnull
         one, other = torch.ones(1), torch.ones(1)
         best = shoal.Checkpointer(strategy, tmp_path / "best", every=9, one=one)
         savers = [

@@ -87,7 +87,7 @@ def pause_file() -> str:
 
 
 def mailbox() -> str:
-    """The folder in which `shoal run` and its workers leave each other word, or ""."""
+    """The file in which `shoal run` and its workers leave each other word, or ""."""
     return variable("SHOAL_MAILBOX")
 
 

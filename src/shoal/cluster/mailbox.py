@@ -1,15 +1,23 @@
-"""The files by which `shoal run` and one generation of its workers on a host leave each other word.
+"""The file by which `shoal run` and one generation of its workers on a host leave each other word.
 
-A file outlasts the process that wrote it, and needs no thread to listen for it.
+A file outlasts the process that wrote it, and needs no thread to listen for it. Each note has a
+place of its own there and one writer, so nobody takes a lock, which a hung worker could keep. The
+space between notes is never written, and takes no memory.
 """
 
 import json
+import os
+import zlib
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
 from shoal.base import environment
+
+_NOTES = ("slots", "lost", "checkpointer", "rescue", "size")
+_NOTE_BYTES = 1 << 16
+_READINGS = 10  # A note's checksum is wrong for the moment in which it is being replaced.
 
 
 class RescueReport(NamedTuple):
@@ -23,14 +31,14 @@ class RescueReport(NamedTuple):
 
 @final
 class Mailbox:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     @staticmethod
     def of_launcher() -> "Mailbox | None":
         """None unless `shoal run` or `shoal.launch` started this process."""
-        folder = environment.mailbox()
-        return Mailbox(Path(folder)) if folder else None
+        path = environment.mailbox()
+        return Mailbox(Path(path)) if path else None
 
     # ---- From the launcher ----
 
@@ -53,32 +61,41 @@ class Mailbox:
 
     def tell_of_checkpointer(self) -> None:
         """The script may ask for another size, so the launcher is to be ready to start it again."""
-        with suppress(OSError):
-            (self.folder / "checkpointer").touch()
+        self._write("checkpointer", True)  # All workers write this one, with the same bytes.
 
     def has_checkpointer(self) -> bool:
-        return (self.folder / "checkpointer").exists()
+        return bool(self._read("checkpointer", False))
 
     def tell_rescue(self, rank: int, report: RescueReport) -> None:
-        with suppress(OSError):  # Training is not to fail for want of it.
-            self._write(f"rescue-{rank}", report)
+        self._write("rescue", report, rank)
 
     def rescue(self, rank: int) -> RescueReport:
-        return RescueReport(*self._read(f"rescue-{rank}", ()))
+        return RescueReport(*self._read("rescue", (), rank))
 
     def tell_next_size(self, rank: int, replicas: int) -> None:
-        self._write(f"size-{rank}", replicas)
+        self._write("size", replicas, rank)
 
     def next_size(self, rank: int) -> int:
         """How many replicas that worker has asked for; or 0."""
-        return int(self._read(f"size-{rank}", 0))
+        return int(self._read("size", 0, rank))
 
-    def _write(self, name: str, value: object) -> None:
-        (part := self.folder / f"{name}.part").write_text(json.dumps(value))
-        part.replace(self.folder / name)
+    def _write(self, name: str, value: object, rank: int = 0) -> None:
+        text = json.dumps(value).encode()
+        note = b"%08x%s\n" % (zlib.crc32(text), text)
+        with suppress(OSError), open(self.path, "r+b", buffering=0) as file:
+            os.pwrite(file.fileno(), note[:_NOTE_BYTES], _offset(name, rank))
 
-    def _read(self, name: str, default: object) -> Any:
-        try:
-            return json.loads((self.folder / name).read_text())
-        except FileNotFoundError:
-            return default
+    def _read(self, name: str, default: object, rank: int = 0) -> Any:
+        with suppress(OSError), open(self.path, "rb", buffering=0) as file:
+            for _ in range(_READINGS):
+                note = os.pread(file.fileno(), _NOTE_BYTES, _offset(name, rank))
+                if note[:1] in (b"", b"\0"):  # It has never been written.
+                    break
+                text = note[8 : note.find(b"\n")]
+                if note[:8] == b"%08x" % zlib.crc32(text):
+                    return json.loads(text)
+        return default
+
+
+def _offset(name: str, rank: int) -> int:
+    return (rank * len(_NOTES) + _NOTES.index(name)) * _NOTE_BYTES

@@ -2,8 +2,8 @@
 
 import pickle
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import cloudpickle
 
 from shoal.base.errors import ReplicaLostError
 from shoal.cluster.allocation import refuse_one_host_of_several
+from shoal.launcher.memory_file import MemoryFile
 from shoal.launcher.plan import Plan
 
 T = TypeVar("T")
@@ -41,13 +42,22 @@ def launch(
         raise TypeError(f"`launch` takes a function first, not {fn!r}: `shoal.launch(train, 2)`.")
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"`args` must be a tuple, not a {type(args).__name__}: `args=(value,)`.")
-    # The pickles stay in a folder that only this user can read or write.
-    with tempfile.TemporaryDirectory(prefix="shoal-") as name:
-        folder = Path(name)
-        command = [str(Path(__file__).with_name("function_worker.py")), name]
-        plan = Plan(command, n, timeout, ps=ps, max_restarts=max_restarts)
+    # The pickles stay in files that only this user can read or write.
+    results: dict[int, MemoryFile] = {}
+    with ExitStack() as files:
+
+        def new_result(rank: int) -> list[str]:
+            if rank in results:  # That of an earlier generation.
+                results.pop(rank).close()
+            results[rank] = MemoryFile()
+            return [str(results[rank].path)]
+
+        files.callback(lambda: [file.close() for file in results.values()])
+        call = files.enter_context(closing(MemoryFile()))
+        command = [str(Path(__file__).with_name("function_worker.py")), str(call.path)]
+        plan = Plan(command, n, timeout, ps=ps, max_restarts=max_restarts, arguments_of=new_result)
         refuse_one_host_of_several(n)
-        with (folder / "call").open("wb") as file:
+        with call.path.open("wb") as file:
             pickle.dump(sys.path, file)
             try:
                 cloudpickle.dump((fn, args), file)
@@ -62,12 +72,12 @@ def launch(
             raise SystemExit(128 + interruption.how) from None
         if report is not None:
             raise report.as_error()
-        size, first = _result(folder, 0)  # The function may have resized the job.
-        return [first, *(_result(folder, rank)[1] for rank in range(1, size))]
+        size, first = _result(results, 0)  # The function may have resized the job.
+        return [first, *(_result(results, rank)[1] for rank in range(1, size))]
 
 
-def _result(folder: Path, rank: int) -> Any:
+def _result(results: dict[int, MemoryFile], rank: int) -> Any:
     """The job's last size, and what the function returned."""
-    if not (file := folder / f"result-{rank}").exists():
+    if not (written := results[rank].read()):
         raise ReplicaLostError(f"replica {rank} exited before its function returned.")
-    return pickle.loads(file.read_bytes())
+    return pickle.loads(written)

@@ -1,4 +1,7 @@
-"""The script by which `shoal.launch` runs a function. Its argument is the folder with the call."""
+"""The script by which `shoal.launch` runs a function.
+
+Its arguments are the file with the call, and one for the result. A `ps` task has only the first.
+"""
 
 import os
 import pickle
@@ -6,15 +9,14 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    folder, rank = Path(sys.argv.pop()), os.environ.get("RANK")
-    with (folder / "call").open("rb") as file:
+    call_file, *result_files = sys.argv[1:]
+    del sys.argv[1:]
+    with open(call_file, "rb") as file:
         sys.path[:] = pickle.load(file)
         fn, args = pickle.load(file)
-    # That of an earlier generation. This comes after the imports, since it would end a rehearsal.
-    (folder / f"result-{rank}").unlink(missing_ok=True)
     size, result = int(os.environ.get("WORLD_SIZE", 0)), fn(*args)
 
-    if rank is not None:  # A `ps` task has no rank, and no result.
+    for result_file in result_files:
         import cloudpickle
 
-        (folder / f"result-{rank}").write_bytes(cloudpickle.dumps((size, result)))
+        Path(result_file).write_bytes(cloudpickle.dumps((size, result)))

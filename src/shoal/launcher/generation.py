@@ -10,9 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
-from pathlib import Path
-from tempfile import mkdtemp
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from shoal.base import environment
@@ -20,6 +18,7 @@ from shoal.base.errors import name_replicas
 from shoal.cluster.addresses import LOOPBACK, join_address
 from shoal.cluster.mailbox import Mailbox
 from shoal.launcher.failures import Failure
+from shoal.launcher.memory_file import MemoryFile
 from shoal.launcher.plan import Plan
 from shoal.launcher.processes import WorkerProcesses
 from shoal.launcher.starter import Starter
@@ -40,17 +39,18 @@ class Placement(NamedTuple):
 
 
 class Generation:
-    def __init__(self, plan: Plan, placement: Placement, starter: Starter, folder: Path) -> None:
+    def __init__(self, plan: Plan, placement: Placement, starter: Starter) -> None:
         self.placement = placement
         self.starter = starter
-        self.workers = WorkerProcesses(starter, folder, all_output=plan.all_output)
-        self._servers = WorkerProcesses(starter, folder, is_ps=True) if plan.ps else None
+        self._files = ExitStack()
+        self.workers = WorkerProcesses(starter, self._new_file, all_output=plan.all_output)
+        self._servers = WorkerProcesses(starter, self._new_file, is_ps=True) if plan.ps else None
         self._plan = plan
         self._cluster = LocalCluster(placement.world_size, plan.ps) if plan.ps else None
         self._secret = environment.secret() or secrets.token_hex(32)
         self._is_stopped = False
-        self._pause_file = folder / "paused"
-        self._mailbox = Mailbox(Path(mkdtemp(dir=folder)))
+        self._pause_file = self._new_file()
+        self._mailbox = Mailbox(self._new_file().path)
         self._mailbox.tell_slots(placement.slots)
 
     def start(self) -> None:
@@ -67,7 +67,8 @@ class Generation:
             tasks.append((self.workers, rank, _as_text(variables)))
         self.starter.rehearse({owner.name(rank): texts for owner, rank, texts in tasks})
         for owner, rank, texts in tasks:
-            owner.start(rank, self._plan.command, texts)
+            more = self._plan.arguments_of(rank) if owner is self.workers else []
+            owner.start(rank, [*self._plan.command, *more], texts)
 
     def failures(self) -> list[Failure]:
         return self.workers.failures() + (self._servers.failures() if self._servers else [])
@@ -113,8 +114,7 @@ class Generation:
 
     def pause_deadlines(self) -> None:
         """Have this host's processes count their waits from now."""
-        with suppress(OSError):
-            self._pause_file.touch()
+        self._pause_file.touch()
 
     def let_servers_finish(self) -> None:
         if self._servers is not None:
@@ -132,6 +132,14 @@ class Generation:
                 ending = signal.SIGKILL if how == signal.SIGTERM else how
                 stack.callback(self._servers.stop, ending, _CLEAN_UP_SECONDS)
             stack.callback(self.workers.stop, how, _CLEAN_UP_SECONDS)
+
+    def close(self) -> None:
+        """End the processes, and drop the files that they have left."""
+        with self._files:
+            self.stop(signal.SIGTERM)
+
+    def _new_file(self) -> MemoryFile:
+        return self._files.enter_context(closing(MemoryFile()))
 
     def _torchrun_variables(self, rank: int) -> dict[str, object]:
         roster, ranks, world_size, _, store_address, _ = self.placement
@@ -160,7 +168,7 @@ class Generation:
         fixed: dict[str, object] = {
             "SHOAL_TIMEOUT": environment.timeout(plan.timeout),
             "SHOAL_GRACE": plan.grace_seconds,
-            "SHOAL_MAILBOX": self._mailbox.folder,
+            "SHOAL_MAILBOX": self._mailbox.path,
             "SHOAL_RUN": "1" * plan.is_shoal_run,
             "SHOAL_MAX_LOST": plan.max_lost,
             "SHOAL_LAUNCHER_REPORTS_LOST": 1,
@@ -173,7 +181,7 @@ class Generation:
             fixed["SHOAL_SECRET"] = self._secret
             defaults["GLOO_SOCKET_IFNAME"] = loopback_interface()  # For the user's process group.
         if self.placement.can_debug:
-            fixed["SHOAL_PAUSE_FILE"] = self._pause_file
+            fixed["SHOAL_PAUSE_FILE"] = self._pause_file.path
         if plan.interface:
             fixed["GLOO_SOCKET_IFNAME"] = plan.interface
             fixed["NCCL_SOCKET_IFNAME"] = f"={plan.interface}"  # Without "=" it is a prefix.

@@ -1,6 +1,6 @@
 """What a launcher was asked to run, checked before any process starts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class Plan:
     all_output: bool = True  # Otherwise, after `distribute`, only the chief's standard output.
     slots: Sequence[int] = ()  # Of each of `hosts`, before `-n` left some empty.
     is_shoal_run: bool = False  # Its script is to join the job, and to say so.
+    arguments_of: Callable[[int], list[str]] = lambda rank: []  # More, as that worker starts.
 
     @property
     def spans_hosts(self) -> bool:

@@ -6,13 +6,13 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from shoal.base import duplicate_output
 from shoal.launcher.failures import Failure
 from shoal.launcher.keyboard import Keyboard, has_terminal
+from shoal.launcher.memory_file import MemoryFile
 from shoal.launcher.output import STREAMS, relay
 from shoal.launcher.starter import Starter
 from shoal.launcher.template import ForkedProcess, Start
@@ -27,10 +27,14 @@ class WorkerProcesses:
     """The replicas' processes; or with `is_ps`, the `ps` tasks, whose ranks are their indices."""
 
     def __init__(
-        self, starter: Starter, folder: Path, is_ps: bool = False, all_output: bool = True
+        self,
+        starter: Starter,
+        new_file: Callable[[], MemoryFile],
+        is_ps: bool = False,
+        all_output: bool = True,
     ) -> None:
         self._starter = starter
-        self._folder = folder
+        self._new_file = new_file
         self._is_ps = is_ps
         self._all_output = all_output
         self._keeper = subprocess.Popen(
@@ -41,6 +45,7 @@ class WorkerProcesses:
             process_group=0,
         )
         self._workers: dict[int, subprocess.Popen[bytes] | ForkedProcess] = {}
+        self._failure_files: dict[int, MemoryFile] = {}
         self._relays: list[threading.Thread] = []
         self._ending = threading.Event()
         self._keyboard: Keyboard | None = None
@@ -52,7 +57,7 @@ class WorkerProcesses:
 
     def start(self, rank: int, command: Sequence[str], variables: Mapping[str, str]) -> None:
         """Start a script or `-m module` as `rank`."""
-        self._failure_file(rank).unlink(missing_ok=True)
+        failure_file = self._failure_files[rank] = self._new_file()
         label, is_chief = f"[{self.name(rank)}] ", rank == 0 and not self._is_ps
         keyboard, inherited = None, {}
         if is_chief and has_terminal():
@@ -66,7 +71,7 @@ class WorkerProcesses:
         self._relays += threads
         watched = "" if is_chief or self._all_output else duplicate_output.identify(outputs[0])
         variables = {**variables, "SHOAL_WATCHED_PIPE": watched}
-        arguments = [str(self._failure_file(rank)), *command]
+        arguments = [str(failure_file.path), *command]
         start = Start(arguments, variables, outputs, inherited, self._keeper.pid)
         try:
             self._workers[rank] = self._starter.start(self.name(rank), start)
@@ -81,8 +86,9 @@ class WorkerProcesses:
         """Who has raised or ended badly so far. One that raised may still be on its way out."""
         found = []
         for rank, code in self.exit_codes().items():
-            if self._failure_file(rank).exists():
-                raised = json.loads(self._failure_file(rank).read_text())
+            written = self._failure_files[rank].read()
+            if written.endswith(b"\n"):  # It is whole.
+                raised = json.loads(written)
                 found.append(Failure(rank, 1, **raised, is_ps=self._is_ps))
             elif code:
                 found.append(Failure(rank, code, is_ps=self._is_ps))
@@ -123,6 +129,3 @@ class WorkerProcesses:
 
     def name(self, rank: int) -> str:
         return f"ps {rank}" if self._is_ps else str(rank)
-
-    def _failure_file(self, rank: int) -> Path:
-        return self._folder / f"failure-{self.name(rank)}.json"

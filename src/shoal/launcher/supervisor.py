@@ -10,8 +10,6 @@ import threading
 import time
 from contextlib import closing
 from enum import Enum, auto
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from shoal.base import environment
 from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
@@ -96,14 +94,13 @@ def run_job(plan: Plan) -> FailureReport | None:
 
 def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | None:
     with (
-        TemporaryDirectory(prefix="shoal-") as folder,
         closing(Starter(plan, lambda: sigterm.has_come)) as starter,
         closing(Membership(plan)) as membership,
     ):
         bus, generation, restarts = membership.bus, None, 0
         try:
             while placement := membership.join(restarts, sigterm.check):
-                generation = Generation(plan, placement, starter, Path(folder))
+                generation = Generation(plan, placement, starter)
                 generation.start()
                 outcome = _Supervisor(plan, membership, generation, sigterm).watch()
                 if isinstance(outcome, FailureReport):
@@ -112,6 +109,7 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
                 if outcome is Next.FINISH:
                     return None
                 generation.stop(signal.SIGKILL)  # They have saved what they could.
+                generation.close()
                 restarts = placement.roster.restarts + (outcome is Next.RESTART)
             return None  # The job has finished without this host.
         except (KeyboardInterrupt, Interrupted) as interruption:
@@ -124,7 +122,7 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
             raise
         finally:
             if generation:
-                generation.stop(signal.SIGTERM)
+                generation.close()
 
 
 class _Supervisor:

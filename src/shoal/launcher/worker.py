@@ -51,8 +51,10 @@ def main() -> None:
         if hint := load("worker_hints").hint_for(error, processes):
             error.add_note(hint)
         failure = {"time": time.time(), "kind": type(error).__name__, "text": describe(error)}
-        Path(f"{failure_file}.part").write_text(json.dumps(failure))
-        os.replace(f"{failure_file}.part", failure_file)
+        try:
+            Path(failure_file).write_text(f"{json.dumps(failure)}\n")
+        except OSError:
+            print(failure["text"], file=sys.stderr)
         sys.exit(1)
 
 
