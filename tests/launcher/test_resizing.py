@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import shoal
+from shoal.cluster.mailbox import Mailbox
 from tests.support.harness import run, script
 
 # Its argument has the size to ask for at some steps. At a size of -1 the chief dies instead, and
@@ -82,6 +83,44 @@ def test_a_replica_that_hangs_is_not_waited_for_and_undoes_no_request_to_resize(
     options = "-n 2 --max-restarts 1 --timeout 5 --grace 600"
     job = start([script(tmp_path, TRAIN), '{"4": -3}'], options)
     job.ends(0, "Replica 0 has been missing", "saved step 4, the last", "from step 4 on 3")
+
+
+@pytest.mark.parametrize(
+    ("folder", "sizes", "phrase"),
+    [
+        ('f"{__file__}-{strategy.broadcast(time.time(), 0)}"', '{"3": 3}', "it now saves to"),
+        ('f"{__file__}-{strategy.broadcast(time.time(), 0)}"', '{"3": -1}', "it now saves to"),
+        ('"memory://run"', '{"3": 3}', "it has not restored that"),
+    ],
+    ids=["resized", "died", "in-memory"],
+)
+def test_a_job_that_forgets_its_folder_stops_for_good(tmp_path, start, folder, sizes, phrase):
+    text = TRAIN.replace('pathlib.Path(__file__).with_name("run")', folder)
+    job = start([script(tmp_path, text), sizes], "-n 2 --max-restarts 5")
+    job.ends(1, "The job saved step 3 in", phrase, "the same at every start", "so none is made")
+    assert job.output.count("from step 0") == 2
+
+
+def test_a_script_with_a_folder_for_each_phase_resumes(tmp_path):
+    (file := tmp_path / "mailbox").touch()
+
+    def job(strategy, phases):
+        os.environ["SHOAL_MAILBOX"] = str(file)
+        starts = []
+        for name, steps in phases.items():
+            saver = shoal.Checkpointer(strategy, tmp_path / name, every=2, tensor=torch.ones(1))
+            starts.append(saver.restore())
+            for step in range(starts[-1], steps):
+                saver.save(step + 1)
+        return starts
+
+    assert run(1, job, {"a": 1, "b": 5, "c": 3}) == [[0, 0, 0]]
+    mailbox = Mailbox(file)
+    mailbox.tell_earlier_saves(mailbox.saves([0]))
+    assert list(mailbox.earlier_saves().values()) == [None, 4, 2]
+    assert run(1, job, {"a": 1, "b": 5, "c": 3, "d": 1}) == [[0, 4, 2, 0]]
+    with pytest.raises(shoal.CheckpointError, match=r"saved step 2 in \S+c before"):
+        run(1, job, {"b": 5, "other": 1})
 
 
 def test_what_cannot_be_resized_is_refused_and_training_goes_on(tmp_path):

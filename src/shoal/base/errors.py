@@ -34,6 +34,10 @@ class FolderTakenError(CheckpointError):
     """The folder is another run's. A restart would resume from that run, so none is made."""
 
 
+class NotResumedError(CheckpointError):
+    """The script has started again without what it had saved. Another restart would do the same."""
+
+
 class StoreError(ShoalError):
     """The peer store cannot give what was asked for."""
 

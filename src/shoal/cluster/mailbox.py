@@ -15,9 +15,13 @@ from typing import Any, NamedTuple, final
 
 from shoal.base import environment
 
-_NOTES = ("slots", "lost", "checkpointer", "rescue", "size")
+_NOTES = ("slots", "lost", "earlier", "checkpointer", "rescue", "size", "saves")
 _NOTE_BYTES = 1 << 16
 _READINGS = 10  # A note's checksum is wrong for the moment in which it is being replaced.
+_MOST_FOLDERS = 100  # Only the latest are remembered, so that they fit in a note.
+
+# The last step in each folder that the job would resume from, in the order of their first use.
+Saves = dict[str, int | None]
 
 
 class RescueReport(NamedTuple):
@@ -57,6 +61,13 @@ class Mailbox:
         """The replicas that the launcher has given up on. Their connections may still seem open."""
         return set(self._read("lost", ()))
 
+    def tell_earlier_saves(self, saves: Saves) -> None:
+        self._write("earlier", list(saves.items())[-_MOST_FOLDERS:])
+
+    def earlier_saves(self) -> Saves:
+        """Those of this host's earlier generations."""
+        return dict(self._read("earlier", ()))
+
     # ---- From the workers ----
 
     def tell_of_checkpointer(self) -> None:
@@ -78,6 +89,18 @@ class Mailbox:
     def next_size(self, rank: int) -> int:
         """How many replicas that worker has asked for; or 0."""
         return int(self._read("size", 0, rank))
+
+    def tell_saves(self, rank: int, saves: Saves) -> None:
+        self._write("saves", list(saves.items())[-_MOST_FOLDERS:], rank)
+
+    def saves(self, ranks: Collection[int]) -> Saves:
+        """The earlier saves, and after them those of these workers."""
+        found = self.earlier_saves()
+        for rank in ranks:
+            for folder, step in self._read("saves", (), rank):
+                known = [each for each in (step, found.get(folder)) if each is not None]
+                found[folder] = max(known, default=None)
+        return found
 
     def _write(self, name: str, value: object, rank: int = 0) -> None:
         text = json.dumps(value).encode()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from shoal.base.errors import (
     FolderTakenError,
     MismatchError,
+    NotResumedError,
     ReplicaLostError,
     ShoalError,
     StallError,
@@ -18,6 +19,10 @@ from shoal.launcher.output import say
 STOPPED = preemption.EXIT_CODE  # That of a worker that has saved after SIGTERM.
 
 _OWN_ERRORS = {kind.__name__: kind for kind in (MismatchError, StallError)}
+_WHAT_A_RESTART_WOULD_DO = {
+    FolderTakenError.__name__: "resume another run",
+    NotResumedError.__name__: "lose the same steps",
+}
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,8 @@ class Failure:
         return not self.is_consequence and self.exit_code not in (STOPPED, -signal.SIGTERM)
 
     @property
-    def forbids_restart(self) -> bool:
-        return self.kind == FolderTakenError.__name__
+    def reason_not_to_restart(self) -> str:
+        return _WHAT_A_RESTART_WOULD_DO.get(self.kind, "")
 
     @property
     def is_fatal(self) -> bool:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from shoal.base import environment
 from shoal.base.errors import name_replicas
 from shoal.cluster.addresses import LOOPBACK, join_address
-from shoal.cluster.mailbox import Mailbox
+from shoal.cluster.mailbox import Mailbox, Saves
 from shoal.launcher.failures import Failure
 from shoal.launcher.memory_file import MemoryFile
 from shoal.launcher.plan import Plan
@@ -53,7 +53,8 @@ class Generation:
         self._mailbox = Mailbox(self._new_file().path)
         self._mailbox.tell_slots(placement.slots)
 
-    def start(self) -> None:
+    def start(self, earlier_saves: Saves) -> None:
+        self._mailbox.tell_earlier_saves(earlier_saves)
         self.starter.expect(len(self.placement.ranks) + self._plan.ps)
         tasks: list[tuple[WorkerProcesses, int, dict[str, str]]] = []
         if self._servers is not None:
@@ -76,6 +77,9 @@ class Generation:
     def next_size(self) -> int:
         """The replicas that the workers had asked for when they left or died; or 0."""
         return max((self._mailbox.next_size(f.rank) for f in self.workers.failures()), default=0)
+
+    def saves(self) -> Saves:
+        return self._mailbox.saves(self.placement.ranks)
 
     def has_checkpointer(self) -> bool:
         return self._mailbox.has_checkpointer()

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from shoal.base import environment
 from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
 from shoal.cluster import preemption
+from shoal.cluster.mailbox import Saves
 from shoal.launcher.failures import STOPPED, Failure, FailureReport, ToleratedFailures
 from shoal.launcher.generation import Generation
 from shoal.launcher.membership import JobStatus, Membership
@@ -98,10 +99,11 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
         closing(Membership(plan)) as membership,
     ):
         bus, generation, restarts = membership.bus, None, 0
+        saves: Saves = {}
         try:
             while placement := membership.join(restarts, sigterm.check):
                 generation = Generation(plan, placement, starter)
-                generation.start()
+                generation.start(saves)
                 outcome = _Supervisor(plan, membership, generation, sigterm).watch()
                 if isinstance(outcome, FailureReport):
                     bus.publish(ending=FAILED)
@@ -109,6 +111,7 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
                 if outcome is Next.FINISH:
                     return None
                 generation.stop(signal.SIGKILL)  # They have saved what they could.
+                saves = generation.saves()
                 generation.close()
                 restarts = placement.roster.restarts + (outcome is Next.RESTART)
             return None  # The job has finished without this host.
@@ -256,8 +259,8 @@ class _Supervisor:
         lost = [f.rank for f in failures if not (f.is_ps or f.is_consequence)]
         self._await_rescue(lost, has_stalled=any(failure.is_stall for failure in failures))
         remark, limit = self._tolerated.explain(failures), self._plan.max_restarts
-        if limit and any(failure.forbids_restart for failure in failures):
-            return FailureReport(failures, "A restart would resume another run, so none is made.")
+        if limit and (reason := max(failure.reason_not_to_restart for failure in failures)):
+            return FailureReport(failures, f"A restart would {reason}, so none is made.")
         if (used := self._generation.placement.roster.restarts) < limit:
             say(f"{FailureReport(failures, remark)}\nThis is restart {used + 1} of {limit}.")
             return Next.RESTART
