@@ -13,7 +13,7 @@ from shoal.base import compat
 from shoal.base.arguments import require_whole_number
 from shoal.base.errors import CheckpointError, MismatchError, contrast, warn_on_chief
 from shoal.base.timeline import timed
-from shoal.checkpoint import restoring, saving, strays
+from shoal.checkpoint import continuity, restoring, saving, strays
 from shoal.checkpoint.agreement import Agreement, Enclosure, Verdict
 from shoal.checkpoint.background import BackgroundWriter, await_writes
 from shoal.checkpoint.entries import entries_for
@@ -85,6 +85,7 @@ class Checkpointer:
         self._has_saved = False  # Whether `save` has been called, be it due or not.
         self._resumed_from: int | None = None  # Also 0, after a run that died before it wrote.
         self._restored_at = self._wrote_at = -math.inf
+        self._unnoted_step: int | None = None  # Written, but perhaps not yet whole.
         self._notice = preemption.Notice()
         self._paces: set[bool] = set()  # Whether each of its prepared models is asynchronous.
         self._agreement = Agreement(local, self._notice, self._key, self._has_optimizer)
@@ -109,6 +110,7 @@ class Checkpointer:
         self._await_writes(self._everyone, "Checkpointer.restore()")
         step = restoring.restore(self._folder, self._entries, self._everyone)
         self._restored_at = time.monotonic()
+        continuity.note_restored(str(self._folder.path), step)
         self._resumed_from = 0 if step is None and self._folder.exists() else step
         self._warn_of_strays(step)
         if step is not None and self._has_optimizer and self._everyone.rank == 0:
@@ -158,6 +160,9 @@ class Checkpointer:
         self._require_outside_run()
         if self._background is not None:
             self._group.run_on_all(self._background.wait, "Checkpointer.wait()")
+        if (step := self._unnoted_step) is not None:
+            self._unnoted_step = None
+            continuity.note_saved(str(self._folder.path), step, self._everyone.rank)
 
     @property
     def _is_independent(self) -> bool:
@@ -245,6 +250,8 @@ class Checkpointer:
                 with suppress(OSError, CheckpointError):  # It shows a restart that a run had begun.
                     leader._folder.make()
         self._has_saved = True
+        if (self._has_restored or self._has_optimizer) and self._is_main:
+            continuity.begin_saving(str(self._folder.path), self._everyone.rank)
 
     @timed("saving", "a checkpoint")
     def _write(self, step: int) -> None:
@@ -266,6 +273,9 @@ class Checkpointer:
         else:
             writer.write_sharded(step, checkpoint, divided, replay, group)
         self._wrote_at = time.monotonic()
+        self._unnoted_step = step
+        if self._background is None:
+            self.wait()
 
     def _await_writes(self, group: CheckpointGroup, call: str) -> None:
         timeout = self._local.store.timeout

@@ -20,7 +20,7 @@ from typing import Any, final
 
 from shoal.base.errors import name_replicas
 from shoal.base.forks import Creator
-from shoal.checkpoint import saving
+from shoal.checkpoint import continuity, saving
 from shoal.checkpoint.agreement import Enclosure
 from shoal.checkpoint.background import await_writes
 from shoal.checkpoint.entries import Entry
@@ -133,6 +133,8 @@ class Rescue:
             except Exception as error:  # The loss of the replica is the error to raise.
                 report = self._failure(str(error).rstrip("."))
             rescuers.discard(self)
+            if report.step >= 0:
+                continuity.note_saved(str(self._folder.path), report.step, self._local.workers.rank)
             self._tell(report)
             if self._mailbox is None and report.text:
                 log.warning("shoal: %s", report.text)
