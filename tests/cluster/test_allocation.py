@@ -42,6 +42,7 @@ def given_variables(monkeypatch, tmp_path):
         ({"PBS_NODEFILE": "two"}, "PBS.*`mpiexec"),
         ({"LSB_MCPU_HOSTS": "a 4 b 4"}, "LSF"),
         ({"PE_HOSTFILE": "two"}, "Grid Engine"),
+        ({"PBS_NODEFILE": "/dev/zero"}, "PBS.*over 1 MB"),
     ],
 )
 def test_a_process_that_trains_alone_by_accident_is_refused(given_variables, variables, phrase):
@@ -73,6 +74,7 @@ def test_torchrun_on_one_node_of_several_is_refused(given_variables):
         {"PET_NNODES": "1:4"},
         {"SM_HOSTS": '["algo-1"]'},
         {"SM_HOSTS": "something else"},
+        {"SM_HOSTS": "[" * 50_000},
         {"PBS_NODEFILE": "one"},
         {"PBS_NODEFILE": "missing"},
         {"PBS_NODEFILE": "two", "PBS_ENVIRONMENT": "PBS_INTERACTIVE"},

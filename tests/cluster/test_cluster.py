@@ -211,6 +211,8 @@ def test_a_slurm_step_has_a_port_of_its_own(given_variables):
     [
         (tf_config(TWO, index=5), "TF_CONFIG: `task.index` is 5, but `cluster.worker` lists 2"),
         ({"TF_CONFIG": '{"cluster": '}, "TF_CONFIG is not valid JSON.*column 12"),
+        ({"TF_CONFIG": "{}" + " " * 1_000_000 + "#"}, "TF_CONFIG is over 1 MB"),
+        ({"TF_CONFIG": "{a: t" + "/" * 900_000 + "\n}"}, "TF_CONFIG is not valid JSON"),
         ({"TF_CONFIG": "[" * 50_000}, "TF_CONFIG is not valid JSON"),
         ({"TF_CONFIG": '{"cluster": {}, "cluster": {}}'}, "'cluster' appears twice"),
         ({"TF_CONFIG": json.dumps(TWO)}, "'worker' but no `cluster`"),

@@ -94,6 +94,11 @@ def test_spellings(text, hosts):
         ("IP address\n10.0.0.1", "looks like a header"),
         ("[workers]\na", "looks like a header"),
         ("hosts:\na", "looks like a header"),
+        ("node\na\nb", "looks like a header.*`node:1`"),
+        ("10.0.0.1 node1\n10.0.0.2 node2", "line 1: .*2 hosts.*/etc/hosts"),
+        ("node1\t10.0.0.1 slots=2", "/etc/hosts"),
+        ("Our lab cluster\na\nb", "3 hosts. If it is a header"),
+        ("10.0.0.1\n10.0.0.256", "line 2: .*mistyped address"),
         ("a:1000000000", "over 4096 slots"),
         ("n[1-1000000000]", "over 100,000 hosts"),
         pytest.param("a\n" * 500_001, "over 1 MB", id="huge"),
@@ -111,21 +116,19 @@ def test_bad_host_files_are_refused_before_any_range_is_spelled_out(tmp_path, te
 
 
 @pytest.mark.parametrize(
-    ("text", "phrase"),
-    [
-        ("10.0.0.1 node1\n10.0.0.2 node2", "line 1: .*2 hosts.*/etc/hosts"),
-        ("node1\t10.0.0.1 slots=2", "/etc/hosts"),
-        ("Our lab cluster\na\nb", "3 hosts. If it is a header"),
-        ("node\na\nb", "looks like a header"),
-        ("10.0.0.1\n10.0.0.256", "line 2: .*mistyped address"),
-        ("a:2222\nb:2222", "looks like a port"),
-    ],
+    "text",
+    ["a\n" * 500_000, "a " * 500_000, f"n[{'1,' * 400_000}1]", "[1]" * 300_000, "1." * 400_000],
+    ids=["lines", "words", "numbers", "brackets", "dots"],
 )
-def test_doubtful_host_files_that_can_run_get_one_warning(tmp_path, text, phrase):
+def test_the_longest_host_files_are_refused_in_bounded_memory(tmp_path, text):
     (path := tmp_path / "hosts").write_text(text)
-    with pytest.warns(shoal.ShoalWarning, match=phrase) as caught:
-        assert read_hostfile(path, is_capped=True)
-    assert len(caught) == 1
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"over 100,000 hosts|too long"):
+            read_hostfile(path)
+        assert tracemalloc.get_traced_memory()[1] < 30_000_000
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.filterwarnings("error")
@@ -151,7 +154,6 @@ def test_any_hosts_read_back(slots, form):
     assert parse_hosts(",".join(form.format(*host) for host in [*hosts, ("z", 1)]))[:-1] == hosts
 
 
-@pytest.mark.filterwarnings("ignore::shoal.ShoalWarning")
 @given(st.lists(st.sampled_from([*"a01:,[]-=. \t²é", "slots", "::1"])).map("".join))
 def test_any_text_is_hosts_or_a_value_error(text):
     try:
@@ -190,6 +192,9 @@ def test_a_host_finds_its_own_place(monkeypatch):
         ("--hosts a,b --max-hosts 3", "from 1 to the 2 listed"),
         ("--hosts a,b --min-hosts 2 --max-hosts 1", "Try --min-hosts 1 --max-hosts 2"),
         ("--hosts a,b --min-hosts 1 -n 2", "Leave out -n"),
+        ("--hosts a,b,c,d --min-hosts 2", "--min-hosts 3 or more, or accept that with --allow-"),
+        ("--hosts a,b,c --max-hosts 1", "would run on 1 of its 3 hosts"),
+        ("--hosts a:2222,b:2222 -n 2", "looks like a port"),
     ],
 )
 def test_bad_options_get_one_line(words, phrase, monkeypatch, capsys):

@@ -163,7 +163,7 @@ def test_a_ps_task_serves_through_the_grace_period():
 
 def test_any_host_may_die_or_stand_in(on, tmp_path):
     def join(rank):
-        return on(rank, 3, "work()", "--min-hosts 1 --max-hosts 2")
+        return on(rank, 3, "work()", "--min-hosts 1 --max-hosts 2 --allow-split")
 
     first, third = join(0), join(2)
     third.says("replica 1 of 2")
@@ -189,9 +189,9 @@ def test_too_few_hosts_fail_after_the_timeout(on):
 
 
 def test_a_spare_host_ends_with_the_job(on, tmp_path):
-    first = on(0, 2, "work()", "--max-hosts 1")
+    first = on(0, 2, "work()", "--max-hosts 1 --allow-split")
     first.says("replica 0 of 1")
-    spare = on(1, 2, "work()", "--max-hosts 1")
+    spare = on(1, 2, "work()", "--max-hosts 1 --allow-split")
     spare.says("without this host")
     (tmp_path / "done").touch()
     first.ends(0)
@@ -199,7 +199,7 @@ def test_a_spare_host_ends_with_the_job(on, tmp_path):
 
 
 def elastic_pair(hosts):
-    return f"--hosts {hosts[0].address},{hosts[1].address} --min-hosts 1 --timeout 60"
+    return f"--hosts {hosts[0].address},{hosts[1].address} --min-hosts 1 --allow-split --timeout 60"
 
 
 def test_a_cut_link_is_noticed_before_the_timeout_and_the_sides_rejoin(start, tmp_path):

@@ -22,7 +22,8 @@ from tests.support.chaos import until
     [
         ("--max-restarts 2", "--max-restarts is"),
         ("--hosts 127.0.0.1:2,127.0.0.2", "--hosts is"),
-        ("--min-hosts 1", "--min-hosts is"),
+        ("--min-hosts 2", "--min-hosts is"),
+        ("--max-lost 1", "--max-lost is"),
     ],
 )
 def test_all_launchers_name_an_option_that_keeps_them_apart(on, option, phrase):
@@ -38,12 +39,12 @@ def listens(port):
 
 
 def test_other_differences_get_a_warning_on_every_host(on):
-    for job in (on(0, 2, ""), on(1, 2, "", "--max-lost 1 --grace 5 --timeout 99")):
-        job.ends(0, "ShoalWarning", "--max-lost is", "--grace is", "--timeout is")
+    for job in (on(0, 2, ""), on(1, 2, "", "--grace 5 --timeout 99")):
+        job.ends(0, "ShoalWarning", "--grace is", "--timeout is")
 
 
 def test_a_running_job_names_a_launcher_that_it_turns_away(on, tmp_path):
-    first = on(0, 2, "work()", "--max-hosts 1")
+    first = on(0, 2, "work()", "--max-hosts 1 --allow-split")
     first.says("replica 0 of 1")
     on(1, 2, "work()", "--max-hosts 2").ends(1, "--max-hosts is 2 here but 1 on host 0")
     (tmp_path / "done").touch()

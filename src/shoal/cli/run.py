@@ -107,6 +107,13 @@ def run(
         int | None,
         typer.Option(metavar="N", help="Use at most this many of the hosts. [default: all]"),
     ] = None,
+    allow_split: Annotated[
+        bool,
+        typer.Option(
+            "--allow-split",
+            help="Let half of the hosts or fewer go on, so a split network may run the job twice.",
+        ),
+    ] = False,
     host_rank: HostRankOption = None,
     interface: InterfaceOption = None,
 ) -> None:
@@ -117,7 +124,7 @@ def run(
     check_target(command[0], module)
     if interface is not None:
         own_addresses(interface)  # Raises if there is no such interface.
-    listed = whole = listed_hosts(hosts, hostfile, host_rank, is_capped=replicas is not None)
+    listed = whole = listed_hosts(hosts, hostfile, host_rank)
     if listed:
         if replicas is not None and (min_hosts, max_hosts) != (None, None):
             raise ValueError("Where hosts come and go, each fills its slots. Leave out -n.")
@@ -135,6 +142,7 @@ def run(
         max_restarts=max_restarts,
         min_hosts=min_hosts,
         max_hosts=max_hosts,
+        allows_split=allow_split,
         grace=grace,
         profile=profile and profile.absolute(),
         all_output=all_output,
@@ -167,16 +175,14 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
     say(f"{category.__name__}: {message}")
 
 
-def listed_hosts(
-    hosts: str | None, hostfile: Path | None, host_rank: int | None, is_capped: bool = False
-) -> list[Host]:
+def listed_hosts(hosts: str | None, hostfile: Path | None, host_rank: int | None) -> list[Host]:
     """The hosts that the options name, if they name any."""
     if hosts is not None and hostfile is not None:
         raise ValueError("Both --hosts and --hostfile are given. Keep one.")
     if hosts is not None:
-        return parse_hosts(hosts, is_capped)
+        return parse_hosts(hosts)
     if hostfile is not None:
-        return read_hostfile(hostfile, is_capped)
+        return read_hostfile(hostfile)
     if host_rank is not None:
         raise ValueError("--host-rank needs a list of hosts. Add --hosts or --hostfile.")
     return []

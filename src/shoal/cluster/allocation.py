@@ -5,7 +5,6 @@ Nothing else would show it: each part trains well by itself, on all of the data.
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 
 from shoal.base.environment import may_train_alone, number, variable
 from shoal.cluster.schedulers import (
@@ -15,7 +14,7 @@ from shoal.cluster.schedulers import (
     in_slurm_step,
     slurm_nodes,
 )
-from shoal.cluster.text import read_text
+from shoal.cluster.text import TooLargeError, read_text
 
 _MEANT = "Or, to let it go on as it is, set SHOAL_TRAIN_ALONE=1."
 _ALONE = "To train alone, use `shoal run -n 1 train.py`."
@@ -125,7 +124,11 @@ def _idle_hosts() -> str:
 def _several(*sources: tuple[str, str, Callable[[str], int]]) -> str:
     """Word the first (platform, variable, how to count its hosts) that has more than one."""
     for platform, name, count in sources:
-        with suppress(ValueError, TypeError):  # The name may mean something else here.
+        try:
             if variable(name) and (hosts := count(variable(name))) > 1:
                 return f"{platform} gave this job {hosts} hosts ({name})"
+        except TooLargeError:  # Even with a line for each core, one host's list is far shorter.
+            return f"{platform} gave this job a list of hosts that is over 1 MB ({name})"
+        except (ValueError, TypeError, RecursionError):  # The name may mean something else here.
+            continue
     return ""

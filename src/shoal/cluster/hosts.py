@@ -6,22 +6,22 @@ import re
 import socket
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, islice, pairwise, product
 from typing import NamedTuple
 
 from shoal.base.arguments import brief, parse_whole_number
-from shoal.base.errors import warn
 from shoal.cluster import addresses
 from shoal.cluster.text import LARGEST_TEXT, read_text
 
 _MOST_NODES = 100_000
+_TOO_MANY = f"There are over {_MOST_NODES:,} hosts, which no job has. Check the list."
 _MOST_SLOTS = 4096
 _LONGEST_NAME = 253
 _LOWEST_PORT = 1024  # Of those that a user may open.
-_POSSIBLE_NAMES = {"host", "node", "server", "machine", "name", "worker", "gpu", "cpu"}
+_NOUNS = {"host", "node", "server", "machine", "name", "worker", "gpu", "cpu"}
 _HEADINGS = {
-    *_POSSIBLE_NAMES,
-    *(f"{word}s" for word in _POSSIBLE_NAMES),
+    *_NOUNS,
+    *(f"{word}s" for word in _NOUNS),
     *("hostname", "hostnames", "nodename", "nodelist", "hostfile", "ip", "ips", "address"),
     *("addresses", "slot", "slots", "count", "cores", "port", "replicas", "processes", "list"),
 }
@@ -35,20 +35,21 @@ class Host(NamedTuple):
         return addresses.join_address(self.name, self.slots)
 
 
-def parse_hosts(text: str, is_capped: bool = False) -> list[Host]:
+def parse_hosts(text: str) -> list[Host]:
     """Read "a:4,b:4". A bare name has one slot, and the slots of a repeated one add up.
 
-    Warns of what may have been meant otherwise. A count that looks like a port is an error,
-    unless the job `is_capped` by `-n` and so would not start that many processes.
+    What may well have been meant otherwise, such as a count that looks like a port, is an error.
     """
-    return _collect([("--hosts", text)], "--hosts", is_capped)
+    return _collect([("--hosts", text)], "--hosts")
 
 
-def read_hostfile(path: str | os.PathLike[str], is_capped: bool = False) -> list[Host]:
+def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
     """Read lines such as Open MPI's "a slots=4" or MPICH's "a:4", with comments after "#"."""
     lines = enumerate((line.partition("#")[0] for line in read_text(path).split("\n")), 1)
-    filled = [(f"{path}, line {n}", line) for n, line in lines if line.strip()]
-    return _collect(filled, str(path), is_capped)
+    filled = list(islice(((n, line) for n, line in lines if line.strip()), _MOST_NODES + 1))
+    if len(filled) > _MOST_NODES:
+        raise ValueError(f"In {path}: {_TOO_MANY}")
+    return _collect([(f"{path}, line {n}", line) for n, line in filled], str(path))
 
 
 def fill(hosts: Sequence[Host], replicas: int | None) -> list[Host]:
@@ -108,7 +109,7 @@ def expand(text: str) -> list[str]:
     """The names in Slurm's `gpu-a[08-09,12],b3`. Too many are refused before any is spelled out."""
     names: list[str] = []
     for entry in _split_list(text):
-        pieces = re.split(r"\[(.*?)\]", entry, flags=re.S)
+        pieces = re.split(r"\[(.*?)\]", entry, maxsplit=_LONGEST_NAME, flags=re.S)
         ranges = [[_range(part, entry) for part in group.split(",")] for group in pieces[1::2]]
         longest = sum(map(len, pieces[::2])) + sum(max(w for _, w in group) for group in ranges)
         if longest > _LONGEST_NAME:
@@ -125,75 +126,67 @@ def expand(text: str) -> list[str]:
     return names
 
 
-def _collect(lines: Sequence[tuple[str, str]], source: str, is_capped: bool) -> list[Host]:
+def _collect(lines: Sequence[tuple[str, str]], source: str) -> list[Host]:
     slots: Counter[str] = Counter()
-    entries, has_warned = 0, False
+    entries = 0
     for where, line in lines:
         try:
-            doubt = _port_doubt(line, is_capped)
-            doubt = doubt or (_heading_doubt(line) if len(lines) > 1 and not entries else "")
-            doubt = doubt or _name_doubt(line, len(lines) > 1)
-            for host in _parse_line(line):
+            words = _split_list(_tighten(line))
+            if len(lines) > 1 and not entries:
+                _refuse_heading(line)
+            _refuse_ports(words)
+            _refuse_doubtful_names(line, words, len(lines) > 1)
+            for host in _parse_words(words):
                 slots[host.name] += host.slots
                 entries += 1
                 if slots[host.name] > _MOST_SLOTS:
                     raise ValueError(f"{host.name} has over {_MOST_SLOTS} slots. Check the count.")
                 if entries > _MOST_NODES:
-                    raise ValueError(f"There are over {_MOST_NODES:,} hosts. Check the ranges.")
+                    raise ValueError(_TOO_MANY)
         except ValueError as error:
             raise ValueError(f"In {where}: {error}") from None
-        if doubt and not has_warned:  # Later lines are likely to have the same fault.
-            has_warned = True
-            warn(f"In {where}: {doubt}")
     if not slots:
         raise ValueError(f"{source} names no host. List each with its slots, such as `node1:4`.")
     addresses.require_reachable(slots)
     return [Host(*item) for item in slots.items()]
 
 
-def _port_doubt(line: str, is_capped: bool) -> str:
-    for word in _split_list(_tighten(line)):
+def _refuse_ports(words: Sequence[str]) -> None:
+    for word in words:
         name, counts = _split_count(word)
         count = counts.get("slots", "")
         if re.fullmatch("[0-9]{4,5}", count) and _LOWEST_PORT <= int(count) < 2**16:
-            doubt = (
+            raise ValueError(
                 f"{brief(word)} gives {name} {int(count):,} slots, but {count} looks like a port. "
                 f"Put the number of replicas after the colon, and the port in --port. If you do "
                 f"mean slots, write `{name} slots={count}`."
             )
-            if not is_capped:
-                raise ValueError(doubt)
-            return doubt
-    return ""
 
 
-def _heading_doubt(line: str) -> str:
-    """Of the first line. Raises unless it is one word by which a host might really go."""
+def _refuse_heading(line: str) -> None:
     words = re.findall(r"[^\s,;:_\[\]]+", line.lower())
-    if not words or not _HEADINGS.issuperset(words):
-        return ""
-    doubt = f"{brief(line.strip())} looks like a header, not a host. If it is one, put # before it."
-    if len(words) > 1 or words[0] not in _POSSIBLE_NAMES:
-        raise ValueError(f"{doubt} If not, give its slots, as in `{words[0]}:1`.")
-    return doubt
+    if words and _HEADINGS.issuperset(words):
+        raise ValueError(
+            f"{brief(line.strip())} looks like a header, not a host. If it is one, put # before "
+            f"it. If not, give its slots, as in `{words[0]}:1`."
+        )
 
 
-def _name_doubt(line: str, is_among_others: bool) -> str:
-    names = [word for word in _split_list(_tighten(line)) if "=" not in word]
-    names = [_split_count(word)[0] for word in names]
+def _refuse_doubtful_names(line: str, words: Sequence[str], is_among_others: bool) -> None:
+    names = [_split_count(word)[0] for word in words if "=" not in word]
     for name in names:
-        if re.fullmatch(r"[0-9]+(\.[0-9]+)+", name) and not addresses.is_address(name):
-            return f"{brief(name)} is read as a name, but looks like a mistyped address. Check it."
-    if len(names) < 2 or "," in line:
-        return ""
+        if re.fullmatch(r"[0-9]++(?:\.[0-9]++)++", name) and not addresses.is_address(name):
+            raise ValueError(f"{brief(name)} looks like a mistyped address. Check it.")
+    if len(names) < 2 or "," in line or names[1].isdecimal():  # A bare count has its own error.
+        return
     if addresses.is_address(names[0]) != addresses.is_address(names[1]):
         other = "one host's address and name, as in /etc/hosts, keep only one"
     elif is_among_others:
         other = "a header, put # before it; if one host's several names, keep only one"
     else:
-        return ""
-    return (
-        f"{brief(line.strip())} is read as {len(names)} hosts. If it is {other}. If they are "
+        return
+    raise ValueError(
+        f"{brief(line.strip())} would be {len(names)} hosts. If it is {other}. If they are "
         "different hosts, put commas between them."
     )
 
@@ -202,9 +195,9 @@ def _tighten(line: str) -> str:
     return re.sub(r" ?([=:]) ?", r"\1", " ".join(line.split()))
 
 
-def _parse_line(line: str) -> Iterable[Host]:
+def _parse_words(words: Sequence[str]) -> Iterable[Host]:
     entries: list[tuple[str, dict[str, str]]] = []
-    for word in _split_list(_tighten(line)):
+    for word in words:
         key, equals, value = word.partition("=")
         if not equals:
             entries.append(_split_count(word))
@@ -238,7 +231,11 @@ def _split_list(text: str) -> list[str]:
     """The entries between commas or spaces, leaving alone the commas in brackets."""
     if len(text) > LARGEST_TEXT or not re.fullmatch(r"(?:[^\[\]]++|\[[^\[\]]*+\])*+", text):
         raise ValueError(f"{brief(text)} is not a list of hosts, such as gpu[01-04,07],b3.")
-    return re.findall(r"(?:[^\s,\[]|\[[^\]]*\])+", text)
+    found = re.finditer(r"(?:[^\s,\[]++|\[[^\]]*+\])++", text)
+    entries = [each[0] for each in islice(found, _MOST_NODES + 1)]
+    if max(len(entries), text.count(",")) > _MOST_NODES:
+        raise ValueError(_TOO_MANY)
+    return entries
 
 
 def _range(text: str, entry: str) -> tuple[range, int]:

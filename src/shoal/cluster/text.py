@@ -10,6 +10,11 @@ import hjson
 from shoal.base.arguments import brief
 
 LARGEST_TEXT = 1_000_000
+_LARGEST_HJSON = 100_000  # Its parser can take time that grows with the square of a line's length.
+
+
+class TooLargeError(ValueError):
+    """The text is beyond `LARGEST_TEXT`, and has not been parsed."""
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -20,15 +25,18 @@ def read_text(path: str | os.PathLike[str]) -> str:
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > LARGEST_TEXT:
-        raise ValueError(f"{path} is over 1 MB, too large to describe a cluster. Check the path.")
+        raise TooLargeError(f"{path} is over 1 MB, too large for a cluster. Check the path.")
     # Names are ASCII, so what cannot be decoded is either in a comment or refused later.
     return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
 def parse_json(text: str, what: str) -> dict[str, Any]:
-    """A JSON object, in which comments and trailing commas are allowed."""
+    """A JSON object, in which comments and trailing commas are allowed unless it is very long."""
+    if len(text) > LARGEST_TEXT:
+        raise TooLargeError(f"{what} is over 1 MB, too large for a cluster. Check what sets it.")
+    loads = hjson.loads if len(text) <= _LARGEST_HJSON else json.loads
     try:
-        value = hjson.loads(text, object_pairs_hook=_without_repeats)
+        value = loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
         raise ValueError(
             f"{what} is not valid JSON ({error}). Write it with `json.dumps`."

@@ -169,8 +169,8 @@ class Membership:
         difference = next(filter(None, map(self.bus.mine.contrast, members)), "")
         if difference and self._is_news(difference):
             warn(
-                f"The launchers' options differ: {difference}. Each host follows its own, so they "
-                "may disagree on when the job has failed. Give the same options everywhere."
+                f"The launchers' options differ: {difference}. Each host follows its own, so one "
+                "may give up a wait before the others."
             )
 
     def _is_news(self, topic: str) -> bool:

@@ -23,6 +23,7 @@ class Plan:
     max_restarts: int = 0
     min_hosts: int | None = None
     max_hosts: int | None = None
+    allows_split: bool = False  # Whether half of the hosts may go on without the other half.
     grace: float | None = None  # Seconds that workers get to save, after SIGTERM or a death.
     profile: Path | None = None  # Where workers leave a record of their time.
     all_output: bool = True  # Otherwise, after `distribute`, only the chief's standard output.
@@ -56,6 +57,7 @@ class Plan:
         """Launchers that differ in one of these cannot form a job."""
         return {
             "--hosts": ",".join(map(str, self.hosts)),
+            "--max-lost": str(self.max_lost),
             "--max-restarts": str(self.max_restarts),
             "--min-hosts": str(self.fewest_hosts) if self.is_elastic else "not given",
             "--max-hosts": str(self.most_hosts) if self.is_elastic else "not given",
@@ -63,9 +65,8 @@ class Plan:
 
     @property
     def advised_options(self) -> dict[str, str]:
-        """Launchers that differ in one of these form a job, but answer its mishaps differently."""
+        """Launchers that differ in one of these form a job, but are not equally patient."""
         return {
-            "--max-lost": str(self.max_lost),
             "--timeout": f"{environment.timeout(self.timeout):g}",
             "--grace": f"{self.grace_seconds:g}",
         }
@@ -101,4 +102,11 @@ class Plan:
             raise ValueError(
                 f"--min-hosts {self.min_hosts} is more than --max-hosts {self.max_hosts}. Try "
                 f"--min-hosts {self.max_hosts} --max-hosts {self.min_hosts}."
+            )
+        if 2 * self.fewest_hosts <= len(self.hosts) and not self.allows_split:
+            raise ValueError(
+                f"The job would run on {self.fewest_hosts} of its {len(self.hosts)} hosts, so if "
+                "the network split, each side could run it and save other weights. Give "
+                f"--min-hosts {len(self.hosts) // 2 + 1} or more, or accept that with "
+                "--allow-split."
             )
