@@ -2,8 +2,11 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from shoal.base import refusals
 
 pytest_plugins = ["tests.support.leaks", "tests.support.served", "tests.support.slow"]
 
@@ -19,3 +22,8 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
 paths = [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+@pytest.fixture(autouse=True)
+def _forget_what_was_allowed(monkeypatch):
+    monkeypatch.setattr(refusals, "_allowed", set())

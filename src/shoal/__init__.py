@@ -19,6 +19,7 @@ from shoal.base.errors import (
     StallError,
     StoreError,
 )
+from shoal.base.refusals import allow
 from shoal.checkpoint.checkpointer import Checkpointer
 from shoal.cluster.spec import ClusterSpec
 from shoal.data.own import InputContext
@@ -93,6 +94,7 @@ __all__ = [  # noqa: RUF022
     "CheckpointError",
     "StoreError",
     "ShoalWarning",
+    "allow",
 ]
 
 _register_backend()

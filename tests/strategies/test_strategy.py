@@ -24,7 +24,7 @@ def test_only_these_names_are_exported():
         ShoalError StallError Strategy SynchronousSGD auto_strategy launch ClusterSpec
         Aggregation CentralStorageStrategy Mirrored MirroredStrategy MirroredVariable PerReplica
         SyncOnReadVariable Synchronization Variable XLAStrategy
-        naming replica_context Checkpointer CheckpointError
+        naming replica_context Checkpointer CheckpointError allow
         AdaptiveSGD Algorithm DiLoCo GradientMonitor LocalSGD PairAveraging ParameterServerStrategy
         Replica StoreError SynchronousAveraging distribute get_strategy ShoalWarning""".split()  # noqa: SIM905
     )
