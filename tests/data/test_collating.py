@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import shoal
+from shoal.data.collating import Collator
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.models import Plain, scalar, step
 
@@ -145,14 +146,21 @@ def test_trying_the_function_leaves_no_trace():
     assert run(2, job) == [[([2, 4], 1), ([10, 12], 2)], [([6, 8], 1), ([14, 16], 2)]]
 
 
-def test_a_dataset_that_drops_rows_behind_the_default_function_is_told():
+def test_a_dataset_that_drops_rows_behind_the_default_function_is_refused():
     class Dropping(list):
         def __getitems__(self, indices):
             return [index for index in indices if index % 3]
 
     def job(strategy):
         loader = DataLoader(Dropping(range(6)), 6, collate_fn=default_collate)
-        with pytest.warns(shoal.ShoalWarning, match="gave 2 samples for 3 indices"):
+        with pytest.raises(shoal.ShoalError, match="gave 2 samples for 3 indices"):
             list(strategy.distribute_dataset(loader))
 
     run(2, job)
+
+
+def test_rows_that_a_dataset_drops_behind_another_function_are_counted():
+    collator = Collator(torch.stack, replicas=2)
+    assert collator.collate_share(lambda _: [torch.ones(5)] * 2, slice(0, 3), 6)[1].samples == 2
+    fields = [torch.ones(3, 5)] * 2
+    assert Collator(list, 2).collate_share(lambda _: fields, slice(0, 3), 6)[1].samples == 3

@@ -197,14 +197,31 @@ def test_data_that_differs_between_replicas_is_an_error(make):
     assert_all_raised(results, MismatchError, "different data", "distribute_datasets_from_function")
 
 
-def test_a_distributed_sampler_does_not_split_twice():
-    def ids(strategy):
-        sampler = data.DistributedSampler(range(11), 2, strategy.replica_id)
-        return read(strategy, DataLoader(range(11), 11, sampler=sampler), epochs=2)
+def test_a_loader_from_ddp_is_refused_or_keeps_its_batch():
+    def job(strategy):
+        sampler = data.DistributedSampler(range(12), 2, strategy.replica_id)
+        loader = DataLoader(range(12), 3, sampler=sampler)
+        for each in loader, DataLoader(range(12), batch_sampler=loader.batch_sampler):
+            with pytest.raises(ValueError, match=r"`DistributedSampler`.*from_function"):
+                strategy.distribute_dataset(each)
+        batches = strategy.distribute_datasets_from_function(lambda context: loader)
+        passes = [[x.tolist() for x in batches] for _ in range(2)]
+        for epoch, found in enumerate(passes):
+            sampler.set_epoch(epoch)
+            assert found == [x.tolist() for x in loader]
 
-    first, second = joined(run(2, ids))
-    assert sorted(first) == sorted(second) == list(range(11))
-    assert first != second
+    run(2, job)
+
+
+def test_batches_that_would_be_cut_along_time_are_refused():
+    def job(strategy, is_meant):
+        model = strategy.prepare(nn.GRU(2, 2))
+        if is_meant:
+            shoal.allow("time_first")
+        return [len(model(x)[0]) for x in strategy.distribute_dataset([torch.ones(8, 3, 2)])]
+
+    assert_all_raised(attempt(2, job, False), ShoalError, "batch_first=False", '"time_first"')
+    assert run(2, job, True) == [[4], [4]]
 
 
 def test_each_replica_loads_only_its_own_rows():

@@ -4,6 +4,7 @@ import os
 import random
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -89,7 +90,10 @@ SAME = {
 
 def is_told(distribute, dataset, **options):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        distribute(DataLoader(dataset, 4, **options))
+        try:
+            distribute(DataLoader(dataset, 4, **options))
+        except shoal.MismatchError as error:
+            return "read by the same indices" in str(error)
     return any("read by the same indices" in str(each.message) for each in caught)
 
 
@@ -101,6 +105,17 @@ def test_only_other_items_are_told(method):
         return missed, [name for name, make in SAME.items() if is_told(distribute, make(rank))]
 
     assert run(2, job)[0] == ([], [])
+
+
+def test_other_items_are_refused_unless_they_are_meant():
+    def job(strategy):
+        loader = DataLoader([strategy.replica_id, 2], 2)
+        with pytest.raises(shoal.MismatchError, match="different_items"):
+            strategy.distribute_dataset(loader)
+        shoal.allow("different_items")
+        return [x.tolist() for x in strategy.distribute_dataset(loader)]
+
+    assert run(2, job) == [[[0]], [[2]]]
 
 
 def test_a_loader_with_workers_is_read_in_one():
@@ -149,10 +164,13 @@ def test_the_dataset_and_the_streams_are_left_as_they_were():
 
 def test_items_that_are_added_later_are_compared_too():
     def job(strategy):
-        for distribute in (strategy.distribute_dataset, strategy.distribute):
+        for distribute, told in (
+            (strategy.distribute_dataset, partial(pytest.raises, shoal.MismatchError)),
+            (strategy.distribute, partial(pytest.warns, shoal.ShoalWarning)),
+        ):
             batches = distribute(DataLoader(rows := [0, 1], 4))
             rows += [2, 3][:: 1 - 2 * strategy.replica_id]
-            with pytest.warns(shoal.ShoalWarning, match="read by the same indices"):
+            with told(match="read by the same indices"):
                 next(iter(batches))
 
     run(2, job)

@@ -1,7 +1,6 @@
 """The user's own sampler is read as it is at each pass. The oracle is the plain loader."""
 
 import itertools
-import math
 import pickle
 import warnings
 
@@ -22,21 +21,14 @@ def epoch_of(strategy, batches):
     return len(batches), [gather(batch).tolist() for batch in batches]
 
 
-def sharded(strategy, kind=DistributedSampler):
-    return kind(ROWS, strategy.num_replicas, strategy.replica_id)
+def by_epoch(kind=DistributedSampler):
+    return kind(ROWS, 1, 0)
 
 
 class SelfAdvancing(DistributedSampler):
     def __iter__(self):
         self.epoch += 3
         yield from super().__iter__()
-
-
-class Repeated(DistributedSampler):
-    def __init__(self, dataset, replicas, rank):
-        super().__init__(dataset, replicas, rank, shuffle=False)
-        self.num_samples = math.ceil(2 * len(dataset) / replicas)
-        self.total_size = self.num_samples * replicas
 
 
 class Curriculum(data.SequentialSampler):
@@ -57,7 +49,7 @@ class Curriculum(data.SequentialSampler):
 
 def with_epochs(make, epochs, is_nested=False):
     def case(strategy):
-        sampler = make(strategy)
+        sampler = make()
         options = {"batch_sampler": BatchSampler(sampler, 4, False)}
         loader = DataLoader(ROWS, **options) if is_nested else DataLoader(ROWS, 4, sampler=sampler)
         batches = strategy.distribute_dataset(loader)
@@ -66,7 +58,6 @@ def with_epochs(make, epochs, is_nested=False):
                 sampler.set_epoch(epoch)
             yield epoch_of(strategy, batches)
         assert pickle.dumps(vars(sampler))
-        assert getattr(sampler, "rank", strategy.replica_id) == strategy.replica_id
 
     return case
 
@@ -84,12 +75,11 @@ def with_change(change, make_sampler=lambda: None):
 
 STEEP = 1e12 ** torch.arange(7.0, dtype=torch.float64)
 CASES = {
-    "later epochs": with_epochs(sharded, [5, 6]),
-    "one epoch throughout": with_epochs(sharded, [0, 0, 0]),
-    "an epoch that lags": with_epochs(sharded, [0, None, 1, 2], is_nested=True),
-    "a sampler that counts": with_epochs(lambda s: sharded(s, SelfAdvancing), [None] * 3),
-    "a longer sampler": with_epochs(lambda s: sharded(s, Repeated), [None]),
-    "a length by epoch": with_epochs(lambda _: Curriculum(ROWS), [4, 2]),
+    "later epochs": with_epochs(by_epoch, [5, 6]),
+    "one epoch throughout": with_epochs(by_epoch, [0, 0, 0]),
+    "an epoch that lags": with_epochs(by_epoch, [0, None, 1, 2], is_nested=True),
+    "a sampler that counts": with_epochs(lambda: by_epoch(SelfAdvancing), [None] * 3),
+    "a length by epoch": with_epochs(lambda: Curriculum(ROWS), [4, 2]),
     "weights": with_change(
         lambda b: vars(b.sampler).update(weights=STEEP.flip(0), num_samples=6),
         lambda: data.WeightedRandomSampler(STEEP, 4, replacement=False),
@@ -114,7 +104,7 @@ def test_each_pass_is_the_plain_loaders(replicas):
 
 def test_epochs_are_announced_to_a_sampler_that_has_served_before():
     def orders(strategy):
-        loader = DataLoader(ROWS, 11, sampler=sharded(strategy))
+        loader = DataLoader(ROWS, 11, sampler=by_epoch())
         twice = [strategy.distribute_dataset(loader) for _ in range(2)]
         return [epoch_of(strategy, batches) for batches in twice for _ in range(4)]
 

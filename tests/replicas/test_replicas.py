@@ -343,8 +343,10 @@ def test_an_input_functions_elements_are_dealt_out(strategy):
     assert dealt(strategy, range(10)) == [[i, i + 1] for i in range(0, 10, 2)]
     assert dealt(strategy, [(0, 1), (2, 3)]) == [[(0, 1), (2, 3)]]
     assert dealt(strategy, DataLoader(range(5), 2)) == [[[0, 1], [2, 3]], [[4], []]]
-    with pytest.warns(shoal.ShoalWarning, match="dropped"):
-        assert dealt(strategy, range(11))[-1] == [8, 9]
+    with pytest.raises(shoal.ShoalError, match="would be dropped"):
+        dealt(strategy, range(11))
+    shoal.allow("dropped_rows")
+    assert dealt(strategy, range(11))[-1] == [8, 9]
 
 
 def test_iterators_end_and_restart():

@@ -61,8 +61,8 @@ class Collator:
 
         loaded = load(share)
         is_list = isinstance(loaded, list)  # `__getitems__` may give a batch that is ready.
+        given = len(loaded) if is_list and self._is_shared else size
         if not self.may_change_rows:
-            given = len(loaded) if is_list and self._is_shared else size
             return self._collate(loaded), Count(given, size)
         samples = [*map(_spare, loaded)] if is_list and len(loaded) == size else []
         others = itertools.chain(range(share.stop, rows), range(share.start))
@@ -78,7 +78,11 @@ class Collator:
         if _is_nothing(batch) and not _lists_objects(batch, size):
             kept = self._find_kept(load, others)
             return without_rows(kept.once, kept.twice) if kept else batch, Count(0, 0)
-        present = size - sum(sample is None for sample in samples)
+        if given != size and set(column_lengths(loaded)) == {
+            size
+        }:  # It listed fields, not samples.
+            given = size
+        present = given - sum(sample is None for sample in samples)
         return batch, Count(self._count(batch, samples), present)
 
     # ---- Counting ----

@@ -11,12 +11,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from shoal.base.devices import on_the_host
-from shoal.base.errors import MismatchError, first_difference, name_replicas, warn
+from shoal.base.errors import MismatchError, first_difference, name_replicas
 from shoal.base.nests import map_leaves, tensors_in
+from shoal.base.refusals import refuse
 from shoal.base.timeline import timed
 from shoal.data import randomness
 from shoal.data.loaders import BatchSource, IndexedSource, StreamSource
 from shoal.data.progress import Pass
+from shoal.data.samplers import require_unsharded
 from shoal.data.shares import Place, Shares, tag
 from shoal.data.source import Count, Position, Readers, Source, Step, length_of
 from shoal.data.splitting import count_rows
@@ -33,8 +35,7 @@ _PEEKED = (
 )
 _MISCOUNTED = (
     "The dataset's `__getitems__` gave {} samples for {} indices, but replicas are weighted by "
-    "their indices. Call `strategy.weigh(len(batch))` before each `backward`, or return None for "
-    "a bad sample and drop it in a `collate_fn`."
+    "their indices. Return None for a bad sample, and drop it in a `collate_fn`."
 )
 _CHANGED = named("starting a pass over a loader that was changed (change it on every replica)")
 _FETCHING = named("fetching a batch (to do so on one replica, use the plain loader)")
@@ -45,6 +46,7 @@ _ATTRIBUTES = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last",
 
 def source_for(loader: Iterable[Any], readers: Readers) -> Source:
     """The way to split `loader`. Raises `TypeError` or `ValueError` if there is none."""
+    require_unsharded(loader)
     is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     if is_plain and isinstance(loader, DataLoader) and loader.batch_sampler is not None:
         streams = isinstance(loader.dataset, IterableDataset)
@@ -102,7 +104,6 @@ class DistributedDataset:
         seed = self._agree(named("distribute_dataset()"), lengths, source.draw_seed())
         self._position = Position(seed)
         self._restored = False
-        self._has_miscounted = False
 
     @property
     def epoch(self) -> int:
@@ -243,17 +244,13 @@ class DistributedDataset:
         elif source.may_differ:
             self._consumers.workers.post(partial(self._exchange, place, step._replace(shares=())))
         if not source.may_change_rows:
-            self._warn_if_miscounted(step.counts)
+            for count in step.counts:
+                if count.rows != count.samples:
+                    refuse("dropped_rows", _MISCOUNTED.format(*count))
             return Shares(tuple(step.sizes), place, is_local)
         rows = tuple(count.rows for count in counts if count.rows is not None)
         parts = rows if len(rows) == len(counts) else tuple(count.samples for count in counts)
         return Shares(parts, place, is_local)
-
-    def _warn_if_miscounted(self, counts: Sequence[Count]) -> None:
-        for count in counts:
-            if count.rows != count.samples and not self._has_miscounted:
-                self._has_miscounted = True
-                warn(_MISCOUNTED.format(*count))
 
     def _exchange(self, place: Place, step: Step | None) -> list[Count]:
         """Every replica's count. Raises unless all have the same batch, or all have none."""

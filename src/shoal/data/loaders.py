@@ -15,13 +15,14 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from shoal.base.digests import digest
-from shoal.base.errors import warn, warn_on_chief
+from shoal.base.errors import MismatchError, warn
+from shoal.base.refusals import is_allowed
 from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.collating import Collator
 from shoal.data.epochs import announce_epoch, watch_epochs
 from shoal.data.items import examine
 from shoal.data.randomness import mix, seed_all
-from shoal.data.samplers import Reseeding, WholeSampler, iterate
+from shoal.data.samplers import Reseeding, batches_of, iterate
 from shoal.data.source import Position, Readers, Source, Step, length_of
 from shoal.data.splitting import count_rows, share_of, share_sizes, take_rows
 from shoal.data.workers import DatasetStandIn, loader_like, unchanged
@@ -35,7 +36,8 @@ _DIFFERENT_ITEMS = (
     "Replicas' datasets seem to hold different items, or the same in another order: {}. Each "
     "replica loads its share by index, so some items would be used twice and others never. Sort "
     "what comes from `glob`, `listdir` or a set, and create the strategy before any random split. "
-    "For data that each worker has of its own, use `distribute_datasets_from_function`."
+    "For data that each worker has of its own, use `distribute_datasets_from_function`. If this is "
+    'meant, call `shoal.allow("different_items")` first.'
 )
 
 
@@ -55,7 +57,7 @@ class IndexedSource(Source):
         watch_epochs(loader)
 
     def length(self) -> int | None:
-        return WholeSampler(self.loader.batch_sampler).length()
+        return length_of(self.loader.batch_sampler)
 
     def lengths(self) -> dict[str, int | None]:
         return super().lengths() | self._facts
@@ -64,8 +66,10 @@ class IndexedSource(Source):
         return {"number of rows": length_of(self.loader.dataset)}  # It skips samples, not batches.
 
     def check_items(self, workers: Group) -> None:
+        if is_allowed("different_items"):
+            return
         if difference := examine(self.loader, workers).difference:
-            warn_on_chief(_DIFFERENT_ITEMS.format(difference), workers.rank)
+            raise MismatchError(_DIFFERENT_ITEMS.format(difference))
 
     def take_changes(self) -> dict[str, int | None]:
         before, self._facts = self._facts, self._cheap_facts()
@@ -153,7 +157,7 @@ class _Tickets:
     def _issue(self, start: Position, is_custom: bool) -> Iterator[_Ticket]:
         seed_all(*start.order_key)
         to_skip, numbers = start.samples, itertools.count(start.batches)
-        for drawn, batch in enumerate(WholeSampler(self._sampler)):
+        for drawn, batch in enumerate(batches_of(self._sampler)):
             indices = batch.tolist() if hasattr(batch, "tolist") else list(batch)
             if drawn == 0:
                 self._warn_if_replayed(start, indices)

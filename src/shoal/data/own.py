@@ -8,7 +8,7 @@ from typing import Any, final
 
 import torch
 
-from shoal.base.errors import warn
+from shoal.base.refusals import refuse
 from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.epochs import announce_epoch, watch_epochs
 from shoal.data.randomness import seed_all
@@ -104,7 +104,7 @@ class OwnSource(Source):
                 return
             if None in sizes:
                 if any(scalars for _, scalars in reports):
-                    warn(_DROPPED)
+                    refuse("dropped_rows", _DROPPED)
                     return
                 if number == start.batches and not self.is_independent:
                     empty = self._lend_form(empty, [worker_sizes[0] for worker_sizes, _ in reports])
@@ -122,8 +122,8 @@ class OwnSource(Source):
 
 
 _DROPPED = (
-    "The last elements were dropped: some replicas had run out, and an unbatched element has no "
-    "empty form to give them. Batch the data to keep everything."
+    "The last elements would be dropped: some replicas have run out, and an unbatched element has "
+    "no empty form to give them. Batch the data to keep everything."
 )
 
 

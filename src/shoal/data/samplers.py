@@ -11,46 +11,43 @@ from torch.utils import data
 
 from shoal.data.attributes import chain
 from shoal.data.randomness import mix
-from shoal.data.source import length_of
 
 T = TypeVar("T")
 
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-@final
-class WholeSampler:
-    """A batch sampler that is not sharded, and that shuffles by the global stream, which we seed.
+def require_unsharded(loader: Any) -> None:
+    for sampler in chain(loader, "batch_sampler", "sampler"):
+        if isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1:
+            raise ValueError(
+                "A `DistributedSampler` gives each replica batches of its own, but "
+                "`distribute_dataset` splits each batch among all. Use `DataLoader(dataset, "
+                "batch_size=global_batch_size, shuffle=True)`, or keep this loader with "
+                "`strategy.distribute_datasets_from_function(lambda context: loader)`."
+            )
 
-    That takes other values for a few attributes. They are swapped in only while the sampler runs,
-    since a copy would miss the user's changes, and the user would miss the sampler's own.
+
+def batches_of(batch_sampler: Any) -> Iterator[Any]:
+    """Iterate so that torch's samplers shuffle by the global stream, which we seed.
+
+    Their own generator is taken away only while they run, since the user may want it meanwhile.
     """
+    shuffler = _shuffler(batch_sampler)
 
-    def __init__(self, batch_sampler: Any) -> None:
-        self._outer = batch_sampler
-        self._inner = _deciding(batch_sampler)
-        self._swapped = _settings_for(self._inner)
-
-    def length(self) -> int | None:
-        return self._call(length_of, self._outer)
-
-    def __iter__(self) -> Iterator[Any]:
-        batches = self._call(iter, self._outer)
-        while (batch := self._call(next, batches, None)) is not None:
-            yield batch
-
-    def _call(self, function: Callable[..., T], *args: Any) -> T:
-        self._swap()
+    def call(function: Callable[..., T], *args: Any) -> T:
+        if (own := getattr(shuffler, "generator", None)) is not None:
+            shuffler.generator = None
         try:
-            with _generators_device(self._outer) or nullcontext():
+            with _generators_device(batch_sampler) or nullcontext():
                 return function(*args)
         finally:
-            self._swap()
+            if own is not None:
+                shuffler.generator = own
 
-    def _swap(self) -> None:
-        for name, value in self._swapped.items():
-            self._swapped[name] = getattr(self._inner, name)
-            setattr(self._inner, name, value)
+    batches = call(iter, batch_sampler)
+    while (batch := call(next, batches, None)) is not None:
+        yield batch
 
 
 def iterate(batches: Iterable[T]) -> Iterator[T]:
@@ -73,35 +70,10 @@ def _generators_device(outermost: Any) -> torch.device | None:
     return next((device for device in devices if device.type != "cpu"), None)
 
 
-def _deciding(batch_sampler: Any) -> Any:
-    """The outermost of the nested samplers that shards or shuffles in torch's way, or None."""
-    for sampler in chain(batch_sampler, "sampler"):
-        if isinstance(sampler, data.DistributedSampler) or type(sampler) in _SHUFFLERS:
-            return sampler
-    return None
-
-
-def _settings_for(sampler: Any) -> dict[str, Any]:
-    if not isinstance(sampler, data.DistributedSampler):
-        return {} if getattr(sampler, "generator", None) is None else {"generator": None}
-    total = _unpadded_size(sampler)
-    settings = {"num_replicas": 1, "rank": 0, "num_samples": total, "total_size": total}
-    # A subclass may lack some, or work them out in properties.
-    return {name: value for name, value in settings.items() if name in vars(sampler)}
-
-
-def _unpadded_size(sampler: Any) -> int:
-    """The indices in an epoch, before their number was rounded to a multiple of the replicas'.
-
-    A subclass may repeat the dataset, or have a number that has nothing to do with it.
-    """
-    rows, replicas = length_of(getattr(sampler, "dataset", None)), sampler.num_replicas
-    each = getattr(sampler, "num_samples", None)
-    if not rows or each is None:
-        return (each or 0) * replicas or rows or 0
-    total: int = each * replicas
-    repeated: int = max(1, (total - replicas) // rows + 1) * rows
-    return repeated if abs(total - repeated) < replicas else total
+def _shuffler(batch_sampler: Any) -> Any:
+    """The outermost of the nested samplers that shuffles in torch's way, or None."""
+    samplers = chain(batch_sampler, "sampler")
+    return next((sampler for sampler in samplers if type(sampler) in _SHUFFLERS), None)
 
 
 @final
@@ -124,8 +96,7 @@ class Reseeding:
         return mix(now[0])
 
     def _generator(self) -> torch.Generator | None:
-        sampler = _deciding(self._batch_sampler)
-        generator = sampler.generator if type(sampler) in _SHUFFLERS else None
+        generator = getattr(_shuffler(self._batch_sampler), "generator", None)
         is_own = isinstance(generator, torch.Generator) and generator is not torch.default_generator
         return generator if is_own else None
 

@@ -83,7 +83,7 @@ class Source(ABC):
         }
 
     def check_items(self, workers: Group) -> None:  # noqa: B027
-        """Warn if processes seem to hold different data, and reading will not show it."""
+        """Raise if processes seem to hold different data, and reading will not show it."""
 
     def take_changes(self) -> dict[str, int | None]:
         """If the user has changed the data since the last call: facts on which all must agree."""

@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from shoal.base import compat, compat_hooks
+from shoal.base.refusals import refuse
 from shoal.training.replica import Replica
 
 _CUT_ALONG_TIME = (
-    "Batches are cut among replicas along their first dimension, but `{}` has `batch_first=False` "
-    "and runs along it, so each replica sees a piece of every sequence. Make the batches "
-    "batch-first and transpose them in the loop, or build them in a `collate_fn`, or use "
-    "`shoal.distribute(model)` in place of `prepare`."
+    "Batches are cut and weighted by their first dimension, but `{}` has `batch_first=False`, and "
+    "takes that for time. Make the batches batch-first and transpose them in the loop, or build "
+    "them in a `collate_fn`, or use `shoal.distribute(model)` in place of `prepare`."
 )
 
 
@@ -34,7 +34,7 @@ def watch_time_first_layers(
         x = args[0] if args else None
         if isinstance(x, Tensor) and x.ndim == 3 and x.shape[:2] == share.shape[:2]:
             compat_hooks.remove_all(hooks)
-            replica.warn(_CUT_ALONG_TIME.format(name))
+            refuse("time_first", _CUT_ALONG_TIME.format(name))
 
     for name, layer in model.named_modules():
         if isinstance(layer, (nn.RNNBase, nn.MultiheadAttention)) and not layer.batch_first:
