@@ -40,6 +40,7 @@ class DataProgress:
         self.passes: list[Pass] = []  # The open ones. The one most recently fetched from is last.
         self.has_split_unevenly = False
         self.has_trained_on_a_pass = False
+        self.updates = 0  # Backwards and steps so far.
         self.is_accumulating = False  # A backward has come since the last step.
         self._left_over: dict[int, list[Shares]] = {}  # Fetched ahead, in passes that have ended.
         self._has_ended_a_pass = False
@@ -90,11 +91,13 @@ class DataProgress:
 
     def on_backward(self) -> None:
         self.is_accumulating = True
+        self.updates += 1
         for each in self.passes:
             each.is_used = True
 
     def on_step(self) -> None:
         self.is_accumulating = False
+        self.updates += 1
         for each in self.passes:
             each.is_used = self.has_trained_on_a_pass = True
 

@@ -89,6 +89,10 @@ class Replica:
         if self.is_first_in_process:
             warn_on_chief(message, self.replica_id)
 
+    @property
+    def has_optimizer(self) -> bool:
+        return any(model.has_optimizer for model in self.models)
+
     def on_fetch(self, origin: Pass, shares: Shares, tensors: Sequence[Tensor]) -> None:
         self.loss_weights.on_fetch(origin, shares)
         if self.audit.is_collecting:
