@@ -307,7 +307,6 @@ def noise_first(first, second):
     return (torch.randn(6) + next(endless) for _ in itertools.count())
 
 
-@pytest.mark.filterwarnings("ignore:This pass has the order")  # `zip` cuts the longer one short.
 @pytest.mark.parametrize("stop", [3, 4])
 @pytest.mark.parametrize(("loop", "rows"), [(zipped, 12), (zipped, 20), (noise_first, 12)])
 def test_other_shapes_of_loop(loop, rows, stop, tmp_path):
@@ -352,9 +351,6 @@ def test_a_lost_position_is_reported(tmp_path, caplog):
         step(optimizer, model(x).sum())
     shoal.Checkpointer(strategy, tmp_path, optimizer=optimizer).save(1)
     assert "lack the position in the data" in caplog.text
-    batches.load_state_dict(batches.state_dict())
-    next(iter(batches))
-    assert "the restored position is lost" in caplog.text
 
 
 def test_servers_forget_state_that_came_after_the_checkpoint(tmp_path):

@@ -492,10 +492,3 @@ def test_a_split_made_before_the_strategy_must_agree():
         strategy.distribute_dataset(DataLoader(data.Subset(range(9), [strategy.replica_id, 5])))
 
     assert_all_raised(attempt(2, train), MismatchError, "before any random split")
-
-
-def test_replaying_a_shuffled_epoch_gets_a_warning():
-    batches = shoal.auto_strategy().distribute_dataset(DataLoader(range(6), 2, shuffle=True))
-    assert (len(batches.dataset), batches.batch_size) == (6, 2)
-    with pytest.warns(shoal.ShoalWarning, match="keep one iterator"):
-        assert len({tuple(next(iter(batches)).tolist()) for _ in range(3)}) == 1

@@ -389,14 +389,14 @@ def test_forward_mode_through_batch_norm_is_one_process_s():
 # ---- Batches ----
 
 
-def test_a_batch_that_is_cut_along_time_is_told():
+def test_a_batch_that_is_cut_along_time_is_refused():
     def loop(strategy, transposes=False):
         model = strategy.prepare(nn.Sequential(nn.Embedding(9, 4), nn.GRU(4, 4)))
         for tokens in strategy.distribute_dataset([torch.arange(30).view(10, 3) % 9] * 2):
             model(tokens.T if transposes else tokens)
 
-    found = said({"cut": loop, "batch-first": partial(loop, transposes=True)})
-    assert [message[:15] for message in found["cut"]] == ["Batches are cut"]
+    assert_all_raised(attempt(2, loop), shoal.ShoalError, "Batches are cut")
+    found = said({"batch-first": partial(loop, transposes=True)})
     assert not found["batch-first"]
 
 

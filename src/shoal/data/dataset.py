@@ -5,19 +5,19 @@ import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, final
+from typing import Any, ClassVar, NamedTuple, Protocol, final
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from shoal.base.devices import on_the_host
-from shoal.base.errors import MismatchError, first_difference, name_replicas
+from shoal.base.errors import CheckpointError, MismatchError, first_difference, name_replicas
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.base.refusals import refuse
 from shoal.base.timeline import timed
 from shoal.data import randomness
 from shoal.data.loaders import BatchSource, IndexedSource, StreamSource
-from shoal.data.progress import Pass
+from shoal.data.progress import DataProgress, Pass
 from shoal.data.samplers import require_unsharded
 from shoal.data.shares import Place, Shares, tag
 from shoal.data.source import Count, Position, Readers, Source, Step, length_of
@@ -30,13 +30,14 @@ log = logging.getLogger("shoal")
 
 _ROWS_LOST = "shoal: at least %d rows of epoch %d were left out, because they fell to dead %s."
 _PEEKED = (
-    "shoal: the rest of epoch %d was dropped after one unused batch, so the restored position is "
-    "lost. To look at a batch first, do so before `restore()`."
+    "The restored position would be lost: twice since the restore, a pass was begun and left with "
+    "no training. Look at batches before `restore()`, or take them from the plain loader."
 )
 _MISCOUNTED = (
     "The dataset's `__getitems__` gave {} samples for {} indices, but replicas are weighted by "
     "their indices. Return None for a bad sample, and drop it in a `collate_fn`."
 )
+_FIRST_KEYS = {"seed", "epoch", "attempt", "batches", "samples"}  # Every release has saved these.
 _CHANGED = named("starting a pass over a loader that was changed (change it on every replica)")
 _FETCHING = named("fetching a batch (to do so on one replica, use the plain loader)")
 # Of the loader's attributes, those that loops ask for, and those that they may also set.
@@ -74,7 +75,11 @@ class Consumer(Protocol):
     device: torch.device
     is_asynchronous: bool  # If so, reading must not wait for other processes.
     lost: set[int]  # The replicas that have died.
+    progress: DataProgress
     on_pass_end: Callable[[Pass], None]
+
+    @property
+    def has_optimizer(self) -> bool: ...
 
     def on_fetch(self, origin: Pass, shares: Shares, tensors: Sequence[torch.Tensor]) -> None: ...
 
@@ -88,6 +93,25 @@ class Consumers:
     bundle: Callable[[list[Any]], Any]  # Makes the loop's variable from one share a replica.
 
 
+@dataclass
+class _Restore:
+    """A state that was loaded, while the loop may only have looked at what it leads to."""
+
+    position: Position
+    carried: dict[str, Any]
+    updates: int  # The replica's, at the time.
+    looks: int = 0
+
+
+class _Start(NamedTuple):
+    """How things stood when a pass began."""
+
+    position: Position
+    updates: int
+    ends: int
+    number: int
+
+
 @final
 class DistributedDataset:
     """This process's shares of a loader's batches, on the right device. Iterate it once an epoch.
@@ -96,6 +120,9 @@ class DistributedDataset:
     dropping the iterator puts back the stream that all replicas share.
     """
 
+    _ends: ClassVar[int] = 0  # The passes, over any dataset, that have run out.
+    _numbers: ClassVar[int] = 0  # And those that have begun.
+
     def __init__(self, source: Source, consumers: Consumers, number: int) -> None:
         self._source = source
         self._consumers = consumers
@@ -103,12 +130,16 @@ class DistributedDataset:
         lengths = source.lengths()
         seed = self._agree(named("distribute_dataset()"), lengths, source.draw_seed())
         self._position = Position(seed)
-        self._restored = False
+        self._restored = False  # Whether a state was loaded that no pass has taken up.
+        self._restore: _Restore | None = None
+        self._open: _Start | None = None  # The latest pass, until it is left.
+        self._peek: _Start | None = None  # The latest, if the loop may yet train on its one batch.
 
     @property
     def epoch(self) -> int:
         """The number of passes that reached their end."""
-        return self._position.epoch
+        restore = self._awaited()
+        return (restore.position if restore else self._position).epoch
 
     def __getattr__(self, name: str) -> Any:
         if name not in _ATTRIBUTES:
@@ -129,20 +160,54 @@ class DistributedDataset:
     def __bool__(self) -> bool:
         return self._source.length() != 0
 
-    def state_dict(self) -> dict[str, int]:
-        """The seed and how far iteration has got. It is the same on every replica."""
-        return self._position._asdict()
+    def state_dict(self) -> dict[str, Any]:
+        """The seed, how far iteration has got, and what the sampler carries between passes."""
+        if restore := self._awaited():
+            return restore.position._asdict() | {"carried": restore.carried}
+        position = self._after_peek()
+        return position._asdict() | {
+            "carried": self._source.carried.state_dict(position.batches > 0)
+        }
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass yield what remained of the saved one, which may be nothing."""
-        if set(state) != set(Position._fields):
+        if not _FIRST_KEYS <= set(state) <= {*Position._fields, "carried"}:
             raise ValueError(
                 f"This is not a distributed dataset's state: it has the keys {sorted(state)}, "
-                f"not {sorted(Position._fields)}."
+                f"not {sorted(_FIRST_KEYS)}."
             )
-        self._position = Position(**state)
+        position = Position(**{key: state[key] for key in state if key != "carried"})
+        self._restore = _Restore(position, state.get("carried", {}), self._updates)
+        self._go_to(self._restore)
         self._source.take_new_seed()  # The saved seed replaces any that was given before.
-        self._restored = True
+
+    def _go_to(self, restore: _Restore) -> None:
+        self._position, self._restored, self._open, self._peek = restore.position, True, None, None
+        if any(restore.position[1:]):  # Before the first batch, there is nothing to carry.
+            self._source.carried.load_state_dict(restore.carried, restore.position.batches > 0)
+
+    @property
+    def _updates(self) -> int:
+        return self._consumers.replicas[0].progress.updates
+
+    def _awaited(self) -> _Restore | None:
+        """The restored state, if the loop has only looked at it, so that the next pass goes back.
+
+        Between epochs, a look that training followed was that training's way to fetch its batches.
+        """
+        restore = self._restore
+        if restore is None or not restore.looks or self._open or self._restored:
+            return None
+        return restore if restore.position.batches or restore.updates == self._updates else None
+
+    def _after_peek(self) -> Position:
+        """One process may peek by itself, so a first peek leaves the order to the next pass.
+
+        But if training has followed, with no other pass to feed it, then that batch is used up.
+        """
+        peek, position = self._peek, self._position
+        is_used = peek and peek.number == self._numbers and peek.updates != self._updates
+        return position.next_attempt(after_peek=True) if is_used else position
 
     def __iter__(self) -> Generator[Any, None, None]:
         batches = self._iterate()
@@ -150,9 +215,16 @@ class DistributedDataset:
         return batches
 
     def _iterate(self) -> Generator[Any, None, None]:
-        position = self._position
-        if not self._restored and position.batches:
-            self._position = Position(position.seed, position.epoch, position.attempt + 1)
+        if self._open:  # Its iterator is still held somewhere.
+            self._leave(self._open, self._position)
+        if restore := self._awaited():
+            if restore.looks > 1:
+                raise CheckpointError(_PEEKED)
+            self._go_to(restore)
+        elif not self._restored:
+            self._position, self._restore, self._peek = self._after_peek(), None, None
+            if self._position.batches:
+                self._position = self._position.next_attempt()
         yield from self._pass(pauses=True)
         while self._restored:  # A state was loaded meanwhile, so the loop goes on from that.
             yield from self._pass(pauses=False)
@@ -162,6 +234,8 @@ class DistributedDataset:
         workers, replicas = self._consumers.workers, self._consumers.replicas
         passes = [Pass(self._number, start.batches) for _ in replicas]
         position, ended, rows_lost, shares = start, False, 0, None
+        DistributedDataset._numbers += 1
+        self._open = began = _Start(start, self._updates, self._ends, self._numbers)
         try:
             if pauses:
                 yield None
@@ -170,11 +244,17 @@ class DistributedDataset:
             self._source.is_independent = replicas[0].is_asynchronous
             start = position = self._follow_changes(start)
             with randomness.set_aside(devices := [replica.device for replica in replicas]):
+                if is_resumed and any(start[1:]):
+                    self._source.require_resumable(start)
                 for step in _on_the_host(self._source.read, start):
-                    place = Place(self._number, start.epoch, position.batches)
-                    shares = self._agree_on_shares(step, place, shares)
+                    attempt = start.attempt * self._source.is_shuffled
+                    place = Place(self._number, start.epoch, position.batches, attempt)
+                    is_second = place.batch == start.batches + 1
+                    shares = self._agree_on_shares(step, place, shares, is_second)
                     samples = position.samples + sum(step.sizes)
-                    self._position = position = Position(*start[:3], place.batch + 1, samples)
+                    self._position = position = Position(
+                        *start[:3], place.batch + 1, samples, start.cut_short, step.mark
+                    )
                     rows_lost += sum(step.sizes[replica] for replica in replicas[0].lost)
                     yield self._deliver(step, shares, passes)
                     randomness.before_fetch(devices)
@@ -183,17 +263,43 @@ class DistributedDataset:
                 if self._source.may_differ and not self._source.is_independent:
                     self._exchange(Place(self._number, start.epoch, position.batches), None)
                 ended = True
+                DistributedDataset._ends += 1
         finally:
-            is_peek = position.batches == start.batches + 1 and not passes[0].is_used
             for replica, each in zip(replicas, passes, strict=True):
                 replica.on_pass_end(each)
             if rows_lost and workers.rank == 0:
                 log.warning(_ROWS_LOST, rows_lost, start.epoch, name_replicas(replicas[0].lost))
-            if not self._restored:
-                # `zip` takes the last batch of its second iterator without asking for another.
-                self._end(position, ended or position.batches == self._source.length())
-                if is_resumed and is_peek and start.batches and not ended and workers.rank == 0:
-                    log.warning(_PEEKED, start.epoch)
+            if self._open is began and not ended:
+                self._leave(began, position)
+            elif not self._restored and (ended or position.batches == self._source.length()):
+                self._open = self._restore = None
+                self._end(position, is_complete=True)
+
+    def _leave(self, began: _Start, position: Position) -> None:
+        """The latest pass is left before it has run out.
+
+        If it was trained on, the position stays until another begins: the job may be about to save
+        and stop. If it was not, it was only a look, as `next(iter(batches))` is.
+        """
+        self._open, restore = None, self._restore
+        taken = position.batches - began.position.batches
+        replica = self._consumers.replicas[0]
+        is_look = self._updates == began.updates and (taken == 1 or replica.has_optimizer)
+        # When one iterator in a `zip` runs out, the others are left for good.
+        if restore and is_look and restore.updates == began.updates and began.ends == self._ends:
+            restore.looks += 1
+        else:
+            self._restore = None
+        # `zip` takes the last batch of its second iterator without asking for another.
+        is_complete = position.batches == self._source.length()
+        self._end(position, is_complete)
+        if not is_look or not position.batches or is_complete:
+            return
+        if position.batches > 1 or began.position.was_peeked:
+            self._position = position.next_attempt(after_peek=position.batches == 1)
+        else:
+            self._position = Position(*position[:3], cut_short=position.cut_short, was_peeked=True)
+            self._peek = None if replica.progress.in_pass else began
 
     def _end(self, position: Position, is_complete: bool) -> None:
         workers = self._consumers.workers
@@ -225,7 +331,9 @@ class DistributedDataset:
             self._position = start = start._replace(seed=~seed)
         return start
 
-    def _agree_on_shares(self, step: Step, place: Place, previous: Shares | None) -> Shares:
+    def _agree_on_shares(
+        self, step: Step, place: Place, previous: Shares | None, is_second: bool
+    ) -> Shares:
         """Check that all processes have this batch, and find the rows that each replica got."""
         source, first = self._source, self._consumers.replicas[0].replica_id
         counts, is_local = step.counts, step.is_local
@@ -241,7 +349,7 @@ class DistributedDataset:
                 everyone = all_gather_json(self._consumers.workers, _FETCHING, own)
                 previous.complete(tuple(part for parts in everyone for part in parts))
             counts = self._exchange(place, step)
-        elif source.may_differ:
+        elif source.may_differ or (is_second and source.is_shuffled):  # Once shows the shuffle.
             self._consumers.workers.post(partial(self._exchange, place, step._replace(shares=())))
         if not source.may_change_rows:
             for count in step.counts:
@@ -263,8 +371,9 @@ class DistributedDataset:
                 found,
                 "The loader gave replicas different data",
                 "`distribute_dataset` splits one sequence of batches, so all must read the "
-                "same. Seed the stream or sampler alike everywhere, or, for data that each worker "
-                "has of its own, use `distribute_datasets_from_function`.",
+                "same. Seed the stream or sampler alike everywhere, and begin each pass on all "
+                "replicas. For data that each worker has of its own, "
+                "use `distribute_datasets_from_function`.",
             )
         return [Count(*count) for _, counts in everyone for count in counts]
 

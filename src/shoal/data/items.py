@@ -107,6 +107,20 @@ def examine(loader: DataLoader[Any], workers: Group) -> Findings:
     return Findings(difference if dissenters else None, habits, all(are_read), is_repeatable)
 
 
+def find_state_in_items(loader: DataLoader[Any]) -> str | None:
+    """Where the dataset keeps state that its items depend on, if it does. A cache is not such."""
+    if not length_of(loader.dataset):
+        return None
+    (first, *_), habits = _read(loader, 1)
+    if habits is None or habits.state is None:
+        return None
+    (again, *later), _ = _read(loader, _READS)
+    # A field that two fresh copies do not agree on is random, which says nothing about state.
+    steady = [path for path in first if again.get(path) == first[path]]
+    has_moved = any(read.get(path) != first[path] for read in later for path in steady)
+    return habits.state if has_moved or not first else None
+
+
 def _judge(items: list[_Field], tables: list[_Field]) -> set[int]:
     """The processes whose items are others, given fields that repeat when they are read again."""
     tables = [field for field in tables if field.varies_by_item]

@@ -6,8 +6,9 @@ has no indices is read whole by every process, which keeps its own rows.
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple, final
 
 import torch
@@ -15,22 +16,28 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from shoal.base.digests import digest
-from shoal.base.errors import MismatchError, warn
+from shoal.base.errors import CheckpointError, MismatchError
 from shoal.base.refusals import is_allowed
 from shoal.cluster.loader_workers import outlast_signals
+from shoal.data.attributes import chain
+from shoal.data.carried import OTHER_ORDER, Carried
 from shoal.data.collating import Collator
 from shoal.data.epochs import announce_epoch, watch_epochs
-from shoal.data.items import examine
+from shoal.data.items import examine, find_state_in_items
 from shoal.data.randomness import mix, seed_all
 from shoal.data.samplers import Reseeding, batches_of, iterate
 from shoal.data.source import Position, Readers, Source, Step, length_of
 from shoal.data.splitting import count_rows, share_of, share_sizes, take_rows
+from shoal.data.streams import streams_of
 from shoal.data.workers import DatasetStandIn, loader_like, unchanged
 from shoal.groups.group import Group
+from shoal.state.streams import Streams
 
-_REPLAYED = (
-    "This pass has the order of the last two, since an epoch advances only when a pass reaches "
-    "its end. To train for a number of steps at a time, keep one iterator and `islice` it."
+_MARKED = 8  # The latest indices, which stand for a position at any batch size.
+_STATE_LOST = (
+    "This loader cannot resume: its dataset's items depend on state, in {}, that was not restored. "
+    "Make an item depend only on its index and on what the loop sets; or use no loader workers, "
+    "and give the Checkpointer the dataset, with a `state_dict` and a `load_state_dict`."
 )
 _DIFFERENT_ITEMS = (
     "Replicas' datasets seem to hold different items, or the same in another order: {}. Each "
@@ -50,7 +57,9 @@ class IndexedSource(Source):
     def __init__(self, loader: DataLoader[Any], readers: Readers) -> None:
         self.loader = loader
         self._readers = readers
-        self._tickets = _Tickets(loader.batch_sampler)
+        self.carried = Carried(loader, only_sampler=True)
+        self._tickets = _Tickets(loader.batch_sampler, self.carried)
+        self._first_state = self._digest_state()
         self._inner: DataLoader[Any] | None = None  # Kept only for workers that persist.
         self._reseeding = Reseeding(loader.batch_sampler)
         self._facts = self._cheap_facts()
@@ -71,6 +80,18 @@ class IndexedSource(Source):
         if difference := examine(self.loader, workers).difference:
             raise MismatchError(_DIFFERENT_ITEMS.format(difference))
 
+    def require_resumable(self, start: Position) -> None:
+        loader = self.loader
+        if loader.num_workers and not loader.persistent_workers and not start.batches:
+            return  # New workers begin every pass with the dataset as it is here.
+        is_restored = not loader.num_workers and self._digest_state() != self._first_state
+        if not is_restored and (state := find_state_in_items(loader)):
+            raise CheckpointError(_STATE_LOST.format(state))
+
+    def _digest_state(self) -> int:
+        datasets = chain(self.loader.dataset, "dataset")
+        return digest([each.state_dict() for each in datasets if hasattr(each, "state_dict")])
+
     def take_changes(self) -> dict[str, int | None]:
         before, self._facts = self._facts, self._cheap_facts()
         return {} if self._facts == before else self._facts
@@ -89,8 +110,10 @@ class IndexedSource(Source):
         return seed
 
     def read(self, start: Position) -> Iterator[Step]:
-        announce_epoch(self.loader, start.epoch)
+        announce_epoch(self.loader, start.number)
         self.may_differ, self._tickets.start = self._tickets.is_custom, start
+        self.carried.root = self.loader if self.may_differ else None  # Torch's own carry nothing.
+        self.is_shuffled = self._tickets.order is data.RandomSampler
         inner = self._build_inner() if self._inner is None else self._inner
         assert inner.generator is not None
         inner.generator.manual_seed(mix(start[:3], self._readers.replicas[0]))
@@ -134,13 +157,14 @@ class _Ticket(NamedTuple):
     indices: Sequence[Any]
     seed: tuple[int, ...]
     content: int
+    mark: int
 
 
 class _Tickets:
-    def __init__(self, batch_sampler: Any) -> None:
+    def __init__(self, batch_sampler: Any, carried: Carried) -> None:
         self.start = Position(0)
         self._sampler = batch_sampler
-        self._first_batches: deque[int] = deque(maxlen=3)  # Their digests, in the latest passes.
+        self._carried = carried
 
     @property
     def order(self) -> type | None:
@@ -155,24 +179,35 @@ class _Tickets:
         return self._issue(self.start, self.is_custom)
 
     def _issue(self, start: Position, is_custom: bool) -> Iterator[_Ticket]:
-        seed_all(*start.order_key)
+        draw = partial(self._draw, start, is_custom)
         to_skip, numbers = start.samples, itertools.count(start.batches)
-        for drawn, batch in enumerate(batches_of(self._sampler)):
-            indices = batch.tolist() if hasattr(batch, "tolist") else list(batch)
-            if drawn == 0:
-                self._warn_if_replayed(start, indices)
-            indices, to_skip = indices[to_skip:], max(0, to_skip - len(indices))
+        # A mark covers only a few rows, so a sampler that had earlier passes is tried as well.
+        is_checked = start.mark != 0 and not (start.epoch or start.attempt)
+        latest: deque[Any] = deque(maxlen=_MARKED)
+        for drawn in self._carried.follow(draw, start.batches > 0, is_checked):
+            skipped, indices = drawn[:to_skip], drawn[to_skip:]
+            to_skip -= len(skipped)
+            latest += skipped
+            if skipped and not to_skip:
+                _require_same(start, digest([*latest]))
             if indices:
-                content = digest(indices) if is_custom else 0
-                yield _Ticket(indices, (*start[:3], next(numbers)), content)
+                latest += indices[-_MARKED:]
+                content, mark = (digest(indices), digest([*latest])) if is_custom else (0, 0)
+                yield _Ticket(indices, (*start[:3], next(numbers)), content, mark)
+        if to_skip:
+            _require_same(start, 0)
+
+    def _draw(self, start: Position, is_custom: bool) -> Iterator[list[Any]]:
+        seed_all(*start.order_key)
+        for drawn, batch in enumerate(batches_of(self._sampler)):
+            yield batch.tolist() if hasattr(batch, "tolist") else list(batch)
             if is_custom:  # It may draw as it goes; torch's own draw a seed at the start.
                 seed_all(*start.order_key, drawn)
 
-    def _warn_if_replayed(self, start: Position, indices: list[Any]) -> None:
-        self._first_batches.append(first := digest(indices))
-        is_replayed = start.attempt == 2 and self._first_batches.count(first) == 3
-        if is_replayed and start.seed >= 0 and self.order is not SequentialSampler:
-            warn(_REPLAYED)
+
+def _require_same(start: Position, mark: int) -> None:
+    if start.mark not in (0, mark):
+        raise CheckpointError(OTHER_ORDER)
 
 
 @dataclass
@@ -183,6 +218,12 @@ class _Shares(DatasetStandIn):
     collator: Collator
     readers: Readers
 
+    @cached_property
+    def _generators(self) -> Streams | None:
+        """The dataset's own. Left alone, they would draw alike on all replicas, and not resume."""
+        streams = streams_of(self.dataset).without_global()
+        return streams if streams.get_state() else None
+
     def __getitem__(self, ticket: _Ticket) -> Step:
         def load(rows: slice) -> Any:
             if many := getattr(self.dataset, "__getitems__", None):
@@ -191,11 +232,19 @@ class _Shares(DatasetStandIn):
 
         rows, size = len(ticket.indices), self.readers.size
         collated = []
+        own = self._generators
+        before = own.get_state() if own else {}
         for replica in self.readers.replicas:
             seed_all(ticket.seed, replica, "loading")
+            if own:
+                own.seed(ticket.seed, replica)
             collated.append(self.collator.collate_share(load, share_of(rows, size, replica), rows))
+        if own:  # The loop may draw from them too.
+            own.set_state(before)
         shares, counts = zip(*collated, strict=True)
-        return Step(share_sizes(rows, size), shares, ticket.content, counts=counts)
+        return Step(
+            share_sizes(rows, size), shares, ticket.content, counts=counts, mark=ticket.mark
+        )
 
 
 @final
@@ -207,18 +256,23 @@ class StreamSource(Source):
     def __init__(self, loader: DataLoader[Any], readers: Readers) -> None:
         self.loader = loader
         self._readers = readers
+        self.carried = Carried(loader.dataset)
         watch_epochs(loader)
 
     def read(self, start: Position) -> Iterator[Step]:
-        announce_epoch(self.loader, start.epoch)
+        announce_epoch(self.loader, start.number)
         split = _Split(Collator(self.loader.collate_fn, self._readers.size), self._readers)
         self.may_change_rows = split.collator.may_change_rows
         # Workers never persist: their streams must follow from the seed and the epoch alone.
         batching = {"batch_size": self.loader.batch_size, "drop_last": self.loader.drop_last}
         loader = loader_like(self.loader, self.loader.dataset, collate_fn=split, **batching)
-        assert loader.generator is not None
-        loader.generator.manual_seed(mix(start.seed, start.epoch))
-        return _in_unison(loader, start)
+
+        def begin() -> Iterator[Step]:
+            assert loader.generator is not None
+            loader.generator.manual_seed(mix(start.seed, start.epoch))
+            return _in_unison(loader, start)
+
+        return _from_position(begin, start, self.carried)
 
 
 @final
@@ -230,24 +284,39 @@ class BatchSource(Source):
     def __init__(self, batches: Iterable[Any], readers: Readers) -> None:
         self.loader = batches
         self._readers = readers
+        self.carried = Carried(batches)
         watch_epochs(batches)
 
     def read(self, start: Position) -> Iterator[Step]:
-        announce_epoch(self.loader, start.epoch)
+        announce_epoch(self.loader, start.number)
         outlast_signals(self.loader)
+        return _from_position(partial(self._cut, start), start, self.carried)
+
+    def _cut(self, start: Position) -> Iterator[Step]:
         size = self._readers.size
         for batch in _in_unison(self.loader, start):
             rows = count_rows(batch)
             shares = [take_rows(batch, share_of(rows, size, r)) for r in self._readers.replicas]
-            yield Step(share_sizes(rows, size), shares, digest(batch))
+            content = digest(batch)
+            yield Step(share_sizes(rows, size), shares, content, mark=content)
+
+
+def _from_position(
+    begin: Callable[[], Iterator[Step]], start: Position, carried: Carried
+) -> Iterator[Step]:
+    """Read a stream again up to the position, and go on from there."""
+    steps, mark = carried.follow(begin, start.batches > 0, start.mark != 0), 0
+    for step in itertools.islice(steps, start.batches):
+        mark = step.mark
+    _require_same(start, mark)
+    yield from steps
 
 
 def _in_unison(batches: Iterable[Any], start: Position) -> Iterator[Any]:
     """Iterate so that a stream that draws from the global state is the same in every process."""
     seed_all(start.seed, start.epoch)
     for number, batch in zip(itertools.count(), iterate(batches)):
-        if number >= start.batches:
-            yield batch
+        yield batch
         seed_all(start.seed, start.epoch, number)
 
 
@@ -268,4 +337,4 @@ class _Split:
             collated.append(self.collator.collate_share(samples.__getitem__, mine, rows))
         seed_all(seed)  # Collating may draw more on one replica; the stream must not notice.
         shares, counts = zip(*collated, strict=True)
-        return Step(share_sizes(rows, size), shares, content, counts=counts)
+        return Step(share_sizes(rows, size), shares, content, counts=counts, mark=content)

@@ -10,6 +10,7 @@ import torch
 
 from shoal.base.refusals import refuse
 from shoal.cluster.loader_workers import outlast_signals
+from shoal.data.carried import Carried
 from shoal.data.epochs import announce_epoch, watch_epochs
 from shoal.data.randomness import seed_all
 from shoal.data.samplers import iterate
@@ -45,6 +46,8 @@ class InputContext:
 class OwnSource(Source):
     """Deals a worker's batches to its replicas, and empty ones until all have run out."""
 
+    is_own = True
+
     def __init__(
         self, build: Callable[[InputContext], Iterable[Any]], readers: Readers, workers: Group
     ) -> None:
@@ -58,6 +61,7 @@ class OwnSource(Source):
                 f"The input function returned a {type(self._data).__name__}. It must return this "
                 "worker's batches: a DataLoader, a list or a generator."
             )
+        self.carried = Carried(build if isinstance(self._data, Iterator) else self._data)
         watch_epochs(self._data)
         own = length_of(self._data)
         steps = None if own is None else math.ceil(own / len(readers.replicas))
@@ -68,6 +72,14 @@ class OwnSource(Source):
     def length(self) -> int | None:
         return self._own_length if self.is_independent else self._length
 
+    def sizes_behind_position(self) -> dict[str, int | None]:
+        """The position counts steps, and another division of the data has other rows in them."""
+        return {
+            "number of replicas": self._readers.size,
+            "number of workers": self._workers.size,
+            "number of batches": self._length,
+        }
+
     def read(self, start: Position) -> Iterator[Step]:
         def seed(*key: int) -> None:
             seed_all(start[:3], self._workers.rank, *key)
@@ -76,12 +88,23 @@ class OwnSource(Source):
         data = self._build() if self._data is None else self._data
         if isinstance(data, Iterator):
             self._data = None  # It can be read only once, so the next pass builds another.
-        announce_epoch(data, start.epoch)
+        announce_epoch(data, start.number)
         outlast_signals(data)
-        batches, local, empty = iterate(data), len(self._readers.replicas), None
+        local, empty = len(self._readers.replicas), None
+
+        def deal() -> Iterator[list[Any]]:
+            if self._data is not None:  # Otherwise building it has just drawn from this seed.
+                seed()
+            batches = iterate(data)
+            for number in itertools.count():
+                seed(number)
+                if not (shares := list(itertools.islice(batches, local))):
+                    return
+                yield shares
+
+        dealt = self.carried.follow(deal, start.batches > 0, is_checked=False)
         for number in itertools.count():
-            seed(number)
-            shares = list(itertools.islice(batches, local))
+            shares: list[Any] = next(dealt, [])
             rows = [_rows(share) for share in shares]
             if shares and rows[0] is not None:
                 empty = take_rows(shares[0], slice(0, 0))

@@ -13,9 +13,11 @@ class Place(NamedTuple):
     dataset: int
     epoch: int
     batch: int
+    attempt: int = 0  # Which of the epoch's shuffled orders.
 
     def __str__(self) -> str:
-        return f"batch {self.batch} of epoch {self.epoch} of dataset {self.dataset}"
+        again = f", shuffled anew after {self.attempt} unfinished passes" if self.attempt else ""
+        return f"batch {self.batch} of epoch {self.epoch} of dataset {self.dataset}{again}"
 
 
 class Shares:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal.base.digests import digest
+from shoal.data.carried import Carried
+from shoal.data.randomness import mix
 from shoal.groups.group import Group
 
 
@@ -27,6 +29,14 @@ class Position(NamedTuple):
     attempt: int = 0  # How many passes over this epoch were abandoned.
     batches: int = 0
     samples: int = 0
+    cut_short: int = 0  # How many passes, in any epoch, were used and then abandoned.
+    mark: int = 0  # A digest of what was read last, which a resume must find again; 0 if unknown.
+    was_peeked: bool = False  # Whether the last pass only looked at its first batch.
+
+    @property
+    def number(self) -> int:
+        """For `set_epoch`. A loop that always ends in `break` goes through epochs too."""
+        return self.epoch + self.cut_short
 
     @property
     def order_key(self) -> tuple[int, ...]:
@@ -34,7 +44,14 @@ class Position(NamedTuple):
         return (self.seed,) if self.seed < 0 else (self.seed, self.epoch)
 
     def next_epoch(self) -> "Position":
-        return Position(max(self.seed, ~self.seed), self.epoch + 1)
+        return Position(max(self.seed, ~self.seed), self.epoch + 1, cut_short=self.cut_short)
+
+    def next_attempt(self, after_peek: bool = False) -> "Position":
+        """A new order comes from a new seed, so that any stored position keeps its meaning."""
+        seed, cut_short = mix(*self[:3]), self.cut_short + (not after_peek)
+        return Position(
+            seed, self.epoch, self.attempt + 1, cut_short=cut_short, was_peeked=after_peek
+        )
 
 
 class Count(NamedTuple):
@@ -52,11 +69,15 @@ class Step(NamedTuple):
     content: int = 0  # A digest that every process should have got, if the source `may_differ`.
     is_local: bool = False  # Whether the sizes of other processes' shares are only guesses.
     counts: Sequence[Count] = ()  # Of `shares`, if they were collated here.
+    mark: int = 0  # For the position after it.
 
 
 class Source(ABC):
     loader: Any = None  # What the user gave.
+    carried: Carried
+    is_own = False  # Whether each process has its own data, and so its own `carried`.
     is_independent = False  # Whether reading must not wait for other processes.
+    is_shuffled = False  # Whether the order follows from the seed, and is not compared otherwise.
     may_differ = False  # Whether processes could disagree about the global batches.
     may_change_rows = False  # Whether a share's size is known only to the process that has it.
 
@@ -84,6 +105,9 @@ class Source(ABC):
 
     def check_items(self, workers: Group) -> None:  # noqa: B027
         """Raise if processes seem to hold different data, and reading will not show it."""
+
+    def require_resumable(self, start: Position) -> None:  # noqa: B027
+        """Raise if something besides `carried` keeps a restored pass from being as it would be."""
 
     def take_changes(self) -> dict[str, int | None]:
         """If the user has changed the data since the last call: facts on which all must agree."""

@@ -38,5 +38,7 @@ def watch_time_first_layers(
 
     for name, layer in model.named_modules():
         if isinstance(layer, (nn.RNNBase, nn.MultiheadAttention)) and not layer.batch_first:
+            if layer is model:  # Its hooks have run already.
+                check(type(layer).__name__, layer, (share,))
             hooks.append(layer.register_forward_pre_hook(partial(check, name)))
     return hooks

@@ -1,0 +1,183 @@
+"""The state that a sampler or stream carries from one pass to the next, so that it can resume.
+
+Whatever reading changes counts. Generators and plain attributes, such as a counter, are saved and
+put back. Of a table, such as a list that is shuffled in place, only a digest is saved. If that
+differs on a resume, the table may still be a mere cache, so a trial shows whether it matters.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, final
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from shoal.base.digests import digest
+from shoal.base.errors import CheckpointError
+from shoal.data.attributes import chain
+from shoal.data.streams import streams_of
+from shoal.state import contents
+
+_PLAIN = (bool, int, float, str)
+_TABLES = (list, tuple, deque, set, dict, np.ndarray, Tensor)
+_SAMPLE = 64  # The entries that stand for a table.
+_MOST_TRIED = 10_000  # Batches of a pass, in a trial. A stream may never end.
+_DIGEST = " (digest)"
+
+_REPAIR = (
+    "Make each pass depend only on the global random state, on counters and generators in its "
+    "attributes, and on what `set_epoch` is given: shuffle a copy of a list, for one."
+)
+_DEPENDS_ON_PASSES = (
+    "This loader cannot resume: what its sampler or dataset gives depends on the passes before, "
+    f"through state that was not restored. {_REPAIR}"
+)
+OTHER_ORDER = (
+    "This loader cannot resume: it did not repeat the order of the epoch that was saved, so rows "
+    f"would be repeated or missed. Build its sampler and dataset as they were. {_REPAIR}"
+)
+
+State = dict[str, Any]
+
+
+class _Slot(NamedTuple):
+    value: Any
+    put: Callable[[Any], object] | None  # None for a table's digest.
+
+
+@final
+class Carried:
+    """That of `root`: a loader, or what stands for one. `only_sampler` leaves its dataset out."""
+
+    def __init__(self, root: Any, only_sampler: bool = False) -> None:
+        self.root = root
+        self._only_sampler = only_sampler
+        self._names: set[str] = set()  # Of what reading has changed.
+        self._at_start: State = {}  # Of the latest pass.
+        self._at_end: State = {}
+        self._saved: State | None = None  # Until a pass takes it up.
+
+    def state_dict(self, is_mid_pass: bool) -> State:
+        """What the pass began with, since a resume reads it again; or else what the next will."""
+        return self._saved or (self._at_start if is_mid_pass else self._at_end)
+
+    def load_state_dict(self, state: State, is_mid_pass: bool) -> None:
+        self._saved, self._names = state, set(state)
+        self._at_start = self._at_end = state
+        if not is_mid_pass:  # Now, since the script may go on to set something for the next pass.
+            self._put_back(state)
+
+    def follow(
+        self, begin: Callable[[], Iterator[Any]], is_mid_pass: bool, is_checked: bool
+    ) -> Iterator[Any]:
+        """The items of the pass that `begin` seeds and starts.
+
+        It `is_checked` if the caller can tell from the items whether a resumed pass is as it was.
+        """
+        saved, self._saved = self._saved, None
+        if saved is not None:
+            if is_mid_pass:
+                self._put_back(saved)
+            if not is_checked and self._is_in_doubt(saved):
+                self._try(begin)
+        start = self._look()
+        self._at_start = self._only_changing(start)
+        items, by_the_loop = begin(), set[str]()
+        first = list(itertools.islice(items, 1))
+        latest = self._note(start, start, by_the_loop)
+        try:
+            yield from first
+            # The loop may change something too, such as a temperature. That is the script's own.
+            by_the_loop = _changed(latest, self._look())
+            yield from items
+        finally:
+            self._note(start, latest, by_the_loop)
+
+    def _note(self, start: State, before: State, by_the_loop: set[str]) -> State:
+        now = self._look()
+        self._names = (self._names | _changed(before, now)) - by_the_loop
+        self._at_start, self._at_end = self._only_changing(start), self._only_changing(now)
+        return now
+
+    def _only_changing(self, state: State) -> State:
+        return {name: value for name, value in state.items() if name in self._names}
+
+    def _is_in_doubt(self, saved: State) -> bool:
+        """A sampler is cheap to try, so it is also searched for state that no attribute shows."""
+        now = self._look()
+        if any(now.get(name) != saved[name] for name in saved if name.endswith(_DIGEST)):
+            return True
+        holders = self._holders()
+        return self._only_sampler and not any(hasattr(h, "load_state_dict") for h in holders)
+
+    def _try(self, begin: Callable[[], Iterator[Any]]) -> None:
+        """Raise unless two passes begin alike, given the same seeds and all that can be saved."""
+        start = self._look()
+        digests = [*map(digest, itertools.islice(begin(), _MOST_TRIED))]
+        self._put_back(start)
+        again = [*map(digest, itertools.islice(begin(), min(len(digests), _SAMPLE)))]
+        self._put_back(start)
+        if again != digests[:_SAMPLE]:
+            raise CheckpointError(_DEPENDS_ON_PASSES)
+
+    def _look(self) -> State:
+        return {name: slot.value for name, slot in self._slots().items()}
+
+    def _put_back(self, state: State) -> None:
+        for name, slot in self._slots(state).items():
+            if name in state and slot.put and slot.value != state[name]:
+                slot.put(state[name])
+
+    def _holders(self) -> list[Any]:
+        root = self.root
+        if root is None or isinstance(root, Sequence):
+            return []
+        if self._only_sampler:
+            return chain(root.batch_sampler, "sampler")
+        return chain(root, "batch_sampler", "sampler", "dataset")
+
+    def _slots(self, wanted: Mapping[str, Any] = {}) -> dict[str, _Slot]:
+        """By name. They include attributes that are `wanted`, and have yet to be set."""
+        holders, slots = self._holders(), dict[str, _Slot]()
+        if not holders:
+            return {}
+        streams = streams_of(holders[0]).without_global()
+        for path, state in streams.get_state().items():
+            slots[path] = _Slot(state, partial(_set_stream, streams, path))
+        for number, holder in enumerate(holders):
+            if isinstance(holder, (DataLoader, *_TABLES)):
+                continue
+            prefix = f"{number}."
+            unset = {name.removeprefix(prefix): None for name in wanted if name.startswith(prefix)}
+            defaults = {n: v for n, v in vars(type(holder)).items() if not n.startswith("__")}
+            for name, value in (unset | defaults | contents.attributes(holder)).items():
+                if isinstance(value, _TABLES):
+                    slots[prefix + name + _DIGEST] = _Slot(_outline(value), None)
+                elif (value is None or type(value) in _PLAIN) and not name.endswith(_DIGEST):
+                    slots[prefix + name] = _Slot(value, partial(setattr, holder, name))
+        return slots
+
+
+def _set_stream(streams: Any, path: str, state: Any) -> None:
+    streams.set_state({path: state})
+
+
+def _changed(before: State, after: State) -> set[str]:
+    return {name for name in after if name not in before or before[name] != after[name]}
+
+
+def _outline(table: Any, depth: int = 2) -> Any:
+    """A digest of its length and its first entries, which costs the same for any size."""
+    if isinstance(table, (Tensor, np.ndarray)):
+        if isinstance(table, Tensor) and (table.layout != torch.strided or table.is_nested):
+            return None
+        return digest(table[(slice(_SAMPLE), *[slice(2)] * table.ndim)[: table.ndim]])
+    if not isinstance(table, _TABLES):
+        return table if type(table) in _PLAIN else None
+    entries = table.values() if isinstance(table, dict) else () if type(table) is set else table
+    first = itertools.islice(entries, _SAMPLE if depth else 0)
+    return digest([len(table), *(_outline(entry, depth - 1) for entry in first)])
