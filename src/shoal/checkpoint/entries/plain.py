@@ -78,11 +78,21 @@ class DatasetEntry(_Position):
     def about(self) -> About:
         return {"sizes": self.thing._source.sizes_behind_position()}
 
+    def freeze(self, copies_weights: bool) -> Frozen:
+        """With data of its own, each worker also has its own sampler's state."""
+        states = self.states()
+        own = states[0]["carried"] if self.thing._source.is_own else None
+        return Frozen(states.copy, hash(frozenset(own.items())) if own else 0)
+
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         if "batches" not in state:
             yield "it came from `distribute` in the checkpoint, and from `distribute_dataset` here"
         elif state["batches"]:
             yield from _size_misfits(about, self.about())
+        elif state.get("carried") and self.thing._source.is_own:
+            then, now = (each["sizes"].get("number of workers") for each in (about, self.about()))
+            if then != now:
+                yield f"each of {then} workers saved its own loader's state, and there are {now}"
 
 
 @final
