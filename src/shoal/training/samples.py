@@ -218,7 +218,9 @@ def _filled(samples: list[_Sample], copied: Tensor) -> list[_Sample]:
 def _as_tensor(values: bytes, dtype: torch.dtype) -> Tensor:
     if isinstance(values, _Digest):
         return values.tensor.flatten()
-    return torch.frombuffer(bytearray(values), dtype=dtype) if values else torch.empty(0)
+    if not values:
+        return torch.empty(0, device="cpu")
+    return torch.frombuffer(bytearray(values), dtype=dtype)
 
 
 def _require_close(group: Group, samples: list[_Sample]) -> None:
