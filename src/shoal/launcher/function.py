@@ -52,7 +52,11 @@ def launch(
             results[rank] = MemoryFile()
             return [str(results[rank].path)]
 
-        files.callback(lambda: [file.close() for file in results.values()])
+        @files.callback
+        def close_results() -> None:
+            for file in results.values():
+                file.close()
+
         call = files.enter_context(closing(MemoryFile()))
         command = [str(Path(__file__).with_name("function_worker.py")), str(call.path)]
         plan = Plan(command, n, timeout, ps=ps, max_restarts=max_restarts, arguments_of=new_result)

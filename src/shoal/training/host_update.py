@@ -295,7 +295,8 @@ class HostUpdate(Update):
         if entries:
             with suppress(RegionError):  # Then assemble the state privately, and stop sharing.
                 self._region = Region(host, [like.nbytes for *_, like in entries], _CACHE_LINE)
-        homes = [self._region and Home(self._region, slot) for slot in range(len(entries))]
+        region = self._region
+        homes = [Home(region, slot) if region else None for slot in range(len(entries))]
 
         wholes = []
         for (shards, name, like), home in zip(entries, homes, strict=True):
