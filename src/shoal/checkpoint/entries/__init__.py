@@ -12,11 +12,11 @@ from shoal.checkpoint.entries.plain import (
     GeneratorEntry,
     LoaderEntry,
     ObjectEntry,
-    RandomEntry,
     TensorEntry,
     VariableEntry,
 )
 from shoal.checkpoint.entries.prepared import AlgorithmEntry, ModelEntry, OptimizerEntry
+from shoal.checkpoint.entries.random import RandomEntry
 from shoal.data.dataset import DistributedDataset
 from shoal.replicas.variables import Variable
 from shoal.strategies.local import LocalReplicas

@@ -2,28 +2,20 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
 from typing import Any, final
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.base import compat_hooks
-from shoal.base.devices import has_generator
-from shoal.base.digests import memory_of
 from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
 from shoal.checkpoint.files import Record
-from shoal.data import randomness
 from shoal.replicas.distributed import Distributed, local_results
 from shoal.replicas.variables import Aggregation, Synchronization
-from shoal.state.streams import State, Streams
 from shoal.strategies.local import LocalReplicas
 
 log = logging.getLogger("shoal")
-
-_RANDOM_BYTES = 25_000  # About what a process's streams take, as its own and as shared.
 
 
 @final
@@ -113,87 +105,6 @@ def _size_misfits(saved: About, own: About) -> Iterator[str]:
     for name, size in own["sizes"].items():
         if (then := saved["sizes"].get(name, size)) != size:
             yield f"it was saved in mid-epoch, when the {name} was {then} and not {size}"
-
-
-@final
-class RandomEntry(Entry):
-    """The process's streams and each replica's GPU's: as they are, and as replicas share them."""
-
-    kind = "random"
-    _own: State | None = None  # As `freeze` last found them.
-    _shared: State | None = None
-    _shared_digest = 0
-
-    def states(self) -> list[Any]:
-        return self._states_of(self._streams.get_state(), randomness.get_shared_state())
-
-    def freeze(self, copies_weights: bool) -> Frozen:
-        """A stream that the next batch will seed afresh need not outlive its replica."""
-        devices, shared = self.local.context.devices, randomness.get_shared_state()
-        if shared is not self._shared:  # As a rule, it is the same all through an epoch.
-            self._shared = shared
-            self._shared_digest = randomness.digest_state(shared) if shared else 0
-        if shared and randomness.is_spent(devices):
-            own = shared
-        else:
-            own = self._own = randomness.refreshed(self._own, self._streams)
-        fingerprint = hash((self._shared_digest, own is shared or randomness.digest_state(own)))
-        return Frozen(partial(self._states_of, own, shared), fingerprint, _RANDOM_BYTES)
-
-    def load(self, states: Sequence[Any]) -> None:
-        devices, own = self.local.context.devices, self._join([state["own"] for state in states])
-        if "branch" in states[0]:
-            own = randomness.branch(own, devices, states[0]["branch"])
-        shared = states[0]["shared"] and self._join([state["shared"] for state in states])
-        randomness.resume(own, shared, devices)
-        self._own = None
-
-    def resize(self, states: list[Any], size: int) -> list[Any]:
-        """A shared stream stays shared. Where each had its own, newcomers get theirs."""
-        # The whole-batch loop needs one stream, even if the chief has drawn a little by itself.
-        must_share = self.local.whole is not None and bool(self.local.whole.models)
-        is_shared = states[0]["shared"] is None and all(state is states[0] for state in states)
-        if must_share or is_shared:
-            return states[:1] * size
-        return [*states[:size], *(states[0] | {"branch": r} for r in range(len(states), size))]
-
-    def _states_of(self, own: State, shared: State | None) -> list[Any]:
-        parts = self._split(own)
-        shared_parts = [None] * len(parts) if shared is None else self._split(shared)
-        return [{"own": a, "shared": b} for a, b in zip(parts, shared_parts, strict=True)]
-
-    @cached_property
-    def _streams(self) -> Streams:
-        return Streams.of_process(self.local.context.devices)
-
-    def _split(self, state: State) -> list[Any]:
-        """Each replica's part, as checkpoints store it."""
-        version, words, gauss = state["python"]
-        common = {
-            "torch": _as_tensor(state["torch"]),
-            "numpy": state["numpy"],
-            "python": (version, torch.from_numpy(np.array(words, np.int64)), gauss),
-        }
-        gpus = (_as_tensor(each) for name, each in state.items() if name not in common)
-        devices = self.local.context.devices
-        return [common | {"cuda": [next(gpus)] if has_generator(d) else []} for d in devices]
-
-    def _join(self, parts: list[Any]) -> State:
-        first, state = parts[0], self._streams.get_state()
-        gpus = [gpu for part in parts for gpu in part["cuda"]]
-        for name, gpu in zip([name for name in state if name not in first], gpus, strict=False):
-            if gpu.nbytes == len(state[name]):  # It may be from another kind of GPU.
-                state[name] = bytes(memory_of(gpu))
-        version, words, gauss = first["python"]
-        return state | {
-            "torch": bytes(memory_of(first["torch"])),
-            "numpy": first["numpy"],
-            "python": (version, tuple(words.tolist()), gauss),
-        }
-
-
-def _as_tensor(state: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
 @final
