@@ -2,11 +2,15 @@
 
 import math
 import os
+import random
 import signal
 import time
 import warnings
+from contextlib import suppress
+from itertools import product
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -111,7 +115,7 @@ LOCAL_NORM = {"algorithm": shoal.SynchronousSGD(global_batch_norm=False)}
 CASES = {  # The step that is saved; the moment of death; and the loop.
     "the chief, before its forward": (LAST, "forward", {}),
     "another, after its backward": (LAST, "clipping", {"victim": 1, "loop": "distribute"}),
-    "after its update": (LAST + 1, "updated", {}),
+    "whose own random stream is lost": (LAST, "updated", {"is_large": False}),
     "after its update, whole batch": (LAST + 1, "updated", {"loop": "distribute"}),
     "in the update of tiny weights": (LAST, "updating", {"is_large": False}),
     "with states of its own": (LAST, "forward", {"has_own_state": True, **LOCAL_NORM}),
@@ -286,6 +290,88 @@ def test_weights_are_copied_only_where_that_is_a_small_part_of_a_step(tmp_path):
         return is_copied
 
     assert run(2, job)[0][1:] == [False, True, False]
+
+
+def edit_weight(objects):
+    objects["model"].weight.data[7, 101] += 1
+
+
+def edit_moment(objects):
+    objects["optimizer"].state[objects["model"].weight]["exp_avg"].numpy()[7, 101] += 1
+
+
+def edit_table(objects):
+    objects["table"].data[1001, 3] += 1
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_shared"),
+    [*product([edit_weight, edit_moment, None], [True, False]), (edit_table, True)],
+)
+def test_a_write_that_torch_does_not_record_tears_the_step(tmp_path, edit, is_shared):
+    class Private(torch.optim.Adam):
+        """Replicas share nothing for a subclass."""
+
+    def job(strategy):
+        rescue._COSTLY_STEPS = 99
+        rescue.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
+        model = strategy.prepare(nn.Linear(512, 512))
+        optimizer = (torch.optim.Adam if is_shared else Private)(model.parameters())
+        objects = {"model": model, "optimizer": optimizer, "table": torch.zeros(64, 8192).T}
+        saver = shoal.Checkpointer(strategy, tmp_path, every=99, **objects)
+        for step in range(1, 5):
+            if step == 4:
+                edit and edit(objects)
+                die(strategy)
+            model(torch.rand(1, 512) + step + strategy.replica_id).sum().backward()
+            optimizer.step()
+            saver.save(step)
+
+    assert isinstance(attempt(2, job)[0], shoal.ReplicaLostError)
+    assert ("had changed" if edit else "saved step 3") in (tmp_path / "said").read_text()
+    assert steps_in(tmp_path) == ([] if edit else [3])
+
+
+def test_each_replica_resumes_with_its_own_random_streams(tmp_path):
+    def draw():
+        return torch.rand(()).item(), np.random.randn(), random.gauss()
+
+    def job(strategy, name):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        batches = strategy.distribute_dataset(DataLoader(range(16), 2))
+        saver = shoal.Checkpointer(strategy, tmp_path / name, every=99, batches=batches)
+        if saver.restore():
+            return draw()
+        for step, _ in enumerate(batches, 1):
+            draw()
+            saver.save(step)
+            if step == 5:  # No earlier step drew after `save`.
+                name == "broken" and die(strategy)
+                strategy.barrier()
+                return draw()
+
+    assert isinstance(attempt(2, job, "broken")[0], shoal.ReplicaLostError)
+    assert run(2, job, "broken") == run(2, job, "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("error", "steps"),
+    [(OSError(), [3]), (SystemExit(2), [3]), (SystemExit(0), []), (shoal.MismatchError(), [])],
+    ids=repr,
+)
+def test_an_error_that_closes_the_strategy_saves_the_last_step(tmp_path, error, steps):
+    def job(strategy):
+        rescue.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
+        with suppress(type(error)), strategy:
+            saver = shoal.Checkpointer(strategy, tmp_path, every=99, total=torch.zeros(()))
+            for step in range(saver.restore() + 1, 4):
+                saver.save(step)
+            raise error
+
+    run(2, job)
+    assert steps_in(tmp_path) == steps
+    if isinstance(error, shoal.MismatchError):
+        assert "with a MismatchError" in (tmp_path / "said").read_text()
 
 
 def test_a_replica_that_hangs_or_accumulates_leaves_the_last_whole_step(tmp_path):

@@ -26,6 +26,10 @@ class StallError(ShoalError):
     """A replica did not arrive within the timeout."""
 
 
+class LoadingError(ShoalError):
+    """Another replica could not load its rows of a batch."""
+
+
 class CheckpointError(ShoalError):
     """A checkpoint cannot be written, is damaged, or does not fit what it is to be loaded into."""
 

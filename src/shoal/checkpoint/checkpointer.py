@@ -81,7 +81,7 @@ class Checkpointer:
         self._background = BackgroundWriter(self._folder, timeout) if background else None
         self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
         self._writer: Writer | None = None  # Until the folder is claimed.
-        self._rescue: Rescue | None = None  # Likewise, and only in a job with peers.
+        self._rescue: Rescue | None = None  # Likewise.
         self._has_saved = False  # Whether `save` has been called, be it due or not.
         self._resumed_from: int | None = None  # Also 0, after a run that died before it wrote.
         self._restored_at = self._wrote_at = -math.inf
@@ -241,8 +241,7 @@ class Checkpointer:
             self._await_writes(self._group, "Checkpointer.save()")
             timeout = self._local.store.timeout
             self._writer = Writer(self._folder, self._background, self._group, timeout)
-            if len(self._everyone.members) > 1:
-                self._rescue = Rescue(self._entries, self._local, self._folder)
+            self._rescue = Rescue(self._entries, self._local, self._folder)
         elif not self._has_saved and self._group.rank == 0:  # It does not wait for the others.
             self._folder.hold()
         if not self._has_saved:

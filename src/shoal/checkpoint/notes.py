@@ -2,7 +2,11 @@
 
 What is small is copied. What is large is only *watched*: the note refers to the live tensor, and
 can tell later whether that has changed. *Weights*, which here include an optimizer's state, change
-only when an optimizer steps, so unless all can be copied cheaply, even small ones are watched.
+as a rule only when an optimizer steps, so unless all can be copied cheaply, small ones are watched.
+
+A write through `.data` or NumPy leaves no trace in torch, so the note keeps a digest of all that it
+watches. Weights that a host's replicas share need none: the system knows which of their pages this
+process has written to.
 """
 
 import copy
@@ -20,13 +24,14 @@ import xxhash
 from torch import Tensor, nn
 
 from shoal.base import compat
-from shoal.base.digests import digest, feed_memory, memory_of
+from shoal.base.digests import digest, digest_each, feed_memory
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Record
 from shoal.groups.group import join_payloads, split_payloads
+from shoal.training.host_memory import Home
+from shoal.training.prepared import PreparedModel
 
 _LARGEST_COPY_BYTES = 1 << 20
-_SAMPLES = 16  # Of a watched tensor. Each is a miss of the cache.
 _IMMUTABLE = frozenset({type(None), bool, int, float, str})
 
 
@@ -34,47 +39,35 @@ class Fingerprint(NamedTuple):
     """Replicas compare these to learn whether one's state could stand in for another's."""
 
     small: int  # Of what can be sent to the others.
-    large: int  # Of weights and watched tensors, which cannot.
+    large: int  # Of what cannot. Weights that are trained in step are the same anyway.
 
 
 @final
 class Note:
-    """One entry's states, for this process's replicas, as they were when this was made.
+    """One entry's states, for this process's replicas, as they were when this was made."""
 
-    Its fingerprint has only samples of what is large, unless it `is_thorough`.
-    """
-
-    def __init__(self, entry: Entry, copies_weights: bool, is_thorough: bool) -> None:
+    def __init__(self, entry: Entry, copies_weights: bool) -> None:
         self.entry = entry
-        self.weight_bytes = self.weight_count = 0
+        self.weight_bytes = self.weight_count = self.small_bytes = 0
         self._form = entry.form()
         self._parameters: list[Tensor] = []  # Or their copies.
-        self._watched: list[tuple[Tensor, tuple[Any, ...]]] = []
         self._large: set[int] = set()  # The addresses of what is watched, or is a weight's copy.
-        self._frozen_weights: Sequence[Tensor] = ()
-        self._versions: list[int] = []
+        self._watched: list[Tensor] = []
+        self._compared: list[Tensor] = []  # Those that `Fingerprint.large` is of.
+        self._trained: list[Tensor] = []  # The rest of what is watched, unless it has a home.
+        self._homes: list[Home] = []
+        self._packed = b""
         if frozen := entry.freeze(copies_weights):
-            self._frozen_weights = weights = frozen.weights
-            self._versions = [*map(compat.version, weights)]
-            self.weight_bytes = sum(map(attrgetter("nbytes"), weights))
-            self.weight_count = len(weights)
+            for tensor in frozen.weights:
+                self._watch_trained(tensor)
+            self.weight_bytes = sum(map(attrgetter("nbytes"), frozen.weights))
+            self.weight_count = len(frozen.weights)
             self._get_states, self.small_bytes = frozen.states, frozen.nbytes
-            self.fingerprint = Fingerprint(frozen.fingerprint, 0)
-            return
-        self.small_bytes = 0
-        self._copies_weights = copies_weights
-        self._is_thorough = is_thorough and entry.kind != "optimizer"
-        self._is_optimizer = entry.kind == "optimizer"
-        self._leaves: list[object] = []
-        self._samples: list[bytes] = []
-        self._hash = xxhash.xxh3_64()
-        self._get_states = self._copy(entry.states_to_note()).copy
-        if self._is_optimizer:  # Each step has compared its hyperparameters.
-            self.fingerprint = Fingerprint(0, 0)
+            self._packed, small = frozen.packed, frozen.fingerprint
         else:
-            self._hash.update(repr(self._leaves).encode())
-            large = xxhash.xxh3_64_intdigest(b"".join(self._samples))
-            self.fingerprint = Fingerprint(self._hash.intdigest(), large)
+            small = self._copy_states(copies_weights)
+        self._marks, self._digests = self._mark(), self._digest()
+        self.fingerprint = Fingerprint(small, self._digests[0])
 
     @cached_property
     def states(self) -> list[Any]:
@@ -82,14 +75,15 @@ class Note:
 
     @property
     def is_all_copied(self) -> bool:
-        return not (self._watched or self._frozen_weights)
+        return not self._watched
 
-    def has_changed(self) -> bool:
-        return (
-            self._form != self.entry.form()
-            or self._versions != [*map(compat.version, self._frozen_weights)]
-            or any(self._mark(tensor) != mark for tensor, mark in self._watched)
-        )
+    def is_intact(self) -> bool:
+        """Whether what it watches surely has the same bits, unless an optimizer has stepped."""
+        regions = {home.region for home in self._homes}
+        if any(len(region.edited_pages()) for region in regions):
+            return False
+        now = self.entry.form(), self._mark(), self._digest()
+        return now == (self._form, self._marks, self._digests)
 
     def has_diverged(self) -> bool:
         """Whether a parameter holds NaN or infinity. Minus infinity may be a mask."""
@@ -98,6 +92,8 @@ class Note:
 
     def encode(self) -> bytes:
         """Its small parts."""
+        if self._packed:
+            return self._packed
         record = Record.of({"": self.states})
         tensors = {
             key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -109,9 +105,25 @@ class Note:
 
     def states_of_peer(self, encoded: bytes) -> list[Any]:
         """Another process's: its small parts, around this one's large ones."""
+        if self._packed:
+            return self.entry.unpack(encoded)
         outlines, tensors = split_payloads(encoded)
         theirs = Record(json.loads(outlines), safetensors.torch.load(tensors))
         return list(theirs.over(Record.of({"": self.states})).state(""))
+
+    def _copy_states(self, copies_weights: bool) -> int:
+        """Returns a digest of what is small."""
+        entry = self.entry
+        self._copies_weights = copies_weights
+        self._is_optimizer = entry.kind == "optimizer"
+        self._is_in_step = entry.kind == "model" and PreparedModel.of(entry.thing) is not None
+        self._leaves: list[object] = []
+        self._hash = xxhash.xxh3_64()
+        self._get_states = self._copy(entry.states_to_note()).copy
+        if self._is_optimizer:  # Each step has compared its hyperparameters.
+            return 0
+        self._hash.update(repr(self._leaves).encode())
+        return self._hash.intdigest()
 
     def _copy(self, value: Any) -> Any:
         kind = type(value)
@@ -142,12 +154,15 @@ class Note:
         if is_plain and (is_weight or tensor.nbytes > _LARGEST_COPY_BYTES):
             self.weight_bytes += tensor.nbytes if is_weight else 0
             self.weight_count += is_weight
-            mark = self._mark(tensor)
-            self._samples.append(b"%d" % digest(tensor) if self._is_thorough else mark[-1])
+            is_trained = self._is_optimizer or (self._is_in_step and tensor.requires_grad)
             if is_weight and self._copies_weights:
                 tensor = tensor.detach().clone()
+            elif is_trained:
+                self._watch_trained(tensor)
             else:
-                self._watched.append((tensor, mark))
+                self._watched.append(tensor)
+            if not is_trained:
+                self._compared.append(tensor)
             self._large.add(tensor.data_ptr())
             if is_parameter:
                 self._parameters.append(tensor)
@@ -160,19 +175,33 @@ class Note:
             self._leaves.append(digest(tensor))
         return tensor
 
-    def _mark(self, tensor: Tensor) -> tuple[Any, ...]:
-        """An edit through `.data` leaves the version as it was, so some values are read too."""
-        sample = b"" if self._is_optimizer else _sample(tensor)
-        return tensor.data_ptr(), compat.version(tensor), sample
+    def _watch_trained(self, tensor: Tensor) -> None:
+        self._watched.append(tensor)
+        if home := Home.of(tensor):
+            self._homes.append(home)
+        else:
+            self._trained.append(tensor)
+
+    def _mark(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self._watched), *map(compat.version, self._watched)]
+
+    def _digest(self) -> tuple[int, int]:
+        return _digest_memory(self._compared), _digest_memory(self._trained)
 
 
-def _sample(tensor: Tensor) -> bytes:
-    """Some of its memory, from end to end. The order of its elements there does not matter."""
-    if not (tensor.is_cpu and tensor.is_contiguous()):
-        tensor = tensor.detach().contiguous() if 0 in tensor.stride() else tensor.detach()
-        count = min(_SAMPLES, tensor.numel())
-        tensor = tensor.as_strided([count], [tensor.numel() // max(count, 1)]).cpu().contiguous()
-    memory = memory_of(tensor)
-    if len(memory) % 4 or len(memory) <= 4 * _SAMPLES:
-        return memory[:: len(memory) // (4 * _SAMPLES) | 1].tobytes()
-    return memory.cast("I")[:: len(memory) // (4 * _SAMPLES) | 1].tobytes()
+def _digest_memory(tensors: Sequence[Tensor]) -> int:
+    """Each is read as it lies, which as a rule needs no copy."""
+    if not tensors:
+        return 0
+    state, others = xxhash.xxh3_64(), list[Tensor | None]()
+    for tensor in tensors:
+        if not tensor.is_contiguous():
+            axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+            tensor = tensor.detach().permute(axes).contiguous()
+        if tensor.is_cpu:
+            feed_memory(state, tensor)
+        else:
+            others.append(tensor)
+    if others:
+        state.update(repr(digest_each(others)).encode())
+    return state.intdigest()

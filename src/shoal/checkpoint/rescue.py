@@ -3,12 +3,14 @@
 Under synchronous training every replica holds the same weights, so any survivor can write the whole
 checkpoint by itself. Each `save` takes a *snapshot*, which is a `Note` of every entry. Replicas
 compare the notes' fingerprints in the exchange that `save` makes anyway, and send each other the
-few small states that differ, such as a random stream. Nothing more happens unless a wait fails.
-Then the newest snapshot that is not *torn*, by a later change to what it only watches, is written.
+few small states that differ, such as a random stream. Nothing more happens unless a wait fails,
+or an error ends the script. Then the newest snapshot that is not *torn*, by a later change to what
+it only watches, is written.
 """
 
 import logging
 import math
+import sys
 import threading
 import time
 import weakref
@@ -27,7 +29,7 @@ from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Checkpoint
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.notes import Note
-from shoal.cluster.deadline import Loss, rescuers
+from shoal.cluster.deadline import Loss, rescue_after, rescuers
 from shoal.cluster.mailbox import Mailbox, RescueReport
 from shoal.groups.calls import named
 from shoal.strategies.local import LocalReplicas
@@ -42,7 +44,6 @@ _SECONDS_PER_BYTE, _SECONDS_PER_TENSOR = 1e-9, 1e-5  # To copy, with cold caches
 _MOST_SHARED_BYTES = 4 << 20  # From all processes together, in each step.
 # Snapshots stop once this many in a row have each taken so long, and such a part of their step.
 _COSTLY_STEPS, _COSTLY_SECONDS, _COSTLY_FRACTION = 3, 0.01, 0.1
-_LONGEST_SAMPLING = 1024  # Large tensors are compared in full at steps 1, 2, 4... up to this apart.
 
 
 @dataclass
@@ -57,25 +58,23 @@ class _Snapshot:
 
 @final
 class Rescue:
-    """Every process calls `taking_snapshot` in each `save`, and `rescue` when it loses another."""
+    """Every process calls `taking_snapshot` in each `save`, and `rescue` when the job fails."""
 
     def __init__(self, entries: Sequence[Entry], local: LocalReplicas, folder: Folder) -> None:
         self._entries, self._local, self._folder = entries, local, folder
         self._obstacle = _lasting_obstacle(entries, local)
         self._snapshots: list[_Snapshot] = []  # The newest first. Two only during the exchange.
         self._has_optimizer = any(entry.kind == "optimizer" for entry in entries)
-        self._exchanges = 0
         self._are_alike = False  # Whether replicas held the same states at the last exchange.
         self._have_differed = False  # In more than their random streams, at any exchange.
-        self._large_difference = ""  # What the last thorough exchange found, and samples may miss.
         self._may_prune = False
         self._copying_seconds: float | None = None  # For the weights. Unknown until a snapshot.
         self._costly_steps, self._costliest = 0, ""
         self._ended_at = time.monotonic()
         self._lock = threading.Lock()  # Several threads may each lose a connection.
-        self._mailbox = Mailbox.of_launcher()
+        self._mailbox, self._creator = Mailbox.of_launcher(), Creator()
         if self._mailbox is not None:
-            arguments = self._mailbox, local.workers.rank, Creator()
+            arguments = self._mailbox, local.workers.rank, self._creator
             weakref.finalize(self, _withdraw, *arguments).atexit = False
 
     @contextmanager
@@ -124,6 +123,8 @@ class Rescue:
 
     def rescue(self, loss: Loss) -> None:
         """Write the newest snapshot that can be, and say how that went. This raises nothing."""
+        if not self._creator.is_running:  # A forked child, such as a loader's worker, has failed.
+            return
         with self._lock:
             if self not in rescuers:
                 return
@@ -141,17 +142,11 @@ class Rescue:
 
     # ---- In each step ----
 
-    @property
-    def _is_thorough(self) -> bool:
-        """Whether the coming exchange is to compare large tensors in full."""
-        number = self._exchanges + 1
-        return number.bit_count() == 1 or number % _LONGEST_SAMPLING == 0
-
     def _take(self, step: int) -> _Snapshot:
         if self._copying_seconds is None:
             self._copying_seconds = math.inf
             self._take(step)  # Only to measure the weights.
-        step_seconds, is_thorough = time.monotonic() - self._ended_at, self._is_thorough
+        step_seconds = time.monotonic() - self._ended_at
         copies_weights = self._copying_seconds <= max(
             _CHEAP_SECONDS, _CHEAP_FRACTION * step_seconds
         )
@@ -160,15 +155,14 @@ class Rescue:
         for entry in self._entries:
             start = time.monotonic()
             try:
-                snapshot.notes.append(Note(entry, copies_weights, is_thorough))
+                snapshot.notes.append(Note(entry, copies_weights))
             except Exception as error:  # Such as a lazy model. A step that is due raises it.
                 snapshot.obstacle = f"reading `{entry.name}` raised {error!r}"
             seconds[entry.name] = time.monotonic() - start
         self._copying_seconds = _seconds_to_copy_weights(snapshot.notes)
         self._ended_at = time.monotonic()
         limit = max(_COSTLY_SECONDS, _COSTLY_FRACTION * step_seconds)
-        if not is_thorough:
-            self._costly_steps = self._costly_steps + 1 if time.thread_time() - began > limit else 0
+        self._costly_steps = self._costly_steps + 1 if time.thread_time() - began > limit else 0
         self._costliest = max(seconds, key=seconds.__getitem__)
         return snapshot
 
@@ -182,15 +176,12 @@ class Rescue:
     ) -> None:
         """Each argument has every process's value, so all come to the same verdict."""
         if max(costly_steps) >= _COSTLY_STEPS:
-            self._obstacle = f"it takes too long to copy `{self._costliest}` after every step"
+            self._obstacle = f"it takes too long to read `{self._costliest}` after every step"
             self._tell(self._failure(self._obstacle))
             if self._local.workers.rank == 0:
                 log.warning("shoal: %s, so a death will cost unsaved steps.", self._obstacle)
-        if is_thorough := self._is_thorough:
-            self._large_difference = ""
-        self._exchanges += 1
         snapshot.is_compared = True
-        snapshot.obstacle = self._obstacle or max(obstacles) or self._large_difference
+        snapshot.obstacle = self._obstacle or max(obstacles)
         self._are_alike = not snapshot.obstacle and all(f == fingerprints[0] for f in fingerprints)
         if self._are_alike or snapshot.obstacle:
             return
@@ -204,8 +195,6 @@ class Rescue:
                 nbytes += sum(theirs[index] for theirs in small_bytes)
             if large_differs or nbytes > _MOST_SHARED_BYTES:
                 snapshot.obstacle = f"too much of `{note.entry.name}` differs between replicas"
-                if is_thorough and large_differs:
-                    self._large_difference = snapshot.obstacle
                 return
         for note in shared:
             everyones = self._local.workers.all_gather_bytes(_SHARING, note.encode())
@@ -218,7 +207,7 @@ class Rescue:
     # ---- After a loss ----
 
     def _write_newest(self, loss: Loss) -> RescueReport:
-        if obstacle := self._obstacle:
+        if obstacle := self._obstacle or loss.obstacle:
             return self._failure(obstacle)
         await_writes(self._folder, self._local.store.timeout)  # The job may fall back on that.
         for snapshot in self._snapshots:
@@ -249,7 +238,7 @@ class Rescue:
         if may_be_updated and any(n.weight_bytes and not n.is_all_copied for n in snapshot.notes):
             return f"an update of the weights had begun since step {snapshot.step}"
         for note in snapshot.notes:
-            if note.has_changed():
+            if not note.is_intact():
                 return f"`{note.entry.name}` had changed since step {snapshot.step}"
         return ""
 
@@ -277,6 +266,8 @@ class Rescue:
 
 
 def _lasting_obstacle(entries: Sequence[Entry], local: LocalReplicas) -> str:
+    if local.workers.size == 1:  # It would pay for snapshots, and a death would still lose them.
+        return "the job has only one process"
     if any(entry.shards() for entry in entries):
         return "the model is sharded, and each replica's rows are lost with it"
     if local.servers is not None:
@@ -308,3 +299,10 @@ def _withdraw(mailbox: Mailbox, rank: int, creator: Creator) -> None:
     """A checkpointer has been dropped, so the launcher need not wait for it."""
     if creator.is_running and not rescuers and mailbox.rescue(rank).is_pending:
         mailbox.tell_rescue(rank, RescueReport())
+
+
+# An error that nothing caught is in `sys.last_value`, whose traceback keeps the checkpointer alive.
+# This runs before the hooks that `background.py` has added or names, which end all writing.
+threading._register_atexit(  # type: ignore[attr-defined]
+    lambda: rescue_after(getattr(sys, "last_value", None))
+)

@@ -16,7 +16,14 @@ from weakref import WeakSet
 import torch
 
 from shoal.base import environment
-from shoal.base.errors import ReplicaLostError, StallError, holders, name_replicas
+from shoal.base.errors import (
+    LoadingError,
+    ReplicaLostError,
+    ShoalError,
+    StallError,
+    holders,
+    name_replicas,
+)
 from shoal.cluster.mailbox import Mailbox
 
 _LONGEST_QUIET_WAIT = 60.0
@@ -24,6 +31,7 @@ _SAME_CALLS = (
     "If that was no crash: every replica must make the same calls; to stop early, agree on it with "
     "`strategy.any(flag)`."
 )
+_FAULTS = ReplicaLostError, StallError, LoadingError  # They say nothing against the steps so far.
 _LIBRARIES = tuple(
     f"{Path(file).parent}{os.sep}" for file in (Path(__file__).parent, torch.__file__)
 )
@@ -36,10 +44,11 @@ choose_timeout = environment.timeout
 
 
 class Loss(NamedTuple):
-    """Why a wait has failed."""
+    """Why the job cannot go on: a wait has failed, or this replica has."""
 
     replicas: Collection[int]  # Those that are gone, or too late.
     stops_all: bool  # One that is gone never made this call, so no survivor can get past it.
+    obstacle: str = ""  # Why the last step is not to be saved.
 
 
 class Rescuer(Protocol):
@@ -48,6 +57,16 @@ class Rescuer(Protocol):
 
 # They may save the job's work, before the loss of a replica unwinds the loop that holds it.
 rescuers = WeakSet[Rescuer]()
+
+
+def rescue_after(error: BaseException | None) -> None:
+    """Save the last step, if this process is leaving its job because of `error`."""
+    has_failed = isinstance(error, SystemExit) and error.code not in (None, 0)
+    if has_failed or isinstance(error, Exception):
+        is_verdict = isinstance(error, ShoalError) and not isinstance(error, _FAULTS)
+        obstacle = f"Shoal had stopped the job with a {type(error).__name__}" if is_verdict else ""
+        for rescuer in list(rescuers):
+            rescuer.rescue(Loss((), stops_all=False, obstacle=obstacle))
 
 
 def call_site() -> str:

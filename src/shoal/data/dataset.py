@@ -243,7 +243,7 @@ class DistributedDataset:
                 return
             self._source.is_independent = replicas[0].is_asynchronous
             start = position = self._follow_changes(start)
-            with randomness.set_aside(devices := [replica.device for replica in replicas]):
+            with randomness.set_aside([replica.device for replica in replicas]):
                 if is_resumed and any(start[1:]):
                     self._source.require_resumable(start)
                 for step in _on_the_host(self._source.read, start):
@@ -257,7 +257,6 @@ class DistributedDataset:
                     )
                     rows_lost += sum(step.sizes[replica] for replica in replicas[0].lost)
                     yield self._deliver(step, shares, passes)
-                    randomness.before_fetch(devices)
                     if self._restored:
                         return
                 if self._source.may_differ and not self._source.is_independent:

@@ -21,14 +21,6 @@ _suspended: list[list[State]] = []
 # What the next pass is to put back, after a restore into mid-epoch. Seeding by hand voids it.
 _resumed: dict[int, State] = {}
 
-
-class _Tail:
-    """The end of a step in a batch loop: from the latest `is_spent` to the next fetch."""
-
-    start: object = None  # The streams' positions, until that fetch.
-    was_quiet = False  # Whether the last tail drew nothing.
-
-
 OWN_STREAMS = (
     " If a random draw decided this, as in LayerDrop or a choice of task: inside a batch loop each "
     "replica has its own random stream. Draw from a generator that all seed alike, such as one "
@@ -94,23 +86,6 @@ def digest_state(state: State) -> int:
     (_, words, *rest), (_, python_words, gauss) = state["numpy"], state["python"]
     torchs = b"".join(each for each in state.values() if isinstance(each, bytes))
     return xxh3_64_intdigest(torchs + words + repr((rest, hash(python_words), gauss)).encode())
-
-
-def is_spent(devices: Sequence[torch.device]) -> bool:
-    """Whether the next fetch will seed the streams before any draw, as it did last time."""
-    was_quiet = _Tail.was_quiet and _Tail.start is None
-    _Tail.start = _positions(devices)
-    return was_quiet
-
-
-def before_fetch(devices: Sequence[torch.device]) -> None:
-    if _Tail.start is not None:
-        _Tail.was_quiet, _Tail.start = _Tail.start == _positions(devices), None
-
-
-def _positions(devices: Sequence[torch.device]) -> object:
-    """A value that drawing changes."""
-    return Streams.of_process(devices).get_state({"numpy": _numpy_memory()})
 
 
 def advice() -> str:

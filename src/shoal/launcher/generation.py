@@ -95,13 +95,12 @@ class Generation:
         deadline = time.monotonic() + grace
         while True:
             codes = self.workers.exit_codes()
-            failed = {failure.rank for failure in self.workers.failures()}  # They may linger.
             reports = {rank: mailbox.rescue(rank) for rank in codes}
             is_settled = has_stalled or any(report.step >= 0 for report in reports.values())
             late = [
                 rank
                 for rank, report in reports.items()
-                if codes[rank] is None and rank not in failed
+                if codes[rank] is None  # One that has raised saves on its way out.
                 if report.is_writing or (report.is_pending and not is_settled)
             ]
             if not late or time.monotonic() > deadline:
@@ -114,7 +113,12 @@ class Generation:
                 "falls back to its last checkpoint. If a step and a save take so long, raise "
                 "--grace."
             )
-        return best.text if best else ""
+        if best and best.text:
+            return best.text
+        has_lost_steps = any(report.is_pending or report.is_writing for report in reports.values())
+        if has_lost_steps and not self._plan.spans_hosts:  # Another host's may have saved it.
+            return "no replica lived to save the last step, so the job falls back to a checkpoint."
+        return ""
 
     def pause_deadlines(self) -> None:
         """Have this host's processes count their waits from now."""

@@ -2,6 +2,7 @@
 
 import builtins
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ from shoal.base.arguments import Classes
 from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
 from shoal.cluster import launched
-from shoal.cluster.deadline import choose_timeout
+from shoal.cluster.deadline import choose_timeout, rescue_after
 from shoal.data.dataset import DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
 from shoal.groups.calls import named
@@ -375,5 +376,6 @@ class Strategy(Collectives, Running):
     def _close(self, has_failed: bool) -> None:
         if not self._context.is_closed:
             self._local.require_outside_run("close")
+            rescue_after(sys.exception())  # As in a `with` or `finally` that an error ends.
             self._try_all_reduce = lambda tensor, op: False  # The slow path explains.
             self._local.close(has_failed)

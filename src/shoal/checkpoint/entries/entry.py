@@ -22,6 +22,7 @@ class Frozen(NamedTuple):
     fingerprint: int = 0  # Processes that agree on it have the same states.
     nbytes: int = 0
     weights: Sequence[Tensor] = ()  # Live ones that `states` will read. They must not change first.
+    packed: bytes = b""  # The states, for other processes. `Entry.unpack` reads them.
 
 
 class Entry(ABC):
@@ -44,6 +45,10 @@ class Entry(ABC):
     def freeze(self, copies_weights: bool) -> Frozen | None:
         """In place of a copy of `states_to_note`, for a kind that has a quicker way."""
         return None
+
+    def unpack(self, packed: bytes) -> list[Any]:
+        """The states that `freeze` packed in another process."""
+        raise NotImplementedError
 
     @abstractmethod
     def load(self, states: Sequence[Any]) -> None:

@@ -1,5 +1,7 @@
 """The entry that every checkpoint has: the global random streams."""
 
+import json
+import struct
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, final
@@ -7,14 +9,16 @@ from typing import Any, final
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from shoal.base.devices import has_generator
 from shoal.base.digests import memory_of
 from shoal.checkpoint.entries.entry import Entry, Frozen
 from shoal.data import randomness
+from shoal.groups.group import join_payloads, split_payloads
 from shoal.state.streams import State, Streams
 
-_RANDOM_BYTES = 25_000  # About what a process's streams take, as its own and as shared.
+_PYTHON_WORDS = struct.Struct("<625I")
 
 
 @final
@@ -24,23 +28,23 @@ class RandomEntry(Entry):
     kind = "random"
     _own: State | None = None  # As `freeze` last found them.
     _shared: State | None = None
-    _shared_digest = 0
+    _packed_shared = b""
 
     def states(self) -> list[Any]:
         return self._states_of(self._streams.get_state(), randomness.get_shared_state())
 
     def freeze(self, copies_weights: bool) -> Frozen:
-        """A stream that the next batch will seed afresh need not outlive its replica."""
-        devices, shared = self.local.context.devices, randomness.get_shared_state()
-        if shared is not self._shared:  # As a rule, it is the same all through an epoch.
-            self._shared = shared
-            self._shared_digest = randomness.digest_state(shared) if shared else 0
-        if shared and randomness.is_spent(devices):
-            own = shared
-        else:
-            own = self._own = randomness.refreshed(self._own, self._streams)
-        fingerprint = hash((self._shared_digest, own is shared or randomness.digest_state(own)))
-        return Frozen(partial(self._states_of, own, shared), fingerprint, _RANDOM_BYTES)
+        """In a per-replica loop these go to the others after every step, so that must be quick."""
+        if (shared := randomness.get_shared_state()) is not self._shared:  # Once an epoch.
+            self._shared, self._packed_shared = shared, _pack(shared) if shared else b""
+        own = self._own = randomness.refreshed(self._own, self._streams)
+        packed = join_payloads([_pack(own), self._packed_shared])
+        states = partial(self._states_of, own, shared)
+        return Frozen(states, xxh3_64_intdigest(packed), len(packed), packed=packed)
+
+    def unpack(self, packed: bytes) -> list[Any]:
+        own, shared = split_payloads(packed)
+        return self._states_of(_unpack(own), _unpack(shared) if shared else None)
 
     def load(self, states: Sequence[Any]) -> None:
         devices, own = self.local.context.devices, self._join([state["own"] for state in states])
@@ -92,6 +96,22 @@ class RandomEntry(Entry):
             "numpy": first["numpy"],
             "python": (version, tuple(words.tolist()), gauss),
         }
+
+
+def _pack(state: State) -> bytes:
+    (kind, numpy_words, *rest), (version, words, gauss) = state["numpy"], state["python"]
+    torchs = {name: each for name, each in state.items() if isinstance(each, bytes)}
+    outline = json.dumps([kind, rest, version, gauss, list(torchs)]).encode()
+    return join_payloads([outline, numpy_words, _PYTHON_WORDS.pack(*words), *torchs.values()])
+
+
+def _unpack(packed: bytes) -> State:
+    outline, numpy_words, words, *torchs = split_payloads(packed)
+    kind, rest, version, gauss, names = json.loads(outline)
+    return dict(zip(names, torchs, strict=True)) | {
+        "numpy": (kind, numpy_words, *rest),
+        "python": (version, _PYTHON_WORDS.unpack(words), gauss),
+    }
 
 
 def _as_tensor(state: bytes) -> Tensor:

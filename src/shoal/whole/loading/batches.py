@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from shoal.base.devices import on_the_host
-from shoal.base.errors import MismatchError, ShoalError, holders, warn_on_chief
+from shoal.base.errors import LoadingError, MismatchError, holders, warn_on_chief
 from shoal.base.nests import map_leaves
 from shoal.data.probe import Habits
 from shoal.data.splitting import share_of, share_sizes
@@ -226,7 +226,7 @@ class Batches:
         for replica, theirs in enumerate(everyone):
             if "error" in theirs:
                 number, cause = ticket.seed[1], theirs["error"]
-                raise ShoalError(f"Replica {replica} could not load batch {number}. {cause}")
+                raise LoadingError(f"Replica {replica} could not load batch {number}. {cause}")
         return everyone
 
     def _load_again(self, ticket: Ticket, share: Share, first: int) -> Share:
