@@ -1,6 +1,7 @@
 """`strategy.resize`, and what the launcher does for the survivors of a death."""
 
 import os
+import re
 import socket
 
 import pytest
@@ -168,3 +169,58 @@ def test_every_checkpointer_that_the_job_resumes_from_saves_first(tmp_path):
 
     run(2, job)
     assert sorted(path.parent.name for path in tmp_path.glob("*/step-*")) == ["one", "other"]
+
+
+def test_each_error_saves_the_last_step_and_an_unseeded_script_keeps_its_draws(tmp_path, start):
+    text = """
+        import torch
+        import os, pathlib, random, signal, numpy, shoal
+
+        strategy = shoal.get_strategy()
+        draws = torch.rand(()).item(), numpy.random.rand(), random.random()
+        torch.distributed.init_process_group("gloo")
+        restarts, is_victim = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), strategy.is_chief
+
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 40
+
+            def __getitem__(self, index):
+                if step == 2 and restarts == 0 and is_victim:
+                    raise OSError("Stale file handle")
+                return torch.ones(1)
+
+        step, folder = 0, pathlib.Path(__file__).with_name("run")
+        batches = shoal.distribute(torch.utils.data.DataLoader(Rows(), 4))
+        saver = shoal.Checkpointer(strategy, folder, every=1000, batches=batches)
+        step = saver.restore()
+        strategy.print(f"from step {step} with {draws}", flush=True)
+        for _ in batches:
+            if step == 4 and restarts == 1 and is_victim:
+                os.kill(os.getpid(), signal.SIGKILL)
+            torch.distributed.barrier()
+            assert (step, restarts) != (6, 2)
+            saver.save(step := step + 1)
+    """
+    job = start([path := script(tmp_path, text)], "-n 2 --max-restarts 3")
+    job.ends(0, *(f"from step {step} with" for step in (0, 2, 4, 6)))
+    by_hand = start([path], "-n 3")  # With no restart to use up.
+    by_hand.ends(0, "starting the script again", "from step 6 with")
+    assert len(set(re.findall(r"from step . with (.*)", job.output + by_hand.output))) == 1
+
+
+@pytest.mark.parametrize(
+    ("replicas", "reason"), [(2, "no replica lived to save"), (1, "has only one process")]
+)
+def test_a_job_with_no_survivor_says_that_it_falls_back(tmp_path, start, replicas, reason):
+    text = """
+        import torch
+        import os, pathlib, shoal
+
+        strategy, folder = shoal.get_strategy(), pathlib.Path(__file__).with_name("run")
+        saver = shoal.Checkpointer(strategy, folder, every=1000, total=torch.zeros(()))
+        saver.save(saver.restore() + 1)
+        strategy.barrier()
+        os._exit(3)
+    """
+    start([script(tmp_path, text)], f"-n {replicas}").ends(3, reason, "falls back")

@@ -89,6 +89,13 @@ def unnoticed(*tensors: Tensor) -> AbstractContextManager[None]:
     return torch.autograd._unsafe_preserve_version_counter(tensors)
 
 
+def has_manual_seed() -> bool:
+    """Whether `torch.manual_seed` was called. It seeds CUDA too, or leaves a note to do so."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.initial_seed() == torch.initial_seed()
+    return torch.cuda._lazy_seed_tracker.manual_seed_all_cb is not None
+
+
 def storage_users(tensor: Tensor) -> int:
     """How many tensors lie on this one's memory, itself included."""
     storage = tensor.untyped_storage()  # It counts too; but on torch 2.9, only while it is held.

@@ -54,6 +54,11 @@ def max_lost() -> int:
     return number("SHOAL_MAX_LOST", 0)
 
 
+def seed() -> int | None:
+    """What seeds the random streams that the script has not."""
+    return number("SHOAL_SEED", 0) if variable("SHOAL_SEED") else None
+
+
 def may_train_alone() -> bool:
     """Whether the user means a process to train apart from others that were started with it."""
     return number("SHOAL_TRAIN_ALONE", 0) != 0

@@ -11,10 +11,12 @@ from shoal.base.errors import CheckpointError
 from shoal.checkpoint import finding, scattering
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.entries.entry import unshared
+from shoal.checkpoint.entries.random import RandomEntry
 from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.location import Location
+from shoal.strategies import seed
 
 log = logging.getLogger("shoal")
 
@@ -38,6 +40,7 @@ def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) ->
         group.run_on_all(
             lambda: _require_fit(checkpoint, entries, path) if checkpoint else None, _CALL
         )
+        _require_same_draws(checkpoint, entries, group, reader)
         if own:
             wanted: scattering.Wanted = {}
             if checkpoint is not None:
@@ -64,6 +67,15 @@ def _require_fit(checkpoint: Checkpoint, entries: Sequence[Entry], path: Locatio
             raise _refusal(path, entry, misfits)
     if unused := _names(checkpoint.about.keys() - {entry.name for entry in entries}):
         log.warning("shoal: %s also holds %s, which this job does not restore.", path, unused)
+
+
+def _require_same_draws(
+    checkpoint: Checkpoint | None, entries: Sequence[Entry], group: CheckpointGroup, reader: int
+) -> None:
+    (entry,) = (each for each in entries if isinstance(each, RandomEntry))
+    wanted = entry.seed_wanted_by(checkpoint.about[entry.name]) if checkpoint else None
+    if (wanted := group.broadcast(wanted, reader)) is not None:
+        seed.start_again_with(wanted, entry.local.workers)
 
 
 def _names(names: Any) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, final
 
 from shoal.base import environment
 
-_NOTES = ("slots", "lost", "earlier", "checkpointer", "rescue", "size", "saves")
+_NOTES = ("slots", "lost", "earlier", "seed", "checkpointer", "rescue", "size", "saves")
 _NOTE_BYTES = 1 << 16
 _READINGS = 10  # A note's checksum is wrong for the moment in which it is being replaced.
 _MOST_FOLDERS = 100  # Only the latest are remembered, so that they fit in a note.
@@ -67,6 +67,16 @@ class Mailbox:
     def earlier_saves(self) -> Saves:
         """Those of this host's earlier generations."""
         return dict(self._read("earlier", ()))
+
+    # ---- From either ----
+
+    def tell_seed(self, seed: int | None) -> None:
+        self._write("seed", seed)  # All workers write this one, with the same bytes.
+
+    def seed(self) -> int | None:
+        """That of the earlier job which this one resumes, once workers have had to ask for it."""
+        seed: int | None = self._read("seed", None)
+        return seed
 
     # ---- From the workers ----
 

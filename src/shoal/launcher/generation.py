@@ -49,11 +49,14 @@ class Generation:
         self._cluster = LocalCluster(placement.world_size, plan.ps) if plan.ps else None
         self._secret = environment.secret() or secrets.token_hex(32)
         self._is_stopped = False
+        self._first_seed: int | None = None
         self._pause_file = self._new_file()
         self._mailbox = Mailbox(self._new_file().path)
         self._mailbox.tell_slots(placement.slots)
 
-    def start(self, earlier_saves: Saves) -> None:
+    def start(self, earlier_saves: Saves, seed: int | None) -> None:
+        self._mailbox.tell_seed(seed)
+        self._first_seed = seed
         self._mailbox.tell_earlier_saves(earlier_saves)
         self.starter.expect(len(self.placement.ranks) + self._plan.ps)
         tasks: list[tuple[WorkerProcesses, int, dict[str, str]]] = []
@@ -80,6 +83,12 @@ class Generation:
 
     def saves(self) -> Saves:
         return self._mailbox.saves(self.placement.ranks)
+
+    def seed(self) -> int | None:
+        return self._mailbox.seed()
+
+    def wants_another_seed(self) -> bool:
+        return self.seed() != self._first_seed
 
     def has_checkpointer(self) -> bool:
         return self._mailbox.has_checkpointer()

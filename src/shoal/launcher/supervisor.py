@@ -33,7 +33,7 @@ class Next(Enum):
 
     FINISH = auto()
     RESTART = auto()  # Uses up one of `--max-restarts`.
-    REGROUP = auto()  # Hosts have come or gone, or the script has resized. That uses up none.
+    REGROUP = auto()  # Hosts have come or gone, or the script has asked. That uses up none.
 
 
 class Interrupted(BaseException):
@@ -98,12 +98,12 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
         closing(Starter(plan, lambda: sigterm.has_come)) as starter,
         closing(Membership(plan)) as membership,
     ):
-        bus, generation, restarts = membership.bus, None, 0
+        bus, generation, restarts, seed = membership.bus, None, 0, None
         saves: Saves = {}
         try:
             while placement := membership.join(restarts, sigterm.check):
                 generation = Generation(plan, placement, starter)
-                generation.start(saves)
+                generation.start(saves, seed)
                 outcome = _Supervisor(plan, membership, generation, sigterm).watch()
                 if isinstance(outcome, FailureReport):
                     bus.publish(ending=FAILED)
@@ -111,7 +111,7 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
                 if outcome is Next.FINISH:
                     return None
                 generation.stop(signal.SIGKILL)  # They have saved what they could.
-                saves = generation.saves()
+                saves, seed = generation.saves(), generation.seed()
                 generation.close()
                 restarts = placement.roster.restarts + (outcome is Next.RESTART)
             return None  # The job has finished without this host.
@@ -204,7 +204,7 @@ class _Supervisor:
             return self._finish()
         if job.lost:
             return self._on_lost_hosts(job)
-        if job.next_size and not job.leaving:
+        if (job.next_size or self._generation.wants_another_seed()) and not job.leaving:
             return Next.REGROUP
         if self._plan.is_elastic and (job.wants_save or job.leaving):
             if job.leaving:

@@ -21,10 +21,8 @@ from shoal.cluster import launched
 from shoal.cluster.deadline import choose_timeout, rescue_after
 from shoal.data.dataset import DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
-from shoal.groups.calls import named
 from shoal.groups.connect import alone
 from shoal.groups.group import Group
-from shoal.groups.messages import broadcast_value
 from shoal.groups.thread_barrier import ThreadBarrier
 from shoal.groups.threads import ThreadGroup
 from shoal.parameter_server.client import Servers
@@ -36,8 +34,7 @@ from shoal.replicas.tensor_like import resolved
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import full_state_dict
 from shoal.sharding.weight_files import Weights
-from shoal.state.streams import Streams
-from shoal.strategies import distributing, resizing
+from shoal.strategies import distributing, resizing, seed
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
 from shoal.strategies.local import SingleReplica
@@ -90,9 +87,7 @@ class Strategy(Collectives, Running):
         else:
             runner = ReplicaRunner(context, barriers, concurrent, timeout)
             super().__init__(ThreadedReplicas(context, runner, timeout), on_one)
-        call = named("creating the strategy")
-        streams = Streams.of_process(devices)
-        streams.set_state(broadcast_value(workers, call, streams.get_state(), 0, devices[0]))
+        seed.share_streams(workers, devices)
         group = self._replica.group
         transport = f"nccl+{group.transport}" if group.on_nccl else group.transport
         launched.on_strategy(self.num_replicas, devices[0].type, transport)
@@ -288,7 +283,8 @@ class Strategy(Collectives, Running):
         batch; or a list of batches. Shares are consecutive and differ by at most one row.
         """
         distributing.require_plain_loader(loader)
-        return self._local.dataset(partial(source_for, loader))
+        with seed.of_job().drawing_for_shoal():  # The dataset draws a seed for its shuffles.
+            return self._local.dataset(partial(source_for, loader))
 
     def distribute_datasets_from_function(
         self, fn: Callable[[InputContext], Iterable[Any]]

@@ -35,7 +35,7 @@ _FIRST = ["model", "optimizer", "algorithm"]  # Each rests on the one before.
 
 def entries_for(objects: dict[str, Any], local: LocalReplicas) -> list[Entry]:
     """In the order in which they load, which is the same in every process."""
-    entries: list[Entry] = [RandomEntry("shoal-random", None, local)]
+    entries: list[Entry] = [random := RandomEntry("shoal-random", None, local)]
     for name, thing in objects.items():
         if isinstance(thing, nn.Module):
             thing = compat.uncompiled_module(thing)
@@ -48,4 +48,5 @@ def entries_for(objects: dict[str, Any], local: LocalReplicas) -> list[Entry]:
     for entry in entries:
         if isinstance(entry, OptimizerEntry):
             entry.models = [each for each in entries if isinstance(each, ModelEntry)]
+    random.resumes_training = any(entry.kind in ("optimizer", "dataset") for entry in entries)
     return sorted(entries, key=lambda e: ([*_FIRST, e.kind].index(e.kind), e.name))

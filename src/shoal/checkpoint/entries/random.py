@@ -13,10 +13,12 @@ from xxhash import xxh3_64_intdigest
 
 from shoal.base.devices import has_generator
 from shoal.base.digests import memory_of
-from shoal.checkpoint.entries.entry import Entry, Frozen
+from shoal.checkpoint.entries.entry import About, Entry, Frozen
 from shoal.data import randomness
 from shoal.groups.group import join_payloads, split_payloads
 from shoal.state.streams import State, Streams
+from shoal.strategies import seed
+from shoal.strategies.local import LocalReplicas
 
 _PYTHON_WORDS = struct.Struct("<625I")
 
@@ -26,9 +28,23 @@ class RandomEntry(Entry):
     """The process's streams and each replica's GPU's: as they are, and as replicas share them."""
 
     kind = "random"
+    resumes_training = False  # As opposed to loading weights, to start from or to evaluate.
     _own: State | None = None  # As `freeze` last found them.
     _shared: State | None = None
     _packed_shared = b""
+
+    def __init__(self, name: str, thing: Any, local: LocalReplicas) -> None:
+        super().__init__(name, thing, local)
+        self._seed = seed.of_job()
+        self._seed.end_set_up(local.workers, local.context.devices)
+
+    def about(self) -> About:
+        return self._seed.about()
+
+    def seed_wanted_by(self, about: About) -> int | None:
+        """The seed with which the script must start again, if it is to resume that checkpoint."""
+        devices = self.local.context.devices
+        return self._seed.wanted_by(about, devices) if self.resumes_training else None
 
     def states(self) -> list[Any]:
         return self._states_of(self._streams.get_state(), randomness.get_shared_state())
@@ -48,6 +64,8 @@ class RandomEntry(Entry):
 
     def load(self, states: Sequence[Any]) -> None:
         devices, own = self.local.context.devices, self._join([state["own"] for state in states])
+        self._seed.note_draws(devices)
+        self._seed.is_settled |= self.resumes_training
         if "branch" in states[0]:
             own = randomness.branch(own, devices, states[0]["branch"])
         shared = states[0]["shared"] and self._join([state["shared"] for state in states])
