@@ -236,6 +236,22 @@ def test_the_monitor_follows_its_formulae(reduction):
     assert run(3, work) == [pytest.approx((mean_square - 4**2, noise / signal))] * 3
 
 
+def test_the_monitor_undoes_a_scaler():
+    def work(strategy):
+        monitor, scaler = shoal.GradientMonitor(), torch.amp.GradScaler("cpu", growth_interval=1)
+        model, optimizer = scalar(strategy, algorithm=shoal.SynchronousSGD(monitor=monitor))
+        variances = []
+        for rows in ([1], [3]), ([1], [7]), ([2], [6]):
+            optimizer.zero_grad()
+            scaler.scale(model(own(strategy, *rows)).mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            variances.append(monitor.variance)
+        return variances
+
+    assert run(2, work) == [pytest.approx([1, 9, 4])] * 2
+
+
 def test_the_monitor_recovers_a_known_noise_scale():
     strategy, monitor = shoal.MirroredStrategy(cpus(4)), shoal.GradientMonitor(every=2)
     model = nn.Linear(2000, 1, bias=False)

@@ -1,5 +1,6 @@
 """Gradient variance, and the noise scale of McCandlish et al. (2018), from one scalar a replica."""
 
+import inspect
 import math
 import struct
 import weakref
@@ -111,7 +112,9 @@ class Probe:
         """A backward counts only if this model steps next: a GAN's other one passes through it."""
         self._steps += is_own_model
         if is_own_model and self._observation is not None:
-            self._monitor._observe(*self._observation)
+            rows, own_squares, square = self._observation
+            unit = _loss_scale() ** 2
+            self._monitor._observe(rows, [own / unit for own in own_squares], square / unit)
         self._has_measured, self.rows, self._observation = False, 0.0, None
 
 
@@ -144,6 +147,17 @@ class Probes:
     def on_step(self, stepped: Sequence[Selection]) -> None:
         for number, probe in self._by_table.copy().items():
             probe.on_step(any(table.number == number for table, _ in stepped))
+
+
+def _loss_scale() -> float:
+    """That of the `GradScaler` that is taking this step, if any. It tells an optimizer nothing."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        scaler = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(scaler, torch.amp.GradScaler):
+            return scaler.get_scale()
+        frame = frame.f_back
+    return 1.0
 
 
 def squared_norm(gradients: Iterable[Tensor | None], part: int = 0, parts: int = 1) -> float:
