@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn, optim
 from torch.utils.data import DataLoader
 
@@ -123,6 +124,8 @@ def drift(strategy, folder, algorithm, saves):
 def test_drifted_weights_are_kept_if_they_can_be_and_else_averaged(tmp_path):
     local = shoal.LocalSGD(10)
     assert run(2, drift, tmp_path, local, True) == [-1, -3]
+    (weights,) = tmp_path.glob("step-*/model.safetensors")
+    assert load_file(weights)["w"] == -2
     assert run(2, drift, tmp_path, local, False) == [-1, -3]
     assert run(3, drift, tmp_path, local, False) == [-2, -2, -2]
     assert run(2, drift, tmp_path, None, False) == [-2, -2]

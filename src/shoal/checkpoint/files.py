@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import xxhash
 from torch import Tensor
 
@@ -95,6 +96,17 @@ class Checkpoint:
         ]
 
 
+def merged(values: list[Any]) -> Any:
+    """One value for a model from each replica's: their mean, if they have drifted apart."""
+    first = values[0]
+    if not (isinstance(first, Tensor) and first.is_floating_point()):
+        return first
+    # A buffer whose shape differs between replicas is a cache.
+    if all(each is first for each in values) or any(each.shape != first.shape for each in values):
+        return first
+    return torch.stack([each.detach().cpu() for each in values]).mean(0)
+
+
 def write(
     checkpoint: Checkpoint, path: Location, await_parts: Callable[[], dict[str, Any]] = dict
 ) -> bytes:
@@ -114,7 +126,16 @@ def write(
         keys = [
             key for key in checkpoint.records[0].state(name) if f"0/{name}/{key}" in files[_TENSORS]
         ]
-        files[f"{name}.safetensors"] = {key: files[_TENSORS].pop(f"0/{name}/{key}") for key in keys}
+        weights = files[f"{name}.safetensors"] = {}
+        for key in keys:
+            # Other programs load this file, so it holds all replicas' training, and not only one's.
+            first = checkpoint.records[0].tensors[whole_key := f"{name}/{key}"]
+            weights[key] = merged(
+                [each.tensors.get(whole_key, first) for each in checkpoint.records]
+            )
+            if weights[key] is first:
+                del files[_TENSORS][f"0/{whole_key}"]
+    files[_TENSORS] = files.pop(_TENSORS)  # Listed later, its own tensors are the ones to restore.
 
     outlines = [record.outlines for record in checkpoint.records]
     contents = {"step": checkpoint.step, "objects": checkpoint.about, "replicas": outlines}

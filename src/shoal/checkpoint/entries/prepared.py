@@ -17,6 +17,7 @@ from shoal.base.errors import CheckpointError
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.base.optimizers import parameters_of
 from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
+from shoal.checkpoint.files import merged
 from shoal.checkpoint.rows import as_replicated
 from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
@@ -109,12 +110,7 @@ class ModelEntry(_Copied):
 
     def resize(self, states: list[Any], size: int) -> list[Any]:
         """Replicas that had drifted apart are averaged, as `synchronize` would."""
-        merged = dict(states[0])
-        for key, first in states[0].items():
-            is_fractional = isinstance(first, Tensor) and first.is_floating_point()
-            if is_fractional and any(state[key] is not first for state in states):
-                merged[key] = torch.stack([state[key] for state in states]).mean(0)
-        return [merged] * size
+        return [{key: merged([state[key] for state in states]) for key in states[0]}] * size
 
     def _tensors(self) -> dict[str, Tensor]:
         if not any(map(is_shard, self.thing.parameters())):
