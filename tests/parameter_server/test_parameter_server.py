@@ -2,6 +2,7 @@ import copy
 import logging
 import re
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -67,6 +68,46 @@ def test_loaded_weights_and_scaled_gradients_reach_the_servers_right():
         return model[0].item()
 
     assert on_cluster(2, work, synchronous=True) == [4, 4]
+
+
+def editing(strategy, edit, sparse=False):
+    torch.manual_seed(0)
+    table = nn.Embedding(100_000 if sparse else 8, 4, sparse=sparse)
+    table, optimizer = strategy.prepare(table, optim.SGD(table.parameters(), 0.1))
+    for number in range(1, 8):
+        step(optimizer, table(torch.tensor([number])).square().sum())
+        edit(table.weight, number)
+    if not isinstance(strategy, Plain):
+        strategy.synchronize(table)
+    return table.weight.detach()[:8].clone()
+
+
+EDITS = [
+    partial(editing, edit=lambda w, _: w.data.mul_(0.8)),
+    partial(editing, edit=lambda w, _: w.data.mul_(0.8), sparse=True),
+    partial(editing, edit=lambda w, number: number == 5 and w.data[2].zero_()),
+    partial(editing, edit=lambda w, _: setattr(w, "data", w.data * 0.8)),
+]
+
+
+def test_edits_through_data_reach_the_servers():
+    def work(strategy):
+        shoal.allow("same_rows")
+        return [loop(strategy) for loop in EDITS]
+
+    for results in on_cluster(2, work, synchronous=True):
+        torch.testing.assert_close(results, [loop(Plain()) for loop in EDITS])
+
+
+def test_asynchronous_workers_may_not_keep_overwriting_one_another():
+    def work(strategy):
+        EDITS[2](strategy)  # Once is a way to load weights.
+        with pytest.raises(shoal.ShoalError, match="discards what other workers have pushed"):
+            EDITS[0](strategy)
+        shoal.allow("overwritten_updates")
+        EDITS[0](strategy)
+
+    on_cluster(2, work)
 
 
 def test_staleness_can_be_bounded():

@@ -12,6 +12,9 @@ Kind = Literal[
     # In training
     "drift",
     "dropped_gradients",
+    "local_gradients",
+    "overwritten_updates",
+    "own_draws",
     "same_rows",
     "stock_trainer",
     "unprepared_parameters",

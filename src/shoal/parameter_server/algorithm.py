@@ -48,12 +48,20 @@ class OnServers(Algorithm):
             counterpart = _RemoteOptimizer(self, replica, remotes, next(self._numbers))
             handles += counterpart.attach(optimizer)
         replica.barrier()
-        return [*handles, _CachedWeights(self.servers, replica, self.remotes_of(model))]
+        return [*handles, _CachedWeights(self.servers, replica, self.remotes[model])]
 
     def remotes_of(self, model: nn.Module) -> list[Remote]:
         if model not in self.remotes:
             raise ValueError("This model is not prepared. Pass what `strategy.prepare` returned.")
+        _follow_assignments(self.remotes[model])
         return list(self.remotes[model].values())
+
+
+def _follow_assignments(remotes: dict[Tensor, Remote]) -> None:
+    """After `parameter.data = value`, a parameter no longer lies in its cache. Put it back."""
+    for parameter, remote in remotes.items():
+        if not parameter.is_sparse and not compat.shares_memory(parameter, remote.cache):
+            parameter.data = remote.cache.copy_(parameter.detach())
 
 
 # Checkpoints store the names of these two classes.
@@ -79,7 +87,12 @@ class _CachedWeights:
 
     servers: Servers
     replica: Replica
-    remotes: list[Remote]
+    remote_of: dict[Tensor, Remote]
+
+    @property
+    def remotes(self) -> list[Remote]:
+        _follow_assignments(self.remote_of)
+        return list(self.remote_of.values())
 
     def remove(self) -> None:
         """It has hooked nothing: checkpoints find it among the handles."""
@@ -131,6 +144,7 @@ class _RemoteOptimizer:
             raise RuntimeError("With parameter servers, add parameter groups before `prepare`.")
         if any(map(callable, [*args[1:], *kwargs.values()])):
             raise TypeError("A parameter server cannot call a closure. Call it, and then `step()`.")
+        _follow_assignments(self._remote_of)
         if self._servers.is_asynchronous:
             self._push(optimizer)
             self._wait_for_the_slowest()
@@ -150,7 +164,7 @@ class _RemoteOptimizer:
 
     def _push(self, optimizer: Optimizer) -> None:
         servers, remotes = self._servers, self._remotes
-        servers.send_edits(remotes)
+        servers.send_edits(remotes, servers.is_asynchronous and self._replica.num_replicas > 1)
         gradients = [parameter.grad for parameter in self._remote_of]
         requests = by_task(remotes, gradients=gradients, versions=[r.version for r in remotes])
         for task, request in requests.items():

@@ -11,14 +11,24 @@ import torch
 from torch import Tensor
 
 from shoal.base import compat
+from shoal.base.digests import digest
 from shoal.base.errors import ReplicaLostError, ShoalError
 from shoal.base.forks import Creator
+from shoal.base.refusals import refuse
 from shoal.base.timeline import timed
 from shoal.cluster.addresses import LOOPBACK, is_loopback, join_address, split_address
 from shoal.cluster.spec import ClusterSpec, Task
 from shoal.peers.wire import Client, Refused, Unreachable
 from shoal.replicas.tensor_like import Component
 from shoal.replicas.variables import MirroredVariable
+from shoal.training.comparing import is_due
+
+_LARGE_TABLE_BYTES = 1 << 20
+_OVERWRITES = (
+    "This worker edits its weights at every step. An edit replaces the servers' weights, and so "
+    "discards what other workers have pushed meanwhile. Move the edit into an optimizer, or pass "
+    "`synchronous=True` to `ParameterServerStrategy`."
+)
 
 
 @dataclass(eq=False)
@@ -29,9 +39,21 @@ class Remote:
     task: int
     cache: Tensor
     version: int = 0
+    refreshes: int = 0
+    edited_at: int | None = None  # The `refreshes` before its latest edit.
 
     def __post_init__(self) -> None:
-        self.cache_version = compat.version(self.cache)  # Any other means that it was edited.
+        self.note_cache()
+
+    def note_cache(self, is_digested: bool = True) -> None:
+        """Take the cache to be what the server holds. Only a digest shows edits through `.data`."""
+        self._noted = compat.version(self.cache), digest(self.cache) if is_digested else None
+
+    def is_edited(self) -> bool:
+        version, noted = self._noted
+        return compat.version(self.cache) != version or (
+            noted is not None and noted != digest(self.cache)
+        )
 
 
 @dataclass(eq=False, repr=False)
@@ -76,9 +98,16 @@ class Servers:
     def write(self, remotes: Sequence[Remote], values: Sequence[Tensor], method: str) -> None:
         self.ask("write", by_task(remotes, values=values), method=method)
 
-    def send_edits(self, remotes: Sequence[Remote]) -> None:
-        """Replace on the servers whatever this worker has loaded or edited."""
-        if edited := [r for r in remotes if compat.version(r.cache) != r.cache_version]:
+    def send_edits(self, remotes: Sequence[Remote], is_racing: bool = False) -> None:
+        """Replace on the servers whatever this worker has loaded or edited.
+
+        It `is_racing` if others may have pushed since it last pulled.
+        """
+        if edited := [r for r in remotes if r.is_edited()]:
+            for remote in edited:
+                remote.edited_at, last = remote.refreshes, remote.edited_at
+                if is_racing and last == remote.refreshes - 1:
+                    refuse("overwritten_updates", _OVERWRITES)
             self.write(edited, [remote.cache for remote in edited], "copy_")
 
     def pull(self, remotes: Sequence[Remote]) -> None:
@@ -148,7 +177,10 @@ def refresh(remotes: Sequence[Remote], replies: Mapping[int, Mapping[int, Any]])
             remote.cache[rows] = values.to(remote.cache.device)
         elif values is not None:
             remote.cache.copy_(values)
-        remote.cache_version = compat.version(remote.cache)
+        # To read all of a large table would cost far more than the few rows of a sparse step.
+        remote.refreshes += 1
+        is_costly = rows is not None and remote.cache.nbytes > _LARGE_TABLE_BYTES
+        remote.note_cache(not is_costly or remote.edited_at is not None or is_due(remote.refreshes))
 
 
 @final
