@@ -225,6 +225,7 @@ def test_a_right_script_agrees_and_is_divided(case, tmp_path):
 def test_a_script_that_divides_nothing_is_told_so(loop, advice, tmp_path):
     def script():
         shoal.get_strategy()
+        shoal.allow("same_rows")
         train(loop)
 
     code, said = check(tmp_path, script, size=2, steps=9)
@@ -317,7 +318,9 @@ def by_shares(*args, **options):
 
 WRONG = {
     "1/3 of one process's": by_shares(summed_loss),
-    "`strategy.weigh(count)`": by_shares(lambda m, x, y: F.cross_entropy(m(x), y, ignore_index=0)),
+    "`strategy.weigh(count)`": by_shares(
+        lambda m, x, y: F.cross_entropy(m(x), y, ignore_index=0).relu()
+    ),
     "so the loss is a sum": by_shares(lambda m, x, y: bfloat16_loss(m, x, y) * len(x)),
     "couples rows": by_shares(contrastive_loss, Chancy, Augmented),
     "BatchNorm sees only": by_shares(algorithm=shoal.SynchronousSGD(global_batch_norm=False)),

@@ -12,7 +12,15 @@ import shoal
 from shoal.training import bucketed_reducer
 from tests.support import cuda
 
-KINDS = ("plain", "clipping", "BatchNorm", "a tensor rate", "a checkpointer", "bfloat16")
+KINDS = (
+    "plain",
+    "clipping",
+    "BatchNorm",
+    "a tensor rate",
+    "a checkpointer",
+    "bfloat16",
+    "class weights",
+)
 STEADY = range(9, 12)  # Replicas compare more at the steps that are powers of two.
 
 
@@ -35,13 +43,14 @@ def train(strategy, loop, kind, folder):
     if strategy and kind == "a checkpointer":
         checkpointer = shoal.Checkpointer(strategy, folder / loop, every=100, model=model)
 
+    weights = torch.tensor([1.0, 5.0, 20.0], device=device) if kind == "class weights" else None
     batches = iter(batches)
     for step in range(1, STEADY.stop):
         torch.cuda.set_sync_debug_mode("error" if strategy and step in STEADY else "default")
         with cuda.counted() as counted:
             x, y = (each.to(device, non_blocking=True) for each in next(batches))
             optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
+            F.cross_entropy(model(x), y, weights).backward()
             if kind == "clipping":
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
@@ -70,7 +79,8 @@ def test_a_steady_step_never_waits_and_sends_each_gradient_once(hosts, tmp_path)
                     buckets = [call for call in counts.nccl if call.in_backward]
                     if kind != "BatchNorm":
                         assert sum(call.nbytes for call in buckets) == nbytes, (kind, loop, counts)
-                        assert len(counts.nccl) - len(buckets) == (loop == "whole")  # The outputs.
+                        has_more = loop == "whole" or kind == "class weights"
+                        assert len(counts.nccl) - len(buckets) == has_more  # Outputs or counts.
 
     cuda.run(len(hosts), job, hosts=hosts)
 

@@ -256,9 +256,8 @@ def test_what_cannot_work_is_told():
         prepared = strategy.prepare(bigrams())
         with pytest.raises(ValueError, match="plain model"):
             trainer_on(2, "run", prepared)
-        with pytest.warns(shoal.ShoalWarning, match="shoal.integrations.transformers") as told:
+        with pytest.raises(shoal.ShoalError, match=r"shoal\.integrations\.transformers"):
             trainer_on(0, "run", prepared).evaluate()
-        assert [each.category for each in told].count(shoal.ShoalWarning) == 1
 
         model = bigrams()
         early = torch.optim.SGD(model.parameters()), None

@@ -4,7 +4,6 @@ import copy
 import itertools
 import platform
 import random
-import warnings
 from functools import partial
 
 import psutil
@@ -140,7 +139,7 @@ def test_any_order_of_usual_and_unusual_steps(replicas, seed):
 def test_a_plain_loop_does_take_the_fast_paths():
     def count(strategy):
         loop, calls = Loop(strategy), []
-        for _ in range(3):
+        for _ in range(8):  # Replicas compare more at the steps that are powers of two.
             loop.plain()
         for owner, name in [
             (strategy._replica.group, "all_reduce_many"),
@@ -190,7 +189,7 @@ def test_a_loader_worker_cannot_pass_for_its_replica():
 
 def test_fused_adam_gives_the_stock_optimizers_bits():
     def job(strategy):
-        warnings.filterwarnings("ignore", "Every replica is training on the very same rows")
+        shoal.allow("same_rows")
         results = []
         kinds = optim.Adam, optim.AdamW, partial(optim.Adam, maximize=True, weight_decay=0.1)
         for kind, scales in itertools.product(kinds, [False, True]):

@@ -62,7 +62,7 @@ def test_micro_batches_weighed_by_tokens(postpone):
             tokens = strategy.weigh(len(x))
             with strategy.no_sync() if postpone and x is micro_batches[0] else torch.enable_grad():
                 (model(x).mean() * tokens / all_tokens).backward()
-        return model.w.grad.item(), len(exchanges)
+        return model.w.grad.item(), sum("counting" not in each for each in exchanges)
 
     assert run(2, train) == [(pytest.approx(1.6), 1 if postpone else 2)] * 2
 
@@ -407,11 +407,13 @@ def test_weights_loaded_on_one_replica_are_an_error():
     assert_all_raised(attempt(2, train), MismatchError, "`w` was changed outside the optimizer")
 
 
-def test_an_optimizer_of_unprepared_parameters_gets_a_warning():
+def test_an_optimizer_of_unprepared_parameters_is_refused():
     def train(strategy):
         model, _ = Scalar(), scalar(strategy)
         for x in counting(strategy, 2, 2):
-            with pytest.warns(shoal.ShoalWarning, match="each replica trains its own"):
+            with pytest.raises(shoal.ShoalError, match="each replica trains its own"):
                 step(optim.SGD(model.parameters()), model(x).mean())
+            shoal.allow("unprepared_parameters")
+            step(optim.SGD(model.parameters()), model(x).mean())
 
     run(2, train)

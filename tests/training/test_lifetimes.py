@@ -33,7 +33,7 @@ STATES = st.dictionaries(st.integers(0, 2**32 - 1), st.binary(max_size=9), max_s
 
 
 @given(
-    st.builds(messages.BackwardMessage, *[WORDS] * 4, st.booleans(), STATES)
+    st.builds(messages.BackwardMessage, *[WORDS] * 4, *[st.booleans()] * 2, STATES)
     | st.builds(
         messages.StepMessage, WORDS, st.booleans(), *[WORDS] * 3, *[st.booleans()] * 3, STATES
     )

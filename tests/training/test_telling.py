@@ -1,4 +1,4 @@
-"""Per-replica loops that cannot give one process's answer say so, and right ones say nothing."""
+"""Per-replica loops that cannot give one process's answer stop, and right ones say nothing."""
 
 import copy
 import io
@@ -30,21 +30,26 @@ def prepared(strategy, model, make=optim.SGD, data=None):
 
 
 def said(loops, n=2):
-    """The warnings that each loop gives the chief. One job runs them all."""
+    """The warnings and the error that each loop gives the chief. One job runs them all."""
 
     def job(strategy):
         found = {}
         for name, loop in loops.items():
             with shoal.auto_strategy() as own, warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                loop(own)
-            found[name] = [str(w.message) for w in caught if w.category is shoal.ShoalWarning]
+                try:
+                    loop(own)
+                    found[name] = []
+                except shoal.ShoalError as error:
+                    found[name] = [str(error)]
+            found[name] += [str(w.message) for w in caught if w.category is shoal.ShoalWarning]
         return found
 
     return run(n, job)[0]
 
 
-def assert_told_once(loops, *phrases):
+def assert_refused(loops, kind, *phrases):
+    phrases = (*phrases, f'`shoal.allow("{kind}")`')
     for name, messages in said(loops).items():
         assert len(messages) == 1, (name, messages)
         for phrase in (*phrases, name):
@@ -108,17 +113,18 @@ def with_second_derivatives(strategy):
         optimizer.step()
 
 
-def test_drift_is_told_with_its_tensor_and_cause():
+def test_drift_is_refused_with_its_tensor_and_cause():
     loops = {
-        "`1.state`": training(Learns("weight")),  # The divided update would hide it.
-        "through `.data`": training(Learns("frozen")),
         "It is a buffer": training(Learns("buffer", start=11), epochs=6),
         "differs between replica 0 and replica 1": training(Learns("buffer", size=1 << 18)),
         "`shoal.distribute(model)`": with_no_optimizer,
         "create_graph=True": with_second_derivatives,
         "`state`": with_a_teacher,
     }
-    assert_told_once(loops, "drifted apart")
+    assert_refused(loops, "drift", "drifted apart")
+    for kind in ("weight", "frozen"):
+        errors = attempt(2, training(Learns(kind)))
+        assert_all_raised(errors, shoal.ShoalError, "`1.state`", "through `.data`")
 
 
 def test_an_embedding_s_max_norm_is_named():
@@ -129,25 +135,7 @@ def test_an_embedding_s_max_norm_is_named():
     assert_all_raised(attempt(2, job), shoal.MismatchError, "`max_norm`", "shoal.distribute")
 
 
-# ---- Labels, rows and gradients that the loop loses ----
-
-
-def masked(strategy, weighs=False, in_model=False, **options):
-    class WithLoss(nn.Linear):
-        def forward(self, x, labels):
-            return F.cross_entropy(super().forward(x), labels)
-
-    x, y = loader().dataset.tensors
-    hidden = x[:, 0] > 0.5
-    data = DataLoader(TensorDataset(x, y if in_model else y.masked_fill(hidden, -100)), 16)
-    model = strategy.prepare(WithLoss(6, 3).double() if in_model else small(), **options)
-    for x, y in strategy.distribute_dataset(data):
-        if weighs:
-            strategy.weigh((y != -100).sum())
-        if in_model:
-            model(x, labels=y.masked_fill(x[:, 0] > 0.5, -100)).backward()
-        else:
-            F.cross_entropy(model(x), y).backward()
+# ---- Rows and gradients that the loop loses ----
 
 
 def on_all_rows(strategy, batches):
@@ -189,22 +177,17 @@ def logged(strategy, z, y):
     return strategy.all_reduce(loss, "mean") * totals["rows"] / strategy.mean(loss).detach()
 
 
-def test_ignored_labels_without_weights_are_told():
-    loops = {"Labels hold -100": masked, "strategy.weigh": partial(masked, in_model=True)}
-    assert_told_once(loops, "shoal.distribute")
-
-
-def test_training_on_the_same_rows_everywhere_is_told():
+def test_training_on_the_same_rows_everywhere_is_refused():
     sources = {
         "very same rows": lambda _: loader(),
         "all of the work": lambda _: [loader().dataset.tensors],
         "distribute_dataset": lambda s: s.distribute_datasets_from_function(lambda _: loader()),
     }
     loops = {name: partial(on_all_rows, batches=each) for name, each in sources.items()}
-    assert_told_once(loops, "shoal.distribute")
+    assert_refused(loops, "same_rows", "shoal.distribute")
 
 
-def test_a_loss_on_a_collective_s_result_is_told():
+def test_a_loss_on_a_collective_s_result_is_refused():
     losses = {
         "`strategy.gather`": contrastive,
         "no gradient flows": spliced,
@@ -213,12 +196,85 @@ def test_a_loss_on_a_collective_s_result_is_told():
         "`strategy.reduce`": lambda s, z, y: z.mean() / s.reduce("sum", z.square().sum()),
         "`strategy.mean`": lambda s, z, y: (z - s.mean(z.mean(0))).square().mean(),
     }
-    assert_told_once({name: with_loss(each) for name, each in losses.items()}, "shoal.distribute")
+    loops = {name: with_loss(each) for name, each in losses.items()}
+    assert_refused(loops, "dropped_gradients", "shoal.distribute")
 
 
 def test_a_backward_from_a_collective_s_result_is_refused():
     loop = with_loss(lambda strategy, z, y: strategy.mean(F.cross_entropy(z, y)))
     assert_all_raised(attempt(2, loop), shoal.ShoalError, "`strategy.mean`", "shoal.distribute")
+
+
+def assigning(strategy, edit):
+    model, optimizer, batches = prepared(strategy, small(nn.Dropout()))
+    for x, y in batches:
+        grads = torch.autograd.grad(F.cross_entropy(model(x), y), [*model.parameters()])
+        for parameter, grad in zip(model.parameters(), grads, strict=True):
+            parameter.grad = grad
+        edit([*model.parameters()])
+        optimizer.step()
+
+
+def test_clipping_gradients_that_were_assigned_is_refused():
+    clips = {
+        "set by hand": partial(nn.utils.clip_grad_norm_, max_norm=0.1),
+        "clipped": partial(nn.utils.clip_grad_value_, clip_value=0.1),
+    }
+    loops = {name: partial(assigning, edit=clip) for name, clip in clips.items()}
+    assert_refused(loops, "local_gradients", "`0.weight`")
+
+
+def adding_noise(strategy, generator=None, start=0):
+    model, optimizer, batches = prepared(strategy, small(nn.Dropout()))
+    for number, (x, y) in enumerate(each for _ in range(3) for each in batches):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        if number >= start:
+            model[0].bias.grad += torch.randn(4, generator=generator)
+        optimizer.step()
+
+
+class Skips(nn.ModuleList):
+    def __init__(self, draw):
+        super().__init__(nn.Linear(4, 4) for _ in range(6))
+        self.draw = draw
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x) if self.draw() < 0.5 else x
+        return x
+
+
+class Experts(nn.ModuleList):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4) for _ in range(16))
+
+    def forward(self, x):
+        return torch.stack([self[int(row[0] * 99) % 16](row) for row in F.dropout(x)])
+
+
+def test_draws_that_one_process_makes_once_are_refused():
+    loops = {
+        "after `backward`": adding_noise,
+        "would be averaged": partial(adding_noise, start=4),
+        "LayerDrop": training(Skips(lambda: torch.rand([]))),
+        "different layers": training(Skips(lambda: random.random())),
+    }
+    assert_refused(loops, "own_draws", "seed alike")
+
+
+def test_what_is_allowed_goes_on_with_no_message():
+    def allowing(kind, loop):
+        return lambda strategy: (shoal.allow(kind), loop(strategy))
+
+    loops = {
+        "drift": training(Learns("buffer")),
+        "dropped_gradients": with_loss(contrastive),
+        "local_gradients": partial(assigning, edit=lambda p: nn.utils.clip_grad_norm_(p, 0.1)),
+        "own_draws": adding_noise,
+        "same_rows": partial(on_all_rows, batches=lambda _: loader()),
+    }
+    assert not any(said({kind: allowing(kind, loop) for kind, loop in loops.items()}).values())
 
 
 def test_right_loops_are_not_told():
@@ -233,13 +289,15 @@ def test_right_loops_are_not_told():
         fit(*pair, strategy.distribute_dataset(loader(32)))
 
     loops = {
-        "weighed": partial(masked, weighs=True),
-        "summed": partial(masked, algorithm=shoal.SynchronousSGD(reduction="sum")),
         "coordinates": of_coordinates,
         "local statistics": local_statistics,
         "a cache": training(Learns("buffer", persistent=False)),
         "constant negatives": with_loss(partial(contrastive, detach=True)),
         "logged": with_loss(logged),
+        "assigned": partial(assigning, edit=partial(nn.utils.get_total_norm, norm_type=1)),
+        "common noise": lambda s: adding_noise(s, torch.Generator().manual_seed(0)),
+        "common layers": training(Skips(partial(torch.rand, (), generator=torch.Generator()))),
+        "experts": training(Experts()),
     }
     assert said(loops) == {name: [] for name in loops}
 

@@ -79,6 +79,10 @@ def keep_with(node: Any, thing: object) -> None:
     node.metadata[id(thing)] = thing
 
 
+def is_kept_with(node: Any, thing: object) -> bool:
+    return id(thing) in node.metadata
+
+
 def in_autograd_grad() -> bool:
     """Whether the running backward was asked for particular gradients only."""
     return not torch.autograd._is_checkpoint_valid()

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle
@@ -15,7 +14,13 @@ import typer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from shoal import MirroredStrategy, MultiWorkerMirroredStrategy, ParameterServerStrategy, launch
+from shoal import (
+    MirroredStrategy,
+    MultiWorkerMirroredStrategy,
+    ParameterServerStrategy,
+    allow,
+    launch,
+)
 from shoal.base import timeline
 from shoal.bench import jobs
 from shoal.bench.contenders import Contender, Setup, leaving_torch_group
@@ -69,7 +74,7 @@ def _measure_threads(setup: Setup, rounds: int, seconds: float) -> tuple[Samples
     """The chief runs every replica as a thread, while the other processes sleep."""
     strategy = MultiWorkerMirroredStrategy(["cpu"])
     dist.init_process_group("gloo")
-    warnings.filterwarnings("ignore", "Every replica is training")  # Threads share one batch here.
+    allow("same_rows")  # Threads share one batch here.
     devices = [f"cpu:{index}" for index in range(strategy.num_replicas)]
     turns, threads = MirroredStrategy(devices), MirroredStrategy(devices, concurrent=True)
     contenders: dict[str, Callable[[], object]] = {

@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing, environment
+from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing, environment, refusals
 from shoal.base.digests import digest
 from shoal.base.errors import ShoalError
 from shoal.base.optimizers import parameters_of
@@ -88,6 +88,8 @@ class Probe:
             wrap(nn.Module, "__call__", self._on_unobserved_call)
         else:
             self._observer.install()
+            # A comparison says more than an error. The unchanged run shows what is refused.
+            refusals.allow(*get_args(refusals.Kind))
         self._hand_steps.install()
 
     def finish(self) -> None:

@@ -81,7 +81,7 @@ class Consumer(Protocol):
     @property
     def has_optimizer(self) -> bool: ...
 
-    def on_fetch(self, origin: Pass, shares: Shares, tensors: Sequence[torch.Tensor]) -> None: ...
+    def on_fetch(self, origin: Pass, shares: Shares) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -386,7 +386,7 @@ class DistributedDataset:
                 tensors = tensors_in(batch)
             tag(tensors, shares)
             if any(shares.parts) or not step.counts:  # The loop skips one that lost all its rows.
-                replica.on_fetch(origin, shares, tensors)
+                replica.on_fetch(origin, shares)
             randomness.seed_device(device, key, replica.replica_id)
             batches.append(batch)
         randomness.seed_all(key, consumers.replicas[0].replica_id)

@@ -308,8 +308,9 @@ class Strategy(Collectives, Running):
     def weigh(self, count: float | Tensor) -> float:
         """Say that this replica's next loss is a mean over `count` things, such as tokens.
 
-        Call it before each such `backward`. Returns the total over replicas, as a Python number.
-        With 0 a replica sits the batch out, but still calls `backward` and `step`.
+        Shoal finds that by itself for torch's own means. For any other, or for `mean` to go by it
+        too, call this before each such `backward`. Returns the total over replicas, as a Python
+        number. With 0 a replica sits the batch out, but still calls `backward` and `step`.
         """
         self._require_own_values("weigh", count)
         return cast(float, self._local.collective(Replica.weigh, count))
@@ -318,7 +319,7 @@ class Strategy(Collectives, Running):
     def mean(self, value: T) -> T:
         """Turn a mean over this replica's share, such as the loss, into the whole batch's mean.
 
-        It weighs replicas as `backward` does. The result is detached, and the same on all.
+        Replicas count by their rows, or by `weigh`. The result is detached, and the same on all.
         """
         return cast(T, self._local.collective(lambda own, v: own.mean(resolved(v)), value))
 

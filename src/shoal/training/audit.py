@@ -1,11 +1,11 @@
 """Occasional checks for per-replica loops that run without error, but not as their author meant.
 
 Each costs a collective, so it runs for a model's first backwards, and then at widening intervals.
-Their findings are warnings, since a program may have its reasons.
+Their findings are errors, which a program that has its reasons can `allow`.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, field
 from itertools import filterfalse, starmap
 from operator import attrgetter
@@ -13,17 +13,18 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from shoal.base.compat_losses import was_clipped
 from shoal.base.digests import digest
-from shoal.data.shares import Place, Shares
+from shoal.base.refusals import is_allowed, refuse
+from shoal.data import randomness
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
+from shoal.state.streams import Streams
 from shoal.training.comparing import is_comparable, is_due
 from shoal.training.drift import find_drift
 from shoal.training.gradients import GradientTable
 
-_IGNORED = -100  # Torch's default `ignore_index`, which Transformers uses too.
-_LABELS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _AUDIT = named("backward(), comparing batches")
 _has_optimizer = attrgetter("has_optimizer")
 _SAME_ROWS = (
@@ -31,11 +32,16 @@ _SAME_ROWS = (
     "`shoal.distribute(model)` in place of `prepare`, which divides the rows for you, or take "
     "batches from `strategy.distribute_dataset(loader)`."
 )
-_UNWEIGHED = (
-    "Labels hold -100, and `strategy.weigh` has never been called: replicas have {} other labels, "
-    "but their losses count {}. If the loss is a mean over those labels, the result is not one "
-    "process's. Call `strategy.weigh((labels != -100).sum())` before `backward`, or use "
-    "`shoal.distribute(model)` in place of `prepare`, under which any loss is right."
+_OWN_NOISE = (
+    "Random numbers were drawn after `backward`, and the gradient of `{}` now differs between "
+    "replicas. Each has its own random stream in a batch loop, so noise that is added to `.grad` "
+    "would be averaged, and shrink. Draw it from a `torch.Generator` that all seed alike, or use "
+    "`shoal.distribute(model)` in place of `prepare`."
+)
+_CLIPPED = (
+    "The gradient of `{}` was set by hand to differ between replicas, and was clipped before it "
+    "was averaged. Call `backward`, which averages gradients before you clip them, or use "
+    "`shoal.distribute(model)` in place of `prepare`."
 )
 
 
@@ -45,40 +51,36 @@ class _Evidence:
 
     inputs: int = 0  # A digest of what went into models.
     gradients: int = 0  # A digest of its own.
-    labels: list[list[int]] = field(default_factory=list)  # By tensor: its size, and its -100s.
     models: list[int] = field(default_factory=list)  # The numbers of the tables of those called.
 
 
 class Audit:
     """One replica's. While it `is_collecting`, the loop's events are passed to it."""
 
-    def __init__(self, group: Group, warn: Callable[[str], None]) -> None:
+    def __init__(self, group: Group, device: torch.device) -> None:
         self.is_collecting = False
-        self.has_weighed = False
         self._group = group
-        self._warn = warn
+        self._device = device
+        self._has_seen_local_edits = False
+        self.suspects: set[int] = set()  # Tables whose models may draw for the whole batch.
+        self._divergences = 0
+        # A digest of the random streams as a backward left them, until a model or a step runs.
+        self.streams: int | None = None
         self._averagings = 0
         self._evidence = _Evidence()
         self._called = weakref.WeakValueDictionary[int, GradientTable]()
-        self._labels_fetched: dict[Place | None, list[list[int]]] = {}
         self._common = _Evidence()  # The digests that all replicas shared at the last audit.
-        self._told: set[str] = set()
 
     def on_prepare(self) -> None:
         self._averagings, self._common, self.is_collecting = 0, _Evidence(), self._group.size > 1
 
     # ---- Collecting ----
 
-    def on_fetch(self, shares: Shares, tensors: Sequence[Tensor]) -> None:
-        if torch.is_grad_enabled() and not self.has_weighed:
-            self._labels_fetched[shares.place] = _count_labels(tensors)
-
     def on_forward(self, table: GradientTable | None, tensors: Sequence[Tensor]) -> None:
         if table is not None:
             self._called[table.number] = table
         if torch.is_grad_enabled():
             evidence = self._evidence
-            evidence.labels = _count_labels(tensors) or evidence.labels
             if rows := [each for each in filter(is_comparable, tensors) if each.numel() > 1]:
                 evidence.inputs = digest([evidence.inputs, rows])
 
@@ -91,17 +93,33 @@ class Audit:
 
     # ---- Judging. Every replica calls these at the same points ----
 
-    def on_averaged(self, tables: Sequence[GradientTable], shares: Shares) -> None:
-        """The gradients of these models, weighted by `shares`, have just been averaged."""
+    def on_averaged(self, tables: Sequence[GradientTable]) -> None:
+        """The gradients of these models have just been averaged."""
+        is_watching = self.is_collecting or self._has_seen_local_edits
+        self.streams = self._digest_streams() if is_watching else None
         if self.is_collecting:
             if any(table.receive is None for table in tables):
-                self._judge(tables, shares)
-            self._evidence, self._labels_fetched = _Evidence(), {}
+                self._judge(tables)
+            self._evidence = _Evidence()
             self._called.clear()
         self._averagings += 1
         self.is_collecting = is_due(self._averagings + 1) and self._group.size > 1
         # With no optimizer, this is the last that we see of a model before it is updated.
         self.before_update(filterfalse(_has_optimizer, tables))
+
+    def on_divergence(self, table: GradientTable) -> None:
+        """Replicas' backwards have reached different parameters of this model."""
+        self._divergences += 1
+        if is_due(self._divergences) and not is_allowed("own_draws"):
+            self.suspects.add(table.number)
+
+    def on_local_gradients(self, table: GradientTable, rows: Sequence[int]) -> None:
+        """The user has set or changed these differently on each replica. They will be averaged."""
+        self._has_seen_local_edits = True
+        if self.streams is not None and self.streams != self._digest_streams():
+            refuse("own_draws", _OWN_NOISE.format(table.names[rows[0]]))
+        elif clipped := [row for row in rows if was_clipped(table.parameters[row].grad)]:
+            refuse("local_gradients", _CLIPPED.format(table.names[clipped[0]]))
 
     def before_update(self, tables: Iterable[GradientTable]) -> None:
         for table in tables:
@@ -112,14 +130,14 @@ class Audit:
                 grads = [parameter.grad for parameter in table.parameters]
                 table.has_had_a_graph = any(g is not None and g.requires_grad for g in grads)
 
-    def _judge(self, tables: Sequence[GradientTable], shares: Shares) -> None:
+    def _digest_streams(self) -> int:
+        return randomness.digest_state(Streams.of_process([self._device]).get_state())
+
+    def _judge(self, tables: Sequence[GradientTable]) -> None:
         mine, called = self._evidence, dict(self._called)
-        mine.labels += self._labels_fetched.get(shares.place, [])
         mine.models = sorted(called)
         everyone = [*starmap(_Evidence, all_gather_json(self._group, _AUDIT, astuple(mine)))]
         self._judge_rows(everyone)
-        if not self.has_weighed and not all(table.loss_is_summed for table in tables):
-            self._judge_labels([each.labels for each in everyone], shares)
         for number in mine.models:  # A teacher is never updated, and may still learn statistics.
             is_trained = called[number].updates or called[number] in tables
             if not is_trained and all(number in each.models for each in everyone):
@@ -127,9 +145,8 @@ class Audit:
 
     def _compare_models(self, table: GradientTable) -> None:
         is_ours = self._group.size > 1 and table.receive is None  # `whole/` compares its own.
-        if is_ours and not table.has_drifted and (finding := find_drift(self._group, table)):
-            table.has_drifted = True
-            self._warn(finding)
+        if is_ours and not is_allowed("drift") and (finding := find_drift(self._group, table)):
+            refuse("drift", finding)
 
     def _judge_rows(self, everyone: Sequence[_Evidence]) -> None:
         """It must hold twice running, since once may be a warm-up."""
@@ -145,27 +162,8 @@ class Audit:
         has_same_gradients = 0 != before.gradients != now.gradients != 0
         has_same_inputs = 0 != before.inputs != now.inputs != 0  # Even if dropout differs.
         if has_same_gradients or has_same_inputs:
-            self._tell_once(_SAME_ROWS)
-
-    def _judge_labels(self, everyone: Sequence[list[list[int]]], shares: Shares) -> None:
-        for column in zip(*everyone, strict=False):
-            counted = Shares(tuple(size - ignored for size, ignored in column))
-            if any(ignored for _, ignored in column) and counted.factors != shares.factors:
-                self._tell_once(_UNWEIGHED, counted, shares)
-
-    def _tell_once(self, message: str, *values: object) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            self._warn(message.format(*values))
+            refuse("same_rows", _SAME_ROWS)
 
 
 def _if_unanimous(digests: Sequence[int]) -> int:
     return digests[0] if len(set(digests)) == 1 else 0
-
-
-def _count_labels(tensors: Sequence[Tensor]) -> list[list[int]]:
-    return [
-        [tensor.numel(), int((tensor == _IGNORED).sum())]
-        for tensor in filter(is_comparable, tensors)
-        if tensor.dtype in _LABELS and tensor.layout is torch.strided
-    ]

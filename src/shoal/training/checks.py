@@ -77,6 +77,11 @@ class Checks:
     def clear_postponed(self) -> None:
         self._postponed = 0
 
+    def announce_counting(self) -> None:
+        """At the start of a backward. A replica that sits it out hears this in its step."""
+        message = BackwardMessage(self._progress_hash(), 0, 0, 0, False, True, {})
+        self._judge_backward(message, None)
+
     # ---- At the end of a backward ----
 
     def exchange_after_backward(
@@ -98,6 +103,7 @@ class Checks:
             hash((shares.factors, is_weighted and self._weights.rows_in_doubt(shares))),
             self._reducer.status(),
             is_ahead,
+            False,
             {t.number: states[t.number] for t in tables if t.has_shards or any(states[t.number])},
         )
         self._postponed = 0
@@ -125,6 +131,12 @@ class Checks:
                 "Some replicas stepped without a backward through a prepared model",
                 "All must call `backward` equally often. To sit one out, call `strategy.weigh(0)` "
                 "first; to cut a share into micro-batches, use `tensor_split`.",
+            )
+        if len({message.is_counting for message in backwards}) > 1:
+            self._group.raise_mismatch(
+                f"{call.text} {scene}",
+                "Replicas' losses came from different models",
+                "Each `backward` must reach a prepared model on all replicas, or on none.",
             )
         if len({message.batch for message in backwards} - {0}) > 1:
             self._raise_out_of_step(call, scene)

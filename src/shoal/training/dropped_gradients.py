@@ -2,12 +2,12 @@
 
 To combine a model's outputs is no fault in itself: it is how they are logged. So a result that was
 made from tensors with a gradient is only *marked*, as is whatever is computed from it, until the
-next step. If a backward comes through an operation on a marked tensor, the user is told.
+next step. If a backward comes through an operation on a marked tensor, that is an error.
 """
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from torch import Tensor
 from shoal.base import compat, compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.base.nests import tensors_in
+from shoal.base.refusals import is_allowed, refuse
 
 T = TypeVar("T")
 
@@ -34,15 +35,13 @@ _NO_ORIGIN: tuple[Any, str] = None, ""
 class DroppedGradients:
     """One replica's."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self) -> None:
         self._first_node: float = math.inf  # Autograd's number for the first of this step's graph.
-        self._warn = warn
         self._marked = weakref.WeakValueDictionary[int, Tensor]()
-        self._has_told = False
 
     def watch_result(self, method: str, given: Any, result: T) -> T:
         """Return `result`, which the strategy's `method` has made from `given`."""
-        if torch.is_grad_enabled() and not self._has_told:
+        if torch.is_grad_enabled() and not is_allowed("dropped_gradients"):
             pairs = zip(tensors_in(given), tensors_in(result), strict=False)
             self.mark([combined for own, combined in pairs if self._is_recent(own)], method)
         return result
@@ -51,7 +50,7 @@ class DroppedGradients:
         """After an all-reduce, a tensor's graph is still that of this replica's part."""
         is_mean_loss = op == "mean" and tensor.ndim == 0  # Averaging gradients makes that right.
         if torch.is_grad_enabled() and self._is_recent(tensor) and not is_mean_loss:
-            self.tell_on_backward([tensor], "all_reduce")
+            self.refuse_backward([tensor], "all_reduce")
 
     def begin_step(self) -> None:
         """What was computed before now is a constant to later losses."""
@@ -71,16 +70,14 @@ class DroppedGradients:
                 self._marked[id(tensor)] = tensor
                 vars(tensor)[_ORIGIN], tensor.__class__ = (self, method), _Marked
 
-    def tell_on_backward(self, tensors: Sequence[Tensor], method: str) -> None:
+    def refuse_backward(self, tensors: Sequence[Tensor], method: str) -> None:
         for tensor in tensors:
             if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(partial(self._tell, method))
+                tensor.grad_fn.register_prehook(partial(self._refuse, method))
 
     @compat.uncompiled
-    def _tell(self, method: str, gradients: object) -> None:
-        if not self._has_told:
-            self._has_told = True
-            self._warn(_DROPPED.format(method))
+    def _refuse(self, method: str, gradients: object) -> None:
+        refuse("dropped_gradients", _DROPPED.format(method))
 
 
 class _Marked(Tensor):
@@ -107,7 +104,7 @@ class _Marked(Tensor):
         elif method and torch.is_grad_enabled():
             # An assignment, as in `everyone[rows] = mine`, returns nothing.
             outputs = tensors_in(args[0] if func is Tensor.__setitem__ else result)
-            owner.tell_on_backward(outputs, method)
+            owner.refuse_backward(outputs, method)
             owner.mark(outputs, method)
         return result
 

@@ -56,8 +56,7 @@ class GradientTable:
         self.has_optimizer = False
         self.has_shards = any(map(is_sharded, model.parameters()))  # Those have no rows.
         self.has_local_statistics = False  # In BatchNorm layers, by the user's choice.
-        self.updates = 0  # These three are the audit's.
-        self.has_drifted = False
+        self.updates = 0  # These two are the audit's.
         self.has_had_a_graph = False  # In `.grad`, as after `backward(create_graph=True)`.
         # Set if gradients need no weighting, as in the whole-batch loop. They pass through it.
         self.receive: Callable[[Tensor], Tensor] | None = None
@@ -74,6 +73,11 @@ class GradientTable:
         self._seen: list[Callable[[], Tensor | None]] = []
         self._versions: list[int] = []
         self._known = bytearray()
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether each replica's gradient counts by its part in the batch."""
+        return not self.loss_is_summed and self.receive is None
 
     # ---- Rows ----
 
@@ -182,8 +186,7 @@ class GradientTable:
             postponed = [row for row, known in enumerate(self._known) if known == PENDING]
             self._refuse_edits_of_pending(postponed)
             self.mark_edited(postponed)
-        is_weighted = not self.loss_is_summed and self.receive is None
-        if is_weighted and not shares.is_even and any(shares.parts):
+        if not shares.is_even and self.is_weighted and any(shares.parts):
             # A gradient that no hook has seen may be a local one, made by hand. If it is the
             # same everywhere, weighting does no harm: the factors' mean is 1.
             rows = range(len(self.parameters))

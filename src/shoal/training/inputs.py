@@ -10,7 +10,7 @@ from torch import nn
 from shoal.base import compat, compat_hooks, compat_tracing
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.data.shares import Shares, tags_of
-from shoal.training import comparing, stock_trainer
+from shoal.training import comparing, single_draws, stock_trainer
 from shoal.training.empty_shares import guard, with_a_row, without_the_row
 from shoal.training.loss_weights import LossWeights
 from shoal.training.model_watch import ModelWatch
@@ -30,6 +30,7 @@ def watch_inputs(
     if replica.has_had_no_rows:
         record.expect_empty_shares()
     replica.dropped_gradients.begin_step()
+    replica.step.denominators.watch()
     watcher = _Watcher(model, record, replica)
     return [*compat_hooks.hook_forward(model, watcher.before, watcher.after)]
 
@@ -49,7 +50,6 @@ class _Watcher:
         self._time_hooks: list[compat_hooks.Handle] | None = None  # For the first batch only.
         self._empty_shape: tuple[int, ...] | None = None
         self._calls = 0
-        self._looks_for_trainer = replica.num_replicas > 1
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         weights = self._weights
@@ -60,9 +60,10 @@ class _Watcher:
             self._batches = tags_of(tensors)
             self._follow(module)
             self._calls += 1
-            if self._looks_for_trainer and comparing.is_due(self._calls):
-                self._looks_for_trainer = not stock_trainer.tell_if_calling(weights.rank)
+            if comparing.is_due(self._calls) and self._replica.num_replicas > 1:
+                stock_trainer.refuse_if_calling()
             weights.on_forward(self._batches)
+            self._replica.audit.streams = None  # Its dropout is no noise in a gradient.
             if self._replica.audit.is_collecting and not compat_tracing.is_being_transformed():
                 self._replica.audit.on_forward(self._record.gradients, tensors)
             if self._batches and self._time_hooks is None:
@@ -71,6 +72,8 @@ class _Watcher:
                 self._record.own(self._time_hooks)
             shape = tensors[0].shape if tensors else ()
             weights.input_rows = shape[0] if shape else 0
+            if self._replica.audit.suspects:
+                self._watch_draws(module)
             if self._batches:
                 no_rows = any(not shares.parts[weights.rank] for shares in self._batches)
 
@@ -88,6 +91,14 @@ class _Watcher:
             self._watch.look(module)
         if (module.training or self._batches) and torch.is_grad_enabled():  # All are here, then.
             self._replica.step.tracker.share_new_parameters()
+
+    def _watch_draws(self, module: nn.Module) -> None:
+        replica, table = self._replica, self._record.gradients
+        is_training = module.training and torch.is_grad_enabled() and replica.progress.in_pass
+        if is_training and table is not None and table.number in replica.audit.suspects:
+            replica.audit.suspects.remove(table.number)
+            if not replica.is_concurrent:  # Other threads' draws would be taken for its own.
+                single_draws.watch_this_call(module, self._weights.input_rows)
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         weights = self._weights

@@ -20,6 +20,7 @@ class BackwardMessage(NamedTuple):
     loss_weights: int  # A hash of what it took each replica to count for.
     reducer: int  # The reducer's `status()`.
     is_ahead: bool  # It has gone on without waiting for the others' messages.
+    is_counting: bool  # The backward is only beginning, with an exchange of denominators.
     states: States  # Of the gradients that this backward reached.
 
 
@@ -37,7 +38,7 @@ class StepMessage(NamedTuple):
 
 Message = BackwardMessage | StepMessage
 
-_BACKWARD_HEADER = struct.Struct("<?qqqq?")  # Each starts with whether it is a step's.
+_BACKWARD_HEADER = struct.Struct("<?qqqq??")  # Each starts with whether it is a step's.
 _STEP_HEADER = struct.Struct("<?q?QQQ???")
 _TABLE_HEADER = struct.Struct("<II")
 

@@ -9,8 +9,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal.base import compat, compat_hooks
 from shoal.base.compat_sharding import was_replaced
-from shoal.base.errors import ShoalError, warn
+from shoal.base.errors import ShoalError
 from shoal.base.optimizers import parameters_of
+from shoal.base.refusals import refuse
 from shoal.training.optimizers import TrackedOptimizer
 
 if TYPE_CHECKING:
@@ -57,14 +58,14 @@ class OptimizerFinder:
             if tracker.concerns(optimizer):
                 tracker.track_optimizer(optimizer)  # Its own hooks run after the global ones.
                 return
-        self._unrelated.add(optimizer)
         if optimizer not in self._quiet and any(each.is_in_distributed_loop for each in trackers):
-            self._quiet.add(optimizer)
-            warn(
+            refuse(
+                "unprepared_parameters",
                 f"This {type(optimizer).__name__} steps on distributed batches, but none of its "
                 "parameters is in a prepared model, so each replica trains its own. Put them in a "
-                "module and give it to `strategy.prepare`."
+                "module and give it to `strategy.prepare`.",
             )
+        self._unrelated.add(optimizer)
 
 
 optimizer_finder = OptimizerFinder()

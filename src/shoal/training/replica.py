@@ -4,14 +4,13 @@ import itertools
 import math
 import numbers
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, cast, final
 
 import torch
 from torch import Tensor
 
-from shoal.base.errors import warn_on_chief
 from shoal.base.nests import map_tensors
 from shoal.data import randomness
 from shoal.data.progress import DataProgress, Pass
@@ -56,8 +55,8 @@ class Replica:
         self.all_on_gpus = all_on_gpus  # Whether every replica of the job has a CUDA device.
         self.progress = DataProgress()
         self.has_had_no_rows = False  # In any batch so far.
-        self.audit = Audit(group, self.warn)
-        self.dropped_gradients = DroppedGradients(self.warn)
+        self.audit = Audit(group, device)
+        self.dropped_gradients = DroppedGradients()
         group.advise = randomness.advice
         self._gather_counts = partial(all_gather_json, group, named("weigh()"))
         self.loss_weights = LossWeights(group.rank, group.size, self.progress, self._gather_counts)
@@ -84,19 +83,12 @@ class Replica:
     def barrier(self) -> None:
         self.group.barrier()
 
-    def warn(self, message: str) -> None:
-        """Tell the user of something that every replica has found."""
-        if self.is_first_in_process:
-            warn_on_chief(message, self.replica_id)
-
     @property
     def has_optimizer(self) -> bool:
         return any(model.has_optimizer for model in self.models)
 
-    def on_fetch(self, origin: Pass, shares: Shares, tensors: Sequence[Tensor]) -> None:
+    def on_fetch(self, origin: Pass, shares: Shares) -> None:
         self.loss_weights.on_fetch(origin, shares)
-        if self.audit.is_collecting:
-            self.audit.on_fetch(shares, tensors)
         if self.loss_weights.has_no_rows:
             self.has_had_no_rows = True
             for model in self.models:
@@ -110,7 +102,6 @@ class Replica:
         if not 0 <= float(number) < math.inf:
             raise ValueError(f"`weigh` takes a finite count that is 0 or more, not {number}.")
         number = int(number) if isinstance(number, numbers.Integral) else float(number)
-        self.audit.has_weighed |= torch.is_grad_enabled()
         if self.is_asynchronous:
             self.loss_weights.on_weigh(Shares((number,) * self.num_replicas, is_local=True))
             return cast(float, number)

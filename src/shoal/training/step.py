@@ -16,6 +16,7 @@ Each model has a *table* with a *row* for each parameter, which says whether its
 compare, replicas exchange messages and keep the distinct ones, so one message means that all agree.
 On GPUs a replica in a steady loop does not wait for the others' messages: see `checks.py`.
 
+Before all this, `denominators.py` reweights any mean in the loss that is not over rows.
 `tracking.py` installs the torch hooks that call these methods. A new way to average goes in
 `reducers.py`, and a new way to apply gradients in `updates.py`.
 """
@@ -31,6 +32,7 @@ from shoal.base.errors import ShoalError
 from shoal.data.shares import Shares
 from shoal.training.bucketed_reducer import choose_reducer
 from shoal.training.checks import Checks
+from shoal.training.denominators import Denominators
 from shoal.training.gradients import GradientTable, Selection
 from shoal.training.messages import STEP, BackwardMessage, StepMessage, states_by_table
 from shoal.training.monitor import Probes
@@ -61,6 +63,7 @@ class SynchronousStep:
         self._loss_weights = replica.loss_weights  # Knows which batch a loss came from.
         self._checks = Checks(replica.group, replica.progress, replica.loss_weights, self.reducer)
         self.samples = self._checks.samples
+        self.denominators = Denominators(replica, self._checks.announce_counting)
         self._backward_id: int | None = None  # Autograd's number for the backward under way.
         self._shares = Shares((1,))  # What each replica counts for in that backward.
         self._factor = 1.0
@@ -138,6 +141,8 @@ class SynchronousStep:
             table = self.tracker.table(number)
             if table not in self._unreduced and not is_idle:
                 self._include(table)  # Only the others' backward reached it.
+            if not is_unanimous and len(set(states)) > 1:
+                self._replica.audit.on_divergence(table)
             to_reduce.append(table.select_reached(states, is_unanimous))
 
         measuring = self.probes.before_reducing(to_reduce)
@@ -200,7 +205,11 @@ class SynchronousStep:
                 return steps
             # The others are ending a backward. We are idle, and ours reached no parameter, so no
             # hook ran. Join them now, and then ask again.
-            self._reduce_after_backward(self._checks.require_same_backward(STEP, messages), True)
+            backwards = self._checks.require_same_backward(STEP, messages)
+            if backwards[0].is_counting:  # They have only begun theirs.
+                self.denominators.sit_out()
+                continue
+            self._reduce_after_backward(backwards, True)
             self._loss_weights.on_weighted(self._loss_weights.for_backward())
             for table, rows in tracked.selections:
                 table.mark_edited(rows)  # The others may clip theirs before they reach the step.
@@ -211,6 +220,8 @@ class SynchronousStep:
         for table, rows in tracked.selections:
             local, set_by_hand = self._checks.find_local_gradients(table, rows, steps)
             if set_by_hand:  # No hook has scaled these.
+                if len({each.edits for each in steps if not each.is_idle}) > 1:
+                    self._replica.audit.on_local_gradients(table, set_by_hand)
                 shares = shares or self._loss_weights.for_gradients_set_by_hand()
                 table.scale(set_by_hand, shares.factors[self._group.rank])
                 if not any(shares.parts):  # All are idle, so scaling has dropped them.
@@ -228,6 +239,7 @@ class SynchronousStep:
         tracked.update.finish(optimizer)
         self._loss_weights.on_step()  # The optimizer may have differentiated the model itself.
         self._replica.dropped_gradients.begin_step()
+        self._replica.audit.streams = None
         tracked.note_weights()  # So that the next step notices any change by hand.
 
     # ---- Bookkeeping ----
@@ -239,6 +251,7 @@ class SynchronousStep:
 
     def close(self) -> None:
         self.tracker.close()
+        self.denominators.close()
         self._unreduced.clear()
         self.reducer.reset()
 
@@ -257,4 +270,4 @@ class SynchronousStep:
                 if each.has_pending():
                     self._unreduced.add(each)
         if averaged := [table for table, rows in selections if rows or table.has_shards]:
-            self._replica.audit.on_averaged(averaged, self._loss_weights.last_backward)
+            self._replica.audit.on_averaged(averaged)

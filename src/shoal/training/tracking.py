@@ -92,6 +92,10 @@ class Tracker:
             call = named(f"adding `{name}`, of shape {tuple(parameter.shape)}")
             self._group.broadcast_many(call, [parameter.data], [0])
 
+    @property
+    def tables(self) -> list[GradientTable]:
+        return list(self._tables.values())
+
     def table(self, number: int) -> GradientTable:
         if (table := self._tables.get(number)) is None:
             raise MismatchError(
