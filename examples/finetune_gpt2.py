@@ -2,7 +2,7 @@
 
     shoal run -n 2 examples/finetune_gpt2.py LICENSE --output tuned
 
-Paragraphs differ in length, so the loss is a mean over tokens, not rows: hence `strategy.weigh`.
+Paragraphs differ in length, so the loss is a mean over tokens. `strategy.weigh` tells `mean` that.
 """
 
 import argparse
