@@ -249,8 +249,7 @@ class DistributedDataset:
                 for step in _on_the_host(self._source.read, start):
                     attempt = start.attempt * self._source.is_shuffled
                     place = Place(self._number, start.epoch, position.batches, attempt)
-                    is_second = place.batch == start.batches + 1
-                    shares = self._agree_on_shares(step, place, shares, is_second)
+                    shares = self._agree_on_shares(step, place, shares)
                     samples = position.samples + sum(step.sizes)
                     self._position = position = Position(
                         *start[:3], place.batch + 1, samples, start.cut_short, step.mark
@@ -259,8 +258,12 @@ class DistributedDataset:
                     yield self._deliver(step, shares, passes)
                     if self._restored:
                         return
-                if self._source.may_differ and not self._source.is_independent:
-                    self._exchange(Place(self._number, start.epoch, position.batches), None)
+                # A step compares the attempt behind its shuffle, but an evaluation has only this.
+                is_compared = self._source.may_differ or self._source.is_shuffled
+                if is_compared and not self._source.is_independent:
+                    attempt = start.attempt * self._source.is_shuffled
+                    end = Place(self._number, start.epoch, position.batches, attempt)
+                    self._exchange(end, None)
                 ended = True
                 DistributedDataset._ends += 1
         finally:
@@ -330,9 +333,7 @@ class DistributedDataset:
             self._position = start = start._replace(seed=~seed)
         return start
 
-    def _agree_on_shares(
-        self, step: Step, place: Place, previous: Shares | None, is_second: bool
-    ) -> Shares:
+    def _agree_on_shares(self, step: Step, place: Place, previous: Shares | None) -> Shares:
         """Check that all processes have this batch, and find the rows that each replica got."""
         source, first = self._source, self._consumers.replicas[0].replica_id
         counts, is_local = step.counts, step.is_local
@@ -348,7 +349,7 @@ class DistributedDataset:
                 everyone = all_gather_json(self._consumers.workers, _FETCHING, own)
                 previous.complete(tuple(part for parts in everyone for part in parts))
             counts = self._exchange(place, step)
-        elif source.may_differ or (is_second and source.is_shuffled):  # Once shows the shuffle.
+        elif source.may_differ:
             self._consumers.workers.post(partial(self._exchange, place, step._replace(shares=())))
         if not source.may_change_rows:
             for count in step.counts:
