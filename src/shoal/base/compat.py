@@ -166,4 +166,32 @@ def load_by_key(module: nn.Module, value_of: Callable[[str], Any]) -> None:
     """Load a state dict that carries the versions which the module's own would."""
     state = module.state_dict()
     state.update({key: value_of(key) for key in state})
-    module.load_state_dict(state)
+    if getattr(module.load_state_dict, "__func__", None) is nn.Module.load_state_dict:
+        _load_in_linear_time(module, state)
+    else:
+        module.load_state_dict(state)
+
+
+def _load_in_linear_time(root: nn.Module, state: Any) -> None:
+    """What `load_state_dict` does. That goes through all of a module's keys for each child."""
+    metadata = getattr(state, "_metadata", {})
+    odd = nn.modules.module._IncompatibleKeys([], [])
+    errors: list[str] = []
+
+    def load(module: nn.Module, own: dict[str, Any], prefix: str) -> None:
+        module._load_from_state_dict(own, prefix, metadata.get(prefix[:-1], {}), True, *odd, errors)
+        by_child: dict[str, list[str]] = {}
+        for key in own:  # Only now, since a module may rename its children's keys.
+            by_child.setdefault(key[len(prefix) :].partition(".")[0], []).append(key)
+        for name, child in module._modules.items():
+            if child is not None:
+                keys, inner = by_child.get(name.partition(".")[0], ()), f"{prefix}{name}."
+                load(child, {key: own[key] for key in keys if key.startswith(inner)}, inner)
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, odd)
+
+    load(root, state, "")
+    errors += [f"`{key}` is missing" for key in odd.missing_keys]
+    errors += [f"`{key}` is unexpected" for key in odd.unexpected_keys]
+    if errors:
+        raise RuntimeError(f"{type(root).__name__} could not load its state: {'; '.join(errors)}")
