@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import runpy
 import sys
@@ -158,10 +159,35 @@ def test_a_part_with_real_values_that_no_file_holds_keeps_the_chiefs(tmp_path):
         strategy.distribute(model, shard=True, weights=path)
         assert_state(strategy, model, state | {"extra.weight": torch.full((1, 4), 3.0).double()})
 
-        model = Net()
-        model.extra = nn.Linear(4, 1)
-        with pytest.warns(shoal.ShoalWarning, match=r"lack `extra.weight` \(1, 4\)"):
-            strategy.distribute(model, weights=path)
+    run(2, job)
+
+
+def test_files_may_lack_only_a_part_that_is_listed_as_new(tmp_path):
+    def build(classes=2):
+        return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, classes))
+
+    state = seeded(partial(build, 5)).state_dict()
+    body = {key: value for key, value in state.items() if key.startswith("0.")}
+    part = write(tmp_path / "part.safetensors", body)
+    whole = write(tmp_path / "whole.safetensors", state)
+
+    def job(strategy):
+        for model in (build(), on_meta(build)):
+            with pytest.raises(shoal.CheckpointError, match=r"(?s)lack `1.weight`.*model.head\]"):
+                strategy.distribute(model, weights=part)
+        with pytest.raises(shoal.CheckpointError, match=r"lack `1.bias` \(2,\)\."):
+            strategy.distribute(model, weights=[part, model[1].weight])
+        with pytest.raises(ValueError, match="no part of this model"):
+            strategy.distribute(build(), weights=[part, model[1]])
+        for path, shard in [(part, False), (whole, True)]:
+            model = seeded(build)
+            expected = {key: value.clone() for key, value in model.state_dict().items()} | body
+            strategy.distribute(model, shard=shard, weights=[path, model[1]])
+            assert_state(strategy, model, expected)
+        model = on_meta(build)
+        strategy.distribute(model, weights=[whole, model[1]])
+        assert_equal(model[0].weight, body["0.weight"])
+        assert 0 < model[1].weight.abs().max() <= 8**-0.5
 
     run(2, job)
 
@@ -183,8 +209,14 @@ def test_every_replica_is_told_what_is_wrong_and_the_model_is_untouched(tmp_path
     (tmp_path / "old").mkdir()
     torch.save(state, tmp_path / "old/pytorch_model.bin")
     (tmp_path / "empty").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    for name in "ab":
+        write(tmp_path / f"two/{name}.safetensors", state)
     (write_parts(tmp_path / "gap", state) / "part-1.safetensors").unlink()
     (write_parts(tmp_path / "index", state) / "model.safetensors.index.json").write_text("[]")
+    (tmp_path / "deep.safetensors.index.json").write_text("[" * 200_000)
+    with (tmp_path / "long.safetensors.index.json").open("w") as file:
+        file.truncate(8 << 30)
     untied = state | {"head.weight": state["head.weight"].clone()}
     untied["head.weight"][-1] += 1
     write(tmp_path / "untied.safetensors", untied)
@@ -204,7 +236,10 @@ def test_every_replica_is_told_what_is_wrong_and_the_model_is_untouched(tmp_path
         (Net, "old", "pytorch_model.bin but no safetensors"),
         (Net, "old/pytorch_model.bin", "loads no pickles"),
         (Net, "empty", "holds no safetensors"),
-        (Net, ".", "no index that makes them one model"),
+        (Net, "pipe", "not a plain file"),
+        (Net, "two", "no index that makes them one model"),
+        (Net, "deep.safetensors.index.json", "deeper than the limit"),
+        (Net, "long.safetensors.index.json", "within the limit"),
         (Net, "gap", "lists part-1.safetensors, which the folder lacks"),
         (Net, "index", "not a readable index"),
         (Net, "untied.safetensors", "`embed.weight` and `head.weight` differ"),
@@ -246,7 +281,7 @@ def test_every_replica_is_told_what_is_wrong_and_the_model_is_untouched(tmp_path
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.integers(0, 40), st.integers(0, 40), st.integers(0, 40), st.integers(1, 1 << 23))
 def test_blocks_cover_the_rows_once(length, start, stop, width):
-    blocks = weight_files.Stored(None, "", (length, width), "F32").blocks(slice(start, stop))
+    blocks = weight_files.Stored(None, "", (length, width), "F32", None).blocks(slice(start, stop))
     rows = list(range(length))
     assert [row for block in blocks for row in rows[block]] == rows[start:stop]
 

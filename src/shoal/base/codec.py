@@ -4,6 +4,7 @@ Decoding runs no code, unlike unpickling. Stored checkpoints depend on the tags,
 changed, only added to.
 """
 
+import json
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
@@ -17,6 +18,29 @@ _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict":
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "list": list}
 _SEQUENCES |= {"set": set, "frozenset": frozenset}
 _NOT_IN_SAFETENSORS = (torch.complex32, torch.complex128)
+
+MOST_DEPTH = 300  # A dict in an outline takes three levels.
+MOST_MARKS = 1 << 25  # Brackets, commas and quotes: what parsing allocates goes by their number.
+_NOT_MARKS = bytes(set(range(256)) - set(b'[]{},"'))
+_LEVELS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
+
+
+def parse(text: bytes) -> Any:
+    """`json.loads`, for text from outside. Raises `ValueError`, also for what is beyond limits."""
+    require_within_limits(text)
+    return json.loads(text.decode())
+
+
+def require_within_limits(text: bytes) -> None:
+    """Raise `ValueError` if parsing this JSON could exhaust the memory or the stack."""
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
+    if len(marks) > MOST_MARKS:
+        raise ValueError(f"it has more than the limit of {MOST_MARKS} brackets, commas and quotes")
+    is_quoted = np.logical_xor.accumulate(np.frombuffer(marks, np.uint8) == ord('"'))
+    changes = np.frombuffer(marks.translate(_LEVELS), np.int8)[~is_quoted]
+    # The sum passes the limit long before it could overflow.
+    if changes.cumsum(dtype=np.int16).max(initial=0) > MOST_DEPTH:
+        raise ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
 
 
 def encode(value: Any, path: str, keep: Callable[[Tensor, str], Any], refusal: str) -> Any:

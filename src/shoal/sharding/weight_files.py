@@ -1,6 +1,5 @@
 """Finding the safetensors files that `weights=` names, and reading rows of their tensors."""
 
-import json
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -9,12 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
+from shoal.base import codec
 from shoal.base.devices import on_the_host
 from shoal.base.errors import CheckpointError
 
-Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str] | nn.Module | Tensor]
 
 _INDEX = ".safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -23,6 +23,31 @@ _NO_PICKLES = (
     "`safetensors.torch.save_model(model, path)` or Hugging Face's `save_pretrained`."
 )
 _BLOCK_ELEMENTS = 1 << 22  # Reading needs this much memory beside the model's own.
+_INDEX_BYTES = 64 << 20  # The limit. An index of 100,000 tensors has about 10 MB.
+
+
+class _Reader:
+    """Opening a file parses its whole header, so files stay open from one small tensor to the next.
+
+    But not for long: pages of a mapped file count as this process's until it is closed.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Any] = {}
+        self._elements = 0
+
+    def read(self, source: "Stored", rows: slice) -> Tensor:
+        with _reporting(source.file), on_the_host():
+            if source.file not in self._files:
+                self._files[source.file] = safe_open(source.file, framework="pt")
+            file, key = self._files[source.file], source.key
+            found: Tensor = (
+                file.get_slice(key)[rows] if source.shape else file.get_tensor(key)[None]
+            )
+        self._elements += max(found.numel(), 1024)  # No read maps less than a page.
+        if self._elements > _BLOCK_ELEMENTS // 2:
+            self._files, self._elements = {}, 0
+        return found
 
 
 class Stored(NamedTuple):
@@ -32,6 +57,7 @@ class Stored(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: str  # As safetensors spells it: "F32", "BF16", "I64".
+    reader: _Reader
 
     def blocks(self, rows: slice = slice(None)) -> list[slice]:
         """Cut these rows into runs that are cheap to hold. A scalar counts as one row."""
@@ -42,29 +68,30 @@ class Stored(NamedTuple):
         return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
     def read(self, rows: slice) -> Tensor:
-        # Opened each time: pages of a mapped file count as this process's until it is closed.
-        with _opened(self.file) as file, on_the_host():
-            found: Tensor = (
-                file.get_slice(self.key)[rows] if self.shape else file.get_tensor(self.key)[None]
-            )
-        return found
+        return self.reader.read(self, rows)
 
 
-def paths_of(weights: Any) -> list[Path]:
+def paths_and_new_parts(weights: Any) -> tuple[list[Path], list[nn.Module | Tensor]]:
     given = weights if isinstance(weights, (list, tuple)) else [weights]
-    if not given or not all(isinstance(each, (str, os.PathLike)) for each in given):
+    paths = [Path(each).expanduser() for each in given if isinstance(each, (str, os.PathLike))]
+    new = [each for each in given if isinstance(each, (nn.Module, Tensor))]
+    if not paths or len(paths) + len(new) != len(given):
         raise TypeError(
-            "`weights` is the path of a safetensors file or of a folder, or a list of such paths, "
-            f"and this {type(weights).__name__} is not. Give a state dict to `load_state_dict`."
+            "`weights` is the path of a safetensors file or of a folder, or a list of such paths "
+            f"and of the model's new parts, and this {type(weights).__name__} is not. Give a state "
+            "dict to `load_state_dict`."
         )
-    return [Path(each).expanduser() for each in given]
+    return paths, new
 
 
 def read_headers(paths: Sequence[Path]) -> dict[str, Stored]:
     """Every tensor that these files and folders hold. Raises `CheckpointError`."""
     stored: dict[str, Stored] = {}
+    reader = _Reader()
     for path in dict.fromkeys(file for each in paths for file in _files_at(each)):
-        with _opened(path) as file:
+        if not path.is_file():  # Opening a pipe might never end.
+            raise CheckpointError(f"{path} is not a plain file. Give `weights=` one that is.")
+        with _reporting(path), safe_open(path, framework="pt") as file:
             for key in sorted(file.keys()):
                 if key in stored:
                     raise CheckpointError(
@@ -72,15 +99,14 @@ def read_headers(paths: Sequence[Path]) -> dict[str, Stored]:
                         "files of one model."
                     )
                 view = file.get_slice(key)
-                stored[key] = Stored(path, key, tuple(view.get_shape()), view.get_dtype())
+                stored[key] = Stored(path, key, tuple(view.get_shape()), view.get_dtype(), reader)
     return stored
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _reporting(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="pt") as file:
-            yield file
+        yield
     except SafetensorError as error:
         raise CheckpointError(
             f"{path} is cut short, damaged or not a safetensors file ({error}). Copy or download "
@@ -129,7 +155,9 @@ def _choose_in(folder: Path) -> Path:
 
 def _parts_of(index: Path) -> list[Path]:
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if not index.is_file() or index.stat().st_size > _INDEX_BYTES:
+            raise ValueError(f"it is no file within the limit of {_INDEX_BYTES} bytes")
+        names = sorted(set(codec.parse(index.read_bytes())["weight_map"].values()))
         parts = [index.parent / name for name in names]
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(

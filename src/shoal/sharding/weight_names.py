@@ -1,7 +1,7 @@
 """Which tensor of the files is which of the model's, and what does not fit."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -31,13 +31,21 @@ def listed(names: Iterable[str], limit: int = 6) -> str:
     return ", ".join(every[:limit]) + rest
 
 
-def match(model: nn.Module, stored: Mapping[str, Stored]) -> Match:
-    """Pair the files' tensors with the model's. It reads no values and changes nothing."""
+def match(
+    model: nn.Module, stored: Mapping[str, Stored], new: Sequence[nn.Module | Tensor]
+) -> Match:
+    """Pair the files' tensors with the model's. It reads no values and changes nothing.
+
+    The `new` parts of the model take nothing from the files, whatever those hold in their place.
+    """
     tensors = tensors_of(model)
     names = {id(tensor): name for name, tensor in tensors.items()}
     state = model.state_dict(keep_vars=True)
     spelling = _Spelling(model, state)
     available = spelling.rename(stored)
+    new_paths = _paths_of(new, model)
+    replaced = tuple(f"{each}." for path in new_paths for each in spelling.of(path))
+    available = {k: v for k, v in available.items() if not f"{k}.".startswith(replaced)}
     result, keys_of = Match(), dict[str, list[str]]()
     for key, value in state.items():
         source = next((available[each] for each in spelling.of(key) if each in available), None)
@@ -58,9 +66,11 @@ def match(model: nn.Module, stored: Mapping[str, Stored]) -> Match:
     absent = {
         name: tensors[name]
         for name, keys in keys_of.items()
-        if name not in result.sources and not any(map(spelling.may_be_absent, keys))
+        if not result.sources.get(name)
+        and not any(map(spelling.may_be_absent, keys))
+        and not all(f"{compat.plain_key(key)}.".startswith(replaced) for key in keys)
     }
-    _judge_absent(result, absent, spelling, any(each.is_meta for each in tensors.values()))
+    _judge_absent(result, absent, spelling, tensors)
     used = {each for sources in result.sources.values() for each in sources}
     used |= set(result.extra_state.values())
     fleeting = {name.rpartition(".")[2] for name in tensors if name not in keys_of}
@@ -74,6 +84,15 @@ def match(model: nn.Module, stored: Mapping[str, Stored]) -> Match:
     if not used and not result.misfits:
         result.misfits.append("The files hold none of the model's tensors.")
     return result
+
+
+def _paths_of(parts: Sequence[nn.Module | Tensor], model: nn.Module) -> list[str]:
+    kinds = model.named_modules, model.named_parameters, model.named_buffers
+    named = [pair for kind in kinds for pair in kind(remove_duplicate=False)] if parts else []
+    paths = [[path for path, each in named if each is part and path] for part in parts]
+    if not all(paths):
+        raise ValueError("`weights=` lists a module or a tensor that is no part of this model.")
+    return [path for each in paths for path in each]
 
 
 def _difference(source: Stored, tensor: Tensor) -> str | None:
@@ -90,16 +109,19 @@ def _difference(source: Stored, tensor: Tensor) -> str | None:
 
 
 def _judge_absent(
-    result: Match, absent: Mapping[str, Tensor], spelling: "_Spelling", starts_on_meta: bool
+    result: Match,
+    absent: Mapping[str, Tensor],
+    spelling: "_Spelling",
+    tensors: Mapping[str, Tensor],
 ) -> None:
-    """In a model on the meta device, a part with real values was given them on purpose."""
-    if empty := {name: tensor for name, tensor in absent.items() if tensor.is_meta}:
-        repair = "Build a part that is new, such as a head, outside `torch.device('meta')`."
-        if spelling.is_pretrained and any(map(spelling.should_be_tied, empty)):
-            repair = "If the weights should be tied, call `model.tie_weights()` first."
-        result.misfits.append(f"The files lack {_with_shapes(empty)}. {repair}")
-    elif absent and not starts_on_meta:
-        result.remarks.append(f"The files lack {_with_shapes(absent)}, which keep their values.")
+    """In a model on the meta device, a layer with only real values was given them on purpose."""
+    if on_meta := {name.rpartition(".")[0] for name, tensor in tensors.items() if tensor.is_meta}:
+        absent = {name: each for name, each in absent.items() if name.rpartition(".")[0] in on_meta}
+    if absent:
+        text = f"The files lack {_with_shapes(absent)}."
+        if spelling.is_pretrained and any(map(spelling.should_be_tied, absent)):
+            text += " If the weights should be tied, call `model.tie_weights()` first."
+        result.misfits.append(text)
 
 
 def _judge_spare(result: Match, spare: Mapping[str, Stored], spelling: "_Spelling") -> None:

@@ -28,7 +28,7 @@ from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.sharding.initialising import all_tensors, initial_values
-from shoal.sharding.weight_files import Stored, Weights, paths_of, read_headers
+from shoal.sharding.weight_files import Stored, Weights, paths_and_new_parts, read_headers
 from shoal.sharding.weight_names import listed, match, tensors_of
 
 _LOADING = named("loading `weights=`")
@@ -56,15 +56,18 @@ class Loading:
         self, group: Group, model: nn.Module, weights: Weights, device: torch.device
     ) -> None:
         self._group, self._model, self._device = group, model, device
-        paths = paths_of(weights)
+        paths, new = paths_and_new_parts(weights)
         if any(map(is_lazy, tensors_of(model).values())):
             raise ValueError("`weights=` needs the sizes of the lazy layers. Call the model first.")
         where = ", ".join(map(str, paths))
         with self._failing_together():
-            self._match = match(model, read_headers(paths))
+            self._match = match(model, read_headers(paths), new)
             if self._match.misfits:
                 heading = f"The weights in {where} do not fit this {type(model).__name__}:"
-                repair = "Build the model from the configuration that was saved with them."
+                repair = (
+                    "Build the model from the configuration that was saved with them. If a part is "
+                    "new, as a head may be, list it too: `weights=[path, model.head]`."
+                )
                 lines = [f"  {misfit}" for misfit in self._match.misfits]
                 raise CheckpointError("\n".join([heading, *lines, repair]))
             self._require_equal_ties()

@@ -183,7 +183,8 @@ class Strategy(Collectives, Running):
             shard: Whether to divide the weights, gradients and optimizer state too; or the classes
                 of the blocks that are gathered one at a time. Make optimizers afterwards.
             weights: A safetensors file, a list of them, or a folder, to load into a model that may
-                be on the meta device. Of a sharded model each replica reads only its own rows.
+                be on the meta device. Of a sharded model each replica reads only its own rows. List
+                any part that is new too, as in `[path, model.head]`: it is not loaded.
             row_wise: Classes of modules that treat each row by itself. They are divided on your
                 word. `shoal check` tests the claim.
         """
