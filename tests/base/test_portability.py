@@ -11,7 +11,6 @@ import signal
 import stat
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import setuptools
@@ -44,12 +43,6 @@ def shoal_as_on_windows():
     sys.modules.update(dict.fromkeys([*absent.split(), "shoal.training._batch_norm"]))
     real_open, real_fsync = os.open, os.fsync
 
-    def locking(descriptor, mode, nbytes):
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PermissionError(errno.EACCES, "Permission denied") from None
-
     def open_no_folder(path, flags, *args, **kwargs):
         descriptor = real_open(path, flags, *args, **kwargs)
         is_ours = sys._getframe(1).f_globals["__name__"].startswith("shoal.")
@@ -63,7 +56,6 @@ def shoal_as_on_windows():
         real_fsync(descriptor)
 
     os.open, os.fsync, sys.platform = open_no_folder, fsync_if_writable, "win32"
-    sys.modules["msvcrt"] = SimpleNamespace(locking=locking, LK_NBLCK=2)
     importlib.import_module("shoal.cli")
     return sys.modules["shoal"]
 
@@ -95,12 +87,6 @@ def test_on_windows_one_replica_trains_saves_and_resumes(tmp_path):
         assert [path.name for path in tmp_path.glob("step-*")] == ["step-000000003"]
         assert shoal.distribute(torch.nn.Linear(2, 1))(torch.ones(3, 2)).shape == (3, 1)
 
-        locks = sys.modules["shoal.checkpoint.lock"]
-        (first := locks.FolderLock(tmp_path)).hold()
-        locks.PATIENCE_SECONDS = 0
-        with pytest.raises(shoal.CheckpointError, match=f"process {os.getpid()} on"):
-            locks.FolderLock(tmp_path).hold()
-        del first
         with pytest.raises(shoal.ShoalError, match="cannot start a job on Windows"):
             shoal.launch(print, 2)
         return everything(model, optimizer)

@@ -1,6 +1,7 @@
 """What is on the disk: it is plain, whole or absent, and refused if it does not fit."""
 
 import copy
+import errno
 import itertools
 import json
 import os
@@ -23,9 +24,12 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import shoal
+from shoal.base import codec
 from shoal.base.digests import digest
 from shoal.checkpoint import files
+from shoal.checkpoint.disk import DiskPath
 from shoal.checkpoint.files import Record
+from shoal.checkpoint.parts import Part, Receipts
 from tests.support.harness import ROOT, Died, assert_all_raised, attempt, execute, run, script
 from tests.support.resumable import Log, build, contents, counting, steps_in, train
 from tests.support.strategies import cpus
@@ -75,6 +79,24 @@ def test_weights_load_strictly_into_the_plain_model(compiled, replicas, tmp_path
     _, model, checkpointer = prepared()
     checkpointer.restore()
     assert digest([*model.state_dict().values()]) == digest([*original.state_dict().values()])
+
+
+def test_a_restore_calls_the_hooks_that_load_state_dict_calls(tmp_path):
+    def hooked():
+        model, calls = Wrapping(), []
+        for module in model.modules():
+            module.register_load_state_dict_pre_hook(
+                lambda _, state, prefix, about, *rest: calls.append((list(state), prefix, about))
+            )
+            module.register_load_state_dict_post_hook(lambda m, _: calls.append(type(m)))
+        return model, calls
+
+    (plain, expected), (model, calls) = hooked(), hooked()
+    plain.load_state_dict(plain.state_dict())
+    alone(tmp_path, model=plain).save(1)
+    alone(tmp_path, model=model).restore()
+    assert calls == expected
+    assert digest(model.state_dict()) == digest(plain.state_dict())
 
 
 def test_it_saves_when_due_and_keeps_the_last_few(one, tmp_path):
@@ -203,6 +225,63 @@ def test_damage_is_reported_and_the_one_before_loads(name, damage, one, tmp_path
     kept, *whole = contents(tmp_path)
     assert kept.startswith("damaged-step-000000003")
     assert whole == ["step-000000001", "step-000000002"]
+
+
+def forge(path, text):
+    """With a checksum that matches."""
+    path.write_bytes(text)
+    manifest = json.loads(path.with_name(FILES[0]).read_text())
+    manifest["files"][path.name] = {"bytes": len(text), "xxh128": xxhash.xxh3_128_hexdigest(text)}
+    path.with_name(FILES[0]).write_text(json.dumps(manifest))
+
+
+BEYOND_LIMITS = {
+    "deeper than the limit": (FILES[0], lambda path: path.write_text("[" * 200_000)),
+    "and the limit is 16777216": (FILES[0], lambda path: os.truncate(path, 8 << 30)),
+    "not a plain file": (FILES[0], lambda path: (path.unlink(), os.mkfifo(path))),
+    "limit of 300 levels": (FILES[2], lambda path: forge(path, b'{"a":' * 200_000)),
+    "brackets, commas": (FILES[2], lambda path: forge(path, b"[" + b"[]," * 100_000)),
+    "limit of 2000000 bytes": (FILES[2], lambda path: forge(path, b" " * 2_000_001)),
+    "too large": (FILES[1], lambda path: forge(path, (1 << 40).to_bytes(8, "little") + b"{}")),
+}
+
+
+@pytest.mark.parametrize("phrase", BEYOND_LIMITS)
+def test_a_file_beyond_the_limits_is_damaged(phrase, one, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(files, "OUTLINES_BYTES", 2_000_000)
+    monkeypatch.setattr(codec, "MOST_MARKS", 100_000 if "commas" in phrase else codec.MOST_MARKS)
+    counting(one, tmp_path, [1, 2])
+    name, damage = BEYOND_LIMITS[phrase]
+    damage(tmp_path / "step-000000002" / name)
+    _, save, restore = counting(one, tmp_path)
+    assert restore() == (1, 1)
+    assert phrase in caplog.text
+    save(2)
+
+
+def test_nothing_is_saved_that_is_beyond_the_limits(tmp_path):
+    log = Log()
+    log.batches = ['[{\\"' * 1000, "\\", "[" * 1000]  # Brackets in a string do not count.
+    checkpointer = alone(tmp_path, log=log)
+    checkpointer.save(1)
+    for _ in range(110):
+        log.batches = [{"a": log.batches}] if len(log.batches) > 1 else [{"a": log.batches[0]}]
+    with pytest.raises(shoal.CheckpointError, match=r"Step 2 could not be saved.*300 levels"):
+        checkpointer.save(2)
+    assert steps_in(tmp_path) == [1]
+    assert alone(tmp_path, log=Log()).restore() == 1
+
+
+def test_a_sharded_save_names_a_full_disk_that_has_no_room_for_the_reason(tmp_path, monkeypatch):
+    def full(path, data=b"", write=DiskPath.write_bytes):
+        if data:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(path, data)
+
+    monkeypatch.setattr(DiskPath, "write_bytes", full)
+    Part(DiskPath(tmp_path), 1, [], None).finish()
+    with pytest.raises(OSError, match=r"replica 1 .*No space left"):
+        Receipts(DiskPath(tmp_path), [1], 10).collect()
 
 
 def test_if_all_are_damaged_nobody_starts_afresh(one, tmp_path):

@@ -1,7 +1,5 @@
 """Whose a folder is: one job writes there, may take its steps again, and hears what is amiss."""
 
-import errno
-import fcntl
 import gc
 import os
 import shutil
@@ -20,7 +18,7 @@ from shoal.checkpoint import files
 from shoal.checkpoint.reading import OpenCheckpoint
 from tests.support.harness import Died, assert_all_raised, attempt, execute, run, script
 from tests.support.leaks import held
-from tests.support.resumable import contents, counting, steps_in
+from tests.support.resumable import contents, counting, go_on, steps_in
 
 
 @pytest.fixture
@@ -110,6 +108,84 @@ def test_the_best_model_follows_a_restore_inside_the_loop_once(one, tmp_path):
         best.save(11)
 
 
+@pytest.mark.parametrize("theirs", [{5}, {15}, {3, 5}])
+def test_a_resumed_job_deletes_no_best_model_that_another_run_wrote(theirs, one, tmp_path):
+    with_best(one, tmp_path, 18, theirs, keep=2)
+    shutil.rmtree(tmp_path / "last")
+    with_best(one, tmp_path, 10, set())  # A new run, which ends before it has a best model.
+    for stop, improves in [(20, {12}), (30, {22, 23})]:
+        with_best(one, tmp_path, stop, improves, keep=2, offset=0.5)
+    assert weights_in(tmp_path / "best") == [22.5, 23.5]
+    aside = (tmp_path / "best").glob("superseded-*/model.*")
+    assert {load_file(path)["0"].item() for path in aside} == theirs
+
+
+def test_a_run_that_has_moved_still_owns_its_best_model(one, tmp_path):
+    with_best(one, tmp_path / "here", 18, {5})
+    (tmp_path / "here").rename(tmp_path / "there")
+    with_best(one, tmp_path / "there", 18, {12})
+    assert steps_in(tmp_path / "there/best") == [12]
+
+
+# ---- Steps of another run, or of another checkpointer ----
+
+
+@pytest.mark.parametrize("step", [1000, 1001], ids=["due", "not due"])
+def test_a_new_run_is_refused_at_its_first_save(step, one, tmp_path):
+    counting(one, tmp_path, [100, 200, 300])
+    results = attempt(2, lambda strategy: counting(strategy, tmp_path, [step], every=1000))
+    assert_all_raised(results, shoal.CheckpointError, "already holds step 300", "restore()")
+    with pytest.raises(shoal.CheckpointError, match="neither wrote nor restored"):
+        counting(one, tmp_path, [step], every=1000)
+    assert steps_in(tmp_path) == [100, 200, 300]
+
+
+def test_a_step_that_came_after_the_restore_is_another_runs(one, tmp_path):
+    counting(one, tmp_path, [1])
+    _, save, restore = counting(one, tmp_path)
+    restore()
+    run(1, go_on, tmp_path, 2)
+    with pytest.raises(shoal.CheckpointError, match="another job has written step 2"):
+        save(3)
+
+
+@pytest.mark.parametrize("kind", ["alike", "fewer objects", "made later with fewer"])
+def test_two_checkpointers_do_not_share_a_folder(kind, one, tmp_path):
+    model = nn.Linear(1, 1)
+    more = {} if kind == "alike" else {"lowest": torch.ones(1)}
+    last = shoal.Checkpointer(one, tmp_path, model=model, **more)
+    best = shoal.Checkpointer(one, tmp_path, keep=1, model=model)
+    last.restore()
+    last.save(10)
+    if "later" in kind:
+        best = shoal.Checkpointer(one, tmp_path, keep=1, model=model)
+    with pytest.raises(shoal.CheckpointError, match="each checkpointer a folder of its own"):
+        best.save(13)
+    last.save(20)
+    assert steps_in(tmp_path) == [10, 20]
+
+
+def test_restoring_a_part_gives_no_right_to_prune_the_rest(one, tmp_path):
+    model = nn.Linear(1, 1)
+    shoal.Checkpointer(one, tmp_path, model=model, sgd=optim.SGD(model.parameters())).save(10)
+    part = shoal.Checkpointer(one, tmp_path, keep=1, model=nn.Linear(1, 1))
+    with pytest.raises(shoal.CheckpointError, match="also hold `sgd`, which would be lost"):
+        part.save(part.restore() + 1)
+    assert steps_in(tmp_path) == [10]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_checkpointers_of_one_model_may_follow_one_another(background, tmp_path):
+    def job(strategy):
+        options = {"keep": 2, "background": background, "model": nn.Linear(1, 1)}
+        for step in (1, 2, 3):
+            shoal.Checkpointer(strategy, tmp_path, **options).save(step)
+        shoal.Checkpointer(strategy, tmp_path, **options, more=torch.ones(1)).save(4, force=True)
+
+    run(2, job)
+    assert steps_in(tmp_path) == [3, 4]
+
+
 # ---- One writer ----
 
 
@@ -157,7 +233,7 @@ def test_a_dead_jobs_children_hold_no_lock(one, tmp_path):
 
     assert_all_raised(attempt(1, job), Died)
     try:
-        counting(one, tmp_path / "run", [2])
+        go_on(one, tmp_path / "run", 2)
     finally:
         os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
 
@@ -167,21 +243,21 @@ def test_a_later_generation_takes_over_from_a_frozen_one(one, tmp_path, monkeypa
     for name, value in launcher.items():
         monkeypatch.setenv(name, value)
     _, save, _ = counting(one, tmp_path, [1])
-    run(1, lambda s: counting(s, tmp_path, [2]) and None, env=lambda rank: launcher)
+    run(1, go_on, tmp_path, 2, env=lambda rank: launcher)
     with pytest.raises(shoal.CheckpointError, match="another job has written step 2"):
         save(3)
 
 
 @pytest.mark.parametrize("ending", ["drop", "close"])
 def test_the_folder_is_free_once_the_last_checkpointer_has_gone(ending, one, tmp_path):
-    both = [counting(one, tmp_path, [step], background=True) for step in (1, 2)]
-    both[1][0].wait()
+    model = nn.Linear(1, 1)
+    both = []
+    for step in (1, 2):
+        both.append(shoal.Checkpointer(one, tmp_path, background=True, model=model))
+        both[-1].save(step, force=True)
     del both[0]
-    with (tmp_path / ".lock").open() as file:
-        with pytest.raises(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        both.clear() if ending == "drop" else one.close()
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert (tmp_path / ".lock").exists()
+    both.clear() if ending == "drop" else one.close()
     assert sorted(os.listdir(tmp_path)) == ["step-000000001", "step-000000002"]
 
 
@@ -192,14 +268,6 @@ def test_the_next_checkpointer_waits_for_a_dropped_ones_write(one, tmp_path, mon
     assert counting(one, tmp_path)[2]() == (1, 1)
 
 
-def test_checkpointers_that_prune_each_other_are_told(one, tmp_path):
-    first, second = (shoal.Checkpointer(one, tmp_path, **{n: torch.ones(1)}) for n in "ab")
-    first.save(1)
-    second.save(2)
-    with pytest.warns(shoal.ShoalWarning, match="Two checkpointers save different objects"):
-        first.save(3)
-
-
 def test_checkpointers_in_turn_leave_nothing_behind(one, tmp_path):
     def state():
         gc.collect()
@@ -208,22 +276,10 @@ def test_checkpointers_in_turn_leave_nothing_behind(one, tmp_path):
 
     def trials(numbers):
         for number in numbers:
-            counting(one, tmp_path / str(number % 7), [number], background=number % 2 == 0)[2]()
+            go_on(one, tmp_path / str(number % 7), number, background=number % 2 == 0)
         return state()
 
     assert trials(range(3)) == trials(range(3, 30))
-
-
-def test_without_locks_a_second_writer_is_noticed_by_its_steps(one, tmp_path, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    with pytest.warns(shoal.ShoalWarning, match="cannot be locked"):
-        _, save, _ = counting(one, tmp_path, [1, 2], keep=1)
-    run(1, lambda strategy: counting(strategy, tmp_path, [3]) and None)
-    with pytest.raises(shoal.CheckpointError, match="another job has written step 3"):
-        save(4)
 
 
 @pytest.mark.parametrize("moment", ["__init__", "verify"])
@@ -277,18 +333,20 @@ def test_a_dangling_link_is_no_fresh_start(inside, one, tmp_path):
 def test_a_checkpoint_out_of_place_is_named(name, steps, one, tmp_path):
     counting(one, tmp_path, steps)
     os.renames(tmp_path / "step-000000007", tmp_path / name)
-    outcome = "resumes from step 5" if 5 in steps else "starts afresh"
-    with pytest.warns(shoal.ShoalWarning, match=f"{outcome}, though it found {tmp_path / name}"):
+    outcome = "resume from step 5" if 5 in steps else "start afresh"
+    with pytest.raises(
+        shoal.CheckpointError, match=f"{outcome}, though it found {tmp_path / name}"
+    ):
         counting(one, tmp_path)[2]()
 
 
 def test_an_archive_and_the_neighbours_of_a_pruned_step_are_named(one, tmp_path):
     counting(one, tmp_path / "run", [7])
-    with pytest.warns(shoal.ShoalWarning, match="found .*run/step-000000007"):
+    with pytest.raises(shoal.CheckpointError, match=r"found .*run/step-000000007"):
         counting(one, tmp_path / "run/step-000000003")[2]()
     (tmp_path / "other").mkdir()
     (tmp_path / "other/step-000000007.tar").touch()
-    with pytest.warns(shoal.ShoalWarning, match=r"found .*7\.tar"):
+    with pytest.raises(shoal.CheckpointError, match=r"found .*7\.tar"):
         counting(one, tmp_path / "other")[2]()
 
 

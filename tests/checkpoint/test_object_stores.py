@@ -22,14 +22,15 @@ from safetensors.torch import load, load_file
 
 import shoal
 from shoal.base.digests import digest
-from shoal.checkpoint import files, lock, object_store
+from shoal.checkpoint import files, lease, object_store
 from shoal.checkpoint.disk import DiskPath
+from shoal.checkpoint.driver import Driver
 from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.locating import locate
 from shoal.checkpoint.reading import OpenCheckpoint
 from tests.support import stores
-from tests.support.harness import ROOT, assert_all_raised, attempt, run
+from tests.support.harness import ROOT, run
 from tests.support.resumable import counting, steps_in, train
 from tests.support.stores import SharedStore, named, stored
 from tests.support.strategies import cpus
@@ -245,46 +246,28 @@ def test_a_background_write_and_a_survivor_leave_each_other_alone(due, url):
     assert survivor.add_first(
         checkpoint(5, 1), lambda: chief.add(checkpoint(due, 2), Replay.REFUSE)
     )
-    assert [step for step, _ in chief.listing()] == [5, due]
-    for _, name in chief.listing():
+    newest = chief.newest()
+    both = [newest, chief.newest(but=[newest[1]])]
+    assert [step for step, _ in both] == [5, due]
+    for _, name in both:
         with ExitStack() as stack:
             OpenCheckpoint(chief.path / name, stack).verify(0, 1)
     chief.add(checkpoint(6, 3), Replay.REFUSE)
     assert stored(url) == named(5, 6)
 
 
-# ---- One writer ----
+def test_the_requests_of_a_save_and_a_restore_do_not_grow_with_the_steps_kept(one, monkeypatch):
+    def requests(keep):
+        _, save, restore = counting(one, f"{URL}/{keep}", range(1, keep + 2), keep=keep)
+        calls = itertools.count()
+        with monkeypatch.context() as patch:
+            before_each(patch, Driver, ["call"], calls.__next__)
+            save(99)
+            restore()
+        return next(calls)
 
-
-def test_a_job_on_this_host_is_refused_while_the_holder_lives(one, tmp_path):
-    def job(strategy):
-        SharedStore.register()
-        lock.PATIENCE_SECONDS = 0
-        return counting(strategy, f"shared://{tmp_path}", [step]) and None
-
-    step = 1
-    run(1, job)  # It is killed.
-    SharedStore.register()
-    holder, step = counting(one, f"shared://{tmp_path}", [2]), 3
-    assert_all_raised(attempt(1, job), shoal.CheckpointError, f"(process {os.getpid()} on")
-    del holder
-    assert sorted(os.listdir(tmp_path)) == named(1, 2)
-
-
-def test_a_job_takes_over_from_another_host_which_commits_no_more(one, memory, monkeypatch, caplog):
-    def take_over():
-        memory.pipe_file("/run/.lock", b'{"host": "elsewhere", "pid": 7}')
-
-    take_over()
-    monkeypatch.setattr(lock, "PATIENCE_SECONDS", 0)
-    _, save, restore = counting(one, URL, [1], keep=1)
-    assert "taking over memory://run from process 7 on elsewhere" in caplog.text
-    before_each(monkeypatch, files, ["write"], take_over)
-    with pytest.raises(shoal.CheckpointError, match=r"Another job \(process 7 on elsewhere"):
-        save(2)
-    assert restore() == (1, 1)
-    one.close()
-    assert memory.exists("/run/.lock")
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 600)
+    assert requests(2) == requests(12)
 
 
 # ---- Stores that will not do ----

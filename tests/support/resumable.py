@@ -59,6 +59,14 @@ def counting(strategy, folder, steps=(), size=4, **options):
     return checkpointer, save, lambda: (checkpointer.restore(), model[0][0].item())
 
 
+def go_on(strategy, folder, step, **options):
+    """Resume as `counting` left off, and save one more step."""
+    checkpointer, save, restore = counting(strategy, folder, **options)
+    restore()
+    save(step)
+    checkpointer.wait()
+
+
 def contents(folder):
     return sorted(set(os.listdir(folder)) - {".lock"})
 

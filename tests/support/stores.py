@@ -75,7 +75,7 @@ def check_keeping_and_saving_again(strategy, url):
             counting(strategy, folder, [1])
         with pytest.raises(ValueError, match="is one checkpoint"):
             counting(strategy, f"{folder}/step-000000003")
-    with pytest.warns(shoal.ShoalWarning, match=r"starts afresh, though it found .*\]/step-0+3"):
+    with pytest.raises(shoal.CheckpointError, match=r"start afresh, though it found .*\]/step-0+3"):
         counting(strategy, url)[2]()
 
 

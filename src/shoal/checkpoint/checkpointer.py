@@ -6,21 +6,22 @@ import math
 import os
 import secrets
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, final
 
 from shoal.base import compat
 from shoal.base.arguments import require_whole_number
-from shoal.base.errors import CheckpointError, MismatchError, contrast, warn_on_chief
+from shoal.base.errors import MismatchError, contrast
 from shoal.base.timeline import timed
 from shoal.checkpoint import continuity, restoring, saving, strays
 from shoal.checkpoint.agreement import Agreement, Enclosure, Verdict
 from shoal.checkpoint.background import BackgroundWriter, await_writes
 from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.entries.prepared import ModelEntry
-from shoal.checkpoint.folder import Folder, Replay
+from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
 from shoal.checkpoint.locating import locate
+from shoal.checkpoint.ownership import Ownership, folders_in_use
 from shoal.checkpoint.rescue import Rescue
 from shoal.checkpoint.writer import Writer
 from shoal.cluster import preemption
@@ -77,13 +78,13 @@ class Checkpointer:
             raise MismatchError(f"Replicas made different checkpointers: {found}. Make the same.")
         self._key = f"shoal/checkpoints/{gathered[0][1]}"
         self._folder = Folder(location, keep, gathered[0][1])
+        self._ownership = Ownership(self._folder, objects, self._has_optimizer)
         timeout = local.store.timeout
         self._background = BackgroundWriter(self._folder, timeout) if background else None
         self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
         self._writer: Writer | None = None  # Until the folder is claimed.
         self._rescue: Rescue | None = None  # Likewise.
         self._has_saved = False  # Whether `save` has been called, be it due or not.
-        self._resumed_from: int | None = None  # Also 0, after a run that died before it wrote.
         self._restored_at = self._wrote_at = -math.inf
         self._unnoted_step: int | None = None  # Written, but perhaps not yet whole.
         self._notice = preemption.Notice()
@@ -108,13 +109,12 @@ class Checkpointer:
             self._rescue.stand_down()
         self._refuse_foreign_shards()
         self._await_writes(self._everyone, "Checkpointer.restore()")
+        names = {entry.name for entry in self._entries}
+        strays.refuse(self._folder, names, folders_in_use(), self._everyone)
         step = restoring.restore(self._folder, self._entries, self._everyone)
         self._restored_at = time.monotonic()
         continuity.note_restored(str(self._folder.path), step)
-        self._resumed_from = 0 if step is None and self._folder.exists() else step
-        self._warn_of_strays(step)
-        if step is not None and self._has_optimizer and self._everyone.rank == 0:
-            self._report_other_writer(step)
+        self._ownership.restored(step)
         return step or 0
 
     @compat.eager
@@ -126,7 +126,7 @@ class Checkpointer:
         dies, the others write the last step that was given to this, due or not.
 
         Raises `CheckpointError` if a write fails; and at the first call, due or not, if the folder
-        is unwritable or another job saves there.
+        is unwritable, another job saves there, or it holds another run's steps.
         """
         self._require_outside_run()
         step = require_whole_number("`step`", step, 0)
@@ -236,6 +236,7 @@ class Checkpointer:
 
     def _claim(self, is_together: bool) -> None:
         """Find out now, and not at the first step that is due, whether this job can save here."""
+        self._ownership.begin_saving()
         if is_together:
             self._refuse_foreign_shards()
             self._await_writes(self._group, "Checkpointer.save()")
@@ -244,17 +245,13 @@ class Checkpointer:
             self._rescue = Rescue(self._entries, self._local, self._folder)
         elif not self._has_saved and self._group.rank == 0:  # It does not wait for the others.
             self._folder.hold()
-        if not self._has_saved:
-            for leader in self._leaders():
-                with suppress(OSError, CheckpointError):  # It shows a restart that a run had begun.
-                    leader._folder.make()
         self._has_saved = True
         if (self._has_restored or self._has_optimizer) and self._is_main:
             continuity.begin_saving(str(self._folder.path), self._everyone.rank)
 
     @timed("saving", "a checkpoint")
     def _write(self, step: int) -> None:
-        group, writer, replay = self._group, self._writer, self._replay(step)
+        group, writer, replay = self._group, self._writer, self._ownership.replay(step)
         assert writer is not None
         self.wait()
         for replica in self._local.replicas:
@@ -263,7 +260,6 @@ class Checkpointer:
         self._refuse_foreign_shards()
         if self._wrote_at == -math.inf:
             self._warn_of_unsaved_data()
-        self._warn_of_a_shared_folder()
         self._folder.begun = step
         self._local.for_each(lambda _: None)  # Copies take up what has changed outside `run`.
         checkpoint, divided = saving.collect(step, self._entries, group, writer.commits)
@@ -272,6 +268,7 @@ class Checkpointer:
         else:
             writer.write_sharded(step, checkpoint, divided, replay, group)
         self._wrote_at = time.monotonic()
+        self._ownership.wrote(step)
         self._unnoted_step = step
         if self._background is None:
             self.wait()
@@ -279,73 +276,6 @@ class Checkpointer:
     def _await_writes(self, group: CheckpointGroup, call: str) -> None:
         timeout = self._local.store.timeout
         group.run_on_all(lambda: await_writes(self._folder, timeout), f"{call}, waiting")
-
-    def _leaders(self) -> list["Checkpointer"]:
-        """Those that have restored some of its objects from another folder, since it last wrote."""
-        return [
-            other
-            for other in self._local.checkpointers
-            if other._restored_at > self._wrote_at
-            and other._folder.path != self._folder.path
-            and other._has_optimizer >= self._has_optimizer
-            and self._shares_objects_with(other)
-        ]
-
-    def _replay(self, step: int) -> Replay:
-        """A job that resumes takes some steps again, which one for the best model has seen before.
-
-        Only if the job saves where it resumed from is it surely the same run, and not one that
-        starts from another's weights.
-        """
-        replay = Replay.REFUSE
-        for leader in self._leaders():
-            start = leader._resumed_from
-            if start is not None and (step >= start or leader._has_optimizer > self._has_optimizer):
-                if start and leader._has_saved:
-                    return Replay.DELETE
-                replay = Replay.SET_ASIDE
-        return replay
-
-    def _warn_of_strays(self, step: int | None) -> None:
-        names = {entry.name for entry in self._entries}
-        others = {other._folder.path for other in self._local.checkpointers}
-        own = list(map(str, strays.find(self._folder, names, step, others)))
-        found = next(
-            filter(None, self._everyone.all_gather(own, "Checkpointer.restore()").values()), None
-        )
-        if found:
-            outcome = "starts afresh" if step is None else f"resumes from step {step}"
-            more = f" and {len(found) - 1} more" if len(found) > 1 else ""
-            warn_on_chief(
-                f"The job {outcome}, though it found {found[0]}{more}. `restore` reads only "
-                f"folders named like `step-000000120`, directly in {self._folder.path}. Move or "
-                "rename a checkpoint to resume from it, or move it out of there.",
-                self._everyone.rank,
-            )
-
-    def _report_other_writer(self, step: int) -> None:
-        if writer := self._folder.path.other_writer():
-            log.warning(
-                "shoal: restored step %d of another job (%s), which is still saving to %s.",
-                step,
-                writer,
-                self._folder.path,
-            )
-
-    def _warn_of_a_shared_folder(self) -> None:
-        """Checkpointers may follow one another in a folder, but unlike ones may not take turns."""
-        names = {entry.name for entry in self._entries}
-        for other in self._local.checkpointers:
-            is_between = -math.inf < self._wrote_at < other._wrote_at
-            is_unlike = names != {entry.name for entry in other._entries}
-            is_here = other._folder.path == self._folder.path
-            if is_between and is_unlike and is_here:
-                warn_on_chief(
-                    f"Two checkpointers save different objects to {self._folder.path}, so each "
-                    "prunes the other's steps, and `restore` may find the wrong one's. Give each "
-                    "a folder of its own.",
-                    self._everyone.rank,
-                )
 
     def _warn_of_unsaved_data(self) -> None:
         is_needed = self._has_optimizer and self._local.replicas[0].progress.has_trained_on_a_pass

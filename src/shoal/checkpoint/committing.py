@@ -5,10 +5,10 @@ and a folder without one is *unfinished*. A disk can also lose a manifest, or ho
 there a folder counts as unfinished only while a marker stands beside it.
 """
 
-import json
 from collections.abc import Iterable
 
-from shoal.checkpoint.files import MANIFEST
+from shoal.base import codec
+from shoal.checkpoint.files import MANIFEST, read_manifest
 from shoal.checkpoint.location import Location
 
 _MARKER = ".unfinished-"
@@ -20,7 +20,7 @@ def is_unfinished(path: Location) -> bool:
     if not _marker(path).exists():
         return False
     try:
-        json.loads((path / MANIFEST).read_bytes())
+        codec.parse(read_manifest(path))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return True
     return False
@@ -51,7 +51,10 @@ def move(path: Location, target: Location) -> None:
     """At every moment, one of the two is whole."""
     if not path.rename(target):
         names = dict(path.entries())
-        manifest = (path / MANIFEST).read_bytes() if MANIFEST in names else None
+        try:
+            manifest = read_manifest(path) if MANIFEST in names else None
+        except ValueError:
+            manifest = b""  # It stays damaged.
         begin(target)
         for name in names.keys() - {MANIFEST}:
             _copy(path / name, target / name, is_file=names[name])

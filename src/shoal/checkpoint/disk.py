@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,8 +12,10 @@ from pathlib import Path
 from typing import BinaryIO, final
 
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint import lock
 from shoal.checkpoint.location import Location, NewFile
+
+if sys.platform != "win32":  # There a job is one process, with no peer to watch.
+    import fcntl
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
@@ -56,7 +59,13 @@ class DiskPath(Location):
         with entries:
             yield from ((entry.name, entry.is_file(follow_symlinks=False)) for entry in entries)
 
-    def read_bytes(self) -> bytes:
+    def size(self) -> int:
+        status = self.path.stat()
+        if not stat.S_ISREG(status.st_mode):  # A pipe or a device might never end.
+            raise OSError(f"{self.name} is not a plain file")
+        return status.st_size
+
+    def _read_all(self) -> bytes:
         return self.path.read_bytes()
 
     def open(self) -> BinaryIO:
@@ -114,20 +123,20 @@ class DiskPath(Location):
         with suppress(OSError):
             self.path.unlink()  # It was a file, or a link.
 
-    def lock(self) -> lock.FolderLock:
-        return lock.FolderLock.of(self.path)
-
-    def other_writer(self) -> str | None:
-        return lock.other_writer(self.path)
-
     @contextmanager
     def mark_in_use(self) -> Iterator[None]:
         with self.path.open("ab") as file:  # Network file systems lock only what may be written.
-            lock.mark_in_use(file)
+            with suppress(OSError):
+                _lock(file, shared=False)
             yield
 
     def is_in_use(self) -> bool:
-        return lock.is_in_use(self.path)
+        try:
+            with self.path.open("rb") as file:
+                _lock(file, shared=True)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def _require_no_dangling_link(self) -> None:
         for each in (self.path, *self.path.parents):
@@ -136,6 +145,12 @@ class DiskPath(Location):
                     f"{each} is a link to {each.readlink()}, which does not exist. Mount that "
                     "disk or mend the link; or, to start afresh, make the folder that it names."
                 )
+
+
+def _lock(file: BinaryIO, shared: bool) -> None:
+    """It ends with its process. Raises `BlockingIOError` if another has it."""
+    if sys.platform != "win32":
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 @final

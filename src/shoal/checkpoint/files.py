@@ -12,6 +12,7 @@ from torch import Tensor
 from shoal.base import codec
 from shoal.base.compat_sharding import require_whole_tensors
 from shoal.base.digests import digest
+from shoal.base.errors import CheckpointError
 from shoal.checkpoint.location import Location, ObjectStoreError
 from shoal.checkpoint.tensor_files import save_file
 
@@ -73,6 +74,9 @@ MANIFEST = "manifest.json"
 STATE = "shoal-state"  # No object's name has a hyphen.
 OUTLINES = f"{STATE}.json"
 _TENSORS = f"{STATE}.safetensors"
+
+MANIFEST_BYTES = 16 << 20  # The limits. This one is enough for 100,000 files.
+OUTLINES_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -141,13 +145,33 @@ def write(
     contents = {"step": checkpoint.step, "objects": checkpoint.about, "replicas": outlines}
     if checkpoint.sharded:
         contents["sharded"] = sorted(checkpoint.sharded)
-    (path / OUTLINES).write_bytes(text := json.dumps(contents).encode())
+    (path / OUTLINES).write_bytes(text := _readable(contents))
     listed = {OUTLINES: {"bytes": len(text), "xxh128": xxhash.xxh3_128_hexdigest(text)}}
     listed |= {name: save_file(tensors, path / name) for name, tensors in files.items()}
     for name in listed:
         (path / name).flush()
     manifest = {"format": SHARDED_FORMAT if checkpoint.sharded else FORMAT, "files": listed | parts}
     return json.dumps(manifest, indent=1).encode()
+
+
+def _readable(contents: dict[str, Any]) -> bytes:
+    """Nothing is saved that a restore would refuse."""
+    text = json.dumps(contents).encode()
+    try:
+        if len(text) > OUTLINES_BYTES:
+            raise ValueError(f"it has {len(text)} bytes, and the limit is {OUTLINES_BYTES}")
+        codec.require_within_limits(text)
+    except ValueError as error:
+        raise CheckpointError(
+            f"Step {contents['step']} could not be saved, because of the state that is not in "
+            f"tensors: {error}. Have `state_dict` return long lists as tensors or arrays."
+        ) from None
+    return text
+
+
+def read_manifest(path: Location) -> bytes:
+    """Raises `OSError`, or `ValueError` if it is beyond the limit."""
+    return (path / MANIFEST).read_bytes(MANIFEST_BYTES)
 
 
 def is_checkpoint(path: Location) -> bool:
@@ -157,17 +181,17 @@ def is_checkpoint(path: Location) -> bool:
 def summary(path: Location) -> tuple[int, set[str]] | None:
     """The step and the names of the objects, if `path` looks like a checkpoint."""
     try:
-        contents = json.loads((path / OUTLINES).read_bytes())
+        contents = codec.parse((path / OUTLINES).read_bytes(OUTLINES_BYTES))
         return int(contents["step"]), set(contents["objects"])
     except ObjectStoreError:
         raise
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, OverflowError):
         return None
 
 
 def are_alike(first: Location, second: Location) -> bool:
     """Whether two checkpoints were written with the same bytes."""
     try:
-        return (first / MANIFEST).read_bytes() == (second / MANIFEST).read_bytes()
-    except OSError:
+        return read_manifest(first) == read_manifest(second)
+    except (OSError, ValueError):
         return False

@@ -1,7 +1,7 @@
 """Finding the newest whole checkpoint that any process can see."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
@@ -72,29 +72,39 @@ def _newest_whole(
 
 def _candidates(
     folder: Folder, group: CheckpointGroup, is_sharded: bool
-) -> list[tuple[str, str, list[int]]]:
-    """Each copy of each checkpoint, newest first: its name, its identity and its viewers."""
+) -> Iterator[tuple[str, str, list[int]]]:
+    """Each copy of each checkpoint, newest first: its name, its identity and its viewers.
 
-    def look() -> list[tuple[int, str, str]]:
+    An older one is looked for only when it is needed, so the number that are kept costs little.
+    """
+    tried: set[str] = set()
+
+    def look() -> tuple[int, str, str] | None:
         try:
-            return [(step, name, folder.identity(name)) for step, name in folder.listing()]
+            newest = folder.newest(but=tried)
+            return newest and (*newest, folder.identity(newest[1]))
         except OSError as error:
             raise folder.unreadable(error) from None
 
-    gathered = group.all_gather(
-        [group.run_on_all(look, _CALL), is_sharded, folder.path.is_remote], _CALL
-    )
-    if len({theirs for _, theirs, _ in gathered.values()}) > 1:
-        raise CheckpointError(
-            "Only some replicas gave the Checkpointer sharded tensors. Give it the same on all."
+    while True:
+        gathered = group.all_gather(
+            [group.run_on_all(look, _CALL), is_sharded, folder.path.is_remote], _CALL
         )
-    viewers: dict[tuple[int, str, str], list[int]] = {}
-    for rank, (listing, *_) in gathered.items():
-        for step, name, identity in listing:
-            viewers.setdefault((step, name, identity), []).append(rank)
-    newest_first = sorted(viewers, key=lambda copy: copy[:2], reverse=True)
-    all_open = is_sharded and not any(is_remote for *_, is_remote in gathered.values())
-    return [(c[1], c[2], viewers[c] if all_open else viewers[c][:1]) for c in newest_first]
+        if len({theirs for _, theirs, _ in gathered.values()}) > 1:
+            raise CheckpointError(
+                "Only some replicas gave the Checkpointer sharded tensors. Give it the same on all."
+            )
+        seen = {rank: newest for rank, (newest, *_) in gathered.items() if newest}
+        if not seen:
+            return
+        tried.add(name := max(seen.values())[1])
+        viewers: dict[str, list[int]] = {}
+        for rank, (_, theirs, identity) in seen.items():
+            if theirs == name:
+                viewers.setdefault(identity, []).append(rank)
+        all_open = is_sharded and not any(is_remote for *_, is_remote in gathered.values())
+        for identity, ranks in viewers.items():
+            yield name, identity, ranks if all_open else ranks[:1]
 
 
 def _open(
@@ -143,6 +153,6 @@ def _open(
 
 def _is_gone(folder: Folder, name: str, identity: str) -> bool:
     try:
-        return folder.identity(name) != identity or all(name != n for _, n in folder.listing())
+        return folder.identity(name) != identity or not folder.has(name)
     except OSError as error:
         raise folder.unreadable(error) from None

@@ -3,7 +3,7 @@
 import logging
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable, Set
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 from shoal.base.errors import CheckpointError, FolderTakenError
 from shoal.checkpoint import committing, files
 from shoal.checkpoint.files import Checkpoint
-from shoal.checkpoint.location import Location, Lock, ObjectStoreError
+from shoal.checkpoint.lease import Lease
+from shoal.checkpoint.location import Location, ObjectStoreError
 
 log = logging.getLogger("shoal")
 
@@ -40,20 +41,32 @@ class Folder:
     def __init__(self, path: Location, keep: int, job: str) -> None:
         self.path = path
         self.damaged: set[str] = set()  # Found so by a restore.
-        self.latest: int | None = None  # The step that this job last restored or wrote.
+        self.latest: int | None = None  # The step that this job last restored or began to write.
+        self.own_from = 0  # Earlier steps may be another run's, so they are never deleted.
+        self.may_replay = False  # Whether steps after `latest` may yet turn out to be this run's.
         self.begun: int | None = None  # The step that some process of it last set out to write.
+        self.objects: Set[str] = set()  # The names of what its checkpointer saves.
         self._keep = keep
         self._ours = f"{_PARTIAL}{job}-"
-        self._lock: Lock | None = None
+        self._lease: Lease | None = None
+        # The finished steps, by name. While the folder is held, each is looked into only once.
+        self._whole: dict[str, int] = {}
 
-    def listing(self) -> list[tuple[int, str]]:
-        """Each checkpoint's step and name, newest first. Raises `OSError`."""
-        steps = self._steps()
+    def newest(self, but: Container[str] = ()) -> tuple[int, str] | None:
+        """The step and name of the newest checkpoint, `but` for these. Raises `OSError`."""
+        earlier = None
         # While they are looked at in turn, a writer may finish one and begin to remove another.
         for _ in range(_LOOKS):
-            if all(steps.values()) or steps == (steps := self._steps()):
+            steps = [each for each in self._named() if each[1] not in but]
+            found = next((s for s in steps if not committing.is_unfinished(self.path / s[1])), None)
+            if not steps or found == steps[0] or steps == earlier:
                 break
-        return sorted((step for step, is_finished in steps.items() if is_finished), reverse=True)
+            earlier = steps
+        return found
+
+    def has(self, name: str) -> bool:
+        """Whether a finished checkpoint has this name. Raises `OSError`."""
+        return not committing.is_unfinished(self.path / name) and (self.path / name).exists()
 
     def exists(self) -> bool:
         try:
@@ -75,15 +88,21 @@ class Folder:
     def make(self) -> None:
         self.path.make_folder()
 
-    def hold(self) -> Lock:
-        """Keep other jobs from writing here, until `release`. Raises `CheckpointError`."""
+    def hold(self) -> None:
+        """Keep other jobs from writing here, until `release`.
+
+        Raises `CheckpointError`, also if the steps here are another run's.
+        """
         try:
-            return self._hold()
+            self._hold()
+            if not self.may_replay:
+                self._require_own(self._newest_sound(), "Nothing was saved")
+            self._require_no_fewer_objects()
         except OSError as error:
             raise self.unwritable(error) from None
 
     def release(self) -> None:
-        self._lock = None
+        self._lease = None
 
     def unreadable(self, error: OSError) -> CheckpointError:
         repair = _repair(error, "Give a folder that this user may read.")
@@ -106,17 +125,13 @@ class Folder:
     def admit(self, step: int, replay: Replay) -> None:
         """Raise `FolderTakenError` if writing this step would mix two runs."""
         try:
-            newest, steps = self._hold().newest, self._sound_steps()
+            self._hold()
+            saved = self._newest_sound()
         except OSError as error:
             raise self.unsaved(step, error) from None
-        for saved in steps:
-            if newest is not None and saved > max(newest, self.latest or 0):
-                raise FolderTakenError(
-                    f"Step {step} was not saved, because another job has written step {saved} to "
-                    f"{self.path} since this one wrote step {newest}. Give each job a folder of "
-                    "its own."
-                )
-            if replay is Replay.REFUSE and (saved > step or saved == step != self.latest):
+        if replay is Replay.REFUSE:
+            self._require_own(saved, f"Step {step} was not saved")
+            if saved > step:
                 raise FolderTakenError(
                     f"Step {step} was not saved, because {self.path} already holds step {saved}. "
                     "Count on from what `restore()` returns, or use a folder of its own."
@@ -126,9 +141,11 @@ class Folder:
         """An empty folder for an admitted step's files. Raises `CheckpointError`."""
         try:
             self._tidy()
-            return self._stage(self._vacancy(step))
+            partial = self._stage(self._vacancy(step))
         except OSError as error:
             raise self.unsaved(step, error) from None
+        self.latest = max(step, self.latest or 0)  # A write that fails may yet have been committed.
+        return partial
 
     def abandon(self, partial: Location) -> None:
         """One that has a step's name is left to the next save: another may be writing there."""
@@ -150,17 +167,18 @@ class Folder:
         partial = partial or self.begin(step)
         try:
             manifest = files.write(checkpoint, partial, await_parts)
-            lock = self._hold()  # Another job may have taken over meanwhile.
+            self._hold()  # Another job may have taken over meanwhile.
             final = self._final(step)
             new = self._vacancy(step) if _is_hidden(partial) else partial
             _commit(partial, manifest, new)
-            self.latest = lock.newest = step
+            self.latest = step
             if new != final:
                 if not files.are_alike(new, final):
                     self._supersede(final, replay)
                 self._replace_earlier(new)
+            self._whole[final.name] = step
             if replay is not Replay.REFUSE:
-                for name in [name for saved, name in self.listing() if saved > step]:
+                for name in [name for name, saved in self._whole.items() if saved > step]:
                     self._supersede(self.path / name, replay)
             self._prune()
         except OSError as error:
@@ -185,7 +203,7 @@ class Folder:
         claim, has_written = self.path / self._claim_on(final.name), False
 
         def is_needed() -> bool:
-            return all(saved < step for saved in self._sound_steps())
+            return self._newest_sound() < step
 
         try:
             with ExitStack() as stack:
@@ -203,6 +221,7 @@ class Folder:
                 _commit(partial, manifest, final if _is_hidden(partial) else place)
                 has_written = True
                 if prunes:
+                    self._whole = {name: saved for saved, name in self._named() if self.has(name)}
                     self._prune()
         except OSError as error:
             with suppress(OSError):
@@ -211,48 +230,76 @@ class Folder:
             raise self.unsaved(step, error) from None
         return True
 
-    def _hold(self) -> Lock:
-        lock = self._lock or self.path.lock()
+    def _hold(self) -> None:
+        lease = Lease.of(self.path)
         self.make()
-        lock.hold()
-        self._lock = lock
-        return lock
+        lease.hold()
+        self._lease = lease
 
-    def _steps(self) -> dict[tuple[int, str], bool]:
-        """Whether each that is named like a checkpoint is finished, by its step and name."""
-        matches = filter(None, [_WHOLE.fullmatch(name) for name, _ in self.path.entries()])
-        return {
-            (int(match[1]), match[0]): not committing.is_unfinished(self.path / match[0])
-            for match in matches
-        }
+    def _require_own(self, saved: int, outcome: str) -> None:
+        """Each step was written by one that owned those before, so the newest speaks for all."""
+        if self.latest is None and saved >= 0:
+            raise FolderTakenError(
+                f"{outcome}, because {self.path} already holds step {saved}, which this "
+                "checkpointer neither wrote nor restored, and would delete in time. Call its "
+                "`restore()` first, or give each run and each checkpointer a folder of its own."
+            )
+        if self.latest is not None and saved > self.latest:
+            raise FolderTakenError(
+                f"{outcome}, because another job has written step {saved} to {self.path}, or "
+                f"another checkpointer has, since this one was at step {self.latest}. Give each a "
+                "folder of its own."
+            )
 
-    def _sound_steps(self) -> list[int]:
-        return [step for step, name in self.listing() if name not in self.damaged]
+    def _require_no_fewer_objects(self) -> None:
+        """Steps that hold less could not stand in for those that they push out."""
+        newest = self.newest(but=self.damaged)
+        _, held = (newest and files.summary(self.path / newest[1])) or (0, set())
+        # Shoal's own entries have a hyphen in their names.
+        if lost := sorted(filter(str.isidentifier, held - self.objects)):
+            raise FolderTakenError(
+                f"Nothing was saved, because the steps in {self.path} also hold "
+                f"`{'`, `'.join(lost)}`, which would be lost as they are pruned. Save that too, or "
+                "give each checkpointer a folder of its own."
+            )
+
+    def _named(self) -> list[tuple[int, str]]:
+        """The step and name of each that is named like a checkpoint, newest first."""
+        return sorted(_steps_among(name for name, _ in self.path.entries()), reverse=True)
+
+    def _newest_sound(self) -> int:
+        """The newest step that no restore has found damaged, or -1."""
+        newest = self.newest(but=self.damaged)
+        return newest[0] if newest else -1
 
     def _tidy(self) -> None:
-        names = [name for name, _ in self.path.entries()]
-        for name in names:
+        self._set_damaged_aside()
+        names = {name for name, _ in self.path.entries()}
+        whole = {name: step for name, step in self._whole.items() if name in names}
+        self._whole, others = whole, names - whole.keys()
+        for name in others:
             if name.startswith(_PARTIAL) and not name.startswith(self._ours):
                 (self.path / name).delete()
-        steps = set(filter(_WHOLE.fullmatch, names))
-        marked = {n for n in committing.marked(names) if is_own_name(n) or n.startswith(_PARTIAL)}
-        for name in steps | marked:
+        steps = {name: step for step, name in _steps_among(others)}
+        marked = {n for n in committing.marked(others) if is_own_name(n) or n.startswith(_PARTIAL)}
+        for name in steps.keys() | marked:
             if self._claim_on(name) in names:  # This is a background write, and a peer has died.
-                steps.discard(name)
+                steps.pop(name, None)
             elif committing.is_unfinished(self.path / name):
+                steps.pop(name, None)
+                whole.pop(name, None)
                 committing.dismantle(self.path / name)
-                steps.discard(name)
             elif name in marked:
                 committing.unmark(self.path / name)
-        sound = steps - self.damaged
-        self._set_damaged_aside()
-        for name in sound:
+        whole |= steps
+        for name in steps:
             if name.endswith(".new"):
                 self._replace_earlier(self.path / name)
+                whole[name.removesuffix(".new")] = whole.pop(name)
 
     def _set_damaged_aside(self) -> None:
         """They no longer count, but may be worth a look."""
-        for name in self.damaged and self.damaged & {name for _, name in self.listing()}:
+        for name in filter(self.has, self.damaged):
             with suppress(FileNotFoundError):
                 self._set_aside(self.path / name, "damaged")
         self.damaged = set()
@@ -268,19 +315,20 @@ class Folder:
         return target
 
     def _prune(self) -> None:
-        listing = self.listing()
-        kept = sorted({step for step, _ in listing}, reverse=True)[: self._keep]
-        for name in [name for step, name in listing if step not in kept]:
-            self._remove(self.path / name)
+        kept = sorted(set(self._whole.values()))[-self._keep :]
+        for name, step in [each for each in self._whole.items() if each[1] < kept[0]]:
+            replay = Replay.SET_ASIDE if step < self.own_from else Replay.DELETE
+            self._supersede(self.path / name, replay)
 
     def _supersede(self, path: Location, replay: Replay) -> None:
         if replay is Replay.SET_ASIDE:
             aside = self._set_aside(path, "superseded")
-            log.warning("shoal: the job has gone back, so %s is now %s.", path, aside.name)
+            log.warning("shoal: %s may be another run's, so it is now %s.", path, aside.name)
         else:
             self._remove(path)
 
     def _set_aside(self, path: Location, why: str) -> Location:
+        self._whole.pop(path.name, None)
         committing.move(path, aside := self.path / f"{why}-{path.name}-{secrets.token_hex(2)}")
         return aside
 
@@ -290,7 +338,8 @@ class Folder:
 
     def _remove(self, path: Location) -> None:
         """Half of a checkpoint must not look like a damaged one."""
-        with suppress(FileNotFoundError):
+        self._whole.pop(path.name, None)
+        with suppress(FileNotFoundError, NotADirectoryError):  # A plain file is not ours.
             if path.rename(scratch := self._scratch()):
                 scratch.delete()
             else:
@@ -301,14 +350,17 @@ class Folder:
 
     def _vacancy(self, step: int) -> Location:
         final = self._final(step)
-        is_taken = not committing.is_unfinished(final) and final.exists()
-        return self.path / f"{final.name}.new" if is_taken else final
+        return self.path / f"{final.name}.new" if self.has(final.name) else final
 
     def _claim_on(self, name: str) -> str:
         return f"{self._ours}rescue-{name.removesuffix('.new')}"
 
     def _scratch(self) -> Location:
         return self.path / f"{self._ours}{secrets.token_hex(8)}"
+
+
+def _steps_among(names: Iterable[str]) -> list[tuple[int, str]]:
+    return [(int(match[1]), match[0]) for match in map(_WHOLE.fullmatch, names) if match]
 
 
 def _is_hidden(partial: Location) -> bool:

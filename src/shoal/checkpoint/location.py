@@ -4,24 +4,11 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import BinaryIO, ClassVar, Protocol, Self
+from typing import BinaryIO, ClassVar, Self
 
 
 class ObjectStoreError(OSError):
     """A store has refused or not answered, which says nothing about what it holds."""
-
-
-class Lock(Protocol):
-    """A process's hold on a folder. Its checkpointers share it, and it ends with the last of them.
-
-    Attributes:
-        newest: The step that this process last wrote there.
-    """
-
-    newest: int | None
-
-    def hold(self) -> None:
-        """Take the lock, unless it is still held. Raises `FolderTakenError` or `OSError`."""
 
 
 class NewFile(ABC):
@@ -89,7 +76,17 @@ class Location(ABC):
         """
 
     @abstractmethod
-    def read_bytes(self) -> bytes: ...
+    def size(self) -> int:
+        """A file's, in bytes."""
+
+    def read_bytes(self, most: int) -> bytes:
+        """Raises `ValueError`, and reads nothing, if it has more than `most` bytes."""
+        if (size := self.size()) > most:
+            raise ValueError(f"{self.name} has {size} bytes, and the limit is {most}")
+        return self._read_all()
+
+    @abstractmethod
+    def _read_all(self) -> bytes: ...
 
     @abstractmethod
     def open(self) -> BinaryIO:
@@ -132,14 +129,6 @@ class Location(ABC):
     @abstractmethod
     def delete(self) -> None:
         """Delete a file or a whole folder, if it exists. Some of it may stay."""
-
-    @abstractmethod
-    def lock(self) -> Lock:
-        """This process's lock on this folder, which may have yet to be taken."""
-
-    @abstractmethod
-    def other_writer(self) -> str | None:
-        """Who holds this folder, if another process is known to. This needs no right to write."""
 
     def mark_in_use(self) -> AbstractContextManager[object]:
         """Show other processes, where that is possible, that this file's writer is alive."""

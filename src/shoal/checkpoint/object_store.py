@@ -12,7 +12,6 @@ from typing import Any, BinaryIO, final
 from fsspec.spec import AbstractBufferedFile
 
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint import lease
 from shoal.checkpoint.driver import Driver, without_credentials
 from shoal.checkpoint.location import Location, NewFile, ObjectStoreError
 
@@ -64,11 +63,14 @@ class ObjectPath(Location):
             if key.lstrip("/") != self.key.lstrip("/"):  # Consoles make an object for a folder.
                 yield posixpath.basename(key), entry["type"] != "directory"
 
-    def read_bytes(self) -> bytes:
+    def size(self) -> int:
+        return int(self._call("info")["size"])
+
+    def _read_all(self) -> bytes:
         return bytes(self._call("cat_file"))
 
     def open(self) -> BinaryIO:
-        size = self._call("info")["size"]
+        size = self.size()
         with ExitStack() as on_failure:
             try:
                 file = on_failure.enter_context(tempfile.TemporaryFile())
@@ -102,7 +104,7 @@ class ObjectPath(Location):
         with suppress(FileExistsError, ObjectStoreError):
             self._call("pipe_file", token := secrets.token_bytes(8), mode="create")
         try:
-            return self.read_bytes() == token
+            return self._read_all() == token
         except FileNotFoundError:
             return True
 
@@ -136,12 +138,6 @@ class ObjectPath(Location):
             elif self._has_folders:
                 with suppress(ObjectStoreError):  # Another process has just written there.
                     self._call("rmdir")
-
-    def lock(self) -> lease.Lease:
-        return lease.Lease.of(self)
-
-    def other_writer(self) -> str | None:
-        return lease.other_writer(self)
 
     @property
     def _has_folders(self) -> bool:

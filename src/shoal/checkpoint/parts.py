@@ -2,9 +2,11 @@
 
 Receipts are files too, so the process that commits the checkpoint can wait for them on a background
 thread, where it could make no collective. An empty one means "at work", and a missing one "failed".
+A disk that is too full for the reason may still take an empty file, named by the error's number.
 """
 
 import json
+import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -13,7 +15,9 @@ from typing import Any, final
 import xxhash
 from torch import Tensor
 
+from shoal.base import codec
 from shoal.base.digests import memory_of
+from shoal.checkpoint.files import MANIFEST_BYTES
 from shoal.checkpoint.layout import File
 from shoal.checkpoint.location import Location, NewFile
 
@@ -111,6 +115,8 @@ class Part:
             self._sign({"failure": str(error)})
         except OSError:
             with suppress(OSError):
+                (self._path / f"{self._receipt.name}-{error.errno}").write_bytes(b"")
+            with suppress(OSError):
                 self._receipt.unlink()
 
 
@@ -142,14 +148,21 @@ class Receipts:
             is_busy = path.is_in_use()
             try:
                 if not is_busy:
-                    return dict(json.loads(path.read_bytes()))
+                    return dict(codec.parse(path.read_bytes(MANIFEST_BYTES)))
             except FileNotFoundError:
-                return {"failure": "nor its reason"}
+                return {"failure": _reason_beside(path)}
             except ValueError:  # It is empty, or half written.
                 if rank in self._watched:
                     return {"failure": "its process ended"}
             time.sleep(_REMOTE_POLL_SECONDS if path.is_remote else _POLL_SECONDS)
         return {"failure": f"not within {self._timeout:g} s"}
+
+
+def _reason_beside(receipt: Location) -> str:
+    for name, _ in receipt.parent.entries():
+        if (number := name.removeprefix(f"{receipt.name}-")).isdecimal():
+            return os.strerror(int(number))
+    return "nor its reason"
 
 
 def _receipt_of(path: Location, rank: int) -> Location:

@@ -1,5 +1,6 @@
 """Reading one checkpoint's files. docs/checkpoints.md describes the formats."""
 
+import errno
 import hashlib
 import json
 import os
@@ -17,13 +18,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file
 from torch import Tensor
 
+from shoal.base import codec
 from shoal.base.devices import on_the_host
 from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
+from shoal.checkpoint import files
 from shoal.checkpoint.files import MANIFEST, OUTLINES, SHARDED_FORMAT, STATE, Checkpoint, Record
 from shoal.checkpoint.location import Location, ObjectStoreError
 
 _TENSOR_FILE = re.compile(r"(.+?)(-[0-9]{5,}-of-[0-9]{5,})?\.safetensors")
+_MALFORMED = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 class Damaged(Exception):
@@ -41,8 +45,8 @@ class OpenCheckpoint:
     def __init__(self, path: Location, stack: ExitStack) -> None:
         self._path = path
         with self._reporting():
-            text = (path / MANIFEST).read_bytes()
-            manifest = json.loads(text)
+            text = files.read_manifest(path)
+            manifest = codec.parse(text)
             if manifest["format"] > SHARDED_FORMAT:
                 raise CheckpointError(
                     f"{path} has format version {manifest['format']}, and this Shoal reads up to "
@@ -51,6 +55,11 @@ class OpenCheckpoint:
             self._listed = listed = manifest["files"]
             if manifest["format"] < 1 or OUTLINES not in listed or any(os.sep in n for n in listed):
                 raise Damaged(f"its {MANIFEST} is malformed")
+            for name, expected in listed.items():  # First, since a store's files are downloaded.
+                if (size := (path / name).size()) != expected["bytes"]:
+                    raise Damaged(f"{name} has {size} bytes instead of {expected['bytes']}")
+            if listed[OUTLINES]["bytes"] > files.OUTLINES_BYTES:
+                raise Damaged(f"{OUTLINES} is beyond the limit of {files.OUTLINES_BYTES} bytes")
             self._files: dict[str, BinaryIO] = {
                 name: stack.enter_context((path / name).open()) for name in listed
             }
@@ -61,24 +70,21 @@ class OpenCheckpoint:
         with self._reporting():
             largest_first = sorted(self._listed, key=lambda name: -self._listed[name]["bytes"])
             for name in largest_first[part::parts]:
-                file, expected = self._files[name], self._listed[name]
-                if (size := os.fstat(file.fileno()).st_size) != expected["bytes"]:
-                    raise Damaged(f"{name} has {size} bytes instead of {expected['bytes']}")
-                if _checksum(file) != expected["xxh128"]:
+                if _checksum(self._files[name]) != self._listed[name]["xxh128"]:
                     raise Damaged(f"{name} does not match its checksum")
 
     def parse(self) -> Checkpoint:
         """Its tensors are mapped, so they take no memory until they are used."""
         with self._reporting():
             self._files[OUTLINES].seek(0)
-            contents = json.load(self._files[OUTLINES])
+            contents = codec.parse(self._files[OUTLINES].read(files.OUTLINES_BYTES))
             records = [Record(outlines, {}) for outlines in contents["replicas"]]
             for prefix, file in self._tensor_files():
                 for name, tensor in _tensors_in(file).items():
                     replica, _, key = (prefix + name).partition("/")
                     records[int(replica)].tensors[key] = tensor
             sharded = frozenset(contents.get("sharded", ()))
-            checkpoint = Checkpoint(contents["step"], contents["objects"], records, sharded)
+            checkpoint = Checkpoint(int(contents["step"]), contents["objects"], records, sharded)
             for name in checkpoint.about:
                 checkpoint.states(name)  # Whatever it refers to is there.
             return checkpoint
@@ -117,8 +123,12 @@ class OpenCheckpoint:
         except FileNotFoundError as error:
             raise Damaged(f"{Path(error.filename or self._path.name).name} is missing") from None
         except (OSError, SafetensorError) as error:
+            if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise CheckpointError(  # The files are not at fault, so no older step will do.
+                    f"{self._path} cannot be read: {error}. Raise that limit, as with `ulimit`."
+                ) from None
             raise Damaged(f"it cannot be read ({error})") from None
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except _MALFORMED as error:
             raise Damaged(f"its {MANIFEST} or {OUTLINES} is malformed ({error})") from None
 
 

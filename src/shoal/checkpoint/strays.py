@@ -6,17 +6,44 @@ from collections.abc import Container, Iterator, Set
 from contextlib import suppress
 from itertools import islice
 
-from shoal.base.errors import CheckpointError
+from shoal.base.errors import CheckpointError, NotResumedError
 from shoal.checkpoint import files
 from shoal.checkpoint.folder import Folder, is_own_name
+from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.location import Location, ObjectStoreError
 
 _LIKE_A_STEP = re.compile(r"step[-_]?[0-9]+")
 _DEEPEST = 3
 _MOST_ENTRIES = 1000  # The folder may hold a whole dataset too.
+_CALL = "Checkpointer.restore()"
 
 
-def find(
+def refuse(
+    folder: Folder, names: Set[str], others: Container[Location], group: CheckpointGroup
+) -> None:
+    """Raise on every process if one sees a stray that is later than all that a restore can see.
+
+    Args:
+        names: The objects that a checkpoint must hold, to count.
+        others: The folders of the job's checkpointers.
+    """
+    newest = None
+    with suppress(OSError, CheckpointError):  # The restore itself reports that.
+        newest = folder.newest()
+    step = max((each[0] for each in group.all_gather(newest, _CALL).values() if each), default=None)
+    own = list(map(str, _find(folder, names, step, others)))
+    if found := next(filter(None, group.all_gather(own, _CALL).values()), None):
+        outcome = "start afresh" if step is None else f"resume from step {step}"
+        more = f" and {len(found) - 1} more" if len(found) > 1 else ""
+        raise NotResumedError(
+            f"The job would {outcome}, though it found {found[0]}{more}. `restore` reads only "
+            f"folders named like `step-000000120`, directly in {folder.path}. Move or rename a "
+            "checkpoint to resume from it, or move it out of there. If it is another "
+            "Checkpointer's, make that one before this `restore`."
+        )
+
+
+def _find(
     folder: Folder, names: Set[str], after: int | None, others: Container[Location]
 ) -> list[Location]:
     """Those that hold all of `names` and are later than step `after`, outside the folders `others`.

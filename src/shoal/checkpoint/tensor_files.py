@@ -14,8 +14,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from shoal.base.digests import bytes_of, memory_of
+from shoal.base.errors import CheckpointError
 from shoal.checkpoint.location import Location
 from shoal.checkpoint.rows import Form
+
+_HEADER_BYTES = 100_000_000  # The library reads no longer one.
 
 
 def save_file(tensors: Mapping[str, Tensor], path: Location) -> dict[str, Any]:
@@ -54,6 +57,11 @@ def header(forms: Mapping[str, Form]) -> bytes:
         entries[name] = {"dtype": tag, "shape": shape, "data_offsets": span}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _HEADER_BYTES:
+        raise CheckpointError(
+            f"{len(forms)} tensors cannot be saved: the list of them has {len(text)} bytes, and "
+            f"the limit is {_HEADER_BYTES}. Have `state_dict` stack small tensors into large ones."
+        )
     return len(text).to_bytes(8, "little") + text
 
 
