@@ -385,6 +385,11 @@ def test_saving_is_timed_three_ways_and_leaves_no_file(invoke, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_checkpoints_are_timed_with_more_layers_and_more_steps(invoke):
+    output = invoke("checkpoints --layers 2 --kept 3", "--rounds 1")
+    assert re.search(r"2 layers.*20 layers.*3 steps kept.*save.*restore", output, re.DOTALL)
+
+
 def test_sharding_is_timed_beside_fsdp_and_weighed_five_ways(invoke):
     output = invoke("shard -n 2 --width 16", "--rounds 1 --seconds 0.001")
     assert re.search(r"speed over FSDP2.*after a step.*whole.*DDP.*one process", output, re.DOTALL)

@@ -12,7 +12,7 @@ from shoal.bench.loading import loader
 from shoal.bench.masks import masks
 from shoal.bench.options import Plot, PlotFile, measure_and_draw, plottable
 from shoal.bench.recovery import ready, restart
-from shoal.bench.saving import save
+from shoal.bench.saving import checkpoints, save
 from shoal.bench.sharding import shard
 from shoal.bench.soaking import soak
 from shoal.bench.steps import backend, embedding, profile, threads
@@ -21,7 +21,7 @@ from shoal.bench.whole_jobs import epoch, start
 
 _COMMANDS = (
     *(collectives, train, start, epoch, loader, trials, masks, soak, profile),
-    *(embedding, threads, backend, shard, restart, ready, save),
+    *(embedding, threads, backend, shard, restart, ready, save, checkpoints),
 )
 
 app = typer.Typer(

@@ -1,8 +1,12 @@
-"""`shoal bench save`."""
+"""`shoal bench save` and `shoal bench checkpoints`."""
 
+import gc
 import itertools
+import os
+import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -81,3 +85,50 @@ def _measure(nbytes: int, rounds: int, folder: Path) -> tuple[Samples, float]:
         peak_kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
         grown = strategy.reduce("sum", 1024 * int(peak_kib) - before)
     return samples, grown / (3 * count * _TENSOR_BYTES)
+
+
+def checkpoints(
+    replicas: Annotated[int, typer.Option("-n", "--replicas", min=1, help="Processes.")] = 1,
+    rounds: Rounds = 9,
+    layers: Annotated[int, typer.Option(min=1, help="Each has 8 tensors, with Adam's.")] = 200,
+    kept: Annotated[int, typer.Option(min=1, help="Steps in the full folder.")] = 1000,
+    shard: Annotated[bool, typer.Option(help="Shard the model.")] = False,
+) -> Chart:
+    """The CPU time of a save and a restore, with ten times the layers and with many steps kept."""
+    cases = launch(_measure_growth, replicas, (rounds, layers, kept, shard))[0]
+    return Comparisons(f"The chief's CPU time on {replicas} replicas", "call", cases).show()
+
+
+def _measure_growth(rounds: int, layers: int, kept: int, shard: bool) -> dict[str, Samples]:
+    strategy, steps = MultiWorkerMirroredStrategy(["cpu"]), itertools.count(kept + 1)
+
+    def filled(folder: Path, layers: int, keep: int) -> Checkpointer:
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+        model = strategy.distribute(model, shard=shard)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(8, 4)).sum().backward()
+        optimizer.step()
+        checkpointer = Checkpointer(strategy, folder, keep=keep, m=model, o=optimizer)
+        checkpointer.save(keep)
+        for step in range(1, keep) if strategy.is_chief else ():  # Far quicker than saving each.
+            saved, copy = folder / f"step-{keep:09d}", folder / f"step-{step:09d}"
+            shutil.copytree(saved, copy, copy_function=os.link)
+        return checkpointer
+
+    def cpu_seconds(call: Callable[[], object]) -> float:
+        gc.collect()  # Or one case would pay for another's garbage.
+        strategy.barrier()
+        start = time.process_time()
+        call()
+        return time.process_time() - start
+
+    with tempfile.TemporaryDirectory(prefix="shoal-bench-") as own:
+        root = Path(strategy.broadcast(own))
+        cases = {
+            f"{layers} layers": filled(root / "usual", layers, 1),
+            f"{10 * layers} layers": filled(root / "deep", 10 * layers, 1),
+            f"{kept} steps kept": filled(root / "full", layers, kept),
+        }
+        saves = take_turns(cases, rounds, lambda c: cpu_seconds(lambda: cases[c].save(next(steps))))
+        restores = take_turns(cases, rounds, lambda c: cpu_seconds(cases[c].restore))
+    return {"save": saves, "restore": restores}
