@@ -346,16 +346,6 @@ def test_a_restore_inside_the_loop_rewinds_it(tmp_path):
     assert [x.item() for x in early] == [2, 3]
 
 
-def test_a_lost_position_is_reported(tmp_path, caplog):
-    strategy = shoal.OneDeviceStrategy("cpu")
-    model, optimizer = scalar(strategy)
-    batches = strategy.distribute_dataset(DataLoader(range(4)))
-    for x in itertools.islice(batches, 1):
-        step(optimizer, model(x).sum())
-    shoal.Checkpointer(strategy, tmp_path, optimizer=optimizer).save(1)
-    assert "lack the position in the data" in caplog.text
-
-
 def test_servers_forget_state_that_came_after_the_checkpoint(tmp_path):
     def job(strategy):
         model = build()

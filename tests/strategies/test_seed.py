@@ -25,7 +25,7 @@ def seed_all(number):
     torch.manual_seed(number), np.random.seed(number % 2**32), random.seed(number)
 
 
-def start(folder, draws=(), before=None, after=None, given=None, replicas=1):
+def start(folder, draws=(), before=None, after=None, given=None, replicas=1, has_model=False):
     """What each replica drew as it set up, and the step that it resumed from."""
 
     def job():
@@ -35,8 +35,9 @@ def start(folder, draws=(), before=None, after=None, given=None, replicas=1):
         strategy = shoal.get_strategy()
         after is None or seed_all(after)
         drawn = [draw(name) for name in draws]
+        model = torch.nn.Linear(2, 2) if has_model else torch.nn.Identity()
         batches = strategy.distribute_dataset(DataLoader(range(8), 2, shuffle=True))
-        saver = shoal.Checkpointer(strategy, folder, batches=batches)
+        saver = shoal.Checkpointer(strategy, folder, batches=batches, model=model)
         saver.save((step := saver.restore()) + 1)
         return drawn, step
 
@@ -52,8 +53,9 @@ def test_other_draws_are_refused_until_the_seed_is_given(tmp_path, name):
     assert start(tmp_path, [name], given=given) == [(drawn, 1)]
 
 
-def test_a_script_that_drew_nothing_resumes(tmp_path):
-    assert [start(tmp_path) for _ in range(2)] == [[([], 0)], [([], 1)]]
+@pytest.mark.parametrize("has_model", [False, True])
+def test_a_script_that_drew_nothing_or_only_weights_resumes(has_model, tmp_path):
+    assert [start(tmp_path, has_model=has_model) for _ in range(2)] == [[([], 0)], [([], 1)]]
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

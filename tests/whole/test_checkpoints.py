@@ -192,16 +192,14 @@ def test_an_iterator_from_before_the_restore_goes_on_from_the_checkpoint(strateg
     assert ([y.tolist() for _, y in batches], loader.epoch) == (rest, 2)
 
 
-def test_a_position_that_is_lost_or_cannot_be_found_again_is_reported(strategy, tmp_path):
+def test_a_sampler_that_counts_its_passes_resumes_even_after_a_peek(strategy, tmp_path):
     def build():
         return DataLoader(Augmented(), BATCH, sampler=Turning())
 
-    saved_in_second_epoch(strategy, tmp_path, build())
+    rest = saved_in_second_epoch(strategy, tmp_path, build())
     loader = restored(strategy, tmp_path, strategy.distribute(build()))
-    with pytest.warns(shoal.ShoalWarning, match="did not repeat the order"):
-        next(iter(loader))
-    with pytest.warns(shoal.ShoalWarning, match=r"before `restore\(\)`"):
-        iter(loader)
+    next(iter(loader))
+    assert [y.tolist() for _, y in loader] == rest
 
 
 def test_a_loader_that_does_not_fit_is_refused(strategy, tmp_path):
@@ -212,11 +210,3 @@ def test_a_loader_that_does_not_fit_is_refused(strategy, tmp_path):
         restored(strategy, tmp_path, strategy.distribute(DataLoader(Augmented(), 8)))
     with pytest.raises(shoal.CheckpointError, match="came from `distribute` in the checkpoint"):
         restored(strategy, tmp_path, strategy.distribute_dataset(plain))
-
-
-def test_a_checkpointer_that_lacks_the_loader_says_so(strategy, tmp_path, caplog):
-    model = strategy.distribute(mlp())
-    next(iter(strategy.distribute(LOADERS["shuffled"]())))
-    optimizer = torch.optim.SGD(model.parameters())
-    shoal.Checkpointer(strategy, tmp_path, model=model, optimizer=optimizer).save(1)
-    assert "Add what `distribute(loader)`" in caplog.text

@@ -212,9 +212,13 @@ def mark_stepped(optimizer: Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+def inner_schedulers(scheduler: object) -> list[Any]:
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
 def scheduler_classes(scheduler: object) -> str:
     """Its class, and those of the schedulers that it chains: "SequentialLR(LinearLR, StepLR)"."""
-    inner = ", ".join(map(scheduler_classes, getattr(scheduler, "_schedulers", ())))
+    inner = ", ".join(map(scheduler_classes, inner_schedulers(scheduler)))
     return type(scheduler).__name__ + (f"({inner})" if inner else "")
 
 

@@ -18,6 +18,9 @@ Kind = Literal[
     "same_rows",
     "stock_trainer",
     "unprepared_parameters",
+    # In resuming
+    "lost_state",
+    "restarted_loop",
 ]
 
 _allowed: set[str] = set()
@@ -39,10 +42,10 @@ def is_allowed(kind: Kind) -> bool:
     return kind in _allowed
 
 
-def refuse(kind: Kind, message: str) -> None:
-    """Raise a `ShoalError` with `message`, which ends with the repair, unless `kind` is allowed.
+def refuse(kind: Kind, message: str, error: type[ShoalError] = ShoalError) -> None:
+    """Raise `error` with `message`, which ends with the repair, unless `kind` is allowed.
 
     Where only some replicas see the fault, the others raise `ReplicaLostError` when those end.
     """
     if not is_allowed(kind):
-        raise ShoalError(f'{message} If this is meant, call `shoal.allow("{kind}")` first.')
+        raise error(f'{message} If this is meant, call `shoal.allow("{kind}")` first.')

@@ -32,40 +32,36 @@ class Enclosure(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """What one replica wants; and once they have agreed, what any does."""
+
     is_due: bool = False
-    is_last: bool = False  # Some replica has been told to stop.
+    is_last: bool = False  # It has been told to stop.
+    is_resizing: bool = False
+    has_seen_work: bool = False  # In the tail of a step.
 
 
 @final
 class Agreement:
     """`key` is the checkpointer's own, in the job's store."""
 
-    def __init__(self, local: LocalReplicas, notice: Notice, key: str, has_optimizer: bool) -> None:
+    def __init__(self, local: LocalReplicas, notice: Notice, key: str) -> None:
         self._local = local
         self._notice = notice
         self._key = key
-        self._has_optimizer = has_optimizer
         self._stop_step: int | None = None
         self._polled_at = 0.0
         self._has_news = Handle.of(False)  # On GPUs: whether any replica has had to be heard.
 
     def in_step(
-        self, group: CheckpointGroup, step: int, is_due: bool, has_failed: bool, extra: Enclosure
+        self, group: CheckpointGroup, step: int, mine: Verdict, has_failed: bool, extra: Enclosure
     ) -> Verdict:
         """For replicas that take each step together. A failed background write makes all wait."""
-        if self._local.workers.on_nccl and self._is_quiet(group, step, is_due, has_failed):
+        if self._local.workers.on_nccl and self._is_quiet(group, step, mine.is_due, has_failed):
             return Verdict()
-        # Gradients are not saved, so an accumulation may finish its step if time allows.
-        can_wait = self._local.replicas[0].progress.is_accumulating and self._has_optimizer
-        is_stopping = self._notice.is_given and (self._notice.is_pressing or not can_wait)
-        gathered = group.all_gather([step, is_due or has_failed, is_stopping, extra.mine], _SAVE)
-        steps, due, stopping, enclosed = zip(*gathered.values(), strict=True)
-        _require_one_step(steps)
-        extra.receive(list(enclosed))
-        return Verdict(any(due), any(stopping))
+        return exchange(group, step, mine._replace(is_due=mine.is_due or has_failed), extra)
 
     def at_own_pace(
-        self, group: CheckpointGroup, step: int, is_due: bool, has_failed: bool
+        self, group: CheckpointGroup, step: int, mine: Verdict, has_failed: bool
     ) -> Verdict:
         """Asynchronous replicas communicate only when a save is due or a stop was requested.
 
@@ -73,16 +69,17 @@ class Agreement:
         """
         if self._stop_step is not None and step < self._stop_step:
             return Verdict()
-        if not (self._is_stop_requested() or is_due or self._stop_step is not None):
+        if not (self._is_stop_requested() or mine.is_due or self._stop_step is not None):
             return Verdict()
         if servers := self._local.servers:
             servers.mark_idle()
         while True:
-            gathered = group.all_gather([step, is_due or has_failed, self._notice.is_given], _SAVE)
-            steps, due, stopping = zip(*gathered.values(), strict=True)
-            if len(set(steps)) == 1 or not any(stopping):
+            mine = mine._replace(is_due=mine.is_due or has_failed, is_last=self._notice.is_given)
+            steps, *wishes = zip(*group.all_gather([step, *mine], _SAVE).values(), strict=True)
+            verdict = Verdict(*map(any, wishes))
+            if len(set(steps)) == 1 or not verdict.is_last:
                 _require_one_step(steps)
-                return Verdict(any(due), any(stopping))
+                return verdict
             self._stop_step = max(steps)
             if step < self._stop_step:
                 return Verdict()
@@ -113,6 +110,14 @@ class Agreement:
                 self._polled_at = time.monotonic()
                 return origin.store.check([self._key])
         return self._notice.is_given
+
+
+def exchange(group: CheckpointGroup, step: int, mine: Verdict, extra: Enclosure) -> Verdict:
+    gathered = group.all_gather([step, extra.mine, *mine], _SAVE)
+    steps, enclosed, *wishes = zip(*gathered.values(), strict=True)
+    _require_one_step(steps)
+    extra.receive(list(enclosed))
+    return Verdict(*map(any, wishes))
 
 
 def _require_one_step(steps: tuple[int, ...]) -> None:

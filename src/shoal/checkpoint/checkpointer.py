@@ -6,15 +6,18 @@ import math
 import os
 import secrets
 import time
-from contextlib import ExitStack
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, final
 
 from shoal.base import compat
 from shoal.base.arguments import require_whole_number
-from shoal.base.errors import MismatchError, contrast
+from shoal.base.errors import CheckpointError, MismatchError, contrast
+from shoal.base.refusals import refuse
 from shoal.base.timeline import timed
 from shoal.checkpoint import continuity, restoring, saving, strays
-from shoal.checkpoint.agreement import Agreement, Enclosure, Verdict
+from shoal.checkpoint.agreement import Agreement, Enclosure, Verdict, exchange
 from shoal.checkpoint.background import BackgroundWriter, await_writes
 from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.entries.prepared import ModelEntry
@@ -23,6 +26,9 @@ from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
 from shoal.checkpoint.locating import locate
 from shoal.checkpoint.ownership import Ownership, folders_in_use
 from shoal.checkpoint.rescue import Rescue
+from shoal.checkpoint.script.script import Script
+from shoal.checkpoint.script.tail import Ending, Tail
+from shoal.checkpoint.script.variables import calling_frame
 from shoal.checkpoint.writer import Writer
 from shoal.cluster import preemption
 from shoal.cluster.mailbox import Mailbox
@@ -31,6 +37,7 @@ from shoal.strategies.strategy import Strategy
 log = logging.getLogger("shoal")
 
 _numbers = itertools.count()
+_LONGEST_WAIT = 64  # Calls of `save`, for an optimizer's step. Then its gradients are saved too.
 
 
 @final
@@ -38,7 +45,8 @@ class Checkpointer:
     """Saves a job, so that it resumes as if it had never stopped.
 
     Every process makes the same one, after `prepare`, and calls its methods outside `run`. A
-    checkpoint also holds each replica's random state and each model's algorithm's state.
+    checkpoint also holds each replica's random state and each model's algorithm's state; and,
+    given an optimizer or a loader, whatever else of the script's it finds that training changes.
 
     Args:
         folder: A path or an fsspec URL. Hosts need not share it. From the first `save` until this
@@ -70,6 +78,7 @@ class Checkpointer:
         self._refuse_foreign_shards()
         self._objects = list(objects.values())
         self._has_optimizer = any(entry.kind == "optimizer" for entry in self._entries)
+        self._names = {entry.name for entry in self._entries if not entry.is_optional}
         self._everyone = CheckpointGroup(local.workers)
         settings = f"every={every}, background={background}, objects {sorted(objects)}"
         gathered = self._everyone.all_gather([settings, secrets.token_hex(4)], "Checkpointer()")
@@ -89,10 +98,20 @@ class Checkpointer:
         self._unnoted_step: int | None = None  # Written, but perhaps not yet whole.
         self._notice = preemption.Notice()
         self._paces: set[bool] = set()  # Whether each of its prepared models is asynchronous.
-        self._agreement = Agreement(local, self._notice, self._key, self._has_optimizer)
+        self._agreement = Agreement(local, self._notice, self._key)
         self._number = next(_numbers)
         self._next_size: int | None = None  # What `strategy.resize` has asked for.
-        self._has_saved_to_resize = False
+        self._steps = (-1, -1)  # The last two that `save` was given.
+        self._restored_step = 0
+        self._overdue = 0  # The calls of `save` since one was due, if that had to wait.
+        self._saves = 0
+        self._last_steps: list[int] = []  # Those that it has written so that the job can leave.
+        self._tails_do_work = False  # Whether any replica has seen one do so.
+        self._script: Script | None = None
+        if any(entry.kind in ("optimizer", "dataset") for entry in self._entries):
+            named = partial(Checkpointer._restored_objects, weakref.proxy(self))
+            self._script = Script(self._entries, local, named)
+            self._folder.resumes_training = True
         if mailbox := Mailbox.of_launcher():
             mailbox.tell_of_checkpointer()
         local.checkpointers.add(self)
@@ -109,51 +128,64 @@ class Checkpointer:
             self._rescue.stand_down()
         self._refuse_foreign_shards()
         self._await_writes(self._everyone, "Checkpointer.restore()")
-        names = {entry.name for entry in self._entries}
-        strays.refuse(self._folder, names, folders_in_use(), self._everyone)
-        step = restoring.restore(self._folder, self._entries, self._everyone)
+        strays.refuse(self._folder, self._names, folders_in_use(), self._everyone)
+        entries = self._script.before_restore() if self._script else self._entries
+        step, restored = restoring.restore(self._folder, entries, self._everyone)
+        if self._script and step is not None:
+            self._script.after_restore(restored, step)
+        self._restored_step, self._overdue = step or 0, 0
         self._restored_at = time.monotonic()
         continuity.note_restored(str(self._folder.path), step)
         self._ownership.restored(step)
+        self._require_companions_in_step()
         return step or 0
 
     @compat.eager
     def save(self, step: int, *, force: bool = False) -> None:
-        """Call this last in each step, with the number of steps done. It writes if that is due.
+        """Call this after each step, with the number of steps done. It writes if that is due.
 
-        With `force` it writes, and waits for the disk. Once any replica has had SIGTERM or SIGUSR1,
-        or after `strategy.resize`, all write one step and raise `SystemExit(143)`. If a replica
-        dies, the others write the last step that was given to this, due or not.
+        A step that is due waits for an optimizer that is accumulating. With `force` it writes now,
+        and waits for the disk. Once any replica has had SIGTERM or SIGUSR1, or after
+        `strategy.resize`, all write one step, and raise `SystemExit(143)` at the end of that turn
+        of the loop. If a replica dies, the others write the last step that was given to this.
 
         Raises `CheckpointError` if a write fails; and at the first call, due or not, if the folder
         is unwritable, another job saves there, or it holds another run's steps.
         """
         self._require_outside_run()
         step = require_whole_number("`step`", step, 0)
-        # Of several checkpointers, the one with the most entries handles SIGTERM.
-        self._notice.claim = len(self._entries)
+        script, frame, is_resumable = self._script, calling_frame(), self._may_be_resumed_from
+        self._notice.claim = math.inf if is_resumable else len(self._names)
+        self._steps, self._saves = (self._steps[1], step), self._saves + 1
         if self._writer is None and not self._is_independent:
             self._claim(is_together=True)
-        is_mid_step = self._local.replicas[0].progress.is_accumulating and self._has_optimizer
-        next_size = None if is_mid_step else self._size_to_save_for
-        force = bool(force or next_size)
-        is_due, is_last = self._agree(step, force or step % self._every == 0)
+        loop = script.on_save(frame) if script else None
+        loop = loop if is_resumable else None
+        keeps_snapshots = is_resumable and self._rescue is not None and self._rescue.is_possible
+        if script and keeps_snapshots and self._saves.bit_count() == 1:
+            script.adopt(self._group, frame)
+        waits_for_tail = loop is not None and self._tails_do_work
+        verdict = self._agree(step, bool(force), is_resumable, waits_for_tail)
+        is_leaving = verdict.is_last or verdict.is_resizing
+        is_written, is_final = verdict.is_due or is_leaving, force or is_leaving
         if self._writer is None:
-            self._claim(is_together=is_due or is_last)
-        if is_due or is_last:
+            self._claim(is_together=is_written)
+        if loop and self._tails_do_work:
+            self._doubt(step, is_written)
+        if is_written:
             self._write(step)
-        if force or is_last:
+        if is_final:
             self.wait()
         # A snapshot from before the first step would keep the weights from moving to shared memory.
-        if self._rescue is not None and (force or is_last or step == 0):
+        if self._rescue is not None and (is_final or step == 0):
             self._rescue.stand_down()
-        if is_last:
-            if self._group.rank == 0:
-                how = self._notice.signal.name
-                log.warning("shoal: saved step %d after %s. Run again to resume.", step, how)
-            self._notice.exit()
-        if next_size:
-            self._leave_to_resize(step, next_size)
+        if script and loop:
+            takes_snapshot = keeps_snapshots and self._tails_do_work and not is_final and step > 0
+            doubt = partial(self._doubt, step, is_written)
+            finish = partial(self._finish, step, is_written, is_final, takes_snapshot)
+            script.tails.begin(frame, loop, is_written, script.watch_for_backward(), doubt, finish)
+        if is_leaving:
+            self._leave(step, verdict)
 
     def wait(self) -> None:
         """Return once the latest save is on every disk. Raises `CheckpointError` if it failed."""
@@ -190,7 +222,7 @@ class Checkpointer:
     def _rank(self) -> tuple[float, ...]:
         """Among equals, one that only loads a start, or served an earlier phase, comes second."""
         is_in_use = self._has_restored and self._has_saved
-        return len(self._entries), is_in_use, self._restored_at, -self._number
+        return len(self._names), is_in_use, self._restored_at, -self._number
 
     @property
     def _has_restored(self) -> bool:
@@ -201,38 +233,134 @@ class Checkpointer:
         return self._has_restored and self._is_main
 
     @property
+    def _may_be_resumed_from(self) -> bool:
+        """One that can resume no training may be for the best model, which most steps are not."""
+        return (self._has_restored or self._has_optimizer) and self._is_main
+
+    @property
     def _size_to_save_for(self) -> int | None:
         return self._next_size if self._next_size and self._is_resumed_from else None
 
     def _shares_objects_with(self, other: "Checkpointer") -> bool:
         return not set(map(id, other._objects)).isdisjoint(map(id, self._objects))
 
-    def _agree(self, step: int, is_due: bool) -> Verdict:
-        agreement, group = self._agreement, self._group
+    def _restored_objects(self) -> list[Any]:
+        others = [each for each in self._local.checkpointers if each._has_restored]
+        entries = [e for each in (self, *others) for e in each._entries if not e.is_optional]
+        return [*self._objects, *(entry.thing for entry in entries if entry.thing is not None)]
+
+    def _require_companions_in_step(self) -> None:
+        """Two that save the same steps write one after the other, and a job may die in between."""
+        restored = [each for each in self._local.checkpointers if each._has_restored]
+        for one, other in itertools.permutations(restored, 2):
+            is_pair = one._script and str(other._folder.path) in one._script.companions
+            if is_pair and one._restored_step != other._restored_step and not one._has_saved:
+                message = (
+                    f"{one._folder.path} has resumed from step {one._restored_step}, and "
+                    f"{other._folder.path} from step {other._restored_step}. Move the later steps "
+                    "out of their folder. To keep this from happening, give one Checkpointer all."
+                )
+                refuse("lost_state", message, CheckpointError)
+
+    def _companions(self) -> list[str]:
+        return [
+            str(other._folder.path)
+            for other in self._local.checkpointers
+            if other._has_saved and other._is_resumed_from and other._steps[1] in self._steps
+            if not self._shares_objects_with(other)
+        ]
+
+    def _agree(self, step: int, force: bool, is_resumable: bool, waits_for_tail: bool) -> Verdict:
+        script, notice, group = self._script, self._notice, self._group
+        self._overdue += bool(self._overdue or step % self._every == 0)
+        wants = self._overdue or notice.is_given or self._next_size
+        is_asked = wants or (self._rescue is not None and self._rescue.is_possible)
+        is_mid_step = bool(script and is_asked and script.is_accumulating())
+        self._overdue += bool(wants and not self._overdue and is_mid_step)
+        can_wait = is_mid_step and self._overdue <= _LONGEST_WAIT
+        is_resizing = bool(self._size_to_save_for) and not can_wait
+        mine = Verdict(
+            is_due=force or is_resizing or (self._overdue > 0 and not can_wait),
+            is_last=notice.is_given and (notice.is_pressing or not can_wait),
+            is_resizing=is_resizing,
+            has_seen_work=script is not None and script.tails.has_seen_work,
+        )
         has_failed = self._background is not None and self._background.failure is not None
-        with ExitStack() as stack:
-            extra = Enclosure()
-            # One that can resume no training may be for the best model, which this step is not.
-            if self._rescue and (self._has_restored or self._has_optimizer) and self._is_main:
-                extra = stack.enter_context(self._rescue.taking_snapshot(step, self._has_restored))
+        with self._snapshot(step, is_resumable, not (is_mid_step or waits_for_tail)) as extra:
             if self._is_independent:
-                return agreement.at_own_pace(group, step, is_due, has_failed)
-            return agreement.in_step(group, step, is_due, has_failed, extra)
+                verdict = self._agreement.at_own_pace(group, step, mine, has_failed)
+            else:
+                verdict = self._agreement.in_step(group, step, mine, has_failed, extra)
+        self._tails_do_work |= verdict.has_seen_work
+        return verdict
+
+    def _snapshot(
+        self, step: int, is_wanted: bool, is_whole: bool
+    ) -> AbstractContextManager[Enclosure]:
+        if self._rescue is None or not is_wanted:
+            return nullcontext(Enclosure())
+        return self._rescue.taking_snapshot(step, self._has_restored, is_whole)
+
+    # ---- The tail of a step: see `script/tail.py` ----
+
+    def _doubt(self, step: int, is_written: bool) -> None:
+        """Until the tail has ended, a job that resumed from this step would skip some of it."""
+        if self._rescue is not None:
+            self._rescue.spoil(step, f"the code after `save({step})` had work to do")
+        if is_written and self._writer is not None and self._writer.commits:
+            self._folder.mark_unended(step)
+
+    def _finish(
+        self,
+        step: int,
+        is_written: bool,
+        is_final: bool,
+        takes_snapshot: bool,
+        ending: Ending,
+        has_changed: bool,
+    ) -> None:
+        if ending is Ending.NEXT_TURN and (is_written or takes_snapshot):
+            assert self._script is not None
+            is_whole = takes_snapshot and not self._script.is_accumulating()
+            mine = Verdict(is_due=is_written and has_changed)
+            with self._snapshot(step, takes_snapshot, is_whole) as extra:
+                must_write_again = exchange(self._group, step, mine, extra).is_due
+            if must_write_again:
+                self._write(step)
+                self.wait()
+        if ending is not Ending.RAISED:
+            self._folder.mark_ended(step)
+
+    # ---- Leaving ----
 
     def _resize_to(self, replicas: int | None) -> None:
-        self._next_size = replicas
-        self._has_saved_to_resize = False
+        self._next_size, self._last_steps = replicas, []
 
-    def _leave_to_resize(self, step: int, replicas: int) -> None:
+    def _leave(self, step: int, verdict: Verdict) -> None:
         """Any others that the job resumes from get the rest of this step to save too."""
-        is_second_time, self._has_saved_to_resize = self._has_saved_to_resize, True
-        others = [each for each in self._local.checkpointers if each._size_to_save_for]
-        is_ready = is_second_time or all(each._has_saved_to_resize for each in others)
+        self._last_steps.append(step)
+        savers = [each for each in self._local.checkpointers if each._has_saved]
+        others = [each for each in savers if each._is_resumed_from and each is not self]
+        is_ready = len(self._last_steps) > 1 or all(step in each._last_steps for each in others)
         # One that was dropped may linger on some replicas only, so all go by the same answer.
-        if any(self._group.all_gather(is_ready, "Checkpointer.save(), resizing").values()):
-            if self._group.rank == 0:
-                log.warning("shoal: saved step %d, to go on at size %d.", step, replicas)
-            raise SystemExit(preemption.EXIT_CODE)
+        if not any(self._group.all_gather(is_ready, "Checkpointer.save(), leaving").values()):
+            return
+        if tail := Tail.current():
+            tail.then = partial(self._exit, step, verdict)
+        else:
+            self._exit(step, verdict)
+
+    def _exit(self, step: int, verdict: Verdict) -> None:
+        if self._group.rank == 0 and verdict.is_last:
+            how = self._notice.signal.name
+            log.warning("shoal: saved step %d after %s. Run again to resume.", step, how)
+        elif self._group.rank == 0:
+            log.warning("shoal: saved step %d, to go on at size %d.", step, self._next_size)
+        if verdict.is_last:
+            self._notice.exit()
+        raise SystemExit(preemption.EXIT_CODE)
+
+    # ---- Writing ----
 
     def _claim(self, is_together: bool) -> None:
         """Find out now, and not at the first step that is due, whether this job can save here."""
@@ -242,11 +370,12 @@ class Checkpointer:
             self._await_writes(self._group, "Checkpointer.save()")
             timeout = self._local.store.timeout
             self._writer = Writer(self._folder, self._background, self._group, timeout)
-            self._rescue = Rescue(self._entries, self._local, self._folder)
+            lack = self._script.unsaved if self._script else str
+            self._rescue = Rescue(self._entries, self._local, self._folder, lack)
         elif not self._has_saved and self._group.rank == 0:  # It does not wait for the others.
             self._folder.hold()
         self._has_saved = True
-        if (self._has_restored or self._has_optimizer) and self._is_main:
+        if self._may_be_resumed_from:
             continuity.begin_saving(str(self._folder.path), self._everyone.rank)
 
     @timed("saving", "a checkpoint")
@@ -258,9 +387,10 @@ class Checkpointer:
             replica.step.samples.catch_up()
         self._local.workers.settle()  # No step that fails a check may be saved.
         self._refuse_foreign_shards()
-        if self._wrote_at == -math.inf:
-            self._warn_of_unsaved_data()
-        self._folder.begun = step
+        if self._script is not None:
+            self._script.companions = self._companions()
+            self._script.adopt(group, calling_frame())
+        self._folder.begun, self._overdue = step, 0
         self._local.for_each(lambda _: None)  # Copies take up what has changed outside `run`.
         checkpoint, divided = saving.collect(step, self._entries, group, writer.commits)
         if divided is None:
@@ -277,19 +407,11 @@ class Checkpointer:
         timeout = self._local.store.timeout
         group.run_on_all(lambda: await_writes(self._folder, timeout), f"{call}, waiting")
 
-    def _warn_of_unsaved_data(self) -> None:
-        is_needed = self._has_optimizer and self._local.replicas[0].progress.has_trained_on_a_pass
-        is_saved = any(entry.kind == "dataset" for entry in self._entries)
-        if is_needed and not is_saved and self._group.rank == 0:
-            log.warning(
-                "shoal: these checkpoints lack the position in the data, so a resumed run starts "
-                "from the first batch. Add what `distribute(loader)` or `distribute_dataset` "
-                "returned: `batches=batches`."
-            )
-
     def _close(self) -> None:
         """The strategy is closing, so this can never save again."""
         self._notice.close()
+        if self._script is not None:
+            self._script.close()
         if self._rescue is not None:
             self._rescue.stand_down()
         await_writes(self._folder, self._local.store.timeout)

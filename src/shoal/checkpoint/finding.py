@@ -123,6 +123,11 @@ def _open(
     def verify() -> None:
         nonlocal opened
         if group.rank in viewers:
+            if folder.resumes_training and (mark := folder.unended_mark(name)).exists():
+                raise Damaged(
+                    "the job stopped in the code after that `save`, which a resume would skip. To "
+                    f"resume from it all the same, delete {mark}"
+                )
             opened = OpenCheckpoint(path, stack)
             opened.verify(viewers.index(group.rank), len(viewers))
 

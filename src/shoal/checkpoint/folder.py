@@ -19,7 +19,7 @@ log = logging.getLogger("shoal")
 # A step that is saved again is called ".new" until the earlier one has gone: no rename can
 # replace a folder in one go.
 _WHOLE = re.compile(r"step-([0-9]{9,})(\.new)?")
-_PARTIAL = ".partial-"
+_PARTIAL, _UNENDED = ".partial-", "unended-"
 _LOOKS = 20  # At a folder that another process keeps changing.
 _CHECK_THE_STORE = "Check that the store is up, and that the credentials allow this."
 
@@ -47,6 +47,8 @@ class Folder:
         self.begun: int | None = None  # The step that some process of it last set out to write.
         self.objects: Set[str] = set()  # The names of what its checkpointer saves.
         self._keep = keep
+        self.resumes_training = False  # If not, a step is good even before its tail has ended.
+        self._unended: set[int] = set()
         self._ours = f"{_PARTIAL}{job}-"
         self._lease: Lease | None = None
         # The finished steps, by name. While the folder is held, each is looked into only once.
@@ -85,6 +87,26 @@ class Folder:
         """A file by which processes find out whether they share this folder."""
         return self.path / f"{self._ours}{process}"
 
+    def mark_unended(self, step: int) -> None:
+        """Have a restore pass over this step, until `mark_ended`."""
+        if step not in self._unended:
+            self._unended.add(step)
+            try:
+                self.unended_mark(self._final(step).name).write_bytes(b"")
+            except OSError as error:
+                raise self.unsaved(step, error) from None
+
+    def mark_ended(self, step: int) -> None:
+        if step in self._unended:
+            self._unended.remove(step)
+            try:
+                self.unended_mark(self._final(step).name).unlink()
+            except OSError as error:
+                raise self.unsaved(step, error) from None
+
+    def unended_mark(self, name: str) -> Location:
+        return self.path / f"{_UNENDED}{name.removesuffix('.new')}"
+
     def make(self) -> None:
         self.path.make_folder()
 
@@ -98,6 +120,7 @@ class Folder:
             if not self.may_replay:
                 self._require_own(self._newest_sound(), "Nothing was saved")
             self._require_no_fewer_objects()
+            self._drop_stale_marks()
         except OSError as error:
             raise self.unwritable(error) from None
 
@@ -302,7 +325,15 @@ class Folder:
         for name in filter(self.has, self.damaged):
             with suppress(FileNotFoundError):
                 self._set_aside(self.path / name, "damaged")
+            self.unended_mark(name).unlink()
         self.damaged = set()
+
+    def _drop_stale_marks(self) -> None:
+        """A job may have died after it marked a step, and before it had written that."""
+        self._unended.clear()
+        for name in [name for name, _ in self.path.entries() if name.startswith(_UNENDED)]:
+            if not (self.path / name.removeprefix(_UNENDED)).exists():
+                (self.path / name).unlink()
 
     def _stage(self, target: Location) -> Location:
         """Where to write: under a hidden name if that can be changed later, or else in place."""

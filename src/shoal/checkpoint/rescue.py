@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import ne
@@ -60,11 +60,17 @@ class _Snapshot:
 class Rescue:
     """Every process calls `taking_snapshot` in each `save`, and `rescue` when the job fails."""
 
-    def __init__(self, entries: Sequence[Entry], local: LocalReplicas, folder: Folder) -> None:
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        local: LocalReplicas,
+        folder: Folder,
+        lack: Callable[[], str],
+    ) -> None:
+        self._lack = lack  # It says what has changed that no entry holds, if anything.
         self._entries, self._local, self._folder = entries, local, folder
         self._obstacle = _lasting_obstacle(entries, local)
         self._snapshots: list[_Snapshot] = []  # The newest first. Two only during the exchange.
-        self._has_optimizer = any(entry.kind == "optimizer" for entry in entries)
         self._are_alike = False  # Whether replicas held the same states at the last exchange.
         self._have_differed = False  # In more than their random streams, at any exchange.
         self._may_prune = False
@@ -77,18 +83,26 @@ class Rescue:
             arguments = self._mailbox, local.workers.rank, self._creator
             weakref.finalize(self, _withdraw, *arguments).atexit = False
 
+    @property
+    def is_possible(self) -> bool:
+        """All processes give the same answer."""
+        return not self._obstacle
+
     @contextmanager
-    def taking_snapshot(self, step: int, is_resumed_from: bool) -> Iterator[Enclosure]:
-        """Meanwhile all processes are to exchange what this gives."""
+    def taking_snapshot(
+        self, step: int, is_resumed_from: bool, is_whole: bool
+    ) -> Iterator[Enclosure]:
+        """Meanwhile all processes are to exchange what this gives.
+
+        Unless the step `is_whole`, as it is not in mid-accumulation, the last snapshot is kept.
+        """
         self._may_prune = is_resumed_from  # Otherwise its steps may have been chosen, as the best.
-        # Gradients are not saved, so in mid-accumulation the previous snapshot is the one to keep.
-        is_accumulating = self._local.replicas[0].progress.is_accumulating and self._has_optimizer
         has_rival = bool(rescuers) and self not in rescuers
         if self not in rescuers:
             rescuers.clear()
             rescuers.add(self)
             self._tell(self._failure(self._obstacle) if self._obstacle else RescueReport(True))
-        if self._obstacle or is_accumulating:
+        if self._obstacle or not is_whole:
             yield Enclosure()
             return
         snapshot = self._take(step)
@@ -113,6 +127,10 @@ class Rescue:
             yield Enclosure(mine, confirm)
         finally:
             self._snapshots = earlier
+
+    def spoil(self, step: int, obstacle: str) -> None:
+        for snapshot in self._snapshots:
+            snapshot.obstacle = snapshot.obstacle or obstacle * (snapshot.step == step)
 
     def stand_down(self) -> None:
         """The job's state is on the disk, or is not this checkpointer's to save any more."""
@@ -240,7 +258,10 @@ class Rescue:
         for note in snapshot.notes:
             if not note.is_intact():
                 return f"`{note.entry.name}` had changed since step {snapshot.step}"
-        return ""
+        is_short = len(snapshot.notes) < len(self._entries)
+        return (
+            f"more has been found to save since step {snapshot.step}" if is_short else self._lack()
+        )
 
     def _assemble(self, snapshot: _Snapshot) -> Checkpoint:
         columns: dict[str, list[Any]] = {}
@@ -251,7 +272,7 @@ class Rescue:
                 encoded = snapshot.differing.get(name)
                 states = note.states_of_peer(encoded[rank]) if encoded else note.states
                 columns[name] += [states[index % len(states)] for index in range(len(replicas))]
-        return saving.assemble(snapshot.step, self._entries, columns)
+        return saving.assemble(snapshot.step, [note.entry for note in snapshot.notes], columns)
 
     @staticmethod
     def _failure(obstacle: str) -> RescueReport:

@@ -16,6 +16,7 @@ from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.location import Location
+from shoal.cluster.mailbox import Mailbox
 from shoal.strategies import seed
 
 log = logging.getLogger("shoal")
@@ -24,8 +25,10 @@ _CALL = "Checkpointer.restore()"
 _MISFITS_SHOWN = 5
 
 
-def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) -> int | None:
-    """Returns the step, or None if there is no checkpoint.
+def restore(
+    folder: Folder, entries: Sequence[Entry], group: CheckpointGroup
+) -> tuple[int | None, Sequence[Entry]]:
+    """Returns the step, or None if there is no checkpoint; and the entries that were loaded.
 
     One process reads the states and sends them round, all but the tensors that are to be sharded.
     """
@@ -34,9 +37,11 @@ def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) ->
     with ExitStack() as stack:
         found = finding.find(folder, group, bool(own), stack)
         if found is None:
-            return None
+            return None, ()
         path, viewers, opened, checkpoint = found
         reader = viewers[0]
+        step, saved = group.broadcast(checkpoint and (checkpoint.step, [*checkpoint.about]), reader)
+        entries = _in_common(entries, set(saved), group)
         group.run_on_all(
             lambda: _require_fit(checkpoint, entries, path) if checkpoint else None, _CALL
         )
@@ -47,12 +52,20 @@ def restore(folder: Folder, entries: Sequence[Entry], group: CheckpointGroup) ->
                 checkpoint, wanted = scattering.take_out(checkpoint, entries)
             wanted = group.broadcast(wanted, reader)
             shards = scattering.RowReader(path, opened, viewers, group).shards(wanted, own)
-    step = group.broadcast(checkpoint and checkpoint.step, reader)
-    columns = _by_replica(checkpoint, entries, group) if checkpoint else {}
+    columns = group.run_on_all(
+        lambda: _by_replica(checkpoint, entries, group) if checkpoint else {}, _CALL
+    )
     _load(entries, _scatter(columns, shards, group, reader), group, path)
     folder.latest = step
     log.info("Restored %s.", path)
-    return int(step)
+    return int(step), entries
+
+
+def _in_common(entries: Sequence[Entry], saved: set[str], group: CheckpointGroup) -> list[Entry]:
+    """Without the optional ones that the checkpoint or some process lacks."""
+    everyone = group.all_gather([entry.name for entry in entries], _CALL).values()
+    common = saved.intersection(*everyone)
+    return [entry for entry in entries if entry.name in common or not entry.is_optional]
 
 
 def _require_fit(checkpoint: Checkpoint, entries: Sequence[Entry], path: Location) -> None:
@@ -72,8 +85,12 @@ def _require_fit(checkpoint: Checkpoint, entries: Sequence[Entry], path: Locatio
 def _require_same_draws(
     checkpoint: Checkpoint | None, entries: Sequence[Entry], group: CheckpointGroup, reader: int
 ) -> None:
+    """With no launcher to start the script again, it goes on if its draws made no other data."""
     (entry,) = (each for each in entries if isinstance(each, RandomEntry))
     wanted = entry.seed_wanted_by(checkpoint.about[entry.name]) if checkpoint else None
+    if checkpoint and Mailbox.of_launcher() is None:
+        is_same = any(each.has_same_data(checkpoint.about[each.name]) for each in entries)
+        wanted = None if is_same else wanted
     if (wanted := group.broadcast(wanted, reader)) is not None:
         seed.start_again_with(wanted, entry.local.workers)
 

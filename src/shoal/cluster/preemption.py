@@ -28,7 +28,7 @@ class Notice:
     """
 
     def __init__(self) -> None:
-        self.claim = 0
+        self.claim = 0.0
         self.pid = os.getpid()
         self.grace_seconds = environment.grace()
         self.signalled_at: float | None = None
@@ -70,7 +70,7 @@ class _Handler:
         except ValueError:
             log.warning("shoal: only a Checkpointer made on the main thread can save on SIGTERM.")
 
-    def highest_claim(self) -> int:
+    def highest_claim(self) -> float:
         return max((notice.claim for notice in self.notices), default=0)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:

@@ -8,6 +8,7 @@ differs on a resume, the table may still be a mere cache, so a trial shows wheth
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, final
 
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
+from shoal.base.refusals import refuse
 from shoal.data.attributes import chain
 from shoal.data.streams import streams_of
 from shoal.state import contents
@@ -78,15 +80,30 @@ class Carried:
 
         It `is_checked` if the caller can tell from the items whether a resumed pass is as it was.
         """
-        saved, self._saved = self._saved, None
-        if saved is not None:
-            if is_mid_pass:
-                self._put_back(saved)
-            if not is_checked and self._is_in_doubt(saved):
-                self._try(begin)
-        start = self._look()
+        saved = self._saved
+        if saved is not None and is_mid_pass:
+            self._put_back(saved)
+        if not is_checked:
+            self.require_repeatable(begin)
+        self._saved, start = None, self._look()
         self._at_start = self._only_changing(start)
-        items, by_the_loop = begin(), set[str]()
+        return self._watch(begin(), start) if self._holders() else begin()
+
+    def require_repeatable(self, begin: Callable[[], Iterator[Any]]) -> None:
+        """After a restore, raise if passes seem to depend on state that was not saved."""
+        if self._saved is not None and self._is_in_doubt(self._saved):
+            self._try(begin)
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        start = self._look()
+        try:
+            yield
+        finally:
+            self._put_back(start)
+
+    def _watch(self, items: Iterator[Any], start: State) -> Iterator[Any]:
+        by_the_loop = set[str]()
         first = list(itertools.islice(items, 1))
         latest = self._note(start, start, by_the_loop)
         try:
@@ -112,17 +129,17 @@ class Carried:
         if any(now.get(name) != saved[name] for name in saved if name.endswith(_DIGEST)):
             return True
         holders = self._holders()
-        return self._only_sampler and not any(hasattr(h, "load_state_dict") for h in holders)
+        is_unsaved = not any(hasattr(each, "load_state_dict") for each in holders)
+        return self._only_sampler and bool(holders) and is_unsaved
 
     def _try(self, begin: Callable[[], Iterator[Any]]) -> None:
         """Raise unless two passes begin alike, given the same seeds and all that can be saved."""
-        start = self._look()
-        digests = [*map(digest, itertools.islice(begin(), _MOST_TRIED))]
-        self._put_back(start)
-        again = [*map(digest, itertools.islice(begin(), min(len(digests), _SAMPLE)))]
-        self._put_back(start)
+        with self.set_aside():
+            digests = [*map(digest, itertools.islice(begin(), _MOST_TRIED))]
+        with self.set_aside():
+            again = [*map(digest, itertools.islice(begin(), min(len(digests), _SAMPLE)))]
         if again != digests[:_SAMPLE]:
-            raise CheckpointError(_DEPENDS_ON_PASSES)
+            refuse("lost_state", _DEPENDS_ON_PASSES, CheckpointError)
 
     def _look(self) -> State:
         return {name: slot.value for name, slot in self._slots().items()}
@@ -137,7 +154,9 @@ class Carried:
         if root is None or isinstance(root, Sequence):
             return []
         if self._only_sampler:
-            return chain(root.batch_sampler, "sampler")
+            return chain(
+                root.sampler if root.batch_sampler is None else root.batch_sampler, "sampler"
+            )
         return chain(root, "batch_sampler", "sampler", "dataset")
 
     def _slots(self, wanted: Mapping[str, Any] = {}) -> dict[str, _Slot]:
@@ -156,7 +175,7 @@ class Carried:
             defaults = {n: v for n, v in vars(type(holder)).items() if not n.startswith("__")}
             for name, value in (unset | defaults | contents.attributes(holder)).items():
                 if isinstance(value, _TABLES):
-                    slots[prefix + name + _DIGEST] = _Slot(_outline(value), None)
+                    slots[prefix + name + _DIGEST] = _Slot(outline(value), None)
                 elif (value is None or type(value) in _PLAIN) and not name.endswith(_DIGEST):
                     slots[prefix + name] = _Slot(value, partial(setattr, holder, name))
         return slots
@@ -170,7 +189,7 @@ def _changed(before: State, after: State) -> set[str]:
     return {name for name in after if name not in before or before[name] != after[name]}
 
 
-def _outline(table: Any, depth: int = 2) -> Any:
+def outline(table: Any, depth: int = 2) -> Any:
     """A digest of its length and its first entries, which costs the same for any size."""
     if isinstance(table, (Tensor, np.ndarray)):
         if isinstance(table, Tensor) and (table.layout != torch.strided or table.is_nested):
@@ -180,4 +199,4 @@ def _outline(table: Any, depth: int = 2) -> Any:
         return table if type(table) in _PLAIN else None
     entries = table.values() if isinstance(table, dict) else () if type(table) is set else table
     first = itertools.islice(entries, _SAMPLE if depth else 0)
-    return digest([len(table), *(_outline(entry, depth - 1) for entry in first)])
+    return digest([len(table), *(outline(entry, depth - 1) for entry in first)])

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,8 @@ from shoal.base.errors import CheckpointError, MismatchError, first_difference, 
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.base.refusals import refuse
 from shoal.base.timeline import timed
-from shoal.data import randomness
+from shoal.data import randomness, watchers
+from shoal.data.epoch_loop import EpochLoop
 from shoal.data.loaders import BatchSource, IndexedSource, StreamSource
 from shoal.data.progress import DataProgress, Pass
 from shoal.data.samplers import require_unsharded
@@ -132,14 +134,21 @@ class DistributedDataset:
         self._position = Position(seed)
         self._restored = False  # Whether a state was loaded that no pass has taken up.
         self._restore: _Restore | None = None
+        self._epochs = EpochLoop()
+        self._fetched = 0  # Batches, in this process.
         self._open: _Start | None = None  # The latest pass, until it is left.
         self._peek: _Start | None = None  # The latest, if the loop may yet train on its one batch.
+        watchers.on_creation(self)
 
     @property
     def epoch(self) -> int:
         """The number of passes that reached their end."""
         restore = self._awaited()
         return (restore.position if restore else self._position).epoch
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """`range(count)`, for the loop around the batch loop. It goes on from a restored epoch."""
+        return self._epochs.run(count)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _ATTRIBUTES:
@@ -162,21 +171,30 @@ class DistributedDataset:
 
     def state_dict(self) -> dict[str, Any]:
         """The seed, how far iteration has got, and what the sampler carries between passes."""
+        return self._state(ends_left_pass=False)
+
+    def _state(self, ends_left_pass: bool) -> dict[str, Any]:
+        """A pass that the loop trained on and then left goes on, unless `ends_left_pass`."""
+        is_in_pass = self._open is not None or self._restored
         if restore := self._awaited():
-            return restore.position._asdict() | {"carried": restore.carried}
-        position = self._after_peek()
-        return position._asdict() | {
-            "carried": self._source.carried.state_dict(position.batches > 0)
-        }
+            position, carried = restore.position, restore.carried
+        else:
+            position = self._after_peek()
+            ends_left_pass |= self._epochs.has_left_its_pass(is_in_pass)
+            if position.batches and ends_left_pass and not is_in_pass:
+                position = position.next_attempt()
+            carried = self._source.carried.state_dict(position.batches > 0)
+        return position._asdict() | {"carried": carried, "epochs": self._epochs.place(is_in_pass)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass yield what remained of the saved one, which may be nothing."""
-        if not _FIRST_KEYS <= set(state) <= {*Position._fields, "carried"}:
+        if not _FIRST_KEYS <= set(state) <= {*Position._fields, "carried", "epochs"}:
             raise ValueError(
                 f"This is not a distributed dataset's state: it has the keys {sorted(state)}, "
                 f"not {sorted(_FIRST_KEYS)}."
             )
-        position = Position(**{key: state[key] for key in state if key != "carried"})
+        position = Position(**{key: state[key] for key in state if key in Position._fields})
+        self._epochs.go_to(state.get("epochs"), position.epoch)
         self._restore = _Restore(position, state.get("carried", {}), self._updates)
         self._go_to(self._restore)
         self._source.take_new_seed()  # The saved seed replaces any that was given before.
@@ -215,6 +233,7 @@ class DistributedDataset:
         return batches
 
     def _iterate(self) -> Generator[Any, None, None]:
+        watchers.on_pass(self)
         if self._open:  # Its iterator is still held somewhere.
             self._leave(self._open, self._position)
         if restore := self._awaited():
@@ -225,6 +244,10 @@ class DistributedDataset:
             self._position, self._restore, self._peek = self._after_peek(), None, None
             if self._position.batches:
                 self._position = self._position.next_attempt()
+        if self._restored and (batches := self._position.batches):
+            is_spent = batches == self._source.length()
+            if watchers.on_resuming(self, is_spent):
+                deque(self._pass(pauses=False), maxlen=0)  # Its sampler is to end as it did.
         yield from self._pass(pauses=True)
         while self._restored:  # A state was loaded meanwhile, so the loop goes on from that.
             yield from self._pass(pauses=False)
@@ -235,6 +258,7 @@ class DistributedDataset:
         passes = [Pass(self._number, start.batches) for _ in replicas]
         position, ended, rows_lost, shares = start, False, 0, None
         DistributedDataset._numbers += 1
+        self._epochs.note_pass()
         self._open = began = _Start(start, self._updates, self._ends, self._numbers)
         try:
             if pauses:
@@ -255,6 +279,7 @@ class DistributedDataset:
                         *start[:3], place.batch + 1, samples, start.cut_short, step.mark
                     )
                     rows_lost += sum(step.sizes[replica] for replica in replicas[0].lost)
+                    self._fetched += 1
                     yield self._deliver(step, shares, passes)
                     if self._restored:
                         return

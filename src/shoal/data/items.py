@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from shoal.base.digests import digest
-from shoal.base.errors import name_replicas
-from shoal.data.attributes import fields_of
+from shoal.base.errors import CheckpointError, name_replicas
+from shoal.data.attributes import chain, fields_of
 from shoal.data.probe import Habits, probe
 from shoal.data.source import length_of
 from shoal.data.streams import named_parts
@@ -107,7 +107,37 @@ def examine(loader: DataLoader[Any], workers: Group) -> Findings:
     return Findings(difference if dissenters else None, habits, all(are_read), is_repeatable)
 
 
-def find_state_in_items(loader: DataLoader[Any]) -> str | None:
+class ItemState:
+    """Refuses to resume a dataset whose `__getitem__` keeps state, unless that was restored too."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._at_first = self._digest(loader)
+
+    def require_restored(self, loader: DataLoader[Any], is_mid_pass: bool) -> None:
+        if loader.num_workers and not loader.persistent_workers and not is_mid_pass:
+            return  # New workers begin every pass with the dataset as it is here.
+        is_restored = not loader.num_workers and self._digest(loader) != self._at_first
+        if not is_restored and (state := _find_state_in_items(loader)):
+            raise CheckpointError(
+                f"This loader cannot resume: its dataset's items depend on state, in {state}, that "
+                "was not restored. Make an item depend only on its index and on what the loop "
+                "sets; or use no loader workers, and give the Checkpointer the dataset, with a "
+                "`state_dict` and a `load_state_dict`."
+            )
+
+    @staticmethod
+    def _digest(loader: DataLoader[Any]) -> int:
+        datasets = chain(loader.dataset, "dataset")
+        return digest([each.state_dict() for each in datasets if hasattr(each, "state_dict")])
+
+
+def items_draw(loader: DataLoader[Any]) -> bool:
+    """Whether loading an item draws from the global random streams, as augmentation does."""
+    habits = _read(loader, 1)[1] if length_of(loader.dataset) else None
+    return habits is not None and habits.draws
+
+
+def _find_state_in_items(loader: DataLoader[Any]) -> str | None:
     """Where the dataset keeps state that its items depend on, if it does. A cache is not such."""
     if not length_of(loader.dataset):
         return None

@@ -17,13 +17,12 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError, MismatchError
-from shoal.base.refusals import is_allowed
+from shoal.base.refusals import is_allowed, refuse
 from shoal.cluster.loader_workers import outlast_signals
-from shoal.data.attributes import chain
 from shoal.data.carried import OTHER_ORDER, Carried
 from shoal.data.collating import Collator
 from shoal.data.epochs import announce_epoch, watch_epochs
-from shoal.data.items import examine, find_state_in_items
+from shoal.data.items import ItemState, examine
 from shoal.data.randomness import mix, seed_all
 from shoal.data.samplers import Reseeding, batches_of, iterate
 from shoal.data.source import Position, Readers, Source, Step, length_of
@@ -34,11 +33,6 @@ from shoal.groups.group import Group
 from shoal.state.streams import Streams
 
 _MARKED = 8  # The latest indices, which stand for a position at any batch size.
-_STATE_LOST = (
-    "This loader cannot resume: its dataset's items depend on state, in {}, that was not restored. "
-    "Make an item depend only on its index and on what the loop sets; or use no loader workers, "
-    "and give the Checkpointer the dataset, with a `state_dict` and a `load_state_dict`."
-)
 _DIFFERENT_ITEMS = (
     "Replicas' datasets seem to hold different items, or the same in another order: {}. Each "
     "replica loads its share by index, so some items would be used twice and others never. Sort "
@@ -59,7 +53,7 @@ class IndexedSource(Source):
         self._readers = readers
         self.carried = Carried(loader, only_sampler=True)
         self._tickets = _Tickets(loader.batch_sampler, self.carried)
-        self._first_state = self._digest_state()
+        self._item_state = ItemState(loader)
         self._inner: DataLoader[Any] | None = None  # Kept only for workers that persist.
         self._reseeding = Reseeding(loader.batch_sampler)
         self._facts = self._cheap_facts()
@@ -81,16 +75,7 @@ class IndexedSource(Source):
             raise MismatchError(_DIFFERENT_ITEMS.format(difference))
 
     def require_resumable(self, start: Position) -> None:
-        loader = self.loader
-        if loader.num_workers and not loader.persistent_workers and not start.batches:
-            return  # New workers begin every pass with the dataset as it is here.
-        is_restored = not loader.num_workers and self._digest_state() != self._first_state
-        if not is_restored and (state := find_state_in_items(loader)):
-            raise CheckpointError(_STATE_LOST.format(state))
-
-    def _digest_state(self) -> int:
-        datasets = chain(self.loader.dataset, "dataset")
-        return digest([each.state_dict() for each in datasets if hasattr(each, "state_dict")])
+        self._item_state.require_restored(self.loader, is_mid_pass=start.batches > 0)
 
     def take_changes(self) -> dict[str, int | None]:
         before, self._facts = self._facts, self._cheap_facts()
@@ -207,7 +192,7 @@ class _Tickets:
 
 def _require_same(start: Position, mark: int) -> None:
     if start.mark not in (0, mark):
-        raise CheckpointError(OTHER_ORDER)
+        refuse("lost_state", OTHER_ORDER, CheckpointError)
 
 
 @dataclass

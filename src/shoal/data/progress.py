@@ -39,7 +39,6 @@ class DataProgress:
     def __init__(self) -> None:
         self.passes: list[Pass] = []  # The open ones. The one most recently fetched from is last.
         self.has_split_unevenly = False
-        self.has_trained_on_a_pass = False
         self.updates = 0  # Backwards and steps so far.
         self.is_accumulating = False  # A backward has come since the last step.
         self._left_over: dict[int, list[Shares]] = {}  # Fetched ahead, in passes that have ended.
@@ -99,7 +98,7 @@ class DataProgress:
         self.is_accumulating = False
         self.updates += 1
         for each in self.passes:
-            each.is_used = self.has_trained_on_a_pass = True
+            each.is_used = True
 
     # ---- Which batches a value may have come from. None stands for data that Shoal never saw ----
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.base import timeline
+from shoal.base.optimizers import steps
 from shoal.data.dataset import Consumers, DistributedDataset
 from shoal.data.source import Readers, Source
 from shoal.groups.calls import named
@@ -141,6 +142,7 @@ class LocalReplicas(ABC):
                 stack.push(self.whole.files)
             if not has_failed:
                 self.workers.settle()
+            stack.callback(steps.stop)
             for checkpointer in self.checkpointers:
                 stack.callback(checkpointer._close)
 

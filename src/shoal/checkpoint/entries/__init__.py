@@ -15,7 +15,12 @@ from shoal.checkpoint.entries.plain import (
     TensorEntry,
     VariableEntry,
 )
-from shoal.checkpoint.entries.prepared import AlgorithmEntry, ModelEntry, OptimizerEntry
+from shoal.checkpoint.entries.prepared import (
+    AlgorithmEntry,
+    GradientsEntry,
+    ModelEntry,
+    OptimizerEntry,
+)
 from shoal.checkpoint.entries.random import RandomEntry
 from shoal.data.dataset import DistributedDataset
 from shoal.replicas.variables import Variable
@@ -23,7 +28,6 @@ from shoal.strategies.local import LocalReplicas
 from shoal.whole.loading.loader import DistributedLoader
 
 _KINDS: list[tuple[type, type[Entry]]] = [
-    (Optimizer, OptimizerEntry),
     (Variable, VariableEntry),
     (DistributedDataset, DatasetEntry),
     (DistributedLoader, LoaderEntry),
@@ -34,19 +38,29 @@ _FIRST = ["model", "optimizer", "algorithm"]  # Each rests on the one before.
 
 
 def entries_for(objects: dict[str, Any], local: LocalReplicas) -> list[Entry]:
-    """In the order in which they load, which is the same in every process."""
     entries: list[Entry] = [random := RandomEntry("shoal-random", None, local)]
     for name, thing in objects.items():
-        if isinstance(thing, nn.Module):
-            thing = compat.uncompiled_module(thing)
-            is_ddp = isinstance(thing, nn.parallel.DistributedDataParallel)
-            model = ModelEntry(name, thing.module if is_ddp else thing, local)
-            entries += [model, AlgorithmEntry(f"{name}-algorithm", model, local)]
-        else:
-            kind = next((kind for base, kind in _KINDS if isinstance(thing, base)), ObjectEntry)
-            entries.append(kind(name, thing, local))
+        entries += entries_of(name, thing, local)
     for entry in entries:
         if isinstance(entry, OptimizerEntry):
             entry.models = [each for each in entries if isinstance(each, ModelEntry)]
     random.resumes_training = any(entry.kind in ("optimizer", "dataset") for entry in entries)
+    return in_loading_order(entries)
+
+
+def entries_of(name: str, thing: Any, local: LocalReplicas) -> list[Entry]:
+    if isinstance(thing, nn.Module):
+        thing = compat.uncompiled_module(thing)
+        is_ddp = isinstance(thing, nn.parallel.DistributedDataParallel)
+        model = ModelEntry(name, thing.module if is_ddp else thing, local)
+        return [model, AlgorithmEntry(f"{name}-algorithm", model, local)]
+    if isinstance(thing, Optimizer):
+        optimizer = OptimizerEntry(name, thing, local)
+        return [optimizer, GradientsEntry(f"{name}-gradients", optimizer, local)]
+    kind = next((kind for base, kind in _KINDS if isinstance(thing, base)), ObjectEntry)
+    return [kind(name, thing, local)]
+
+
+def in_loading_order(entries: list[Entry]) -> list[Entry]:
+    """It is the same in every process."""
     return sorted(entries, key=lambda e: ([*_FIRST, e.kind].index(e.kind), e.name))

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from shoal.base.compat_sharding import is_shard, require_whole_tensors
+from shoal.base.errors import CheckpointError
 from shoal.base.nests import map_tensors
+from shoal.base.refusals import refuse
 from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
 
@@ -29,6 +31,7 @@ class Entry(ABC):
     """A named thing of which each replica has a state. Lists go by this process's replicas."""
 
     kind: ClassVar[str]
+    is_optional = False  # If so, nobody named it, and a checkpoint may lack it.
 
     def __init__(self, name: str, thing: Any, local: LocalReplicas) -> None:
         self.name = name
@@ -89,6 +92,10 @@ class Entry(ABC):
         """What `about` rests on that a loop may change. This is called after every step."""
         return None
 
+    def has_same_data(self, about: About) -> bool:
+        """Whether this can show that the script has built the same data as the one that saved."""
+        return False
+
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         """The reasons why this could not load the state."""
         return iter(())
@@ -102,6 +109,14 @@ def tensor_misfits(what: str, saved: Any, own: Tensor) -> Iterator[str]:
     then = describe(saved.dtype, saved.shape) if isinstance(saved, Tensor) else "no tensor"
     if then != (now := describe(own.dtype, own.shape)):
         yield f"{what} is {then} in the checkpoint, and {now} here"
+
+
+def refuse_differing(what: str, replicas: int) -> None:
+    message = (
+        f"{what} differed between the {replicas} replicas that saved it, and at another size all "
+        "would get replica 0's. Resume at that size, or keep a total in a sync-on-read variable."
+    )
+    refuse("lost_state", message, CheckpointError)
 
 
 def unshared(state: Any) -> Any:

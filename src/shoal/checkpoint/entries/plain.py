@@ -1,6 +1,5 @@
 """The entries that no algorithm bears on."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, final
 
@@ -9,13 +8,18 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.base import compat_hooks
-from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
+from shoal.checkpoint.entries.entry import (
+    About,
+    Entry,
+    Frozen,
+    refuse_differing,
+    tensor_misfits,
+    unshared,
+)
 from shoal.checkpoint.files import Record
 from shoal.replicas.distributed import Distributed, local_results
 from shoal.replicas.variables import Aggregation, Synchronization
 from shoal.strategies.local import LocalReplicas
-
-log = logging.getLogger("shoal")
 
 
 @final
@@ -107,8 +111,17 @@ def _size_misfits(saved: About, own: About) -> Iterator[str]:
             yield f"it was saved in mid-epoch, when the {name} was {then} and not {size}"
 
 
+class _Own(Entry):
+    """Something of the user's, of which Shoal cannot know how to merge the replicas' states."""
+
+    def resize(self, states: list[Any], size: int) -> list[Any]:
+        if any(state is not states[0] for state in states):
+            refuse_differing(f"`{self.name}`", len(states))
+        return states[:1] * size
+
+
 @final
-class TensorEntry(Entry):
+class TensorEntry(_Own):
     kind = "tensor"
 
     def states(self) -> list[Any]:
@@ -125,7 +138,7 @@ class TensorEntry(Entry):
 
 
 @final
-class GeneratorEntry(Entry):
+class GeneratorEntry(_Own):
     kind = "generator"
 
     def states(self) -> list[Any]:
@@ -139,7 +152,7 @@ class GeneratorEntry(Entry):
 
 
 @final
-class ObjectEntry(Entry):
+class ObjectEntry(_Own):
     """Anything with a `state_dict`. Only loading shows whether it fits, so that can be undone."""
 
     kind = "object"
@@ -173,16 +186,6 @@ class ObjectEntry(Entry):
     def misfits(self, about: About, state: Any) -> Iterator[str]:
         if isinstance(self.thing, LRScheduler) and about["class"] != self.about()["class"]:
             yield f"it is {about['class']} in the checkpoint, and {self.about()['class']} here"
-
-    def resize(self, states: list[Any], size: int) -> list[Any]:
-        if any(state is not states[0] for state in states):
-            log.warning(
-                "shoal: `%s` differed between the %d replicas that saved it, and all now take "
-                "replica 0's. For a total that survives resizing, use a sync-on-read variable.",
-                self.name,
-                len(states),
-            )
-        return states[:1] * size
 
     def _tensors(self) -> dict[str, Tensor]:
         return Record.of({self.name: self.states()[0]}).tensors

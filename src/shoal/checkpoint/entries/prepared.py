@@ -16,6 +16,7 @@ from shoal.base.compat_sharding import is_shard, require_whole_model, require_wh
 from shoal.base.errors import CheckpointError
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.base.optimizers import parameters_of
+from shoal.checkpoint.entries.accumulation import Accumulation
 from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
 from shoal.checkpoint.files import merged
 from shoal.checkpoint.rows import as_replicated
@@ -246,6 +247,57 @@ def _for_loading(parameter: Tensor, saved: Tensor) -> Tensor:
     if is_shard(saved):
         return saved
     return as_replicated(saved, parameter) if saved.ndim else saved.clone()
+
+
+@final
+class GradientsEntry(Entry):
+    """Those that an optimizer has yet to use. As a rule, a save waits until there are none."""
+
+    kind = "gradients"
+    is_optional = True
+
+    def __init__(self, name: str, thing: OptimizerEntry, local: LocalReplicas) -> None:
+        super().__init__(name, thing, local)
+        self.accumulation = Accumulation(thing.holders[0])
+
+    def states(self) -> list[Any]:
+        if not self.accumulation.has_fresh_gradients():
+            return [{}] * self.local.count
+        return [
+            {
+                n: each.grad
+                for n, each in enumerate(self._parameters(index))
+                if each.grad is not None
+            }
+            for index in range(self.local.count)
+        ]
+
+    def load(self, states: Sequence[Any]) -> None:
+        for index, state in enumerate(states):
+            parameters = self._parameters(index)
+            for number, saved in state.items():
+                parameter = parameters[number]
+                is_dense = not (saved.is_sparse or is_shard(saved))
+                parameter.grad = (
+                    torch.empty_like(parameter).copy_(saved)
+                    if is_dense
+                    else saved.to(parameter.device, copy=True)
+                )
+
+    def resize(self, states: list[Any], size: int) -> list[Any]:
+        """The true gradient is the mean of the replicas'."""
+        merged = {}
+        for number in {number for state in states for number in state}:
+            first, *rest = parts = [state[number] for state in states if number in state]
+            is_one = len(parts) == len(states) and all(each is first for each in rest)
+            merged[number] = first if is_one else sum(rest, first) / len(states)
+        return [merged] * size
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {f"{self.name}/{n}": each for n, each in enumerate(self._parameters(0))}
+
+    def _parameters(self, index: int) -> list[Tensor]:
+        return parameters_of(self.thing.holders[index % len(self.thing.holders)])
 
 
 @final

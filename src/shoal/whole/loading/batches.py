@@ -55,8 +55,7 @@ _LEFT_STATE = (
 )
 _OTHER_THREAD = (
     "another thread takes its batches, and only the thread that distributed it can exchange rows. "
-    "Its position in a checkpoint also counts what that thread has taken ahead. To load ahead, "
-    "give the loader `num_workers` in place of the thread"
+    "To load ahead, give the loader `num_workers` in place of the thread"
 )
 
 

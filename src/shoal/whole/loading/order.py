@@ -21,15 +21,23 @@ class Order:
     Args:
         begin: Starts the pass, and returns its items: lists of indices, or whole batches.
         saved: The `state_dict` of a pass to go on from. Replaying it leaves the streams alone.
+        mark: A digest of an item, by which a resumed pass is checked; or 0.
+        is_settled: Whether the first item settles the order, so that later ones need no record.
     """
 
     def __init__(
-        self, begin: Callable[[], Iterator[Any]], streams: Streams, saved: dict[str, Any] | None
+        self,
+        begin: Callable[[], Iterator[Any]],
+        streams: Streams,
+        saved: dict[str, Any] | None,
+        mark: Callable[[Any], int] = digest,
+        is_settled: bool = False,
     ) -> None:
-        self._streams = streams
+        self._streams, self._mark, self._is_settled = streams, mark, is_settled
         self._replayed: deque[Any] = deque()
         self._waiting: deque[int] = deque()  # Digests of items that the loop has yet to take.
         self.is_as_saved = True
+        self.closed_at: int | None = None
         if saved is None:
             self.start = streams.get_state()
             self.taken, self.last_digest, self._drawn = 0, 0, 0
@@ -56,21 +64,22 @@ class Order:
 
     def __next__(self) -> Any:
         item = self._replayed.popleft() if self._replayed else self._draw()
-        self._waiting.append(digest(item))
+        self._waiting.append(self._mark(item))
         return item
 
     def mark_taken(self) -> None:
         """The loop has had the oldest item. With workers, later ones have been drawn already."""
         self.taken, self.last_digest = self.taken + 1, self._waiting.popleft()
 
-    def close(self) -> None:
+    def close(self, step: int) -> None:
         """Let go of the sampler or stream, which may have workers or files. The record stays."""
-        self._items = iter(())
+        self._items, self.closed_at = iter(()), step
 
     def _draw(self) -> Any:
-        before = self._streams.get_state()
+        is_recorded = not (self._is_settled and self._drawn)
+        before = self._streams.get_state() if is_recorded else {}
         item = next(self._items, _END)
-        after = self._streams.get_state()
+        after = self._streams.get_state() if is_recorded else {}
         if used := {name: state for name, state in before.items() if state != after[name]}:
             self._draws[self._drawn] = used
             if len(self._draws) > _MOST_DRAWS:
@@ -87,7 +96,7 @@ class Order:
             self._streams.set_state(self._draws.get(number, {}))
             item = next(self._items, _END)
             if number == self.taken - 1:
-                self.is_as_saved = digest(item) == self.last_digest
+                self.is_as_saved = item is not _END and self.last_digest in (0, self._mark(item))
             elif number >= self.taken and item is not _END:
                 self._replayed.append(item)
 

@@ -1,0 +1,10 @@
+"""Torch's private names for a `DataLoader`'s passes. See `compat.py`."""
+
+import operator
+from collections.abc import Callable
+
+from torch.utils.data import DataLoader, dataloader
+
+LoaderIterator: type = dataloader._BaseDataLoaderIter
+batches_taken: Callable[[object], int] = operator.attrgetter("_num_yielded")
+begin_pass = DataLoader.__iter__  # Torch's own, which a checkpointer replaces.

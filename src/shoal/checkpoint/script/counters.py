@@ -1,0 +1,117 @@
+"""Where the script's `for … in range(…)` loops stood at a save, and whether a resume goes on there.
+
+Nothing can move a `range` forward from outside. So one that starts again is refused.
+"""
+
+import ast
+from collections.abc import Sequence
+from typing import Any, final
+
+from shoal.base.errors import CheckpointError
+from shoal.base.refusals import refuse
+from shoal.checkpoint.script.loops import Loop
+
+_REPAIR = (
+    "Write `for epoch in loader.epochs(n)`, with a loader from `distribute`; or count on from what "
+    "`restore()` returns, as in `range(step, n)`."
+)
+
+# Each loop around a `save`, from the outermost in: its name; and for a `range`, its count and stop.
+Counts = list[list[Any]]
+
+
+@final
+class Counters:
+    def __init__(self) -> None:
+        self.latest: Counts = []  # At the latest `save` that was inside a loop.
+        self._restored: Counts = []
+        self._stops: dict[ast.AST, Any] = {}  # As first seen, since their variables may move on.
+
+    def load(self, counts: Counts) -> None:
+        self.latest = self._restored = counts
+
+    def note(self, loops: Sequence[Loop]) -> None:
+        if loops:
+            self.latest = [[loop.name, *self._count(loop)] for loop in reversed(loops)]
+
+    def is_in_turn(self, loops: Sequence[Loop]) -> bool:
+        """Whether this is inside the loop that `save` was called in."""
+        return not self._restored or any(loop.name == self._restored[-1][0] for loop in loops)
+
+    def require_onward(self, loops: Sequence[Loop]) -> None:
+        """Call this before the first step after a restore."""
+        by_name = {loop.name: loop for loop in loops}
+        for name, then, stop in self._restored:
+            if then is None:
+                continue
+            count, own_stop = self._count(by_name[name]) if name in by_name else (None, None)
+            if count is None or count > then or own_stop != stop:
+                return
+            # A loop that saves first, and counts on from the step, rightly takes that turn again.
+            repeats_turn = name == self._restored[-1][0] and _has_fixed_start(by_name[name])
+            if count < then or repeats_turn:
+                message = (
+                    f"The checkpoint was saved at `{name.partition(': ')[2]}` = {then}, but the "
+                    f"loop has started again at {count}, so it would repeat steps. {_REPAIR}"
+                )
+                return refuse("restarted_loop", message, CheckpointError)
+
+    def has_passed_its_epoch(self, loops: Sequence[Loop]) -> bool:
+        """Whether, after a save at an epoch's last batch, the loop has gone straight to the next.
+
+        `range(step // len(loader), n)` does so. That is refused if it skips an epoch's last lines.
+        """
+        saved = {name: count for name, count, _ in self._restored[:-1] if count is not None}
+        for loop in loops:
+            count = self._count(loop)[0]
+            if count is not None and count > saved.get(loop.name, count):
+                if not all(map(_only_prints, loop.rest)):
+                    message = (
+                        "The checkpoint was saved at the last batch of an epoch, but the loop goes "
+                        "on with the next, so it would skip the code after the batch loop. Write "
+                        "`for epoch in loader.epochs(n)`, with a loader from `distribute`."
+                    )
+                    refuse("restarted_loop", message, CheckpointError)
+                return True
+        return False
+
+    def _count(self, loop: Loop) -> tuple[int | None, int | None]:
+        node = loop.node
+        if node not in self._stops:
+            self._stops[node] = [_evaluate(bounds[:2][-1], loop) for bounds in _ranges(loop)]
+        if not self._stops[node]:
+            return None, None
+        count = loop.frame.f_locals.get(loop.name.partition(": ")[2])
+        return (count, self._stops[node][0]) if type(count) is int else (None, None)
+
+
+def _ranges(loop: Loop) -> list[list[ast.expr]]:
+    """The arguments of each `range` in its first line, which may be inside a progress bar."""
+    parts = ast.walk(loop.node.iter) if isinstance(loop.node, ast.For) else ()
+    calls = [each for each in parts if isinstance(each, ast.Call) and each.args]
+    return [call.args for call in calls if _is_call_of(call, "range", "trange")]
+
+
+def _has_fixed_start(loop: Loop) -> bool:
+    bounds = _ranges(loop)[0]
+    return len(bounds) == 1 or isinstance(bounds[0], ast.Constant)
+
+
+def _evaluate(expression: ast.expr, loop: Loop) -> int | None:
+    """None if working it out again might have an effect."""
+    parts = ast.walk(expression)
+    if any(isinstance(p, (ast.Call, ast.NamedExpr)) and not _is_call_of(p, "len") for p in parts):
+        return None
+    code = compile(ast.Expression(expression), "<range>", "eval")
+    try:
+        return int(eval(code, loop.frame.f_globals, loop.frame.f_locals))
+    except Exception:  # Its variables have changed since the loop began.
+        return None
+
+
+def _only_prints(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and _is_call_of(statement.value, "print")
+
+
+def _is_call_of(node: ast.AST, *names: str) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in names

@@ -1,0 +1,98 @@
+"""The `for` and `while` loops that a call is inside, read from the source of its callers."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple, final
+
+_Node = ast.For | ast.While
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+class Loop(NamedTuple):
+    frame: FrameType
+    node: _Node
+    name: str  # The same in another run, even after an edit elsewhere in the script.
+    rest: tuple[ast.stmt, ...]  # What follows in this turn, after the call or the next loop in.
+
+    def begins_turn(self, line: int) -> bool:
+        return self.node.lineno <= line < self.node.body[0].lineno
+
+    def holds(self, line: int) -> bool:
+        return self.node.lineno <= line <= (self.node.body[-1].end_lineno or 0)
+
+
+@final
+class Origin:
+    """Where a checkpointer was made. Loops around that run whole jobs, so they do not count."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._callers = {id(each): (each.f_code, each.f_lineno) for each in callers(frame)}
+
+    def loops_around(self, frame: FrameType) -> list[Loop]:
+        """The innermost first. Code with no source shows none."""
+        loops: list[Loop] = []
+        rest: tuple[ast.stmt, ...] = ()
+        for each in callers(frame):
+            code, made_at = self._callers.get(id(each), (None, 0))
+            is_last = code is each.f_code
+            if is_last and each.f_lineno == made_at:
+                break
+            for node, name, after in _nesting(each.f_code, each.f_lineno):
+                rest += after
+                if node is not None:
+                    loop, rest = Loop(each, node, name, rest), ()
+                    if is_last and loop.holds(made_at) and not loop.begins_turn(made_at):
+                        return loops
+                    loops.append(loop)
+            if is_last:
+                break
+        return loops
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=1024)
+def _nesting(code: CodeType, line: int) -> list[tuple[_Node | None, str, tuple[ast.stmt, ...]]]:
+    """From that line out to its function: each block's loop, if it is one's body, and its rest."""
+    if code.co_name.startswith("<") and code.co_name != "<module>":  # An expression.
+        return []
+    found: list[tuple[_Node | None, str, tuple[ast.stmt, ...]]] = []
+    parent: ast.AST = _parse(code.co_filename)
+    while inner := _block_with(parent, line):
+        block, index = inner
+        if isinstance(parent, _SCOPES):
+            found.clear()
+        rest = tuple(block[index + 1 :])
+        if isinstance(parent, ast.Try):
+            rest += (*parent.orelse, *parent.finalbody)
+        if isinstance(parent, _Node) and block is parent.body:
+            head = parent.target if isinstance(parent, ast.For) else parent.test
+            found.append((parent, f"{code.co_name}: {ast.unparse(head)}", rest))
+        else:
+            found.append((None, "", rest))
+        parent = block[index]
+    return found[::-1]
+
+
+def _block_with(parent: ast.AST, line: int) -> tuple[list[ast.stmt], int] | None:
+    for holder in (parent, *getattr(parent, "handlers", ()), *getattr(parent, "cases", ())):
+        for block in (getattr(holder, name, []) for name in ("body", "orelse", "finalbody")):
+            for index, statement in enumerate(block):
+                if statement.lineno <= line <= statement.end_lineno:
+                    return block, index
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(filename: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(filename)))
+    except SyntaxError:  # It is being edited.
+        return ast.Module([], [])
