@@ -1,4 +1,5 @@
 import os
+import secrets
 import signal
 from pathlib import Path
 
@@ -20,6 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
+os.environ["SHOAL_SECRET"] = secrets.token_hex(16)  # Or jobs would make a file in the user's home.
 paths = [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 

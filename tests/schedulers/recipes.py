@@ -34,6 +34,7 @@ def environment(*libraries):
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PYTHONPATH": ":".join(map(str, paths)),
         "OMP_NUM_THREADS": "1",
+        "SHOAL_SECRET": os.environ["SHOAL_SECRET"],
     }
 
 
