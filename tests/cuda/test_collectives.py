@@ -51,7 +51,7 @@ def test_nccl_has_the_calls_that_shoal_makes():
         torch.cuda.set_device(rank)
         group = dist.ProcessGroup(store, rank, n)
         compat_distributed.attach_backends(
-            [group], store, "127.0.0.1", dist.default_pg_timeout, True
+            [group], store, "127.0.0.1", dist.default_pg_timeout, store
         )
         values = torch.full([2], rank + 1.0, device="cuda").bfloat16()
         group.broadcast(values, n - 1).wait()

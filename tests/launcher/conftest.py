@@ -32,7 +32,8 @@ PRELUDE = """
 """
 
 
-def _launch(words, log, host, streams):
+def _launch(words, log, host, streams, variables):
+    os.environ.update(variables)
     if host is not None:
         move_to(host)
     with open(log, "w") as file:
@@ -48,11 +49,11 @@ def _launch(words, log, host, streams):
 
 
 class Launcher:
-    def __init__(self, words, log, host, streams):
+    def __init__(self, words, log, host, streams, variables):
         log.touch()
         self._log = log
         context = multiprocessing.get_context("forkserver")
-        self.process = context.Process(target=_launch, args=(words, log, host, streams))
+        self.process = context.Process(target=_launch, args=(words, log, host, streams, variables))
         self.process.start()
 
     @property
@@ -80,11 +81,11 @@ def start(tmp_path):
     """
     launchers = []
 
-    def start(text, options, host=None, streams=None):
+    def start(text, options, host=None, streams=None, **variables):
         if isinstance(text, str):
             text = [script(tmp_path, f"{PRELUDE}    {text}\n", f"train{len(launchers)}.py")]
         log = tmp_path / f"log{len(launchers)}"
-        launchers.append(Launcher([*options.split(), *text], log, host, streams or {}))
+        launchers.append(Launcher([*options.split(), *text], log, host, streams or {}, variables))
         return launchers[-1]
 
     yield start
@@ -100,10 +101,10 @@ def on(start):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
-    def on(rank, count, text, options="", streams=None):
+    def on(rank, count, text, options="", streams=None, **variables):
         hosts = ",".join(f"127.0.0.{number + 1}" for number in range(count))
         words = f"--hosts {hosts} --host-rank {rank} --port {port} {options}"
-        return start(text, words, streams=streams)
+        return start(text, words, streams=streams, **variables)
 
     on.port = port
     return on

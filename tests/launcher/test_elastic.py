@@ -3,6 +3,7 @@
 Most workers here import no torch, and launchers are forked, so that a job starts in a moment.
 """
 
+import json
 import os
 import re
 import signal
@@ -16,7 +17,8 @@ import torch
 
 import shoal
 from shoal.launcher.generation import LocalCluster
-from shoal.peers.wire import Client, key_of
+from shoal.parameter_server.client import server_keys
+from shoal.peers.wire import Client
 from tests.support import chaos
 from tests.support.chaos import until
 from tests.support.harness import outcomes
@@ -138,7 +140,8 @@ def test_a_ps_task_serves_through_the_grace_period():
 
     def work():
         if os.environ["RANK"] == "0":
-            client = Client(host, port, key_of("secret"), 20, is_starting=True)
+            (key,) = server_keys(shoal.ClusterSpec(json.loads(config)["cluster"]))
+            client = Client(host, port, key, 20, is_starting=True)
             client.ask({"op": "open"})
             (server,) = (p for p in psutil.Process().parent().children() if listens(p))
             server.terminate()

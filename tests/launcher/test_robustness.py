@@ -6,12 +6,14 @@ import select
 import signal
 import socket
 import threading
+from contextlib import closing
 from dataclasses import asdict
 
 import pytest
-import zmq
 
+from shoal.cluster.channel import NEXT_TURN, Listener
 from shoal.cluster.hosts import parse_hosts
+from shoal.cluster.secret import find_secret, sign
 from shoal.launcher.plan import Plan
 from shoal.launcher.status_bus import HostStatus
 from tests.support.chaos import until
@@ -68,12 +70,18 @@ def test_a_launcher_goes_on_after_malformed_messages(on):
         stranger.settimeout(60)
         with stranger.accept()[0] as connection:
             connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n" * 9)
-    with zmq.Context() as context, context.socket(zmq.XPUB) as stranger:
-        stranger.bind(f"tcp://127.0.0.2:{on.port}")
-        assert stranger.poll(60_000)  # The launcher has subscribed.
+    first.says("ignoring a message")
+    is_sent = threading.Event()
+
+    def talk(channel):
         for message in malformed_messages():
-            stranger.send(message)
-        first.says("ignoring a message")
+            yield from channel.send(message)
+        yield NEXT_TURN
+        is_sent.set()
+
+    key = sign(find_secret(), "launchers", on.port)
+    with closing(Listener("127.0.0.2", on.port, key, talk)) as broken:
+        until(lambda: broken.turn(0) or is_sent.is_set())
     on(1, 2, "").ends(0)
     first.ends(0, "replica 0 of 2")
     assert first.output.count("ignoring") == 1

@@ -27,7 +27,7 @@ def held():
 
 
 def assert_settles_to(most):
-    """ZeroMQ closes descriptors on a thread of its own."""
+    """A server closes its descriptors on a thread of its own."""
     deadline = time.monotonic() + 5
     while any(map(int.__gt__, now := held(), most)):
         assert time.monotonic() < deadline, (now, most)

@@ -3,17 +3,18 @@
 import json
 import os
 import signal
+import socket
 import threading
 import time
 
 import pytest
 import torch
-import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shoal
 from shoal import StoreError
+from shoal.cluster.channel import Channel, finish
 from shoal.parameter_server.server import ParameterServer
 from shoal.peers import wire
 from tests.support.harness import attempt, run
@@ -151,7 +152,7 @@ def test_replicas_in_one_process_have_their_own_shelves():
         strategy.store.request(0, "id", 0)
 
 
-KEY = wire.key_of("a test")
+KEY = b"a test"
 
 
 @pytest.fixture(scope="module", params=["store", "parameter server"])
@@ -171,12 +172,12 @@ def server(request):
     thread.join()
 
 
-def reply_to(port, frames, milliseconds=10_000):
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.linger = 0
-        socket.connect(f"tcp://127.0.0.1:{port}")
-        socket.send_multipart(frames)
-        return socket.recv_multipart()[0] if socket.poll(milliseconds) else None
+def reply_to(port, text, frames):
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        channel = Channel(connection, is_caller=True)
+        for steps in channel.greet(KEY), channel.send(b""), channel.send(text, frames):
+            finish(steps, lambda: None)
+        return finish(channel.receive(), lambda: None)[0]
 
 
 anything = st.recursive(
@@ -191,28 +192,29 @@ anything = st.recursive(
     ),
     max_leaves=8,
 )
-headers = st.binary(max_size=60) | st.builds(
-    lambda key, body: wire.MAGIC + key + body,
-    st.sampled_from([KEY, KEY, bytes(32), b""]),
+texts = (
     st.binary(max_size=20)
     | anything.map(lambda value: json.dumps(value).encode())
-    | st.just(b"[" * 3000),
+    | st.just(b"[" * 3000)
 )
 
 
 @settings(max_examples=150)
-@given(header=headers, frames=st.lists(st.binary(max_size=16), max_size=2))
-def test_malformed_messages_are_refused_and_the_server_goes_on(server, header, frames):
+@given(text=texts, frames=st.lists(st.binary(max_size=16), max_size=2))
+def test_malformed_messages_are_refused_and_the_server_goes_on(server, text, frames):
     port, request, answer = server
-    assert b'"error"' in reply_to(port, [header, *frames])
+    reply = reply_to(port, text, frames)
+    assert b'"error"' in reply or b'"not yet"' in reply  # Any five items ask the store for a name.
     assert wire.Client("127.0.0.1", port, KEY, 10).ask(request) == answer
 
 
 def test_unauthorised_and_oversized_messages_are_refused(server):
     port, request, answer = server
-    stranger = wire.Client("127.0.0.1", port, wire.key_of("another job"), 10)
+    stranger = wire.Client("127.0.0.1", port, b"another job", 10)
     for attempt_it in (lambda: stranger.ask({"op": "open"}), lambda: stranger.ask(request)):
         with pytest.raises(wire.Refused, match="secret"):
             attempt_it()
-    assert reply_to(port, [wire.MAGIC + KEY + bytes(5000)], 200) is None
+    for text, frames in [(bytes(5000), []), (b"", [bytes(3000)] * 2), (b"", [b""] * 600)]:
+        with pytest.raises(ConnectionError):
+            reply_to(port, text, frames)
     assert wire.Client("127.0.0.1", port, KEY, 10).ask(request) == answer

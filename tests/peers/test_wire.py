@@ -1,6 +1,7 @@
 """What clients hold, and where servers listen."""
 
 import os
+import select
 import socket
 import threading
 import time
@@ -8,8 +9,11 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
+import torch
 
 import shoal
+from shoal.cluster import addresses
+from shoal.cluster.addresses import address_to_serve
 from shoal.cluster.rendezvous import serve_store
 from shoal.cluster.spec import ClusterSpec
 from shoal.launcher import status_bus
@@ -23,13 +27,12 @@ KEY = bytes(32)
 
 
 def in_a_process(fn):
-    """ZeroMQ's context lasts as long as its process."""
     return unless_failed(outcomes(1, fn))[0]
 
 
 @contextmanager
-def echo(host="127.0.0.1"):
-    server, stop = wire.Server(lambda request: request, host, 0, KEY, 4096), threading.Event()
+def echo(host="127.0.0.1", handle=lambda request: request):
+    server, stop = wire.Server(handle, host, 0, KEY, 4096), threading.Event()
     (thread := threading.Thread(target=server.serve, args=[stop.is_set])).start()
     try:
         yield server.port
@@ -43,27 +46,33 @@ def listening():
     return {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
 
 
-def test_an_idle_client_does_not_keep_calling_a_dead_server():
-    """Each call would add an event to a queue that nobody reads, until ZeroMQ's thread blocked."""
+def test_a_server_serves_one_job_at_a_time():
+    with echo() as port:
+        first, second = (wire.Client("127.0.0.1", port, KEY, 10, job=job) for job in (b"a", b"b"))
+        assert first.ask(1) == 1
+        with pytest.raises(wire.Refused, match="another job"):
+            second.ask(2)
+        first.close()
+        second.close()
+        assert second.ask(3) == 3  # As when all of a job's workers start again.
+        second.close()
 
-    def work():
-        with echo() as port:
-            (client := wire.Client("127.0.0.1", port, KEY, 10)).ask(1)
-        time.sleep(0.1)
-        with socket.create_server(("127.0.0.1", port)) as successor:
-            successor.settimeout(0.5)
-            with pytest.raises(TimeoutError):
-                successor.accept()
-        with pytest.raises(wire.Unreachable, match="is gone"):
-            client.ask(1)
 
-    in_a_process(work)
+def test_a_slow_reader_holds_nobody_up_and_gets_the_value_as_it_was():
+    value = torch.zeros(4 << 20)
+    with echo(handle=lambda step: value.add_(step)[: 1 if step else None]) as port:
+        slow, other = (wire.Client("127.0.0.1", port, KEY, 10) for _ in range(2))
+        slow.send(0)
+        select.select([slow._channel.socket], [], [], 10)
+        assert other.ask(1).item() == 1
+        assert not slow.receive().any()
+        slow.close()
+        other.close()
 
 
 @pytest.mark.parametrize("is_starting", [False, True], ids=["store", "parameter server"])
 def test_hundreds_of_clients_work_and_hold_nothing_once_their_server_is_gone(is_starting):
     def work():
-        wire._POLL_MS = 1
         with echo() as living:
             (witness := wire.Client("127.0.0.1", living, KEY, 10)).ask(0)
             before = psutil.Process().num_fds()
@@ -96,7 +105,7 @@ def test_a_reader_keeps_only_so_many_connections():
         strategy.store.save("id", strategy.replica_id)
         ids = [strategy.store.request(r, "id", wait=30) for r in (0, 1, 2) * 2]
         strategy.barrier()
-        return ids, sum(c._socket is not None for c in strategy.store.node._clients.known.values())
+        return ids, sum(c._channel is not None for c in strategy.store.node._clients.known.values())
 
     assert run(3, work) == [([0, 1, 2] * 2, 1)] * 3
 
@@ -110,11 +119,11 @@ def test_a_port_that_is_taken_is_named():
 
 
 def test_parameter_servers_on_the_workers_host_stay_on_loopback():
-    def addresses(worker):
+    def places(worker):
         return server_addresses(ClusterSpec({"worker": [worker], "ps": ["a:2", "a:3"]}))
 
-    assert addresses("a:1") == ["127.0.0.1:2", "127.0.0.1:3"]
-    assert addresses("b:1") == ["a:2", "a:3"]
+    assert places("a:1") == ["127.0.0.1:2", "127.0.0.1:3"]
+    assert places("b:1") == ["a:2", "a:3"]
 
 
 @pytest.fixture
@@ -171,8 +180,8 @@ def test_servers_that_are_known_by_name_are_reached_over_ipv6(ipv6_hosts):
         with ExitStack() as stack:
             ports = None
             if strategy.is_chief:
-                rendezvous = serve_store("node", 0)
-                ports = stack.enter_context(echo("node")), rendezvous.port
+                rendezvous = serve_store(address := address_to_serve("node", None), 0)
+                ports = stack.enter_context(echo(address)), rendezvous.port
             port, rendezvous_port = strategy.broadcast(ports)
             socket.create_connection(("node", rendezvous_port), 5).close()
             answer = wire.Client("node", port, KEY, 10).ask(7)
@@ -189,9 +198,11 @@ def test_launchers_hear_one_another_by_names_of_either_family(ipv6_hosts, prefix
 
     def work():
         strategy = shoal.auto_strategy()
-        status_bus.resolve = lambda name: {name.replace("node", prefix)}
+        addresses._route_to = lambda name: None
+        addresses.resolve = status_bus.resolve = lambda name: {name.replace("node", prefix)}
         mine = status_bus.HostStatus(strategy.replica_id, "a launcher", {})
-        bus, deadline = status_bus.StatusBus(["node1", "node2"], mine, 2222, 10), time.time() + 10
+        bus = status_bus.StatusBus(["node1", "node2"], mine, 2222, 10, KEY)
+        deadline = time.time() + 10
         while not bus.has_heard(1 - mine.host, 0):
             assert time.time() < deadline
             time.sleep(0.01)

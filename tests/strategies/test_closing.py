@@ -30,7 +30,7 @@ def held():
 
 
 def settled(most):
-    """What the process holds once that is `most` or less: ZeroMQ closes sockets a moment later."""
+    """What the process holds once that is `most` or less: servers close sockets a moment later."""
     for _ in range(200):
         if all(map(int.__le__, now := held(), most)):
             break
@@ -63,7 +63,7 @@ def test_threads_and_descriptors_are_freed_while_the_strategy_is_still_held(name
             with build() as strategy:
                 use(strategy, model, optim.SGD(model.parameters(), 0.1))
             closed.append(strategy)
-            if len(closed) == 1:  # The first also starts what a process keeps: ZeroMQ's context.
+            if len(closed) == 1:  # The first also starts what a process keeps.
                 time.sleep(0.2)
                 first = held()
             counts.append(settled(first))

@@ -15,7 +15,7 @@ from shoal.backend.reductions import Reduction
 from shoal.backend.tensors import Place
 from shoal.backend.work import Work
 from shoal.base import compat, compat_c10d, compat_distributed, environment
-from shoal.cluster.rendezvous import agree_on_session
+from shoal.cluster.rendezvous import start_session
 from shoal.groups.bootstrap import Bootstrap
 from shoal.groups.connect import choose_transport, own_address
 
@@ -41,18 +41,18 @@ class ShoalProcessGroup(dist.ProcessGroup):
         self._store, self._place = store, Place(rank, size)
         compat_c10d.keep_alive_in_ddp(Work)
         # A group that is made again, or a job that restarts, gets the store with its old keys.
-        store = dist.PrefixStore("shoal", store)
-        session = agree_on_session(store, rank, size, timeout.total_seconds())
-        store = dist.PrefixStore(session, store)
-        bootstrap = Bootstrap(store, rank, size, timeout.total_seconds(), choose_transport(None))
+        # Like any of torch's groups this one needs no secret, but it uses one that the job has.
+        secret = environment.generation_key() or environment.secret()
+        seconds = timeout.total_seconds()
+        signed = self._signed = start_session(store, secret, NAME, rank, size, seconds)
+        bootstrap = Bootstrap(signed, rank, size, seconds, choose_transport(None))
         self._shared = _share_memory(bootstrap, size)
         self._used_stock = False  # Since the last barrier. It is the same on every rank.
         # Our own base class would hand calls back to us, so they go to a plain twin.
-        self._stock: Any = dist.ProcessGroup(store, rank, size)
+        self._stock: Any = dist.ProcessGroup(signed.unsigned(), rank, size)
         address = own_address(None, not bootstrap.spans_hosts)
-        compat_distributed.attach_backends(
-            [self._stock, self], store, address, timeout, torch.cuda.is_available()
-        )
+        for_nccl = signed.unsigned() if torch.cuda.is_available() else None
+        compat_distributed.attach_backends([self._stock, self], signed, address, timeout, for_nccl)
         if self._shared:
             self._shared.group.barrier()  # Nobody may take the store away while others read it.
 

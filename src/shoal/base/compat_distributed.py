@@ -30,9 +30,9 @@ def attach_backends(
     store: dist.Store,
     address: str | None,
     timeout: Any,
-    on_gpu: bool,
+    nccl_store: dist.Store | None,
 ) -> None:
-    """Give `groups` one new Gloo backend between them, and NCCL for CUDA tensors if `on_gpu`.
+    """Give `groups` one new Gloo backend between them, and NCCL if it is given a store.
 
     Every rank calls this. Gloo listens on `address`, or where torch would choose if that is None.
     """
@@ -45,10 +45,10 @@ def attach_backends(
         options._timeout = timeout
     gloo = c10d.ProcessGroupGloo(dist.PrefixStore("gloo", store), *place, options)
     backends = dict.fromkeys(["cpu", "cuda"], (kinds.GLOO, gloo))
-    if on_gpu and dist.is_nccl_available():
+    if nccl_store is not None and dist.is_nccl_available():
         options = c10d.ProcessGroupNCCL.Options()
         options._timeout = timeout
-        nccl = c10d.ProcessGroupNCCL(dist.PrefixStore("nccl", store), *place, options)
+        nccl = c10d.ProcessGroupNCCL(dist.PrefixStore("nccl", nccl_store), *place, options)
         backends["cuda"] = kinds.NCCL, nccl
     for group in groups:
         group._set_default_backend(kinds.GLOO)

@@ -44,9 +44,14 @@ def host() -> str:
     return variable("SHOAL_HOST")
 
 
-def secret() -> str:
-    """What requests between a job's processes must carry, or "" if none was set."""
-    return os.environ.get("SHOAL_SECRET", "")
+def secret() -> bytes:
+    """What the user or a launcher has set as the job's secret, or b""."""
+    return os.fsencode(variable("SHOAL_SECRET"))
+
+
+def generation_key() -> bytes:
+    """A key that `shoal run` gives only to the processes that it starts together; or b""."""
+    return bytes.fromhex(variable("SHOAL_GENERATION_KEY"))
 
 
 def max_lost() -> int:

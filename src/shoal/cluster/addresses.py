@@ -4,7 +4,7 @@ import ipaddress
 import os
 import re
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import psutil
@@ -128,16 +128,34 @@ def shares_loopback(pid: int) -> bool:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """A listening socket. At "::" it takes IPv4 too, where the system can."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    is_dual = host == "::" and socket.has_dualstack_ipv6()
-    return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=is_dual)
+    place = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+    return socket.create_server(place, family=family, backlog=4096)
 
 
-def wildcard_for(host: str) -> str:
-    """All interfaces. Others may resolve a name to IPv4 or to IPv6, so it gets both."""
-    needs_ipv6 = ":" in host if is_address(host) else socket.has_dualstack_ipv6()
-    return "::" if needs_ipv6 else "0.0.0.0"
+def gloo_interface() -> str:
+    """The first interface that the user has named for Gloo, or ""."""
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+
+
+def leads_to_loopback(host: str) -> bool:
+    return is_loopback(host) or is_loopback(_route_to(host) or "")
+
+
+def address_to_serve(name: str, interface: str | None, peers: Sequence[str] = ()) -> str:
+    """The one address at which to listen for hosts, such as `peers`, that call this one `name`."""
+    found = sorted(resolve(name), key=lambda address: (":" in address, address))  # IPv4 first.
+    if found and peers and (is_loopback(name) or all(map(leads_to_loopback, [name, *peers]))):
+        return found[0]
+    own, preferred = own_addresses(), _addresses_of(interface or None)
+    if named := [each for each in found if each in own and not is_loopback(each)]:
+        return next((each for each in named if each in preferred), named[0])
+    # The name is loopback here, as on Debian; or a router forwards it to this host.
+    if interface and preferred:
+        return interface_address(interface, name) or LOOPBACK
+    routed = map(_route_to, [name, *peers, socket.gethostname()])
+    outward = next((each for each in routed if each and not is_loopback(each)), None)
+    return outward or interface_address(None, None) or LOOPBACK
 
 
 def resolve(host: str) -> set[str]:

@@ -1,6 +1,7 @@
 """The key-value store through which a job's processes talk until they have a faster way."""
 
 import errno
+import hmac
 import itertools
 import os
 import secrets
@@ -12,33 +13,35 @@ from functools import cache
 
 import torch.distributed as dist
 
-from shoal.base import compat_distributed
-from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
-from shoal.cluster.addresses import LOOPBACK, is_loopback, listen, wildcard_for
+from shoal.base import compat_distributed, environment
+from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, name_replicas
+from shoal.cluster import addresses
+from shoal.cluster.addresses import LOOPBACK, is_address, is_loopback
 from shoal.cluster.deadline import Deadline
 from shoal.cluster.job import Job
+from shoal.cluster.secret import REPAIR, SIGNATURE_BYTES, find_secret, sign
+from shoal.cluster.signed_store import SignedStore
+from shoal.cluster.spec import hosts_of
 
 _START = "the job's start"
+_DOUBT_SECONDS = 2.0  # For a process to replace a greeting that is not its own.
 _instances = itertools.count()  # Every process creates its strategies in the same order.
 
 
-def exit_key(rank: int) -> str:
-    """The key that a launcher sets when a process has exited."""
-    return f"shoal/exited/{rank}"
+def exits(store: dist.Store, generation_key: bytes) -> SignedStore:
+    """Where a launcher sets each process's rank, once that has exited."""
+    return SignedStore(store, sign(generation_key, "exits"))
 
 
-def has_exited(store: dist.PrefixStore, rank: int) -> bool:
-    return store.underlying_store.check([exit_key(rank)])
+def has_exited(store: SignedStore, rank: int) -> bool:
+    key = environment.generation_key()
+    return bool(key) and exits(store.plain, key).check([str(rank)])
 
 
-def serve_store(host: str, port: int, spans_hosts: bool = False) -> dist.TCPStore:
-    """Start a store, on any free port if `port` is 0.
-
-    It listens on loopback if `host` is, unless the job is known to span hosts.
-    """
-    local = is_loopback(host) and not spans_hosts
+def serve_store(address: str, port: int) -> dist.TCPStore:
+    """Start a store at that address alone, on any free port if `port` is 0."""
     try:
-        listener = listen(host if local else wildcard_for(host), port)
+        listener = addresses.listen(address, port)
     except OSError as error:
         reason = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error})"
         raise ShoalError(
@@ -46,7 +49,7 @@ def serve_store(host: str, port: int, spans_hosts: bool = False) -> dist.TCPStor
             "with neither, `shoal run` picks a free one."
         ) from None
     return dist.TCPStore(
-        host if local else "::1" if ":" in host else LOOPBACK,
+        address,
         listener.getsockname()[1],
         is_master=True,
         wait_for_workers=False,
@@ -58,21 +61,20 @@ def serve_store(host: str, port: int, spans_hosts: bool = False) -> dist.TCPStor
 _serve_once = cache(serve_store)
 
 
-def job_store(job: Job, timeout: float) -> dist.PrefixStore:
-    """One strategy's connection to the job's store, with a key prefix that no other uses."""
-    root = (
+def job_store(job: Job, timeout: float) -> SignedStore:
+    """One strategy's connection to the job's store, with a key that no other has."""
+    secret, doing = find_secret(), _START + _loopback_hint(job)
+    plain = (
         compat_distributed.default_store() if job.host is None else _reach(job, job.host, timeout)
     )
-    prefix = f"shoal/{job.run_id}/{next(_instances)}"
-    doing = _START + _loopback_hint(job)
-    session = agree_on_session(dist.PrefixStore(prefix, root), job.rank, job.size, timeout, doing)
-    store = dist.PrefixStore(f"{prefix}/{session}", root)
+    name = f"{job.run_id}/{next(_instances)}"
+    store = start_session(plain, secret, name, job.rank, job.size, timeout, doing)
     if job.host and not is_loopback(job.host):
         store.set("outward host", job.host)
     return store
 
 
-def seen_from_outside(job: Job, store: dist.PrefixStore) -> Job:
+def seen_from_outside(job: Job, store: SignedStore) -> Job:
     """The job with the name that other hosts have for the store's, if ours for it is loopback.
 
     A process listens on the address by which it reaches the store, so that must not be loopback.
@@ -83,17 +85,27 @@ def seen_from_outside(job: Job, store: dist.PrefixStore) -> Job:
     return job
 
 
-def agree_on_session(
-    store: dist.PrefixStore, rank: int, size: int, timeout: float, doing: str = _START
-) -> str:
-    """A random name that all processes get, and that no earlier start of the job has used.
+def start_session(
+    plain: dist.Store,
+    secret: bytes,
+    name: str,
+    rank: int,
+    size: int,
+    timeout: float,
+    doing: str = _START,
+) -> SignedStore:
+    """A store under a random key that all processes get, and that no earlier start has used.
 
     torchrun's store outlives restarts, and no variable counts those alike on every host. So any
-    key may be a dead process's, and each process trusts only an answer to its own random question.
+    entry may be a dead process's, or a copy of one, and each process trusts only an answer to its
+    own random question.
     """
-    deadline, own = Deadline(rank, [[r] for r in range(size)], timeout), secrets.token_hex(8)
+    deadline, own = Deadline(rank, [[r] for r in range(size)], timeout), secrets.token_hex(16)
+    store = SignedStore(plain, sign(secret, "store", name))
+    greetings = _Greetings(dist.PrefixStore(f"shoal/greetings/{name}", plain), secret)
     questions = [f"question/{other}" for other in range(size)]
-    with _Wait(store, deadline, doing) as wait:
+    with _Wait(store, deadline, doing, greetings) as wait:
+        greetings.give(rank)
         store.set(questions[rank], own)
         while rank != 0 and not store.check([f"answer/{own}"]):
             wait.pause([f"answer/{own}", *questions[1:]])
@@ -105,7 +117,38 @@ def agree_on_session(
                 if not store.check([key]) and store.check([question]):
                     store.set(f"answer/{store.get(question).decode()}", session)
             wait.pause(joined)
-    return session
+    return store.within(session)
+
+
+class _Greetings:
+    """Processes with different secrets see none of each other's entries. This says why."""
+
+    def __init__(self, plain: dist.Store, secret: bytes) -> None:
+        self.strangers: dict[int, float] = {}  # With the time at which each was first seen.
+        self._plain = plain
+        self._secret = secret
+
+    def give(self, rank: int) -> None:
+        salt = secrets.token_bytes(16)
+        greeting = sign(self._secret, "greeting", salt) + salt
+        self._plain.set(str(rank), greeting)  # type: ignore[arg-type]
+
+    def look(self, missing: list[int]) -> None:
+        now = time.monotonic()
+        self.strangers = {r: self.strangers.get(r, now) for r in missing if self._is_strange(r)}
+        if any(now > since + _DOUBT_SECONDS for since in self.strangers.values()):
+            raise self.error()
+
+    def error(self) -> MismatchError:
+        who = name_replicas(self.strangers)
+        return MismatchError(f"This process has another secret than {who}. {REPAIR}")
+
+    def _is_strange(self, rank: int) -> bool:
+        if not self._plain.check([str(rank)]):
+            return False
+        greeting = self._plain.get(str(rank))
+        signature, salt = greeting[:SIGNATURE_BYTES], greeting[SIGNATURE_BYTES:]
+        return not hmac.compare_digest(signature, sign(self._secret, "greeting", salt))
 
 
 def _loopback_hint(job: Job) -> str:
@@ -123,10 +166,24 @@ def _launcher_serves() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
+def _store_address(job: Job, host: str) -> str:
+    """Where process 0 serves the store, for a process on its host."""
+    if is_loopback(host) and not job.spans_hosts:
+        return host if is_address(host) else LOOPBACK
+    peers = hosts_of(job.cluster) if job.cluster else []
+    return addresses.address_to_serve(host, addresses.gloo_interface(), peers)
+
+
 def _reach(job: Job, host: str, timeout: float) -> dist.Store:
     """Connect to the store that process 0 or its launcher serves, or will soon."""
-    if job.rank == 0 and not _launcher_serves():
-        return _serve_once(host, job.port, job.spans_hosts)
+    if not _launcher_serves() and (job.rank == 0 or addresses.leads_to_loopback(host)):
+        address = _store_address(job, host)
+        is_elsewhere = addresses.leads_to_loopback(host) and address not in addresses.resolve(host)
+        if is_elsewhere and host == environment.variable("MASTER_ADDR"):
+            os.environ["MASTER_ADDR"] = address  # For the script's own `init_process_group`.
+        if job.rank == 0:
+            return _serve_once(address, job.port)
+        host = address
     # TCPStore would retry by itself, but with pages of warnings and deaf to Ctrl-C.
     start, deadline = time.monotonic(), Deadline(1, [[0], [job.rank]], timeout)
     while True:
@@ -134,19 +191,22 @@ def _reach(job: Job, host: str, timeout: float) -> dist.Store:
             socket.create_connection((host, job.port), min(timeout, 5)).close()
             return dist.TCPStore(host, job.port, timeout=timedelta(seconds=timeout))
         except OSError as error:
-            hint = _loopback_hint(job) or " (is MASTER_ADDR the same on every host?)"
+            hint = _loopback_hint(job) or (
+                " (is MASTER_ADDR the same on every host? If it is loopback on the first, name "
+                "that host's interface in GLOO_SOCKET_IFNAME)"
+            )
             doing = f"{_START}, connecting to {host}:{job.port}: {error}{hint}"
             deadline.check(doing, time.monotonic() - start, [0], {})
             time.sleep(0.05)
 
 
 def all_gather_by_store(
-    store: dist.PrefixStore, turn: int, payload: bytes, deadline: Deadline
+    store: SignedStore, turn: int, payload: bytes, deadline: Deadline
 ) -> list[bytes]:
     """Every process's payload, by rank. Each call on one store needs a `turn` of its own."""
     keys = [f"{turn}/{rank}" for rank in range(len(deadline.members))]
     with _Wait(store, deadline, _START) as wait:
-        store.set(keys[deadline.rank], payload)  # type: ignore[arg-type]
+        store.set(keys[deadline.rank], payload)
         while not store.check(keys):
             wait.pause(keys)
         return store.multi_get(keys)
@@ -155,7 +215,14 @@ def all_gather_by_store(
 class _Wait:
     """A wait for keys that other processes set, which ends in an error that names the missing."""
 
-    def __init__(self, store: dist.PrefixStore, deadline: Deadline, doing: str) -> None:
+    def __init__(
+        self,
+        store: SignedStore,
+        deadline: Deadline,
+        doing: str,
+        greetings: _Greetings | None = None,
+    ) -> None:
+        self._greetings = greetings
         self._store = store
         self._deadline = deadline
         self._doing = doing
@@ -168,6 +235,8 @@ class _Wait:
         if waited > 0.2:
             exited = {rank: "exited" for rank in range(len(keys)) if has_exited(store, rank)}
             self._missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
+            if self._greetings:
+                self._greetings.look(self._missing)
             self._deadline.check(self._doing, waited, self._missing, exited)
         time.sleep(min(0.05, 0.001 + waited / 10))
 
@@ -176,6 +245,8 @@ class _Wait:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, dist.DistError):
+            if self._greetings and self._greetings.strangers:
+                raise self._greetings.error() from None
             # The store lives in replica 0, whose own wait may have timed out before ours.
             absent = name_replicas(self._missing)
             when = f"with {absent} still missing" if self._missing else "before all had started"

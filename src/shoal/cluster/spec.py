@@ -84,6 +84,10 @@ class ClusterSpec(Mapping[str, tuple[str, ...]]):
         return f"ClusterSpec({self.as_dict()})"
 
 
+def hosts_of(cluster: ClusterSpec) -> list[str]:
+    return sorted({split_address(address)[0] for tasks in cluster.values() for address in tasks})
+
+
 def find_task(cluster: ClusterSpec, task: object) -> Task:
     """The task of `cluster` that a dict or a pair names."""
     example = "such as {'type': 'worker', 'index': 0}"

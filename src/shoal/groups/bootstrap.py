@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, count, pairwise
 
-from torch.distributed import PrefixStore
-
 from shoal.base.errors import MismatchError, ShoalError, contrast, name_replicas
 from shoal.cluster.deadline import Deadline
 from shoal.cluster.machine import Process
 from shoal.cluster.rendezvous import all_gather_by_store
+from shoal.cluster.signed_store import SignedStore
 from shoal.groups.group import Group, GroupSpec
 from shoal.groups.regions import RegionError, share_region
 
@@ -35,7 +34,7 @@ class Bootstrap:
 
     def __init__(
         self,
-        store: PrefixStore,
+        store: SignedStore,
         rank: int,
         size: int,
         timeout: float,

@@ -1,13 +1,16 @@
 """Forming the group of a job's processes, on the best transport that works for all of them."""
 
-import os
 from collections.abc import Sequence
 from functools import partial
 
-import torch.distributed as dist
-
 from shoal.base import environment
-from shoal.cluster.addresses import LOOPBACK, address_towards, interface_address, shares_loopback
+from shoal.cluster.addresses import (
+    LOOPBACK,
+    address_towards,
+    gloo_interface,
+    interface_address,
+    shares_loopback,
+)
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
 from shoal.cluster.rendezvous import job_store, seen_from_outside
@@ -72,7 +75,7 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
         return part(everyone, transport)._replace(reason=reason, origin=origin, lanes=lanes)
 
     def distributed(key: str, spec: GroupSpec, is_late: bool = False) -> Group:
-        store = dist.PrefixStore(f"{name}/{key}", origin.store)
+        store = origin.store.within(f"{name}/{key}")
         return DistributedGroup(spec, store, host, address, is_late)
 
     if bootstrap.transport == "gloo":
@@ -97,11 +100,6 @@ def listening_address(origin: Origin) -> str:
     """Where this process listens for the job's others."""
     address = job_address(origin.job, origin.processes)
     return address or interface_address(gloo_interface() or None, origin.job.host) or LOOPBACK
-
-
-def gloo_interface() -> str:
-    """The first interface that the user has named for Gloo, or ""."""
-    return os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
 
 
 def job_address(job: Job, processes: Sequence[Process]) -> str | None:

@@ -26,6 +26,7 @@ from shoal.base.errors import ReplicaLostError, ShoalError
 from shoal.base.host_copy import HostCopy
 from shoal.base.timeline import timed
 from shoal.cluster.rendezvous import all_gather_by_store
+from shoal.cluster.signed_store import SignedStore
 from shoal.groups.background import Handle
 from shoal.groups.calls import Call, Op, with_layout
 from shoal.groups.group import WIDER, Group, GroupSpec, Route, raise_closed, reduce_in_rank_order
@@ -62,25 +63,27 @@ class DistributedGroup(Group):
     """
 
     def __init__(
-        self, spec: GroupSpec, store: dist.Store, host: str, gloo_host: str | None, is_late: bool
+        self, spec: GroupSpec, store: SignedStore, host: str, gloo_host: str | None, is_late: bool
     ) -> None:
         super().__init__(spec)
         self._round = 0
+        self._stores: list[SignedStore] = []  # Gloo's reference does not keep one alive.
         # Our own deadline must expire first, since it can name the replica.
         timeout = timedelta(seconds=2 * spec.timeout + 30)
 
         def process_group(name: str, on_gpu: bool) -> dist.ProcessGroup:
             # Gloo locks its connection to the store while it waits for the other members. Two
             # groups that shared one would deadlock if members formed them in different orders.
-            client = store.clone() if is_late else store  # type: ignore[attr-defined]
-            group = dist.ProcessGroup(its_store := dist.PrefixStore(name, client), *place)
-            compat_distributed.attach_backends([group], its_store, gloo_host, timeout, on_gpu)
+            self._stores.append(signed := (store.clone() if is_late else store).within(name))
+            group = dist.ProcessGroup(plain := signed.unsigned(), *place)
+            for_nccl = plain if on_gpu else None
+            compat_distributed.attach_backends([group], signed, gloo_host, timeout, for_nccl)
             return group
 
         place = self.rank, self.size
-        meet = partial(all_gather_by_store, dist.PrefixStore("mesh", store), 0)
+        meet = partial(all_gather_by_store, store.within("mesh"), 0, deadline=self._deadline)
         try:
-            mesh = Mesh(self.rank, host, lambda card: meet(card, self._deadline), spec.timeout)
+            mesh = Mesh(self.rank, host, store.key, meet, spec.timeout)
         except OSError as error:
             raise ShoalError(_UNREACHABLE.format(self.members[self.rank][0], host, error)) from None
         # Before Gloo, which waits for all members: so nobody asks for a key that is not yet set.
@@ -121,6 +124,7 @@ class DistributedGroup(Group):
 
     def _disconnect(self) -> None:
         atexit.unregister(self._at_exit)
+        self._stores.clear()
         self._hang_up()
         nccl, self._nccl = self._nccl, None
         if nccl is not None:

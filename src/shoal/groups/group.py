@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed import PrefixStore
 
 from shoal.base import compat
 from shoal.base.digests import digest
@@ -21,6 +20,7 @@ from shoal.base.host_copy import HostCopy
 from shoal.cluster.deadline import Deadline, call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
+from shoal.cluster.signed_store import SignedStore
 from shoal.groups.background import Handle, TaskQueue
 from shoal.groups.calls import Call, Op, all_reduce_call, describe, named
 from shoal.groups.plain import are_plain, as_plain, form_of, write_back
@@ -38,7 +38,7 @@ class Origin(NamedTuple):
     """The job that a group of workers belongs to, and the store through which it formed."""
 
     job: Job
-    store: PrefixStore
+    store: SignedStore
     processes: Sequence[Process]
 
 

@@ -13,15 +13,14 @@ import struct
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import final
 
-from shoal.cluster.addresses import listen
+from shoal.cluster.channel import HAND_OVER, Channel, Listener, Steps, allocate, finish
+from shoal.cluster.secret import sign
 
 _HEADER = struct.Struct("<QQ")  # The call's key, and the payload's length.
-_HELLO = struct.Struct("<16sI")  # The listener's token, and the caller's rank.
-_HELLO_SECONDS = 5.0
 _POLL_MS = 250
 _MOST_KEPT = 4 << 20
 _HUNG_UP = getattr(select, "POLLRDHUP", 0)  # Linux reports it even behind unread data.
@@ -31,39 +30,50 @@ Buffer = bytes | bytearray | memoryview
 
 @final
 class Mesh:
-    """`all_gather` swaps bytes among the members in some other way, which is needed only here."""
+    """`all_gather` swaps bytes among the members in some other way, which is needed only here.
+
+    A connection is kept only once both of its ends have shown that they hold `key`.
+    """
 
     def __init__(
-        self, rank: int, host: str, all_gather: Callable[[bytes], Sequence[bytes]], timeout: float
+        self,
+        rank: int,
+        host: str,
+        key: bytes,
+        all_gather: Callable[[bytes], Sequence[bytes]],
+        timeout: float,
     ) -> None:
         self._rank = rank
         self._peers: dict[int, socket.socket] = {}
         self._inboxes = defaultdict[int, bytearray](bytearray)
-        token, deadline = secrets.token_bytes(16), time.monotonic() + timeout
-        with ExitStack() as unless_connected, listen(host, 0) as listener:
+        name = secrets.token_hex(16)  # So that no other listener has this one's key.
+
+        def on_wait() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError("timed out")
+
+        listener = Listener(host, 0, sign(key, "mesh", name), self._admit)
+        with ExitStack() as unless_connected, closing(listener):
             unless_connected.callback(self.close)
-            card = json.dumps([host, listener.getsockname()[1], token.hex()]).encode()
+            card = json.dumps([host, listener.port, name]).encode()
             cards = [json.loads(each) for each in all_gather(card)]
-            for other, (their_host, port, their_token) in enumerate(cards[:rank]):
+            deadline = time.monotonic() + timeout
+            for other, (their_host, port, their_name) in enumerate(cards[:rank]):
                 self._peers[other] = peer = socket.create_connection((their_host, port), timeout)
-                peer.sendall(_HELLO.pack(bytes.fromhex(their_token), rank))
+                channel = Channel(peer, is_caller=True)
+                finish(channel.greet(sign(key, "mesh", their_name)), on_wait)
+                finish(channel.send(str(rank).encode()), on_wait)
             while len(self._peers) < len(cards) - 1:
-                listener.settimeout(max(deadline - time.monotonic(), 1e-3))
-                self._admit(listener.accept()[0], token)
+                on_wait()
+                listener.turn(_POLL_MS / 1000)
             unless_connected.pop_all()
         for peer in self._peers.values():
             peer.setblocking(False)
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def _admit(self, caller: socket.socket, token: bytes) -> None:
-        """Keep the connection only if it comes from a member, and not from a port scanner."""
-        with suppress(OSError, struct.error):
-            caller.settimeout(_HELLO_SECONDS)
-            shown, rank = _HELLO.unpack(caller.recv(_HELLO.size, socket.MSG_WAITALL))
-            if secrets.compare_digest(shown, token):
-                self._peers[rank] = caller
-                return
-        caller.close()
+    def _admit(self, channel: Channel) -> Steps[None]:
+        rank, _ = yield from channel.receive(most=16)
+        self._peers[int(rank)] = channel.socket
+        yield HAND_OVER
 
     def all_gather(
         self, key: int, payload: Buffer, on_wait: Callable[[Callable[[], object]], None]
@@ -93,7 +103,7 @@ class Mesh:
     def _inbox(self, rank: int, length: int) -> memoryview:
         """Memory for a message. It is kept, so the next chunk of a gradient finds it cached."""
         if length > _MOST_KEPT:
-            return memoryview(bytearray(length))
+            return allocate(length)
         if length > len(self._inboxes[rank]):
             self._inboxes[rank] = bytearray(length)
         return memoryview(self._inboxes[rank])[:length]

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-import torch.distributed as dist
-
 from shoal.cluster.machine import Process
+from shoal.cluster.signed_store import SignedStore
 
 T = TypeVar("T")
 
@@ -17,8 +16,8 @@ _ANSWER_SECONDS = 1.5
 class MissingRanks:
     """A member that has waited a while checks in: it writes its round to the job's store."""
 
-    def __init__(self, store: dist.Store, rank: int, processes: Sequence[Process]) -> None:
-        self._store = dist.PrefixStore("rounds", store)
+    def __init__(self, store: SignedStore, rank: int, processes: Sequence[Process]) -> None:
+        self._store = store.within("rounds")
         self._rank = rank
         self._processes = processes
         self._keys = [str(member) for member in range(len(processes))]

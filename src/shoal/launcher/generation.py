@@ -4,7 +4,7 @@ A generation is the processes that start together. A restart, or a change of hos
 """
 
 import json
-import secrets
+import os
 import signal
 import socket
 import sys
@@ -36,6 +36,7 @@ class Placement(NamedTuple):
     slots: int | None  # The most replicas that these hosts take, if a list says.
     store_address: str
     can_debug: bool  # The chief's launcher has a terminal.
+    secret: bytes
 
 
 class Generation:
@@ -47,7 +48,6 @@ class Generation:
         self._servers = WorkerProcesses(starter, self._new_file, is_ps=True) if plan.ps else None
         self._plan = plan
         self._cluster = LocalCluster(placement.world_size, plan.ps) if plan.ps else None
-        self._secret = environment.secret() or secrets.token_hex(32)
         self._is_stopped = False
         self._first_seed: int | None = None
         self._pause_file = self._new_file()
@@ -159,7 +159,7 @@ class Generation:
         return self._files.enter_context(closing(MemoryFile()))
 
     def _torchrun_variables(self, rank: int) -> dict[str, object]:
-        roster, ranks, world_size, _, store_address, _ = self.placement
+        roster, ranks, world_size, _, store_address, *_ = self.placement
         return {
             "RANK": rank,
             "WORLD_SIZE": world_size,
@@ -186,6 +186,7 @@ class Generation:
             "SHOAL_TIMEOUT": environment.timeout(plan.timeout),
             "SHOAL_GRACE": plan.grace_seconds,
             "SHOAL_MAILBOX": self._mailbox.path,
+            "SHOAL_GENERATION_KEY": self.placement.roster.key(self.placement.secret).hex(),
             "SHOAL_RUN": "1" * plan.is_shoal_run,
             "SHOAL_MAX_LOST": plan.max_lost,
             "SHOAL_LAUNCHER_REPORTS_LOST": 1,
@@ -194,8 +195,8 @@ class Generation:
             fixed["TF_CONFIG"] = self._cluster.tf_config(job, index)
         if plan.spans_hosts:
             fixed["SHOAL_HOST"] = plan.hosts[plan.host_rank].name
-        else:
-            fixed["SHOAL_SECRET"] = self._secret
+        else:  # The secret of the user's file stays out of the environment, which gets logged.
+            fixed["SHOAL_SECRET"] = os.fsdecode(self.placement.secret)
             defaults["GLOO_SOCKET_IFNAME"] = loopback_interface()  # For the user's process group.
         if self.placement.can_debug:
             fixed["SHOAL_PAUSE_FILE"] = self._pause_file.path

@@ -7,10 +7,18 @@ from dataclasses import dataclass, field
 from torch.distributed import Store
 
 from shoal.base import environment
-from shoal.base.errors import name_replicas, warn
-from shoal.cluster.addresses import DEFAULT_PORT, LOOPBACK, is_loopback, own_addresses, resolve
+from shoal.base.errors import MismatchError, name_replicas, warn
+from shoal.cluster.addresses import (
+    DEFAULT_PORT,
+    LOOPBACK,
+    gloo_interface,
+    interface_address,
+    is_loopback,
+    own_addresses,
+)
 from shoal.cluster.hosts import Host, fill, name_hosts, ranks_by_host
-from shoal.cluster.rendezvous import exit_key, serve_store
+from shoal.cluster.rendezvous import exits, serve_store
+from shoal.cluster.secret import REPAIR, find_secret
 from shoal.launcher.failures import STOPPED, Failure
 from shoal.launcher.generation import Placement
 from shoal.launcher.keyboard import has_terminal
@@ -65,7 +73,10 @@ class Membership:
             plan.advised_options,
             has_terminal(),
         )
-        self.bus = StatusBus(names, mine, port, silence)
+        drawn = secrets.token_hex(32).encode()
+        self._secret = find_secret() if plan.spans_hosts else environment.secret() or drawn
+        interface = plan.interface or gloo_interface()
+        self.bus = StatusBus(names, mine, port, silence, self._secret, interface)
 
     def join(self, restarts: int, check: Callable[[], None]) -> Placement | None:
         """Wait for a place in the next generation. None if the job finishes without this host.
@@ -78,13 +89,14 @@ class Membership:
 
         def between_polls() -> None:
             check()
+            self._require_one_secret()
             self._tell_of_strangers()
 
         if (roster := vote.wait(restarts, between_polls)) is None:
             return None
         statuses, _ = self.bus.read()
         self._warn_of_differences([statuses[host] for host in roster.hosts])
-        address = self._store_address(roster)
+        address = statuses[roster.hosts[0]].store_address
         afresh = {"exited": [], "failures": [], "next_size": 0, "wants_save": False}
         self.bus.publish(roster=roster, ticket="", is_idle=False, **afresh)
         hosts, slots = self._fill(roster)
@@ -95,7 +107,7 @@ class Membership:
             here = name_replicas(own) if own else "no replica"
             say(f"the job runs on {self.name_hosts(self.ranks)}, with {here} here.")
         can_debug = statuses[roster.hosts[0]].has_terminal
-        return Placement(roster, own, ranks[-1].stop, slots, address, can_debug)
+        return Placement(roster, own, ranks[-1].stop, slots, address, can_debug, self._secret)
 
     def job_status(self) -> JobStatus:
         self._tell_of_strangers()
@@ -128,7 +140,7 @@ class Membership:
             job.joining = [each.host for each in outsiders if _can_join(each, members)]
         if self._store is not None:  # So that no worker waits at the start for one that has exited.
             for rank in exited - self._marked_exited:
-                self._store.set(exit_key(rank), "")
+                exits(self._store, roster.key(self._secret)).set(str(rank), "")
             self._marked_exited |= exited
         return job
 
@@ -153,7 +165,18 @@ class Membership:
         slots = sum(host.slots for host in whole)
         return fill(whole, min(roster.size, slots)) if roster.size else hosts, slots
 
+    def _require_one_secret(self) -> None:
+        """A job that is under way goes on. A newcomer must not start a second beside it."""
+        if self.bus.strangers and not any(each.roster for each in self.bus.read()[0].values()):
+            self.bus.linger()  # The other is to name the difference too.
+            where = self.name_hosts(self.bus.strangers)
+            raise MismatchError(f"The launcher on {where} has another secret. {REPAIR}")
+
     def _tell_of_strangers(self) -> None:
+        for host in self.bus.strangers:
+            if self.bus.mine.roster and self._is_news(f"secret {host}"):
+                where = self.name_hosts([host])
+                say(f"ignoring the launcher on {where}, which has another secret. {REPAIR}")
         mine, other = self.bus.mine, self.bus.conflicting
         if self.bus.has_heard_noise and self._is_news("noise"):
             say(
@@ -181,19 +204,12 @@ class Membership:
     def _serve_store(self) -> int:
         # With several hosts `--port` is the bus's. After a restart it may not be free again yet.
         is_first = not self._plan.spans_hosts and self.bus.mine.roster is None
-        name = self._hosts[self._plan.host_rank].name
-        store = self._store = serve_store(name, self._plan.port if is_first else 0)
+        address, interface = self.bus.address, self._plan.interface
+        if interface and not is_loopback(address) and address not in own_addresses(interface):
+            address = interface_address(interface, address) or address
+        store = self._store = serve_store(address, self._plan.port if is_first else 0)
+        self.bus.publish(store_address=address)
         return store.port
-
-    def _store_address(self, roster: Roster) -> str:
-        """The first host's name; but on that host, its address as the second host sees it, if the
-        name resolves to loopback there. Gloo would otherwise listen where no other host reaches."""
-        name = self._hosts[roster.hosts[0]].name
-        if self._store is None or len(roster.hosts) == 1:
-            return name
-        seen = self.bus.read()[0][roster.hosts[1]].leader_addresses
-        shared = [address for address in seen if address in own_addresses()]
-        return shared[0] if shared and any(map(is_loopback, resolve(name))) else name
 
 
 def _can_join(outsider: HostStatus, members: Sequence[HostStatus]) -> bool:

@@ -1,31 +1,41 @@
 """Each launcher's status, carried to all the others so that none of them is indispensable."""
 
+import errno
 import json
 import math
 import signal
+import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-import zmq
-from zmq.utils.monitor import recv_monitor_message
-
 from shoal.base.errors import ShoalError
-from shoal.cluster.addresses import LOOPBACK, is_address, is_loopback, join_address, resolve
+from shoal.cluster.addresses import address_to_serve, resolve
+from shoal.cluster.channel import (
+    NEXT_TURN,
+    BadMessage,
+    Channel,
+    Listener,
+    Steps,
+    WrongSecret,
+    finish,
+)
+from shoal.cluster.secret import sign
 from shoal.launcher.failures import Failure
 from shoal.launcher.records import rebuild
 
 FINISHED, FAILED = "finished", "failed"
 
-_POLL_MS = 20
+_POLL_SECONDS = 0.02
+_RETRY_SECONDS = 0.1
+_CONNECT_SECONDS = 2.0  # Left to itself, TCP retries ever more rarely.
 _HEARTBEAT_SECONDS = 0.2
 _LOOKUP_SECONDS = 2.0
 _LINGER_SECONDS = 2.0  # For the last status to get out.
 _LONGEST_STATUS = 64 << 20
-_LONGEST_TURN_SECONDS = 1.0  # Of listening: a flood must not silence our own heartbeat.
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,10 @@ class Roster:
     size: int  # The replicas that the script last asked for; or 0.
     run_id: str
     port: int
+
+    def key(self, secret: bytes) -> bytes:
+        """No other generation of any job has it, so what is signed with it cannot be reused."""
+        return sign(secret, "generation", self.run_id, self.generation)
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ class HostStatus:
     ticket: str = ""  # Random, and new for each wait. Empty while its workers run.
     restarts: int = 0
     leader: int = -1  # The host that it votes for.
-    leader_addresses: list[str] = field(default_factory=list)  # That host's, as resolved here.
+    store_address: str = ""  # Where it serves the store, if it is the first host of `roster`.
 
     # Of its latest generation:
     roster: Roster | None = None
@@ -112,26 +126,43 @@ class StatusBus:
     """Each launcher publishes on `port` of its own host, and subscribes to every other.
 
     No call waits for the network. A host is present until its connection closes, or it has been
-    quiet for `silence` seconds. A bus of one host opens nothing.
+    quiet for `silence` seconds. Only holders of `secret` hear or are heard. A bus of one host opens
+    nothing.
     """
 
-    def __init__(self, names: Sequence[str], mine: HostStatus, port: int, silence: float) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        mine: HostStatus,
+        port: int,
+        silence: float,
+        secret: bytes,
+        interface: str | None = None,
+    ) -> None:
         host = mine.host
         self.mine = replace(mine, hears=1 << host)
         self.conflicting: HostStatus | None = None  # Has other options, or our own host rank.
         self.has_heard_noise = False  # Some message was no status, and was dropped.
+        self.strangers: set[int] = set()  # The hosts whose launchers have another secret.
         self._names = {other: name for other, name in enumerate(names) if other != host}
         self._port = port
         self._silence = silence
         self._latest: dict[int, HostStatus] = {}
         self._heard_at = dict.fromkeys(self._names, -math.inf)
-        self._endpoints: dict[int, str] = {}
+        self._key = sign(secret, "launchers", port)
+        self._status = self.mine  # As the others are being told it.
+        self._hearing = threading.Lock()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="shoal-status-bus", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="shoal-status-bus", daemon=True)
+        self.address = names[host]  # At which it listens.
         if self._names:
+            self.address = address_to_serve(names[host], interface, [*self._names.values()])
             self._open(names[host])
-            threading.Thread(target=self._look_up, name="shoal-lookup", daemon=True).start()
             self._thread.start()
+        for other in self._names:  # A thread for each: a name server, or a host, may be slow.
+            threading.Thread(
+                target=self._follow, args=[other], name="shoal-host", daemon=True
+            ).start()
 
     def publish(self, **changes: Any) -> None:
         self.mine = replace(self.mine, **changes)
@@ -161,80 +192,76 @@ class StatusBus:
         return replace(self.mine, hears=sum(1 << host for host in self._present()))
 
     def _open(self, name: str) -> None:
-        self._context = zmq.Context()
-        self._out, self._in = self._context.socket(zmq.PUB), self._context.socket(zmq.SUB)
-        self._out.ipv6 = ":" in name or not is_loopback(name)  # "*" then takes both families.
-        self._in.maxmsgsize = _LONGEST_STATUS
-        self._in.connect_timeout = 2000  # Left to itself, TCP retries ever more rarely.
-        self._in.subscribe(b"")
-        self._hangups = self._in.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        address = "*" if not is_loopback(name) else name if is_address(name) else LOOPBACK
         try:
-            self._out.bind(f"tcp://{join_address(address, self._port)}")
-        except zmq.ZMQError as error:
-            self._context.destroy(0)
-            is_taken = error.errno == zmq.EADDRINUSE
+            self._listener = Listener(self.address, self._port, self._key, self._tell)
+        except OSError as error:
+            is_taken = error.errno == errno.EADDRINUSE
             reason = "is taken" if is_taken else f"cannot be opened ({error})"
             raise ShoalError(
                 f"Port {self._port} {reason} on {name}. Give each host its own --host-rank, and "
                 "each job its own --port."
             ) from None
 
-    def _look_up(self) -> None:
-        """Resolve absent hosts, which may return at a new address. A name server may be slow."""
+    def _serve(self) -> None:
+        with closing(self._listener):
+            while not self._closing.is_set():
+                self._listener.turn(_POLL_SECONDS)
+                self._spread()
+            self._spread()
+            deadline = time.monotonic() + _LINGER_SECONDS
+            while self._listener.is_sending() and time.monotonic() < deadline:
+                self._listener.turn(_POLL_SECONDS)
+
+    def _spread(self) -> None:
+        self._status = self._with_hosts_heard()
+        self._listener.turn(0)
+
+    def _tell(self, channel: Channel) -> Steps[None]:
+        sent, sent_at = None, -math.inf
         while True:
-            for host in self._names.keys() - self._present():
-                name = self._names[host]
-                if found := [name] if is_address(name) else resolve(name):
-                    address = min(found, key=lambda each: (":" in each, each))  # IPv4 first.
-                    self._endpoints[host] = f"tcp://{join_address(address, self._port)}"
-            if self._closing.wait(_LOOKUP_SECONDS):
-                return
+            while self._status != sent or time.monotonic() > sent_at + _HEARTBEAT_SECONDS:
+                sent, sent_at = self._status, time.monotonic()
+                yield from channel.send(sent.encode())
+            yield NEXT_TURN
 
-    def _run(self) -> None:
-        connected: dict[int, str] = {}
-        sent, sent_at, was_present = None, -math.inf, self._present()
+    def _follow(self, host: int) -> None:
+        """Keep connecting to a host, which may return at a new address."""
+        found, found_at = set[str](), -math.inf
         while not self._closing.is_set():
-            closed = self._listen(connected)
-            present = self._present()
-            for host, endpoint in self._endpoints.copy().items():
-                # A host that lost power closed nothing, so its connection would stay mute for ever.
-                # And ZeroMQ never tries again where it has met a breach of its protocol.
-                is_broken = host in was_present - present or endpoint in closed
-                if connected.get(host) != endpoint or is_broken:
-                    with suppress(KeyError, zmq.ZMQError):
-                        self._in.disconnect(connected[host])
-                    self._in.ipv6 = "[" in endpoint
-                    self._in.connect(endpoint)
-                    connected[host] = endpoint
-            was_present = present
-            status = self._with_hosts_heard()
-            if status != sent or time.monotonic() > sent_at + _HEARTBEAT_SECONDS:
-                self._out.send(status.encode())
-                sent, sent_at = status, time.monotonic()
-        self._out.send(self._with_hosts_heard().encode())
-        self._in.disable_monitor()
-        self._hangups.close(0)
-        self._in.close(0)
-        self._out.close(int(1000 * _LINGER_SECONDS))
-        self._context.term()
+            if time.monotonic() > found_at + _LOOKUP_SECONDS:
+                found, found_at = resolve(self._names[host]), time.monotonic()
+            for address in sorted(found, key=lambda each: (":" in each, each)):  # IPv4 first.
+                with suppress(OSError):
+                    place = address, self._port
+                    with socket.create_connection(place, _CONNECT_SECONDS) as connection:
+                        self._listen(host, Channel(connection, is_caller=True))
+            self._closing.wait(_RETRY_SECONDS)
 
-    def _listen(self, connected: dict[int, str]) -> set[str]:
-        """Take in what has come. Returns the endpoints whose connections have closed."""
-        self._in.poll(_POLL_MS)
-        closed = set()
-        while self._hangups.poll(0):
-            closed.add(recv_monitor_message(self._hangups)["endpoint"].decode())
-        deadline = time.monotonic() + _LONGEST_TURN_SECONDS
-        while self._in.poll(0) and time.monotonic() < deadline:
-            try:
-                self._hear(HostStatus.decode(self._in.recv()))
-            except ValueError:
-                self.has_heard_noise = True
-        for host, endpoint in connected.items():
-            if endpoint in closed:
-                self._heard_at[host] = -math.inf
-        return closed
+    def _listen(self, host: int, channel: Channel) -> None:
+        """Take in statuses, until the connection is of no more use."""
+        heard_at = time.monotonic()
+
+        def on_wait() -> None:
+            # A host that lost power closed nothing, so its connection would stay mute for ever.
+            if self._closing.is_set() or time.monotonic() > heard_at + self._silence:
+                raise TimeoutError
+
+        try:
+            finish(channel.greet(self._key), on_wait)
+            while not self._closing.is_set():
+                text, _ = finish(channel.receive(_LONGEST_STATUS), on_wait)
+                heard_at = time.monotonic()
+                try:
+                    with self._hearing:
+                        self._hear(HostStatus.decode(text))
+                except ValueError:
+                    self.has_heard_noise = True
+        except WrongSecret:
+            self.strangers = self.strangers | {host}
+        except BadMessage:
+            self.has_heard_noise = True
+        finally:
+            self._heard_at[host] = -math.inf
 
     def _hear(self, status: HostStatus) -> None:
         host, now = status.host, time.monotonic()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from shoal.base import environment
 from shoal.base.errors import MismatchError, ReplicaLostError, StallError
-from shoal.cluster.addresses import DEFAULT_PORT, resolve
+from shoal.cluster.addresses import DEFAULT_PORT
 from shoal.cluster.deadline import Deadline
 from shoal.cluster.hosts import Host, name_hosts, ranks_by_host
 from shoal.launcher.output import say
@@ -58,7 +58,7 @@ class MembershipVote:
             waiting = [status for status in staying if self._is_waiting(status)]
             running = [status.host for status in staying if not self._is_waiting(status)]
             picked = self._pick(waiting, statuses[self._plan.host_rank])
-            self._vote_for(picked[0].host)
+            self._bus.publish(leader=picked[0].host)
             if not running and self._should_start(picked) and self._is_elected(picked):
                 return self._make_roster(picked)
             self._explain_wait([status.host for status in picked], running)
@@ -76,11 +76,6 @@ class MembershipVote:
             if all(map(status.is_in_touch, [mine, *picked])):
                 picked.append(status)
         return sorted(picked[: self._plan.most_hosts], key=lambda status: status.host)
-
-    def _vote_for(self, leader: int) -> None:
-        if leader != self._bus.mine.leader:
-            addresses = sorted(resolve(self._hosts[leader].name))
-            self._bus.publish(leader=leader, leader_addresses=addresses)
 
     def _is_elected(self, picked: Sequence[HostStatus]) -> bool:
         me = self._plan.host_rank

@@ -12,13 +12,23 @@ from torch import Tensor
 
 from shoal.base import compat
 from shoal.base.digests import digest
-from shoal.base.errors import ReplicaLostError, ShoalError
+from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError
 from shoal.base.forks import Creator
 from shoal.base.refusals import refuse
 from shoal.base.timeline import timed
-from shoal.cluster.addresses import LOOPBACK, is_loopback, join_address, split_address
-from shoal.cluster.spec import ClusterSpec, Task
-from shoal.peers.wire import Client, Refused, Unreachable
+from shoal.cluster.addresses import (
+    LOOPBACK,
+    address_to_serve,
+    gloo_interface,
+    is_address,
+    is_loopback,
+    join_address,
+    leads_to_loopback,
+    split_address,
+)
+from shoal.cluster.secret import REPAIR, find_secret, sign
+from shoal.cluster.spec import ClusterSpec, Task, hosts_of
+from shoal.peers.wire import Client, Refused, Stranger, Unreachable
 from shoal.replicas.tensor_like import Component
 from shoal.replicas.variables import MirroredVariable
 from shoal.training.comparing import is_due
@@ -60,21 +70,25 @@ class Remote:
 class Servers:
     """The connections of the worker numbered `worker` to every `ps` task."""
 
-    addresses: Sequence[str]
-    key: bytes
+    cluster: ClusterSpec
+    job: bytes  # The same in all of this job's workers, and new at each start.
     worker: int
     timeout: float
     placement: str
     is_asynchronous: bool
 
     def __post_init__(self) -> None:
+        self.addresses = server_addresses(self.cluster)
         self.tasks = range(len(self.addresses))
         self._loads = [0] * len(self.tasks)
         self._keys = itertools.count()
         self._creator = Creator()
         self._lock = threading.Lock()  # Any thread may read a variable.
-        endpoints = map(split_address, self.addresses)
-        self._clients = [Client(*at, self.key, self.timeout, is_starting=True) for at in endpoints]
+        places = (server_place(self.cluster, task, is_own=False) for task in self.tasks)
+        self._clients = [
+            Client(*place, key, self.timeout, is_starting=True, job=self.job)
+            for place, key in zip(places, server_keys(self.cluster), strict=True)
+        ]
         self.ask("open", {task: {} for task in self.tasks})
 
     def place(self, tensors: Iterable[Tensor]) -> list[Remote]:
@@ -137,6 +151,11 @@ class Servers:
                     replies[task] = self._clients[task].receive()
             except (Refused, Unreachable) as error:
                 who = f"The parameter server ps {task} ({self.addresses[task]})"
+                if isinstance(error, Stranger):
+                    raise MismatchError(
+                        f"{who} was started for another cluster, or with another secret. Give "
+                        f"every task the same list of workers, and each job its own ports. {REPAIR}"
+                    ) from None
                 if isinstance(error, Refused):
                     raise ShoalError(f"{who} refused a request to {op}: {error}.") from None
                 raise ReplicaLostError(f"{who} {error}.") from None
@@ -153,10 +172,24 @@ class Servers:
 
 def server_addresses(cluster: ClusterSpec) -> list[str]:
     """Where the `ps` tasks listen: on loopback, if all tasks name the same host."""
-    hosts = {split_address(address)[0] for tasks in cluster.values() for address in tasks}
+    hosts = hosts_of(cluster)
     if len(hosts) > 1 or any(map(is_loopback, hosts)):
         return list(cluster["ps"])
     return [join_address(LOOPBACK, split_address(address)[1]) for address in cluster["ps"]]
+
+
+def server_keys(cluster: ClusterSpec) -> list[bytes]:
+    """The key to each `ps` task. A user's jobs may share a secret, but not their workers' ports."""
+    key = sign(find_secret(), "ps", *(cluster[job][index] for job, index in cluster.workers))
+    return [sign(key, task) for task in range(len(cluster["ps"]))]
+
+
+def server_place(cluster: ClusterSpec, task: int, is_own: bool) -> tuple[str, int]:
+    """Where that `ps` task listens. On its own host, its name may lead elsewhere."""
+    host, port = split_address(server_addresses(cluster)[task])
+    if not is_address(host) and (is_own or leads_to_loopback(host)):
+        host = address_to_serve(host, gloo_interface(), hosts_of(cluster))
+    return host, port
 
 
 def by_task(remotes: Sequence[Remote], **columns: Iterable[Any]) -> dict[int, dict[str, Any]]:

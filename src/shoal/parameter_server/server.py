@@ -22,7 +22,6 @@ from shoal.cluster.deadline import since_debugging
 from shoal.cluster.preemption import EXIT_CODE, signals_to_put_off
 from shoal.peers.wire import Refused, Server
 
-MAX_TENSOR_BYTES = 4 << 30
 _HISTORY = 256  # A worker that is more sparse updates behind than this gets the whole table.
 
 
@@ -57,7 +56,7 @@ class ParameterServer:
         self._steps = dict.fromkeys(range(workers), 0)  # Of the workers that have not finished.
         self._idle: set[int] = set()
 
-    def serve(self, host: str, port: int, key: bytes | None, timeout: float) -> None:
+    def serve(self, host: str, port: int, key: bytes, timeout: float) -> None:
         """Return when every worker has finished.
 
         After SIGTERM the workers still need this server to save, so it serves on for the grace
@@ -82,7 +81,7 @@ class ParameterServer:
         if threading.current_thread() is threading.main_thread():
             for number in signals_to_put_off():
                 signal.signal(number, set_deadline)
-        server = Server(self._handle, host, port, key, MAX_TENSOR_BYTES)
+        server = Server(self._handle, host, port, key)
         server.serve(until=is_over)
 
     def _handle(self, request: dict[str, Any]) -> Any:

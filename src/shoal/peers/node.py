@@ -18,7 +18,7 @@ from shoal.peers.snapshots import NotYet, Part, PeerSnapshot, SnapshotCache
 from shoal.peers.wire import Client, Refused, Server, Unreachable
 
 _MAX_REQUEST_BYTES = 1 << 16
-_MAX_CONNECTIONS = 64  # For each thread. One takes 4 descriptors, of the usual limit of 1,024.
+_MAX_CONNECTIONS = 64  # For each thread. The usual limit on descriptors is 1,024.
 _TRIES_TO_MAP = 3
 
 
@@ -40,10 +40,9 @@ class _Clients(threading.local):
 class StoreNode:
     """It refers to no strategy or model, so it can serve on after those are dropped."""
 
-    def __init__(self, workers: Group, key: bytes, timeout: float) -> None:
+    def __init__(self, workers: Group, timeout: float) -> None:
         self.is_closed = False
         self._workers = workers
-        self._key = key
         self._timeout = timeout
         self._directory = None if workers.origin is None else Directory(workers.origin)
         self._may_map = "shm" in workers.transport
@@ -73,7 +72,8 @@ class StoreNode:
                 raise Unreachable("is gone")
             if (address := self._directory.address_of(worker)) is None:
                 raise NotYet("the name is unknown; it has saved nothing")
-            self._clients.known[worker] = Client(*address, self._key, self._timeout, owner.has_died)
+            key = self._directory.key_of(worker)
+            self._clients.known[worker] = Client(*address, key, self._timeout, owner.has_died)
         client = self._clients.use(worker)
 
         # The owner may reuse a slot before we lock it. After a few tries, let it send the bytes.
@@ -115,8 +115,8 @@ class StoreNode:
     def start_serving(self) -> None:
         with self._starting:
             if self._server is None and self._directory is not None:
-                host = self._directory.own_host()
-                self._server = Server(self.answer, host, 0, self._key, _MAX_REQUEST_BYTES)
+                host, key = self._directory.own_host(), self._directory.key_of(self._workers.rank)
+                self._server = Server(self.answer, host, 0, key, _MAX_REQUEST_BYTES)
                 serve = partial(self._server.serve, until=lambda: self._server is None)
                 self._thread = threading.Thread(target=serve, name="shoal-store", daemon=True)
                 self._thread.start()

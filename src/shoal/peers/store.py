@@ -1,7 +1,6 @@
 """The peer store: a replica saves tensors, and the others read them without its help."""
 
 import operator
-import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,28 +10,20 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from shoal.base import environment
 from shoal.base.errors import StoreError
 from shoal.base.forks import Creator
 from shoal.base.nests import map_tensors
 from shoal.base.timeline import timed
-from shoal.groups.calls import describe, named
+from shoal.groups.calls import describe
 from shoal.groups.group import Group
 from shoal.peers.leases import Leases
 from shoal.peers.node import StoreNode
 from shoal.peers.snapshots import NotYet, Part
-from shoal.peers.wire import Refused, Unreachable, key_of
+from shoal.peers.wire import Refused, Unreachable
 
 
 class OwnerLost(StoreError):
     """The replica that was asked is dead."""
-
-
-def agree_on_key(workers: Group) -> bytes:
-    """What requests between processes must carry: from `SHOAL_SECRET`, or else the chief's draw."""
-    secret, call = environment.secret(), named("creating the strategy")
-    drawn = workers.all_gather_bytes(call, b"" if secret else secrets.token_bytes(32))
-    return key_of(secret) if secret else drawn[0]
 
 
 @final
@@ -46,7 +37,7 @@ class PeerStore:
     def __init__(self, workers: Group, timeout: float, owners: Callable[[], Sequence[int]]) -> None:
         self.keep = 3
         self.timeout = timeout
-        self.node = StoreNode(workers, agree_on_key(workers), timeout)
+        self.node = StoreNode(workers, timeout)
         self.leases = Leases()
         self._owners = owners  # The replicas whose code is running.
         self._worker_of = {r: w for w, replicas in enumerate(workers.members) for r in replicas}

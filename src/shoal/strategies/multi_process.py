@@ -1,5 +1,6 @@
 """Strategies for a job of several processes."""
 
+import secrets
 import sys
 from collections.abc import Sequence
 from typing import Any, final
@@ -7,23 +8,20 @@ from typing import Any, final
 from torch import nn
 
 from shoal.algorithms.algorithm import Algorithm
-from shoal.base import environment
 from shoal.base.arguments import require_whole_number
 from shoal.base.devices import on_the_host
-from shoal.cluster.addresses import split_address
 from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
 from shoal.cluster.spec import ClusterLike, Task, TaskLike
+from shoal.groups.calls import named
 from shoal.groups.connect import choose_transport
 from shoal.parameter_server.algorithm import (
     AsynchronouslyOnServers,
     OnServers,
     SynchronouslyOnServers,
 )
-from shoal.parameter_server.client import Servers, server_addresses
+from shoal.parameter_server.client import Servers, server_keys, server_place
 from shoal.parameter_server.server import ParameterServer
-from shoal.peers.store import agree_on_key
-from shoal.peers.wire import key_of
 from shoal.strategies.devices import DeviceLike, connect_worker, device_list
 from shoal.strategies.strategy import Strategy
 from shoal.training.equalising import average_model
@@ -108,13 +106,12 @@ class ParameterServerStrategy(Strategy):
                 "Start it with `shoal run -n 4 --ps 2 train.py`."
             )
         self.cluster, self.task = job.cluster, job.task
-        addresses = server_addresses(job.cluster)
         if job.task.type == "ps":
-            secret = environment.secret()
-            host, port = split_address(addresses[job.task.index])
+            host, port = server_place(job.cluster, job.task.index, is_own=True)
+            key = server_keys(job.cluster)[job.task.index]
             server = ParameterServer(len(job.cluster.workers))
             with on_the_host():
-                server.serve(host, port, key_of(secret) if secret else None, timeout)
+                server.serve(host, port, key, timeout)
             sys.exit(0)
         if not job.trains:
             raise ValueError(f"{job.task} holds no replica. It can use `shoal.auto_strategy()`.")
@@ -122,8 +119,8 @@ class ParameterServerStrategy(Strategy):
         if devices is not None and len(device_list(devices)) > 1:
             raise ValueError("A worker of this strategy has one device. Start a worker for each.")
         chosen, workers = connect_worker(job, devices, choose_transport(transport), timeout)
-        key = agree_on_key(workers)
-        servers = Servers(addresses, key, workers.rank, timeout, placement, not synchronous)
+        start = workers.all_gather_bytes(named("creating the strategy"), secrets.token_bytes(16))[0]
+        servers = Servers(job.cluster, start, workers.rank, timeout, placement, not synchronous)
         super().__init__(chosen, workers, servers=servers, timeout=timeout)
         kind = SynchronouslyOnServers if synchronous else AsynchronouslyOnServers
         self._rule: OnServers = kind(servers, None if synchronous else max_staleness)

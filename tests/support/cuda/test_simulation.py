@@ -128,7 +128,7 @@ def test_nccl():
         def connect(name):
             group, keys = dist.ProcessGroup(store, rank, 2), dist.PrefixStore(name, store)
             compat_distributed.attach_backends(
-                [group], keys, "127.0.0.1", dist.default_pg_timeout, True
+                [group], keys, "127.0.0.1", dist.default_pg_timeout, keys
             )
             return group
 

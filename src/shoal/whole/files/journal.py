@@ -33,6 +33,7 @@ ANY_ROUND = -1  # For what other threads do.
 _THREAD_LAG_SECONDS, _THREAD_SECONDS = 2.0, 30.0
 _PARKED_SECONDS = 1.0
 _MOST_POLLS = 8
+_LONGEST_MESSAGE = 1 << 30  # One may hold all that a program has printed.
 _TORCH_COLLECTIVES = "torch.distributed.distributed_c10d"
 
 
@@ -77,7 +78,8 @@ class Journal:
         self._news, self._sending = threading.Condition(), threading.Lock()
         self._creator, self._script = Creator(), threading.current_thread()
         meet = partial(group.all_gather_bytes, named("the first `distribute`"))
-        self._peers = Mesh(self.rank, listening_address(group.origin), meet, group.timeout).detach()
+        host, key = listening_address(group.origin), group.origin.store.key
+        self._peers = Mesh(self.rank, host, key, meet, group.timeout).detach()
         for peer in self._peers.values():
             peer.settimeout(group.timeout)
         self._thread = threading.Thread(target=self._listen, name="shoal-files", daemon=True)
@@ -229,6 +231,9 @@ class Journal:
                     rank, data = key.data, b""
                     with suppress(OSError):
                         data = self._peers[rank].recv(1 << 16)
+                    if len(unread[rank]) + len(data) > _LONGEST_MESSAGE:
+                        self._peers[rank].shutdown(socket.SHUT_RDWR)
+                        unread[rank], data = bytearray(), b""
                     unread[rank] += data
                     if data and b"\n" not in data:
                         continue
