@@ -282,7 +282,7 @@ def test_what_cannot_work_is_told():
         trainer.train()
         with pytest.raises(shoal.CheckpointError, match="Only some replicas"):
             trainer.train("run/checkpoint-1" if strategy.is_chief else "elsewhere")
-        with pytest.warns(shoal.ShoalWarning, match="batches of 12 rows, and this run has 6"):
+        with pytest.raises(shoal.CheckpointError, match="batches of 12 rows, and this run has 6"):
             trainer_on(4, "run", max_steps=1).train(True)
 
     on(2, work)

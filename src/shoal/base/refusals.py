@@ -19,6 +19,7 @@ Kind = Literal[
     "stock_trainer",
     "unprepared_parameters",
     # In resuming
+    "changed_batch",
     "lost_state",
     "restarted_loop",
 ]

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.base.errors import CheckpointError, warn_on_chief
+from shoal.base.errors import CheckpointError
+from shoal.base.refusals import refuse
 from shoal.integrations import whole_state
 from shoal.integrations.extras import needs_extra
 from shoal.integrations.models import distribute_once, is_sharded, moves_whole
@@ -208,11 +209,12 @@ class Trainer(transformers.Trainer):
             self.args.per_device_train_batch_size = per_device
         before, self.state.train_batch_size = self.state.train_batch_size, rows
         if before not in (None, rows):
-            warn_on_chief(
+            refuse(
+                "changed_batch",
                 f"The checkpoint was trained on batches of {before} rows, and this run has {rows}. "
                 f"`Trainer` counts steps, so step {self.state.global_step} is now another place in "
                 "the data and in the schedule. To carry on as before, make "
                 f"`per_device_train_batch_size` times the replicas {before}.",
-                self._strategy.replica_id,
+                CheckpointError,
             )
         return position

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.base import compat_tracing
-from shoal.base.errors import ShoalError, warn_on_chief
+from shoal.base.errors import ShoalError
 from shoal.data.splitting import share_sizes
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
@@ -32,10 +32,6 @@ _BY_LENGTH = Plan(lengths.BY_LENGTH, may_split_inputs=True)
 # Such a hook is given the gradients of the last operation in the forward, which must not be ours.
 _OLD_HOOK = Plan(
     "has a hook from `register_backward_hook`", may_split_inputs=True, opens_children=True
-)
-_IN_DOUBT = (
-    "Shoal has divided {} among replicas, but a later trial finds that it {}. It is opened from "
-    "now on. That may be due to rounding or to these rows; `shoal check` tells which."
 )
 
 _FIRST_TRIALS = 16  # A module gets this many, and then one more for every `_CALLS_A_TRIAL`.
@@ -203,11 +199,8 @@ class Planner:
                     "this on in an attribute or an argument of the module, and resume from an "
                     "earlier checkpoint."
                 ) from None
+            # These rows or shapes give no evidence for it, but none against the earlier steps.
             verdict.plan, verdict.next_trial = _opened(refusal), _NEVER
-            if not is_beyond:
-                warn_on_chief(
-                    _IN_DOUBT.format(self._name, refusal), self._context.communicator.rank
-                )
         if not verdict.plan.reason and verdict.plan.outputs != plan.outputs:
             verdict.plan = Plan("returns other things for other shapes", may_split_inputs=True)
             verdict.next_trial = _NEVER
