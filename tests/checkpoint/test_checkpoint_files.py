@@ -405,7 +405,7 @@ def test_a_misfit_is_named_and_nothing_changes(message, one, tmp_path):
     saved = objects(one)
     saved["a_log"].batches = saved["z_log"].batches = [[1]]
     nn.init.zeros_(saved["model"][0].weight)
-    next(iter(saved["batches"]))
+    next(batches := iter(saved["batches"])), next(batches)
     shoal.Checkpointer(one, tmp_path, **saved).save(1)
 
     given = objects(one, **MISFITS[message]())

@@ -390,6 +390,17 @@ def test_one_replica_that_is_told_to_stop_finishes_its_accumulation(tmp_path):
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-000000008"]
 
 
+def test_a_save_that_no_optimizer_step_can_follow_does_not_wait(strategy, tmp_path):
+    job = Job(strategy)
+    job.train(*job.data[:4])
+    saver = shoal.Checkpointer(strategy, tmp_path, keep=9, model=job.model, optimizer=job.optimizer)
+    for step in 1, 2:  # Training has ended, and left its gradients.
+        saver.save(step)
+    job.model(job.data[:4][0]).sum().backward()
+    saver.save(3)  # No loop is around this.
+    assert len([*tmp_path.glob("step-*")]) == 3
+
+
 # ---- The code after `save` ----
 
 

@@ -276,12 +276,13 @@ def test_state_that_is_switched_on_between_passes_is_found_before_it_matters():
     run(2, job)
 
 
-def test_state_beside_an_unseeded_generator_stays_divided_with_a_warning():
+def test_state_beside_an_unseeded_generator_is_refused_unless_meant():
     def job(strategy):
         rows = Items(lambda rows, i: count(rows, i) + np.random.default_rng().random())
-        with pytest.warns(shoal.ShoalWarning, match="Seed every generator"):
-            loader = strategy.distribute(DataLoader(rows, BATCH))
-        assert strategy.consensus(passes(loader))
+        with pytest.raises(shoal.ShoalError, match="Seed every generator"):
+            strategy.distribute(DataLoader(rows, BATCH))
+        shoal.allow("different_items")
+        assert strategy.consensus(passes(strategy.distribute(DataLoader(rows, BATCH))))
 
     run(2, job)
 

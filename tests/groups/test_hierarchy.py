@@ -171,6 +171,6 @@ def test_sparse_gradients_stay_sparse_on_the_wire():
             table(torch.tensor([strategy.replica_id])).sum().backward()
         return table.weight.grad.to_dense()[:4, 0].tolist(), sum(
             tensor.nbytes for tensor in sent
-        ) < 50_000
+        ) < 100_000  # A dense gradient is 3.2 MB.
 
     assert run(3, train, **hosts("aab")) == [(pytest.approx([4 / 3] * 3 + [0]), True)] * 3

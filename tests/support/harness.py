@@ -46,6 +46,8 @@ class Died(Exception):
 def _child(pipe, environment, call):
     gc.freeze()  # A full collection would visit, and so copy, every object of torch's modules.
     os.environ.update(environment)
+    rank = environment["RANK"]
+    del environment  # A checkpointer would take it for the script's data, and its port differs.
     torch.set_num_threads(1)
     if hasattr(shoal, "ShoalWarning"):  # The first release has none.
         warnings.simplefilter("error", shoal.ShoalWarning)
@@ -54,7 +56,7 @@ def _child(pipe, environment, call):
     try:
         outcome = pickle.loads(call)()
     except BaseException as error:
-        error.add_note(f"On replica {environment['RANK']}:\n{traceback.format_exc()}")
+        error.add_note(f"On replica {rank}:\n{traceback.format_exc()}")
         outcome = error if isinstance(error, Exception) else AssertionError(*error.__notes__)
     pipe.send_bytes(cloudpickle.dumps(outcome))
 

@@ -108,6 +108,7 @@ def _measure_growth(rounds: int, layers: int, kept: int, shard: bool) -> dict[st
         optimizer = torch.optim.Adam(model.parameters())
         model(torch.ones(8, 4)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
         checkpointer = Checkpointer(strategy, folder, keep=keep, m=model, o=optimizer)
         checkpointer.save(keep)
         for step in range(1, keep) if strategy.is_chief else ():  # Far quicker than saving each.

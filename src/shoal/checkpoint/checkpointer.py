@@ -144,8 +144,8 @@ class Checkpointer:
     def save(self, step: int, *, force: bool = False) -> None:
         """Call this after each step, with the number of steps done. It writes if that is due.
 
-        A step that is due waits for an optimizer that is accumulating. With `force` it writes now,
-        and waits for the disk. Once any replica has had SIGTERM or SIGUSR1, or after
+        In a loop, a due step waits for an optimizer that is accumulating. With `force` it writes
+        now, and waits for the disk. Once any replica has had SIGTERM or SIGUSR1, or after
         `strategy.resize`, all write one step, and raise `SystemExit(143)` at the end of that turn
         of the loop. If a replica dies, the others write the last step that was given to this.
 
@@ -277,7 +277,8 @@ class Checkpointer:
         is_asked = wants or (self._rescue is not None and self._rescue.is_possible)
         is_mid_step = bool(script and is_asked and script.is_accumulating())
         self._overdue += bool(wants and not self._overdue and is_mid_step)
-        can_wait = is_mid_step and self._overdue <= _LONGEST_WAIT
+        can_wait = is_mid_step and bool(script and script.is_in_loop)
+        can_wait &= self._overdue <= _LONGEST_WAIT
         is_resizing = bool(self._size_to_save_for) and not can_wait
         mine = Verdict(
             is_due=force or is_resizing or (self._overdue > 0 and not can_wait),

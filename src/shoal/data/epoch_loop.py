@@ -32,10 +32,8 @@ class EpochLoop:
         return self._is_running and self._has_begun_a_pass and not is_in_pass
 
     def place(self, is_in_pass: bool) -> list[int] | None:
-        is_counting = self._loop or self._is_restored
-        return (
-            [self._loop, self._epoch + self.has_left_its_pass(is_in_pass)] if is_counting else None
-        )
+        epoch = self._epoch + self.has_left_its_pass(is_in_pass)
+        return [self._loop, epoch] if self._loop else None
 
     def go_to(self, place: Sequence[int] | None, passes: int) -> None:
         """With no `place`, the saved run had no such loop, and had ended so many `passes`."""

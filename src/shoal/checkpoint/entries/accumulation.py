@@ -33,6 +33,7 @@ class Accumulation:
         self._clears = False  # Whether the loop has been seen to drop fresh ones unused.
         self._zeroing_changes = 0  # How many changes in place have been seen to leave only zeros.
         self._choose()
+        self._found = self.marks()  # Perhaps left by a step that came before the checkpointer.
 
     def on_step(self) -> None:
         self._has_stepped, self._has_sat_out = True, False
@@ -49,7 +50,7 @@ class Accumulation:
         self._at_save = marks if any(marks) and marks != self._used else []
 
     def is_under_way(self) -> bool:
-        return self._has_sat_out and self.has_fresh_gradients()
+        return self._has_sat_out and self.marks() != self._found and self.has_fresh_gradients()
 
     def marks(self) -> list[_Mark]:
         """They change with every backward that reaches it."""

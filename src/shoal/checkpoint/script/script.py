@@ -45,6 +45,7 @@ class Script:
         self, entries: list[Entry], local: LocalReplicas, named: Callable[[], list[Any]]
     ) -> None:
         self.companions: list[str] = []  # The folders of checkpointers that save the same steps.
+        self.is_in_loop = False  # Whether the latest `save` was, so that another may follow.
         self._entries, self._local, self._named = entries, local, named
         # Its parts refer to it weakly, so that a dropped checkpointer lets go of the model at once.
         proxy: Script = weakref.proxy(self)
@@ -129,7 +130,7 @@ class Script:
         """Returns the loop that the call is in, if that has a tail to follow."""
         loops = self._origin.loops_around(frame)
         self._counters.note(loops)
-        self._restored_streams = None
+        self._restored_streams, self.is_in_loop = None, bool(loops)
         for accumulation in self._accumulations.values():
             accumulation.on_save()
         can_follow = loops and self._accumulations and self.tails.applies_to(loops[0])
