@@ -34,6 +34,7 @@ from shoal.replicas.variables import (
     Variable,
 )
 from shoal.strategies.auto import auto_strategy, distribute, get_strategy
+from shoal.strategies.devices import prefer_own_gpu as _prefer_own_gpu
 from shoal.strategies.in_process import (
     CentralStorageStrategy,
     MirroredStrategy,
@@ -98,3 +99,4 @@ __all__ = [  # noqa: RUF022
 ]
 
 _register_backend()
+_prefer_own_gpu()

@@ -1,7 +1,8 @@
-"""Processes that share a GPU, and scripts that make a GPU torch's default device."""
+"""Which GPU a process uses: its own, a shared one, torch's default device, or none."""
 
 import contextlib
 import io
+import logging
 import threading
 
 import pytest
@@ -108,6 +109,48 @@ def test_a_gpu_may_be_the_default_device(tmp_path):
     assert_same_as_one_process(
         unless_failed(cuda.outcomes(2, work, gpus=min(cuda.REAL_GPUS or 2, 2))), expected, 1e-6
     )
+
+
+class Quantised(torch.nn.Linear):
+    def to(self, *args, **options):
+        raise ValueError("`.to` is not supported for 8-bit models")
+
+
+def test_a_model_is_moved_only_if_it_is_on_anothers_gpu():
+    def work():
+        if shoal.get_strategy().is_chief:
+            model = shoal.distribute(network(width=600).to("cuda:0"))
+        else:
+            with pytest.warns(shoal.ShoalWarning, match='Write "cuda" with no number'):
+                model = shoal.distribute(network(width=600).to("cuda:0"))
+        in_use = [index for index in range(2) if torch.cuda.memory_reserved(index)]
+        shoal.distribute(Quantised(2, 2).cuda())
+        shoal.get_strategy().prepare(Quantised(2, 2).cuda())
+        return model[0].weight.device.index, in_use
+
+    assert unless_failed(cuda.outcomes(2, work)) == [(0, [0]), (1, [1])]
+
+
+def test_a_scripts_own_choice_of_gpu_stands():
+    def work():
+        torch.cuda.set_device(0)
+        torch.save(torch.ones(1).cuda(), file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue())).device.index
+
+    assert unless_failed(cuda.outcomes(2, work)) == [0, 0]
+
+
+def test_a_job_says_if_it_leaves_gpus_idle():
+    def work():
+        logging.getLogger("shoal").addHandler(logging.StreamHandler(said := io.StringIO()))
+        shoal.distribute(torch.nn.Linear(2, 2)).cuda()(torch.ones(4, 2).cuda())
+        shoal.distribute(torch.nn.Bilinear(2, 2, 2))(*torch.ones(2, 4, 2))
+        return said.getvalue()
+
+    chief, other = unless_failed(cuda.outcomes(2, work, gpus=2))
+    assert (chief.count("shoal:"), other) == (1, "")
+    assert "this Bilinear is on the CPU, and leaves the GPUs idle" in chief
+    assert "uses 1 of the 2 GPUs" in unless_failed(cuda.outcomes(1, work, gpus=2))[0]
 
 
 def diagnosis(timeout=60):

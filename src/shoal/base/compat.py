@@ -93,6 +93,12 @@ def unnoticed(*tensors: Tensor) -> AbstractContextManager[None]:
     return torch.autograd._unsafe_preserve_version_counter(tensors)
 
 
+def when_cuda_starts(call: Callable[[], None]) -> None:
+    """Have the thread that starts CUDA make this call first. If it has started, nothing happens."""
+    if not torch.cuda.is_initialized() and hasattr(torch.cuda, "_lazy_call"):
+        torch.cuda._lazy_call(call)  # type: ignore[no-untyped-call]
+
+
 def has_manual_seed() -> bool:
     """Whether `torch.manual_seed` was called. It seeds CUDA too, or leaves a note to do so."""
     if torch.cuda.is_initialized():

@@ -34,6 +34,7 @@ def main() -> None:
     pid, processes = os.getpid(), int(os.environ.get("WORLD_SIZE", 1))
     postpone_full_collections()
     load("worker_debugger").install()
+    load("worker_gpu").install()
     try:
         run_in_job(target, arguments, processes if os.environ.get("SHOAL_RUN") else 1)
     # As after any uncaught error, `sys.last_value` tells exit handlers not to wait for the others.

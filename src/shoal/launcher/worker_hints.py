@@ -22,6 +22,11 @@ _SHARED_PATH = (
     "makes such a change once only from the first `distribute` on. Call `shoal.distribute` before "
     "this line, or let it be repeated, as `exist_ok=True` and `missing_ok=True` do."
 )
+_ANOTHERS_GPU = (
+    "Each replica has a GPU of its own, and a tensor here is on another's. Write \"cuda\" with no "
+    "number. In a thread that the script has started, that means GPU 0, so there write "
+    "`shoal.get_strategy().device`."
+)
 
 
 def hint_for(error: Exception, processes: int) -> str:
@@ -34,9 +39,15 @@ def hint_for(error: Exception, processes: int) -> str:
         return ""
     if processes > 1 and _may_have_lost_a_race(error):
         return _SHARED_PATH
+    if processes > 1 and "same device" in str(error) and len(_gpus_named_by(error)) > 1:
+        return _ANOTHERS_GPU
     if any(code.co_name == "init_process_group" for code in codes) or _has_only_its_own_group():
         return _OWN_DDP
     return ""
+
+
+def _gpus_named_by(error: Exception) -> set[str]:
+    return set(re.findall(r"cuda:\d+", str(error)))
 
 
 def _may_have_lost_a_race(error: Exception) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import TypeVar, cast
 
+import torch
+
 from shoal.algorithms.algorithm import Algorithm
 from shoal.base.arguments import Classes
 from shoal.cluster.deadline import choose_timeout
@@ -11,6 +13,7 @@ from shoal.replicas.context import latest_worker
 from shoal.sharding.blocks import Shard
 from shoal.sharding.weight_files import Weights
 from shoal.strategies.devices import device_for_one
+from shoal.strategies.gpus import report_idle_gpus
 from shoal.strategies.in_process import OneDeviceStrategy
 from shoal.strategies.multi_process import MultiWorkerMirroredStrategy, ParameterServerStrategy
 from shoal.strategies.strategy import Strategy
@@ -31,6 +34,8 @@ def auto_strategy(*, transport: str | None = None, timeout: float | None = None)
     if job.cluster and "ps" in job.cluster and job.task and job.task.type != "evaluator":
         return ParameterServerStrategy(transport=transport, timeout=timeout)
     if job.size == 1 and (job.task is None or job.task.type == "evaluator"):
+        if job.task is None:
+            report_idle_gpus(1, torch.cuda.device_count())
         return OneDeviceStrategy(device_for_one())
     return MultiWorkerMirroredStrategy(transport=transport, timeout=timeout)
 

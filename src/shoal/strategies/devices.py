@@ -1,17 +1,30 @@
 """Naming and choosing devices."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
 
 import torch
+from torch import nn
 
+from shoal.base import compat
 from shoal.base.arguments import require_whole_number
 from shoal.base.devices import accelerator
-from shoal.cluster.job import Job
+from shoal.base.errors import warn
+from shoal.cluster.job import Job, find_job
 from shoal.groups.connect import connect
 from shoal.groups.group import Group
 from shoal.strategies.gpus import GpuClaim
 
 DeviceLike = str | int | torch.device
+
+_BEFORE_CUDAS = 19  # Among the ways in which `torch.load` may place a tensor.
+_ON_ANOTHERS_GPU = (
+    "The model was on another replica's GPU, and has been moved to this one's. That costs the "
+    "other memory, and the script's other tensors may still be there. Write \"cuda\" with no "
+    "number, and import Shoal before the first use of a GPU."
+)
 
 
 def canonical(device: DeviceLike) -> torch.device:
@@ -41,6 +54,54 @@ def default_device(local_rank: int | None) -> torch.device:
     """
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return torch.device("cuda", (local_rank or 0) % count) if count else torch.device("cpu")
+
+
+@cache
+def prefer_own_gpu() -> None:
+    """In a job of several processes, have "cuda" mean this one's GPU from the first use on.
+
+    `distribute(model.cuda())` moves the model before there is a strategy. This starts no CUDA and
+    reads no variable now, so the script may still fork, or hide GPUs. Its own `set_device` wins.
+    """
+    compat.when_cuda_starts(_take_own_gpu)
+    torch.serialization.register_package(_BEFORE_CUDAS, lambda _: None, _load_on_own_gpu)
+
+
+def _own_gpu() -> int:
+    with suppress(ValueError):  # If the script makes a strategy, that reports it.
+        return default_device(find_job().local_rank).index or 0
+    return 0
+
+
+def _take_own_gpu() -> None:
+    if own := _own_gpu():
+        torch.cuda.set_device(own)
+
+
+def _load_on_own_gpu(storage: Any, location: str) -> Any:
+    """A file names the GPU of the chief, who wrote it. Returning None leaves it to torch."""
+    if location == "cuda:0" and (own := _own_gpu()) and own == torch.cuda.current_device():
+        return torch.serialization.default_restore_location(storage, f"cuda:{own}")
+    return None
+
+
+def move_model(model: nn.Module, device: torch.device) -> None:
+    """A quantised model may refuse `to`, so one that is in place is left alone."""
+    device = torch.device("cpu") if device.type == "cpu" else device
+    others = {tensor.device for tensor in (*model.parameters(), *model.buffers())} - {device}
+    if others:
+        model.to(device)
+    if device.type == "cuda" and any(other.type == "cuda" for other in others):
+        torch.cuda.empty_cache()  # Or torch would keep the old copy's memory for good.
+
+
+def keep_on_own_gpu(model: nn.Module, device: torch.device) -> None:
+    """A model that is on any GPU belongs on this replica's."""
+    gpus = {each.device for each in model.parameters() if each.device.type == device.type != "cpu"}
+    if gpus:
+        move_model(model, device)
+    if gpus - {device}:
+        warn(_ON_ANOTHERS_GPU)
 
 
 def device_list(devices: Sequence[DeviceLike] | None) -> list[torch.device]:

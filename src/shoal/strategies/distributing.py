@@ -15,6 +15,7 @@ from shoal.base.arguments import module_classes, require_whole_number
 from shoal.base.compat_sharding import is_sharded
 from shoal.data.dataset import DistributedDataset
 from shoal.strategies import preparing, sharded
+from shoal.strategies.devices import keep_on_own_gpu
 from shoal.training.equalising import copy_from_chief
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
@@ -87,8 +88,7 @@ def distribute_model(
 
     # The loss is the whole batch's however it is reduced, and BatchNorm is the model's business.
     averaging = dataclasses.replace(algorithm, reduction="mean", global_batch_norm=False)
-    if any(tensor.device.type == replica.device.type != "cpu" for tensor in model.parameters()):
-        model.to(replica.device)  # "cuda" means this replica's GPU.
+    keep_on_own_gpu(model, replica.device)
     record = preparing.new_record(replica, model, [], averaging)
     record.is_whole_batch, record.options = True, options
     preparing.attach(replica, record, model, [], averaging, sharder, then=divide)

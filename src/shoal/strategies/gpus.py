@@ -5,11 +5,23 @@ a different one as number 0.
 """
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, final
 
 import torch
+
+log = logging.getLogger("shoal")
+
+
+def report_idle_gpus(used: int, seen: int) -> None:
+    if used < seen:
+        log.warning(
+            "shoal: the job uses %d of the %d GPUs that it sees. Start a process for each, as with "
+            "`shoal run -n %d`, or hide the others with CUDA_VISIBLE_DEVICES.",
+            *(used, seen, torch.cuda.device_count()),
+        )
 
 
 class _Request(NamedTuple):
@@ -43,6 +55,8 @@ class GpuClaim:
             torch.cuda.set_device(self.devices[0])
         taken = [[r.uuids[n] for n in its] for r, its in zip(requests, numbers, strict=True)]
         users = Counter(uuid for its in taken for uuid in its)
+        if self._rank == 0 and own.named is None:
+            report_idle_gpus(len(users), len({uuid for each in requests for uuid in each.uuids}))
         return [rank for rank, its in enumerate(taken) if any(users[uuid] > 1 for uuid in its)]
 
 

@@ -22,6 +22,7 @@ from shoal.base.optimizers import parameters_of
 from shoal.groups.calls import describe, named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
+from shoal.strategies.devices import move_model
 from shoal.strategies.sharded import Sharder
 from shoal.training.equalising import copy_from_chief
 from shoal.training.gradients import memory_order
@@ -185,7 +186,7 @@ def attach(
 def _move(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
     """Moving to some devices, XLA's among them, replaces the parameters. Optimizers follow."""
     before = dict(model.named_parameters(remove_duplicate=False))
-    model.to("cpu" if device.type == "cpu" else device)
+    move_model(model, device)
     moved: dict[Tensor, nn.Parameter] = {}
     for name, old in before.items():
         new = moved.setdefault(old, model.get_parameter(name))

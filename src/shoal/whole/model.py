@@ -149,6 +149,8 @@ class DistributedModel:
         """Check that every replica is making this call, with this batch and this model."""
         context, group = self.context, self.context.replica.group
         self._samples.turn = self._calls = self._calls + 1
+        if self._calls == 1:  # By now it has been moved, if it is going to be.
+            self.report.say_if_gpus_are_idle(context.replica.device)
         is_due = comparing.is_due(self._calls)
         compared = [
             leaf

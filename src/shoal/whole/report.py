@@ -1,9 +1,11 @@
 """What became of a distributed model's work: for `explain`, and for the warning that it is slow."""
 
+import logging
 from collections import Counter
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, final
 
+import torch
 from torch import nn
 
 from shoal.base.errors import warn_on_chief
@@ -14,6 +16,8 @@ from shoal.whole.work import Work
 
 if TYPE_CHECKING:
     from shoal.whole.calls import DividedModule
+
+log = logging.getLogger("shoal")
 
 _MUCH = 0.25  # Of the work undivided, or of the split bytes gathered.
 _MUCH_GATHERED_BYTES = 1 << 18  # A call. Less than this costs less than it takes to say so.
@@ -34,6 +38,15 @@ class Report:
         self._latest: dict[Hashable, tuple[Work, int]] = {}  # Each with its call's number.
         self._earlier = Work()  # Of the calls before those.
         self._has_warned = False
+
+    def say_if_gpus_are_idle(self, device: torch.device) -> None:
+        places = {parameter.device.type for parameter in self._model.parameters()}
+        if device.type == "cuda" and places == {"cpu"} and self._communicator.rank == 0:
+            log.warning(
+                "shoal: this %s is on the CPU, and leaves the GPUs idle. To use them, call "
+                "`.cuda()` on it and on each batch.",
+                type(self._model).__name__,
+            )
 
     def on_opened(self, module: "DividedModule", plan: Plan) -> None:
         if plan is not TOO_FEW_ROWS or module not in self.plans:

@@ -2,8 +2,9 @@
 
 The simulation gives a torch built without CUDA devices that compute real values, and stands in for
 NCCL. It raises "Missing wait" where a GPU would race, and `counted()` counts what would stall one.
-It knows nothing of time or of memory limits, and runs neither DDP, cuDNN nor Inductor. Only forked
-processes load it, so the tests' own process never has a GPU.
+It counts each GPU's memory, for `torch.cuda.memory_allocated` and its kin, but sets no limit. It
+knows nothing of time, and runs neither DDP, cuDNN nor Inductor. Only other processes load it, so the
+tests' own never has a GPU.
 """
 
 import os
@@ -23,9 +24,11 @@ __all__ = [
     "attempt",
     "case",
     "counted",
+    "gpu_numbers",
     "only_real",
     "only_simulated",
     "outcomes",
+    "require",
     "run",
     "simulate",
     "uncounted",
@@ -55,7 +58,7 @@ def outcomes(n, fn, *, gpus=None, hosts=None, env=None, **options):
     hosts = hosts or "a" * n
     names = sorted(set(hosts))
     gpus = max(map(hosts.count, names)) if gpus is None else gpus
-    numbers, library = _gpu_numbers(gpus * len(names)), None if REAL_GPUS else _library()
+    numbers, library = gpu_numbers(gpus * len(names)), require()
 
     def environment(rank):
         first = names.index(hosts[rank]) * gpus
@@ -89,15 +92,16 @@ def run(n, fn, *args, **options):
 case = harness.case
 
 
-def _gpu_numbers(count):
+def gpu_numbers(count):
     if 0 < REAL_GPUS < count:
         pytest.skip(f"needs {count} GPUs")
     ours = os.environ.get("CUDA_VISIBLE_DEVICES") if REAL_GPUS else None
     return ours.split(",") if ours else [str(number) for number in range(count)]
 
 
-def _library():
+def require():
+    """Skip the test unless there are GPUs. Returns the simulation's library, if that is needed."""
     try:
-        return build.library()
+        return None if REAL_GPUS else build.library()
     except build.Unavailable as reason:
         pytest.skip(f"no GPU, and none can be simulated: {reason}")

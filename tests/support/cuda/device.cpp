@@ -322,6 +322,8 @@ extern "C" void install(int gpus, decltype(listener) function) {
   register_kernels();
 }
 
+extern "C" Usage* usage_of(int index) { return &usage[index]; }
+
 extern "C" void set_default_generator(int index, c10::GeneratorImpl* generator) {
   default_generators[index] =
       at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));

@@ -43,6 +43,33 @@ class Event(torch.Event):
         super().wait(_plain(stream or torch.cuda.current_stream()))
 
 
+class _Usage(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_long) for name in ("now", "peak", "reserved", "peak_reserved")]
+
+
+def _usage(index):
+    native.usage_of.restype = ctypes.POINTER(_Usage)
+    return native.usage_of(index).contents
+
+
+def _memory_stats(index):
+    usage = _usage(index)
+    return {
+        "allocated_bytes": {"all": {"current": usage.now, "peak": usage.peak}},
+        "reserved_bytes": {"all": {"current": usage.reserved, "peak": usage.peak_reserved}},
+    }
+
+
+def _reset_peaks(index):
+    usage = _usage(index)
+    usage.peak, usage.peak_reserved = usage.now, usage.reserved
+
+
+def _empty_cache():
+    for usage in map(_usage, range(torch.cuda.device_count())):
+        usage.reserved = usage.now
+
+
 def _plain(stream):
     return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)
 
@@ -59,6 +86,7 @@ def _current_stream(index):
 def _exchange_device(index):
     if index < 0:
         return -1
+    torch.cuda._lazy_init()
     before = torch._C._accelerator_getDeviceIndex()
     torch._C._accelerator_setDeviceIndex(index)
     return before
@@ -105,11 +133,16 @@ def load(library):
     native.install(len(visible), _listener)
     cuda = torch._C._autograd.DeviceType.CUDA.value
     vars(torch._C).update(
+        _cuda_init=lambda: None,
+        _cuda_memoryStats=_memory_stats,
+        _cuda_resetPeakMemoryStats=_reset_peaks,
+        _cuda_emptyCache=_empty_cache,
         _cuda_getDeviceCount=lambda: len(visible),
         _cuda_getDevice=torch._C._accelerator_getDeviceIndex,
         _cuda_setDevice=_exchange_device,
         _cuda_getCurrentStream=_current_stream,
         _cuda_getDefaultStream=lambda index: (0, index, cuda),
+        _cuda_getCurrentRawStream=lambda index: _current_stream(index)[0],
         _cuda_setStream=lambda **identity: torch._C._accelerator_setStream(
             torch.Stream(**identity)
         ),
@@ -119,14 +152,13 @@ def load(library):
         _cuda_get_sync_debug_mode=lambda: _sync_debug_mode,
     )
     vars(torch.cuda).update(
-        _initialized=True,
+        _cudart=object(),  # So CUDA starts at its first use, and makes the calls that were queued.
         _exchange_device=_exchange_device,
         _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo tells them apart.
         _get_device_properties=lambda index: _properties(visible[index]),
         _device_count_nvml=lambda: len(visible),
         is_bf16_supported=lambda including_emulation=True: True,
         is_current_stream_capturing=lambda: False,
-        empty_cache=lambda: None,
         Stream=Stream,
         Event=Event,
     )

@@ -32,11 +32,23 @@ inline char* poisoned(size_t size) {
   return static_cast<char*>(memset(aligned_alloc(64, padded), POISON, padded));
 }
 
+// One GPU's bytes in this process. As in torch, what is freed stays reserved until `empty_cache`.
+struct Usage {
+  long allocated, peak, reserved, peak_reserved;
+
+  void add(long bytes) {
+    peak = std::max(peak, allocated += bytes);
+    peak_reserved = std::max(peak_reserved, reserved = std::max(reserved, allocated));
+  }
+};
+inline Usage usage[MAX_GPUS] = {};
+
 struct DeviceMemory final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     if (!size) return {nullptr, gpu(current_gpu)};
     int stream = current_stream(current_gpu);
     Lock lock(state.mutex);
+    usage[current_gpu].add(size);
     auto reused = state.freed_in_use.extract({stream, size});
     Block* block = reused ? reused.mapped() : new Block{poisoned(size), size, stream};
     return {block->data, block, release, gpu(current_gpu)};
@@ -44,6 +56,7 @@ struct DeviceMemory final : c10::Allocator {
   static void release(void* context) {
     Block* block = static_cast<Block*>(context);
     Lock lock(state.mutex);
+    usage[state.gpu_of_stream[block->stream]].add(-long(block->size));
     if (is_in_use_elsewhere(*block)) {
       block->recorded.clear();
       state.freed_in_use.insert({{block->stream, block->size}, block});

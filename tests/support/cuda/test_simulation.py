@@ -1,6 +1,7 @@
 """The simulation must object where a GPU would go wrong, and count what would stall one."""
 
 import copy
+import gc
 import io
 import threading
 
@@ -65,6 +66,22 @@ def each_gpu_has_its_own_generator():
     assert torch.equal(other, torch.cuda.get_rng_state(1))
 
 
+def memory_is_counted_for_each_gpu():
+    def now():
+        kinds = torch.cuda.memory_allocated, torch.cuda.memory_reserved
+        return torch.tensor([[count(index) for index in range(2)] for count in kinds])
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    before, block = now(), torch.empty(1000, device="cuda:1")
+    assert (now() - before).tolist() == [[0, 4000], [0, 4000]]
+    del block
+    assert (now() - before).tolist() == [[0, 0], [0, 4000]]
+    assert torch.cuda.max_memory_allocated(1) >= before[0, 1] + 4000
+    torch.cuda.empty_cache()
+    assert torch.equal(now(), before)
+
+
 def syncs_are_counted_and_can_be_forbidden():
     values = torch.arange(3.0, device="cuda")
     syncs = [values[0].item, values.cpu, values.nonzero, lambda: values[values > 0]]
@@ -112,6 +129,7 @@ def test_the_device():
         backward_has_a_thread_of_its_own()
         mixed_precision_works()
         each_gpu_has_its_own_generator()
+        memory_is_counted_for_each_gpu()
         syncs_are_counted_and_can_be_forbidden()
         missing_waits_are_caught()
         parts = [torch.full([2], index + 1.0, device=index) for index in range(2)]
