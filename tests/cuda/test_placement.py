@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler
 import shoal
 from shoal.cli.doctor import doctor
 from tests.support import cuda
+from tests.support.cuda import device
 from tests.support.harness import unless_failed
 from tests.support.models import Plain, assert_same_as_one_process, fit, loader, network, step
 
@@ -151,6 +152,17 @@ def test_a_job_says_if_it_leaves_gpus_idle():
     assert (chief.count("shoal:"), other) == (1, "")
     assert "this Bilinear is on the CPU, and leaves the GPUs idle" in chief
     assert "uses 1 of the 2 GPUs" in unless_failed(cuda.outcomes(1, work, gpus=2))[0]
+
+
+@cuda.only_simulated
+def test_a_job_says_if_its_gpus_draw_differently():
+    def work():
+        logging.getLogger("shoal").addHandler(logging.StreamHandler(said := io.StringIO()))
+        device.MULTIPROCESSORS.update({0: 108, 1: 132})
+        shoal.auto_strategy()
+        return said.getvalue()
+
+    assert "108 or 132 multiprocessors" in unless_failed(cuda.outcomes(2, work))[0]
 
 
 def diagnosis(timeout=60):

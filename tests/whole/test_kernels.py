@@ -81,13 +81,22 @@ class Around(nn.Linear):
 
 def test_a_kernel_that_mixes_along_time_is_not_divided_along_it():
     def job(strategy):
-        time_first = Around(
-            lambda x: x + 1e-3 * kernels.attend(x.transpose(0, 1), 0.0).transpose(0, 1)
-        )
-        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-            return verdict(strategy, time_first, torch.randn(9, 4, 6))
+        def time_first(x):
+            return x + 1e-3 * kernels.attend(x.transpose(0, 1), 0.0).transpose(0, 1)
 
-    assert "mixes its rows inside a kernel" in run(2, job)[0]
+        @torch.library.custom_op("shoal_tests::far_apart", mutates_args=())
+        def far_apart(x: torch.Tensor, by_position: bool) -> torch.Tensor:
+            """It mixes the batch, and on a few steps of time seems to do nothing along those."""
+            result = x + x.mean(0)
+            result[:, 12:-1] += 0.01 if by_position else 0.01 * x[:, 1:-12]
+            return result
+
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            models = time_first, lambda x: far_apart(x, False), lambda x: far_apart(x, True)
+            return [verdict(strategy, Around(each), torch.randn(9, 20, 6)) for each in models]
+
+    opened = "opened, because it has a kernel that may go by where a row stands"
+    assert run(2, job)[0] == ["divided along axis 1", opened, opened]
 
 
 def test_tuning_and_dropout_inside_kernels_do_not_open_a_module():
@@ -149,6 +158,23 @@ def test_cudnn_s_habits_do_not_open_a_module():
         return [verdict(strategy, model, torch.randn(8, 5, 6)) for model in models]
 
     assert run(2, job)[0] == ["divided along axis 0"] * 3
+
+
+def test_a_module_whose_trials_run_out_of_memory_still_has_its_work_divided():
+    def job(strategy):
+        def limited(x):
+            if x.shape[0] > 2:
+                raise torch.OutOfMemoryError
+            return x
+
+        model = strategy.distribute(Around(limited))
+        for _ in range(20):
+            model(torch.randn(2, 6))
+        return strategy.explain(model)
+
+    report = run(2, job)[0]
+    assert report.startswith("100% of the work is divided")
+    assert "ran out of memory in its trial" in report
 
 
 def out_of_sight(x):

@@ -14,6 +14,12 @@ import torch
 
 log = logging.getLogger("shoal")
 
+_UNLIKE = (
+    "shoal: the job's GPUs have %s multiprocessors, so they draw different random numbers from one "
+    "seed. Draw on the CPU what all replicas must share, such as noise for a batch, or they will "
+    "stop with a MismatchError."
+)
+
 
 def report_idle_gpus(used: int, seen: int) -> None:
     if used < seen:
@@ -26,6 +32,7 @@ def report_idle_gpus(used: int, seen: int) -> None:
 
 class _Request(NamedTuple):
     uuids: list[str]  # Of the GPUs that the process sees, in its own order.
+    processors: list[int]  # How many each of those has.
     named: list[int] | None  # The numbers of those that it was told to use, if it was told.
     local_rank: int | None
 
@@ -46,8 +53,13 @@ class GpuClaim:
         """Agree on who takes which. Every process calls this, and gets the ranks that share one."""
         gpus = [device.index for device in self.devices if device.type == "cuda"]
         count = torch.cuda.device_count() if gpus else 0
-        uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-        own = _Request(uuids, gpus if self._are_named or not gpus else None, self._local_rank)
+        seen = [*map(torch.cuda.get_device_properties, range(count))]
+        own = _Request(
+            [str(gpu.uuid) for gpu in seen],
+            [gpu.multi_processor_count for gpu in seen],
+            gpus if self._are_named or not gpus else None,
+            self._local_rank,
+        )
         requests = [_Request(*json.loads(each)) for each in all_gather(json.dumps(own).encode())]
         numbers = [_numbers_for(rank, requests) for rank in range(len(requests))]
         if own.named is None:
@@ -57,12 +69,15 @@ class GpuClaim:
         users = Counter(uuid for its in taken for uuid in its)
         if self._rank == 0 and own.named is None:
             report_idle_gpus(len(users), len({uuid for each in requests for uuid in each.uuids}))
+        sizes = {r.processors[n] for r, its in zip(requests, numbers, strict=True) for n in its}
+        if self._rank == 0 and len(sizes) > 1:
+            log.warning(_UNLIKE, " or ".join(map(str, sorted(sizes))))
         return [rank for rank, its in enumerate(taken) if any(users[uuid] > 1 for uuid in its)]
 
 
 def _numbers_for(rank: int, requests: Sequence[_Request]) -> list[int]:
     """Processes that see the same GPUs go by their local ranks, or failing that take turns."""
-    uuids, named, local_rank = requests[rank]
+    uuids, _, named, local_rank = requests[rank]
     if named is not None:
         return named
     rivals = [r for r, each in enumerate(requests) if each.uuids == uuids and each.named is None]

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from shoal.base.nests import children, rebuild
 from shoal.state import contents
+from shoal.whole.block_masks import is_block_mask
 from shoal.whole.split import SplitTensor
 
 _CONSTANTS = (*contents.CONSTANTS, type)
@@ -99,6 +100,8 @@ def describe_leaf(leaf: Any) -> Hashable:
         return leaf.shape, leaf.dtype, describe_attributes(leaf)
     if issubclass(kind, _CONSTANTS):
         return id(kind), leaf
+    if is_block_mask(kind):
+        return kind
     if is_object(leaf) and (found := Inventory([leaf])).is_complete:
         # Without gradients, it is likely a cache that is to be read, and a trial would be in vain.
         return OPAQUE if found.slots and not torch.is_grad_enabled() else found.description
@@ -121,7 +124,7 @@ def is_object(leaf: Any) -> bool:
 def _is_plain_class(kind: type) -> bool:
     is_plain = contents.native_base(kind) in (object, types.SimpleNamespace) and kind.__dictoffset__
     return bool(is_plain) and not (
-        issubclass(kind, (*_CODE, *_CONSTANTS)) or contents.slots_of(kind)
+        issubclass(kind, (*_CODE, *_CONSTANTS)) or contents.slots_of(kind) or is_block_mask(kind)
     )
 
 

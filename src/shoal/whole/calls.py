@@ -35,6 +35,11 @@ _SPLIT_INSIDE = (
     "A module that runs on this replica's rows has used a split tensor that was not among its "
     "arguments. Pass that tensor to the module as an argument."
 )
+_NOT_COMPILED = (
+    "Shoal has opened {}, because it {}. So its tensors are split among replicas, and code that "
+    "must be compiled, such as `flex_attention`, cannot take them. Call that code in a small "
+    "module of its own, which gets the tensors as arguments."
+)
 _RAISED = "earlier, its rows alone raised {} in {}; to skip such batches, test them before the call"
 
 
@@ -113,6 +118,8 @@ class DividedModule:
             model.report.plans[self] = choice.plan
             call, may_gather = containers and (args, kwargs), is_root or not has_split_input
             run = partial(choice.row_wise.run, self._on_own_rows, call, leaves, may_gather)
+        if context.gathers:
+            return map_tensors(partial(boundary.as_plain, reason="flex attention"), run())
         if is_replay or model.communicator.is_called:
             return run()
         return self._counted(run, choice.plan, leaves)
@@ -243,10 +250,16 @@ class DividedModule:
         self._model.report.on_opened(self, plan)
         context.opened.append((self, plan.reason))
         context.scope = "all opened" if plan.opens_children else "whole batch"
+        outer, context.gathers = context.gathers, plan.gathers
         try:
             return self._own_forward(*args, **kwargs)
+        except Exception as error:
+            is_compilers = type(error).__module__.startswith("torch._dynamo")
+            if is_compilers and "SplitTensor" in str(error) and not hasattr(error, "__notes__"):
+                error.add_note(_NOT_COMPILED.format(self.name, plan.reason))
+            raise
         finally:
-            context.scope = "whole batch"
+            context.scope, context.gathers = "whole batch", outer
             context.opened.pop()
 
     def _opened(self, plan: Plan, call: Any, leaves: list[Any], is_root: bool) -> Any:

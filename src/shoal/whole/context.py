@@ -36,6 +36,7 @@ class Context:
         self.scope: Scope = "whole batch"
         self.own_share = 1.0  # Of the rows, in the scope of its own rows.
         self.opened: list[tuple[Any, str]] = []  # The opened modules that are running, and why.
+        self.gathers = False  # Whether the innermost of those needs plain results of its layers.
         self.form: Hashable = None  # That of the latest call's root.
         self.compiler: Any = None  # That of the outermost call, if it came from compiled code.
         self.was_alone = False  # Since replicas last compared their models.

@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     conditions: tuple[Any, ...] = ()  # On the arguments' lengths. See `trial/lengths.py`.
     is_vouched: bool = False  # By the user. If no trial could run, `outputs` is empty.
     needs_plain_inputs: bool = False  # Opened, it does what a split tensor cannot.
+    gathers: bool = False  # Opened, it does that to what its layers return, too.
     may_split_inputs: bool = False  # Opened, it is known to take a batch along the usual axis.
     opens_children: bool = False  # Opened, so is all inside it.
 

@@ -83,7 +83,9 @@ class Planner:
         self._is_vouched = is_vouched
         self._on_evidence = on_evidence
         self._verdicts: dict[Hashable, list[Verdict]] = {}  # Several, if code goes by shapes.
+        self._has_stated_axis = False
         self._trials = 0
+        self._untried = _ALWAYS_CHANGING  # The plan once it has had all its trials.
         # Where the rows last were, by the lead's `ndim`. Torch's layers for sequences say so.
         self._axes = {3: 1} if vars(module).get("batch_first") is False else {}
 
@@ -103,6 +105,7 @@ class Planner:
         if lead is None:
             return Verdict(_NO_ROWS)
         first = self.likely_axis(lead, batch_dim)
+        self._has_stated_axis = batch_dim is not None or "batch_first" in vars(self._module)
         key = form, orders_among(leaves), *(_outline(leaf, lead) for leaf in leaves)
         fitting = (
             each
@@ -116,13 +119,14 @@ class Planner:
 
         if verdict is None:
             if not self._may_try():
-                return Verdict(_ALWAYS_CHANGING)
+                return Verdict(self._untried)
             axes = self._axes_to_try(lead, first)
             try:
                 plan, orders = self._try(call, leaves, lead, axes, is_stated=batch_dim is not None)
             except NotRowWise as refusal:
                 if type(refusal) is Inconclusive and not self._is_vouched:
-                    return Verdict(_opened(refusal), next_trial=1)
+                    self._untried = _opened(refusal)
+                    return Verdict(self._untried, next_trial=1)
                 is_vouched, orders = self._is_vouched, Orders()
                 plan = (
                     self._vouched_plan(refusal, leaves, lead, axis)
@@ -247,12 +251,13 @@ class Planner:
         with compat_tracing.without_modes():
             few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), leaves, axes)
         subject = Subject(self._module, call, few, axes, self._roles, self._is_vouched)
+        is_guess = axis != 0 and not (self._has_stated_axis or self._is_vouched)
         mine: dict[str, Any]
         context.scope = "trial"
         try:
             require_no_inner_hooks(self._module)
             with compat_tracing.unobserved():
-                plan, orders = judge(subject, axis, sum(sizes))
+                plan, orders = judge(subject, axis, sum(sizes), is_guess)
             mine = plan._asdict()
         except NotRowWise as refusal:
             mine = {"refusal": [type(refusal).__name__, str(refusal), vars(refusal)]}
@@ -339,7 +344,12 @@ def _objection(plan: Plan, sizes: tuple[int, ...], leaves: list[Any]) -> Plan | 
 def _opened(refusal: NotRowWise) -> Plan:
     takes_rows = not refusal.needs_plain and not isinstance(refusal, DoesNotFit)
     takes_rows &= str(refusal) != RESULT_FROM_RESULT  # Such results would have to stay split.
-    return Plan(str(refusal), needs_plain_inputs=refusal.needs_plain, may_split_inputs=takes_rows)
+    return Plan(
+        str(refusal),
+        needs_plain_inputs=refusal.needs_plain,
+        gathers=refusal.gathers,
+        may_split_inputs=takes_rows,
+    )
 
 
 def _outline(leaf: Any, lead: Tensor) -> Hashable:

@@ -14,6 +14,7 @@ from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole import boundary, draws
 from shoal.whole.arguments import Inventory, flatten, is_object, map_once, unflatten
+from shoal.whole.block_masks import is_block_mask, rows_of_mask
 from shoal.whole.boundary import SMALL, Layout
 from shoal.whole.communicator import Sizes
 from shoal.whole.context import own_stream
@@ -125,6 +126,8 @@ class RowWiseCall:
         elif isinstance(leaf, Tensor):
             plain = boundary.as_plain(leaf, f"an argument of {self._name}")
             inside = boundary.enter_whole(plain, self._communicator)
+        elif is_block_mask(type(leaf)):
+            return rows_of_mask(leaf, sum(self._sizes[: self._communicator.rank]), self._rows)
         else:
             return leaf
         if vars(leaf) and inside is not leaf:

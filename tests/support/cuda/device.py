@@ -10,6 +10,8 @@ import torch
 
 from tests.support.cuda import counting
 
+MULTIPROCESSORS = {}  # By a GPU's number, for a test of GPUs that are not alike.
+
 native = None  # The compiled part, once it is loaded.
 _sync_debug_mode = 0
 
@@ -121,7 +123,7 @@ def _properties(number):
         major=8,
         minor=0,
         total_memory=1 << 34,
-        multi_processor_count=1,
+        multi_processor_count=MULTIPROCESSORS.get(number, 1),
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from shoal.whole.rules.call import Call, Local, Rule, by_name, require, rules_for
+from shoal.whole.rules.operand import Split
 from shoal.whole.rules.storage import Order, image_order, order_of
 
 
@@ -114,6 +115,28 @@ def attention(call: Call) -> Any:
     return Local(call, cuts, 0, order_of(call["query"]), keep_strides=True)
 
 
+_BY_ROW = ("query", "key", "value", "attn_bias", "out", "logsumexp", "grad_out", "grad_out_")
+
+
+def gpu_attention(call: Call) -> Any:
+    """CUDA's three kernels, and their backwards. Their seeds and offsets have no rows."""
+    query, is_forward = call["query"], "out" not in call.given
+    require(call.lead.split_axis == 0 and query.ndim == 4 and min(call.sizes) > 0)
+    require(not (call["dropout_p"] or call["return_debug_mask"]))
+    parts = {}
+    for name in _BY_ROW:
+        if (tensor := call[name]) is not None:
+            if isinstance(tensor, Split):
+                tensor.split_memory.lay_out()
+            is_shared = name == "attn_bias" and len(tensor) == 1 and not tensor.requires_grad
+            parts[name] = call.part(tensor, None if is_shared else 0)
+    results = call.op(**call.given | parts)
+    if not is_forward:
+        return (*(call.split(each, 0) for each in results),)
+    order = (0, 2, 1, 3) if "efficient" in call.schema.name else order_of(query)
+    return call.split(results[0], 0, order), call.split(results[1], 0), *results[2:]
+
+
 def _with_backward(names: str) -> str:
     return " ".join(f"{name} {name}_backward" for name in names.split())
 
@@ -145,9 +168,16 @@ RULES = {
     **rules_for(convolution, _with_backward("convolution")),
     **rules_for(fold, "col2im"),
     **rules_for(distances, "_euclidean_dist"),
-    **rules_for(layer_norm, _with_backward("native_layer_norm")),
+    **rules_for(layer_norm, _with_backward("native_layer_norm _fused_rms_norm")),
     **rules_for(group_norm, _with_backward("native_group_norm")),
     **rules_for(embedding, "embedding"),
     **rules_for(embedding_backward, "embedding_dense_backward"),
     **rules_for(attention, _with_backward("_scaled_dot_product_flash_attention_for_cpu")),
+    **rules_for(
+        gpu_attention,
+        _with_backward(
+            """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+            _scaled_dot_product_cudnn_attention"""
+        ),
+    ),
 }

@@ -4,6 +4,7 @@ Their operations cannot be analysed, so their results are compared. Two runs of 
 same arithmetic, so a row must get the very same bits in both, whatever the other rows hold.
 """
 
+import random
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -25,6 +26,16 @@ def require_independent_rows(subject: Subject, axes: Axes, rows: int) -> Run:
         is_repeatable = agree(subject.run(alike.rows), alike, axes, EXACTLY, ends)
         raise (MixesRows if is_repeatable else NotRowWise)("mixes its rows inside a kernel")
     return alike
+
+
+def require_like_rows_at_full_size(subject: Subject, axes: Axes, rows: int) -> None:
+    """Along a sequence, a kernel may go by position, or mix only what is far apart.
+
+    So wherever a row stands in a batch of the real length, it must get the very same bits.
+    """
+    run = subject.run([0, 1, *random.Random(0).choices([0, 1], k=rows - 2)])
+    if not agree(run, run, axes, EXACTLY):
+        raise NotRowWise("has a kernel that may go by where a row stands", on_any_axis=True)
 
 
 def require_unlike_rows(few: Run, axes: Axes) -> None:

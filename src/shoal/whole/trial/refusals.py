@@ -10,11 +10,17 @@ class NotRowWise(BaseException):
     """There is no evidence that the module is row-wise. Its `except Exception` lets this pass."""
 
     def __init__(
-        self, reason: str, *, on_any_axis: bool = False, needs_plain: bool = False
+        self,
+        reason: str,
+        *,
+        on_any_axis: bool = False,
+        needs_plain: bool = False,
+        gathers: bool = False,
     ) -> None:
         super().__init__(reason)
         self.on_any_axis = on_any_axis  # No other way to cut the arguments would do better.
         self.needs_plain = needs_plain  # It does what a split tensor cannot.
+        self.gathers = gathers  # It does that to what its layers return, too.
         if _raised:
             _raised[-1].append(self)
 

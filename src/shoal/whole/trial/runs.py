@@ -17,10 +17,12 @@ from shoal.state.sandbox import Change, Sandbox, Variable
 from shoal.state.streams import Streams
 from shoal.state.tripwire import Tripped, Tripwire
 from shoal.whole.arguments import Inventory, flatten, is_object, leaves_of, map_once, unflatten
+from shoal.whole.block_masks import is_block_mask
 from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes
 from shoal.whole.rules.storage import order_of, pick_rows
 from shoal.whole.trial import lengths, trust
+from shoal.whole.trial.attention import Attention, given_mask
 from shoal.whole.trial.foreign import CustomOperators, stopping_patches
 from shoal.whole.trial.lengths import Lengths
 from shoal.whole.trial.methods import Methods, length
@@ -76,6 +78,7 @@ class Subject:
             for each in module.modules()
         )
         self.dtypes: set[torch.dtype] = set()  # Of all that it has computed.
+        self.attention = Attention()
         self._module = module
         self._call = call
         self._leaves = leaves
@@ -116,7 +119,7 @@ class Subject:
         self, rows: Sequence[int], after: Run | None, backward: Backward | None, streams: Streams
     ) -> Run:
         sandbox = self._sandbox = self._sandbox or self._new_sandbox()
-        module = sandbox.copy(self._module)
+        module, self.attention.rows = sandbox.copy(self._module), len(rows)
         picked = map_once(lambda leaf, axis: _pick(leaf, axis, rows), self._leaves, self.axes)
         (args, kwargs), objects = self._arguments(sandbox, picked)
         tensors = [leaf for leaf in picked if isinstance(leaf, Tensor)]
@@ -195,6 +198,7 @@ class Subject:
         sandbox = Sandbox(trust.access, self._copy_tensor, _unwatched, stand_in)
         sandbox.put(len, length)
         sandbox.put(range, lengths.counting)
+        self.attention.put_into(sandbox)
         return sandbox
 
     def _copy_tensor(self, tensor: Tensor) -> Tensor:
@@ -226,7 +230,9 @@ class Subject:
             if tensor.ndim:
                 sandbox.put(tensor, sandbox.tripwire(type(objects[0]).__name__))
         for leaf, real in zip(picked, self._leaves, strict=True):
-            if isinstance(leaf, Tensor):
+            if is_block_mask(type(leaf)):
+                sandbox.put(leaf, given_mask(type(leaf)))
+            elif isinstance(leaf, Tensor):
                 sandbox.put(leaf, leaf)
                 for name, value in vars(real).items():
                     is_constant = contents.is_a(value, contents.CONSTANTS)

@@ -19,7 +19,7 @@ from shoal.whole.trial.chance import Draws, find_draws
 from shoal.whole.trial.comparing import OTHER_RESULTS, TOLERANCES, agree, row_axes
 from shoal.whole.trial.coupling import require_uncoupled
 from shoal.whole.trial.lengths import TWICE
-from shoal.whole.trial.refusals import DoesNotFit, NotRowWise, refuse
+from shoal.whole.trial.refusals import DoesNotFit, MixesRows, NotRowWise, refuse
 from shoal.whole.trial.runs import Run, Subject
 
 _CHEAP_ELEMENTS = 1 << 22  # Kernels in a forward that computes no more are tried at full size.
@@ -35,15 +35,19 @@ def require_no_inner_hooks(module: nn.Module) -> None:
             raise refuse("has children, and there is a hook on all modules")
 
 
-def judge(subject: Subject, axis: int, rows: int) -> tuple[Plan, Orders]:
-    """The plan for a row-wise module, whose real batch has `rows`. Raises `NotRowWise`."""
+def judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> tuple[Plan, Orders]:
+    """The plan for a row-wise module, whose real batch has `rows`. Raises `NotRowWise`.
+
+    If the axis `is_guess`, it may as well be a sequence's.
+    """
     was_collecting = gc.isenabled()
     gc.disable()  # The copy's many objects would set off a full collection, longer than the trial.
     try:
-        return _judge(subject, axis, rows)
+        return _judge(subject, axis, rows, is_guess)
     except NotRowWise as refusal:
-        # A kernel may mix along another axis in a way that a few rows do not show.
-        refusal.on_any_axis |= subject.has_kernel and not isinstance(refusal, DoesNotFit)
+        # Another axis costs a kernel runs at full size, so only if this one is known to be wrong.
+        is_wrong_axis = isinstance(refusal, (DoesNotFit, MixesRows))
+        refusal.on_any_axis |= subject.has_kernel and not is_wrong_axis
         raise
     finally:
         subject.close()
@@ -51,7 +55,7 @@ def judge(subject: Subject, axis: int, rows: int) -> tuple[Plan, Orders]:
             gc.enable()
 
 
-def _judge(subject: Subject, axis: int, rows: int) -> tuple[Plan, Orders]:
+def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> tuple[Plan, Orders]:
     few, twice = _first_runs(subject)
     require_uncoupled(few.recorder.events, twice.recorder.events)
     axes, tolerance = row_axes(few, twice), TOLERANCES[_narrowest(subject)]
@@ -61,6 +65,8 @@ def _judge(subject: Subject, axis: int, rows: int) -> tuple[Plan, Orders]:
         kernels.require_unlike_rows(few, axes)
         is_cheap = few.recorder.elements // 2 * rows <= _CHEAP_ELEMENTS
         alike = kernels.require_independent_rows(subject, axes, max(TWICE, rows * is_cheap))
+        if is_guess:
+            kernels.require_like_rows_at_full_size(subject, axes, max(TWICE, rows))
         if few.draws_unseen:
             kernels.require_draws_for_each_row(alike, axes, tolerance)
         elif not agree(alike, few, axes, tolerance):
@@ -80,9 +86,8 @@ def _judge(subject: Subject, axis: int, rows: int) -> tuple[Plan, Orders]:
             raise NotRowWise(OTHER_RESULTS)
         kernels.require_independent_rows(subject, axes, TWICE)
     draws = any(event.is_random for event in few.recorder.events)
-    has_own_stream = (
-        few.draws_unseen or few.recorder.has_fused_draws or (draws and subject.is_compiled)
-    )
+    has_own_stream = few.draws_unseen or few.recorder.has_fused_draws
+    has_own_stream |= subject.attention.has_dropout or (draws and subject.is_compiled)
     found = Draws({}, {}) if has_own_stream else _draws(few, twice)
     results = tuple(order_of(t) if isinstance(t, torch.Tensor) else None for t in twice.outputs)
     knows_orders = len(found.orders) == len(found.axes)
