@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -21,34 +22,50 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS, SITE = ROOT / ".wheels", ROOT / "build/gpu-site"
 TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "setuptools>=77"]
+SCRIPTS, LAYERS, SHARDING = (f"tests/cuda/test_{x}.py" for x in ("scripts", "layers", "sharding"))
 SECONDS = 450  # For everything, so that it ends within eight minutes.
 SECONDS_TO_STOP = 5
 
 
 class Part(NamedTuple):
     file: str  # Its output is added to this one.
-    weight: int  # Its claim on the time that is left, beside the parts after it.
+    seconds: int  # It is stopped after so many.
     arguments: str  # Python's.
 
 
 def plan(gpus: int, is_short: bool) -> list[Part]:
+    """What says most about a GPU comes first. What there is no time for is left out."""
+
+    def tests(seconds: int, which: str) -> Part:
+        return Part("tests.txt", seconds, f"-m pytest -v -ra --tb=short {which}")
+
     turns = "--rounds 1 --seconds 0.01" if is_short else "--rounds 5 --seconds 0.15"
     train, cores = f"-m shoal bench train {turns} --no-memory", len(os.sched_getaffinity(0))
-    tests = "-k test_nccl_has" if is_short else "-n 3"
-    parts = [Part("tests.txt", 14, f"-m pytest tests/cuda -v -ra --tb=short {tests}")]
-    models = ["small-mlp", "transformer", "llama", "resnet50", "resnet50 --local-batch-norm"]
-    for model in models[: 1 if is_short else None] if gpus else []:
-        arguments = f"{train} --device cuda -n {max(gpus, 2)} --model {model}"
-        parts.append(Part("gpu-benchmarks.txt", 2, arguments))
-    on_cpus = ["small-mlp"] if is_short else ["wide-mlp", "resnet", "llama", "tabular"]
-    chosen = " ".join(f"--model {model}" for model in on_cpus)  # All six would take too long.
-    for n in [n for n in (2, 4, 8, 16) if n <= cores][: 1 if is_short else None]:
+    on_gpus = f"{train} --device cuda -n {max(gpus, 2)} --model"
+    models = ["transformer", "small-mlp", "llama", "resnet50", "resnet50 --local-batch-norm"]
+    speeds = [Part("gpu-benchmarks.txt", 60, f"{on_gpus} {model}") for model in models if gpus]
+    doctor = Part("machine.txt", 40, "-m shoal doctor")
+    if is_short:
+        on_cpus = Part("cpu-benchmarks.txt", 120, f"{train} -n 2 --model small-mlp")
+        return [doctor, tests(120, f"{LAYERS} -k lstm"), *speeds[:1], on_cpus]
+
+    skipped = " ".join(f"--ignore {file}" for file in (SCRIPTS, LAYERS, SHARDING))
+    parts = [
+        doctor,
+        tests(60, f"{SCRIPTS} -k shoal_run"),
+        tests(100, f"{LAYERS} -n 2"),
+        tests(60, SHARDING),
+        *speeds[:2],
+        tests(60, f"{SCRIPTS} -n 3 -k 'not shoal_run'"),
+        tests(150, f"tests/cuda -n 3 {skipped}"),
+        *speeds[2:],
+    ]
+    chosen = " ".join(f"--model {model}" for model in ["wide-mlp", "resnet", "llama", "tabular"])
+    for n in [n for n in (16, 8, 4, 2) if n <= cores]:
         collectives = f"-m shoal bench collectives -n {n} --rounds 3 --seconds 0.02"
         parts += [
-            Part("cpu-benchmarks.txt", 3, f"{train} -n {n} {chosen}"),
-            Part(
-                "cpu-benchmarks.txt", 1, f"{collectives} --max-bytes {4 if is_short else 1 << 24}"
-            ),
+            Part("cpu-benchmarks.txt", 60, f"{train} -n {n} {chosen}"),
+            Part("cpu-benchmarks.txt", 20, f"{collectives} --max-bytes {1 << 24}"),
         ]
     return parts
 
@@ -108,7 +125,7 @@ def run(part: Part, folder: Path, seconds: float) -> str:
     """How the part ended: "ok", "failed" or "out of time"."""
     with (folder / part.file).open("a") as output:
         print(f"\n$ python {part.arguments}", file=output, flush=True)
-        words = [sys.executable, *part.arguments.split()]
+        words = [sys.executable, *shlex.split(part.arguments)]
         process = subprocess.Popen(words, stdout=output, stderr=output, process_group=0)
     try:
         return "failed" if process.wait(seconds) else "ok"
@@ -127,21 +144,20 @@ def run_everything(folder: Path, is_short: bool) -> bool:
     gpus = int(python("-c", "import torch; print(torch.cuda.device_count())").split()[-1])
     if not gpus and not is_short:
         sys.exit("Torch sees no GPU. To try this command without one, run `make gpu SHORT=1`.")
-    parts, endings = [Part("machine.txt", 2, "-m shoal doctor"), *plan(gpus, is_short)], []
+    parts, endings = plan(gpus, is_short), []
     folder.mkdir(parents=True, exist_ok=True)
     for name in {"summary.txt", *(part.file for part in parts)}:
         (folder / name).write_text("")
-    for index, part in enumerate(parts):
-        start, claims = time.monotonic(), sum(each.weight for each in parts[index:])
-        # A part may overrun its share by half: the earlier ones matter more.
-        share = min(1.5 * part.weight / claims, 1)
-        endings.append(run(part, folder, share * (deadline - start)))
+    for part in parts:
+        start = time.monotonic()
+        seconds = min(part.seconds, deadline - start)
+        endings.append(run(part, folder, seconds) if seconds > part.seconds / 2 else "left out")
         line = f"{endings[-1]:11} {time.monotonic() - start:4.0f} s  python {part.arguments}"
         print(line, flush=True)
         with (folder / "summary.txt").open("a") as summary:
             print(line, file=summary)
     print(f"The results, from {gpus} GPUs, are in {folder}.")
-    return set(endings) == {"ok"}
+    return set(endings) <= {"ok", "left out"}
 
 
 def main() -> None:

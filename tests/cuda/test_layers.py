@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shoal
 from tests.support import cuda
@@ -87,7 +86,7 @@ class Attention(nn.Module):
 def test_fused_attention_in_a_row_wise_module_and_in_an_opened_one(kernel):
     def job(strategy):
         torch.manual_seed(0)
-        with sdpa_kernel(getattr(SDPBackend, kernel)):
+        with nn.attention.sdpa_kernel(getattr(nn.attention.SDPBackend, kernel)):
             for is_opened in (False, True):
                 model = Attention(is_opened=is_opened)
                 report = assert_divided_and_right(strategy, model, 5e-2, length=192)

@@ -28,39 +28,41 @@ if not torch.backends.cuda.is_built():
         part.register()
 """
 
-SCRIPT = f"""
-{{first}}
-import sys
-is_forked = "torch" in sys.modules
-import json, os, torch, torch.nn.functional as F
-{SIMULATE}
-{{early}}
+BUILD = """
 torch.manual_seed(0)
 inputs = torch.randn(48, 8).cuda()
 labels = (inputs.sum(1) > 0).long()
-class_weights = torch.tensor([1.0, 2.0], device="cuda")
+class_weights = torch.tensor([1.0, 2.0]).cuda()
 model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2)).cuda()
-{{late}}
-{SIMULATE_NCCL}
-model = {{distribute}}(model.cuda())
-optimizer, losses = torch.optim.SGD(model.parameters(), 0.5), []
+"""
+# An optimizer imports torch's compiler, which takes each process seconds.
+BY_HAND = "for weight in model.parameters(): weight.detach().sub_(0.5 * weight.grad)"
+TRAIN = f"""
+{"optimizer = torch.optim.SGD(model.parameters(), 0.5)" * cuda.THOROUGH}
+losses = []
 for x, y in zip(inputs.split(16), labels.split(16)):
-    optimizer.zero_grad()
-    loss = F.cross_entropy(model(x), y, class_weights)
+    model.zero_grad()
+    loss = torch.nn.functional.cross_entropy(model(x), y, class_weights)
     loss.backward()
-    optimizer.step()
+    {"optimizer.step()" if cuda.THOROUGH else BY_HAND}
     losses.append(loss.item())
-torch.save(model.state_dict(), os.environ["RESULTS"] + "/trained.pt")
-model.load_state_dict(torch.load(os.environ["RESULTS"] + "/trained.pt"))
-
+"""
+REPORT = """
+import json, os
+folder = os.environ["RESULTS"]
+torch.save(model.state_dict(), f"{folder}/trained.pt")
+model.load_state_dict(torch.load(f"{folder}/trained.pt"))
 used = [i for i in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(i)]
-with open(f"{{{{os.environ['RESULTS']}}}}/{{{{os.environ.get('RANK', 'plain')}}}}.json", "w") as file:
+with open(f"{folder}/{os.environ['RANK']}.json", "w") as file:
     json.dump([losses, used, is_forked], file)
 """
 
 
-def start(folder, words, *, first="", early="", late="", distribute="shoal.distribute"):
-    text = SCRIPT.format(first=first, early=early, late=late, distribute=distribute)
+def start(folder, words, *, first="", early="", late=""):
+    cuda.require()
+    imports = "import sys; is_forked = 'torch' in sys.modules; import torch"
+    added = "model = shoal.distribute(model.cuda())"
+    lines = first, imports, SIMULATE, early, BUILD, late, SIMULATE_NCCL, added, TRAIN, REPORT
     variables = {
         "CUDA_VISIBLE_DEVICES": ",".join(cuda.gpu_numbers(GPUS)),
         "PYTHONPATH": os.pathsep.join([str(harness.ROOT), os.environ.get("PYTHONPATH", "")]),
@@ -68,7 +70,7 @@ def start(folder, words, *, first="", early="", late="", distribute="shoal.distr
         "NCCL_SOCKET_IFNAME": "lo",
     }
     done = subprocess.run(
-        [sys.executable, *words.split(), harness.script(folder, text)],
+        [sys.executable, *words.split(), harness.script(folder, "\n".join(lines))],
         env=os.environ | variables,
         cwd=harness.ROOT,
         capture_output=True,
@@ -77,15 +79,15 @@ def start(folder, words, *, first="", early="", late="", distribute="shoal.distr
     )
     assert done.returncode == 0, done.stderr
     assert "ShoalWarning" not in done.stderr
-    return done.stderr, [json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))]
+    files = sorted(folder.glob("*.json"), key=lambda file: int(file.stem))
+    return done.stderr, [json.loads(file.read_text()) for file in files]
 
 
-@pytest.fixture(scope="module")
-def plain_losses(tmp_path_factory):
-    cuda.require()
-    _, [(losses, _, _)] = start(tmp_path_factory.mktemp("plain"), "", distribute="")
-    assert losses[-1] < losses[0]
-    return losses
+def plain_losses():
+    with torch.random.fork_rng([]):
+        exec((BUILD + TRAIN).replace(".cuda()", ""), names := {"torch": torch})
+    assert names["losses"][-1] < names["losses"][0]
+    return names["losses"]
 
 
 ALL = max(GPUS, 2)
@@ -102,12 +104,12 @@ TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc
         ("-m shoal run -n", 2, {"late": "import shoal"}),
         ("-m shoal run -n", 2, {"first": NO_FORK, "late": "import shoal"}),
     ],
-    ids=["shoal run", "torchrun", "late import", "late import and no fork"],
+    ids=["shoal_run", "torchrun", "late_import", "late_import_and_no_fork"],
 )
-def test_each_replica_uses_only_its_own_gpu(tmp_path, plain_losses, launcher, n, parts):
+def test_each_replica_uses_only_its_own_gpu(tmp_path, launcher, n, parts):
     said, results = start(tmp_path, f"{launcher} {n}", **parts)
     losses, used, is_forked = zip(*results, strict=True)
-    torch.testing.assert_close(losses, (plain_losses,) * n, rtol=1e-4, atol=1e-5)
-    assert sorted(used) == sorted([rank % GPUS] for rank in range(n))
+    torch.testing.assert_close(losses, (plain_losses(),) * n, rtol=1e-4, atol=1e-5)
+    assert list(used) == [[rank % GPUS] for rank in range(n)]
     assert set(is_forked) == {"shoal" in launcher and "first" not in parts}
     assert said.count(f"the job uses {n} of the {GPUS} GPUs") == (n < GPUS)

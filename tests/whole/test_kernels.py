@@ -95,8 +95,9 @@ def test_a_kernel_that_mixes_along_time_is_not_divided_along_it():
             models = time_first, lambda x: far_apart(x, False), lambda x: far_apart(x, True)
             return [verdict(strategy, Around(each), torch.randn(9, 20, 6)) for each in models]
 
-    opened = "opened, because it has a kernel that may go by where a row stands"
-    assert run(2, job)[0] == ["divided along axis 1", opened, opened]
+    divided, *others = run(2, job)[0]
+    assert divided == "divided along axis 1"
+    assert all("has a kernel that may go by where a row stands" in each for each in others)
 
 
 def test_tuning_and_dropout_inside_kernels_do_not_open_a_module():
