@@ -22,7 +22,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS, SITE = ROOT / ".wheels", ROOT / "build/gpu-site"
 TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "setuptools>=77"]
-SCRIPTS, LAYERS, SHARDING = (f"tests/cuda/test_{x}.py" for x in ("scripts", "layers", "sharding"))
+SCRIPTS, LAYERS = "tests/cuda/test_scripts.py", "tests/cuda/test_layers.py"
 SECONDS = 450  # For everything, so that it ends within eight minutes.
 SECONDS_TO_STOP = 5
 
@@ -49,15 +49,14 @@ def plan(gpus: int, is_short: bool) -> list[Part]:
         on_cpus = Part("cpu-benchmarks.txt", 120, f"{train} -n 2 --model small-mlp")
         return [doctor, tests(120, f"{LAYERS} -k lstm"), *speeds[:1], on_cpus]
 
-    skipped = " ".join(f"--ignore {file}" for file in (SCRIPTS, LAYERS, SHARDING))
     parts = [
         doctor,
         tests(60, f"{SCRIPTS} -k shoal_run"),
         tests(100, f"{LAYERS} -n 2"),
-        tests(60, SHARDING),
+        tests(60, "tests/cuda -k shard"),
         *speeds[:2],
         tests(60, f"{SCRIPTS} -n 3 -k 'not shoal_run'"),
-        tests(150, f"tests/cuda -n 3 {skipped}"),
+        tests(150, f"tests/cuda -n 3 --ignore {SCRIPTS} --ignore {LAYERS} -k 'not shard'"),
         *speeds[2:],
     ]
     chosen = " ".join(f"--model {model}" for model in ["wide-mlp", "resnet", "llama", "tabular"])

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 import shoal
 from shoal.cli.doctor import doctor
+from shoal.launcher.worker_hints import hint_for
 from tests.support import cuda
 from tests.support.cuda import device
 from tests.support.harness import unless_failed
@@ -130,6 +132,20 @@ def test_a_model_is_moved_only_if_it_is_on_anothers_gpu():
         return model[0].weight.device.index, in_use
 
     assert unless_failed(cuda.outcomes(2, work)) == [(0, [0]), (1, [1])]
+
+
+def test_a_thread_that_uses_anothers_gpu_is_told_the_repair():
+    def work(strategy):
+        with ThreadPoolExecutor(1) as pool:
+            made_there = pool.submit(torch.ones(1).cuda).result()
+        try:
+            made_there + torch.ones(1).cuda()
+        except RuntimeError as error:
+            return hint_for(error, 2)
+
+    chief, other = cuda.run(2, work)
+    assert chief is None
+    assert "`shoal.get_strategy().device`" in other
 
 
 def test_a_scripts_own_choice_of_gpu_stands():

@@ -5,9 +5,9 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
+from shoal.whole import row_wise
 from tests.support import attention
 from tests.support.harness import case, run
 from tests.support.whole import ROWS, Case, check, seed
@@ -47,10 +47,9 @@ def test_transformers_flash_attention_gets_only_a_replicas_rows():
 class Flex(nn.Linear):
     """`options(self, x)` gives more of `flex_attention`'s arguments."""
 
-    def __init__(self, attend, options=lambda self, x: {}, **attributes):
+    def __init__(self, attend, options=lambda self, x: {}):
         super().__init__(8, 8)
         self.attend, self.options, self.layer = attend, options, nn.Linear(8, 8)
-        vars(self).update(attributes)
 
     def forward(self, x, mask=None):
         query = self.layer(x).unflatten(-1, (2, 4)).transpose(1, 2)
@@ -77,6 +76,10 @@ def test_flex_attention_is_divided_unless_it_goes_by_the_rows_number():
         def by_row(self, x):
             return {"score_mod": lambda score, row, *_: score * lengths[row]}
 
+        def centred(*qkv, **options):
+            return (result := plain(*qkv, **options)) - result.mean()
+
+        row_wise.SMALL = 0  # So a layer's results stay split.
         torch.set_grad_enabled(False)  # It has no backward on a CPU.
         warnings.simplefilter("ignore")
         seed(0)
@@ -86,6 +89,7 @@ def test_flex_attention_is_divided_unless_it_goes_by_the_rows_number():
             "a mask made inside": (Flex(plain, made_inside), None),
             "a mask for each row": (Flex(plain), mask(padded, 5)),
             "a score by row": (Flex(plain, by_row), None),
+            "opened for another reason": (Flex(centred), None),
         }
         verdicts = []
         for name, (model, given) in cases.items():
@@ -93,9 +97,14 @@ def test_flex_attention_is_divided_unless_it_goes_by_the_rows_number():
                 expected = model(x, given)
                 torch.testing.assert_close(strategy.distribute(model)(x, given), expected)
                 verdicts.append(strategy.explain(model).splitlines()[1].partition("): ")[2])
+        # Its trial ends before the call, so nothing shows that it needs plain tensors.
+        talkative = strategy.distribute(Flex(plain, lambda self, x: print(end="") or {}))
+        with pytest.raises(Exception, match="Call that code in a small module of its own"):
+            talkative(x)
         return verdicts
 
-    *divided, opened = run(2, job)[0]
+    *divided, opened, mixing = run(2, job)[0]
+    assert "combines its rows" in mixing
     assert divided == ["divided along axis 0"] * 3
     assert "goes by the row's number" in opened
 

@@ -136,7 +136,8 @@ class Recurrent(nn.Linear):
     def forward(self, x):
         flat_weights = torch.empty(0).set_(self.weight.untyped_storage())
         torch.empty((), dtype=torch.long).random_(generator=torch.default_generator).item()
-        settings = 1, 6, 0, 1, True, 0.2, True, False, [], None
+        dropout_state = torch.frombuffer(bytearray(8), dtype=torch.uint8)  # It is kept in C++.
+        settings = 1, 6, 0, 1, True, 0.2, True, False, [], dropout_state
         state = x.new_zeros(1, len(x), 6), None
         return torch._cudnn_rnn(x, [self.weight], 1, flat_weights, *state, *settings)[0]
 

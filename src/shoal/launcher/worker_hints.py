@@ -23,7 +23,7 @@ _SHARED_PATH = (
     "this line, or let it be repeated, as `exist_ok=True` and `missing_ok=True` do."
 )
 _ANOTHERS_GPU = (
-    "Each replica has a GPU of its own, and a tensor here is on another's. Write \"cuda\" with no "
+    'Each replica has a GPU of its own, and a tensor here is on another\'s. Write "cuda" with no '
     "number. In a thread that the script has started, that means GPU 0, so there write "
     "`shoal.get_strategy().device`."
 )

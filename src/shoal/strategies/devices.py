@@ -22,7 +22,7 @@ DeviceLike = str | int | torch.device
 _BEFORE_CUDAS = 19  # Among the ways in which `torch.load` may place a tensor.
 _ON_ANOTHERS_GPU = (
     "The model was on another replica's GPU, and has been moved to this one's. That costs the "
-    "other memory, and the script's other tensors may still be there. Write \"cuda\" with no "
+    'other memory, and the script\'s other tensors may still be there. Write "cuda" with no '
     "number, and import Shoal before the first use of a GPU."
 )
 

@@ -29,6 +29,7 @@ class Attention:
     def __init__(self) -> None:
         self.rows = 0  # Of the run that is under way.
         self.has_dropout = False
+        self.calls_flex = False  # In its own `forward`, and not only in a child's.
         self._has_positions_by_row = False
 
     def put_into(self, sandbox: Sandbox) -> None:
@@ -76,8 +77,9 @@ class Attention:
         kernel_options: Any = None,
         return_aux: Any = None,
     ) -> Tensor:
+        self.calls_flex |= not _is_in_child()
         if return_lse or return_aux is not None:
-            raise _refuse_flex("asks flex attention for its statistics")
+            raise refuse("asks flex attention for its statistics")
         # For the head, the query and the key. What the functions make of it joins the result.
         index, terms = torch.zeros(1, dtype=torch.int32, device=query.device), []
         try:
@@ -91,7 +93,7 @@ class Attention:
         except Exception:
             is_cut_right = False
         if not is_cut_right:
-            raise _refuse_flex(_BY_ROW)
+            raise NotRowWise(_BY_ROW, on_any_axis=True, needs_plain=True)
         return _mixed(query, key, value, *(term.reshape(1, -1).clamp(0, 0) for term in terms))
 
 
@@ -114,12 +116,9 @@ class _Row:
         self.new_zeros, self.new_ones = like.new_zeros, like.new_ones
 
 
-def _refuse_flex(reason: str) -> NotRowWise:
-    """The compiler takes no split tensor, so the module that makes the call must get none."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    names = (frame.f_globals.get("__name__") for frame in frames)
-    is_own_call = "torch.nn.modules.module" not in takewhile("shoal.whole.trial.runs".__ne__, names)
-    return NotRowWise(reason, on_any_axis=True, needs_plain=True, gathers=is_own_call)
+def _is_in_child() -> bool:
+    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch.nn.modules.module" in takewhile("shoal.whole.trial.runs".__ne__, names)
 
 
 def _restarts(positions: Tensor) -> bool:

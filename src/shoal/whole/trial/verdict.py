@@ -48,6 +48,8 @@ def judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> tuple[Plan,
         # Another axis costs a kernel runs at full size, so only if this one is known to be wrong.
         is_wrong_axis = isinstance(refusal, (DoesNotFit, MixesRows))
         refusal.on_any_axis |= subject.has_kernel and not is_wrong_axis
+        if subject.attention.calls_flex:  # The compiler takes no split tensor.
+            refusal.needs_plain = refusal.gathers = True
         raise
     finally:
         subject.close()
