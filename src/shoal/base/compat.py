@@ -96,7 +96,7 @@ def unnoticed(*tensors: Tensor) -> AbstractContextManager[None]:
 def when_cuda_starts(call: Callable[[], None]) -> None:
     """Have the thread that starts CUDA make this call first. If it has started, nothing happens."""
     if not torch.cuda.is_initialized() and hasattr(torch.cuda, "_lazy_call"):
-        torch.cuda._lazy_call(call)  # type: ignore[no-untyped-call]
+        torch.cuda._lazy_call(call)
 
 
 def has_manual_seed() -> bool:

@@ -101,7 +101,7 @@ def describe_leaf(leaf: Any) -> Hashable:
     if issubclass(kind, _CONSTANTS):
         return id(kind), leaf
     if is_block_mask(kind):
-        return kind
+        return kind.__name__
     if is_object(leaf) and (found := Inventory([leaf])).is_complete:
         # Without gradients, it is likely a cache that is to be read, and a trial would be in vain.
         return OPAQUE if found.slots and not torch.is_grad_enabled() else found.description

@@ -3,8 +3,8 @@
 The simulation gives a torch built without CUDA devices that compute real values, and stands in for
 NCCL. It raises "Missing wait" where a GPU would race, and `counted()` counts what would stall one.
 It counts each GPU's memory, for `torch.cuda.memory_allocated` and its kin, but sets no limit. It
-knows nothing of time, and runs neither DDP, cuDNN nor Inductor. Only other processes load it, so the
-tests' own never has a GPU.
+knows nothing of time, and runs neither DDP, cuDNN nor Inductor. Only other processes load it, so
+the tests' own never has a GPU.
 """
 
 import os

@@ -38,7 +38,7 @@ class Attention:
             (FLEX, "flex_attention", self._flex),
             (FLEX, "create_block_mask", _create_block_mask),
         ):
-            scope = getattr(sys.modules.get(module), "__dict__", {})
+            scope: dict[str, Any] = getattr(sys.modules.get(module), "__dict__", {})
             if getattr(scope.get(name), "__globals__", None) is scope:  # Not someone's patch.
                 sandbox.put(scope[name], stand_in)
 
