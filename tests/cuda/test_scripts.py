@@ -35,16 +35,14 @@ labels = (inputs.sum(1) > 0).long()
 class_weights = torch.tensor([1.0, 2.0]).cuda()
 model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2)).cuda()
 """
-# An optimizer imports torch's compiler, which takes each process seconds.
-BY_HAND = "for weight in model.parameters(): weight.detach().sub_(0.5 * weight.grad)"
-TRAIN = f"""
-{"optimizer = torch.optim.SGD(model.parameters(), 0.5)" * cuda.THOROUGH}
+TRAIN = """
+optimizer = torch.optim.SGD(model.parameters(), 0.5)
 losses = []
 for x, y in zip(inputs.split(16), labels.split(16)):
-    model.zero_grad()
+    optimizer.zero_grad()
     loss = torch.nn.functional.cross_entropy(model(x), y, class_weights)
     loss.backward()
-    {"optimizer.step()" if cuda.THOROUGH else BY_HAND}
+    optimizer.step()
     losses.append(loss.item())
 """
 REPORT = """
@@ -92,6 +90,7 @@ def plain_losses():
 
 ALL = max(GPUS, 2)
 FEW = ALL if cuda.THOROUGH else 2  # Of processes that each import torch.
+COSTLY = pytest.mark.skipif(not cuda.THOROUGH, reason="costly; set ALL_CUDA_TESTS=1")
 NO_FORK = "import os; os.environ['CUDA_MODULE_LOADING'] = 'EAGER'"
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
 
@@ -101,7 +100,7 @@ TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc
     [
         ("-m shoal run -n", ALL, {"early": "import shoal"}),
         (TORCHRUN, FEW, {"early": "import shoal"}),
-        ("-m shoal run -n", 2, {"late": "import shoal"}),
+        pytest.param("-m shoal run -n", 2, {"late": "import shoal"}, marks=COSTLY),
         ("-m shoal run -n", 2, {"first": NO_FORK, "late": "import shoal"}),
     ],
     ids=["shoal_run", "torchrun", "late_import", "late_import_and_no_fork"],
