@@ -159,6 +159,7 @@ def test_one_process_s_weights_buffers_and_losses(n, cases, layout):
 @cuda.only_real  # FSDP resizes storage, which a torch without CUDA refuses to do on a GPU.
 def test_a_sharded_model_equals_a_plain_one():
     def train(model):
+        whole.seed(1)
         optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
         for step in range(3):
             optimizer.zero_grad()
