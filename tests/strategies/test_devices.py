@@ -18,7 +18,9 @@ def gpus_taken(seen, local_ranks):
         own, current = seen[int(os.environ["RANK"])], []
         torch.cuda.is_available = lambda: True
         torch.cuda.device_count = lambda: len(own)
-        torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=own[index])
+        torch.cuda.get_device_properties = lambda index: SimpleNamespace(
+            multi_processor_count=1, uuid=own[index]
+        )
         torch.cuda.set_device = current.append
         torch.distributed.is_nccl_available = lambda: False
         (device,), _ = devices.connect_worker(find_job(), None, "auto", 20)
