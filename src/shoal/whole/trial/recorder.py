@@ -140,9 +140,7 @@ class Recorder(compat_tracing.TorchDispatchMode):
         given = {key: default for key, _, default in arguments}
         given |= dict(zip(given, args, strict=False)) | kwargs
         tensors = {key: tensors_in(value) for key, value in given.items()}
-        if (
-            "dropout_state" in tensors
-        ):  # cuDNN's, from earlier calls. At a rate of 0 it is not read.
+        if "dropout_state" in tensors:  # cuDNN's, from earlier calls. A rate of 0 ignores it.
             tensors["dropout_state"] = []
         written = [t for key, is_written, _ in arguments if is_written for t in tensors[key]]
         reads_values = not (op.is_view or takes_only_the_shape(name))
