@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-all quick lint bench gpu gpu-wheels test-xla test-slurm test-ray test-s3
+.PHONY: demo test test-all quick lint bench gpu gpu-wheels test-lowest test-xla test-slurm test-ray test-s3
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
@@ -41,6 +41,18 @@ GPU_PYTHON ?= 3.12
 GPU_MACHINE ?= x86_64
 gpu-wheels:
 	$(PYTHON) tools/gpu.py wheels $(GPU_PYTHON) $(GPU_MACHINE)
+
+# The quick tests, on the lowest version of each package that pyproject.toml allows: about 7 GB.
+test-lowest: .venv-lowest/ready
+	.venv-lowest/bin/pytest -m "not slow"
+
+# torch_xla is left to `test-xla`, since Transformers would take its device.
+.venv-lowest/ready: pyproject.toml setup.py $(wildcard src/shoal/*/kernel/* src/shoal/*/*/kernel/*)
+	$(PYTHON) -m venv $(@D)
+	grep -oE '[a-z_-]+>=[0-9.]+' pyproject.toml | grep -v torch_xla | sed 's/>=/==/' > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --no-compile -r $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --no-compile --no-build-isolation -c $(@D)/floors.txt --editable ".[dev]"
+	touch $@
 
 # torch_xla needs an older torch, several gigabytes of it, so this stays out of `make test`.
 test-xla: .venv-xla/ready
