@@ -13,6 +13,8 @@ SALLOC = {"SLURM_JOB_ID": 7, "SLURM_JOB_NUM_NODES": 2, "SLURM_JOB_NODELIST": "n[
 SBATCH = SALLOC | {"SLURM_PROCID": 0}
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 7}
 POD = MEETING | {"RANK": 1, "WORLD_SIZE": 2}
+# What Kubeflow gives the first of two pods, with `nprocPerNode: "4"`.
+LARGE_POD = MEETING | {"RANK": 0, "WORLD_SIZE": 8, "PET_NNODES": 2, "PET_NPROC_PER_NODE": 4}
 TORCHRUN = MEETING | {"RANK": 0, "WORLD_SIZE": 2, "TORCHELASTIC_USE_AGENT_STORE": True}
 
 
@@ -59,6 +61,13 @@ def test_torchrun_on_one_node_of_several_is_refused(given_variables):
         find_job()
 
 
+@pytest.mark.parametrize("pods", [2, 1])
+def test_one_process_in_a_pod_that_should_have_several_is_refused(given_variables, pods):
+    given_variables(LARGE_POD | {"PET_NNODES": pods, "WORLD_SIZE": 4 * pods})
+    with pytest.raises(ValueError, match=r"4 processes in each pod.*`torchrun train.py`"):
+        find_job()
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "variables",
@@ -72,6 +81,9 @@ def test_torchrun_on_one_node_of_several_is_refused(given_variables):
         {"PMIX_RANK": 0},
         {"PALS_RANKID": 0, "PALS_LOCAL_SIZE": 1},
         {"PET_NNODES": "1:4"},
+        LARGE_POD | {"LOCAL_RANK": 0},
+        LARGE_POD | {"WORLD_SIZE": 2},
+        LARGE_POD | {"WORLD_SIZE": 2, "PET_NPROC_PER_NODE": "auto"},
         {"SM_HOSTS": '["algo-1"]'},
         {"SM_HOSTS": "something else"},
         {"SM_HOSTS": "[" * 50_000},
@@ -94,6 +106,7 @@ def test_a_job_that_is_as_large_as_was_meant_goes_on(given_variables, variables)
         (SBATCH, "-n 2", "2 nodes"),
         (SBATCH, "-n 1", None),
         (POD, "--hosts localhost:2", None),
+        (LARGE_POD | {"PET_NNODES": 1, "WORLD_SIZE": 4}, "-n 1", None),
     ],
 )
 def test_a_launcher_that_knows_of_no_other_host_is_refused(tmp_path, variables, options, phrase):

@@ -38,6 +38,18 @@ def refuse_idle_slurm_tasks() -> None:
         )
 
 
+def refuse_pod_without_launcher(size: int) -> None:
+    """Kubeflow's RANK counts pods, but its WORLD_SIZE counts the processes that they will start."""
+    per_pod, pods = variable("PET_NPROC_PER_NODE"), variable("PET_NNODES")
+    is_several = per_pod.isdecimal() and int(per_pod) > 1  # It may be "auto", which counts as 1.
+    if is_several and size > 1 and str(size) != pods and not variable("LOCAL_RANK"):
+        raise ValueError(
+            f"Kubeflow expects {per_pod} processes in each pod (PET_NPROC_PER_NODE), but no "
+            "launcher started this one (LOCAL_RANK is unset), so the others would never come. Make "
+            "the pods' command `torchrun train.py`, or set the job's `nprocPerNode` to 1."
+        )
+
+
 def refuse_training_alone() -> None:
     """For a process to which nothing has given a place in a job."""
     if problem := _other_processes() or _other_copies() or _idle_hosts():
@@ -87,7 +99,8 @@ def _other_copies() -> str:
         )
     # Inside a worker of torchrun or `shoal run`, these describe a job that has already formed.
     size = "" if variable("TORCHELASTIC_USE_AGENT_STORE") else variable("WORLD_SIZE")
-    if variable("RANK") and size.isdecimal() and int(size) > 1:
+    is_only_pod = variable("PET_NNODES") == "1"  # Its WORLD_SIZE counts what this launcher starts.
+    if variable("RANK") and size.isdecimal() and int(size) > 1 and not is_only_pod:
         return (
             f"This launcher is itself process {variable('RANK')} of {size} (RANK and WORLD_SIZE), "
             "as in a Kubeflow pod, but its replicas would train apart from the others'. To make "

@@ -133,6 +133,7 @@ def _from_torchrun() -> Job | None:
             "Start with `shoal run` or `torchrun`, or unset RANK and WORLD_SIZE to train alone.",
         )
     rank, size = schedulers.rank_and_size(name, "WORLD_SIZE")
+    allocation.refuse_pod_without_launcher(size)
     # Kubeflow's operator gives no local size, but has a pod for each rank and names the first so.
     is_pod = bool(variable("KUBERNETES_SERVICE_HOST")) and variable("HOSTNAME").endswith("master-0")
     spans_hosts = number("LOCAL_WORLD_SIZE", 1 if is_pod else size) < size
