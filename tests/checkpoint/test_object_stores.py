@@ -1,6 +1,7 @@
 """Folders where nothing can be renamed: fsspec URLs, and mounts. `make test-s3` has a real one."""
 
 import errno
+import importlib
 import itertools
 import json
 import os
@@ -29,8 +30,8 @@ from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.locating import locate
 from shoal.checkpoint.reading import OpenCheckpoint
-from tests.support import stores
-from tests.support.harness import ROOT, run
+from tests.support import buckets, stores
+from tests.support.harness import ROOT, outcomes, run, unless_failed
 from tests.support.resumable import counting, steps_in, train
 from tests.support.stores import SharedStore, named, stored
 from tests.support.strategies import cpus
@@ -268,6 +269,60 @@ def test_the_requests_of_a_save_and_a_restore_do_not_grow_with_the_steps_kept(on
 
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 600)
     assert requests(2) == requests(12)
+
+
+# ---- The ways of each cloud's driver ----
+
+
+@pytest.fixture
+def cloud(monkeypatch):
+    def install(kind):
+        monkeypatch.setitem(
+            importlib.import_module("fsspec.registry")._registry, kind.protocol, kind
+        )
+        monkeypatch.setattr(kind, "objects", {}, raising=False)
+        monkeypatch.setattr(kind, "folders", set(), raising=False)
+        return f"{kind.protocol}://bucket/run"
+
+    return install
+
+
+@pytest.mark.parametrize("may_list_bucket", [True, False])
+def test_rights_to_objects_are_enough_for_an_empty_bucket(may_list_bucket, one, cloud, monkeypatch):
+    monkeypatch.setattr(buckets.Google, "may_list_bucket", may_list_bucket)
+    _, save, restore = counting(one, cloud(buckets.Google))
+    assert restore() == (0, 0)
+    save(1)
+    assert restore() == (1, 1)
+    with pytest.raises(shoal.CheckpointError, match="bucket of gs://misspelt/run does not exist"):
+        counting(one, "gs://misspelt/run")[2]()
+
+
+@pytest.mark.parametrize("kind", [buckets.Google, buckets.Azure])
+def test_pruning_leaves_no_folders_in_a_hierarchical_bucket(kind, one, cloud):
+    counting(one, cloud(kind), [1, 2, 3], keep=1)
+    assert kind.folders == {"bucket/run", "bucket/run/step-000000003"}
+
+
+def test_a_step_that_is_saved_again_never_rests_on_a_pending_copy(one, cloud):
+    _, save, restore = counting(one, cloud(buckets.Azure), [1])
+    save(1, 99)
+    assert restore() == (1, 99)
+
+
+def test_a_download_asks_for_several_blocks_at_once():
+    def work():  # In a process of its own, since fsspec's event loop keeps a thread.
+        fsspec.register_implementation("concurrent", buckets.Concurrent)
+        object_store._BLOCK_BYTES = 7
+        path = object_store.ObjectPath.of("concurrent://bucket/file", 60)
+        with path.open() as file:
+            assert file.read() == bytes(range(100))
+        assert path.driver.fs.most_waiting == 8
+        path.driver.fs.fails_at = 70
+        with pytest.raises(OSError, match="ConnectionError: reset"):
+            path.open()
+
+    unless_failed(outcomes(1, work))
 
 
 # ---- Stores that will not do ----

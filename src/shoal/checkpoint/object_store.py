@@ -4,7 +4,7 @@ import errno
 import posixpath
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, final
@@ -12,10 +12,13 @@ from typing import Any, BinaryIO, final
 from fsspec.spec import AbstractBufferedFile
 
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint.driver import Driver, without_credentials
+from shoal.checkpoint.driver import Driver, T, without_credentials
 from shoal.checkpoint.location import Location, NewFile, ObjectStoreError
 
-_BLOCK_BYTES = 32 << 20  # What one call moves, so that its deadline does not depend on the model.
+_BLOCK_BYTES = 32 << 20  # What one request moves, so that no deadline depends on the model.
+_BLOCKS_AT_ONCE = 8  # Of a download. A cloud's store limits the speed of each connection.
+# These drivers return once the server has made a copy. Azure's returns when it has begun.
+_FINISH_COPIES = {"s3", "s3a", "gs", "gcs", "memory"}
 
 
 @final
@@ -74,9 +77,9 @@ class ObjectPath(Location):
         with ExitStack() as on_failure:
             try:
                 file = on_failure.enter_context(tempfile.TemporaryFile())
-                for start in range(0, size, _BLOCK_BYTES):
-                    end = min(size, start + _BLOCK_BYTES)
-                    file.write(self._call("cat_file", start=start, end=end))
+                starts = range(0, size, _BLOCK_BYTES)
+                for first in range(0, len(starts), _BLOCKS_AT_ONCE):
+                    file.writelines(self._blocks(starts[first : first + _BLOCKS_AT_ONCE], size))
                 file.seek(0)
             except (FileNotFoundError, ObjectStoreError):
                 raise
@@ -87,6 +90,19 @@ class ObjectPath(Location):
                 ) from None
             on_failure.pop_all()
         return file
+
+    def _blocks(self, starts: range, size: int) -> list[bytes]:
+        """The drivers of cloud stores ask for them all at once, and others in turn."""
+        ends = [min(size, start + _BLOCK_BYTES) for start in starts]
+
+        def fetch(fs: Any) -> list[bytes]:
+            blocks: list[bytes] = fs.cat_ranges([self.key] * len(ends), list(starts), ends)
+            for block in blocks:
+                if isinstance(block, Exception):
+                    raise block
+            return blocks
+
+        return self._request(fetch)
 
     def make_folder(self) -> None:
         if self._has_folders:
@@ -118,10 +134,11 @@ class ObjectPath(Location):
         """A store has already done so when it acknowledges a write."""
 
     def copy_to(self, target: "ObjectPath") -> None:
-        try:
-            self._call("cp_file", target.key)
-        except ObjectStoreError:  # Not every driver can have the server do it.
-            super().copy_to(target)
+        if self.url.partition("://")[0] in _FINISH_COPIES:
+            with suppress(ObjectStoreError):  # Not every server can do it.
+                self._call("cp_file", target.key)
+                return
+        super().copy_to(target)
 
     def unlink(self) -> None:
         with suppress(FileNotFoundError):
@@ -132,16 +149,17 @@ class ObjectPath(Location):
         for name, is_file in entries:
             (self / name).unlink() if is_file else (self / name).delete()
         with suppress(FileNotFoundError):
-            is_folder = self._call("info")["type"] == "directory"
-            if not is_folder:
-                self.unlink()
-            elif self._has_folders:
-                with suppress(ObjectStoreError):  # Another process has just written there.
-                    self._call("rmdir")
+            if self._call("info")["type"] != "directory":
+                return self.unlink()
+            # It outlives its files, also in a hierarchical bucket. Or another process wrote there.
+            with suppress(FileExistsError, ObjectStoreError):
+                self._call("rmdir")
+                if not self._has_folders:
+                    self.unlink()  # Azure's folders are objects, which its `rmdir` leaves.
 
     @property
     def _has_folders(self) -> bool:
-        """As SFTP has. Otherwise a key starts with its bucket, and a folder is only a prefix."""
+        """As SFTP has. Otherwise a key starts with its bucket, and no folder has to be made."""
         return bool(self.driver.fs.root_marker) or self.key.startswith("/")
 
     def _require_bucket(self) -> None:
@@ -151,8 +169,13 @@ class ObjectPath(Location):
         bucket = self.key.partition("/")[0]
 
         def look(fs: Any) -> None:
-            with suppress(PermissionError):  # A user's rights may be for one prefix only.
+            try:
                 fs.info(bucket)
+            except FileNotFoundError:
+                fs.ls(bucket)  # gcsfs says so of an empty one too, if it may only list that.
+            except Exception as error:
+                if not _is_forbidden(error):  # A user's rights may be for one prefix only.
+                    raise
 
         try:
             self.driver.call(look)
@@ -163,10 +186,22 @@ class ObjectPath(Location):
             ) from None
 
     def _call(self, method: str, *args: Any, **options: Any) -> Any:
+        return self._request(lambda fs: getattr(fs, method)(self.key, *args, **options))
+
+    def _request(self, request: Callable[[Any], T]) -> T:
         try:
-            return self.driver.call(lambda fs: getattr(fs, method)(self.key, *args, **options))
+            return self.driver.call(request)
         except FileNotFoundError as error:
             raise FileNotFoundError(errno.ENOENT, error.strerror, self.url) from None
+
+
+def _is_forbidden(error: Exception) -> bool:
+    """HTTP's 403, as s3fs, gcsfs and adlfs raise it."""
+    return (
+        isinstance(error, PermissionError)
+        or str(error).startswith("Forbidden")
+        or getattr(error, "status_code", None) == 403
+    )
 
 
 @final
