@@ -45,6 +45,7 @@ gpu-wheels:
 # The quick tests, on the lowest version of each package that pyproject.toml allows: about 7 GB.
 test-lowest: .venv-lowest/ready
 	.venv-lowest/bin/pytest -m "not slow"
+	.venv-lowest/bin/pytest -m slow tests/contracts
 
 # torch_xla is left to `test-xla`, since Transformers would take its device.
 .venv-lowest/ready: pyproject.toml setup.py $(wildcard src/shoal/*/kernel/* src/shoal/*/*/kernel/*)

@@ -296,7 +296,7 @@ def test_a_cluster_file_without_a_whole_object_is_refused(tmp_path, text):
 def test_the_doctor_reports_the_job_or_who_is_missing():
     def work():
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            doctor(timeout=2)
+            doctor(timeout=2, contracts=False)
         return dict(line.split(None, 1) for line in output.getvalue().splitlines())
 
     tasks = [("worker", 0), ("worker", 1)]

@@ -183,7 +183,7 @@ def test_a_job_says_if_its_gpus_draw_differently():
 
 def diagnosis(timeout=60):
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        doctor(timeout=timeout)
+        doctor(timeout=timeout, contracts=False)
     return dict(line.split(None, 1) for line in output.getvalue().splitlines())["nccl"]
 
 

@@ -1,37 +1,42 @@
 """Torch's private names for tensors, autograd and the compiler.
 
 The `compat*.py` files hold every use of its private interface, so that a new torch release is
-checked in one place.
+checked in one place: by `shoal/contracts`. What they need as they are imported, they `borrow`.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from shoal.base.borrowing import Missing, borrow
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 DLPACK_FUNCTIONS = getattr(Tensor, "__dlpack_c_exchange_api__", None)  # Older torch has none.
 
-TensorBase: type = torch._C.TensorBase
-BatchNorm = nn.modules.batchnorm._BatchNorm
+TensorBase: type = borrow("torch._C.TensorBase")
+if TYPE_CHECKING:
+    BatchNorm = nn.modules.batchnorm._BatchNorm
+else:
+    BatchNorm = borrow("torch.nn.modules.batchnorm._BatchNorm")
 
 # ---- Autograd ----
 
 NO_BACKWARD = -1  # The id outside a backward.
-backward_id: Callable[[], int] = torch._C._current_graph_task_id
-running_node: Callable[[], Node | None] = torch._C._current_autograd_node
-mark_changed: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
-storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
-without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
-copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_  # One kernel, on a GPU.
-flatten_all: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
-at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+backward_id: Callable[[], int] = borrow("torch._C._current_graph_task_id")
+running_node: Callable[[], Node | None] = borrow("torch._C._current_autograd_node")
+mark_changed: Callable[[Iterable[Tensor]], None] = borrow("torch._C._increment_version")
+storage_id: Callable[[Tensor], int] = borrow("torch._C._storage_address")
+without_subclasses: Callable[[], Any] = borrow("torch._C.DisableTorchFunctionSubclass")
+copy_each: Callable[[Any, Any], Any] = borrow("torch._foreach_copy_")  # One kernel, on a GPU.
+flatten_all: Callable[[list[Tensor]], Tensor] = borrow("torch._utils._flatten_dense_tensors")
+at_end_of_backward = borrow("torch.autograd.Variable._execution_engine.queue_callback")
 
 
 # A count that rises with each change in place, except one made through `.data`.
@@ -48,7 +53,8 @@ def has_run_backward() -> bool:
     return numbers != [0]
 
 
-is_zero_tensor = Tensor._is_zerotensor  # A gradient that is known to be 0, and so has no memory.
+# A gradient that is known to be 0, and so has no memory.
+is_zero_tensor: Callable[[Tensor], bool] = borrow("torch.Tensor._is_zerotensor")
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -131,17 +137,23 @@ def become(tensor: Tensor, value: Tensor) -> None:
 # ---- torch.compile ----
 
 
-def uncompiled(fn: F) -> F:
-    """Keep the compiler out of a function that no traced code calls, and out of all it calls."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+def uncompiled(fn: F, *, calls: str = "SKIP") -> F:
+    """Keep the compiler out of a function that no traced code calls, and out of all it `calls`."""
+    code = fn.__code__
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        actions = frames._FrameAction.SKIP, getattr(frames._FrameAction, calls)
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(*actions))
+    except (AttributeError, TypeError):  # This is a decorator, so it runs during `import shoal`.
+        missing = Missing("torch._C._dynamo.eval_frame.set_code_exec_strategy")
+        return cast(F, functools.wraps(fn)(lambda *_, **__: missing.refuse()))
     return fn
 
 
 def eager(fn: F) -> F:
     """`torch.compiler.disable`, but cheaper to call, and without importing the compiler."""
-    disabled = torch._disable_dynamo(fn)
+    disable = borrow("torch._disable_dynamo")
+    disabled = disable if isinstance(disable, Missing) else disable(fn)
 
     @uncompiled
     def call(*args: Any, **kwargs: Any) -> Any:

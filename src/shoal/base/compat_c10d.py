@@ -9,14 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_c10d: Any = torch._C._distributed_c10d
+from shoal.base.borrowing import borrow
 
-AllgatherOptions = _c10d.AllgatherOptions
+_c10d: Any = borrow("torch._C._distributed_c10d")
+
+AllgatherOptions = borrow("torch._C._distributed_c10d.AllgatherOptions")
 
 # A span in `torch.profiler`, from a name and the tensors whose shapes it shows. While nothing is
 # profiled it costs a fraction of a microsecond, where `record_function` costs several.
-profiler_span: Callable[[str, list[Tensor]], AbstractContextManager[None]] = (
-    torch._C._profiler._RecordFunctionFast
+profiler_span: Callable[[str, list[Tensor]], AbstractContextManager[None]] = borrow(
+    "torch._C._profiler._RecordFunctionFast"
 )
 
 

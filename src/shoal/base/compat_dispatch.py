@@ -8,24 +8,25 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
 
+from shoal.base.borrowing import borrow
 from shoal.base.compat import F, uncompiled
+from shoal.base.compat_tracing import without_modes
 from shoal.base.nests import map_tensors
 
 Operator = Any  # One overload, such as `torch.ops.aten.add.Tensor`.
 
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+NO_TORCH_FUNCTION: Any = borrow("torch._C._disabled_torch_function_impl")
 
 # False for the wrappers of `vmap` and the like, whose type is `Tensor` too.
-has_memory: Callable[[Tensor], bool] = torch._C._has_storage
+has_memory: Callable[[Tensor], bool] = borrow("torch._C._has_storage")
 
-_make_wrapper: Any = Tensor._make_wrapper_subclass
-_functorch: Any = torch._C._functorch
+_make_wrapper = borrow("torch.Tensor._make_wrapper_subclass")
+_functorch = borrow("torch._C._functorch")
+_leave_transform = borrow("torch._functorch.pyfunctorch.temporarily_pop_interpreter_stack")
 _INTERCEPTING = threading.Lock()
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OWN_KERNEL = torch._C.DispatchKey.CPU
+_COMPOSITE = borrow("torch._C.DispatchKey.CompositeImplicitAutograd")
+_OWN_KERNEL = borrow("torch._C.DispatchKey.CPU")
 
 # Operators that do more than their schemas say.
 _UNDECLARED_VIEWS = {"aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes"}
@@ -169,7 +170,7 @@ def outside_vmap(method: F) -> F:
         if top is not None and top.key() == _functorch.TransformType.Vmap:
             level, add_axis = top.level(), _functorch._add_batch_dim
             stack, axis = _functorch._unwrap_batched(grad, level)
-            outside: Any = temporarily_pop_interpreter_stack()
+            outside: Any = _leave_transform()
         elif _functorch.is_legacy_batchedtensor(grad):  # Autograd has a `vmap` of its own.
             stacks = ((n, torch._remove_batch_dim(grad, n, 0, 0)) for n in range(63, 0, -1))
             level, stack = next(each for each in stacks if len(each[1]))  # Its innermost level.
@@ -211,7 +212,7 @@ class Diversion:
         def pass_on(op: Operator, keys: Any, *args: Any, **kwargs: Any) -> Any:
             if not torch._C._len_torch_dispatch_stack():
                 return op.redispatch(keys.remove(key), *args, **kwargs)
-            with _disable_current_modes():  # Below a mode, the key would be switched off.
+            with without_modes():  # Below a mode, the key would be switched off.
                 return op(*args, **kwargs)
 
         self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")

@@ -3,8 +3,10 @@
 import operator
 from collections.abc import Callable
 
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader
 
-LoaderIterator: type = dataloader._BaseDataLoaderIter
+from shoal.base.borrowing import borrow
+
+LoaderIterator: type = borrow("torch.utils.data.dataloader._BaseDataLoaderIter")
 batches_taken: Callable[[object], int] = operator.attrgetter("_num_yielded")
 begin_pass = DataLoader.__iter__  # Torch's own, which a checkpointer replaces.

@@ -72,7 +72,7 @@ def means_in(node: Any, scalings: tuple[Any, ...] = ()) -> list[Mean]:
     """The means of which the scalar that `node` made is a sum, with any constant factors."""
     name = type(node).__name__
     if name in _OF_LABELS:
-        if node._saved_reduction != _MEAN or node._raw_saved_target.unpack_hook:
+        if node._saved_reduction != _MEAN or _is_packed(node, "target"):
             return []  # To read what a hook has packed could run a checkpointed forward again.
         size = node._saved_target.numel()
         return [Mean(MeanKind.LABELS, node, node._saved_total_weight, size, scalings)]
@@ -144,12 +144,37 @@ def _is_of_scalars(total: Any) -> bool:
 def _constant_of(node: Any) -> Any:
     """What a product or quotient combines its differentiable operand with, if that can be read."""
     name = "self" if _operand(node) is None else "other"
-    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None):
+    if _is_packed(node, name):
         return None
     value = getattr(node, f"_saved_{name}")
     if isinstance(value, Tensor):
         return value.detach().reshape(()) if value.requires_grad or value.ndim else value
     return value
+
+
+class _Packed(Exception):
+    pass
+
+
+def _is_packed(node: Any, name: str) -> bool:
+    """Whether a hook has packed what the node saved under this name. The hook does not run."""
+    saved = getattr(node, f"_raw_saved_{name}", None)
+    if saved is None or hasattr(saved, "unpack_hook"):
+        return bool(saved and saved.unpack_hook)
+
+    def stop(*_: object) -> None:
+        raise _Packed
+
+    # Torch 2.9 does not tell. So read the value, and stop any Python function that this calls.
+    tracer = sys.gettrace()
+    try:
+        sys.settrace(stop)
+        getattr(node, f"_saved_{name}")
+    except _Packed:
+        return True
+    finally:
+        sys.settrace(tracer)
+    return False
 
 
 def _is_python_number(value: Any) -> bool:

@@ -4,8 +4,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext
 
+from shoal.base.borrowing import borrow
+
+_DeviceContext = borrow("torch.utils._device.DeviceContext")
 _AUTOCAST_KINDS = ("cpu", "cuda", "xpu", "mps", "xla")
 
 
@@ -17,7 +19,7 @@ def default_device() -> torch.device | None:
     if not torch._C._len_torch_function_stack():
         return None
     modes = reversed(torch.overrides._get_current_function_mode_stack())
-    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
+    return next((mode.device for mode in modes if isinstance(mode, _DeviceContext)), None)
 
 
 def thread_modes() -> tuple[Any, ...]:

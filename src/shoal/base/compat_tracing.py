@@ -6,31 +6,36 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.nn.modules import module as modules
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shoal.base.compat import in_autograd_grad
+from shoal.base.borrowing import borrow
+from shoal.base.compat import in_autograd_grad, uncompiled
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = borrow("torch.utils._python_dispatch.TorchDispatchMode")
 
 __all__ = ["TorchDispatchMode"]
 
-_frames: Any = torch._C._dynamo.eval_frame
-_transforms: Any = torch._C._functorch.peek_interpreter_stack
+_transforms: Any = borrow("torch._C._functorch.peek_interpreter_stack")
 
 # Installs the compiler's callback for this thread, or None, and returns the one that was there.
-set_compiler: Callable[[Any], Any] = _frames.set_eval_frame
-without_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
-is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
-without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+set_compiler: Callable[[Any], Any] = borrow("torch._C._dynamo.eval_frame.set_eval_frame")
+without_modes: Callable[[], AbstractContextManager[Any]] = borrow(
+    "torch.utils._python_dispatch._disable_current_modes"
+)
+is_autocasting: Callable[[], bool] = borrow("torch._C._is_any_autocast_enabled")
+without_function_modes: Callable[[], Any] = borrow("torch._C.DisableTorchFunction")
+next_node_number: Callable[[], int] = borrow("torch._C._autograd._get_sequence_nr")
 
-GLOBAL_MODULE_HOOKS = (
-    *(modules._global_forward_pre_hooks, modules._global_forward_hooks),
-    *(modules._global_backward_pre_hooks, modules._global_backward_hooks),
+GLOBAL_MODULE_HOOKS = tuple(
+    borrow(f"torch.nn.modules.module._global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
 )
 
 
@@ -53,11 +58,7 @@ def outside_compiler(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def skip_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
     """The compiler may inline `fn`, and compile what it calls, but does not start from it."""
-    action = _frames._FrameAction
-    _frames.set_code_exec_strategy(
-        fn.__code__, _frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
-    )
-    return fn
+    return uncompiled(fn, calls="DEFAULT")
 
 
 def uncompiled_function(value: Any) -> Any:
@@ -104,7 +105,7 @@ def unobserved() -> Iterator[None]:
     was_caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with eager, _disable_current_modes():
+        with eager, without_modes():
             yield
     finally:
         torch.set_autocast_cache_enabled(was_caching)

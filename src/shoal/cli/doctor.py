@@ -20,6 +20,7 @@ from shoal.cluster.addresses import join_address
 from shoal.cluster.hosts import Host, find_host_rank, ranks_by_host
 from shoal.cluster.job import Job, find_job
 from shoal.cluster.machine import usable_cores
+from shoal.contracts import BROKEN, HOLDS, run_contracts
 from shoal.groups.bootstrap import HAS_KERNEL
 from shoal.groups.connect import choose_transport
 from shoal.groups.group import Group
@@ -29,7 +30,8 @@ from shoal.training import batch_norm_cpu
 _BARRIERS = 10
 _NCCL_ADVICE = (
     "Run again with NCCL_DEBUG=INFO to see why. Between hosts, NCCL_SOCKET_IFNAME must name an "
-    "interface that all can reach; within one, try NCCL_P2P_DISABLE=1."
+    "interface that all can reach; within one, try NCCL_P2P_DISABLE=1, or under Slurm "
+    "`--gpu-bind=none`."
 )
 
 
@@ -39,6 +41,9 @@ def doctor(
     hostfile: HostfileOption = None,
     host_rank: HostRankOption = None,
     interface: InterfaceOption = None,
+    contracts: Annotated[
+        bool, typer.Option(help="Check what Shoal borrows from torch and the trainers.")
+    ] = True,
 ) -> None:
     """Show the job that this process is in, and check that its other replicas answer.
 
@@ -70,6 +75,23 @@ def doctor(
             _try_nccl(_count_own_gpus, torch.cuda.device_count(), timeout)
     else:
         _call_others(job, timeout)
+    if contracts and not job.local_rank:  # A host's processes share their packages.
+        _check_contracts()
+
+
+def _check_contracts() -> None:
+    results = run_contracts()
+    broken = [name for name, outcome in results.items() if outcome.startswith(BROKEN)]
+    for name, outcome in results.items():
+        if outcome != HOLDS:
+            _say("contract", f"{name}: {outcome}")
+    _say("contracts", f"{[*results.values()].count(HOLDS)} of {len(results)} hold")
+    if broken:
+        raise ShoalError(
+            f"The installed libraries have changed what Shoal relies on: {', '.join(broken)}. "
+            "Upgrade Shoal, or install versions that it was tested with, which its manual lists "
+            'under "What has run where".'
+        )
 
 
 def _show_hosts(hosts: list[Host], host_rank: int | None, interface: str | None) -> None:

@@ -19,7 +19,7 @@ from shoal.whole.context import Context
 
 Sharder = Callable[[PreparedModel], object]
 
-_OLDEST_TORCH = "2.13"
+OLDEST_TORCH = "2.13"
 
 
 def plan(
@@ -54,8 +54,8 @@ def plan(
     _require_one_dtype_a_unit(plain, layout)
     if context.replica.num_replicas == 1:
         return None
-    if torch.__version__ < _OLDEST_TORCH:
-        raise ShoalError(f"`shard=` needs torch {_OLDEST_TORCH}, not {torch.__version__}.")
+    if torch.__version__ < OLDEST_TORCH:
+        raise ShoalError(f"`shard=` needs torch {OLDEST_TORCH}, not {torch.__version__}.")
     return lambda record: ShardedModel(plain, layout, record, context)
 
 

@@ -1,0 +1,35 @@
+"""`python -m shoal.contracts [NAME...]` prints a line for each contract, or for those named."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from unittest import SkipTest
+
+from shoal.contracts import BROKEN, HOLDS, SKIPPED, of_libraries, of_torch
+
+
+def _outcome(contract: Callable[[], None]) -> str:
+    try:
+        with redirect_stdout(sys.stderr):
+            contract()
+    except SkipTest as reason:
+        return f"{SKIPPED}: {reason}"
+    except Exception as error:
+        reason = " ".join(str(error).split()) or traceback.extract_tb(error.__traceback__)[-1].line
+        return f"{BROKEN}: {type(error).__name__}: {reason}"
+    return HOLDS
+
+
+def main(*names: str) -> None:
+    for module in (of_torch, of_libraries):
+        for name, value in list(vars(module).items()):
+            is_own = inspect.isfunction(value) and value.__module__ == module.__name__
+            if is_own and not name.startswith("_") and (name in names or not names):
+                print(name, end="\t", flush=True)
+                print(_outcome(value), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

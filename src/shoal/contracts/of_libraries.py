@@ -1,0 +1,93 @@
+"""The contracts of Transformers, Accelerate, PEFT and Lightning. Absent libraries are skipped."""
+
+import importlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import Any
+from unittest import SkipTest, mock
+
+from shoal.base import compat_pretrained
+from shoal.contracts import names
+
+
+def _load(module: str, *packages: str) -> Any:
+    if absent := [name for name in packages or [module] if find_spec(name) is None]:
+        raise SkipTest(f"{absent[0]} is not installed")
+    return importlib.import_module(module)
+
+
+def _bert() -> Any:
+    transformers = _load("transformers")
+    sizes = {"vocab_size": 4, "hidden_size": 2, "intermediate_size": 2}
+    config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    return transformers.BertForMaskedLM(config)
+
+
+@contextmanager
+def _all_called(kind: type, hooks: Iterable[str]) -> Iterator[None]:
+    """An override that the library no longer calls would fail in silence."""
+    with ExitStack() as stack:
+        spies = {
+            name: stack.enter_context(
+                mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
+            )
+            for name in hooks
+        }
+        yield
+    idle = [name for name, spy in spies.items() if not spy.called]
+    assert not idle, f"nothing calls {', '.join(idle)}"
+
+
+def pretrained_models_describe_their_weights() -> None:
+    model = _bert()
+    used = names.borrowed_by("base/compat_pretrained.py")
+    assert not [name for name in used if not hasattr(model, name)]
+    assert "cls.predictions.decoder.weight" in compat_pretrained.tied_keys(model)
+    assert not {*compat_pretrained.optional_keys(model)} & {*compat_pretrained.ignored_keys(model)}
+    assert [*compat_pretrained.renamed(model, ["LayerNorm.gamma"]).values()] == ["LayerNorm.weight"]
+    assert not compat_pretrained.needs_conversion(model, model.state_dict())
+    (norm := model.bert.embeddings.LayerNorm).weight.data.zero_()
+    compat_pretrained.initialiser(model)(norm)
+    assert norm.weight.tolist() == [1, 1]
+
+
+def adapters_name_their_parts() -> None:
+    peft = _load("peft")
+    plain = set((model := _bert()).state_dict())
+    model = peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules=["query"]))
+    assert [*compat_pretrained.adapter_configs(model)] == ["default"]
+    added = [f"{path}.weight" for path in compat_pretrained.adapter_parts(model)]
+    saved = {compat_pretrained.as_in_adapter_file(key, "default") for key in added}
+    assert saved == set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
+    assert plain <= {*map(compat_pretrained.without_wrappers, model.get_base_model().state_dict())}
+
+
+def the_trainer_calls_its_hooks() -> None:
+    trainer = _load("shoal.integrations.transformers", "transformers", "accelerate").Trainer
+    used = names.borrowed_by("integrations/transformers*.py")
+    names.require_in_source(used, "transformers/train*.py", "accelerate/state.py")
+    rows = [{"input_ids": [1, 2], "labels": [1, 2]}] * 2
+    with tempfile.TemporaryDirectory() as folder, _all_called(trainer, used & set(vars(trainer))):
+        for epochs in (1, 2):
+            args = _load("transformers").TrainingArguments(
+                folder,
+                num_train_epochs=epochs,
+                eval_strategy="epoch",
+                save_strategy="epoch",
+                load_best_model_at_end=True,
+                use_cpu=True,
+                report_to="none",
+            )
+            trainer(_bert(), args, train_dataset=rows, eval_dataset=rows).train(epochs > 1 or None)
+
+
+def lightning_calls_its_hooks() -> None:
+    strategy = _load("shoal.integrations.lightning", "lightning").ShoalStrategy
+    used = names.borrowed_by("integrations/lightning.py")
+    names.require_in_source(used, "lightning/pytorch/**/*.py")
+    trainer = _load("lightning").Trainer(strategy=strategy(), accelerator="cpu", barebones=True)
+    with _all_called(strategy, ["_setup_model"]):
+        model = _load("lightning.pytorch.demos.boring_classes", "lightning").BoringModel()
+        trainer.test(model)
