@@ -107,15 +107,18 @@ class WithoutPrivateNames(types.ModuleType):
 
 def test_shoal_is_imported_without_any_private_name_and_says_which_it_needs():
     def work():
+        patch = pytest.MonkeyPatch()
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] == "shoal":
                 del sys.modules[name]
             elif name.startswith("torch") and "._" in name:
-                sys.modules[name] = None
+                patch.setitem(sys.modules, name, None)
             elif name.startswith("torch") and type(module) is types.ModuleType:
                 module.__class__ = WithoutPrivateNames
         shoal = importlib.import_module("shoal")
         importlib.import_module("shoal.cli")
+        patch.undo()
+        del WithoutPrivateNames.__getattribute__
         with pytest.raises(shoal.ShoalError, match=r"needs `torch\..*_.*`shoal doctor`"):
             shoal.MirroredStrategy(["cpu:0", "cpu:1"]).prepare(torch.nn.BatchNorm1d(1))
 

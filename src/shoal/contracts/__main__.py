@@ -14,8 +14,8 @@ def _outcome(contract: Callable[[], None]) -> str:
     try:
         with redirect_stdout(sys.stderr):
             contract()
-    except SkipTest as reason:
-        return f"{SKIPPED}: {reason}"
+    except SkipTest as skip:
+        return f"{SKIPPED}: {skip}"
     except Exception as error:
         reason = " ".join(str(error).split()) or traceback.extract_tb(error.__traceback__)[-1].line
         return f"{BROKEN}: {type(error).__name__}: {reason}"
