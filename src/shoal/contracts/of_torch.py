@@ -182,6 +182,12 @@ def a_thread_shows_its_modes_and_its_seed() -> None:
     assert not compat_tracing.is_default_generator(torch.Generator())
 
 
+def a_call_can_wait_for_cuda_to_start() -> None:
+    compat.when_cuda_starts(call := mock.Mock())
+    assert call in [queued for queued, _ in torch.cuda._queued_calls]
+    assert not call.called
+
+
 # ---- The dispatcher and the compiler ----
 
 
@@ -386,7 +392,8 @@ def fsdp_trains_as_one_process_does() -> None:
     if torch.__version__ < OLDEST_TORCH or not hasattr(os, "fork"):
         raise SkipTest(f"sharding needs torch {OLDEST_TORCH}, and a system that can start a job")
     used = names.borrowed_by("base/compat_fsdp*.py") | names.borrowed_by("base/compat_sharding.py")
-    names.require_in_source(used, "torch/distributed/**/*.py")
+    elsewhere = "torch/autograd/*.py", "torch/nn/modules/*.py", "torch/_C/*.pyi"
+    names.require_in_source(used, "torch/distributed/**/*.py", *elsewhere)
     torch.testing.assert_close(shoal.launch(partial(_trained, True), 2)[0], _trained(False))
 
 
