@@ -1,5 +1,6 @@
 """Naming and choosing devices."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -19,7 +20,9 @@ from shoal.strategies.gpus import GpuClaim
 
 DeviceLike = str | int | torch.device
 
-_BEFORE_CUDAS = 19  # Among the ways in which `torch.load` may place a tensor.
+# Among the ways in which `torch.load` may place a tensor; CUDA's is 20. Torch fails on a tie, as
+# with another library's or after a second import of Shoal, so this has a fraction of its own.
+_BEFORE_CUDAS: Any = 19 + time.time() % 1
 _ON_ANOTHERS_GPU = (
     "The model was on another replica's GPU, and has been moved to this one's. That costs the "
     'other memory, and the script\'s other tensors may still be there. Write "cuda" with no '
