@@ -4,8 +4,10 @@ import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import shoal
+from shoal.base.compat_losses import means_in
 from tests.support.models import Plain, network
 from tests.support.strategies import trainer
 
@@ -33,6 +35,17 @@ def test_variables_are_only_on_the_cores_in_use():
         ("xla:0", 4),
         ("xla:1", 4),
     ]
+
+
+@pytest.mark.parametrize("weight", [None, torch.tensor([1.0, 2.0, 4.0])])
+def test_a_mean_over_labels_shows_the_denominator_that_it_has_on_the_cpu(weight):
+    def denominator(device):
+        scores = torch.ones(4, 3, device=device, requires_grad=True)
+        labels = torch.tensor([0, 2, -100, 2], device=device)
+        loss = F.cross_entropy(scores, labels, None if weight is None else weight.to(device))
+        return means_in(loss.grad_fn)[0].denominator.item()
+
+    assert denominator("xla:0") == denominator("cpu") == (3 if weight is None else 9)
 
 
 @pytest.mark.parametrize("norm", [False, True])

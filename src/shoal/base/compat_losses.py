@@ -75,7 +75,7 @@ def means_in(node: Any, scalings: tuple[Any, ...] = ()) -> list[Mean]:
         if node._saved_reduction != _MEAN or _is_packed(node, "target"):
             return []  # To read what a hook has packed could run a checkpointed forward again.
         size = node._saved_target.numel()
-        return [Mean(MeanKind.LABELS, node, node._saved_total_weight, size, scalings)]
+        return [Mean(MeanKind.LABELS, node, _total_weight(node), size, scalings)]
     if name in _SCALINGS:
         if sum(each is not None for each, _ in node.next_functions) > 1:
             return _with_learned_factor(node, scalings)
@@ -91,6 +91,15 @@ def means_in(node: Any, scalings: tuple[Any, ...] = ()) -> list[Mean]:
     if is_mean and not means and _operand(node) is not None:
         return [_of_elements(node, scalings)]
     return means
+
+
+def _total_weight(node: Any) -> Any:
+    """What a mean over labels divides by. XLA's kernel saves a 1 in its place."""
+    labels, weight = node._saved_target, node._saved_weight
+    if labels.is_cpu or labels.is_cuda:
+        return node._saved_total_weight
+    is_kept = labels != (node._saved_ignore_index + 2**63) % 2**64 - 2**63
+    return is_kept.sum() if weight is None else (weight[labels * is_kept] * is_kept).sum()
 
 
 def _with_learned_factor(node: Any, scalings: tuple[Any, ...]) -> list[Mean]:
