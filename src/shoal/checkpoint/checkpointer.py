@@ -252,6 +252,7 @@ class Checkpointer:
     def _require_companions_in_step(self) -> None:
         """Two that save the same steps write one after the other, and a job may die in between."""
         restored = [each for each in self._local.checkpointers if each._has_restored]
+        restored.sort(key=lambda each: -each._restored_step)
         for one, other in itertools.permutations(restored, 2):
             is_pair = one._script and str(other._folder.path) in one._script.companions
             if is_pair and one._restored_step != other._restored_step and not one._has_saved:
