@@ -130,8 +130,6 @@ def become(tensor: Tensor, value: Tensor) -> None:
     """
     value.requires_grad_(tensor.requires_grad)
     torch._C._swap_tensor_impl(tensor, value)
-    if hasattr(value, "_local_tensor"):  # A DTensor keeps its rows in Python.
-        tensor._local_tensor = value._local_tensor  # type: ignore[attr-defined]
 
 
 # ---- torch.compile ----

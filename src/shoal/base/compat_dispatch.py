@@ -25,6 +25,7 @@ _make_wrapper = borrow("torch.Tensor._make_wrapper_subclass")
 _functorch = borrow("torch._C._functorch")
 _leave_transform = borrow("torch._functorch.pyfunctorch.temporarily_pop_interpreter_stack")
 _INTERCEPTING = threading.Lock()
+_MAKE_PLAIN: dict[type, Callable[[Any], Tensor]] = {}
 _COMPOSITE = borrow("torch._C.DispatchKey.CompositeImplicitAutograd")
 _OWN_KERNEL = borrow("torch._C.DispatchKey.CPU")
 
@@ -106,13 +107,17 @@ def before_taking_memory(kind: type, make_plain: Callable[[Any], Tensor]) -> Non
     `Parameter(x)` would be another wrapper, and `plain.data = x` would leave a null address.
     """
     with _INTERCEPTING:  # Torch refuses a second kernel.
-        _intercept(kind, make_plain)
+        _MAKE_PLAIN[kind] = make_plain
+        _intercept()
 
 
 @cache
-def _intercept(kind: type, make_plain: Callable[[Any], Tensor]) -> object:
+def _intercept() -> object:
     def convert(value: Any) -> Any:
-        return make_plain(value) if type(value) is kind else value
+        for kind, make_plain in _MAKE_PLAIN.items():
+            if isinstance(value, kind):
+                return make_plain(value)
+        return value
 
     def converting(construct: Callable[..., Any]) -> Any:
         @wraps(construct)
@@ -131,8 +136,8 @@ def _intercept(kind: type, make_plain: Callable[[Any], Tensor]) -> object:
     may_take = torch.ops.aten._has_compatible_shallow_copy_type.default  # `.data =` asks this.
 
     def before_setting_data(taker: Tensor, giver: Tensor) -> Any:
-        if type(giver) is kind and type(taker) is not kind:
-            replace_wrapper(giver, make_plain(giver))
+        if any(isinstance(giver, kind) and not isinstance(taker, kind) for kind in _MAKE_PLAIN):
+            replace_wrapper(giver, convert(giver))
         return may_take._op_dk(_COMPOSITE, taker, giver)
 
     library = torch.library.Library("aten", "IMPL")

@@ -1,122 +1,137 @@
-"""The private parts of FSDP2 and `DeviceMesh`. They are slow to import, so only sharding does."""
+"""FSDP2's all-gather and reduce-scatter, on its streams. They are private, and slow to import.
 
-from collections.abc import Callable
-from typing import Any
+`fully_shard` itself is not used: it replaces parameters, hides their gradients from autograd, and
+frees gathered weights that the user's code may still hold.
+"""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch import Tensor
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPCommContext
+
+_fsdp: Any = _fsdp_collectives
 
 
-class MeshOfOneGroup(DeviceMesh):
-    """`DeviceMesh.from_group`, for a process that has no default group."""
+class _Parameter:
+    """What those functions ask of an `FSDPParam`, for one exchange."""
 
-    def __init__(self, group: dist.ProcessGroup, name: str, device_type: str) -> None:
-        ranks = list(range(group.size()))
-        super().__init__(
-            device_type, ranks, mesh_dim_names=(name,), _init_backend=False, _rank=group.rank()
+    fsdp_placement = SimpleNamespace(dim=0)
+    param_dtype, offload_to_cpu = None, False
+
+    def __init__(self, shape: torch.Size, rows: Tensor, replicas: int) -> None:
+        self.shape, self._rows = shape, rows
+        self._padded = -(-shape[0] // replicas) * shape[1:].numel()
+        self.sharded_size, self.contiguous_sharded_stride = rows.shape, rows.stride()
+        self.sharded_param = SimpleNamespace(grad=None)
+        self.all_gather_outputs: list[Tensor] = []
+
+    @property
+    def all_gather_inputs(self) -> list[Tensor]:
+        flat = self._rows.view(-1)
+        missing = self._padded - len(flat)
+        return [torch.cat([flat, flat.new_zeros(missing)]) if missing else flat]
+
+    def init_all_gather_outputs(self, numels: Any, dtypes: Any, replicas: int, _: Any) -> None:
+        self.all_gather_outputs = [self._rows.new_empty(self._padded * replicas)]
+
+    def alloc_all_gather_outputs(self) -> None:
+        pass
+
+    def to_sharded_dtensor(self, rows: Tensor) -> Tensor:
+        return rows
+
+
+class Gathering(NamedTuple):
+    """An all-gather that has begun."""
+
+    parameters: list[_Parameter]
+    result: Any
+
+
+class Exchanges:
+    """On a GPU they overlap with computing, and wait for events just as `FSDPParamGroup` does."""
+
+    def __init__(self, rank: int, replicas: int, device: torch.device) -> None:
+        self._group = SimpleNamespace(rank=lambda: rank, size=lambda: replicas)
+        self._replicas, self._device = replicas, device
+        self._context = FSDPCommContext()
+        self._context.lazy_init(device)
+        self._module: Any = self._context.device_handle
+        self._streams = self._context.all_gather_copy_in_stream, self._context.all_gather_stream
+        # The latest buffers, each with the event after which the other stream is done with it.
+        self._gathered: tuple[Any, Any] | None = None
+        self._reduced: tuple[Any, Any] | None = None
+
+    def wait_for_writes(self) -> None:
+        """Later all-gathers see what the current stream has been given so far."""
+        for stream in self._streams:
+            stream.wait_stream(self._module.current_stream())
+
+    def begin_gather(
+        self, shapes: Sequence[torch.Size], rows: Sequence[Tensor], collective: Any
+    ) -> Gathering:
+        parameters = self._parameters(shapes, rows)
+        result = _fsdp.foreach_all_gather(
+            parameters, self._group, False, *self._streams, self._device, collective
         )
-        names: Any = [name]
-        self._dim_group_names, self._pg_registry = names, {name: group}
-        torch._C._distributed_c10d._register_process_group(names[0], group)
+        return Gathering(parameters, result)
 
-    def get_rank(self) -> int:
-        return self._rank
-
-    def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
-        return self._rank
-
-
-def answer_for_whole_tensors(applies: Callable[[Any], bool]) -> None:
-    """Mend the two operators that give a Python value, for the `DTensor`s to which it `applies`.
-
-    Torch's `.item()` of a norm or a sum is that of this replica's rows alone, and its `equal` needs
-    a default process group.
-    """
-    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-
-    def handle(op: Any, args: Any, kwargs: Any) -> Any:
-        if any(map(applies, args)):
-            return op(*(each.full_tensor() if applies(each) else each for each in args), **kwargs)
-        del handlers[op]  # Torch takes its own way only in the absence of a handler.
-        try:
-            return op(*args, **kwargs)
-        finally:
-            handlers[op] = handle
-
-    for op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default):
-        handlers[op] = handle
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
-
-
-def unmark(module: nn.Module) -> None:
-    """Transformers would take these marks to mean that there is a default process group."""
-    for each in module.modules():
-        vars(each).pop("_is_fsdp_managed_module", None)
-        vars(each).pop("_fsdp_use_orig_params", None)
-
-
-class State:
-    """What FSDP keeps for a module that was given to `fully_shard`."""
-
-    def __init__(self, module: Any) -> None:
-        self._state = module._get_fsdp_state()
-        self._groups = self._state._fsdp_param_groups  # One, or none if it has no parameters.
-        self._parameters = [each for group in self._groups for each in group.fsdp_params]
-
-    @property
-    def has_unfinished_backward(self) -> bool:
-        return bool(self._state._state_ctx.post_backward_final_callback_queued)
-
-    @property
-    def is_started(self) -> bool:
-        return self._state._is_root is not None
-
-    def start_as_root(self) -> None:
-        """Otherwise the first module to be called would take itself for the root."""
-        self._state._lazy_init()
-
-    def before_reducing(self, hook: Callable[[], None]) -> None:
-        """Call `hook` whenever the gathered parameters' gradients are about to be reduced."""
-        for group in self._groups:
-
-            def post_backward(*args: Any, own: Any = group.post_backward) -> None:
-                hook()
-                own(*args)
-
-            group.post_backward = post_backward
-
-    def places(self) -> list[list[tuple[dict[str, Any], str]]]:
-        """For each parameter: every dict of a module's that holds it, and its name there."""
-        infos = [each._module_info for each in self._parameters]
+    def end_gather(self, gathering: Gathering) -> list[Tensor]:
+        """The whole tensors, each in memory of its own."""
+        self._free_gathered()
+        _fsdp.foreach_all_gather_copy_out(gathering.result, gathering.parameters, self._group)
+        if self._device.type != "cpu":
+            self._gathered = gathering.result, self._module.current_stream().record_event()
         return [
-            [
-                (module._parameters, name)
-                for module, name in zip(
-                    [info.module, *info.shared_modules],
-                    [info.param_name, *info.shared_param_names],
-                    strict=True,
-                )
-            ]
-            for info in infos
+            each.all_gather_outputs[0][: each.shape.numel()].view(each.shape).detach()
+            for each in gathering.parameters
         ]
 
-    def shards(self) -> list[Any]:
-        return [each.sharded_param for each in self._parameters]
+    def reduce(
+        self, grads: Sequence[Tensor], like: Sequence[Tensor], collective: Any
+    ) -> tuple[list[Tensor], Callable[[], None]]:
+        """This replica's rows of each mean; and what to call before they are read.
 
-    def follow_shards(self) -> None:
-        """Take up shards that have other memory, which FSDP would not notice by itself."""
-        for each in self._parameters:
-            if each.sharded_state.name == "SHARDED":
-                each.reset_sharded_param()
+        The `grads` have one dtype. `like` has tensors of the shapes of those rows.
+        """
+        self._free_reduced()
+        parameters = self._parameters([grad.shape for grad in grads], like)
+        buffer, _, _, done, *_ = _fsdp.foreach_reduce(
+            *(parameters, [*grads], self._group, self._context.reduce_scatter_stream, collective),
+            orig_dtype=None,
+            reduce_dtype=None,
+            device=self._device,
+            gradient_divide_factor=None,
+            all_reduce_group=None,
+            all_reduce_stream=None,
+            all_reduce_grads=True,
+            partial_reduce_output=None,
+            all_reduce_hook=None,
+        )
+        if self._device.type != "cpu":
+            self._reduced = buffer, done
+        module, rows = self._module, [each.sharded_param.grad for each in parameters]
+        return rows, lambda: module.current_stream().wait_event(done)
 
+    def settle(self) -> None:
+        """Free the buffers that are kept for overlapping."""
+        self._free_gathered()
+        self._free_reduced()
 
-def local_rows(shard: Any) -> Tensor:
-    """`to_local`, unseen by autograd and by dispatch modes."""
-    rows: Tensor = shard._local_tensor
-    return rows
+    def _parameters(self, shapes: Sequence[torch.Size], rows: Sequence[Tensor]) -> list[_Parameter]:
+        return [_Parameter(*pair, self._replicas) for pair in zip(shapes, rows, strict=True)]
+
+    def _free_gathered(self) -> None:
+        if self._gathered is not None:
+            for stream in self._streams:
+                stream.wait_event(self._gathered[1])
+            self._gathered = None
+
+    def _free_reduced(self) -> None:
+        if self._reduced is not None:
+            self._module.current_stream().wait_event(self._reduced[1])
+            self._reduced = None

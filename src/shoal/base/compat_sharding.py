@@ -1,11 +1,15 @@
-"""Recognising FSDP and `DTensor`, whose modules are slow to import: if unimported, none exist."""
+"""What sharding needs of torch's private parts; and recognising models that others have sharded.
+
+FSDP and `DTensor` are slow to import. If they are not imported, none exist.
+"""
 
 import sys
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from shoal.base.errors import ShoalError
 
@@ -13,56 +17,128 @@ _REPAIR = (
     "Give Shoal the plain model, and have it do the sharding: `distribute(model, shard=True)`. Or "
     "train without Shoal's strategies, and save with `torch.distributed.checkpoint`."
 )
-_GATHERED, _REPLACED = "_shoal_gathered", "_shoal_replaced"  # Attributes of parameters.
-
-P = TypeVar("P", bound=Tensor)
+_GATHERED = "_shoal_gathered"
+_MARKS = {_GATHERED: True, "_is_param": True}  # By the second, it counts as an `nn.Parameter`.
 
 
 def is_shard(tensor: object) -> bool:
-    """Whether it is a `DTensor` that comes from `shard=`: a parameter, a gradient or state."""
-    return hasattr(getattr(tensor, "device_mesh", None), "is_shoals")
+    """Whether it comes from `shard=`: a parameter, a gradient, or something made from those."""
+    return hasattr(type(tensor), "shard_memory")
 
 
 def rows_of(shard: Any) -> slice:
     """The part of its first axis that this replica holds."""
-    mesh, length = shard.device_mesh, shard.shape[0]
-    each = -(-length // mesh.size())
-    start = min(mesh.get_rank() * each, length)
-    return slice(start, min(start + each, length))
+    home = shard.shard_memory.home
+    sizes, rank = home.sizes(len(shard)), home.group.rank
+    return slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
+
+
+def laid_out_like(parameter: Any, value: Any) -> Any:
+    """A plain tensor of a sharded parameter's shape, as a shard; anything else, as it is."""
+    is_whole = type(value) is Tensor and value.layout is torch.strided and is_shard(parameter)
+    return parameter.with_rows_of(value) if is_whole and value.shape == parameter.shape else value
 
 
 def stand_in(shard: Any) -> Tensor:
     """A whole tensor made of this replica's rows, repeated, for a trial to use with no exchange."""
-    rows: Tensor = shard._local_tensor.detach()
-    if not len(rows):
-        return rows.new_ones(shard.shape)
+    rows: Tensor = shard.shard_memory.rows()
+    if not len(rows) or not shard.fills_memory:
+        return rows.new_ones(shard.shape, dtype=shard.dtype)
     return rows[torch.arange(len(shard), device=rows.device) % len(rows)]
 
 
-def mark_gathered(parameter: P) -> P:
-    """It is the whole tensor that a module holds in place of a shard, during a call."""
-    vars(parameter)[_GATHERED] = True
-    return parameter
-
-
 def is_sharded(parameter: Tensor) -> bool:
-    """Whether it is a shard, or has been gathered from shards. FSDP reduces its gradient."""
+    """Whether it is a shard, or has been gathered from shards. Its unit reduces its gradient."""
     return _GATHERED in vars(parameter) or is_shard(parameter)
 
 
-def mark_replaced(parameter: Tensor) -> None:
-    """A shard has taken its place, so it will never have a gradient again."""
-    vars(parameter)[_REPLACED] = True
+# ---- Lending a module whole tensors ----
 
 
-def was_replaced(parameter: Tensor) -> bool:
-    return _REPLACED in vars(parameter)
+def dress_as(parameter: Tensor, whole: Tensor) -> Tensor:
+    """Make `whole` pass for `parameter` during a call."""
+    vars(whole).update(vars(parameter) | _MARKS)
+    return whole
 
 
-def require_whole_model(
-    model: nn.Module, subject: str = "The model", *, or_ours: bool = False
-) -> None:
-    """Raise `ShoalError` if any part of it is sharded; with `or_ours`, by other than `shard=`."""
+def take_attributes(parameter: Tensor, whole: Tensor) -> None:
+    vars(parameter).update({k: v for k, v in vars(whole).items() if k not in _MARKS})
+
+
+def places_of(model: nn.Module, parameters: Iterable[Tensor]) -> list[tuple[nn.Module, str, Any]]:
+    """Each module that holds one of them, with its name there."""
+    wanted = set(map(id, parameters))
+    return [
+        (module, name, held)
+        for module in model.modules()
+        for name, held in module._parameters.items()
+        if id(held) in wanted
+    ]
+
+
+def swap_parameter(module: Any, name: str, old: Tensor, new: Tensor) -> None:
+    """Unless the user has put something else there."""
+    if name in module._parameters and module._parameters[name] is old:
+        module._parameters[name] = new
+        if isinstance(module, nn.RNNBase) and name in module._flat_weights_names:
+            module._flat_weights[module._flat_weights_names.index(name)] = new  # type: ignore[assignment]
+
+
+# ---- Autograd and dispatch ----
+
+
+def register_hooks_again(parameter: Any) -> None:
+    """They are kept in Python, but called from the C++ object, which has been exchanged."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(parameter, name)) is not None:
+            setattr(parameter, name, hooks)
+
+
+class _UnlessNone:
+    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, grad: Tensor | None) -> Any:
+        return None if grad is None else self._hook(grad)
+
+
+def spare_hooks_from_none(parameter: Tensor) -> None:
+    """A unit's backward reaches its unused parameters too, whose hooks one process never calls."""
+    hooks: Any = parameter._backward_hooks
+    for key, hook in [*hooks.items()] if hooks else ():
+        if not isinstance(hook, _UnlessNone):
+            hooks[key] = _UnlessNone(hook)
+
+
+def node_number(node: Node) -> int:
+    """It rises with each node that a thread makes."""
+    return int(node._sequence_nr())  # type: ignore[attr-defined]
+
+
+def may_hook_saved_tensors() -> bool:
+    """Whether hooks on saved tensors are allowed here, and would hide no others."""
+    autograd: Any = torch._C._autograd
+    is_free = autograd._top_saved_tensors_default_hooks(True) is None
+    return bool(is_free and autograd._saved_tensors_hooks_is_enabled())
+
+
+def call_past_override(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """From `__torch_function__`, which stays in force for whatever `func` calls."""
+    return torch.overrides.redispatch_function(func, types, args, kwargs)
+
+
+def allow_foreach(*kinds: type) -> None:
+    """Optimizers and clipping then treat a list of them in one call, as they do plain tensors."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        allowed = sys.modules[module]._foreach_supported_types
+        allowed += [kind for kind in kinds if kind not in allowed]
+
+
+# ---- Models that others have sharded ----
+
+
+def require_whole_model(model: nn.Module, subject: str = "The model") -> None:
+    """Raise `ShoalError` if any part of it is sharded by other than `shard=`."""
     wrappers = _classes("torch.distributed.fsdp", "FSDPModule", "FullyShardedDataParallel")
     # By class as well: during a forward, FSDP lends its modules whole parameters.
     for path, module in model.named_modules() if wrappers else ():
@@ -71,19 +147,15 @@ def require_whole_model(
             where = f", at `{path}`" if path else ""
             raise ShoalError(f"{subject} is sharded by {how}{where}. {_REPAIR}")
     tensors = (*model.named_parameters(), *model.named_buffers())
-    require_whole_tensors(tensors, subject, or_ours=or_ours)
+    require_whole_tensors(tensors, subject)
 
 
-def require_whole_tensors(
-    tensors: Iterable[tuple[str, Any]], subject: str, *, or_ours: bool = False
-) -> None:
+def require_whole_tensors(tensors: Iterable[tuple[str, Any]], subject: str) -> None:
     """Likewise, for these named tensors."""
     distributed = _classes("torch.distributed.tensor", "DTensor")
     sharded = _classes("torch.distributed._shard.sharded_tensor", "ShardedTensor")
     flat = _classes("torch.distributed.fsdp", "FlatParameter")
     for name, tensor in tensors if distributed or sharded or flat else ():
-        if or_ours and is_shard(tensor):
-            continue
         if isinstance(tensor, distributed):
             what = "a DTensor, as `fully_shard` (FSDP) and tensor parallelism make"
         elif isinstance(tensor, sharded + flat) or getattr(tensor, "_fsdp_flattened", False):

@@ -40,7 +40,7 @@ class Record(NamedTuple):
             return path
 
         outlines = {name: codec.encode(each, name, keep, _REFUSAL) for name, each in states.items()}
-        require_whole_tensors(tensors.items(), "What the Checkpointer was given", or_ours=True)
+        require_whole_tensors(tensors.items(), "What the Checkpointer was given")
         return cls(outlines, tensors)
 
     def state(self, name: str) -> Any:

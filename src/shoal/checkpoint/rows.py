@@ -39,23 +39,11 @@ class Form(NamedTuple):
 
 
 def by_rows_or_whole(tensor: Any) -> Tensor:
-    """Operators on shards may give a result that is laid out otherwise. That is a collective."""
-    is_otherwise = is_shard(tensor) and not tensor.placements[0].is_shard(0)
-    return cast(Tensor, tensor.full_tensor() if is_otherwise else tensor)
+    """A view of a shard, such as its transpose, has no rows of its own. That is a collective."""
+    is_otherwise = is_shard(tensor) and not tensor.fills_memory
+    return cast(Tensor, tensor.detach().full_tensor() if is_otherwise else tensor)
 
 
 def as_shard(rows: Tensor, shape: Sequence[int], like: Any) -> Tensor:
-    """This replica's `rows` of a tensor of `shape`, on the mesh of the shard `like`."""
-    from torch.distributed.tensor import DTensor, Shard
-
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(
-        rows.to(like.device), like.device_mesh, [Shard(0)], shape=torch.Size(shape), stride=stride
-    )
-
-
-def as_replicated(whole: Tensor, like: Any) -> Tensor:
-    """A copy of `whole` that can be combined with the shard `like`, as a plain tensor cannot."""
-    from torch.distributed.tensor import DTensor, Replicate
-
-    return DTensor.from_local(whole.to(like.device, copy=True), like.device_mesh, [Replicate()])
+    """This replica's `rows` of a tensor of `shape`, on the device of the shard `like`."""
+    return cast(Tensor, like.with_rows(rows.to(like.device), shape))

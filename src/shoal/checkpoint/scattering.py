@@ -108,7 +108,7 @@ class RowReader:
 
 
 def _nearest(key: str, shards: Mapping[str, Tensor]) -> Tensor:
-    """The one at `key` or above it, or else the first. Each model's have a mesh of their own."""
+    """The one at `key` or above it, or else the first. A new shard is of that one's model."""
     while key and key not in shards:
         key = key.rpartition("/")[0]
     return shards[key or next(iter(shards))]

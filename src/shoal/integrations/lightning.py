@@ -6,7 +6,7 @@ strategy for a single device, which reduces nothing and injects no sampler, and 
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,8 @@ from shoal.base.errors import warn_on_chief
 from shoal.base.nests import map_tensors
 from shoal.integrations.extras import needs_extra
 from shoal.integrations.models import distribute_once, is_sharded, moves_whole
-from shoal.integrations.whole_state import full_optimizer_state, laid_out_for, load_optimizer_state
+from shoal.integrations.whole_state import full_optimizer_state, load_optimizer_state
 from shoal.sharding.blocks import Shard
-from shoal.sharding.model import gathered
 from shoal.state.streams import Streams
 from shoal.strategies.auto import get_strategy
 from shoal.training.prepared import PreparedModel
@@ -33,8 +32,7 @@ from shoal.whole.model import PART_OF_THE_SCRIPT
 with needs_extra("lightning"):
     from lightning.fabric.plugins.environments import LightningEnvironment
     from lightning.fabric.utilities.seed import pl_worker_init_function
-    from lightning.pytorch import Callback, LightningModule, Trainer
-    from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+    from lightning.pytorch import Callback, LightningModule
     from lightning.pytorch.core.optimizer import LightningOptimizer
     from lightning.pytorch.strategies import SingleDeviceStrategy
     from lightning.pytorch.utilities import rank_zero_only
@@ -177,14 +175,6 @@ class ShoalStrategy(SingleDeviceStrategy):
         distribute_once(self._shoal, model, self._shard, self._batch_dim)
         return model
 
-    def setup(self, trainer: Trainer) -> None:
-        if trainer.training and (self._shard is not False or self._is_sharded):
-            _refuse_weight_averaging(trainer)
-        super().setup(trainer)
-        if self._is_sharded:  # Weights that were gathered in inference mode could not train again.
-            for loop in trainer.validate_loop, trainer.test_loop, trainer.predict_loop:
-                loop.inference_mode = False
-
     def teardown(self) -> None:
         """The model stays distributed, and so it stays on its device."""
         # After an error the model may lack weights, and failing to move it would hide the error.
@@ -199,32 +189,20 @@ class ShoalStrategy(SingleDeviceStrategy):
     # ---- Steps ----
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._module.automatic_optimization:  # Its optimizers must find the shards.
-            return super().training_step(*args, **kwargs)
-        output = self._as_forward(super().training_step)(*args, **kwargs)
-        if output is None:
+        output = super().training_step(*args, **kwargs)
+        if output is None and self._module.automatic_optimization:
             self._exchange_postponed()
             self._has_skipped = True
         return output
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._as_forward(super().validation_step)(*args, **kwargs)
-
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._as_forward(super().test_step)(*args, **kwargs)
-
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         """Predictions are plain tensors, so that the chief can save them by itself."""
-        return map_tensors(as_plain, self._as_forward(super().predict_step)(*args, **kwargs))
+        return map_tensors(as_plain, super().predict_step(*args, **kwargs))
 
     def backward(self, *args: Any, **kwargs: Any) -> Tensor:
         self._has_postponed = self._may_postpone()
         with self._shoal.no_sync() if self._has_postponed else nullcontext():
             return super().backward(*args, **kwargs)
-
-    def _as_forward(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """A step may use the module's own parameters, as its `forward` may."""
-        return gathered(self._module, step) if self._is_sharded else step
 
     def _may_postpone(self) -> bool:
         """Whether gradients are only accumulating, with no hook to look at them meanwhile."""
@@ -259,10 +237,6 @@ class ShoalStrategy(SingleDeviceStrategy):
         whole = full_optimizer_state(plain, self.is_global_zero) if self._is_sharded else None
         return whole or super().optimizer_state(plain)
 
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        own = laid_out_for(self._module, checkpoint["state_dict"])
-        self._module.load_state_dict(own, strict=strict)
-
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             load_optimizer_state(optimizer, state)
@@ -271,16 +245,6 @@ class ShoalStrategy(SingleDeviceStrategy):
 def _callbacks(trainer: Any) -> list[Callback]:
     """The attribute is public, but `Trainer` does not declare it."""
     return list(trainer.callbacks)
-
-
-def _refuse_weight_averaging(trainer: Trainer) -> None:
-    """Such a callback would fail only at its first average, which may be many epochs away."""
-    for callback in _callbacks(trainer):
-        if isinstance(callback, (StochasticWeightAveraging, WeightAveraging)):
-            raise ValueError(
-                f"`{type(callback).__name__}` keeps a whole copy of the model, which shards cannot "
-                "be averaged into. Leave it out, or leave `shard` out."
-            )
 
 
 def _several(count: int, noun: str) -> str:

@@ -4,8 +4,6 @@ Every replica runs the stock one-process loop on a distributed model. What is le
 let only the chief write, and to pass a sharded model's state through whole state dicts.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,6 @@ from shoal.integrations.extras import needs_extra
 from shoal.integrations.models import distribute_once, is_sharded, moves_whole
 from shoal.sharding.blocks import Shard
 from shoal.strategies.auto import get_strategy
-from shoal.training.prepared import PreparedModel
 
 with needs_extra("transformers", "accelerate", "transformers"):
     import accelerate  # noqa: F401  # Transformers would only miss it later.
@@ -89,35 +86,13 @@ class Trainer(transformers.Trainer):
             super()._move_model_to_device(model, device)
 
     def _distribute(self, model: Any) -> None:
-        if self._shard is not False or is_sharded(model):
-            self._refuse_what_needs_whole_weights(model)
-        distribute_once(self._strategy, model, self._shard)
-
-    def _refuse_what_needs_whole_weights(self, model: nn.Module) -> None:
-        """Now, and not at the first step or, worse, in the evaluation after the last."""
-        args, device = self.args, self._strategy.device
-        brings_optimizer = self.optimizer is not None and self.model_init is None
-        if brings_optimizer and PreparedModel.of(model) is None:
-            raise ValueError(
-                "The optimizer in `optimizers` was made before sharding, which replaces the "
-                "parameters. Pass `optimizer_cls_and_kwargs` instead; or call `shoal.distribute("
-                "model, shard=True)` first, and make the optimizer after that."
-            )
-        if args.optim == "adafactor" and not (brings_optimizer or self.optimizer_cls_and_kwargs):
-            raise ValueError(
-                "`optim='adafactor'` works across a weight's rows, which sharding divides. Use an "
-                "element-wise optimizer, such as the default AdamW, or leave `shard` out."
-            )
-        if args.bf16_full_eval or args.fp16_full_eval:
-            raise ValueError(
-                "`bf16_full_eval` and `fp16_full_eval` convert the weights, which a sharded model "
-                "does not allow. Use `bf16=True`, or convert the model before it is sharded."
-            )
-        if args.use_cpu and device.type != "cpu":
+        device, shards = self._strategy.device, self._shard is not False or is_sharded(model)
+        if shards and self.args.use_cpu and device.type != "cpu":
             raise ValueError(
                 f"With `use_cpu=True` the batches are on the CPU, but the shards would be on "
                 f"{device}. Hide the GPUs instead, with `CUDA_VISIBLE_DEVICES=`."
             )
+        distribute_once(self._strategy, model, self._shard)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super()._get_dataloader(*args, **kwargs)
@@ -168,27 +143,19 @@ class Trainer(transformers.Trainer):
     # ---- Loading ----
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        with self._loading_weights(resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        self._require_seen_by_all(resume_from_checkpoint)
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        with self._loading_weights(self.state.best_model_checkpoint):
-            super()._load_best_model()
+        self._require_seen_by_all(self.state.best_model_checkpoint)
+        super()._load_best_model()
 
-    @contextmanager
-    def _loading_weights(self, folder: Any) -> Iterator[None]:
-        """Here `load_state_dict` takes whole tensors, so the stock code reads every format."""
+    def _require_seen_by_all(self, folder: Any) -> None:
         if not self._strategy.consensus(Path(folder).is_dir()):
             raise CheckpointError(
                 f"Only some replicas can see the checkpoint {folder}. The chief writes checkpoints "
                 "and all read them, so put `output_dir` on a file system that all hosts share."
             )
-
-        def keep_own_rows(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
-            state.update(whole_state.laid_out_for(model, state))
-
-        with self.model.register_load_state_dict_pre_hook(keep_own_rows):
-            yield
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not is_sharded(self.model):

@@ -1,5 +1,6 @@
-"""Dividing a model's weights, gradients and optimizer state among replicas, on PyTorch's FSDP2.
+"""Dividing a model's weights, gradients and optimizer state among replicas.
 
-A *shard* is a `DTensor` that holds this replica's rows of a parameter. A *unit* is the parameters
-that are gathered together: those of one repeated block, or the rest of the model's.
+A *shard* acts as a whole tensor, and holds this replica's rows of it (`tensor.py`). A *unit* is the
+parameters that are gathered together for a call: those of one block, or the rest of the model's
+(`unit.py`). They travel by FSDP2's collectives (`base/compat_fsdp.py`).
 """

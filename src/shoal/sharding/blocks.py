@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from shoal.base import compat
 from shoal.base.arguments import module_classes
+from shoal.base.compat_sharding import is_shard
 
 Shard = bool | type[nn.Module] | Collection[type[nn.Module]]  # What `shard=` takes.
 Classes = tuple[type[nn.Module], ...]
@@ -17,10 +19,11 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class Layout(NamedTuple):
-    """A unit goes by its module. Both dicts list a module before those inside it."""
+    """A unit goes by its module. The dicts list a module before those inside it."""
 
     parameters: dict[nn.Module, list[nn.Parameter]]  # Of each unit.
     needs: dict[nn.Module, list[nn.Module]]  # The units to gather for a call, the outermost first.
+    around: dict[nn.Module, list[nn.Module]]  # The units that each is in, or is.
 
 
 def read_classes(shard: Any) -> Classes | None:
@@ -37,7 +40,8 @@ def read_classes(shard: Any) -> Classes | None:
 
 def find_blocks(model: nn.Module, classes: Classes | None) -> set[nn.Module]:
     if classes is None:
-        return set(_repeated(model, Counter(map(type, model.modules()))))
+        repeated = set(_repeated(model, Counter(map(type, model.modules()))))
+        return repeated | set(_large_layers(model, repeated))
     blocks = {each for each in model.modules() if isinstance(each, classes) and _is_called(each)}
     for kind in classes:
         if not any(isinstance(block, kind) for block in blocks):
@@ -65,6 +69,23 @@ def _repeated(parent: nn.Module, counts: Counter[type]) -> Iterator[nn.Module]:
             yield from _repeated(child, counts)
 
 
+def _large_layers(model: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """An embedding or a head that outweighs every block would otherwise be whole throughout."""
+    sizes = [*map(_size, blocks)]
+    for module in model.modules() if sizes else ():
+        if isinstance(module, (nn.Embedding, nn.Linear)) and _size(module) > max(sizes):
+            yield module
+
+
+def _size(module: nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters())
+
+
+def _can_be_cut(parameter: nn.Parameter) -> bool:
+    is_dense = parameter.layout is torch.strided and compat.holds_own_data(parameter)
+    return is_shard(parameter) or (is_dense and parameter.ndim > 0 and parameter.numel() > 0)
+
+
 def _is_called(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
@@ -78,7 +99,7 @@ def lay_out(model: nn.Module, blocks: set[nn.Module]) -> Layout:
         units = [*units, module] if module in blocks or module is model else units
         around.setdefault(module, units)
         for parameter in module.parameters(recurse=False):
-            if parameter.ndim:  # FSDP cannot cut a scalar, so every replica keeps it.
+            if _can_be_cut(parameter):  # Every replica keeps the others.
                 others = owners.get(parameter, units)
                 owners[parameter] = list(takewhile(others.__contains__, units))
         for child in module.children():
@@ -92,4 +113,4 @@ def lay_out(model: nn.Module, blocks: set[nn.Module]) -> Layout:
     for module, units in around.items():
         used = {owners[each][-1] for each in module.parameters() if each in owners}
         needs[module] = [unit for unit in units if unit in used or unit is module is model]
-    return Layout({unit: parameters[unit] for unit in around if unit in parameters}, needs)
+    return Layout({unit: parameters[unit] for unit in around if unit in parameters}, needs, around)

@@ -1,8 +1,7 @@
 """A sharded model: whichever of its modules is called, the units that it needs are gathered."""
 
-import functools
-import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, final
 
 import torch
@@ -10,25 +9,15 @@ from torch import Tensor, nn
 
 from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing
 from shoal.base.allocator import release_freed_memory
-from shoal.base.errors import ShoalError
 from shoal.sharding.blocks import Layout
-from shoal.sharding.collectives import Workspace
+from shoal.sharding.memory import Home
+from shoal.sharding.tensor import shard_in_place
 from shoal.training.prepared import PreparedModel
 from shoal.whole.context import Context
 
 if TYPE_CHECKING:
+    from shoal.sharding.traffic import Load
     from shoal.sharding.unit import Unit
-
-_ALONE = (
-    "A sharded model cannot be called inside `strategy.alone()`, since other replicas hold most "
-    "of its weights. Call it on every replica, or load `strategy.full_state_dict(model)` into a "
-    "plain model."
-)
-_NOT_GATHERED = (
-    "A sharded parameter was used outside a call of the block that holds it. Use it inside that "
-    "block's `forward`, or give `shard=` the classes of larger blocks; `shard=()` makes the whole "
-    "model one."
-)
 
 
 @final
@@ -38,49 +27,40 @@ class ShardedModel:
     def __init__(
         self, model: nn.Module, layout: Layout, record: PreparedModel, context: Context
     ) -> None:
-        from shoal.base.compat_fsdp import unmark  # These take a second to import.
-        from shoal.sharding.mesh import Mesh
+        from shoal.sharding.traffic import Traffic  # These take a second to import.
         from shoal.sharding.unit import Unit
 
-        self._record = record
+        device = context.replica.device
         self._context = context
-        self._depth = 0  # How many calls are running that gathered something.
-        replica = context.replica
-        mesh = Mesh(replica.group, replica.device)
+        self._is_whole_batch = record.is_whole_batch
+        self._home = Home(context, record)
+        self._traffic = Traffic(self._home, device)
+        self._earlier: list[Load] = []  # The units that the running call has been through.
         names = {module: f"`{compat.plain_key(path)}`" for path, module in model.named_modules()}
         names[model] = "the model"
-        on_gradient = functools.partial(_on_gradient, weakref.ref(self))
-        workspace = Workspace() if replica.device.type == "cpu" else None
         units: dict[nn.Module, Unit] = {}
-        while layout.parameters:  # The root comes last. Each unit's whole weights go at once.
-            module, parameters = layout.parameters.popitem()
+        for module, parameters in layout.parameters.items():
             for parameter in parameters:
-                parameter.data = parameter.data.contiguous()
-                compat_sharding.mark_replaced(parameter)
-            # The root may be far larger than a block, and travels too seldom to keep room for.
-            inner, room = (list(units.values()), None) if module is model else ([], workspace)
-            units[module] = Unit(
-                names[module], module, parameters, inner, mesh, replica.group, room, on_gradient
-            )
-        del parameters
+                shard_in_place(parameter, self._home, device)
+            inside = (*(names[each] for each in layout.around[module][:-1]),)
+            units[module] = Unit(names[module], inside, module, parameters, self._traffic)
+        for tensor in [*model.parameters(), *model.buffers()]:
+            if not tensor.is_meta and tensor.device.type != device.type:
+                tensor.data = tensor.data.to(device)
         release_freed_memory()
-        unmark(model)
-        self.root, self._units = units[model], list(units.values())
         for module, needed in layout.needs.items():
             if needed and compat.uncompiled_module(module) is module:
-                forward = self.wrap(
-                    compat_hooks.own_forward(module), [units[each] for each in needed]
-                )
+                own_units = [units[each] for each in needed]
+                forward = self._wrap(compat_hooks.own_forward(module), own_units)
                 compat_hooks.replace_forward(module, forward)
-        compat_hooks.attach(model, self)
 
-    def wrap(self, fn: Callable[..., Any], units: Sequence["Unit"]) -> Callable[..., Any]:
+    def _wrap(self, fn: Callable[..., Any], units: Sequence["Unit"]) -> Callable[..., Any]:
         """`fn`, with `units` gathered while it runs."""
-        call = compat_tracing.outside_compiler(functools.partial(self._call, fn, units))
+        call = compat_tracing.outside_compiler(partial(self._call, fn, units))
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             for unit in units:
-                if not unit.is_open:
+                if not unit.is_in_modules:
                     return call(args, kwargs)
             return fn(*args, **kwargs)
 
@@ -89,60 +69,35 @@ class ShardedModel:
     def _call(
         self, fn: Callable[..., Any], units: Sequence["Unit"], compiler: Any, args: Any, kwargs: Any
     ) -> Any:
-        closed = [unit for unit in units if not unit.is_open]
-        if self._context.scope == "alone":
-            raise ShoalError(_ALONE)
-
-        def run(args: Any, kwargs: Any) -> Any:
+        def run() -> Any:
             compat_tracing.set_compiler(compiler)
             try:
                 return fn(*args, **kwargs)
             finally:
                 compat_tracing.set_compiler(None)
 
-        call: Callable[..., Any] = run
-        for unit in reversed(closed):
-            call = functools.partial(unit.call, call)
-        if compat.backward_id() != compat.NO_BACKWARD:  # Activation checkpointing.
-            return call(args, kwargs)
-        self._begin_call(closed)
-        self._depth += 1
+        if compat_tracing.is_under_torch_func():  # It brings tensors of its own, or reads shards.
+            return run()
+        call: Callable[[], Any] = run
+        # An opened module keeps its parameters, as its children are watched for any change.
+        is_opened = self._is_whole_batch and self._context.scope == "whole batch"
+        for unit in reversed(units):
+            if not (is_opened or unit.is_in_modules):
+                call = partial(unit.call_in_modules, call)
+            if not unit.is_open:
+                call = partial(unit.call, call, self._earlier)
+        is_outermost = not self._home.calls and compat.backward_id() == compat.NO_BACKWARD
+        if is_outermost:
+            self._traffic.settle()  # A backward may have raised.
+        self._home.calls += 1
         try:
-            return call(args, kwargs)
-        except BaseException as error:
-            if self._depth == 1:
-                self.root.reset()
-                if isinstance(error, RuntimeError) and "Tensor and DTensor" in str(error):
-                    raise ShoalError(_NOT_GATHERED) from error
-            raise
+            return call()
         finally:
-            self._depth -= 1
-
-    def _begin_call(self, closed: Sequence["Unit"]) -> None:
-        if self.root.state.has_unfinished_backward:
-            self.root.reset()
-            for unit in self._units:
-                unit.drop_gradients()
-        for unit in closed if self.root.state.is_started else self._units:
-            unit.follow()
-        self.root.state.start_as_root()
-
-    def on_gradient(self, grad: Tensor | None) -> tuple[Tensor | None] | None:
-        table = self._record.gradients
-        return None if table is None else self._context.replica.step.on_gradient(table, None, grad)
-
-
-@compat.uncompiled
-def _on_gradient(model: weakref.ref[ShardedModel], grads: tuple[Any]) -> Any:
-    # The collector cannot see through autograd's nodes, so their hooks hold nothing strongly.
-    alive = model()
-    return alive and alive.on_gradient(grads[0])
-
-
-def gathered(model: nn.Module, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, to be run as the model's `forward` is: with the weights outside its blocks gathered."""
-    sharded = compat_hooks.attached(compat.uncompiled_module(model), ShardedModel)
-    return fn if sharded is None else functools.wraps(fn)(sharded.wrap(fn, [sharded.root]))
+            self._home.calls -= 1
+            if not self._home.calls:
+                self._earlier.clear()
+            if is_outermost:
+                self._traffic.settle()
 
 
 @torch.no_grad()

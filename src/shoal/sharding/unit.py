@@ -1,147 +1,168 @@
-"""One unit: FSDP2 gathers its parameters for each call and backward, and reduces their gradients.
+"""One unit: its parameters are gathered for each call, and again for that call's backward.
 
-FSDP is given a *holder* of the user's module, and not the module itself. So the user's keeps its
-class and has no hooks, and any part of it can be called.
+The whole tensors come out of one autograd function, whose inputs are the user's parameters and
+whose backward reduces the gradients. So hooks, accumulation and freezing are torch's own.
 """
 
-import weakref
-from collections.abc import Callable, Sequence
-from itertools import zip_longest
-from typing import Any, cast, final
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.distributed.fsdp import fully_shard
 
-from shoal.base import compat, compat_fsdp, compat_sharding
-from shoal.base.errors import ShoalError
-from shoal.base.nests import map_tensors
-from shoal.groups.calls import named
-from shoal.groups.group import Group
-from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter, Workspace
-from shoal.sharding.mesh import Mesh
-from shoal.training.gradients import accumulator
-
-
-class _Holder(nn.Module):
-    def __init__(self, module: nn.Module, inner: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.module, self.inner = module, nn.ModuleList(inner)
-
-    def forward(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return fn(args, kwargs)
+from shoal.base import compat, compat_sharding
+from shoal.base.nests import map_tensors, tensors_in
+from shoal.sharding import saved
+from shoal.sharding.tensor import ShardedParameter, ShardedTensor
+from shoal.sharding.traffic import Load, Traffic
 
 
 @final
 class Unit:
-    """Making one replaces its `parameters` by shards. The root is given all of the `inner` ones.
-
-    `on_gradient` is a hook for each gathered parameter's gradient, before that is accumulated.
-    """
+    """`inside` names the units around it."""
 
     def __init__(
         self,
         name: str,
+        inside: tuple[str, ...],
         module: nn.Module,
-        parameters: Sequence[nn.Parameter],
-        inner: Sequence["Unit"],
-        mesh: Mesh,
-        group: Group,
-        workspace: Workspace | None,
-        on_gradient: Callable[..., Any],
+        parameters: Sequence[Any],
+        traffic: Traffic,
     ) -> None:
-        self.name = name
-        self.is_open = False  # Its modules hold whole parameters, for a call that is running.
-        self._group = group
-        self._on_gradient = on_gradient
-        self._holder: Any = cast(Any, _Holder(module, [unit._holder for unit in inner]))
-        others = set(module.parameters()) - set(parameters)
-        # The root reshards too, or `model.parameters()` would depend on what ran last.
-        fully_shard(self._holder, mesh=mesh, reshard_after_forward=True, ignored_params=others)
-        self._holder.set_custom_all_gather(AllGather(name, group, workspace))
-        self._holder.set_custom_reduce_scatter(ReduceScatter(name, group, workspace))
-        if mesh.device_type == "cpu":  # Nothing overlaps there, so to prefetch only takes memory.
-            self._holder.set_modules_to_backward_prefetch([self._holder])
-        self.state = compat_fsdp.State(self._holder)
-        self.state.before_reducing(self._agree_on_gradients)
-        self._places = self.state.places()
-        self._memory = self._describe_memory()
-        self._gathered: list[nn.Parameter] = []  # The same objects at every call.
-        self._nodes: list[Node] = []  # Their accumulators, whose hooks last as long as they do.
+        self.is_open = False  # A call is running that gathered it.
+        self.is_in_modules = False  # They hold its whole tensors, in place of its parameters.
+        self._name, self._inside, self._traffic = name, inside, traffic
+        self._parameters: list[ShardedParameter] = [*parameters]
+        self._places = compat_sharding.places_of(module, parameters)
+        self._wholes: dict[int, Tensor] = {}  # By the parameter's `id`, while it is open.
+        # Torch's own layers take one path, so all replicas ask for their weights alike, if at all.
+        self._is_one_layer = type(module) in (nn.Embedding, nn.Linear)
 
-    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """`fn(args, kwargs)`, while the modules hold the whole parameters."""
+    def call(self, fn: Callable[[], Any], earlier: list[Load]) -> Any:
+        """`fn()`, with the unit gathered. `earlier` has the calls whose backward follows this."""
+        traffic = self._traffic
+        parameters = [each for each in self._parameters if each.device.type == traffic.device.type]
+        if not parameters:  # As after `model.cpu()`. Each operator then gathers for itself.
+            return fn()
+        load = Load(self._name, self._inside, (*(each.shard_memory for each in parameters),))
+        for parameter in parameters:
+            compat_sharding.spare_hooks_from_none(parameter)
+        with torch.enable_grad():  # For `fn` may turn gradients on.
+            wholes = _Lend.apply(traffic, load, *parameters)
+        node = next(filter(None, (whole.grad_fn for whole in wholes)), None)
+        versions: list[int] = []
 
-        def run(args: Any, kwargs: Any) -> Any:
-            if not self._gathered:
-                self._hook_gathered()
-            self.is_open = True
-            try:
-                result = fn(args, kwargs)
-            finally:
-                self.is_open = False
-            # FSDP starts the backward by a hook on each result, which a view loses if written to.
-            return map_tensors(_unless_view, result)
+        def again(index: int) -> Tensor:
+            if versions:
+                saved.require_unchanged(parameters[index], versions[index])
+            return traffic.gather(load)[index]
 
-        return self._holder(run, args, kwargs)
+        regathers = {whole: partial(again, index) for index, whole in enumerate(wholes)}
+        with self._lending(parameters, wholes), saved.left_out(regathers):  # type: ignore[arg-type]
+            result = fn()
+        versions += map(compat.version, parameters)
+        if not (outputs := [each for each in tensors_in(result) if each.requires_grad]):
+            return result
+        if node is not None and not _leads_to(node, outputs):
+            anchor = next(whole for whole in wholes if whole.requires_grad)
+            tied = {id(each): _Tie.apply(each, anchor) for each in outputs}
+            result, outputs = map_tensors(lambda t: tied.get(id(t), t), result), [*tied.values()]
+        if not self._is_one_layer:
+            # Replicas may need other weights of a block, or none. So all gather as they enter it.
+            enter = partial(_enter_backward, traffic, load, earlier[-1] if earlier else None)
+            for output in outputs:
+                if (last := compat.base_of(output).grad_fn) is not None:
+                    last.register_prehook(enter)
+            earlier.append(load)
+        return result
 
-    def follow(self) -> None:
-        """Catch up with what the user has done to the shards, or raise if that is not possible."""
-        for ((members, name), *_), gathered in zip_longest(self._places, self._gathered):
-            held: Any = members.get(name)
-            is_ours = held is not None and compat_sharding.is_sharded(held)
-            if not is_ours or (gathered is not None and held.dtype != gathered.dtype):
-                raise ShoalError(
-                    f"A parameter `{name}` in {self.name} was replaced or converted after it was "
-                    "sharded. Make such changes first, and then pass `shard=`."
-                )
-        self.state.follow_shards()
-        before, self._memory = self._memory, self._describe_memory()
-        for (rows, storage), (old_rows, old_storage) in zip(self._memory, before, strict=True):
-            if rows() is old_rows() and storage != old_storage:
-                raise ShoalError(
-                    f"A sharded parameter in {self.name} was given other `.data`, which torch "
-                    "ignores for a DTensor. Write into it instead: `parameter.data.copy_(new)`."
-                )
+    @contextmanager
+    def _lending(self, parameters: list[ShardedParameter], wholes: Any) -> Iterator[None]:
+        """What is written to the whole tensors meanwhile reaches the parameters."""
+        lent = [(p, p.shard_memory, whole) for p, whole in zip(parameters, wholes, strict=True)]
+        versions = [0 if whole.is_inference() else compat.version(whole) for whole in wholes]
+        for parameter, memory, whole in lent:
+            memory.lend(whole)
+            self._wholes[id(parameter)] = compat_sharding.dress_as(parameter, whole)
+        self.is_open = True
+        try:
+            yield
+        finally:
+            self.is_open = False
+            self._wholes.clear()
+            for (parameter, memory, whole), version in zip(lent, versions, strict=True):
+                compat_sharding.take_attributes(parameter, whole)
+                if (whole.shape, whole.dtype) != (memory.shape, memory.dtype):  # By `.data =`.
+                    memory.whole, parameter.data = None, whole.detach()
+                memory.release()
+                if not whole.is_inference() and compat.version(whole) != version:
+                    compat.mark_changed([parameter])
 
-    def _describe_memory(self) -> list[tuple[weakref.ref[Tensor], int]]:
-        shards = self.state.shards()
-        return [(weakref.ref(compat_fsdp.local_rows(s)), compat.storage_id(s)) for s in shards]
-
-    def reset(self) -> None:
-        """For the root: forget a forward or backward that raised."""
-        self._holder.reset_iter_state()
-
-    def drop_gradients(self) -> None:
-        for parameter in self._gathered:
-            parameter.grad = None
-
-    def _hook_gathered(self) -> None:
-        self._gathered = [members[name] for (members, name), *_ in self._places]
-        for parameter in self._gathered:
-            compat_sharding.mark_gathered(parameter)
-            if parameter.is_floating_point() or parameter.is_complex():
-                self._nodes.append(accumulator(parameter))
-                self._nodes[-1].register_prehook(self._on_gradient)
-
-    def _agree_on_gradients(self) -> None:
-        """Reduce those that any replica has. The rest stay None, or Adam would move them."""
-        if torch.is_grad_enabled():
-            raise ShoalError(
-                "A sharded model has no second derivatives, since its weights are freed as the "
-                "backward passes. Leave `create_graph=True` out, or do not shard this model."
-            )
-        mine = bytes(parameter.grad is not None for parameter in self._gathered)
-        everyone = self._group.all_gather_bytes(
-            named(f"the backward of {self.name} {SAME_PATH}"), mine
-        )
-        for parameter, *has_gradient in zip(self._gathered, *everyone, strict=True):
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
-            elif parameter.grad is None and any(has_gradient):
-                parameter.grad = torch.zeros_like(parameter)
+    def call_in_modules(self, fn: Callable[[], Any]) -> Any:
+        """`fn()`, with no shard in sight: kernels and compiled code then need not know of them."""
+        swaps = [
+            (module, name, parameter, whole)
+            for module, name, parameter in self._places
+            if (whole := self._wholes.get(id(parameter))) is not None
+        ]
+        for module, name, parameter, whole in swaps:
+            compat_sharding.swap_parameter(module, name, parameter, whole)
+        self.is_in_modules = True
+        try:
+            return fn()
+        finally:
+            self.is_in_modules = False
+            for module, name, parameter, whole in swaps:
+                compat_sharding.swap_parameter(module, name, whole, parameter)
 
 
-def _unless_view(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.requires_grad and compat_fsdp.is_view(tensor) else tensor
+@compat.uncompiled
+def _enter_backward(traffic: Traffic, load: Load, following: Load | None, grads: Any) -> None:
+    traffic.gather(load)
+    if following is not None:
+        traffic.prefetch(following)
+
+
+def _leads_to(target: Node, outputs: list[Tensor]) -> bool:
+    """Whether a backward from the `outputs` reaches `target`, a node that was made before them."""
+    first, seen = compat_sharding.node_number(target), set()
+    nodes = [each.grad_fn for each in outputs]
+    for node in nodes:
+        if node is target:
+            return True
+        if node is not None and node not in seen and compat_sharding.node_number(node) > first:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return False
+
+
+class _Lend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, traffic: Traffic, load: Load, *parameters: Tensor) -> Any:
+        ctx.traffic, ctx.load = traffic, load
+        ctx.set_materialize_grads(False)
+        wholes = [whole.data for whole in traffic.gather(load)]
+        pairs = zip(wholes, parameters, strict=True)
+        ctx.mark_non_differentiable(*(whole for whole, each in pairs if not each.requires_grad))
+        return (*wholes,)
+
+    @staticmethod
+    @compat.uncompiled
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        reduced = ctx.traffic.reduce(ctx.load, grads)
+        return None, None, *(memory and ShardedTensor.of(memory) for memory in reduced)
+
+
+class _Tie(torch.autograd.Function):
+    """A replica whose rows used none of a unit's weights must still join in reducing them."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, weight: Tensor) -> Tensor:
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

@@ -70,7 +70,7 @@ def distribute_model(
         if record is not None and record.is_whole_batch and PreparedModel.of(model) is None:
             _undo(replica, record)  # A backbone that was trained first is now part of this model.
     preparing.check_arguments(replica, model, [], algorithm)
-    sharder = sharded.plan(context, model, [], algorithm, shard)
+    sharder = sharded.plan(context, model, algorithm, shard)
     sharder = sharded.load(replica.group, replica.device, model, weights, sharder)
     if replica.num_replicas == 1:
         record = preparing.new_record(replica, model, [], algorithm)

@@ -154,7 +154,7 @@ class LocalReplicas(ABC):
         preparing.check_arguments(self.replicas[0], model, optimizers, algorithm)
         if self.count > 1 and self.context.central_device and not algorithm.averages_gradients:
             raise ValueError(f"{algorithm} needs weights on each replica. Use MirroredStrategy.")
-        sharder = sharded.plan(self.whole, model, optimizers, algorithm, shard)
+        sharder = sharded.plan(self.whole, model, algorithm, shard)
         sharder = sharded.load(self.workers, self.replicas[0].device, model, weights, sharder)
         self.variables.add(model)
         return sharder

@@ -146,7 +146,7 @@ class _ShardWatch:
         if self._has_warned or (model := self._model()) is None:
             return
         try:
-            require_whole_model(model, or_ours=True)
+            require_whole_model(model)
         except ShoalError as error:
             if self._num_replicas > 1:
                 raise

@@ -1,6 +1,6 @@
 """The work behind `shard=`: refusing what cannot be sharded, before anything has changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat
 from shoal.base.errors import ShoalError
 from shoal.groups.group import Group
-from shoal.sharding.blocks import Layout, find_blocks, lay_out, read_classes
+from shoal.sharding.blocks import find_blocks, lay_out, read_classes
 from shoal.sharding.model import ShardedModel
 from shoal.sharding.weights import Loading, require_values
 from shoal.training.prepared import PreparedModel
@@ -23,11 +23,7 @@ OLDEST_TORCH = "2.13"
 
 
 def plan(
-    context: Context | None,
-    model: nn.Module,
-    optimizers: Sequence[Any],
-    algorithm: Algorithm,
-    shard: Any,
+    context: Context | None, model: nn.Module, algorithm: Algorithm, shard: Any
 ) -> Sharder | None:
     """What shards `model`, once replicas are equal. None if there is nothing to do.
 
@@ -41,17 +37,11 @@ def plan(
             "`shard=` needs one replica in each process, and no parameter server. Start the script "
             "with `shoal run -n 4`, and use `shoal.auto_strategy()`."
         )
-    if optimizers:
-        raise ValueError(
-            "Sharding replaces the parameters, so an optimizer is made afterwards: "
-            "`model = strategy.prepare(model, shard=True)`, and then `AdamW(model.parameters())`."
-        )
     _require_synchronous(algorithm)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("A lazy layer has no weights to shard. Give it its sizes.")
     plain = compat.uncompiled_module(model)
     layout = lay_out(plain, find_blocks(plain, classes))
-    _require_one_dtype_a_unit(plain, layout)
     if context.replica.num_replicas == 1:
         return None
     if torch.__version__ < OLDEST_TORCH:
@@ -89,15 +79,3 @@ def _require_synchronous(algorithm: Algorithm) -> None:
             "A `monitor` and `compression` work on whole gradients, which a sharded model never "
             "keeps. Leave them out, or leave `shard=` out."
         )
-
-
-def _require_one_dtype_a_unit(model: nn.Module, layout: Layout) -> None:
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    for parameters in layout.parameters.values():
-        by_dtype = {each.dtype: names[each] for each in parameters if each.requires_grad}
-        if len(by_dtype) > 1:
-            found = " and ".join(f"`{name}` is {dtype}" for dtype, name in by_dtype.items())
-            raise ValueError(
-                f"The parameters that a block trains must have one dtype, but {found}. Convert "
-                "them, or add the odd layers' class to the blocks': `shard=(Block, nn.LayerNorm)`."
-            )

@@ -23,7 +23,7 @@ _CHECKING = named("check_replicas()")
 def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
     """Weights, buffers and optimizer state."""
     group, tensors = replica.group, [*model.parameters(), *model.buffers()]
-    tensors = [tensor for tensor in tensors if not tensor.is_meta]
+    tensors = [tensor for tensor in tensors if not (tensor.is_meta or is_sharded(tensor))]
     replica.broadcast(tensor.detach() for tensor in tensors if not tensor.is_sparse)
     for tensor in tensors:
         if tensor.is_sparse:

@@ -29,7 +29,7 @@ class ModelWatch:
         ]
         # `model.to` and `.data = ...` swap a parameter's storage. While we refer to the old one,
         # no other can take its address.
-        self._storages = [StorageWeakRef(p.untyped_storage()) for p in self._parameters]
+        self._storages = [StorageWeakRef(torch.Tensor.untyped_storage(p)) for p in self._parameters]
         self._memory = self._describe_memory()
 
     def has_changed(self) -> bool:

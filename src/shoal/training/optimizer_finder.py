@@ -8,9 +8,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal.base import compat, compat_hooks
-from shoal.base.compat_sharding import was_replaced
-from shoal.base.errors import ShoalError
-from shoal.base.optimizers import parameters_of
 from shoal.base.refusals import refuse
 from shoal.training.optimizers import TrackedOptimizer
 
@@ -47,11 +44,6 @@ class OptimizerFinder:
     def _before_any_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if compat_hooks.attached(optimizer, TrackedOptimizer) or optimizer in self._unrelated:
             return
-        if any(map(was_replaced, parameters_of(optimizer))):
-            raise ShoalError(
-                f"This {type(optimizer).__name__} was made before its model was sharded, so it "
-                "holds parameters that the model no longer has. Make it after `shard=`."
-            )
         with self._lock:
             trackers = list(self._trackers)
         for tracker in trackers:

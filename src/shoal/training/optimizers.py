@@ -25,8 +25,8 @@ _params = itemgetter("params")
 
 
 def choose_update(group: Group, optimizer: Optimizer) -> Update:
-    if shards := [each for each in parameters_of(optimizer) if is_shard(each)]:
-        return ShardedUpdate() if shards[0].is_cpu else Update()
+    if any(map(is_shard, parameters_of(optimizer))):
+        return ShardedUpdate()
     if group.host and HostUpdate.suits(optimizer):
         return HostUpdate(group.host, is_alone=group.host.size == group.size)
     return Update()

@@ -87,7 +87,7 @@ class SynchronousStep:
     ) -> tuple[Tensor | None] | None:
         """What autograd is to add to `.grad` in place of `grad`, in a tuple; None to keep that.
 
-        A sharded parameter has no `row`. Its gradient is scaled here too, and FSDP averages it.
+        A sharded parameter has no `row`. Its gradient is scaled here too, and its unit averages it.
         """
         if compat.backward_id() != self._backward_id:
             self.begin_backward()

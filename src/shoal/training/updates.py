@@ -9,6 +9,8 @@ from typing import final
 from torch.optim import Optimizer
 
 from shoal.base.allocator import release_freed_memory
+from shoal.base.compat_sharding import laid_out_like
+from shoal.base.optimizers import parameters_of
 
 
 class Update:
@@ -47,8 +49,18 @@ class Update:
 
 @final
 class ShardedUpdate(Update):
-    """For a sharded model on the CPU. Its work is divided already, and its memory is scarce."""
+    """For a sharded model. Its work is divided already, and its memory is scarce."""
+
+    def begin(self, optimizer: Optimizer, is_stale: bool) -> None:
+        """Whole state, as from before sharding or from a file, would be right but take memory.
+
+        Only torch's own optimizers are known to hold theirs nowhere else.
+        """
+        if type(optimizer).__module__.startswith("torch.optim."):
+            for parameter, state in optimizer.state.items():
+                state.update({name: laid_out_like(parameter, each) for name, each in state.items()})
 
     def finish(self, optimizer: Optimizer) -> None:
         # Gathered weights come and go, and glibc would keep more than the shards take.
-        release_freed_memory()
+        if any(parameter.is_cpu for parameter in parameters_of(optimizer)):
+            release_freed_memory()

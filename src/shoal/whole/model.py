@@ -86,7 +86,7 @@ class DistributedModel:
     def follow(self) -> None:
         """Catch up with layers, parameters and hooks that the user has added or replaced."""
         if self._watch.has_changed():
-            require_whole_model(self._model, or_ours=True)
+            require_whole_model(self._model)
             self.context.replica.step.tracker.follow_model(self.table)
             self._wrap_modules()
             self._watch.look(self._model)

@@ -61,7 +61,7 @@ class Entry(ABC):
         """Raise `ShoalError` unless Shoal made its shards. `Record` checks those in a state."""
         if isinstance(self.thing, Tensor):
             named = [(self.name, self.thing)]
-            require_whole_tensors(named, "What the Checkpointer was given", or_ours=True)
+            require_whole_tensors(named, "What the Checkpointer was given")
 
     def shards(self) -> dict[str, Tensor]:
         """Those that it has now, by the key of the saved state that goes with each."""

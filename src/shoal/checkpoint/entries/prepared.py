@@ -19,7 +19,6 @@ from shoal.base.optimizers import parameters_of
 from shoal.checkpoint.entries.accumulation import Accumulation
 from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
 from shoal.checkpoint.files import merged
-from shoal.checkpoint.rows import as_replicated
 from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
 from shoal.training.prepared import PreparedModel
@@ -66,7 +65,7 @@ class ModelEntry(_Copied):
     kind = "model"
 
     def refuse_foreign_shards(self) -> None:
-        require_whole_model(self.thing, f"The Checkpointer's `{self.name}`", or_ours=True)
+        require_whole_model(self.thing, f"The Checkpointer's `{self.name}`")
 
     def records(self, index: int) -> dict[str, PreparedModel]:
         """Those of the prepared models in a replica's copy, by their paths in it."""
@@ -138,7 +137,7 @@ class OptimizerEntry(_Copied):
 
     def refuse_foreign_shards(self) -> None:
         named = ((f"parameter {n}", each) for n, each in enumerate(parameters_of(self.thing)))
-        require_whole_tensors(named, f"The Checkpointer's `{self.name}`", or_ours=True)
+        require_whole_tensors(named, f"The Checkpointer's `{self.name}`")
 
     def about(self) -> About:
         groups = [group["params"] for group in self.thing.param_groups]
@@ -246,7 +245,7 @@ def _for_loading(parameter: Tensor, saved: Tensor) -> Tensor:
     """State with no rows of the parameter's, such as a mean by column, is kept by every replica."""
     if is_shard(saved):
         return saved
-    return as_replicated(saved, parameter) if saved.ndim else saved.clone()
+    return saved.to(parameter.device, copy=True) if saved.ndim else saved.clone()
 
 
 @final

@@ -1,0 +1,117 @@
+"""Moving one model's units: gathering their weights, and reducing their gradients."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, final
+
+import torch
+from torch import Tensor
+
+from shoal.base import compat
+from shoal.base.compat_fsdp import Exchanges, Gathering
+from shoal.groups.calls import named
+from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter, Workspace
+from shoal.sharding.memory import Home, Memory, clock
+
+
+class Load(NamedTuple):
+    """The weights of a unit, as one call found them."""
+
+    name: str
+    inside: tuple[str, ...]  # The names of the units around it.
+    memories: tuple[Memory, ...]
+
+
+@final
+class Traffic:
+    """Every replica makes the same calls, or all raise `MismatchError`."""
+
+    def __init__(self, home: Home, device: torch.device) -> None:
+        self.home, self.device = home, device
+        self._group = home.group
+        self._exchanges = Exchanges(self._group.rank, self._group.size, device)
+        self._workspace = Workspace() if device.type == "cpu" else None
+        self._waited_at = -1
+        self._backward_id = compat.NO_BACKWARD
+        # During a backward: the weights that are whole, and those that are on their way.
+        self._held: dict[Load, list[Tensor]] = {}
+        self._coming: dict[Load, Gathering] = {}
+
+    def gather(self, load: Load) -> list[Tensor]:
+        """Whole tensors. A backward keeps them, until it moves on to another block."""
+        if compat.backward_id() == compat.NO_BACKWARD:
+            return self._exchanges.end_gather(self._begin(load))
+        if load not in self._held:
+            self._settle_after_backward()
+            self._held = {old: its for old, its in self._held.items() if old.name in load.inside}
+            gathering = self._coming.pop(load, None) or self._begin(load)
+            self._held[load] = self._exchanges.end_gather(gathering)
+        return self._held[load]
+
+    def prefetch(self, load: Load) -> None:
+        """On the CPU nothing overlaps, so this would only take memory."""
+        if self._workspace is None and load not in self._held and load not in self._coming:
+            self._drop_coming()
+            self._coming[load] = self._begin(load)
+
+    def reduce(self, load: Load, grads: Sequence[Tensor | None]) -> list[Memory | None]:
+        """The true gradients. One that no replica has stays None, or Adam would move its weight."""
+        self._settle_after_backward()
+        self._held.pop(load, None)
+        grads = [*map(self.home.weigh, grads)]
+        call = named(f"the backward of {load.name} {SAME_PATH}")
+        everyone = self._group.all_gather_bytes(call, bytes(grad is not None for grad in grads))
+        by_dtype: dict[torch.dtype, dict[int, Tensor]] = {}
+        for index, (memory, grad, *has) in enumerate(
+            zip(load.memories, grads, *everyone, strict=True)
+        ):
+            if any(has):
+                whole = memory.rows().new_zeros(memory.shape) if grad is None else grad
+                by_dtype.setdefault(memory.dtype, {})[index] = whole
+        reduced: list[Memory | None] = [None] * len(grads)
+        for wholes in by_dtype.values():
+            like = [load.memories[index].rows() for index in wholes]
+            collective = ReduceScatter(load.name, self._group, self._room_for(load))
+            parts, wait = self._exchanges.reduce([*wholes.values()], like, collective)
+            for index, part in zip(wholes, parts, strict=True):
+                reduced[index] = Memory(part, load.memories[index].shape, self.home, wait)
+        return reduced
+
+    def settle(self) -> None:
+        """Let go of all that is kept for the next block's sake."""
+        self._backward_id = compat.NO_BACKWARD
+        self._held.clear()
+        self._drop_coming()
+        self._exchanges.settle()
+
+    def _begin(self, load: Load) -> Gathering:
+        self.home.require_everyone()
+        memories = load.memories
+        for memory in memories:
+            if not memory.is_lent:
+                memory.release()
+        if any(memory.used_at > self._waited_at for memory in memories):
+            self._exchanges.wait_for_writes()
+            self._waited_at = next(clock)
+        writes = sum(memory.writes for memory in memories)
+        name = f"{load.name} after {writes} writes, which every replica must make alike"
+        collective = AllGather(name, self._group, self._room_for(load))
+        shapes, rows = [each.shape for each in memories], [each.rows() for each in memories]
+        return self._exchanges.begin_gather(shapes, rows, collective)
+
+    def _room_for(self, load: Load) -> Workspace | None:
+        """The root may be far larger than a block, and travels too seldom to keep room for."""
+        return self._workspace if load.inside else None
+
+    def _drop_coming(self) -> None:
+        while self._coming:
+            self._exchanges.end_gather(self._coming.popitem()[1])
+
+    def _settle_after_backward(self) -> None:
+        if self._backward_id == compat.NO_BACKWARD:
+            self._backward_id = compat.backward_id()
+            compat.at_end_of_backward(self._end_backward)
+
+    @compat.uncompiled
+    def _end_backward(self) -> None:
+        if not compat.defer_to_outer_backward(self._end_backward):
+            self.settle()
