@@ -33,7 +33,7 @@ class Factored(optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for p in self.param_groups[0]["params"]:
-            if p.grad is not None and p.ndim == 2 and len(p) > 1:  # DTensor broadcasts one row.
+            if p.grad is not None and p.ndim == 2:
                 state = self.state[p]
                 for name, axis in ("columns", 0), ("rows", 1):
                     squares = p.grad.square().sum(axis, keepdim=True)
@@ -142,7 +142,7 @@ def test_other_shards_come_back_as_shards_and_drifted_weights_as_their_mean(tmp_
         loaded = {"average": Average(other), "lazy": Log(), "norm": Log()}
         shoal.Checkpointer(strategy, tmp_path / "own", row=row.zero_(), **loaded).restore()
         assert_same(row.to_local(), model.gate.weight.to_local())
-        assert_same(loaded["norm"].batches, [norm.full_tensor()])
+        assert_same(loaded["norm"].batches, [norm])
         for name in ("average", "lazy"):
             assert_same(*([t.to_local() for t in each[name].batches] for each in (saved, loaded)))
 

@@ -156,7 +156,6 @@ def test_one_process_s_weights_buffers_and_losses(n, cases, layout):
     assert len(set(next_draws)) == 1
 
 
-@cuda.only_real  # FSDP resizes storage, which a torch without CUDA refuses to do on a GPU.
 def test_a_sharded_model_equals_a_plain_one():
     def train(model):
         whole.seed(1)

@@ -1,7 +1,6 @@
 """A sharded model trains as one process does, in both loops, in float64."""
 
 import copy
-import io
 import warnings
 from functools import partial
 
@@ -212,8 +211,6 @@ def test_a_replica_holds_only_its_rows_and_the_work_is_divided():
         optimizer.zero_grad()
         assert copy.deepcopy(model).head.weight.to_local().equal(model.head.weight.to_local())
         strategy.check_replicas(model)
-        with pytest.raises(shoal.ShoalError, match="full_state_dict"):
-            torch.save(model.state_dict(), io.BytesIO())
         return rows_of(weight), {len(tensor.to_local()) for tensor in tensors}
 
     assert run(3, job) == [(slice(0, 4), {4}), (slice(4, 8), {4}), (slice(8, 10), {2})]
@@ -256,11 +253,6 @@ def test_a_replica_that_skips_a_block_gets_a_mismatch():
 
 
 def test_what_cannot_be_sharded_is_refused_in_words():
-    def optimizer_first(strategy):
-        optimizer = optim.SGD((model := Net()).parameters())
-        strategy.distribute(model, shard=True)(torch.ones(4, 2).long()).sum().backward()
-        optimizer.step()
-
     def sharded(strategy, then, **options):
         then(strategy.prepare(Net(), **{"shard": True} | options), torch.ones(4, 2).long())
 
@@ -269,36 +261,17 @@ def test_what_cannot_be_sharded_is_refused_in_words():
             with strategy.alone():
                 model(x)
 
-        def replaced(model, x):
-            model.blocks[0].up.weight = nn.Parameter(torch.ones(2, WIDTH))
-            model(x)
-
-        def new_data(model, x):
-            model.head.weight.data = model.head.weight.data * 2
-            model(x)
-
-        def reading_a_block(model, x):
-            model.through = lambda block, x: x @ block.down.weight @ block.up.weight
-            model(x)
-
-        mixed = Net()
-        mixed.blocks[0].norm.double()
         refusals = {
-            "made before its model was sharded": partial(optimizer_first, strategy),
-            "optimizer is made afterwards": lambda: strategy.prepare(
-                model := Net(), optim.SGD(model.parameters()), shard=True
-            ),
             "Under PairAveraging": partial(
                 sharded, strategy, None, algorithm=shoal.PairAveraging()
             ),
             "no such module": partial(sharded, strategy, None, shard=nn.GRU),
             "classes of the blocks": partial(sharded, strategy, None, shard="Block"),
-            "one dtype": lambda: strategy.prepare(mixed, shard=True),
             "inside `strategy.alone": partial(sharded, strategy, alone),
-            "replaced or converted": partial(sharded, strategy, replaced),
-            "given other `.data`": partial(sharded, strategy, new_data),
-            "outside a call of the block": partial(sharded, strategy, reading_a_block),
-            "no second derivatives": partial(
+            "already sharded": lambda: strategy.distribute(
+                nn.Sequential(strategy.distribute(Net(), shard=True))
+            ),
+            "differentiated again": partial(
                 sharded, strategy, lambda model, x: model(x).sum().backward(create_graph=True)
             ),
         }

@@ -94,20 +94,38 @@ def register_hooks_again(parameter: Any) -> None:
             setattr(parameter, name, hooks)
 
 
-class _UnlessNone:
-    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
-        self._hook = hook
+class _Spared:
+    """A hook that is called only if `arrival` has seen a gradient."""
 
-    def __call__(self, grad: Tensor | None) -> Any:
-        return None if grad is None else self._hook(grad)
+    def __init__(self, hook: Callable[[Tensor], Any], arrival: "_Arrival") -> None:
+        self._hook, self._arrival = hook, arrival
+
+    def __call__(self, tensor: Tensor) -> Any:
+        return self._hook(tensor) if self._arrival.has_gradient else None
 
 
-def spare_hooks_from_none(parameter: Tensor) -> None:
+class _Arrival:
+    has_gradient = False
+
+    def __call__(self, grad: Tensor | None) -> None:
+        self.has_gradient = grad is not None
+
+
+def spare_hooks_from_none(parameter: Any) -> None:
     """A unit's backward reaches its unused parameters too, whose hooks one process never calls."""
-    hooks: Any = parameter._backward_hooks
-    for key, hook in [*hooks.items()] if hooks else ():
-        if not isinstance(hook, _UnlessNone):
-            hooks[key] = _UnlessNone(hook)
+    after = parameter._post_accumulate_grad_hooks or {}
+    if not (parameter.requires_grad and (parameter._backward_hooks or after)):
+        return
+    arrival = next(iter((parameter._backward_hooks or {}).values()), None)
+    if not isinstance(arrival, _Arrival):
+        ours = parameter.register_hook(arrival := _Arrival()).id
+        before = parameter._backward_hooks
+        for key in [key for key in before if key != ours]:
+            before[key] = before.pop(key)  # Ours runs first. C++ ignores `move_to_end`.
+    for hooks in (parameter._backward_hooks, after):
+        for key, hook in [*hooks.items()]:
+            if not isinstance(hook, (_Spared, _Arrival)):
+                hooks[key] = _Spared(hook, arrival)
 
 
 def node_number(node: Node) -> int:
@@ -115,11 +133,8 @@ def node_number(node: Node) -> int:
     return int(node._sequence_nr())  # type: ignore[attr-defined]
 
 
-def may_hook_saved_tensors() -> bool:
-    """Whether hooks on saved tensors are allowed here, and would hide no others."""
-    autograd: Any = torch._C._autograd
-    is_free = autograd._top_saved_tensors_default_hooks(True) is None
-    return bool(is_free and autograd._saved_tensors_hooks_is_enabled())
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def call_past_override(func: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -46,7 +46,7 @@ def shard(
         size, its_rows = (1, rows * replicas) if who == _PLAIN else (replicas, rows)
         added = launch(_measure_memory, size, (who, width, its_rows))[0]
         memory[who] = {when: f"{nbytes / parameters:.1f}" for when, nbytes in added.items()}
-    caption = "Summed over replicas, each contender in a job of its own."
+    caption = "Summed over replicas, with shared memory counted once."
     print_table("Bytes that training adds for each parameter", "contender", memory, caption)
     return chart
 
@@ -96,7 +96,7 @@ def _time(width: int, rows: int, rounds: int, seconds: float) -> Samples:
 def _measure_memory(who: str, width: int, rows: int) -> dict[str, int]:
     """After a step, weights, gradients and optimizer state all exist. Within one, activations too.
 
-    The peak is the sum of the replicas' own, so it counts shared memory once for each.
+    The peak is the sum of the replicas' own, less what that counts again of pages that they share.
     """
     strategy, process = MultiWorkerMirroredStrategy(["cpu"]), psutil.Process()
     join_gloo(strategy)
@@ -106,12 +106,13 @@ def _measure_memory(who: str, width: int, rows: int) -> dict[str, int]:
         return int(strategy.reduce("sum", process.memory_full_info().pss))
 
     _contender(strategy, who, 16, rows)()  # Imports have nothing to do with the model's size.
-    before, resident = proportional_bytes(), process.memory_info().rss
+    before = proportional_bytes()
     step, held = _contender(strategy, who, width, rows), 0
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak, which building has raised.
     for _ in range(_STEPS):
         step()
         held = max(held, proportional_bytes() - before)
     peak_kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    peak = strategy.reduce("sum", 1024 * int(peak_kib) - resident)
-    return {"after a step (PSS)": held, "at the peak (RSS)": peak}
+    above_now = strategy.reduce("sum", 1024 * int(peak_kib) - process.memory_info().rss)
+    peak = proportional_bytes() - before + above_now
+    return {"after a step": held, "at the peak": max(peak, held)}

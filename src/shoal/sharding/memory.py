@@ -11,6 +11,7 @@ from torch import Tensor
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import describe, named
 from shoal.training.prepared import PreparedModel
+from shoal.whole.boundary import as_plain
 from shoal.whole.context import Context
 
 # Every mismatch quotes its call, so this puts the likely repair in the error.
@@ -78,6 +79,8 @@ class Home:
                 "`create_graph=True` only in `torch.autograd.grad` with respect to inputs, or do "
                 "not shard this model."
             )
+        if grad is not None:
+            grad = as_plain(grad, "a parameter's gradient")
         record = self._record()
         if record is not None and (table := record.gradients) is not None:
             (grad,) = self.context.replica.step.on_gradient(table, None, grad) or (grad,)

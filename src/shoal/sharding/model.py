@@ -53,6 +53,7 @@ class ShardedModel:
                 own_units = [units[each] for each in needed]
                 forward = self._wrap(compat_hooks.own_forward(module), own_units)
                 compat_hooks.replace_forward(module, forward)
+        compat_hooks.attach(model, self)
 
     def _wrap(self, fn: Callable[..., Any], units: Sequence["Unit"]) -> Callable[..., Any]:
         """`fn`, with `units` gathered while it runs."""
@@ -98,6 +99,15 @@ class ShardedModel:
                 self._earlier.clear()
             if is_outermost:
                 self._traffic.settle()
+
+
+def require_unsharded(model: nn.Module) -> None:
+    """A deep copy of a sharded model passes, though it holds shards."""
+    if any(compat_hooks.attached(module, ShardedModel) for module in model.modules()):
+        raise ValueError(
+            "This model is already sharded, in whole or in part, so it cannot be distributed again "
+            "with other options, with `weights`, or by another strategy. Build it anew first."
+        )
 
 
 @torch.no_grad()

@@ -39,7 +39,14 @@ def left_out(wholes: Mapping[Tensor, Regather]) -> Iterator[None]:
 
 def _hooks() -> AbstractContextManager[Any]:
     """Hooks that are there already, such as activation checkpointing's, go on deciding."""
-    if compat_sharding.may_hook_saved_tensors() and not compat_tracing.is_being_transformed():
+    if compat_sharding.has_saved_tensor_hooks() or compat_tracing.is_being_transformed():
+        return nullcontext()
+    return saved_tensors_hooks(_pack, _unpack)
+
+
+def unseen_by_other_hooks() -> AbstractContextManager[Any]:
+    """For a call that may be abandoned. Activation checkpointing counts what is saved."""
+    if compat_sharding.has_saved_tensor_hooks():
         return saved_tensors_hooks(_pack, _unpack)
     return nullcontext()
 

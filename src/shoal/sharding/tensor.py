@@ -6,6 +6,7 @@ Operators go to `rules.py`. This file covers autograd, and what Python can do wi
 import copy
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, NoReturn, SupportsIndex
 
@@ -99,7 +100,8 @@ class ShardedTensor(Tensor):
         with compat.without_subclasses():
             outer, _running.stops = _running.stops, _what_stops(tensors_in([args, kwargs]))
             try:
-                return func(*args, **kwargs)
+                with saved.unseen_by_other_hooks() if _running.stops else nullcontext():
+                    return func(*args, **kwargs)
             except _NeedsWhole:
                 pass
             finally:

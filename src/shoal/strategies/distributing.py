@@ -14,6 +14,7 @@ from shoal.base import compat, compat_hooks
 from shoal.base.arguments import module_classes, require_whole_number
 from shoal.base.compat_sharding import is_sharded
 from shoal.data.dataset import DistributedDataset
+from shoal.sharding.model import require_unsharded
 from shoal.strategies import preparing, sharded
 from shoal.strategies.devices import keep_on_own_gpu
 from shoal.training.equalising import copy_from_chief
@@ -24,10 +25,6 @@ from shoal.whole.loading.loader import DistributedLoader
 from shoal.whole.metrics import LocalMetrics
 from shoal.whole.model import DistributedModel
 
-_ALREADY_SHARDED = (
-    "This model is already sharded, so it cannot be distributed again with other options, with "
-    "`weights`, or by another strategy. Build it anew first."
-)
 _ALREADY_DISTRIBUTED = (
     "This loader is already distributed. Distribute the plain `DataLoader` once, and iterate over "
     "what that returns."
@@ -57,13 +54,10 @@ def distribute_model(
     if (earlier := PreparedModel.of(model)) is not None and earlier.is_whole_batch:
         # As when a notebook's cell is run again.
         is_same = earlier in replica.models and earlier.options == options and weights is None
-        has_shards = any(map(is_sharded, model.parameters()))
         if is_same and earlier.finish is None:
-            if not has_shards:
+            if not any(map(is_sharded, model.parameters())):
                 copy_from_chief(replica, model, [])
             return
-        if has_shards:
-            raise ValueError(_ALREADY_SHARDED)
         _undo(replica, earlier)
     for part in list(compat.uncompiled_module(model).modules())[1:]:
         record = PreparedModel.of(part)
@@ -95,6 +89,8 @@ def distribute_model(
 
 
 def _undo(replica: Replica, record: PreparedModel) -> None:
+    if (model := record.model()) is not None:
+        require_unsharded(model)
     record.remove()
     replica.models.discard(record)
 

@@ -9,10 +9,11 @@ from torch import nn
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import compat
+from shoal.base.compat_sharding import is_shard
 from shoal.base.errors import ShoalError
 from shoal.groups.group import Group
 from shoal.sharding.blocks import find_blocks, lay_out, read_classes
-from shoal.sharding.model import ShardedModel
+from shoal.sharding.model import ShardedModel, require_unsharded
 from shoal.sharding.weights import Loading, require_values
 from shoal.training.prepared import PreparedModel
 from shoal.whole.context import Context
@@ -29,8 +30,11 @@ def plan(
 
     One replica is refused what several would be, so that a script that runs does so at any size.
     """
+    require_unsharded(model)
     if shard is False or shard is None:
-        return None
+        if not any(map(is_shard, model.parameters())):
+            return None
+        shard = True  # It is a copy of a sharded model.
     classes = read_classes(shard)
     if context is None:
         raise ValueError(
