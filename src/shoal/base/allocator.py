@@ -9,10 +9,17 @@ import mmap
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
+
+import torch
+from torch import Tensor
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # As in malloc.h.
 _LEAST_THRESHOLD = 32 << 20  # What glibc would work up to by itself.
+_LEAST_MAPPED = 1 << 20  # Smaller holes in the heap are soon filled.
+_ALIGNMENT = 64  # As torch's own.
 _USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
 
 _threshold = 0
@@ -36,18 +43,34 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def in_huge_pages(nbytes: int) -> mmap.mmap:
+def in_huge_pages(nbytes: int, is_inherited: bool = False) -> mmap.mmap:
     """Memory that is quick to touch for the first time, and goes back to the system when freed.
 
-    Forks do not inherit it, so they cause no copy-on-write.
+    Unless it `is_inherited`, forks do not get it, and so cause no copy-on-write.
     """
     if sys.platform == "win32":
         return mmap.mmap(-1, nbytes)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+    for advice in ["MADV_HUGEPAGE"] if is_inherited else ["MADV_HUGEPAGE", "MADV_DONTFORK"]:
         with suppress(AttributeError, OSError):
             memory.madvise(getattr(mmap, advice))
     return memory
+
+
+def transient(wanted: Sequence[tuple[int, torch.dtype]], device: torch.device) -> list[Tensor]:
+    """Flat tensors of these lengths and dtypes, which will be freed at about the same time.
+
+    In glibc's heap, longer-lived tensors would settle in the hole that they leave, the next ones
+    would not fit there, and the heap would grow.
+    """
+    spans = [-(-length * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for length, dtype in wanted]
+    if device.type != "cpu" or sum(spans) < _LEAST_MAPPED:
+        return [torch.empty(length, dtype=dtype, device=device) for length, dtype in wanted]
+    memory = in_huge_pages(sum(spans), is_inherited=True)
+    return [
+        torch.frombuffer(memory, dtype=dtype, count=length, offset=offset)
+        for (length, dtype), offset in zip(wanted, accumulate(spans, initial=0), strict=False)
+    ]
 
 
 def _is_users_choice() -> bool:

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPCommContext
 
+from shoal.base.allocator import transient
+
 _fsdp: Any = _fsdp_collectives
 
 
@@ -23,8 +25,8 @@ class _Parameter:
     param_dtype, offload_to_cpu = None, False
 
     def __init__(self, shape: torch.Size, rows: Tensor, replicas: int) -> None:
-        self.shape, self._rows = shape, rows
-        self._padded = -(-shape[0] // replicas) * shape[1:].numel()
+        self.shape, self.dtype, self._rows = shape, rows.dtype, rows
+        self.padded = -(-shape[0] // replicas) * shape[1:].numel()
         self.sharded_size, self.contiguous_sharded_stride = rows.shape, rows.stride()
         self.sharded_param = SimpleNamespace(grad=None)
         self.all_gather_outputs: list[Tensor] = []
@@ -32,14 +34,13 @@ class _Parameter:
     @property
     def all_gather_inputs(self) -> list[Tensor]:
         flat = self._rows.view(-1)
-        missing = self._padded - len(flat)
+        missing = self.padded - len(flat)
         return [torch.cat([flat, flat.new_zeros(missing)]) if missing else flat]
 
-    def init_all_gather_outputs(self, numels: Any, dtypes: Any, replicas: int, _: Any) -> None:
-        self.all_gather_outputs = [self._rows.new_empty(self._padded * replicas)]
+    def init_all_gather_outputs(self, *_: Any) -> None:
+        """`end_gather` has made them."""
 
-    def alloc_all_gather_outputs(self) -> None:
-        pass
+    alloc_all_gather_outputs = init_all_gather_outputs
 
     def to_sharded_dtensor(self, rows: Tensor) -> Tensor:
         return rows
@@ -83,6 +84,9 @@ class Exchanges:
     def end_gather(self, gathering: Gathering) -> list[Tensor]:
         """The whole tensors, each in memory of its own."""
         self._free_gathered()
+        wanted = [(each.padded * self._replicas, each.dtype) for each in gathering.parameters]
+        for each, output in zip(gathering.parameters, transient(wanted, self._device), strict=True):
+            each.all_gather_outputs = [output]
         _fsdp.foreach_all_gather_copy_out(gathering.result, gathering.parameters, self._group)
         if self._device.type != "cpu":
             self._gathered = gathering.result, self._module.current_stream().record_event()

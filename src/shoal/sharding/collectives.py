@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from shoal.base.allocator import in_huge_pages
+from shoal.base.allocator import transient
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 
 SAME_PATH = "(every replica must run the same blocks of a sharded model, in the same order)"
-_HUGE_BYTES = 4 << 20  # From here on, a fresh buffer's page faults cost more than filling it.
 
 
 @final
@@ -31,7 +30,7 @@ class Workspace:
         nbytes = math.prod(size) * dtype.itemsize
         if nbytes > len(self._memory):
             with torch.inference_mode(False):
-                self._memory = self._memory.new_empty(nbytes)
+                self._memory = transient([(nbytes, torch.uint8)], self._memory.device)[0]
         return self._memory[:nbytes].view(dtype).view(*size)
 
 
@@ -48,9 +47,7 @@ class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         if self._workspace is not None:
             return self._workspace.lend(size, dtype)
-        if device.type == "cpu" and (nbytes := math.prod(size) * dtype.itemsize) >= _HUGE_BYTES:
-            return torch.frombuffer(in_huge_pages(nbytes), dtype=dtype).view(*size)
-        return torch.empty(size, dtype=dtype, device=device)
+        return transient([(math.prod(size), dtype)], device)[0].view(*size)
 
 
 @final
@@ -72,7 +69,7 @@ class ReduceScatter(_Collective):
         numel = math.prod(size)
         if numel * self._group.size == self._input_numel:
             self._input_numel = 0
-            return torch.empty(size, dtype=dtype, device=device)
+            return transient([(numel, dtype)], device)[0]
         self._input_numel = numel
         return super().allocate(size, dtype=dtype, device=device)
 

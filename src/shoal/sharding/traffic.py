@@ -1,16 +1,21 @@
 """Moving one model's units: gathering their weights, and reducing their gradients."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, final
 
 import torch
 from torch import Tensor
 
 from shoal.base import compat
+from shoal.base.allocator import release_freed_memory
 from shoal.base.compat_fsdp import Exchanges, Gathering
 from shoal.groups.calls import named
 from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter, Workspace
 from shoal.sharding.memory import Home, Memory, clock
+
+# Of whole gradients, between two trims. After each, the next block faults its pages in anew.
+_TRIM_BYTES = 48 << 20
 
 
 class Load(NamedTuple):
@@ -31,6 +36,7 @@ class Traffic:
         self._exchanges = Exchanges(self._group.rank, self._group.size, device)
         self._workspace = Workspace() if device.type == "cpu" else None
         self._waited_at = -1
+        self._untrimmed = 0
         self._backward_id = compat.NO_BACKWARD
         # During a backward: the weights that are whole, and those that are on their way.
         self._held: dict[Load, list[Tensor]] = {}
@@ -53,13 +59,25 @@ class Traffic:
             self._drop_coming()
             self._coming[load] = self._begin(load)
 
-    def reduce(self, load: Load, grads: Sequence[Tensor | None]) -> list[Memory | None]:
-        """The true gradients. One that no replica has stays None, or Adam would move its weight."""
+    def reduce(
+        self, load: Load, grads: Sequence[Tensor | None], trained: int
+    ) -> list[Memory | None]:
+        """The true gradients, of which there can be as many as it has `trained` parameters.
+
+        One that no replica has stays None, or Adam would move its weight.
+        """
         self._settle_after_backward()
         self._held.pop(load, None)
+        self._trim_heap(load)
         grads = [*map(self.home.weigh, grads)]
+        mine = bytes(grad is not None for grad in grads)
         call = named(f"the backward of {load.name} {SAME_PATH}")
-        everyone = self._group.all_gather_bytes(call, bytes(grad is not None for grad in grads))
+        exchange = partial(self._group.all_gather_bytes, call, mine)
+        if self._group.on_nccl and sum(mine) == trained:
+            self._group.post(exchange)  # The answers could add nothing, so the host does not wait.
+            everyone = [mine]
+        else:
+            everyone = exchange()
         by_dtype: dict[torch.dtype, dict[int, Tensor]] = {}
         for index, (memory, grad, *has) in enumerate(
             zip(load.memories, grads, *everyone, strict=True)
@@ -79,6 +97,7 @@ class Traffic:
     def settle(self) -> None:
         """Let go of all that is kept for the next block's sake."""
         self._backward_id = compat.NO_BACKWARD
+        self._untrimmed = 0
         self._held.clear()
         self._drop_coming()
         self._exchanges.settle()
@@ -101,6 +120,14 @@ class Traffic:
     def _room_for(self, load: Load) -> Workspace | None:
         """The root may be far larger than a block, and travels too seldom to keep room for."""
         return self._workspace if load.inside else None
+
+    def _trim_heap(self, load: Load) -> None:
+        """Gradients pile up as activations go, whose pages glibc would keep until the step."""
+        if self.device.type == "cpu":
+            self._untrimmed += sum(each.shape.numel() * each.dtype.itemsize for each in load.memories)
+            if self._untrimmed >= _TRIM_BYTES:
+                self._untrimmed = 0
+                release_freed_memory()
 
     def _drop_coming(self) -> None:
         while self._coming:

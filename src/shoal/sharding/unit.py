@@ -152,7 +152,7 @@ class _Lend(torch.autograd.Function):
     @staticmethod
     @compat.uncompiled
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        reduced = ctx.traffic.reduce(ctx.load, grads)
+        reduced = ctx.traffic.reduce(ctx.load, grads, sum(ctx.needs_input_grad))
         return None, None, *(memory and ShardedTensor.of(memory) for memory in reduced)
 
 
