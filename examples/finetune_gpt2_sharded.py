@@ -51,7 +51,7 @@ def main():
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     model = strategy.distribute(model, shard=True, weights=folder)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)  # After sharding.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
     def loss_of(model, batch):
         batch = batch.to(model.device)

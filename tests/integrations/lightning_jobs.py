@@ -131,6 +131,20 @@ def check_resuming(folder):
     assert_close(saved["optimizer_states"][0]["state"], unbroken["optimizer_states"][0]["state"])
 
 
+def average_and_save(strategy, path):
+    averaging = WeightAveraging()
+    trainer = trainer_for(strategy, max_epochs=1, callbacks=[averaging])
+    trainer.fit(build(), loader(21))
+    trainer.save_checkpoint(path)
+    saved = torch.load(path)
+    return saved["state_dict"], saved["current_model_state"]
+
+
+def check_averaging(folder):
+    (expected,) = on(1, average_and_save, alone, folder / "alone.ckpt")
+    assert_close(on(2, average_and_save, sharded, folder / "sharded.ckpt"), [expected] * 2)
+
+
 # ---- Ranks ----
 
 
@@ -213,8 +227,6 @@ def check_interface(folder):
             trainer_for(ShoalStrategy, devices=4)
         with pytest.raises(ValueError, match=r"num_nodes=2, .* on 1 host"):
             trainer_for(ShoalStrategy, devices=2, num_nodes=2)
-        with pytest.raises(ValueError, match="`WeightAveraging` keeps a whole copy"):
-            trainer_for(sharded, callbacks=[WeightAveraging()]).fit(build(), loader())
         refuses_a_model_without_weights()
         model = build()
         with torch.device("meta"):

@@ -193,6 +193,18 @@ def test_a_checkpoint_resumes_at_another_size_sharded_or_not(lora):
 
 
 @served
+def test_a_sharded_model_takes_adafactor_and_saves_itself():
+    def work(n, shard=False):
+        result = fit(n, f"{n}", model := gpt2(False), optim="adafactor", **sharded(shard))
+        model.save_pretrained(f"saved-{n}")
+        shoal.get_strategy().barrier()
+        return result, weights_in(f"saved-{n}")
+
+    (expected,) = on(1, lambda: work(0))
+    assert_close(on(2, lambda: work(2, True)), [expected] * 2, **CLOSE)
+
+
+@served
 def test_early_stopping_ends_all_replicas_with_the_best_model():
     import transformers
 
@@ -259,17 +271,9 @@ def test_what_cannot_work_is_told():
         with pytest.raises(shoal.ShoalError, match=r"shoal\.integrations\.transformers"):
             trainer_on(0, "run", prepared).evaluate()
 
-        model = bigrams()
-        early = torch.optim.SGD(model.parameters()), None
-        with pytest.raises(ValueError, match="made before sharding"):
-            trainer_on(2, "run", model, **sharded(True, optimizers=early))
         for name in "auto_find_batch_size", "enable_jit_checkpoint":
             with pytest.raises(ValueError, match=name):
                 trainer_on(2, "run", **{name: True})
-        with pytest.raises(ValueError, match="element-wise optimizer"):
-            trainer_on(2, "run", optim="adafactor", **sharded(True))
-        with pytest.raises(ValueError, match="convert the weights"):
-            trainer_on(2, "run", fp16_full_eval=True, **sharded(True))
         with pytest.warns(shoal.ShoalWarning, match="already distributed without `shard`"):
             trainer_on(2, "run", strategy.distribute(bigrams()), **sharded(True))
         for shard in False, True:

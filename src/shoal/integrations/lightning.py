@@ -14,15 +14,15 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from shoal.base.digests import digest_text
 from shoal.base.errors import warn_on_chief
 from shoal.base.nests import map_tensors
 from shoal.integrations.extras import needs_extra
 from shoal.integrations.models import distribute_once, is_sharded, moves_whole
-from shoal.integrations.whole_state import full_optimizer_state, load_optimizer_state
+from shoal.integrations.whole_state import load_optimizer_state
 from shoal.sharding.blocks import Shard
+from shoal.sharding.model import gathered_on_chief
 from shoal.state.streams import Streams
 from shoal.strategies.auto import get_strategy
 from shoal.training.prepared import PreparedModel
@@ -33,7 +33,6 @@ with needs_extra("lightning"):
     from lightning.fabric.plugins.environments import LightningEnvironment
     from lightning.fabric.utilities.seed import pl_worker_init_function
     from lightning.pytorch import Callback, LightningModule
-    from lightning.pytorch.core.optimizer import LightningOptimizer
     from lightning.pytorch.strategies import SingleDeviceStrategy
     from lightning.pytorch.utilities import rank_zero_only
     from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -226,16 +225,10 @@ class ShoalStrategy(SingleDeviceStrategy):
             self._has_postponed = False
 
     # ---- Checkpoints ----
-    # Only the chief's is written. The others' have their shards, so that hooks find the same keys.
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        whole = self._shoal.full_state_dict(self._module) if self._is_sharded else None
-        return whole or super().lightning_module_state_dict()
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        plain = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-        whole = full_optimizer_state(plain, self.is_global_zero) if self._is_sharded else None
-        return whole or super().optimizer_state(plain)
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Only the chief writes, so all first gather the shards, those of callbacks too."""
+        super().save_checkpoint(gathered_on_chief(checkpoint, self.is_global_zero), *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):

@@ -17,6 +17,7 @@ from shoal.integrations import whole_state
 from shoal.integrations.extras import needs_extra
 from shoal.integrations.models import distribute_once, is_sharded, moves_whole
 from shoal.sharding.blocks import Shard
+from shoal.sharding.model import gathered_on_chief
 from shoal.strategies.auto import get_strategy
 
 with needs_extra("transformers", "accelerate", "transformers"):
@@ -131,7 +132,7 @@ class Trainer(transformers.Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not is_sharded(self.model):
             return super()._save_optimizer_and_scheduler(output_dir)
-        state = whole_state.full_optimizer_state(self.optimizer, self._strategy.is_chief)
+        state = gathered_on_chief(self.optimizer.state_dict(), self._strategy.is_chief)
         if self.args.should_save:
             torch.save(state, Path(output_dir, OPTIMIZER_NAME))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))

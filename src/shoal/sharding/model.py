@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing
 from shoal.base.allocator import release_freed_memory
+from shoal.base.nests import map_tensors
 from shoal.sharding.blocks import Layout
 from shoal.sharding.memory import Home
 from shoal.sharding.tensor import shard_in_place
@@ -111,15 +112,27 @@ def require_unsharded(model: nn.Module) -> None:
 
 
 @torch.no_grad()
+def gathered_on_chief(nest: Any, is_chief: bool, copies_all: bool = False) -> Any:
+    """`nest`, with its shards whole on the chief's CPU. Every replica calls this.
+
+    One is gathered at a time, so only the chief ever holds them all. Tied weights stay tied.
+    """
+    done: dict[Any, Tensor | None] = {}
+
+    def collect(tensor: Any) -> Tensor | None:
+        is_shard = compat_sharding.is_shard(tensor)
+        if not (is_shard or copies_all):
+            return tensor  # type: ignore[no-any-return]
+        key = tensor.shard_memory if is_shard and tensor.fills_memory else id(tensor)
+        if key not in done:
+            whole = tensor.full_tensor() if is_shard else tensor
+            done[key] = whole.detach().to("cpu", copy=not is_shard) if is_chief else None
+        return done[key]
+
+    return map_tensors(collect, nest)
+
+
 def full_state_dict(model: nn.Module, is_chief: bool) -> dict[str, Any]:
-    """One tensor is gathered at a time, so only the chief ever holds them all."""
     state = compat.uncompiled_module(model).state_dict(keep_vars=True)
-    whole: dict[int, Any] = {}  # By `id`, so that tied weights stay tied.
-    for value in state.values():
-        if isinstance(value, Tensor) and id(value) not in whole:
-            shard: Any = value
-            tensor = shard.full_tensor() if compat_sharding.is_shard(value) else value
-            whole[id(value)] = tensor.detach().to("cpu", copy=True) if is_chief else None
-    if not is_chief:
-        return {}
-    return {compat.plain_key(key): whole.get(id(value), value) for key, value in state.items()}
+    state = gathered_on_chief(state, is_chief, copies_all=True)
+    return {compat.plain_key(key): value for key, value in state.items()} if is_chief else {}

@@ -83,7 +83,7 @@ class ShardedTensor(Tensor):
     def full_tensor(self) -> Tensor:
         """A plain copy, through which gradients flow. Every replica calls this."""
         whole = _gathered(self, "full_tensor()", {})
-        return whole.clone() if self.shard_memory.whole is not None else whole
+        return whole if self.fills_memory and self.shard_memory.whole is None else whole.clone()
 
     # ---- Operators ----
 
@@ -201,7 +201,8 @@ class ShardedTensor(Tensor):
                 value = self.of(old.home.cut(whole))
             compat_dispatch.replace_wrapper(self, value)
         _memories[id(self)] = memory = value.shard_memory
-        memory.writes = max(memory.writes, old.writes) + 1
+        if memory is not old:
+            memory.writes = max(memory.writes, old.writes) + 1
 
 
 class ShardedParameter(ShardedTensor, nn.Parameter):
@@ -261,7 +262,8 @@ def _what_stops(tensors: list[Tensor]) -> Callable[[Any, Any], bool] | None:
 
 
 def _gives_values(schema: Any, given: Any) -> bool:
-    return not (schema.is_view or rules.written_shards(schema, given))
+    is_new = schema.name.startswith("aten.new_")  # Its result is plain as it is.
+    return not (schema.is_view or is_new or rules.written_shards(schema, given))
 
 
 def _reads_values(schema: Any, given: Any) -> bool:

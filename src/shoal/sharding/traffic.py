@@ -25,6 +25,9 @@ class Load(NamedTuple):
     inside: tuple[str, ...]  # The names of the units around it.
     memories: tuple[Memory, ...]
 
+    def is_nested_with(self, other: "Load") -> bool:
+        return self.name in other.inside or other.name in self.inside
+
 
 @final
 class Traffic:
@@ -48,7 +51,7 @@ class Traffic:
             return self._exchanges.end_gather(self._begin(load))
         if load not in self._held:
             self._settle_after_backward()
-            self._held = {old: its for old, its in self._held.items() if old.name in load.inside}
+            self._held = {old: its for old, its in self._held.items() if old.is_nested_with(load)}
             gathering = self._coming.pop(load, None) or self._begin(load)
             self._held[load] = self._exchanges.end_gather(gathering)
         return self._held[load]
@@ -124,7 +127,9 @@ class Traffic:
     def _trim_heap(self, load: Load) -> None:
         """Gradients pile up as activations go, whose pages glibc would keep until the step."""
         if self.device.type == "cpu":
-            self._untrimmed += sum(each.shape.numel() * each.dtype.itemsize for each in load.memories)
+            self._untrimmed += sum(
+                each.shape.numel() * each.dtype.itemsize for each in load.memories
+            )
             if self._untrimmed >= _TRIM_BYTES:
                 self._untrimmed = 0
                 release_freed_memory()

@@ -19,6 +19,8 @@ from shoal.sharding import saved
 from shoal.sharding.tensor import ShardedParameter, ShardedTensor
 from shoal.sharding.traffic import Load, Traffic
 
+_ENTERED = "shoal units"  # In a node's metadata: the calls that ended with it.
+
 
 @final
 class Unit:
@@ -36,7 +38,9 @@ class Unit:
         self.is_in_modules = False  # They hold its whole tensors, in place of its parameters.
         self._name, self._inside, self._traffic = name, inside, traffic
         self._parameters: list[ShardedParameter] = [*parameters]
-        self._places = compat_sharding.places_of(module, parameters)
+        # A whole tensor could not stand in for a subclass, which may have methods of its own.
+        usual = [each for each in parameters if type(each) is ShardedParameter]
+        self._places = compat_sharding.places_of(module, usual)
         self._wholes: dict[int, Tensor] = {}  # By the parameter's `id`, while it is open.
         # Torch's own layers take one path, so all replicas ask for their weights alike, if at all.
         self._is_one_layer = type(module) in (nn.Embedding, nn.Linear)
@@ -72,10 +76,12 @@ class Unit:
             result, outputs = map_tensors(lambda t: tied.get(id(t), t), result), [*tied.values()]
         if not self._is_one_layer:
             # Replicas may need other weights of a block, or none. So all gather as they enter it.
-            enter = partial(_enter_backward, traffic, load, earlier[-1] if earlier else None)
             for output in outputs:
                 if (last := compat.base_of(output).grad_fn) is not None:
-                    last.register_prehook(enter)
+                    if _ENTERED not in last.metadata:
+                        entered = last.metadata[_ENTERED] = []
+                        last.register_prehook(partial(_enter_backward, entered))
+                    last.metadata[_ENTERED].append((traffic, load, earlier[-1:]))
             earlier.append(load)
         return result
 
@@ -120,10 +126,11 @@ class Unit:
 
 
 @compat.uncompiled
-def _enter_backward(traffic: Traffic, load: Load, following: Load | None, grads: Any) -> None:
-    traffic.gather(load)
-    if following is not None:
-        traffic.prefetch(following)
+def _enter_backward(entered: list[tuple[Traffic, Load, list[Load]]], grads: Any) -> None:
+    for traffic, load, following in reversed(entered):  # The outermost returned last.
+        traffic.gather(load)
+        for each in following:
+            traffic.prefetch(each)
 
 
 def _leads_to(target: Node, outputs: list[Tensor]) -> bool:
