@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 from shoal.base.compat_sharding import is_shard, rows_of
+from shoal.sharding.blocks import find_blocks
 from tests.support.harness import assert_all_raised, attempt, case, run
 from tests.support.models import Plain
 
@@ -155,6 +156,7 @@ CASES = {
     "routed": {"make": Routed},
     "LoRA": {"make": with_lora},
     "layers": {"make": layers},
+    "an embedding as a block": {"make": layers, "shard": nn.Embedding},
     "called in parts": {"call": lambda model, x: model.head(model.encode(x))},
     "called twice": {"call": lambda model, x: model(x) + model(x.flip(1))},
 }
@@ -184,6 +186,13 @@ def test_training_equals_one_process(replicas, names):
             oracle.assert_weights_moved()
             torch.testing.assert_close(chiefs[name], expected, rtol=1e-9, atol=1e-9)
             assert all(other[name][0] == {} for other in others)
+
+
+def test_a_layer_that_outweighs_the_blocks_is_one_itself():
+    with torch.device("meta"):
+        model = Net()
+        model.embedding = nn.Embedding(1 << 20, WIDTH)
+    assert find_blocks(model, None) == {model.embedding, *model.blocks}
 
 
 def test_across_hosts_too():
@@ -267,7 +276,7 @@ def test_what_cannot_be_sharded_is_refused_in_words():
             ),
             "no such module": partial(sharded, strategy, None, shard=nn.GRU),
             "classes of the blocks": partial(sharded, strategy, None, shard="Block"),
-            "inside `strategy.alone": partial(sharded, strategy, alone),
+            "Inside `strategy.alone": partial(sharded, strategy, alone),
             "already sharded": lambda: strategy.distribute(
                 nn.Sequential(strategy.distribute(Net(), shard=True))
             ),

@@ -16,6 +16,7 @@ Shard = bool | type[nn.Module] | Collection[type[nn.Module]]  # What `shard=` ta
 Classes = tuple[type[nn.Module], ...]
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_SMALL_LAYER = 1 << 21  # Parameters. Up to here, a layer is not worth an exchange of its own.
 
 
 class Layout(NamedTuple):
@@ -71,9 +72,9 @@ def _repeated(parent: nn.Module, counts: Counter[type]) -> Iterator[nn.Module]:
 
 def _large_layers(model: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
     """An embedding or a head that outweighs every block would otherwise be whole throughout."""
-    sizes = [*map(_size, blocks)]
-    for module in model.modules() if sizes else ():
-        if isinstance(module, (nn.Embedding, nn.Linear)) and _size(module) > max(sizes):
+    largest = max([_SMALL_LAYER, *map(_size, blocks)])
+    for module in model.modules():
+        if isinstance(module, (nn.Embedding, nn.Linear)) and _size(module) > largest:
             yield module
 
 
