@@ -9,7 +9,9 @@ from tests.support import harness
 from tests.support.served import served
 
 
-@pytest.mark.parametrize("subject", ["training", "resuming", "averaging", "ranks", "hosts", "interface"])
+@pytest.mark.parametrize(
+    "subject", ["training", "resuming", "averaging", "ranks", "hosts", "interface"]
+)
 @served
 def test_the_trainer_does_what_it_does_in_one_process(subject):
     importlib.import_module("tests.integrations.lightning_jobs").check(subject)

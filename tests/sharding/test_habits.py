@@ -199,6 +199,33 @@ def penalties_and_uses_outside_the_model(s):
     s.fit(model, loss=loss)
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight, grad.T @ x
+
+
+class Borrowing(nn.Sequential):
+    """It uses the weights of its blocks without calling them."""
+
+    def forward(self, x):
+        x = Product.apply(super().forward(x), self[1].up.weight)
+        return F.linear(x, self[2].down.weight) * self[2].down.bias
+
+
+@habit
+def borrowing_from_blocks(s):
+    model = s.shard(Borrowing(*net()))
+    s.fit(model, loss=lambda x: Product.apply(x, model[0].weight).square().mean())
+    assert s.loop != "whole" or s.strategy.explain(model).startswith("100%")
+
+
 @habit
 def a_gradient_penalty(s):
     model = s.shard(net())

@@ -5,6 +5,7 @@ FSDP and `DTensor` are slow to import. If they are not imported, none exist.
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ _MARKS = {_GATHERED: True, "_is_param": True}  # By the second, it counts as an 
 
 def is_shard(tensor: object) -> bool:
     """Whether it comes from `shard=`: a parameter, a gradient, or something made from those."""
-    return hasattr(type(tensor), "shard_memory")
+    return issubclass(kind := type(tensor), Tensor) and hasattr(kind, "shard_memory")
 
 
 def rows_of(shard: Any) -> slice:
@@ -140,6 +141,17 @@ def has_saved_tensor_hooks() -> bool:
 def call_past_override(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """From `__torch_function__`, which stays in force for whatever `func` calls."""
     return torch.overrides.redispatch_function(func, types, args, kwargs)
+
+
+@cache
+def before_custom_functions(convert: Callable[[Any], Any]) -> None:
+    """From now on `Function.apply`, which no subclass can override, passes its arguments through.
+
+    It looks this helper up at each call, so an `apply` that was bound earlier does so too.
+    """
+    helpers: Any = sys.modules["torch._functorch.utils"]
+    unwrap = helpers.unwrap_dead_wrappers
+    helpers.unwrap_dead_wrappers = lambda args: unwrap(convert(args))
 
 
 def allow_foreach(*kinds: type) -> None:

@@ -5,6 +5,7 @@ Operators go to `rules.py`. This file covers autograd, and what Python can do wi
 
 import copy
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
@@ -22,7 +23,7 @@ from shoal.whole.rules.storage import dense_strides, look_through
 
 # By each shard's `id`. An attribute would be among the user's own, and a parameter cannot change
 # to a class that has slots.
-_memories: dict[int, Memory] = {}
+_memories: dict[int, tuple[Memory, object]] = {}
 
 _RUN_BACKWARD = (torch.autograd.backward, torch.autograd.grad, Tensor.backward)
 
@@ -46,12 +47,9 @@ class ShardedTensor(Tensor):
         """The tensor that fills `memory`."""
         return _wrap(memory, memory.shape, dense_strides(memory.shape, None), 0, memory.dtype)
 
-    def __del__(self, forget: Any = _memories.pop) -> None:
-        forget(id(self), None)
-
     @property
     def shard_memory(self) -> Memory:
-        return _memories[id(self)]
+        return _memories[id(self)][0]
 
     @property
     def fills_memory(self) -> bool:
@@ -200,7 +198,7 @@ class ShardedTensor(Tensor):
                     whole = value.full_tensor() if isinstance(value, ShardedTensor) else value
                 value = self.of(old.home.cut(whole))
             compat_dispatch.replace_wrapper(self, value)
-        _memories[id(self)] = memory = value.shard_memory
+        _hold(self, memory := value.shard_memory)
         if memory is not old:
             memory.writes = max(memory.writes, old.writes) + 1
 
@@ -216,13 +214,14 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 def shard_in_place(parameter: nn.Parameter, home: Home, device: torch.device) -> None:
     """It stays the same object, and keeps its attributes, hooks, gradient and optimizers."""
     compat_dispatch.before_taking_memory(ShardedTensor, ShardedTensor._exported)
+    compat_sharding.before_custom_functions(_for_custom_function)
     if isinstance(parameter, ShardedTensor):  # It is a copy of another model's.
         parameter.shard_memory.home = home
         return
     grad, memory = parameter.grad, home.cut(parameter, device)
     compat.become(parameter, ShardedTensor.of(memory))
     parameter.__class__ = _sharded_class(type(parameter))
-    _memories[id(parameter)] = memory
+    _hold(parameter, memory)
     compat_sharding.register_hooks_again(parameter)
     if grad is not None:
         parameter.grad = ShardedTensor.of(home.cut(grad.to_dense(), device))
@@ -240,8 +239,13 @@ def _sharded_class(kind: type) -> type:
 def _wrap(memory: Memory, shape: Any, strides: Any, offset: int, dtype: Any) -> ShardedTensor:
     where = shape, strides, offset, dtype, memory.device
     shard: ShardedTensor = compat_dispatch.make_wrapper(ShardedTensor, *where)
-    _memories[id(shard)] = memory
+    _hold(shard, memory)
     return shard
+
+
+def _hold(shard: Tensor, memory: Memory) -> None:
+    """The entry goes when the shard does. `pop` takes the dead reference for its default."""
+    _memories[id(shard)] = memory, weakref.ref(shard, partial(_memories.pop, id(shard)))
 
 
 # ---- Gathering in autograd's sight ----
@@ -292,6 +296,13 @@ def _on_wholes(func: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
+def _for_custom_function(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """It may hand its arguments to a kernel, and its backward knows nothing of other replicas."""
+    if not any(map(compat_sharding.is_shard, args)):
+        return args
+    return (*(_gathered(a, "a use", {}) if isinstance(a, ShardedTensor) else a for a in args),)
+
+
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else compat.version(tensor)
 
@@ -307,7 +318,7 @@ def _gathered(shard: ShardedTensor, doing: str, regathers: dict[Tensor, saved.Re
         is_lent = memory.is_lent and shard.requires_grad and isinstance(shard, nn.Parameter)
         if is_lent and memory.whole is not None:
             return memory.whole  # Its gradient goes with the rest of its unit's.
-        whole = _Gather.apply(shard, doing)
+        whole = compat.applying(_Gather)(shard, doing)
         if memory.whole is None:
             regathers[whole] = partial(_again, shard.detach(), _version(shard))
         return whole

@@ -55,7 +55,7 @@ class Unit:
         for parameter in parameters:
             compat_sharding.spare_hooks_from_none(parameter)
         with torch.enable_grad():  # For `fn` may turn gradients on.
-            wholes = _Lend.apply(traffic, load, *parameters)
+            wholes: Any = compat.applying(_Lend)(traffic, load, *parameters)
         node = next(filter(None, (whole.grad_fn for whole in wholes)), None)
         versions: list[int] = []
 

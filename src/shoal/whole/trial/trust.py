@@ -33,6 +33,7 @@ _COPIED = "torch.nn.utils.parametrize shoal.bench"
 _HIDDEN = """
     shoal logging numpy.random torch.random torch.cuda.random torch.hub
     torch.serialization torch.utils.tensorboard torch.autograd.graph"""
+_SHARDS = "shoal.sharding.tensor"  # A copy has plain stand-ins for them.
 _HIDDEN_VERBS = ("set_", "use_", "save", "load")
 _HIDDEN_BUILTINS = [vars(builtins)[name] for name in "print input breakpoint eval exec".split()]  # noqa: SIM905
 _HIDDEN_TYPES = (
@@ -60,6 +61,8 @@ def access(value: Any) -> Access:
     if is_a(value, types.ModuleType):
         return Access.COPY
     name = contents.origin(value)
+    if name == _SHARDS:
+        return Access.COPY if is_a(value, Tensor) else Access.SHARE
     if is_a(value, _HIDDEN_TYPES) or (_is_in(name, _HIDDEN) and not _is_in(name, _COPIED)):
         return Access.HIDE
     if is_a(value, (type, types.FunctionType)) or _is_native_code(value, name):
