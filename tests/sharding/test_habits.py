@@ -215,7 +215,7 @@ class Borrowing(nn.Sequential):
     """It uses the weights of its blocks without calling them."""
 
     def forward(self, x):
-        x = Product.apply(super().forward(x), self[1].up.weight)
+        x = super().forward(x) @ self[1].up.weight.T
         return F.linear(x, self[2].down.weight) * self[2].down.bias
 
 

@@ -190,6 +190,11 @@ class ShardedTensor(Tensor):
     def data(self, value: Tensor) -> None:
         """As in torch, tensors that shared the old memory keep it."""
         old = self.shard_memory
+        if old.is_lent and old.whole is not None and isinstance(self, nn.Parameter):
+            old.whole.data = (
+                _gathered(value, "`.data =`", {}) if isinstance(value, ShardedTensor) else value
+            )
+            return
         with compat.without_subclasses():
             if not value.ndim:
                 raise ShoalError("A sharded tensor cannot become a scalar. Make a new parameter.")
