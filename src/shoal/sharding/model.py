@@ -11,7 +11,7 @@ from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing
 from shoal.base.allocator import release_freed_memory
 from shoal.base.nests import map_tensors
 from shoal.sharding.blocks import Layout
-from shoal.sharding.memory import Home
+from shoal.sharding.memory import Home, Memory
 from shoal.sharding.tensor import shard_in_place
 from shoal.training.prepared import PreparedModel
 from shoal.whole.context import Context
@@ -129,7 +129,10 @@ def gathered_on_chief(nest: Any, is_chief: bool, copies_all: bool = False) -> An
             done[key] = whole.detach().to("cpu", copy=not is_shard) if is_chief else None
         return done[key]
 
-    return map_tensors(collect, nest)
+    gathered = map_tensors(collect, nest)
+    for group in {key.home.group for key in done if isinstance(key, Memory)}:
+        group.settle()  # On GPUs the others would go ahead, and perhaps exit.
+    return gathered
 
 
 def full_state_dict(model: nn.Module, is_chief: bool) -> dict[str, Any]:
