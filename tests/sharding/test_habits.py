@@ -410,6 +410,15 @@ def test_a_use_on_the_chief_alone_names_the_repair(use, words):
     assert_all_raised(attempt(2, job), shoal.MismatchError, words)
 
 
+def test_saving_on_the_chief_after_the_others_have_ended_names_the_repair():
+    def job(strategy):
+        model = strategy.prepare(net(), shard=True)
+        if strategy.is_chief:
+            safetensors.torch.storage_ptr(model[0].weight)  # As `save_pretrained` begins.
+
+    assert_all_raised(attempt(2, job)[:1], shoal.ReplicaLostError, "full_state_dict")
+
+
 def test_a_graph_holds_no_whole_weights_and_notices_changes():
     def job(strategy):
         model, lent = strategy.prepare(net(), shard=True), []

@@ -8,7 +8,7 @@ from typing import final
 import torch
 from torch import Tensor
 
-from shoal.base.errors import ShoalError
+from shoal.base.errors import ReplicaLostError, ShoalError
 from shoal.groups.calls import describe, named
 from shoal.training.prepared import PreparedModel
 from shoal.whole.boundary import as_plain
@@ -37,6 +37,7 @@ class Home:
         self.group = context.replica.group
         self.calls = 0  # How many of the model's are running.
         self._record = weakref.ref(record)
+        self._loss = ""
 
     @property
     def is_in_call(self) -> bool:
@@ -65,7 +66,13 @@ class Home:
     def join(self, local: Tensor, sizes: tuple[int, ...], doing: str) -> Tensor:
         self.require_everyone()
         doing = f"{doing} of a sharded tensor ({_TOGETHER})"
-        return self.context.communicator.join(local, 0, sizes, doing)
+        try:
+            return self.context.communicator.join(local, 0, sizes, doing)
+        except ReplicaLostError as error:
+            # Safetensors hides the first error and tries again. Only the first names the repair.
+            self._loss = self._loss or str(error)
+            error.args = (self._loss,)
+            raise
 
     def stack(self, partial: Tensor, doing: str) -> Tensor:
         """All replicas' partial results, along a new first axis."""
