@@ -82,7 +82,7 @@ def swap_parameter(module: Any, name: str, old: Tensor, new: Tensor) -> None:
     if name in module._parameters and module._parameters[name] is old:
         module._parameters[name] = new
         if isinstance(module, nn.RNNBase) and name in module._flat_weights_names:
-            module._flat_weights[module._flat_weights_names.index(name)] = new  # type: ignore[assignment]
+            module._flat_weights[module._flat_weights_names.index(name)] = new
 
 
 # ---- Autograd and dispatch ----
@@ -131,7 +131,7 @@ def spare_hooks_from_none(parameter: Any) -> None:
 
 def node_number(node: Node) -> int:
     """It rises with each node that a thread makes."""
-    return int(node._sequence_nr())  # type: ignore[attr-defined]
+    return int(node._sequence_nr())
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -329,7 +329,7 @@ def _gathered(shard: ShardedTensor, doing: str, regathers: dict[Tensor, saved.Re
         return whole
 
 
-def _again(shard: ShardedTensor, version: int) -> Tensor:
+def _again(shard: Any, version: int) -> Tensor:
     saved.require_unchanged(shard, version)
     return shard.shard_memory.gather("the backward")
 

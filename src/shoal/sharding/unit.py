@@ -65,7 +65,7 @@ class Unit:
             return traffic.gather(load)[index]
 
         regathers = {whole: partial(again, index) for index, whole in enumerate(wholes)}
-        with self._lending(parameters, wholes), saved.left_out(regathers):  # type: ignore[arg-type]
+        with self._lending(parameters, wholes), saved.left_out(regathers):
             result = fn()
         versions += map(compat.version, parameters)
         if not (outputs := [each for each in tensors_in(result) if each.requires_grad]):
@@ -78,10 +78,11 @@ class Unit:
             # Replicas may need other weights of a block, or none. So all gather as they enter it.
             for output in outputs:
                 if (last := compat.base_of(output).grad_fn) is not None:
-                    if _ENTERED not in last.metadata:
-                        entered = last.metadata[_ENTERED] = []
-                        last.register_prehook(partial(_enter_backward, entered))
-                    last.metadata[_ENTERED].append((traffic, load, earlier[-1:]))
+                    notes: Any = last.metadata
+                    if _ENTERED not in notes:
+                        notes[_ENTERED] = []
+                        last.register_prehook(partial(_enter_backward, notes[_ENTERED]))
+                    notes[_ENTERED].append((traffic, load, earlier[-1:]))
             earlier.append(load)
         return result
 
