@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from shoal.base import compat, compat_sharding, compat_tracing
+from shoal.base.allocator import release_freed_memory
 from shoal.base.digests import digest
 from shoal.state import contents
 from shoal.state.sandbox import Change, Sandbox, Variable
@@ -113,7 +114,10 @@ class Subject:
             stack.enter_context(saved_tensors_hooks(Tensor.detach if backward else _drop, _unpack))
             stack.enter_context(self._refusing_errors())
             stack.enter_context(binding())
-            return self._run(rows, after, backward, streams)
+            run = self._run(rows, after, backward, streams)
+        if self._stand_ins:  # Memory is scarce, and the records keep glibc from reusing its holes.
+            release_freed_memory()
+        return run
 
     def _run(
         self, rows: Sequence[int], after: Run | None, backward: Backward | None, streams: Streams
