@@ -419,6 +419,26 @@ def test_saving_on_the_chief_after_the_others_have_ended_names_the_repair():
     assert_all_raised(attempt(2, job)[:1], shoal.ReplicaLostError, "full_state_dict")
 
 
+def test_a_large_weight_that_a_block_lets_out_is_not_overwritten_by_the_next():
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.kept = self.weight.detach() if self.keeps else None
+            return super().forward(x)
+
+    def job(strategy):
+        torch.manual_seed(0)
+        plain = nn.Sequential(*(Keeping(600, 600) for _ in range(4)))
+        for index, layer in enumerate(plain):
+            layer.keeps = index == 2
+        model = strategy.prepare(copy.deepcopy(plain), shard=True)
+        for each in (plain, model):
+            each(torch.ones(2, 600)).square().mean().backward()
+        torch.testing.assert_close(model[1].weight.grad.full_tensor(), plain[1].weight.grad)
+        assert model[2].kept.equal(plain[2].weight)
+
+    run(2, job)
+
+
 def test_a_graph_holds_no_whole_weights_and_notices_changes():
     def job(strategy):
         model, lent = strategy.prepare(net(), shard=True), []

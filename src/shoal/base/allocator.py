@@ -57,7 +57,22 @@ def in_huge_pages(nbytes: int, is_inherited: bool = False) -> mmap.mmap:
     return memory
 
 
-def transient(wanted: Sequence[tuple[int, torch.dtype]], device: torch.device) -> list[Tensor]:
+class Workspace:
+    """Memory that is handed out again once no tensor lies in it. Fresh pages must be cleared."""
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+
+    def take(self, nbytes: int) -> mmap.mmap:
+        # Each tensor refers to it, besides this object and the argument.
+        if self._memory is None or len(self._memory) < nbytes or sys.getrefcount(self._memory) > 2:
+            self._memory = in_huge_pages(nbytes, is_inherited=True)
+        return self._memory
+
+
+def transient(
+    wanted: Sequence[tuple[int, torch.dtype]], device: torch.device, room: Workspace | None = None
+) -> list[Tensor]:
     """Flat tensors of these lengths and dtypes, which will be freed at about the same time.
 
     In glibc's heap, longer-lived tensors would settle in the hole that they leave, the next ones
@@ -66,7 +81,7 @@ def transient(wanted: Sequence[tuple[int, torch.dtype]], device: torch.device) -
     spans = [-(-length * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for length, dtype in wanted]
     if device.type != "cpu" or sum(spans) < _LEAST_MAPPED:
         return [torch.empty(length, dtype=dtype, device=device) for length, dtype in wanted]
-    memory = in_huge_pages(sum(spans), is_inherited=True)
+    memory = (room or Workspace()).take(sum(spans))
     return [
         torch.frombuffer(memory, dtype=dtype, count=length, offset=offset)
         for (length, dtype), offset in zip(wanted, accumulate(spans, initial=0), strict=False)

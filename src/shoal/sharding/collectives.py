@@ -8,30 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from shoal.base.allocator import transient
+from shoal.base.allocator import Workspace, transient
 from shoal.groups.calls import named
 from shoal.groups.group import Group
+from shoal.sharding.memory import Memory
 
 SAME_PATH = "(every replica must run the same blocks of a sharded model, in the same order)"
-
-
-@final
-class Workspace:
-    """The buffer that all of a model's blocks travel through on the CPU, one at a time.
-
-    Were each to allocate its own, activations would settle in the hole that it leaves, the next
-    would not fit there, and the heap would grow by the size of the whole model.
-    """
-
-    def __init__(self) -> None:
-        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
-
-    def lend(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-        nbytes = math.prod(size) * dtype.itemsize
-        if nbytes > len(self._memory):
-            with torch.inference_mode(False):
-                self._memory = transient([(nbytes, torch.uint8)], self._memory.device)[0]
-        return self._memory[:nbytes].view(dtype).view(*size)
 
 
 class _Collective:
@@ -45,9 +27,7 @@ class _Collective:
         self._workspace = workspace
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if self._workspace is not None:
-            return self._workspace.lend(size, dtype)
-        return transient([(math.prod(size), dtype)], device)[0].view(*size)
+        return transient([(math.prod(size), dtype)], device, self._workspace)[0].view(*size)
 
 
 @final
@@ -57,6 +37,21 @@ class AllGather(_Collective):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
         rows = output_tensor.view(self._group.size, -1)
         self._group.all_gather_into(self._call, rows, input_tensor)
+
+    def in_place(self, memories: Sequence[Memory]) -> list[Tensor]:
+        """The whole tensors, with no flat buffer between: shared memory needs none."""
+        wanted = [(each.shape.numel(), each.dtype) for each in memories]
+        flats = transient(wanted, memories[0].device, self._workspace)
+        wholes = [flat.view(each.shape) for flat, each in zip(flats, memories, strict=True)]
+        parts, roots = [], []
+        for whole, memory in zip(wholes, memories, strict=True):
+            memory.home.own(whole).copy_(memory.rows())
+            for root, part in enumerate(whole.split(memory.home.sizes(len(whole)))):
+                if len(part):
+                    parts.append(part)
+                    roots.append(root)
+        self._group.broadcast_many(self._call, parts, roots)
+        return wholes
 
 
 @final

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shoal.base import compat
-from shoal.base.allocator import release_freed_memory
+from shoal.base.allocator import Workspace, release_freed_memory
 from shoal.base.compat_fsdp import Exchanges, Gathering
 from shoal.groups.calls import named
-from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter, Workspace
+from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter
 from shoal.sharding.memory import Home, Memory, clock
 
 # Of whole gradients, between two trims. After each, the next block faults its pages in anew.
@@ -48,12 +48,11 @@ class Traffic:
     def gather(self, load: Load) -> list[Tensor]:
         """Whole tensors. A backward keeps them, until it moves on to another block."""
         if compat.backward_id() == compat.NO_BACKWARD:
-            return self._exchanges.end_gather(self._begin(load))
+            return self._gather(load)
         if load not in self._held:
             self._settle_after_backward()
             self._held = {old: its for old, its in self._held.items() if old.is_nested_with(load)}
-            gathering = self._coming.pop(load, None) or self._begin(load)
-            self._held[load] = self._exchanges.end_gather(gathering)
+            self._held[load] = self._gather(load)
         return self._held[load]
 
     def prefetch(self, load: Load) -> None:
@@ -105,20 +104,28 @@ class Traffic:
         self._drop_coming()
         self._exchanges.settle()
 
+    def _gather(self, load: Load) -> list[Tensor]:
+        host = self._group.host
+        if self.device.type == "cpu" and host is not None and host.size == self._group.size:
+            return self._all_gather(load).in_place(load.memories)
+        return self._exchanges.end_gather(self._coming.pop(load, None) or self._begin(load))
+
     def _begin(self, load: Load) -> Gathering:
-        self.home.require_everyone()
-        memories = load.memories
-        for memory in memories:
-            if not memory.is_lent:
-                memory.release()
+        collective, memories = self._all_gather(load), load.memories
         if any(memory.used_at > self._waited_at for memory in memories):
             self._exchanges.wait_for_writes()
             self._waited_at = next(clock)
-        writes = sum(memory.writes for memory in memories)
-        name = f"{load.name} after {writes} writes, which every replica must make alike"
-        collective = AllGather(name, self._group, self._room_for(load))
         shapes, rows = [each.shape for each in memories], [each.rows() for each in memories]
         return self._exchanges.begin_gather(shapes, rows, collective)
+
+    def _all_gather(self, load: Load) -> AllGather:
+        self.home.require_everyone()
+        for memory in load.memories:
+            if not memory.is_lent:
+                memory.release()
+        writes = sum(memory.writes for memory in load.memories)
+        name = f"{load.name} after {writes} writes, which every replica must make alike"
+        return AllGather(name, self._group, self._room_for(load))
 
     def _room_for(self, load: Load) -> Workspace | None:
         """The root may be far larger than a block, and travels too seldom to keep room for."""
