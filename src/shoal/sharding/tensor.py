@@ -323,10 +323,10 @@ def _gathered(shard: ShardedTensor, doing: str, regathers: dict[Tensor, saved.Re
         is_lent = memory.is_lent and shard.requires_grad and isinstance(shard, nn.Parameter)
         if is_lent and memory.whole is not None:
             return memory.whole  # Its gradient goes with the rest of its unit's.
-        whole = compat.applying(_Gather)(shard, doing)
+        plain: Tensor = compat.applying(_Gather)(shard, doing)
         if memory.whole is None:
-            regathers[whole] = partial(_again, shard.detach(), _version(shard))
-        return whole
+            regathers[plain] = partial(_again, shard.detach(), _version(shard))
+        return plain
 
 
 def _again(shard: Any, version: int) -> Tensor:

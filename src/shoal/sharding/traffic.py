@@ -108,7 +108,8 @@ class Traffic:
         host = self._group.host
         if self.device.type == "cpu" and host is not None and host.size == self._group.size:
             return self._all_gather(load).in_place(load.memories)
-        return self._exchanges.end_gather(self._coming.pop(load, None) or self._begin(load))
+        gathering = self._coming.pop(load) if load in self._coming else self._begin(load)
+        return self._exchanges.end_gather(gathering)
 
     def _begin(self, load: Load) -> Gathering:
         collective, memories = self._all_gather(load), load.memories
