@@ -331,7 +331,8 @@ def _gathered(shard: ShardedTensor, doing: str, regathers: dict[Tensor, saved.Re
 
 def _again(shard: Any, version: int) -> Tensor:
     saved.require_unchanged(shard, version)
-    return shard.shard_memory.gather("the backward")
+    memory: Memory = shard.shard_memory
+    return memory.gather("the backward")
 
 
 class _Gather(torch.autograd.Function):
