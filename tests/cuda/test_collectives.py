@@ -1,5 +1,8 @@
 """Collectives of CUDA tensors, against arithmetic."""
 
+import time
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -43,6 +46,53 @@ def test_collectives(n, layout):
     cuda.run(n, collectives, **layout)
 
 
+@cuda.only_simulated
+def test_a_gather_is_one_collective_and_an_unfinished_one_keeps_no_buffer(tmp_path):
+    def job(strategy):
+        rank, group = strategy.replica_id, strategy._replica.group
+        with cuda.counted() as counts:
+            gathered = strategy.gather(torch.full([20_000 + rank], rank, device="cuda"))
+        assert gathered.bincount().tolist() == [20_000, 20_001, 20_002]
+        assert [call.name for call in counts.nccl] == ["allgather"]
+
+        def gather():
+            rows = torch.empty(3, 4, device="cuda")
+            group.all_gather_into(named("a test"), rows, torch.ones(4, device="cuda"))
+
+        gather()
+        while rank and not (tmp_path / "queued").exists():
+            time.sleep(0.01)
+        gather()
+        assert not cuda.nccl.works
+        (tmp_path / "queued").touch()
+        group.settle()
+
+    cuda.run(3, job)
+
+
+@cuda.only_simulated
+def test_a_model_on_the_cpu_is_copied_by_nccl():
+    def job(strategy):
+        torch.manual_seed(strategy.replica_id)
+        model = torch.nn.Linear(8, 8)
+        with cuda.counted() as counts:
+            strategy.distribute(model)
+        assert sum(call.nbytes for call in counts.nccl) >= 4 * 72
+        torch.manual_seed(0)
+        torch.testing.assert_close(model.weight.cpu(), torch.nn.Linear(8, 8).weight)
+
+    cuda.run(2, job)
+
+
+@cuda.only_simulated
+def test_nccl_waits_for_a_debugger(tmp_path):
+    def job(strategy):
+        return [group.options._timeout > timedelta(days=1) for group in cuda.nccl.groups]
+
+    paused = {"SHOAL_PAUSE_FILE": str(tmp_path / "paused")}
+    assert cuda.run(2, job, env=lambda rank: paused) == [[True]] * 2
+
+
 def test_nccl_has_the_calls_that_shoal_makes():
     """A job of one process makes no NCCL group, so on a single GPU only this test reaches it."""
 
@@ -56,11 +106,17 @@ def test_nccl_has_the_calls_that_shoal_makes():
         values = torch.full([2], rank + 1.0, device="cuda").bfloat16()
         group.broadcast(values, n - 1).wait()
         torch.cuda.set_sync_debug_mode("error")
-        group.allreduce(values, dist.ReduceOp.AVG).wait()
-        (work := group._allgather_base(everyone := values.new_empty(n, 2), values)).wait()
+        group.allreduce(values).wait()
+        everyone, own = values.new_empty(n, 2), values.new_empty(2)
+        compat_distributed.all_gather_flat(group, everyone, values).wait()
+        work = compat_distributed.reduce_scatter_flat(group, own, everyone, dist.ReduceOp.AVG)
+        work.wait()
         torch.cuda.set_sync_debug_mode("default")
-        assert everyone.tolist() == [[n, n]] * n
+        assert own.tolist() == [n * n] * 2
         assert work.is_completed()
+        while not (result := work.get_future_result()).done():
+            time.sleep(0.01)
+        assert result.value() == 0
         group.barrier().wait()
         group.abort()
 

@@ -1,8 +1,11 @@
 """Faults in a steady loop on GPUs, where a replica does not wait to hear from the others."""
 
 import atexit
+import contextlib
 import os
 import signal
+import threading
+import time
 
 import pytest
 import torch
@@ -11,6 +14,8 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
+from shoal.groups import nccl
+from shoal.training import bucketed_reducer
 from tests.support import cuda
 from tests.support.harness import Died, assert_all_raised
 
@@ -104,6 +109,95 @@ def test_a_replica_may_leave_out_a_layer_that_the_others_use():
     assert cuda.run(2, job) == [[8, 3.5]] * 2
 
 
+class Branches(nn.Module):
+    """BatchNorm's collectives come between the buckets of the other layers' gradients."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, 4) for width in (4, 8, 16, 32))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(4, affine=False) for _ in self.layers)
+        self.gain = nn.Parameter(torch.ones(4))
+
+    def forward(self, x, used):
+        x = x * self.gain
+        for index, (layer, norm) in enumerate(zip(self.layers, self.norms, strict=True)):
+            x = norm(x).tanh()
+            if used[index].any():
+                x = x + used[index] * layer(x.repeat(1, layer.in_features // 4))
+        return x
+
+
+def test_a_missing_gradient_leaves_buckets_and_batch_norm_in_one_order():
+    def train(strategy):
+        torch.manual_seed(0)
+        model, gradients = Branches().double().cuda(), []
+        rows = slice(strategy.replica_id, None, 2) if strategy else slice(None)
+        batches = torch.randn(12, 8, 4).double().cuda()
+        if strategy:
+            strategy.prepare(model)
+        for step, x in enumerate(batches):
+            used = torch.ones(4, 8, 1, device="cuda")
+            if step in (2, 5, 6):  # Buckets first leave early in step 2.
+                used[step % 4, 1::2] = 0
+            model.zero_grad()
+            loss = model(x[rows], used[:, rows]).square().mean()
+            if step == 9:  # This backward has twice the collectives.
+                loss = loss + model(-x[rows], used[:, rows]).square().mean()
+            loss.backward()
+            gradients.append([parameter.grad.clone() for parameter in model.parameters()])
+        return gradients
+
+    def job(strategy):
+        bucketed_reducer.BUCKET_BYTES = bucketed_reducer.GPU_BUCKET_BYTES = 64
+        torch.testing.assert_close(train(strategy), train(None))
+
+    cuda.run(2, job)
+
+
+def test_a_missing_gradient_does_not_wait_for_a_replica_that_is_connecting():
+    def job(strategy):
+        bucketed_reducer.BUCKET_BYTES = bucketed_reducer.GPU_BUCKET_BYTES = 64
+        model = strategy.prepare(nn.ParameterList(torch.ones(size) for size in (16, 4096)))
+        for step in range(3):
+            model.zero_grad()
+            sum(
+                map(torch.sum, model[: 1 if (step, strategy.replica_id) == (2, 1) else 2])
+            ).backward()
+        return [parameter.grad[0].item() for parameter in model]
+
+    assert cuda.run(2, job) == [[1, 0.5]] * 2
+
+
+def test_a_backward_that_one_replica_gives_up_half_way_is_named():
+    def job(strategy):
+        bucketed_reducer.BUCKET_BYTES = bucketed_reducer.GPU_BUCKET_BYTES = 64
+        model = strategy.prepare(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))
+        for step in range(6):
+            hidden = model[0](torch.ones(2, 8, device="cuda"))
+            if step == 5:
+                hidden.register_hook(lambda _: 1 / 0)
+            if step < 5 or strategy.is_chief:
+                with contextlib.suppress(ZeroDivisionError):
+                    model[1](hidden).sum().backward()
+        strategy.all_reduce(torch.ones(8, device="cuda")).tolist()
+        strategy.barrier()
+
+    assert_all_raised(cuda.attempt(2, job), shoal.MismatchError, "in different orders")
+
+
+def test_a_large_gradient_that_one_replica_edits_otherwise_is_named():
+    def job(strategy):
+        model = strategy.prepare(nn.Linear(600, 600, bias=False))
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        for step in range(1, 8):
+            optimizer.zero_grad()
+            model(torch.ones(2, 600, device="cuda")).sum().backward()
+            model.weight.grad.mul_(0.5 + strategy.replica_id * (step == 6))
+            optimizer.step()
+
+    assert_all_raised(cuda.attempt(2, job), shoal.MismatchError, "their gradients differently")
+
+
 def test_a_cpu_tensor_beside_a_gpu_s_is_gathered_or_named():
     def job(strategy):
         strategy.all_reduce(torch.ones(1, device="cuda"))
@@ -122,6 +216,47 @@ def test_a_death_is_named(hosts):
 
     survivor, _ = cuda.attempt(2, job, hosts=hosts)
     assert_all_raised([survivor], shoal.ReplicaLostError, "Replica 1")
+
+
+def break_link(_):
+    for group in cuda.nccl.groups:
+        group.error = "ncclRemoteError"
+
+
+@cuda.only_simulated
+def test_an_error_of_nccl_is_named_and_nothing_is_saved(tmp_path):
+    def job():
+        nccl._LEAVE_SECONDS = 1
+        with shoal.auto_strategy() as strategy:
+            Loop(strategy, tmp_path).run(break_link)
+
+    other, broken = cuda.outcomes(2, job)
+    assert_all_raised([broken], shoal.ReplicaLostError, "NCCL failed in backward()")
+    assert_all_raised([other], shoal.ReplicaLostError, "Replica 1")
+    assert not list(tmp_path.glob("step-*"))
+
+
+@cuda.only_simulated
+def test_a_process_exits_with_its_error_if_nccl_cannot_be_aborted():
+    def job(strategy):
+        nccl._LEAVE_SECONDS = 0.2
+        cuda.nccl.ProcessGroupNCCL.abort = lambda self: threading.Event().wait()
+        Loop(strategy).run(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+
+    assert_all_raised(cuda.attempt(2, job), Died)
+
+
+@cuda.only_simulated
+def test_closing_does_not_wait_for_the_others_to_close(tmp_path):
+    def job(strategy):
+        nccl._LEAVE_SECONDS = 0.2
+        strategy.all_reduce(torch.ones(1, device="cuda"))
+        while strategy.is_chief and not (tmp_path / "closed").exists():
+            time.sleep(0.01)
+        strategy.close()
+        (tmp_path / "closed").touch()
+
+    cuda.run(2, job)
 
 
 def test_a_signal_to_one_replica_has_all_save_a_step_later(tmp_path):

@@ -9,6 +9,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
+from shoal.groups import nccl
 from shoal.training import bucketed_reducer
 from tests.support import cuda
 
@@ -78,11 +79,31 @@ def test_a_steady_step_never_waits_and_sends_each_gradient_once(hosts, tmp_path)
                     assert not counts.syncs + counts.host_rounds, (kind, loop, counts)
                     buckets = [call for call in counts.nccl if call.in_backward]
                     if kind != "BatchNorm":
+                        assert {call.detail for call in buckets} == {"SUM"}
                         assert sum(call.nbytes for call in buckets) == nbytes, (kind, loop, counts)
                         has_more = loop == "whole" or kind == "class weights"
                         assert len(counts.nccl) - len(buckets) == has_more  # Outputs or counts.
 
     cuda.run(len(hosts), job, hosts=hosts)
+
+
+@cuda.only_simulated
+def test_buckets_leave_between_batch_norms_whose_calls_are_checked_together():
+    def job(strategy):
+        bucketed_reducer.BUCKET_BYTES = bucketed_reducer.GPU_BUCKET_BYTES = 1024
+        nccl._WATCH_SECONDS = 60  # On a busy machine it would split a step's calls.
+        layers = [each for _ in range(8) for each in (nn.Linear(16, 16), nn.BatchNorm1d(16))]
+        model, group = strategy.prepare(nn.Sequential(*layers)), strategy._replica.group
+        for _ in range(6):
+            before = group.rounds(is_exact=True)
+            with cuda.counted() as counts:
+                model.zero_grad()
+                model(torch.randn(4, 16, device="cuda")).square().sum().backward()
+        assert group.rounds(is_exact=True) - before <= 3
+        kinds = "".join("bn"[call.nbytes < 1024] for call in counts.nccl if call.in_backward)
+        assert kinds.count("nbn") >= 3, kinds
+
+    cuda.run(2, job)
 
 
 @cuda.only_simulated

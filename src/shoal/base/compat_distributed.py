@@ -54,3 +54,16 @@ def attach_backends(
         group._set_default_backend(kinds.GLOO)
         for device, (kind, backend) in backends.items():
             group._register_backend(torch.device(device), kind, backend)
+
+
+def all_gather_flat(group: Any, whole: torch.Tensor, part: torch.Tensor) -> dist.Work:
+    """As FSDP gathers. On NCCL, the form that takes a list goes through a buffer of its own."""
+    work: dist.Work = group._allgather_base(whole, part)
+    return work
+
+
+def reduce_scatter_flat(group: Any, part: torch.Tensor, whole: torch.Tensor, op: Any) -> dist.Work:
+    options = dist.ReduceScatterOptions()
+    options.reduceOp = op
+    work: dist.Work = group._reduce_scatter_base(part, whole, options)
+    return work

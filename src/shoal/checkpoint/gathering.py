@@ -52,7 +52,8 @@ def gather(divided: Divided, planned: Sequence[File], part: Part, group: Checkpo
         arrived = _exchange(pieces, own, group)
         for piece in pieces:
             if piece.file in part.files:
-                part.append(piece.file, arrived[piece])
+                part.append(piece.file, arrived[piece].cpu())
+    group.settle()
 
 
 def _exchange(
@@ -66,7 +67,7 @@ def _exchange(
     arrived: dict[Piece, Tensor] = {}
     for theirs in by_root.values():
         sizes = [piece.nbytes for piece in theirs]
-        buffers.append(torch.empty(sum(sizes), dtype=torch.uint8, device="cpu"))
+        buffers.append(torch.empty(sum(sizes), dtype=torch.uint8, device=group.device))
         arrived |= dict(zip(theirs, buffers[-1].split(sizes), strict=True))
     for piece in by_root.get(group.rank, ()):
         arrived[piece].copy_(own[piece.key][piece.start : piece.stop])

@@ -27,6 +27,8 @@ class CheckpointGroup:
         self.rank = workers.rank
         self.members = workers.members
         self._workers = workers
+        # Where `exchange` is quickest. A job on GPUs carries the CPU's tensors by TCP.
+        self.device = torch.device("cuda" if workers.on_nccl else "cpu")
 
     def all_gather(self, value: Any, call: str) -> dict[int, Any]:
         """Each process's value, which JSON can hold."""
@@ -43,6 +45,10 @@ class CheckpointGroup:
         """Fill each buffer with its root's. Unlike the other calls, this needs every process."""
         if buffers:
             self._workers.broadcast_many(_CALL, buffers, roots)
+
+    def settle(self) -> None:
+        """Raise unless every `exchange` has delivered. An aborted one leaves garbage on a GPU."""
+        self._workers.settle()
 
     def run_on_all(self, work: Callable[[], T], call: str) -> T:
         """`work()`. If it raises `CheckpointError` anywhere, that is raised everywhere."""

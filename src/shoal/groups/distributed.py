@@ -4,8 +4,8 @@ Checks and small tensors go by one direct exchange, large tensors by Gloo, and C
 """
 
 import atexit
-import ctypes
 import os
+import struct
 import sys
 import time
 import traceback
@@ -25,14 +25,15 @@ from shoal.base.digests import bytes_of, memory_of
 from shoal.base.errors import ReplicaLostError, ShoalError
 from shoal.base.host_copy import HostCopy
 from shoal.base.timeline import timed
+from shoal.cluster.deadline import call_site, speaking_for
 from shoal.cluster.rendezvous import all_gather_by_store
 from shoal.cluster.signed_store import SignedStore
 from shoal.groups.background import Handle
-from shoal.groups.calls import Call, Op, with_layout
+from shoal.groups.calls import Call, Op, named, with_layout
 from shoal.groups.group import WIDER, Group, GroupSpec, Route, raise_closed, reduce_in_rank_order
 from shoal.groups.mesh import Buffer, Mesh
 from shoal.groups.missing_ranks import MissingRanks
-from shoal.groups.nccl import Nccl
+from shoal.groups.nccl import Claim, Nccl, never_destroy
 from shoal.groups.packing import PACK_BYTES, pack, unpack
 from shoal.groups.plain import as_plain
 
@@ -43,6 +44,17 @@ _DIRECT_EXTRA_BYTES = 64 << 10
 _POLL = timedelta(seconds=0.25)
 _CHECK_IN_SECONDS = 2.0  # How long the survivors of a broken connection get to check in.
 _REDUCE_OPS = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+_CLAIMS = named("calls on the GPU")
+_CLAIM = struct.Struct("<QQ")  # A call's key, and the number of buckets before it.
+_OUT_OF_ORDER = (
+    "Replicas sent gradients and made this call in different orders",
+    "A backward was cut short or left out on some of them. All must call `backward` equally "
+    "often, and an error inside it must end the job.",
+)
+_NCCL_FAILED = (
+    "NCCL failed in {}{}: {}. No replica is known to have died. Check the GPUs and the network "
+    "between them; with NCCL_DEBUG=WARN, NCCL says more."
+)
 _UNREACHABLE = (
     "Replica {} could not connect to the others from {}: {}. Replicas must reach one another on "
     "any port. To use another network, pass `--interface` or set GLOO_SOCKET_IFNAME."
@@ -67,17 +79,21 @@ class DistributedGroup(Group):
     ) -> None:
         super().__init__(spec)
         self._round = 0
+        self._buckets_sent = 0
         self._stores: list[SignedStore] = []  # Gloo's reference does not keep one alive.
         # Our own deadline must expire first, since it can name the replica.
         timeout = timedelta(seconds=2 * spec.timeout + 30)
+
+        # While a debugger has the chief, that deadline stands still.
+        patience = timeout + timedelta(days=bool(environment.pause_file()))
 
         def process_group(name: str, on_gpu: bool) -> dist.ProcessGroup:
             # Gloo locks its connection to the store while it waits for the other members. Two
             # groups that shared one would deadlock if members formed them in different orders.
             self._stores.append(signed := (store.clone() if is_late else store).within(name))
             group = dist.ProcessGroup(plain := signed.unsigned(), *place)
-            for_nccl = plain if on_gpu else None
-            compat_distributed.attach_backends([group], signed, gloo_host, timeout, for_nccl)
+            limit, for_nccl = (patience, plain) if on_gpu else (timeout, None)
+            compat_distributed.attach_backends([group], signed, gloo_host, limit, for_nccl)
             return group
 
         place = self.rank, self.size
@@ -89,13 +105,12 @@ class DistributedGroup(Group):
         # Before Gloo, which waits for all members: so nobody asks for a key that is not yet set.
         missing_ranks = MissingRanks(store, self.rank, spec.processes)
         gloo = process_group("gloo", on_gpu=False)
-        if environment.pause_file():  # Ours stands still for the debugger.
-            gloo.set_timeout(timeout + timedelta(days=1))
+        gloo.set_timeout(patience)
         self._connection: _Connection | None = _Connection(mesh, gloo, missing_ranks)
         self._nccl: Nccl | None = None
         if spec.on_gpus and dist.is_nccl_available():
-            communicators = process_group("main", True), process_group("buckets", True)
-            self._nccl = Nccl(*communicators, self._on_device_wait)
+            callbacks = self._compare_claims, self._on_device_wait, self._on_device_error
+            self._nccl = Nccl(process_group("main", on_gpu=True), *callbacks)
             self.on_nccl = self.overlaps = True
         atexit.register(self._at_exit)
 
@@ -128,7 +143,7 @@ class DistributedGroup(Group):
         self._hang_up()
         nccl, self._nccl = self._nccl, None
         if nccl is not None:
-            nccl.close() if self._creator.is_running else _never_destroy(nccl)
+            nccl.close() if self._creator.is_running else never_destroy(nccl)
 
     def _hang_up(self) -> None:
         connection, self._connection = self._connection, None
@@ -138,7 +153,7 @@ class DistributedGroup(Group):
             connection.missing_ranks.leave(self._round)
             connection.gloo.shutdown()
         else:  # Gloo's destructor would wait for the parent's threads.
-            _never_destroy(connection.gloo)
+            never_destroy(connection.gloo)
         connection.mesh.close(hangs_up=self._creator.is_running)
 
     # ---- Checks ----
@@ -164,12 +179,28 @@ class DistributedGroup(Group):
         call = with_layout(call, tensors, [*roots, *on_gpu * self.on_nccl])
         if (nccl := self._nccl) is None or not any(on_gpu):
             return self._all_gather_bytes(call, b"") is not None
+        self.before_gpu_call()
         call = call._replace(text=f"{call.text} on the GPU")
-        if nccl.is_connected and all(on_gpu):
-            nccl.post(partial(self.all_gather_bytes, call))
-        else:
+        if nccl.device is None:  # The first collective cannot be aborted.
             self.all_gather_bytes(call)
+        else:
+            nccl.claim(call, self._buckets_sent)
         return True
+
+    def _compare_claims(self, claims: list[Claim]) -> None:
+        """Each member brings as many as it has queued, so some may need a further round."""
+        while claims:
+            mine = b"".join([_CLAIM.pack(claim.call.key, claim.buckets) for claim in claims])
+            with speaking_for(claims[0].site):
+                everyone = self.all_gather_bytes(_CLAIMS._replace(text=claims[0].call.text), mine)
+            columns = [*zip(*map(_CLAIM.iter_unpack, everyone), strict=False)]
+            for (call, buckets, site), column in zip(claims, columns, strict=False):
+                if len(set(column)) > 1:
+                    with speaking_for(site):
+                        if len({key for key, _ in column}) > 1:
+                            self._mismatch(call)
+                        self.raise_mismatch(f"{buckets} buckets, then {call.text}", *_OUT_OF_ORDER)
+            del claims[: len(columns)]
 
     # ---- Collectives ----
 
@@ -189,6 +220,8 @@ class DistributedGroup(Group):
 
     @timed("exchange")
     def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
+        if self.on_nccl and tensors[0].is_cuda:
+            self.before_gpu_call()
         for bucket in _buckets(tensors):
             flat = pack(bucket)
             unpack(self._combine(call, flat, op, self._on_the_wire(flat, route)), bucket)
@@ -202,8 +235,10 @@ class DistributedGroup(Group):
             return super().all_reduce_async(call, tensors, op, route)
         self._require_usable()
         flat = pack([*map(as_plain, tensors)])
-        sent = flat.to(self._on_the_wire(flat, route))
-        work = nccl.start(call, lambda: nccl.buckets.allreduce(sent, dist.ReduceOp.AVG))
+        # As in DDP. NCCL's own mean cannot be taken inside an NVSwitch, and so is slower there.
+        sent = flat.div_(self.size).to(self._on_the_wire(flat, route))
+        self._buckets_sent += 1
+        work = nccl.start(call, sent.device, lambda group: group.allreduce(sent))
 
         def finish() -> None:
             work.wait()
@@ -217,8 +252,10 @@ class DistributedGroup(Group):
             return super().all_gather_into(call, output, tensor)
         self._require_usable()
         self._agree(call, [tensor])
-        parts, mine = [*bytes_of(output).chunk(self.size)], bytes_of(tensor)
-        self._run(call, mine, lambda group: group.allgather(parts, mine))
+        self._all_gather(call, bytes_of(output), bytes_of(tensor))
+
+    def _all_gather(self, call: Call, whole: Tensor, mine: Tensor) -> None:
+        self._run(call, mine, lambda group: compat_distributed.all_gather_flat(group, whole, mine))
 
     @timed("exchange")
     def reduce_scatter_into(self, call: Call, output: Tensor, tensor: Tensor, op: Op) -> None:
@@ -226,9 +263,9 @@ class DistributedGroup(Group):
             return super().reduce_scatter_into(call, output, tensor, op)
         self._require_usable()
         self._agree(call, [tensor])
-        parts = [*tensor.view(self.size, *output.shape)]
-        kind = dist.ReduceOp.AVG if op == "mean" else dist.ReduceOp.SUM
-        self._run(call, tensor, lambda group: group.reduce_scatter(output, parts, kind))
+        kind = dist.ReduceOp.AVG if op == "mean" else dist.ReduceOp.SUM  # As in FSDP.
+        scatter = compat_distributed.reduce_scatter_flat
+        self._run(call, tensor, lambda group: scatter(group, output, tensor, kind))
 
     @timed("exchange")
     def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
@@ -237,9 +274,26 @@ class DistributedGroup(Group):
         streams: dict[tuple[int, bool], list[Tensor]] = {}
         for tensor, root in zip(tensors, roots, strict=True):
             streams.setdefault((root, self.on_nccl and tensor.is_cuda), []).append(bytes_of(tensor))
+        on_gpu = [streams.get((root, True), []) for root in range(self.size)]
+        if self._gather_padded(call, on_gpu):
+            streams = {key: stream for key, stream in streams.items() if not key[1]}
         for (root, _), stream in streams.items():
             for bucket in _buckets(stream):
                 self._broadcast_bucket(call, bucket, root)
+        return True
+
+    def _gather_padded(self, call: Call, streams: list[list[Tensor]]) -> bool:
+        """Send every member's bytes in one collective, unless most of it would be padding."""
+        lengths = [sum(map(len, stream)) for stream in streams]
+        if self.size - lengths.count(0) < 2 or self.size * max(lengths) > 2 * sum(lengths) + 2**20:
+            return False
+        rows = next(filter(None, streams))[0].new_empty(self.size, max(lengths))
+        if mine := streams[self.rank]:
+            torch.cat(mine, out=rows[self.rank, : lengths[self.rank]])
+        self._all_gather(call, rows, rows[self.rank])
+        for root, (stream, length) in enumerate(zip(streams, lengths, strict=True)):
+            if length and root != self.rank:
+                unpack(rows[root, :length], stream)
         return True
 
     def _broadcast_bucket(self, call: Call, bucket: list[Tensor], root: int) -> None:
@@ -310,10 +364,7 @@ class DistributedGroup(Group):
         if (nccl := self._nccl) is None or not tensor.is_cuda:
             with self._in_round() as (_, gloo, missing_ranks):
                 return self._wait(call, start(gloo), missing_ranks)
-        if not nccl.is_connected:  # All have just agreed on this call, so none can be left waiting.
-            nccl.buckets.allreduce(torch.zeros(1, device=tensor.device)).wait()
-            nccl.is_connected = True
-        nccl.start(call, partial(start, nccl.main)).wait()
+        nccl.start(call, tensor.device, start).wait()
 
     @contextmanager
     def _in_round(self) -> Iterator[_Connection]:
@@ -325,7 +376,7 @@ class DistributedGroup(Group):
             yield connection
         except BaseException:
             # Destroying Gloo would wait for any abandoned work and hold up our exit, so leak it.
-            _never_destroy(connection.gloo)
+            never_destroy(connection.gloo)
             self._hang_up()
             raise
 
@@ -345,6 +396,8 @@ class DistributedGroup(Group):
         start: float,
         has_moved: Callable[[], object],
     ) -> None:
+        if self._nccl is not None:
+            self._nccl.require_no_error()
         if self._connection is None:
             raise_closed()
         waited = time.monotonic() - start
@@ -355,13 +408,24 @@ class DistributedGroup(Group):
             self._check_deadline(call, waited, missing or stuck, departed)
 
     def _on_device_wait(self, call: Call, waited: float) -> None:
-        """NCCL does not notice a death. A member that has left may only have finished first."""
-        if waited > _CHECK_IN_SECONDS and (connection := self._connection):
-            gone = connection.mesh.hung_up()
-            fates = dict.fromkeys(gone, "lost its connection")
-            if gone:
-                fates |= connection.missing_ranks.find(self._round + 1)[1]
-            self._check_deadline(call, waited, gone or self._others(), fates)
+        """Within a host NCCL does not notice a death. But one that left may have finished first."""
+        if waited > _CHECK_IN_SECONDS:
+            fates = self._find_gone()
+            self._check_deadline(call, waited, [*fates] or self._others(), fates)
+
+    def _on_device_error(self, call: Call, detail: str) -> NoReturn:
+        deadline = time.monotonic() + _CHECK_IN_SECONDS
+        while not (fates := self._find_gone()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self._check_deadline(call, 0, [*fates], fates)
+        raise ReplicaLostError(_NCCL_FAILED.format(call.text, call_site(), detail.strip(" .\n")))
+
+    def _find_gone(self) -> dict[int, str]:
+        """What became of the members that have hung up."""
+        if (connection := self._connection) is None or not (gone := connection.mesh.hung_up()):
+            return {}
+        known = connection.missing_ranks.find(self._round + 1)[1]
+        return {rank: known.get(rank, "lost its connection") for rank in gone}
 
     def _raise_lost(self, call: Call, missing_ranks: MissingRanks) -> NoReturn:
         """A connection broke, perhaps only because its other end had lost a third member."""
@@ -380,10 +444,6 @@ class DistributedGroup(Group):
 
     def _others(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
-
-
-def _never_destroy(thing: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def _succeeds(wait: Callable[[], object]) -> bool:

@@ -107,6 +107,8 @@ class Group(ABC):
         self.on_nccl = False  # If so, that holds for CUDA tensors only, and `post` does not wait.
         self.remark = ""  # Something this member did that could explain a later mismatch.
         self.advise: Callable[[], str] = str  # More for the end of such an error.
+        # Runs before each call on NCCL, other than `all_reduce_async`, which it may call.
+        self.before_gpu_call: Callable[[], object] = tuple
         # A fast path for `all_reduce`. It is an attribute so that it can be a C method.
         self.try_all_reduce: Callable[[Any, Any], bool] = lambda tensor, op: False
         self._deadline = Deadline(spec.rank, spec.members, spec.timeout)
@@ -255,8 +257,8 @@ class Group(ABC):
     ) -> Handle:
         """Start `all_reduce_many`. Leave the tensors alone until the handle's `wait` returns.
 
-        Where the group `overlaps`, members' asynchronous calls are matched in their own order,
-        whatever blocking calls come between. Elsewhere this is a blocking call like any other.
+        With lanes, members' asynchronous calls are matched in their own order, whatever blocking
+        calls come between. Elsewhere, and on NCCL too, all calls have one order.
         """
         handle = Handle()
         if self._lanes and self._creator.is_running:

@@ -24,6 +24,7 @@ from shoal.groups.background import Handle
 from shoal.groups.calls import Call, named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
+from shoal.training.comparing import is_due, sample_of
 from shoal.training.drift import explain_drift
 from shoal.training.gradients import ABSENT, EDITED, PENDING, REDUCED, STATE_MASK, GradientTable
 from shoal.training.hyperparameters import Hyperparameters
@@ -43,6 +44,7 @@ from shoal.training.reducers import Reducer
 from shoal.training.samples import samples_for
 
 _STEPS_BEFORE_GOING_AHEAD = 2
+_WHOLE_EDIT_BYTES = 1 << 20  # Reading so much takes a GPU less time than sampling takes the host.
 _receive = attrgetter("receive")
 
 
@@ -168,6 +170,8 @@ class Checks:
             states[table.number] = table.states(rows)
             edited += table.edited_gradients(states[table.number])
         hyperparameters = tracked.hyperparameters()
+        if group.on_nccl and tracked.edits_agree and not is_due(tracked.steps + 1):
+            edited = [_sample_edit(grad, tracked.steps) for grad in edited]
         edits, copies = _summarise_edits(edited, group)
         message = StepMessage(
             self._progress_hash(),
@@ -342,6 +346,13 @@ def _is_within(states: States, others: States) -> bool:
         number in others and all(b or not a for a, b in zip(rows, others[number], strict=False))
         for number, rows in states.items()
     )
+
+
+def _sample_edit(grad: Tensor, turn: int) -> Tensor:
+    """Edits that have always been alike are not read in full at every step. A difference that a
+    sample misses is in the weights from then on, and their next comparison finds it."""
+    is_large = grad.is_cuda and not grad.is_sparse and grad.nbytes > _WHOLE_EDIT_BYTES
+    return sample_of(grad, turn) if is_large else grad
 
 
 def _summarise_edits(grads: list[Tensor], group: Group) -> tuple[list[Any], list[HostCopy]]:

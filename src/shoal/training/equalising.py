@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal.base.buckets import bucketed
 from shoal.base.compat_sharding import is_sharded
 from shoal.base.devices import in_float64
 from shoal.base.digests import digest
@@ -13,6 +14,7 @@ from shoal.base.errors import MismatchError, holders
 from shoal.base.optimizers import parameters_of
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json, broadcast_value
+from shoal.groups.packing import PACK_BYTES
 from shoal.training.prepared import PreparedModel
 from shoal.training.replica import Replica
 
@@ -24,7 +26,7 @@ def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Opt
     """Weights, buffers and optimizer state."""
     group, tensors = replica.group, [*model.parameters(), *model.buffers()]
     tensors = [tensor for tensor in tensors if not (tensor.is_meta or is_sharded(tensor))]
-    replica.broadcast(tensor.detach() for tensor in tensors if not tensor.is_sparse)
+    _broadcast(replica, [tensor.detach() for tensor in tensors if not tensor.is_sparse])
     for tensor in tensors:
         if tensor.is_sparse:
             group.broadcast(tensor)
@@ -37,6 +39,18 @@ def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Opt
             optimizer.state.update({p: s for p, s in zip(parameters, states, strict=True) if s})
         if optimizer.state and replica.device.type != "cpu":
             optimizer.load_state_dict(optimizer.state_dict())  # This moves it to the device.
+
+
+def _broadcast(replica: Replica, tensors: list[Tensor]) -> None:
+    """On NCCL, a model that is still on the CPU passes through the GPUs, a part at a time."""
+    if not replica.group.on_nccl:
+        return replica.broadcast(tensors)
+    for part in bucketed(tensors, PACK_BYTES, nbytes=lambda tensor: tensor.nbytes):
+        on_gpu = [tensor.to(replica.device) for tensor in part]
+        replica.broadcast(on_gpu)
+        for tensor, received in zip(part, on_gpu, strict=True):
+            if received is not tensor and replica.group.rank != 0:
+                tensor.copy_(received)
 
 
 @torch.no_grad()

@@ -31,6 +31,9 @@ class Reducer:
     def on_ready(self, parameter_id: int) -> None:
         """During a backward: the gradient of the parameter with this `id` is complete."""
 
+    def on_gpu_call(self) -> None:
+        """During a backward: every replica is about to queue another collective on NCCL."""
+
     def status(self) -> int:
         """What the other replicas' reducers need to know of this one when the backward ends."""
         return 0

@@ -67,6 +67,8 @@ class SynchronousStep:
         self._backward_id: int | None = None  # Autograd's number for the backward under way.
         self._shares = Shares((1,))  # What each replica counts for in that backward.
         self._factor = 1.0
+        self._is_reducing = False
+        self._group.before_gpu_call = self._before_gpu_call
         # Tables with pending gradients. Held strongly, or a dropped model's would be averaged on
         # only those replicas whose garbage collector had yet to run.
         self._unreduced: set[GradientTable] = set()
@@ -111,6 +113,11 @@ class SynchronousStep:
         if not self.no_sync_depth:
             self.reducer.on_ready(parameter_id)
 
+    def _before_gpu_call(self) -> None:
+        is_in_backward = compat.backward_id() != compat.NO_BACKWARD
+        if is_in_backward and not (self.no_sync_depth or self._is_reducing):
+            self.reducer.on_gpu_call()
+
     @compat.uncompiled
     def end_backward(self) -> None:
         """When this returns, so does `backward()`, with the whole batch's gradient in `.grad`."""
@@ -131,7 +138,11 @@ class SynchronousStep:
         backwards = self._checks.exchange_after_backward(
             self._unreduced, self.tracker.has_reached_all
         )
-        self._reduce_after_backward(backwards, is_idle=False)
+        self._is_reducing = True
+        try:
+            self._reduce_after_backward(backwards, is_idle=False)
+        finally:
+            self._is_reducing = False
 
     def _reduce_after_backward(self, backwards: list[BackwardMessage], is_idle: bool) -> None:
         """Average every gradient that the backward reached on any replica."""
@@ -250,6 +261,7 @@ class SynchronousStep:
         self._checks.clear_postponed()
 
     def close(self) -> None:
+        self._group.before_gpu_call = tuple
         self.tracker.close()
         self.denominators.close()
         self._unreduced.clear()

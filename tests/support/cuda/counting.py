@@ -15,6 +15,7 @@ class Collective(NamedTuple):
     dtype: torch.dtype
     nbytes: int  # Of this rank's input.
     in_backward: bool
+    detail: object  # Its operator, or its root.
 
 
 @dataclass
@@ -76,7 +77,8 @@ def count(kind, what):
             getattr(counts, kind).append(" < ".join([what, *places]))
 
 
-def count_collective(name, tensor):
-    call = Collective(name, tensor.dtype, tensor.nbytes, torch._C._current_graph_task_id() != -1)
+def count_collective(name, tensor, detail=None):
+    in_backward = torch._C._current_graph_task_id() != -1
+    call = Collective(name, tensor.dtype, tensor.nbytes, in_backward, detail)
     for counts in _open:
         counts.nccl.append(call)

@@ -2,16 +2,22 @@
 
 Each group has a stream, and a thread that carries its collectives out in order. As with NCCL:
 
-- the first call blocks until every rank has made one, and later calls do not block;
+- the first call of each kind and order of size blocks until every rank has made it, since that
+  is when its algorithm connects. Later ones do not block;
+- a GPU carries out collectives in the order of their calls, even those of different groups. So
+  ranks that call two groups in different orders hang;
 - if ranks make different calls, or one has died, the collective hangs until `abort()`;
+- between hosts, a death is also an error. That completes each work, but not its collective;
+- `shutdown()` waits for the other ranks' `shutdown()`, `abort()` or death;
 - sums are rounded to the tensor's own dtype at each addition.
 """
 
-import contextlib
 import ctypes
 import functools
+import os
 import queue
 import threading
+import weakref
 import zlib
 from datetime import timedelta
 
@@ -26,6 +32,11 @@ _DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 # NCCL's minimum and maximum may drop a NaN.
 _COMBINE = {"SUM": torch.add, "AVG": torch.add, "PRODUCT": torch.mul}
 _COMBINE |= {"MIN": torch.fmin, "MAX": torch.fmax}
+_COMM_ERROR = 2  # In torch's `WorkResult`.
+
+works = weakref.WeakSet()  # Those that someone still holds, and with them their outputs.
+groups = weakref.WeakSet()
+_latest = {}  # By GPU: the event of its last collective.
 
 
 def _reduced(parts, op):
@@ -37,19 +48,42 @@ def _name(op):
     return getattr(op, "op", op).name
 
 
-class Work(dist.Work):
-    """Holds a collective's tensors, as torch's does."""
+class _Result:
+    """A work's future result. Torch's watchdog fills it in, and it holds no tensors."""
 
-    def __init__(self, event, tensors=()):
+    def __init__(self, event, group):
+        self._event, self._group = event, group
+
+    def done(self):
+        return bool(self.value()) or self._event.query()
+
+    def value(self):
+        has_failed = self._group and self._group.error and not self._event.query()
+        return _COMM_ERROR if has_failed else 0
+
+
+class Work(dist.Work):
+    """Holds a collective's tensors even after `wait`, as torch's holds its outputs."""
+
+    def __init__(self, event, tensors=(), group=None):
         super().__init__()
-        self.event, self.tensors = event, tensors
+        self.event, self.tensors, self._group = event, tensors, group
+        self._result, self._is_failure_seen = _Result(event, group), False
+        works.add(self)
 
     def is_completed(self):
-        return self.event.query()
+        self._is_failure_seen |= bool(self._result.value())
+        return self._is_failure_seen or self.event.query()
+
+    def get_future_result(self):
+        return self._result
 
     def wait(self, timeout=None):
         """Orders the current stream after the collective. Given a timeout, it blocks as well."""
         self.event.wait(torch.cuda.current_stream(self.event.device))
+        if self._is_failure_seen:
+            self._group.abort()
+            raise dist.DistBackendError(self._group.error)
         if timeout:
             self.event.synchronize()
         return True
@@ -70,6 +104,10 @@ class ProcessGroupNCCL:
         self._stream = self._failure = None
         self._connected, self._lock = threading.Event(), threading.RLock()
         self._jobs, self._unfinished = queue.SimpleQueue(), {}
+        self._algorithms = {}  # For each, an event that is set once it has connected.
+        self._has_left = threading.Event()
+        self.error = None  # A test may set it, to break this rank's link.
+        groups.add(self)
 
     def name(self):
         return "nccl"
@@ -93,12 +131,7 @@ class ProcessGroupNCCL:
         return self._start("allgather", None, tensor, outputs, lambda parts: parts)
 
     def reduce_scatter(self, output, parts, op):
-        def compute(everyones):
-            return [_reduced([each.chunk(self._size)[self._rank] for each in everyones], _name(op))]
-
-        return self._start(
-            "reduce_scatter", _name(op), torch.stack(parts).flatten(), [output], compute
-        )
+        return self.reduce_scatter_single(output, torch.stack(parts), op)
 
     def all_gather_single(self, output, tensor):
         if output.dtype != tensor.dtype:
@@ -108,6 +141,15 @@ class ProcessGroupNCCL:
                 "output tensor size must be equal to world_size times input tensor size"
             )
         return self._start("allgather", None, tensor, [output], lambda parts: [torch.cat(parts)])
+
+    def reduce_scatter_single(self, output, tensor, op):
+        if output.numel() * self._size != tensor.numel():
+            raise ValueError("input tensor must be the same size as output size times world size")
+
+        def compute(everyones):
+            return [_reduced([each.chunk(self._size)[self._rank] for each in everyones], _name(op))]
+
+        return self._start("reduce_scatter", _name(op), tensor, [output], compute)
 
     def end_coalescing(self):
         return Work(self._stream.record_event())
@@ -129,13 +171,16 @@ class ProcessGroupNCCL:
                 for output in outputs:
                     ctypes.memset(output.data_ptr(), 0xFF, output.nbytes)
                 self._finish(tick)
-        self._connected.set()
+            for event in (self._connected, self._has_left, *self._algorithms.values()):
+                event.set()
         self._jobs.put(None)
 
     def shutdown(self):
         """Unlike `abort`, it waits for the collectives that have been started."""
         if self._stream is not None:
             _await_collectives(self._stream.record_event())
+            self._jobs.put(None)
+            self._has_left.wait()
         self.abort()
 
     def _start(self, name, detail, tensor, outputs, compute):
@@ -148,7 +193,7 @@ class ProcessGroupNCCL:
             if each.dtype not in _DTYPES:
                 raise TypeError(f"Input tensor data type is not supported for NCCL: {each.dtype}")
         self.eager_connect_single_device(tensor.device)
-        counting.count_collective(name, tensor)
+        counting.count_collective(name, tensor, detail)
         tensors, error = [tensor, *outputs], ctypes.create_string_buffer(500)
         handles = (ctypes.c_void_p * len(tensors))(*(each._cdata for each in tensors))
         call = zlib.crc32(repr((name, detail, tensor.dtype, tensor.numel())).encode())
@@ -161,18 +206,33 @@ class ProcessGroupNCCL:
             if not tick:
                 raise RuntimeError(error.value.decode())
             self._unfinished[tick] = tensors
-            self._jobs.put((tick, before, call, compute))
-            return Work(self._stream.record_event(), tensors)
+            work = Work(self._stream.record_event(), tensors, self)
+            before = before, _latest.get(tensor.device, before)
+            _latest[tensor.device] = work.event
+            algorithm = name, tensor.dtype, tensor.nbytes.bit_length()
+            connected = self._algorithms.setdefault(algorithm, threading.Event())
+            self._jobs.put((tick, before, call, connected, compute))
+        connected.wait()
+        if self._failure:
+            raise dist.DistBackendError(self._failure)
+        return work
 
     def _finish(self, tick):
         device.native.finish_collective(self._stream.stream_id, ctypes.c_long(tick))
         del self._unfinished[tick]
 
     def _serve(self):
-        with counting.uncounted(), contextlib.suppress(RuntimeError):  # A rank has died.
-            self._connect()
-            while (job := self._jobs.get()) and self._carry_out(*job):
-                pass
+        try:
+            with counting.uncounted():
+                self._connect()
+                while job := self._jobs.get():
+                    if not self._carry_out(*job):
+                        return
+                self._exchange(torch.tensor([-1]))  # It matches no call.
+        except RuntimeError:  # A rank has died.
+            if "SHOAL_HOST" in os.environ:
+                self.error = "ncclRemoteError: A call failed possibly due to a network error"
+        self._has_left.set()
 
     def _connect(self):
         options = dist.ProcessGroupGloo._Options()
@@ -189,11 +249,13 @@ class ProcessGroupNCCL:
         self._wire.alltoall_base(received, sent, [], []).wait()
         return list(received.view(mine.dtype).view(self._size, -1))
 
-    def _carry_out(self, tick, before, call, compute):
+    def _carry_out(self, tick, before, call, connected, compute):
         """False if the collective can never end."""
-        _await_collectives(before)
-        if any(each != call for each in self._exchange(torch.tensor([call]))):
+        for event in before:
+            _await_collectives(event)
+        if self.error or any(each != call for each in self._exchange(torch.tensor([call]))):
             return False
+        connected.set()
         if (tensors := self._unfinished.get(tick)) is None:
             return False
         tensor, *outputs = map(on_host, tensors)

@@ -51,12 +51,17 @@ def _all_gather_single(nccl, output, tensor, options=None):
     return nccl.all_gather_single(output, tensor)
 
 
+def _reduce_scatter_single(nccl, output, tensor, op=dist.ReduceOp.SUM):
+    return nccl.reduce_scatter_single(output, tensor, _op(op))
+
+
 _COLLECTIVES = {
     "allreduce": _allreduce,
     "allreduce_coalesced": _allreduce_coalesced,
     "broadcast": _broadcast,
     "allgather": _allgather,
     "reduce_scatter": _reduce_scatter,
+    "_reduce_scatter_base": _reduce_scatter_single,
     "_allgather_base": _all_gather_single,
     "all_gather_single": _all_gather_single,
 }

@@ -170,7 +170,7 @@ def test_nccl():
         assert counts.nccl_bytes == {torch.bfloat16: 12}
         assert everyone.tolist() == [[3, 3], [4, 4]]
 
-        work = group.broadcast(values, 1 - rank)  # A mismatch.
+        work = group.allreduce(values, [dist.ReduceOp.MIN, dist.ReduceOp.MAX][rank])  # A mismatch.
         work.wait()
         threading.Timer(0.05, group.abort).start()
         assert values.isnan().all()
