@@ -173,7 +173,7 @@ def test_a_backward_that_one_replica_gives_up_half_way_is_named():
         bucketed_reducer.BUCKET_BYTES = bucketed_reducer.GPU_BUCKET_BYTES = 64
         model = strategy.prepare(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))
         for step in range(6):
-            hidden = model[0](torch.ones(2, 8, device="cuda"))
+            hidden = model[0](torch.ones(2, 8, device="cuda") + strategy.replica_id)
             if step == 5:
                 hidden.register_hook(lambda _: 1 / 0)
             if step < 5 or strategy.is_chief:
@@ -191,7 +191,7 @@ def test_a_large_gradient_that_one_replica_edits_otherwise_is_named():
         optimizer = optim.SGD(model.parameters(), 0.1)
         for step in range(1, 8):
             optimizer.zero_grad()
-            model(torch.ones(2, 600, device="cuda")).sum().backward()
+            model(torch.ones(2, 600, device="cuda") + strategy.replica_id).sum().backward()
             model.weight.grad.mul_(0.5 + strategy.replica_id * (step == 6))
             optimizer.step()
 

@@ -98,7 +98,7 @@ def test_buckets_leave_between_batch_norms_whose_calls_are_checked_together():
             before = group.rounds(is_exact=True)
             with cuda.counted() as counts:
                 model.zero_grad()
-                model(torch.randn(4, 16, device="cuda")).square().sum().backward()
+                model(torch.randn(4, 16, device="cuda") + group.rank).square().sum().backward()
         assert group.rounds(is_exact=True) - before <= 3
         kinds = "".join("bn"[call.nbytes < 1024] for call in counts.nccl if call.in_backward)
         assert kinds.count("nbn") >= 3, kinds

@@ -329,6 +329,16 @@ extern "C" void set_default_generator(int index, c10::GeneratorImpl* generator) 
       at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
 }
 
+// Give a storage new memory, on the current stream. FSDP frees and refills weights in this way.
+extern "C" void resize_storage(c10::StorageImpl* storage, size_t size) {
+  c10::DeviceGuard guard(storage->device());
+  c10::DataPtr data = device_memory->allocate(size);
+  if (size && storage->nbytes())
+    memcpy(data.get(), storage->data(), std::min(size, storage->nbytes()));
+  storage->set_data_ptr_noswap(std::move(data));
+  storage->set_nbytes(size);
+}
+
 // Put a collective on `stream`, which reads the first `reads` tensors and writes the others.
 // Returns its tick; or 0 if it races, and then `error` says with what.
 extern "C" long start_collective(int stream, c10::TensorImpl** tensors, int reads, int count,

@@ -116,6 +116,14 @@ def _new_storage(cls, *args, **options):
     return torch.empty(args or 0, dtype=torch.uint8, **options).untyped_storage()
 
 
+def _resize_storage(storage, size):
+    """So has this method."""
+    if storage.device.type != "cuda":
+        return torch._C.StorageBase.resize_(storage, size)
+    native.resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
+    return storage
+
+
 def _properties(number):
     return types.SimpleNamespace(
         name="Simulated GPU",
@@ -165,6 +173,7 @@ def load(library):
         Event=Event,
     )
     torch.UntypedStorage.__new__ = _new_storage
+    torch.UntypedStorage.resize_ = _resize_storage
     generators = tuple(torch.Generator(f"cuda:{index}") for index in range(len(visible)))
     for index, generator in enumerate(generators):
         native.set_default_generator(index, ctypes.c_void_p(generator._cdata))
