@@ -154,6 +154,20 @@ def test_a_missing_gradient_leaves_buckets_and_batch_norm_in_one_order():
     cuda.run(2, job)
 
 
+def test_a_gradient_that_misses_its_bucket_s_turn_on_one_replica_is_named():
+    def job(strategy):
+        bucketed_reducer.BUCKET_BYTES = bucketed_reducer.GPU_BUCKET_BYTES = 64
+        model = strategy.prepare(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8)))
+        for step in range(8):
+            x = torch.randn(4, 8, device="cuda") + strategy.replica_id
+            for index in (0, 2, 1) if (step, strategy.replica_id) == (5, 1) else (0, 1, 2):
+                x = model[index](x)
+            x.square().sum().backward()
+        strategy.barrier()
+
+    assert_all_raised(cuda.attempt(2, job), shoal.MismatchError, "not like the others")
+
+
 def test_a_missing_gradient_does_not_wait_for_a_replica_that_is_connecting():
     def job(strategy):
         bucketed_reducer.BUCKET_BYTES = bucketed_reducer.GPU_BUCKET_BYTES = 64
