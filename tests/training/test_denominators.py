@@ -44,6 +44,18 @@ def masked(z, y):
     return (z[:, 0].square() * (y >= 0)).sum() / (y >= 0).sum()
 
 
+def total(z, y):
+    return (z[:, 0].square() * (y >= 0)).sum()
+
+
+def long_and_shared(z, y):
+    """Its graph is deeper than Python's stack, and has 2**40 paths to the mean."""
+    loss = tokens(z, y)
+    for _ in range(40):
+        loss = 0.75 * loss + loss / 4
+    return sum([z.new_zeros(())] * 1100, loss)
+
+
 def packed(z, y):
     """As a batch of graphs is: its rows hold different numbers of elements."""
     return z[:, 0].flatten().index_select(0, y.flatten().ge(0).nonzero()[:, 0])
@@ -73,9 +85,24 @@ LOSSES = {
     "several": lambda z, y: (tokens(z, y) - 0.3 * weighted(z, y) + masked(z, y) + z.mean()) / 2,
     "stacked": lambda z, y: torch.stack([tokens(z, y), shifted(z, y)]).mean(),
     "only where there are labels": lambda z, y: z.mean() + (tokens(z, y) if y.ge(0).any() else 0),
+    "long and shared": long_and_shared,
+    "of one element": lambda z, y: z.new_zeros(1) + tokens(z, y),
+    "guarded": lambda z, y: tokens(z, y).nan_to_num() + shifted(z, y).where(y.ge(0).any(), 0),
+    "a weighted stack": lambda z, y: (
+        z.new_tensor([1, 0.3]) * torch.stack([tokens(z, y), shifted(z, y)])
+    ).sum(),
+    "the target first": lambda z, y: F.mse_loss(y[y >= 0].double(), z[:, 0][y >= 0]),
+    "sums that are scaled": lambda z, y: -(0.5 * total(z, y) - total(z + 1, y)) / (y >= 0).sum(),
+    "a sum in two stages": lambda z, y: (z[:, 0].square() * (y >= 0)).sum(1).sum(0) / y.ge(0).sum(),
+    "a summed loss over a count": lambda z, y: (
+        F.mse_loss(z[:, 0] * (y >= 0), y.clamp(min=0).double(), reduction="sum") / (y >= 0).sum()
+    ),
+    "over a constant tensor": lambda z, y: (masked(z, y) + 0 * z.sum()) / torch.tensor(2.0),
     # These are means over rows, and must stay so.
     "one mean a row": by_rows,
     "a weighted mean of means": over_classes,
+    "a sum over its rows": lambda z, y: z.square().sum() / max(len(z), 1) / torch.tensor(50.0),
+    "squeezed to one row": lambda z, y: z.square().mean((1, 2)).squeeze().mean(),
     "a mean of means": lambda z, y: z.square().mean(0).mean(),
     "beside labels": lambda z, y: z.square().mean(0).mean() + z.mean() + tokens(z, y),
 }
@@ -154,7 +181,9 @@ def test_a_learned_factor_counts_as_its_mean_does():
         strategy.prepare(model)
         for x, y in strategy.distribute_dataset([*batches()]):
             z, (a, b) = model(x), model.s
-            (a.exp() * tokens(z, y) + weighted(z, y) / b + a * b).backward()
+            loss = tokens(z, y)
+            terms = [a.exp() * loss + weighted(z, y) / b + a * b, loss + b * (a * loss)]
+            torch.autograd.backward(terms)
         return [parameter.grad for parameter in model.parameters()]
 
     torch.testing.assert_close(run(3, gradients), [gradients(Plain())] * 3)

@@ -31,10 +31,12 @@ _PICKS = _nodes("Select", "Unbind")
 _CUTS = _nodes("Split", "SplitWithSizes", "Slice")
 _SCALINGS = _nodes("Mul", "Div")
 _JOINS = _nodes(
-    *("Add", "Sub", "Rsub", "Neg", "Stack"),
+    *("Add", "Sub", "Rsub", "Neg", "Stack", "Where", "NanToNum"),
     *("ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze"),
 )
-_TOTALS = _nodes("Sum", "Mean")
+_SUMS = _nodes("Sum")
+_TOTALS = _SUMS | _nodes("Mean")
+_MOST_FACTORS = 3  # Learned ones, of one mean. More are no weights, but a computation on scalars.
 
 
 class MeanKind(IntEnum):
@@ -44,6 +46,13 @@ class MeanKind(IntEnum):
     ELEMENTS = 3  # Any other `mean()`, `mse_loss` and the like.
 
 
+class Factor(NamedTuple):
+    """As `exp(-s)` in `loss * exp(-s)`. Its gradient counts by the same denominator as the loss."""
+
+    product: Any
+    operand: int  # Which of the product's two it is.
+
+
 class Mean(NamedTuple):
     """A term of a loss."""
 
@@ -51,8 +60,8 @@ class Mean(NamedTuple):
     node: Any
     denominator: Tensor | int
     size: int  # What the denominator would be, if nothing were left out or weighted.
-    scalings: tuple[Any, ...]  # The nodes between it and the loss that multiply or divide it.
-    product: Any = None  # The node that combines it with a differentiable factor.
+    above: tuple[Any, ...]  # The nodes between it and the loss that scale it or total it.
+    factors: frozenset[Factor]
 
     @property
     def has_options(self) -> bool:
@@ -64,33 +73,91 @@ class Mean(NamedTuple):
 
     def scale(self) -> Any:
         """A number that is the same on two replicas if both have scaled the mean alike."""
-        constants = (_constant_of(node) for node in self.scalings)
-        return math.prod(each for each in constants if each is not None)
+        scalings = (node for node in self.above if type(node).__name__ in _SCALINGS)
+        return math.prod(each for each in map(_constant_of, scalings) if each is not None)
 
 
-def means_in(node: Any, scalings: tuple[Any, ...] = ()) -> list[Mean]:
-    """The means of which the scalar that `node` made is a sum, with any constant factors."""
-    name = type(node).__name__
+def means_in(roots: Sequence[Any]) -> list[Mean]:
+    """The means of which the scalars that `roots` made are sums. Each is listed once."""
+    found = _candidates(roots)
+    # A product of means is not linear in them, and neither is a quotient with one as its divisor.
+    operands: dict[Any, set[tuple[Any, int]]] = {}
+    for mean in found:
+        for product, operand in mean.factors:
+            operands.setdefault(product, set()).add((mean.node, operand))
+    means: dict[Any, Mean] = {}
+    for mean in found:
+        if all(len(operands[each.product]) == 1 and _is_linear(each) for each in mean.factors):
+            first = means.setdefault(mean.node, mean)
+            if not mean.factors <= first.factors:
+                means[mean.node] = first._replace(factors=first.factors | mean.factors)
+    return [*means.values()]
+
+
+def _is_linear(factor: Factor) -> bool:
+    return factor.operand == 1 or type(factor.product).__name__ == "MulBackward0"
+
+
+def _candidates(roots: Sequence[Any]) -> list[Mean]:
+    """Walk down the scalar part of the graph, which may be long, and may share its terms."""
+    found, seen = [], set()
+    # Each node waits with what is above it, its factors, and the last division by a tensor.
+    waiting: list[Any] = [(root, (), frozenset(), None) for root in reversed(roots)]
+    while waiting:
+        node, above, factors, division = waiting.pop()
+        if node is None or (node, factors, division) in seen:
+            continue
+        seen.add((node, factors, division))
+        name, operands = type(node).__name__, [each for each, _ in node.next_functions]
+        reduction = _reduction_of(node, name)
+        if reduction == _MEAN:
+            found.append(_mean(node, name, above, factors))
+            division = None
+        elif reduction == _SUM and division is not None:
+            found.append(_quotient(node, name, division, above, factors))
+
+        if name in _SCALINGS and len(operands) == 2 and None not in operands:
+            for own in (1, 0) if len(factors) < _MOST_FACTORS else ():
+                waiting.append((operands[own], above, factors | {Factor(node, 1 - own)}, None))
+            continue
+        if name == "DivBackward0":
+            if operands[0] is None:
+                continue
+            # A Python number is more often a constant, such as the number of batches to accumulate.
+            division = division if _is_python_number(_constant_of(node)) else node
+        if name in _SCALINGS or (name in _TOTALS and _is_of_scalars(node, division is None)):
+            above = (*above, node)
+        elif name not in _JOINS:
+            continue
+        waiting += [(each, above, factors, division) for each in reversed(operands)]
+    # A mean or quotient of other means only scales them.
+    outer = {node for mean in found for node in mean.above}
+    return [mean for mean in found if mean.node not in outer]
+
+
+def _reduction_of(node: Any, name: str) -> int | None:
     if name in _OF_LABELS:
-        if node._saved_reduction != _MEAN or _is_packed(node, "target"):
-            return []  # To read what a hook has packed could run a checkpointed forward again.
+        # To read what a hook has packed could run a checkpointed forward again.
+        return None if _is_packed(node, "target") else int(node._saved_reduction)
+    if name not in _OF_ELEMENTS and name not in _SUMS:
+        return None
+    if node._input_metadata[0].shape:  # It has a value for each row, if only for one.
+        return None
+    return getattr(node, "_saved_reduction", _SUM if name in _SUMS else _MEAN)
+
+
+def _mean(node: Any, name: str, above: tuple[Any, ...], factors: frozenset[Factor]) -> Mean:
+    if name in _OF_LABELS:
         size = node._saved_target.numel()
-        return [Mean(MeanKind.LABELS, node, _total_weight(node), size, scalings)]
-    if name in _SCALINGS:
-        if sum(each is not None for each, _ in node.next_functions) > 1:
-            return _with_learned_factor(node, scalings)
-        if name == "DivBackward0" and _operand(node) is None:
-            return []
-        if name == "DivBackward0" and (mean := _quotient(node, scalings)):
-            return [mean]
-        scalings = (*scalings, node)
-    means = []
-    if name in _JOINS or name in _SCALINGS or (name in _TOTALS and _is_of_scalars(node)):
-        means = [mean for each, _ in node.next_functions for mean in means_in(each, scalings)]
-    is_mean = name in _OF_ELEMENTS and getattr(node, "_saved_reduction", _MEAN) == _MEAN
-    if is_mean and not means and _operand(node) is not None:
-        return [_of_elements(node, scalings)]
-    return means
+        return Mean(MeanKind.LABELS, node, _total_weight(node), size, above, factors)
+    count, below = math.prod(_operand_shape(node)), node
+    for _ in range(_SELECTION_DEPTH):
+        if (below := _operand(below)) is None:
+            break
+        if type(below).__name__ in _SELECTIONS:
+            size = math.prod(_operand_shape(below))
+            return Mean(MeanKind.SELECTION, node, count, size, above, factors)
+    return Mean(MeanKind.ELEMENTS, node, count, count, above, factors)
 
 
 def _total_weight(node: Any) -> Any:
@@ -102,62 +169,48 @@ def _total_weight(node: Any) -> Any:
     return is_kept.sum() if weight is None else (weight[labels * is_kept] * is_kept).sum()
 
 
-def _with_learned_factor(node: Any, scalings: tuple[Any, ...]) -> list[Mean]:
-    """As in `loss * exp(-s)`, where the gradient of `s` counts by the same denominator."""
-    first, second = (means_in(each, scalings) for each, _ in node.next_functions)
-    is_linear = len(first + second) == 1 and (first or type(node).__name__ == "MulBackward0")
-    return [(first + second)[0]._replace(product=node)] if is_linear else []
+def _quotient(
+    total: Any, name: str, division: Any, above: tuple[Any, ...], factors: frozenset[Factor]
+) -> Mean:
+    size = math.prod(shape := _operand_shape(total))
+    if name in _OF_LABELS:
+        size //= shape[min(1, len(shape) - 1)]
+    others = tuple(node for node in above if node is not division)
+    return Mean(MeanKind.QUOTIENT, division, _constant_of(division), size, others, factors)
 
 
-def _quotient(node: Any, scalings: tuple[Any, ...]) -> Mean | None:
-    total, count = _operand(node), _constant_of(node)
-    name = type(total).__name__
-    if name in _OF_LABELS and total._saved_reduction == _SUM:
-        size = math.prod(shape := _operand_shape(total)) // shape[min(1, len(shape) - 1)]
-    elif name == "SumBackward0" and not _is_of_scalars(total):
-        size = math.prod(_operand_shape(total))
-    else:
-        return None
-    # A Python number is more often a constant, such as the number of batches to accumulate.
-    is_count = count is not None and not _is_python_number(count)
-    return Mean(MeanKind.QUOTIENT, node, count, size, scalings) if is_count else None
-
-
-def _of_elements(node: Any, scalings: tuple[Any, ...]) -> Mean:
-    count, below = math.prod(_operand_shape(node)), node
-    for _ in range(_SELECTION_DEPTH):
-        if (below := _operand(below)) is None:
-            break
-        if type(below).__name__ in _SELECTIONS:
-            return Mean(MeanKind.SELECTION, node, count, math.prod(_operand_shape(below)), scalings)
-    return Mean(MeanKind.ELEMENTS, node, count, count, scalings)
+def _first_edge(node: Any) -> tuple[Any, int]:
+    """To the first of its operands that has a gradient."""
+    return next((edge for edge in node.next_functions if edge[0] is not None), (None, 0))
 
 
 def _operand(node: Any) -> Any:
-    edges = node.next_functions
-    return edges[0][0] if edges else None
+    return _first_edge(node)[0]
 
 
 def _operand_shape(node: Any) -> Sequence[int]:
-    operand, index = node.next_functions[0]
+    operand, index = _first_edge(node)
     metadata = operand._input_metadata[index]
     return [1] if metadata.is_nested_tensor else metadata.shape
 
 
-def _is_of_scalars(total: Any) -> bool:
-    """Whether a sum or mean only joins losses, as in `torch.stack(losses).mean()`."""
-    is_stack = type(_operand(total)).__name__ == "StackBackward0"
+def _is_of_scalars(total: Any, may_be_weighted: bool) -> bool:
+    """Whether a sum or mean only joins losses, as in `(weights * torch.stack(losses)).sum()`."""
+    operand = _operand(total)
+    if may_be_weighted and type(operand).__name__ == "MulBackward0" and _operand_shape(total):
+        operand = _operand(operand)
+    is_stack = type(operand).__name__ == "StackBackward0"
     return len(_operand_shape(total)) == is_stack
 
 
 def _constant_of(node: Any) -> Any:
     """What a product or quotient combines its differentiable operand with, if that can be read."""
-    name = "self" if _operand(node) is None else "other"
+    name = "self" if node.next_functions[0][0] is None else "other"
     if _is_packed(node, name):
         return None
     value = getattr(node, f"_saved_{name}")
     if isinstance(value, Tensor):
-        return value.detach().reshape(()) if value.requires_grad or value.ndim else value
+        return value.detach().sum() if value.requires_grad or value.ndim else value
     return value
 
 

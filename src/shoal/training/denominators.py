@@ -12,6 +12,7 @@ at, until one of those shows a denominator that is not a part; from then on they
 those backwards each replica only looks at its own denominators, and raises if one was needed.
 """
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -150,7 +151,7 @@ class Denominators:
             for index, mean in enumerate(alike):
                 paired[at := (int(kind), index)] = mean
                 own.denominators[at].fill_(mean.denominator)
-                own.scales[at].fill_(mean.scale() * grads[0])
+                own.scales[at].fill_(mean.scale() * math.prod(grad.sum() for grad in grads))
                 own.sizes[at].fill_(torch.nan if kind is MeanKind.LABELS else mean.size)
                 if kind is not MeanKind.ELEMENTS and not self._always_counts:
                     differs = (own.denominators[at] - expected).abs() > expected * _slack(mean)
@@ -163,7 +164,7 @@ class Denominators:
             self._always_counts = bool(everyone.needs.any() | self._has_varied.any())
         if not self._always_counts:
             return []
-        return [_scale(mean, ratios[rank][at]) for at, mean in paired.items()]
+        return [hook for at, mean in paired.items() for hook in _scale(mean, ratios[rank][at])]
 
     def _are_proportional(self, means: list[Mean], part: float) -> bool:
         """To the replicas' parts, as with no padding. On CPUs this is far quicker than a table."""
@@ -213,7 +214,7 @@ def _before_backward(losses: Sequence[Any], grads: Sequence[Any], inputs: Any) -
         return []
     with compat.without_subclasses():
         roots = [each.grad_fn if isinstance(each, Tensor) else each.node for each in losses]
-        means = compat_losses.means_in(roots[0]) if _is_scalar(grads) else []
+        means = compat_losses.means_in(roots) if all(map(_is_scalar, grads)) else []
         is_plain = all(map(_is_plain, means))
         for reference in _everyone.copy():
             if (own := reference()) is None or (is_plain and not own.is_counting):
@@ -223,8 +224,8 @@ def _before_backward(losses: Sequence[Any], grads: Sequence[Any], inputs: Any) -
     return []
 
 
-def _is_scalar(grads: Sequence[Any]) -> bool:
-    return len(grads) == 1 and grads[0] is not None and not grads[0].ndim
+def _is_scalar(grad: Tensor | None) -> bool:
+    return grad is not None and grad.numel() == 1
 
 
 def _is_plain(mean: Mean) -> bool:
@@ -259,16 +260,20 @@ def _model_that_made(node: Any, tables: Sequence[GradientTable]) -> torch.nn.Mod
     return next((table.model() for table in tables if compat.is_kept_with(node, table)), None)
 
 
-def _scale(mean: Mean, ratio: Tensor) -> Handle:
+def _scale(mean: Mean, ratio: Tensor) -> list[Handle]:
     def times_ratio(grad: Tensor) -> Tensor:
         by = ratio.to(grad.device, grad.dtype)
         return torch.where(by == 0, 0, grad * by)
 
     @compat.uncompiled
-    def scaled(grads: Sequence[Any], *_: Any) -> tuple[Any, ...]:
-        return tuple(None if grad is None else times_ratio(grad) for grad in grads)
+    def scaled(operand: int, grads: Sequence[Any], *_: Any) -> tuple[Any, ...]:
+        return tuple(
+            times_ratio(grad) if index == operand and grad is not None else grad
+            for index, grad in enumerate(grads)
+        )
 
     # A product or quotient gives NaN if nothing was counted, so it is scaled after it has run.
-    outer = mean.product or (mean.node if mean.kind is MeanKind.QUOTIENT else None)
-    handle: Handle = outer.register_hook(scaled) if outer else mean.node.register_prehook(scaled)
-    return handle
+    node = mean.node
+    register = node.register_hook if mean.kind is MeanKind.QUOTIENT else node.register_prehook
+    hooks = [product.register_hook(partial(scaled, operand)) for product, operand in mean.factors]
+    return [register(partial(scaled, 0)), *hooks]
