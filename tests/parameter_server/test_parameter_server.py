@@ -3,6 +3,7 @@ import logging
 import re
 import time
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import shoal
+from shoal.parameter_server.client import Servers
 from shoal.peers import wire
 from tests.support.loops import OPTIMIZERS, prepared, reloaded, thawed
 from tests.support.models import Plain, assert_same_as_one_process, everything, fit, scalar, step
@@ -87,6 +89,9 @@ EDITS = [
     partial(editing, edit=lambda w, _: w.data.mul_(0.8), sparse=True),
     partial(editing, edit=lambda w, number: number == 5 and w.data[2].zero_()),
     partial(editing, edit=lambda w, _: setattr(w, "data", w.data * 0.8)),
+    # Once, of a row that a later step uses, and of one that none does.
+    partial(editing, edit=lambda w, number: number == 5 and w.data[7].neg_(), sparse=True),
+    partial(editing, edit=lambda w, number: number == 5 and w.data[2].zero_(), sparse=True),
 ]
 
 
@@ -97,6 +102,18 @@ def test_edits_through_data_reach_the_servers():
 
     for results in on_cluster(2, work, synchronous=True):
         torch.testing.assert_close(results, [loop(Plain()) for loop in EDITS])
+
+
+def test_a_worker_that_is_slow_to_pull_makes_an_edit_only_once():
+    def work(strategy):
+        shoal.allow("same_rows")
+        if not strategy.is_chief:
+            pull = Servers.pull
+            with patch.object(Servers, "pull", lambda *args: (time.sleep(0.05), pull(*args))):
+                return EDITS[0](strategy)
+        return EDITS[0](strategy)
+
+    torch.testing.assert_close(on_cluster(2, work, synchronous=True), [EDITS[0](Plain())] * 2)
 
 
 def test_asynchronous_workers_may_not_keep_overwriting_one_another():

@@ -149,11 +149,12 @@ class _RemoteOptimizer:
             self._push(optimizer)
             self._wait_for_the_slowest()
         else:
-            self._replica.barrier()  # Nobody is still pulling the last step's weights.
+            self._replica.barrier()  # Nobody is still pulling, as for a checkpoint.
             if self._replica.replica_id == 0:
                 self._push(optimizer)
             self._replica.barrier()
             self._servers.pull(self._remotes)
+            self._replica.barrier()  # Or a slow one could pull another's edit, and make it again.
 
         # A pre-hook cannot cancel the local step, but it can replace its arguments, `self` among
         # them. So the step runs on a stand-in that has no parameters.
@@ -164,8 +165,9 @@ class _RemoteOptimizer:
 
     def _push(self, optimizer: Optimizer) -> None:
         servers, remotes = self._servers, self._remotes
-        servers.send_edits(remotes, servers.is_asynchronous and self._replica.num_replicas > 1)
         gradients = [parameter.grad for parameter in self._remote_of]
+        is_racing = servers.is_asynchronous and self._replica.num_replicas > 1
+        servers.send_edits(remotes, gradients, is_racing)
         requests = by_task(remotes, gradients=gradients, versions=[r.version for r in remotes])
         for task, request in requests.items():
             request["settings"] = self._groups_on(task, optimizer)

@@ -1,17 +1,20 @@
 """A worker's side of the parameter servers: its connections, and the variables that they serve."""
 
 import itertools
+import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, final
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shoal.base import compat
-from shoal.base.digests import digest
+from shoal.base.digests import bytes_of, digest
 from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError
 from shoal.base.forks import Creator
 from shoal.base.refusals import refuse
@@ -31,9 +34,7 @@ from shoal.cluster.spec import ClusterSpec, Task, hosts_of
 from shoal.peers.wire import Client, Refused, Stranger, Unreachable
 from shoal.replicas.tensor_like import Component
 from shoal.replicas.variables import MirroredVariable
-from shoal.training.comparing import is_due
 
-_LARGE_TABLE_BYTES = 1 << 20
 _OVERWRITES = (
     "This worker edits its weights at every step. An edit replaces the servers' weights, and so "
     "discards what other workers have pushed meanwhile. Move the edit into an optimizer, or pass "
@@ -53,17 +54,45 @@ class Remote:
     edited_at: int | None = None  # The `refreshes` before its latest edit.
 
     def __post_init__(self) -> None:
+        self._row_sums: np.ndarray | None = None
         self.note_cache()
 
-    def note_cache(self, is_digested: bool = True) -> None:
-        """Take the cache to be what the server holds. Only a digest shows edits through `.data`."""
-        self._noted = compat.version(self.cache), digest(self.cache) if is_digested else None
+    def note_cache(self, rows: Tensor | None = None) -> None:
+        """Take the cache, or these rows, to be what the server holds.
 
-    def is_edited(self) -> bool:
-        version, noted = self._noted
-        return compat.version(self.cache) != version or (
-            noted is not None and noted != digest(self.cache)
-        )
+        Only a checksum shows an edit through `.data`. A table that changes by rows has one for each
+        row, since to read it all would cost far more than a sparse step does.
+        """
+        self._noted_version = compat.version(self.cache)
+        if rows is None:
+            self._digest, self._row_sums = digest(self.cache), None
+        elif self._row_sums is None:
+            self._row_sums = _sum_rows(self.cache)
+        else:
+            self._row_sums[rows.numpy()] = _sum_rows(self.cache[rows])
+
+    def is_edited(self, gradient: Tensor | None = None) -> bool:
+        """With a sparse `gradient`, only in its rows. The others can wait until they are used."""
+        if compat.version(self.cache) != self._noted_version:
+            return True
+        if self._row_sums is None:
+            return self._digest != digest(self.cache)
+        if gradient is None or not gradient.is_sparse:
+            return not np.array_equal(self._row_sums, _sum_rows(self.cache))
+        rows = gradient.coalesce().indices()[0].cpu()
+        return not np.array_equal(self._row_sums[rows.numpy()], _sum_rows(self.cache[rows]))
+
+
+def _sum_rows(table: Tensor) -> np.ndarray:
+    """For each row, the sum of its bytes, each times a random number that goes by its place."""
+    width = math.prod(table.shape[1:]) * table.itemsize
+    data = np.from_dlpack(bytes_of(table.cpu())).reshape(len(table), width)
+    return np.asarray(np.einsum("ij,j->i", data, _multipliers(width)))
+
+
+@cache
+def _multipliers(count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
 
 
 @dataclass(eq=False, repr=False)
@@ -112,12 +141,20 @@ class Servers:
     def write(self, remotes: Sequence[Remote], values: Sequence[Tensor], method: str) -> None:
         self.ask("write", by_task(remotes, values=values), method=method)
 
-    def send_edits(self, remotes: Sequence[Remote], is_racing: bool = False) -> None:
+    def send_edits(
+        self,
+        remotes: Sequence[Remote],
+        gradients: Sequence[Tensor | None] = (),
+        is_racing: bool = False,
+    ) -> None:
         """Replace on the servers whatever this worker has loaded or edited.
 
-        It `is_racing` if others may have pushed since it last pulled.
+        `gradients` are those that it is about to push. It `is_racing` if others may have pushed
+        since it last pulled.
         """
-        if edited := [r for r in remotes if r.is_edited()]:
+        if edited := [
+            r for r, grad in itertools.zip_longest(remotes, gradients) if r.is_edited(grad)
+        ]:
             for remote in edited:
                 remote.edited_at, last = remote.refreshes, remote.edited_at
                 if is_racing and last == remote.refreshes - 1:
@@ -210,10 +247,9 @@ def refresh(remotes: Sequence[Remote], replies: Mapping[int, Mapping[int, Any]])
             remote.cache[rows] = values.to(remote.cache.device)
         elif values is not None:
             remote.cache.copy_(values)
-        # To read all of a large table would cost far more than the few rows of a sparse step.
         remote.refreshes += 1
-        is_costly = rows is not None and remote.cache.nbytes > _LARGE_TABLE_BYTES
-        remote.note_cache(not is_costly or remote.edited_at is not None or is_due(remote.refreshes))
+        if values is not None:
+            remote.note_cache(rows)
 
 
 @final
