@@ -43,7 +43,7 @@ def test_a_mean_over_labels_shows_the_denominator_that_it_has_on_the_cpu(weight)
         scores = torch.ones(4, 3, device=device, requires_grad=True)
         labels = torch.tensor([0, 2, -100, 2], device=device)
         loss = F.cross_entropy(scores, labels, None if weight is None else weight.to(device))
-        return means_in(loss.grad_fn)[0].denominator.item()
+        return means_in([loss.grad_fn])[0].denominator.item()
 
     assert denominator("xla:0") == denominator("cpu") == (3 if weight is None else 9)
 

@@ -121,7 +121,7 @@ def a_loss_shows_its_denominators() -> None:
     labels = torch.tensor([0, 1, 2, -100], device="cpu")
     loss = nn.functional.cross_entropy(scores, labels) / 2 + scores[labels > 0].mean()
     loss = loss + scores.sum() / _ones(5).sum() + nn.functional.mse_loss(scores, _ones(4, 3))
-    means = compat_losses.means_in(loss.grad_fn)
+    means = compat_losses.means_in([loss.grad_fn])
     assert [(mean.kind, int(mean.denominator)) for mean in means] == [
         *((kinds.LABELS, 3), (kinds.SELECTION, 6), (kinds.QUOTIENT, 5), (kinds.ELEMENTS, 12))
     ]
@@ -131,7 +131,7 @@ def a_loss_shows_its_denominators() -> None:
     unpack = mock.Mock()
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack):
         loss = nn.functional.cross_entropy(scores, labels)
-    assert not compat_losses.means_in(loss.grad_fn)
+    assert not compat_losses.means_in([loss.grad_fn])
     assert not unpack.called
 
 
