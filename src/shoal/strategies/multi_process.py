@@ -138,8 +138,6 @@ class ParameterServerStrategy(Strategy):
     def synchronize(self, model: nn.Module) -> None:
         """Wait for every worker, pull the servers' weights, and average the buffers."""
         servers, remotes = self._rule.servers, self._rule.remotes_of(model)
-        if not servers.is_asynchronous:
-            self.barrier()  # Or one that is still pulling would get the edit, and make it again.
         servers.send_edits(remotes)
         self.barrier()
         servers.pull(remotes)
