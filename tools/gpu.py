@@ -44,7 +44,7 @@ def plan(gpus: int, is_short: bool) -> list[Part]:
     on_gpus = f"{train} --device cuda -n {max(gpus, 2)} --model"
     models = ["transformer", "small-mlp", "llama", "resnet50", "resnet50 --local-batch-norm"]
     speeds = [Part("gpu-benchmarks.txt", 60, f"{on_gpus} {model}") for model in models if gpus]
-    doctor = Part("machine.txt", 40, "-m shoal doctor")
+    doctor = Part("machine.txt", 40, "-m shoal doctor --no-contracts")
     if is_short:
         on_cpus = Part("cpu-benchmarks.txt", 120, f"{train} -n 2 --model small-mlp")
         return [doctor, tests(120, f"{LAYERS} -k lstm"), *speeds[:1], on_cpus]
@@ -53,10 +53,11 @@ def plan(gpus: int, is_short: bool) -> list[Part]:
         doctor,
         tests(60, f"{SCRIPTS} -k shoal_run"),
         tests(100, f"{LAYERS} -n 2"),
-        tests(60, "tests/cuda -k shard"),
+        tests(60, "tests/cuda -n 3 -k shard"),
         *speeds[:2],
         tests(60, f"{SCRIPTS} -n 3 -k 'not shoal_run'"),
         tests(150, f"tests/cuda -n 3 --ignore {SCRIPTS} --ignore {LAYERS} -k 'not shard'"),
+        Part("machine.txt", 90, "-m shoal doctor"),
         *speeds[2:],
     ]
     chosen = " ".join(f"--model {model}" for model in ["wide-mlp", "resnet", "llama", "tabular"])

@@ -33,8 +33,8 @@ from shoal.replicas.variables import (
     SyncOnReadVariable,
     Variable,
 )
+from shoal.strategies import devices as _devices
 from shoal.strategies.auto import auto_strategy, distribute, get_strategy
-from shoal.strategies.devices import prefer_own_gpu as _prefer_own_gpu
 from shoal.strategies.in_process import (
     CentralStorageStrategy,
     MirroredStrategy,
@@ -99,4 +99,5 @@ __all__ = [  # noqa: RUF022
 ]
 
 _register_backend()
-_prefer_own_gpu()
+if _devices.may_be_in_a_job():
+    _devices.prefer_own_gpu()

@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import os
 import sys
 import types
 
@@ -126,3 +127,19 @@ def test_shoal_is_imported_without_any_private_name_and_says_which_it_needs():
             shoal.MirroredStrategy(["cpu:0", "cpu:1"]).prepare(torch.nn.BatchNorm1d(1))
 
     unless_failed(outcomes(1, work, env=lambda _: {"RANK": "", "WORLD_SIZE": ""}))
+
+
+@pytest.mark.parametrize("variable", ["UNRELATED", "LOCAL_RANK", "SLURM_LOCALID"])
+def test_importing_shoal_leaves_cuda_and_loading_alone_outside_a_job(variable):
+    def work():
+        for name in [name for name in os.environ if "RANK" in name or name == "WORLD_SIZE"]:
+            del os.environ[name]
+        os.environ[variable] = "1"
+        for name in [name for name in sys.modules if name.partition(".")[0] == "shoal"]:
+            del sys.modules[name]
+        hooks = torch.cuda._queued_calls, torch.serialization._package_registry
+        before = [*map(len, hooks)]
+        importlib.import_module("shoal")
+        return [len(each) - count for each, count in zip(hooks, before, strict=True)]
+
+    assert unless_failed(outcomes(1, work)) == [[variable != "UNRELATED"] * 2]

@@ -46,6 +46,6 @@ def test_resuming(tmp_path):
     def on_the_cpu(strategy):
         return [per_replica(strategy, tmp_path / name, dropout=0) for name in ("moved", "cpu")]
 
-    cuda.run(2, on_gpus, gpus=min(cuda.REAL_GPUS, 2) or 2)
+    cuda.run(2, on_gpus, gpus=cuda.at_most(2))
     ((resumed, unbroken),) = harness.run(1, on_the_cpu)
     torch.testing.assert_close(resumed, unbroken, rtol=1e-8, atol=1e-8)

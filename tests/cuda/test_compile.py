@@ -26,4 +26,4 @@ def test_a_compiled_model_equals_a_plain_one_in_both_kinds_of_loop():
             result = train(lambda model, w=wrap: torch.compile(w(model), backend=backend), rows)
             torch.testing.assert_close(result, expected, rtol=1e-8, atol=1e-8)
 
-    cuda.run(2, job, gpus=min(cuda.REAL_GPUS, 2) or 2)
+    cuda.run(2, job, gpus=cuda.at_most(2))

@@ -21,7 +21,7 @@ BACKEND = "inductor" if cuda.REAL_GPUS else "aot_eager"
 
 
 def on_two(job):
-    return cuda.run(2, job, gpus=min(cuda.REAL_GPUS or 2, 2))
+    return cuda.run(2, job, gpus=cuda.at_most(2))
 
 
 def sequences(length=5):

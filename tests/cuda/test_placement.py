@@ -110,7 +110,7 @@ def test_a_gpu_may_be_the_default_device(tmp_path):
     trained = fit(plain, torch.optim.AdamW(plain.parameters()), loader())["model"]
     expected = trained, whole_batch(network(width=8), loader(), "cpu")
     assert_same_as_one_process(
-        unless_failed(cuda.outcomes(2, work, gpus=min(cuda.REAL_GPUS or 2, 2))), expected, 1e-6
+        unless_failed(cuda.outcomes(2, work, gpus=cuda.at_most(2))), expected, 1e-6
     )
 
 

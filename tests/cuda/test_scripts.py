@@ -92,6 +92,7 @@ ALL = max(GPUS, 2)
 FEW = ALL if cuda.THOROUGH else 2  # Of processes that each import torch.
 COSTLY = pytest.mark.skipif(not cuda.THOROUGH, reason="costly; set ALL_CUDA_TESTS=1")
 NO_FORK = "import os; os.environ['CUDA_MODULE_LOADING'] = 'EAGER'"
+PRELOADED = "import sys; had = 'shoal' in sys.modules; import shoal; assert had"
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
 
 
@@ -99,16 +100,17 @@ TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc
     ("launcher", "n", "parts"),
     [
         ("-m shoal run -n", ALL, {"early": "import shoal"}),
+        ("-m shoal run -n", 2, {"first": PRELOADED}),
         (TORCHRUN, FEW, {"early": "import shoal"}),
         pytest.param("-m shoal run -n", 2, {"late": "import shoal"}, marks=COSTLY),
         ("-m shoal run -n", 2, {"first": NO_FORK, "late": "import shoal"}),
     ],
-    ids=["shoal_run", "torchrun", "late_import", "late_import_and_no_fork"],
+    ids=["shoal_run", "preloaded", "torchrun", "late_import", "late_import_and_no_fork"],
 )
 def test_each_replica_uses_only_its_own_gpu(tmp_path, launcher, n, parts):
     said, results = start(tmp_path, f"{launcher} {n}", **parts)
     losses, used, is_forked = zip(*results, strict=True)
     torch.testing.assert_close(losses, (plain_losses(),) * n, rtol=1e-4, atol=1e-5)
     assert list(used) == [[rank % GPUS] for rank in range(n)]
-    assert set(is_forked) == {"shoal" in launcher and "first" not in parts}
+    assert set(is_forked) == {"shoal" in launcher and parts.get("first") != NO_FORK}
     assert said.count(f"the job uses {n} of the {GPUS} GPUs") == (n < GPUS)

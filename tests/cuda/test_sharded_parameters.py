@@ -25,15 +25,15 @@ def test_draws_and_writes_between_calls_are_one_process_s():
                 for parameter in model.parameters():
                     parameter -= 0.1 * parameter.grad + 0.01 * torch.randn_like(parameter)
                 model[1].weight[0] = 0
-        return [each.cpu() for each in model.parameters()]
+        return [(each.cpu(), each.detach().norm().item()) for each in model.parameters()]
 
     def job(strategy):
         torch.manual_seed(0)
         plain = nn.Sequential(nn.Linear(5, 3), nn.Linear(3, 3))
         sharded = strategy.distribute(copy.deepcopy(plain), shard=True)
-        torch.testing.assert_close(train(sharded), train(plain.cuda()))
+        torch.testing.assert_close(train(sharded), train(plain.cuda()), rtol=1e-5, atol=1e-5)
 
-    cuda.run(2, job)
+    cuda.run(2, job, gpus=cuda.at_most(2))
 
 
 def test_arguments_are_neither_moved_nor_rebuilt():
@@ -42,4 +42,4 @@ def test_arguments_are_neither_moved_nor_rebuilt():
         model(torch.ones(4, 5, device="cuda"), torch.ones(4), notes).sum().backward()
         return notes
 
-    assert cuda.run(2, job) == [["cpu"], ["cpu"]]
+    assert cuda.run(2, job, gpus=cuda.at_most(2)) == [["cpu"], ["cpu"]]

@@ -1,5 +1,7 @@
 """Sharded models on GPUs, through FSDP2's streams, against one process of plain PyTorch."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed.fsdp  # Before the fork, as it is slow to import.
@@ -34,7 +36,8 @@ class Loop:
 
     def step(self, number):
         torch.manual_seed(number)
-        x, y = torch.randn(9, 6, device="cuda").double(), torch.randint(3, [9], device="cuda")
+        device = self.model[-1].weight.device
+        x, y = torch.randn(9, 6, device=device).double(), torch.randint(3, [9], device=device)
         self.optimizer.zero_grad()
         F.cross_entropy(self.model(x), y).backward()
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
@@ -60,7 +63,7 @@ def test_clipped_steps_are_one_process_s_and_the_steady_ones_never_wait():
         expected = plain.model.cpu().state_dict() if strategy.is_chief else {}
         torch.testing.assert_close(whole, dict(expected))
 
-    cuda.run(2, job)
+    cuda.run(2, job, gpus=cuda.at_most(2))
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -85,8 +88,8 @@ def test_a_checkpoint_is_restored_on_another_number_of_gpus(tmp_path, background
         plain.step(2), sharded.step(2)
         torch.testing.assert_close(sharded.weights(), plain.weights())
 
-    cuda.run(2, save)
-    cuda.run(2 if background else 3, restore)
+    for n, job in (2, save), (2 if background else 3, restore):
+        cuda.run(n, job, gpus=cuda.at_most(n))
 
 
 def test_a_replica_that_skips_a_block_is_named():
@@ -99,3 +102,18 @@ def test_a_replica_that_skips_a_block_is_named():
         strategy.barrier()
 
     assert_all_raised(cuda.attempt(2, job), shoal.MismatchError)
+
+
+def test_a_thread_whose_current_gpu_is_anothers_may_train_and_save(tmp_path):
+    def job(strategy):
+        plain, sharded = Loop(None), Loop(strategy)
+        saver = shoal.Checkpointer(strategy, tmp_path, model=sharded.model)
+        with ThreadPoolExecutor(1) as pool:
+            for number in (1, 2):
+                plain.step(number)
+                pool.submit(sharded.step, number).result()
+            pool.submit(saver.save, 2).result()
+        torch.testing.assert_close(sharded.weights(), plain.weights())
+        return [index for index in range(2) if torch.cuda.max_memory_allocated(index)]
+
+    assert cuda.run(2, job) == [[0], [1]]

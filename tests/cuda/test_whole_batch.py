@@ -173,6 +173,6 @@ def test_a_sharded_model_equals_a_plain_one():
         before = strategy.full_state_dict(plain)
         return before, *(strategy.full_state_dict(train(model)) for model in (plain, sharded))
 
-    before, expected, actual = cuda.run(2, job, gpus=min(cuda.REAL_GPUS or 2, 2))[0]
+    before, expected, actual = cuda.run(2, job, gpus=cuda.at_most(2))[0]
     assert not any(before[key].equal(expected[key]) for key in before if key.endswith("weight"))
     torch.testing.assert_close(actual, expected)

@@ -5,6 +5,8 @@ frees gathered weights that the user's code may still hold.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -58,10 +60,14 @@ class Exchanges:
 
     def __init__(self, rank: int, replicas: int, device: torch.device) -> None:
         self._group = SimpleNamespace(rank=lambda: rank, size=lambda: replicas)
-        self._replicas, self._device = replicas, device
+        self._replicas, self._device, is_cuda = replicas, device, device.type == "cuda"
+        # FSDP takes the current GPU for its own, but in a new thread that is GPU 0.
+        self._on_device: Any = partial(torch.cuda.device, device) if is_cuda else nullcontext
         self._context = FSDPCommContext()
-        self._context.lazy_init(device)
-        self._module: Any = self._context.device_handle
+        with self._on_device():
+            self._context.lazy_init(device)
+        module: Any = self._context.device_handle
+        self._current_stream = partial(module.current_stream, device)
         self._streams = self._context.all_gather_copy_in_stream, self._context.all_gather_stream
         # The latest buffers, each with the event after which the other stream is done with it.
         self._gathered: tuple[Any, Any] | None = None
@@ -70,15 +76,16 @@ class Exchanges:
     def wait_for_writes(self) -> None:
         """Later all-gathers see what the current stream has been given so far."""
         for stream in self._streams:
-            stream.wait_stream(self._module.current_stream())
+            stream.wait_stream(self._current_stream())
 
     def begin_gather(
         self, shapes: Sequence[torch.Size], rows: Sequence[Tensor], collective: Any
     ) -> Gathering:
         parameters = self._parameters(shapes, rows)
-        result = _fsdp.foreach_all_gather(
-            parameters, self._group, False, *self._streams, self._device, collective
-        )
+        with self._on_device():
+            result = _fsdp.foreach_all_gather(
+                parameters, self._group, False, *self._streams, self._device, collective
+            )
         return Gathering(parameters, result)
 
     def end_gather(self, gathering: Gathering) -> list[Tensor]:
@@ -87,9 +94,10 @@ class Exchanges:
         wanted = [(each.padded * self._replicas, each.dtype) for each in gathering.parameters]
         for each, output in zip(gathering.parameters, transient(wanted, self._device), strict=True):
             each.all_gather_outputs = [output]
-        _fsdp.foreach_all_gather_copy_out(gathering.result, gathering.parameters, self._group)
+        with self._on_device():
+            _fsdp.foreach_all_gather_copy_out(gathering.result, gathering.parameters, self._group)
         if self._device.type != "cpu":
-            self._gathered = gathering.result, self._module.current_stream().record_event()
+            self._gathered = gathering.result, self._current_stream().record_event()
         return [
             each.all_gather_outputs[0][: each.shape.numel()].view(each.shape).detach()
             for each in gathering.parameters
@@ -100,7 +108,8 @@ class Exchanges:
     ) -> tuple[list[Tensor], Callable[[], None]]:
         """This replica's rows of each mean; and what to call before they are read.
 
-        The `grads` have one dtype. `like` has tensors of the shapes of those rows.
+        The `grads` have one dtype. `like` has tensors of the shapes of those rows. This runs in a
+        backward, where autograd has made their GPU current.
         """
         self._free_reduced()
         parameters = self._parameters([grad.shape for grad in grads], like)
@@ -118,8 +127,8 @@ class Exchanges:
         )
         if self._device.type != "cpu":
             self._reduced = buffer, done
-        module, rows = self._module, [each.sharded_param.grad for each in parameters]
-        return rows, lambda: module.current_stream().wait_event(done)
+        stream, rows = self._current_stream, [each.sharded_param.grad for each in parameters]
+        return rows, lambda: stream().wait_event(done)
 
     def settle(self) -> None:
         """Free the buffers that are kept for overlapping."""
@@ -137,5 +146,5 @@ class Exchanges:
 
     def _free_reduced(self) -> None:
         if self._reduced is not None:
-            self._module.current_stream().wait_event(self._reduced[1])
+            self._current_stream().wait_event(self._reduced[1])
             self._reduced = None

@@ -26,9 +26,9 @@ class CheckpointGroup:
     def __init__(self, workers: Group) -> None:
         self.rank = workers.rank
         self.members = workers.members
-        self._workers = workers
+        self._workers, on_nccl = workers, workers.on_nccl
         # Where `exchange` is quickest. A job on GPUs carries the CPU's tensors by TCP.
-        self.device = torch.device("cuda" if workers.on_nccl else "cpu")
+        self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_nccl else "cpu")
 
     def all_gather(self, value: Any, call: str) -> dict[int, Any]:
         """Each process's value, which JSON can hold."""

@@ -1,6 +1,7 @@
 """The contracts of Transformers, Accelerate, PEFT and Lightning. Absent libraries are skipped."""
 
 import importlib
+import inspect
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from unittest import SkipTest, mock
 
 from shoal.base import compat_pretrained
 from shoal.contracts import names
+from shoal.whole.trial import attention
 
 
 def _load(module: str, *packages: str) -> Any:
@@ -51,6 +53,14 @@ def pretrained_models_describe_their_weights() -> None:
     (norm := model.bert.embeddings.LayerNorm).weight.data.zero_()
     compat_pretrained.initialiser(model)(norm)
     assert norm.weight.tolist() == [1, 1]
+
+
+def flash_attention_takes_what_its_stand_in_does() -> None:
+    real = getattr(_load(attention.FLASH, "transformers"), attention.FLASH_FUNCTION)
+    theirs = [*inspect.signature(real).parameters]
+    *ours, _ = inspect.signature(attention.Attention().flash).parameters
+    assert theirs[: len(ours)] == ours
+    assert "cu_seq_lens_k" in theirs
 
 
 def adapters_name_their_parts() -> None:

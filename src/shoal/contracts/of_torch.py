@@ -6,6 +6,7 @@ import logging
 import os
 import pkgutil
 import sys
+from datetime import timedelta
 from functools import partial
 from typing import Any
 from unittest import SkipTest, mock
@@ -22,16 +23,19 @@ from shoal.base import (
     compat_batch_norm,
     compat_c10d,
     compat_dispatch,
+    compat_distributed,
     compat_files,
     compat_hooks,
     compat_loading,
     compat_losses,
     compat_optim,
+    compat_sharding,
     compat_storage,
     compat_threads,
     compat_tracing,
 )
 from shoal.base.borrowing import Missing
+from shoal.cluster.addresses import LOOPBACK
 from shoal.contracts import names
 from shoal.strategies.sharded import OLDEST_TORCH
 
@@ -388,6 +392,14 @@ def groups_have_their_private_names() -> None:
     names.require_in_source(used, "torch/_C/_distributed_c10d.pyi", "torch/distributed/**/*.py")
 
 
+def flat_collectives_fill_their_first_argument() -> None:
+    group, limit = dist.ProcessGroup(store := dist.HashStore(), 0, 1), timedelta(seconds=60)
+    compat_distributed.attach_backends([group], store, LOOPBACK, limit, None)
+    compat_distributed.all_gather_flat(group, whole := _ones(), _ones() * 2).wait()
+    compat_distributed.reduce_scatter_flat(group, part := _ones(), whole, dist.ReduceOp.SUM).wait()
+    assert part.tolist() == [2, 2]
+
+
 def fsdp_trains_as_one_process_does() -> None:
     if torch.__version__ < OLDEST_TORCH or not hasattr(os, "fork"):
         raise SkipTest(f"sharding needs torch {OLDEST_TORCH}, and a system that can start a job")
@@ -397,13 +409,26 @@ def fsdp_trains_as_one_process_does() -> None:
     torch.testing.assert_close(shoal.launch(partial(_trained, True), 2)[0], _trained(False))
 
 
+class _Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        assert not compat_sharding.is_shard(tensor), "a custom function was given a shard"
+        return tensor * 2
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad * 2
+
+
 def _trained(is_sharded: bool) -> Any:
     torch.manual_seed(0)
-    model: nn.Module = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
-    model = shoal.distribute(model, shard=nn.Linear) if is_sharded else model
+    model: nn.Module = nn.Sequential(first := nn.Linear(2, 3), nn.Linear(3, 1))
+    if is_sharded:  # Shared memory would do without FSDP's all-gather.
+        strategy = shoal.MultiWorkerMirroredStrategy(["cpu"], transport="gloo")
+        strategy.distribute(model, shard=nn.Linear)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for rows in torch.randn(2, 4, 2, device="cpu"):
-        model(rows).mean().backward()
+        (model(rows).mean() + _Doubled.apply(first.weight).square().sum()).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
-    return shoal.get_strategy().full_state_dict(model) if is_sharded else model.state_dict()
+    return strategy.full_state_dict(model) if is_sharded else model.state_dict()

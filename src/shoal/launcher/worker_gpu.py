@@ -12,7 +12,9 @@ from typing import Any
 
 
 def install() -> None:
-    if "torch.cuda" in sys.modules:  # The worker is a fork of the template.
+    if devices := sys.modules.get("shoal.strategies.devices"):
+        devices.prefer_own_gpu()  # The template imported it, outside of any job.
+    elif "torch.cuda" in sys.modules:  # The worker is a fork of the template.
         _when_it_starts(sys.modules["torch.cuda"])
     else:
         sys.meta_path.insert(0, _ImportWatch())

@@ -99,6 +99,7 @@ class Traffic:
     def settle(self) -> None:
         """Let go of all that is kept for the next block's sake."""
         self._backward_id = compat.NO_BACKWARD
+        self._waited_at = -1  # Rows from `to_local()` may be written to unseen.
         self._untrimmed = 0
         self._held.clear()
         self._drop_coming()

@@ -1,5 +1,7 @@
 """Naming and choosing devices."""
 
+import os
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,8 +28,9 @@ _BEFORE_CUDAS: Any = 19 + time.time() % 1
 _ON_ANOTHERS_GPU = (
     "The model was on another replica's GPU, and has been moved to this one's. That costs the "
     'other memory, and the script\'s other tensors may still be there. Write "cuda" with no '
-    "number, and import Shoal before the first use of a GPU."
+    "number, and call `shoal.get_strategy()` before the first use of a GPU."
 )
+_GIVES_LOCAL_RANK = re.compile("LOCAL_?(RANK|ID)|TF_CONFIG")  # Finds every launcher's variable.
 
 
 def canonical(device: DeviceLike) -> torch.device:
@@ -57,6 +60,11 @@ def default_device(local_rank: int | None) -> torch.device:
     """
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return torch.device("cuda", (local_rank or 0) % count) if count else torch.device("cpu")
+
+
+def may_be_in_a_job() -> bool:
+    """It reads only the variables' names. A template that read their values could not be forked."""
+    return any(map(_GIVES_LOCAL_RANK.search, os.environ))
 
 
 @cache
@@ -130,7 +138,8 @@ def connect_worker(
     GPU becomes current.
     """
     chosen = [default_device(job.local_rank)] if devices is None else device_list(devices)
-    on_gpu = chosen[0].type == "cuda"
+    if on_gpu := chosen[0].type == "cuda":
+        prefer_own_gpu()  # The script may have set the job's variables after it imported Shoal.
     if on_gpu and (devices is not None or job.local_rank is not None):
         torch.cuda.set_device(chosen[0])
     claim = GpuClaim(chosen, devices is not None, job.rank, job.local_rank)

@@ -14,6 +14,7 @@ import torch
 
 import shoal
 from shoal.base.nests import map_tensors
+from shoal.strategies.devices import prefer_own_gpu
 from tests.support import harness
 from tests.support.cuda import batch_norm, build, device, kernels, nccl, process_groups
 from tests.support.cuda.counting import counted, uncounted
@@ -21,6 +22,7 @@ from tests.support.cuda.counting import counted, uncounted
 __all__ = [
     "REAL_GPUS",
     "THOROUGH",
+    "at_most",
     "attempt",
     "case",
     "counted",
@@ -70,6 +72,7 @@ def outcomes(n, fn, *, gpus=None, hosts=None, env=None, **options):
         return own | ({"SHOAL_HOST": hosts[rank]} if names[1:] else {}) | (env(rank) if env else {})
 
     def call():
+        prefer_own_gpu()  # As the launcher does in a worker that it forks.
         if library:
             simulate(library)
         result = fn()
@@ -90,6 +93,11 @@ def run(n, fn, *args, **options):
 
 
 case = harness.case
+
+
+def at_most(count):
+    """For `gpus=`, in a test whose processes may share a real GPU if there are too few."""
+    return min(REAL_GPUS or count, count)
 
 
 def gpu_numbers(count):

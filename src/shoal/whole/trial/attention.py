@@ -18,7 +18,7 @@ from shoal.state.sandbox import Sandbox
 from shoal.whole.block_masks import FLEX
 from shoal.whole.trial.refusals import NotRowWise, refuse
 
-_FLASH = "transformers.modeling_flash_attention_utils"
+FLASH, FLASH_FUNCTION = "transformers.modeling_flash_attention_utils", "_flash_attention_forward"
 _BY_ROW = "gives flex attention a mask or a score that goes by the row's number"
 
 
@@ -34,7 +34,7 @@ class Attention:
 
     def put_into(self, sandbox: Sandbox) -> None:
         for module, name, stand_in in (
-            (_FLASH, "_flash_attention_forward", self._flash),
+            (FLASH, FLASH_FUNCTION, self.flash),
             (FLEX, "flex_attention", self._flex),
             (FLEX, "create_block_mask", _create_block_mask),
         ):
@@ -42,7 +42,7 @@ class Attention:
             if getattr(scope.get(name), "__globals__", None) is scope:  # Not someone's patch.
                 sandbox.put(scope[name], stand_in)
 
-    def _flash(
+    def flash(
         self,
         query_states: Tensor,
         key_states: Tensor,
