@@ -372,6 +372,50 @@ def scaling_past_an_overflow(s):
     return scaler.get_scale()
 
 
+@habit
+def tying_by_memory(s):
+    model = net()
+    model[1].down.weight.data = model[1].up.weight.data.T
+    first, second = torch.randn(2, WIDTH).double()  # These only lie side by side.
+    model[1].down.bias.data, model[2].down.bias.data = first, second
+    s.shard(model)
+    assert is_shard(model[1].down.bias) == bool(s.loop)
+    model[3].bias.data = model[0].bias.data
+
+    def loss(x):
+        return model(x)[:, 0].mean()
+
+    s.fit(model, optim.Adam(model.parameters(), 0.01, eps=1e-3), loss)
+
+
+class Rescaling(nn.Sequential):
+    """It writes, so the whole-batch loop leaves it its parameters."""
+
+    def forward(self, x):
+        self[0].bias.data.mul_(0.9)
+        return super().forward(x) + self[0].bias * self[3].bias.exp()
+
+
+@habit
+def two_parameters_with_one_memory(s):
+    model = s.shard(Rescaling(*net()))
+    model[0].bias.data = model[3].bias.data
+    s.fit(model, optim.Adam(model.parameters(), 0.01, eps=1e-3))
+
+
+@habit
+def torch_func(s):
+    model, point = s.shard(Borrowing(*net())), torch.randn(3, 4).double()
+    s.fit(model, loss=lambda x: torch.func.vmap(torch.func.jacrev(model))(x).square().mean())
+
+    def loss(weights, x):
+        return torch.func.functional_call(model, weights, x[None]).square().sum()
+
+    weights = {name: each.detach() for name, each in model.named_parameters()}
+    per_sample = torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, point)
+    return per_sample, torch.func.jvp(model, (point,), (point,))
+
+
 @pytest.mark.parametrize("loop", ["whole", "per replica"])
 def test_habits_give_one_process_s_result(loop):
     def job(strategy):
@@ -408,6 +452,58 @@ def test_a_use_on_the_chief_alone_names_the_repair(use, words):
         model(torch.ones(2, 4).double())
 
     assert_all_raised(attempt(2, job), shoal.MismatchError, words)
+
+
+class Centring(Block):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 3:
+            self.down.bias.data.copy_(-x.mean(0))
+        return super().forward(x)
+
+
+class Differentiating(Block):
+    def forward(self, x):
+        return torch.func.grad(lambda x: self.up(x).sum())(x)
+
+
+def test_what_shards_cannot_follow_names_the_repair():
+    def job(strategy):
+        def train(model, x, before=lambda model: None):
+            before(model := strategy.prepare(model, shard=True))
+            for _ in range(3):
+                model(x).sum().backward()
+
+        def transpose(model):
+            model[1].down.weight.data = model[1].up.weight.data.T
+
+        def differentiate(model):
+            loss = lambda weights: torch.func.functional_call(model, weights, x).sum()  # noqa: E731
+            torch.func.grad(loss)(dict(model.named_parameters()))
+
+        shoal.allow("same_rows")
+        x = torch.arange(8.0).double().view(2, 4) + strategy.replica_id
+        for words, *args in [
+            ("different values", nn.Embedding(9, WIDTH, max_norm=0.1), x.long()),
+            ("a weight of `1` differs", net(Centring), x),
+            ("copy_ differs", net(), x, lambda model: model[0].weight.data[:2].copy_(x)),
+            (
+                "`.data` differs",
+                net(),
+                x,
+                lambda model: setattr(model[0].weight, "data", x[[0] * 5]),
+            ),
+            ("before sharding", net(), x, transpose),
+            ("full_state_dict", net(), x, lambda model: torch.jit.trace(model, x)),
+            ("detach", net(), x, differentiate),
+            ("autograd.grad", net(Differentiating), x),
+        ]:
+            with case(words), pytest.raises(shoal.ShoalError, match=words):
+                train(*args)
+
+    run(2, job)
 
 
 def test_saving_on_the_chief_after_the_others_have_ended_names_the_repair():

@@ -5,6 +5,7 @@ FSDP and `DTensor` are slow to import. If they are not imported, none exist.
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from shoal.base.compat_tracing import is_under_torch_func
 from shoal.base.errors import ShoalError
 
 _REPAIR = (
@@ -136,6 +138,12 @@ def node_number(node: Node) -> int:
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def outside_torch_func() -> AbstractContextManager[Any]:
+    """What is computed in this block is a constant to `torch.func`. Autograd still follows it."""
+    clear = sys.modules["torch._functorch.pyfunctorch"].temporarily_clear_interpreter_stack
+    return clear() if is_under_torch_func() else nullcontext()
 
 
 def call_past_override(func: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -1,12 +1,12 @@
 """Choosing a model's units, and the one that each parameter belongs to."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
-from itertools import takewhile
+from collections.abc import Collection, Iterable, Iterator
+from itertools import combinations, takewhile
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shoal.base import compat
 from shoal.base.arguments import module_classes
@@ -87,6 +87,23 @@ def _can_be_cut(parameter: nn.Parameter) -> bool:
     return is_shard(parameter) or (is_dense and parameter.ndim > 0 and parameter.numel() > 0)
 
 
+def _sharing_memory(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """Those that overlap another, as after `decoder.weight.data = encoder.weight.data.T`."""
+    spans: dict[int, list[tuple[int, int, Tensor]]] = {}  # In bytes, by storage.
+    for each in tensors:
+        if each.layout is torch.strided and compat.holds_own_data(each) and each.numel():
+            last = sum((n - 1) * step for n, step in zip(each.shape, each.stride(), strict=True))
+            start = int(each.storage_offset()) * each.itemsize
+            span = start, start + (last + 1) * each.itemsize, each
+            spans.setdefault(compat.storage_id(each), []).append(span)
+    found = set()
+    for neighbours in spans.values():
+        for (start, end, one), (other_start, other_end, other) in combinations(neighbours, 2):
+            if start < other_end and other_start < end:
+                found |= {one, other}
+    return found
+
+
 def _is_called(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
@@ -95,12 +112,13 @@ def lay_out(model: nn.Module, blocks: set[nn.Module]) -> Layout:
     """A parameter belongs to the innermost unit that is around every use of it."""
     around: dict[nn.Module, list[nn.Module]] = {}
     owners: dict[nn.Parameter, list[nn.Module]] = {}
+    tied = _sharing_memory([*model.parameters(), *model.buffers()])
 
     def visit(module: nn.Module, units: list[nn.Module]) -> None:
         units = [*units, module] if module in blocks or module is model else units
         around.setdefault(module, units)
         for parameter in module.parameters(recurse=False):
-            if _can_be_cut(parameter):  # Every replica keeps the others.
+            if _can_be_cut(parameter) and parameter not in tied:  # Every replica keeps the others.
                 others = owners.get(parameter, units)
                 owners[parameter] = list(takewhile(others.__contains__, units))
         for child in module.children():

@@ -8,8 +8,11 @@ from typing import final
 import torch
 from torch import Tensor
 
+from shoal.base.digests import bytes_of
 from shoal.base.errors import ReplicaLostError, ShoalError
+from shoal.base.refusals import is_allowed
 from shoal.groups.calls import describe, named
+from shoal.training.comparing import column_sums, is_comparable
 from shoal.training.prepared import PreparedModel
 from shoal.whole.boundary import as_plain
 from shoal.whole.context import Context
@@ -23,6 +26,13 @@ _ALONE = (
     "Inside `strategy.alone()` a sharded model cannot be called or read, since other replicas hold "
     "most of its weights. Do that on every replica, or load `strategy.full_state_dict(model)` into "
     "a plain model."
+)
+_DRIFT = (
+    "Replicas wrote different values to a sharded tensor: {}. Each keeps only its own rows, so the "
+    "result is not one process's. Write the same on every replica, and draw noise from a "
+    "`torch.Generator` that all seed alike. If a layer changes its weights according to its input, "
+    "as an embedding with `max_norm` does, use `shoal.distribute` in place of `prepare`. If this "
+    'is meant, call `shoal.allow("drift")` first.'
 )
 
 clock = itertools.count()  # Orders the uses of memory, so that a GPU's side streams know to wait.
@@ -62,6 +72,22 @@ class Home:
     def require_everyone(self) -> None:
         if self.context.scope in ("alone", "trial"):
             raise ShoalError(_ALONE)
+
+    def expect_alike(self, name: str, whole: Tensor) -> None:
+        """Have the next backward or step compare a tensor of which each replica keeps its rows.
+
+        Later there would be nothing to compare: shards always add up to one tensor.
+        """
+        if is_comparable(whole) and not is_allowed("drift"):
+            dense = whole.detach().to_dense()
+            can_be_summed = dense.is_floating_point() and dense.itemsize > 1
+            sums = column_sums(dense if can_be_summed else bytes_of(dense))
+            self.context.replica.step.samples.add((_DRIFT, name), sums)
+
+    def parameters(self) -> list[Tensor]:
+        record = self._record()
+        model = None if record is None else record.model()
+        return [] if model is None else [*model.parameters()]
 
     def join(self, local: Tensor, sizes: tuple[int, ...], doing: str) -> Tensor:
         self.require_everyone()
@@ -112,7 +138,7 @@ class Memory:
     a call of its block, or after something such as `numpy()` has asked for an address.
     """
 
-    __slots__ = ("_local", "_wait", "home", "is_lent", "shape", "used_at", "whole", "writes")
+    __slots__ = ("_local", "_wait", "home", "lender", "shape", "used_at", "whole", "writes")
 
     def __init__(
         self,
@@ -124,9 +150,13 @@ class Memory:
         self._local, self.shape, self.home = local.contiguous(), torch.Size(shape), home
         self._wait = wait  # For another stream, which is still computing `local`.
         self.whole: Tensor | None = None
-        self.is_lent = False  # To a call, which ends by releasing it.
+        self.lender = 0  # The `id` of the parameter that a call has borrowed it from, if any.
         self.writes = 0  # Replicas compare this, to find a write that only some of them made.
         self.used_at = next(clock)
+
+    @property
+    def is_lent(self) -> bool:
+        return bool(self.lender)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -157,12 +187,13 @@ class Memory:
                 self.whole = self.gather(doing)
         return self.whole.detach()
 
-    def lend(self, whole: Tensor) -> None:
-        self.whole, self.is_lent = whole, True
+    def lend(self, whole: Tensor, parameter: Tensor) -> None:
+        """To a call, which ends by releasing it."""
+        self.whole, self.lender = whole, id(parameter)
 
     def release(self) -> None:
         """Keep only this replica's rows, with whatever was written to the `whole`."""
-        whole, self.whole, self.is_lent = self.whole, None, False
+        whole, self.whole, self.lender = self.whole, None, 0
         if whole is not None:
             self.keep(whole)
 

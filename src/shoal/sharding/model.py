@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing
 from shoal.base.allocator import release_freed_memory
+from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.sharding.blocks import Layout
 from shoal.sharding.memory import Home, Memory
@@ -19,6 +20,19 @@ from shoal.whole.context import Context
 if TYPE_CHECKING:
     from shoal.sharding.traffic import Load
     from shoal.sharding.unit import Unit
+
+_TRACED = (
+    "A sharded model cannot be traced or exported, since other replicas hold most of its weights. "
+    "Load `strategy.full_state_dict(model)` into a plain model, and use that."
+)
+_DIFFERENTIATED = (
+    "`torch.func` cannot differentiate by sharded parameters that autograd follows too. Give it "
+    "`parameter.detach()`, or use `shoal.distribute` in place of `prepare`."
+)
+_INSIDE_FORWARD = (
+    "`torch.func.grad` and its kin cannot run inside a sharded model's `forward`. Use "
+    "`torch.autograd.grad` there, or do not shard this model."
+)
 
 
 @final
@@ -44,7 +58,9 @@ class ShardedModel:
             for parameter in parameters:
                 shard_in_place(parameter, self._home, device)
             inside = (*(names[each] for each in layout.around[module][:-1]),)
-            units[module] = Unit(names[module], inside, module, parameters, self._traffic)
+            units[module] = Unit(
+                names[module], inside, module, parameters, self._traffic, record.is_whole_batch
+            )
         for tensor in [*model.parameters(), *model.buffers()]:
             if not tensor.is_meta and tensor.device.type != device.type:
                 tensor.data = tensor.data.to(device)
@@ -78,7 +94,11 @@ class ShardedModel:
             finally:
                 compat_tracing.set_compiler(None)
 
+        if compat_tracing.is_being_traced():
+            raise ShoalError(_TRACED)
         if compat_tracing.is_under_torch_func():  # It brings tensors of its own, or reads shards.
+            if not self._is_whole_batch and any(map(_hides_shard, self._home.parameters())):
+                raise ShoalError(_DIFFERENTIATED)
             return run()
         call: Callable[[], Any] = run
         # An opened module keeps its parameters, as its children are watched for any change.
@@ -94,12 +114,22 @@ class ShardedModel:
         self._home.calls += 1
         try:
             return call()
+        except RuntimeError as error:
+            if "support saved tensor hooks" in str(error):  # They are `saved.py`'s.
+                raise ShoalError(_INSIDE_FORWARD) from error
+            raise
         finally:
             self._home.calls -= 1
             if not self._home.calls:
                 self._earlier.clear()
             if is_outermost:
                 self._traffic.settle()
+
+
+def _hides_shard(tensor: Tensor) -> bool:
+    """Its gradient would reach the parameter unseen, and so be only this replica's."""
+    inner = torch.func.debug_unwrap(tensor)
+    return inner is not tensor and compat_sharding.is_shard(inner) and inner.requires_grad
 
 
 def require_unsharded(model: nn.Module) -> None:

@@ -32,8 +32,13 @@ _NOT_ELEMENTWISE = ("_foreach_max", "_foreach_powsum", "_foreach_mm")
 def dispatch(op: Operator, args: Sequence[Any], kwargs: Given) -> Any:
     schema = schema_of(op)
     given = dict(zip(schema.arguments, args, strict=False), **kwargs)
-    for shard in written_shards(schema, given):
-        shard.shard_memory.begin_write()
+    memories = [shard.shard_memory for shard in written_shards(schema, given)]
+    for memory in memories:
+        memory.begin_write()
+    if memories and not memories[0].is_lent:
+        for operand in tensors_among(given.values()):
+            if operand.ndim and not is_shard(operand):
+                memories[0].home.expect_alike(f"an operand of {schema.name}", operand)
     return _run(op, schema, given)
 
 

@@ -70,6 +70,10 @@ def _unpack(packed: Any) -> Tensor:
     return look_through(regather(), dtype, window)
 
 
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else compat.version(tensor)
+
+
 def require_unchanged(tensor: Tensor, version: int) -> None:
     if compat.version(tensor) != version:
         raise RuntimeError(

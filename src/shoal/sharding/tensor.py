@@ -14,7 +14,7 @@ from typing import Any, NoReturn, SupportsIndex
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat, compat_dispatch, compat_sharding
+from shoal.base import compat, compat_dispatch, compat_sharding, compat_tracing
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.sharding import rules, saved
@@ -199,13 +199,25 @@ class ShardedTensor(Tensor):
             if not value.ndim:
                 raise ShoalError("A sharded tensor cannot become a scalar. Make a new parameter.")
             if not (isinstance(value, ShardedTensor) and value.fills_memory):
-                with torch.no_grad():
-                    whole = value.full_tensor() if isinstance(value, ShardedTensor) else value
-                value = self.of(old.home.cut(whole))
+                if isinstance(value, ShardedTensor):
+                    _require_untied(self, value.shard_memory)
+                    value = value.detach().full_tensor()
+                old.home.expect_alike("the new `.data`", value)
+                value = self.of(old.home.cut(value))
             compat_dispatch.replace_wrapper(self, value)
         _hold(self, memory := value.shard_memory)
         if memory is not old:
             memory.writes = max(memory.writes, old.writes) + 1
+
+
+def _require_untied(shard: ShardedTensor, memory: Memory) -> None:
+    """`shard` is about to get a copy of a view of `memory`, which one process would share."""
+    held = {id(p): _memories[id(p)][0] for p in memory.home.parameters() if id(p) in _memories}
+    if held.pop(id(shard), memory) is not memory and memory in held.values():
+        raise ShoalError(
+            "A sharded parameter cannot share a part or a transpose of another's memory. Tie them "
+            "before sharding, or assign a `.clone()` if they are to be trained apart."
+        )
 
 
 class ShardedParameter(ShardedTensor, nn.Parameter):
@@ -263,6 +275,8 @@ def _what_stops(tensors: list[Tensor]) -> Callable[[Any, Any], bool] | None:
             stops = stops if compat.holds_own_data(tensor) else stops or _reads_values
         elif (memory := tensor.shard_memory).is_lent:
             return lambda schema, given: True  # The whole is at hand.
+        elif tensor.requires_grad and compat_tracing.is_under_torch_func():
+            return lambda schema, given: True  # A view would come back in a wrapper that hides it.
         elif memory.home.is_in_call:
             stops = _gives_values
         elif tensor.requires_grad and torch.is_grad_enabled():
@@ -288,14 +302,14 @@ def _on_wholes(func: Any, args: Any, kwargs: Any) -> Any:
             return tensor
         if id(tensor) not in wholes:
             plain = _gathered(tensor, getattr(func, "__name__", "a use"), regathers)
-            wholes[id(tensor)] = tensor, plain, _version(plain)
+            wholes[id(tensor)] = tensor, plain, saved.version_of(plain)
         return wholes[id(tensor)][1]
 
     args, kwargs = map_tensors(whole, (args, kwargs))
     with saved.left_out(regathers):
         result = func(*args, **kwargs)
     for shard, plain, version in wholes.values():
-        if _version(plain) != version and shard.shard_memory.whole is None:  # type: ignore[attr-defined]
+        if saved.version_of(plain) != version and shard.shard_memory.whole is None:  # type: ignore[attr-defined]
             with compat.without_subclasses():
                 shard.detach().copy_(plain.detach())
     return result
@@ -308,24 +322,19 @@ def _for_custom_function(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*(_gathered(a, "a use", {}) if isinstance(a, ShardedTensor) else a for a in args),)
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else compat.version(tensor)
-
-
 def _gathered(shard: ShardedTensor, doing: str, regathers: dict[Tensor, saved.Regather]) -> Tensor:
     """A plain tensor for `shard`. If it is a copy, `regathers` learns how to make another."""
-    with compat.without_subclasses():
+    with compat.without_subclasses(), compat_sharding.outside_torch_func():
         memory, base = shard.shard_memory, compat.base_of(shard)
         is_in_base = base is not shard and isinstance(base, ShardedTensor) and base.fills_memory
         if is_in_base and (base.dtype, base.requires_grad) == (shard.dtype, shard.requires_grad):
             whole = _gathered(base, doing, regathers)  # type: ignore[arg-type]
             return whole.as_strided(*rules.window_of(shard))
-        is_lent = memory.is_lent and shard.requires_grad and isinstance(shard, nn.Parameter)
-        if is_lent and memory.whole is not None:
+        if memory.lender == id(shard) and shard.requires_grad and memory.whole is not None:
             return memory.whole  # Its gradient goes with the rest of its unit's.
         plain: Tensor = compat.applying(_Gather)(shard, doing)
         if memory.whole is None:
-            regathers[plain] = partial(_again, shard.detach(), _version(shard))
+            regathers[plain] = partial(_again, shard.detach(), saved.version_of(shard))
         return plain
 
 

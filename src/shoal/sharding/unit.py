@@ -18,8 +18,10 @@ from shoal.base.nests import map_tensors, tensors_in
 from shoal.sharding import saved
 from shoal.sharding.tensor import ShardedParameter, ShardedTensor
 from shoal.sharding.traffic import Load, Traffic
+from shoal.training.comparing import is_due
 
 _ENTERED = "shoal units"  # In a node's metadata: the calls that ended with it.
+_SAMPLE = 256  # Elements of a weight, at even intervals.
 
 
 @final
@@ -33,10 +35,12 @@ class Unit:
         module: nn.Module,
         parameters: Sequence[Any],
         traffic: Traffic,
+        is_whole_batch: bool,
     ) -> None:
         self.is_open = False  # A call is running that gathered it.
         self.is_in_modules = False  # They hold its whole tensors, in place of its parameters.
         self._name, self._inside, self._traffic = name, inside, traffic
+        self._is_whole_batch, self._calls = is_whole_batch, 0
         self._parameters: list[ShardedParameter] = [*parameters]
         # A whole tensor could not stand in for a subclass, which may have methods of its own.
         usual = [each for each in parameters if type(each) is ShardedParameter]
@@ -90,13 +94,16 @@ class Unit:
     def _lending(self, parameters: list[ShardedParameter], wholes: Any) -> Iterator[None]:
         """What is written to the whole tensors meanwhile reaches the parameters."""
         lent = [(p, p.shard_memory, whole) for p, whole in zip(parameters, wholes, strict=True)]
-        versions = [0 if whole.is_inference() else compat.version(whole) for whole in wholes]
+        versions = [*map(saved.version_of, wholes)]
         for parameter, memory, whole in lent:
-            memory.lend(whole)
+            memory.lend(whole, parameter)
             self._wholes[id(parameter)] = compat_sharding.dress_as(parameter, whole)
         self.is_open = True
         try:
             yield
+            # In the whole-batch loop, a module that writes is given the whole batch.
+            if not self._is_whole_batch and compat.backward_id() == compat.NO_BACKWARD:
+                self._expect_alike(wholes, versions != [*map(saved.version_of, wholes)])
         finally:
             self.is_open = False
             self._wholes.clear()
@@ -105,8 +112,22 @@ class Unit:
                 if (whole.shape, whole.dtype) != (memory.shape, memory.dtype):  # By `.data =`.
                     memory.whole, parameter.data = None, whole.detach()
                 memory.release()
-                if not whole.is_inference() and compat.version(whole) != version:
+                if saved.version_of(whole) != version:
                     compat.mark_changed([parameter])
+
+    def _expect_alike(self, wholes: Sequence[Tensor], was_written: bool) -> None:
+        """A call may have set weights from this replica's share. Through `.data` it leaves no mark.
+
+        So all values are compared at widening intervals; and on the CPU, a sample at other calls.
+        """
+        self._calls += 1
+        home, name = self._traffic.home, f"a weight of {self._name}"
+        if was_written or is_due(self._calls):
+            for whole in wholes:
+                home.expect_alike(name, whole)
+        elif wholes[0].is_cpu:
+            samples = [each.data.reshape(-1)[:: each.numel() // _SAMPLE | 1] for each in wholes]
+            home.expect_alike(name, torch.cat([each.real.float() for each in samples]))
 
     def call_in_modules(self, fn: Callable[[], Any]) -> Any:
         """`fn()`, with no shard in sight: kernels and compiled code then need not know of them."""
@@ -152,7 +173,8 @@ class _Lend(torch.autograd.Function):
     def forward(ctx: Any, traffic: Traffic, load: Load, *parameters: Tensor) -> Any:
         ctx.traffic, ctx.load = traffic, load
         ctx.set_materialize_grads(False)
-        wholes = [whole.data for whole in traffic.gather(load)]
+        gathered = dict(zip(load.memories, traffic.gather(load), strict=True))
+        wholes = [gathered[memory].data for memory in load.memories]  # Two may have one memory.
         pairs = zip(wholes, parameters, strict=True)
         ctx.mark_non_differentiable(*(whole for whole, each in pairs if not each.requires_grad))
         return (*wholes,)

@@ -13,6 +13,7 @@ _WHOLE = 1 << 18  # Tensors of up to so many elements are compared in full, in u
 _WHOLE_FLOATS_ON_GPU = 1 << 15  # There a step is quicker, and a sample must travel to the host.
 _SAMPLE_ON_GPU = 1024  # Elements of a larger tensor, at even intervals.
 _INTERVAL_ON_CPU = 255  # So the sample has something of every row that is longer than this.
+_SUMS = 1021  # A prime, so that the columns do not line up with a layer's.
 
 
 def is_due(count: int) -> bool:
@@ -47,6 +48,14 @@ def sample_of(tensor: Tensor, turn: int = 0) -> Tensor:
     elif tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def column_sums(tensor: Tensor) -> Tensor:
+    """A short summary that, unlike a sample, shows a change to a few rows of a large table."""
+    flat = tensor.detach().to_dense().reshape(-1)
+    whole = len(flat) // _SUMS * _SUMS
+    sums = flat[:whole].view(-1, _SUMS).sum(0)
+    return torch.cat([sums, flat[whole:].to(sums.dtype)])
 
 
 def who_differs(group: Group, summary: Tensor) -> str | None:

@@ -6,7 +6,6 @@ compared before their first update, and then at widening intervals.
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor, nn
 
 from shoal.base import compat, compat_hooks
@@ -15,10 +14,9 @@ from shoal.data import randomness
 from shoal.groups.calls import describe
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
-from shoal.training.comparing import COMPARING, is_comparable, who_differs
+from shoal.training.comparing import COMPARING, column_sums, is_comparable, who_differs
 from shoal.training.gradients import GradientTable
 
-_SUMS = 1021  # A prime, so that the columns do not line up with a layer's.
 _USE_DISTRIBUTE = "use `shoal.distribute(model)`, under which it sees the whole batch"
 
 
@@ -34,7 +32,7 @@ def find_drift(group: Group, table: GradientTable) -> str | None:
         forms, digests = zip(*(theirs.get(name, ["", 0]) for theirs in everyone), strict=True)
         # A buffer whose shape depends on the replica's rows is a cache, and no part of the model.
         is_suspect = len(set(forms)) == 1 and len(set(digests)) > 1
-        if is_suspect and (who := who_differs(group, _column_sums(tensors[name]))):
+        if is_suspect and (who := who_differs(group, column_sums(tensors[name]))):
             return (
                 f"Replicas have drifted apart: `{name}` differs between {who}, so the result is "
                 f"not one process's. {explain_drift(table, tensors[name])}"
@@ -79,11 +77,3 @@ def _buffers(table: GradientTable) -> Iterator[tuple[str, Tensor]]:
         if not (table.has_local_statistics and isinstance(module, compat.BatchNorm)):
             for name, buffer in compat_hooks.persistent_buffers(module):
                 yield f"{prefix}.{name}".lstrip("."), buffer
-
-
-def _column_sums(tensor: Tensor) -> Tensor:
-    """A short summary that, unlike a sample, shows a change to a few rows of a large table."""
-    flat = tensor.detach().to_dense().reshape(-1)
-    whole = len(flat) // _SUMS * _SUMS
-    sums = flat[:whole].view(-1, _SUMS).sum(0)
-    return torch.cat([sums, flat[whole:].to(sums.dtype)])

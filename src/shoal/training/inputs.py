@@ -85,7 +85,7 @@ class _Watcher:
         return map_tensors(with_a_row, (args, kwargs)) if stand_in else None
 
     def _follow(self, module: nn.Module) -> None:
-        if self._watch.has_changed():
+        if not compat_tracing.is_under_torch_func() and self._watch.has_changed():
             for follow in self._record.on_change:
                 follow()
             self._watch.look(module)
