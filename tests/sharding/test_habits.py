@@ -404,6 +404,14 @@ def two_parameters_with_one_memory(s):
 
 
 @habit
+def a_scripted_layer(s):
+    model = net()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        model[1].up = torch.jit.script(model[1].up)
+    s.fit(s.shard(model))
+
+
+@habit
 def torch_func(s):
     model, point = s.shard(Borrowing(*net())), torch.randn(3, 4).double()
     s.fit(model, loss=lambda x: torch.func.vmap(torch.func.jacrev(model))(x).square().mean())
@@ -483,6 +491,10 @@ def test_what_shards_cannot_follow_names_the_repair():
             loss = lambda weights: torch.func.functional_call(model, weights, x).sum()  # noqa: E731
             torch.func.grad(loss)(dict(model.named_parameters()))
 
+        def batch(model):
+            rows = torch.eye(2).double()
+            torch.autograd.grad(model(x)[:, 0], model[1].up.weight, rows, is_grads_batched=True)
+
         shoal.allow("same_rows")
         x = torch.arange(8.0).double().view(2, 4) + strategy.replica_id
         for words, *args in [
@@ -498,12 +510,30 @@ def test_what_shards_cannot_follow_names_the_repair():
             ("before sharding", net(), x, transpose),
             ("full_state_dict", net(), x, lambda model: torch.jit.trace(model, x)),
             ("detach", net(), x, differentiate),
+            ("one at a time", net(), x, batch),
             ("autograd.grad", net(Differentiating), x),
         ]:
             with case(words), pytest.raises(shoal.ShoalError, match=words):
                 train(*args)
 
     run(2, job)
+
+
+def test_meta_learning_by_torch_func_gives_one_process_s_gradient():
+    def job(distribute):
+        torch.manual_seed(0)
+        model, x = distribute(net()), torch.randn(4, 4).double()
+        weights = dict(model.named_parameters())
+
+        def loss(weights):
+            return torch.func.functional_call(model, weights, x)[:, 0].square().mean()
+
+        inner = torch.func.grad(loss)(weights)
+        loss({name: weights[name] - 0.1 * inner[name] for name in weights}).backward()
+        return model[1].up.weight.grad.tolist()
+
+    for found in run(2, lambda strategy: job(partial(strategy.distribute, shard=True))):
+        torch.testing.assert_close(found, job(lambda model: model))
 
 
 def test_saving_on_the_chief_after_the_others_have_ended_names_the_repair():

@@ -140,6 +140,17 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def can_hook_saved_tensors() -> bool:
+    """Not under `torch.func.grad`, even in a dispatch mode, which sees no transform."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it is one of `vmap`'s wrappers, as a gradient is under `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
 def outside_torch_func() -> AbstractContextManager[Any]:
     """What is computed in this block is a constant to `torch.func`. Autograd still follows it."""
     clear = sys.modules["torch._functorch.pyfunctorch"].temporarily_clear_interpreter_stack

@@ -112,13 +112,16 @@ def lay_out(model: nn.Module, blocks: set[nn.Module]) -> Layout:
     """A parameter belongs to the innermost unit that is around every use of it."""
     around: dict[nn.Module, list[nn.Module]] = {}
     owners: dict[nn.Parameter, list[nn.Module]] = {}
-    tied = _sharing_memory([*model.parameters(), *model.buffers()])
+    # Every replica keeps these. TorchScript holds its own in C++, where they cannot be exchanged.
+    scripted = [each for each in model.modules() if isinstance(each, torch.jit.ScriptModule)]
+    kept = _sharing_memory([*model.parameters(), *model.buffers()])
+    kept.update(*(each.parameters() for each in scripted))
 
     def visit(module: nn.Module, units: list[nn.Module]) -> None:
         units = [*units, module] if module in blocks or module is model else units
         around.setdefault(module, units)
         for parameter in module.parameters(recurse=False):
-            if _can_be_cut(parameter) and parameter not in tied:  # Every replica keeps the others.
+            if _can_be_cut(parameter) and parameter not in kept:
                 others = owners.get(parameter, units)
                 owners[parameter] = list(takewhile(others.__contains__, units))
         for child in module.children():

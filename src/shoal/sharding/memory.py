@@ -8,6 +8,7 @@ from typing import final
 import torch
 from torch import Tensor
 
+from shoal.base.compat_sharding import is_batched
 from shoal.base.digests import bytes_of
 from shoal.base.errors import ReplicaLostError, ShoalError
 from shoal.base.refusals import is_allowed
@@ -113,6 +114,11 @@ class Home:
                 "not shard this model."
             )
         if grad is not None:
+            if is_batched(grad):
+                raise ShoalError(
+                    "The gradients of a sharded parameter cannot be batched, as by "
+                    "`is_grads_batched` or `vectorize`. Take them one at a time."
+                )
             grad = as_plain(grad, "a parameter's gradient")
         record = self._record()
         if record is not None and (table := record.gradients) is not None:

@@ -41,7 +41,8 @@ def _hooks() -> AbstractContextManager[Any]:
     """Hooks that are there already, such as activation checkpointing's, go on deciding."""
     if compat_sharding.has_saved_tensor_hooks() or compat_tracing.is_being_transformed():
         return nullcontext()
-    return saved_tensors_hooks(_pack, _unpack)
+    can_hook = compat_sharding.can_hook_saved_tensors()
+    return saved_tensors_hooks(_pack, _unpack) if can_hook else nullcontext()
 
 
 def unseen_by_other_hooks() -> AbstractContextManager[Any]:
