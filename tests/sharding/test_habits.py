@@ -521,6 +521,7 @@ def test_what_shards_cannot_follow_names_the_repair():
 
 def test_meta_learning_by_torch_func_gives_one_process_s_gradient():
     def job(distribute):
+        warnings.filterwarnings("ignore", "Only .* of the work is divided")
         torch.manual_seed(0)
         model, x = distribute(net()), torch.randn(4, 4).double()
         weights = dict(model.named_parameters())

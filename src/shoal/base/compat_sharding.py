@@ -142,7 +142,8 @@ def has_saved_tensor_hooks() -> bool:
 
 def can_hook_saved_tensors() -> bool:
     """Not under `torch.func.grad`, even in a dispatch mode, which sees no transform."""
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    autograd: Any = torch._C._autograd
+    return bool(autograd._saved_tensors_hooks_is_enabled())
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -201,7 +201,8 @@ class ShardedTensor(Tensor):
             if not (isinstance(value, ShardedTensor) and value.fills_memory):
                 if isinstance(value, ShardedTensor):
                     _require_untied(self, value.shard_memory)
-                    value = value.detach().full_tensor()
+                    with torch.no_grad():
+                        value = value.full_tensor()
                 old.home.expect_alike("the new `.data`", value)
                 value = self.of(old.home.cut(value))
             compat_dispatch.replace_wrapper(self, value)
