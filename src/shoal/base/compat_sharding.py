@@ -142,8 +142,7 @@ def has_saved_tensor_hooks() -> bool:
 
 def can_hook_saved_tensors() -> bool:
     """Not under `torch.func.grad`, even in a dispatch mode, which sees no transform."""
-    autograd: Any = torch._C._autograd
-    return bool(autograd._saved_tensors_hooks_is_enabled())
+    return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
 
 
 def is_batched(tensor: Tensor) -> bool:
