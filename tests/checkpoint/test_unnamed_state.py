@@ -267,6 +267,20 @@ def skips_the_end_of_an_epoch(job):
         schedule.step()
 
 
+def loops_over_a_list(job, skips=False):
+    batches = [job.data[start : start + 4] for start in range(0, ROWS, 4)]
+    for _ in range(job.restore() // BATCHES, 3):
+        remaining = batches[job.steps % BATCHES :] if skips else batches
+        for x, y in remaining:
+            job.train(x, y)
+            job.save()
+
+
+@pytest.mark.parametrize(("stop", "skips"), [(4, False), (6, True)])
+def test_a_list_that_is_resumed_between_epochs_or_sliced(stop, skips, strategy, tmp_path):
+    assert_resumes(partial(loops_over_a_list, skips=skips), strategy, tmp_path, stop)
+
+
 def makes_the_scheduler_late(job):
     job.restore()
     schedule = LambdaLR(job.optimizer, lambda step: 0.9**step)
@@ -284,6 +298,7 @@ def makes_the_scheduler_late(job):
         (counts_from_zero, 1, "started again at 0"),
         (skips_by_itself, 5, "skipped batches as well"),
         (skips_the_end_of_an_epoch, 4, "would skip the code after the batch loop"),
+        (loops_over_a_list, 6, "started again at its first item"),
         (makes_the_scheduler_late, 5, r"`schedule`.*Make it before"),
     ],
 )

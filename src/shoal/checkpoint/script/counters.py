@@ -1,11 +1,13 @@
 """Where the script's `for … in range(…)` loops stood at a save, and whether a resume goes on there.
 
-Nothing can move a `range` forward from outside. So one that starts again is refused.
+Nothing can move a `range` or a list forward from outside. So one that starts again is refused.
 """
 
 import ast
 from collections.abc import Sequence
 from typing import Any, final
+
+from torch import Tensor
 
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
@@ -15,8 +17,13 @@ _REPAIR = (
     "Write `for epoch in loader.epochs(n)`, with a loader from `distribute`; or count on from what "
     "`restore()` returns, as in `range(step, n)`."
 )
+_LIST_AGAIN = (
+    "The checkpoint was saved in mid-epoch, but `for {} in …` has started again at its first item, "
+    "so it would repeat steps. Take the batches from a `DataLoader`, or save between epochs."
+)
 
 # Each loop around a `save`, from the outermost in: its name; and for a `range`, its count and stop.
+# A loop over a whole list has no count, and the list's length as its stop.
 Counts = list[list[Any]]
 
 
@@ -26,6 +33,7 @@ class Counters:
         self.latest: Counts = []  # At the latest `save` that was inside a loop.
         self._restored: Counts = []
         self._stops: dict[ast.AST, Any] = {}  # As first seen, since their variables may move on.
+        self._lists: set[ast.AST] = set()  # Loops that cannot skip the items of a list themselves.
 
     def load(self, counts: Counts) -> None:
         self.latest = self._restored = counts
@@ -41,8 +49,14 @@ class Counters:
     def require_onward(self, loops: Sequence[Loop]) -> None:
         """Call this before the first step after a restore."""
         by_name = {loop.name: loop for loop in loops}
+        is_same_epoch = False
         for name, then, stop in self._restored:
             if then is None:
+                is_saved_in = is_same_epoch and name == self._restored[-1][0] and name in by_name
+                if is_saved_in and stop and _length_of_list(by_name[name]) == stop:
+                    message = _LIST_AGAIN.format(name.partition(": ")[2])
+                    refuse("restarted_loop", message, CheckpointError)
+                is_same_epoch = False
                 continue
             count, own_stop = self._count(by_name[name]) if name in by_name else (None, None)
             if count is None or count > then or own_stop != stop:
@@ -55,6 +69,7 @@ class Counters:
                     f"loop has started again at {count}, so it would repeat steps. {_REPAIR}"
                 )
                 return refuse("restarted_loop", message, CheckpointError)
+            is_same_epoch = True
 
     def has_passed_its_epoch(self, loops: Sequence[Loop]) -> bool:
         """Whether, after a save at an epoch's last batch, the loop has gone straight to the next.
@@ -79,8 +94,10 @@ class Counters:
         node = loop.node
         if node not in self._stops:
             self._stops[node] = [_evaluate(bounds[:2][-1], loop) for bounds in _ranges(loop)]
+            if not any(isinstance(each, ast.Continue) for each in ast.walk(node)):
+                self._lists.add(node)
         if not self._stops[node]:
-            return None, None
+            return None, _length_of_list(loop) if node in self._lists else None
         count = loop.frame.f_locals.get(loop.name.partition(": ")[2])
         return (count, self._stops[node][0]) if type(count) is int else (None, None)
 
@@ -90,6 +107,15 @@ def _ranges(loop: Loop) -> list[list[ast.expr]]:
     parts = ast.walk(loop.node.iter) if isinstance(loop.node, ast.For) else ()
     calls = [each for each in parts if isinstance(each, ast.Call) and each.args]
     return [call.args for call in calls if _is_call_of(call, "range", "trange")]
+
+
+def _length_of_list(loop: Loop) -> int | None:
+    """If the loop takes all of a variable's list or tensor. A slice may be the script's resume."""
+    source = loop.node.iter if isinstance(loop.node, ast.For) else None
+    if not isinstance(source, ast.Name):
+        return None
+    items = loop.frame.f_locals.get(source.id, loop.frame.f_globals.get(source.id))
+    return len(items) if isinstance(items, (list, tuple, Tensor)) else None
 
 
 def _has_fixed_start(loop: Loop) -> bool:
