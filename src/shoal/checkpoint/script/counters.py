@@ -110,8 +110,14 @@ def _ranges(loop: Loop) -> list[list[ast.expr]]:
 
 
 def _length_of_list(loop: Loop) -> int | None:
-    """If the loop takes all of a variable's list or tensor. A slice may be the script's resume."""
+    """If the loop takes all of a variable's list or tensor. A slice may be the script's resume.
+
+    A permutation that is drawn in the loop's first line counts as -1.
+    """
     source = loop.node.iter if isinstance(loop.node, ast.For) else None
+    parts = [*ast.walk(source)] if source else []
+    if any(_is_call_of(each, "randperm", "permutation") for each in parts):
+        return None if any(isinstance(each, ast.Slice) for each in parts) else -1
     if not isinstance(source, ast.Name):
         return None
     items = loop.frame.f_locals.get(source.id, loop.frame.f_globals.get(source.id))

@@ -139,7 +139,7 @@ class Found:
         for name, (then, was_early) in self._saved.items():
             watch = self._watches.get(name)
             if watch is None or (thing := watch.thing()) is None:
-                is_lost = was_early
+                is_lost = was_early or variables.is_none(variables.calling_frame(), name)
             elif is_a(thing, LRScheduler):  # An epoch may have ended since.
                 is_lost = self._fingerprint(thing) not in (then, then + 1)
                 if is_lost and watch.is_restored:

@@ -29,7 +29,7 @@ KINDS = (DataLoader, DistributedLoader, DistributedDataset)
 
 _SKIPPED_TWICE = (
     "The loader went on from the saved position, and the script then skipped batches as well. "
-    "Delete the code that skips them."
+    "Delete the code that skips them, and count accumulated batches without `enumerate`."
 )
 _WORKERS_DRAW = (
     "A plain loader cannot resume if its workers persist and its dataset draws random numbers. "

@@ -31,8 +31,11 @@ class Origin:
     def __init__(self, frame: FrameType) -> None:
         self._callers = {id(each): (each.f_code, each.f_lineno) for each in callers(frame)}
 
-    def loops_around(self, frame: FrameType) -> list[Loop]:
-        """The innermost first. Code with no source shows none."""
+    def loops_around(self, frame: FrameType, is_entering: bool = False) -> list[Loop]:
+        """The innermost first. Code with no source shows none.
+
+        If the frame `is_entering` a loop, being at its first line, that one counts too.
+        """
         loops: list[Loop] = []
         rest: tuple[ast.stmt, ...] = ()
         for each in callers(frame):
@@ -40,7 +43,8 @@ class Origin:
             is_last = code is each.f_code
             if is_last and each.f_lineno == made_at:
                 break
-            for node, name, after in _nesting(each.f_code, each.f_lineno):
+            is_inside = is_entering and each is frame
+            for node, name, after in _nesting(each.f_code, each.f_lineno, is_inside):
                 rest += after
                 if node is not None:
                     loop, rest = Loop(each, node, name, rest), ()
@@ -59,12 +63,14 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _nesting(code: CodeType, line: int) -> list[tuple[_Node | None, str, tuple[ast.stmt, ...]]]:
+def _nesting(
+    code: CodeType, line: int, is_inside: bool
+) -> list[tuple[_Node | None, str, tuple[ast.stmt, ...]]]:
     """From that line out to its function: each block's loop, if it is one's body, and its rest."""
     if code.co_name.startswith("<") and code.co_name != "<module>":  # An expression.
         return []
     found: list[tuple[_Node | None, str, tuple[ast.stmt, ...]]] = []
-    parent: ast.AST = _parse(code.co_filename)
+    parent: ast.AST = parse(code.co_filename)
     while inner := _block_with(parent, line):
         block, index = inner
         if isinstance(parent, _SCOPES):
@@ -78,6 +84,8 @@ def _nesting(code: CodeType, line: int) -> list[tuple[_Node | None, str, tuple[a
         else:
             found.append((None, "", rest))
         parent = block[index]
+        if is_inside and isinstance(parent, _Node) and line < parent.body[0].lineno:
+            line, is_inside = parent.body[0].lineno, False
     return found[::-1]
 
 
@@ -91,7 +99,7 @@ def _block_with(parent: ast.AST, line: int) -> tuple[list[ast.stmt], int] | None
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(filename: str) -> ast.Module:
+def parse(filename: str) -> ast.Module:
     try:
         return ast.parse("".join(linecache.getlines(filename)))
     except SyntaxError:  # It is being edited.

@@ -8,10 +8,13 @@ from types import FrameType
 from typing import Any, final
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.base.compat_hooks import takes_step_hooks
 from shoal.base.digests import digest
+from shoal.base.errors import CheckpointError
 from shoal.base.optimizers import steps
+from shoal.base.refusals import refuse
 from shoal.checkpoint.entries import Entry, in_loading_order
 from shoal.checkpoint.entries.accumulation import Accumulation
 from shoal.checkpoint.entries.entry import About, Frozen, refuse_differing
@@ -25,11 +28,16 @@ from shoal.checkpoint.script.found import Found
 from shoal.checkpoint.script.loaders import Loaders
 from shoal.checkpoint.script.loops import Loop, Origin
 from shoal.checkpoint.script.tail_watch import TailWatch
+from shoal.checkpoint.script.values import Values, for_another_size
 from shoal.state.streams import State, Streams
 from shoal.strategies import seed
 from shoal.strategies.local import LocalReplicas
 
 _PASS_BYTES = 40_000  # About what the record of a pass takes.
+_STEPPED_AT_THE_TOP = (
+    "The checkpoint was saved in mid-epoch, and a scheduler has been stepped since `restore()`, so "
+    "it would be a step ahead. Step it after the batch loop, and not before."
+)
 
 
 @final
@@ -52,7 +60,8 @@ class Script:
         self._own = [*entries, _ScriptEntry("shoal-script", proxy, local)]
         self.tails = TailWatch(lambda: fingerprint([each.states_to_note() for each in entries]))
         self._origin = Origin(frame := variables.calling_frame())
-        self._counters = Counters()
+        self._counters, self._values = Counters(), Values(self._origin)
+        self._schedules: list[tuple[LRScheduler, int]] = []  # Each one's count, as restored.
         self._found = Found(local, named)
         self._loaders = Loaders(
             lambda: bool(proxy._loops_here()), partial(Script._on_resuming, proxy)
@@ -72,12 +81,14 @@ class Script:
     def close(self) -> None:
         steps.watchers.discard(self)
         self._loaders.close()
+        self._values.stop()
 
     # ---- Restoring ----
 
     def before_restore(self) -> list[Entry]:
         """The entries to restore, of which the optional ones count if the checkpoint has them."""
         self.tails.cancel()
+        self._values.stop()
         self._start(variables.calling_frame())
         return in_loading_order([*self._own, *self._found.candidates()])
 
@@ -86,6 +97,9 @@ class Script:
         self._update_entries()
         self._has_stepped, self._must_go_on = False, step > 0
         self._restored_streams = self._streams.get_state()
+        things = [entry.thing for entry in restored]
+        self._schedules = [(s, s.last_epoch) for s in things if isinstance(s, LRScheduler)]
+        self._values.follow(variables.calling_frame(), step)
 
     def _start(self, frame: FrameType) -> None:
         self._loaders.add_all(self._found.look(frame, is_early=not self._has_stepped))
@@ -98,6 +112,8 @@ class Script:
         loops, streams = self._loops_here(), self._restored_streams
         if self._must_go_on and not self._counters.is_in_turn(loops):
             self._counters.require_onward(loops)
+            if not is_spent and any(each.last_epoch > then for each, then in self._schedules):
+                refuse("restarted_loop", _STEPPED_AT_THE_TOP, CheckpointError)
         # Nothing drew between the save and the next batch. But since the restore the script has
         # run its earlier lines again, which may evaluate, or look at a batch.
         if streams and draws_as_plain and not self._counters.is_in_turn(loops):
@@ -115,10 +131,12 @@ class Script:
             self._has_stepped, self._restored_streams = True, None
             self._found.look(variables.calling_frame())
             self._found.count_from_now()
+            self._values.begin(self._loops_here())
         if self._must_go_on and self._accumulation_of(optimizer):
             self._must_go_on = False
             self._counters.require_onward(self._loops_here())
             self._found.require_restored()
+            self._values.require_same()
         self._loaders.before_step()
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -130,6 +148,7 @@ class Script:
         """Returns the loop that the call is in, if that has a tail to follow."""
         loops = self._origin.loops_around(frame)
         self._counters.note(loops)
+        self._values.note(loops)
         self._restored_streams, self.is_in_loop = None, bool(loops)
         for accumulation in self._accumulations.values():
             accumulation.on_save()
@@ -189,10 +208,12 @@ class _ScriptEntry(Entry):
         state |= {"companions": script.companions}
         orders = [each["state"].get("order") or {} for each in loaders]
         marks = [(o.get("taken"), o.get("last_digest"), o and o["start"]["torch"]) for o in orders]
-        own = [each["state"].get("carried") for each in loaders]
+        own, values = [each["state"].get("carried") for each in loaders], script._values.freeze()
 
         def states() -> list[Any]:
-            return [state | {"found": script._found.summary()}] * self.local.count
+            return [
+                state | {"found": script._found.summary(), "values": values()}
+            ] * self.local.count
 
         return Frozen(states, digest([marks, own, flags]), _PASS_BYTES * len(loaders))
 
@@ -210,10 +231,11 @@ class _ScriptEntry(Entry):
         script._loaders.load(state["loaders"], script._named_ids())
         script._flags.load(state["flags"])
         script._counters.load(state["loops"])
+        script._values.load(state["values"])
         script._found.expect(state["found"])
         script.companions = state["companions"]
 
     def resize(self, states: list[Any], size: int) -> list[Any]:
         if len({fingerprint(state["loaders"]) for state in states}) > 1:
             refuse_differing("The position of a plain loader", len(states))
-        return states[:1] * size
+        return [states[0] | {"values": for_another_size(states[0]["values"])}] * size

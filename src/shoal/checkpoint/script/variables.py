@@ -44,8 +44,12 @@ def find(frame: types.FrameType, is_wanted: Callable[[Any], bool]) -> dict[str, 
             names = (name + "_" * count for count in itertools.count())
             found[next(each for each in names if each not in found)] = value
         elif depth < _DEEPEST:
-            pending += ((f"{name}.{key}", part, depth + 1) for key, part in _parts(value))
+            pending += ((f"{name}.{key}", part, depth + 1) for key, part in parts(value))
     return found
+
+
+def is_none(frame: types.FrameType, name: str) -> bool:
+    return next((value is None for own, value in _variables(frame) if own == name), False)
 
 
 def _variables(frame: types.FrameType) -> Iterator[tuple[str, Any]]:
@@ -69,11 +73,11 @@ def _is_library(module: str) -> bool:
 
 def is_entered(container: Any) -> bool:
     """Whether it may hold objects with a state, as against rows, their indices or file names."""
-    items = [part for _, part in _parts(container)]
+    items = [part for _, part in parts(container)]
     return not all(is_a(each, contents.CONSTANTS) for each in items)
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
+def parts(value: Any) -> list[tuple[Any, Any]]:
     if is_a(value, _CONTAINERS):
         items = contents.items(value) if contents.size(value) <= _MOST_ITEMS else []
         return [(key, part) for key, part in items if type(key) in (str, int)]

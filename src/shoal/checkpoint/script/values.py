@@ -1,0 +1,269 @@
+"""The plain values that steer a loop, such as a decaying rate or a batch that was fetched early.
+
+A checkpoint cannot put them back. It notes them, and a resume in which they differ is refused.
+They are compared as the loop begins its first turn, which only tracing can tell.
+"""
+
+import ast
+import functools
+import itertools
+import math
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any, NamedTuple, final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.base import compat
+from shoal.base.errors import CheckpointError
+from shoal.base.refusals import refuse
+from shoal.checkpoint.script import variables
+from shoal.checkpoint.script.changes import fingerprint_tensors
+from shoal.checkpoint.script.loops import Loop, Origin, callers, parse
+from shoal.checkpoint.script.steering import Names, Steering, reset_in, set_before, worked_out
+from shoal.state.contents import is_a
+
+_NUMBERS = (int, float, np.integer, np.floating)
+_MOST_ITEMS, _DEEPEST = 16, 3
+_MOST_CALLS = 1 << 20  # After so many, the script is taken not to be on its way to the loop.
+_LOST = (
+    "`{}` steers training, and is not what it was when the checkpoint was saved{}. Work it out "
+    "from the step that `restore()` returns, or keep it in a tensor or in an object with a "
+    "`state_dict`, made before `restore()`. Fetch a batch in the turn that uses it, and seed what "
+    "is drawn at the top of an epoch by that epoch's number."
+)
+_COUNTS_AGAIN = (
+    "`{}` steers training, but `enumerate` has started it again in mid-epoch. Count on from the "
+    "step that `restore()` returns."
+)
+_CYCLES = (
+    "`{}` is an `itertools.cycle`, which repeats what it first got, and so cannot resume. Use a "
+    "generator that does `while True: yield from loader`."
+)
+_CYCLE = itertools.cycle.__name__
+
+
+class _Held(NamedTuple):
+    """A tensor, which is read only if a checkpoint is written."""
+
+    tensor: Tensor
+    version: int
+
+
+@final
+class Values:
+    """One checkpointer's."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._place: list[Any] = []  # The loop of the latest `save`, and the epochs around it.
+        self._latest: dict[str, Any] = {}
+        self._changed: set[str] = set()  # By training, and so not by an edit to the script.
+        self._count: int | None = None  # Of the loop's `enumerate`.
+        self._saved: dict[str, Any] = {}
+        self._step = 0  # That was restored.
+        self._calls, self._is_at_loop = 0, False
+        self._traced: list[FrameType] = []
+        self._differing: dict[str, str] = {}
+        self._lost = ""
+
+    # ---- Saving ----
+
+    def begin(self, loops: Sequence[Loop]) -> None:
+        """Call this at the first step. What differs from now on, training has changed."""
+        self._latest = self._latest or dict(_values(loops))
+
+    def note(self, loops: Sequence[Loop]) -> None:
+        self.stop()
+        if loops:
+            values, earlier = dict(_values(loops)), self._latest
+            self._changed.update(
+                name for name, value in values.items() if _differ(value, earlier.get(name, value))
+            )
+            self._changed.update(values.keys() & _set_each_epoch(*(each.node for each in loops)))
+            self._changed.update(name for name, value in values.items() if value == _CYCLE)
+            self._place, self._latest = _place(loops), values
+            frame = loops[0].frame
+            self._count = frame.f_locals.get(_counter(frame.f_code.co_filename, loops[0].node))
+
+    def freeze(self) -> Callable[[], dict[str, Any]]:
+        """What gives the state as it is now, even if called later."""
+        changed = {name: value for name, value in self._latest.items() if name in self._changed}
+        state = {"place": self._place, "count": self._count if type(self._count) is int else None}
+        return lambda: state | {"values": _described(changed)}
+
+    # ---- Resuming ----
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._saved, self._lost = state, ""
+        self._changed.update(state.get("values", ()))
+
+    def follow(self, frame: FrameType, step: int) -> None:
+        """Call this after a restore. With a debugger attached, nothing is compared."""
+        has_any = self._saved.get("values") or self._saved.get("count") is not None
+        if has_any and sys.gettrace() is None:
+            self._calls, self._is_at_loop, self._step = 0, False, step
+            for each in callers(frame):
+                each.f_trace = self._on_call(each, "call", None)
+            sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        if sys.gettrace() == self._on_call:
+            sys.settrace(None)
+        while self._traced:
+            self._traced.pop().f_trace = None
+
+    def require_same(self) -> None:
+        """Call this before the first step after a restore."""
+        self.stop()
+        if self._lost:
+            refuse("lost_state", self._lost, CheckpointError)
+
+    @compat.uncompiled
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        self._calls += 1
+        if self._calls > _MOST_CALLS and not self._is_at_loop:
+            return self.stop()
+        if not self._saved["place"][0].startswith(f"{frame.f_code.co_name}: "):
+            return None
+        self._traced.append(frame)
+        return self._on_line
+
+    @compat.uncompiled
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        if not self._is_at_loop:
+            loops = self._origin.loops_around(frame, is_entering=True)
+            if event == "line" and loops and _place(loops)[0] == self._saved["place"][0]:
+                self._is_at_loop, self._loop = True, loops[0]
+                # In the next epoch, the lines above the loop have rightly changed things.
+                self._compare(loops) if _place(loops) == self._saved["place"] else self.stop()
+        elif frame is self._loop.frame and not self._loop.begins_turn(frame.f_lineno):
+            lost, name = self._differing, _counter(frame.f_code.co_filename, self._loop.node)
+            if event != "line" or not self._loop.holds(frame.f_lineno):  # No turn was left.
+                needed = _steering(frame.f_code.co_filename).at_end.get(self._loop.node, ())
+                lost = {name: text for name, text in lost.items() if _root(name) in needed}
+            elif name and self._saved["count"] not in (None, frame.f_locals[name] - 1):
+                lost[name] = _COUNTS_AGAIN.format(name)
+            self._lost = next(iter(lost.values()), "")
+            self.stop()
+
+    def _compare(self, loops: Sequence[Loop]) -> None:
+        own, self._differing = _described(dict(_values(loops))), {}
+        for name, then in self._saved["values"].items():
+            now = own.get(name, then)
+            are_numbers = isinstance(then, _NUMBERS) and isinstance(now, _NUMBERS)
+            is_step = type(now) is int and abs(now - self._step) <= 1  # Counted after `save`.
+            if then == now == _CYCLE:
+                self._differing[name] = _CYCLES.format(name)
+            elif are_numbers and (is_step or math.isclose(then, now, rel_tol=1e-6)):
+                continue
+            elif _differ(then, now):
+                figures = f": it was {then}, and is {now}" if are_numbers else ""
+                self._differing[name] = _LOST.format(name, figures)
+
+
+def for_another_size(state: dict[str, Any]) -> dict[str, Any]:
+    """Tensors and lists may be a replica's own part of the data."""
+    values = state.get("values", {}).items()
+    return state | {"values": {name: each for name, each in values if isinstance(each, _NUMBERS)}}
+
+
+@functools.lru_cache(maxsize=64)
+def _steering(filename: str, follows_tests: bool = True) -> Steering:
+    return Steering(parse(filename), follows_tests)
+
+
+@functools.lru_cache(maxsize=64)
+def _counter(filename: str, node: ast.For | ast.While) -> str:
+    """The name that `enumerate` counts in, if training computes with it and the loop skips nothing.
+
+    A test such as `i % 4 == 0` does not count, since a step is saved where it starts again.
+    """
+    if "enumerate(" not in _header(node) or any(type(n) is ast.Continue for n in ast.walk(node)):
+        return ""
+    name = ast.unparse(getattr(node.target, "elts", [node])[0])  # type: ignore[union-attr]
+    return name if name in _steering(filename, False).targets.get(node, ()) else ""
+
+
+@functools.lru_cache(maxsize=64)
+def _set_each_epoch(inner: ast.AST, *outer: ast.AST) -> Names:
+    return set_before(inner, outer[-1]) if outer else frozenset()
+
+
+@functools.lru_cache(maxsize=64)
+def _header(node: ast.For | ast.While) -> str:
+    return ast.unparse(node.iter) if isinstance(node, ast.For) else ""
+
+
+def _place(loops: Sequence[Loop]) -> list[Any]:
+    counts = [each.frame.f_locals.get(each.name.partition(": ")[2]) for each in loops[1:]]
+    return [f"{loops[0].name} {_header(loops[0].node)}", *(c for c in counts if type(c) is int)]
+
+
+def _root(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _values(loops: Sequence[Loop]) -> Iterator[tuple[str, Any]]:
+    frames = {each.frame: each for each in reversed(loops)}  # The innermost loop of each.
+    for frame, loop in frames.items():
+        steering, own = _steering(frame.f_code.co_filename), frame.f_locals
+        exempt = worked_out(parse(frame.f_code.co_filename), loop.node)
+        exempt |= reset_in(loop.rest)
+        for name in steering.at_turn.get(loop.node, frozenset()) - exempt:
+            if name in own or name in frame.f_globals:
+                value = own[name] if name in own else frame.f_globals[name]
+                yield name, _sample(value)
+                if not is_a(value, (list, tuple)):
+                    yield from _numbers_in(name, value, steering.attributes - exempt, _DEEPEST)
+
+
+def _numbers_in(name: str, value: Any, wanted: Names, depth: int) -> Iterator[tuple[str, Any]]:
+    """Only numbers, since anything else that an object holds is as likely a cache."""
+    if is_a(value, _NUMBERS):
+        yield name, _sample(value)
+    elif depth and not hasattr(type(value), "state_dict"):
+        for key, part in variables.parts(value):
+            if f".{key}" in wanted:
+                yield from _numbers_in(f"{name}.{key}", part, wanted, depth - 1)
+
+
+def _sample(value: Any, depth: int = 2) -> Any:
+    """A copy of a little of it, which later changes do not reach."""
+    if is_a(value, _NUMBERS):
+        return value.item() if is_a(value, np.number) else value
+    if type(value) is Tensor and value.layout is torch.strided and not value.is_inference():
+        return _Held(value.detach(), compat.version(value))
+    if is_a(value, np.ndarray):
+        value = value.flat[:_MOST_ITEMS].tolist()
+    if depth and is_a(value, (list, tuple, deque)):
+        return [_sample(each, depth - 1) for each in itertools.islice(value, _MOST_ITEMS)]
+    return None if value is None else type(value).__name__
+
+
+def _differ(one: Any, other: Any) -> bool:
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) != len(other) or any(map(_differ, one, other))
+    if isinstance(one, _Held) and isinstance(other, _Held):
+        return compat.storage_id(one.tensor) != compat.storage_id(other.tensor)
+    return isinstance(one, _Held) or isinstance(other, _Held) or repr(one) != repr(other)
+
+
+def _described(values: dict[str, Any]) -> dict[str, Any]:
+    def described(value: Any) -> Any:
+        if isinstance(value, _Held):
+            if compat.version(value.tensor) != value.version:
+                raise LookupError  # It has since been changed in place.
+            return f"tensor {fingerprint_tensors([value.tensor])}"
+        return [*map(described, value)] if isinstance(value, list) else value
+
+    state = {}
+    for name, value in sorted(values.items()):
+        with suppress(LookupError):
+            state[name] = described(value)
+    return state

@@ -1,0 +1,469 @@
+"""Scripts as people write them, stopped at several steps. Plain PyTorch gives each step's weights."""
+
+import copy
+import itertools
+import random
+import sys
+import time
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, optim
+from torch.optim import lr_scheduler, swa_utils
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
+
+import shoal
+from tests.support import drawn_scripts
+
+ROWS, BATCHES = 20, 5
+
+
+class Stopped(Exception):
+    pass
+
+
+class Job:
+    """One start of a script. With no strategy it is plain PyTorch, and saves nothing."""
+
+    def __init__(self, strategy=None, folder=None, stop=None):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        self.data = TensorDataset(torch.randn(ROWS, 3).double(), torch.randn(ROWS, 1).double())
+        self.model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.2), nn.Linear(4, 1)).double()
+        self.optimizer = optim.SGD(self.model.parameters(), 0.1, momentum=0.5)
+        self.loader = DataLoader(self.data, ROWS // BATCHES, shuffle=True)
+        self.strategy, self.folder = strategy, folder
+        if strategy:
+            strategy.distribute(self.model)
+        weights, calls = [], itertools.count(1)  # In closures, where no checkpointer looks.
+        self.weights, self.is_stopping = lambda: weights, lambda: next(calls) == stop
+
+    def distributed(self):
+        return (self.strategy or drawn_scripts.PlainTorch()).distribute(self.loader)
+
+    def restore(self, **options):
+        kind = shoal.Checkpointer if self.strategy else drawn_scripts.Unsaved
+        objects = {"model": self.model, "optimizer": self.optimizer}
+        checkpointer = kind(self.strategy, self.folder, **objects, **options)
+        self.save = checkpointer.save
+        return checkpointer.restore()
+
+    def backward(self, x, y):
+        if self.is_stopping():
+            raise Stopped
+        (loss := (self.model(x) - y).square().mean()).backward()
+        return loss.item()
+
+    def step(self):
+        self.optimizer.step(), self.optimizer.zero_grad()
+        self.note(self.model)
+
+    def train(self, x, y):
+        loss = self.backward(x, y)
+        self.step()
+        return loss
+
+    def note(self, model):
+        self.weights().append(nn.utils.parameters_to_vector(model.parameters()).detach())
+
+    def set_rate(self, rate):
+        self.optimizer.param_groups[0]["lr"] = rate
+
+    def sample(self):
+        return self.data[torch.randint(ROWS, (4,))]
+
+    @torch.no_grad()
+    def evaluate(self):
+        self.model.eval()
+        loss = sum((self.model(x) - y).square().sum() for x, y in DataLoader(self.data, 10))
+        self.model.train()
+        return loss.item()
+
+
+@pytest.fixture
+def strategy():
+    with shoal.OneDeviceStrategy("cpu") as strategy:
+        yield strategy
+
+
+def verdict(script, strategy, folder, stop):
+    """The job stops before that batch, and again a little later. Returns "exact" or the error."""
+    script(plain := Job())
+    expected = plain.weights()
+    for each in stop, 3, None:
+        job, error = Job(strategy, folder, each), None
+        try:
+            script(job)
+        except (Stopped, shoal.CheckpointError) as raised:
+            error = raised.with_traceback(None)
+        for weights in job.weights():
+            assert any(torch.allclose(weights, e, 0, 1e-12) for e in expected), "A step was wrong."
+        assert sys.gettrace() is None or not job.weights()
+        if not isinstance(error, Stopped):
+            break
+    if error:
+        return str(error)
+    torch.testing.assert_close(job.weights()[-1], expected[-1], rtol=0, atol=1e-12)
+    return "exact"
+
+
+class Stopper:
+    def __init__(self):
+        self.best, self.bad = None, 0
+
+    def is_done(self, score):
+        self.bad = 0 if self.best is None or score < self.best - 3 else self.bad + 1
+        self.best = min(score, self.best or score)
+        return self.bad >= 2
+
+
+class Trainer:
+    def __init__(self, job):
+        self.job, self.loader, self.stopper = job, job.loader, Stopper()
+        self.epoch = self.step = 0
+        self.config = SimpleNamespace(rate=0.1, epochs=9)
+
+    def fit(self):
+        self.step = self.job.restore()
+        for self.epoch in range(self.epoch, self.config.epochs):  # noqa: B020
+            self.train_epoch()
+            self.config.rate *= 0.5
+            if self.stopper.is_done(self.job.evaluate()):
+                break
+
+    def train_epoch(self):
+        for x, y in tqdm(self.loader, disable=True):
+            self.job.set_rate(self.config.rate)
+            self.job.train(x, y)
+            self.step += 1
+            self.job.save(self.step)
+
+
+def trainer_class(job):
+    Trainer(job).fit()
+
+
+def one_epoch(job, loader, step):
+    total = count = 0
+    for x, y in loader:
+        total += job.train(x, y)
+        count += 1
+        job.save(step := step + 1)
+    return step, total / count
+
+
+def plateau_on_the_training_loss(job):
+    loader = job.distributed()
+    schedule = lr_scheduler.ReduceLROnPlateau(job.optimizer, patience=0, threshold=0.3)
+    step = job.restore()
+    for _ in loader.epochs(4):
+        step, loss = one_epoch(job, loader, step)
+        schedule.step(loss)
+        job.set_rate(job.optimizer.param_groups[0]["lr"] * (1 + loss / 10))
+
+
+def best_weights_saved_each_epoch(job):
+    start = job.restore()
+    best, best_state, bad, recent = float("inf"), None, 0, deque(maxlen=2)
+    for epoch in range(start, 9):
+        for x, y in job.loader:
+            job.train(x, y)
+        recent.append(score := job.evaluate())
+        job.set_rate(sum(recent) / 400)
+        if score < best - 3:
+            best, best_state, bad = score, copy.deepcopy(job.model.state_dict()), 0
+        elif (bad := bad + 1) == 3:
+            break
+        job.save(epoch + 1)
+    job.model.load_state_dict(best_state)
+    job.note(job.model)
+
+
+def fetches_the_next_batch_early(job):
+    step = job.restore()
+    x, y = job.sample()
+    rate, began = 0.1, time.time()
+    while True:
+        rate *= 0.9
+        job.set_rate(rate)
+        job.backward(x, y)
+        x, y = job.sample()
+        job.step()
+        job.save(step := step + 1)
+        began = time.time() if step % 2 else began
+        if step >= 14:
+            break
+
+
+def helper_that_restarts_the_loader(job):
+    def next_batch():
+        nonlocal batches
+        try:
+            return next(batches)
+        except StopIteration:
+            batches = iter(job.loader)
+            return next(batches)
+
+    step = job.restore()
+    batches = iter(job.loader)
+    while step < 14:
+        job.train(*next_batch())
+        job.save(step := step + 1)
+
+
+def enumerates_to_accumulate(job):
+    loader, step = job.distributed(), job.restore()
+    for _ in loader.epochs(3):
+        for index, (x, y) in enumerate(tqdm(loader, disable=True)):
+            job.backward(x, y)
+            if (index + 1) % 2 == 0 or index + 1 == BATCHES:
+                job.step()
+                job.save(step := step + 1)
+
+
+def enumerates_for_the_step(job):
+    for epoch in range(job.restore() // BATCHES, 3):
+        for index, (x, y) in enumerate(job.loader, 1):
+            job.set_rate(0.1 / (step := epoch * BATCHES + index))
+            job.train(x, y)
+            job.save(step)
+
+
+def works_at_the_top_of_an_epoch(job):
+    loader, schedule = job.distributed(), lr_scheduler.ExponentialLR(job.optimizer, 0.5)
+    step, noise = job.restore(), 1.0
+    for epoch in loader.epochs(3):
+        if epoch:
+            schedule.step()
+        job.optimizer.param_groups[0]["momentum"] *= 0.9
+        noise *= 0.5
+        shift = random.random()
+        for x, y in loader:
+            job.train(x + shift + noise * torch.randn_like(x), y)
+            job.save(step := step + 1)
+
+
+def shuffles_by_hand(job):
+    step, rows = job.restore(), list(range(ROWS))
+    for _ in range(step // BATCHES, 3):
+        random.shuffle(rows)
+        order = torch.randperm(ROWS)
+        for index in range(step % BATCHES, BATCHES):
+            job.train(*job.data[order[rows[4 * index : 4 * index + 4]]])
+            job.save(step := step + 1)
+
+
+def counts_epochs_in_a_while(job):
+    step, epoch = job.restore(), 0
+    while epoch < 3:
+        epoch += 1
+        job.set_rate(0.1 / epoch)
+        for x, y in job.loader:
+            job.train(x, y)
+            job.save(step := step + 1)
+
+
+def skips_through_a_list(job):
+    batches = [job.data[start : start + 4] for start in range(0, ROWS, 4)]
+    step = job.restore()
+    skip = step % BATCHES
+    for _ in range(step // BATCHES, 3):
+        for x, y in batches:
+            if skip:
+                skip -= 1
+                continue
+            job.train(x, y)
+            job.save(step := step + 1)
+
+
+class Reader:
+    position = 0
+
+    def read(self, data):
+        self.position = (self.position + 3) % 16
+        return data[self.position : self.position + 4]
+
+
+def keeps_a_position_and_a_memory(job):
+    reader, memory, state = Reader(), torch.zeros(4, 3).double(), {"level": 1}
+    for step in range(job.restore(), 14):
+        x, y = reader.read(job.data)
+        memory = 0.5 * memory + x
+        job.train(memory / state["level"], y)
+        if step % 3 == 2:
+            state["level"] += 1
+            job.model[1].p += 0.1
+        job.save(step + 1)
+
+
+def unfreezes_and_averages_late(job):
+    job.model[0].requires_grad_(False)
+    scaler, average = torch.amp.GradScaler("cpu", growth_interval=2), swa_utils.AveragedModel
+    average, shadow = average(copy.deepcopy(job.model)), None
+    for step in range(job.restore(), 14):
+        if step == 3:
+            job.model[0].requires_grad_(True)
+            shadow = {name: each.clone() for name, each in job.model.state_dict().items()}
+        job.train(*job.sample())
+        for name, each in job.model.state_dict().items() if shadow else ():
+            shadow[name].lerp_(each, 0.1)
+        if step > 4:
+            average.update_parameters(job.model)
+        scaler.scale(torch.ones(()))
+        job.save(step + 1)
+    job.note(average)
+    job.model.load_state_dict(shadow)
+    job.note(job.model)
+
+
+def trains_a_critic_more_often(job):
+    critic = nn.Linear(1, 1).double()
+    critics = optim.Adam(critic.parameters(), 0.1)
+    loader, step = job.distributed(), job.restore()
+    for _ in loader.epochs(3):
+        for index, (x, y) in enumerate(loader):
+            critics.zero_grad(), critic(y).square().mean().backward(), critics.step()
+            job.backward(x, critic(y))
+            job.step() if index % 2 == 0 else job.optimizer.zero_grad()
+            job.save(step := step + 1)
+
+
+def has_two_phases(job):
+    step, rate = job.restore(), 0.1
+    while step < 4:
+        job.train(*job.sample())
+        rate *= 0.8
+        job.save(step := step + 1)
+    scale = 1.0
+    while step < 14:
+        job.set_rate(rate * (scale := scale * 0.9))
+        job.train(*job.sample())
+        job.save(step := step + 1)
+
+
+def cycles(job):
+    step = job.restore()
+    batches = itertools.cycle(job.loader)
+    while step < 14:
+        job.train(*next(batches))
+        job.save(step := step + 1)
+
+
+def splits_a_permutation(job):
+    step = job.restore()
+    for _ in range(step // BATCHES, 3):
+        for rows in torch.randperm(ROWS).split(4):
+            job.train(*job.data[rows])
+            job.save(step := step + 1)
+
+
+def prefetches_before_the_loop(job):
+    step = job.restore()
+    batches = itertools.chain.from_iterable(itertools.repeat(job.loader))
+    batch = next(batches)
+    while step < 14:
+        job.train(*batch)
+        batch = next(batches)
+        job.save(step := step + 1)
+
+
+def makes_an_average_late(job):
+    average = None
+    for step in range(job.restore(), 14):
+        job.train(*job.sample())
+        average = average or swa_utils.AveragedModel(copy.deepcopy(job.model))
+        average.update_parameters(job.model)
+        job.save(step + 1)
+    job.note(average)
+
+
+def logs_and_counts(job):
+    """None of these variables steers, or else the script works it out."""
+    loader, step = job.distributed(), job.restore()
+    began, losses, steps_in_this_run, mask = time.time(), [], 0, None
+    rate, stats = 0.1 * 0.9**step, {"scale": 2, "seen": 0}
+    for epoch in loader.epochs(3):
+        running, noise = 0.0, 0.1 / (epoch + 1)
+        for index, (x, y) in enumerate(tqdm(loader, disable=True)):
+            if mask is None:
+                mask = torch.ones(3)
+            job.set_rate(rate)
+            loss = job.train(x * mask + noise, y / stats["scale"])
+            losses.append(loss)
+            running, rate, steps_in_this_run = running + loss, rate * 0.9, steps_in_this_run + 1
+            stats["seen"] += len(x)
+            if index % 2 == 0:
+                loss = running / (index + 1)
+                print(loss, stats["seen"] / (time.time() - began))
+            job.save(step := step + 1)
+            if steps_in_this_run > 99:
+                return
+
+
+def counts_after_saving(job):
+    def fit(step):
+        batches = 0
+        while step < 14:
+            batches += 1
+            job.set_rate(0.1 / step)
+            job.train(*(each * batches for each in job.sample()))
+            job.save(step)
+            step, batches = step + 1, 0
+
+    fit(job.restore() + 1)
+
+
+def seeds_each_epoch(job):
+    step = job.restore()
+    for epoch in range(step // BATCHES, 3):
+        order = torch.randperm(ROWS, generator=torch.Generator().manual_seed(epoch))
+        for index in range(step % BATCHES, BATCHES):
+            job.train(*job.data[order[4 * index : 4 * index + 4]])
+            job.save(step := step + 1)
+
+
+def keeps_its_state_in_tensors(job):
+    memory, rate = torch.zeros(4, 3).double(), torch.tensor(0.1)
+    for step in range(job.restore(), 14):
+        x, y = job.sample()
+        job.set_rate(rate.mul_(0.9).item())
+        job.train(memory.lerp_(x, 0.5), y)
+        job.save(step + 1)
+
+
+RIGHT = [
+    *(helper_that_restarts_the_loader, skips_through_a_list, trains_a_critic_more_often),
+    *(logs_and_counts, counts_after_saving, seeds_each_epoch, keeps_its_state_in_tensors),
+]
+REFUSED = {
+    trainer_class: "`self.config.rate` steers training",
+    plateau_on_the_training_loss: "`count` steers training",
+    best_weights_saved_each_epoch: "`best` steers training",
+    fetches_the_next_batch_early: "`rate` steers training",
+    enumerates_to_accumulate: "without `enumerate`",
+    enumerates_for_the_step: "`enumerate` has started it again",
+    works_at_the_top_of_an_epoch: "Step it after the batch loop",
+    shuffles_by_hand: "`order` steers training",
+    counts_epochs_in_a_while: "it was 2, and is 1",
+    keeps_a_position_and_a_memory: "`memory` steers training",
+    unfreezes_and_averages_late: "`shadow` steers training",
+    has_two_phases: "`rate` steers training",
+    cycles: "while True: yield from",
+    splits_a_permutation: "would repeat steps",
+    prefetches_before_the_loop: "`batch` steers training",
+    makes_an_average_late: "`average`",
+}
+
+
+@pytest.mark.parametrize("stop", [2, 6, 12])
+@pytest.mark.parametrize("script", RIGHT)
+def test_a_right_script_ends_with_the_unbroken_weights(script, stop, strategy, tmp_path):
+    assert verdict(script, strategy, tmp_path, stop) == "exact"
+
+
+@pytest.mark.parametrize("script", REFUSED)
+def test_a_script_that_would_go_astray_is_refused_before_a_wrong_step(script, strategy, tmp_path):
+    assert REFUSED[script] in verdict(script, strategy, tmp_path, 8)
