@@ -1,8 +1,10 @@
 import os
+import random
 import secrets
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -20,6 +22,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Unseeded, each checkpointer in this process would digest all of pytest's data.
+random.seed(0), np.random.seed(0), torch.manual_seed(0)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
 os.environ["SHOAL_SECRET"] = secrets.token_hex(16)  # Or jobs would make a file in the user's home.
 paths = [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")]

@@ -271,7 +271,7 @@ def test_the_next_checkpointer_waits_for_a_dropped_ones_write(one, tmp_path, mon
 def test_checkpointers_in_turn_leave_nothing_behind(one, tmp_path):
     def state():
         gc.collect()
-        kept = sum(type(each).__module__.startswith("shoal.") for each in gc.get_objects())
+        kept = sum(str(type(each).__module__).startswith("shoal.") for each in gc.get_objects())
         return held(), kept, signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGUSR1)
 
     def trials(numbers):

@@ -1,4 +1,4 @@
-"""Scripts as people write them, stopped at several steps. Plain PyTorch gives each step's weights."""
+"""Scripts as people write them, stopped and resumed. Plain PyTorch gives each step's weights."""
 
 import copy
 import itertools
@@ -327,7 +327,9 @@ def trains_a_critic_more_often(job):
         for index, (x, y) in enumerate(loader):
             critics.zero_grad(), critic(y).square().mean().backward(), critics.step()
             job.backward(x, critic(y))
-            job.step() if index % 2 == 0 else job.optimizer.zero_grad()
+            if index % 3 == 0:
+                job.step()
+            job.optimizer.zero_grad()
             job.save(step := step + 1)
 
 
@@ -416,6 +418,17 @@ def counts_after_saving(job):
     fit(job.restore() + 1)
 
 
+def accumulates_by_its_count(job):
+    job.loader = DataLoader(job.data, 5, shuffle=True)
+    loader, step = job.distributed(), job.restore()
+    for _ in loader.epochs(4):
+        for index, (x, y) in enumerate(loader):
+            job.backward(x, y)
+            if index % 2 == 1:
+                job.step()
+                job.save(step := step + 1)
+
+
 def seeds_each_epoch(job):
     step = job.restore()
     for epoch in range(step // BATCHES, 3):
@@ -435,7 +448,7 @@ def keeps_its_state_in_tensors(job):
 
 
 RIGHT = [
-    *(helper_that_restarts_the_loader, skips_through_a_list, trains_a_critic_more_often),
+    *(helper_that_restarts_the_loader, skips_through_a_list, accumulates_by_its_count),
     *(logs_and_counts, counts_after_saving, seeds_each_epoch, keeps_its_state_in_tensors),
 ]
 REFUSED = {
@@ -444,12 +457,13 @@ REFUSED = {
     best_weights_saved_each_epoch: "`best` steers training",
     fetches_the_next_batch_early: "`rate` steers training",
     enumerates_to_accumulate: "without `enumerate`",
+    trains_a_critic_more_often: "`enumerate` has started it again",
     enumerates_for_the_step: "`enumerate` has started it again",
     works_at_the_top_of_an_epoch: "Step it after the batch loop",
     shuffles_by_hand: "`order` steers training",
     counts_epochs_in_a_while: "it was 2, and is 1",
     keeps_a_position_and_a_memory: "`memory` steers training",
-    unfreezes_and_averages_late: "`shadow` steers training",
+    unfreezes_and_averages_late: "`shadow`",
     has_two_phases: "`rate` steers training",
     cycles: "while True: yield from",
     splits_a_permutation: "would repeat steps",

@@ -198,7 +198,7 @@ HAZARDS = {  # What the loop does just before `save`; the steps that are saved; 
     "a large table with a few own rows": (fill_own_rows, [], "too much of `table` differs"),
     "weights that have diverged": (diverge, [3], "saved step 3"),
     "a new group of parameters": (unfreeze, [], "`optimizer` had changed"),
-    "nothing": (lambda strategy, step, _: step == 4 and die(strategy), [4], "had not reached"),
+    "nothing": (lambda strategy, step, _: step == 3 and die(strategy), [3], "had not reached"),
 }
 
 

@@ -43,7 +43,7 @@ def test_a_slow_loader_is_named_and_traced(tmp_path):
         [e for e in events if (e["pid"], e["name"]) == (pid, "waiting: backward()")]
         for pid in (1, 2)
     )
-    assert len(waits) == len(late) == 10
+    assert len(waits) == len(late) >= 10  # A few backwards also compare their losses.
     for own, other in zip(waits, late, strict=True):  # Neither leaves before the other has come.
         assert max(own["ts"], other["ts"]) <= min(e["ts"] + e["dur"] for e in (own, other))
 

@@ -278,8 +278,9 @@ class Checkpointer:
         is_asked = wants or (self._rescue is not None and self._rescue.is_possible)
         is_mid_step = bool(script and is_asked and script.is_accumulating())
         self._overdue += bool(wants and not self._overdue and is_mid_step)
-        can_wait = is_mid_step and bool(script and script.is_in_loop)
-        can_wait &= self._overdue <= _LONGEST_WAIT
+        only_leaves = (notice.is_given or self._next_size) and step % self._every
+        may_be_last = not (script and script.is_in_loop) and not only_leaves
+        can_wait = is_mid_step and self._overdue <= _LONGEST_WAIT and not may_be_last
         is_resizing = bool(self._size_to_save_for) and not can_wait
         mine = Verdict(
             is_due=force or is_resizing or (self._overdue > 0 and not can_wait),
@@ -341,7 +342,7 @@ class Checkpointer:
     def _leave(self, step: int, verdict: Verdict) -> None:
         """Any others that the job resumes from get the rest of this step to save too."""
         self._last_steps.append(step)
-        savers = [each for each in self._local.checkpointers if each._has_saved]
+        savers = [each for each in self._local.checkpointers if each._has_saved or self._saves == 1]
         others = [each for each in savers if each._is_resumed_from and each is not self]
         is_ready = len(self._last_steps) > 1 or all(step in each._last_steps for each in others)
         # One that was dropped may linger on some replicas only, so all go by the same answer.

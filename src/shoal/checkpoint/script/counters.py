@@ -93,7 +93,7 @@ class Counters:
     def _count(self, loop: Loop) -> tuple[int | None, int | None]:
         node = loop.node
         if node not in self._stops:
-            self._stops[node] = [_evaluate(bounds[:2][-1], loop) for bounds in _ranges(loop)]
+            self._stops[node] = [evaluate(bounds[:2][-1], loop) for bounds in _ranges(loop)]
             if not any(isinstance(each, ast.Continue) for each in ast.walk(node)):
                 self._lists.add(node)
         if not self._stops[node]:
@@ -129,7 +129,7 @@ def _has_fixed_start(loop: Loop) -> bool:
     return len(bounds) == 1 or isinstance(bounds[0], ast.Constant)
 
 
-def _evaluate(expression: ast.expr, loop: Loop) -> int | None:
+def evaluate(expression: ast.expr, loop: Loop) -> int | None:
     """None if working it out again might have an effect."""
     parts = ast.walk(expression)
     if any(isinstance(p, (ast.Call, ast.NamedExpr)) and not _is_call_of(p, "len") for p in parts):

@@ -6,7 +6,7 @@ or a generator, is *watched*, and saved from when it has changed. So a frozen te
 
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -128,10 +128,13 @@ class Found:
             if entries[0] in restored:
                 self._watches[name].entries, self._watches[name].is_restored = entries, True
 
-    def count_from_now(self) -> None:
-        """What the script changes before it trains, it will change again on a resume."""
-        for watch in self._watches.values():
-            if not watch.entries:
+    def count_from_now(self, of_the_loop: Container[str]) -> None:
+        """What the script changes before it trains, it will change again on a resume.
+
+        That does not go for the variables `of_the_loop`, whose first turn is under way.
+        """
+        for name, watch in self._watches.items():
+            if not watch.entries and name.rpartition(".")[2] not in of_the_loop:
                 watch.fingerprint = self._fingerprint(watch.thing())
 
     def require_restored(self) -> None:

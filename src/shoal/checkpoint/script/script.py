@@ -27,6 +27,7 @@ from shoal.checkpoint.script.flags import Flags
 from shoal.checkpoint.script.found import Found
 from shoal.checkpoint.script.loaders import Loaders
 from shoal.checkpoint.script.loops import Loop, Origin
+from shoal.checkpoint.script.steering import changed_in_place
 from shoal.checkpoint.script.tail_watch import TailWatch
 from shoal.checkpoint.script.values import Values, for_another_size
 from shoal.state.streams import State, Streams
@@ -60,7 +61,7 @@ class Script:
         self._own = [*entries, _ScriptEntry("shoal-script", proxy, local)]
         self.tails = TailWatch(lambda: fingerprint([each.states_to_note() for each in entries]))
         self._origin = Origin(frame := variables.calling_frame())
-        self._counters, self._values = Counters(), Values(self._origin)
+        self._counters, self._values = Counters(), Values(self._origin, local.workers.rank)
         self._schedules: list[tuple[LRScheduler, int]] = []  # Each one's count, as restored.
         self._found = Found(local, named)
         self._loaders = Loaders(
@@ -130,8 +131,10 @@ class Script:
         if not self._has_stepped:
             self._has_stepped, self._restored_streams = True, None
             self._found.look(variables.calling_frame())
-            self._found.count_from_now()
-            self._values.begin(self._loops_here())
+            loops = self._loops_here()
+            written = changed_in_place(loops[0].node) if loops else ()
+            self._found.count_from_now({name.lstrip(".") for name in written})
+            self._values.begin(loops)
         if self._must_go_on and self._accumulation_of(optimizer):
             self._must_go_on = False
             self._counters.require_onward(self._loops_here())

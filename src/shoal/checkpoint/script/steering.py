@@ -136,6 +136,21 @@ def reset_in(block: tuple[ast.stmt, ...]) -> Names:
     return _NOTHING.union(*(_stored(t) for t, value in pairs if isinstance(value, ast.Constant)))
 
 
+def changed_in_place(loop: ast.AST) -> Names:
+    """The variables that it writes into, as in `total += x`, `table[i] = x` or `mean.lerp_(x)`."""
+    targets = [target for node in _parts(loop) for target, _ in _sets(node)]
+    calls = [node.func for node in _parts(loop) if isinstance(node, ast.Call)]
+    targets += [f.value for f in calls if isinstance(f, ast.Attribute) and f.attr.endswith("_")]
+    return _NOTHING.union(*map(_read, targets), *map(_stored, targets))
+
+
+def periods(loop: ast.AST, name: str) -> list[ast.expr]:
+    """Each `n` in a test such as `if name % n == 0`, where that decides on an optimizer's step."""
+    tests = [n.test for n in ast.walk(loop) if isinstance(n, ast.If) and ".step" in _read(n)]
+    sums = [n for test in tests for n in ast.walk(test) if isinstance(n, ast.BinOp)]
+    return [each.right for each in sums if type(each.op) is ast.Mod and name in _read(each.left)]
+
+
 def set_before(inner: ast.AST, scope: ast.AST) -> Names:
     """The variables that `scope` assigns in the lines above the loop `inner`."""
     above = (n for n in ast.walk(scope) if getattr(n, "lineno", 0) < inner.lineno)  # type: ignore[attr-defined]

@@ -24,8 +24,16 @@ from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
 from shoal.checkpoint.script import variables
 from shoal.checkpoint.script.changes import fingerprint_tensors
+from shoal.checkpoint.script.counters import evaluate
 from shoal.checkpoint.script.loops import Loop, Origin, callers, parse
-from shoal.checkpoint.script.steering import Names, Steering, reset_in, set_before, worked_out
+from shoal.checkpoint.script.steering import (
+    Names,
+    Steering,
+    periods,
+    reset_in,
+    set_before,
+    worked_out,
+)
 from shoal.state.contents import is_a
 
 _NUMBERS = (int, float, np.integer, np.floating)
@@ -59,8 +67,8 @@ class _Held(NamedTuple):
 class Values:
     """One checkpointer's."""
 
-    def __init__(self, origin: Origin) -> None:
-        self._origin = origin
+    def __init__(self, origin: Origin, rank: int) -> None:
+        self._origin, self._rank = origin, rank
         self._place: list[Any] = []  # The loop of the latest `save`, and the epochs around it.
         self._latest: dict[str, Any] = {}
         self._changed: set[str] = set()  # By training, and so not by an edit to the script.
@@ -88,20 +96,21 @@ class Values:
             self._changed.update(values.keys() & _set_each_epoch(*(each.node for each in loops)))
             self._changed.update(name for name, value in values.items() if value == _CYCLE)
             self._place, self._latest = _place(loops), values
-            frame = loops[0].frame
-            self._count = frame.f_locals.get(_counter(frame.f_code.co_filename, loops[0].node))
+            name = _counter(loops[0].node)
+            self._count = loops[0].frame.f_locals.get(name) if name else None
 
     def freeze(self) -> Callable[[], dict[str, Any]]:
         """What gives the state as it is now, even if called later."""
         changed = {name: value for name, value in self._latest.items() if name in self._changed}
         state = {"place": self._place, "count": self._count if type(self._count) is int else None}
-        return lambda: state | {"values": _described(changed)}
+        return lambda: state | {"rank": self._rank, "values": _described(changed)}
 
     # ---- Resuming ----
 
     def load(self, state: dict[str, Any]) -> None:
-        self._saved, self._lost = state, ""
-        self._changed.update(state.get("values", ()))
+        """After a death or a resize this may be another replica's, whose values may be its own."""
+        self._saved, self._lost = state if state["rank"] == self._rank else {}, ""
+        self._changed.update(state["values"])
 
     def follow(self, frame: FrameType, step: int) -> None:
         """Call this after a restore. With a debugger attached, nothing is compared."""
@@ -143,11 +152,13 @@ class Values:
                 # In the next epoch, the lines above the loop have rightly changed things.
                 self._compare(loops) if _place(loops) == self._saved["place"] else self.stop()
         elif frame is self._loop.frame and not self._loop.begins_turn(frame.f_lineno):
-            lost, name = self._differing, _counter(frame.f_code.co_filename, self._loop.node)
+            lost, name = self._differing, _counter(self._loop.node)
             if event != "line" or not self._loop.holds(frame.f_lineno):  # No turn was left.
                 needed = _steering(frame.f_code.co_filename).at_end.get(self._loop.node, ())
                 lost = {name: text for name, text in lost.items() if _root(name) in needed}
-            elif name and self._saved["count"] not in (None, frame.f_locals[name] - 1):
+            elif (count := self._saved["count"]) is not None and _is_miscounting(
+                self._loop, count + 1
+            ):
                 lost[name] = _COUNTS_AGAIN.format(name)
             self._lost = next(iter(lost.values()), "")
             self.stop()
@@ -169,7 +180,7 @@ class Values:
 
 def for_another_size(state: dict[str, Any]) -> dict[str, Any]:
     """Tensors and lists may be a replica's own part of the data."""
-    values = state.get("values", {}).items()
+    values = state["values"].items()
     return state | {"values": {name: each for name, each in values if isinstance(each, _NUMBERS)}}
 
 
@@ -179,15 +190,20 @@ def _steering(filename: str, follows_tests: bool = True) -> Steering:
 
 
 @functools.lru_cache(maxsize=64)
-def _counter(filename: str, node: ast.For | ast.While) -> str:
-    """The name that `enumerate` counts in, if training computes with it and the loop skips nothing.
-
-    A test such as `i % 4 == 0` does not count, since a step is saved where it starts again.
-    """
+def _counter(node: ast.For | ast.While) -> str:
+    """The name that `enumerate` counts in, unless the loop can skip items by itself."""
     if "enumerate(" not in _header(node) or any(type(n) is ast.Continue for n in ast.walk(node)):
         return ""
-    name = ast.unparse(getattr(node.target, "elts", [node])[0])  # type: ignore[union-attr]
-    return name if name in _steering(filename, False).targets.get(node, ()) else ""
+    return ast.unparse(getattr(node.target, "elts", [node])[0])  # type: ignore[union-attr]
+
+
+def _is_miscounting(loop: Loop, expected: int) -> bool:
+    """Whether the count matters, and is wrong. For `i % 4 == 0` it may be off by four."""
+    name = _counter(loop.node)
+    gap = expected - loop.frame.f_locals.get(name, expected)
+    if name in _steering(loop.frame.f_code.co_filename, False).targets.get(loop.node, ()):
+        return bool(gap)
+    return any(gap % (evaluate(each, loop) or 1) for each in periods(loop.node, name))
 
 
 @functools.lru_cache(maxsize=64)

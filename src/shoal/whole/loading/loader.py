@@ -76,6 +76,7 @@ class DistributedLoader(ResumableLoader):
 
     def epochs(self, count: int) -> Iterator[int]:
         """`range(count)`, for the loop around the batch loop. It goes on from a restored epoch."""
+        watchers.on_pass(self)  # A checkpointer that has not met it yet may have its position.
         return self._epochs.run(count)
 
     def __getattr__(self, name: str) -> Any:
