@@ -12,7 +12,7 @@ def extension(package: str, name: str, *flags: str) -> Extension:
     return Extension(
         f"shoal.{package}.{name}",
         sources=sorted(glob(f"src/shoal/{package.replace('.', '/')}/kernel/*.c")),
-        depends=sorted(glob("src/shoal/*/kernel/*.h")),
+        depends=sorted(glob("src/shoal/**/kernel/*.h", recursive=True)),
         extra_compile_args=[*FLAGS, *flags],
         py_limited_api=True,
         optional=True,
@@ -22,7 +22,7 @@ def extension(package: str, name: str, *flags: str) -> Extension:
 kernels = [
     extension("groups", "_kernel"),
     # The first two let sums and square roots be vectorised. The last shortens the build.
-    extension("training", "_batch_norm", "-fopenmp-simd", "-fno-math-errno", "-g0"),
+    extension("step.batch_norm", "_batch_norm", "-fopenmp-simd", "-fno-math-errno", "-g0"),
     extension("whole", "_twister", "-g0"),
     extension("whole.files", "_lookout", "-g0"),
 ]

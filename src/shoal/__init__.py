@@ -33,6 +33,8 @@ from shoal.replicas.variables import (
     SyncOnReadVariable,
     Variable,
 )
+from shoal.step.monitor import GradientMonitor
+from shoal.step.replica import Replica
 from shoal.strategies import devices as _devices
 from shoal.strategies.auto import auto_strategy, distribute, get_strategy
 from shoal.strategies.in_process import (
@@ -46,8 +48,6 @@ from shoal.strategies.multi_process import (
     ParameterServerStrategy,
 )
 from shoal.strategies.strategy import Strategy
-from shoal.training.monitor import GradientMonitor
-from shoal.training.replica import Replica
 
 __all__ = [  # noqa: RUF022
     # The one line

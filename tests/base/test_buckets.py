@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.base.buckets import bucketed
+from shoal.tensors.buckets import bucketed
 
 
 @pytest.mark.parametrize(

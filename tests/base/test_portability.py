@@ -40,7 +40,7 @@ def shoal_as_on_windows():
         for name in names.split():
             vars(module).pop(name, None)
     absent = "fcntl resource termios pty tty pwd grp shoal.groups._kernel"
-    sys.modules.update(dict.fromkeys([*absent.split(), "shoal.training._batch_norm"]))
+    sys.modules.update(dict.fromkeys([*absent.split(), "shoal.step.batch_norm._batch_norm"]))
     real_open, real_fsync = os.open, os.fsync
 
     def open_no_folder(path, flags, *args, **kwargs):

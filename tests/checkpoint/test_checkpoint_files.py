@@ -25,11 +25,11 @@ from torch.utils.data import DataLoader
 
 import shoal
 from shoal.base import codec
-from shoal.base.digests import digest
 from shoal.checkpoint import files
 from shoal.checkpoint.disk import DiskPath
 from shoal.checkpoint.files import Record
 from shoal.checkpoint.parts import Part, Receipts
+from shoal.tensors.digests import digest
 from tests.support.harness import ROOT, Died, assert_all_raised, attempt, execute, run, script
 from tests.support.resumable import Log, build, contents, counting, steps_in, train
 from tests.support.strategies import cpus

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load
 from torch.testing import assert_close
 
-from shoal.base.digests import bytes_of
 from shoal.checkpoint import layout
 from shoal.checkpoint.rows import Form
+from shoal.tensors.digests import bytes_of
 
 DTYPES = [torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.float64]
 TENSORS = st.builds(

@@ -22,7 +22,6 @@ from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.torch import load, load_file
 
 import shoal
-from shoal.base.digests import digest
 from shoal.checkpoint import files, lease, object_store
 from shoal.checkpoint.disk import DiskPath
 from shoal.checkpoint.driver import Driver
@@ -30,6 +29,7 @@ from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.locating import locate
 from shoal.checkpoint.reading import OpenCheckpoint
+from shoal.tensors.digests import digest
 from tests.support import buckets, stores
 from tests.support.harness import ROOT, outcomes, run, unless_failed
 from tests.support.resumable import counting, steps_in, train

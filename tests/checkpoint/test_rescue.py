@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import shoal
 from shoal.checkpoint import rescue
 from shoal.cluster.mailbox import Mailbox
-from shoal.training.host_update import HostUpdate
+from shoal.step.host.update import HostUpdate
 from tests.support.harness import Died, attempt, run
 
 STEPS, LAST = 8, 5  # The victim dies in the step after `LAST`.

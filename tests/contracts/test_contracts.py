@@ -22,7 +22,7 @@ PYTHONS_OWN = {
 }
 MADE_OTHERWISE = {"_kernel", "_twister", "_lookout", "_for_each"}
 # Their contracts read the names from these files, and look for each in the library.
-CHECKED_BY_NAME = ("compat_fsdp", "compat_sharding", "compat_distributed", "compat_pretrained")
+CHECKED_BY_NAME = ("fsdp.py", "sharding.py", "distributed.py", "pretrained.py")
 
 
 @functools.cache
@@ -69,7 +69,7 @@ def test_the_doctor_names_what_a_new_torch_has_removed_changed_or_crashes_on(mon
 
 
 def test_private_names_are_used_only_where_contracts_look_for_them():
-    places = ("base/compat", "contracts/", "integrations/transformers", "integrations/lightning")
+    places = ("compat/", "contracts/", "integrations/transformers", "integrations/lightning")
     places += (
         "launcher/worker_gpu.py",
     )  # It cannot import Shoal, so it repeats `when_cuda_starts`.
@@ -88,11 +88,11 @@ def test_a_contract_reaches_every_function_that_borrows():
         [],
         {},
     )
-    for path, tree in trees("base/compat*.py").items():
+    for path, tree in trees("compat/*.py").items():
         for node in tree.body:
             if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
                 calls.setdefault(node.name, set()).update(mentioned_in(node))
-                is_by_name = path.removeprefix("base/").startswith(CHECKED_BY_NAME)
+                is_by_name = path.removeprefix("compat/").startswith(CHECKED_BY_NAME)
                 if borrowed_in(node, defined_in(tree) | PYTHONS_OWN) and not is_by_name:
                     borrowers.append(node.name)
     while more := set().union(*(calls.get(name, ()) for name in reached)) - reached:

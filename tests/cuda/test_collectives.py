@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shoal.base import compat_distributed
+from shoal import compat
 from shoal.groups.calls import named
 from tests.support import cuda
 from tests.support.harness import unless_failed
@@ -100,7 +100,7 @@ def test_nccl_has_the_calls_that_shoal_makes():
         store, rank, n = next(dist.rendezvous("env://"))
         torch.cuda.set_device(rank)
         group = dist.ProcessGroup(store, rank, n)
-        compat_distributed.attach_backends(
+        compat.distributed.attach_backends(
             [group], store, "127.0.0.1", dist.default_pg_timeout, store
         )
         values = torch.full([2], rank + 1.0, device="cuda").bfloat16()
@@ -108,8 +108,8 @@ def test_nccl_has_the_calls_that_shoal_makes():
         torch.cuda.set_sync_debug_mode("error")
         group.allreduce(values).wait()
         everyone, own = values.new_empty(n, 2), values.new_empty(2)
-        compat_distributed.all_gather_flat(group, everyone, values).wait()
-        work = compat_distributed.reduce_scatter_flat(group, own, everyone, dist.ReduceOp.AVG)
+        compat.distributed.all_gather_flat(group, everyone, values).wait()
+        work = compat.distributed.reduce_scatter_flat(group, own, everyone, dist.ReduceOp.AVG)
         work.wait()
         torch.cuda.set_sync_debug_mode("default")
         assert own.tolist() == [n * n] * 2

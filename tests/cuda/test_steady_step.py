@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 from shoal.groups import nccl
-from shoal.training import bucketed_reducer
+from shoal.step import bucketed_reducer
 from tests.support import cuda
 
 KINDS = (

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import shoal
-from shoal.base import compat_distributed
+from shoal import compat
 from shoal.groups.calls import named
 from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Route
-from shoal.training import bucketed_reducer
+from shoal.step import bucketed_reducer
 from tests.support import samples
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.loops import LOOPS, prepared
@@ -79,14 +79,14 @@ def test_collectives_across_hosts():
 
 def test_lanes_form_their_flat_groups_in_any_order():
     def work(strategy):
-        group, attach = strategy._replica.group, compat_distributed.attach_backends
+        group, attach = strategy._replica.group, compat.distributed.attach_backends
         _, slow_lane = group._lanes[group.rank % 2]
 
         def attach_in_another_order(*args):
             time.sleep(0.5 * (threading.current_thread() is slow_lane.thread))
             attach(*args)
 
-        compat_distributed.attach_backends = attach_in_another_order
+        compat.distributed.attach_backends = attach_in_another_order
         tensors, route = torch.ones(2, 1), Route(hierarchical=False)
         handles = [group.all_reduce_async(named("sum"), [t], "sum", route) for t in tensors]
         assert all(handle.ended.wait(30) for handle in handles)

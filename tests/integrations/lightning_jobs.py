@@ -22,7 +22,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from safetensors.torch import save_model
 
 import shoal
-from shoal.base.compat_sharding import is_shard
+from shoal.compat.sharding import is_shard
 from shoal.integrations.lightning import ShoalStrategy
 from tests.integrations import lightning_modules as modules
 from tests.integrations.lightning_modules import LanguageModel, loader, pad

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
-from shoal.base.compat_sharding import is_shard
 from shoal.base.nests import map_tensors
+from shoal.compat.sharding import is_shard
 from tests.support.harness import assert_all_raised, attempt, case, run
 from tests.support.models import Plain
 

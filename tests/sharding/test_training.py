@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
-from shoal.base.compat_sharding import is_shard, rows_of
+from shoal.compat.sharding import is_shard, rows_of
 from shoal.sharding.blocks import find_blocks
 from tests.support.harness import assert_all_raised, attempt, case, run
 from tests.support.models import Plain

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import shoal
-from shoal.base.compat_losses import means_in
+from shoal.compat.losses import means_in
 from tests.support.models import Plain, network
 from tests.support.strategies import trainer
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch.utils._pytree import tree_leaves
 
-from shoal.whole.communicator import Communicator
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.communicator import Communicator
+from shoal.whole.split.tensor import SplitTensor
 from tests.support.groups import run_on_group
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import shoal
-from shoal.base.compat_tracing import OnlookingMode
+from shoal.compat.tracing import OnlookingMode
 from tests.support.harness import run
 
 ROWS = 11

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shoal.whole import draws
-from shoal.whole.rules.storage import lies_in, order_of
+from shoal.whole.split.storage import lies_in, order_of
 from tests.support.harness import run
 from tests.support.whole import ROWS, Case, batch, check_all, mlp, plain_loss, verdict
 

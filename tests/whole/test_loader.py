@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import shoal
 from shoal.base.nests import children
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.tensor import SplitTensor
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.whole import mlp, seed
 

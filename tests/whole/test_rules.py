@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.base.compat_dispatch import schema_of
-from shoal.whole.communicator import Communicator
-from shoal.whole.rules import dispatch, pointwise
+from shoal.compat.dispatch import schema_of
+from shoal.whole.split.communicator import Communicator
+from shoal.whole.split.rules import dispatch, pointwise
 from tests.support.harness import run
 from tests.support.splits import check, on_threads, plain, random_sizes, split
 
@@ -379,7 +379,7 @@ def test_no_case_gathers_and_together_they_use_every_rule(monkeypatch):
         used.add(schema_of(op).name.removesuffix("_"))
         return dispatch.dispatch(op, args, kwargs)
 
-    monkeypatch.setattr("shoal.whole.split.dispatch", spy)
+    monkeypatch.setattr("shoal.whole.split.tensor.dispatch", spy)
     torch.manual_seed(0)
     gathered = {}
     for name, case in CASES.items():

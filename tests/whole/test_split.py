@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal import MismatchError, ShoalError
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.tensor import SplitTensor
 from tests.support.splits import check, on_threads, plain, split
 
 SIZES = (3, 0, 2)

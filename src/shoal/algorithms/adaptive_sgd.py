@@ -12,9 +12,9 @@ from shoal.algorithms.local_steps import AroundStep, require_optimizers
 from shoal.algorithms.synchronous_averaging import SynchronousAveraging, pull_towards_mean
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base.arguments import require_whole_number
-from shoal.base.compat_hooks import Handle, remove_all
-from shoal.training.equalising import copy_from_chief
-from shoal.training.replica import Replica
+from shoal.compat.hooks import Handle, remove_all
+from shoal.step.equalising import copy_from_chief
+from shoal.step.replica import Replica
 
 
 @final

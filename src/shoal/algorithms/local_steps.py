@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.base import compat, compat_hooks
-from shoal.base.optimizers import parameters_of
-from shoal.training.gradients import accumulator, needs_a_row
-from shoal.training.optimizer_finder import optimizer_finder
-from shoal.training.prepared import PreparedModel
-from shoal.training.replica import Replica
+from shoal import compat
+from shoal.state.optimizers import parameters_of
+from shoal.step.gradients import accumulator, needs_a_row
+from shoal.step.optimizer_finder import optimizer_finder
+from shoal.step.prepared import PreparedModel
+from shoal.step.replica import Replica
 
 # Gets the number of steps that came before this one, and the optimizer's parameters.
 Action = Callable[[int, list[Tensor]], object]
@@ -36,7 +36,7 @@ class AroundStep:
         ]
 
     def remove(self) -> None:
-        compat_hooks.remove_all(self._handles)
+        compat.hooks.remove_all(self._handles)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}
@@ -68,10 +68,10 @@ def require_optimizers(algorithm: object, optimizers: Sequence[Optimizer]) -> No
 
 def keep_gradients_local(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], is_asynchronous: bool
-) -> list[compat_hooks.Handle]:
+) -> list[compat.hooks.Handle]:
     """A replica with no rows, or of weight 0, adds nothing to its gradient: it might add NaN."""
     screen = _Screen(model, partial(_screen, replica, is_asynchronous))
-    handles: list[compat_hooks.Handle] = [screen]
+    handles: list[compat.hooks.Handle] = [screen]
     if (record := PreparedModel.of(model)) is not None:
         record.on_change.append(screen.follow)
     after_step = compat.eager(lambda *_: replica.loss_weights.on_step())
@@ -86,7 +86,7 @@ class _Screen:
 
     def __init__(self, model: nn.Module, hook: Callable[..., Any]) -> None:
         self._model, self._hook = weakref.ref(model), hook
-        self._hooks: list[compat_hooks.Handle] = []
+        self._hooks: list[compat.hooks.Handle] = []
         self.follow()
 
     def follow(self) -> None:
@@ -97,7 +97,7 @@ class _Screen:
         self._hooks = [node.register_prehook(self._hook) for node in self._nodes]
 
     def remove(self) -> None:
-        compat_hooks.remove_all(self._hooks)
+        compat.hooks.remove_all(self._hooks)
         self._nodes = []
 
 

@@ -7,14 +7,14 @@ from typing import final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal import compat
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
-from shoal.base import compat_hooks
-from shoal.base.compat_hooks import Handle
-from shoal.base.optimizers import parameters_of
+from shoal.compat.hooks import Handle
 from shoal.data.randomness import mix
 from shoal.groups.calls import named
-from shoal.training.replica import Replica
+from shoal.state.optimizers import parameters_of
+from shoal.step.replica import Replica
 
 
 @final
@@ -37,7 +37,7 @@ class PairAveraging(Algorithm):
         handles: list[Handle] = []
         for optimizer in optimizers:
             gossip = _Gossip(replica, optimizer, self.fuse)
-            handles += [gossip, compat_hooks.after_loading(model, gossip.after_replacing_weights)]
+            handles += [gossip, compat.hooks.after_loading(model, gossip.after_replacing_weights)]
         # This is also the barrier after which every replica's weights are there to be read.
         replica.store.leases.release_unheld(replica.group, named("prepare(), for PairAveraging"))
         return handles

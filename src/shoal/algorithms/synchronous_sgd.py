@@ -9,13 +9,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
-from shoal.base.compat_hooks import Handle, Undo
+from shoal.compat.hooks import Handle, Undo
 from shoal.groups.group import Route
-from shoal.training.batch_norm import use_global_statistics
-from shoal.training.gradients import GradientTable
-from shoal.training.monitor import GradientMonitor, Probe
-from shoal.training.prepared import PreparedModel
-from shoal.training.replica import Replica
+from shoal.step.batch_norm.layer import use_global_statistics
+from shoal.step.gradients import GradientTable
+from shoal.step.monitor import GradientMonitor, Probe
+from shoal.step.prepared import PreparedModel
+from shoal.step.replica import Replica
 
 
 @final

@@ -10,7 +10,7 @@ from shoal.backend import reductions, transfers
 from shoal.backend.reductions import Reduction
 from shoal.backend.tensors import Place
 from shoal.backend.transfers import Transfer
-from shoal.base.compat_c10d import AllgatherOptions
+from shoal.compat.c10d import AllgatherOptions
 
 Plan = Reduction | Transfer
 

@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shoal import compat
 from shoal.backend.dispatcher import COUNTER_BYTES, Dispatcher, Task
 from shoal.backend.methods import METHODS, Method
 from shoal.backend.reductions import Reduction
 from shoal.backend.tensors import Place
 from shoal.backend.work import Work
-from shoal.base import compat, compat_c10d, compat_distributed, environment
+from shoal.base import environment
 from shoal.cluster.rendezvous import start_session
 from shoal.groups.bootstrap import Bootstrap
 from shoal.groups.connect import choose_transport, own_address
@@ -39,7 +40,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
         given = None if timeout == dist.default_pg_timeout else timeout.total_seconds()
         timeout = timedelta(seconds=environment.timeout(given))
         self._store, self._place = store, Place(rank, size)
-        compat_c10d.keep_alive_in_ddp(Work)
+        compat.c10d.keep_alive_in_ddp(Work)
         # A group that is made again, or a job that restarts, gets the store with its old keys.
         # Like any of torch's groups this one needs no secret, but it uses one that the job has.
         secret = environment.generation_key() or environment.secret()
@@ -52,7 +53,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
         self._stock: Any = dist.ProcessGroup(signed.unsigned(), rank, size)
         address = own_address(None, not bootstrap.spans_hosts)
         for_nccl = signed.unsigned() if torch.cuda.is_available() else None
-        compat_distributed.attach_backends([self._stock, self], signed, address, timeout, for_nccl)
+        compat.distributed.attach_backends([self._stock, self], signed, address, timeout, for_nccl)
         if self._shared:
             self._shared.group.barrier()  # Nobody may take the store away while others read it.
 
@@ -83,7 +84,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
             if earlier is not None:
                 earlier.wait()
 
-        with compat_c10d.profiler_span("shoal:barrier", []):
+        with compat.c10d.profiler_span("shoal:barrier", []):
             blocking = _is_blocking(opts)
             is_timed = blocking and opts.timeout > timedelta(0)  # Only a wait can keep to that.
             work = dispatcher.submit(Task(run, []), blocking and not is_timed, earlier is None)
@@ -144,7 +145,7 @@ def _route(name: str, method: Method | None) -> Callable[..., Any]:
             plan, options = method.plan(self._place, arguments, keywords)
         if dispatcher := self._shared:
             if plan is not None and plan.fits_shared_memory:
-                with compat_c10d.profiler_span(f"shoal:{plan.name}", plan.outputs):
+                with compat.c10d.profiler_span(f"shoal:{plan.name}", plan.outputs):
                     task = Task(partial(plan.run, dispatcher.group), plan.outputs)
                     return dispatcher.submit(task, _is_blocking(options))
             if _is_blocking(options):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from shoal.base import compat, compat_c10d
+from shoal import compat
 from shoal.base.errors import StallError
 from shoal.groups.background import Handle
 
@@ -27,7 +27,7 @@ class Work(dist.Work):
 
     @compat.eager
     def boxed(self) -> Any:
-        return compat_c10d.native_owner(self).boxed()
+        return compat.c10d.native_owner(self).boxed()
 
 
 @final
@@ -63,7 +63,7 @@ class Pending(Work):
         self._trigger: Future[None] = Future()
         # C++, and so DDP, takes `set_exception` for a result. A callback that raises does fail.
         self._future = self._trigger.then(lambda _: self._outcome())
-        self._registered = compat_c10d.register_in_flight(self, outputs)
+        self._registered = compat.c10d.register_in_flight(self, outputs)
 
     def run(self, collective: Callable[[], object]) -> None:
         """Run it, wake those who wait, and run the future's callbacks, all on this thread."""
@@ -74,7 +74,7 @@ class Pending(Work):
     @compat.eager
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None  # To torch, zero means no limit.
-        with compat_c10d.profiler_span("shoal:wait", self._outputs):
+        with compat.c10d.profiler_span("shoal:wait", self._outputs):
             has_ended = self._handle.ended.wait(seconds)
         if not has_ended:
             raise StallError(
@@ -83,7 +83,7 @@ class Pending(Work):
             )
         registered, self._registered = self._registered, ()
         for tensor in registered:
-            compat_c10d.wait_tensor(tensor)  # Or torch would keep this work, and its tensors.
+            compat.c10d.wait_tensor(tensor)  # Or torch would keep this work, and its tensors.
         self._handle.wait()
         return True
 

@@ -1,1 +1,1 @@
-"""What every layer needs and none owns: errors, nested containers, digests, torch's internals."""
+"""What every layer needs and none owns: errors, nested containers, the environment."""

@@ -25,16 +25,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from shoal.base import compat, compat_dispatch
-from shoal.base.digests import digest
+from shoal import compat
 from shoal.base.nests import tensors_in
 from shoal.check.patching import wrap
 from shoal.data import randomness
 from shoal.data.progress import Pass
 from shoal.data.shares import Shares
+from shoal.per_replica.loss_weights import LossWeights
 from shoal.state.streams import GENERATORS, Streams
 from shoal.strategies.strategy import Strategy
-from shoal.training.loss_weights import LossWeights
+from shoal.tensors.digests import digest
 from shoal.whole import draws
 
 Place = Literal["shared", "model", "collation", "loop"]
@@ -107,7 +107,7 @@ class Chance:
         place = self.place()
         if place == "shared" or (place == "model" and self._models_draw_alike):
             return op(*args, **kwargs)
-        schema = compat_dispatch.schema_of(op)
+        schema = compat.dispatch.schema_of(op)
         name = schema.name.partition(".")[2].strip("_")
         given = schema.defaults | dict(zip(schema.arguments, args, strict=False)) | kwargs
         rates = {"dropout_p", "dropout", "p" if name == "native_dropout" else ""} & set(given)

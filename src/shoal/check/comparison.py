@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.base import compat_sharding
+from shoal import compat
 
 # A "weight" is one that the step's optimizer holds. Any other parameter counts as a buffer.
 Kind = Literal["gradient", "weight", "buffer"]
@@ -73,7 +73,7 @@ class Difference:
 
 def own_part(tensor: Any) -> Tensor:
     """What this replica holds of it: all, or a shard's rows. Writing to the part changes it."""
-    part: Tensor = tensor.detach().to_local() if compat_sharding.is_shard(tensor) else tensor
+    part: Tensor = tensor.detach().to_local() if compat.sharding.is_shard(tensor) else tensor
     return part
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat_tracing
-from shoal.base.digests import digest
+from shoal import compat
 from shoal.base.nests import tensors_in
 from shoal.check.comparison import own_part
 from shoal.check.observer import Models
 from shoal.check.patching import wrap
+from shoal.tensors.digests import digest
 
 Tensors = dict[str, Tensor]
 
@@ -53,7 +53,7 @@ class HandSteps:
         """Report a step, if one has been taken since the latest backward."""
         if self._depth or not (self._is_watching and self._digests):
             return
-        with compat_tracing.unobserved(), torch.no_grad():
+        with compat.tracing.unobserved(), torch.no_grad():
             weights = self._weights()
             now = _digests_of(weights)
             if any(now.get(name, before) != before for name, before in self._digests.items()):
@@ -68,7 +68,7 @@ class HandSteps:
         with self._inside():
             result = original(module, *args, **kwargs)
         if is_outermost and self._is_watching and self._digests:
-            with compat_tracing.unobserved():
+            with compat.tracing.unobserved():
                 self._note_weights()  # What a forward does to them, as `max_norm` does, is no step.
         return result
 
@@ -98,9 +98,9 @@ class HandSteps:
             self._depth -= 1
 
     def _after_backward(self, gradient_of: Callable[[Tensor], Tensor | None]) -> None:
-        if self._depth or not self._is_watching or compat_tracing.is_being_transformed():
+        if self._depth or not self._is_watching or compat.tracing.is_being_transformed():
             return
-        with compat_tracing.unobserved(), torch.no_grad():
+        with compat.tracing.unobserved(), torch.no_grad():
             found = {name: gradient_of(weight) for name, weight in self._weights().items()}
             if gradients := {name: each for name, each in found.items() if each is not None}:
                 self._note_weights()

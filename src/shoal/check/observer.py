@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from shoal.base import compat, compat_hooks, compat_tracing
-from shoal.base.digests import digest
+from shoal import compat
 from shoal.base.nests import tensors_in
 from shoal.check import kinks
 from shoal.check.chance import Chance
 from shoal.check.comparison import coarsest, precision_of
 from shoal.check.patching import wrap
 from shoal.check.records import Batch, Step
-from shoal.training.replica import Replica
+from shoal.step.replica import Replica
+from shoal.tensors.digests import digest
 from shoal.whole.calls import DividedModule
 
 _MEANS = (torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default)
@@ -57,7 +57,7 @@ class Models:
         return dict(found.values())
 
 
-class Observer(compat_tracing.TorchDispatchMode):
+class Observer(compat.tracing.TorchDispatchMode):
     """Fills in `step`, and hands random operations to a `Chance`."""
 
     supports_higher_order_operators = True
@@ -104,8 +104,8 @@ class Observer(compat_tracing.TorchDispatchMode):
         return original(replica, count)
 
     def _on_call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if compat_hooks.attached(module, DividedModule) is None:  # Those count their own work.
-            with compat_tracing.unobserved():
+        if compat.hooks.attached(module, DividedModule) is None:  # Those count their own work.
+            with compat.tracing.unobserved():
                 self._models.add(module)
                 has_weights = any(True for _ in module.parameters(recurse=False))
                 if (
@@ -125,7 +125,7 @@ class Observer(compat_tracing.TorchDispatchMode):
 
 def _is_plain(tensor: Any) -> bool:
     """Whether its values can simply be read."""
-    if type(tensor) is not Tensor or compat_tracing.is_being_transformed():
+    if type(tensor) is not Tensor or compat.tracing.is_being_transformed():
         return False
     return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
 

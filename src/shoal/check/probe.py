@@ -19,11 +19,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from shoal import compat
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing, environment, refusals
-from shoal.base.digests import digest
+from shoal.base import environment, refusals
 from shoal.base.errors import ShoalError
-from shoal.base.optimizers import parameters_of
 from shoal.check.comparison import AS_LARGE, Kind, compare, norm, own_part
 from shoal.check.hand_steps import HandSteps
 from shoal.check.observer import Models, Observer
@@ -36,10 +35,12 @@ from shoal.checkpoint.disk import DiskPath
 from shoal.cluster import launched
 from shoal.data import shares
 from shoal.launcher.worker import run_as_main
+from shoal.state.optimizers import parameters_of
+from shoal.step.prepared import PreparedModel
+from shoal.step.replica import Replica
 from shoal.strategies import auto, devices, preparing
 from shoal.strategies.strategy import Strategy
-from shoal.training.prepared import PreparedModel
-from shoal.training.replica import Replica
+from shoal.tensors.digests import digest
 from shoal.whole.model import DistributedModel
 
 _PARTING_SECONDS = 60.0
@@ -131,7 +132,7 @@ class Probe:
                 f"The script trains with {type(algorithm).__name__}, which is not meant to give "
                 "one process's answer. Check the loop with `SynchronousSGD` in its place."
             )
-        with compat_tracing.unobserved():
+        with compat.tracing.unobserved():
             self._models.add(model)
         self._managed.append(record := original(replica, model, optimizers, algorithm))
         return record
@@ -198,7 +199,7 @@ class Probe:
         self._latest_gradients = {}
         try:
             result = step(optimizer, *args, **kwargs)
-            with compat_tracing.unobserved(), torch.no_grad():
+            with compat.tracing.unobserved(), torch.no_grad():
                 rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
                 self._observer.step.learning_rates = rates
                 # A line search also goes by the loss, so its rounding reaches the weights.
@@ -228,7 +229,7 @@ class Probe:
     def _on_gradients(self) -> None:
         assert self._optimizer is not None
         self._evaluations += 1
-        with compat_tracing.unobserved(), torch.no_grad():
+        with compat.tracing.unobserved(), torch.no_grad():
             weights = self._weights_of(self._optimizer)
             gradients = {name: w.grad for name, w in weights.items() if w.grad is not None}
             self._settle(f"gradients-{self._evaluations}", gradients, lambda name: "gradient")
@@ -265,7 +266,7 @@ class Probe:
         managed = {id(parameter) for model in models for parameter in model.parameters()}
         step.unmanaged = [name for name, weight in weights.items() if id(weight) not in managed]
         found = (
-            compat_hooks.attached(compat.uncompiled_module(m), DistributedModel) for m in models
+            compat.hooks.attached(compat.uncompiled_module(m), DistributedModel) for m in models
         )
         distributed = [each for each in found if each is not None]
         self._log.vouched = [kind.__name__ for each in distributed for kind in each.row_wise]
@@ -328,7 +329,7 @@ class Probe:
             found, is_gradient = tensors.get(name), kind(name) == "gradient"
             if (found is None or name not in digests) and not is_gradient:
                 continue  # Such as a model that only the chief has.
-            rows = compat_sharding.rows_of(found) if compat_sharding.is_shard(found) else None
+            rows = compat.sharding.rows_of(found) if compat.sharding.is_shard(found) else None
             found = found if rows is None else own_part(found)
             if found is not None and digests.get(name) == digest(found):
                 self._disturb(found)

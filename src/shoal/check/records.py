@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from shoal.base.devices import on_the_host
-from shoal.base.digests import digest
 from shoal.check.comparison import Difference
+from shoal.tensors.devices import on_the_host
+from shoal.tensors.digests import digest
 
 Role = Literal["reference", "replicas", "control", "unchanged"]
 

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, final
 
-from shoal.base import compat
+from shoal import compat
 from shoal.base.arguments import require_whole_number
 from shoal.base.errors import CheckpointError, MismatchError, contrast
 from shoal.base.refusals import refuse

@@ -10,11 +10,11 @@ import xxhash
 from torch import Tensor
 
 from shoal.base import codec
-from shoal.base.compat_sharding import require_whole_tensors
-from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint.location import Location, ObjectStoreError
 from shoal.checkpoint.tensor_files import save_file
+from shoal.compat.sharding import require_whole_tensors
+from shoal.tensors.digests import digest
 
 _REFUSAL = (
     "a checkpoint cannot hold: loading runs no code. Have `state_dict` return tensors, arrays, "

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.base.compat_sharding import is_shard
-from shoal.base.digests import bytes_of
 from shoal.checkpoint import layout, rows
 from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.layout import File, Piece
 from shoal.checkpoint.parts import Part
 from shoal.checkpoint.rows import Form
+from shoal.compat.sharding import is_shard
+from shoal.tensors.digests import bytes_of
 
 
 class Divided(NamedTuple):

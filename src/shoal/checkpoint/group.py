@@ -13,7 +13,7 @@ from shoal.base.nests import map_tensors
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json, broadcast_value
-from shoal.training.replica import Replica
+from shoal.step.replica import Replica
 
 T = TypeVar("T")
 

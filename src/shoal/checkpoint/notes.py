@@ -23,13 +23,13 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from shoal.base import compat
-from shoal.base.digests import digest, digest_each, feed_memory
+from shoal import compat
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Record
 from shoal.groups.group import join_payloads, split_payloads
-from shoal.training.host_memory import Home
-from shoal.training.prepared import PreparedModel
+from shoal.step.host.memory import Home
+from shoal.step.prepared import PreparedModel
+from shoal.tensors.digests import digest, digest_each, feed_memory
 
 _LARGEST_COPY_BYTES = 1 << 20
 _IMMUTABLE = frozenset({type(None), bool, int, float, str})

@@ -16,10 +16,10 @@ import xxhash
 from torch import Tensor
 
 from shoal.base import codec
-from shoal.base.digests import memory_of
 from shoal.checkpoint.files import MANIFEST_BYTES
 from shoal.checkpoint.layout import File
 from shoal.checkpoint.location import Location, NewFile
+from shoal.tensors.digests import memory_of
 
 _POLL_SECONDS = 0.02
 _REMOTE_POLL_SECONDS = 0.1

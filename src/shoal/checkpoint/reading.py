@@ -19,12 +19,12 @@ from safetensors.torch import load, load_file
 from torch import Tensor
 
 from shoal.base import codec
-from shoal.base.devices import on_the_host
-from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint import files
 from shoal.checkpoint.files import MANIFEST, OUTLINES, SHARDED_FORMAT, STATE, Checkpoint, Record
 from shoal.checkpoint.location import Location, ObjectStoreError
+from shoal.tensors.devices import on_the_host
+from shoal.tensors.digests import digest
 
 _TENSOR_FILE = re.compile(r"(.+?)(-[0-9]{5,}-of-[0-9]{5,})?\.safetensors")
 _MALFORMED = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError

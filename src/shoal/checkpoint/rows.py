@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from shoal.base.compat_sharding import is_shard
+from shoal.compat.sharding import is_shard
 
 # What travels at once, among all replicas together. Nothing larger is ever gathered.
 ROUND_BYTES = 16 << 20

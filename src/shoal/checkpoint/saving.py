@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shoal.base.compat_sharding import is_shard
-from shoal.base.digests import digest
 from shoal.base.errors import MismatchError
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.gathering import Divided
 from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.rows import Form, by_rows_or_whole
+from shoal.compat.sharding import is_shard
+from shoal.tensors.digests import digest
 
 _CALL = "Checkpointer.save(), writing"
 

@@ -7,7 +7,6 @@ from typing import final
 import torch
 from torch import Tensor
 
-from shoal.base.digests import bytes_of
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint import rows
 from shoal.checkpoint.entries import Entry
@@ -16,6 +15,7 @@ from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.location import Location
 from shoal.checkpoint.reading import OpenCheckpoint
 from shoal.checkpoint.rows import Form
+from shoal.tensors.digests import bytes_of
 
 _CALL = "Checkpointer.restore(), reading rows"
 

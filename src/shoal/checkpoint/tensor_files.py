@@ -13,10 +13,10 @@ import xxhash
 from safetensors.torch import save
 from torch import Tensor
 
-from shoal.base.digests import bytes_of, memory_of
 from shoal.base.errors import CheckpointError
 from shoal.checkpoint.location import Location
 from shoal.checkpoint.rows import Form
+from shoal.tensors.digests import bytes_of, memory_of
 
 _HEADER_BYTES = 100_000_000  # The library reads no longer one.
 

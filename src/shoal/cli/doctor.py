@@ -24,8 +24,8 @@ from shoal.contracts import BROKEN, HOLDS, run_contracts
 from shoal.groups.bootstrap import HAS_KERNEL
 from shoal.groups.connect import choose_transport
 from shoal.groups.group import Group
+from shoal.step.batch_norm import cpu
 from shoal.strategies.devices import connect_worker, device_for_one
-from shoal.training import batch_norm_cpu
 
 _BARRIERS = 10
 _NCCL_ADVICE = (
@@ -55,7 +55,7 @@ def doctor(
     _say("versions", f"shoal {version('shoal')}, torch {torch.__version__}")
     _say("machine", f"{name}, {usable_cores()} cores, {torch.cuda.device_count()} GPUs")
     _say("kernel", "installed" if HAS_KERNEL else "not installed, so Gloo carries everything")
-    if HAS_KERNEL and not batch_norm_cpu.HAS_KERNEL:
+    if HAS_KERNEL and not cpu.HAS_KERNEL:
         _say("kernel", "BatchNorm's is not installed, so it runs on torch's slower operators")
     if listed := listed_hosts(hosts, hostfile, host_rank):
         _show_hosts(listed, host_rank, interface)

@@ -3,7 +3,8 @@
 import sys
 import threading
 
-from shoal.base import compat, compat_distributed, environment
+from shoal import compat
+from shoal.base import environment
 from shoal.base.errors import ShoalError
 
 # They join processes in ways of their own.
@@ -29,7 +30,7 @@ def require_joined(processes: int) -> None:
     if (
         has_strategy.is_set()
         or environment.may_train_alone()
-        or compat_distributed.has_joined_processes()
+        or compat.distributed.has_joined_processes()
     ):
         return
     if sys.modules.keys().isdisjoint(_OTHER_LIBRARIES) and compat.has_run_backward():

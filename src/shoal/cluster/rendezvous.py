@@ -13,7 +13,8 @@ from functools import cache
 
 import torch.distributed as dist
 
-from shoal.base import compat_distributed, environment
+from shoal import compat
+from shoal.base import environment
 from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError, name_replicas
 from shoal.cluster import addresses
 from shoal.cluster.addresses import LOOPBACK, is_address, is_loopback
@@ -65,7 +66,7 @@ def job_store(job: Job, timeout: float) -> SignedStore:
     """One strategy's connection to the job's store, with a key that no other has."""
     secret, doing = find_secret(), _START + _loopback_hint(job)
     plain = (
-        compat_distributed.default_store() if job.host is None else _reach(job, job.host, timeout)
+        compat.distributed.default_store() if job.host is None else _reach(job, job.host, timeout)
     )
     name = f"{job.run_id}/{next(_instances)}"
     store = start_session(plain, secret, name, job.rank, job.size, timeout, doing)

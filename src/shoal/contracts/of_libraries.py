@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 from unittest import SkipTest, mock
 
-from shoal.base import compat_pretrained
+from shoal import compat
 from shoal.contracts import names
 from shoal.whole.trial import attention
 
@@ -44,14 +44,14 @@ def _all_called(kind: type, hooks: Iterable[str]) -> Iterator[None]:
 
 def pretrained_models_describe_their_weights() -> None:
     model = _bert()
-    used = names.borrowed_by("base/compat_pretrained.py")
+    used = names.borrowed_by("compat/pretrained.py")
     assert not [name for name in used if not hasattr(model, name)]
-    assert "cls.predictions.decoder.weight" in compat_pretrained.tied_keys(model)
-    assert not {*compat_pretrained.optional_keys(model)} & {*compat_pretrained.ignored_keys(model)}
-    assert [*compat_pretrained.renamed(model, ["LayerNorm.gamma"]).values()] == ["LayerNorm.weight"]
-    assert not compat_pretrained.needs_conversion(model, model.state_dict())
+    assert "cls.predictions.decoder.weight" in compat.pretrained.tied_keys(model)
+    assert not {*compat.pretrained.optional_keys(model)} & {*compat.pretrained.ignored_keys(model)}
+    assert [*compat.pretrained.renamed(model, ["LayerNorm.gamma"]).values()] == ["LayerNorm.weight"]
+    assert not compat.pretrained.needs_conversion(model, model.state_dict())
     (norm := model.bert.embeddings.LayerNorm).weight.data.zero_()
-    compat_pretrained.initialiser(model)(norm)
+    compat.pretrained.initialiser(model)(norm)
     assert norm.weight.tolist() == [1, 1]
 
 
@@ -67,11 +67,11 @@ def adapters_name_their_parts() -> None:
     peft = _load("peft")
     plain = set((model := _bert()).state_dict())
     model = peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules=["query"]))
-    assert [*compat_pretrained.adapter_configs(model)] == ["default"]
-    added = [f"{path}.weight" for path in compat_pretrained.adapter_parts(model)]
-    saved = {compat_pretrained.as_in_adapter_file(key, "default") for key in added}
+    assert [*compat.pretrained.adapter_configs(model)] == ["default"]
+    added = [f"{path}.weight" for path in compat.pretrained.adapter_parts(model)]
+    saved = {compat.pretrained.as_in_adapter_file(key, "default") for key in added}
     assert saved == set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
-    assert plain <= {*map(compat_pretrained.without_wrappers, model.get_base_model().state_dict())}
+    assert plain <= {*map(compat.pretrained.without_wrappers, model.get_base_model().state_dict())}
 
 
 def the_trainer_calls_its_hooks() -> None:

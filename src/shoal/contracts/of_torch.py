@@ -1,4 +1,4 @@
-"""Torch's contracts. Between them they run each function of `base/compat*.py` that borrows."""
+"""Torch's contracts. Between them they run each function of `compat/*.py` that borrows."""
 
 import copy
 import inspect
@@ -18,24 +18,9 @@ from torch.autograd import forward_ad
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.base import (
-    compat,
-    compat_batch_norm,
-    compat_c10d,
-    compat_dispatch,
-    compat_distributed,
-    compat_files,
-    compat_hooks,
-    compat_loading,
-    compat_losses,
-    compat_optim,
-    compat_sharding,
-    compat_storage,
-    compat_threads,
-    compat_tracing,
-)
-from shoal.base.borrowing import Missing
+from shoal import compat
 from shoal.cluster.addresses import LOOPBACK
+from shoal.compat.borrowing import Missing
 from shoal.contracts import names
 from shoal.strategies.sharded import OLDEST_TORCH
 
@@ -51,7 +36,7 @@ def _leaf(*shape: int) -> Tensor:
 
 
 def borrowed_names_exist() -> None:
-    modules = [module for name, module in sys.modules.items() if name.startswith("shoal.base.")]
+    modules = [module for name, module in sys.modules.items() if name.startswith("shoal.compat.")]
     for value in [value for module in modules for value in vars(module).values()]:
         for each in value if type(value) is tuple else [value]:
             if isinstance(each, Missing):
@@ -83,7 +68,7 @@ def nodes_say_what_made_them() -> None:
     class Copy(torch.autograd.Function):
         @staticmethod
         def forward(context: Any, x: Tensor) -> Tensor:
-            seen.append(compat_tracing.is_in_autograd_function())
+            seen.append(compat.tracing.is_in_autograd_function())
             return x.clone()
 
         @staticmethod
@@ -91,16 +76,16 @@ def nodes_say_what_made_them() -> None:
             seen.append(compat.running_node() is context)
             return grads
 
-    leaf, number = _leaf(), compat_tracing.next_node_number()
+    leaf, number = _leaf(), compat.tracing.next_node_number()
     leaf.register_post_accumulate_grad_hook(
-        lambda _: seen.append(compat_dispatch.accumulating_leaf() is leaf)
+        lambda _: seen.append(compat.dispatch.accumulating_leaf() is leaf)
     )
     result: Any = compat.applying(Copy)(leaf)
-    assert compat_tracing.node_number(result.grad_fn) == number
-    assert compat_tracing.custom_function_of(result.grad_fn) is Copy
+    assert compat.tracing.node_number(result.grad_fn) == number
+    assert compat.tracing.custom_function_of(result.grad_fn) is Copy
     result.sum().backward()
     assert seen == [True] * 3
-    assert not compat_tracing.is_in_autograd_function()
+    assert not compat.tracing.is_in_autograd_function()
 
 
 def changes_are_counted_unless_hidden() -> None:
@@ -113,42 +98,42 @@ def changes_are_counted_unless_hidden() -> None:
 
 def gradient_hooks_can_be_read_and_copied() -> None:
     source, target = _leaf() * 2, _leaf()
-    assert not compat_tracing.is_gradient_watched(source)
+    assert not compat.tracing.is_gradient_watched(source)
     source.register_hook(torch.neg)
-    assert compat_tracing.is_gradient_watched(source)
-    compat_hooks.copy_gradient_hooks(source, target)
-    assert [*compat_tracing.gradient_hooks(target)[0].values()] == [torch.neg]
+    assert compat.tracing.is_gradient_watched(source)
+    compat.hooks.copy_gradient_hooks(source, target)
+    assert [*compat.tracing.gradient_hooks(target)[0].values()] == [torch.neg]
 
 
 def a_loss_shows_its_denominators() -> None:
-    scores, kinds = _leaf(4, 3) * 1, compat_losses.MeanKind
+    scores, kinds = _leaf(4, 3) * 1, compat.losses.MeanKind
     labels = torch.tensor([0, 1, 2, -100], device="cpu")
     loss = nn.functional.cross_entropy(scores, labels) / 2 + scores[labels > 0].mean()
     loss = loss + scores.sum() / _ones(5).sum() + nn.functional.mse_loss(scores, _ones(4, 3))
-    means = compat_losses.means_in([loss.grad_fn])
+    means = compat.losses.means_in([loss.grad_fn])
     assert [(mean.kind, int(mean.denominator)) for mean in means] == [
         *((kinds.LABELS, 3), (kinds.SELECTION, 6), (kinds.QUOTIENT, 5), (kinds.ELEMENTS, 12))
     ]
     assert (means[0].scale(), means[0].has_options) == (2, False)
-    assert compat_losses.cuts_rows(scores[0].grad_fn, False)
-    assert not compat_losses.cuts_rows(scores[:, :1].grad_fn, False)
+    assert compat.losses.cuts_rows(scores[0].grad_fn, False)
+    assert not compat.losses.cuts_rows(scores[:, :1].grad_fn, False)
     unpack = mock.Mock()
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack):
         loss = nn.functional.cross_entropy(scores, labels)
-    assert not compat_losses.means_in([loss.grad_fn])
+    assert not compat.losses.means_in([loss.grad_fn])
     assert not unpack.called
 
 
 def backwards_and_clipping_can_be_heard() -> None:
     leaf, before = _leaf(), mock.Mock(return_value=())
-    compat_losses.around_backwards(before)
-    compat_losses.mark_clipped_gradients()
+    compat.losses.around_backwards(before)
+    compat.losses.mark_clipped_gradients()
     (loss := leaf.sum()).backward()
     assert before.call_args.args[0][0] is loss
     nn.utils.get_total_norm([leaf.grad])  # type: ignore[list-item]
-    assert not compat_losses.was_clipped(leaf.grad)
+    assert not compat.losses.was_clipped(leaf.grad)
     nn.utils.clip_grad_norm_(leaf, 1)
-    assert compat_losses.was_clipped(leaf.grad)
+    assert compat.losses.was_clipped(leaf.grad)
 
 
 # ---- Memory and threads ----
@@ -161,8 +146,8 @@ def tensors_say_whose_memory_they_use() -> None:
     assert compat.storage_users(tensor) == 3
     assert compat.base_of(view) is tensor
     assert compat.shares_memory(alias, view)
-    assert not compat_storage.is_borrowed(tensor.untyped_storage())
-    assert compat_storage.is_borrowed(torch.from_numpy(_ones().numpy()).untyped_storage())
+    assert not compat.storage.is_borrowed(tensor.untyped_storage())
+    assert compat.storage.is_borrowed(torch.from_numpy(_ones().numpy()).untyped_storage())
 
 
 def memory_can_be_replaced_and_its_moves_seen() -> None:
@@ -171,19 +156,19 @@ def memory_can_be_replaced_and_its_moves_seen() -> None:
     assert compat.flatten_all([tensor, twin]).tolist() == [3] * 4
     assert not compat.is_zero_tensor(tensor)
     if hasattr(os, "fork"):
-        moves = compat_storage.watch_moves()
+        moves = compat.storage.watch_moves()
         tensor.share_memory_()
         assert moves.count == 1
 
 
 def a_thread_shows_its_modes_and_its_seed() -> None:
     with torch.device("meta"), torch.autocast("cpu", torch.bfloat16):
-        modes = compat_threads.thread_modes()[2:]
+        modes = compat.threads.thread_modes()[2:]
     assert modes == ([("cpu", torch.bfloat16)], torch.device("meta"))
     generator = torch.manual_seed(0)
     assert compat.has_manual_seed()
-    assert compat_tracing.is_default_generator(generator)
-    assert not compat_tracing.is_default_generator(torch.Generator())
+    assert compat.tracing.is_default_generator(generator)
+    assert not compat.tracing.is_default_generator(torch.Generator())
 
 
 def a_call_can_wait_for_cuda_to_start() -> None:
@@ -196,39 +181,39 @@ def a_call_can_wait_for_cuda_to_start() -> None:
 
 
 def operators_describe_themselves() -> None:
-    schema = compat_dispatch.schema_of(_aten.add_.Tensor)
+    schema = compat.dispatch.schema_of(_aten.add_.Tensor)
     assert (schema.name, schema.written, schema.is_pointwise) == ("aten.add_", ("self",), True)
-    assert compat_dispatch.schema_of(_aten.linear.default).decomposition
-    assert compat_tracing.arguments_of(_aten.add_.Tensor)[0][:2] == ("self", True)
+    assert compat.dispatch.schema_of(_aten.linear.default).decomposition
+    assert compat.tracing.arguments_of(_aten.add_.Tensor)[0][:2] == ("self", True)
 
     def body(x: Tensor) -> Tensor:
         return x + 1
 
     torch.library.custom_op("shoal_contract::body", body, mutates_args=())
-    found = compat_tracing.body_of(torch.ops.shoal_contract.body.default, _ones())
+    found = compat.tracing.body_of(torch.ops.shoal_contract.body.default, _ones())
     assert found is not None
     assert body in inspect.getclosurevars(found).nonlocals.values()
 
 
 def a_wrapper_hands_over_real_memory() -> None:
     class Wrapper(Tensor):
-        __torch_function__ = compat_dispatch.NO_TORCH_FUNCTION
+        __torch_function__ = compat.dispatch.NO_TORCH_FUNCTION
 
         @classmethod
         def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-            return compat_dispatch.call_as_usual(op, [_ones() * 3], {})
+            return compat.dispatch.call_as_usual(op, [_ones() * 3], {})
 
-    wrapper = compat_dispatch.make_wrapper(Wrapper, [2], None, None, torch.float, _ones().device)
+    wrapper = compat.dispatch.make_wrapper(Wrapper, [2], None, None, torch.float, _ones().device)
     assert wrapper.neg().tolist() == [-3, -3]
-    assert compat_dispatch.data_of(_leaf()).requires_grad is False
-    compat_dispatch.before_taking_memory(Wrapper, lambda _: _ones() * 5)
+    assert compat.dispatch.data_of(_leaf()).requires_grad is False
+    compat.dispatch.before_taking_memory(Wrapper, lambda _: _ones() * 5)
     assert nn.Parameter(wrapper).tolist() == [5, 5]
     (plain := _ones()).data = wrapper
     assert plain.tolist() == [5, 5]
 
 
 def operators_can_be_diverted_and_watched() -> None:
-    class Watcher(compat_tracing.OnlookingMode):
+    class Watcher(compat.tracing.OnlookingMode):
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -236,14 +221,14 @@ def operators_can_be_diverted_and_watched() -> None:
             return op(*args, **(kwargs or {}))
 
     seen: list[Any] = []
-    diversion = compat_dispatch.Diversion(
+    diversion = compat.dispatch.Diversion(
         [_aten.uniform_.default], [_aten.rand_like.default], lambda op, x, *_, **__: x.fill_(7)
     )
     tensor = _ones()
     with Watcher():
-        with compat_tracing.unobserved():
+        with compat.tracing.unobserved():
             tensor.neg()
-        assert not compat_batch_norm.is_observed()
+        assert not compat.batch_norm.is_observed()
         tensor.abs()
         with diversion.entered():
             drawn = torch.rand_like(tensor)
@@ -254,7 +239,7 @@ def operators_can_be_diverted_and_watched() -> None:
 def transforms_can_be_noticed_and_left() -> None:
     shapes = []
 
-    @compat_dispatch.outside_vmap
+    @compat.dispatch.outside_vmap
     def note(owner: None, grad: Tensor) -> Tensor:
         shapes.append(grad.shape)
         return grad
@@ -263,21 +248,21 @@ def transforms_can_be_noticed_and_left() -> None:
     (result := (leaf := _leaf()) * 1).register_hook(partial(note, None))
     torch.autograd.grad(result, leaf, _ones(3, 2), is_grads_batched=True)
     assert shapes == [(2, 5), (2, 3)]
-    assert not compat_tracing.is_being_transformed()
+    assert not compat.tracing.is_being_transformed()
     with forward_ad.dual_level():
-        assert compat_tracing.is_being_transformed()
-        assert compat_batch_norm.is_in_forward_mode()
+        assert compat.tracing.is_being_transformed()
+        assert compat.batch_norm.is_in_forward_mode()
 
 
 def the_compiler_can_be_kept_out() -> None:
     is_compiling = torch.compiler.is_compiling
-    for keep_out in (compat.uncompiled, compat.eager, compat_tracing.outside_compiler):
+    for keep_out in (compat.uncompiled, compat.eager, compat.tracing.outside_compiler):
         kept_out: Any = keep_out(lambda *args: args[-1] + is_compiling())
         is_called_by_traced_code = keep_out is not compat.uncompiled
         fn = (lambda x, inner=kept_out: inner(x * 1)) if is_called_by_traced_code else kept_out
         assert torch.compile(fn, backend="eager")(_ones()).tolist() == [1, 1], keep_out.__name__
-    assert compat_tracing.is_compiled(torch.compile(_ones, backend="eager"))
-    assert not compat_tracing.is_compiled(torch.compiler.disable(_ones))
+    assert compat.tracing.is_compiled(torch.compile(_ones, backend="eager"))
+    assert not compat.tracing.is_compiled(torch.compiler.disable(_ones))
     compiled: Any = torch.compile(layer := nn.Linear(1, 1), backend="eager")
     assert compat.uncompiled_module(compiled) is layer
     assert [*map(compat.plain_key, compiled.state_dict())] == ["weight", "bias"]
@@ -288,28 +273,28 @@ def the_compiler_can_be_kept_out() -> None:
 
 def hooks_can_be_listed_and_kept_from_copies() -> None:
     model, hook = nn.Linear(1, 1), mock.Mock(return_value=None)
-    handles = compat_hooks.hook_forward(model, hook, hook)
-    compat_hooks.after_loading(model, hook)
-    compat_hooks.attach(model, "thing")
-    assert compat_hooks.forward_hook_ids(model) == [handle.id for handle in handles]
-    assert [*map(len, compat_tracing.call_hooks(model))] == [1, 1, 0, 0]
+    handles = compat.hooks.hook_forward(model, hook, hook)
+    compat.hooks.after_loading(model, hook)
+    compat.hooks.attach(model, "thing")
+    assert compat.hooks.forward_hook_ids(model) == [handle.id for handle in handles]
+    assert [*map(len, compat.tracing.call_hooks(model))] == [1, 1, 0, 0]
     for each in (model, twin := copy.deepcopy(model)):
         each(_ones(1))
         each.load_state_dict(each.state_dict())
     assert hook.call_count == 3
-    assert [compat_hooks.attached(each, str) for each in (model, twin)] == ["thing", None]
+    assert [compat.hooks.attached(each, str) for each in (model, twin)] == ["thing", None]
     model.register_backward_hook(hook)
-    assert compat_tracing.has_old_backward_hook(model)
+    assert compat.tracing.has_old_backward_hook(model)
 
 
 def modules_show_and_load_their_members() -> None:
     model = nn.Sequential(norm := nn.BatchNorm1d(2))
     norm.register_buffer("cache", _ones(), persistent=False)
-    assert "cache" in compat_tracing.buffers(norm).keys() - dict(
-        compat_hooks.persistent_buffers(norm)
+    assert "cache" in compat.tracing.buffers(norm).keys() - dict(
+        compat.hooks.persistent_buffers(norm)
     )
-    assert [len([*slots]) for slots in compat_tracing.buffer_slots(model)] == [4]
-    assert [*map(list, compat_tracing.members(model))] == [[], ["0"]]
+    assert [len([*slots]) for slots in compat.tracing.buffer_slots(model)] == [4]
+    assert [*map(list, compat.tracing.members(model))] == [[], ["0"]]
     compat.load_by_key(model, {k: value + 2 for k, value in model.state_dict().items()}.__getitem__)
     assert norm.weight.tolist() == [3, 3]
 
@@ -317,26 +302,26 @@ def modules_show_and_load_their_members() -> None:
 def batch_norm_trains_as_its_stand_in_does() -> None:
     ours, theirs = (nn.BatchNorm1d(2, momentum=None) for _ in range(2))
     assert isinstance(ours, compat.BatchNorm)
-    assert compat_batch_norm.has_stock_forward(ours)
+    assert compat.batch_norm.has_stock_forward(ours)
     for rows in torch.randn(2, 4, 2, device="cpu"):
-        result = compat_batch_norm.train_with(nn.functional.batch_norm, ours, rows)
+        result = compat.batch_norm.train_with(nn.functional.batch_norm, ours, rows)
         torch.testing.assert_close((result, ours.state_dict()), (theirs(rows), theirs.state_dict()))
 
 
 def a_step_can_be_hooked_and_scheduled() -> None:
     optimizer, order = torch.optim.SGD([_leaf()], fused=True), list[str]()
     optimizer.register_step_post_hook(lambda *_: order.append("the user's"))
-    first, _ = compat_hooks.hook_step(optimizer, lambda *_: None, lambda *_: order.append("ours"))
-    assert compat_hooks.takes_step_hooks(optimizer)
-    assert compat_hooks.is_last_before_step(optimizer, first)
+    first, _ = compat.hooks.hook_step(optimizer, lambda *_: None, lambda *_: order.append("ours"))
+    assert compat.hooks.takes_step_hooks(optimizer)
+    assert compat.hooks.is_last_before_step(optimizer, first)
     schedulers = torch.optim.lr_scheduler
     chain = schedulers.ChainedScheduler([schedulers.StepLR(optimizer, 1)])
-    assert compat_hooks.scheduler_classes(chain) == "ChainedScheduler(StepLR)"
+    assert compat.hooks.scheduler_classes(chain) == "ChainedScheduler(StepLR)"
     optimizer.step()
     assert order == ["ours", "the user's"]
     known = set(vars(optimizer))  # Torch has by now set the flags that these two set.
-    compat_hooks.mark_stepped(optimizer)
-    compat_hooks.unscale_before_step(optimizer)
+    compat.hooks.mark_stepped(optimizer)
+    compat.hooks.unscale_before_step(optimizer)
     assert set(vars(optimizer)) == known
 
 
@@ -346,26 +331,26 @@ def fused_kernels_match_the_optimizers() -> None:
         theirs.grad = grad = torch.randn(2, device="cpu")
         (optimizer := kind([theirs], lr=0.1, weight_decay=0.5)).step()
         if kind is torch.optim.SGD:
-            compat_optim.fused_sgd([ours], [grad], [], optimizer.param_groups[0])
+            compat.optim.fused_sgd([ours], [grad], [], optimizer.param_groups[0])
         else:
             state = [[_ones() * 0], [_ones() * 0], [_ones(1).sum()]]
-            compat_optim.fused_adam([ours], [grad], state, optimizer.param_groups[0])
+            compat.optim.fused_adam([ours], [grad], state, optimizer.param_groups[0])
         torch.testing.assert_close(ours, theirs.detach())
 
 
 def a_loader_counts_its_batches() -> None:
     next(batches := iter(DataLoader[int]([1, 2, 3])))  # type: ignore[arg-type]
-    assert isinstance(batches, compat_loading.LoaderIterator)
-    assert compat_loading.batches_taken(batches) == 1
+    assert isinstance(batches, compat.loading.LoaderIterator)
+    assert compat.loading.batches_taken(batches) == 1
 
 
 def writers_of_files_can_be_found() -> None:
-    for name in (compat_files.TORCH_WRITER, *compat_files.SAVERS.split()):
+    for name in (compat.files.TORCH_WRITER, *compat.files.SAVERS.split()):
         assert callable(pkgutil.resolve_name(name))
     handler, opener = logging.FileHandler(os.devnull, delay=True), mock.Mock()
-    compat_files.rebind_log_files(opener)
+    compat.files.rebind_log_files(opener)
     handler.emit(logging.makeLogRecord({}))
-    compat_files.rebind_log_files(open)
+    compat.files.rebind_log_files(open)
     assert opener.called
 
 
@@ -375,18 +360,16 @@ def writers_of_files_can_be_found() -> None:
 def cpp_can_hold_a_work_of_pythons() -> None:
     wait = mock.Mock(return_value=True)
     kind = type("Work", (dist.Work,), {"wait": wait})
-    compat_c10d.keep_alive_in_ddp(kind)
-    with compat_c10d.profiler_span("wait", [tensor := _ones()]):
-        compat_c10d.native_owner(kind()).wait()
-    assert not compat_c10d.register_in_flight(kind(), [tensor])
-    compat_c10d.wait_tensor(tensor)
+    compat.c10d.keep_alive_in_ddp(kind)
+    with compat.c10d.profiler_span("wait", [tensor := _ones()]):
+        compat.c10d.native_owner(kind()).wait()
+    assert not compat.c10d.register_in_flight(kind(), [tensor])
+    compat.c10d.wait_tensor(tensor)
     assert wait.call_count == 1
 
 
 def groups_have_their_private_names() -> None:
-    used = names.borrowed_by("base/compat_c10d.py") | names.borrowed_by(
-        "base/compat_distributed.py"
-    )
+    used = names.borrowed_by("compat/c10d.py") | names.borrowed_by("compat/distributed.py")
     gloo: Any = dist.ProcessGroupGloo
     used -= {*dir(gloo), *dir(gloo._Options)}  # The stubs leave some out.
     names.require_in_source(used, "torch/_C/_distributed_c10d.pyi", "torch/distributed/**/*.py")
@@ -394,16 +377,16 @@ def groups_have_their_private_names() -> None:
 
 def flat_collectives_fill_their_first_argument() -> None:
     group, limit = dist.ProcessGroup(store := dist.HashStore(), 0, 1), timedelta(seconds=60)
-    compat_distributed.attach_backends([group], store, LOOPBACK, limit, None)
-    compat_distributed.all_gather_flat(group, whole := _ones(), _ones() * 2).wait()
-    compat_distributed.reduce_scatter_flat(group, part := _ones(), whole, dist.ReduceOp.SUM).wait()
+    compat.distributed.attach_backends([group], store, LOOPBACK, limit, None)
+    compat.distributed.all_gather_flat(group, whole := _ones(), _ones() * 2).wait()
+    compat.distributed.reduce_scatter_flat(group, part := _ones(), whole, dist.ReduceOp.SUM).wait()
     assert part.tolist() == [2, 2]
 
 
 def fsdp_trains_as_one_process_does() -> None:
     if torch.__version__ < OLDEST_TORCH or not hasattr(os, "fork"):
         raise SkipTest(f"sharding needs torch {OLDEST_TORCH}, and a system that can start a job")
-    used = names.borrowed_by("base/compat_fsdp*.py") | names.borrowed_by("base/compat_sharding.py")
+    used = names.borrowed_by("compat/fsdp.py") | names.borrowed_by("compat/sharding.py")
     elsewhere = "torch/autograd/*.py", "torch/nn/modules/*.py", "torch/_C/*.pyi"
     names.require_in_source(used, "torch/distributed/**/*.py", *elsewhere)
     torch.testing.assert_close(shoal.launch(partial(_trained, True), 2)[0], _trained(False))
@@ -412,7 +395,7 @@ def fsdp_trains_as_one_process_does() -> None:
 class _Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        assert not compat_sharding.is_shard(tensor), "a custom function was given a shard"
+        assert not compat.sharding.is_shard(tensor), "a custom function was given a shard"
         return tensor * 2
 
     @staticmethod

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
 from shoal.data.attributes import chain
 from shoal.data.streams import streams_of
 from shoal.state import contents
+from shoal.tensors.digests import digest
 
 _PLAIN = (bool, int, float, str)
 _TABLES = (list, tuple, deque, set, dict, np.ndarray, Tensor)

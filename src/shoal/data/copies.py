@@ -30,8 +30,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset
 from xxhash import xxh3_64_intdigest
 
-from shoal.base import compat
-from shoal.base.digests import digest
+from shoal import compat
 from shoal.data.streams import globals_used, named_parts, streams_of
 from shoal.state import contents
 from shoal.state.contents import Access, is_a
@@ -39,6 +38,7 @@ from shoal.state.sandbox import Sandbox
 from shoal.state.streams import GENERATORS, state_of
 from shoal.state.tripwire import Tripped
 from shoal.state.watch import Watch
+from shoal.tensors.digests import digest
 
 FILES = (io.IOBase, mmap.mmap)
 

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NamedTuple, Protocol, final
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from shoal.base.devices import on_the_host
 from shoal.base.errors import CheckpointError, MismatchError, first_difference, name_replicas
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.base.refusals import refuse
@@ -27,6 +26,7 @@ from shoal.data.splitting import count_rows
 from shoal.groups.calls import Call, named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
+from shoal.tensors.devices import on_the_host
 
 log = logging.getLogger("shoal")
 

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError, name_replicas
 from shoal.data.attributes import chain, fields_of
 from shoal.data.probe import Habits, probe
@@ -29,6 +28,7 @@ from shoal.data.workers import DatasetStandIn, loader_like, unchanged
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
+from shoal.tensors.digests import digest
 
 _ITEMS = 8
 _READS = 6  # Of each item, once replicas differ. An unseeded coin must land alike in all to pass.

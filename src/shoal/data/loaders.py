@@ -15,7 +15,6 @@ import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
-from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError, MismatchError
 from shoal.base.refusals import is_allowed, refuse
 from shoal.cluster.loader_workers import outlast_signals
@@ -31,6 +30,7 @@ from shoal.data.streams import streams_of
 from shoal.data.workers import DatasetStandIn, loader_like, unchanged
 from shoal.groups.group import Group
 from shoal.state.streams import Streams
+from shoal.tensors.digests import digest
 
 _MARKED = 8  # The latest indices, which stand for a position at any batch size.
 _DIFFERENT_ITEMS = (

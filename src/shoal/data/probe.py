@@ -14,7 +14,6 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shoal.base.digests import digest
 from shoal.data.attributes import fields_of
 from shoal.data.copies import FILES, Copy, access, is_from_library
 from shoal.state import contents
@@ -22,6 +21,7 @@ from shoal.state.contents import MISSING, Access, is_a
 from shoal.state.sandbox import Change
 from shoal.state.streams import GENERATORS
 from shoal.state.tripwire import Tripped
+from shoal.tensors.digests import digest
 
 T = TypeVar("T")
 

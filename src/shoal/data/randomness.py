@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from shoal.base.devices import has_generator
-from shoal.base.digests import digest
 from shoal.state.streams import State, Streams, mix, of_gpu
+from shoal.tensors.devices import has_generator
+from shoal.tensors.digests import digest
 
 _TWISTER_BYTES = 4 * 625  # A Mersenne Twister's 624 words, and its place among them.
 

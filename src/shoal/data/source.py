@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shoal.base.digests import digest
 from shoal.data.carried import Carried
 from shoal.data.randomness import mix
 from shoal.groups.group import Group
+from shoal.tensors.digests import digest
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from shoal.base.digests import digest_text
+from shoal.tensors.digests import digest_text
 
 Op = Literal["sum", "mean", "min", "max"]
 

@@ -19,11 +19,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.base import compat_distributed, environment
-from shoal.base.buckets import bucketed
-from shoal.base.digests import bytes_of, memory_of
+from shoal import compat
+from shoal.base import environment
 from shoal.base.errors import ReplicaLostError, ShoalError
-from shoal.base.host_copy import HostCopy
 from shoal.base.timeline import timed
 from shoal.cluster.deadline import call_site, speaking_for
 from shoal.cluster.rendezvous import all_gather_by_store
@@ -36,6 +34,9 @@ from shoal.groups.missing_ranks import MissingRanks
 from shoal.groups.nccl import Claim, Nccl, never_destroy
 from shoal.groups.packing import PACK_BYTES, pack, unpack
 from shoal.groups.plain import as_plain
+from shoal.tensors.buckets import bucketed
+from shoal.tensors.digests import bytes_of, memory_of
+from shoal.tensors.host_copy import HostCopy
 
 # Sending each member a copy takes one hop, where a ring takes two for each member. It is chosen
 # while it sends little more than the ring would. For two members it sends the same.
@@ -93,7 +94,7 @@ class DistributedGroup(Group):
             self._stores.append(signed := (store.clone() if is_late else store).within(name))
             group = dist.ProcessGroup(plain := signed.unsigned(), *place)
             limit, for_nccl = (patience, plain) if on_gpu else (timeout, None)
-            compat_distributed.attach_backends([group], signed, gloo_host, limit, for_nccl)
+            compat.distributed.attach_backends([group], signed, gloo_host, limit, for_nccl)
             return group
 
         place = self.rank, self.size
@@ -255,7 +256,7 @@ class DistributedGroup(Group):
         self._all_gather(call, bytes_of(output), bytes_of(tensor))
 
     def _all_gather(self, call: Call, whole: Tensor, mine: Tensor) -> None:
-        self._run(call, mine, lambda group: compat_distributed.all_gather_flat(group, whole, mine))
+        self._run(call, mine, lambda group: compat.distributed.all_gather_flat(group, whole, mine))
 
     @timed("exchange")
     def reduce_scatter_into(self, call: Call, output: Tensor, tensor: Tensor, op: Op) -> None:
@@ -264,7 +265,7 @@ class DistributedGroup(Group):
         self._require_usable()
         self._agree(call, [tensor])
         kind = dist.ReduceOp.AVG if op == "mean" else dist.ReduceOp.SUM  # As in FSDP.
-        scatter = compat_distributed.reduce_scatter_flat
+        scatter = compat.distributed.reduce_scatter_flat
         self._run(call, tensor, lambda group: scatter(group, output, tensor, kind))
 
     @timed("exchange")

@@ -11,12 +11,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from shoal.base import compat
-from shoal.base.digests import digest
+from shoal import compat
 from shoal.base.environment import DEFAULT_TIMEOUT
 from shoal.base.errors import MismatchError, ReplicaLostError, holders
 from shoal.base.forks import Creator
-from shoal.base.host_copy import HostCopy
 from shoal.cluster.deadline import Deadline, call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
@@ -24,6 +22,8 @@ from shoal.cluster.signed_store import SignedStore
 from shoal.groups.background import Handle, TaskQueue
 from shoal.groups.calls import Call, Op, all_reduce_call, describe, named
 from shoal.groups.plain import are_plain, as_plain, form_of, write_back
+from shoal.tensors.digests import digest
+from shoal.tensors.host_copy import HostCopy
 
 # Dtypes that are summed in a wider one: so as to round only once, or because Gloo lacks them.
 WIDER = {

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shoal.base import codec
-from shoal.base.digests import digest
 from shoal.base.nests import map_leaves
 from shoal.groups.calls import Call
 from shoal.groups.group import Group
+from shoal.tensors.digests import digest
 
 _REFUSAL = (
     "cannot be sent between replicas. Send tensors, None, booleans, numbers, strings, bytes, and "

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from shoal.base import compat
-from shoal.base.buckets import bucketed
+from shoal import compat
+from shoal.tensors.buckets import bucketed
 
 PACK_BYTES = 25 << 20  # As DDP's buckets. It bounds the memory that packing takes.
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.base import compat
+from shoal import compat
 
 form_of = attrgetter("dtype", "is_cpu", "layout", "requires_grad")
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.base.devices import in_float64
 from shoal.base.errors import MismatchError, contrast
 from shoal.base.nests import children, rebuild
 from shoal.groups.calls import Call, all_reduce_call, describe, named
 from shoal.groups.group import WIDER, Group, reduce_in_rank_order
 from shoal.groups.messages import all_gather_json, broadcast_value
 from shoal.groups.threads import reachable
+from shoal.tensors.devices import in_float64
 
 # In `reduce` and `mean`, integers keep their dtype, and booleans are counted as torch counts them.
 _SUMMED_IN = WIDER | {torch.int16: torch.int16, torch.bool: torch.int64}

@@ -11,7 +11,8 @@ from typing import final
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat, timeline
+from shoal import compat
+from shoal.base import timeline
 from shoal.cluster.machine import usable_cores
 from shoal.groups import _kernel
 from shoal.groups.calls import Call, Op, all_reduce_call

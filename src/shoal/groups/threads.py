@@ -7,12 +7,12 @@ from typing import Any, final
 
 from torch import Tensor
 
-from shoal.base.streams import current_streams, on_streams
 from shoal.groups import local_gpus
 from shoal.groups.calls import Call, Op, with_layout
 from shoal.groups.group import Group, GroupSpec, reduce_in_rank_order
 from shoal.groups.local_gpus import Members
 from shoal.groups.thread_barrier import ThreadBarrier
+from shoal.tensors.cuda_streams import current_streams, on_streams
 
 
 @final

@@ -15,7 +15,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from shoal.base.digests import digest_text
 from shoal.base.errors import warn_on_chief
 from shoal.base.nests import map_tensors
 from shoal.integrations.extras import needs_extra
@@ -24,8 +23,9 @@ from shoal.integrations.whole_state import load_optimizer_state
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import gathered_on_chief
 from shoal.state.streams import Streams
+from shoal.step.prepared import PreparedModel
 from shoal.strategies.auto import get_strategy
-from shoal.training.prepared import PreparedModel
+from shoal.tensors.digests import digest_text
 from shoal.whole.boundary import as_plain
 from shoal.whole.model import PART_OF_THE_SCRIPT
 

@@ -2,12 +2,12 @@
 
 from torch import nn
 
-from shoal.base.compat_sharding import is_shard
 from shoal.base.errors import warn_on_chief
+from shoal.compat.sharding import is_shard
 from shoal.sharding.blocks import Shard
 from shoal.sharding.weights import require_values
+from shoal.step.prepared import PreparedModel
 from shoal.strategies.strategy import Strategy
-from shoal.training.prepared import PreparedModel
 
 
 def is_sharded(model: nn.Module) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from shoal.base.compat_sharding import is_shard, laid_out_like
 from shoal.base.nests import map_tensors
-from shoal.base.optimizers import parameters_of
+from shoal.compat.sharding import is_shard, laid_out_like
+from shoal.state.optimizers import parameters_of
 
 
 def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:

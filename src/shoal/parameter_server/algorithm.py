@@ -10,18 +10,18 @@ from typing import Any, final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal import compat
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import require_optimizers
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import compat, compat_hooks
-from shoal.base.compat_hooks import Handle
 from shoal.base.errors import StallError
-from shoal.base.optimizers import parameters_of
 from shoal.base.timeline import timed
 from shoal.cluster.deadline import since_debugging
+from shoal.compat.hooks import Handle
 from shoal.parameter_server.client import Remote, Servers, by_task, refresh
 from shoal.parameter_server.server import class_name
-from shoal.training.replica import Replica
+from shoal.state.optimizers import parameters_of
+from shoal.step.replica import Replica
 
 
 class OnServers(Algorithm):
@@ -130,7 +130,7 @@ class _RemoteOptimizer:
         if optimizer.state:
             self._send_state(optimizer)
         return [
-            compat_hooks.unscale_before_step(
+            compat.hooks.unscale_before_step(
                 optimizer
             ),  # The servers know nothing of a `GradScaler`.
             optimizer.register_step_pre_hook(self._step),

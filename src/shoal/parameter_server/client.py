@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.base import compat
-from shoal.base.digests import bytes_of, digest
+from shoal import compat
 from shoal.base.errors import MismatchError, ReplicaLostError, ShoalError
 from shoal.base.forks import Creator
 from shoal.base.refusals import refuse
@@ -34,6 +33,7 @@ from shoal.cluster.spec import ClusterSpec, Task, hosts_of
 from shoal.peers.wire import Client, Refused, Stranger, Unreachable
 from shoal.replicas.tensor_like import Component
 from shoal.replicas.variables import MirroredVariable
+from shoal.tensors.digests import bytes_of, digest
 
 _OVERWRITES = (
     "This worker edits its weights at every step. An edit replaces the servers' weights, and so "

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from shoal.base import codec
-from shoal.base.digests import bytes_of
 from shoal.base.errors import ShoalError
 from shoal.cluster.addresses import join_address
 from shoal.cluster.channel import (
@@ -30,6 +29,7 @@ from shoal.cluster.channel import (
     finish,
 )
 from shoal.groups.messages import pack
+from shoal.tensors.digests import bytes_of
 
 _POLL_SECONDS = 0.1
 _CONNECT_SECONDS = 5.0

@@ -10,13 +10,13 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from shoal.base import compat
+from shoal import compat
 from shoal.base.errors import MismatchError
-from shoal.base.streams import current_streams, on_streams
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.threads import ThreadGroup
 from shoal.replicas.distributed import regroup, select
+from shoal.tensors.cuda_streams import current_streams, on_streams
 
 Work = Callable[[int], Any]  # It is given a replica's index among those of this process.
 Scopes = tuple[tuple[str, str], ...]  # The kind and name of each open scope of `shoal.naming`.

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from shoal.base import compat, compat_hooks
-from shoal.base.digests import digest_each
+from shoal import compat
 from shoal.base.errors import MismatchError
-from shoal.base.optimizers import copy_hyperparameters
 from shoal.replicas.context import Work, WorkerContext
 from shoal.replicas.distributed import Distributed
 from shoal.replicas.watching import WatchedParameters
+from shoal.state.optimizers import copy_hyperparameters
+from shoal.tensors.digests import digest_each
 
 _RETURN_THE_MODULE = frozenset(
     "train eval requires_grad_ apply to cpu cuda float double half bfloat16".split()  # noqa: SIM905
@@ -62,7 +62,7 @@ class _ModuleState(NamedTuple):
     @classmethod
     def of(cls, model: nn.Module) -> "_ModuleState":
         modules, tensors = list(model.modules()), _values_and_grads(model)
-        structure = [(id(module), compat_hooks.forward_hook_ids(module)) for module in modules]
+        structure = [(id(module), compat.hooks.forward_hook_ids(module)) for module in modules]
         attributes = [*map(_plain_attributes, modules)]
         dtypes = [None if tensor is None else tensor.dtype for tensor in tensors[::2]]
         return cls([*structure, *dtypes], attributes, [_fingerprint(tensor) for tensor in tensors])
@@ -126,8 +126,8 @@ def _carry_attributes(now: _ModuleState, before: _ModuleState, target: nn.Module
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, tuple[Any, Any]]:
-    items = [(k, v) for k, v in vars(module).items() if not compat_hooks.is_override(v)]
-    return {k: (v, _fingerprint(v)) for k, v in items if k not in compat_hooks.MODULE_INTERNALS}
+    items = [(k, v) for k, v in vars(module).items() if not compat.hooks.is_override(v)]
+    return {k: (v, _fingerprint(v)) for k, v in items if k not in compat.hooks.MODULE_INTERNALS}
 
 
 def _values_and_grads(model: nn.Module) -> list[Tensor | None]:
@@ -284,7 +284,7 @@ class OptimizerProxy(Proxy):
         super().__init__(copies)
         vars(self).update(_model=model, _for_each=for_each)
         # A `GradScaler` could tell only the primary its scale.
-        compat_hooks.unscale_before_step(cast(Optimizer, self))
+        compat.hooks.unscale_before_step(cast(Optimizer, self))
 
     @property
     def param_groups(self) -> Any:

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from shoal.base import compat, compat_hooks
-from shoal.base.optimizers import copy_hyperparameters, parameters_of
+from shoal import compat
 from shoal.replicas.context import WorkerContext
 from shoal.replicas.copies import Copies, ModuleCopies, OptimizerCopies, Proxy, tensors_of
 from shoal.replicas.variables import Variable
-from shoal.training.optimizer_finder import optimizer_finder
+from shoal.state.optimizers import copy_hyperparameters, parameters_of
+from shoal.step.optimizer_finder import optimizer_finder
 
 Trainable = tuple[nn.Module, list[Optimizer]]
 
@@ -26,7 +26,7 @@ class Replicator:
     def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
         self._copies: list[weakref.ref[Copies]] = []
-        self._handles: list[compat_hooks.Handle] = []  # Of hooks on the user's own models.
+        self._handles: list[compat.hooks.Handle] = []  # Of hooks on the user's own models.
 
     @property
     def live(self) -> list[Copies]:
@@ -92,7 +92,7 @@ def _copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
             memo[id(buffer)] = lazy(device=buffer.device, dtype=buffer.dtype)
     twin = copy.deepcopy(model, memo)
     for source, target in zip(model.parameters(), twin.parameters(), strict=True):
-        compat_hooks.copy_gradient_hooks(source, target)
+        compat.hooks.copy_gradient_hooks(source, target)
     return twin
 
 
@@ -117,7 +117,7 @@ class CentralReplicator(Replicator):
             copies.append(_copy_model(model, memo))
         for module in model.modules():
             if next(module.parameters(recurse=False), None) is not None:
-                self._handles += compat_hooks.hook_forward(
+                self._handles += compat.hooks.hook_forward(
                     module, self._refuse_in_run, lambda *_: None
                 )
         forwarders = [
@@ -193,7 +193,7 @@ class _ForwardingOptimizer(Optimizer):
         _take_gradients(everyone[0], central)
         copy_hyperparameters(self, self._central)
         self._central.step()
-        compat_hooks.mark_stepped(self._central)
+        compat.hooks.mark_stepped(self._central)
         for parameter, *caches in zip(central, *everyone, strict=True):
             for cache in caches:
                 if cache.device != parameter.device:

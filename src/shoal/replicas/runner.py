@@ -10,12 +10,12 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any, final
 
-from shoal.base.compat_threads import enter_thread_modes, thread_modes
 from shoal.base.forks import Creator
-from shoal.base.streams import Stream, current_streams, on_streams
 from shoal.cluster.deadline import Deadline
+from shoal.compat.threads import enter_thread_modes, thread_modes
 from shoal.groups.thread_barrier import RETURN, Aborted, ThreadBarrier
 from shoal.replicas.context import Scopes, Work, WorkerContext, state
+from shoal.tensors.cuda_streams import Stream, current_streams, on_streams
 
 _IDLE_SECONDS = 1.0
 _UNWIND_SECONDS = 10.0  # For a replica that is inside a long call of C when another fails.

@@ -9,7 +9,7 @@ from typing import Any, cast, final
 import torch
 from torch import Tensor
 
-from shoal.base import compat
+from shoal import compat
 from shoal.base.errors import MismatchError, contrast
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json, broadcast_value

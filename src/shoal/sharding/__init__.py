@@ -2,5 +2,5 @@
 
 A *shard* acts as a whole tensor, and holds this replica's rows of it (`tensor.py`). A *unit* is the
 parameters that are gathered together for a call: those of one block, or the rest of the model's
-(`unit.py`). They travel by FSDP2's collectives (`base/compat_fsdp.py`).
+(`unit.py`). They travel by FSDP2's collectives (`compat/fsdp.py`).
 """

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat
+from shoal import compat
 from shoal.base.arguments import module_classes
-from shoal.base.compat_sharding import is_shard
+from shoal.compat.sharding import is_shard
 
 Shard = bool | type[nn.Module] | Collection[type[nn.Module]]  # What `shard=` takes.
 Classes = tuple[type[nn.Module], ...]

@@ -12,11 +12,11 @@ from operator import attrgetter, methodcaller
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat_pretrained as pretrained
-from shoal.base.devices import on_the_host
 from shoal.base.errors import CheckpointError
+from shoal.compat import pretrained
 from shoal.sharding.weight_names import listed, tensors_of
 from shoal.state.streams import Streams
+from shoal.tensors.devices import on_the_host
 
 Initialiser = Callable[[nn.Module], object]
 

@@ -8,13 +8,13 @@ from typing import final
 import torch
 from torch import Tensor
 
-from shoal.base.compat_sharding import is_batched
-from shoal.base.digests import bytes_of
 from shoal.base.errors import ReplicaLostError, ShoalError
 from shoal.base.refusals import is_allowed
+from shoal.compat.sharding import is_batched
 from shoal.groups.calls import describe, named
-from shoal.training.comparing import column_sums, is_comparable
-from shoal.training.prepared import PreparedModel
+from shoal.step.comparing import column_sums, is_comparable
+from shoal.step.prepared import PreparedModel
+from shoal.tensors.digests import bytes_of
 from shoal.whole.boundary import as_plain
 from shoal.whole.context import Context
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, final
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat, compat_hooks, compat_sharding, compat_tracing
+from shoal import compat
 from shoal.base.allocator import release_freed_memory
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.sharding.blocks import Layout
 from shoal.sharding.memory import Home, Memory
 from shoal.sharding.tensor import shard_in_place
-from shoal.training.prepared import PreparedModel
+from shoal.step.prepared import PreparedModel
 from shoal.whole.context import Context
 
 if TYPE_CHECKING:
@@ -68,13 +68,13 @@ class ShardedModel:
         for module, needed in layout.needs.items():
             if needed and compat.uncompiled_module(module) is module:
                 own_units = [units[each] for each in needed]
-                forward = self._wrap(compat_hooks.own_forward(module), own_units)
-                compat_hooks.replace_forward(module, forward)
-        compat_hooks.attach(model, self)
+                forward = self._wrap(compat.hooks.own_forward(module), own_units)
+                compat.hooks.replace_forward(module, forward)
+        compat.hooks.attach(model, self)
 
     def _wrap(self, fn: Callable[..., Any], units: Sequence["Unit"]) -> Callable[..., Any]:
         """`fn`, with `units` gathered while it runs."""
-        call = compat_tracing.outside_compiler(partial(self._call, fn, units))
+        call = compat.tracing.outside_compiler(partial(self._call, fn, units))
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             for unit in units:
@@ -82,21 +82,21 @@ class ShardedModel:
                     return call(args, kwargs)
             return fn(*args, **kwargs)
 
-        return compat_tracing.skip_frame(forward)
+        return compat.tracing.skip_frame(forward)
 
     def _call(
         self, fn: Callable[..., Any], units: Sequence["Unit"], compiler: Any, args: Any, kwargs: Any
     ) -> Any:
         def run() -> Any:
-            compat_tracing.set_compiler(compiler)
+            compat.tracing.set_compiler(compiler)
             try:
                 return fn(*args, **kwargs)
             finally:
-                compat_tracing.set_compiler(None)
+                compat.tracing.set_compiler(None)
 
-        if compat_tracing.is_being_traced():
+        if compat.tracing.is_being_traced():
             raise ShoalError(_TRACED)
-        if compat_tracing.is_under_torch_func():  # It brings tensors of its own, or reads shards.
+        if compat.tracing.is_under_torch_func():  # It brings tensors of its own, or reads shards.
             if not self._is_whole_batch and any(map(_hides_shard, self._home.parameters())):
                 raise ShoalError(_DIFFERENTIATED)
             return run()
@@ -129,12 +129,12 @@ class ShardedModel:
 def _hides_shard(tensor: Tensor) -> bool:
     """Its gradient would reach the parameter unseen, and so be only this replica's."""
     inner = torch.func.debug_unwrap(tensor)
-    return inner is not tensor and compat_sharding.is_shard(inner) and inner.requires_grad
+    return inner is not tensor and compat.sharding.is_shard(inner) and inner.requires_grad
 
 
 def require_unsharded(model: nn.Module) -> None:
     """A deep copy of a sharded model passes, though it holds shards."""
-    if any(compat_hooks.attached(module, ShardedModel) for module in model.modules()):
+    if any(compat.hooks.attached(module, ShardedModel) for module in model.modules()):
         raise ValueError(
             "This model is already sharded, in whole or in part, so it cannot be distributed again "
             "with other options, with `weights`, or by another strategy. Build it anew first."
@@ -150,7 +150,7 @@ def gathered_on_chief(nest: Any, is_chief: bool, copies_all: bool = False) -> An
     done: dict[Any, Tensor | None] = {}
 
     def collect(tensor: Any) -> Tensor | None:
-        is_shard = compat_sharding.is_shard(tensor)
+        is_shard = compat.sharding.is_shard(tensor)
         if not (is_shard or copies_all):
             return tensor  # type: ignore[no-any-return]
         key = tensor.shard_memory if is_shard and tensor.fills_memory else id(tensor)

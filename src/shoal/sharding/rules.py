@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.base import compat_dispatch
-from shoal.base.compat_dispatch import Operator, Schema, schema_of
-from shoal.base.compat_sharding import is_shard
+from shoal import compat
 from shoal.base.errors import ShoalError
-from shoal.whole.rules.call import Declined, map_argument, require, tensors_among
-from shoal.whole.rules.storage import Window, look_through
+from shoal.compat.dispatch import Operator, Schema, schema_of
+from shoal.compat.sharding import is_shard
+from shoal.whole.split.rules.call import Declined, map_argument, require, tensors_among
+from shoal.whole.split.storage import Window, look_through
 
 Given = dict[str, Any]  # An operator's arguments, by name.
 Rule = Callable[[Operator, Schema, Given], Any]
@@ -80,7 +80,7 @@ def _rule_for(op: Operator) -> Rule:
 def _call(op: Operator, schema: Schema, given: Given) -> Any:
     args = [given[name] for name in schema.positional if name in given]
     kwargs = {name: value for name, value in given.items() if name not in schema.positional}
-    return compat_dispatch.call_as_usual(op, args, kwargs)
+    return compat.dispatch.call_as_usual(op, args, kwargs)
 
 
 def _on_wholes(op: Operator, schema: Schema, given: Given) -> Any:
@@ -129,7 +129,7 @@ def _view(op: Operator, schema: Schema, given: Given) -> Any:
     found = _call(op, schema, given | {schema.arguments[0]: blank})
     require(not any(each.is_conj() or each.is_neg() for each in tensors_among([found])))
     if schema.changes_shape:
-        compat_dispatch.replace_wrapper(shard, shard.view_through(found))
+        compat.dispatch.replace_wrapper(shard, shard.view_through(found))
         return shard
     return map_argument(shard.view_through, found)
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from shoal.base import compat, compat_sharding, compat_tracing
+from shoal import compat
 from shoal.sharding.rules import window_of
-from shoal.whole.rules.storage import look_through
+from shoal.whole.split.storage import look_through
 
 Regather = Callable[[], Tensor]
 
@@ -39,15 +39,15 @@ def left_out(wholes: Mapping[Tensor, Regather]) -> Iterator[None]:
 
 def _hooks() -> AbstractContextManager[Any]:
     """Hooks that are there already, such as activation checkpointing's, go on deciding."""
-    if compat_sharding.has_saved_tensor_hooks() or compat_tracing.is_being_transformed():
+    if compat.sharding.has_saved_tensor_hooks() or compat.tracing.is_being_transformed():
         return nullcontext()
-    can_hook = compat_sharding.can_hook_saved_tensors()
+    can_hook = compat.sharding.can_hook_saved_tensors()
     return saved_tensors_hooks(_pack, _unpack) if can_hook else nullcontext()
 
 
 def unseen_by_other_hooks() -> AbstractContextManager[Any]:
     """For a call that may be abandoned. Activation checkpointing counts what is saved."""
-    if compat_sharding.has_saved_tensor_hooks():
+    if compat.sharding.has_saved_tensor_hooks():
         return saved_tensors_hooks(_pack, _unpack)
     return nullcontext()
 

@@ -14,12 +14,12 @@ from typing import Any, NoReturn, SupportsIndex
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat, compat_dispatch, compat_sharding, compat_tracing
+from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.sharding import rules, saved
 from shoal.sharding.memory import Home, Memory
-from shoal.whole.rules.storage import dense_strides, look_through
+from shoal.whole.split.storage import dense_strides, look_through
 
 # By each shard's `id`. An attribute would be among the user's own, and a parameter cannot change
 # to a class that has slots.
@@ -94,7 +94,7 @@ class ShardedTensor(Tensor):
         """
         kwargs = kwargs or {}
         if func in _RUN_BACKWARD:
-            return compat_sharding.call_past_override(func, types, args, kwargs)
+            return compat.sharding.call_past_override(func, types, args, kwargs)
         with compat.without_subclasses():
             outer, _running.stops = _running.stops, _what_stops(tensors_in([args, kwargs]))
             try:
@@ -109,7 +109,7 @@ class ShardedTensor(Tensor):
     @classmethod
     @compat.uncompiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        schema, kwargs, stops = compat_dispatch.schema_of(op), kwargs or {}, _running.stops
+        schema, kwargs, stops = compat.dispatch.schema_of(op), kwargs or {}, _running.stops
         with compat.without_subclasses():
             if schema.decomposition is not None:  # It gets here under `inference_mode`.
                 return schema.decomposition(*args, **kwargs)
@@ -184,7 +184,7 @@ class ShardedTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return compat_dispatch.data_of(self)
+        return compat.dispatch.data_of(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -205,7 +205,7 @@ class ShardedTensor(Tensor):
                         value = value.full_tensor()
                 old.home.expect_alike("the new `.data`", value)
                 value = self.of(old.home.cut(value))
-            compat_dispatch.replace_wrapper(self, value)
+            compat.dispatch.replace_wrapper(self, value)
         _hold(self, memory := value.shard_memory)
         if memory is not old:
             memory.writes = max(memory.writes, old.writes) + 1
@@ -231,8 +231,8 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 
 def shard_in_place(parameter: nn.Parameter, home: Home, device: torch.device) -> None:
     """It stays the same object, and keeps its attributes, hooks, gradient and optimizers."""
-    compat_dispatch.before_taking_memory(ShardedTensor, ShardedTensor._exported)
-    compat_sharding.before_custom_functions(_for_custom_function)
+    compat.dispatch.before_taking_memory(ShardedTensor, ShardedTensor._exported)
+    compat.sharding.before_custom_functions(_for_custom_function)
     if isinstance(parameter, ShardedTensor):  # It is a copy of another model's.
         parameter.shard_memory.home = home
         return
@@ -240,7 +240,7 @@ def shard_in_place(parameter: nn.Parameter, home: Home, device: torch.device) ->
     compat.become(parameter, ShardedTensor.of(memory))
     parameter.__class__ = _sharded_class(type(parameter))
     _hold(parameter, memory)
-    compat_sharding.register_hooks_again(parameter)
+    compat.sharding.register_hooks_again(parameter)
     if grad is not None:
         parameter.grad = ShardedTensor.of(home.cut(grad.to_dense(), device))
 
@@ -250,13 +250,13 @@ def _sharded_class(kind: type) -> type:
     sharded: type = ShardedParameter
     if kind is not nn.Parameter:
         sharded = type(kind.__name__, (ShardedParameter, kind), {"__module__": __name__})
-    compat_sharding.allow_foreach(ShardedTensor, sharded)
+    compat.sharding.allow_foreach(ShardedTensor, sharded)
     return sharded
 
 
 def _wrap(memory: Memory, shape: Any, strides: Any, offset: int, dtype: Any) -> ShardedTensor:
     where = shape, strides, offset, dtype, memory.device
-    shard: ShardedTensor = compat_dispatch.make_wrapper(ShardedTensor, *where)
+    shard: ShardedTensor = compat.dispatch.make_wrapper(ShardedTensor, *where)
     _hold(shard, memory)
     return shard
 
@@ -276,7 +276,7 @@ def _what_stops(tensors: list[Tensor]) -> Callable[[Any, Any], bool] | None:
             stops = stops if compat.holds_own_data(tensor) else stops or _reads_values
         elif (memory := tensor.shard_memory).is_lent:
             return lambda schema, given: True  # The whole is at hand.
-        elif tensor.requires_grad and compat_tracing.is_under_torch_func():
+        elif tensor.requires_grad and compat.tracing.is_under_torch_func():
             return lambda schema, given: True  # A view would come back in a wrapper that hides it.
         elif memory.home.is_in_call:
             stops = _gives_values
@@ -318,14 +318,14 @@ def _on_wholes(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _for_custom_function(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """It may hand its arguments to a kernel, and its backward knows nothing of other replicas."""
-    if not any(map(compat_sharding.is_shard, args)):
+    if not any(map(compat.sharding.is_shard, args)):
         return args
     return (*(_gathered(a, "a use", {}) if isinstance(a, ShardedTensor) else a for a in args),)
 
 
 def _gathered(shard: ShardedTensor, doing: str, regathers: dict[Tensor, saved.Regather]) -> Tensor:
     """A plain tensor for `shard`. If it is a copy, `regathers` learns how to make another."""
-    with compat.without_subclasses(), compat_sharding.outside_torch_func():
+    with compat.without_subclasses(), compat.sharding.outside_torch_func():
         memory, base = shard.shard_memory, compat.base_of(shard)
         is_in_base = base is not shard and isinstance(base, ShardedTensor) and base.fills_memory
         if is_in_base and (base.dtype, base.requires_grad) == (shard.dtype, shard.requires_grad):

@@ -7,9 +7,9 @@ from typing import NamedTuple, final
 import torch
 from torch import Tensor
 
-from shoal.base import compat
+from shoal import compat
 from shoal.base.allocator import Workspace, release_freed_memory
-from shoal.base.compat_fsdp import Exchanges, Gathering
+from shoal.compat.fsdp import Exchanges, Gathering
 from shoal.groups.calls import named
 from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter
 from shoal.sharding.memory import Home, Memory, clock

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from shoal.base import compat, compat_sharding
+from shoal import compat
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.sharding import saved
 from shoal.sharding.tensor import ShardedParameter, ShardedTensor
 from shoal.sharding.traffic import Load, Traffic
-from shoal.training.comparing import is_due
+from shoal.step.comparing import is_due
 
 _ENTERED = "shoal units"  # In a node's metadata: the calls that ended with it.
 _SAMPLE = 256  # Elements of a weight, at even intervals.
@@ -44,7 +44,7 @@ class Unit:
         self._parameters: list[ShardedParameter] = [*parameters]
         # A whole tensor could not stand in for a subclass, which may have methods of its own.
         usual = [each for each in parameters if type(each) is ShardedParameter]
-        self._places = compat_sharding.places_of(module, usual)
+        self._places = compat.sharding.places_of(module, usual)
         self._wholes: dict[int, Tensor] = {}  # By the parameter's `id`, while it is open.
         # Torch's own layers take one path, so all replicas ask for their weights alike, if at all.
         self._is_one_layer = type(module) in (nn.Embedding, nn.Linear)
@@ -57,7 +57,7 @@ class Unit:
             return fn()
         load = Load(self._name, self._inside, (*(each.shard_memory for each in parameters),))
         for parameter in parameters:
-            compat_sharding.spare_hooks_from_none(parameter)
+            compat.sharding.spare_hooks_from_none(parameter)
         with torch.enable_grad():  # For `fn` may turn gradients on.
             wholes: Any = compat.applying(_Lend)(traffic, load, *parameters)
         node = next(filter(None, (whole.grad_fn for whole in wholes)), None)
@@ -97,7 +97,7 @@ class Unit:
         versions = [*map(saved.version_of, wholes)]
         for parameter, memory, whole in lent:
             memory.lend(whole, parameter)
-            self._wholes[id(parameter)] = compat_sharding.dress_as(parameter, whole)
+            self._wholes[id(parameter)] = compat.sharding.dress_as(parameter, whole)
         self.is_open = True
         try:
             yield
@@ -108,7 +108,7 @@ class Unit:
             self.is_open = False
             self._wholes.clear()
             for (parameter, memory, whole), version in zip(lent, versions, strict=True):
-                compat_sharding.take_attributes(parameter, whole)
+                compat.sharding.take_attributes(parameter, whole)
                 if (whole.shape, whole.dtype) != (memory.shape, memory.dtype):  # By `.data =`.
                     memory.whole, parameter.data = None, whole.detach()
                 memory.release()
@@ -137,14 +137,14 @@ class Unit:
             if (whole := self._wholes.get(id(parameter))) is not None
         ]
         for module, name, parameter, whole in swaps:
-            compat_sharding.swap_parameter(module, name, parameter, whole)
+            compat.sharding.swap_parameter(module, name, parameter, whole)
         self.is_in_modules = True
         try:
             return fn()
         finally:
             self.is_in_modules = False
             for module, name, parameter, whole in swaps:
-                compat_sharding.swap_parameter(module, name, whole, parameter)
+                compat.sharding.swap_parameter(module, name, whole, parameter)
 
 
 @compat.uncompiled
@@ -157,12 +157,12 @@ def _enter_backward(entered: list[tuple[Traffic, Load, list[Load]]], grads: Any)
 
 def _leads_to(target: Node, outputs: list[Tensor]) -> bool:
     """Whether a backward from the `outputs` reaches `target`, a node that was made before them."""
-    first, seen = compat_sharding.node_number(target), set()
+    first, seen = compat.sharding.node_number(target), set()
     nodes = [each.grad_fn for each in outputs]
     for node in nodes:
         if node is target:
             return True
-        if node is not None and node not in seen and compat_sharding.node_number(node) > first:
+        if node is not None and node not in seen and compat.sharding.node_number(node) > first:
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
     return False

@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from shoal.base import codec
-from shoal.base.devices import on_the_host
 from shoal.base.errors import CheckpointError
+from shoal.tensors.devices import on_the_host
 
 Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str] | nn.Module | Tensor]
 

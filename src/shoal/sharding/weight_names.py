@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from shoal.base import compat
-from shoal.base import compat_pretrained as pretrained
+from shoal import compat
+from shoal.compat import pretrained
 from shoal.sharding.weight_files import Stored
 
 

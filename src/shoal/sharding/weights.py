@@ -13,9 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from shoal.base import compat
-from shoal.base.compat_sharding import is_shard, rows_of
-from shoal.base.digests import digest
+from shoal import compat
 from shoal.base.errors import (
     CheckpointError,
     MismatchError,
@@ -24,12 +22,14 @@ from shoal.base.errors import (
     name_replicas,
     warn_on_chief,
 )
+from shoal.compat.sharding import is_shard, rows_of
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.sharding.initialising import all_tensors, initial_values
 from shoal.sharding.weight_files import Stored, Weights, paths_and_new_parts, read_headers
 from shoal.sharding.weight_names import listed, match, tensors_of
+from shoal.tensors.digests import digest
 
 _LOADING = named("loading `weights=`")
 

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat, compat_hooks, compat_tracing
+from shoal import compat
 
 MISSING: Any = object()
 
@@ -160,7 +160,7 @@ def origin(value: Any) -> str:
 def unwrapped(value: Any) -> Any:
     """The user's own function, for one that Shoal or the compiler has put in its place."""
     while (
-        inner := compat_tracing.uncompiled_function(compat_hooks.overridden(value))
+        inner := compat.tracing.uncompiled_function(compat.hooks.overridden(value))
     ) is not value:
         value = inner
     return value
@@ -183,7 +183,7 @@ def attributes(value: Any) -> dict[str, Any]:
     if is_a(value, type):
         found.pop("__slotnames__", None)  # The `copy` module's cache.
     elif is_a(value, nn.Module):
-        for name in compat_hooks.MODULE_MACHINERY:
+        for name in compat.hooks.MODULE_MACHINERY:
             found.pop(name, None)
     return found
 

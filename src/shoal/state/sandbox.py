@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, NoReturn, final
 import numpy as np
 from torch import Tensor, nn
 
-from shoal.base import compat_hooks, compat_tracing
+from shoal import compat
 from shoal.state import contents
 from shoal.state.contents import MISSING, Access, Policy, is_a
 from shoal.state.tripwire import Tripped, Tripwire
@@ -199,7 +199,7 @@ class Sandbox:
     def _fill(self, value: Any, twin: Any, base: Any, name: str) -> None:
         own = contents.namespace(twin)
         for key, attribute in contents.attributes(value).items():
-            is_member = key in compat_hooks.MODULE_MEMBERS and is_a(value, nn.Module)
+            is_member = key in compat.hooks.MODULE_MEMBERS and is_a(value, nn.Module)
             own[key] = self.copy(attribute, name if is_member else _join(name, key))
         if is_a(value, nn.Module):
             self._fill_hooks(value, own, name)
@@ -217,11 +217,11 @@ class Sandbox:
 
     def _fill_hooks(self, module: nn.Module, own: dict[str, Any], name: str) -> None:
         """Torch's own, for weight norm and pruning, are copied. A user's must see the real call."""
-        own |= {key: vars(module)[key] for key in compat_hooks.MODULE_HOOKS if key in vars(module)}
-        for key in compat_tracing.CALL_HOOKS & own.keys():
+        own |= {key: vars(module)[key] for key in compat.hooks.MODULE_HOOKS if key in vars(module)}
+        for key in compat.tracing.CALL_HOOKS & own.keys():
             own[key] = hooks = OrderedDict(own[key]) if own[key] else OrderedDict()
             for number, hook in hooks.items():
-                is_copied = compat_tracing.is_torchs_hook(hook) or type(hook) is bool
+                is_copied = compat.tracing.is_torchs_hook(hook) or type(hook) is bool
                 hooks[number] = self.copy(hook) if is_copied else self.tripwire(_join(name, key))
             self._noted.append((name, hooks, [*hooks.items()]))
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, final
 import numpy as np
 import torch
 
-from shoal.base.devices import has_generator
-from shoal.base.digests import digest_text, memory_of
+from shoal.tensors.devices import has_generator
+from shoal.tensors.digests import digest_text, memory_of
 
 State = dict[str, Any]  # By stream, in values that can be compared and saved.
 

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.base import compat
+from shoal import compat
 from shoal.base.arguments import require_whole_number
-from shoal.base.devices import accelerator
 from shoal.base.errors import warn
 from shoal.cluster.job import Job, find_job
 from shoal.groups.connect import connect
 from shoal.groups.group import Group
 from shoal.strategies.gpus import GpuClaim
+from shoal.tensors.devices import accelerator
 
 DeviceLike = str | int | torch.device
 

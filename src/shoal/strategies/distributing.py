@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
+from shoal import compat
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import compat, compat_hooks
 from shoal.base.arguments import module_classes, require_whole_number
-from shoal.base.compat_sharding import is_sharded
+from shoal.compat.sharding import is_sharded
 from shoal.data.dataset import DistributedDataset
 from shoal.sharding.model import require_unsharded
+from shoal.step.equalising import copy_from_chief
+from shoal.step.prepared import PreparedModel
+from shoal.step.replica import Replica
 from shoal.strategies import preparing, sharded
 from shoal.strategies.devices import keep_on_own_gpu
-from shoal.training.equalising import copy_from_chief
-from shoal.training.prepared import PreparedModel
-from shoal.training.replica import Replica
 from shoal.whole.context import Context
 from shoal.whole.loading.loader import DistributedLoader
 from shoal.whole.metrics import LocalMetrics
@@ -149,7 +149,7 @@ def _may_hold_batches(thing: Any) -> bool:
 
 def explain(model: Any, num_replicas: int) -> str:
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    found = (compat_hooks.attached(module, DistributedModel) for module in modules)
+    found = (compat.hooks.attached(module, DistributedModel) for module in modules)
     if reports := [each.report.explain() for each in found if each is not None]:
         return "\n\n".join(reports)
     records = [record for record in map(PreparedModel.of, modules) if record is not None]

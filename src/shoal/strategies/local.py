@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.base import timeline
-from shoal.base.optimizers import steps
 from shoal.data.dataset import Consumers, DistributedDataset
 from shoal.data.source import Readers, Source
 from shoal.groups.calls import named
@@ -29,9 +28,10 @@ from shoal.replicas.context import Work, WorkerContext, state
 from shoal.replicas.copies import Copies
 from shoal.replicas.distributed import regroup, select
 from shoal.replicas.updates import ModelVariables
+from shoal.state.optimizers import steps
+from shoal.step.replica import Replica
 from shoal.strategies import preparing, sharded
 from shoal.strategies.links import Links
-from shoal.training.replica import Replica
 from shoal.whole.context import Context
 
 Collective = Callable[[Replica, Any], Any]

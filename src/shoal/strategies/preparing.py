@@ -11,24 +11,24 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from shoal import compat
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import keep_gradients_local
-from shoal.base import compat, compat_hooks
 from shoal.base.allocator import keep_freed_memory
-from shoal.base.compat_sharding import require_whole_model
-from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, ShoalError, first_difference, warn
-from shoal.base.optimizers import parameters_of
+from shoal.compat.sharding import require_whole_model
 from shoal.groups.calls import describe, named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
+from shoal.per_replica.inputs import watch_inputs
+from shoal.state.optimizers import parameters_of
+from shoal.step.equalising import copy_from_chief
+from shoal.step.gradients import memory_order
+from shoal.step.prepared import PreparedModel
+from shoal.step.replica import Replica
 from shoal.strategies.devices import move_model
 from shoal.strategies.sharded import Sharder
-from shoal.training.equalising import copy_from_chief
-from shoal.training.gradients import memory_order
-from shoal.training.inputs import watch_inputs
-from shoal.training.prepared import PreparedModel
-from shoal.training.replica import Replica
+from shoal.tensors.digests import digest
 
 _PREPARE = named("prepare()")
 _OWN_DDP = (
@@ -87,7 +87,7 @@ def check_arguments(
     if replica.num_replicas > 1:
         require_whole_model(model)
     for optimizer in optimizers:
-        if not compat_hooks.takes_step_hooks(optimizer):
+        if not compat.hooks.takes_step_hooks(optimizer):
             raise TypeError(
                 f"`prepare` takes one model and then its torch optimizers, not a "
                 f"{type(optimizer).__name__}. Prepare each model in a call of its own, give "
@@ -211,7 +211,7 @@ def _finish_at_first_call(
 
     def unhook() -> None:
         record.finish = None
-        compat_hooks.remove_all(handles)
+        compat.hooks.remove_all(handles)
 
     def on_loaded() -> None:
         unhook()

@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from shoal.base import compat, environment
-from shoal.base.digests import digest
+from shoal import compat
+from shoal.base import environment
 from shoal.base.errors import CheckpointError
 from shoal.cluster import preemption
 from shoal.cluster.mailbox import Mailbox
@@ -25,6 +25,7 @@ from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import broadcast_value
 from shoal.state.streams import GLOBAL, State, Streams, mix
+from shoal.tensors.digests import digest
 
 log = logging.getLogger("shoal")
 

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal import compat
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import compat
-from shoal.base.compat_sharding import is_shard
 from shoal.base.errors import ShoalError
+from shoal.compat.sharding import is_shard
 from shoal.groups.group import Group
 from shoal.sharding.blocks import find_blocks, lay_out, read_classes
 from shoal.sharding.model import ShardedModel, require_unsharded
 from shoal.sharding.weights import Loading, require_values
-from shoal.training.prepared import PreparedModel
+from shoal.step.prepared import PreparedModel
 from shoal.whole.context import Context
 
 Sharder = Callable[[PreparedModel], object]

@@ -15,10 +15,10 @@ from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import duplicate_output, timeline
 from shoal.base.arguments import Classes
-from shoal.base.compat import eager
 from shoal.base.errors import name_replicas
 from shoal.cluster import launched
 from shoal.cluster.deadline import choose_timeout, rescue_after
+from shoal.compat.core import eager
 from shoal.data.dataset import DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
 from shoal.groups.connect import alone
@@ -34,14 +34,14 @@ from shoal.replicas.tensor_like import resolved
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import full_state_dict
 from shoal.sharding.weight_files import Weights
+from shoal.step.equalising import average_model, require_equal_weights
+from shoal.step.replica import Replica
 from shoal.strategies import distributing, resizing, seed
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
 from shoal.strategies.local import SingleReplica
 from shoal.strategies.running import Running
 from shoal.strategies.threaded import ThreadedReplicas
-from shoal.training.equalising import average_model, require_equal_weights
-from shoal.training.replica import Replica
 from shoal.whole import files
 from shoal.whole.context import Context
 

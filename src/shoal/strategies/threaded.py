@@ -12,9 +12,9 @@ from shoal.replicas.context import Work, WorkerContext
 from shoal.replicas.copies import Copies, ModuleCopies, ModuleProxy, OptimizerProxy
 from shoal.replicas.replicating import CentralReplicator, Replicator, Trainable
 from shoal.replicas.runner import ReplicaRunner
+from shoal.step.replica import Replica
 from shoal.strategies import sharded
 from shoal.strategies.local import Collective, LocalReplicas
-from shoal.training.replica import Replica
 
 
 @final

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 import xxhash
 from torch import Tensor
 
-from shoal.base.digests import memory_of
 from shoal.base.errors import MismatchError, contrast
 from shoal.groups.calls import describe
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
-from shoal.training.comparing import COMPARING, sample_of, who_differs
+from shoal.step.comparing import COMPARING, sample_of, who_differs
+from shoal.tensors.digests import memory_of
 
 DIFFERENT_BATCHES = (
     "Replicas have different batches: {}. Under `distribute` every replica runs the same script on "

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from shoal.base.nests import children, rebuild
 from shoal.state import contents
 from shoal.whole.block_masks import is_block_mask
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.tensor import SplitTensor
 
 _CONSTANTS = (*contents.CONSTANTS, type)
 _CODE = (nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)

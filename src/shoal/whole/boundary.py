@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.base import compat
-from shoal.base.compat_dispatch import outside_vmap
+from shoal import compat
+from shoal.compat.dispatch import outside_vmap
 from shoal.groups.calls import describe, named
-from shoal.whole.communicator import Communicator, Sizes
-from shoal.whole.rules.storage import Order, dense_strides, order_of
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.communicator import Communicator, Sizes
+from shoal.whole.split.storage import Order, dense_strides, order_of
+from shoal.whole.split.tensor import SplitTensor
 
 # An output of up to this many elements is gathered as it leaves the model: that costs less than a
 # few operations on a split tensor would.

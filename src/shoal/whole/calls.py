@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, final
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat, compat_hooks, compat_tracing
+from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.data.splitting import share_sizes
@@ -19,8 +19,8 @@ from shoal.whole.graphs import ancestors_among
 from shoal.whole.plan import Plan, lead_of
 from shoal.whole.planner import Planner, Verdict, orders_among
 from shoal.whole.row_wise import RowWiseCall
-from shoal.whole.rules.storage import order_of
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.storage import order_of
+from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial.runs import Subject
 from shoal.whole.work import Meter, in_parts
 
@@ -72,7 +72,7 @@ class DividedModule:
         self._choices: dict[Hashable, _Choice] = {}
         self._stays_opened: dict[Hashable, _Choice] = {}  # By the form of the call's root.
         self._was_root: dict[Hashable, bool] = {}  # By the arguments of its calls on whole batches.
-        own_forward, call = self._own_forward, compat_tracing.outside_compiler(self._call)
+        own_forward, call = self._own_forward, compat.tracing.outside_compiler(self._call)
         is_usual = "forward" not in vars(module) and not isinstance(module, compat.BatchNorm)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -82,7 +82,7 @@ class DividedModule:
                 return type(module).forward(module, *args, **kwargs)
             return own_forward(*args, **kwargs)
 
-        self.handle = compat_hooks.replace_forward(module, compat_tracing.skip_frame(forward))
+        self.handle = compat.hooks.replace_forward(module, compat.tracing.skip_frame(forward))
 
     def forget(self) -> None:
         """Drop all plans, so that every replica makes them again."""
@@ -95,7 +95,7 @@ class DividedModule:
         is_root = not context.opened
         if is_root:
             context.compiler = compiler
-        if compat_tracing.is_being_transformed() or not context.creator.is_running:
+        if compat.tracing.is_being_transformed() or not context.creator.is_running:
             return self._undivided(args, kwargs, is_root)
 
         containers, leaves = flatten_call(args, kwargs)
@@ -126,7 +126,7 @@ class DividedModule:
 
     def _undivided(self, args: Any, kwargs: Any, is_root: bool) -> Any:
         """A call under a transform or a tracer, or after the job has ended."""
-        if compat_tracing.is_being_traced() or not self._context.creator.is_running:
+        if compat.tracing.is_being_traced() or not self._context.creator.is_running:
             return self._own_forward(*args, **kwargs)
         run = partial(self._as_opened, _TRANSFORMED, args, kwargs)
         return self._counted(run, _TRANSFORMED, []) if is_root else run()
@@ -187,7 +187,7 @@ class DividedModule:
             kept = model.keeps_plans and self._form_as_root
             context.form = self._form_as_root = kept or all_of_it
         form = self._planned_form = (model.keeps_plans and self._planned_form) or form
-        mode = form, compat_tracing.is_autocasting()
+        mode = form, compat.tracing.is_autocasting()
         choice = self._choices.get(key := ((mode, gradients), arguments))
         if (
             choice is None
@@ -221,7 +221,7 @@ class DividedModule:
     def _require_same_draws(self, replayed: Plan, without_gradients: _Choice | None) -> None:
         """A reentrant checkpoint first runs with no gradients, which may allow another plan."""
         node = compat.running_node()
-        if without_gradients is None or not (node and compat_tracing.custom_function_of(node)):
+        if without_gradients is None or not (node and compat.tracing.custom_function_of(node)):
             return
         if without_gradients.plan.has_own_stream and replayed.reason:
             raise ShoalError(
@@ -234,7 +234,7 @@ class DividedModule:
     def _on_own_rows(self, args: Any, kwargs: Any) -> Any:
         context = self._context
         context.scope, context.communicator.refusal = "own rows", _SPLIT_INSIDE
-        compat_tracing.set_compiler(context.compiler)
+        compat.tracing.set_compiler(context.compiler)
         try:
             return self._own_forward(*args, **kwargs)
         except Exception as error:
@@ -242,7 +242,7 @@ class DividedModule:
                 context.replica.group.remark = _RAISED.format(type(error).__name__, self.name)
             raise
         finally:
-            compat_tracing.set_compiler(None)
+            compat.tracing.set_compiler(None)
             context.scope, context.communicator.refusal = "whole batch", None
 
     def _as_opened(self, plan: Plan, args: Any, kwargs: Any) -> Any:
@@ -273,7 +273,7 @@ class DividedModule:
             args = [stand_ins.get(id(value), value) for value in args]
             kwargs = {name: stand_ins.get(id(value), value) for name, value in kwargs.items()}
         result = self._as_opened(plan, args, kwargs)
-        for name, buffer in compat_tracing.buffers(self.module).items():
+        for name, buffer in compat.tracing.buffers(self.module).items():
             if type(buffer) is SplitTensor:
                 setattr(self.module, name, boundary.as_plain(buffer, f"the buffer `{name}`"))
         if not is_root:

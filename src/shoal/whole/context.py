@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from shoal.base.compat_sharding import is_sharded
 from shoal.base.forks import Creator
+from shoal.compat.sharding import is_sharded
 from shoal.state.streams import State, Streams
-from shoal.training.replica import Replica
-from shoal.whole.communicator import Communicator
+from shoal.step.replica import Replica
+from shoal.whole.split.communicator import Communicator
 
 if TYPE_CHECKING:
     from shoal.whole.model import DistributedModel

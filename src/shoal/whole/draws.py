@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.base import compat, compat_dispatch, compat_tracing
+from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.state.streams import Streams
-from shoal.whole.communicator import Sizes
-from shoal.whole.rules.storage import Order, dense_strides, order_of
+from shoal.whole.split.communicator import Sizes
+from shoal.whole.split.storage import Order, dense_strides, order_of
 
 try:
     from shoal.whole import _twister
@@ -101,7 +101,7 @@ def _whole_shape(own: Tensor, part: Part) -> list[int]:
 
 @cache
 def _one(dtype: torch.dtype) -> int:
-    with compat_tracing.without_modes():
+    with compat.tracing.without_modes():
         return int(torch.ones((), dtype=dtype, device="cpu").view(_INTEGERS[dtype.itemsize]))
 
 
@@ -112,7 +112,7 @@ def _kernel_is_right() -> bool:
         return False
     found, part = [], Part(1, (2, 3, 1), 1, None)
     for draw in partial(_fill_plainly, _BERNOULLI), _fill_by_skipping:
-        with compat_tracing.without_modes(), Streams.of_torch().set_aside():
+        with compat.tracing.without_modes(), Streams.of_torch().set_aside():
             torch.default_generator.manual_seed(0)
             mask = draw(torch.empty(2, 3, 99, device="cpu"), part, 0.7)
             found.append((mask, torch.get_rng_state()))
@@ -141,13 +141,13 @@ def as_one_process(
 
 
 @cache
-def _diversion() -> compat_dispatch.Diversion:
+def _diversion() -> compat.dispatch.Diversion:
     def overloads(names: Iterable[str]) -> list[Any]:
         packets = [getattr(torch.ops.aten, name) for name in names]
         return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
 
     fills = overloads(f"{name}_" for name in FILLS)
-    return compat_dispatch.Diversion(fills, overloads(FILLERS), _fill_own_rows)
+    return compat.dispatch.Diversion(fills, overloads(FILLERS), _fill_own_rows)
 
 
 def _fill_own_rows(op: Any, own: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any, final
 
 from torch import nn
 
-from shoal.base import compat_tracing
+from shoal import compat
 from shoal.state.sandbox import Variable
 from shoal.state.watch import Watch
-from shoal.training.model_watch import ModelWatch
-from shoal.whole.split import SplitTensor
+from shoal.step.model_watch import ModelWatch
+from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial.trust import access
 
 _requires_grad = attrgetter("requires_grad")
@@ -83,13 +83,13 @@ class Form:
             self._module.training,
             *map(len, self._hooks),
             *map(_requires_grad, self._parameters),
-            *map(any, map(compat_tracing.gradient_hooks, self._parameters)),
+            *map(any, map(compat.tracing.gradient_hooks, self._parameters)),
         ]
 
     def _look(self) -> None:
         modules = self._module.modules()
-        self._hooks = [each for module in modules for each in compat_tracing.call_hooks(module)]
-        self._hooks += compat_tracing.GLOBAL_MODULE_HOOKS
+        self._hooks = [each for module in modules for each in compat.tracing.call_hooks(module)]
+        self._hooks += compat.tracing.GLOBAL_MODULE_HOOKS
         self._parameters = list(self._module.parameters())
         self._memory.look(self._module)
         self._seen = self._flags()

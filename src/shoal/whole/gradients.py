@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shoal.base import compat, compat_dispatch, compat_hooks, compat_tracing
-from shoal.training.samples import DIFFERENT_LOSSES
+from shoal import compat
+from shoal.step.samples import DIFFERENT_LOSSES
 from shoal.whole import boundary
 from shoal.whole.context import Context
 
@@ -26,21 +26,21 @@ class EarlyMeans:
         self._context = context
         self._samples = context.replica.step.samples
         self._parameters = parameters  # The table's own list, which grows.
-        self._hooks: dict[int, compat_hooks.Handle] = {}
+        self._hooks: dict[int, compat.hooks.Handle] = {}
         self._is_needed_for_all = False
         self._backward_id = -1
         # The latest backwards that return gradients. Torch tells that to nodes, but not to hooks.
         self._returning = deque[int](maxlen=8)
 
     def remove(self) -> None:
-        compat_hooks.remove_all(self._hooks.values())
+        compat.hooks.remove_all(self._hooks.values())
         self._hooks.clear()
 
     def follow(self) -> None:
         self._hook(
             p
             for p in self._parameters
-            if self._is_needed_for_all or any(compat_tracing.gradient_hooks(p))
+            if self._is_needed_for_all or any(compat.tracing.gradient_hooks(p))
         )
 
     def observe(self, grad: Tensor) -> None:
@@ -61,18 +61,18 @@ class EarlyMeans:
             if parameter.requires_grad and id(parameter) not in self._hooks:
                 hook = torch.utils.hooks.unserializable_hook(partial(self._mean, parameter))
                 self._hooks[id(parameter)] = handle = parameter.register_hook(hook)
-                hooks = compat_tracing.gradient_hooks(parameter)[0]
+                hooks = compat.tracing.gradient_hooks(parameter)[0]
                 for key in [key for key in hooks if key != handle.id]:
                     hooks[key] = hooks.pop(key)  # Ours runs first. C++ ignores `move_to_end`.
 
     @compat.uncompiled
     def _mean(self, parameter: Tensor, grad: Tensor | None) -> Tensor | None:
-        before, after = compat_tracing.gradient_hooks(parameter)
+        before, after = compat.tracing.gradient_hooks(parameter)
         is_seen = compat.backward_id() in self._returning or len(before) > 1 or after
         if grad is None or not is_seen or self._context.scope != "whole batch":
             return None
         return self._averaged(grad)
 
-    @compat_dispatch.outside_vmap
+    @compat.dispatch.outside_vmap
     def _averaged(self, grad: Tensor) -> Tensor:
         return boundary.mean_over_replicas(grad, self._context.communicator)

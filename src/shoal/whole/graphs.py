@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from shoal.base import compat_tracing
+from shoal import compat
 
 
 def nodes_behind(tensors: Sequence[Tensor], oldest: int) -> Iterator[Node]:
@@ -15,7 +15,7 @@ def nodes_behind(tensors: Sequence[Tensor], oldest: int) -> Iterator[Node]:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             yield node
-            if compat_tracing.node_number(node) >= oldest:
+            if compat.tracing.node_number(node) >= oldest:
                 pending += [following for following, _ in node.next_functions]
 
 
@@ -24,6 +24,6 @@ def ancestors_among(tensors: Sequence[Tensor]) -> list[Tensor]:
     made = {(each.grad_fn, each.output_nr): each for each in tensors if each.grad_fn is not None}
     if len(made) < 2:
         return []
-    oldest = min(compat_tracing.node_number(node) for node, _ in made)
+    oldest = min(compat.tracing.node_number(node) for node, _ in made)
     used = {edge for node in nodes_behind(tensors, oldest) for edge in node.next_functions}
     return [tensor for edge, tensor in made.items() if edge in used]

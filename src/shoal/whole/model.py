@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat, compat_hooks
-from shoal.base.compat_sharding import require_whole_model
+from shoal import compat
+from shoal.compat.sharding import require_whole_model
 from shoal.groups.background import Handle
 from shoal.groups.calls import named
-from shoal.training import comparing
-from shoal.training.batch_norm import GlobalStatistics, diverted
-from shoal.training.gradients import GradientTable
-from shoal.training.model_watch import ModelWatch
+from shoal.step import comparing
+from shoal.step.batch_norm.layer import GlobalStatistics, diverted
+from shoal.step.gradients import GradientTable
+from shoal.step.model_watch import ModelWatch
 from shoal.whole import agreement, boundary
 from shoal.whole.calls import DividedModule
 from shoal.whole.context import Context
@@ -67,8 +67,8 @@ class DistributedModel:
         self._batch_dim = batch_dim
         self._global_batch_norm = global_batch_norm
         self._modules: list[DividedModule] = []
-        self._handles: list[compat_hooks.Handle] = [
-            compat_hooks.attach(model, self),
+        self._handles: list[compat.hooks.Handle] = [
+            compat.hooks.attach(model, self),
             self.gradients,
         ]
         self._forms: set[Hashable] = set()  # That roots have had.
@@ -80,7 +80,7 @@ class DistributedModel:
         self._watch = ModelWatch(model)
 
     def remove(self) -> None:
-        compat_hooks.remove_all(reversed(self._handles))
+        compat.hooks.remove_all(reversed(self._handles))
         self.context.models.discard(self)
 
     def follow(self) -> None:
@@ -101,16 +101,16 @@ class DistributedModel:
             if isinstance(module, tuple(PART_OF_THE_SCRIPT)) or module in inside:
                 continue
             is_compiled = compat.uncompiled_module(module) is not module
-            if not is_compiled and compat_hooks.attached(module, DividedModule) is None:
+            if not is_compiled and compat.hooks.attached(module, DividedModule) is None:
                 divided = DividedModule(compat.plain_key(name), module, self)
                 self._modules.append(divided)
-                self._handles += [divided.handle, compat_hooks.attach(module, divided)]
+                self._handles += [divided.handle, compat.hooks.attach(module, divided)]
 
     # ---- What its modules ask and tell it ----
 
     def forward_of(self, name: str, module: nn.Module) -> Callable[..., Any]:
         """A module's own forward. BatchNorm's must know that it may have only some of the rows."""
-        forward = compat_hooks.own_forward(module)
+        forward = compat.hooks.own_forward(module)
         if not isinstance(module, compat.BatchNorm):
             return forward
         context = self.context
@@ -212,5 +212,5 @@ class DistributedModel:
 def _is_our_batch_norm(layer: Any) -> bool:
     return (
         isinstance(layer, compat.BatchNorm)
-        and compat_hooks.attached(layer, DividedModule) is not None
+        and compat.hooks.attached(layer, DividedModule) is not None
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.tensor import SplitTensor
 
 Axes = tuple[int | None, ...]  # For each leaf, the axis of its rows, or None if it has none.
 

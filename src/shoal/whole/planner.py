@@ -9,7 +9,7 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
-from shoal.base import compat_tracing
+from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.data.splitting import share_sizes
 from shoal.groups.calls import named
@@ -18,8 +18,8 @@ from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is
 from shoal.whole.context import Context
 from shoal.whole.draws import Orders
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes, Plan, guess_axes, lead_of
-from shoal.whole.rules.storage import image_order, order_of, pick_rows
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.storage import image_order, order_of, pick_rows
+from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial import lengths
 from shoal.whole.trial.refusals import REFUSALS, DoesNotFit, Inconclusive, MixesRows, NotRowWise
 from shoal.whole.trial.runs import Roles, Subject
@@ -97,7 +97,7 @@ class Planner:
     ) -> Verdict:
         """The verdict for this `form` of the module on such arguments, by a trial if need be."""
         lead, described = lead_of(leaves), list(map(describe_leaf, leaves))
-        if compat_tracing.has_old_backward_hook(self._module):
+        if compat.tracing.has_old_backward_hook(self._module):
             return Verdict(_OLD_HOOK._replace(may_split_inputs=lead is not None))
         if OPAQUE in described:
             kind = _kind_of(leaves[described.index(OPAQUE)])
@@ -248,7 +248,7 @@ class Planner:
     ) -> tuple[Plan, Orders]:
         """Every replica tries other rows, and a module is row-wise only if all find it so."""
         context, scope = self._context, self._context.scope
-        with compat_tracing.without_modes():
+        with compat.tracing.without_modes():
             few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), leaves, axes)
         subject = Subject(self._module, call, few, axes, self._roles, self._is_vouched)
         is_guess = axis != 0 and not (self._has_stated_axis or self._is_vouched)
@@ -256,7 +256,7 @@ class Planner:
         context.scope = "trial"
         try:
             require_no_inner_hooks(self._module)
-            with compat_tracing.unobserved():
+            with compat.tracing.unobserved():
                 plan, orders = judge(subject, axis, sum(sizes), is_guess)
             mine = plan._asdict()
         except NotRowWise as refusal:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from shoal.base.errors import warn_on_chief
-from shoal.whole.communicator import Communicator
 from shoal.whole.plan import Plan
 from shoal.whole.planner import TOO_FEW_ROWS
+from shoal.whole.split.communicator import Communicator
 from shoal.whole.work import Work
 
 if TYPE_CHECKING:

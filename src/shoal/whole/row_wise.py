@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, final
 
 from torch import Tensor
 
-from shoal.base import compat_tracing
+from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
@@ -16,11 +16,11 @@ from shoal.whole import boundary, draws
 from shoal.whole.arguments import Inventory, flatten, is_object, map_once, unflatten
 from shoal.whole.block_masks import is_block_mask, rows_of_mask
 from shoal.whole.boundary import SMALL, Layout
-from shoal.whole.communicator import Sizes
 from shoal.whole.context import own_stream
 from shoal.whole.plan import NO_TENSOR
 from shoal.whole.planner import Verdict
-from shoal.whole.rules.storage import in_order, order_of
+from shoal.whole.split.communicator import Sizes
+from shoal.whole.split.storage import in_order, order_of
 from shoal.whole.work import in_parts
 
 if TYPE_CHECKING:
@@ -212,7 +212,7 @@ def _observe_beside(
     name: str, stored: list[Tensor], observer: Callable[[Tensor], None], grad: Tensor
 ) -> None:
     """The gradient of a module's result does not pass through what it has `stored`, outside."""
-    if any(map(compat_tracing.is_gradient_watched, stored)):
+    if any(map(compat.tracing.is_gradient_watched, stored)):
         raise ShoalError(_WATCHED.format(name))
     stored.clear()
     observer(grad)

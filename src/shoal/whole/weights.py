@@ -9,14 +9,14 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from shoal.base import compat, compat_tracing
-from shoal.base.compat_sharding import is_sharded
-from shoal.base.digests import digest, digest_each, memory_of
+from shoal import compat
 from shoal.base.errors import MismatchError
+from shoal.compat.sharding import is_sharded
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
-from shoal.training.comparing import COMPARING, is_comparable, who_differs
-from shoal.training.samples import Samples
+from shoal.step.comparing import COMPARING, is_comparable, who_differs
+from shoal.step.samples import Samples
+from shoal.tensors.digests import digest, digest_each, memory_of
 from shoal.whole import agreement
 
 _WHOLE_BYTES = 2048
@@ -106,7 +106,7 @@ class WeightWatch:
         self._on_gpu = [name for name, tensor in state.items() if tensor.is_cuda]
         self._by_name = state
         # The spots are bare addresses, which hold only while `_memory` does.
-        self._buffers = compat_tracing.buffer_slots(self._model) if self._has_buffers else []
+        self._buffers = compat.tracing.buffer_slots(self._model) if self._has_buffers else []
         self._memory = self._where()
         self._spots = [spot for tensor in tensors for spot in _spots_of(tensor)]
         self.is_stale = False

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, final
 import torch
 from torch import Tensor
 
-from shoal.base import compat_tracing
-from shoal.base.compat_dispatch import schema_of
+from shoal import compat
 from shoal.base.nests import tensors_in
-from shoal.whole.split import SplitTensor
+from shoal.compat.dispatch import schema_of
+from shoal.whole.split.tensor import SplitTensor
 
 if TYPE_CHECKING:
     from shoal.whole.context import Context
@@ -44,7 +44,7 @@ class Work:
 
 
 @final
-class Meter(compat_tracing.OnlookingMode):
+class Meter(compat.tracing.OnlookingMode):
     """Adds what runs inside it to `work`. It slows Python down, so few calls are measured."""
 
     def __init__(self, context: "Context") -> None:
@@ -85,14 +85,14 @@ def in_parts() -> AbstractContextManager[Any]:
     There they get `linear` or `dropout` whole, which hides products from us, and draws too.
     """
     if torch.is_inference_mode_enabled():
-        with compat_tracing.without_modes() as modes:
+        with compat.tracing.without_modes() as modes:
             if modes:
                 return _InParts()
     return nullcontext()
 
 
 @final
-class _InParts(compat_tracing.OnlookingMode):
+class _InParts(compat.tracing.OnlookingMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         schema = schema_of(op) if getattr(op, "namespace", "") == "aten" else None

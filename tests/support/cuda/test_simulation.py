@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shoal.base import compat_distributed
+from shoal import compat
 from tests.support import cuda
 from tests.support.harness import unless_failed
 
@@ -145,7 +145,7 @@ def test_nccl():
 
         def connect(name):
             group, keys = dist.ProcessGroup(store, rank, 2), dist.PrefixStore(name, store)
-            compat_distributed.attach_backends(
+            compat.distributed.attach_backends(
                 [group], keys, "127.0.0.1", dist.default_pg_timeout, keys
             )
             return group

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.base import compat
+from shoal import compat
 from shoal.checkpoint.entries.entry import Entry
 from shoal.checkpoint.entries.plain import (
     DatasetEntry,

@@ -6,9 +6,9 @@ from typing import final
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal.base import compat
-from shoal.base.compat_sharding import is_shard
-from shoal.base.optimizers import parameters_of
+from shoal import compat
+from shoal.compat.sharding import is_shard
+from shoal.state.optimizers import parameters_of
 
 _WATCHED = 4  # Parameters of each optimizer. They stand for all.
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from shoal.base.compat_sharding import is_shard, require_whole_tensors
 from shoal.base.errors import CheckpointError
 from shoal.base.nests import map_tensors
 from shoal.base.refusals import refuse
+from shoal.compat.sharding import is_shard, require_whole_tensors
 from shoal.groups.calls import describe
 from shoal.strategies.local import LocalReplicas
 

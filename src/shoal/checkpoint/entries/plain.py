@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.base import compat_hooks
+from shoal import compat
 from shoal.checkpoint.entries.entry import (
     About,
     Entry,
@@ -171,7 +171,7 @@ class ObjectEntry(_Own):
         Record.of({name: self.states()[0]})  # Fail now, rather than at the first save.
 
     def about(self) -> About:
-        return {"class": compat_hooks.scheduler_classes(self._holders[0])}
+        return {"class": compat.hooks.scheduler_classes(self._holders[0])}
 
     def states(self) -> list[Any]:
         states = [holder.state_dict() for holder in self._holders]

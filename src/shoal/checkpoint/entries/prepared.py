@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from shoal.base import compat
-from shoal.base.compat_sharding import is_shard, require_whole_model, require_whole_tensors
+from shoal import compat
 from shoal.base.errors import CheckpointError
 from shoal.base.nests import map_tensors, tensors_in
-from shoal.base.optimizers import parameters_of
 from shoal.checkpoint.entries.accumulation import Accumulation
 from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
 from shoal.checkpoint.files import merged
+from shoal.compat.sharding import is_shard, require_whole_model, require_whole_tensors
 from shoal.groups.calls import describe
+from shoal.state.optimizers import parameters_of
+from shoal.step.prepared import PreparedModel
 from shoal.strategies.local import LocalReplicas
-from shoal.training.prepared import PreparedModel
 
 log = logging.getLogger("shoal")
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from shoal.base.devices import has_generator
-from shoal.base.digests import memory_of
 from shoal.checkpoint.entries.entry import About, Entry, Frozen
 from shoal.data import randomness
 from shoal.groups.group import join_payloads, split_payloads
 from shoal.state.streams import State, Streams
 from shoal.strategies import seed
 from shoal.strategies.local import LocalReplicas
+from shoal.tensors.devices import has_generator
+from shoal.tensors.digests import memory_of
 
 _PYTHON_WORDS = struct.Struct("<625I")
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from shoal.base.compat_sharding import is_shard
-from shoal.base.digests import digest, digest_each
 from shoal.checkpoint.files import Record
+from shoal.compat.sharding import is_shard
+from shoal.tensors.digests import digest, digest_each
 
 _PLACES = 64  # Along each axis of a large tensor. They stand for all of it.
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, final
 
-from shoal.base import compat
+from shoal import compat
 from shoal.checkpoint.entries.prepared import ModelEntry
 
 _requires_grad, _training = attrgetter("requires_grad"), attrgetter("training")

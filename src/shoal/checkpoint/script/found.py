@@ -21,22 +21,22 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset, Sampler
 
-from shoal.base import compat, compat_hooks, compat_loading
-from shoal.base.compat_sharding import is_shard
-from shoal.base.digests import digest
+from shoal import compat
 from shoal.base.errors import CheckpointError
-from shoal.base.optimizers import parameters_of
 from shoal.base.refusals import refuse
 from shoal.checkpoint.entries import Entry, entries_of
 from shoal.checkpoint.group import CheckpointGroup
 from shoal.checkpoint.script import loaders, variables
 from shoal.checkpoint.script.changes import fingerprint, fingerprint_tensors
+from shoal.compat.sharding import is_shard
 from shoal.data.carried import outline
 from shoal.data.streams import named_parts
 from shoal.state import contents
 from shoal.state.contents import is_a
+from shoal.state.optimizers import parameters_of
 from shoal.state.streams import GENERATORS, state_of
 from shoal.strategies.local import LocalReplicas
+from shoal.tensors.digests import digest
 
 _UNFOLLOWED = (
     "`{}` was begun before the Checkpointer was made, so its place in the data cannot be saved. "
@@ -213,14 +213,14 @@ class Found:
         tensors = [t for model in models for t in (*model.parameters(), *model.buffers())]
         tensors += [each for each in named if is_a(each, Tensor)]
         tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
-        inner = [each for thing in named for each in compat_hooks.inner_schedulers(thing)]
+        inner = [each for thing in named for each in compat.hooks.inner_schedulers(thing)]
         self._covered = {*map(id, named + inner), *map(_address, tensors)}
         optimizers = [each for each in named if isinstance(each, Optimizer)]
         trained = [parameter for each in optimizers for parameter in parameters_of(each)]
         self._shapes = {each.shape for each in tensors + trained if not is_lazy(each)}
 
     def _is_wanted(self, value: Any) -> bool:
-        kinds = nn.Module, Optimizer, LRScheduler, compat_loading.LoaderIterator, *loaders.KINDS
+        kinds = nn.Module, Optimizer, LRScheduler, compat.loading.LoaderIterator, *loaders.KINDS
         if is_a(value, kinds) or type(value) in (Tensor, nn.Parameter, *GENERATORS):
             return True
         if tensors := _tensors(value):  # As a moving average that is kept by hand.
@@ -251,8 +251,8 @@ class Found:
         """A digest of a sample of its state; None if that cannot be saved."""
         if is_a(thing, LRScheduler):
             return int(thing.last_epoch)
-        if is_a(thing, compat_loading.LoaderIterator):
-            return compat_loading.batches_taken(thing)
+        if is_a(thing, compat.loading.LoaderIterator):
+            return compat.loading.batches_taken(thing)
         if is_a(thing, nn.Module):
             return fingerprint_tensors(self._own_tensors(thing))
         if type(thing) in GENERATORS:
@@ -282,7 +282,7 @@ class _InPlace:
 
 
 def _is_savable(thing: Any) -> bool:
-    return thing is not None and not is_a(thing, compat_loading.LoaderIterator)
+    return thing is not None and not is_a(thing, compat.loading.LoaderIterator)
 
 
 def _tensors(value: Any) -> list[Tensor]:

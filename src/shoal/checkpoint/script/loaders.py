@@ -11,7 +11,8 @@ from typing import Any, ClassVar, final
 
 from torch.utils.data import DataLoader
 
-from shoal.base import compat_loading, forks
+from shoal import compat
+from shoal.base import forks
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
 from shoal.checkpoint.script.loops import callers
@@ -194,16 +195,16 @@ class _Plain(ResumableLoader):
 
     def _items(self) -> Iterator[Any]:
         outlast_signals(self._plain)
-        return compat_loading.begin_pass(self._plain)
+        return compat.loading.begin_pass(self._plain)
 
 
 @functools.cache
 def _follow_plain_loaders() -> None:
-    @functools.wraps(compat_loading.begin_pass)
+    @functools.wraps(compat.loading.begin_pass)
     def begin_pass(loader: DataLoader[Any]) -> Any:
         if watchers.listening() and not _is_for_shoal():
             return Pass(_Plain.of(loader))
-        return compat_loading.begin_pass(loader)
+        return compat.loading.begin_pass(loader)
 
     DataLoader.__iter__ = begin_pass  # type: ignore[method-assign]
 

@@ -10,10 +10,7 @@ from typing import Any, final
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.base.compat_hooks import takes_step_hooks
-from shoal.base.digests import digest
 from shoal.base.errors import CheckpointError
-from shoal.base.optimizers import steps
 from shoal.base.refusals import refuse
 from shoal.checkpoint.entries import Entry, in_loading_order
 from shoal.checkpoint.entries.accumulation import Accumulation
@@ -30,9 +27,12 @@ from shoal.checkpoint.script.loops import Loop, Origin
 from shoal.checkpoint.script.steering import changed_in_place
 from shoal.checkpoint.script.tail_watch import TailWatch
 from shoal.checkpoint.script.values import Values, for_another_size
+from shoal.compat.hooks import takes_step_hooks
+from shoal.state.optimizers import steps
 from shoal.state.streams import State, Streams
 from shoal.strategies import seed
 from shoal.strategies.local import LocalReplicas
+from shoal.tensors.digests import digest
 
 _PASS_BYTES = 40_000  # About what the record of a pass takes.
 _STEPPED_AT_THE_TOP = (

@@ -14,7 +14,7 @@ from typing import Any, Protocol, final
 
 from torch import nn
 
-from shoal.base import compat
+from shoal import compat
 from shoal.checkpoint.script.loops import Loop, callers
 
 _CALLING_A_MODULE = nn.Module.__call__.__code__

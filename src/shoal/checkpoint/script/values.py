@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.base import compat
+from shoal import compat
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
 from shoal.checkpoint.script import variables

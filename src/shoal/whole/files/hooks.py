@@ -10,14 +10,14 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, NoReturn
 
-from shoal.base.compat_files import (
+from shoal.base.errors import ShoalError
+from shoal.compat.files import (
     HDF5_OPENER,
     LIBRARY_LOADERS,
     SAVERS,
     TORCH_WRITER,
     rebind_log_files,
 )
-from shoal.base.errors import ShoalError
 from shoal.whole.files import programs
 from shoal.whole.files.journal import Entry
 from shoal.whole.files.patching import Function, patch

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from shoal.base.digests import digest_text
+from shoal.tensors.digests import digest_text
 
 _CACHE = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
 _SYSTEM = tuple(

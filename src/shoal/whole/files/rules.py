@@ -12,10 +12,10 @@ from typing import Any, TypeVar, cast
 
 import psutil
 
-from shoal.base.digests import digest_text
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
+from shoal.tensors.digests import digest_text
 from shoal.whole.context import Context
 from shoal.whole.files import names
 from shoal.whole.files.journal import ANY_ROUND, Entry, Journal

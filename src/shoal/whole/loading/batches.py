@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from shoal.base.devices import on_the_host
 from shoal.base.errors import LoadingError, MismatchError, holders, warn_on_chief
 from shoal.base.nests import map_leaves
 from shoal.data.probe import Habits
@@ -18,6 +17,7 @@ from shoal.data.splitting import share_of, share_sizes
 from shoal.data.workers import loader_like, unchanged
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
+from shoal.tensors.devices import on_the_host
 from shoal.whole.context import Context
 from shoal.whole.loading.order import Order
 from shoal.whole.loading.packing import Parcel, UnknownClass
@@ -31,7 +31,7 @@ from shoal.whole.loading.reader import (
     map_columns,
     stays_split,
 )
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.tensor import SplitTensor
 
 FETCHING = named(
     "fetching a batch from a distributed loader (to do so on one replica, use "

@@ -6,7 +6,6 @@ from typing import Any, final
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from shoal.base.digests import digest
 from shoal.base.errors import MismatchError, first_difference
 from shoal.base.refusals import refuse
 from shoal.cluster.loader_workers import outlast_signals
@@ -17,6 +16,7 @@ from shoal.data.source import length_of
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.state.streams import Streams
+from shoal.tensors.digests import digest
 from shoal.whole.context import Context
 from shoal.whole.loading.batches import FETCHING, Batches, Division, Workers
 from shoal.whole.loading.order import Order

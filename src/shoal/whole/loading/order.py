@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from shoal.base.digests import digest
 from shoal.state.streams import State, Streams
+from shoal.tensors.digests import digest
 
 # Most samplers draw only for their first batch. Of one that goes on drawing, the latest draws are
 # kept as well: those for batches that were fetched ahead, and those that these may depend on.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shoal.base import codec
-from shoal.base.digests import bytes_of
+from shoal.tensors.digests import bytes_of
 
 _IN_JSON = {type(None), bool, int, float, str}
 _IN_CODEC = {Tensor, np.ndarray, bytes, complex, torch.Size, torch.dtype, torch.device}

@@ -10,7 +10,6 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.base.errors import CheckpointError
-from shoal.base.optimizers import steps
 from shoal.base.refusals import refuse
 from shoal.base.timeline import timed
 from shoal.data import watchers
@@ -19,6 +18,7 @@ from shoal.data.epoch_loop import EpochLoop
 from shoal.data.items import ItemState
 from shoal.data.source import length_of
 from shoal.data.streams import streams_of
+from shoal.state.optimizers import steps
 from shoal.state.streams import Streams
 from shoal.whole.loading.order import Order
 

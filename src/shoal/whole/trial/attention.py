@@ -13,7 +13,7 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from shoal.base import compat_tracing
+from shoal import compat
 from shoal.state.sandbox import Sandbox
 from shoal.whole.block_masks import FLEX
 from shoal.whole.trial.refusals import NotRowWise, refuse
@@ -122,7 +122,7 @@ def _is_in_child() -> bool:
 
 
 def _restarts(positions: Tensor) -> bool:
-    with compat_tracing.without_modes(), compat_tracing.without_function_modes():
+    with compat.tracing.without_modes(), compat.tracing.without_function_modes():
         return bool(positions.diff().ne(1).any())
 
 

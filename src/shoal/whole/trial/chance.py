@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal.whole.draws import FILLERS, FILLS
-from shoal.whole.rules.storage import Order, has_gaps, lies_in, order_of
+from shoal.whole.split.storage import Order, has_gaps, lies_in, order_of
 from shoal.whole.trial.coupling import row_axes_of
 from shoal.whole.trial.recorder import Event, Value
 from shoal.whole.trial.refusals import refuse

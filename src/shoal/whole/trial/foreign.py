@@ -9,7 +9,7 @@ from typing import Any, final
 
 from torch import Tensor, nn
 
-from shoal.base import compat_tracing
+from shoal import compat
 from shoal.base.nests import tensors_in
 from shoal.state import contents
 from shoal.state.sandbox import Sandbox, Variable, is_sandboxed
@@ -94,7 +94,7 @@ class CustomOperators:
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in(args)
         body: Callable[..., Any] | None = (
-            compat_tracing.body_of(op, tensors[0]) if tensors else None
+            compat.tracing.body_of(op, tensors[0]) if tensors else None
         )
         if body is not None:
             with suppress(Tripped):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shoal.base import compat, compat_tracing
+from shoal import compat
 from shoal.base.nests import tensors_in
 from shoal.state.sandbox import is_sandboxed
 from shoal.state.tripwire import Tripped
@@ -63,7 +63,7 @@ class Methods(TorchFunctionMode):
         if is_foreign(caller):
             raise Tripped(caller.f_code.co_qualname)  # Such as a memoised function.
         self.functions.add(getattr(func, "__name__", ""))
-        is_in_function = compat_tracing.is_in_autograd_function()
+        is_in_function = compat.tracing.is_in_autograd_function()
         self.has_custom_function |= is_in_function
         convert = lengths.pinned if func in _FROM_NUMBERS else lengths.plain
         args, kwargs = convert(args), convert(kwargs or {})

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from shoal.base import compat, compat_tracing
+from shoal import compat
 from shoal.base.nests import tensors_in
 from shoal.state.streams import Streams
-from shoal.whole.split import SplitTensor
+from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial.refusals import NotRowWise, refuse
 
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")  # Of fused attention and recurrent kernels.
@@ -48,7 +48,7 @@ INPUT, OUTPUT, KEPT, TO_PYTHON, SLICED = "input", "output", "kept", "to Python",
 KERNEL = "from a kernel"
 
 
-class Recorder(compat_tracing.TorchDispatchMode):
+class Recorder(compat.tracing.TorchDispatchMode):
     """Watches one run of a module on `rows`.
 
     `is_private(storage)` says whether one of the module's tensors is the trial's own copy, and is
@@ -125,7 +125,7 @@ class Recorder(compat_tracing.TorchDispatchMode):
             self._unseen.remove(value.storage)
             self._from_rows.add(value.storage)
             self._constants.discard(value.storage)
-            with compat_tracing.without_modes():
+            with compat.tracing.without_modes():
                 self.kernel_results.append(tensor.detach().clone())
             self.events.append(Event(KERNEL, [], [value], written=[value]))
         return value
@@ -235,7 +235,7 @@ def takes_only_the_shape(name: str) -> bool:
 
 @cache
 def _schema(op: Any) -> tuple[str, list[tuple[str, bool, Any]]]:
-    return op.overloadpacket.__name__.strip("_"), compat_tracing.arguments_of(op)
+    return op.overloadpacket.__name__.strip("_"), compat.tracing.arguments_of(op)
 
 
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -251,7 +251,7 @@ def _without_chance(
     kwargs: dict[str, Any],
 ) -> tuple[Any, bool]:
     """A random operation's result with constants for its draws, and whether it had any."""
-    if not compat_tracing.is_default_generator(given.get("generator")):
+    if not compat.tracing.is_default_generator(given.get("generator")):
         raise refuse("draws from a generator of its own")
     rate = next((key for key in _DROPOUT_ARGUMENTS if key in given), None)
     calm = given if rate is None else given | {rate: 0.0}

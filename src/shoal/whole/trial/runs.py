@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from shoal.base import compat, compat_sharding, compat_tracing
+from shoal import compat
 from shoal.base.allocator import release_freed_memory
-from shoal.base.digests import digest
 from shoal.state import contents
 from shoal.state.sandbox import Change, Sandbox, Variable
 from shoal.state.streams import Streams
 from shoal.state.tripwire import Tripped, Tripwire
+from shoal.tensors.digests import digest
 from shoal.whole.arguments import Inventory, flatten, is_object, leaves_of, map_once, unflatten
 from shoal.whole.block_masks import is_block_mask
 from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.plan import RESULT_FROM_RESULT, Axes
-from shoal.whole.rules.storage import order_of, pick_rows
+from shoal.whole.split.storage import order_of, pick_rows
 from shoal.whole.trial import lengths, trust
 from shoal.whole.trial.attention import Attention, given_mask
 from shoal.whole.trial.foreign import CustomOperators, stopping_patches
@@ -160,7 +160,7 @@ class Subject:
             raise refuse("returns an object that it is given")
         if not stored.is_complete:
             raise refuse("changes an object that it is given")
-        self.is_compiled |= any(map(compat_tracing.is_compiled, sandbox.originals()))
+        self.is_compiled |= any(map(compat.tracing.is_compiled, sandbox.originals()))
         self.dtypes.update(value.dtype for event in recorder.events for value in event.outputs)
         has_custom_node = self._inspect_graph(outputs, returned, tensors)
         is_spent = self._judge_changes(sandbox.changes(), stored, recorder)
@@ -210,15 +210,15 @@ class Subject:
         with _unwatched(), compat.without_subclasses():
             is_weight = isinstance(tensor, nn.Parameter)
             is_private = not is_weight and tensor.numel() <= _LARGEST_COPIED_BUFFER
-            if compat_sharding.is_shard(tensor):
+            if compat.sharding.is_shard(tensor):
                 key = tensor.shape, tensor.dtype  # Blocks that are alike take the memory of one.
                 if key not in self._stand_ins:
-                    self._stand_ins[key] = compat_sharding.stand_in(tensor)
+                    self._stand_ins[key] = compat.sharding.stand_in(tensor)
                 data = self._stand_ins[key]
             else:
                 data = tensor.detach().clone() if is_private else tensor.detach()
             twin = nn.Parameter(data, False) if is_weight and type(data) is Tensor else data
-            if type(twin) is not type(tensor) and not compat_sharding.is_shard(tensor):
+            if type(twin) is not type(tensor) and not compat.sharding.is_shard(tensor):
                 twin = data.as_subclass(type(tensor))
             if twin.layout is torch.strided and not twin.is_nested:
                 self._is_private[compat.storage_id(twin)] = is_private
@@ -279,7 +279,7 @@ class Subject:
         if set(map(id, ancestors_among(results))) & set(map(id, returned)):
             # Outside, no gradient would lead from the one to the other, as Grad-CAM needs.
             raise refuse(RESULT_FROM_RESULT)
-        return any(map(compat_tracing.custom_function_of, nodes))
+        return any(map(compat.tracing.custom_function_of, nodes))
 
     def _run_backward(
         self, backward: Backward, outputs: list[Any], picked: list[Any], recorder: Recorder
@@ -297,7 +297,7 @@ class Subject:
 
 @contextmanager
 def _unwatched() -> Iterator[None]:
-    with compat_tracing.without_modes(), compat_tracing.without_function_modes():
+    with compat.tracing.without_modes(), compat.tracing.without_function_modes():
         yield
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.base import compat_tracing
+from shoal import compat
 from shoal.whole.draws import Orders
 from shoal.whole.plan import Axes, Plan
-from shoal.whole.rules.storage import order_of
+from shoal.whole.split.storage import order_of
 from shoal.whole.trial import kernels
 from shoal.whole.trial.chance import Draws, find_draws
 from shoal.whole.trial.comparing import OTHER_RESULTS, TOLERANCES, agree, row_axes
@@ -28,10 +28,10 @@ _CHEAP_ELEMENTS = 1 << 22  # Kernels in a forward that computes no more are trie
 def require_no_inner_hooks(module: nn.Module) -> None:
     """A hook must see the whole batch. The module's own run outside its `forward`, and so do."""
     for name, child in list(module.named_modules())[1:]:
-        hooks = [hook for each in compat_tracing.call_hooks(child) for hook in each.values()]
-        if not all(map(compat_tracing.is_torchs_hook, hooks)):
+        hooks = [hook for each in compat.tracing.call_hooks(child) for hook in each.values()]
+        if not all(map(compat.tracing.is_torchs_hook, hooks)):
             raise refuse(f"has a hook on `{name}`")
-        if any(compat_tracing.GLOBAL_MODULE_HOOKS):
+        if any(compat.tracing.GLOBAL_MODULE_HOOKS):
             raise refuse("has children, and there is a hook on all modules")
 
 

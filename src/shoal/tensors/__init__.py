@@ -1,0 +1,1 @@
+"""Plain tensors: their devices, digests, buckets and CUDA streams."""

@@ -1,0 +1,263 @@
+"""One call of an operator, and the steps that rules are made of."""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import repeat
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from shoal.compat.dispatch import Operator, Schema
+from shoal.whole.split.communicator import Communicator, Sizes
+from shoal.whole.split.rules.gradients import keep_gradient_split
+from shoal.whole.split.rules.operand import Split
+from shoal.whole.split.rules.recipes import Recipe
+from shoal.whole.split.storage import Order, Storage, order_of
+
+# It gives the result, or a `Local` if its choice holds for every call with such operands.
+Rule = Callable[["Call"], Any]
+
+# Given an argument's name and a tensor in it: the axis to cut, or None to pass it whole.
+Cuts = Callable[[str, Tensor], int | None]
+
+_LISTS = (list, tuple)
+
+
+class Declined(Exception):
+    """The rule does not cover this call, which is therefore done on whole tensors."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Declined
+
+
+def rules_for(rule: Rule, names: str) -> dict[str, Rule]:
+    """A table's entries for some operators of ATen. Each also covers the in-place form."""
+    return {f"aten.{name}": rule for name in names.split()}
+
+
+def by_name(axes: Mapping[str, int | None]) -> Cuts:
+    return lambda name, tensor: axes.get(name)
+
+
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
+def map_argument(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `fn` to an operator's argument, or to each of its items.
+
+    A local function that called itself for this would be a reference cycle, and would keep the
+    operands until the garbage collector next ran.
+    """
+    return [*map(fn, value)] if isinstance(value, (list, tuple)) else fn(value)
+
+
+class Call:
+    """The `lead` is the operand whose division the others follow.
+
+    It is the one that is written, or else the largest, so that only smaller ones are gathered.
+    """
+
+    def __init__(self, op: Operator, schema: Schema, given: dict[str, Any]) -> None:
+        self.op, self.schema, self.given = op, schema, given
+        self.tensors: list[Tensor] = []
+        largest = 0
+        for name, value in given.items():
+            for index, tensor in enumerate(value) if isinstance(value, _LISTS) else [(None, value)]:
+                if isinstance(tensor, Tensor):
+                    self.tensors.append(tensor)
+                    if not isinstance(tensor, Split):
+                        require(tensor.layout is torch.strided and not tensor.is_quantized)
+                    elif tensor.numel() > largest:
+                        self.lead, largest = tensor, tensor.numel()
+                        self.lead_name, self.lead_index = name, index
+        require(largest)
+        if schema.written:
+            self.lead_name, self.lead_index = schema.written[0], None
+            self.lead = given[self.lead_name]
+            require(len(schema.written) == 1 and isinstance(self.lead, Split))
+            require(self.lead.split_memory.whole is None)
+            _begin_write(self.lead, schema)
+        self.follow(self.lead)
+
+    def follow(self, lead: Tensor | None) -> None:
+        """Make another operand the lead."""
+        if (
+            not isinstance(lead, Split) or sum(lead.split_sizes) < 2
+        ):  # A lone row could be broadcast.
+            raise Declined
+        self.lead, self.sizes, self.communicator = lead, lead.split_sizes, lead.communicator
+
+    def __getitem__(self, name: str) -> Any:
+        return self.given[name] if name in self.given else self.schema.defaults.get(name)
+
+    @property
+    def has_rows(self) -> bool:
+        return self.sizes[self.communicator.rank] > 0
+
+    @property
+    def own_length(self) -> int:
+        """The length of the parts that `run` passes to the operator."""
+        return max(self.sizes[self.communicator.rank], 1)
+
+    def own_shape(self, shape: Iterable[int], axis: int) -> list[int]:
+        """A whole shape that is given as an argument, as it must be for `run`."""
+        own = [*shape]
+        require(own[axis] == sum(self.sizes))
+        own[axis] = self.own_length
+        return own
+
+    def cut(self, tensor: Tensor, axis: int | None, sizes: Sizes = ()) -> int | None:
+        """`axis`, counted from the first, if the operand can be cut there."""
+        if axis is None:
+            return None
+        length = sum(sizes or self.sizes)
+        require(-tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == length)
+        return axis % tensor.ndim
+
+    def part(self, tensor: Tensor, axis: int | None, sizes: Sizes = ()) -> Tensor:
+        """This replica's part of an operand along `axis`, or all of it for None."""
+        axis = self.cut(tensor, axis, sizes)
+        self.communicator.note_operands([tensor], self.schema.name)
+        return _part(tensor, axis, sizes or self.sizes, self.communicator, self.schema.name)
+
+    def run(self, cuts: Cuts, /, **options: Any) -> Any:
+        """The operator's own result on this replica's parts. `Local` has the options."""
+        return Local(self, cuts, None, **options).run(self)
+
+    def split(self, result: Any, axis: int, order: Order = None) -> Any:
+        """The split form of what `run` gave: a tensor, or several that have the same `axis`."""
+        return self.lead if self.schema.written else _split_like(self.lead, result, axis, order)
+
+    def total(self, part: Tensor | None) -> Any:
+        """The plain sum over replicas of a fresh tensor that `run` gave."""
+        return None if part is None else _total(self.lead, part, self.schema.name)
+
+    def kept_order(self) -> Order:
+        """The result's order in memory, for an operator that follows its inputs' order."""
+        wanted = self.given.get("memory_format")
+        if wanted not in (None, torch.preserve_format):
+            return order_of(torch.empty(self.lead.shape, device="meta", memory_format=wanted))
+        if all(tensor.is_contiguous() for tensor in self.tensors):
+            return None
+        return order_of(max(self.tensors, key=lambda t: (t.ndim, t.numel(), 0 not in t.stride())))
+
+
+@final
+class Local(Recipe):
+    """Run an operator on this replica's parts, with some arguments replaced by `changes`.
+
+    Its results are split along `axis`, and have that `order` in memory. Without an axis, its one
+    result is summed over replicas.
+
+    Many kernels refuse empty tensors. So a replica without rows runs it on one row of zeros, to
+    learn the results' shapes and dtypes, and that row is then dropped. `takes_empty` is for an
+    operator that needs no such row and might refuse zeros, as `%` does. `keep_strides` is for
+    kernels that count on their caller's `contiguous()`.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        cuts: Cuts,
+        axis: int | None,
+        order: Order = None,
+        /,
+        *,
+        keep_strides: bool = False,
+        takes_empty: bool = False,
+        **changes: Any,
+    ) -> None:
+        self._schema, self._changes, self._axis, self._order = call.schema, changes, axis, order
+        self._keeps_strides, self._adds_row = keep_strides, not (call.has_rows or takes_empty)
+        self._unread = int(call.given.get("beta") == 0)  # Then `addmm` may be given `torch.empty`.
+        names = (*call.given,)
+        self._lead = names.index(call.lead_name), call.lead_index
+        is_positional = not changes and names == call.schema.positional[: len(names)]
+        self._names = None if is_positional else names  # Passing by name is slower.
+        self._axes: list[tuple[int, Any]] = []  # By position: an axis, or a list of them.
+        for position, (name, value) in enumerate(call.given.items()):
+            if name not in changes and (tensors := tensors_among([value])):
+                axes = [call.cut(each, cuts(name, each)) for each in tensors]
+                self._axes.append((position, axes if isinstance(value, _LISTS) else axes[0]))
+
+    def apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = [*args, *kwargs.values()]
+        position, index = self._lead
+        lead = values[position] if index is None else values[position][index]
+        if self._axis is None:
+            keep_gradient_split(lead)
+            return _total(lead, self._run(values, lead), self._schema.name)
+        if not self._schema.written:
+            return _split_like(lead, self._run(values, lead), self._axis, self._order)
+        _begin_write(lead, self._schema)
+        self._run(values, lead)
+        return lead
+
+    def run(self, call: Call) -> Any:
+        """The operator's own result, for a rule that has more to do."""
+        return self._run([*call.given.values()], call.lead)
+
+    def _run(self, values: list[Any], lead: Split) -> Any:
+        sizes, communicator, name = lead.split_sizes, lead.communicator, self._schema.name
+        communicator.note_operands(values[self._unread :], name)
+        part = self._fitted_part if self._keeps_strides or self._adds_row else _part
+        for position, axis in self._axes:
+            if isinstance(axis, list):
+                communicator.note_operands(values[position], name)
+                where = map(repeat, (sizes, communicator, name))
+                values[position] = [*map(part, values[position], axis, *where)]
+            else:
+                values[position] = part(values[position], axis, sizes, communicator, name)
+        if self._names is None:
+            return self._schema.run(*values)
+        return self._schema.run(**dict(zip(self._names, values, strict=True)) | self._changes)
+
+    def _fitted_part(self, tensor: Tensor, axis: int | None, *where: Any) -> Tensor:
+        if self._keeps_strides and isinstance(tensor, Split):
+            tensor.split_memory.lay_out()
+        part = _part(tensor, axis, *where)
+        if self._adds_row and axis is not None:
+            return part.new_zeros(*part.shape[:axis], 1, *part.shape[axis + 1 :])
+        return part.contiguous() if self._keeps_strides and tensor.is_contiguous() else part
+
+
+def _begin_write(tensor: Split, schema: Schema) -> None:
+    tensor.split_memory.note_write(schema.name)
+    tensor.split_memory.lay_out()
+
+
+def _part(
+    tensor: Tensor, axis: int | None, sizes: Sizes, communicator: Communicator, reason: str
+) -> Tensor:
+    if isinstance(tensor, Split):
+        is_in_place = tensor.split_axis == axis and tensor.split_sizes == sizes
+        if is_in_place and tensor.communicator.group is communicator.group:
+            return tensor.own_rows()
+        tensor = tensor.for_reading(reason)
+    return tensor if axis is None else communicator.own(tensor, axis, sizes)
+
+
+def _split_like(lead: Split, result: Any, axis: int, order: Order) -> Any:
+    if not isinstance(result, Tensor):
+        return result and type(result)(_split_like(lead, each, axis, order) for each in result)
+    sizes, communicator, ndim = lead.split_sizes, lead.communicator, result.ndim
+    part = result if sizes[communicator.rank] else result.narrow(axis, 0, 0)
+    order = order if order and len(order) == ndim else None
+    storage = Storage(part, axis % ndim, sizes, communicator, order)
+    return lead.of_storage(storage, lead.selected_from)
+
+
+def _total(lead: Split, part: Tensor, reason: str) -> Tensor:
+    if not lead.split_sizes[lead.communicator.rank]:
+        part.zero_()
+    # Strides can depend on a replica's share, and a plain tensor's must not.
+    return lead.communicator.all_reduce(part.contiguous(), "sum", reason)

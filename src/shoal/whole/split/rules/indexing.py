@@ -1,0 +1,186 @@
+"""Indexing by tensors. A selection of rows stays split if it keeps the rows in their order.
+
+Each replica then holds what was selected from its own rows, so the shares may be very uneven.
+"""
+
+from itertools import accumulate
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.whole.split.communicator import Sizes
+from shoal.whole.split.rules.along import axes_in
+from shoal.whole.split.rules.call import Call, require, rules_for
+from shoal.whole.split.rules.operand import Split
+from shoal.whole.split.storage import Storage, order_of
+
+aten = torch.ops.aten
+
+Indices = list[Tensor | None]
+
+
+class Selection(NamedTuple):
+    """This replica's part of `x[indices]`, which is `rows[indices]`."""
+
+    rows: Tensor
+    indices: Indices
+    axis: int  # The result's split axis, counted from its last, as broadcasting does.
+    sizes: Sizes
+
+
+def index(call: Call) -> Any:
+    found = _select(call)
+    return _split(call, call.op(found.rows, found.indices), found.axis, found.sizes)
+
+
+def index_put(call: Call) -> Any:
+    target, values = call["self"], call["values"]
+    if not isinstance(target, Split):
+        # The gradient of a table that was looked up: every replica has added to it.
+        require(call["accumulate"] and not any(map(_is_mask, call["indices"])))
+        call.follow(next((each for each in call["indices"] if isinstance(each, Split)), None))
+    found = _select(call)
+    values = _broadcast_part(call, values, found.axis, found.sizes)
+    if not isinstance(target, Split):
+        added = aten.index_put_(torch.zeros_like(target), found.indices, values, True)
+        return target + call.total(added)
+    changes = {"self": found.rows, "indices": found.indices, "values": values}
+    result = call.op(**call.given | changes)
+    return call.split(result, target.split_axis, order_of(target))
+
+
+def index_select(call: Call) -> Any:
+    return aten.index(call["self"], _as_indices(call)).contiguous()
+
+
+def index_add(call: Call) -> Any:
+    target, source, indices = call["self"], call["source"], _as_indices(call)
+    shape = [*target.shape]
+    shape[call["dim"]] = len(call["index"])
+    require(source.shape == tuple(shape) and source.dtype == target.dtype)
+    put = aten.index_put_ if call.schema.written else aten.index_put
+    return put(target, indices, source if call["alpha"] == 1 else source * call["alpha"], True)
+
+
+def _as_indices(call: Call) -> Indices:
+    require(call["index"].ndim == 1 and not _is_mask(call["index"]))
+    (dim,) = axes_in(call["dim"], call["self"].ndim)
+    return [*[None] * dim, call["index"]]
+
+
+def masked_select(call: Call) -> Any:
+    require(call.lead.split_axis == 0 and call.lead.ndim == max(each.ndim for each in call.tensors))
+    axis = -call.lead.ndim
+    result = call.op(*(_broadcast_part(call, each, axis, call.sizes) for each in call.tensors))
+    return _split(call, result, 0, call.communicator.share_counts(len(result), call.schema.name))
+
+
+def masked_scatter(call: Call) -> Any:
+    target, source = call["self"], call["source"]
+    call.follow(target if isinstance(target, Split) else call["mask"])
+    require(call.lead.split_axis == 0 and call.lead.shape == target.shape)
+    require(torch.broadcast_shapes(call["mask"].shape, target.shape) == target.shape)
+    rows = call.part(target, 0)
+    mask = _broadcast_part(call, call["mask"], -target.ndim, call.sizes)
+    counts = call.communicator.share_counts(int(mask.expand_as(rows).sum()), call.schema.name)
+    require(source.numel() >= sum(counts))
+    own = call.part(source.reshape(-1)[: sum(counts)], 0, counts)
+    return call.split(call.op(rows, mask, own), 0)
+
+
+def masked_scatter_backward(call: Call) -> Any:
+    selected = call["grad_output"].masked_select(call["mask"])
+    unused = prod(call["sizes"]) - len(selected)
+    return (torch.constant_pad_nd(selected, (0, unused)) if unused else selected).view(
+        call["sizes"]
+    )
+
+
+def _split(call: Call, part: Tensor, axis: int, sizes: Sizes) -> Tensor:
+    lead, storage = call.lead, Storage(part, axis % part.ndim, sizes, call.communicator)
+    return lead.of_storage(storage, lead.as_source() if lead is call["self"] else None)
+
+
+def _select(call: Call) -> Selection:
+    tensor, indices = call["self"], call["indices"]
+    starts = [0, *accumulate(each.ndim if _is_mask(each) else 1 for each in indices)]
+    used = [i for i, each in enumerate(indices) if each is not None]
+    require(used and starts[-1] <= tensor.ndim and all(starts[i] < starts[i + 1] for i in used))
+    indexed = {axis: i for i in used for axis in range(starts[i], starts[i + 1])}
+    others = [axis for axis in range(tensor.ndim) if axis not in indexed]
+    # The indices' axes take the place of the indexed ones if those are adjacent, or else go first.
+    are_adjacent = used[-1] - used[0] == len(used) - 1
+    after = [axis for axis in others if axis > min(indexed) or not are_adjacent]
+    index_ndim = max(1 if _is_mask(indices[i]) else indices[i].ndim for i in used)
+
+    if isinstance(tensor, Split):
+        call.follow(tensor)
+        axis = tensor.split_axis
+    elif _is_mask(call.lead):
+        axis = starts[used[0]] + call.lead.split_axis
+    else:  # A plain table, looked up by split indices.
+        along = call.lead.split_axis - call.lead.ndim
+        own = _cut_indices(call, along, call.sizes)
+        return Selection(tensor, own, along - len(after), call.sizes)
+
+    if axis in others:
+        whole = [each if each is None else call.part(each, None) for each in indices]
+        place = others.index(axis) - len(others) - (0 if axis in after else index_ndim)
+        return Selection(call.part(tensor, axis), whole, place, call.sizes)
+    position = indexed[axis]
+    if _is_mask(indices[position]):
+        mask = indices[position]
+        require(len(used) == 1 and starts[position] == axis)
+        own, along = [*indices], -1
+        own[position] = part = call.part(mask, 0)
+        if isinstance(mask, Split):
+            sizes = call.communicator.share_counts(int(part.sum()), call.schema.name)
+        else:
+            sizes = tuple(int(each.sum()) for each in mask.split(call.sizes))
+    else:
+        own, along, sizes = _by_row_numbers(call, position)
+    return Selection(call.part(tensor, axis), own, along - len(after), sizes)
+
+
+def _by_row_numbers(call: Call, position: int) -> tuple[Indices, int, Sizes]:
+    """As in `x[torch.arange(len(x)), y]`. No row may come after one of a later replica."""
+    numbers, total = call["indices"][position], sum(call.sizes)
+    require(not isinstance(numbers, Split) and 1 < numbers.numel() == max(numbers.shape))
+    require(bool(((numbers >= -total) & (numbers < total)).all()))
+    numbers = numbers % total
+    ends = numbers.new_tensor([*accumulate(call.sizes)])
+    owners = torch.bucketize(numbers.flatten().contiguous(), ends, right=True)
+    require(bool((owners.diff() >= 0).all()))
+    sizes = tuple(owners.bincount(minlength=len(ends)).tolist())
+    along = numbers.shape.index(numbers.numel()) - numbers.ndim
+    own = _cut_indices(call, along, sizes)
+    own[position] = call.part(numbers, along, sizes) - sum(call.sizes[: call.communicator.rank])
+    return own, along, sizes
+
+
+def _cut_indices(call: Call, axis: int, sizes: Sizes) -> Indices:
+    indices = call["indices"]
+    require(not any(map(_is_mask, indices)))
+    return [each if each is None else _broadcast_part(call, each, axis, sizes) for each in indices]
+
+
+def _broadcast_part(call: Call, tensor: Tensor, axis: int, sizes: Sizes) -> Tensor:
+    has_axis = tensor.ndim >= -axis and tensor.shape[axis] != 1
+    return call.part(tensor, axis if has_axis else None, sizes)
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+RULES = {
+    **rules_for(index, "index"),
+    **rules_for(index_put, "index_put"),
+    **rules_for(index_select, "index_select"),
+    **rules_for(index_add, "index_add"),
+    **rules_for(masked_scatter_backward, "masked_scatter_backward"),
+    **rules_for(masked_select, "masked_select"),
+    **rules_for(masked_scatter, "masked_scatter"),
+}

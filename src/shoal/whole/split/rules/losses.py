@@ -1,0 +1,73 @@
+"""Losses that are single operators. The others, such as `l1_loss` and `kl_div`, are composed."""
+
+from typing import Any
+
+import torch
+
+from shoal.whole.split.rules.call import Call, Cuts, Local, by_name, require, rules_for
+from shoal.whole.split.rules.pointwise import broadcasting
+
+NONE, MEAN, SUM = range(3)  # The values of `reduction`.
+
+
+def elementwise(call: Call) -> Any:
+    cuts, axis = broadcasting(call)
+    losses = call.split(call.run(cuts, reduction=NONE), axis, call.kept_order())
+    if call["reduction"] == NONE:
+        return losses
+    return losses.mean() if call["reduction"] == MEAN else losses.sum()
+
+
+def elementwise_backward(call: Call) -> Any:
+    cuts, axis = broadcasting(call)
+    require(call["self"].shape == call["target"].shape)
+    if call["reduction"] != MEAN:
+        return Local(call, cuts, axis)
+    return call.split(call.run(cuts, reduction=SUM).div_(call["self"].numel()), axis)
+
+
+def _nll_cuts(call: Call) -> tuple[Cuts, int, int]:
+    """The cuts, and the split axis of the scores and of the targets, which lack the classes."""
+    require(call["self"].ndim > 1 and call.lead_name != "weight")
+    axis = call.lead.split_axis
+    scores = axis if call.lead_name == "self" else axis + (axis > 0)
+    require(scores != 1)
+    targets = max(scores - 1, 0)
+    losses = targets if call["reduction"] == NONE else None
+    return by_name({"self": scores, "target": targets, "grad_output": losses}), scores, targets
+
+
+def nll(call: Call) -> Any:
+    """The mean divides by the weight of all replicas' targets that are not ignored."""
+    cuts, _, axis = _nll_cuts(call)
+    if call["reduction"] == NONE:
+        losses, weight = call.run(cuts)
+        return call.split(losses, axis), torch.zeros_like(weight)
+    loss, weight = call.run(cuts, reduction=SUM)
+    dtype = loss.dtype
+    if dtype.itemsize < 4:  # The sum may overflow where the mean would not.
+        loss, weight = call.run(cuts, reduction=NONE)[0].float().sum(), weight.float()
+    loss, weight = call.total(torch.stack([loss, weight]))
+    loss = loss / weight if call["reduction"] == MEAN else loss
+    return loss.to(dtype, copy=True), weight.to(dtype, copy=True)
+
+
+def nll_backward(call: Call) -> Any:
+    cuts, axis, _ = _nll_cuts(call)
+    return Local(call, cuts, axis)
+
+
+RULES = {
+    **rules_for(
+        elementwise,
+        """mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
+        binary_cross_entropy_with_logits""",
+    ),
+    **rules_for(
+        elementwise_backward,
+        """mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward
+        binary_cross_entropy_backward""",
+    ),
+    **rules_for(nll, "nll_loss_forward nll_loss2d_forward"),
+    **rules_for(nll_backward, "nll_loss_backward nll_loss2d_backward"),
+}
