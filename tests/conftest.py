@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from shoal.base import refusals
 
-pytest_plugins = ["tests.support.leaks", "tests.support.served", "tests.support.slow"]
+pytest_plugins = ["tests.support.leaks", "tests.support.served"]
 
 settings.register_profile(
     "seeded",
@@ -28,6 +28,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it
 os.environ["SHOAL_SECRET"] = secrets.token_hex(16)  # Or jobs would make a file in the user's home.
 paths = [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Of a parametrized test only the first case is quick. Whatever is `extra` is also `slow`."""
+    seen = set()
+    for item in items:
+        for mark in list(item.iter_markers("extra_for")):
+            if all(item.callspec.params[name] == value for name, value in mark.kwargs.items()):
+                item.add_marker(pytest.mark.extra)
+        test = item.nodeid.partition("[")[0]
+        if test in seen or item.get_closest_marker("extra"):
+            item.add_marker(pytest.mark.slow)
+        seen.add(test)
 
 
 @pytest.fixture(autouse=True)

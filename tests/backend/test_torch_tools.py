@@ -14,6 +14,7 @@ from tests.support.backend import LATE, assert_as_on_gloo, carriers, run
 from tests.support.harness import ROOT, execute, script
 
 
+@pytest.mark.slow
 def test_compiled_ddp_gives_the_same_weights_as_on_gloo():
     def train(group):
         torch.manual_seed(group.rank())
@@ -30,6 +31,7 @@ def test_compiled_ddp_gives_the_same_weights_as_on_gloo():
     assert_as_on_gloo(train)
 
 
+@pytest.mark.slow
 def test_the_compiler_traces_none_of_shoals_code():
     def collectives(x, group):
         x, parts = x + 1, [torch.zeros(2), torch.zeros(2)]

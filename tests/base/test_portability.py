@@ -95,6 +95,7 @@ def test_on_windows_one_replica_trains_saves_and_resumes(tmp_path):
     assert_same_as_one_process(results, fit(*trainable(Plain()), loader(), epochs=3))
 
 
+@pytest.mark.slow
 def test_on_windows_nothing_is_compiled(monkeypatch):
     given = {}
     monkeypatch.setattr(setuptools, "setup", given.update)

@@ -85,17 +85,20 @@ def invoke(monkeypatch):
     return invoke
 
 
+@pytest.mark.slow
 def test_each_round_starts_with_the_next_contender():
     clock = iter(range(9))
     turns = timing.take_turns("abc", 3, lambda _: next(clock))
     assert turns == {"a": [0, 5, 7], "b": [1, 3, 8], "c": [2, 4, 6]}
 
 
+@pytest.mark.slow
 def test_collectives_are_timed_up_to_the_largest_size(invoke):
     output = invoke("collectives --max-bytes 4096")
     assert re.findall(r"\d+ \w*B", output) == ["4 B", "256 B", "4 KiB"]
 
 
+@pytest.mark.slow
 def test_threads_are_timed_beside_ddp_and_with_nothing_to_do(invoke, monkeypatch):
     monkeypatch.setattr(steps, "Setup", lambda _: Setup("small-mlp"))
     output = invoke("threads")
@@ -103,6 +106,7 @@ def test_threads_are_timed_beside_ddp_and_with_nothing_to_do(invoke, monkeypatch
         assert phrase in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -129,6 +133,7 @@ def test_every_algorithm_is_measured_beside_ddp(invoke, options):
     assert output["algorithm"] == [*re.findall(r"--algorithm (\S+)", options), "sync"][0]
 
 
+@pytest.mark.slow
 def test_the_figures_of_a_step_follow_from_its_rounds():
     def measure():
         rounds = {"Shoal": [1.0, 2.0, 6.0], "DDP": [4.0, 4.0, 6.0], "limit": [1.0, 1.0, 1.0]}
@@ -142,6 +147,7 @@ def test_the_figures_of_a_step_follow_from_its_rounds():
     assert ddp["whole_speed_quartiles"] == [0.75, 1, 1.5]
 
 
+@pytest.mark.slow
 def test_tables_show_the_monitor_the_straggler_and_memory(invoke):
     output = invoke("train --model small-mlp --monitor-every 2 --straggler 0.001 --memory")
     for phrase in ("monitored", "every=2 adds", "Samples a second", "added by DDP", "over DDP's"):
@@ -174,6 +180,7 @@ def test_bad_options_are_refused_with_the_repair(invoke, options, message):
         invoke(f"train {options}")
 
 
+@pytest.mark.slow
 def test_every_contender_takes_plain_pytorchs_step():
     def changes(strategy, workload, name, who):
         torch.manual_seed(0)
@@ -201,6 +208,7 @@ def test_every_contender_takes_plain_pytorchs_step():
     run(2, check)
 
 
+@pytest.mark.slow
 def test_one_process_has_every_row_and_core_and_only_for_its_turn():
     def measure(strategy):
         seen = set()
@@ -217,6 +225,7 @@ def test_one_process_has_every_row_and_core_and_only_for_its_turn():
     assert run(2, measure) == [{("all", 1), (256, 2)}, {("all", 1)}]
 
 
+@pytest.mark.slow
 def test_each_loop_is_compared_with_each_peer(capsys):
     samples = {"a": [1.0] * 3, "b": [2.0] * 3, "DDP": [2.0, 4.0, 6.0], "one": [1.0] * 3}
     Comparisons("Steps", "model", {"m": samples}, {"a": "loop A", "b": "loop B"}).show()
@@ -226,6 +235,7 @@ def test_each_loop_is_compared_with_each_peer(capsys):
     ]
 
 
+@pytest.mark.slow
 def test_with_no_algorithm_one_replica_can_train_alone():
     def train(strategy):
         if strategy.is_chief:
@@ -235,12 +245,14 @@ def test_with_no_algorithm_one_replica_can_train_alone():
     assert run(2, train) == [2, 2]
 
 
+@pytest.mark.slow
 def test_resnet50_has_the_published_size():
     with torch.device("meta"):
         model, _, _ = workloads.build("resnet50")
     assert sum(parameter.numel() for parameter in model.parameters()) == 25_557_032
 
 
+@pytest.mark.slow
 def test_resnet_is_resnet18_at_half_its_width():
     with torch.device("meta"):
         model, inputs, _ = workloads.build("resnet")
@@ -249,6 +261,7 @@ def test_resnet_is_resnet18_at_half_its_width():
     assert inputs.shape == (32, 3, 64, 64)
 
 
+@pytest.mark.slow
 def test_hosts_and_local_batch_norm_reach_the_contender():
     def train():
         setup = Setup(hosts=2, global_batch_norm=False)
@@ -263,6 +276,7 @@ def test_hosts_and_local_batch_norm_reach_the_contender():
     assert forked(train, 2) == [(True, 1), (True, 11)]
 
 
+@pytest.mark.slow
 def test_the_clock_is_read_only_when_the_gpu_is_idle(monkeypatch):
     clock = mock.Mock(now=0, queued=0)
 
@@ -281,6 +295,7 @@ def test_the_clock_is_read_only_when_the_gpu_is_idle(monkeypatch):
     assert timing.compare_in_windows(strategy, contenders, ["it"], 1, 0) == {"it": [2]}
 
 
+@pytest.mark.slow
 def test_a_model_can_come_from_the_working_directory(tmp_path, monkeypatch):
     (tmp_path / "own_workload.py").write_text(
         "import torch\n"
@@ -304,6 +319,7 @@ def test_a_turn_is_whole_periods():
     assert run(2, count_steps) == [5, 5]
 
 
+@pytest.mark.slow
 def test_only_replicas_that_wait_for_each_other_agree_on_the_end_of_a_window():
     def count_calls(strategy, independent):
         call = mock.Mock(side_effect=lambda: time.sleep(0.005 * strategy.replica_id))
@@ -316,20 +332,24 @@ def test_only_replicas_that_wait_for_each_other_agree_on_the_end_of_a_window():
     assert [votes for _, votes in run(2, count_calls, ["it"])] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_distributed_loader_is_timed_beside_the_plain_one(invoke):
     output = invoke("loader --rows 2", briefly="--rounds 1")
     assert all(words in output for words in ("speed over plain", "images", "padded text"))
 
 
+@pytest.mark.extra
 def test_trials_are_timed_on_models_from_transformers(invoke):
     output = invoke("trials --starts 1 --layers 1 --width 24")
     assert all(words in output for words in ("Trials add", "speed over no cache"))
 
 
+@pytest.mark.slow
 def test_masks_are_timed_beside_torch_s(invoke):
     assert "speed over torch" in invoke("masks", briefly="--rounds 1 --seconds 0.001")
 
 
+@pytest.mark.slow
 def test_embeddings_are_timed_by_size_and_rows_touched(invoke):
     words = "embedding --rows 10 --rows 1000 --touched 3"
     timed = json.loads(invoke(f"{words} --json"))["steps"]
@@ -352,6 +372,7 @@ def test_times_have_three_figures_in_a_unit_that_suits_them(seconds, text):
     assert duration(seconds) == text
 
 
+@pytest.mark.slow
 def test_the_larger_workloads_are_ten_times_the_smaller():
     with torch.device("meta"):
         wide, huge, some, many = (
@@ -362,12 +383,14 @@ def test_the_larger_workloads_are_ten_times_the_smaller():
     assert (len(some), len(many)) == (200, 2000)
 
 
+@pytest.mark.slow
 def test_each_of_many_tensors_has_a_healthy_gradient():
     model, inputs, targets = workloads.build("many-tensors")
     torch.nn.functional.cross_entropy(model(inputs), targets).backward()
     assert all(1e-4 < parameter.grad.norm() < 10 for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_added_memory_is_the_highest_sample_less_the_one_before_the_model():
     def measure():
         samples = [mock.Mock(pss=size) for size in (500, 600, 900, *[700] * 8)]
@@ -378,6 +401,7 @@ def test_added_memory_is_the_highest_sample_less_the_one_before_the_model():
     assert (measured["memory_bytes"], measured["added_memory_bytes"]) == (2 * 900, 2 * 400)
 
 
+@pytest.mark.slow
 def test_saving_is_timed_three_ways_and_leaves_no_file(invoke, tmp_path):
     output = invoke(f"save --megabytes 1 --folder {tmp_path}", "--rounds 1")
     for phrase in ("speed over torch.save", "speed over blocking", "copies of the state"):
@@ -385,33 +409,39 @@ def test_saving_is_timed_three_ways_and_leaves_no_file(invoke, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_checkpoints_are_timed_with_more_layers_and_more_steps(invoke):
     output = invoke("checkpoints --layers 2 --kept 3", "--rounds 1")
     assert re.search(r"2 layers.*20 layers.*3 steps kept.*save.*restore", output, re.DOTALL)
 
 
+@pytest.mark.extra
 def test_sharding_is_timed_beside_fsdp_and_weighed_five_ways(invoke):
     output = invoke("shard -n 2 --width 16", "--rounds 1 --seconds 0.001")
     assert re.search(r"speed over FSDP2.*after a step.*whole.*DDP.*one process", output, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_a_soak_crosses_epochs_and_ends_at_its_last_step(invoke, tmp_path):
     output = invoke(f"soak --steps 205 --plot-file {tmp_path / 'soak.svg'}", "")
     assert re.search(r"after warm-up\W+22\b.*at the end\W+205\b.*bytes a step", output, re.DOTALL)
     assert "warm-up" in (tmp_path / "soak.svg").read_text()
 
 
+@pytest.mark.slow
 def test_a_soak_of_many_models_has_a_row_for_each_loop(invoke, monkeypatch):
     monkeypatch.setattr("shoal.bench.many_models.launch", forked)
     output = invoke("soak --models 2", "")
     assert re.search(r"descriptors.*prepare.*PairAveraging.*distribute", output, re.DOTALL)
 
 
+@pytest.mark.extra
 def test_profiling_is_timed_beside_its_absence(invoke):
     output = invoke("profile --model small-mlp --rounds 1 --seconds 0.001", "")
     assert re.search(r"profiled.*plain.*speed over plain.*small-mlp", output, re.DOTALL)
 
 
+@pytest.mark.extra
 def test_the_profiling_benchmark_finds_the_recorded_functions(tmp_path):
     code = "from shoal.bench.steps import _timed_functions as f; print(len(f()))"
     profiling = os.environ | {"SHOAL_PROFILE": str(tmp_path)}
@@ -419,6 +449,7 @@ def test_the_profiling_benchmark_finds_the_recorded_functions(tmp_path):
     assert not steps._timed_functions()
 
 
+@pytest.mark.extra
 def test_a_slow_link_carries_the_model_once_a_step(invoke):
     with two_hosts():  # Skips where namespaces cannot be made.
         output = json.loads(invoke("train --model small-mlp --link 1gbit --json"))
@@ -428,6 +459,7 @@ def test_a_slow_link_carries_the_model_once_a_step(invoke):
     assert sent["limit"] < 0.1 * model["model_bytes"]
 
 
+@pytest.mark.slow
 def test_a_restart_is_reported_with_its_quartiles(invoke, monkeypatch):
     seconds = {"Shoal": [1.0, 2.0, 3.0], "torchrun": [2.0, 4.0, 6.0]}
 
@@ -441,11 +473,13 @@ def test_a_restart_is_reported_with_its_quartiles(invoke, monkeypatch):
     assert "Speed over torchrun, after a kill: 2.00" in output
 
 
+@pytest.mark.slow
 def test_being_ready_to_save_is_timed_in_both_loops(invoke):
     output = invoke("ready --model small-mlp --steps 3", "")
     assert re.search(r"being ready.*per-replica.*whole-batch", output, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_a_start_is_compared_with_one_plain_process(invoke, monkeypatch):
     spans = {"Shoal": 2.2, "DDP": 4.4, "one process": 2.0}
     monkeypatch.setattr(
@@ -454,6 +488,7 @@ def test_a_start_is_compared_with_one_plain_process(invoke, monkeypatch):
     assert "Time over that of one process: 1.10 (1.10-1.10)" in invoke("start --rounds 3", "")
 
 
+@pytest.mark.slow
 def test_an_epoch_is_timed_within_its_job(monkeypatch, tmp_path):
     def run_script():
         with contextlib.chdir(tmp_path):
@@ -478,11 +513,13 @@ def test_an_epoch_is_timed_within_its_job(monkeypatch, tmp_path):
         assert 0 < alone[name][0] < seconds
 
 
+@pytest.mark.slow
 def test_an_epoch_takes_only_an_mlp(invoke):
     with pytest.raises(ValueError, match="Use one of small-mlp, wide-mlp, huge-mlp"):
         invoke("epoch --model transformer", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "seconds", "message"),
     [("exit('broken')", 60, r"exit status 1\):\nbroken"), ("import time; time.sleep(9)", 0, "0 s")],
@@ -500,6 +537,7 @@ def test_a_job_that_fails_or_overruns_is_reported_and_ended(code, seconds, messa
 needs_mpi = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py")
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_mpi_takes_turns_with_shoal_and_gloo(invoke):
     output = invoke("collectives --mpi --max-bytes 4")
@@ -507,6 +545,7 @@ def test_mpi_takes_turns_with_shoal_and_gloo(invoke):
         assert phrase in output
 
 
+@pytest.mark.slow
 def test_mpi_is_timed_only_if_it_counts_every_replica():
     def measure(counted):
         mpi4py = mock.Mock()
@@ -520,6 +559,7 @@ def test_mpi_is_timed_only_if_it_counts_every_replica():
         measure(1)
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_without_mpiexec_the_error_has_the_repair(invoke, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
@@ -527,6 +567,7 @@ def test_without_mpiexec_the_error_has_the_repair(invoke, monkeypatch):
         invoke("collectives --mpi")
 
 
+@pytest.mark.slow
 def test_without_mpi4py_the_error_has_the_repair(invoke, monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(shoal.ShoalError, match="pip install mpi4py"):
@@ -543,6 +584,7 @@ def measured(invoke, monkeypatch, tmp_path):
     return launch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "files"),
     [
@@ -558,6 +600,7 @@ def test_plot_options_stand_before_or_after_the_command(invoke, measured, tmp_pa
     assert [file.name for file in tmp_path.iterdir() if file.stat().st_size] == files
 
 
+@pytest.mark.slow
 def test_plot_alone_draws_the_standard_comparisons(invoke, measured, monkeypatch, tmp_path):
     chart = Comparisons("A training step", "model", {"small-mlp": {"it": [1]}})
     monkeypatch.setattr(bench, "train", lambda: chart)
@@ -567,6 +610,7 @@ def test_plot_alone_draws_the_standard_comparisons(invoke, measured, monkeypatch
         assert phrase in (tmp_path / "all.svg").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "message"),
     [("a.pdf", ".png or .svg"), ("absent/a.png", "Cannot write"), ("a.png", "pip install matp")],
@@ -589,6 +633,7 @@ def example(name, *words):
     return [call.args[0] for call in printed.call_args_list]
 
 
+@pytest.mark.slow
 def test_the_convergence_table_has_a_row_for_each_algorithm_among_peers(tmp_path):
     labels = torch.arange(600, dtype=torch.uint8) % 2
     pixels = (labels * 255).repeat_interleave(784)
@@ -610,11 +655,13 @@ def test_the_convergence_table_has_a_row_for_each_algorithm_among_peers(tmp_path
     ]
 
 
+@pytest.mark.slow
 def test_the_convergence_script_says_where_to_get_its_data(tmp_path):
     with pytest.raises(SystemExit, match="apt-get install dataset-fashion-mnist"):
         example("convergence.py", "--data", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_batch_grows_with_the_noise_scale(tmp_path):
     words = "growing_batch.py", "--epochs", 3, "--folder", tmp_path
     *lines, accuracy = run(2, lambda _: example(*words))[0]

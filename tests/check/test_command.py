@@ -85,6 +85,7 @@ def test_without_a_sandbox_the_script_is_not_run(tmp_path, monkeypatch):
     assert "--no-sandbox" in said
 
 
+@pytest.mark.extra
 @pytest.mark.slow
 def test_a_summed_loss_exits_with_1(tmp_path):
     code, said = check(tmp_path, "--steps", 1, script(tmp_path, ENDLESS), "sum")

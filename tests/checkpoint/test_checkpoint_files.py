@@ -59,6 +59,7 @@ class Wrapping(nn.Module):
         self.odd = nn.ModuleDict({"a/b": nn.BatchNorm1d(3)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("compiled", ["inside", "before", "after"])
 def test_weights_load_strictly_into_the_plain_model(compiled, replicas, tmp_path):
@@ -146,6 +147,7 @@ STATES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(STATES, st.booleans())
 @settings(max_examples=60)
 def test_any_plain_state_comes_back_as_it_was(tmp_path_factory, state, background):
@@ -167,6 +169,7 @@ def test_loading_calls_nothing_that_a_file_names():
 # ---- Crashes, damage and full disks ----
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 3], ids=["the same step again", "a new step"])
 def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(step, one, tmp_path, caplog):
     def die_at(strategy, folder, moment):
@@ -331,6 +334,7 @@ def test_a_new_run_does_not_overwrite_an_old_one(one, tmp_path):
         counting(one, tmp_path / "step-000000007")
 
 
+@pytest.mark.slow
 def test_a_last_write_that_fails_in_the_background_fails_the_job(tmp_path):
     source = """
         import resource, shoal, torch

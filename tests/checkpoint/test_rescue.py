@@ -374,6 +374,7 @@ def test_an_error_that_closes_the_strategy_saves_the_last_step(tmp_path, error, 
         assert "with a MismatchError" in (tmp_path / "said").read_text()
 
 
+@pytest.mark.slow
 def test_a_replica_that_hangs_or_accumulates_leaves_the_last_whole_step(tmp_path):
     def job(strategy):
         model = strategy.prepare(nn.Linear(2, 1))

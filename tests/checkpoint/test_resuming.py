@@ -58,6 +58,7 @@ def test_a_resumed_run_is_bit_equal(stop, tmp_path):
     assert sum(notes["read"] for _, notes in resumed) == 36 - 4 * stop  # It skips without reading.
 
 
+@pytest.mark.slow
 def test_with_loader_workers_and_background_writes(tmp_path):
     assert_resumes_exactly(2, tmp_path, 4, dropout=0.5, workers=2, background=True)
 
@@ -153,6 +154,7 @@ def test_one_folder_is_enough(holder, tmp_path):
     assert run(2, resume) == [(7, pytest.approx(-0.028))] * 2
 
 
+@pytest.mark.slow
 def test_each_hosts_folder_gets_every_replicas_state(tmp_path):
     options = {"algorithm": shoal.DiLoCo(3), "dropout": 0.5}
     env = lambda rank: {"SHOAL_HOST": "aab"[rank]}  # noqa: E731

@@ -13,6 +13,7 @@ from tests.support.harness import execute, outcomes, script
 SECOND = 10**9
 
 
+@pytest.mark.slow
 def test_a_slow_loader_is_named_and_traced(tmp_path):
     source = """
         import time, torch, shoal

@@ -157,6 +157,7 @@ def test_nobody_waits_for_an_evaluator():
     assert as_tasks(cluster, [("evaluator", 0)], work) == [(shoal.OneDeviceStrategy, 1)]
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_starts_is_named_by_all():
     def work():
         time.sleep(0.5 * find_job().rank)  # So that the first takes the store away with it.
@@ -293,6 +294,7 @@ def test_a_cluster_file_without_a_whole_object_is_refused(tmp_path, text):
         ClusterSpec.from_file(path)
 
 
+@pytest.mark.slow
 def test_the_doctor_reports_the_job_or_who_is_missing():
     def work():
         with contextlib.redirect_stdout(io.StringIO()) as output:

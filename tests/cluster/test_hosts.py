@@ -62,6 +62,7 @@ def test_host_files_as_people_save_them(tmp_path, encoding, newline):
         fill(hosts, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "hosts"),
     [
@@ -141,6 +142,7 @@ def test_plain_host_files_raise_no_doubt(tmp_path, text):
     assert read_hostfile(path)
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(
         st.text("abn-1.", max_size=4).map("h{}0".format), st.integers(1, 9), min_size=1
@@ -154,6 +156,7 @@ def test_any_hosts_read_back(slots, form):
     assert parse_hosts(",".join(form.format(*host) for host in [*hosts, ("z", 1)]))[:-1] == hosts
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from([*"a01:,[]-=. \t²é", "slots", "::1"])).map("".join))
 def test_any_text_is_hosts_or_a_value_error(text):
     try:
@@ -164,6 +167,7 @@ def test_any_text_is_hosts_or_a_value_error(text):
         assert parse_hosts(",".join(map(str, hosts))) == hosts
 
 
+@pytest.mark.slow
 def test_a_host_finds_its_own_place(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "B.example")
     monkeypatch.setattr(addresses, "own_addresses", lambda _: {"10.0.0.2"})
@@ -176,6 +180,7 @@ def test_a_host_finds_its_own_place(monkeypatch):
         assert find_host_rank(parse_hosts(text), 0, None) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "phrase"),
     [
@@ -227,6 +232,7 @@ def launchers(path, *places, timeout=20):
 PAIR = [("127.0.0.1:2,127.0.0.2:1", rank) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_workers_get_their_hosts_variables_and_the_store_outlasts_them(tmp_path):
     text = """
         import os, pathlib, time
@@ -240,6 +246,7 @@ def test_workers_get_their_hosts_variables_and_the_store_outlasts_them(tmp_path)
     assert seen == ["3 0 0 127.0.0.1 -", "3 1 0 127.0.0.1 -", "3 0 1 127.0.0.2 -"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_failure_ends_the_job_on_every_host(tmp_path, rank):
     text = f"import os, time\nassert os.environ['RANK'] != '{rank}', 'boom'\ntime.sleep(100)"
@@ -249,6 +256,7 @@ def test_a_failure_ends_the_job_on_every_host(tmp_path, rank):
         assert report.endswith("boom")
 
 
+@pytest.mark.slow
 def test_a_missing_launcher_is_named(tmp_path):
     (error,) = launchers(script(tmp_path, ""), PAIR[0], timeout=1)
     assert isinstance(error, shoal.StallError)
@@ -296,6 +304,7 @@ def finish(*commands):
     return changes("".join(outputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mpiexec", ["mpiexec.mpich", "mpiexec.openmpi --allow-run-as-root --oversubscribe"]
 )
@@ -305,6 +314,7 @@ def test_mpiexec_gives_one_processes_weights(mpiexec, train, alone):
     assert finish([*mpiexec.split(), "-n", 2, sys.executable, train]) == {0: alone, 1: alone}
 
 
+@pytest.mark.slow
 def test_tf_config_gives_one_processes_weights(train, alone):
     cluster = {"chief": [f"localhost:{free_port()}"], "worker": ["localhost:1"]}
     configs = [{"cluster": cluster, "task": {"type": job, "index": 0}} for job in cluster]
@@ -317,6 +327,7 @@ def on_both(hosts, *words):
     return [[*host.prefix, *command("shoal", "run", "--hosts", listed, *words)] for host in hosts]
 
 
+@pytest.mark.slow
 def test_two_hosts_give_one_processes_weights(train, alone):
     with two_hosts() as hosts:
         first, second = on_both(hosts, train)
@@ -324,6 +335,7 @@ def test_two_hosts_give_one_processes_weights(train, alone):
         assert finish(first, second) == dict.fromkeys(range(3), alone)
 
 
+@pytest.mark.slow
 def test_cutting_the_link_ends_the_job_and_names_the_lost(train):
     timeout = 10
     with (

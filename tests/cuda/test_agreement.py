@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from shoal import Checkpointer, MismatchError
 from tests.support import cuda, whole
 
+pytestmark = pytest.mark.slow
+
 FAULTY_STEP = 9  # Replicas compare more at the steps that are powers of two.
 
 

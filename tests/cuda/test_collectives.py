@@ -12,6 +12,8 @@ from shoal.groups.calls import named
 from tests.support import cuda
 from tests.support.harness import unless_failed
 
+pytestmark = pytest.mark.slow
+
 DTYPES = torch.float32, torch.bfloat16, torch.complex64, torch.int64, torch.int16, torch.uint8
 
 

@@ -7,6 +7,7 @@ from tests.support import cuda
 from tests.support.models import fit, loader, network
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not cuda.THOROUGH, reason="costly; set ALL_CUDA_TESTS=1")
 def test_a_compiled_model_equals_a_plain_one_in_both_kinds_of_loop():
     backend = "inductor" if cuda.REAL_GPUS else "aot_eager"

@@ -19,6 +19,8 @@ from shoal.step import bucketed_reducer
 from tests.support import cuda
 from tests.support.harness import Died, assert_all_raised
 
+pytestmark = pytest.mark.slow
+
 FAULTY, LAST = 6, 10
 
 

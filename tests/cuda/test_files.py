@@ -1,11 +1,13 @@
 """Files are written once and read in time, though hosts run ahead of their checks."""
 
+import pytest
 import torch
 from torch import nn, optim
 
 from tests.support import cuda
 
 
+@pytest.mark.slow
 def test_shared_guarded_and_own_files_in_every_step(tmp_path):
     def append(name):
         with open(tmp_path / name, "a") as file:

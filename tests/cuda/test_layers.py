@@ -16,6 +16,8 @@ import shoal
 from tests.support import cuda
 from tests.support.harness import assert_all_raised
 
+pytestmark = pytest.mark.slow
+
 ROWS = 6
 BACKEND = "inductor" if cuda.REAL_GPUS else "aot_eager"
 

@@ -14,6 +14,8 @@ from tests.support import cuda
 from tests.support.harness import unless_failed
 from tests.support.models import Plain, assert_same_as_one_process, loader, network
 
+pytestmark = pytest.mark.slow
+
 
 def in_one_process(work, gpus=2):
     alone = {"RANK": "", "WORLD_SIZE": ""}

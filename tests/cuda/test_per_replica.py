@@ -12,6 +12,8 @@ from tests.support import cuda, harness
 from tests.support.loops import LOOPS, OPTIMIZERS, prepared, scaled
 from tests.support.models import Plain, assert_same_as_one_process, fit, network, step
 
+pytestmark = pytest.mark.slow
+
 
 def optimized(strategy, make):
     return fit(*prepared(strategy, make), epochs=1)

@@ -19,6 +19,8 @@ from tests.support.cuda import device
 from tests.support.harness import unless_failed
 from tests.support.models import Plain, assert_same_as_one_process, fit, loader, network, step
 
+pytestmark = pytest.mark.slow
+
 
 def per_replica(strategy, batches):
     model = network(width=8)

@@ -96,6 +96,7 @@ PRELOADED = "import sys; had = 'shoal' in sys.modules; import shoal; assert had"
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "n", "parts"),
     [

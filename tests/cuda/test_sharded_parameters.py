@@ -2,10 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
 from tests.support import cuda
+
+pytestmark = pytest.mark.slow
 
 
 class Noting(nn.Linear):

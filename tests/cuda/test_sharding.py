@@ -12,6 +12,8 @@ import shoal
 from tests.support import cuda
 from tests.support.harness import assert_all_raised
 
+pytestmark = pytest.mark.slow
+
 STEADY = range(9, 11)  # Replicas compare more at the steps that are powers of two.
 
 

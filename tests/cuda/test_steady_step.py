@@ -13,6 +13,8 @@ from shoal.groups import nccl
 from shoal.step import bucketed_reducer
 from tests.support import cuda
 
+pytestmark = pytest.mark.slow
+
 KINDS = (
     "plain",
     "clipping",
@@ -63,6 +65,7 @@ def train(strategy, loop, kind, folder):
 
 
 @pytest.mark.parametrize("hosts", ["aa", "aab"])
+@pytest.mark.extra_for(hosts="aa")
 def test_a_steady_step_never_waits_and_sends_each_gradient_once(hosts, tmp_path):
     def job(strategy):
         bucketed_reducer.BUCKET_BYTES = 64

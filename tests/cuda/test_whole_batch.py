@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from tests.support import cuda, whole
 from tests.support.whole import ROWS, Case
 
+pytestmark = pytest.mark.slow
+
 
 def mlp():
     return whole.mlp(nn.BatchNorm1d(16)).cuda()

@@ -80,6 +80,7 @@ def test_results_are_bit_identical_on_all_members_and_between_runs(transport):
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sixteen_bit_floats_are_rounded_as_torch_rounds(transport, dtype):
     every_value = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
@@ -213,6 +214,7 @@ def test_a_member_that_dies_is_named(transport):
     assert_all_raised(results[::2], ReplicaLostError, "Replica 1 died", "all_reduce")
 
 
+@pytest.mark.slow
 def test_a_member_that_stalls_is_named(transport):
     def member(group):
         time.sleep(3 * (group.rank == 1))
@@ -236,6 +238,7 @@ def test_ctrl_c_interrupts_a_wait(transport):
     assert attempt_on_group(transport, 2, member, wait_for=[0])[0] == "interrupted"
 
 
+@pytest.mark.slow
 def test_sixteen_members_sleep_rather_than_spin():
     def member(group):
         tensor, start = torch.ones(50_000), time.process_time()

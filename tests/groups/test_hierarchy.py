@@ -95,6 +95,7 @@ def test_lanes_form_their_flat_groups_in_any_order():
     assert run(3, work, **hosts("aab")) == [[[3], [3]]] * 3
 
 
+@pytest.mark.slow
 def test_a_host_that_leaves_is_named():
     results = attempt(4, lambda s: s.replica_id > 1 or s.barrier(), **hosts("aabb"))
     assert_all_raised(results[:1], shoal.ReplicaLostError, "Replicas 2-3")

@@ -9,6 +9,8 @@ import pytest
 from shoal.groups import _kernel
 from tests.support.harness import ROOT
 
+pytestmark = pytest.mark.slow
+
 # Set it to some tens of thousands for a long run, with `--timeout 0`.
 ITERATIONS = os.environ.get("KERNEL_STRESS_ITERATIONS", "60")
 
@@ -23,6 +25,7 @@ def test_the_installed_kernel_survives_a_randomised_run():
     stress(os.path.dirname(_kernel.__file__))
 
 
+@pytest.mark.extra
 def test_the_kernel_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     flags = "-std=gnu11 -O1 -g -shared -fPIC -Wall -Wextra -Werror -fsanitize=address,undefined"
     sources = sorted((ROOT / "src/shoal/groups/kernel").glob("*.c"))

@@ -68,6 +68,7 @@ def test_wait_raises_what_the_collective_raised(layout):
     unless_failed(on_hosts(layout, member))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ab", "aab"])
 def test_closing_ends_an_asynchronous_call_that_nobody_joins(layout):
     def member(group):

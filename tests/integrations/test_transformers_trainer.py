@@ -180,6 +180,7 @@ def test_a_process_group_that_the_arguments_started_changes_nothing():
 
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
 @served
+@pytest.mark.extra_for(lora=False)
 def test_a_checkpoint_resumes_at_another_size_sharded_or_not(lora):
     options = {"lora": lora, "save_strategy": "steps", "save_steps": 1}
     (expected,) = on(1, lambda: fit(0, "stock", **options))

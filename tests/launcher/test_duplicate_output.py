@@ -8,6 +8,8 @@ from shoal.base import duplicate_output
 from shoal.launcher import output
 from tests.support.harness import execute, script
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
     import sys, torch, shoal
     print("before")
@@ -19,6 +21,7 @@ TRAIN = """
 
 
 @pytest.mark.parametrize("flags", [[], ["--all-output"]])
+@pytest.mark.extra_for(flags=["--all-output"])
 def test_after_distribute_only_the_chiefs_standard_output_shows(flags, tmp_path):
     done = execute("shoal", "run", "-n", 2, *flags, script(tmp_path, TRAIN))
     assert done.returncode == 0, done.stderr

@@ -24,6 +24,8 @@ from tests.support.chaos import until
 from tests.support.harness import outcomes
 from tests.support.namespaces import two_hosts
 
+pytestmark = pytest.mark.slow
+
 # Restarts
 
 
@@ -221,6 +223,7 @@ def test_a_cut_link_is_noticed_before_the_timeout_and_the_sides_rejoin(start, tm
             job.ends(0, "lost 10.77.0.", "saved")
 
 
+@pytest.mark.extra
 def test_the_first_host_leaves_and_returns_with_the_same_result(start, tmp_path):
     settings = chaos.Settings(epochs=12, dropout=0.0, pace=0.2)
     folders = [tmp_path / "a", tmp_path / "b"]  # No folder is shared.

@@ -10,6 +10,8 @@ import pytest
 from shoal.launcher import worker
 from tests.support.harness import execute, outcomes, script, unless_failed
 
+pytestmark = pytest.mark.slow
+
 TRAINS = "import torch\ntorch.nn.Linear(2, 1)(torch.ones(2)).backward()\n"
 WITH_OWN_GROUP = """
 torch.distributed.init_process_group("gloo")

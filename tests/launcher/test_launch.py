@@ -41,6 +41,7 @@ def assert_trained(output):
     assert output.count("shm>") == 2
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_by_script_and_by_module(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script(tmp_path, ONE_STEP)
@@ -55,6 +56,7 @@ def test_two_jobs_at_once_by_script_and_by_module(tmp_path, monkeypatch):
         assert output.count("['-n', '5', '--help']") == 2
 
 
+@pytest.mark.slow
 def test_torchrun(tmp_path):
     training = """
     torch.manual_seed(0)
@@ -83,6 +85,7 @@ def test_torchrun(tmp_path):
         torch.testing.assert_close(torch.load(f"{path}.{replica}"), expected)
 
 
+@pytest.mark.slow
 def test_a_port_that_is_taken_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -144,6 +147,7 @@ BAR = """
 """
 
 
+@pytest.mark.slow
 def test_a_progress_bar_is_one_line_in_a_pipe(tmp_path, capfd):
     (tmp_path / "seen").touch()
     assert run_job(Plan([str(script(tmp_path, BAR))], 2)) is None
@@ -153,6 +157,7 @@ def test_a_progress_bar_is_one_line_in_a_pipe(tmp_path, capfd):
     assert re.match(r"\[0\] steps: 100%.* 4/4", line)
 
 
+@pytest.mark.slow
 def test_a_progress_bar_is_live_on_a_terminal_and_stays_below_other_lines(tmp_path):
     with on_terminal("shoal", "run", "-n", 2, script(tmp_path, BAR), columns=70) as terminal:
         # The workers go no further until the bar has been seen half full.
@@ -164,6 +169,7 @@ def test_a_progress_bar_is_live_on_a_terminal_and_stays_below_other_lines(tmp_pa
     assert 66 <= len(bar) <= 70
 
 
+@pytest.mark.slow
 def test_importing_shoal_only_registers_the_backend():
     code = """
         import gc, os, signal, threading, torch
@@ -180,6 +186,7 @@ def test_importing_shoal_only_registers_the_backend():
     assert subprocess.run([sys.executable, "-c", textwrap.dedent(code)]).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("given", "threads"), [(None, "2"), ("3", "3")])
 def test_threads_are_divided_among_replicas(monkeypatch, given, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4)))
@@ -190,6 +197,7 @@ def test_threads_are_divided_among_replicas(monkeypatch, given, threads):
     assert shoal.launch(lambda: os.environ["OMP_NUM_THREADS"], 2) == [threads] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 @pytest.mark.parametrize(
     ("fault", "code", "phrases"),
@@ -204,6 +212,7 @@ def test_threads_are_divided_among_replicas(monkeypatch, given, threads):
     ],
     ids=["raises", "killed", "stopped"],
 )
+@pytest.mark.extra_for(transport="gloo")
 def test_a_failure_gets_one_short_report(tmp_path, monkeypatch, transport, fault, code, phrases):
     monkeypatch.setenv("SHOAL_TRANSPORT", transport)
     path = script(
@@ -225,6 +234,7 @@ def test_a_failure_gets_one_short_report(tmp_path, monkeypatch, transport, fault
     assert len(result.stderr.splitlines()) <= 8
 
 
+@pytest.mark.slow
 def test_a_replica_that_exits_before_joining_is_named():
     def work():
         if os.environ["RANK"] == "0":
@@ -234,7 +244,9 @@ def test_a_replica_that_exits_before_joining_is_named():
         shoal.launch(work, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.extra_for(how=signal.SIGTERM)
 def test_nothing_outlives_the_launcher(tmp_path, how):
     path = script(
         tmp_path,
@@ -270,6 +282,7 @@ def test_nothing_outlives_the_launcher(tmp_path, how):
     assert not any(map(alive, family))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["auto", "gloo"])
 def test_a_tiny_dev_shm_and_a_name_that_does_not_resolve(tmp_path, transport):
     if subprocess.run(["unshare", "-mun", "true"], capture_output=True).returncode:
@@ -286,6 +299,7 @@ def test_a_tiny_dev_shm_and_a_name_that_does_not_resolve(tmp_path, transport):
     assert result.stdout.count("gradient 2.0") == result.stdout.count("tensor(2.)") == 2
 
 
+@pytest.mark.slow
 def test_launching_from_a_notebook():
     cells = [
         "import torch, shoal\ntorch.ones(9, requires_grad=True).sum().backward()",

@@ -72,6 +72,7 @@ def run(template, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_forked_worker_is_like_a_new_one_and_has_its_own_random_state(run):
     ends = [run(DESCRIBE, is_forked=each, RANK="1") for each in (False, True, True)]
     assert [code for code, _ in ends] == [7, 7, 7], ends
@@ -82,16 +83,19 @@ def test_a_forked_worker_is_like_a_new_one_and_has_its_own_random_state(run):
     assert first == second == new
 
 
+@pytest.mark.slow
 def test_a_forked_workers_death_by_a_signal_is_seen(run):
     assert run("import os, torch; os.kill(os.getpid(), 9)") == (-signal.SIGKILL, "")
 
 
+@pytest.mark.slow
 def test_no_fork_where_torch_would_have_loaded_differently(run, tmp_path):
     assert run("import torch", TORCH_LOGS="dynamo") is None
     script(tmp_path, "", "psutil.py")  # Shoal's import would find this one.
     assert run("import torch") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "action",
     [
@@ -108,6 +112,7 @@ def test_no_fork_after_an_import_that_workers_could_not_share(run, tmp_path, act
         assert run("import torch", template) is None
 
 
+@pytest.mark.slow
 def test_a_rehearsal_stops_short_of_any_variable_or_effect(tmp_path):
     changed = ["OMP_NUM_THREADS", "MKL_CBWR", "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF"]
     suited = {
@@ -137,6 +142,7 @@ def test_a_rehearsal_stops_short_of_any_variable_or_effect(tmp_path):
     assert not list(tmp_path.glob("*.effect"))
 
 
+@pytest.mark.slow
 def test_a_restart_is_forked_unless_the_script_then_sets_a_variable(start):
     text = """
     print(f"start {restarts} was forked: {'torch' in sys.modules}, by {os.getppid()}")
@@ -158,6 +164,7 @@ def test_a_restart_is_forked_unless_the_script_then_sets_a_variable(start):
     assert launcher.output.count("was forked") == 3
 
 
+@pytest.mark.slow
 def test_what_is_set_up_between_the_imports_of_torch_and_shoal_counts(tmp_path):
     text = """
         import os, sys
@@ -173,6 +180,7 @@ def test_what_is_set_up_between_the_imports_of_torch_and_shoal_counts(tmp_path):
     assert run_job(Plan([str(script(tmp_path, text))], 1)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "is_loaded"),
     [("", True), ("os.environ['A'] = '1'", False), ("import logging.config", False)],
@@ -198,6 +206,7 @@ def test_a_restart_finds_shoal_and_the_compiler_loaded_unless_they_need_the_scri
     assert run_job(Plan([str(script(tmp_path, text))], 2, max_restarts=1)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "processes"),
     [

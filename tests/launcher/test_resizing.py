@@ -12,6 +12,8 @@ import shoal
 from shoal.cluster.mailbox import Mailbox
 from tests.support.harness import run, script
 
+pytestmark = pytest.mark.slow
+
 # Its argument has the size to ask for at some steps. At a size of -1 the chief dies instead, and
 # at -3 it hangs just after asking for 3.
 TRAIN = """

@@ -18,6 +18,8 @@ from shoal.launcher.plan import Plan
 from shoal.launcher.status_bus import HostStatus
 from tests.support.chaos import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("option", "phrase"),

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.namespaces import two_hosts
 
+pytestmark = pytest.mark.slow
+
 
 def listening(launcher):
     connections = psutil.Process(launcher.process.pid).net_connections("tcp")

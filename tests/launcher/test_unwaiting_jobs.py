@@ -16,6 +16,8 @@ from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import run_job
 from tests.support.harness import Died, assert_all_raised, execute, outcomes, script
 
+pytestmark = pytest.mark.slow
+
 GOSSIP = """
     import os, pathlib, signal, time, torch, shoal
     strategy = shoal.auto_strategy()

@@ -199,6 +199,7 @@ texts = (
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(text=texts, frames=st.lists(st.binary(max_size=16), max_size=2))
 def test_malformed_messages_are_refused_and_the_server_goes_on(server, text, frames):

@@ -79,6 +79,7 @@ def read(store, seed):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_readers_get_whole_saves_from_a_writer_that_changes_sizes(transport, monkeypatch):
     monkeypatch.setattr(harness, "DEADLINE", max(harness.DEADLINE, SAVES))

@@ -277,6 +277,7 @@ def test_what_is_allowed_goes_on_with_no_message():
     assert not any(said({kind: allowing(kind, loop) for kind, loop in loops.items()}).values())
 
 
+@pytest.mark.slow
 def test_right_loops_are_not_told():
     def of_coordinates(strategy):
         model, grid = strategy.prepare(small()), loader().dataset.tensors[0]

@@ -17,6 +17,8 @@ import shoal
 from tests.support.harness import ROOT, execute, run
 from tests.support.terminal import on_terminal
 
+pytestmark = pytest.mark.slow
+
 
 def install(folder, **environment):
     source = folder / "source"
@@ -36,6 +38,7 @@ def assert_a_line_an_epoch(lines):
     assert [re.match(finished, line)[1] for line in lines if "epoch" in line] == ["1", "2"]
 
 
+@pytest.mark.extra
 def test_the_demo_draws_a_bar_on_a_terminal():
     words = "_shoal_command", "run", "-n", 2, ROOT / "examples/digits.py", "--epochs", 2
     with on_terminal(*words) as terminal:

@@ -144,6 +144,7 @@ def test_shoal_host_divides_a_machine():
     assert "gloo" in run(2, transport, env=lambda rank: {"SHOAL_HOST": "ab"[rank]})[0]
 
 
+@pytest.mark.slow
 def test_workers_are_given_their_variables(tmp_path):
     path = script(tmp_path, "import json, os; print(json.dumps(dict(os.environ)))")
     done = execute("shoal", "run", "-n", 1, path, env={"SHOAL_SECRET": "ours"})

@@ -359,7 +359,9 @@ class Model:
         return k * self.a + self.b if with_b else k * self.a
 
 
+@pytest.mark.slow
 @pytest.mark.xfail(torch.__version__ < "2.10", reason="Threads race to compile.", strict=False)
+@pytest.mark.extra_for(on_two="processes")
 def test_compiled_functions_use_each_replicas_live_components(on_two):
     def check(strategy):
         def both(fn, *args):

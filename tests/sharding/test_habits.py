@@ -22,6 +22,8 @@ from shoal.compat.sharding import is_shard
 from tests.support.harness import assert_all_raised, attempt, case, run
 from tests.support.models import Plain
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 5
 HABITS = {}
 

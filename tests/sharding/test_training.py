@@ -162,6 +162,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replicas", "names"), [(2, ["plain"]), (3, [*CASES]), (4, ["plain"])])
 def test_training_equals_one_process(replicas, names):
     cases = {
@@ -188,6 +189,7 @@ def test_training_equals_one_process(replicas, names):
             assert all(other[name][0] == {} for other in others)
 
 
+@pytest.mark.slow
 def test_a_layer_that_outweighs_the_blocks_is_one_itself():
     with torch.device("meta"):
         model = Net()
@@ -195,6 +197,7 @@ def test_a_layer_that_outweighs_the_blocks_is_one_itself():
     assert find_blocks(model, None) == {model.embedding, *model.blocks}
 
 
+@pytest.mark.slow
 def test_across_hosts_too():
     env = lambda rank: {"SHOAL_HOST": f"host-{rank // 2}"}  # noqa: E731
     results = run(3, train, "per replica", env=env)
@@ -225,6 +228,7 @@ def test_a_replica_holds_only_its_rows_and_the_work_is_divided():
     assert run(3, job) == [(slice(0, 4), {4}), (slice(4, 8), {4}), (slice(8, 10), {2})]
 
 
+@pytest.mark.slow
 def test_edits_penalties_and_errors_that_are_caught_leave_one_processs_answer():
     def job(strategy):
         model, data = build(strategy, "whole")
@@ -249,6 +253,7 @@ def test_edits_penalties_and_errors_that_are_caught_leave_one_processs_answer():
     torch.testing.assert_close(run(2, job)[1], job(Plain()), rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_replica_that_skips_a_block_gets_a_mismatch():
     def job(strategy):
         model, data = build(strategy, "per replica")
@@ -261,6 +266,7 @@ def test_a_replica_that_skips_a_block_gets_a_mismatch():
     )
 
 
+@pytest.mark.slow
 def test_what_cannot_be_sharded_is_refused_in_words():
     def sharded(strategy, then, **options):
         then(strategy.prepare(Net(), **{"shard": True} | options), torch.ones(4, 2).long())

@@ -22,6 +22,8 @@ from shoal.sharding import weight_files
 from tests.support.harness import ROOT, case, run
 from tests.support.served import served
 
+pytestmark = pytest.mark.slow
+
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 TOKENS = torch.arange(20).remainder(7).view(5, 4)
 

@@ -132,6 +132,7 @@ def wander(strategy, seed):
 
 
 @pytest.mark.parametrize(("replicas", "seed"), [(1, 0), (2, 1), (2, 2), (3, 3)])
+@pytest.mark.extra_for(replicas=2)
 def test_any_order_of_usual_and_unusual_steps(replicas, seed):
     assert_same_as_one_process(run(replicas, wander, seed), wander(Plain(), seed), 1e-7)
 

@@ -173,6 +173,7 @@ def test_sparse_gradients_stay_sparse(transport):
     assert run(2, train, transport=transport) == [[(True, [0, 0.5, 0, 0])] * 2] * 2
 
 
+@pytest.mark.slow
 def test_torch_compile():
     """In one job, since a process's first compilation takes seconds."""
 

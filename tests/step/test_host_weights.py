@@ -164,6 +164,7 @@ def wander(strategy, seed):
     return [loop.seen, everything(loop.model, loop.optimizer)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replicas", "seed"), [(2, 0), (3, 1)])
 def test_whatever_a_script_does_with_the_weights_happens_once(replicas, seed):
     assert_same_as_one_process(run(replicas, wander, seed), wander(Plain(), seed), 1e-6)

@@ -43,7 +43,10 @@ def test_messages_survive_the_wire(message):
     assert (type(received), received) == (type(message), message)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left", ["stepped", "postponed", "set by hand"])
+@pytest.mark.extra_for(left="postponed")
+@pytest.mark.extra_for(left="set by hand")
 def test_the_collector_may_run_at_any_moment_of_a_step(left):
     """An earlier model is garbage, and the chief collects it `delay` allocations into a step."""
 
@@ -92,7 +95,9 @@ def test_a_model_may_be_dropped_between_forward_and_backward(has_optimizer):
     assert run(2, train) == [2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", ["by the chief", "by all", "by none"])
+@pytest.mark.extra_for(kept="by all")
 def test_folds_that_share_a_backbone(kept):
     def train(strategy):
         backbone, batches, earlier = network()[:5], strategy.distribute_dataset(loader()), []

@@ -52,6 +52,7 @@ def test_weights_buffers_and_optimizer_state(n, transport):
             assert (expected["model"][key] - before).abs().max() > 1e-4
 
 
+@pytest.mark.slow
 def test_sixteen_replicas():
     check(16, lambda strategy: fit(*prepared(strategy)))
 
@@ -101,6 +102,7 @@ def test_each_element_is_updated_once_a_host():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("n", [2, 5])
+@pytest.mark.extra_for(n=2)
 def test_ordinary_loops(n):
     check_loops(n, LOOPS)
 

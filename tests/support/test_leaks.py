@@ -51,6 +51,7 @@ class Complaints:
             self.by_test.setdefault(report.head_line, report.longreprtext)
 
 
+@pytest.mark.slow
 def test_each_kind_of_leak_fails_its_own_test(tmp_path):
     (path := tmp_path / "test_samples.py").write_text(SAMPLES)
 

@@ -116,6 +116,7 @@ def resume(strategy, folder, kind, dropout, unbroken, tolerance):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("replicas", "kinds"), [(2, [*LOADERS, None]), (3, ["shuffled"]), (1, ["shuffled"])]
 )
@@ -128,6 +129,7 @@ def test_a_resume_at_the_same_size_is_bit_equal(tmp_path, replicas, kinds):
     run(replicas, job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(3, [1, 2]), (1, [5])])
 def test_a_resume_at_another_size_is_equal_to_rounding(tmp_path, before, after):
     kinds = ["shuffled", None]

@@ -334,6 +334,7 @@ def test_narrow_floats_do_not_change_the_verdict():
     assert "`1` (Centred): opened, because it combines its rows" in run(2, job)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["after", "before", "in place"])
 def test_a_compiled_model_runs_compiled_on_its_own_rows(order):
     def job(strategy):

@@ -352,6 +352,7 @@ def through_other_code(strategy, folder):
     return seen
 
 
+@pytest.mark.slow
 def test_programs_and_compiled_savers_act_once(tmp_path):
     seen, files = plainly(through_other_code, tmp_path / "plain")
     (folder := tmp_path / "job").mkdir()

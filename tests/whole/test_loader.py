@@ -212,6 +212,8 @@ def check_all(strategy, cases):
 
 
 @pytest.mark.parametrize("replicas", [3, 1, 2, 5])
+@pytest.mark.extra_for(replicas=2)
+@pytest.mark.extra_for(replicas=5)
 def test_the_batches_and_draws_are_the_plain_loaders_and_each_row_is_loaded_once(replicas):
     run(replicas, check_all, CASES)
 

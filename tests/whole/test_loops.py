@@ -239,13 +239,16 @@ LOOPS = {
 
 @pytest.mark.parametrize("replicas", [2, 1, 5])  # Three run across hosts, below.
 @pytest.mark.parametrize("cases", [LOSSES, LOOPS], ids=["losses", "loops"])
+@pytest.mark.extra_for(replicas=2)
 def test_one_process_s_weights_buffers_and_losses(cases, replicas):
     check_all(replicas, cases)
 
 
+@pytest.mark.slow
 def test_on_gloo():
     check_all(2, LOSSES, transport="gloo")
 
 
+@pytest.mark.slow
 def test_across_hosts():
     check_all(3, LOSSES | LOOPS, env=lambda rank: {"SHOAL_HOST": "aba"[rank]})

@@ -535,8 +535,10 @@ CHANGING = {
 KINDS = {"coupled": COUPLED, "stateful": STATEFUL, "row-wise": ROW_WISE, "changing": CHANGING}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [2, 1, 5])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.extra_for(replicas=2)
 def test_the_result_is_one_process_s_and_the_layers_are_divided(kind, replicas):
     check_all(replicas, KINDS[kind])
 
