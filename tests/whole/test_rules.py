@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import sys
 from functools import partial
 from typing import NamedTuple
@@ -396,7 +397,10 @@ def test_no_case_gathers_and_together_they_use_every_rule(monkeypatch):
     ones = torch.ones(7, 3, 4)
     on_threads(1, lambda c: [fn(split(ones, c, (7,))) for fn in DRAWS.values()])
     unused = sorted({*dispatch.RULES, *pointwise.RANDOM_RULES} - used)
-    assert not unused, unused
+    cudas_own = (
+        "_fused_rms_norm|(cudnn|efficient|flash)_attention(_backward)?$"  # In test_attention.py.
+    )
+    assert [name for name in unused if not re.search(cudas_own, name)] == []
 
 
 def test_the_gradient_of_a_sum_over_rows_stays_split():

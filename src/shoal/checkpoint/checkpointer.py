@@ -162,10 +162,11 @@ class Checkpointer:
         loop = script.on_save(frame) if script else None
         loop = loop if is_resumable else None
         keeps_snapshots = is_resumable and self._rescue is not None and self._rescue.is_possible
-        if script and keeps_snapshots and self._saves.bit_count() == 1:
-            script.adopt(self._group, frame)
         waits_for_tail = loop is not None and self._tails_do_work
         verdict = self._agree(step, bool(force), is_resumable, waits_for_tail)
+        # Only now: a replica that is lost in a wait before the snapshot would cost this step.
+        if script and keeps_snapshots and self._saves.bit_count() == 1:
+            script.adopt(self._group, frame)
         is_leaving = verdict.is_last or verdict.is_resizing
         is_written, is_final = verdict.is_due or is_leaving, force or is_leaving
         if self._writer is None:

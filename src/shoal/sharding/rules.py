@@ -91,8 +91,8 @@ def _on_wholes(op: Operator, schema: Schema, given: Given) -> Any:
         if not is_shard(value):
             return value
         if needs_no_values(schema):
-            where = {"dtype": value.dtype, "device": value.device}
-            return torch.empty_strided(value.shape, value.stride(), **where)
+            layout = value.shape, value.stride()
+            return torch.empty_strided(*layout, dtype=value.dtype, device=value.device)
         if (memory := value.shard_memory) not in bases:
             bases[memory] = memory.gather(schema.name)
         view = look_through(bases[memory], value.dtype, window_of(value))

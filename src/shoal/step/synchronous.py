@@ -21,6 +21,7 @@ Before all this, `denominators.py` reweights any mean in the loss that is not ov
 `reducers.py`, and a new way to apply gradients in `updates.py`.
 """
 
+import weakref
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +69,8 @@ class SynchronousStep:
         self._shares = Shares((1,))  # What each replica counts for in that backward.
         self._factor = 1.0
         self._is_reducing = False
-        self._group.before_gpu_call = self._before_gpu_call
+        me = weakref.proxy(self)  # The group outlives a dropped strategy, and must not keep it.
+        self._group.before_gpu_call = lambda: me._before_gpu_call()
         # Tables with pending gradients. Held strongly, or a dropped model's would be averaged on
         # only those replicas whose garbage collector had yet to run.
         self._unreduced: set[GradientTable] = set()
