@@ -257,9 +257,8 @@ def _new_strided(op: Operator, schema: Schema, given: Given) -> Any:
     """Autograd makes a `.grad` so, when it cannot take over the tensor that it has."""
     shard = given["self"]
     require(shard.fills_memory and tuple(given["size"]) == shard.shape)
-    require(
-        tuple(given["stride"]) == shard.stride() and given.get("device") in (None, shard.device)
-    )
+    require(tuple(given["stride"]) == shard.stride())
+    require(given.get("device") in (None, shard.device))
     return torch.empty_like(shard, dtype=given.get("dtype"))
 
 

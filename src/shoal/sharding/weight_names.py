@@ -100,10 +100,8 @@ def _difference(source: Stored, tensor: Tensor) -> str | None:
         return f"{source.shape} in the files and {tuple(tensor.shape)} in the model"
     # Precisions are cast. Integers in the place of fractions are quantised, and need their scales.
     kinds = source.dtype.startswith(("F", "BF")), source.dtype.startswith("C")
-    if isinstance(tensor, nn.Parameter) and kinds != (
-        tensor.is_floating_point(),
-        tensor.is_complex(),
-    ):
+    wanted = tensor.is_floating_point(), tensor.is_complex()
+    if isinstance(tensor, nn.Parameter) and kinds != wanted:
         return f"{source.dtype} in the files and {tensor.dtype} in the model"
     return None
 

@@ -74,8 +74,6 @@ class XLAStrategy(Strategy):
     each new shape, so give the loader `drop_last=True`.
     """
 
-    requires_static_shapes = True
-
     def __init__(self, max_cores: int | None = None, *, timeout: float | None = None) -> None:
         try:
             self._xla = import_module("torch_xla")

@@ -181,7 +181,7 @@ class Strategy(Collectives, Running):
             batch_dim: The axis of the rows in the model's first tensor. By default it is found.
             algorithm: A `SynchronousSGD`, for its options.
             shard: Whether to divide the weights, gradients and optimizer state too; or the classes
-                of the blocks that are gathered one at a time. Make optimizers afterwards.
+                of the blocks that are gathered one at a time.
             weights: A safetensors file, a list of them, or a folder, to load into a model that may
                 be on the meta device. Of a sharded model each replica reads only its own rows. List
                 any part that is new too, as in `[path, model.head]`: it is not loaded.
@@ -192,13 +192,7 @@ class Strategy(Collectives, Running):
         duplicate_output.announce()
         files.watch(whole)
         if not isinstance(thing, nn.Module):
-            has_options = (batch_dim, algorithm, shard, weights, row_wise) != (
-                None,
-                None,
-                False,
-                None,
-                (),
-            )
+            has_options = batch_dim is not None or any([algorithm, shard, weights, row_wise])
             return cast(T, distributing.distribute_loader(whole, thing, has_options))
         distributing.distribute_model(whole, thing, batch_dim, algorithm, shard, weights, row_wise)
         timeline.training_begins()
@@ -234,6 +228,7 @@ class Strategy(Collectives, Running):
         model: Model,
         *optimizers: Any,
         algorithm: Algorithm | None = None,
+        shard: Shard = False,
         weights: Weights | None = None,
     ) -> tuple[Model, *tuple[Any, ...]]: ...
 
