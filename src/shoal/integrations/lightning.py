@@ -50,6 +50,10 @@ class ShoalStrategy(SingleDeviceStrategy):
     A loader's batch is the whole batch. Every replica constructs this, and waits for the others.
     It starts no process: `shoal run`, torchrun or a scheduler does.
 
+    `prepare_data` runs once on each host, and must end within the timeout. Gradients are exchanged
+    once an optimizer step; or after every batch, if the model is sharded or `backward` or
+    `on_after_backward` is overridden. The model stays distributed after `fit`.
+
     Args:
         shard: As for `distribute`. Checkpoints still hold whole tensors.
         batch_dim: As for `distribute`.

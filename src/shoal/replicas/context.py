@@ -143,7 +143,7 @@ class WorkerContext:
 
 @final
 class ReplicaContext:
-    """What `shoal.replica_context()` returns."""
+    """One replica, from inside `run`. It has a `replica_id`, `num_replicas` and `device`."""
 
     def __init__(self, worker: WorkerContext, index: int) -> None:
         self._worker = worker

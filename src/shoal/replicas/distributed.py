@@ -24,7 +24,7 @@ class Distributed:
 
 
 class PerReplica(Distributed):
-    """One value for each replica of this process, in order. `run` gives each its own."""
+    """The `values` of this process's replicas, in order. `run` gives each its own."""
 
     def __init__(self, values: Iterable[Any]) -> None:
         self.values = tuple(values)

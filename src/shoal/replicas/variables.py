@@ -46,6 +46,9 @@ class Variable(TensorLike):
 
     Args:
         value: A tensor, number or list, or a function that returns one.
+        name: For messages, and for `shoal.naming`.
+        aggregation: "none", "sum", "mean" or "only_first_replica".
+        synchronization: "auto" or "on_write" for a mirrored variable; or "on_read".
         requires_grad: By default true for floating-point variables that are not sync-on-read.
         lazy: Leave the function uncalled until `initialize()`.
     """
@@ -80,6 +83,7 @@ class Variable(TensorLike):
 
     @property
     def is_initialized(self) -> bool:
+        """False only for a lazy variable, before `initialize()`."""
         return bool(self._parts)
 
     def initialize(self) -> None:
@@ -110,9 +114,11 @@ class Variable(TensorLike):
         return self._assign("copy_", value, read_value)
 
     def assign_add(self, value: Any, read_value: bool = True) -> Tensor | None:
+        """As `assign`, but add `value`."""
         return self._assign("add_", value, read_value)
 
     def assign_sub(self, value: Any, read_value: bool = True) -> Tensor | None:
+        """As `assign`, but subtract `value`."""
         return self._assign("sub_", value, read_value)
 
     @compat.eager

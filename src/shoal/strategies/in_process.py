@@ -10,7 +10,10 @@ from shoal.strategies.strategy import Strategy
 
 @final
 class OneDeviceStrategy(Strategy):
-    """A job of one replica, on `device`. It runs the same code as a job of many."""
+    """A job of one replica, on `device`. It runs the same code as a job of many.
+
+    Inside `scope()`, that device is torch's default. MPS has no float64, so for that name the CPU.
+    """
 
     def __init__(self, device: DeviceLike) -> None:
         super().__init__([canonical(device)])
@@ -19,6 +22,10 @@ class OneDeviceStrategy(Strategy):
 @final
 class MirroredStrategy(Strategy):
     """One replica on each of `devices`, as threads that `run` drives. It needs no launcher.
+
+    Concurrent replicas share one random stream, and on CPUs the cores: divide those with
+    `torch.set_num_threads`. Once parameters have been taken outside `run`, each step reads them to
+    notice edits, and so waits for the GPU.
 
     Args:
         devices: GPUs, or logical CPU devices such as "cpu:0" and "cpu:1". By default every GPU,

@@ -73,6 +73,9 @@ class ParameterServerStrategy(Strategy):
     Start it with `shoal run -n 4 --ps 2 train.py`, or on a cluster that has a `ps` job. On a `ps`
     task the constructor serves until the workers have finished, and then exits with code 0.
 
+    An edit through `.data` to a sparse table is sent when this worker next uses an edited row,
+    saves or synchronizes. A server that hears nothing for the timeout fails with `StallError`.
+
     Args:
         devices: This worker's one device, in a list. By default its own GPU, or else the CPU.
         synchronous: Whether each step applies the whole batch's gradient, as one process would.

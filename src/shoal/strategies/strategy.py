@@ -59,10 +59,14 @@ class Strategy(Collectives, Running):
 
     With one replica in the process, top-level code is that replica. With several, a replica's code
     is what is given to `run`, and top-level code speaks for them all, with `PerReplica` values.
+
+    Attributes:
+        cluster: The job's `ClusterSpec`, if it was described by one.
+        task: This process's type and index in it.
     """
 
-    cluster: Any = None  # The job's `ClusterSpec`, if it was described by one.
-    task: tuple[str, int] | None = None  # This process's type and index in it.
+    cluster: Any = None
+    task: tuple[str, int] | None = None
 
     def __init__(
         self,
@@ -104,6 +108,9 @@ class Strategy(Collectives, Running):
         The models and optimizers that were given to `prepare` are then plain, and a new strategy
         can prepare them. This one still says who it is; any other use of it, its datasets or its
         proxies raises `RuntimeError`. If the peer store is in use, this serves it until all close.
+
+        On a parameter server, first call `synchronize(model)` and `optimizer.state_dict()`, to keep
+        the latest state. A `with` block that ends in an exception waits for nobody.
         """
         self._close(has_failed=False)
 
@@ -120,6 +127,7 @@ class Strategy(Collectives, Running):
 
     @property
     def num_replicas(self) -> int:
+        """How many replicas the whole job has."""
         return self._context.size
 
     @property
@@ -134,6 +142,7 @@ class Strategy(Collectives, Running):
 
     @property
     def device(self) -> torch.device:
+        """The running replica's; in cross-replica code, this process's first."""
         return self._replica.device
 
     @property
@@ -175,18 +184,21 @@ class Strategy(Collectives, Running):
         Returns the same model, with the chief's weights. Every replica calls it with the whole
         batch, and gets the whole batch's outputs and gradients. Optimizers may be made before or
         after. Given a loader instead, it returns one with the same batches, of which each replica
-        loads only its own rows. A model may be given again, and then has the latest options.
+        loads only its own rows. A model may be given again, and then has the latest options;
+        a sharded one must get the same.
 
         Args:
-            batch_dim: The axis of the rows in the model's first tensor. By default it is found.
+            batch_dim: The axis of the rows in the model's first tensor. By default it is found,
+                which for a fused kernel with rows along axis 1 takes a run of the whole batch.
             algorithm: A `SynchronousSGD`, for its options.
             shard: Whether to divide the weights, gradients and optimizer state too; or the classes
                 of the blocks that are gathered one at a time.
             weights: A safetensors file, a list of them, or a folder, to load into a model that may
                 be on the meta device. Of a sharded model each replica reads only its own rows. List
-                any part that is new too, as in `[path, model.head]`: it is not loaded.
+                any part that is new too, as in `[path, model.head]`: it is not loaded. If
+                they do not fit, all raise `CheckpointError`, and the model is left as it was.
             row_wise: Classes of modules that treat each row by itself. They are divided on your
-                word. `shoal check` tests the claim.
+                word, unless they have a hook inside. `shoal check` tests the claim.
         """
         whole = self._whole("distribute")
         duplicate_output.announce()
@@ -207,7 +219,12 @@ class Strategy(Collectives, Running):
 
     def explain(self, model: nn.Module) -> str:
         """Say which of a distributed model's modules are divided, which are not and why, and what
-        was gathered. It involves no other replica."""
+        was gathered. It involves no other replica.
+
+        The figures count multiply-adds in the forward of calls 1, 2, 4 and so on. Lookups,
+        scatters, softmax and custom operators count one an element; kernels that take addresses,
+        nothing.
+        """
         return distributing.explain(model, self.num_replicas)
 
     # ---- The per-replica loop ----
@@ -277,6 +294,11 @@ class Strategy(Collectives, Running):
 
         `loader` is a `DataLoader`, the same on every replica, whose `batch_size` is the global
         batch; or a list of batches. Shares are consecutive and differ by at most one row.
+
+        Each pass reads the loader as it then is, so change it on every replica. With your own
+        `collate_fn`, a share counts by the rows that it returns, and fetching a batch is a
+        collective. Shoal may call a copy of that function on copies of a sample. After a resume
+        `itertools.cycle` would repeat part of an epoch: write `while True: yield from batches`.
         """
         distributing.require_plain_loader(loader)
         with seed.of_job().drawing_for_shoal():  # The dataset draws a seed for its shuffles.
@@ -307,6 +329,9 @@ class Strategy(Collectives, Running):
         Shoal finds that by itself for torch's own means. For any other, or for `mean` to go by it
         too, call this before each such `backward`. Returns the total over replicas, as a Python
         number. With 0 a replica sits the batch out, but still calls `backward` and `step`.
+
+        To keep its rows out of BatchNorm too, call `weigh(0)` before the forward. Under an
+        asynchronous algorithm this returns the replica's own count.
         """
         self._require_own_values("weigh", count)
         return cast(float, self._local.collective(Replica.weigh, count))
