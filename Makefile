@@ -3,13 +3,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-all quick lint bench gpu gpu-wheels test-lowest test-xla test-slurm test-ray test-s3
+.PHONY: demo test test-all quick lint docs bench gpu gpu-wheels test-lowest test-xla test-slurm test-ray test-s3
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
 
 # The tests start hundreds of processes, which should not each compile the source.
-test: lint
+test: lint docs
 	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest -n 3 --dist worksteal -m "not extra"
 
@@ -25,6 +25,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site goes to build/site. Any warning is an error.
+docs: .venv/dev
+	$(BIN)/mkdocs build
 
 bench: .venv/dev
 	$(BIN)/shoal bench --plot

@@ -1,6 +1,5 @@
-"""The manual's examples run, its links lead somewhere, and its reference matches the code."""
+"""The manual's examples run, its links lead somewhere, and every public name is in it."""
 
-import inspect
 import io
 import json
 import os
@@ -20,10 +19,10 @@ from shoal.cli import app
 from tests.support.harness import ROOT, outcomes, unless_failed
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
-TOUR, PER_REPLICA, REFERENCE = DOCS / "tour.md", DOCS / "per-replica.md", DOCS / "reference.md"
-LAUNCHING, SERVERS = DOCS / "launching.md", DOCS / "strategies/parameter-server.md"
-COMMAND = re.compile(r"# Run with: (?:python|shoal run -n (\d+)(?: --[\w-]+ \d+)*) \w+\.py\b")
+PAGES = [ROOT / f"{page}.md" for page in ("README", "CONTRIBUTING", "CHANGELOG")]
+PAGES += sorted(DOCS.glob("*.md"))
+START, RESUME, PER_REPLICA = DOCS / "index.md", DOCS / "checkpoints.md", DOCS / "per-replica.md"
+COMMAND = re.compile(r"# Run with: (?:python|shoal run -n (\d+)(?: --ps \d+)?) (\w+\.py\b.*)")
 # These take seconds to import, or are absent. tests/integrations and tests/schedulers run them.
 COSTLY_IMPORT = re.compile(r"^(?:import|from) (?:lightning|ray|transformers)\b", re.M)
 
@@ -33,6 +32,7 @@ class Script(NamedTuple):
 
     page: Path
     processes: int
+    argv: list[str]
     text: str
 
 
@@ -45,8 +45,9 @@ def blocks(page):
 
 
 def scripts(page):
-    texts = re.split(f"^(?={COMMAND.pattern})", "\n".join(blocks(page)), flags=re.M)[2::2]
-    return [Script(page, int(COMMAND.match(text)[1] or 1), text) for text in texts]
+    texts = re.split("^(?=# Run with: )", "\n".join(blocks(page)), flags=re.M)[1:]
+    commands = map(COMMAND.match, texts)
+    return [Script(page, int(found[1] or 1), found[2].split(), found.string) for found in commands]
 
 
 def prose(page):
@@ -77,6 +78,7 @@ def succeed(n, fn):
 
 def output_of(script, folder):
     def work():
+        sys.argv = script.argv
         with chdir(folder), redirect_stdout(io.StringIO()) as output:
             execute(script)
         return output.getvalue()
@@ -85,6 +87,8 @@ def output_of(script, folder):
 
 
 SCRIPTS = [script for page in PAGES for script in scripts(page)]
+(LAUNCHED,) = [script for script in SCRIPTS if "shoal.launch(" in script.text]
+(WITH_SERVER,) = [script for script in SCRIPTS if " --ps " in script.text]
 
 
 def test_every_example_starts_with_its_command_or_continues_one():
@@ -103,11 +107,20 @@ def test_no_example_uses_a_name_from_elsewhere(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", [TOUR, PER_REPLICA], ids=name)
+@pytest.mark.parametrize("page", [START, PER_REPLICA], ids=name)
 def test_each_loop_prints_the_same_at_any_size(page, tmp_path):
     (script,) = scripts(page)
     assert script.processes > 1
     assert output_of(script._replace(processes=1), tmp_path) == output_of(script, tmp_path) != ""
+
+
+def test_the_resumed_job_prints_what_its_page_shows(tmp_path):
+    (script,) = scripts(RESUME)
+    runs = re.findall(r"^\$ shoal run -n (\d+) (.*)\n((?:\[0\] .*\n)+)", RESUME.read_text(), re.M)
+    assert len(runs) == 2
+    for processes, words, shown in runs:
+        run = script._replace(processes=int(processes), argv=words.split())
+        assert output_of(run, tmp_path) == shown.replace("[0] ", "")
 
 
 @pytest.mark.parametrize(
@@ -115,7 +128,8 @@ def test_each_loop_prints_the_same_at_any_size(page, tmp_path):
     [
         script
         for script in SCRIPTS
-        if script.page not in (TOUR, PER_REPLICA, LAUNCHING, SERVERS)
+        if script.page not in (START, PER_REPLICA, RESUME)
+        and script not in (LAUNCHED, WITH_SERVER)
         and not COSTLY_IMPORT.search(script.text)
     ],
     ids=lambda script: name(script.page),
@@ -127,7 +141,7 @@ def test_examples_run(script, tmp_path):
 def test_the_launched_example_runs(monkeypatch):
     """On forked processes: new interpreters take seconds, and test_launch.py starts those."""
     monkeypatch.setattr(shoal, "launch", lambda fn, n, args: succeed(n, lambda: fn(*args)))
-    assert list(execute(*scripts(LAUNCHING))["weights"]) == ["weight", "bias"]
+    assert list(execute(LAUNCHED)["weights"]) == ["weight", "bias"]
 
 
 def test_the_parameter_server_example_runs():
@@ -143,7 +157,7 @@ def test_the_parameter_server_example_runs():
         own = {"type": kind, "index": index}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": own})
         try:
-            strategy = execute(*scripts(SERVERS))["strategy"]
+            strategy = execute(WITH_SERVER)["strategy"]
         except SystemExit as exit:
             return exit.code
         strategy.close()  # A forked process runs no exit handlers.
@@ -181,19 +195,25 @@ def test_the_readme_lists_every_page():
     assert [name(page) for page in PAGES[1:] if page.resolve() not in listed] == []
 
 
-def test_the_reference_has_every_public_name_and_flag():
+def test_the_index_of_examples_lists_them_all():
+    assert {path for path, _ in links(DOCS / "examples.md")} == set(ROOT.glob("examples/*.py"))
+
+
+def test_the_reference_has_every_public_name():
+    documented = re.findall(r"^::: shoal\.(\w+)$", (DOCS / "reference.md").read_text(), re.M)
+    assert sorted(documented) == sorted(word for word in shoal.__all__ if word != "__version__")
+
+
+def test_the_manual_has_every_flag():
     commands = typer.main.get_command(app).commands
-    options = [*commands["run"].params, *commands["check"].params, *commands["doctor"].params]
-    flags = [flag for option in options for flag in option.opts if flag.startswith("-")]
-    members = [member for member in dir(shoal.Strategy) if not member.startswith("_")]
-    words = set(re.findall(r"`([\w-]+)", REFERENCE.read_text()))
-    assert [word for word in [*shoal.__all__, *members, *flags] if word not in words] == []
+    options = [option for each in ("run", "check", "doctor") for option in commands[each].params]
+    spellings = [{*option.opts, *option.secondary_opts} for option in options]
+    flags = [each for each in spellings if min(each).startswith("-")]
+    manual = " ".join(page.read_text() for page in DOCS.glob("*.md"))
+    written = set(re.findall(r"(?<![\w-])-[\w-]+", manual))
+    assert [each for each in flags if not each & written] == []
 
 
-def test_the_reference_gives_the_arguments_in_order():
-    written, actual = {}, {}
-    for word, arguments in re.findall(r"`(\w+)\(([\w*, ]*)\)`", REFERENCE.read_text()):
-        if thing := getattr(shoal.Strategy, word, None) or getattr(shoal, word, None):
-            written.setdefault(word, re.findall(r"\w+", arguments))
-            actual[word] = [p for p in inspect.signature(thing).parameters if p != "self"]
-    assert written == actual != {}
+def test_the_manual_stays_short():
+    files = [ROOT / "README.md", *DOCS.rglob("*.*")]
+    assert sum(len(file.read_bytes().split()) for file in files) <= 20_000

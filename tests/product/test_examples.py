@@ -9,12 +9,14 @@ import subprocess
 import sys
 import warnings
 from contextlib import redirect_stdout
+from pathlib import Path
 
 import pytest
 import torch
 
 import shoal
 from tests.support.harness import ROOT, execute, run
+from tests.support.served import served
 from tests.support.terminal import on_terminal
 
 pytestmark = pytest.mark.slow
@@ -46,6 +48,7 @@ def test_the_demo_draws_a_bar_on_a_terminal():
     assert re.search(rb"\[0\] epoch  1/2: +\d\d?%", terminal.written)
 
 
+@pytest.mark.extra_for(transport="shm")
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_the_demo_equals_one_process_also_when_installed_without_a_compiler(tmp_path, transport):
     environment = install(tmp_path, CC="/no/compiler") if transport == "gloo" else {}
@@ -59,33 +62,27 @@ def test_the_demo_equals_one_process_also_when_installed_without_a_compiler(tmp_
     assert result.stderr.count("using Gloo") == (transport == "gloo")
 
 
-def test_fine_tuning_a_language_model_equals_one_process(tmp_path):
+@served
+def test_fine_tuning_a_language_model_equals_one_process():
     from safetensors.torch import load_file
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
     words = Tokenizer(models.WordLevel({word: i for i, word in enumerate("$abcdef")}, "$"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="$").save_pretrained(
-        tmp_path / "tiny"
-    )
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="$").save_pretrained("tiny")
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     config = GPT2Config(vocab_size=7, n_embd=8, n_layer=1, n_head=2, **no_dropout)
-    GPT2LMHeadModel(config).double().save_pretrained(tmp_path / "tiny")
-    (tmp_path / "text").write_text(
-        "\r\n\r\n".join("a b c d e f "[: 2 * n] for n in (1, 6, 3, 2, 5))
-    )
+    GPT2LMHeadModel(config).double().save_pretrained("tiny")
+    Path("text").write_text("\r\n\r\n".join("a b c d e f "[: 2 * n] for n in (1, 6, 3, 2, 5)))
 
     def tune(strategy, output):
-        sys.argv = ["", f"{tmp_path}/text", "--model", f"{tmp_path}/tiny", "--batch-size", "4"]
-        sys.argv += ["--output", f"{tmp_path}/{output}"]
+        sys.argv = ["", "text", "--model", "tiny", "--batch-size", "4", "--output", output]
         runpy.run_path(ROOT / "examples/finetune_gpt2.py", run_name="__main__")
 
     run(1, tune, "one")
     run(2, tune, "two")
-    start, one, two = (
-        load_file(tmp_path / name / "model.safetensors") for name in ("tiny", "one", "two")
-    )
+    start, one, two = (load_file(f"{name}/model.safetensors") for name in ("tiny", "one", "two"))
     assert (one["transformer.wte.weight"] - start["transformer.wte.weight"]).abs().max() > 5e-5
     torch.testing.assert_close(two, one, rtol=0, atol=1e-7)  # The loss is taken in float32.
 
