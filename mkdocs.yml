@@ -4,6 +4,8 @@ site_dir: build/site
 strict: true
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 hooks: [tools/manual.py]
+extra_css: [site.css]
+extra_javascript: [site.js]
 not_in_nav: /examples/*
 
 theme:
@@ -14,14 +16,13 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections]
 
 markdown_extensions:
-  - admonition
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}
 
 plugins:
   - search:
-      separator: '[\s,:!=\[\]()"/.`]+|^-+'  # So that `shoal.launch` and `--grace` are found by name.
+      separator: '[\s,:!=\[\]()"/.`-]+' # So that names in code are found.
   - mkdocstrings:
       handlers:
         python:
@@ -32,6 +33,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
+            line_length: 90
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -21,6 +21,8 @@ def on_files(files, config):
         files.append(File.generated(config, name, content=text))
 
 
-def on_page_markdown(markdown, **_):
+def on_page_markdown(markdown, page, **_):
+    if page.file.generated_by:
+        page.meta["search"] = {"boost": 0.3}  # A search finds the manual's own pages first.
     markdown = re.sub(r"\]\(\.\./(examples/\w+)\.py\)", r"](\1.md)", markdown)
     return re.sub(r"\]\((?:\.\./|docs/)", "](", markdown)
