@@ -12,6 +12,7 @@ import runpy
 import subprocess
 import sys
 import time
+from functools import partial
 from unittest import mock
 
 import psutil
@@ -21,29 +22,16 @@ from typer.testing import CliRunner
 
 import shoal
 from shoal import bench
-from shoal.bench import (
-    all_reduce,
-    first_steps,
-    jobs,
-    loading,
-    recovery,
-    saving,
-    sharding,
-    soaking,
-    steps,
-    timing,
-    training,
-    whole_jobs,
-    workloads,
-)
-from shoal.bench.contenders import Contender, Setup, one_process
+from shoal.bench import jobs, operations, steps, timing, training, whole_jobs, workloads
+from shoal.bench.contenders import Contender, Setup
 from shoal.bench.report import Comparisons, duration
+from shoal.bench.runner import Runner
 from tests.support.harness import ROOT, case, outcomes, run
 from tests.support.namespaces import two_hosts
 from tests.support.servers import on_cluster
 
 
-def forked(fn, n, args=(), ps=0):
+def forked(fn, n, args=(), ps=0, synchronous=False):
     """`shoal.launch`, without the seconds that new interpreters take."""
     if not ps:
         results = outcomes(n, lambda: fn(*args))
@@ -51,32 +39,16 @@ def forked(fn, n, args=(), ps=0):
         return results
 
     def on_worker(strategy):
-        with (
-            mock.patch.object(Setup, "make_strategy", return_value=strategy),
-            mock.patch.object(steps, "ParameterServerStrategy", return_value=strategy),
-        ):
+        with mock.patch.object(Setup, "make_strategy", return_value=strategy):
             return fn(*args)
 
-    setup = (args or fn.args)[0]
-    return on_cluster(n, on_worker, ps, synchronous=getattr(setup, "algorithm", "") == "ps-sync")
+    return on_cluster(n, on_worker, ps, synchronous=synchronous)
 
 
 @pytest.fixture
 def invoke(monkeypatch):
-    for module in (
-        all_reduce,
-        loading,
-        recovery,
-        saving,
-        sharding,
-        soaking,
-        steps,
-        training,
-        first_steps,
-    ):
-        monkeypatch.setattr(module, "launch", forked)
-
     def invoke(words, briefly="--rounds 2 --seconds 0.001"):
+        monkeypatch.setattr(shoal, "launch", partial(forked, synchronous="ps-sync" in words))
         words = f"{words} {briefly}".split()
         result = CliRunner().invoke(bench.app, words, catch_exceptions=False)
         assert result.exit_code == 0, result.output
@@ -95,12 +67,13 @@ def test_each_round_starts_with_the_next_contender():
 @pytest.mark.slow
 def test_collectives_are_timed_up_to_the_largest_size(invoke):
     output = invoke("collectives --max-bytes 4096")
-    assert re.findall(r"\d+ \w*B", output) == ["4 B", "256 B", "4 KiB"]
+    assert re.findall(r"\d+ \w*B", output) == ["4 B", "256 B", "4 KiB"] * 2  # Times, and speeds.
 
 
 @pytest.mark.slow
 def test_threads_are_timed_beside_ddp_and_with_nothing_to_do(invoke, monkeypatch):
-    monkeypatch.setattr(steps, "Setup", lambda _: Setup("small-mlp"))
+    time_threads = steps._time_threads
+    monkeypatch.setattr(steps, "_time_threads", lambda s, _, *a: time_threads(s, "small-mlp", *a))
     output = invoke("threads")
     for phrase in ("speed over DDP", "An empty run, taking turns", "An empty run, concurrent"):
         assert phrase in output
@@ -138,8 +111,8 @@ def test_the_figures_of_a_step_follow_from_its_rounds():
     def measure():
         rounds = {"Shoal": [1.0, 2.0, 6.0], "DDP": [4.0, 4.0, 6.0], "limit": [1.0, 1.0, 1.0]}
         rounds["whole"] = [2.0, 4.0, 12.0]
-        with mock.patch.object(training, "compare", return_value=rounds):
-            return training.measure(Setup(), rounds=3, seconds=1)
+        with mock.patch.object(timing, "compare", return_value=rounds):
+            return training.measure(Runner(2), Setup(), "small-mlp")
 
     ddp = forked(measure, 2)[0]["contenders"]["DDP"]
     assert (ddp["step_seconds"], ddp["samples_per_second"]) == (4, 16)
@@ -150,7 +123,13 @@ def test_the_figures_of_a_step_follow_from_its_rounds():
 @pytest.mark.slow
 def test_tables_show_the_monitor_the_straggler_and_memory(invoke):
     output = invoke("train --model small-mlp --monitor-every 2 --straggler 0.001 --memory")
-    for phrase in ("monitored", "every=2 adds", "Samples a second", "added by DDP", "over DDP's"):
+    for phrase in (
+        "monitored",
+        "every=2 adds",
+        "samples a second",
+        "added by training",
+        "over DDP's",
+    ):
         assert phrase in output
 
 
@@ -170,6 +149,10 @@ def test_tables_show_the_monitor_the_straggler_and_memory(invoke):
         ("--link 1gbit --algorithm ps", "one host"),
         ("--hosts 2 -n 3", "multiple of 2"),
         ("--link none --hosts 4 -n 4", "joins two hosts"),
+        ("--hosts 2 --memory", "`--memory` does not apply"),
+        ("--algorithm ps --device cuda", "measured on CPUs"),
+        ("--straggler inf", "takes seconds"),
+        ("-n 1", "2 or more"),
         ("--device tpu", "Unknown device"),
         ("--device cuda --hosts 2", "one host"),
         ("--local-batch-norm --algorithm pair", "does not apply to pair"),
@@ -188,8 +171,7 @@ def test_every_contender_takes_plain_pytorchs_step():
         model, x = model.double(), 30 * x.double()  # So that clipping has something to do.
         plain, start = copy.deepcopy(model), model[0].weight.detach().clone()
         with mock.patch.object(workloads, "build", return_value=(model, x, y)):
-            setup = Setup(workload, optimizer=name)
-            (one_process(strategy, setup) if who == "one" else Contender(strategy, setup, who))()
+            Contender(strategy, Setup(optimizer=name), workload, who)()
         torch.nn.functional.cross_entropy(plain(x), y).backward()
         if workload == "tabular":
             assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 1) > 1
@@ -216,8 +198,9 @@ def test_one_process_has_every_row_and_core_and_only_for_its_turn():
         def note(who):
             seen.add((who, torch.get_num_threads()))
 
-        with mock.patch("shoal.bench.contenders.train_step", lambda *args: note(len(args[2]))):
-            alone = one_process(strategy, Setup("tabular"))
+        one = Contender(strategy, Setup(), "tabular", "one")
+        one.trainee.model.register_forward_pre_hook(lambda _, args: note(len(args[0])))
+        alone = timing.Solo(one)
         with mock.patch.object(timing, "usable_cores", return_value=8):
             timing.compare(strategy, {"all": lambda: note("all"), "one": alone}, 2, 1e-5)
         return seen
@@ -239,7 +222,7 @@ def test_each_loop_is_compared_with_each_peer(capsys):
 def test_with_no_algorithm_one_replica_can_train_alone():
     def train(strategy):
         if strategy.is_chief:
-            Contender(strategy, Setup(algorithm="none"), "Shoal")()
+            Contender(strategy, Setup(algorithm="none"), "small-mlp", "Shoal")()
         return strategy.reduce("sum", 1)
 
     assert run(2, train) == [2, 2]
@@ -264,14 +247,14 @@ def test_resnet_is_resnet18_at_half_its_width():
 @pytest.mark.slow
 def test_hosts_and_local_batch_norm_reach_the_contender():
     def train():
-        setup = Setup(hosts=2, global_batch_norm=False)
+        setup = Setup(hosts=2, local_batch_norm=True)
         strategy = setup.make_strategy()
         rows = torch.tensor([[0.0], [2.0]]) + 10 * strategy.replica_id
         workload = torch.nn.BatchNorm1d(1, momentum=1), rows, torch.zeros(2).long()
         with mock.patch.object(workloads, "build", return_value=workload):
-            contender = Contender(strategy, setup, "Shoal")
+            contender = Contender(strategy, setup, "small-mlp", "Shoal")
         contender()
-        return strategy._replica.group.spans_hosts, contender.model.running_mean.item()
+        return strategy._replica.group.spans_hosts, contender.trainee.model.running_mean.item()
 
     assert forked(train, 2) == [(True, 1), (True, 11)]
 
@@ -311,8 +294,8 @@ def test_a_model_can_come_from_the_working_directory(tmp_path, monkeypatch):
 
 def test_a_turn_is_whole_periods():
     def count_steps(strategy):
-        contender = Contender(strategy, Setup(algorithm="local:5"), "Shoal")
-        with mock.patch.object(contender, "step") as step:
+        contender = Contender(strategy, Setup(algorithm="local:5"), "small-mlp", "Shoal")
+        with mock.patch.object(contender, "trainee") as step:
             contender()
         return step.call_count
 
@@ -395,7 +378,7 @@ def test_added_memory_is_the_highest_sample_less_the_one_before_the_model():
     def measure():
         samples = [mock.Mock(pss=size) for size in (500, 600, 900, *[700] * 8)]
         with mock.patch.object(psutil.Process, "memory_full_info", side_effect=samples):
-            return training.measure_memory(Setup(), "Shoal")
+            return training.measure_memory(Setup(), "small-mlp", "Shoal")
 
     measured = forked(measure, 2)[0]
     assert (measured["memory_bytes"], measured["added_memory_bytes"]) == (2 * 900, 2 * 400)
@@ -429,8 +412,7 @@ def test_a_soak_crosses_epochs_and_ends_at_its_last_step(invoke, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_soak_of_many_models_has_a_row_for_each_loop(invoke, monkeypatch):
-    monkeypatch.setattr("shoal.bench.many_models.launch", forked)
+def test_a_soak_of_many_models_has_a_row_for_each_loop(invoke):
     output = invoke("soak --models 2", "")
     assert re.search(r"descriptors.*prepare.*PairAveraging.*distribute", output, re.DOTALL)
 
@@ -464,13 +446,13 @@ def test_a_restart_is_reported_with_its_quartiles(invoke, monkeypatch):
     seconds = {"Shoal": [1.0, 2.0, 3.0], "torchrun": [2.0, 4.0, 6.0]}
 
     def recover(who, replicas, victim):
-        return {recovery._COLD: 10.0, recovery._KILL: seconds[who][victim]}
+        return {whole_jobs._COLD: 10.0, whole_jobs._KILL: seconds[who][victim]}
 
-    monkeypatch.setattr(recovery, "_recover", recover)
+    monkeypatch.setattr(whole_jobs, "_recover", recover)
     output = invoke("restart -n 3 --rounds 3", "")
-    assert "1.50 s to 2.50 s" in output
+    assert "2.00 s (1.50 s-2.50 s)" in output
     assert "0.20 (0.15-0.25)" in output
-    assert "Speed over torchrun, after a kill: 2.00" in output
+    assert re.search(r"speed over torchrun.*after a kill\W+2.00", output, re.DOTALL)
 
 
 @pytest.mark.slow
@@ -482,9 +464,7 @@ def test_being_ready_to_save_is_timed_in_both_loops(invoke):
 @pytest.mark.slow
 def test_a_start_is_compared_with_one_plain_process(invoke, monkeypatch):
     spans = {"Shoal": 2.2, "DDP": 4.4, "one process": 2.0}
-    monkeypatch.setattr(
-        whole_jobs, "_time_epoch", lambda who, *_: {"launch to first step": spans[who]}
-    )
+    monkeypatch.setattr(whole_jobs, "_epoch", lambda who, *_: {"launch to first step": spans[who]})
     assert "Time over that of one process: 1.10 (1.10-1.10)" in invoke("start --rounds 3", "")
 
 
@@ -541,7 +521,7 @@ needs_mpi = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="n
 @needs_mpi
 def test_mpi_takes_turns_with_shoal_and_gloo(invoke):
     output = invoke("collectives --mpi --max-bytes 4")
-    for phrase in (all_reduce.mpi_version(), "4 B", "speed over Gloo", "speed over MPI"):
+    for phrase in (operations.find_mpi()[0], "4 B", "speed over Gloo", "speed over MPI"):
         assert phrase in output
 
 
@@ -551,7 +531,7 @@ def test_mpi_is_timed_only_if_it_counts_every_replica():
         mpi4py = mock.Mock()
         mpi4py.MPI.COMM_WORLD.size = counted
         with mock.patch.dict(sys.modules, mpi4py=mpi4py):
-            samples = all_reduce._measure(2, 4, 1, 0.001, with_mpi=True)
+            samples = operations._time_all_reduces(Runner(2), 4, with_mpi=True)
         return list(samples["4 B"]), mpi4py.MPI.COMM_WORLD.Allreduce.called
 
     assert forked(measure, 2, (2,)) == [(["Shoal", "Gloo", "MPI"], True)] * 2
@@ -578,8 +558,8 @@ def test_without_mpi4py_the_error_has_the_repair(invoke, monkeypatch):
 def measured(invoke, monkeypatch, tmp_path):
     """Stands in for the job of `collectives`, in an empty working directory."""
     result = {"Shoal": [1e-6, 2e-6], "Gloo": [3e-4, 5e-4]}
-    launch = mock.Mock(return_value=[{"4 B": result}])
-    monkeypatch.setattr(all_reduce, "launch", launch)
+    launch = mock.Mock(return_value={"4 B": result})
+    monkeypatch.setattr(Runner, "launch", launch)
     monkeypatch.chdir(tmp_path)
     return launch
 

@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from shoal.bench.report import Chart, Comparisons, MemoryCurve, duration, quartiles, speed_over
+from shoal.bench.report import Comparisons, MemoryCurve, Report, duration, quartiles, ratios
 
 _PANEL_INCHES = (6.5, 4.2)
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _STYLES = (("#0072B2", "o"), ("#D55E00", "s"), ("#009E73", "^"), ("#CC79A7", "D"), ("#E69F00", "v"))
 
 
-def draw(charts: Sequence[Chart]) -> Figure:
+def draw(charts: Sequence[Report]) -> Figure:
     width, height = _PANEL_INCHES
     speeds = max(len(chart.subjects) if isinstance(chart, Comparisons) else 0 for chart in charts)
     size = width * (1 + max(1, speeds)), height * len(charts)
@@ -25,7 +25,7 @@ def draw(charts: Sequence[Chart]) -> Figure:
         row.suptitle(chart.title, fontweight="bold")
         if isinstance(chart, Comparisons):
             _comparisons(row, chart)
-        else:
+        elif isinstance(chart, MemoryCurve):
             _memory(row.add_subplot(), chart)
     for axes in figure.axes:
         axes.grid(axis="y", alpha=0.3)
@@ -36,8 +36,7 @@ def draw(charts: Sequence[Chart]) -> Figure:
 
 def _comparisons(row: SubFigure, chart: Comparisons) -> None:
     """Times on the left. Beside them, for each subject, its speed over each peer's."""
-    names = chart.contenders
-    subjects = chart.subjects or ({names[0]: names[0]} if chart.peers else {})
+    names, subjects = chart.contenders, chart.subjects if chart.peers else {}
     times, *panels = row.subplots(1, 1 + len(subjects), squeeze=False)[0]
     for index, name in enumerate(names):
         spreads = [quartiles(samples[name]) for samples in chart.cases.values()]
@@ -53,9 +52,9 @@ def _comparisons(row: SubFigure, chart: Comparisons) -> None:
 def _speeds(axes: Axes, chart: Comparisons, subject: str) -> None:
     for name in chart.peers:
         places = _places(chart, chart.peers, name)
-        ratios = [speed_over(samples, name, subject) for samples in chart.cases.values()]
-        _points(axes, places, ratios, f"over {name}", chart.contenders.index(name))
-        for place, (_, median, upper) in zip(places, ratios, strict=True):
+        speeds = [quartiles(ratios(samples, name, subject)) for samples in chart.cases.values()]
+        _points(axes, places, speeds, f"over {name}", chart.contenders.index(name))
+        for place, (_, median, upper) in zip(places, speeds, strict=True):
             label = f"{median:.2f}" if median < 10 else f"{median:,.0f}"
             above: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points"}
             axes.annotate(label, (place, upper), fontsize=8, ha="center", **above)

@@ -8,11 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar, cast
+
+import cloudpickle
 
 from shoal import ShoalError
 from shoal.cluster.addresses import LOOPBACK
@@ -34,7 +36,7 @@ pathlib.Path(f"result-{os.getpid()}").write_bytes(pickle.dumps(fn()))
 
 
 @dataclass(frozen=True)
-class Job:
+class RunningJob:
     launcher: "subprocess.Popen[bytes]"
     folder: Path  # Its working directory.
     launched_at: float  # By `time.time`, which its workers can read too.
@@ -57,13 +59,9 @@ class Job:
 
 
 @contextmanager
-def running(
-    words: Sequence[str], replicas: int, files: Mapping[str, bytes], **variables: str
-) -> Iterator[Job]:
+def running(words: list[str], replicas: int, files: Mapping[str, bytes]) -> Iterator[RunningJob]:
     """Run a command in a private folder that holds `files`. Afterwards both are gone."""
-    environment = {
-        **os.environ,
-        **variables,
+    environment = os.environ | {
         "OMP_NUM_THREADS": str(max(1, usable_cores() // replicas)),
         "GLOO_SOCKET_IFNAME": loopback_interface(),
         "CUDA_VISIBLE_DEVICES": "",
@@ -78,7 +76,7 @@ def running(
                 words, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         try:
-            yield Job(launcher, folder, launched_at)
+            yield RunningJob(launcher, folder, launched_at)
         finally:
             launcher.send_signal(signal.SIGINT)  # Killed, it could not stop its workers.
             try:
@@ -87,23 +85,18 @@ def running(
                 launcher.kill()
 
 
-def call(
-    commands: Sequence[Sequence[str]], replicas: int, fn: Callable[[], T], **variables: str
-) -> T:
+def call(commands: Iterable[list[str]], replicas: int, fn: Callable[[], T]) -> T:
     """Have each launcher's command run `fn`, which must return the same in every process."""
-    files = {"call.py": _CALL, "call": pickle.dumps(sys.path) + pickle.dumps(fn)}
+    files = {"call.py": _CALL, "call": pickle.dumps(sys.path) + cloudpickle.dumps(fn)}
     with ExitStack() as stack:
-        jobs = [
-            stack.enter_context(running([*words, "call.py"], replicas, files, **variables))
-            for words in commands
-        ]
+        jobs = [stack.enter_context(running([*c, "call.py"], replicas, files)) for c in commands]
         for job in jobs:
             job.finish()
         return cast(T, pickle.loads(next(jobs[0].folder.glob("result-*")).read_bytes()))
 
 
 def launcher_words(name: str, replicas: int, restarts: int = 0) -> list[str]:
-    """What comes before the script on the command line of "Shoal" or "torchrun"."""
+    """What comes before the script: `shoal run` for "Shoal", and torchrun for any other."""
     restarting = f"--max-restarts={restarts}"
     if name == "Shoal":
         return [*SHOAL_RUN, f"--replicas={replicas}", restarting]

@@ -1,23 +1,27 @@
-"""`shoal bench soak --models`: a job that trains many models in turn, as a sweep does."""
+"""`shoal bench soak`: whether memory stays level over a long run, or a sweep of many models."""
 
 import gc
 import random
 import shutil
 import tempfile
 from collections.abc import Callable
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import psutil
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from typer import Option
 
-from shoal import Checkpointer, MultiWorkerMirroredStrategy, PairAveraging, Strategy, launch
-from shoal.bench.report import Chart, MemoryCurve, print_table
+from shoal import Checkpointer, PairAveraging, Strategy
+from shoal.bench.report import MemoryCurve, Report, table
+from shoal.bench.runner import Runner, benchmark
+from shoal.bench.workloads import MLPS, ROWS_A_REPLICA, trainee
 
-_SAMPLES = 20
+_BATCHES_AN_EPOCH = 99.5  # Short, so that what an epoch leaks shows too; and with a ragged end.
 
 # Each takes the strategy, a model, its optimizer and a loader, and returns the last three.
 LOOPS: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -43,33 +47,71 @@ class Usage(NamedTuple):
         return cls(process.memory_info().rss, process.num_threads(), process.num_fds(), objects)
 
 
-def soak_models(replicas: int, models: int) -> Chart:
+@benchmark(replicas=2)
+def soak(
+    runner: Runner,
+    steps: Annotated[int, Option(min=2, help="The first tenth is a warm-up.")] = 100_000,
+    models: Annotated[int | None, Option(min=2, help="Train so many tiny models instead.")] = None,
+) -> Report:
+    """Memory over a long run of small-mlp, from a DataLoader; or over many models in turn."""
+    if models is not None:
+        return _sweep(runner, models)
+    title = f"{steps:,} steps of small-mlp on {runner.replicas} replicas"
+    sizes = runner.job(_train_long, steps)
+    since = [step for step in sizes if 10 * step >= steps]
+    warm, highest = since[0], max(since, key=sizes.__getitem__)
+    rows = {
+        when: {"step": f"{at:,}", "memory of all replicas (RSS), MiB": f"{sizes[at] / 2**20:,.2f}"}
+        for when, at in (("after warm-up", warm), ("highest since", highest), ("at the end", steps))
+    }
+    grown = sizes[steps] - sizes[warm]
+    change = (
+        f"After warm-up, memory changed by {grown / 2**20:+,.2f} MiB ({grown / sizes[warm]:+.2%}), "
+        f"or {grown / (steps - warm):+,.1f} bytes a step."
+    )
+    return MemoryCurve(title, sizes, warm, notes=[table(title, "when", rows), change])
+
+
+def _train_long(strategy: Strategy, steps: int) -> dict[int, int]:
+    """The resident bytes of all replicas, by step, at even intervals and at the last step.
+
+    It reads RSS and not PSS, which moves whenever another process maps the same libraries.
+    """
+    train, process = trainee("small-mlp", seed=0).prepare(strategy), psutil.Process()
+    features, *_, classes = MLPS["small-mlp"]
+    global_batch_size = ROWS_A_REPLICA * strategy.num_replicas
+    rows = int(_BATCHES_AN_EPOCH * global_batch_size)
+    data = TensorDataset(torch.randn(rows, features), torch.randint(classes, (rows,)))
+    batches = strategy.distribute_dataset(DataLoader(data, global_batch_size, shuffle=True))
+    interval, resident = max(1, steps // 100), {}
+    for step, batch in enumerate(islice(chain.from_iterable(repeat(batches)), steps), 1):
+        strategy.mean(train(*batch))
+        if step % interval == 0 or step == steps:
+            resident[step] = process.memory_info().rss
+    return _summed(strategy, resident)
+
+
+def _summed(strategy: Strategy, samples: dict[int, Any]) -> dict[int, Any]:
+    totals = strategy.all_reduce(torch.tensor(list(samples.values())))
+    return dict(zip(samples, totals.tolist(), strict=True))
+
+
+def _sweep(runner: Runner, models: int) -> Report:
     rows, sizes = {}, dict[int, int]()
     for index, loop in enumerate(LOOPS):
         with tempfile.TemporaryDirectory() as folder:
-            everyone = launch(_measure, replicas, (loop, models, Path(folder)))
-        totals = {
-            done: Usage(*map(sum, zip(*(theirs[done] for theirs in everyone), strict=True)))
-            for done in everyone[0]
-        }
+            options = loop, models, Path(folder)
+            totals = runner.job(
+                lambda own, *args: _summed(own, train_in_turn(own, *args)), *options
+            )
         warm = min(done for done in totals if 10 * done >= models)
-        first, last = totals[warm], totals[models]
-        rows[loop] = {
-            "memory (RSS), MiB": " to ".join(
-                f"{usage.resident_bytes / 2**20:,.2f}" for usage in (first, last)
-            ),
-            "threads": f"{first.threads} to {last.threads}",
-            "descriptors": f"{first.descriptors} to {last.descriptors}",
-            "Python objects": f"{first.objects:,} to {last.objects:,}",
-        }
-        sizes |= {index * models + done: usage.resident_bytes for done, usage in totals.items()}
-    title = f"{models:,} models in turn on {replicas} replicas"
-    print_table(title, "loop", rows, f"Totals over replicas, from model {warm:,} to the last.")
-    return MemoryCurve(f"{title}, for each of {', '.join(LOOPS)}", sizes, warm)
-
-
-def _measure(loop: str, models: int, folder: Path) -> dict[int, Usage]:
-    return train_in_turn(MultiWorkerMirroredStrategy(["cpu"]), loop, models, folder)
+        columns = ("memory (RSS), MiB", "threads", "descriptors", "Python objects")
+        ends = [[round(totals[at][0] / 2**20, 2), *totals[at][1:]] for at in (warm, models)]
+        rows[loop] = {name: f"{a:,} to {b:,}" for name, a, b in zip(columns, *ends, strict=True)}
+        sizes |= {index * models + done: usage[0] for done, usage in totals.items()}
+    title = f"{models:,} models in turn on {runner.replicas} replicas"
+    notes = [table(title, "loop", rows, f"Totals over replicas, from model {warm:,} to the last.")]
+    return MemoryCurve(f"{title}, for each of {', '.join(LOOPS)}", sizes, warm, notes=notes)
 
 
 def train_in_turn(strategy: Strategy, loop: str, models: int, folder: Path) -> dict[int, Usage]:
@@ -77,7 +119,7 @@ def train_in_turn(strategy: Strategy, loop: str, models: int, folder: Path) -> d
 
     The collector runs at random moments, which differ between replicas. It is left that way.
     """
-    chance, interval = random.Random(strategy.replica_id), max(1, models // _SAMPLES)
+    chance, interval = random.Random(strategy.replica_id), max(1, models // 20)
     gc.freeze()  # A full collection then passes over the modules, and is quick.
     usage = {}
     for done in range(1, models + 1):

@@ -1,58 +1,87 @@
-"""The architectures behind the larger workloads, written here so that no library is needed."""
+"""The architectures behind the workloads, written here so that no library is needed."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain, pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+VOCABULARY = 8192
+
+
+def mlp(widths: Sequence[int]) -> nn.Module:
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def tabular() -> nn.Module:
+    blocks = [(nn.Linear(n, 512), nn.BatchNorm1d(512), nn.ReLU()) for n in (100, 512, 512)]
+    return nn.Sequential(*chain(*blocks), nn.Linear(512, 10))
+
+
+class _Residual(nn.Linear):
+    """One of `depth` layers. Each adds 1 / `depth` of the variance, so that at any depth the
+    activations and gradients neither vanish nor explode."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__(width, width)
+        self._scale: float = depth**-0.5
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.add(super().forward(input).tanh(), alpha=self._scale)
+
+
+def small_tensors(count: int) -> nn.Module:
+    depth = count // 2 - 1  # Each layer has a weight and a bias, and so has the head.
+    return nn.Sequential(*(_Residual(32, depth) for _ in range(depth)), nn.Linear(32, 10))
+
 
 class ResNetBlock(nn.Module):
-    """He et al., 2016: some layers, and a shortcut around them."""
+    """He et al., 2016. A bottleneck's stride is on its 3x3 convolution, as torchvision has it."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, *body: nn.Module) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, is_bottleneck: bool) -> None:
         super().__init__()
-        self.body = nn.Sequential(*body)
+        narrow = outputs // 4
+        bottleneck = (inputs, narrow, 1), (narrow, narrow, 3, stride), (narrow, outputs, 1)
+        basic = (inputs, outputs, 3, stride), (outputs, outputs, 3)
+        shapes = bottleneck if is_bottleneck else basic
+        layers = [
+            each for shape in shapes for each in (_convolution(*shape), nn.ReLU(inplace=True))
+        ]
+        self.body = nn.Sequential(*layers[:-1])
         keeps_shape = inputs == outputs and stride == 1
-        self.shortcut = nn.Identity() if keeps_shape else convolution(inputs, outputs, 1, stride)
+        self.shortcut = nn.Identity() if keeps_shape else _convolution(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.body(x) + self.shortcut(x))
 
 
-def basic_block(inputs: int, outputs: int, stride: int) -> nn.Module:
-    first, second = convolution(inputs, outputs, 3, stride), convolution(outputs, outputs, 3)
-    return ResNetBlock(inputs, outputs, stride, first, nn.ReLU(inplace=True), second)
-
-
-def bottleneck(inputs: int, outputs: int, stride: int) -> nn.Module:
-    """The stride is on the 3x3 convolution, as torchvision has it."""
-    width = outputs // 4
-    body = (
-        *(convolution(inputs, width, 1), nn.ReLU(inplace=True)),
-        *(convolution(width, width, 3, stride), nn.ReLU(inplace=True)),
-        convolution(width, outputs, 1),
-    )
-    return ResNetBlock(inputs, outputs, stride, *body)
-
-
-def resnet(
-    block: Callable[[int, int, int], nn.Module], channels: int, stages: dict[int, int], classes: int
-) -> nn.Module:
+def _resnet(channels: int, stages: dict[int, int], classes: int, is_bottleneck: bool) -> nn.Module:
     """`channels` leave the stem. `stages` has the number of blocks at each width."""
-    layers = [convolution(3, channels, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    layers = [_convolution(3, channels, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     for stage, (width, blocks) in enumerate(stages.items()):
         for index in range(blocks):
-            layers.append(block(channels, width, 2 if stage and not index else 1))
+            stride = 2 if stage and not index else 1
+            layers.append(ResNetBlock(channels, width, stride, is_bottleneck))
             channels = width
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)
-    return nn.Sequential(*layers, *head)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
 
 
-def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
-    )
+half_resnet18 = partial(_resnet, 32, {32: 2, 64: 2, 128: 2, 256: 2}, 10, is_bottleneck=False)
+resnet50 = partial(_resnet, 64, {256: 3, 512: 4, 1024: 6, 2048: 3}, 1000, is_bottleneck=True)
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+
+
+def transformer(width: int = 256) -> nn.Module:
+    blocks = [nn.TransformerEncoderLayer(width, 4, 1024, 0.0, batch_first=True) for _ in range(4)]
+    head = nn.Linear(width, VOCABULARY)
+    return nn.Sequential(nn.Embedding(VOCABULARY, width), *blocks, head, nn.Flatten(0, 1))
 
 
 class LlamaBlock(nn.Module):
@@ -80,11 +109,11 @@ class LlamaBlock(nn.Module):
         return x.add(self.down(F.silu(self.gate(normed)) * self.up(normed)))  # type: ignore[no-any-return]
 
 
-def llama(vocabulary: int, width: int, hidden: int, heads: int, blocks: int) -> nn.Module:
+def llama(width: int = 256, hidden: int = 768, heads: int = 4, blocks: int = 4) -> nn.Module:
     """It gives a row of logits for each token."""
     body = [LlamaBlock(width, hidden, heads) for _ in range(blocks)]
-    head = nn.RMSNorm(width), nn.Linear(width, vocabulary, bias=False), nn.Flatten(0, 1)
-    return nn.Sequential(nn.Embedding(vocabulary, width), *body, *head)
+    head = nn.RMSNorm(width), nn.Linear(width, VOCABULARY, bias=False), nn.Flatten(0, 1)
+    return nn.Sequential(nn.Embedding(VOCABULARY, width), *body, *head)
 
 
 def _rotate(x: Tensor) -> Tensor:

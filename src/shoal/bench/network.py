@@ -11,7 +11,7 @@ from shoal import ShoalError
 
 
 @dataclass(frozen=True)
-class Host:
+class Namespace:
     name: str
     address: str
     interface: str = "link0"
@@ -26,10 +26,10 @@ class Host:
 
 
 @contextmanager
-def two_hosts(rate: str | None = None) -> Iterator[tuple[Host, Host]]:
+def two_hosts(rate: str | None = None) -> Iterator[tuple[Namespace, Namespace]]:
     """`rate`, such as "1gbit", limits each direction of the link."""
     stem = f"shoal-{os.getpid()}-{secrets.token_hex(2)}"
-    a, b = Host(f"{stem}-a", "10.77.0.1"), Host(f"{stem}-b", "10.77.0.2")
+    a, b = Namespace(f"{stem}-a", "10.77.0.1"), Namespace(f"{stem}-b", "10.77.0.2")
     with ExitStack() as stack:
         for host in (a, b):
             _run("ip", "netns", "add", host.name)

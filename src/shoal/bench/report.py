@@ -1,8 +1,9 @@
-"""From samples to ratios and tables, and to the two kinds of chart that `--plot` draws."""
+"""What a benchmark returns: samples, from which come ratios, tables and charts."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Self
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -10,67 +11,77 @@ from rich.table import Table
 
 from shoal.bench.timing import Samples
 
+Rows = Mapping[str, Mapping[str, str]]  # The cells of a table, by label and column.
 
-@dataclass(frozen=True)
-class Comparisons:
+
+@dataclass
+class Report:
+    title: str
+    _: KW_ONLY
+    notes: Sequence[str | Table] = ()
+    figures: Any = None  # What `--json` prints.
+
+    def tables(self) -> Iterator[Table]:
+        return iter(())
+
+    def show(self, as_json: bool = False) -> None:
+        if as_json:
+            return print(json.dumps(self.figures, indent=2))
+        # Nothing is wrapped, even in a narrow terminal.
+        console = Console(width=max(Console().width, 120), markup=False, highlight=False)
+        console.print(*self.tables(), *self.notes, sep="\n")
+
+
+@dataclass
+class Comparisons(Report):
     """The same contenders in several cases, such as sizes. `heading` says what the cases are.
 
     The first contender is compared with the rest; or, given `subjects`, each of those with the
     contenders that are not. `subjects` has what to call each.
     """
 
-    title: str
     heading: str
     cases: dict[str, Samples]
     subjects: dict[str, str] = field(default_factory=dict)
 
-    @property
-    def contenders(self) -> list[str]:
-        return list(next(iter(self.cases.values())))
+    def __post_init__(self) -> None:
+        self.contenders = list(next(iter(self.cases.values())))
+        self.subjects = self.subjects or {name: name for name in self.contenders[:1]}
+        self.peers = [name for name in self.contenders if name not in self.subjects]
 
-    @property
-    def peers(self) -> list[str]:
-        ours = self.subjects or self.contenders[:1]
-        return [name for name in self.contenders if name not in ours]
-
-    def show(self) -> Self:
-        def speeds(samples: Samples, of: str | None = None) -> dict[str, str]:
-            return {f"speed over {name}": describe_speed(samples, name, of) for name in self.peers}
-
-        caption = "Medians over rounds, with the quartiles of each ratio."
+    def tables(self) -> Iterator[Table]:
         rows = {
             label: {name: duration(quartiles(seconds)[1]) for name, seconds in samples.items()}
-            | ({} if self.subjects else speeds(samples))
             for label, samples in self.cases.items()
         }
-        print_table(self.title, self.heading, rows, None if self.subjects else caption)
-        for subject, words in self.subjects.items():
-            rows = {label: speeds(samples, subject) for label, samples in self.cases.items()}
-            print_table(f"Speed of {words}", self.heading, rows, caption)
-        return self
+        yield table(self.title, self.heading, rows)
+        caption = "Medians over rounds, with the quartiles of each ratio."
+        for subject, words in self.subjects.items() if self.peers else ():
+            rows = {
+                label: {f"speed over {n}": spread(ratios(samples, n, subject)) for n in self.peers}
+                for label, samples in self.cases.items()
+            }
+            yield table(f"Speed of {words}", self.heading, rows, caption)
 
 
-@dataclass(frozen=True)
-class MemoryCurve:
-    title: str
+@dataclass
+class MemoryCurve(Report):
     bytes_by_step: dict[int, int]
     warm_step: int  # The first that was sampled after the warm-up.
-
-
-Chart = Comparisons | MemoryCurve
 
 
 def quartiles(values: Sequence[float]) -> list[float]:
     return list(np.quantile(values, [0.25, 0.5, 0.75]))
 
 
-def speed_over(samples: Samples, name: str, of: str | None = None) -> list[float]:
-    """The quartiles of `of`'s speed over `name`'s, round by round. By default `of` is the first."""
-    return quartiles(list(np.divide(samples[name], samples[of or next(iter(samples))])))
+def ratios(samples: Samples, name: str, other: str) -> list[float]:
+    """Round by round, `name`'s time over `other`'s, which is `other`'s speed over `name`'s."""
+    return list(np.divide(samples[name], samples[other]))
 
 
-def describe_speed(samples: Samples, name: str, of: str | None = None) -> str:
-    return "{1:.2f} ({0:.2f}-{2:.2f})".format(*speed_over(samples, name, of))
+def spread(values: Sequence[float], write: Any = "{:.2f}".format) -> str:
+    """The median and the quartiles: "1.06 (1.04-1.13)"."""
+    return "{1} ({0}-{2})".format(*map(write, quartiles(values)))
 
 
 def duration(seconds: float) -> str:
@@ -82,12 +93,10 @@ def duration(seconds: float) -> str:
     return f"{value:,.{(value < 10) + (value < 100)}f} {unit}"
 
 
-def print_table(
-    title: str, heading: str, rows: Mapping[str, Mapping[str, str]], caption: str | None = None
-) -> None:
-    """`rows` has the cells by label and column. Nothing is wrapped, even in a narrow terminal."""
-    columns = next(iter(rows.values()))
-    table = Table(heading, *columns, title=title, caption=caption, min_width=len(title))
+def table(title: str, heading: str, rows: Rows, caption: str | None = None) -> Table:
+    """A row may lack some of the columns."""
+    columns = dict.fromkeys(column for cells in rows.values() for column in cells)
+    result = Table(heading, *columns, title=title, caption=caption, min_width=len(title))
     for label, cells in rows.items():
-        table.add_row(label, *cells.values())
-    Console(width=max(Console().width, 120)).print(table)
+        result.add_row(label, *(cells.get(column, "") for column in columns))
+    return result

@@ -1,111 +1,89 @@
-"""`shoal bench save` and `shoal bench checkpoints`."""
+"""The benchmarks of checkpoints: save, checkpoints and ready."""
 
 import gc
 import itertools
 import os
 import shutil
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
 
 import psutil
 import torch
-import typer
 from torch import nn
+from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
+from typer import Option
 
-from shoal import Checkpointer, MultiWorkerMirroredStrategy, launch
-from shoal.bench.options import Rounds
-from shoal.bench.report import Chart, Comparisons
-from shoal.bench.timing import Contenders, Samples, take_turns
+from shoal import Checkpointer, Strategy
+from shoal.bench.report import Comparisons, Report, spread, table
+from shoal.bench.runner import Runner, benchmark
+from shoal.bench.timing import Samples, peak_bytes, take_turns
+from shoal.bench.workloads import find, trainee
 
 _TENSOR_BYTES = 1 << 22
 
 
+@benchmark(fewest_replicas=1, replicas=2, rounds=9)
 def save(
-    replicas: Annotated[int, typer.Option("-n", "--replicas", min=1, help="Processes.")] = 2,
-    rounds: Rounds = 9,
-    megabytes: Annotated[int, typer.Option(min=1, help="Of weights and Adam's state.")] = 1000,
-    folder: Annotated[
-        Path, typer.Option(exists=True, file_okay=False, help="On the disk to write to.")
-    ] = Path(),
-) -> Chart:
+    runner: Runner,
+    megabytes: Annotated[int, Option(min=1, help="Of weights and Adam's state.")] = 1000,
+    folder: Annotated[Path, Option(exists=True, file_okay=False, help="To write in.")] = Path(),
+) -> Report:
     """How long a checkpoint holds training, beside torch.save."""
-    samples, copies = launch(_measure, replicas, (megabytes * 10**6, rounds, folder))[0]
-    chart = Comparisons(
-        f"A save on {replicas} replicas", "state", {f"{megabytes} MB": samples}
-    ).show()
-    print(f"Saving in the background added {copies:.2f} copies of the state to peak memory.")
-    return chart
+    with TemporaryDirectory(prefix="shoal-bench-", dir=folder) as root:
+        samples, copies = runner.job(_time_holds, megabytes * 10**6, runner.rounds, Path(root))
+    note = f"Saving in the background added {copies:.2f} copies of the state to peak memory."
+    title = f"A save on {runner.replicas} replicas"
+    return Comparisons(title, "state", {f"{megabytes} MB": samples}, notes=[note])
 
 
-def _measure(nbytes: int, rounds: int, folder: Path) -> tuple[Samples, float]:
+def _time_holds(strategy: Strategy, nbytes: int, rounds: int, root: Path) -> tuple[Samples, float]:
     """How long each way of saving holds training; and the copies that a background save needs.
 
     Each writes a new file and drops an old one, outside the time where it can. Only Shoal flushes.
     """
-    strategy, process = MultiWorkerMirroredStrategy(["cpu"]), psutil.Process()
     count = max(1, round(nbytes / 3 / _TENSOR_BYTES))  # Adam keeps two more of each.
     model = nn.ParameterList([torch.randn(_TENSOR_BYTES // 4) for _ in range(count)])
     model, optimizer = strategy.prepare(model, torch.optim.Adam(model.parameters(), fused=True))
     torch.stack([parameter.sum() for parameter in model]).sum().backward()
     optimizer.step()
+    steps, options = itertools.count(1), dict[str, Any](keep=1, m=model, o=optimizer)
+    behind = Checkpointer(strategy, root / "behind", background=True, **options)
+    blocking = Checkpointer(strategy, root / "blocking", **options)
 
-    with tempfile.TemporaryDirectory(prefix="shoal-bench-", dir=folder) as own:
-        root, steps = Path(strategy.broadcast(own)), itertools.count(1)
-        behind, blocking = (
-            Checkpointer(strategy, root / str(b), keep=1, background=b, m=model, o=optimizer)
-            for b in (True, False)
-        )
+    def hold(who: str) -> float:
+        strategy.barrier()
+        start = time.perf_counter()
+        if who != "torch.save":
+            (behind if who == "background" else blocking).save(next(steps))
+        elif strategy.is_chief:
+            torch.save([model.state_dict(), optimizer.state_dict()], root / "torch.pt")
+        strategy.barrier()
+        seconds = time.perf_counter() - start
+        behind.wait()
+        (root / "torch.pt").unlink(missing_ok=True)
+        return seconds
 
-        def save_with_torch() -> None:
-            if strategy.is_chief:
-                torch.save([model.state_dict(), optimizer.state_dict()], root / "torch.pt")
-
-        contenders: Contenders = {
-            "background": lambda: behind.save(next(steps)),
-            "torch.save": save_with_torch,
-            "blocking": lambda: blocking.save(next(steps)),
-        }
-
-        def hold(who: str) -> float:
-            strategy.barrier()
-            start = time.perf_counter()
-            contenders[who]()
-            strategy.barrier()
-            seconds = time.perf_counter() - start
-            behind.wait()
-            (root / "torch.pt").unlink(missing_ok=True)
-            return seconds
-
-        hold("blocking")  # This maps the optimizer's state, which counts as memory.
-        before = process.memory_info().rss
-        samples = take_turns(contenders, rounds, hold)
-        peak_kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-        grown = strategy.reduce("sum", 1024 * int(peak_kib) - before)
-    return samples, grown / (3 * count * _TENSOR_BYTES)
+    hold("blocking")  # This maps the optimizer's state, which counts as memory.
+    before = psutil.Process().memory_info().rss
+    samples = take_turns(("background", "torch.save", "blocking"), rounds, hold)
+    return samples, strategy.reduce("sum", peak_bytes() - before) / (3 * count * _TENSOR_BYTES)
 
 
+@benchmark(fewest_replicas=1, replicas=1, rounds=9)
 def checkpoints(
-    replicas: Annotated[int, typer.Option("-n", "--replicas", min=1, help="Processes.")] = 1,
-    rounds: Rounds = 9,
-    layers: Annotated[int, typer.Option(min=1, help="Each has 8 tensors, with Adam's.")] = 200,
-    kept: Annotated[int, typer.Option(min=1, help="Steps in the full folder.")] = 1000,
-    shard: Annotated[bool, typer.Option(help="Shard the model.")] = False,
-) -> Chart:
+    runner: Runner,
+    layers: Annotated[int, Option(min=1, help="Each has 8 tensors, with Adam's.")] = 200,
+    kept: Annotated[int, Option(min=1, help="Steps in the full folder.")] = 1000,
+    shard: Annotated[bool, Option(help="Shard the model.")] = False,
+) -> Report:
     """The CPU time of a save and a restore, with ten times the layers and with many steps kept."""
-    cases = launch(_measure_growth, replicas, (rounds, layers, kept, shard))[0]
-    return Comparisons(f"The chief's CPU time on {replicas} replicas", "call", cases).show()
 
-
-def _measure_growth(rounds: int, layers: int, kept: int, shard: bool) -> dict[str, Samples]:
-    strategy, steps = MultiWorkerMirroredStrategy(["cpu"]), itertools.count(kept + 1)
-
-    def filled(folder: Path, layers: int, keep: int) -> Checkpointer:
+    def filled(strategy: Strategy, folder: Path, layers: int, keep: int) -> Checkpointer:
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
-        model = strategy.distribute(model, shard=shard)
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizer = torch.optim.Adam(strategy.distribute(model, shard=shard).parameters())
         model(torch.ones(8, 4)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -116,20 +94,78 @@ def _measure_growth(rounds: int, layers: int, kept: int, shard: bool) -> dict[st
             shutil.copytree(saved, copy, copy_function=os.link)
         return checkpointer
 
-    def cpu_seconds(call: Callable[[], object]) -> float:
-        gc.collect()  # Or one case would pay for another's garbage.
-        strategy.barrier()
-        start = time.process_time()
-        call()
-        return time.process_time() - start
+    def measure(strategy: Strategy, root: Path) -> dict[str, Samples]:
+        def cpu_seconds(call: Callable[..., object], *args: int) -> float:
+            gc.collect()  # Or one case would pay for another's garbage.
+            strategy.barrier()
+            start = time.process_time()
+            call(*args)
+            return time.process_time() - start
 
-    with tempfile.TemporaryDirectory(prefix="shoal-bench-") as own:
-        root = Path(strategy.broadcast(own))
         cases = {
-            f"{layers} layers": filled(root / "usual", layers, 1),
-            f"{10 * layers} layers": filled(root / "deep", 10 * layers, 1),
-            f"{kept} steps kept": filled(root / "full", layers, kept),
+            f"{layers} layers": filled(strategy, root / "usual", layers, 1),
+            f"{10 * layers} layers": filled(strategy, root / "deep", 10 * layers, 1),
+            f"{kept} steps kept": filled(strategy, root / "full", layers, kept),
         }
-        saves = take_turns(cases, rounds, lambda c: cpu_seconds(lambda: cases[c].save(next(steps))))
-        restores = take_turns(cases, rounds, lambda c: cpu_seconds(cases[c].restore))
-    return {"save": saves, "restore": restores}
+        rounds, steps = runner.rounds, itertools.count(kept + 1)
+        return {
+            "save": take_turns(cases, rounds, lambda c: cpu_seconds(cases[c].save, next(steps))),
+            "restore": take_turns(cases, rounds, lambda c: cpu_seconds(cases[c].restore)),
+        }
+
+    with TemporaryDirectory(prefix="shoal-bench-") as root:
+        cases = runner.job(measure, Path(root))
+    return Comparisons(f"The chief's CPU time on {runner.replicas} replicas", "call", cases)
+
+
+@benchmark(replicas=2)
+def ready(
+    runner: Runner,
+    steps: Annotated[int, Option(min=2, help="To time, in each loop.")] = 400,
+    model: Annotated[str, Option(help="As for `train`.")] = "wide-mlp",
+) -> Report:
+    """What being ready for a death adds to a `save` that is not due, as a part of a step."""
+    find(model)
+    rows, loops = {}, runner.job(lambda strategy: dict(_time_saves(strategy, model, steps)))
+    for loop, samples in loops.items():
+        saves, bare_saves, totals = map(torch.tensor, samples.values())
+        parts = {"whole save, %": saves, "being ready, %": saves - bare_saves}
+        rows[loop] = {name: spread((100 * part / totals).tolist()) for name, part in parts.items()}
+    caption = "Medians over steps, with quartiles. A bare save only agrees on whether to stop."
+    title = f"Being ready to save {model} on {runner.replicas} replicas"
+    return Comparisons(title, "loop", loops, notes=[table("Of a step", "loop", rows, caption)])
+
+
+def _time_saves(strategy: Strategy, workload: str, steps: int) -> Iterator[tuple[str, Samples]]:
+    """Each save is timed where it stands, just after a step has emptied the caches.
+
+    Every other one is bare: it takes no snapshot. The time is the CPU's, which a busy machine
+    disturbs less than the clock's.
+    """
+    for loop in ("per-replica", "whole-batch"):
+        own = trainee(workload, strategy.replica_id)
+        x, y = strategy.gather(own.batch)
+        torch.manual_seed(0)
+        # Each row has its targets, which in a language model are one a token.
+        rows = ConcatDataset[Any]([TensorDataset(x, y.view(len(x), -1))] * (steps // 2 * 2))
+        batches: Any = DataLoader(rows, len(x), shuffle=True)
+        if loop == "whole-batch":
+            own.model, batches = strategy.distribute(own.model), strategy.distribute(batches)
+        else:
+            own, batches = own.prepare(strategy), strategy.distribute_dataset(batches)
+        schedule, times = torch.optim.lr_scheduler.LinearLR(own.optimizer), []
+        objects: Any = {"model": own.model, "optimizer": own.optimizer, "schedule": schedule}
+        with TemporaryDirectory(prefix="shoal-bench-") as folder:
+            checkpointer = Checkpointer(strategy, folder, every=steps + 1, **objects, data=batches)
+            checkpointer.save(0)
+            rescue = checkpointer._rescue  # The first save made it.
+            for step, (x, y) in enumerate(batches, 1):
+                checkpointer._rescue = rescue if step % 2 else None
+                began = time.process_time()
+                own(x, y.flatten())
+                schedule.step()
+                stepped = time.process_time()
+                checkpointer.save(step)
+                times.append([time.process_time() - stepped, stepped - began])
+        saves, totals = strategy.all_reduce(torch.tensor(times), "mean").T.tolist()
+        yield loop, {"save": saves[::2], "bare save": saves[1::2], "step": totals[::2]}

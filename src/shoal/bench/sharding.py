@@ -1,118 +1,96 @@
 """`shoal bench shard`."""
 
 import warnings
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import psutil
 import torch
-import typer
 from torch import nn
+from typer import Option
 
-from shoal import MultiWorkerMirroredStrategy, Strategy, launch
-from shoal.bench.contenders import Setup, join_gloo, leaving_torch_group, tuned_ddp
+from shoal import Strategy
+from shoal.bench.contenders import LOOPS, join_gloo, tuned_ddp
 from shoal.bench.models import LlamaBlock, llama
-from shoal.bench.options import Replicas, Rounds, Seconds
-from shoal.bench.report import Chart, Comparisons, print_table
-from shoal.bench.timing import Samples, compare
-from shoal.bench.workloads import OPTIMIZERS, train_step
+from shoal.bench.report import Comparisons, Report, table
+from shoal.bench.runner import Cases, Runner, benchmark
+from shoal.bench.timing import peak_bytes, proportional_bytes
+from shoal.bench.workloads import OPTIMIZERS, Trainee, tokens
 
-_OURS = {"Shoal": "the per-replica loop", "whole": "the whole-batch loop"}
-_PLAIN = "one process"
-_VOCABULARY, _TOKENS_A_ROW, _BLOCKS = 8192, 64, 12
 _STEPS = 6  # Over which memory is watched. It is level from the third.
 
 
+@benchmark(replicas=4, rounds=7, seconds=1.0)
 def shard(
-    replicas: Replicas = 4,
-    rounds: Rounds = 7,
-    seconds: Seconds = 1.0,
-    width: Annotated[int, typer.Option(min=16, help="512 gives 50 million parameters.")] = 512,
-    rows: Annotated[int, typer.Option(min=1, help="Of 64 tokens, for each replica.")] = 1,
-) -> Chart:
+    runner: Runner,
+    width: Annotated[int, Option(min=16, help="512 gives 50 million parameters.")] = 512,
+    rows: Annotated[int, Option(min=1, help="Of 64 tokens, for each replica.")] = 1,
+) -> Report:
     """A sharded Llama's speed and memory under AdamW, beside stock FSDP2 on Gloo."""
     if width % 16:
         raise ValueError(f"`--width` must be a multiple of 16, not {width}.")
     with torch.device("meta"):
         parameters = sum(parameter.numel() for parameter in _model(width).parameters())
-    label = f"{parameters / 1e6:.1f} million"
-    samples = launch(_time, replicas, (width, rows, rounds, seconds))[0]
-    title = f"A sharded step on {replicas} replicas"
-    chart = Comparisons(title, "parameters", {label: samples}, _OURS).show()
-    memory = {}
-    for who in (*_OURS, "FSDP2", "DDP", _PLAIN):
-        size, its_rows = (1, rows * replicas) if who == _PLAIN else (replicas, rows)
-        added = launch(_measure_memory, size, (who, width, its_rows))[0]
-        memory[who] = {when: f"{nbytes / parameters:.1f}" for when, nbytes in added.items()}
+
+    def cases(strategy: Strategy) -> Cases:
+        join_gloo(strategy)
+        contenders = {who: _contender(strategy, who, width, rows) for who in (*LOOPS, "FSDP2")}
+        yield f"{parameters / 1e6:.1f} million", contenders
+
+    steps, n = runner.race(cases), runner.replicas
+    added = {who: runner.job(_weigh, who, width, rows) for who in (*LOOPS, "FSDP2", "DDP")}
+    added["one process"] = Runner(replicas=1).job(_weigh, "one", width, rows * n)
+    cells = {who: {k: f"{v / parameters:.1f}" for k, v in added[who].items()} for who in added}
     caption = "Summed over replicas, with shared memory counted once."
-    print_table("Bytes that training adds for each parameter", "contender", memory, caption)
-    return chart
+    memory = table("Bytes that training adds for each parameter", "contender", cells, caption)
+    return Comparisons(
+        f"A sharded step on {n} replicas", "parameters", steps, LOOPS, notes=[memory]
+    )
 
 
 def _model(width: int) -> nn.Module:
-    return llama(_VOCABULARY, width, hidden=width * 49 // 16, heads=8, blocks=_BLOCKS)
+    return llama(width, hidden=width * 49 // 16, heads=8, blocks=12)
 
 
-def _contender(strategy: Strategy, who: str, width: int, rows: int) -> Callable[[], object]:
+def _contender(strategy: Strategy, who: str, width: int, rows: int) -> Trainee:
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
     model = _model(width)
     torch.manual_seed(strategy.replica_id)
-    x = torch.randint(_VOCABULARY, (rows, _TOKENS_A_ROW))
-    y = torch.randint(_VOCABULARY, (x.numel(),))
+    batch = tokens(rows)
     if who == "Shoal":
         model = strategy.prepare(model, shard=True)
     elif who == "whole":
-        x, y = strategy.gather((x, y))
-        model = strategy.distribute(model, shard=True)
-    elif who == "FSDP2":
-        _fully_shard(model, strategy.num_replicas)
+        batch, model = strategy.gather(batch), strategy.distribute(model, shard=True)
     elif who == "DDP":
-        model = tuned_ddp(model, Setup())
-    return partial(train_step, model, OPTIMIZERS["adamw"](model.parameters()), x, y)
+        model = tuned_ddp(model)
+    elif who == "FSDP2":
+        from torch.distributed.device_mesh import init_device_mesh  # These take a second to import.
+        from torch.distributed.fsdp import fully_shard
+
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+        mesh = init_device_mesh("cpu", (strategy.num_replicas,))
+        for block in [*(each for each in model.children() if isinstance(each, LlamaBlock)), model]:
+            fully_shard(block, mesh=mesh)
+    return Trainee(model, OPTIMIZERS["adamw"](model.parameters()), batch)
 
 
-def _fully_shard(model: nn.Module, replicas: int) -> None:
-    from torch.distributed.device_mesh import init_device_mesh  # These take a second to import.
-    from torch.distributed.fsdp import fully_shard
-
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-    mesh = init_device_mesh("cpu", (replicas,))
-    for block in [*(each for each in model.children() if isinstance(each, LlamaBlock)), model]:
-        fully_shard(block, mesh=mesh)
-
-
-@leaving_torch_group()
-def _time(width: int, rows: int, rounds: int, seconds: float) -> Samples:
-    strategy = MultiWorkerMirroredStrategy(["cpu"])
-    join_gloo(strategy)
-    contenders = {who: _contender(strategy, who, width, rows) for who in (*_OURS, "FSDP2")}
-    return compare(strategy, contenders, rounds, seconds)
-
-
-@leaving_torch_group()
-def _measure_memory(who: str, width: int, rows: int) -> dict[str, int]:
+def _weigh(strategy: Strategy, who: str, width: int, rows: int) -> dict[str, int]:
     """After a step, weights, gradients and optimizer state all exist. Within one, activations too.
 
     The peak is the sum of the replicas' own, less what that counts again of pages that they share.
     """
-    strategy, process = MultiWorkerMirroredStrategy(["cpu"]), psutil.Process()
+
+    def total_bytes() -> int:
+        return int(strategy.reduce("sum", proportional_bytes(strategy)))
+
     join_gloo(strategy)
-
-    def proportional_bytes() -> int:
-        strategy.barrier()
-        return int(strategy.reduce("sum", process.memory_full_info().pss))
-
     _contender(strategy, who, 16, rows)()  # Imports have nothing to do with the model's size.
-    before = proportional_bytes()
+    before = total_bytes()
     step, held = _contender(strategy, who, width, rows), 0
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak, which building has raised.
     for _ in range(_STEPS):
         step()
-        held = max(held, proportional_bytes() - before)
-    peak_kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    above_now = strategy.reduce("sum", 1024 * int(peak_kib) - process.memory_info().rss)
-    peak = proportional_bytes() - before + above_now
-    return {"after a step": held, "at the peak": max(peak, held)}
+        held = max(held, total_bytes() - before)
+    above_now = strategy.reduce("sum", peak_bytes() - psutil.Process().memory_info().rss)
+    return {"after a step": held, "at the peak": max(total_bytes() - before + above_now, held)}

@@ -1,7 +1,7 @@
-"""The commands that time a special kind of step: backend, threads, profile and embedding."""
+"""The benchmarks of a special kind of step: backend, threads, profile, embedding and trials."""
 
-import json
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle
@@ -10,127 +10,106 @@ from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
-import typer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from typer import Option
 
-from shoal import (
-    MirroredStrategy,
-    MultiWorkerMirroredStrategy,
-    ParameterServerStrategy,
-    allow,
-    launch,
-)
+from shoal import MirroredStrategy, Strategy, allow
 from shoal.base import timeline
 from shoal.bench import jobs
-from shoal.bench.contenders import Contender, Setup, leaving_torch_group
-from shoal.bench.options import Json, Replicas, Rounds, Seconds, SimpleModels
-from shoal.bench.report import Chart, Comparisons, duration, quartiles
+from shoal.bench.contenders import Contender, Setup
+from shoal.bench.report import Comparisons, Report, duration, quartiles, spread
+from shoal.bench.runner import Cases, Runner, benchmark, on_cpus
 from shoal.bench.timing import Samples, compare
-from shoal.bench.workloads import SIMPLE, build_for_training, choose, find, train_step
+from shoal.bench.workloads import SIMPLE, Models, choose, trainee
 
 _EMBEDDING_WIDTH = 32
 
 
+@benchmark(replicas=2, rounds=9, seconds=0.5)
 def backend(
-    replicas: Replicas = 2,
-    rounds: Rounds = 9,
-    seconds: Seconds = 0.5,
-    model: SimpleModels = None,
-    tuned: Annotated[bool, typer.Option(help="Use bucket views and a static graph.")] = False,
-) -> Chart:
+    runner: Runner,
+    model: Models = None,
+    tuned: Annotated[bool, Option(help="Use bucket views and a static graph.")] = False,
+) -> Report:
     """A DDP step on the "shoal" backend, beside the same step on Gloo."""
-    measure = partial(measure_backend, tuned=tuned, rounds=rounds, seconds=seconds)
-    cases = {name: launch(measure, replicas, (name,))[0] for name in choose(model, SIMPLE)}
-    title = f"A {'tuned' if tuned else 'stock'} DDP step on {replicas} replicas"
-    return Comparisons(title, "model", cases).show()
+    measure = partial(measure_backend, tuned=tuned, rounds=runner.rounds, seconds=runner.seconds)
+    cases = {name: runner.launch(partial(measure, name)) for name in choose(model, SIMPLE)}
+    title = f"A {'tuned' if tuned else 'stock'} DDP step on {runner.replicas} replicas"
+    return Comparisons(title, "model", cases)
 
 
-@leaving_torch_group()
 def measure_backend(workload: str, tuned: bool, rounds: int, seconds: float) -> Samples:
-    strategy, steps = MultiWorkerMirroredStrategy(["cpu"]), {}
+    strategy, steps = on_cpus(), {}
     dist.init_process_group("shoal")
     for who, group in {"Shoal": dist.group.WORLD, "Gloo": dist.new_group(backend="gloo")}.items():
-        model, optimizer, x, y = build_for_training(workload, dist.get_rank())
-        model = nn.parallel.DistributedDataParallel(
-            model, process_group=group, gradient_as_bucket_view=tuned, static_graph=tuned
+        steps[who] = trainee(workload, dist.get_rank())
+        steps[who].model = nn.parallel.DistributedDataParallel(
+            steps[who].model, process_group=group, gradient_as_bucket_view=tuned, static_graph=tuned
         )
-        steps[who] = partial(train_step, model, optimizer, x, y, find(workload).clips)
     return compare(strategy, steps, rounds, seconds)
 
 
-def threads(replicas: Replicas = 2, rounds: Rounds = 9, seconds: Seconds = 0.5) -> Chart:
+@benchmark(replicas=2, rounds=9, seconds=0.5)
+def threads(runner: Runner) -> Report:
     """Replicas in one process: wide-mlp beside tuned DDP, and the cost of an empty `run`."""
-    steps, empty_runs = launch(_measure_threads, replicas, (Setup("wide-mlp"), rounds, seconds))[0]
-    title = f"A training step on {replicas} concurrent threads"
-    chart = Comparisons(title, "model", {"wide-mlp": steps}).show()
-    for mode, times in empty_runs.items():
-        print(f"An empty run, {mode}: {duration(quartiles(times)[1])}")
-    return chart
+    steps, empty_runs = runner.job(_time_threads, "wide-mlp", runner.rounds, runner.seconds)
+    notes = [f"An empty run, {how}: {spread(times, duration)}" for how, times in empty_runs.items()]
+    title = f"A training step on {runner.replicas} concurrent threads"
+    return Comparisons(title, "model", {"wide-mlp": steps}, notes=notes)
 
 
-@leaving_torch_group()
-def _measure_threads(setup: Setup, rounds: int, seconds: float) -> tuple[Samples, Samples]:
+def _time_threads(strategy: Strategy, workload: str, rounds: int, seconds: float) -> list[Samples]:
     """The chief runs every replica as a thread, while the other processes sleep."""
-    strategy = MultiWorkerMirroredStrategy(["cpu"])
+
+    def on_chief(threads: Strategy, fn: Callable[[], object] = lambda: None) -> Any:
+        return partial(threads.run, fn) if strategy.is_chief else lambda: None
+
     dist.init_process_group("gloo")
     allow("same_rows")  # Threads share one batch here.
     devices = [f"cpu:{index}" for index in range(strategy.num_replicas)]
-    turns, threads = MirroredStrategy(devices), MirroredStrategy(devices, concurrent=True)
-    contenders: dict[str, Callable[[], object]] = {
-        "threads": partial(threads.run, Contender(threads, setup, "Shoal").step),
-        "taking turns": partial(turns.run, lambda: None),
-        "concurrent": partial(MirroredStrategy(devices, concurrent=True).run, lambda: None),
-    }
-    if not strategy.is_chief:
-        contenders = dict.fromkeys(contenders, lambda: None)
-    steps = {"threads": contenders.pop("threads"), "DDP": Contender(strategy, setup, "DDP").step}
-    stepping = compare(strategy, steps, rounds, seconds)
-    return stepping, compare(strategy, contenders, rounds, seconds / 5)
+    turns, busy, idle = (MirroredStrategy(devices, concurrent=c) for c in (False, True, True))
+    steps = {"threads": on_chief(busy, Contender(busy, Setup(), workload, "Shoal"))}
+    steps["DDP"] = Contender(strategy, Setup(), workload, "DDP")
+    empty = {"taking turns": on_chief(turns), "concurrent": on_chief(idle)}
+    return [
+        compare(strategy, steps, rounds, seconds),
+        compare(strategy, empty, rounds, seconds / 5),
+    ]
 
 
-def profile(
-    replicas: Replicas = 2,
-    rounds: Rounds = 401,
-    seconds: Seconds = 0.001,
-    model: SimpleModels = None,
-) -> Chart:
+@benchmark(replicas=2, rounds=401, seconds=0.001)
+def profile(runner: Runner, model: Models = None) -> Report:
     """A step from a DataLoader under `shoal run --profile`, beside the same step without it."""
-    words, cases = jobs.launcher_words("Shoal", replicas), {}
-    for name in choose(model, SIMPLE):
-        measure = partial(_measure_profiling, name, rounds, seconds)
-        cases[name] = jobs.call([words], replicas, measure, SHOAL_PROFILE=".")
-    return Comparisons(f"A profiled step on {replicas} replicas", "model", cases).show()
 
+    def measure(workload: str) -> Samples:
+        """Two jobs would differ by more than recording costs, so one job turns it on and off."""
+        strategy, steps = on_cpus(), 10 if workload == "small-mlp" else 1
+        step = trainee(workload, seed=0).prepare(strategy)
+        shares: Any = [step.batch] * (steps * runner.replicas)
+        loader = DataLoader(shares, runner.replicas, collate_fn=lambda own: own[0])
+        batches, timed = strategy.distribute_dataset(loader), _timed_functions()
+        timeline.MOST_SPANS = sys.maxsize  # A full trace takes no more spans, and is cheaper.
 
-def _measure_profiling(workload: str, rounds: int, seconds: float) -> Samples:
-    """Two jobs would differ by more than recording costs, so one job turns it on and off."""
-    strategy, steps = MultiWorkerMirroredStrategy(["cpu"]), 10 if workload == "small-mlp" else 1
-    model, optimizer, inputs, targets = build_for_training(workload, seed=0)
-    model, optimizer = strategy.prepare(model, optimizer)
-    shares: Any = [(inputs, targets)] * (steps * strategy.num_replicas)
-    loader = DataLoader(shares, strategy.num_replicas, collate_fn=lambda own: own[0])
-    batches, timed = strategy.distribute_dataset(loader), _timed_functions()
-    clips = find(workload).clips
-    timeline.MOST_SPANS = sys.maxsize  # A full trace takes no more spans, and would be cheaper.
+        def epoch(records: bool) -> None:
+            for owner, name, fn in timed:
+                setattr(owner, name, fn if records else fn.__wrapped__)
+            for batch in batches:
+                step(*batch)
 
-    def epoch(records: bool) -> None:
-        for owner, name, fn in timed:
-            setattr(owner, name, fn if records else fn.__wrapped__)
-        for x, y in batches:
-            train_step(model, optimizer, x, y, clips)
+        contenders = {"profiled": partial(epoch, True), "plain": partial(epoch, False)}
+        epochs = compare(strategy, contenders, runner.rounds, runner.seconds)
+        return {who: [t / steps for t in times] for who, times in epochs.items()}
 
-    contenders = {"profiled": partial(epoch, True), "plain": partial(epoch, False)}
-    calls = compare(strategy, contenders, rounds, seconds)
-    return {name: [t / steps for t in times] for name, times in calls.items()}
+    words = ["env", "SHOAL_PROFILE=.", *jobs.launcher_words("Shoal", runner.replicas)]
+    cases = {name: runner.launch(partial(measure, name), [words]) for name in choose(model, SIMPLE)}
+    return Comparisons(f"A profiled step on {runner.replicas} replicas", "model", cases)
 
 
 def _timed_functions() -> list[tuple[object, str, Any]]:
     """Every wrapper that `timeline.timed` made, with the module or class and name that hold it."""
     modules = [module for name, module in sys.modules.items() if name.startswith("shoal.")]
-    classes = {
-        each for module in modules for each in vars(module).values() if isinstance(each, type)
-    }
+    classes = {c for module in modules for c in vars(module).values() if isinstance(c, type)}
     return [
         (owner, name, fn)
         for owner in (*modules, *classes)
@@ -140,58 +119,105 @@ def _timed_functions() -> list[tuple[object, str, Any]]:
     ]
 
 
+@benchmark(fewest_replicas=1, replicas=1, rounds=9, seconds=0.2, as_json=False)
 def embedding(
-    replicas: Annotated[int, typer.Option("-n", "--replicas", min=1, help="Workers to start.")] = 1,
-    rounds: Rounds = 9,
-    seconds: Seconds = 0.2,
-    rows: Annotated[
-        list[int] | None, typer.Option(min=1, help="In a table. [default: 10000, 1000000]")
-    ] = None,
-    touched: Annotated[
-        list[int] | None, typer.Option(min=1, help="Rows that a step uses. [default: 100, 10000]")
-    ] = None,
-    as_json: Json = False,
-) -> Chart:
+    runner: Runner,
+    rows: Annotated[list[int], Option(min=1, help="In a table.")] = [10_000, 1_000_000],  # noqa: B006
+    touched: Annotated[list[int], Option(min=1, help="Rows that a step uses.")] = [100, 10_000],  # noqa: B006
+) -> Report:
     """A parameter-server step on a sparse embedding, by the table's rows and the rows touched."""
-    rows, touched = rows or [10_000, 1_000_000], touched or [100, 10_000]
-    if max(touched) > min(rows):
-        raise ValueError(
-            f"A step cannot touch {max(touched):,} rows of {min(rows):,}. Lower `--touched`."
-        )
-    results = launch(_measure_embedding, replicas, (rows, touched, rounds, seconds), ps=1)[0]
-    title = f"A server step on an embedding {_EMBEDDING_WIDTH} wide"
-    chart = Comparisons(title, "rows touched", {f"{n:,}": each for n, each in results.items()})
-    if not as_json:
-        return chart.show()
-    steps = [
-        {"rows": size, "touched": count, "step_seconds": quartiles(samples[f"{size:,} rows"])[1]}
-        for count, samples in results.items()
-        for size in rows
-    ]
-    print(json.dumps({"width": _EMBEDDING_WIDTH, "steps": steps}, indent=2))
-    return chart
-
-
-def _measure_embedding(
-    sizes: list[int], touched: list[int], rounds: int, seconds: float
-) -> dict[int, Samples]:
-    """For each number of rows touched, the tables in turns."""
-    strategy, tables, results = ParameterServerStrategy(["cpu"]), {}, {}
-    torch.manual_seed(strategy.replica_id)
-    for rows in sizes:
-        table = nn.Embedding(rows, _EMBEDDING_WIDTH, sparse=True)
-        tables[rows] = strategy.prepare(table, torch.optim.SGD(table.parameters(), lr=0.01))
+    if (most := max(touched)) > min(rows):
+        raise ValueError(f"A step cannot touch {most:,} rows of {min(rows):,}. Lower `--touched`.")
 
     def step(table: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterator[Tensor]) -> None:
         optimizer.zero_grad()
         table(next(batches)).square().mean().backward()
         optimizer.step()
 
-    for count in touched:
-        steps = {}
-        for rows, prepared in tables.items():
-            # Distinct rows from all over the table, so that a big one cannot stay in the cache.
-            batches = cycle(torch.randperm(rows)[: rows - rows % count].split(count))
-            steps[f"{rows:,} rows"] = partial(step, *prepared, batches)
-        results[count] = compare(strategy, steps, rounds, seconds)
-    return results
+    def cases(strategy: Strategy) -> Cases:
+        torch.manual_seed(strategy.replica_id)
+        tables = (nn.Embedding(size, _EMBEDDING_WIDTH, sparse=True) for size in rows)
+        pairs = [strategy.prepare(t, torch.optim.SGD(t.parameters(), lr=0.01)) for t in tables]
+        for count in touched:
+            steps = {}
+            for size, pair in zip(rows, pairs, strict=True):
+                # Distinct rows from all over the table, so that a big one cannot stay in the cache.
+                batches = cycle(torch.randperm(size)[: size - size % count].split(count))
+                steps[f"{size:,} rows"] = partial(step, *pair, batches)
+            yield f"{count:,}", steps
+
+    def measure() -> dict[str, Samples]:
+        return runner.compare(strategy := Setup(algorithm="ps").make_strategy(), cases(strategy))
+
+    timed = runner.launch(measure, ps=1)
+    steps = [
+        {
+            "rows": size,
+            "touched": n,
+            "step_seconds": quartiles(timed[f"{n:,}"][f"{size:,} rows"])[1],
+        }
+        for n in touched
+        for size in rows
+    ]
+    title, figures = "A server step", {"width": _EMBEDDING_WIDTH, "steps": steps}
+    title += f" on an embedding {_EMBEDDING_WIDTH} wide"
+    return Comparisons(title, "rows touched", timed, figures=figures)
+
+
+@benchmark(replicas=2, rounds=15, seconds=0.5)
+def trials(
+    runner: Runner,
+    starts: Annotated[int, Option(min=1, help="Fresh jobs, each for one first step.")] = 5,
+    layers: Annotated[int, Option(min=1)] = 6,
+    width: Annotated[int, Option(min=12, help="Of GPT-2. The Llama has a third.")] = 768,
+) -> Report:
+    """What trials, a cache and opened layers cost, on models from Transformers."""
+    added = [runner.job(_time_first_step, layers, width) for _ in range(starts)]
+    note = f"Trials add {spread(added, duration)} to the first step of a GPT-2."
+    cases = runner.race(partial(_llamas, layers=2 * layers, width=width // 3))
+    title = f"A step of Transformers' Llama on {runner.replicas} replicas"
+    subjects = {"cache": "`use_cache=True`", "opened": "every layer and its attention opened"}
+    return Comparisons(title, "layers", cases, subjects, notes=[note])
+
+
+def _stepping(strategy: Strategy, model: Any) -> Callable[[], None]:
+    torch.set_flush_denormal(True)
+    optimizer = torch.optim.AdamW(strategy.distribute(model).parameters(), 1e-5, fused=True)
+    tokens = torch.randint(model.config.vocab_size, (4 * strategy.num_replicas, 64))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def _time_first_step(strategy: Strategy, layers: int, width: int) -> float:
+    """How much longer the first forward takes than the second. By default this is distilgpt2."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    config, times = transformers.GPT2Config(n_layer=layers, n_embd=width), []
+    model: Any = transformers.GPT2LMHeadModel(config)
+    model.register_forward_pre_hook(lambda *_: times.append(time.perf_counter()))
+    model.register_forward_hook(lambda *_: times.append(time.perf_counter()))
+    step = _stepping(strategy, model)
+    for _ in range(2):
+        step()
+    added = max((times[1] - times[0]) - (times[3] - times[2]), 0)
+    return strategy.all_reduce(torch.tensor(added, dtype=torch.float64), "max").item()
+
+
+def _llamas(strategy: Strategy, layers: int, width: int) -> Cases:
+    import transformers
+
+    sizes: Any = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4}
+    steps, sizes = {}, sizes | {"vocab_size": 8192, "num_hidden_layers": layers}
+    for name in "cache", "opened", "no cache":
+        config = transformers.LlamaConfig(use_cache=name == "cache", **sizes)
+        model: Any = transformers.LlamaForCausalLM(config)
+        for layer in model.model.layers if name == "opened" else ():
+            layer.self_attn.o_proj.register_forward_hook(lambda *_: None)
+        steps[name] = _stepping(strategy, model)
+    yield str(layers), steps

@@ -1,11 +1,13 @@
-"""Timing contenders in turns, so that a noisy machine treats them alike."""
+"""Measuring time and memory. Contenders take turns, so that a noisy machine treats them alike."""
 
 import math
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
+import psutil
 import torch
 
 from shoal import Strategy
@@ -19,18 +21,12 @@ _SETTLE_SECONDS = 0.01  # Longer than a replica polls in a collective before it 
 _MOST_SPIN_SECONDS = 0.3  # Intel's OpenMP threads spin for 0.2 s, and GNU's for milliseconds.
 
 
-@dataclass(frozen=True)
-class Solo:
+class Solo(partial[object]):
     """A contender that only the chief calls, on every replica's cores, while the others sleep.
 
     As it runs in a replica's process, it has the same allocator settings as the rest. Its threads
     start after the model is built, and so inherit the flushing of denormals.
     """
-
-    call: Callable[[], object]
-
-    def __call__(self) -> object:
-        return self.call()
 
 
 def take_turns(names: Iterable[str], rounds: int, turn: Callable[[str], T]) -> dict[str, list[T]]:
@@ -136,3 +132,16 @@ def _when_idle(strategy: Strategy) -> float:
     if strategy.device.type == "cuda":
         torch.cuda.synchronize(strategy.device)
     return time.perf_counter()
+
+
+def proportional_bytes(strategy: Strategy) -> int:
+    """This replica's proportional set size, which counts a shared page once among its users."""
+    strategy.barrier()
+    nbytes = psutil.Process().memory_full_info().pss
+    strategy.barrier()
+    return int(nbytes)
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has had resident."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

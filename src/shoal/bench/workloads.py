@@ -6,12 +6,15 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from typing import Annotated, Any, Self
 
 import torch
 from torch import Tensor, nn, optim
+from typer import Option
 
-from shoal.bench.models import basic_block, bottleneck, llama, resnet
+from shoal import Strategy
+from shoal.bench import models
+from shoal.bench.models import VOCABULARY
 
 ModelAndBatch = tuple[nn.Module, Tensor, Tensor]
 
@@ -39,75 +42,68 @@ class Workload:
     clips: bool = False
 
 
-class _Residual(nn.Linear):
-    """One of `depth` layers. Each adds 1 / `depth` of the variance, so that at any depth the
-    activations and gradients neither vanish nor explode."""
+@dataclass
+class Trainee:
+    """A model, its optimizer and a batch. A call takes a step, on that batch or on another."""
 
-    def __init__(self, width: int, depth: int) -> None:
-        super().__init__(width, width)
-        self._scale: float = depth**-0.5
+    model: nn.Module
+    optimizer: optim.Optimizer
+    batch: Sequence[Tensor]
+    clips: bool = False
 
-    def forward(self, input: Tensor) -> Tensor:
-        return input.add(super().forward(input).tanh(), alpha=self._scale)
+    def __call__(self, *batch: Tensor) -> Tensor:
+        inputs, targets = batch or self.batch
+        self.optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(self.model(inputs), targets)
+        loss.backward()
+        if self.clips:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        return loss
 
-
-def _mlp(*widths: int, rows: int = ROWS_A_REPLICA) -> ModelAndBatch:
-    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
-    inputs, targets = torch.randn(rows, widths[0]), torch.randint(widths[-1], (rows,))
-    return nn.Sequential(*layers[:-1]), inputs, targets
-
-
-def _tabular(rows: int = 128) -> ModelAndBatch:
-    layers = [
-        layer
-        for inputs, outputs in pairwise((100, 512, 512, 512))
-        for layer in (nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ReLU())
-    ]
-    model = nn.Sequential(*layers, nn.Linear(512, 10))
-    return model, torch.randn(rows, 100), torch.randint(10, (rows,))
+    def prepare(self, strategy: Strategy, **options: Any) -> Self:
+        self.model, self.optimizer = strategy.prepare(self.model, self.optimizer, **options)
+        return self
 
 
-def _small_tensors(count: int, width: int = 32, rows: int = ROWS_A_REPLICA) -> ModelAndBatch:
-    depth = count // 2 - 1  # Each layer has a weight and a bias, and so has the head.
-    model = nn.Sequential(*(_Residual(width, depth) for _ in range(depth)), nn.Linear(width, 10))
-    return model, torch.randn(rows, width), torch.randint(10, (rows,))
+def _with_rows(model: nn.Module, *shape: int, classes: int = 10) -> ModelAndBatch:
+    return model, torch.randn(shape), torch.randint(classes, shape[:1])
 
 
-def _transformer(vocabulary: int = 8192, width: int = 256) -> ModelAndBatch:
-    blocks = [nn.TransformerEncoderLayer(width, 4, 1024, 0.0, batch_first=True) for _ in range(4)]
-    head = nn.Linear(width, vocabulary)
-    model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, head, nn.Flatten(0, 1))
-    return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
+def _mlp(*widths: int) -> ModelAndBatch:
+    return _with_rows(models.mlp(widths), ROWS_A_REPLICA, widths[0])
 
 
-def _llama(vocabulary: int = 8192, width: int = 256) -> ModelAndBatch:
-    model = llama(vocabulary, width, hidden=768, heads=4, blocks=4)
-    return model, torch.randint(vocabulary, (4, 64)), torch.randint(vocabulary, (4 * 64,))
+def _with_tokens(model: nn.Module) -> ModelAndBatch:
+    return model, *tokens(4)
 
 
-def _resnet(rows: int = ROWS_A_REPLICA) -> ModelAndBatch:
-    """ResNet-18 at half its width."""
-    model = resnet(basic_block, 32, {32: 2, 64: 2, 128: 2, 256: 2}, classes=10)
-    return model, torch.randn(rows, 3, 64, 64), torch.randint(10, (rows,))
-
-
-def _resnet50() -> ModelAndBatch:
-    model = resnet(bottleneck, 64, {256: 3, 512: 4, 1024: 6, 2048: 3}, classes=1000)
-    return model, torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))
+def tokens(rows: int) -> tuple[Tensor, Tensor]:
+    """Inputs and targets for a language model, with 64 tokens a row."""
+    return torch.randint(VOCABULARY, (rows, 64)), torch.randint(VOCABULARY, (rows * 64,))
 
 
 WORKLOADS = {
     **{name: Workload(partial(_mlp, *widths)) for name, widths in MLPS.items()},
-    "some-tensors": Workload(partial(_small_tensors, 200)),
-    "many-tensors": Workload(partial(_small_tensors, 2000)),
-    "transformer": Workload(_transformer),
-    "resnet": Workload(_resnet, "momentum"),
-    "llama": Workload(_llama, "adamw", may_fuse=False, clips=True),
-    "tabular": Workload(_tabular, "adam", may_fuse=False, clips=True),
-    "resnet50": Workload(_resnet50),
+    "some-tensors": Workload(lambda: _with_rows(models.small_tensors(200), ROWS_A_REPLICA, 32)),
+    "many-tensors": Workload(lambda: _with_rows(models.small_tensors(2000), ROWS_A_REPLICA, 32)),
+    "transformer": Workload(lambda: _with_tokens(models.transformer())),
+    "resnet": Workload(lambda: _with_rows(models.half_resnet18(), 32, 3, 64, 64), "momentum"),
+    "llama": Workload(lambda: _with_tokens(models.llama()), may_fuse=False, clips=True),
+    "tabular": Workload(
+        lambda: _with_rows(models.tabular(), 128, 100), "adam", may_fuse=False, clips=True
+    ),
+    "resnet50": Workload(lambda: _with_rows(models.resnet50(), 2, 3, 224, 224, classes=1000)),
 }
 SIMPLE = ("small-mlp", "wide-mlp", "transformer")  # With no BatchNorm and no clipping.
 STANDARD = (*SIMPLE, "resnet", "llama", "tabular")
+Models = Annotated[
+    list[str] | None,
+    Option(
+        help=f"One of {', '.join(WORKLOADS)}; or module:function, which returns a model, inputs "
+        f"and targets. [default: {', '.join(SIMPLE)}; in train also {', '.join(STANDARD[3:])}]"
+    ),
+]
 
 
 def find(name: str) -> Workload:
@@ -145,28 +141,14 @@ def build(name: str) -> ModelAndBatch:
             )
 
 
-def build_for_training(
+def trainee(
     name: str, seed: int, optimizer: str | None = None, device: torch.device | str = "cpu"
-) -> tuple[nn.Module, optim.Optimizer, Tensor, Tensor]:
+) -> Trainee:
     # A model that has learnt its one batch by heart has denormal gradients, which are slow.
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
-    model, inputs, targets = build(name)
-    model, inputs, targets = model.to(device), inputs.to(device), targets.to(device)
-    workload = find(name)
+    workload, (model, *batch) = find(name), build(name)
     # None is torch's default. On a GPU, False would also turn its multi-tensor kernels off.
     options = {} if workload.may_fuse else {"fused": None}
-    make_optimizer = OPTIMIZERS[optimizer or workload.optimizer]
-    return model, make_optimizer(model.parameters(), **options), inputs, targets
-
-
-def train_step(
-    model: nn.Module, optimizer: optim.Optimizer, x: Tensor, y: Tensor, clips: bool = False
-) -> Tensor:
-    optimizer.zero_grad()
-    loss = nn.functional.cross_entropy(model(x), y)
-    loss.backward()
-    if clips:
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    return loss
+    stepper = OPTIMIZERS[optimizer or workload.optimizer](model.to(device).parameters(), **options)
+    return Trainee(model, stepper, [tensor.to(device) for tensor in batch], workload.clips)
