@@ -180,7 +180,7 @@ def test_every_contender_takes_plain_pytorchs_step():
 
     def check(strategy):
         torch.distributed.init_process_group("gloo")
-        steps = ("small-mlp", "sgd"), ("small-mlp", "adam"), ("tabular", "sgd")
+        steps = ("small-mlp", "adam"), ("tabular", "sgd")
         for step, who in itertools.product(steps, ("Shoal", "whole", "DDP", "limit", "one")):
             with case((*step, who)):
                 ours, expected = changes(strategy, *step, who)

@@ -51,13 +51,13 @@ class Setup:
         int | None, Option(min=1, help="Turns for each. [default: 9; 5 with a link or a straggler]")
     ] = None
     seconds: Annotated[
-        float | None, Option(min=0.001, help="Of a turn. [default: 0.5, or 50 T if longer]")
+        float | None, Option(min=0.001, help="A turn's length. [default: 0.5, or 50 T if longer]")
     ] = None
     model: Models = None
     optimizer: Annotated[str | None, _one_of("optimizer", "[default: the workload's own]")] = None
     device: Annotated[str, _one_of("device", "With a GPU each, DDP runs on NCCL.")] = "cpu"
     local_batch_norm: Annotated[
-        bool, Option("--local-batch-norm", help="Otherwise it is global, as is DDP's on GPUs.")
+        bool, Option("--local-batch-norm", help="BatchNorm sees a replica's own rows, in DDP too.")
     ] = False
     algorithm: Annotated[
         str, _one_of("algorithm", "Add a period, or adaptive's step of change, as in local:16.")

@@ -93,10 +93,11 @@ def duration(seconds: float) -> str:
     return f"{value:,.{(value < 10) + (value < 100)}f} {unit}"
 
 
-def table(title: str, heading: str, rows: Rows, caption: str | None = None) -> Table:
+def table(title: str, heading: str, rows: Rows, caption: str = "") -> Table:
     """A row may lack some of the columns."""
     columns = dict.fromkeys(column for cells in rows.values() for column in cells)
-    result = Table(heading, *columns, title=title, caption=caption, min_width=len(title))
+    width = max(len(title), len(caption))
+    result = Table(heading, *columns, title=title, caption=caption, min_width=width)
     for label, cells in rows.items():
         result.add_row(label, *(cells.get(column, "") for column in columns))
     return result
