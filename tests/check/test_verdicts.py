@@ -213,6 +213,8 @@ RIGHT = {
 }
 
 
+@pytest.mark.extra_for(case="bfloat16, by shares")
+@pytest.mark.extra_for(case="contrastive, whole")
 @pytest.mark.parametrize("case", RIGHT)
 def test_a_right_script_agrees_and_is_divided(case, tmp_path):
     code, said = check(tmp_path, RIGHT[case])

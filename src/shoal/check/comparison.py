@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shoal import compat
 
+Tensors = dict[str, Tensor]  # By name.
 # A "weight" is one that the step's optimizer holds. Any other parameter counts as a buffer.
 Kind = Literal["gradient", "weight", "buffer"]
 

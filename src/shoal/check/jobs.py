@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from shoal.check.records import Run, read_logs
 from shoal.check.sandbox import enter_sandbox, scratch_folder
-from shoal.check.verdict import Verdict, judge, not_judged
+from shoal.check.verdict import Judgement, judge, not_judged
 from shoal.cluster.machine import usable_cores
 from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import Interrupted, run_job
@@ -29,7 +29,7 @@ _SANDBOX_ERRORS = (
 )
 
 
-class Job(NamedTuple):
+class Script(NamedTuple):
     command: Sequence[str]  # A script or `-m module`, with its arguments.
     timeout: float  # Of each run.
     is_sandboxed: bool
@@ -39,14 +39,14 @@ class _NoSandboxError(Exception):
     """The system allows none, so the script has not been started."""
 
 
-def check_script(job: Job, size: int, steps: int, run_on: float) -> Verdict:
+def check_script(script: Script, size: int, steps: int, run_on: float) -> Judgement:
     """This is for the main thread of a process of its own."""
     signal.signal(signal.SIGTERM, _interrupt)
     # The order of a sum must not differ between runs.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // size)))
     with TemporaryDirectory(prefix="shoal-check-") as folder:
         try:
-            return judge(lambda run: _execute(job, run), Path(folder), size, steps, run_on)
+            return judge(lambda run: _execute(script, run), Path(folder), size, steps, run_on)
         except _NoSandboxError as error:
             return not_judged(_NO_SANDBOX.format(error))
 
@@ -55,7 +55,7 @@ def _interrupt(number: int, frame: object) -> NoReturn:
     raise Interrupted(signal.Signals(number))
 
 
-def _execute(job: Job, run: Run) -> str:
+def _execute(script: Script, run: Run) -> str:
     """Each run's launcher is a child, since a process cannot leave a sandbox."""
     where = "one process" if run.size == 1 else f"{run.size} replicas"
     how = {"control": " again", "unchanged": ", as `shoal run` would"}.get(run.role, "")
@@ -64,10 +64,10 @@ def _execute(job: Job, run: Run) -> str:
     context = multiprocessing.get_context("fork")
     answers, sender = context.Pipe(duplex=False)
     with answers, sender, scratch_folder() as scratch:
-        launcher = context.Process(target=_launch, args=(job, run, scratch, sender))
+        launcher = context.Process(target=_launch, args=(script, run, scratch, sender))
         launcher.start()
         try:
-            ready = wait([answers, launcher.sentinel], job.timeout + run.run_on)
+            ready = wait([answers, launcher.sentinel], script.timeout + run.run_on)
         finally:
             launcher.terminate()
             launcher.join(_STOP_SECONDS)
@@ -75,8 +75,8 @@ def _execute(job: Job, run: Run) -> str:
         if not ready:
             taken = min(len(log.steps) for log in read_logs(run))
             return (
-                f"had taken {taken} of {run.steps} optimizer steps after {job.timeout:g} s. If it "
-                f"is only slow, raise --timeout.{_tail(run)}"
+                f"had taken {taken} of {run.steps} optimizer steps after {script.timeout:g} s. If "
+                f"it is only slow, raise --timeout.{_tail(run)}"
             )
         report = answers.recv() if answers.poll() else "its launcher ended without a word."
     if isinstance(report, Exception):
@@ -84,24 +84,24 @@ def _execute(job: Job, run: Run) -> str:
     if not report:
         return ""
     failure = f"did not get through: {report}" + ("" if "\n" in report else _tail(run))
-    is_ours = job.is_sandboxed and any(words in failure for words in _SANDBOX_ERRORS)
+    is_ours = script.is_sandboxed and any(words in failure for words in _SANDBOX_ERRORS)
     return failure + _NOT_WRITABLE * is_ours
 
 
-def _launch(job: Job, run: Run, scratch: Path, answers: Connection) -> None:
+def _launch(script: Script, run: Run, scratch: Path, answers: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # `run_job` sees to it.
     for how in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # And the parent to these.
         signal.signal(how, lambda *_: None)
     try:
-        if job.is_sandboxed:
+        if script.is_sandboxed:
             enter_sandbox(scratch, kept=run.folder)
     except OSError as error:
         return answers.send(_NoSandboxError(str(error)))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     if run.role != "unchanged":  # The order of a set of strings must not differ between runs.
         os.environ.setdefault("PYTHONHASHSEED", "0")
-    word = run._replace(is_sandboxed=job.is_sandboxed).as_word()
-    plan = Plan(["-m", "shoal.check.probe", word, *job.command], run.size, grace=0)
+    word = run._replace(is_sandboxed=script.is_sandboxed).as_word()
+    plan = Plan(["-m", "shoal.check.probe", word, *script.command], run.size, grace=0)
     with (
         suppress(Interrupted),
         _output(run).open("w", encoding="utf-8", buffering=1) as file,

@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 
 from shoal import compat
 from shoal.base.nests import tensors_in
-from shoal.check import kinks
 from shoal.check.chance import Chance
 from shoal.check.comparison import coarsest, precision_of
 from shoal.check.patching import wrap
@@ -23,26 +22,38 @@ from shoal.whole.calls import DividedModule
 _MEANS = (torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default)
 _DIVIDE = torch.ops.aten.div.Tensor
 _CONVOLUTION = torch.ops.aten.convolution_backward.default
+_RELU = torch.ops.aten.threshold_backward.default
+_LEAKY_RELU = torch.ops.aten.leaky_relu_backward.default
+_RAMP_WIDTHS = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}  # float64 needs none.
 
 
 class Models:
     """Every model that the script has given to Shoal or called, by a name that all runs share."""
 
-    def __init__(self, on_new: Callable[[nn.Module], None]) -> None:
-        self._on_new = on_new
+    def __init__(self, on_new: Callable[[Tensor], None]) -> None:
+        self._on_new = on_new  # It is given each parameter.
         self._names = weakref.WeakKeyDictionary[nn.Module, str]()
         self._seen = weakref.WeakSet[nn.Module]()  # With all of their parts.
         self._counts: Counter[str] = Counter()
+
+    def install(self) -> None:
+        wrap(nn.Module, "__call__", self._on_call)  # A global hook would change what is divided.
+
+    def _on_call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if compat.hooks.attached(module, DividedModule) is None:
+            self.add(module)
+        return original(module, *args, **kwargs)
 
     def add(self, model: nn.Module) -> None:
         model = compat.uncompiled_module(model)
         if model in self._seen:
             return
         self._seen.update(model.modules())
-        if any(True for _ in model.parameters()) or any(True for _ in model.buffers()):
+        if [*model.parameters(), *model.buffers()]:
             self._counts[kind := type(model).__name__] += 1
             self._names[model] = kind if self._counts[kind] == 1 else f"{kind}#{self._counts[kind]}"
-            self._on_new(model)
+            for parameter in model.parameters():
+                self._on_new(parameter)
 
     def alive(self) -> list[nn.Module]:
         return list(self._names)
@@ -62,23 +73,22 @@ class Observer(compat.tracing.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, models: Models) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.step = Step()
-        self._models = models
         self._chance = Chance()
 
     def install(self) -> None:
         self._chance.install()
-        wrap(nn.Module, "__call__", self._on_call)  # A global hook would change what is divided.
+        wrap(nn.Module, "__call__", self._on_call)
         wrap(Replica, "weigh", self._on_weigh)
         self.__enter__()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             return self._chance.draw(op, args, kwargs or {})
-        if kinks.is_kinked(op, args):
-            return kinks.smoothed(op, *args)
+        if (op is _RELU or op is _LEAKY_RELU) and args[1].dtype in _RAMP_WIDTHS:
+            return _smoothed(op, *args)
         result = op(*args, **kwargs or {})
         if compat.backward_id() != compat.NO_BACKWARD:
             self._note_precision(op, result)
@@ -104,16 +114,11 @@ class Observer(compat.tracing.TorchDispatchMode):
         return original(replica, count)
 
     def _on_call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if compat.hooks.attached(module, DividedModule) is None:  # Those count their own work.
+        is_divided = compat.hooks.attached(module, DividedModule) is not None  # It counts its work.
+        is_training = torch.is_grad_enabled() and [*module.parameters(recurse=False)]
+        if is_training and not is_divided and (given := tensors_in((args, kwargs))):
             with compat.tracing.unobserved():
-                self._models.add(module)
-                has_weights = any(True for _ in module.parameters(recurse=False))
-                if (
-                    has_weights
-                    and torch.is_grad_enabled()
-                    and (given := tensors_in((args, kwargs)))
-                ):
-                    self._note_input(given[0])
+                self._note_input(given[0])
         return original(module, *args, **kwargs)
 
     def _note_input(self, tensor: Tensor) -> None:
@@ -121,6 +126,19 @@ class Observer(compat.tracing.TorchDispatchMode):
         if self.step.batch is None and _is_plain(tensor):
             magnitude = float((tensor.detach() * 1.0).abs().nansum(dtype=torch.float64))
             self.step.batch = Batch(list(tensor.shape), digest(tensor), magnitude)
+
+
+def _smoothed(op: Any, grad: Tensor, activation: Tensor, setting: float, *_: Any) -> Tensor:
+    """A ReLU's backward, with a ramp for its jump. `setting` is its threshold, or negative slope.
+
+    An activation that rounds to the other side of 0 switches its whole gradient on or off. With
+    rounding of 1e-6 that befalls a millionth of them, which moves a layer's gradient by the square
+    root of that, 0.1%, and a deep network's by more than a real fault would.
+    """
+    threshold, leak = (setting, 0.0) if op is _RELU else (0.0, setting)
+    ramp = ((activation - threshold) / _RAMP_WIDTHS[activation.dtype]).clamp(0, 1)
+    slope = leak + (1 - leak) * ramp
+    return torch.where(slope == 0, 0, grad * slope)  # Like ReLU, it stops an infinite gradient.
 
 
 def _is_plain(tensor: Any) -> bool:

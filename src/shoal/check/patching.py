@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 
-def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """Make `owner.name(*args)` call `around(original, *args)`. `owner` is a class or a module."""
-    original = getattr(owner, name)
+def around(original: Any, outer: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that passes for `original`, and calls `outer(original, *args)`."""
+    return functools.wraps(original)(lambda *args, **kwargs: outer(original, *args, **kwargs))
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
 
-    setattr(owner, name, wrapper)
+def wrap(owner: object, name: str, outer: Callable[..., Any]) -> None:
+    """Put `outer` around `owner.name`. `owner` is a class or a module."""
+    setattr(owner, name, around(getattr(owner, name), outer))

@@ -17,28 +17,24 @@ from typing import Any, NoReturn, cast, get_args
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 from shoal import compat
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import environment, refusals
 from shoal.base.errors import ShoalError
-from shoal.check.comparison import AS_LARGE, Kind, compare, norm, own_part
-from shoal.check.hand_steps import HandSteps
+from shoal.check.comparison import AS_LARGE, Kind, Tensors, compare, norm, own_part
 from shoal.check.observer import Models, Observer
 from shoal.check.patching import wrap
 from shoal.check.records import RATES, Log, Run, Step, TensorStore, read_logs
 from shoal.check.sandbox import move_across_overlays
+from shoal.check.steps import HandSteps, OptimizerSteps
 from shoal.checkpoint import checkpointer
 from shoal.checkpoint.checkpointer import Checkpointer
 from shoal.checkpoint.disk import DiskPath
 from shoal.cluster import launched
 from shoal.data import shares
 from shoal.launcher.worker import run_as_main
-from shoal.state.optimizers import parameters_of
-from shoal.step.prepared import PreparedModel
-from shoal.step.replica import Replica
-from shoal.strategies import auto, devices, preparing
+from shoal.strategies import auto, devices
 from shoal.strategies.strategy import Strategy
 from shoal.tensors.digests import digest
 from shoal.whole.model import DistributedModel
@@ -55,16 +51,11 @@ class Probe:
         self._rank = environment.number("RANK", 0)
         self._log = Log()
         self._store = TensorStore(run.folder)
-        self._models = Models(self._on_new_model)
-        self._observer = Observer(self._models)
-        self._managed: list[PreparedModel] = []
-        self._optimizer: Optimizer | None = None  # The outermost that is stepping.
-        self._idle = weakref.WeakSet[Optimizer]()  # Those that have not stepped yet.
-        self._is_inside = False  # Whether that step has got past its hooks.
-        self._evaluations = 0  # Of the gradients in this step. A closure may make several.
-        self._hand_steps = HandSteps(self._models, self._on_backward, self._after_hand_step)
-        self._backwards = 0  # In this step, while no optimizer has taken one.
-        self._latest_gradients: dict[str, Tensor] = {}
+        self.models = Models(self._disturb)
+        self._observer = Observer()
+        self._managed = weakref.WeakSet[nn.Module]()  # The models that Shoal was given.
+        self._hand_steps = HandSteps(self, waits=run.role == "reference")
+        self._optimizers = OptimizerSteps(self, self._hand_steps)
         # Compared runs start from step 0, since a finished job would take no step.
         self._has_checkpoints = run.role == "unchanged" and run.is_sandboxed
         self._jitter = torch.Generator().manual_seed(0)
@@ -74,20 +65,17 @@ class Probe:
         wrap(checkpointer, "locate", self._on_locate)
         wrap(Checkpointer, "save", functools.partial(self._use_checkpoints, None))
         wrap(Checkpointer, "restore", functools.partial(self._use_checkpoints, 0))
-        wrap(preparing, "new_record", self._on_given_model)
-        wrap(Strategy, "prepare", self._on_prepare)
-        wrap(Strategy, "distribute", self._on_distribute)
+        wrap(Strategy, "prepare", self._on_given)
+        wrap(Strategy, "distribute", self._on_given)
         wrap(torch.autocast, "__init__", self._on_autocast)
         # Several processes would train on the CPU of a Mac, so one must too, to be compared.
         wrap(auto, "device_for_one", lambda _: devices.default_device(0))
         wrap(shares, "rows_of_all", self._on_batch_per_replica)
         for name in ("rename", "replace") if self._run.is_sandboxed else ():
             wrap(os, name, move_across_overlays)
-        wrap(Optimizer, "__init__", self._on_new_optimizer)
-        self._hook_every_step()
-        if self._run.role == "unchanged":
-            wrap(nn.Module, "__call__", self._on_unobserved_call)
-        else:
+        self.models.install()
+        self._optimizers.install()
+        if self._run.role != "unchanged":
             self._observer.install()
             # A comparison says more than an error. The unchanged run shows what is refused.
             refusals.allow(*get_args(refusals.Kind))
@@ -117,186 +105,79 @@ class Probe:
             call.arguments["enabled"] = False
         original(*call.args, **call.kwargs)
 
-    # ---- Models ----
-
-    def _on_given_model(
-        self, original: Any, replica: Replica, model: nn.Module, optimizers: Any, algorithm: Any
-    ) -> Any:
-        if replica.num_replicas != self._run.size:
+    def _on_given(self, original: Any, strategy: Strategy, /, *args: Any, **options: Any) -> Any:
+        result = original(strategy, *args, **options)
+        if not isinstance(model := (*args, options.get("model"))[0], nn.Module):
+            return result  # It is a loader.
+        if strategy.num_replicas != self._run.size:
             self._give_up(
-                f"The script chooses its own replicas: it has {replica.num_replicas} where the "
+                f"The script chooses its own replicas: it has {strategy.num_replicas} where the "
                 f"check started {self._run.size}. Take the strategy from `shoal.auto_strategy()`."
             )
+        algorithm = strategy._choose_algorithm(options.get("algorithm"))
         if not isinstance(algorithm, SynchronousSGD):
             self._give_up(
                 f"The script trains with {type(algorithm).__name__}, which is not meant to give "
                 "one process's answer. Check the loop with `SynchronousSGD` in its place."
             )
-        with compat.tracing.unobserved():
-            self._models.add(model)
-        self._managed.append(record := original(replica, model, optimizers, algorithm))
-        return record
-
-    def _on_prepare(
-        self, original: Any, strategy: Strategy, model: Any, *optimizers: Any, **options: Any
-    ) -> Any:
-        result = original(strategy, model, *optimizers, **options)
-        self._log.is_prepared = True
-        self._note_options(model, options.get("algorithm"))
+        self.models.add(model)
+        self._managed.add(model)
+        has_batch_norm = any(isinstance(each, compat.BatchNorm) for each in model.modules())
+        self._log.has_local_batch_norm |= has_batch_norm and not algorithm.global_batch_norm
+        self._log.sums_loss |= algorithm.reduction == "sum"
+        self._log.is_prepared |= original.__name__ == "prepare"
         return result
-
-    def _on_distribute(self, original: Any, strategy: Strategy, thing: Any, **options: Any) -> Any:
-        result = original(strategy, thing, **options)
-        self._note_options(thing, options.get("algorithm"))
-        return result
-
-    def _note_options(self, model: Any, algorithm: Any) -> None:
-        if isinstance(algorithm, SynchronousSGD) and isinstance(model, nn.Module):
-            has_batch_norm = any(isinstance(each, compat.BatchNorm) for each in model.modules())
-            self._log.has_local_batch_norm |= has_batch_norm and not algorithm.global_batch_norm
-            self._log.sums_loss |= algorithm.reduction == "sum"
-
-    def _on_unobserved_call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._models.add(module)
-        return original(module, *args, **kwargs)
-
-    def _on_new_model(self, model: nn.Module) -> None:
-        for parameter in model.parameters():
-            self._disturb(parameter)
 
     def _disturb(self, tensor: Tensor) -> None:
         """In the control, change weights in their last bit, as another order of sums would."""
         is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
         if self._run.role == "control" and is_weight and not is_lazy(tensor):
-            signs = torch.randint(
-                -1, 2, tensor.shape, generator=self._jitter, dtype=torch.int8, device="cpu"
-            )
-            tensor.data.addcmul_(tensor.data, signs.to(tensor), value=torch.finfo(tensor.dtype).eps)
+            with compat.tracing.unobserved():
+                signs = torch.empty(tensor.shape, dtype=torch.int8, device="cpu")
+                signs = signs.random_(-1, 2, generator=self._jitter).to(tensor)
+                tensor.data.addcmul_(tensor.data, signs, value=torch.finfo(tensor.dtype).eps)
 
     # ---- Steps ----
 
-    def _on_new_optimizer(self, original: Any, new: Optimizer, /, *args: Any, **kw: Any) -> None:
-        original(new, *args, **kw)
-        self._idle.add(new)
+    def on_gradients(self, label: str, gradients: Tensors) -> None:
+        self._settle(label, gradients, lambda name: "gradient")
 
-    def _hook_every_step(self) -> None:
-        """Torch's hooks cannot be ordered, and gradients are final only after Shoal's has run."""
-        with_hooks = Optimizer.profile_hook_step
-
-        def hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
-            inner = functools.wraps(step)(lambda *a, **k: self._inside_hooks(step, *a, **k))
-            hooked = with_hooks(inner)
-            return functools.wraps(step)(lambda *a, **k: self._outside_hooks(hooked, *a, **k))
-
-        Optimizer.profile_hook_step = staticmethod(hook_step)  # type: ignore[method-assign,assignment]
-
-    def _outside_hooks(self, step: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        self._idle.discard(optimizer)
-        if self._optimizer is not None:  # One optimizer is made of another.
-            return step(optimizer, *args, **kwargs)
-        self._optimizer, self._evaluations, self._is_inside = optimizer, 0, False
-        self._hand_steps.stop()
-        self._latest_gradients = {}
-        try:
-            result = step(optimizer, *args, **kwargs)
-            with compat.tracing.unobserved(), torch.no_grad():
-                rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-                self._observer.step.learning_rates = rates
-                # A line search also goes by the loss, so its rounding reaches the weights.
-                self._after_step(self._weights_of(optimizer), is_exact=self._evaluations == 1)
-            return result
-        finally:
-            self._optimizer = None
-
-    def _inside_hooks(self, step: Any, target: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_inside:
-            return step(target, *args, **kwargs)
-        self._is_inside = True
-        closure = args[0] if args else kwargs.get("closure")
-        if not callable(closure):
-            self._on_gradients()
-            return step(target, *args, **kwargs)
-
-        def evaluate() -> Any:
-            loss = closure()
-            self._on_gradients()
-            return loss
-
-        if args:
-            return step(target, evaluate, *args[1:], **kwargs)
-        return step(target, **kwargs | {"closure": evaluate})
-
-    def _on_gradients(self) -> None:
-        assert self._optimizer is not None
-        self._evaluations += 1
-        with compat.tracing.unobserved(), torch.no_grad():
-            weights = self._weights_of(self._optimizer)
-            gradients = {name: w.grad for name, w in weights.items() if w.grad is not None}
-            self._settle(f"gradients-{self._evaluations}", gradients, lambda name: "gradient")
-
-    def _on_backward(self, gradients: dict[str, Tensor]) -> None:
-        """Only later does it show which backward a step by hand follows.
-
-        The reference then records that one, so the other runs know in time to take its gradients.
-        """
-        self._backwards += 1
-        if self._run.role == "reference":
-            self._latest_gradients = {name: each.clone() for name, each in gradients.items()}
-        else:
-            self._settle(f"backward-{self._backwards}", gradients, lambda name: "gradient")
-
-    def _after_hand_step(self, weights: dict[str, Tensor]) -> None:
-        if self._run.role == "reference":
-            gradients = self._latest_gradients
-            self._settle(f"backward-{self._backwards}", gradients, lambda name: "gradient")
-        self._backwards = 0
-        self._after_step(weights, is_exact=True)
-
-    def _after_step(self, weights: dict[str, Tensor], is_exact: bool) -> None:
+    def on_step(self, weights: Tensors, rates: list[float], is_exact: bool) -> None:
         if self._run.run_on and len(self._log.steps) == self._run.steps:  # It is running on.
             return
         step, exact = self._observer.step, weights if is_exact else {}
-        state = weights | self._models.tensors()
+        state, step.learning_rates = weights | self.models.tensors(), rates
         self._settle("state", state, lambda name: "weight" if name in exact else "buffer")
         # Early in a warm-up, a wrong rate moves the weights by less than their rounding.
-        rates = torch.tensor(step.learning_rates, dtype=torch.float64, device="cpu")
-        self._settle("rates", {RATES: rates} if len(rates) else {}, lambda name: "buffer")
+        compared = {RATES: torch.tensor(rates, dtype=torch.float64, device="cpu")} if rates else {}
+        self._settle("rates", compared, lambda name: "buffer")
 
-        models = [model for record in self._managed if (model := record.model()) is not None]
-        managed = {id(parameter) for model in models for parameter in model.parameters()}
+        managed = {id(parameter) for model in self._managed for parameter in model.parameters()}
         step.unmanaged = [name for name, weight in weights.items() if id(weight) not in managed]
-        found = (
-            compat.hooks.attached(compat.uncompiled_module(m), DistributedModel) for m in models
-        )
+        models = map(compat.uncompiled_module, self._managed)
+        found = (compat.hooks.attached(model, DistributedModel) for model in models)
         distributed = [each for each in found if each is not None]
-        self._log.vouched = [kind.__name__ for each in distributed for kind in each.row_wise]
+        self._log.vouched = sorted(kind.__name__ for each in distributed for kind in each.row_wise)
         if divided := [each.report.work().divided_share for each in distributed]:
             self._log.divided_share = sum(divided) / len(divided)
-        self._log.idle_optimizers = len(self._idle)
+        self._log.idle_optimizers = len(self._optimizers.idle)
         self._log.steps.append(step)
         self._observer.step = Step()
         self._log.write(self._run, self._rank)
-        is_waiting = self._idle and self._run.role == "reference"  # As for a GAN's generator.
+        is_waiting = self._optimizers.idle and self._run.role == "reference"  # As in a GAN.
         if len(self._log.steps) >= self._run.steps * (_PATIENCE if is_waiting else 1):
             self._run_on()
 
-    def _weights_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        names = {id(tensor): name for name, tensor in self._models.tensors().items()}
-        return {
-            names.get(id(weight), f"{type(optimizer).__name__}.params[{index}]"): weight
-            for index, weight in enumerate(parameters_of(optimizer))
-        }
-
     # ---- Recording and comparing ----
 
-    def _settle(self, what: str, tensors: dict[str, Tensor], kind: Callable[[str], Kind]) -> None:
+    def _settle(self, what: str, tensors: Tensors, kind: Callable[[str], Kind]) -> None:
         moment = f"step-{len(self._log.steps) + 1}-{what}"
         if self._run.role == "reference":
             self._record(moment, tensors, kind)
         elif self._run.role != "unchanged":
-            self._compare_and_adopt(moment, tensors, kind)
+            self._compare(moment, tensors, kind)
 
-    def _record(self, moment: str, tensors: dict[str, Tensor], kind: Callable[[str], Kind]) -> None:
+    def _record(self, moment: str, tensors: Tensors, kind: Callable[[str], Kind]) -> None:
         step, squares = self._observer.step, 0.0
         for name, tensor in tensors.items():
             size = norm(tensor) if tensor.is_floating_point() or tensor.is_complex() else 0.0
@@ -317,10 +198,8 @@ class Probe:
                 "folder with room for twice the model a step."
             )
 
-    def _compare_and_adopt(
-        self, moment: str, tensors: dict[str, Tensor], kind: Callable[[str], Kind]
-    ) -> None:
-        """Taking the reference's gradients keeps Adam from blowing up the rounding in tiny ones."""
+    def _compare(self, moment: str, tensors: Tensors, kind: Callable[[str], Kind]) -> None:
+        """Then take the reference's, or Adam would blow up the rounding in tiny gradients."""
         if (recording := self._store.read(moment)) is None:
             return
         digests, total_norm, precision = recording

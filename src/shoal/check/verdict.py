@@ -11,28 +11,22 @@ from shoal.check.records import RATES, Log, Role, Run, read_logs
 AGREES, DIFFERS, NOT_JUDGED = 0, 1, 2
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     exit_code: int
     paragraphs: Sequence[str]
 
-
-class Outcome(NamedTuple):
-    logs: list[Log]
-    failure: str  # What went wrong, worded to follow "the script"; or "".
-
-    def problem(self, where: str) -> str:
-        obstacle = next((log.obstacle for log in self.logs if log.obstacle), "")
-        return obstacle or (self.failure and f"On {where} the script {self.failure}")
+    def with_remark(self, remark: str) -> "Judgement":
+        return Judgement(self.exit_code, [*self.paragraphs, remark])
 
 
 def judge(
     execute: Callable[[Run], str], folder: Path, size: int, steps: int, run_on: float = 0.0
-) -> Verdict:
+) -> Judgement:
     """`execute` runs the script with a `Probe` in each process, and returns its failure or ""."""
     first = Run(folder, "reference", 1, steps, batch_factor=size)
     verdict = _compare(execute, first, size)
     if read_logs(first)[0].has_batch_per_replica:
-        verdict = Verdict(verdict.exit_code, [*verdict.paragraphs, _WHOLE_BATCH.format(size)])
+        verdict = verdict.with_remark(_WHOLE_BATCH.format(size))
         # A script that divides its batch size by the replicas already has the same in both runs.
         if verdict.exit_code == DIFFERS:
             again = _compare(execute, _afresh(first, "own-batch")._replace(batch_factor=1), size)
@@ -45,12 +39,12 @@ def judge(
     logs = read_logs(last)
     if failure and not all(log.is_done for log in logs):  # Or it came from their being stopped.
         return not_judged(_REFUSED.format(size, failure))
-    if obstacle := Outcome(logs, "").problem(""):
+    if obstacle := _obstacle(logs):
         return not_judged(obstacle)
     if not any(log.is_done for log in logs):
         return verdict
     later = f" and {run_on:g} s more" * (run_on > 0)
-    return Verdict(AGREES, [*verdict.paragraphs, _STOPPED.format(_steps(steps), later)])
+    return verdict.with_remark(_STOPPED.format(_steps(steps), later))
 
 
 def _afresh(reference: Run, name: str) -> Run:
@@ -60,27 +54,26 @@ def _afresh(reference: Run, name: str) -> Run:
     return reference._replace(folder=reference.folder / name)
 
 
-def _compare(execute: Callable[[Run], str], first: Run, size: int) -> Verdict:
+def _compare(execute: Callable[[Run], str], first: Run, size: int) -> Judgement:
     steps = first.steps
 
-    def run(role: Role, processes: int, steps: int) -> Outcome:
+    def run(role: Role, processes: int, steps: int, where: str) -> tuple[list[Log], str]:
+        """Its logs; and why it cannot be judged, or ""."""
         factor = first.batch_factor if processes == 1 else 1
         run = first._replace(role=role, size=processes, steps=steps, batch_factor=factor)
-        failure = execute(run)
-        return Outcome(read_logs(run), failure)
+        failure, logs = execute(run), read_logs(run)
+        return logs, _obstacle(logs) or (failure and f"On {where} the script {failure}")
 
-    alone = run("reference", 1, steps)
-    if problem := alone.problem("one process") or _emptiness(alone.logs[0]):
+    (reference,), problem = run("reference", 1, steps, "one process")
+    if problem := problem or _emptiness(reference):
         return not_judged(problem)
-    reference, count = alone.logs[0], len(alone.logs[0].steps)
-    together = run("replicas", size, max(steps, count))
-    logs = together.logs
-
+    count = len(reference.steps)
+    logs, problem = run("replicas", size, max(steps, count), f"{size} replicas")
     if (found := _first_difference(reference, logs)) is None:
-        if problem := together.problem(f"{size} replicas"):
+        if problem:
             return not_judged(problem)
         if (taken := min(len(log.steps) for log in logs)) != count:
-            return Verdict(DIFFERS, [_OTHER_STEPS.format(size, _steps(taken), _steps(count))])
+            return Judgement(DIFFERS, [_OTHER_STEPS.format(size, _steps(taken), _steps(count))])
         precision = coarsest(*(step.precision for step in reference.steps))
         agreement = (
             f"Same: over {_steps(count)}{', which is all that it takes' if count < steps else ''}, "
@@ -88,18 +81,17 @@ def _compare(execute: Callable[[Run], str], first: Run, size: int) -> Verdict:
             "rounding."
         )
         agreement += _IDLE * bool(reference.idle_optimizers and reference.is_done)
-        return Verdict(AGREES, [agreement, _division(reference, logs)])
+        return Judgement(AGREES, [agreement, _division(reference, logs)])
 
     number, evidence = found
     if first.allows_autocast and reference.uses_autocast:
         # In half precision, a deep network's rounding can be as large as a fault.
         exact = _compare(execute, _afresh(first, "exact")._replace(allows_autocast=False), size)
-        remark = _WITHOUT_AUTOCAST.format(_describe(evidence.difference))
-        return Verdict(exact.exit_code, [*exact.paragraphs, remark])
-    control = run("control", 1, number)
-    if problem := control.problem("one process, the second time,"):
+        return exact.with_remark(_WITHOUT_AUTOCAST.format(_describe(evidence.difference)))
+    (control,), problem = run("control", 1, number, "one process, the second time,")
+    if problem:
         return not_judged(problem)
-    own = [each for step in control.logs[0].steps for each in step.differences]
+    own = [each for step in control.steps for each in step.differences]
     if alike := [each for each in own if _is_as_large(each, evidence.difference)]:
         return not_judged(_UNSTEADY.format(_describe(alike[0])))
     if trained_on_other_rows(evidence):
@@ -109,10 +101,14 @@ def _compare(execute: Callable[[Run], str], first: Run, size: int) -> Verdict:
         f"{_others(evidence)}"
     )
     cause = f"Likely cause: {diagnose(evidence)}"
-    return Verdict(DIFFERS, [headline.rstrip(), cause, _division(reference, logs)])
+    return Judgement(DIFFERS, [headline.rstrip(), cause, _division(reference, logs)])
 
 
-def divided_share(reference: Log, logs: Sequence[Log]) -> float:
+def _obstacle(logs: Sequence[Log]) -> str:
+    return next((log.obstacle for log in logs if log.obstacle), "")
+
+
+def _divided_share(reference: Log, logs: Sequence[Log]) -> float:
     """From 0, if every replica does all that one process does, to 1, if each does only its part."""
     count, size = min(len(log.steps) for log in (reference, *logs)), len(logs)
     whole, *parts = (sum(step.work for step in log.steps[:count]) for log in (reference, *logs))
@@ -123,7 +119,7 @@ def divided_share(reference: Log, logs: Sequence[Log]) -> float:
 
 
 def _division(reference: Log, logs: Sequence[Log]) -> str:
-    share, chief = divided_share(reference, logs), logs[0]
+    share, chief = _divided_share(reference, logs), logs[0]
     if chief.divided_share is not None:
         advice = "Distribute every model, and see `strategy.explain(model)` for the rest."
     elif chief.is_prepared:
@@ -186,8 +182,8 @@ def _steps(count: int) -> str:
     return f"{count} step{'s' * (count != 1)}"
 
 
-def not_judged(problem: str) -> Verdict:
-    return Verdict(NOT_JUDGED, [f"Could not judge. {problem}"])
+def not_judged(problem: str) -> Judgement:
+    return Judgement(NOT_JUDGED, [f"Could not judge. {problem}"])
 
 
 _OTHER_STEPS = (
