@@ -106,6 +106,8 @@ def test_on_windows_nothing_is_compiled(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["mps", "xpu"])
 def test_one_replica_takes_any_accelerator_and_keeps_its_random_state(kind, monkeypatch, tmp_path):
+    # A process's first strategy seeds the device through a generator that cannot be imitated.
+    shoal.OneDeviceStrategy("cpu").close()
     generator, module = torch.Generator().manual_seed(5), getattr(torch, kind)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))

@@ -67,11 +67,8 @@ def needs_conversion(model: nn.Module, keys: Iterable[str]) -> bool:
 
 
 def _rules(model: nn.Module, kind: str) -> list[Any]:
-    try:
-        mapping = importlib.import_module("transformers.conversion_mapping")
-        loading = importlib.import_module("transformers.core_model_loading")
-    except ModuleNotFoundError:  # Before version 5, keys were the same in files and in models.
-        return []
+    mapping = importlib.import_module("transformers.conversion_mapping")
+    loading = importlib.import_module("transformers.core_model_loading")
     rules = mapping.get_model_conversion_mapping(model)
     return [rule for rule in rules if isinstance(rule, getattr(loading, kind))]
 

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from shoal.base.errors import ShoalError
-from shoal.compat.tracing import is_under_torch_func
+from shoal.compat.tracing import is_under_torch_func, node_number  # noqa: F401
 
 _REPAIR = (
     "Give Shoal the plain model, and have it do the sharding: `distribute(model, shard=True)`. Or "
@@ -129,11 +128,6 @@ def spare_hooks_from_none(parameter: Any) -> None:
         for key, hook in [*hooks.items()]:
             if not isinstance(hook, (_Spared, _Arrival)):
                 hooks[key] = _Spared(hook, arrival)
-
-
-def node_number(node: Node) -> int:
-    """It rises with each node that a thread makes."""
-    return int(node._sequence_nr())
 
 
 def has_saved_tensor_hooks() -> bool:
