@@ -76,7 +76,7 @@ def test_without_a_sandbox_the_script_is_not_run(tmp_path, monkeypatch):
         raise PermissionError("not permitted")
 
     def check_here():
-        job = jobs.Script([str(script(tmp_path, "raise KeyError"))], 30, is_sandboxed=True)
+        job = jobs.UserScript([str(script(tmp_path, "raise KeyError"))], 30, is_sandboxed=True)
         return jobs.check_script(job, 2, 1, 0)
 
     monkeypatch.setattr(jobs, "enter_sandbox", refuse)

@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from shoal.bench.report import Comparisons, MemoryCurve, Report, duration, quartiles, ratios
+from shoal.bench.report import Comparisons, MemoryCurve, Results, duration, quartiles, ratios
 
 _PANEL_INCHES = (6.5, 4.2)
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _STYLES = (("#0072B2", "o"), ("#D55E00", "s"), ("#009E73", "^"), ("#CC79A7", "D"), ("#E69F00", "v"))
 
 
-def draw(charts: Sequence[Report]) -> Figure:
+def draw(charts: Sequence[Results]) -> Figure:
     width, height = _PANEL_INCHES
     speeds = max(len(chart.subjects) if isinstance(chart, Comparisons) else 0 for chart in charts)
     size = width * (1 + max(1, speeds)), height * len(charts)

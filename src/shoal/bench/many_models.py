@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from typer import Option
 
 from shoal import Checkpointer, PairAveraging, Strategy
-from shoal.bench.report import MemoryCurve, Report, table
+from shoal.bench.report import MemoryCurve, Results, table
 from shoal.bench.runner import Runner, benchmark
 from shoal.bench.workloads import MLPS, ROWS_A_REPLICA, trainee
 
@@ -52,7 +52,7 @@ def soak(
     runner: Runner,
     steps: Annotated[int, Option(min=2, help="The first tenth is a warm-up.")] = 100_000,
     models: Annotated[int | None, Option(min=2, help="Train so many tiny models instead.")] = None,
-) -> Report:
+) -> Results:
     """Memory over a long run of small-mlp, from a DataLoader; or over many models in turn."""
     if models is not None:
         return _sweep(runner, models)
@@ -96,7 +96,7 @@ def _summed(strategy: Strategy, samples: dict[int, Any]) -> dict[int, Any]:
     return dict(zip(samples, totals.tolist(), strict=True))
 
 
-def _sweep(runner: Runner, models: int) -> Report:
+def _sweep(runner: Runner, models: int) -> Results:
     rows, sizes = {}, dict[int, int]()
     for index, loop in enumerate(LOOPS):
         with tempfile.TemporaryDirectory() as folder:

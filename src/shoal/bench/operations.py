@@ -19,7 +19,7 @@ from typer import Option
 
 from shoal import OneDeviceStrategy, ShoalError, Strategy
 from shoal.bench.contenders import join_gloo
-from shoal.bench.report import Comparisons, Report
+from shoal.bench.report import Comparisons, Results
 from shoal.bench.runner import Cases, Runner, benchmark, on_cpus
 from shoal.bench.timing import Contenders, Samples
 from shoal.whole import draws
@@ -34,7 +34,7 @@ def collectives(
     runner: Runner,
     max_bytes: Annotated[int, Option(min=4, help="The largest size to try.")] = 64 << 20,
     mpi: Annotated[bool, Option("--mpi", help="Add MPI. It needs mpi4py and mpiexec.")] = False,
-) -> Report:
+) -> Results:
     """All-reduce of float32, beside Gloo and MPI."""
     title, launchers = f"All-reduce on {runner.replicas} replicas", []
     if mpi:
@@ -110,7 +110,7 @@ class _Slow(Dataset[Any]):
 
 
 @benchmark(replicas=2, rounds=9)
-def loader(runner: Runner, rows: Annotated[int, Option(min=1, help="In a batch.")] = 64) -> Report:
+def loader(runner: Runner, rows: Annotated[int, Option(min=1, help="In a batch.")] = 64) -> Results:
     """A pass over rows that take 1 ms each: `distribute(loader)` beside the plain loader."""
 
     def cases(strategy: Strategy) -> Cases:
@@ -128,7 +128,7 @@ def loader(runner: Runner, rows: Annotated[int, Option(min=1, help="In a batch."
 
 
 @benchmark(rounds=15, seconds=0.05)
-def masks(runner: Runner) -> Report:
+def masks(runner: Runner) -> Results:
     """One replica's rows of one process's dropout mask, beside torch drawing just that many."""
     own = torch.empty(4, 1 << 16, device="cpu")
 

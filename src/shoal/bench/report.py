@@ -15,7 +15,7 @@ Rows = Mapping[str, Mapping[str, str]]  # The cells of a table, by label and col
 
 
 @dataclass
-class Report:
+class Results:
     title: str
     _: KW_ONLY
     notes: Sequence[str | Table] = ()
@@ -33,7 +33,7 @@ class Report:
 
 
 @dataclass
-class Comparisons(Report):
+class Comparisons(Results):
     """The same contenders in several cases, such as sizes. `heading` says what the cases are.
 
     The first contender is compared with the rest; or, given `subjects`, each of those with the
@@ -65,7 +65,7 @@ class Comparisons(Report):
 
 
 @dataclass
-class MemoryCurve(Report):
+class MemoryCurve(Results):
     bytes_by_step: dict[int, int]
     warm_step: int  # The first that was sampled after the warm-up.
 

@@ -14,12 +14,12 @@ from typer import Context, Option, Typer
 import shoal
 from shoal import MultiWorkerMirroredStrategy, ShoalError, Strategy
 from shoal.bench import jobs, timing
-from shoal.bench.report import Report
+from shoal.bench.report import Results
 from shoal.bench.timing import Contenders, Samples
 
 T = TypeVar("T")
 Cases = Iterable[tuple[str, Contenders]]  # Such as sizes, each with its label.
-Benchmark = Callable[..., Report]
+Benchmark = Callable[..., Results]
 
 _DEFAULT_FILE = Path("shoal-bench.png")
 
@@ -83,7 +83,7 @@ def benchmark(fewest_replicas: int = 2, **defaults: Any) -> Callable[[Benchmark]
         fields = inspect.signature(first.annotation).parameters
         shared = [fields[name].replace(default=value) for name, value in defaults.items()]
 
-        def run(**options: Any) -> Report:
+        def run(**options: Any) -> Results:
             given = {name: options.pop(name) for name in fields if name in options}
             if (replicas := given.get("replicas", fewest_replicas)) < fewest_replicas:
                 raise ValueError(f"`-n` must be {fewest_replicas} or more, not {replicas}.")
@@ -107,7 +107,7 @@ def benchmark(fewest_replicas: int = 2, **defaults: Any) -> Callable[[Benchmark]
     return register
 
 
-def measure_and_draw(measure: Callable[[], list[Report]], plot: bool, file: Path | None) -> None:
+def measure_and_draw(measure: Callable[[], list[Results]], plot: bool, file: Path | None) -> None:
     """What would prevent the drawing raises first, before minutes are spent on measuring."""
     if not (plot or file):
         measure()

@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 from typer import Option
 
 from shoal import Checkpointer, Strategy
-from shoal.bench.report import Comparisons, Report, spread, table
+from shoal.bench.report import Comparisons, Results, spread, table
 from shoal.bench.runner import Runner, benchmark
 from shoal.bench.timing import Samples, peak_bytes, take_turns
 from shoal.bench.workloads import find, trainee
@@ -30,7 +30,7 @@ def save(
     runner: Runner,
     megabytes: Annotated[int, Option(min=1, help="Of weights and Adam's state.")] = 1000,
     folder: Annotated[Path, Option(exists=True, file_okay=False, help="To write in.")] = Path(),
-) -> Report:
+) -> Results:
     """How long a checkpoint holds training, beside torch.save."""
     with TemporaryDirectory(prefix="shoal-bench-", dir=folder) as root:
         samples, copies = runner.job(_time_holds, megabytes * 10**6, runner.rounds, Path(root))
@@ -78,7 +78,7 @@ def checkpoints(
     layers: Annotated[int, Option(min=1, help="Each has 8 tensors, with Adam's.")] = 200,
     kept: Annotated[int, Option(min=1, help="Steps in the full folder.")] = 1000,
     shard: Annotated[bool, Option(help="Shard the model.")] = False,
-) -> Report:
+) -> Results:
     """The CPU time of a save and a restore, with ten times the layers and with many steps kept."""
 
     def filled(strategy: Strategy, folder: Path, layers: int, keep: int) -> Checkpointer:
@@ -123,7 +123,7 @@ def ready(
     runner: Runner,
     steps: Annotated[int, Option(min=2, help="To time, in each loop.")] = 400,
     model: Annotated[str, Option(help="As for `train`.")] = "wide-mlp",
-) -> Report:
+) -> Results:
     """What being ready for a death adds to a `save` that is not due, as a part of a step."""
     find(model)
     rows, loops = {}, runner.job(lambda strategy: dict(_time_saves(strategy, model, steps)))

@@ -12,7 +12,7 @@ from typer import Option
 from shoal import Strategy
 from shoal.bench.contenders import LOOPS, join_gloo, tuned_ddp
 from shoal.bench.models import LlamaBlock, llama
-from shoal.bench.report import Comparisons, Report, table
+from shoal.bench.report import Comparisons, Results, table
 from shoal.bench.runner import Cases, Runner, benchmark
 from shoal.bench.timing import peak_bytes, proportional_bytes
 from shoal.bench.workloads import OPTIMIZERS, Trainee, tokens
@@ -25,7 +25,7 @@ def shard(
     runner: Runner,
     width: Annotated[int, Option(min=16, help="512 gives 50 million parameters.")] = 512,
     rows: Annotated[int, Option(min=1, help="Of 64 tokens, for each replica.")] = 1,
-) -> Report:
+) -> Results:
     """A sharded Llama's speed and memory under AdamW, beside stock FSDP2 on Gloo."""
     if width % 16:
         raise ValueError(f"`--width` must be a multiple of 16, not {width}.")

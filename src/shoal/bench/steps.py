@@ -18,7 +18,7 @@ from shoal import MirroredStrategy, Strategy, allow
 from shoal.base import timeline
 from shoal.bench import jobs
 from shoal.bench.contenders import Contender, Setup
-from shoal.bench.report import Comparisons, Report, duration, quartiles, spread
+from shoal.bench.report import Comparisons, Results, duration, quartiles, spread
 from shoal.bench.runner import Cases, Runner, benchmark, on_cpus
 from shoal.bench.timing import Samples, compare
 from shoal.bench.workloads import SIMPLE, Models, choose, trainee
@@ -31,7 +31,7 @@ def backend(
     runner: Runner,
     model: Models = None,
     tuned: Annotated[bool, Option(help="Use bucket views and a static graph.")] = False,
-) -> Report:
+) -> Results:
     """A DDP step on the "shoal" backend, beside the same step on Gloo."""
     measure = partial(measure_backend, tuned=tuned, rounds=runner.rounds, seconds=runner.seconds)
     cases = {name: runner.launch(partial(measure, name)) for name in choose(model, SIMPLE)}
@@ -51,7 +51,7 @@ def measure_backend(workload: str, tuned: bool, rounds: int, seconds: float) -> 
 
 
 @benchmark(replicas=2, rounds=9, seconds=0.5)
-def threads(runner: Runner) -> Report:
+def threads(runner: Runner) -> Results:
     """Replicas in one process: wide-mlp beside tuned DDP, and the cost of an empty `run`."""
     steps, empty_runs = runner.job(_time_threads, "wide-mlp", runner.rounds, runner.seconds)
     notes = [f"An empty run, {how}: {spread(times, duration)}" for how, times in empty_runs.items()]
@@ -79,12 +79,13 @@ def _time_threads(strategy: Strategy, workload: str, rounds: int, seconds: float
 
 
 @benchmark(replicas=2, rounds=401, seconds=0.001)
-def profile(runner: Runner, model: Models = None) -> Report:
+def profile(runner: Runner, model: Models = None) -> Results:
     """A step from a DataLoader under `shoal run --profile`, beside the same step without it."""
 
     def measure(workload: str) -> Samples:
         """Two jobs would differ by more than recording costs, so one job turns it on and off."""
         strategy, steps = on_cpus(), 10 if workload == "small-mlp" else 1
+        allow("same_rows")  # Every share is one batch, so that loading costs nothing.
         step = trainee(workload, seed=0).prepare(strategy)
         shares: Any = [step.batch] * (steps * runner.replicas)
         loader = DataLoader(shares, runner.replicas, collate_fn=lambda own: own[0])
@@ -124,7 +125,7 @@ def embedding(
     runner: Runner,
     rows: Annotated[list[int], Option(min=1, help="In a table.")] = [10_000, 1_000_000],  # noqa: B006
     touched: Annotated[list[int], Option(min=1, help="Rows that a step uses.")] = [100, 10_000],  # noqa: B006
-) -> Report:
+) -> Results:
     """A parameter-server step on a sparse embedding, by the table's rows and the rows touched."""
     if (most := max(touched)) > min(rows):
         raise ValueError(f"A step cannot touch {most:,} rows of {min(rows):,}. Lower `--touched`.")
@@ -170,7 +171,7 @@ def trials(
     starts: Annotated[int, Option(min=1, help="Fresh jobs, each for one first step.")] = 5,
     layers: Annotated[int, Option(min=1)] = 6,
     width: Annotated[int, Option(min=12, help="Of GPT-2. The Llama has a third.")] = 768,
-) -> Report:
+) -> Results:
     """What trials, a cache and opened layers cost, on models from Transformers."""
     added = [runner.job(_time_first_step, layers, width) for _ in range(starts)]
     note = f"Trials add {spread(added, duration)} to the first step of a GPT-2."

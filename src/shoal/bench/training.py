@@ -13,14 +13,14 @@ from shoal import Strategy
 from shoal.bench import jobs, timing, workloads
 from shoal.bench.contenders import LOOPS, Contender, Setup
 from shoal.bench.network import two_hosts
-from shoal.bench.report import Comparisons, Report, quartiles, ratios, spread, table
+from shoal.bench.report import Comparisons, Results, quartiles, ratios, spread, table
 from shoal.bench.runner import Runner, benchmark
 
 Result = dict[str, Any]  # The figures of one model, as `--json` prints them.
 
 
 @benchmark()
-def train(setup: Setup) -> Report:
+def train(setup: Setup) -> Results:
     """A training step, beside tuned DDP, the limit and one process.
 
     The limit is the same step with no communication. One process has all the rows and cores.

@@ -15,7 +15,7 @@ from typer import Option
 
 from shoal import ShoalError
 from shoal.bench.jobs import RunningJob, launcher_words, running
-from shoal.bench.report import Comparisons, Report, duration, ratios, spread, table
+from shoal.bench.report import Comparisons, Results, duration, ratios, spread, table
 from shoal.bench.runner import Runner, benchmark
 from shoal.bench.timing import Samples, take_turns
 from shoal.bench.workloads import MLPS, ROWS_A_REPLICA
@@ -129,7 +129,7 @@ train(nn.parallel.DistributedDataParallel(model), optimizer, start, save)
 
 
 @benchmark(replicas=2, rounds=7)
-def start(runner: Runner) -> Report:
+def start(runner: Runner) -> Results:
     """From the command to the first step, beside one plain process and torchrun with DDP."""
     n = runner.replicas
     jobs = take_turns(_EPOCH_ENDINGS, runner.rounds, lambda who: _epoch(who, n, ROWS_A_REPLICA * n))
@@ -145,7 +145,7 @@ def epoch(
     model: Annotated[str, Option(help=f"One of {', '.join(MLPS)}.")] = "small-mlp",
     rows: Annotated[int, Option(min=1, help="Of synthetic data.")] = 60_000,
     workers: Annotated[int, Option(min=0, help="Of each replica's DataLoader.")] = 0,
-) -> Report:
+) -> Results:
     """A job of one epoch, from launch to exit, beside torchrun with tuned DDP."""
     if model not in MLPS:
         raise ValueError(f"An epoch trains an MLP, not {model!r}. Use one of {', '.join(MLPS)}.")
@@ -172,7 +172,7 @@ def _epoch(who: str, n: int, rows: int, model: str = "small-mlp", workers: int =
 
 
 @benchmark(replicas=2, rounds=7)
-def restart(runner: Runner) -> Report:
+def restart(runner: Runner) -> Results:
     """From a kill or a resize to the next step, beside a cold start, and torchrun with DDP."""
     n, turns = runner.replicas, {who: count() for who in _ENDLESS_ENDINGS}
     # Each round kills the next replica.

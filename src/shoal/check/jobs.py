@@ -29,7 +29,7 @@ _SANDBOX_ERRORS = (
 )
 
 
-class Script(NamedTuple):
+class UserScript(NamedTuple):
     command: Sequence[str]  # A script or `-m module`, with its arguments.
     timeout: float  # Of each run.
     is_sandboxed: bool
@@ -39,7 +39,7 @@ class _NoSandboxError(Exception):
     """The system allows none, so the script has not been started."""
 
 
-def check_script(script: Script, size: int, steps: int, run_on: float) -> Judgement:
+def check_script(script: UserScript, size: int, steps: int, run_on: float) -> Judgement:
     """This is for the main thread of a process of its own."""
     signal.signal(signal.SIGTERM, _interrupt)
     # The order of a sum must not differ between runs.
@@ -55,7 +55,7 @@ def _interrupt(number: int, frame: object) -> NoReturn:
     raise Interrupted(signal.Signals(number))
 
 
-def _execute(script: Script, run: Run) -> str:
+def _execute(script: UserScript, run: Run) -> str:
     """Each run's launcher is a child, since a process cannot leave a sandbox."""
     where = "one process" if run.size == 1 else f"{run.size} replicas"
     how = {"control": " again", "unchanged": ", as `shoal run` would"}.get(run.role, "")
@@ -88,7 +88,7 @@ def _execute(script: Script, run: Run) -> str:
     return failure + _NOT_WRITABLE * is_ours
 
 
-def _launch(script: Script, run: Run, scratch: Path, answers: Connection) -> None:
+def _launch(script: UserScript, run: Run, scratch: Path, answers: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # `run_job` sees to it.
     for how in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # And the parent to these.
         signal.signal(how, lambda *_: None)

@@ -9,7 +9,7 @@ import typer
 
 from shoal.base import environment
 from shoal.base.arguments import require_whole_number
-from shoal.check.jobs import Script, check_script
+from shoal.check.jobs import UserScript, check_script
 from shoal.cli.run import check_target, raise_on_signals
 from shoal.launcher.supervisor import Interrupted
 
@@ -52,7 +52,9 @@ def check(
         raise ValueError(f"--run-on must be 0 or more seconds, not {run_on:g}. Try 10.")
     check_target(command[0], module, "check")
     raise_on_signals()
-    script = Script(["-m", *command] if module else command, timeout, is_sandboxed=not no_sandbox)
+    script = UserScript(
+        ["-m", *command] if module else command, timeout, is_sandboxed=not no_sandbox
+    )
     try:
         verdict = check_script(script, replicas, steps, run_on)
     except Interrupted as interruption:
