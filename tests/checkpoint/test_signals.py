@@ -74,7 +74,7 @@ def test_loader_workers_serve_until_the_save(method, how, loop, replicas, tmp_pa
 def test_a_worker_that_is_starting_survives_and_none_outlives_a_killed_job(method, tmp_path):
     def job(strategy):
         loader = DataLoader(range(8), 2, num_workers=1, multiprocessing_context=method)
-        batches = iter(strategy.distribute_dataset(loader)._source._build_inner())
+        batches = iter(strategy.distribute(loader))
         (worker,) = multiprocessing.active_children()
         status = f"/proc/{worker.pid}/status"
         is_blocking = lambda: "SigBlk:\t0000000000004200" in open(status).read()  # noqa: E731, SIM115

@@ -161,6 +161,6 @@ def test_a_dataset_that_drops_rows_behind_the_default_function_is_refused():
 
 def test_rows_that_a_dataset_drops_behind_another_function_are_counted():
     collator = Collator(torch.stack, replicas=2)
-    assert collator.collate_share(lambda _: [torch.ones(5)] * 2, slice(0, 3), 6)[1].samples == 2
+    assert collator.collate_share(lambda _: [torch.ones(5)] * 2, 0, 6)[1].samples == 2
     fields = [torch.ones(3, 5)] * 2
-    assert Collator(list, 2).collate_share(lambda _: fields, slice(0, 3), 6)[1].samples == 3
+    assert Collator(list, 2).collate_share(lambda _: fields, 0, 6)[1].samples == 3

@@ -294,7 +294,7 @@ def test_trying_a_collate_function_leaves_it_as_it_was():
             return torch.stack(samples, 1)
 
     collate = TimeFirst()
-    _, found = Collator(collate, 2).collate_share(lambda _: [torch.ones(5)] * 2, slice(0, 2), 4)
+    _, found = Collator(collate, 2).collate_share(lambda _: [torch.ones(5)] * 2, 0, 4)
     assert (found.rows, collate.count) == (2, 1)
 
 

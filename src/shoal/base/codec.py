@@ -8,6 +8,7 @@ import json
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,21 @@ def require_within_limits(text: bytes) -> None:
         raise ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
 
 
-def encode(value: Any, path: str, keep: Callable[[Tensor, str], Any], refusal: str) -> Any:
+def encode(
+    value: Any, path: str, keep: Callable[[Tensor, str], Any], refusal: str, custom: Any = None
+) -> Any:
     """An outline of `value` that JSON can hold.
 
     `keep(tensor, its path)` takes each dense tensor, and returns what the outline refers to it by.
     Any unknown kind of value raises `TypeError`: "`path` is a Thing, which {refusal}".
+    `custom(value, encode)` is asked first, and returns an outline of its own or None.
     """
 
     def inner(item: Any, *steps: object) -> Any:
-        return encode(item, "/".join([path, *map(format, steps)]), keep, refusal)
+        return encode(item, "/".join([path, *map(format, steps)]), keep, refusal, custom)
 
+    if custom and (outline := custom(value, inner)) is not None:
+        return outline
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else {"float": repr(float(value))}
     if value is None or isinstance(value, (bool, int, str)):
@@ -88,16 +94,20 @@ def encode(value: Any, path: str, keep: Callable[[Tensor, str], Any], refusal: s
     raise TypeError(f"`{path}` is a {type(value).__name__}, which {refusal}")
 
 
-def decode(outline: Any, fetch: Callable[[Any], Tensor]) -> Any:
-    """The inverse of `encode`. `fetch` gives the tensor for what `keep` returned."""
+def decode(outline: Any, fetch: Callable[[Any], Tensor], custom: Any = None) -> Any:
+    """The inverse of `encode`. `fetch` gives the tensor for what `keep` returned, and `custom` the
+    value for the decoded content of an outline that is tagged "custom"."""
     if not isinstance(outline, dict):
         return outline
     ((kind, content),) = outline.items()
+    inner = partial(decode, fetch=fetch, custom=custom)
     if kind in _MAPPINGS:
-        return _MAPPINGS[kind]({decode(k, fetch): decode(v, fetch) for k, v in content})
+        return _MAPPINGS[kind]({inner(key): inner(item) for key, item in content})
     if kind in _SEQUENCES:
-        return _SEQUENCES[kind]([decode(item, fetch) for item in content])
-    match kind, decode(content, fetch):
+        return _SEQUENCES[kind]([*map(inner, content)])
+    match kind, inner(content):
+        case "custom", parts if custom:
+            return custom(*parts)
         case "tensor", reference:
             return fetch(reference)
         case "float", text:
@@ -122,5 +132,5 @@ def decode(outline: Any, fetch: Callable[[Any], Tensor]) -> Any:
                 indices, values, shape, device=values.device, check_invariants=True
             ).coalesce()
         case "deque", (items, longest):
-            return deque(decode(items, fetch), longest)
+            return deque(inner(items), longest)
     raise ValueError(f"it has a value of the unknown kind {kind!r}")

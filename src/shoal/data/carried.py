@@ -7,10 +7,9 @@ differs on a resume, the table may still be a mere cache, so a trial shows wheth
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import numpy as np
 import torch
@@ -19,9 +18,9 @@ from torch.utils.data import DataLoader
 
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
-from shoal.data.attributes import chain
-from shoal.data.streams import streams_of
+from shoal.data.plain import TORCHS_SAMPLERS, chain, outer_sampler, sampler_class
 from shoal.state import contents
+from shoal.state.streams import State, Streams
 from shoal.tensors.digests import digest
 
 _PLAIN = (bool, int, float, str)
@@ -38,26 +37,24 @@ _DEPENDS_ON_PASSES = (
     "This loader cannot resume: what its sampler or dataset gives depends on the passes before, "
     f"through state that was not restored. {_REPAIR}"
 )
-OTHER_ORDER = (
+_OTHER_ORDER = (
     "This loader cannot resume: it did not repeat the order of the epoch that was saved, so rows "
     f"would be repeated or missed. Build its sampler and dataset as they were. {_REPAIR}"
 )
 
-State = dict[str, Any]
 
-
-class _Slot(NamedTuple):
-    value: Any
-    put: Callable[[Any], object] | None  # None for a table's digest.
+def require_same_order(is_same: bool) -> None:
+    if not is_same:
+        refuse("lost_state", _OTHER_ORDER, CheckpointError)
 
 
 @final
 class Carried:
-    """That of `root`: a loader, or what stands for one. `only_sampler` leaves its dataset out."""
+    """That of `root()`: a loader, or what stands for one. `only_sampler` leaves its dataset out."""
 
-    def __init__(self, root: Any, only_sampler: bool = False) -> None:
-        self.root = root
-        self._only_sampler = only_sampler
+    def __init__(self, root: Callable[[], Any], only_sampler: bool = False) -> None:
+        self.only_sampler = only_sampler
+        self._root = root
         self._names: set[str] = set()  # Of what reading has changed.
         self._at_start: State = {}  # Of the latest pass.
         self._at_end: State = {}
@@ -130,7 +127,7 @@ class Carried:
             return True
         holders = self._holders()
         is_unsaved = not any(hasattr(each, "load_state_dict") for each in holders)
-        return self._only_sampler and bool(holders) and is_unsaved
+        return self.only_sampler and bool(holders) and is_unsaved
 
     def _try(self, begin: Callable[[], Iterator[Any]]) -> None:
         """Raise unless two passes begin alike, given the same seeds and all that can be saved."""
@@ -141,48 +138,42 @@ class Carried:
         if again != digests[:_SAMPLE]:
             refuse("lost_state", _DEPENDS_ON_PASSES, CheckpointError)
 
+    def _holders(self) -> list[Any]:
+        root = self._root()
+        if not self.only_sampler:
+            is_list = isinstance(root, Sequence)
+            return [] if is_list else chain(root, "batch_sampler", "sampler", "dataset")
+        carries_nothing = sampler_class(root) in TORCHS_SAMPLERS
+        return [] if carries_nothing else chain(outer_sampler(root), "sampler")
+
+    def _places(self) -> tuple[Streams, dict[str, Any]]:
+        """The generators; and by their numbers, the holders whose attributes count."""
+        holders = self._holders()
+        streams = Streams.of(holders[0]).without_global() if holders else Streams({})
+        own = {
+            str(n): h for n, h in enumerate(holders) if not isinstance(h, (DataLoader, *_TABLES))
+        }
+        return streams, own
+
     def _look(self) -> State:
-        return {name: slot.value for name, slot in self._slots().items()}
+        streams, holders = self._places()
+        state = streams.get_state()
+        for number, holder in holders.items():
+            defaults = {n: v for n, v in vars(type(holder)).items() if not n.startswith("__")}
+            for name, value in (defaults | contents.attributes(holder)).items():
+                if isinstance(value, _TABLES):
+                    state[f"{number}.{name}{_DIGEST}"] = outline(value)
+                elif value is None or type(value) in _PLAIN:
+                    state[f"{number}.{name}"] = value
+        return state
 
     def _put_back(self, state: State) -> None:
-        for name, slot in self._slots(state).items():
-            if name in state and slot.put and slot.value != state[name]:
-                slot.put(state[name])
-
-    def _holders(self) -> list[Any]:
-        root = self.root
-        if root is None or isinstance(root, Sequence):
-            return []
-        if self._only_sampler:
-            return chain(
-                root.sampler if root.batch_sampler is None else root.batch_sampler, "sampler"
-            )
-        return chain(root, "batch_sampler", "sampler", "dataset")
-
-    def _slots(self, wanted: Mapping[str, Any] = {}) -> dict[str, _Slot]:
-        """By name. They include attributes that are `wanted`, and have yet to be set."""
-        holders, slots = self._holders(), dict[str, _Slot]()
-        if not holders:
-            return {}
-        streams = streams_of(holders[0]).without_global()
-        for path, state in streams.get_state().items():
-            slots[path] = _Slot(state, partial(_set_stream, streams, path))
-        for number, holder in enumerate(holders):
-            if isinstance(holder, (DataLoader, *_TABLES)):
-                continue
-            prefix = f"{number}."
-            unset = {name.removeprefix(prefix): None for name in wanted if name.startswith(prefix)}
-            defaults = {n: v for n, v in vars(type(holder)).items() if not n.startswith("__")}
-            for name, value in (unset | defaults | contents.attributes(holder)).items():
-                if isinstance(value, _TABLES):
-                    slots[prefix + name + _DIGEST] = _Slot(outline(value), None)
-                elif (value is None or type(value) in _PLAIN) and not name.endswith(_DIGEST):
-                    slots[prefix + name] = _Slot(value, partial(setattr, holder, name))
-        return slots
-
-
-def _set_stream(streams: Any, path: str, state: Any) -> None:
-    streams.set_state({path: state})
+        (streams, holders), now = self._places(), self._look()
+        streams.set_state(state)
+        for key, value in state.items():
+            number, _, name = key.partition(".")
+            if number in holders and not name.endswith(_DIGEST) and now.get(key) != value:
+                setattr(holders[number], name, value)
 
 
 def _changed(before: State, after: State) -> set[str]:

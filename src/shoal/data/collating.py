@@ -15,18 +15,23 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from shoal.base.nests import children, map_leaves, rebuild
-from shoal.data.attributes import Path, fields_of
 from shoal.data.copies import Copy
-from shoal.data.randomness import seed_all
-from shoal.data.source import Count
-from shoal.data.splitting import ARRAYS, column_lengths, without_rows
+from shoal.data.splitting import ARRAYS, column_lengths, fields_of, share_of, without_rows
+from shoal.state.streams import seed_all
 from shoal.state.tripwire import Tripped
 
 _MOST_LESSONS = 4  # Shares whose samples are tried, in a pass, before what is known has to do.
 _SAMPLES_TRIED = 4  # Of each such share.
 
-_Axis = tuple[Path, int]  # A field of the batch, and one of its dimensions.
+_Axis = tuple[tuple[Any, ...], int]  # A field of the batch, and one of its dimensions.
 _Load = Callable[[slice], Any]  # Gives the samples for some rows of the whole batch.
+
+
+class Count(NamedTuple):
+    """What a share holds once it is collated."""
+
+    rows: int | None  # None if the batch does not show them.
+    samples: int  # That went into it, and were not None.
 
 
 class _Trial(NamedTuple):
@@ -41,18 +46,19 @@ class _Trial(NamedTuple):
 class Collator:
     def __init__(self, collate: Callable[[Any], Any], replicas: int) -> None:
         self._collate = collate
-        self._is_shared = replicas > 1  # An only replica's weight is 1, whatever its rows.
-        self.may_change_rows = self._is_shared and collate is not default_collate
+        self._replicas = replicas  # An only replica's weight is 1, whatever its rows.
+        self.may_change_rows = replicas > 1 and collate is not default_collate
         self._lessons = 0
         self._growing: set[_Axis] = set()
         # Axes with one entry a sample, and how many they have besides: offsets have one more.
         self._by_sample: dict[_Axis, int] | None = None
 
-    def collate_share(self, load: _Load, share: slice, rows: int) -> tuple[Any, Count]:
-        """Collate `share` of a batch of `rows`. With no rows, it still has a batch's form.
+    def collate_share(self, load: _Load, replica: int, rows: int) -> tuple[Any, Count]:
+        """Collate a share of a batch of `rows`. With no rows, it still has a batch's form.
 
         If the function keeps no row of the whole batch, its own result or error stands.
         """
+        share = share_of(rows, self._replicas, replica)
         size = share.stop - share.start
         if size == 0:
             kept = self._find_kept(load, range(rows))
@@ -61,7 +67,7 @@ class Collator:
 
         loaded = load(share)
         is_list = isinstance(loaded, list)  # `__getitems__` may give a batch that is ready.
-        given = len(loaded) if is_list and self._is_shared else size
+        given = len(loaded) if is_list and self._replicas > 1 else size
         if not self.may_change_rows:
             return self._collate(loaded), Count(given, size)
         samples = [*map(_spare, loaded)] if is_list and len(loaded) == size else []
@@ -78,10 +84,8 @@ class Collator:
         if _is_nothing(batch) and not _lists_objects(batch, size):
             kept = self._find_kept(load, others)
             return without_rows(kept.once, kept.twice) if kept else batch, Count(0, 0)
-        if given != size and set(column_lengths(loaded)) == {
-            size
-        }:  # It listed fields, not samples.
-            given = size
+        if given != size and set(column_lengths(loaded)) == {size}:
+            given = size  # It listed fields, not samples.
         present = given - sum(sample is None for sample in samples)
         return batch, Count(self._count(batch, samples), present)
 

@@ -31,11 +31,10 @@ from torch.utils.data import Dataset
 from xxhash import xxh3_64_intdigest
 
 from shoal import compat
-from shoal.data.streams import globals_used, named_parts, streams_of
 from shoal.state import contents
-from shoal.state.contents import Access, is_a
+from shoal.state.contents import MOST_SETTINGS, Access, globals_used, is_a, named_parts
 from shoal.state.sandbox import Sandbox
-from shoal.state.streams import GENERATORS, state_of
+from shoal.state.streams import GENERATORS, Streams, state_of
 from shoal.state.tripwire import Tripped
 from shoal.state.watch import Watch
 from shoal.tensors.digests import digest
@@ -43,7 +42,6 @@ from shoal.tensors.digests import digest
 FILES = (io.IOBase, mmap.mmap)
 
 _BUFFERS = (io.BytesIO, io.StringIO)
-_MOST_ITEMS = 64
 _MOST_BYTES = 1 << 16
 _TABLES = (list, tuple, set, frozenset, deque, dict, OrderedDict, defaultdict, Counter)
 # The Python modules of objects that only hold others, and of those that hand them out.
@@ -97,7 +95,7 @@ def _is_copied(value: Any) -> bool:
         is_dense = kind in (Tensor, nn.Parameter) and value.is_cpu and _address(value)
         return bool(is_dense or kind is np.ndarray) and value.nbytes <= _MOST_BYTES
     if kind in _TABLES:
-        return contents.size(value) <= _MOST_ITEMS
+        return contents.size(value) <= MOST_SETTINGS
     if kind is contents.MEMOISED or is_a(value, enum.EnumType):
         return False
     if is_a(value, (type, types.ModuleType, types.FunctionType)):
@@ -140,7 +138,7 @@ class Copy:
     """
 
     def __init__(self, original: Any, strict: bool) -> None:
-        self.streams = streams_of(original)
+        self.streams = Streams.of(original)
         self.sandbox = Sandbox(self._access, self._copy_tensor)
         self.files: list[tuple[Any, int]] = []  # Each with its position at the start.
         self.guard = _Guard()

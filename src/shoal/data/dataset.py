@@ -1,31 +1,31 @@
-"""The batches that a training loop iterates over."""
+"""Each replica's share of the batches, for the per-replica loop."""
 
 import logging
-import operator
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol, final
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import Dataset, DistributedSampler
 
-from shoal.base.errors import CheckpointError, MismatchError, first_difference, name_replicas
+from shoal.base.errors import CheckpointError, name_replicas
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.base.refusals import refuse
-from shoal.base.timeline import timed
-from shoal.data import randomness, watchers
-from shoal.data.epoch_loop import EpochLoop
-from shoal.data.loaders import BatchSource, IndexedSource, StreamSource
+from shoal.data import randomness
+from shoal.data.collating import Count
+from shoal.data.indexed import IndexedSource
+from shoal.data.loader import Loader
+from shoal.data.plain import chain, each_within, is_map_style, is_stock, length_of
+from shoal.data.position import Cursor, Position
 from shoal.data.progress import DataProgress, Pass
-from shoal.data.samplers import require_unsharded
-from shoal.data.shares import Place, Shares, tag
-from shoal.data.source import Count, Position, Readers, Source, Step, length_of
+from shoal.data.shares import BatchId, Shares, tag
+from shoal.data.source import LocalBatch, Readers, Source
 from shoal.data.splitting import count_rows
-from shoal.groups.calls import Call, named
+from shoal.data.streamed import StreamedSource
+from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
+from shoal.state.streams import Streams, seed_all, seed_device
 from shoal.tensors.devices import on_the_host
 
 log = logging.getLogger("shoal")
@@ -39,35 +39,35 @@ _MISCOUNTED = (
     "The dataset's `__getitems__` gave {} samples for {} indices, but replicas are weighted by "
     "their indices. Return None for a bad sample, and drop it in a `collate_fn`."
 )
-_FIRST_KEYS = {"seed", "epoch", "attempt", "batches", "samples"}  # Every release has saved these.
-_CHANGED = named("starting a pass over a loader that was changed (change it on every replica)")
 _FETCHING = named("fetching a batch (to do so on one replica, use the plain loader)")
-# Of the loader's attributes, those that loops ask for, and those that they may also set.
-_SETTINGS = ("collate_fn", "num_workers", "pin_memory", "prefetch_factor", "worker_init_fn")
-_ATTRIBUTES = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", *_SETTINGS)
 
 
 def source_for(loader: Iterable[Any], readers: Readers) -> Source:
     """The way to split `loader`. Raises `TypeError` or `ValueError` if there is none."""
-    require_unsharded(loader)
-    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    if is_plain and isinstance(loader, DataLoader) and loader.batch_sampler is not None:
-        streams = isinstance(loader.dataset, IterableDataset)
-        return StreamSource(loader, readers) if streams else IndexedSource(loader, readers)
+    for sampler in chain(loader, "batch_sampler", "sampler"):
+        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+            raise ValueError(
+                "A `DistributedSampler` gives each replica batches of its own, but "
+                "`distribute_dataset` splits each batch among all. Use `DataLoader(dataset, "
+                "batch_size=global_batch_size, shuffle=True)`, or keep this loader with "
+                "`strategy.distribute_datasets_from_function(lambda context: loader)`."
+            )
+    if is_stock(loader) and loader.batch_sampler is not None:
+        if is_map_style(loader):
+            return IndexedSource(loader, readers)
+        return StreamedSource(loader, readers, collates=True)
 
-    wrong = (Dataset, DistributedDataset, Iterator, Mapping, torch.Tensor, str, bytes)
+    wrong = (Dataset, Loader, Iterator, Mapping, torch.Tensor, str, bytes)
     if isinstance(loader, wrong) or not isinstance(loader, Iterable):
         raise TypeError(
             f"A {type(loader).__name__} cannot be split among replicas. Pass "
             "`DataLoader(dataset, batch_size=global_batch_size)` or a list of batches, or build "
             "each worker's own data with `distribute_datasets_from_function`."
         )
-    if isinstance(loader, Sequence) or (is_plain and length_of(loader)):
-        with randomness.set_aside([]):  # Refuse unbatched data now rather than in the loop.
-            for batch in loader:
-                count_rows(batch)
-                break
-    return BatchSource(loader, readers)
+    if (isinstance(loader, Sequence) or is_stock(loader)) and length_of(loader):
+        with Streams.of_process().set_aside():  # Refuse unbatched data now, and not in the loop.
+            count_rows(next(iter(loader)))
+    return StreamedSource(loader, readers, collates=False)
 
 
 class Consumer(Protocol):
@@ -86,8 +86,7 @@ class Consumer(Protocol):
     def on_fetch(self, origin: Pass, shares: Shares) -> None: ...
 
 
-@dataclass(frozen=True)
-class Consumers:
+class Consumers(NamedTuple):
     """The replicas of this process, to which a dataset hands its shares."""
 
     workers: Group  # This process among the job's.
@@ -95,303 +94,152 @@ class Consumers:
     bundle: Callable[[list[Any]], Any]  # Makes the loop's variable from one share a replica.
 
 
-@dataclass
-class _Restore:
-    """A state that was loaded, while the loop may only have looked at what it leads to."""
-
-    position: Position
-    carried: dict[str, Any]
-    updates: int  # The replica's, at the time.
-    looks: int = 0
-
-
-class _Start(NamedTuple):
-    """How things stood when a pass began."""
-
-    position: Position
-    updates: int
-    ends: int
-    number: int
-
-
 @final
-class DistributedDataset:
+class DistributedDataset(Loader):
     """This process's shares of a loader's batches, on the right device. Iterate it once an epoch.
 
     While an iterator is open each replica has its own random stream. Finishing, closing or
     dropping the iterator puts back the stream that all replicas share.
     """
 
-    _ends: ClassVar[int] = 0  # The passes, over any dataset, that have run out.
-    _numbers: ClassVar[int] = 0  # And those that have begun.
+    _FIRST_KEYS: ClassVar = {"seed", "epoch", "attempt", "batches", "samples"}
+    _LATER_KEYS: ClassVar = {"cut_short", "mark", "was_peeked", "carried", "epochs"}
+
+    _begun: ClassVar[int] = 0  # The passes, over any dataset, that have begun.
+    _run_out: ClassVar[int] = 0  # And those that have run out.
 
     def __init__(self, source: Source, consumers: Consumers, number: int) -> None:
+        position = Position(seed=source.agree(consumers.workers))
+        super().__init__(lambda: source.loader, position, source.carried)
         self._source = source
         self._consumers = consumers
         self._number = number
-        lengths = source.lengths()
-        seed = self._agree(named("distribute_dataset()"), lengths, source.draw_seed())
-        self._position = Position(seed)
-        self._restored = False  # Whether a state was loaded that no pass has taken up.
-        self._restore: _Restore | None = None
-        self._epochs = EpochLoop()
-        self._fetched = 0  # Batches, in this process.
-        self._open: _Start | None = None  # The latest pass, until it is left.
-        self._peek: _Start | None = None  # The latest, if the loop may yet train on its one batch.
-        watchers.on_creation(self)
+        self._begun_then = self._run_out_then = 0  # When the latest pass began.
+        self._peeked_at: int | None = None  # The updates, if the loop may yet train on a peek.
+        self._announce(is_new=True)
 
-    @property
-    def epoch(self) -> int:
-        """The number of passes that reached their end."""
-        restore = self._awaited()
-        return (restore.position if restore else self._position).epoch
+    def sizes_behind_position(self) -> dict[str, int | None]:
+        return self._source.sizes_behind_position()
 
-    def epochs(self, count: int) -> Iterator[int]:
-        """`range(count)`, for the loop around the batch loop. It goes on from a restored epoch."""
-        watchers.on_pass(self)  # A checkpointer that has not met it yet may have its position.
-        return self._epochs.run(count)
+    def _length(self) -> int | None:
+        return self._source.length()
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _ATTRIBUTES:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._source.loader, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTINGS and isinstance(self._source.loader, DataLoader):
-            setattr(self._source.loader, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __len__(self) -> int:
-        if (length := self._source.length()) is None:
-            raise TypeError("This dataset has no length, because its loader has none.")
-        return length
-
-    def __bool__(self) -> bool:
-        return self._source.length() != 0
-
-    def state_dict(self) -> dict[str, Any]:
-        """The seed, how far iteration has got, and what the sampler carries between passes."""
-        return self._state(ends_left_pass=False)
-
-    def _state(self, ends_left_pass: bool) -> dict[str, Any]:
-        """A pass that the loop trained on and then left goes on, unless `ends_left_pass`."""
-        is_in_pass = self._open is not None or self._restored
-        if restore := self._awaited():
-            position, carried = restore.position, restore.carried
-        else:
-            position = self._after_peek()
-            ends_left_pass |= self._epochs.has_left_its_pass(is_in_pass)
-            if position.batches and ends_left_pass and not is_in_pass:
-                position = position.next_attempt()
-            carried = self._source.carried.state_dict(position.batches > 0)
-        return position._asdict() | {"carried": carried, "epochs": self._epochs.place(is_in_pass)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass yield what remained of the saved one, which may be nothing."""
-        if not _FIRST_KEYS <= set(state) <= {*Position._fields, "carried", "epochs"}:
-            raise ValueError(
-                f"This is not a distributed dataset's state: it has the keys {sorted(state)}, "
-                f"not {sorted(_FIRST_KEYS)}."
-            )
-        position = Position(**{key: state[key] for key in state if key in Position._fields})
-        self._epochs.go_to(state.get("epochs"), position.epoch)
-        self._restore = _Restore(position, state.get("carried", {}), self._updates)
-        self._go_to(self._restore)
-        self._source.take_new_seed()  # The saved seed replaces any that was given before.
-
-    def _go_to(self, restore: _Restore) -> None:
-        self._position, self._restored, self._open, self._peek = restore.position, True, None, None
-        if any(restore.position[1:]):  # Before the first batch, there is nothing to carry.
-            self._source.carried.load_state_dict(restore.carried, restore.position.batches > 0)
-
-    @property
     def _updates(self) -> int:
         return self._consumers.replicas[0].progress.updates
 
-    def _awaited(self) -> _Restore | None:
-        """The restored state, if the loop has only looked at it, so that the next pass goes back.
+    def _store(self, position: Position) -> dict[str, Any]:
+        return {name: value for name, value in position._asdict().items() if name != "draws"}
 
-        Between epochs, a look that training followed was that training's way to fetch its batches.
-        """
-        restore = self._restore
-        if restore is None or not restore.looks or self._open or self._restored:
-            return None
-        return restore if restore.position.batches or restore.updates == self._updates else None
+    def _load(self, state: Mapping[str, Any]) -> Position:
+        self._source.forget_new_seed()
+        self._peeked_at = None
+        return Position(**{name: state[name] for name in state if name in Position._fields})
 
-    def _after_peek(self) -> Position:
-        """One process may peek by itself, so a first peek leaves the order to the next pass.
+    # ---- Passes that only look at a batch or a few ----
 
-        But if training has followed, with no other pass to feed it, then that batch is used up.
-        """
-        peek, position = self._peek, self._position
-        is_used = peek and peek.number == self._numbers and peek.updates != self._updates
-        return position.next_attempt(after_peek=True) if is_used else position
+    def _is_unused(self, cursor: Cursor) -> bool:
+        """With no optimizer, a pass of several batches is an evaluation, which uses them."""
+        is_brief = cursor.position.batches - cursor.start.batches == 1
+        trains = self._consumers.replicas[0].has_optimizer
+        return self._updates() == cursor.updates and (is_brief or trains)
 
-    def __iter__(self) -> Generator[Any, None, None]:
-        batches = self._iterate()
-        next(batches)  # The pass has begun, even if `zip` drops it without asking for a batch.
-        return batches
+    def _is_look(self, cursor: Cursor) -> bool:
+        # When one iterator in a `zip` runs out, the others are left for good.
+        return self._is_unused(cursor) and self._run_out_then == self._run_out
 
-    def _iterate(self) -> Generator[Any, None, None]:
-        watchers.on_pass(self)
-        if self._open:  # Its iterator is still held somewhere.
-            self._leave(self._open, self._position)
-        if restore := self._awaited():
-            if restore.looks > 1:
-                raise CheckpointError(_PEEKED)
-            self._go_to(restore)
-        elif not self._restored:
-            self._position, self._restore, self._peek = self._after_peek(), None, None
-            if self._position.batches:
-                self._position = self._position.next_attempt()
-        if self._restored and (batches := self._position.batches):
-            is_spent = batches == self._source.length()
-            if watchers.on_resuming(self, is_spent):
-                deque(self._pass(pauses=False), maxlen=0)  # Its sampler is to end as it did.
-        yield from self._pass(pauses=True)
-        while self._restored:  # A state was loaded meanwhile, so the loop goes on from that.
-            yield from self._pass(pauses=False)
+    def _require_resumable(self, start: Position) -> None:
+        if self._restored and self._restored.looks > 1:
+            raise CheckpointError(_PEEKED)
+        super()._require_resumable(start)
 
-    def _pass(self, pauses: bool) -> Generator[Any, None, None]:
-        start, is_resumed, self._restored = self._position, self._restored, False
-        workers, replicas = self._consumers.workers, self._consumers.replicas
+    def _after_leaving(self, cursor: Cursor) -> Position:
+        """One process may peek by itself, so a first peek leaves the order to the next pass."""
+        position, (workers, replicas, _) = cursor.position, self._consumers
+        workers.remark = f"it left a batch loop early, after {position.batches} batches"
+        if not position.batches or not self._is_unused(cursor):
+            return position
+        if position.batches > 1 or cursor.start.was_peeked:
+            return position.next_attempt(after_peek=position.batches == 1)
+        self._peeked_at = None if replicas[0].progress.in_pass else cursor.updates
+        return Position(*position[:3], cut_short=position.cut_short, was_peeked=True)
+
+    def _position(self) -> Position:
+        """If training has followed a peek, with no other pass to feed it, that batch is used up."""
+        is_used = self._peeked_at not in (None, self._updates()) and self._begun_then == self._begun
+        return self._left_at.next_attempt(after_peek=True) if is_used else super()._position()
+
+    # ---- Delivering ----
+
+    def _read(self, cursor: Cursor) -> Iterator[Any]:
+        DistributedDataset._begun += 1
+        self._begun_then, self._run_out_then, self._peeked_at = self._begun, self._run_out, None
+        return self._batches(cursor)
+
+    def _batches(self, cursor: Cursor) -> Iterator[Any]:
+        source, (workers, replicas, _) = self._source, self._consumers
+        source.is_independent = replicas[0].is_asynchronous
+        cursor.position = start = source.follow_changes(cursor.start, workers)
         passes = [Pass(self._number, start.batches) for _ in replicas]
-        position, ended, rows_lost, shares = start, False, 0, None
-        DistributedDataset._numbers += 1
-        self._epochs.note_pass()
-        self._open = began = _Start(start, self._updates, self._ends, self._numbers)
+        rows_lost, shares = 0, None
+
+        def place() -> BatchId:
+            attempt = start.attempt * source.is_shuffled
+            return BatchId(self._number, start.epoch, cursor.position.batches, attempt)
+
         try:
-            if pauses:
-                yield None
-            if self._restored:
-                return
-            self._source.is_independent = replicas[0].is_asynchronous
-            start = position = self._follow_changes(start)
             with randomness.set_aside([replica.device for replica in replicas]):
-                if is_resumed and any(start[1:]):
-                    self._source.require_resumable(start)
-                for step in _on_the_host(self._source.read, start):
-                    attempt = start.attempt * self._source.is_shuffled
-                    place = Place(self._number, start.epoch, position.batches, attempt)
-                    shares = self._agree_on_shares(step, place, shares)
-                    samples = position.samples + sum(step.sizes)
-                    self._position = position = Position(
-                        *start[:3], place.batch + 1, samples, start.cut_short, step.mark
-                    )
-                    rows_lost += sum(step.sizes[replica] for replica in replicas[0].lost)
-                    self._fetched += 1
-                    yield self._deliver(step, shares, passes)
-                    if self._restored:
-                        return
+                # The user, or a strategy's scope, may have made a GPU the default.
+                for batch in each_within(on_the_host, source.read(start)):
+                    shares = self._agree_on_shares(batch, place(), shares)
+                    cursor.position = cursor.position.next_batch(batch.mark, sum(batch.sizes))
+                    rows_lost += sum(batch.sizes[replica] for replica in replicas[0].lost)
+                    yield self._deliver(batch, shares, passes, cursor.position[:4])
                 # A step compares the attempt behind its shuffle, but an evaluation has only this.
-                is_compared = self._source.may_differ or self._source.is_shuffled
-                if is_compared and not self._source.is_independent:
-                    attempt = start.attempt * self._source.is_shuffled
-                    end = Place(self._number, start.epoch, position.batches, attempt)
-                    self._exchange(end, None)
-                ended = True
-                DistributedDataset._ends += 1
+                if (source.may_differ or source.is_shuffled) and not source.is_independent:
+                    self._exchange(place(), None)
+                DistributedDataset._run_out += 1
         finally:
+            workers.remark = ""  # Until the pass turns out to have been left early.
             for replica, each in zip(replicas, passes, strict=True):
                 replica.on_pass_end(each)
             if rows_lost and workers.rank == 0:
                 log.warning(_ROWS_LOST, rows_lost, start.epoch, name_replicas(replicas[0].lost))
-            if self._open is began and not ended:
-                self._leave(began, position)
-            elif not self._restored and (ended or position.batches == self._source.length()):
-                self._open = self._restore = None
-                self._end(position, is_complete=True)
 
-    def _leave(self, began: _Start, position: Position) -> None:
-        """The latest pass is left before it has run out.
-
-        If it was trained on, the position stays until another begins: the job may be about to save
-        and stop. If it was not, it was only a look, as `next(iter(batches))` is.
-        """
-        self._open, restore = None, self._restore
-        taken = position.batches - began.position.batches
-        replica = self._consumers.replicas[0]
-        is_look = self._updates == began.updates and (taken == 1 or replica.has_optimizer)
-        # When one iterator in a `zip` runs out, the others are left for good.
-        if restore and is_look and restore.updates == began.updates and began.ends == self._ends:
-            restore.looks += 1
-        else:
-            self._restore = None
-        # `zip` takes the last batch of its second iterator without asking for another.
-        is_complete = position.batches == self._source.length()
-        self._end(position, is_complete)
-        if not is_look or not position.batches or is_complete:
-            return
-        if position.batches > 1 or began.position.was_peeked:
-            self._position = position.next_attempt(after_peek=position.batches == 1)
-        else:
-            self._position = Position(*position[:3], cut_short=position.cut_short, was_peeked=True)
-            self._peek = None if replica.progress.in_pass else began
-
-    def _end(self, position: Position, is_complete: bool) -> None:
-        workers = self._consumers.workers
-        if is_complete:
-            self._position, workers.remark = position.next_epoch(), ""
-        else:
-            workers.remark = f"it left a batch loop early, after {position.batches} batches"
-
-    def _agree(self, call: Call, facts: dict[str, int | None], seed: Any) -> Any:
-        """Compare the processes' loaders, and return the chief's `seed`."""
-        workers = self._consumers.workers
-        everyone = all_gather_json(workers, call, [seed, facts])
-        if difference := first_difference([theirs for _, theirs in everyone]):
-            raise MismatchError(
-                f"Replicas built different loaders: the {difference}. Give all the same dataset, "
-                "and create the strategy before any random split. For data that each has of its "
-                "own, use `distribute_datasets_from_function`."
-            )
-        if facts:
-            self._source.check_items(workers)
-        return everyone[0][0]
-
-    def _follow_changes(self, start: Position) -> Position:
-        """Where the pass begins, given what the user has done to the loader since the last."""
-        facts, seed = self._source.take_changes(), self._source.take_new_seed()
-        if (facts or seed is not None) and not self._source.is_independent:
-            seed = self._agree(_CHANGED, facts, seed)
-        if seed is not None and not start.batches:  # An epoch that is resumed keeps its order.
-            self._position = start = start._replace(seed=~seed)
-        return start
-
-    def _agree_on_shares(self, step: Step, place: Place, previous: Shares | None) -> Shares:
+    def _agree_on_shares(
+        self, batch: LocalBatch, place: BatchId, previous: Shares | None
+    ) -> Shares:
         """Check that all processes have this batch, and find the rows that each replica got."""
         source, first = self._source, self._consumers.replicas[0].replica_id
-        counts, is_local = step.counts, step.is_local
+        counts, is_local = batch.counts, batch.is_local
         # One process may look at a first batch by itself, so counting that waits until it is used.
         is_first = previous is None and source.may_change_rows and not source.may_differ
         if source.is_independent or (is_first and self._consumers.workers.size > 1):
-            counts = [Count(size, size) for size in step.sizes]
-            counts[first : first + len(step.counts)] = step.counts
+            counts = [Count(size, size) for size in batch.sizes]
+            counts[first : first + len(batch.counts)] = batch.counts
             is_local |= source.may_change_rows
         elif source.may_change_rows:
             if previous is not None and previous.is_local:
-                own = previous.parts[first : first + len(step.shares)]
+                own = previous.parts[first : first + len(batch.shares)]
                 everyone = all_gather_json(self._consumers.workers, _FETCHING, own)
                 previous.complete(tuple(part for parts in everyone for part in parts))
-            counts = self._exchange(place, step)
+            counts = self._exchange(place, batch)
         elif source.may_differ:
-            self._consumers.workers.post(partial(self._exchange, place, step._replace(shares=())))
+            self._consumers.workers.post(partial(self._exchange, place, batch._replace(shares=())))
         if not source.may_change_rows:
-            for count in step.counts:
+            for count in batch.counts:
                 if count.rows != count.samples:
                     refuse("dropped_rows", _MISCOUNTED.format(*count))
-            return Shares(tuple(step.sizes), place, is_local)
+            return Shares(tuple(batch.sizes), place, is_local)
         rows = tuple(count.rows for count in counts if count.rows is not None)
         parts = rows if len(rows) == len(counts) else tuple(count.samples for count in counts)
         return Shares(parts, place, is_local)
 
-    def _exchange(self, place: Place, step: Step | None) -> list[Count]:
+    def _exchange(self, place: BatchId, batch: LocalBatch | None) -> list[Count]:
         """Every replica's count. Raises unless all have the same batch, or all have none."""
         workers = self._consumers.workers
-        mine = "no more data" if step is None else f"data with digest {step.content:016x}"
+        mine = "no more data" if batch is None else f"data with digest {batch.content:016x}"
         found = f"{mine} as {place}"
-        everyone = all_gather_json(workers, _FETCHING, [found, step.counts if step else ()])
+        everyone = all_gather_json(workers, _FETCHING, [found, batch.counts if batch else ()])
         if len({theirs for theirs, _ in everyone}) > 1:
             workers.raise_mismatch(
                 found,
@@ -403,44 +251,26 @@ class DistributedDataset:
             )
         return [Count(*count) for _, counts in everyone for count in counts]
 
-    def _deliver(self, step: Step, shares: Shares, passes: list[Pass]) -> Any:
-        consumers, batches = self._consumers, []
-        key = self._position[:4]
-        for batch, replica, origin in zip(step.shares, consumers.replicas, passes, strict=True):
-            tensors, device = tensors_in(batch), replica.device
+    def _deliver(
+        self, batch: LocalBatch, shares: Shares, passes: list[Pass], key: tuple[Any, ...]
+    ) -> Any:
+        consumers, delivered = self._consumers, []
+        for share, replica, origin in zip(batch.shares, consumers.replicas, passes, strict=True):
+            tensors, device = tensors_in(share), replica.device
             if device.type != "cpu" or not all(tensor.is_cpu for tensor in tensors):
-                batch = _moved(batch, device)
-                tensors = tensors_in(batch)
+                share = map_leaves(partial(_moved, device), share)
+                tensors = tensors_in(share)
             tag(tensors, shares)
-            if any(shares.parts) or not step.counts:  # The loop skips one that lost all its rows.
+            if any(shares.parts) or not batch.counts:  # The loop skips one that lost all its rows.
                 replica.on_fetch(origin, shares)
-            randomness.seed_device(device, key, replica.replica_id)
-            batches.append(batch)
-        randomness.seed_all(key, consumers.replicas[0].replica_id)
-        return consumers.bundle(batches)
+            seed_device(device, key, replica.replica_id)
+            delivered.append(share)
+        seed_all(key, consumers.replicas[0].replica_id)
+        return consumers.bundle(delivered)
 
 
-def _on_the_host(read: Callable[[Position], Iterator[Step]], start: Position) -> Iterator[Step]:
-    """Read on the CPU, even where the user or a strategy's scope has made a GPU the default."""
-    with on_the_host():
-        steps = _begin(read, start)
-    while True:
-        with on_the_host():
-            step = _fetch(steps, None)
-        if step is None:
-            return
-        yield step
-
-
-_begin = timed("data", "starting a pass")(operator.call)
-_fetch = timed("data", "a batch")(next)
-
-
-def _moved(batch: Any, device: torch.device) -> Any:
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            # Only CUDA promises to have read the batch by the time such a call returns.
-            return leaf.to(device, non_blocking=device.type == "cuda")
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
-
-    return map_leaves(move, batch)
+def _moved(device: torch.device, leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        # Only CUDA promises to have read the batch by the time such a call returns.
+        return leaf.to(device, non_blocking=device.type == "cuda")
+    return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.data.attributes import chain
+from shoal.data.plain import chain
 
 
 @dataclass

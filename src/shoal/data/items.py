@@ -9,7 +9,6 @@ The dataset's *tables*, such as its list of files, settle what the items leave i
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -20,14 +19,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from shoal.base.errors import CheckpointError, name_replicas
-from shoal.data.attributes import chain, fields_of
+from shoal.data.plain import chain, length_of
 from shoal.data.probe import Habits, probe
-from shoal.data.source import length_of
-from shoal.data.streams import named_parts
-from shoal.data.workers import DatasetStandIn, loader_like, unchanged
+from shoal.data.splitting import fields_of
+from shoal.data.workers import Workers
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
+from shoal.state.contents import named_parts
 from shoal.tensors.digests import digest
 
 _ITEMS = 8
@@ -40,7 +39,7 @@ _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 # A leaf in brief: what must be equal, how far the rest may differ, and the rest.
 _Sketch = tuple[str, float, list[float]]
 _Fields = dict[str, list[_Sketch | None]]  # By a field's path, its sketch in each item.
-_Reads = tuple[list[_Fields], Habits | None]  # It has no habits if no item could be read.
+_Readings = tuple[list[_Fields], Habits | None]  # It has no habits if no item could be read.
 
 
 class _Field(NamedTuple):
@@ -177,28 +176,24 @@ def _exchange(workers: Group, mine: _Fields) -> dict[str, _Field]:
 # ---- Reading ----
 
 
-def _read(loader: DataLoader[Any], times: int) -> _Reads:
+def _read(loader: DataLoader[Any], times: int) -> _Readings:
     """Read where the loader would, since `worker_init_fn` may be what makes that possible."""
-    reader = _Reader(loader.dataset)
+    read = partial(_read_copy, loader.dataset)
     with suppress(Exception):  # If it matters, the loop will meet the same error, and say more.
         if not loader.num_workers:
-            return reader[times]
-        options = {"batch_size": None, "collate_fn": unchanged, "pin_memory": False}
-        [reads] = loader_like(loader, reader, sampler=[times], num_workers=1, **options)
-        return reads  # type: ignore[no-any-return]
+            return read(times)
+        worker = Workers(loader, read, num_workers=1, pin_memory=False, persistent_workers=False)
+        [readings] = worker.start(iter([times]), seed=0)
+        return readings  # type: ignore[no-any-return]
     return [{}] * times, None
 
 
-@dataclass
-class _Reader(DatasetStandIn):
-    dataset: Any
-
-    def __getitem__(self, times: int) -> _Reads:
-        with torch.device("cpu"):
-            reads, habits = probe(self.dataset, _spread(len(self.dataset)), times, _sketch_fields)
-        is_read = habits.state or any(item is not None for item in reads[0])
-        sketches = [_by_field([item or {} for item in items]) for items in reads]
-        return sketches, habits if is_read else None
+def _read_copy(dataset: Any, times: int) -> _Readings:
+    with torch.device("cpu"):
+        reads, habits = probe(dataset, _spread(len(dataset)), times, _sketch_fields)
+    is_read = habits.state or any(item is not None for item in reads[0])
+    sketches = [_by_field([item or {} for item in items]) for items in reads]
+    return sketches, habits if is_read else None
 
 
 def _sketch_tables(dataset: Any) -> _Fields:

@@ -9,16 +9,16 @@ from typing import Any, final
 import torch
 
 from shoal.base.refusals import refuse
-from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.carried import Carried
 from shoal.data.epochs import announce_epoch, watch_epochs
-from shoal.data.randomness import seed_all
-from shoal.data.samplers import iterate
-from shoal.data.source import Position, Readers, Source, Step, length_of
+from shoal.data.plain import iterate, length_of
+from shoal.data.position import Position
+from shoal.data.source import LocalBatch, Readers, Source
 from shoal.data.splitting import column_lengths, take_rows
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json, broadcast_value
+from shoal.state.streams import seed_all
 
 
 @final
@@ -61,7 +61,9 @@ class OwnSource(Source):
                 f"The input function returned a {type(self._data).__name__}. It must return this "
                 "worker's batches: a DataLoader, a list or a generator."
             )
-        self.carried = Carried(build if isinstance(self._data, Iterator) else self._data)
+        self.carried = Carried(
+            lambda: build if isinstance(self._data, Iterator | None) else self._data
+        )
         watch_epochs(self._data)
         own = length_of(self._data)
         steps = None if own is None else math.ceil(own / len(readers.replicas))
@@ -80,7 +82,7 @@ class OwnSource(Source):
             "number of batches": self._length,
         }
 
-    def read(self, start: Position) -> Iterator[Step]:
+    def read(self, start: Position) -> Iterator[LocalBatch]:
         def seed(*key: int) -> None:
             seed_all(start[:3], self._workers.rank, *key)
 
@@ -88,8 +90,7 @@ class OwnSource(Source):
         data = self._build() if self._data is None else self._data
         if isinstance(data, Iterator):
             self._data = None  # It can be read only once, so the next pass builds another.
-        announce_epoch(data, start.number)
-        outlast_signals(data)
+        announce_epoch(data, start.passes)
         local, empty = len(self._readers.replicas), None
 
         def deal() -> Iterator[list[Any]]:
@@ -102,7 +103,7 @@ class OwnSource(Source):
                     return
                 yield shares
 
-        dealt = self.carried.follow(deal, start.batches > 0, is_checked=False)
+        dealt = self.carried.follow(deal, start.is_mid_pass, is_checked=False)
         for number in itertools.count():
             shares: list[Any] = next(dealt, [])
             rows = [_rows(share) for share in shares]
@@ -132,7 +133,7 @@ class OwnSource(Source):
                 if number == start.batches and not self.is_independent:
                     empty = self._lend_form(empty, [worker_sizes[0] for worker_sizes, _ in reports])
                 shares += [take_rows(empty, slice(0, 0)) for _ in range(local - len(shares))]
-            yield Step([size or 0 for size in sizes], shares, is_local=self.is_independent)
+            yield LocalBatch([size or 0 for size in sizes], shares, is_local=self.is_independent)
 
     def _lend_form(self, empty: Any, first_sizes: list[int | None]) -> Any:
         """A worker with no data at all learns from another what a batch looks like."""

@@ -14,12 +14,12 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shoal.data.attributes import fields_of
 from shoal.data.copies import FILES, Copy, access, is_from_library
+from shoal.data.splitting import fields_of
 from shoal.state import contents
 from shoal.state.contents import MISSING, Access, is_a
 from shoal.state.sandbox import Change
-from shoal.state.streams import GENERATORS
+from shoal.state.streams import GENERATORS, Streams
 from shoal.state.tripwire import Tripped
 from shoal.tensors.digests import digest
 
@@ -43,14 +43,14 @@ def probe(
     """Describe the items that many times over, with the same draws. None is one that raised."""
     try:
         with Copy(dataset, strict=True) as copy:
-            reads = _Reads(copy)
+            reads = _Prober(copy)
             items = [
                 [None if item is MISSING else describe(item) for item in map(reads.read, indices)]
                 for _ in range(times)
             ]
         if reads.set_up and not reads.state:
             with Copy(dataset, strict=True) as copy:
-                (other := _Reads(copy)).read(indices[-1])
+                (other := _Prober(copy)).read(indices[-1])
             reads.state = _first_difference(reads.set_up, other.set_up)
     except Tripped as what:  # It has put something hidden into an item or an attribute.
         return [[]] * times, Habits(f"`{what}`", is_inert=False)
@@ -58,7 +58,7 @@ def probe(
 
 
 @final
-class _Reads:
+class _Prober:
     def __init__(self, copy: Copy) -> None:
         self.state: str | None = None
         self.draws = False
@@ -95,7 +95,7 @@ class _Reads:
     def _load(self, index: int) -> Any:
         copy, item, found = self._copy, MISSING, None
         copy.streams.seed("comparing", index)
-        seeded = copy.streams.get_state()
+        seeded = Streams.of_process().get_state()
         try:
             with copy.guard, warnings.catch_warnings(action="ignore"):
                 item = copy.value[index]
@@ -106,7 +106,7 @@ class _Reads:
         if (original := copy.overwritten()) is not None:
             found = f"an object of the class `{type(original).__name__}`"
         self.state = self.state or found
-        self.draws |= copy.streams.have_drawn_globally(seeded)
+        self.draws |= Streams.of_process().get_state() != seeded
         self.changes += copy.sandbox.changes()
         return item
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from shoal.data.shares import Place, Shares
+from shoal.data.shares import BatchId, Shares
 
 
 @dataclass(eq=False)
@@ -13,7 +13,7 @@ class Pass:
 
     dataset: int
     oldest: int  # The first batch that may still be waiting.
-    latest: Place | None = None
+    latest: BatchId | None = None
     is_used: bool = False  # Whether the loop has used a batch since the latest fetch.
     is_evaluating: bool = False
     # The latest batch for each way of splitting one. Those split alike need not be told apart.
@@ -49,7 +49,7 @@ class DataProgress:
         return bool(self.passes)
 
     @property
-    def places(self) -> tuple[Place, ...]:
+    def places(self) -> tuple[BatchId, ...]:
         """How far each open pass has got."""
         return tuple([each.latest for each in self.passes if each.latest])
 

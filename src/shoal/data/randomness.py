@@ -1,20 +1,16 @@
 """The global random streams in a batch loop: each replica's own, and the state that all share."""
 
-import ctypes
 import random
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
 
-from shoal.state.streams import State, Streams, mix, of_gpu
-from shoal.tensors.devices import has_generator
+from shoal.state.streams import State, Streams, digest_state, seed_all, seed_device
+from shoal.state.streams import mix as mix  # These two until their users import them from there.
+from shoal.state.streams import refreshed as refreshed
 from shoal.tensors.digests import digest
-
-_TWISTER_BYTES = 4 * 625  # A Mersenne Twister's 624 words, and its place among them.
 
 # The states that open passes will put back, outermost first. Like the streams, it is per process.
 _suspended: list[list[State]] = []
@@ -26,35 +22,6 @@ OWN_STREAMS = (
     "replica has its own random stream. Draw from a generator that all seed alike, such as one "
     "`random.Random(0)`, or use `shoal.distribute(model)`, under which all draws are shared."
 )
-
-
-def seed_all(*key: object) -> None:
-    seed = mix(*key)
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed >> 31)  # torch reads only the low 32 bits.
-    random.seed(seed)
-
-
-def seed_device(device: torch.device, *key: object) -> None:
-    if has_generator(device):
-        of_gpu(device).seed(mix(*key))
-
-
-def refreshed(earlier: State | None, streams: Streams) -> State:
-    """`streams.get_state()`. NumPy is slow to ask, so it is not, unless it has drawn since."""
-    if earlier:
-        _, words, position, has_gauss, _ = earlier["numpy"]
-        # Handing out a normal number that it had kept is the one draw that moves nothing.
-        if not has_gauss and _numpy_memory() == words + position.to_bytes(4, sys.byteorder):
-            return streams.get_state({"numpy": earlier["numpy"]})
-    return streams.get_state()
-
-
-def _numpy_memory() -> bytes:
-    """Its generator's words, read in place, which is far quicker than asking for them."""
-    twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    assert isinstance(twister, np.random.MT19937)
-    return ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)
 
 
 def branch(state: State, devices: Sequence[torch.device], key: int) -> State:
@@ -79,13 +46,6 @@ def set_shared_state(state: State, devices: Sequence[torch.device]) -> None:
         _resumed[torch.initial_seed()] = state
     else:
         Streams.of_process(devices).set_state(state)
-
-
-def digest_state(state: State) -> int:
-    """As good as `digest`, which would take long over the thousands of words."""
-    (_, words, *rest), (_, python_words, gauss) = state["numpy"], state["python"]
-    torchs = b"".join(each for each in state.values() if isinstance(each, bytes))
-    return xxh3_64_intdigest(torchs + words + repr((rest, hash(python_words), gauss)).encode())
 
 
 def advice() -> str:

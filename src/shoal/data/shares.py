@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Place(NamedTuple):
+class BatchId(NamedTuple):
     """A batch's place in the job's input. It is the same on every replica."""
 
     dataset: int
@@ -20,6 +20,9 @@ class Place(NamedTuple):
         return f"batch {self.batch} of epoch {self.epoch} of dataset {self.dataset}{again}"
 
 
+Place = BatchId  # Its former name, until `step/checks.py` uses the new one.
+
+
 class Shares:
     """One weight a replica: its rows of the batch at `place`, or what it gave to `weigh`.
 
@@ -29,7 +32,7 @@ class Shares:
     __slots__ = ("factors", "is_local", "parts", "place")
 
     def __init__(
-        self, parts: tuple[float, ...], place: Place | None = None, is_local: bool = False
+        self, parts: tuple[float, ...], place: BatchId | None = None, is_local: bool = False
     ) -> None:
         self.parts = parts
         self.place = place

@@ -1,14 +1,36 @@
-"""Cutting a batch into shares."""
+"""The fields of a batch, and cutting it into shares."""
 
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from shoal.base.nests import children, rebuild
+from shoal.state.contents import ATOMS, MOST_SETTINGS
 
 ARRAYS = (Tensor, np.ndarray)
+_DEEPEST_FIELD = 4
+
+
+def fields_of(
+    node: Any, path: tuple[Any, ...] = (), is_leaf: Callable[[Any], bool] = lambda _: False
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """A sample or batch, and the containers and leaves in it. Long lists are only begun."""
+    yield path, node
+    is_array = isinstance(node, ARRAYS) or hasattr(type(node), "__array_interface__")
+    if is_array or isinstance(node, (PurePath, *ATOMS)) or is_leaf(node):
+        return
+    named: Iterable[tuple[Any, Any]] = getattr(node, "__dict__", {}).items()
+    if isinstance(node, Mapping):
+        named = node.items()
+    elif (items := children(node)) is not None:
+        named = islice(enumerate(items), MOST_SETTINGS // 4)
+    for name, child in islice(named, MOST_SETTINGS if len(path) < _DEEPEST_FIELD else 0):
+        yield from fields_of(child, (*path, name), is_leaf)
 
 
 @lru_cache(maxsize=1024)

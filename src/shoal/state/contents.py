@@ -10,7 +10,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from threading import local
@@ -63,6 +63,10 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     defaultdict: ("default_factory",),
 }
+ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType)  # No search enters these.
+MOST_SETTINGS = 64  # A longer container holds data, and not settings.
+_MOST_PARTS = 4096
+_ENTRY_POINTS = ("__getitem__", "__iter__", "__call__", "forward")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # Bits of a class's `__flags__`.
 
 
@@ -239,3 +243,40 @@ def parts(value: Any) -> list[tuple[Any, Any]]:
     if (kind := type(value)) is dict or kind is OrderedDict:
         return [*value.items()]
     return [*attributes(value).items(), *fields(value).items(), *items(value)]
+
+
+def named_parts(root: Any) -> Iterator[tuple[str, Any]]:
+    """What `root` holds, nearest first, each under the first path that leads to it.
+
+    Checkpoints store generators under these paths, and rows' draws are seeded by them. So neither
+    the steps of a path nor their order may change.
+    """
+    pending, seen = deque([("", root)]), {id(root)}
+    while pending:
+        path, part = pending.popleft()
+        yield path, part
+        for name, child in _steps_from(part).items():
+            if id(child) not in seen and not is_a(child, ATOMS) and len(seen) < _MOST_PARTS:
+                seen.add(id(child))
+                pending.append((f"{path}.{name}", child))
+
+
+def _steps_from(part: Any) -> dict[Any, Any]:
+    if is_a(part, (list, tuple, dict, Tensor, np.ndarray)):
+        return dict(items(part)) if size(part) <= MOST_SETTINGS else {}
+    if is_a(part, functools.partial):
+        return fields(part)
+    if type(part) is types.MethodType:
+        return {"self": part.__self__}
+    if type(part) is types.FunctionType:
+        cells = zip(part.__code__.co_freevars, part.__closure__ or (), strict=True)
+        return globals_used(part) | {name: each for name, cell in cells for _, each in parts(cell)}
+    methods = {name: getattr(type(part), name, None) for name in _ENTRY_POINTS}
+    written = {name: each for name, each in methods.items() if type(each) is types.FunctionType}
+    return namespace(part) | written
+
+
+def globals_used(function: types.FunctionType) -> dict[str, Any]:
+    code, scope = function.__code__, function.__globals__
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return {name: scope[name] for each in (code, *inner) for name in each.co_names if name in scope}

@@ -17,16 +17,15 @@ from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
 from shoal.checkpoint.script.loops import callers
 from shoal.cluster.loader_workers import outlast_signals
-from shoal.data import watchers
 from shoal.data.carried import outline
 from shoal.data.dataset import DistributedDataset
 from shoal.data.items import items_draw
-from shoal.data.source import length_of
-from shoal.whole.loading.loader import DistributedLoader
-from shoal.whole.loading.order import Order
-from shoal.whole.loading.position import Pass, ResumableLoader
+from shoal.data.loader import Loader, listening, watchers
+from shoal.data.plain import TORCHS_SAMPLERS, is_map_style, length_of, sampler_class
+from shoal.data.position import Cursor, Position
+from shoal.data.replay import Order, ReplayingLoader
 
-KINDS = (DataLoader, DistributedLoader, DistributedDataset)
+KINDS = (DataLoader, Loader)
 
 _SKIPPED_TWICE = (
     "The loader went on from the saved position, and the script then skipped batches as well. "
@@ -36,8 +35,6 @@ _WORKERS_DRAW = (
     "A plain loader cannot resume if its workers persist and its dataset draws random numbers. "
     "Write `loader = shoal.distribute(loader)`, or drop `persistent_workers`."
 )
-
-_Loader = ResumableLoader | DistributedDataset
 
 
 @dataclass
@@ -55,7 +52,7 @@ class Loaders:
 
     def __init__(self, is_in_loop: Callable[[], bool], on_resuming: Callable[..., bool]) -> None:
         self._is_in_loop, self._on_resuming = is_in_loop, on_resuming
-        self._known = weakref.WeakKeyDictionary[_Loader, _Known]()
+        self._known = weakref.WeakKeyDictionary[Loader, _Known]()
         self._numbers = Counter[str]()
         self._unclaimed: list[dict[str, Any]] = []
         self._thread, self._creator = threading.get_ident(), forks.Creator()
@@ -65,29 +62,25 @@ class Loaders:
     def close(self) -> None:
         watchers.discard(self)
 
-    @property
     def is_listening(self) -> bool:
         return self._creator.is_running and threading.get_ident() == self._thread
 
     def add_all(self, found: list[Any]) -> None:
         """Those that the script's variables hold."""
-        inner = {id(_plain_of(each)) for each in found if not isinstance(each, DataLoader)}
+        inner = {id(each._plain) for each in found if not isinstance(each, DataLoader)}
         for each in found:
             if not isinstance(each, DataLoader):
                 self._add(each, lasts=True)
             elif id(each) not in inner:
                 self._add(_Plain.of(each), lasts=True)
 
-    def on_creation(self, loader: _Loader) -> None:
-        self._add(loader, lasts=not self._is_in_loop())
+    def meet(self, loader: Loader, is_new: bool) -> None:
+        self._add(loader, lasts=not self._is_in_loop() if is_new else None)
 
-    def on_pass(self, loader: _Loader) -> None:
-        self._add(loader, lasts=None)
-
-    def on_resuming(self, loader: _Loader, is_spent: bool) -> bool:
+    def on_resuming(self, loader: Loader, is_spent: bool) -> bool:
         known = self._known[loader]
         known.fetched, known.is_resuming = loader._fetched, not is_spent
-        return self._on_resuming(is_spent, isinstance(loader, ResumableLoader))
+        return self._on_resuming(is_spent, isinstance(loader, ReplayingLoader))
 
     def before_step(self) -> None:
         for loader, known in self._known.items():
@@ -117,9 +110,9 @@ class Loaders:
             if id(loader) not in named:
                 self._claim(loader, known)
 
-    def _add(self, loader: _Loader, lasts: bool | None) -> None:
+    def _add(self, loader: Loader, lasts: bool | None) -> None:
         if loader not in self._known:
-            plain = _plain_of(loader)
+            plain = loader._plain
             parts = [getattr(plain, name, None) for name in ("dataset", "sampler")]
             key = " ".join([*(type(each).__name__ for each in parts), str(length_of(parts[0]))])
             key += " per replica" * isinstance(loader, DistributedDataset)
@@ -129,7 +122,7 @@ class Loaders:
             self._known[loader] = known = _Known(key, lasts)
             self._claim(loader, known)
 
-    def _claim(self, loader: _Loader, known: _Known) -> None:
+    def _claim(self, loader: Loader, known: _Known) -> None:
         keys = [each["key"] for each in self._unclaimed]
         if known.key not in keys:
             return
@@ -145,55 +138,43 @@ class Loaders:
         loader.load_state_dict(saved["state"])
 
 
-def _plain_of(loader: _Loader) -> Any:
-    return loader._source.loader if isinstance(loader, DistributedDataset) else loader._plain
-
-
-def _sizes(loader: _Loader) -> dict[str, int | None]:
-    if isinstance(loader, DistributedDataset):
-        return loader._source.sizes_behind_position()
-    return loader.sizes_behind_position() | {"number of batches": length_of(loader._plain)}
+def _sizes(loader: Loader) -> dict[str, int | None]:
+    batches = {"number of batches": loader._length()} if isinstance(loader, ReplayingLoader) else {}
+    return loader.sizes_behind_position() | batches
 
 
 @final
-class _Plain(ResumableLoader):
-    """A `DataLoader` that Shoal was not given. To resume, it loads the pass again up to there."""
+class _Plain(ReplayingLoader):
+    """A `DataLoader` that Shoal was not given."""
 
     _all: ClassVar = weakref.WeakKeyDictionary[DataLoader[Any], "_Plain"]()
 
-    def __init__(self, plain: DataLoader[Any]) -> None:
-        self._reference = weakref.ref(plain)
-        super().__init__()
-
     @classmethod
     def of(cls, plain: DataLoader[Any]) -> "_Plain":
-        return cls._all.get(plain) or cls._all.setdefault(plain, cls(plain))
-
-    @property
-    def _plain(self) -> Any:
-        return self._reference()
+        if plain not in cls._all:
+            cls._all[plain] = cls(weakref.ref(plain))
+        return cls._all[plain]
 
     def _state(self, ends_left_pass: bool) -> dict[str, Any]:
         """Empty if the next pass would be the same without it, so that one replica may evaluate."""
         state = super()._state(ends_left_pass)
-        matters = state["order"] or state["generators"] or state.get("carried")
+        matters = state["order"] or state["generators"] or state["carried"]
         return state if matters or self._plain.persistent_workers else {}
 
-    def _new_order(self, begin: Callable[[], Iterator[Any]], saved: Any) -> Order:
-        if self._has_torchs_sampler:
-            return Order(begin, self._streams(), saved, lambda batch: 0, is_settled=True)
-        return Order(begin, self._streams(), saved, lambda batch: outline(batch) or 0)
+    def _order(self, cursor: Cursor, mark: Any = None) -> Order:
+        is_settled = sampler_class(self._plain) in TORCHS_SAMPLERS
+        return super()._order(cursor, None if is_settled else lambda batch: outline(batch) or 0)
 
-    def _take_up(self, restored: Any) -> Any:
+    def _require_resumable(self, start: Position) -> None:
         plain = self._plain
-        if plain.persistent_workers and self._passes:
-            if self._has_sampler and items_draw(plain):
+        if plain.persistent_workers and start.passes:
+            if is_map_style(plain) and items_draw(plain):
                 refuse("lost_state", _WORKERS_DRAW, CheckpointError)
             with self._streams().set_aside(), self._carried.set_aside():
-                self._items()  # Only the first pass draws a seed for the workers.
-        return super()._take_up(restored)
+                self._items(start)  # Only the first pass draws a seed for the workers.
+        super()._require_resumable(start)
 
-    def _items(self) -> Iterator[Any]:
+    def _items(self, start: Position) -> Iterator[Any]:
         outlast_signals(self._plain)
         return compat.loading.begin_pass(self._plain)
 
@@ -202,8 +183,8 @@ class _Plain(ResumableLoader):
 def _follow_plain_loaders() -> None:
     @functools.wraps(compat.loading.begin_pass)
     def begin_pass(loader: DataLoader[Any]) -> Any:
-        if watchers.listening() and not _is_for_shoal():
-            return Pass(_Plain.of(loader))
+        if listening() and not _is_for_shoal():
+            return iter(_Plain.of(loader))
         return compat.loading.begin_pass(loader)
 
     DataLoader.__iter__ = begin_pass  # type: ignore[method-assign]

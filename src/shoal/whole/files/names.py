@@ -23,7 +23,7 @@ _SELF_RELIANT = re.compile(
     r"|torch\.(hub|_inductor|_dynamo\.convert_frame|distributed\.checkpoint|utils\.cpp_extension))"
     r"(\.|$)"
 )
-_LOADING = re.compile(r"(datasets|shoal\.whole\.loading|torch\.utils\.data)(\.|$)")
+_LOADING = re.compile(r"(datasets|shoal\.data|shoal\.whole\.loading|torch\.utils\.data)(\.|$)")
 _SHOAL = os.path.join(Path(__file__).parents[2], "")  # Its workers run as `__main__`.
 _GO_BETWEENS = {*sys.stdlib_module_names, "torch", "numpy", "safetensors", "psutil"}
 _EVENTS = re.compile(r"(?<=\.tfevents\.)\d+\.[^/]*?\.\d+\.\d+")  # Time, host, process, counter.

@@ -1,6 +1,6 @@
 """Loading one replica's rows of a batch. This runs in the loader's workers, if it has any."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,39 +9,33 @@ from torch.utils.data import DataLoader, StackDataset, Subset, default_collate, 
 
 from shoal.base.nests import children, rebuild
 from shoal.data.copies import Changes
+from shoal.data.plain import fetch
 from shoal.data.splitting import share_of
-from shoal.data.streams import streams_of
-from shoal.data.workers import DatasetStandIn
+from shoal.data.workers import Ticket
 from shoal.state.streams import Streams
+from shoal.tensors.digests import digest
 from shoal.whole.boundary import SMALL
-from shoal.whole.loading.packing import CannotTravel, Packer, Parcel
+from shoal.whole.loading.packing import CannotTravel, Packer
 
-
-class Ticket(NamedTuple):
-    """An order for one batch."""
-
-    indices: Any
-    seed: tuple[int, int]  # Of the pass, and the batch's number in it.
-    is_whole: bool  # Whether every replica loads all of it.
-    is_detached: bool  # Whether the loop may be running meanwhile, in another thread.
-
-
-class Share(NamedTuple):
-    """What one replica has loaded for a ticket."""
-
-    form: str  # Shares can be joined if they have the same.
-    parcel: Parcel | None = None  # For the other replicas.
-    kept: Any = None  # The whole batch, its samples, or this replica's rows collated.
-    refusal: str | None = None  # What in its samples cannot be sent.
-    has_left_state: bool = False  # Whether loading it changed a dataset that had seemed inert.
-
-
-# Any other form describes stacked columns.
+# Any other form of a share describes stacked columns.
 WHOLE, UNCOLLATED, SAMPLES = "whole", "uncollated", "samples"
 
 
-class Reader(DatasetStandIn):
-    """A dataset whose keys are tickets, and whose items are shares.
+class Share(NamedTuple):
+    """What one replica has loaded for a ticket. It tells the others all but the last two fields."""
+
+    form: str = WHOLE  # Shares can be joined if they have the same.
+    error: str | None = None  # Why it could not be loaded.
+    refusal: str | None = None  # What in its samples cannot be sent.
+    has_left_state: bool = False  # Whether loading it changed a dataset that had seemed inert.
+    outline: str = ""  # Of what is packed for the others.
+    size: int = 0
+    data: Any = None  # The packed bytes.
+    kept: Any = None  # The whole batch, its samples, or this replica's rows collated.
+
+
+class Reader:
+    """It turns tickets into shares.
 
     Each row's random draws follow from its place in the pass alone. So they are the same whichever
     replica or worker loads it, and after a resume.
@@ -63,14 +57,14 @@ class Reader(DatasetStandIn):
         """For a worker that is spawned."""
         return vars(self) | {"_streams": None, "_changes": None, "packer": Packer()}
 
-    def __getitem__(self, ticket: Ticket | None) -> Share:
+    def __call__(self, ticket: Ticket | None) -> Share:
         if ticket is None:  # This worker is to pass its turn.
-            return Share(WHOLE)
+            return Share()
         if ticket.is_whole:
             samples = self.load(ticket)
             if ticket.is_detached and not self._has_workers:  # Whoever takes it collates it.
                 return Share(UNCOLLATED, kept=samples)
-            return Share(WHOLE, kept=self.collate(ticket, samples))
+            return Share(kept=self.collate(ticket, samples))
         rows = len(ticket.indices)
         self._has_changed()  # What the loop did to it meanwhile does not count.
         samples = self.load(ticket, self._rows_of(ticket, self._rank))
@@ -90,7 +84,7 @@ class Reader(DatasetStandIn):
             samples = self.load(ticket)[own]
         elif share.has_left_state:
             self.load(ticket, slice(start, own.start))
-            samples = self.packer.unpack(share.parcel) if share.parcel else []
+            samples = [] if share.refusal else self.packer.unpack(share.outline, share.data)
             samples += self.load(ticket, slice(own.stop, None))
         else:
             samples = self.load(ticket, slice(start, None))
@@ -104,13 +98,13 @@ class Reader(DatasetStandIn):
             streams = streams.without_global()
         with streams.set_aside():
             if not self._is_by_row:
-                streams.seed(ticket.seed)
+                streams.seed(ticket.key)
                 indices = ticket.indices
-                return _fetch(self.dataset, indices) if self._is_batched else self.dataset[indices]
+                return fetch(self.dataset, indices) if self._is_batched else self.dataset[indices]
             samples = []
             for row, index in list(enumerate(ticket.indices))[rows]:
-                streams.seed(ticket.seed, row)
-                samples += _fetch(self.dataset, [index])
+                streams.seed(ticket.key, row)
+                samples += fetch(self.dataset, [index])
             return samples
 
     def collate(self, ticket: Ticket, samples: Any) -> Any:
@@ -119,7 +113,7 @@ class Reader(DatasetStandIn):
             return self._collate_fn(samples)
         _, streams = self._find_streams()
         with streams.set_aside():
-            streams.seed(ticket.seed, "collating")
+            streams.seed(ticket.key, "collating")
             return self._collate_fn(samples)
 
     def _rows_of(self, ticket: Ticket, replica: int) -> slice:
@@ -132,26 +126,30 @@ class Reader(DatasetStandIn):
         return self._changes is not None and self._changes.take()
 
     def _share(self, samples: list[Any], stacked_rows: int | None = None) -> Share:
+        """Pack the samples; or collate them, and pack the columns that are to be whole on all."""
+        form, sent, batch, columns = SAMPLES, samples, None, []
+
+        def describe(column: Any) -> str:
+            """All but the number of rows."""
+            columns.append(column)
+            return str((column.dtype, column.shape[1:]) if _is_plain(column) else type(column))
+
+        if stacked_rows is not None:
+            stacked = default_collate(samples)
+            described = digest(map_columns(describe, stacked))
+            if all(_is_strings(column) or _is_plain(column) for column in columns):
+                form, batch = str(described), stacked
+                sent = [column for column in columns if not stays_split(column, stacked_rows)]
         try:
-            stacked = None if stacked_rows is None else self._stack(samples, stacked_rows)
-            return stacked or Share(SAMPLES, self.packer.pack(samples))
+            outline, data = self.packer.pack(sent)
         except CannotTravel as what:
             return Share(SAMPLES, refusal=str(what))
+        return Share(form, outline=outline, size=len(data), data=data, kept=batch)
 
     def _find_streams(self) -> tuple[Streams, Streams]:
         if self._streams is None:  # Not sooner: `worker_init_fn` may give the dataset a generator.
-            self._streams = streams_of(self.dataset), streams_of(self._collate_fn)
+            self._streams = Streams.of(self.dataset), Streams.of(self._collate_fn)
         return self._streams
-
-    def _stack(self, samples: list[Any], rows: int) -> Share | None:
-        """Collate this replica's rows, and pack the columns that are to be whole everywhere."""
-        batch = default_collate(samples)
-        columns: list[Any] = []
-        form = _describe(batch, columns)
-        if not all(_is_strings(each) or _is_plain(each) for each in columns):
-            return None
-        small = [column for column in columns if not stays_split(column, rows)]
-        return Share(repr(form), self.packer.pack(small), batch)
 
 
 def stays_split(column: Any, rows: int) -> bool:
@@ -164,16 +162,6 @@ def map_columns(fn: Callable[[Any], Any], batch: Any) -> Any:
     return fn(batch) if items is None else rebuild(batch, [map_columns(fn, i) for i in items])
 
 
-def _describe(node: Any, columns: list[Any]) -> Any:
-    """All but the number of rows. The columns are appended, in the order of `map_columns`."""
-    items = None if _is_strings(node) else children(node)
-    if items is None:
-        columns.append(node)
-        return (node.dtype, node.shape[1:]) if isinstance(node, Tensor) else type(node).__name__
-    keys = list(node) if isinstance(node, Mapping) else None
-    return type(node).__name__, keys, [_describe(item, columns) for item in items]
-
-
 def _is_strings(node: Any) -> bool:
     return type(node) in (list, tuple) and bool(node) and isinstance(node[0], (str, bytes))
 
@@ -182,11 +170,6 @@ def _is_plain(column: Any) -> bool:
     """Numbers are collated on torch's default device. If that is a GPU, the samples must travel."""
     is_dense = type(column) is Tensor and column.layout is torch.strided
     return is_dense and column.is_cpu and not column.requires_grad
-
-
-def _fetch(dataset: Any, indices: Any) -> Any:
-    many = getattr(dataset, "__getitems__", None)
-    return many(indices) if many else [dataset[index] for index in indices]
 
 
 def loads_rows_together(dataset: Any) -> bool:
