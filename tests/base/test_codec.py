@@ -80,3 +80,13 @@ def test_unknown_values_and_tags_are_named():
         encoded({"a": [0, range(2)]})
     with pytest.raises(ValueError, match="unknown kind 'pickle'"):
         codec.decode({"pickle": "..."}, [].__getitem__)
+
+
+def test_a_custom_outline_is_built_only_by_a_reader_that_expects_it():
+    def custom(value, encode):
+        return {"custom": encode((value.start, value.stop))} if type(value) is range else None
+
+    outline = codec.encode({"a": [range(1, 3)]}, "x", None, "", custom)
+    assert codec.decode(outline, None, range) == {"a": [range(1, 3)]}
+    with pytest.raises(ValueError, match="unknown kind 'custom'"):
+        codec.decode(outline, None)

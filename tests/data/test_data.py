@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import shoal
 from shoal import MismatchError, ShoalError
 from shoal.data.splitting import share_of, share_sizes, take_rows
-from tests.support.harness import assert_all_raised, attempt, outcomes, run
+from tests.support.harness import assert_all_raised, attempt, case, outcomes, run
 from tests.support.models import (
     Plain,
     assert_same_as_one_process,
@@ -101,28 +101,29 @@ def test_evaluation_counts_every_row_once(n):
     assert run(n, evaluate) == [(5, 3, list(range(8)))] * n
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: DataLoader(range(12), 12, shuffle=True),
-        lambda: DataLoader(range(12), 12, shuffle=True, generator=torch.Generator().manual_seed(3)),
-        lambda: DataLoader(range(12), 12, shuffle=True, num_workers=1, persistent_workers=True),
-        lambda: DataLoader(range(12), 12, sampler=data.SubsetRandomSampler(range(12))),
-        lambda: DataLoader(range(12), 12, sampler=data.WeightedRandomSampler([1] * 12, 12, False)),
-        lambda: DataLoader(range(12), 12, sampler=Stream(shuffle=True)),
-        lambda: DataLoader(Stream(shuffle=True), 12),
-        lambda: DataLoader(Stream(shuffle=True), 12, num_workers=1),
-    ],
-)
-def test_epochs_shuffle_by_themselves_and_alike_at_any_size(make):
+SHUFFLED = [
+    lambda: DataLoader(range(12), 12, shuffle=True),
+    lambda: DataLoader(range(12), 12, shuffle=True, generator=torch.Generator().manual_seed(3)),
+    lambda: DataLoader(range(12), 12, shuffle=True, num_workers=1, persistent_workers=True),
+    lambda: DataLoader(range(12), 12, sampler=data.SubsetRandomSampler(range(12))),
+    lambda: DataLoader(range(12), 12, sampler=data.WeightedRandomSampler([1] * 12, 12, False)),
+    lambda: DataLoader(range(12), 12, sampler=Stream(shuffle=True)),
+    lambda: DataLoader(Stream(shuffle=True), 12),
+    lambda: DataLoader(Stream(shuffle=True), 12, num_workers=1),
+]
+
+
+def test_epochs_shuffle_by_themselves_and_alike_at_any_size():
     def orders(strategy):
         torch.manual_seed(strategy.replica_id)  # Only the chief's seed counts.
-        return read(strategy, make(), epochs=3)
+        return [read(strategy, make(), epochs=3) for make in SHUFFLED]
 
-    alone, two, three = (joined(run(n, orders)) for n in (1, 2, 3))
-    assert alone == two == three
-    assert [sorted(order) for order in alone] == [list(range(12))] * 3
-    assert len(set(map(tuple, alone))) == 3
+    by_size = [map(joined, zip(*run(n, orders), strict=True)) for n in (1, 2, 3)]
+    for number, (alone, two, three) in enumerate(zip(*by_size, strict=True)):
+        with case(number):
+            assert alone == two == three
+            assert [sorted(order) for order in alone] == [list(range(12))] * 3
+            assert len(set(map(tuple, alone))) == 3
 
 
 def test_replicas_and_epochs_draw_differently_and_reruns_alike():
@@ -428,30 +429,33 @@ def test_datasets_of_different_lengths_are_an_error():
     assert_all_raised(results, MismatchError, "100 on replica 0", "99 on replica 1")
 
 
-@pytest.mark.parametrize("dataset", [range(10), Stream(range(10), shuffle=True)])
-@pytest.mark.parametrize("stop", [1, 3])
-def test_a_restored_dataset_yields_the_remainder(dataset, stop):
-    def make(strategy):
+def test_a_restored_dataset_yields_the_remainder():
+    cases = list(itertools.product([range(10), Stream(range(10), shuffle=True)], [1, 3]))
+
+    def make(strategy, dataset):
         return strategy.distribute_dataset(
             DataLoader(dataset, 4, shuffle=isinstance(dataset, range))
         )
 
-    def unbroken(strategy):
-        batches, later = make(strategy), []
+    def unbroken(strategy, dataset, stop):
+        batches, later = make(strategy, dataset), []
         for index, x in enumerate(batches, 1):
             later += [x.tolist()] * (index > stop)
             if index == stop:
                 state = batches.state_dict()
         return state, later + [x.tolist() for x in batches]
 
-    def resumed(strategy, state):
-        batches = make(strategy)
+    def resumed(strategy, dataset, state):
+        batches = make(strategy, dataset)
         batches.load_state_dict(state)
         return [x.tolist() for _ in range(batches.epoch, 2) for x in batches]
 
-    states, shares = zip(*run(2, unbroken), strict=True)
-    assert states[0] == states[1]
-    assert joined(run(3, resumed, states[0])) == joined(shares)
+    chiefs, others = run(2, lambda strategy: [unbroken(strategy, *each) for each in cases])
+    saved = [(dataset, state) for (dataset, _), (state, _) in zip(cases, chiefs, strict=True)]
+    found = run(3, lambda strategy: [resumed(strategy, *each) for each in saved])
+    for (state, first), (other_state, second), *shares in zip(chiefs, others, *found, strict=True):
+        assert state == other_state
+        assert joined(shares) == joined([first, second])
 
 
 def test_an_epoch_ends_only_when_every_batch_has_been_handed_out():

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 import shoal
 from shoal import CheckpointError
 from tests.support.harness import assert_all_raised, attempt, case, run
-from tests.support.models import scalar, step
+from tests.support.models import Plain, scalar, step
 
 ROWS = range(12)
 
@@ -263,3 +263,43 @@ def test_a_loop_that_begins_a_pass_for_each_step_resumes(strategy):
     assert len({rows for rows, _ in unbroken}) == 5
     (batches := strategy.distribute_dataset(loader)).load_state_dict(unbroken[1][1])
     assert list(train(batches, 3)) == unbroken[2:]
+
+
+@pytest.mark.parametrize("is_trained_on", [False, True])
+def test_a_whole_batch_that_is_looked_at_comes_again_unless_it_is_trained_on(
+    strategy, is_trained_on
+):
+    model, optimizer = scalar(Plain())
+    batches = iter(loader := strategy.distribute(DataLoader(ROWS, 4)))
+    next(batches)
+    (resumed := strategy.distribute(DataLoader(ROWS, 4))).load_state_dict(loader.state_dict())
+    x = next(iter(resumed))
+    assert x[0] == 4
+    if is_trained_on:
+        step(optimizer, model(x).sum())
+    assert [x[0] for x in resumed] == [0, 4, 8][not is_trained_on :]
+
+
+@pytest.mark.parametrize("method", ["distribute", "distribute_dataset"])
+def test_a_state_that_is_loaded_in_a_pass_takes_over_and_closing_leaves_the_pass(strategy, method):
+    loader = getattr(strategy, method)(DataLoader(ROWS, 4))
+    next(batches := iter(loader))
+    state = loader.state_dict()
+    assert next(batches)[0] == 4
+    loader.load_state_dict(state)
+    assert next(batches)[0] == 4
+    batches.close()
+    assert (list(batches), loader.epoch) == ([], 0)
+
+
+def test_a_pass_that_is_left_while_workers_persist_saves_what_its_sampler_drew(strategy):
+    def make():
+        order = Order(RESUMABLE["a generator for each row"])
+        loader = DataLoader(ROWS, 2, sampler=order, num_workers=1, persistent_workers=True)
+        return strategy.distribute(loader)
+
+    loader, resumed = make(), make()
+    for _ in loader.epochs(1):
+        next(iter(loader))
+        resumed.load_state_dict(loader.state_dict())
+    assert [x.tolist() for x in resumed] == [x.tolist() for x in loader]

@@ -118,6 +118,7 @@ def unguarded(strategy, folder):
 
 
 @pytest.mark.parametrize(("hosts", "transport"), [("aaa", "auto"), ("aab", "auto"), ("ab", "gloo")])
+@pytest.mark.extra_for(hosts="aaa")
 def test_an_unguarded_script_leaves_and_reads_what_one_process_does(hosts, transport, tmp_path):
     seen, files = plainly(unguarded, tmp_path / "plain")
     (folder := tmp_path / "job").mkdir()

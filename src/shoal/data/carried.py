@@ -62,7 +62,8 @@ class Carried:
 
     def state_dict(self, is_mid_pass: bool) -> State:
         """What the pass began with, since a resume reads it again; or else what the next will."""
-        return self._saved or (self._at_start if is_mid_pass else self._at_end)
+        state = self._at_start if is_mid_pass else self._at_end
+        return self._saved or {name: state[name] for name in state if name in self._names}
 
     def load_state_dict(self, state: State, is_mid_pass: bool) -> None:
         self._saved, self._names = state, set(state)
@@ -82,9 +83,8 @@ class Carried:
             self._put_back(saved)
         if not is_checked:
             self.require_repeatable(begin)
-        self._saved, start = None, self._look()
-        self._at_start = self._only_changing(start)
-        return self._watch(begin(), start) if self._holders() else begin()
+        self._saved, self._at_start = None, self._look()
+        return self._watch(begin(), self._at_start) if self._holders() else begin()
 
     def require_repeatable(self, begin: Callable[[], Iterator[Any]]) -> None:
         """After a restore, raise if passes seem to depend on state that was not saved."""
@@ -102,23 +102,16 @@ class Carried:
     def _watch(self, items: Iterator[Any], start: State) -> Iterator[Any]:
         by_the_loop = set[str]()
         first = list(itertools.islice(items, 1))
-        latest = self._note(start, start, by_the_loop)
+        self._at_end = after_first = self._look()
+        self._names |= _changed(start, after_first)
         try:
             yield from first
             # The loop may change something too, such as a temperature. That is the script's own.
-            by_the_loop = _changed(latest, self._look())
+            by_the_loop = _changed(after_first, self._look())
             yield from items
         finally:
-            self._note(start, latest, by_the_loop)
-
-    def _note(self, start: State, before: State, by_the_loop: set[str]) -> State:
-        now = self._look()
-        self._names = (self._names | _changed(before, now)) - by_the_loop
-        self._at_start, self._at_end = self._only_changing(start), self._only_changing(now)
-        return now
-
-    def _only_changing(self, state: State) -> State:
-        return {name: value for name, value in state.items() if name in self._names}
+            self._at_start, self._at_end = start, self._look()
+            self._names = (self._names | _changed(after_first, self._at_end)) - by_the_loop
 
     def _is_in_doubt(self, saved: State) -> bool:
         """A sampler is cheap to try, so it is also searched for state that no attribute shows."""

@@ -14,7 +14,7 @@ from shoal.base.refusals import refuse
 from shoal.data import randomness
 from shoal.data.collating import Count
 from shoal.data.indexed import IndexedSource
-from shoal.data.loader import Loader
+from shoal.data.loader import Loader, Restored
 from shoal.data.plain import chain, each_within, is_map_style, is_stock, length_of
 from shoal.data.position import Cursor, Position
 from shoal.data.progress import DataProgress, Pass
@@ -118,6 +118,10 @@ class DistributedDataset(Loader):
         self._peeked_at: int | None = None  # The updates, if the loop may yet train on a peek.
         self._announce(is_new=True)
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._source.take_new_seed()  # The saved seed replaces any that was given before.
+
     def sizes_behind_position(self) -> dict[str, int | None]:
         return self._source.sizes_behind_position()
 
@@ -131,7 +135,6 @@ class DistributedDataset(Loader):
         return {name: value for name, value in position._asdict().items() if name != "draws"}
 
     def _load(self, state: Mapping[str, Any]) -> Position:
-        self._source.forget_new_seed()
         self._peeked_at = None
         return Position(**{name: state[name] for name in state if name in Position._fields})
 
@@ -143,9 +146,14 @@ class DistributedDataset(Loader):
         trains = self._consumers.replicas[0].has_optimizer
         return self._updates() == cursor.updates and (is_brief or trains)
 
-    def _is_look(self, cursor: Cursor) -> bool:
+    def _is_look(self, cursor: Cursor, restored: Restored) -> bool:
         # When one iterator in a `zip` runs out, the others are left for good.
-        return self._is_unused(cursor) and self._run_out_then == self._run_out
+        is_zipped = self._run_out_then != self._run_out
+        return self._is_unused(cursor) and restored.updates == cursor.updates and not is_zipped
+
+    def _is_look_used(self, restored: Restored) -> bool:
+        """A loop that begins a pass for each step is never saved in the middle of one."""
+        return not restored.state["batches"] and super()._is_look_used(restored)
 
     def _require_resumable(self, start: Position) -> None:
         if self._restored and self._restored.looks > 1:

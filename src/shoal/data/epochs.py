@@ -9,38 +9,34 @@ import functools
 import inspect
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from shoal.data.plain import chain
 
-
-@dataclass
-class _Record:
-    announced: int = 0  # The latest epoch that Shoal gave.
-    is_set_by_user: bool = False
-
-
-_records: dict[int, _Record] = {}  # By `id`, since a dataset need not be hashable.
+# The latest epoch that Shoal gave each object, or None once the user has given one. It goes by
+# `id`, since a dataset need not be hashable.
+_announced: dict[int, int | None] = {}
 
 
 def watch_epochs(data: Any) -> None:
     """From now on, note calls of `set_epoch` in a loader, its datasets and its samplers."""
-    for family in _families(data):
-        for part in family:
-            _record_of(part)
+    for part in (part for family in _families(data) for part in family):
+        if id(part) not in _announced:
+            with suppress(TypeError):  # It has slots, or its class is written in C.
+                weakref.finalize(part, _announced.pop, id(part), None)
+                _announced[id(part)] = 0
+                _wrap_set_epoch(type(part))
 
 
 def announce_epoch(data: Any, epoch: int) -> None:
     """Call `set_epoch` wherever there is one in `data`, unless the user has taken that over."""
+    watch_epochs(data)
     # One wrapper may pass the call on to the next, so they are the user's or ours together.
     ours = [f for f in _families(data) if not any(_is_users(part, epoch) for part in f)]
-    parts = {id(part): part for family in ours for part in family}.values()
-    for part in parts:
+    parts = {id(part): part for family in ours for part in family}
+    for part in parts.values():
         part.set_epoch(epoch)
-    for part in parts:
-        record = _record_of(part)
-        record.announced, record.is_set_by_user = epoch, False
+    _announced.update(dict.fromkeys(parts.keys() & _announced.keys(), epoch))
 
 
 def _families(data: Any) -> list[list[Any]]:
@@ -54,20 +50,11 @@ def _families(data: Any) -> list[list[Any]]:
 
 
 def _is_users(part: Any, epoch: int) -> bool:
-    record = _record_of(part)
+    announced = _announced.get(id(part), 0)
     # No call was noted if it came before the loader was distributed, or if `epoch` was assigned.
     private = getattr(part, "_epoch", 0)
     found = getattr(part, "epoch", max(private, 0) if isinstance(private, int) else 0)
-    return record.is_set_by_user or found not in (0, epoch - 1, epoch, record.announced)
-
-
-def _record_of(part: Any) -> _Record:
-    if id(part) not in _records:
-        with suppress(TypeError):  # It has slots, or its class is written in C.
-            weakref.finalize(part, _records.pop, id(part), None)
-            _records[id(part)] = _Record()
-            _wrap_set_epoch(type(part))
-    return _records.get(id(part), _Record())
+    return announced is None or found not in (0, epoch - 1, epoch, announced)
 
 
 def _wrap_set_epoch(kind: Any) -> None:
@@ -76,13 +63,9 @@ def _wrap_set_epoch(kind: Any) -> None:
 
         @functools.wraps(original)
         def set_epoch(self: Any, *args: Any, **kwargs: Any) -> Any:
-            _note_call(self)
+            if id(self) in _announced:
+                _announced[id(self)] = None
             return original(self, *args, **kwargs)
 
         vars(set_epoch)["notes_calls"] = True
         kind.set_epoch = set_epoch
-
-
-def _note_call(part: Any) -> None:
-    if record := _records.get(id(part)):
-        record.is_set_by_user = True

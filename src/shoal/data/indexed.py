@@ -62,22 +62,19 @@ class IndexedSource(Source):
             generator = own if isinstance(own, torch.Generator) else None
             device = "cpu" if generator is None else generator.device
             seed = int(torch.randint(2**62, (), generator=generator, device=device))
-        self.forget_new_seed()
+        self.take_new_seed()  # So far, none is new.
         seed = compare_loaders(workers, named("distribute_dataset()"), self._facts, seed)
         self._compare_items(workers)
         return seed
 
     def follow_changes(self, start: Position, workers: Group) -> Position:
-        before, self._facts, seed = self._facts, self._cheap_facts(), self._take_new_seed()
+        before, self._facts, seed = self._facts, self._cheap_facts(), self.take_new_seed()
         if (self._facts != before or seed is not None) and not self.is_independent:
             seed = compare_loaders(workers, _CHANGED, self._facts, seed)
             if self._facts != before:
                 self._compare_items(workers)
         # An epoch that is resumed keeps its order.
         return start if seed is None or start.batches else start._replace(seed=~seed)
-
-    def forget_new_seed(self) -> None:
-        self._take_new_seed()
 
     def read(self, start: Position) -> Iterator[LocalBatch]:
         loader, readers = self.loader, self._readers
@@ -114,8 +111,7 @@ class IndexedSource(Source):
         ):
             raise MismatchError(_DIFFERENT_ITEMS.format(found))
 
-    def _take_new_seed(self) -> int | None:
-        """One that follows from the user's, if they have seeded the shuffle since the last call."""
+    def take_new_seed(self) -> int | None:
         generator = getattr(_shuffler(self.loader.batch_sampler), "generator", None)
         if not isinstance(generator, torch.Generator) or generator is torch.default_generator:
             self._used_seed = None

@@ -40,8 +40,7 @@ class Restored:
     """A state that was loaded, while the loop may only have looked at what it leads to."""
 
     state: dict[str, Any]
-    is_mid_pass: bool
-    updates: int  # How much the loop had trained by then.
+    updates: int  # How much the loop had trained by then, or by the latest look.
     looks: int = 0
 
 
@@ -90,7 +89,7 @@ class Loader(ABC):
             )
         self._epochs.go_to(state.get("epochs"), state["epoch"])
         self._go_to(state := {"carried": {}, **state})
-        self._restored = Restored(state, self._left_at.is_mid_pass, self._updates())
+        self._restored = Restored(state, self._updates())
 
     def sizes_behind_position(self) -> dict[str, int | None]:
         """What must be the same, if a place in an epoch is to mean the same."""
@@ -136,8 +135,8 @@ class Loader(ABC):
         """A count that goes up as the loop trains."""
 
     @abstractmethod
-    def _is_look(self, cursor: Cursor) -> bool:
-        """Whether a resumed pass, left with no training, was only such as `next(iter(loader))`."""
+    def _is_look(self, cursor: Cursor, restored: Restored) -> bool:
+        """Whether a resumed pass that is left was only a look, as `next(iter(loader))` is."""
 
     @abstractmethod
     def _after_leaving(self, cursor: Cursor) -> Position:
@@ -145,6 +144,10 @@ class Loader(ABC):
 
         After training that is where it stopped, since the job may be about to save and exit.
         """
+
+    def _is_look_used(self, restored: Restored) -> bool:
+        """Whether what seemed a look was the way in which the training after it got its batch."""
+        return restored.updates != self._updates()
 
     def _length(self) -> int | None:
         return length_of(self._plain)
@@ -183,14 +186,11 @@ class Loader(ABC):
             self._carried.load_state_dict(state["carried"], self._left_at.is_mid_pass)
 
     def _awaited(self) -> Restored | None:
-        """The restored state, if the loop has only looked at it, so that the next pass goes back.
-
-        Between epochs, a look that training followed was that training's way to fetch its batches.
-        """
+        """The restored state, if the loop has only looked at it. The next pass goes back there."""
         restored = self._restored
         if restored is None or not restored.looks or self._open or self._is_due:
             return None
-        return restored if restored.is_mid_pass or restored.updates == self._updates() else None
+        return None if self._is_look_used(restored) else restored
 
     # ---- Passes ----
 
@@ -231,9 +231,8 @@ class Loader(ABC):
 
     def _end(self, cursor: Cursor, has_run_out: bool) -> None:
         restored, self._open = self._restored, None
-        is_untrained = restored and not has_run_out and restored.updates == self._updates()
-        if restored and is_untrained and self._is_look(cursor):
-            restored.looks += 1
+        if restored and not has_run_out and self._is_look(cursor, restored):
+            restored.looks, restored.updates = restored.looks + 1, cursor.updates
         else:
             self._restored = None
         # `zip` and `islice` may take the last batch without asking for another.
@@ -258,6 +257,9 @@ class PassIterator:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __bool__(self) -> bool:
+        return True  # Even if it has no length.
+
     @timed("data", "a batch")
     def __next__(self) -> Any:
         loader = self._loader
@@ -275,7 +277,7 @@ class PassIterator:
             if isinstance(error, StopIteration) or isinstance(self._batches, Generator):
                 self.close(has_run_out=isinstance(error, StopIteration))
             raise
-        vars(loader).update(_fetched=loader._fetched + 1, _taker=threading.get_ident())
+        loader._fetched, loader._taker = loader._fetched + 1, threading.get_ident()
         return batch
 
     def close(self, has_run_out: bool = False) -> None:

@@ -9,7 +9,7 @@ from shoal.state.streams import State, mix
 
 
 @dataclass
-class Draws:
+class OrderRecord:
     """What settles the order of a pass that draws from the loop's random streams."""
 
     start: State  # Of the streams, when it began.
@@ -28,7 +28,7 @@ class Position(NamedTuple):
     cut_short: int = 0  # How many passes, in any epoch, were used and then abandoned.
     mark: int = 0  # A digest of what was read last, which a resume must find again; 0 if unknown.
     was_peeked: bool = False  # Whether the last pass only looked at its first batch.
-    draws: Draws | None = None
+    draws: OrderRecord | None = None
 
     @property
     def passes(self) -> int:

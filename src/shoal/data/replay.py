@@ -12,9 +12,9 @@ from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
 from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.carried import Carried, require_same_order
-from shoal.data.loader import Loader
+from shoal.data.loader import Loader, Restored
 from shoal.data.plain import is_map_style, outer_sampler
-from shoal.data.position import Cursor, Draws, Position
+from shoal.data.position import Cursor, OrderRecord, Position
 from shoal.state.optimizers import steps
 from shoal.state.streams import Streams
 from shoal.tensors.digests import digest
@@ -53,7 +53,7 @@ class Order(Iterator[tuple[Any, int]]):
     ) -> None:
         self._streams, self._mark, self._is_settled = streams, mark or (lambda _: 0), mark is None
         self._replayed: deque[Any] = deque()
-        self.draws = cursor.start.draws or Draws(streams.get_state(), {}, 0)
+        self.draws = cursor.start.draws or OrderRecord(streams.get_state(), {}, 0)
         cursor.position = cursor.start._replace(draws=self.draws)
         self._items = self._replay(begin, cursor.start) if cursor.start.draws else begin()
 
@@ -147,15 +147,16 @@ class ReplayingLoader(Loader):
         position = Position(epoch=state["epoch"], cut_short=state["passes"] - state["epoch"])
         if (order := state["order"]) is None:
             return position
-        draws = Draws(order["start"], dict(order["draws"]), order["drawn"])
+        draws = OrderRecord(order["start"], dict(order["draws"]), order["drawn"])
         return position._replace(batches=order["taken"], mark=order["last_digest"], draws=draws)
 
     def _updates(self) -> int:
         return steps.count
 
-    def _is_look(self, cursor: Cursor) -> bool:
+    def _is_look(self, cursor: Cursor, restored: Restored) -> bool:
         start, taken = cursor.start, cursor.position.batches - cursor.start.batches
-        return start.is_mid_pass and (taken == 1 or (not taken and start.batches != self._length()))
+        is_brief = taken == 1 or (taken == 0 and start.batches != self._length())
+        return start.is_mid_pass and is_brief and cursor.updates == steps.count
 
     def _after_leaving(self, cursor: Cursor) -> Position:
         is_untrained = 0 < cursor.updates == steps.count  # At 0, nobody may be counting steps.

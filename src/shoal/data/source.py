@@ -68,8 +68,9 @@ class Source(ABC):
         """Where the pass begins, given what the user has done to the loader since the last."""
         return start
 
-    def forget_new_seed(self) -> None:  # noqa: B027
-        """A restored seed replaces any that the user has given the shuffle."""
+    def take_new_seed(self) -> int | None:
+        """One that follows from the user's, if they have seeded the shuffle since the last call."""
+        return None
 
 
 def compare_loaders(workers: Group, call: Call, facts: dict[str, int | None], seed: T) -> T:

@@ -36,16 +36,21 @@ class Workers:
 
     def replace(self, **changes: Any) -> None:
         """Have new workers serve the next `start`, even if the old ones would persist."""
-        options = {"batch_size": None, "sampler": self._tickets, "collate_fn": _unchanged}
-        options |= {"persistent_workers": self.plain.persistent_workers} | changes
-        self._loader = loader_like(self.plain, _Orders(self.plain.dataset, self.load), **options)
+        options = {
+            "batch_size": None,
+            "persistent_workers": self.plain.persistent_workers,
+        } | changes
+        orders = _Orders(self.plain.dataset, self.load)
+        self._loader = loader_like(
+            self.plain, orders, sampler=self._tickets, collate_fn=_unchanged, **options
+        )
 
     def start(self, tickets: Iterator[Any], seed: int) -> Iterator[Any]:
         self._loader.generator.manual_seed(seed)
         self._tickets.of_next_pass = tickets
         try:
             with on_the_host():  # It draws the workers' seed from that generator.
-                return iter(self._loader)
+                return iter(self._loader)  # type: ignore[no-any-return]
         finally:
             self._tickets.of_next_pass = iter(())  # Or a pass that is dropped keeps its workers.
 

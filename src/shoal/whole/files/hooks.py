@@ -19,12 +19,12 @@ from shoal.compat.files import (
     rebind_log_files,
 )
 from shoal.whole.files import programs
-from shoal.whole.files.journal import Entry
+from shoal.whole.files.journal import JournalEntry
 from shoal.whole.files.patching import Function, patch
 from shoal.whole.files.rules import Files, kind_of, sink
 
 try:
-    from shoal.whole.files import _lookout
+    from shoal.whole.files._lookout import cover_new_libraries, watch
 
     HAS_LOOKOUT = True
 except ImportError:
@@ -60,16 +60,16 @@ def _close(files: Files, raw: Any, path: Any) -> None:
 
 
 def _write(files: Files, real: Function, path: Any, flags: int, *args: Any, **kw: Any) -> Any:
-    with ExitStack() as stack:
-        copy = None
-        if flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_EXCL):
-            copy = files.read(path, lambda path: files.stand_in(path, flags & os.O_APPEND))
-            stack.callback(os.close, copy)
+    def do(path: Any) -> Any:
+        return real(path, flags, *args, **kw)
 
-        def instead(_: Entry) -> int:
-            return sink() if copy is None else os.dup(copy)
-
-        return files.change("open", path, lambda path: real(path, flags, *args, **kw), instead)
+    if not flags & os.O_RDWR or flags & (os.O_TRUNC | os.O_EXCL):
+        return files.change("open", path, do, lambda _: sink())
+    copy = files.read(path, lambda path: files.stand_in(path, flags & os.O_APPEND))
+    try:
+        return files.change("open", path, do, lambda _: os.dup(copy))
+    finally:
+        os.close(copy)
 
 
 def _descriptor(files: Files, real: Function, path: Any, flags: int, *args: Any, **kw: Any) -> Any:
@@ -95,17 +95,18 @@ def _change(files: Files, real: Function, *args: Any, **kw: Any) -> Any:
     path, *rest = args or [kw.pop("path" if "path" in kw else "name")]
     if kw.get("dir_fd") is not None:
         return real(path, *rest, **kw)
-    return files.change(real.__name__, path, lambda path: real(path, *rest, **kw), _nothing)
+    return files.change(real.__name__, path, lambda path: real(path, *rest, **kw))
 
 
 def _rename(files: Files, real: Function, src: Any, dst: Any, **kw: Any) -> Any:
     if any(value is not None for value in kw.values()):
         return real(src, dst, **kw)
-    return files.rename("rename", src, dst, real, _nothing)
+    src, source = files.locate(src)
+    return files.change("rename", dst, functools.partial(real, src), source=source)
 
 
 def _link(files: Files, real: Function, src: Any, dst: Any, *args: Any, **kw: Any) -> Any:
-    return files.change("link", dst, lambda path: real(src, path, *args, **kw), _nothing)
+    return files.change("link", dst, lambda path: real(src, path, *args, **kw))
 
 
 @contextmanager
@@ -120,7 +121,7 @@ def _save_file(files: Files, real: Function, *args: Any, **kw: Any) -> Any:
     if len(args) < 2:
         return real(*args, **kw)
     thing, file, *rest = args
-    return files.change("save", file, lambda path: real(thing, path, *rest, **kw), _nothing)
+    return files.change("save", file, lambda path: real(thing, path, *rest, **kw))
 
 
 def _save_image(files: Files, real: Function, filename: Any, *args: Any, **kw: Any) -> Any:
@@ -144,15 +145,11 @@ def _hdf5(files: Files, real: Function, name: Any, mode: Any, *args: Any, **kw: 
 
 def _load_library(files: Files, real: Function, *args: Any, **kw: Any) -> Any:
     library = real(*args, **kw)
-    _lookout.cover_new_libraries()
+    cover_new_libraries()
     return library
 
 
-def _nothing(theirs: Entry) -> None:
-    return None
-
-
-def _refuse(theirs: Entry, how: str, repair: str) -> NoReturn:
+def _refuse(theirs: JournalEntry, how: str, repair: str) -> NoReturn:
     raise ShoalError(
         f"Several replicas open {theirs.path} {how}, so each would write to it, and Shoal cannot "
         f"make that happen once. Write it under `if shoal.get_strategy().is_chief:`. {repair}."
@@ -185,5 +182,5 @@ def install(files: Files, undo: ExitStack) -> None:
     undo.callback(rebind_log_files, builtins.open.__wrapped__)  # type: ignore[attr-defined]
     if HAS_LOOKOUT and threading.current_thread() is threading.main_thread():
         patch({_load_library: LIBRARY_LOADERS}, files, undo)
-        _lookout.watch(functools.partial(files.note_unseen_write, writer="compiled code"))
-        undo.callback(_lookout.watch, None)
+        watch(functools.partial(files.note_unseen_write, writer="compiled code"))
+        undo.callback(watch, None)

@@ -37,7 +37,7 @@ _LONGEST_MESSAGE = 1 << 30  # One may hold all that a program has printed.
 _TORCH_COLLECTIVES = "torch.distributed.distributed_c10d"
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     """Something that a writer has done."""
 
     key: str  # The call's site, action and name, which are alike on every replica.
@@ -50,7 +50,7 @@ class Entry(NamedTuple):
     outcome: Any = None  # Of a program.
 
 
-class _Place(NamedTuple):
+class _Whereabouts(NamedTuple):
     round: int = -1
     starved: list[int] | None = None  # The writer that it waits for, and its count of that one's.
     parked_for: float = 0.0
@@ -65,9 +65,9 @@ class Journal:
         self.neighbours = [r for r, each in enumerate(group.origin.processes) if each.is_visible]
         self.disks: dict[int, list[int]] = {}  # The replicas that share each device.
         self.gone: set[int] = set()
-        self.on_change: Callable[[int, Entry], None] = lambda writer, entry: None
-        self._entries = defaultdict[tuple[int, int], dict[str, deque[Entry]]](dict)
-        self._places = defaultdict[int, _Place](_Place)
+        self.on_change: Callable[[int, JournalEntry], None] = lambda writer, entry: None
+        self._entries = defaultdict[tuple[int, int], dict[str, deque[JournalEntry]]](dict)
+        self._places = defaultdict[int, _Whereabouts](_Whereabouts)
         self._sightings: dict[tuple[int, str], bool] = {}
         self._own_folders: set[str] = set()  # Where a thread has waited for the writer in vain.
         self._counts = Counter[int]()  # Of entries and holds, by their writer.
@@ -94,20 +94,18 @@ class Journal:
         for peer in self._peers.values():
             peer.close()
 
-    def publish(self, entry: Entry) -> None:
+    def publish(self, entry: JournalEntry) -> None:
         with self._news:
             self._counts[self.rank] += 1
         self._send(range(self.rank + 1, self.group.size), "entry", *entry)
 
-    def find(self, writer: int, wanted: Entry) -> Entry | None:
+    def find(self, writer: int, wanted: JournalEntry) -> JournalEntry | None:
         """The writer's entry for the same call, or None once it is clear that none will come."""
         polled = wanted.path, os.path.dirname(wanted.path)
 
         def missing() -> list[int]:
             entries = self._entries[writer, wanted.round]
-            if entries.get(wanted.key):
-                return []
-            if self._has_been_there(writer, wanted):
+            if entries.get(wanted.key) or self._has_been_there(writer, wanted):
                 return []
             self._starved = [writer, self._counts[writer]]
             # A writer that keeps looking for this very file is waiting for this replica to make it.
@@ -123,7 +121,7 @@ class Journal:
             found = self._entries[writer, wanted.round].get(wanted.key)
             return found.popleft() if found else None
 
-    def _has_been_there(self, writer: int, wanted: Entry) -> bool:
+    def _has_been_there(self, writer: int, wanted: JournalEntry) -> bool:
         """Whether the writer ran the same line on another path, and now waits further on."""
         if self._holds.get(writer, wanted.key) != wanted.key:
             site = wanted.key.split()[0]
@@ -133,7 +131,7 @@ class Journal:
                     return True
         return False
 
-    def find_for_thread(self, writer: int, wanted: Entry) -> Entry | None:
+    def find_for_thread(self, writer: int, wanted: JournalEntry) -> JournalEntry | None:
         """Threads keep no order, so one entry answers for every such call, and waits are brief."""
         round, folder = self.group.rounds(), os.path.dirname(wanted.path)
         end = time.monotonic() + _THREAD_SECONDS * (folder not in self._own_folders)
@@ -152,7 +150,7 @@ class Journal:
         self._own_folders.add(folder)
         return None
 
-    def await_readers(self, readers: Collection[int], change: Entry) -> None:
+    def await_readers(self, readers: Collection[int], change: JournalEntry) -> None:
         """Wait until each has caught up with this writer, or has left the round."""
 
         def is_behind(rank: int) -> bool:
@@ -248,7 +246,7 @@ class Journal:
 
     def _receive(self, rank: int, kind: str, *fields: Any) -> None:
         if kind == "entry":
-            entry, now = Entry(*fields), self.group.rounds()
+            entry, now = JournalEntry(*fields), self.group.rounds()
             for past in [each for each in self._entries if ANY_ROUND < each[1] < now]:
                 del self._entries[past]
             self._entries[rank, entry.round].setdefault(entry.key, deque()).append(entry)
@@ -262,7 +260,7 @@ class Journal:
         elif kind == "where":
             self._send([rank], "here", self.group.rounds(), self._starved, self._parked_for())
         elif kind == "here":
-            self._places[rank] = _Place(*fields)
+            self._places[rank] = _Whereabouts(*fields)
         elif kind == "look":
             self._send([rank], "seen", fields[0], os.path.lexists(fields[0]))
         elif kind == "seen":

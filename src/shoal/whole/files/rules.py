@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import psutil
 
@@ -18,7 +18,7 @@ from shoal.groups.messages import all_gather_json
 from shoal.tensors.digests import digest_text
 from shoal.whole.context import Context
 from shoal.whole.files import names
-from shoal.whole.files.journal import ANY_ROUND, Entry, Journal
+from shoal.whole.files.journal import ANY_ROUND, Journal, JournalEntry
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class _Thread(threading.local):
     is_busy = False
 
 
-class _Reads:
+class _ReadPaths:
     """What a writer has read in one round."""
 
     def __init__(self, round: int) -> None:
@@ -83,7 +83,7 @@ class Files:
         self._script, self._thread = threading.get_ident(), _Thread()
         self._unchanged = defaultdict[tuple[str, str], set[str]](set)  # What was read, by kind.
         self._written: set[tuple[str, str]] = set()  # Kinds.
-        self._read = _Reads(0)
+        self._read = _ReadPaths(0)
         self._aliases: dict[str, str] = {}  # The writer's names for paths with the time in them.
         self._left_to_writer: set[str] = set()
         # What threads have done here, by key, with the path if the writer's might do it too.
@@ -122,7 +122,7 @@ class Files:
     def read(self, given: Any, do: Callable[[Any], T], needs_content: bool = False) -> T:
         """`do(path)`, once the chief and this disk's writer have come as far in the script."""
         with self._watching(given) as (given, path):
-            if path and threading.get_ident() == self._script and (caller := names.caller()):
+            if path and self._is_script and (caller := names.caller()):
                 self._count_read(os.fsdecode(given), path)
                 if not (caller.is_rotating or caller.is_loading):
                     given = self._before_reading(given, path, caller.site, needs_content)
@@ -132,47 +132,34 @@ class Files:
         self,
         action: str,
         given: Any,
-        do: Callable[[Any], T],
-        instead: Callable[[Entry], T],
-    ) -> T:
+        do: Callable[[Any], Any],
+        instead: Callable[[JournalEntry], Any] = lambda theirs: None,
+        source: str = "",
+    ) -> Any:
         """`do(path)`; or, if the writer has done the same, its error or `instead(its entry)`."""
-        return self.rename(action, None, given, lambda _, path: do(path), instead)
-
-    def rename(
-        self,
-        action: str,
-        source: Any,
-        given: Any,
-        do: Callable[[Any, Any], T],
-        instead: Callable[[Entry], T],
-    ) -> T:
-        """As `change`, with `do(source, path)`."""
-        with self._watching(source) as (source, origin):
-            pass
         with self._watching(given) as (given, path):
             if not path or (caller := names.caller()) is None or caller.is_loading:
-                return do(source, given)
+                return do(given)
             if self._clash:
                 raise ShoalError(_CLASH.format(self._clash))
             if caller.is_rotating:  # Each replica's handler would choose its own moment.
                 is_writers = path.startswith(tuple(self._left_to_writer))
-                return instead(Entry("", 0, path)) if is_writers else do(source, given)
-            entry = self._enter(caller.site, action, path, origin)
+                return instead(JournalEntry("", 0, path)) if is_writers else do(given)
+            entry = self._enter(caller.site, action, path, source)
             if entry.key in self._by_threads:
-                return do(source, given)
+                return do(given)
             sharers = self._journal.sharers(path) or []
             theirs, is_writer = self._find(sharers, entry)
             if theirs is not None:
                 self._defer(entry, theirs)
                 return instead(theirs)
-            if entry.round == ANY_ROUND:
-                result = do(source, given)
-                self._by_threads[entry.key] = "" if is_writer or action not in _WRITES else path
-            elif is_writer:
+            if is_writer and entry.round != ANY_ROUND:
                 readers = sharers if self._disturbs_readers(entry) else []
-                result = self._do_for_all(entry, readers, lambda: do(source, given))
+                result = self._do_for_all(entry, readers, lambda: do(given))
             else:
-                result = do(source, given)
+                result = do(given)
+            if entry.round == ANY_ROUND:
+                self._by_threads[entry.key] = "" if is_writer or action not in _WRITES else path
             if is_writer:
                 self._journal.publish(entry)
             return result
@@ -183,55 +170,84 @@ class Files:
         Then it is whole for readers that Shoal does not see, and if this replica fails next.
         """
         with self._watching(given) as (_, path):
-            caller = path and threading.get_ident() == self._script and names.caller()
+            caller = path and self._is_script and names.caller()
             if caller and not (caller.is_rotating or caller.is_loading):
-                journal, key = self._journal, f"{caller.site} close {names.timeless(path)}"
-                entry = Entry(key, journal.group.rounds(is_exact=True), path, is_change=True)
+                key, journal = f"{caller.site} close {names.timeless(path)}", self._journal
+                entry = JournalEntry(key, self._round, path, is_change=True)
                 if path in self._left_to_writer:
                     self._find(journal.sharers(path, may_probe=False) or [self._rank], entry)
                 else:
                     journal.publish(entry)
 
-    def run(self, command: str, do: Callable[[], T]) -> T:
+    def run(self, command: str, do: Callable[[], Any]) -> Any:
         """`do()`, which runs a program and returns JSON; or the outcome of this host's writer."""
         with self._watching(os.curdir) as (_, folder):
-            is_watched = command and folder and threading.get_ident() == self._script
-            if not is_watched or (caller := names.caller()) is None or caller.is_loading:
+            caller = command and folder and self._is_script and names.caller()
+            if not caller or caller.is_loading:
                 return do()
             journal, name = self._journal, digest_text(names.timeless(f"{folder} {command}"))
-            round = journal.group.rounds(is_exact=True)
-            entry = Entry(f"{caller.site} run {name}", round, command[:200], is_change=True)
+            entry = JournalEntry(
+                f"{caller.site} run {name}", self._round, command[:200], is_change=True
+            )
             theirs, is_writer = self._find(journal.neighbours, entry)
             if theirs is not None:
                 _raise_error_of(theirs, command)
-                return cast(T, theirs.outcome)
+                return theirs.outcome
             if not is_writer:
                 return do()
-            readers = journal.neighbours if self._read.round == round else []  # It may alter any.
-            outcome = self._do_for_all(entry, readers, do)
+            has_read = self._read.round == entry.round  # A program may alter any file.
+            outcome = self._do_for_all(entry, journal.neighbours if has_read else [], do)
             journal.publish(entry._replace(outcome=outcome))
             return outcome
 
     def note_unseen_write(self, given: str | bytes, writer: str) -> None:
         """Raise if this disk's writer has also written the path, at the same line of the script."""
 
-        def refuse(theirs: Entry) -> None:
+        def refuse(theirs: JournalEntry) -> None:
             raise ShoalError(_BEYOND_REACH.format(path=theirs.path, writer=writer))
 
         if not names.is_setting(path := os.path.abspath(os.fsdecode(given))):
             self.change("unseen", path, lambda _: None, refuse)
 
-    def _enter(self, site: int, action: str, path: str, source: str) -> Entry:
+    def locate(self, given: Any) -> tuple[Any, str]:
+        """The path to use, and its absolute form, which is "" if the call is to be left alone."""
+        if self._thread.is_busy or not isinstance(given, (str, bytes, os.PathLike)):
+            return given, ""
+        path = os.path.abspath(os.fsdecode(given))
+        for ours, theirs in [*self._aliases.items()]:
+            if path == ours or path.startswith(ours + os.sep):
+                given = path = theirs + path[len(ours) :]
+        is_apart = self._is_script and self._context.scope in ("alone", "trial")
+        is_apart |= not self._context.creator.is_running or sys.is_finalizing()
+        return given, "" if is_apart or names.is_system(path) else path
+
+    @contextmanager
+    def _watching(self, given: Any) -> Iterator[tuple[Any, str]]:
+        """`locate`. Whatever this thread does to files in the block is part of the same call."""
+        located, was_busy = self.locate(given), self._thread.is_busy
+        self._thread.is_busy = True
+        try:
+            yield located
+        finally:
+            self._thread.is_busy = was_busy
+
+    @property
+    def _is_script(self) -> bool:
+        return threading.get_ident() == self._script
+
+    @property
+    def _round(self) -> int:
+        return self._journal.group.rounds(is_exact=True) if self._is_script else ANY_ROUND
+
+    def _enter(self, site: int, action: str, path: str, source: str) -> JournalEntry:
         """Note that a change has been asked for here. Other threads have no site and no round."""
-        is_script = threading.get_ident() == self._script
-        key = f"{site * is_script} {action} {names.timeless(path)}"
-        round = self._journal.group.rounds(is_exact=True) if is_script else ANY_ROUND
-        entry = Entry(key, round, path, is_change=True, source=source)
-        self._versions[path] = f"{round} {key}" if is_script else key
+        key, round = f"{site * self._is_script} {action} {names.timeless(path)}", self._round
+        entry = JournalEntry(key, round, path, is_change=True, source=source)
+        self._versions[path] = f"{round} {key}" if self._is_script else key
         self._note_change(self._rank, entry)
         return entry
 
-    def _do_for_all(self, entry: Entry, readers: list[int], do: Callable[[], T]) -> T:
+    def _do_for_all(self, entry: JournalEntry, readers: list[int], do: Callable[[], T]) -> T:
         """As the writer, once these have caught up. The others will get the same `OSError`."""
         if later := [rank for rank in readers if rank > self._rank]:
             self._journal.await_readers(later, entry)
@@ -241,26 +257,7 @@ class Files:
             self._journal.publish(entry._replace(errno=error.errno or -1))
             raise
 
-    @contextmanager
-    def _watching(self, given: Any) -> Iterator[tuple[Any, str]]:
-        """The path to use, and its absolute form, which is "" if the call is to be left alone."""
-        if self._thread.is_busy or not isinstance(given, (str, bytes, os.PathLike)):
-            yield given, ""
-            return
-        path = os.path.abspath(os.fsdecode(given))
-        for ours, theirs in [*self._aliases.items()]:
-            if _is_within(path, ours):
-                given = path = theirs + path[len(ours) :]
-        context = self._context
-        is_apart = threading.get_ident() == self._script and context.scope in ("alone", "trial")
-        is_apart |= not context.creator.is_running or sys.is_finalizing()
-        self._thread.is_busy = True
-        try:
-            yield given, "" if is_apart or names.is_system(path) else path
-        finally:
-            self._thread.is_busy = False
-
-    def _find(self, sharers: list[int], entry: Entry) -> tuple[Entry | None, bool]:
+    def _find(self, sharers: list[int], entry: JournalEntry) -> tuple[JournalEntry | None, bool]:
         """The writer's entry, and whether this replica is the writer: the first that is left."""
         find = self._journal.find_for_thread if entry.round == ANY_ROUND else self._journal.find
         for writer in sharers[: sharers.index(self._rank)]:
@@ -269,7 +266,7 @@ class Files:
                 return theirs, False
         return None, True
 
-    def _defer(self, ours: Entry, theirs: Entry) -> None:
+    def _defer(self, ours: JournalEntry, theirs: JournalEntry) -> None:
         """End up where this replica would have, had it made the writer's change itself."""
         _raise_error_of(theirs, ours.source or ours.path)
         with suppress(OSError):
@@ -291,14 +288,14 @@ class Files:
             self._aliases[ours] = theirs
 
     def _before_reading(self, given: Any, path: str, site: int, needs_content: bool) -> Any:
-        journal = self._journal
-        key, round = f"{site} read {_nameless(path)}", journal.group.rounds(is_exact=True)
-        entry = Entry(key, round, path, version=self._versions.get(path, ""))
+        journal, round = self._journal, self._round
+        key = f"{site} read {names.UUID.sub('*', names.timeless(path))}"
+        entry = JournalEntry(key, round, path, version=self._versions.get(path, ""))
         sharers = journal.sharers(path, may_probe=False) or [0, self._rank]
         chiefs = None if 0 in sharers else journal.find(0, entry)
         theirs, is_writer = self._find(sharers, entry)
         if is_writer:
-            self._read = self._read if self._read.round == round else _Reads(round)
+            self._read = self._read if self._read.round == round else _ReadPaths(round)
             self._read.add(path)
             journal.publish(entry)
         if theirs is not None and theirs.path != path and theirs.path in self._chiefs:
@@ -314,7 +311,7 @@ class Files:
             )
         return given
 
-    def _disturbs_readers(self, change: Entry) -> bool:
+    def _disturbs_readers(self, change: JournalEntry) -> bool:
         """Whether others may yet have to read, as this writer has, what the change would alter."""
         changed = filter(None, (change.path, change.source))
         return self._read.round == change.round and any(map(self._read.depend_on, changed))
@@ -324,7 +321,7 @@ class Files:
         if len(read) >= (_WRITTEN_DATA_FILES if kind_of(path) in self._written else _DATA_FILES):
             self.data.add(kind_of(given))
 
-    def _note_change(self, writer: int, entry: Entry) -> None:
+    def _note_change(self, writer: int, entry: JournalEntry) -> None:
         self._written.add(kind_of(entry.path))
         if len(self._unchanged.pop(kind_of(entry.path), ())) >= _DATA_FILES:
             self.data.clear()
@@ -334,13 +331,9 @@ class Files:
             self._chiefs.add(entry.path)
 
 
-def _raise_error_of(theirs: Entry, name: str) -> None:
+def _raise_error_of(theirs: JournalEntry, name: str) -> None:
     if theirs.errno:
         raise OSError(theirs.errno, os.strerror(theirs.errno), name)
-
-
-def _nameless(path: str) -> str:
-    return names.UUID.sub("*", names.timeless(path))
 
 
 def _lineage(path: str) -> Iterator[str]:
@@ -348,7 +341,3 @@ def _lineage(path: str) -> Iterator[str]:
     while path:
         yield path
         path = path.rpartition(os.sep)[0]
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder + os.sep)

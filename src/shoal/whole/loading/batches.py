@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain
 from typing import Any, final
 
@@ -65,7 +65,8 @@ class Batches(Iterator[Any]):
         self._issued = issued = deque[Ticket]()
         self._detached = detached = threading.Event()
 
-        def tickets() -> Iterator[Ticket]:  # It must not hold `self`, whose end stops the workers.
+        # It must not hold `self`, whose end stops the workers.
+        def tickets() -> Generator[Ticket, None, None]:
             for number, (indices, mark) in enumerate(order, cursor.start.batches):
                 is_whole = detached.is_set() or not division.is_on
                 issued.append(Ticket(indices, (seed, number), mark, is_whole, detached.is_set()))
@@ -83,6 +84,9 @@ class Batches(Iterator[Any]):
                 self._reissue(*self._issued)
         batch = self._fetch()
         return map_leaves(_pinned, batch) if self._pins else batch
+
+    def __del__(self) -> None:
+        self._tickets.close()  # Workers that persist would hold on to the sampler's pass.
 
     def _detach(self) -> None:
         self._detached.set()
