@@ -1,6 +1,6 @@
 """Loading one replica's rows of a batch. This runs in the loader's workers, if it has any."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from shoal.data.plain import fetch
 from shoal.data.splitting import share_of
 from shoal.data.workers import Ticket
 from shoal.state.streams import Streams
-from shoal.tensors.digests import digest
 from shoal.whole.boundary import SMALL
 from shoal.whole.loading.packing import CannotTravel, Packer
 
@@ -127,18 +126,12 @@ class Reader:
 
     def _share(self, samples: list[Any], stacked_rows: int | None = None) -> Share:
         """Pack the samples; or collate them, and pack the columns that are to be whole on all."""
-        form, sent, batch, columns = SAMPLES, samples, None, []
-
-        def describe(column: Any) -> str:
-            """All but the number of rows."""
-            columns.append(column)
-            return str((column.dtype, column.shape[1:]) if _is_plain(column) else type(column))
-
+        form, sent, batch = SAMPLES, samples, None
         if stacked_rows is not None:
-            stacked = default_collate(samples)
-            described = digest(map_columns(describe, stacked))
+            columns: list[Any] = []
+            described = _describe(stacked := default_collate(samples), columns)
             if all(_is_strings(column) or _is_plain(column) for column in columns):
-                form, batch = str(described), stacked
+                form, batch = repr(described), stacked
                 sent = [column for column in columns if not stays_split(column, stacked_rows)]
         try:
             outline, data = self.packer.pack(sent)
@@ -160,6 +153,16 @@ def map_columns(fn: Callable[[Any], Any], batch: Any) -> Any:
     """Apply `fn` to each tensor, and each sequence of strings, that `default_collate` made."""
     items = None if _is_strings(batch) else children(batch)
     return fn(batch) if items is None else rebuild(batch, [map_columns(fn, i) for i in items])
+
+
+def _describe(node: Any, columns: list[Any]) -> Any:
+    """All but the number of rows. The columns are appended, in the order of `map_columns`."""
+    items = None if _is_strings(node) else children(node)
+    if items is None:
+        columns.append(node)
+        return (node.dtype, node.shape[1:]) if isinstance(node, Tensor) else type(node).__name__
+    keys = list(node) if isinstance(node, Mapping) else None
+    return type(node).__name__, keys, [_describe(item, columns) for item in items]
 
 
 def _is_strings(node: Any) -> bool:
