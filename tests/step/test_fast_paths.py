@@ -4,6 +4,7 @@ import copy
 import itertools
 import platform
 import random
+import sys
 from functools import partial
 
 import psutil
@@ -157,6 +158,28 @@ def test_a_plain_loop_does_take_the_fast_paths():
     assert sorted(calls.count("fused_adam") for calls in everyone) == [5, 10]
     if compat.DLPACK_FUNCTIONS is not None:  # The kernel can then read the gradients by itself.
         assert not any("all_reduce_many" in calls for calls in everyone)
+
+
+def test_a_steady_whole_batch_step_is_short_and_involves_no_other_loop():
+    def job(strategy):
+        model, calls = strategy.distribute(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))), []
+        adam = optim.AdamW(model.parameters())
+
+        def note(frame, event, _):
+            if event == "call":
+                calls.append(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}")
+
+        for number in range(11):
+            sys.setprofile(note if number == 10 else None)
+            adam.zero_grad()
+            model(torch.ones(6, 4)).mean().backward()
+            adam.step()
+        sys.setprofile(None)
+        return [each for each in calls if ".host." not in each]  # Those depend on page faults.
+
+    for calls in run(2, job):
+        assert 0 < sum(each.startswith("shoal.step.") for each in calls) <= 60
+        assert not [each for each in calls if "per_replica" in each or "_reconcile" in each]
 
 
 MISTAKES = {

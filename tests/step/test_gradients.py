@@ -174,8 +174,10 @@ def test_sparse_gradients_stay_sparse(transport):
 
 
 @pytest.mark.slow
-def test_torch_compile():
-    """In one job, since a process's first compilation takes seconds."""
+@pytest.mark.parametrize("places", ["before, around", "after, in place"])
+@pytest.mark.extra_for(places="after, in place")
+def test_torch_compile(places):
+    """Several in one job, since a process's first compilation takes seconds."""
 
     def compiled(thing, **options):
         return torch.compile(thing, backend="aot_eager", **options)
@@ -215,8 +217,20 @@ def test_torch_compile():
             train_step(x) if train_step else step(optimizer, model(x).square().mean())
         return model.state_dict()
 
-    places = "before", "after", "in place", "around"
-    check_loops(3, {where: partial(train, where=where) for where in places})
+    check_loops(3, {where: partial(train, where=where) for where in places.split(", ")})
+
+
+def test_one_backward_may_reach_models_of_both_loops():
+    def train(strategy):
+        whole, (divided, _) = strategy.distribute(Scalar()), scalar(strategy)
+        x = own(strategy, [1, 2, 3], [10])
+        for order in (1, -1):  # Either may be the first that the backward comes to.
+            strategy.weigh(len(x))
+            calls = [(whole, values(1, 2, 6)), (divided, x)][::order]
+            sum(model(rows).mean() for model, rows in calls).backward()
+        return whole.w.grad.item(), divided.w.grad.item()
+
+    assert run(2, train) == [pytest.approx((2 * 3, 2 * 4))] * 2
 
 
 def test_different_models_are_named():

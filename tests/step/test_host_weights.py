@@ -16,7 +16,7 @@ from torch import nn, optim
 
 import shoal
 from shoal.base import pages
-from shoal.step.host.memory import Home
+from shoal.step.host.memory import Allocation
 from shoal.step.host.update import HostUpdate
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.models import Plain, assert_same_as_one_process, check_loops, everything
@@ -160,12 +160,15 @@ def wander(strategy, seed):
         loop.step(order.choice([1, 9]))
         getattr(loop, way)()
     loop.step()
-    assert strategy.num_replicas == 1 or Home.of(loop._moment()), "the update is still divided"
+    assert strategy.num_replicas == 1 or Allocation.of(loop._moment()), (
+        "the update is still divided"
+    )
     return [loop.seen, everything(loop.model, loop.optimizer)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("replicas", "seed"), [(2, 0), (3, 1)])
+@pytest.mark.extra_for(replicas=2)
 def test_whatever_a_script_does_with_the_weights_happens_once(replicas, seed):
     assert_same_as_one_process(run(replicas, wander, seed), wander(Plain(), seed), 1e-6)
 
@@ -175,7 +178,7 @@ def shared_names(model):
     return [
         name
         for name, p in model.named_parameters()
-        if Home.of(p) and not len(pages.copied_pages(p.data_ptr(), p.nbytes))
+        if Allocation.of(p) and not len(pages.copied_pages(p.data_ptr(), p.nbytes))
     ]
 
 

@@ -27,12 +27,10 @@ class AroundStep:
         self, optimizer: Optimizer, before: Action | None = None, after: Action | None = None
     ) -> None:
         self.optimizer = optimizer
-        self._before = before
-        self._after = after
         self._steps = 0
         self._handles = [
-            optimizer.register_step_pre_hook(self._on_start),
-            optimizer.register_step_post_hook(self._on_end),
+            optimizer.register_step_pre_hook(partial(self._act, before, 0)),
+            optimizer.register_step_post_hook(partial(self._act, after, 1)),
         ]
 
     def remove(self) -> None:
@@ -45,17 +43,11 @@ class AroundStep:
         self._steps = state["steps"]
 
     @compat.eager
-    def _on_start(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._before is not None:
+    def _act(self, action: Action | None, steps_taken: int, optimizer: Optimizer, *_: Any) -> None:
+        if action is not None:
             with torch.no_grad():
-                self._before(self._steps, parameters_of(optimizer))
-
-    @compat.eager
-    def _on_end(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._after is not None:
-            with torch.no_grad():
-                self._after(self._steps, parameters_of(optimizer))
-        self._steps += 1
+                action(self._steps, parameters_of(optimizer))
+        self._steps += steps_taken
 
 
 def require_optimizers(algorithm: object, optimizers: Sequence[Optimizer]) -> None:

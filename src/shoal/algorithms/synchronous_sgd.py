@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from shoal.algorithms.algorithm import Algorithm
 from shoal.compat.hooks import Handle, Undo
 from shoal.groups.group import Route
-from shoal.step.batch_norm.layer import use_global_statistics
+from shoal.per_replica.batch_norm import use_global_statistics
 from shoal.step.gradients import GradientTable
-from shoal.step.monitor import GradientMonitor, Probe
+from shoal.step.monitor import GradientMeter, GradientMonitor
 from shoal.step.prepared import PreparedModel
 from shoal.step.replica import Replica
 
@@ -53,17 +53,21 @@ class SynchronousSGD(Algorithm):
     def attach(
         self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
     ) -> list[Handle]:
-        summed = self.reduction == "sum"
+        step, record = replica.step, PreparedModel.of(model)
+        loop = record.loop if record else replica.loop
         route = Route(self.fuse, self.hierarchical, self.compression == "bf16")
-        tracker = replica.step.tracker
-        table = tracker.track(model, optimizers, summed, route)
+        table = step.tracker.track(model, loop, self.reduction == "sum", route)
         table.has_local_statistics = not self.global_batch_norm
-        handles: list[Any] = [Undo(partial(tracker.untrack, table))]
+        for optimizer in optimizers:
+            step.tracker.track_optimizer(optimizer)
+        if loop is replica.loop:
+            replica.loop.audit.on_prepare()
+        handles: list[Any] = [Undo(partial(step.tracker.untrack, table))]
         if self.monitor is not None:
-            probe = Probe(self.monitor, replica.group, replica.is_first_in_process)
-            replica.step.probes.add(table, probe)
-            handles.append(probe)
-        if (record := PreparedModel.of(model)) is not None:
+            meter = GradientMeter(self.monitor, table, replica.group, replica.is_first_in_process)
+            step.meters = [*(each for each in step.meters if each.table()), meter]
+            handles.append(meter)
+        if record is not None:
             record.on_change.append(partial(self._follow, replica, record, table))
         return handles + self._share_statistics(replica, model)
 
@@ -73,5 +77,6 @@ class SynchronousSGD(Algorithm):
             record.own(self._share_statistics(replica, model))
 
     def _share_statistics(self, replica: Replica, model: nn.Module) -> list[Handle]:
-        is_shared = self.global_batch_norm and replica.group.size > 1
-        return use_global_statistics(model, replica, self.reduction == "sum") if is_shared else []
+        if not self.global_batch_norm or replica.num_replicas == 1:
+            return []
+        return use_global_statistics(model, replica, replica.loss_weights, self.reduction == "sum")

@@ -6,9 +6,9 @@ Their findings are errors, which a program that has its reasons can `allow`.
 
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass, field
-from itertools import filterfalse, starmap
+from itertools import filterfalse
 from operator import attrgetter
+from typing import final
 
 import torch
 from torch import Tensor
@@ -45,15 +45,7 @@ _CLIPPED = (
 )
 
 
-@dataclass
-class _Evidence:
-    """What one replica saw between two averagings of gradients. A digest is 0 if it saw none."""
-
-    inputs: int = 0  # A digest of what went into models.
-    gradients: int = 0  # A digest of its own.
-    models: list[int] = field(default_factory=list)  # The numbers of the tables of those called.
-
-
+@final
 class Audit:
     """One replica's. While it `is_collecting`, the loop's events are passed to it."""
 
@@ -67,29 +59,27 @@ class Audit:
         # A digest of the random streams as a backward left them, until a model or a step runs.
         self.streams: int | None = None
         self._averagings = 0
-        self._evidence = _Evidence()
+        # What this replica has seen since gradients were last averaged. A digest is 0 for nothing.
+        self._inputs = self._gradients = 0
         self._called = weakref.WeakValueDictionary[int, GradientTable]()
-        self._common = _Evidence()  # The digests that all replicas shared at the last audit.
+        self._common = [0, 0]  # Those two digests at the last audit, where all replicas had one.
 
     def on_prepare(self) -> None:
-        self._averagings, self._common, self.is_collecting = 0, _Evidence(), self._group.size > 1
+        self._averagings, self._common, self.is_collecting = 0, [0, 0], self._group.size > 1
 
     # ---- Collecting ----
 
     def on_forward(self, table: GradientTable | None, tensors: Sequence[Tensor]) -> None:
         if table is not None:
             self._called[table.number] = table
-        if torch.is_grad_enabled():
-            evidence = self._evidence
-            if rows := [each for each in filter(is_comparable, tensors) if each.numel() > 1]:
-                evidence.inputs = digest([evidence.inputs, rows])
+        rows = [each for each in tensors if is_comparable(each) and each.numel() > 1]
+        if rows and torch.is_grad_enabled():
+            self._inputs = digest([self._inputs, rows])
 
     def on_backward(self, tables: Iterable[GradientTable]) -> None:
         """These hold gradients that are still this replica's own."""
-        if self.is_collecting:
-            tables = sorted((t for t in tables if t.receive is None), key=attrgetter("number"))
-            grads = [p.grad for table in tables for p in table.parameters if is_comparable(p.grad)]
-            self._evidence.gradients = digest(grads)
+        grads = [p.grad for t in sorted(tables, key=GradientTable.ORDER) for p in t.parameters]
+        self._gradients = digest([*filter(is_comparable, grads)])
 
     # ---- Judging. Every replica calls these at the same points ----
 
@@ -98,9 +88,8 @@ class Audit:
         is_watching = self.is_collecting or self._has_seen_local_edits
         self.streams = self._digest_streams() if is_watching else None
         if self.is_collecting:
-            if any(table.receive is None for table in tables):
-                self._judge(tables)
-            self._evidence = _Evidence()
+            self._judge(tables)
+            self._inputs = self._gradients = 0
             self._called.clear()
         self._averagings += 1
         self.is_collecting = is_due(self._averagings + 1) and self._group.size > 1
@@ -134,36 +123,20 @@ class Audit:
         return randomness.digest_state(Streams.of_process([self._device]).get_state())
 
     def _judge(self, tables: Sequence[GradientTable]) -> None:
-        mine, called = self._evidence, dict(self._called)
-        mine.models = sorted(called)
-        everyone = [*starmap(_Evidence, all_gather_json(self._group, _AUDIT, astuple(mine)))]
-        self._judge_rows(everyone)
-        for number in mine.models:  # A teacher is never updated, and may still learn statistics.
-            is_trained = called[number].updates or called[number] in tables
-            if not is_trained and all(number in each.models for each in everyone):
-                self._compare_models(called[number])
+        called = dict(sorted(self._called.items()))
+        everyone = all_gather_json(self._group, _AUDIT, [self._inputs, self._gradients, [*called]])
+        *digests, models = zip(*everyone, strict=True)
+        before, self._common = self._common, [d[0] if len(set(d)) == 1 else 0 for d in digests]
+        # Equal inputs suffice, as dropout may differ. It must hold twice running, since once may be
+        # a warm-up. What never changes proves nothing: it may be a grid, or a gradient of 0.
+        if any(0 != then != now != 0 for then, now in zip(before, self._common, strict=True)):
+            refuse("same_rows", _SAME_ROWS)
+        for number, table in called.items():
+            # A teacher is never updated, and may still learn statistics.
+            if not (table.updates or table in tables) and all(number in each for each in models):
+                self._compare_models(table)
 
     def _compare_models(self, table: GradientTable) -> None:
-        is_ours = self._group.size > 1 and table.receive is None  # `whole/` compares its own.
-        if is_ours and not is_allowed("drift") and (finding := find_drift(self._group, table)):
+        is_wanted = self._group.size > 1 and not is_allowed("drift")
+        if is_wanted and (finding := find_drift(self._group, table)):
             refuse("drift", finding)
-
-    def _judge_rows(self, everyone: Sequence[_Evidence]) -> None:
-        """It must hold twice running, since once may be a warm-up."""
-        before, self._common = (
-            self._common,
-            _Evidence(
-                _if_unanimous([each.inputs for each in everyone]),
-                _if_unanimous([each.gradients for each in everyone]),
-            ),
-        )
-        now = self._common
-        # What never changes proves nothing: it may be a grid of coordinates, or a gradient of 0.
-        has_same_gradients = 0 != before.gradients != now.gradients != 0
-        has_same_inputs = 0 != before.inputs != now.inputs != 0  # Even if dropout differs.
-        if has_same_gradients or has_same_inputs:
-            refuse("same_rows", _SAME_ROWS)
-
-
-def _if_unanimous(digests: Sequence[int]) -> int:
-    return digests[0] if len(set(digests)) == 1 else 0

@@ -17,7 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
@@ -28,11 +28,12 @@ from shoal.compat.hooks import Handle
 from shoal.compat.losses import Mean, MeanKind
 from shoal.data.shares import Shares
 from shoal.groups.calls import named
+from shoal.groups.group import Group
+from shoal.per_replica.audit import Audit
+from shoal.per_replica.loss_weights import LossWeights
 from shoal.step.gradients import GradientTable
+from shoal.step.synchronous import SynchronousStep
 from shoal.tensors.host_copy import HostCopy
-
-if TYPE_CHECKING:
-    from shoal.step.replica import Replica
 
 _COUNT = named("backward(), counting what the loss is a mean over")
 _MOST_MEANS = 32  # Of one kind. All replicas' tables must have one size, whatever their losses.
@@ -59,19 +60,28 @@ class _Counts(NamedTuple):
     needs: Tensor  # Whether the denominator is not the part, or might not be in another batch.
 
 
+@final
 class Denominators:
-    """One replica's. `announce` tells replicas that have skipped a backward to count too."""
+    """One replica's."""
 
-    def __init__(self, replica: "Replica", announce: Callable[[], None]) -> None:
-        self._replica = replica
-        self._announce = announce
+    def __init__(
+        self,
+        group: Group,
+        device: torch.device,
+        all_on_gpus: bool,
+        step: SynchronousStep,
+        weights: LossWeights,
+        audit: Audit,
+    ) -> None:
+        self._group, self._device, self._all_on_gpus = group, device, all_on_gpus
+        self._step, self._weights, self._audit = step, weights, audit
         self._always_counts = False
         self._has_varied: Any = False  # For each mean, out of proportion to replicas' parts.
         self._unread = deque[tuple[HostCopy, Callable[[float], None]]]()  # With their checks.
 
     def watch(self) -> None:
         """Look at every backward from now on, until `close`."""
-        if self._replica.num_replicas > 1 and weakref.ref(self) not in _everyone:
+        if self._group.size > 1 and weakref.ref(self) not in _everyone:
             _everyone.append(weakref.ref(self))
             compat.losses.around_backwards(_before_backward)
             compat.losses.mark_clipped_gradients()
@@ -82,13 +92,14 @@ class Denominators:
 
     @property
     def is_counting(self) -> bool:
-        return self._always_counts or self._replica.audit.is_collecting
+        return self._always_counts or self._audit.is_collecting
 
     def is_reached(self, roots: Sequence[Any], inputs: Sequence[Any]) -> bool:
         """Whether the backward is one that all replicas make, and weight by their parts."""
-        step = self._replica.step
-        tables = [each for each in step.tracker.tables if each.is_weighted]
-        if step.is_paused or not tables:
+        tracker = self._step.tracker
+        tables = [t for t in tracker.tables if tracker.loops[t].is_weighted]
+        tables = [table for table in tables if not table.loss_is_summed]
+        if self._step.is_paused or not tables:
             return False
         if inputs:
             return any(id(each) in table.row_of for each in inputs for table in tables)
@@ -105,21 +116,21 @@ class Denominators:
 
     def before_backward(self, means: list[Mean], grads: Sequence[Any]) -> list[Handle]:
         try:
-            shares = self._replica.loss_weights.for_backward()
+            shares = self._weights.for_backward()
         except ShoalError:  # The backward will tell which batch it is of, or raise this again.
-            self._require_plain(means, self._replica.loss_weights.input_rows)
+            self._require_plain(means, self._weights.input_rows)
             return []
-        part = shares.parts[self._replica.replica_id]
+        part = shares.parts[self._group.rank]
         if not self.is_counting:
             self._require_plain(means if part else [], part)
             return []
-        if self._replica.audit.is_collecting or not all(shares.parts):
-            self._announce()
+        if self._audit.is_collecting or not all(shares.parts):
+            self._step.checks.announce_counting(self._weights.scene())
         return self._count(means if part else [], shares, grads)
 
     def sit_out(self) -> None:
         """Join the counting for a backward that only the other replicas make."""
-        self._count([], Shares((0,) * self._replica.num_replicas), ())
+        self._count([], Shares((0,) * self._group.size), ())
 
     @torch.no_grad()
     def _count(self, means: list[Mean], shares: Shares, grads: Sequence[Any]) -> list[Handle]:
@@ -127,18 +138,18 @@ class Denominators:
 
         A replica's means are paired with the others' by their kind, and their order within it.
         """
-        replica, weights = self._replica, self._replica.loss_weights
-        rank, is_weighed = replica.replica_id, weights.stated is not None
+        group, device, weights = self._group, self._device, self._weights
+        rank, is_weighed = group.rank, weights.stated is not None
         part = shares.parts[rank]
         expected = part if is_weighed or shares.place else weights.input_rows
         if is_weighed:  # The script may know better, as when it has weighted the elements.
             means = [mean for mean in means if mean.kind is not MeanKind.ELEMENTS]
-        if self._always_counts and not replica.all_on_gpus and self._are_proportional(means, part):
+        if self._always_counts and not self._all_on_gpus and self._are_proportional(means, part):
             return []
 
-        dtype = torch.float64 if replica.device.type in ("cpu", "cuda") else torch.float32
-        shape = replica.num_replicas, len(_Counts._fields), len(MeanKind), _MOST_MEANS
-        table = torch.zeros(shape, dtype=dtype, device=replica.device)
+        dtype = torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+        shape = group.size, len(_Counts._fields), len(MeanKind), _MOST_MEANS
+        table = torch.zeros(shape, dtype=dtype, device=device)
         own, paired = _Counts(*table[rank]), {}
         own.parts.fill_(part)
         for kind in {mean.kind for mean in means}:
@@ -156,7 +167,7 @@ class Denominators:
                 if kind is not MeanKind.ELEMENTS and not self._always_counts:
                     differs = (own.denominators[at] - expected).abs() > expected * _slack(mean)
                     own.needs[at].copy_(differs | (mean.has_options and not is_weighed))
-        replica.group.all_reduce_many(_COUNT, [table], "sum")
+        group.all_reduce_many(_COUNT, [table], "sum")
 
         everyone = _Counts(*table.unbind(1))
         ratios = self._ratios(everyone)
@@ -169,7 +180,7 @@ class Denominators:
     def _are_proportional(self, means: list[Mean], part: float) -> bool:
         """To the replicas' parts, as with no padding. On CPUs this is far quicker than a table."""
         densities = [(mean.kind, float(mean.denominator) / part) for mean in means]
-        return len(set(self._replica.group.all_gather_bytes(_COUNT, repr(densities).encode()))) == 1
+        return len(set(self._group.all_gather_bytes(_COUNT, repr(densities).encode()))) == 1
 
     def _ratios(self, everyone: _Counts) -> Tensor:
         """By how much each replica is to scale each of its means."""
@@ -185,11 +196,11 @@ class Denominators:
 
     def _are_of_single_rows(self, means: list[Mean], shares: Shares) -> bool:
         """As in `sum(loss_of(row) for row in share) / len(share)`, which is a mean over rows."""
-        weights = self._replica.loss_weights
+        weights = self._weights
         rows = shares.parts[weights.rank]
         if weights.stated is not None or not shares.place or weights.input_rows != rows:
             return len(means) > 1  # With the rows unknown, or the model called on pieces, they may.
-        is_output = partial(_model_that_made, tables=self._replica.step.tracker.tables)
+        is_output = partial(_model_that_made, tables=self._step.tracker.tables)
         return len(means) % rows == 0 and any(
             not is_output(node) and compat.losses.cuts_rows(node, rows == 1)
             for node in compat.losses.nodes_below([means[0].node], is_output)

@@ -16,7 +16,7 @@ from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.groups.calls import named
-from shoal.step.replica import Replica
+from shoal.per_replica.loop import PerReplicaLoop
 
 _FAILED = (
     "The model failed on an empty share ({}). The batch has fewer rows than there are replicas, "
@@ -48,7 +48,7 @@ def without_the_row(tensor: Tensor, input_shape: tuple[int, ...]) -> Tensor:
     return tensor
 
 
-def guard(reference: weakref.ref[nn.Module], replica: Replica) -> compat.hooks.Handle:
+def guard(reference: weakref.ref[nn.Module], loop: PerReplicaLoop) -> compat.hooks.Handle:
     """Do what no hook can: name the cause when `forward` fails, and give `generate` a stand-in.
 
     This ties the module into a reference cycle, so it waits until a share is empty.
@@ -58,12 +58,14 @@ def guard(reference: weakref.ref[nn.Module], replica: Replica) -> compat.hooks.H
     others = {}
     if callable(generate := getattr(module, "generate", None)):
         others["generate"] = partial(_generate, generate)
-    forward = partial(_forward, compat.hooks.own_forward(module), replica)
+    forward = partial(_forward, compat.hooks.own_forward(module), loop)
     return compat.hooks.replace_forward(module, forward, **others)
 
 
-def _forward(forward: Callable[..., Any], replica: Replica, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or not replica.loss_weights.has_no_rows:
+def _forward(
+    forward: Callable[..., Any], loop: PerReplicaLoop, /, *args: Any, **kwargs: Any
+) -> Any:
+    if torch.compiler.is_compiling() or not loop.weights.has_no_rows:
         return forward(*args, **kwargs)
     try:
         return forward(*args, **kwargs)
@@ -71,9 +73,9 @@ def _forward(forward: Callable[..., Any], replica: Replica, /, *args: Any, **kwa
         raise
     except Exception as error:
         account = _FAILED.format(f"{type(error).__name__}: {error}")
-        if not replica.is_asynchronous:
+        if not loop.is_asynchronous:
             with suppress(ShoalError):  # The others' next collective meets this, and quotes it.
-                replica.group.all_gather_bytes(named(account))
+                loop.group.all_gather_bytes(named(account))
         raise ShoalError(account) from error
 
 

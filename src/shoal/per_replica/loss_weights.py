@@ -20,7 +20,9 @@ import torch
 
 from shoal.base.errors import ShoalError
 from shoal.data.progress import DataProgress, Pass
+from shoal.data.randomness import OWN_STREAMS
 from shoal.data.shares import Shares
+from shoal.step.loop import Scene
 
 # Batches by their factors: those that are split alike need not be told apart.
 Candidates = dict[tuple[float, ...], Shares]
@@ -59,9 +61,10 @@ class LossWeights:
         self.has_declined = False  # By `weigh(0)`, for the coming backward.
         self.is_sitting_out = False  # Of the latest forward, whose rows must not count.
         self.input_rows = 0  # Of the first tensor that went into the latest forward.
+        self.on_whole_batch: Callable[[int], object] = int
         self._equal = self.last_backward = Shares((1,) * size)
-        self._progress = progress
-        self._all_gather = all_gather
+        self.progress = progress
+        self.all_gather = all_gather
         self._stated: dict[Pass | None, _Stated] = {}  # By the pass that was open; latest last.
         self._reached: Candidates = {}
         self._entered: Candidates = {}
@@ -81,7 +84,7 @@ class LossWeights:
     # ---- What happens in the loop ----
 
     def on_fetch(self, origin: Pass, shares: Shares) -> None:
-        self._progress.on_fetch(origin, shares)
+        self.progress.on_fetch(origin, shares)
         self.has_no_rows = not shares.parts[self.rank]
         self.is_sitting_out = False
         self._batch = self._current = shares
@@ -92,19 +95,19 @@ class LossWeights:
                 self._withdraw(scope)
 
     def on_pass_end(self, origin: Pass) -> None:
-        if origin not in self._progress.passes:
+        if origin not in self.progress.passes:
             return
-        self._progress.on_pass_end(origin)
+        self.progress.on_pass_end(origin)
         self._entered = _not_from(origin, self._entered)
         self._reached = _not_from(origin, self._reached)
         self.has_no_rows = False
         if origin in self._stated and self._stated[origin].ends_with_batch:
             self._withdraw(origin)
-        if self._progress.in_pass:
+        if self.progress.in_pass:
             self._current = None
 
     def on_weigh(self, shares: Shares) -> None:
-        scope = self._progress.passes[-1] if self._progress.in_pass else None
+        scope = self.progress.passes[-1] if self.progress.in_pass else None
         self._stated.pop(scope, None)
         self._stated[scope] = _Stated(shares, not torch.is_grad_enabled())
         self.has_declined = not shares.parts[self.rank]
@@ -113,22 +116,16 @@ class LossWeights:
     def on_forward(self, batches: list[Shares]) -> None:
         """A model was called on these batches; with none, on tensors of unknown origin."""
         is_training = torch.is_grad_enabled()
-        self._progress.on_forward(batches, is_training)
+        self.progress.on_forward(batches, is_training)
         for shares in batches if is_training else ():
             self._entered[shares.factors] = shares
 
         if batches and batches[0] is not self._batch:
             self._batch, self._spent = batches[0], None
-        elif self._current is not self._batch and (batches or self._progress.in_pass):
+        elif self._current is not self._batch and (batches or self.progress.in_pass):
             return  # It is still the batch that `weigh` spoke of.
         if not self._stated or next(reversed(self._stated.values())).is_read:
             self._current = batches[0] if batches else None
-
-    def on_whole_batch(self, rows: int) -> None:
-        """A distributed model was called on our `rows` of a batch. It needs no weights."""
-        self.input_rows = rows
-        if torch.is_grad_enabled():
-            self._entered = {self._equal.factors: self._equal}
 
     def on_output_gradient(self, batches: list[Shares]) -> None:
         """Autograd has come back to the output that a model gave for these batches."""
@@ -144,15 +141,15 @@ class LossWeights:
 
     def on_weighted(self, shares: Shares) -> None:
         """Gradients were weighted by `shares`, and the next ones start afresh."""
-        is_known_batch = self._reached or self._entered or self._progress.in_pass
+        is_known_batch = self._reached or self._entered or self.progress.in_pass
         self._spent = shares if self._stated and is_known_batch else None
         self._current = shares
         self._entered, self._reached, self._stated, self.has_declined = {}, {}, {}, False
-        self._progress.on_backward()
+        self.progress.on_backward()
 
     def on_step(self) -> None:
         self._reached, self._stated, self.has_declined = {}, {}, False
-        self._progress.on_step()
+        self.progress.on_step()
 
     def reset(self) -> None:
         """Forget a step that failed part of the way through."""
@@ -165,7 +162,7 @@ class LossWeights:
         if (stated := self.stated) is not None:
             return self._only([stated])
         known = self._reached or self._entered
-        shares = self._only(known.values() if known else self._progress.candidates_for_backward())
+        shares = self._only(known.values() if known else self.progress.candidates_for_backward())
         if self._spent is not None and self._spent.factors != shares.factors:
             raise ShoalError(
                 f"An earlier backward on this batch was weighed {self._spent}; by rows this one "
@@ -175,7 +172,7 @@ class LossWeights:
 
     def join_counting(self) -> None:
         """For a replica that sat a backward out: the others may be asking for its rows."""
-        if self._batch is not None and not (self._stated or self._progress.is_accumulating):
+        if self._batch is not None and not (self._stated or self.progress.is_accumulating):
             self._only([self._batch])
 
     def for_gradients_set_by_hand(self) -> Shares:
@@ -190,16 +187,21 @@ class LossWeights:
                 if stated.is_for_evaluation and scope is None:
                     self._withdraw(scope)
         current = self._current
-        return self._only([current] if current else self._progress.candidates_for_mean())
+        return self._only([current] if current else self.progress.candidates_for_mean())
 
-    def own_rows(self) -> float:
-        """This replica's part in the last backward, in rows if nothing else is known."""
-        is_unknown = self.last_backward is self._equal
-        return (self.input_rows if is_unknown else 0) or self.last_backward.parts[self.rank]
-
-    def rows_in_doubt(self, shares: Shares) -> int:
-        """If equal weights are only a default, and uneven batches exist: what must be equal too."""
-        return self.input_rows if shares is self._equal and self._progress.has_split_unevenly else 0
+    def scene(self) -> Scene:
+        shares, progress = self.last_backward, self.progress
+        is_default = shares is self._equal  # Then nothing is known of the batch.
+        return Scene(
+            places := progress.places,
+            shares.place,
+            shares.factors,
+            rows=(is_default and self.input_rows) or shares.parts[self.rank],
+            input_rows=self.input_rows,
+            is_guess=is_default and progress.has_split_unevenly,
+            is_idle=self.has_declined or self.has_no_rows,
+            advice=OWN_STREAMS if places else "",
+        )
 
     def _withdraw(self, scope: Pass | None) -> None:
         del self._stated[scope]
@@ -210,7 +212,7 @@ class LossWeights:
         for candidate in candidates:
             shares = candidate or self._equal
             if shares.is_local:
-                shares.complete(tuple(self._all_gather(shares.parts[self.rank])))
+                shares.complete(tuple(self.all_gather(shares.parts[self.rank])))
             first = first or shares
             if shares.factors != first.factors:
                 _refuse_to_guess(first, shares)

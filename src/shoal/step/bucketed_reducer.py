@@ -11,12 +11,11 @@ from torch import Tensor
 from shoal import compat
 from shoal.base.timeline import timed
 from shoal.groups.background import Handle
-from shoal.groups.calls import Call, Op, named
+from shoal.groups.calls import Op, named
 from shoal.groups.group import Group, Route
 from shoal.groups.messages import all_gather_json
-from shoal.step.gradients import Selection, memory_order
+from shoal.step.gradients import Rows, average, memory_order
 from shoal.step.messages import BACKWARD
-from shoal.step.reducers import Reducer
 from shoal.tensors.buckets import bucketed
 
 BUCKET_BYTES = 2 << 20  # On CPUs, small gradients are joined up to this size, and large ones cut.
@@ -26,28 +25,27 @@ _PLANNING = named("planning the buckets of gradients")
 _CALLS = 1 << 32  # In a status: calls * _CALLS + buckets * 2 + whether one is outdated.
 
 
-def choose_reducer(group: Group) -> Reducer:
-    return BucketedReducer(group) if group.overlaps else Reducer(group)
+def is_outdated(status: int) -> bool:
+    """Whether a reducer with this status needs all to send their gradients again."""
+    return bool(status % 2)
 
 
 @final
-class BucketedReducer(Reducer):
+class BucketedReducer:
     """For NCCL, and between hosts.
 
     Which parameters a backward will reach is not known until it ends, so this assumes that it
     reaches the same as the last two did. Their gradients are copied into buckets, which leave in a
     fixed order, are averaged in place, and then become `.grad`. Until then `.grad` is untouched, so
-    where the assumption fails the buckets are dropped, and the plain reducer does the work.
+    where the assumption fails the buckets are dropped, and `average` does the work.
 
     On NCCL all collectives must have one order, and a backward may have others, such as
     BatchNorm's. So each bucket has a *turn*: it leaves after that many of those, and before the
     next. A replica that lacks one of its gradients by then sends it without.
     """
 
-    starts_early = True
-
     def __init__(self, group: Group) -> None:
-        super().__init__(group)
+        self._group = group
         self._is_on = True
         self._lock = threading.Lock()
         self._buckets: list[_Bucket] = []
@@ -57,6 +55,7 @@ class BucketedReducer(Reducer):
         self.reset()
 
     def reset(self) -> None:
+        """Drop whatever was kept from earlier backwards."""
         self._expected: list[tuple[int, ...]] = []  # Describes what the last backward reached.
         self._buckets, self._is_steady = [], False
         self._had_gradients: set[int] = set()  # The user may hold those, so they stay `.grad`.
@@ -70,11 +69,13 @@ class BucketedReducer(Reducer):
         self._is_outdated = False  # A gradient changed after its copy was sent.
 
     def on_reached(self, parameters: Sequence[Tensor]) -> None:
+        """A backward has come to their model, for the first time since it was last averaged."""
         self._had_gradients.update([id(p) for p in parameters if p.grad is not None])
         if self._group.on_nccl and parameters and parameters[0].is_cuda:
             self._stream = torch.cuda.current_stream(parameters[0].device)
 
     def on_ready(self, parameter_id: int) -> None:
+        """The gradient of the parameter with this `id` is complete."""
         with self._lock:
             # A second call comes from reentrant checkpointing, or follows a backward that raised.
             self._is_outdated |= parameter_id in self._ready and bool(self._buckets)
@@ -86,6 +87,7 @@ class BucketedReducer(Reducer):
                 self._send_next()
 
     def on_gpu_call(self) -> None:
+        """In this backward, every replica is about to queue another collective on NCCL."""
         with self._lock:
             while bucket := self._next_in_turn():
                 unready = [p for p in bucket.parameters if id(p) not in self._ready]
@@ -106,44 +108,38 @@ class BucketedReducer(Reducer):
         return self._sent + len([*takewhile(self._is_ready, self._buckets[self._sent :])])
 
     def status(self) -> int:
+        """What the other replicas' reducers need to know of this one when the backward ends."""
         is_late = any(p.grad is not was or _version(was) != then for p, was, then in self._lacking)
         return self._calls * _CALLS + self._offered() * 2 + (self._is_outdated or is_late)
 
     def is_as_planned(self) -> bool:
+        """Whether it would do the same, whatever the others' statuses, unless one is outdated."""
         is_complete = self._offered() == len(self._buckets) and not self._lacking
         return self._is_steady and is_complete and not self._is_outdated
 
-    def is_outdated(self, status: int) -> bool:
-        return bool(status % 2)
-
-    def reduce(self, call: Call, to_reduce: Sequence[Selection]) -> None:
-        super().reduce(call, to_reduce)
-        self._had_gradients.clear()
-
-    def route_of(self, selection: Selection) -> Route:
-        return selection.table.route._replace(widen=False)
-
-    def after_backward(self, to_reduce: Sequence[Selection], statuses: Sequence[int]) -> None:
-        is_outdated = any(map(self.is_outdated, statuses))
+    def after_backward(self, selected: Rows, statuses: Sequence[int]) -> None:
+        """Replace these gradients by their means, and end what `on_ready` began."""
+        must_resend = any(map(is_outdated, statuses))
         dense = [
-            (parameter, route)
-            for selection, route in zip(to_reduce, map(self.route_of, to_reduce), strict=True)
-            for parameter in selection.parameters
+            (parameter, table.route)
+            for table, rows in selected.items()
+            for parameter in map(table.parameters.__getitem__, rows)
             if not parameter.grad.is_sparse  # type: ignore[union-attr]
             if (parameter.is_cuda if self._group.on_nccl else parameter.is_cpu)
         ]
-        wanted = set() if is_outdated else {id(parameter) for parameter, _ in dense}
+        wanted = set() if must_resend else {id(parameter) for parameter, _ in dense}
         done = self._receive(max(status % _CALLS for status in statuses) // 2, wanted)
-        rest = [
-            Selection(table, [row for row in rows if id(table.parameters[row]) not in done])
-            for table, rows in to_reduce
-        ]
-        self.reduce(BACKWARD, rest)
+        rest = {
+            table: [row for row in rows if id(table.parameters[row]) not in done]
+            for table, rows in selected.items()
+        }
+        average(self._group, BACKWARD, rest)
+        self._had_gradients.clear()
 
         calls, ready = max(statuses) // _CALLS, self._ready
         self._begin_backward()
-        reached = [(table.number, *rows) for table, rows in to_reduce] + [(len(dense), calls)]
-        self._is_on &= not (is_outdated and reached == self._expected)
+        reached = [(t.number, *rows) for t, rows in selected.items()] + [(len(dense), calls)]
+        self._is_on &= not (must_resend and reached == self._expected)
         if not self._is_on or reached != self._expected:
             self._buckets, self._is_steady = [], False
         elif not self._is_steady:

@@ -4,48 +4,38 @@ A write through `.data`, or to a buffer, leaves no mark that a step could look f
 compared before their first update, and then at widening intervals.
 """
 
-from collections.abc import Iterator
-
 from torch import Tensor, nn
 
 from shoal import compat
-from shoal.data import randomness
-from shoal.groups.calls import describe
 from shoal.groups.group import Group
-from shoal.groups.messages import all_gather_json
-from shoal.step.comparing import COMPARING, column_sums, is_comparable, who_differs
+from shoal.step.comparing import COMPARING, column_sums, differing_tensors, is_comparable
 from shoal.step.gradients import GradientTable
-from shoal.tensors.digests import digest
 
 _USE_DISTRIBUTE = "use `shoal.distribute(model)`, under which it sees the whole batch"
 
 
 def find_drift(group: Group, table: GradientTable) -> str | None:
     """The first tensor in which replicas differ, with its cause. Every replica calls this."""
-    state = [*zip(table.names, table.parameters, strict=True), *_buffers(table)]
-    tensors = {name: tensor for name, tensor in state if is_comparable(tensor)}
-    mine = {name: [describe(t.dtype, t.shape), digest(t)] for name, t in tensors.items()}
-    if len(set(all_gather_json(group, COMPARING, digest(mine)))) == 1:
-        return None
-    everyone = all_gather_json(group, COMPARING, mine)
-    for name in everyone[0]:
-        forms, digests = zip(*(theirs.get(name, ["", 0]) for theirs in everyone), strict=True)
-        # A buffer whose shape depends on the replica's rows is a cache, and no part of the model.
-        is_suspect = len(set(forms)) == 1 and len(set(digests)) > 1
-        if is_suspect and (who := who_differs(group, column_sums(tensors[name]))):
+    state = dict(zip(table.names, table.parameters, strict=True))
+    for prefix, module in _modules(table):  # Buffers that are saved, and are meant to be the same.
+        if not (table.has_local_statistics and isinstance(module, compat.BatchNorm)):
+            buffers = compat.hooks.persistent_buffers(module)
+            state |= {f"{prefix}.{name}".lstrip("."): buffer for name, buffer in buffers}
+    tensors = {name: tensor for name, tensor in state.items() if is_comparable(tensor)}
+    for name, who, forms in differing_tensors(group, COMPARING, tensors, column_sums):
+        if not forms:  # A buffer whose shape depends on the replica's rows is only a cache.
             return (
                 f"Replicas have drifted apart: `{name}` differs between {who}, so the result is "
-                f"not one process's. {explain_drift(table, tensors[name])}"
+                f"not one process's. {explain_drift(group, table, tensors[name])}"
             )
     return None
 
 
-def explain_drift(table: GradientTable, tensor: Tensor) -> str:
+def explain_drift(group: Group, table: GradientTable, tensor: Tensor | None) -> str:
     """The likely reason why one of a model's tensors differs between replicas, and the repair."""
-    model = table.model()
     if any(
         getattr(module, "max_norm", None) is not None and module.weight is tensor
-        for module in (model.modules() if model is not None else ())
+        for _, module in _modules(table)
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag))
     ):
         return (
@@ -66,14 +56,9 @@ def explain_drift(table: GradientTable, tensor: Tensor) -> str:
         )
     return (
         "Load or edit weights in the same way on every replica. If a layer sets them from its "
-        f"input, as through `.data`, {_USE_DISTRIBUTE}.{randomness.advice()}"
+        f"input, as through `.data`, {_USE_DISTRIBUTE}.{group.advise()}"
     )
 
 
-def _buffers(table: GradientTable) -> Iterator[tuple[str, Tensor]]:
-    """Those that a checkpoint would hold, and that are meant to be the same everywhere."""
-    model = table.model()
-    for prefix, module in model.named_modules() if model is not None else ():
-        if not (table.has_local_statistics and isinstance(module, compat.BatchNorm)):
-            for name, buffer in compat.hooks.persistent_buffers(module):
-                yield f"{prefix}.{name}".lstrip("."), buffer
+def _modules(table: GradientTable) -> list[tuple[str, nn.Module]]:
+    return [] if (model := table.model()) is None else [*model.named_modules()]

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.base.errors import MismatchError, holders
+from shoal.base.errors import MismatchError
 from shoal.compat.sharding import is_sharded
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json, broadcast_value
 from shoal.groups.packing import PACK_BYTES
 from shoal.state.optimizers import parameters_of
+from shoal.step.comparing import differing_tensors
 from shoal.step.prepared import PreparedModel
 from shoal.step.replica import Replica
 from shoal.tensors.buckets import bucketed
@@ -19,7 +20,6 @@ from shoal.tensors.devices import in_float64
 from shoal.tensors.digests import digest
 
 _COPYING = named("copying the chief's model")
-_CHECKING = named("check_replicas()")
 
 
 def copy_from_chief(replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -76,18 +76,14 @@ def average_model(replica: Replica, model: nn.Module, weights: bool = True) -> N
 
 def require_equal_weights(replica: Replica, model: nn.Module) -> None:
     """Raise `MismatchError`, naming the parameters that are not the same on every replica."""
-    mine = {name: digest(p) for name, p in model.named_parameters() if not is_sharded(p)}
-    if len(set(all_gather_json(replica.group, _CHECKING, digest(mine)))) == 1:
-        return
-    everyone = all_gather_json(replica.group, _CHECKING, mine)
+    weights = {name: p for name, p in model.named_parameters() if not is_sharded(p)}
     drifted: dict[str, list[str]] = {}  # By the camps into which each splits the replicas.
-    for name in {name: None for theirs in everyone for name in theirs}:
-        camps = holders([str(theirs.get(name)) for theirs in everyone])
-        if len(camps) > 1:
-            drifted.setdefault(" and ".join(camps.values()), []).append(f"`{name}`")
+    for name, camps, _ in differing_tensors(replica.group, named("check_replicas()"), weights):
+        drifted.setdefault(camps, []).append(f"`{name}`")
     lines = [f"  between {camps}: {', '.join(names)}" for camps, names in drifted.items()]
     advice = (
         "Change weights in the same way on every replica. Under an algorithm that lets them "
         "drift, call `strategy.synchronize(model)` first."
     )
-    raise MismatchError("\n".join(["Replicas have drifted apart:", *lines, advice]))
+    if drifted:
+        raise MismatchError("\n".join(["Replicas have drifted apart:", *lines, advice]))

@@ -5,9 +5,10 @@ notes each gradient's identity and version counter, and finds edits by looking a
 """
 
 import weakref
-from collections.abc import Callable, Sequence
-from itertools import compress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, count, pairwise
+from operator import attrgetter
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,8 @@ from torch.autograd.graph import Node, get_gradient_edge
 from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.compat.sharding import is_sharded
-from shoal.data.shares import Shares
-from shoal.groups.group import Route
+from shoal.groups.calls import Call
+from shoal.groups.group import Group, Route
 
 # A gradient's state takes one byte: one of these, and above it the number of sparse dimensions.
 ABSENT = 0  # `.grad` is None.
@@ -26,27 +27,17 @@ PENDING = 2  # Holds weighted contributions that are not averaged yet.
 EDITED = 3  # Set or changed by the user: it may be the whole batch's, or local and unweighted.
 STATE_BITS = 2
 STATE_MASK = (1 << STATE_BITS) - 1
-
-_UNKNOWN = 0
-_IS_EDITED = bytes(state & STATE_MASK == EDITED for state in range(256))  # For `bytes.translate`.
+IS_EDITED = bytes(state & STATE_MASK == EDITED for state in range(256))  # For `bytes.translate`.
 
 
-class Selection(NamedTuple):
-    """Some rows of a table."""
-
-    table: "GradientTable"
-    rows: list[int]
-
-    @property
-    def parameters(self) -> list[Tensor]:
-        return list(map(self.table.parameters.__getitem__, self.rows))
-
-
+@final
 class GradientTable:
     """One row for each parameter of a model, stored by column.
 
     Rows are only ever added, so a table's `number` and a row mean the same on every replica.
     """
+
+    ORDER = attrgetter("number")
 
     def __init__(self, number: int, model: nn.Module, loss_is_summed: bool, route: Route) -> None:
         self.number = number
@@ -56,87 +47,74 @@ class GradientTable:
         self.has_optimizer = False
         self.has_shards = any(map(is_sharded, model.parameters()))  # Those have no rows.
         self.has_local_statistics = False  # In BatchNorm layers, by the user's choice.
-        self.updates = 0  # These two are the audit's.
         self.has_had_a_graph = False  # In `.grad`, as after `backward(create_graph=True)`.
-        # Set if gradients need no weighting, as in the whole-batch loop. They pass through it.
-        self.receive: Callable[[Tensor], Tensor] | None = None
+        self.updates = 0  # For a loop that compares the model after some of them.
+        self.unweighted_in: int | None = None  # The backward whose gradients need no weighing.
+        self.receive: Any = None
         self.names: list[str] = []
         self.parameters: list[Tensor] = []
-        self.pending = bytearray()  # Whether a backward has added to it since it was averaged.
         self.row_of: dict[int, int] = {}  # By the parameter's `id`.
+        self.pending = bytearray()  # Whether a backward has added to it since it was averaged.
+        self.postponed: set[int] = set()  # Pending under `no_sync`, when edits are errors.
         # Rows whose parameter a later model shares, and that model's table, which tracks it now.
         self.ceded: dict[int, GradientTable] = {}
-        self._nodes: list[Node] = []  # The accumulators. Their hooks last only as long as they do.
-        self._forms: list[object] = []  # The shape and dtype that each accumulator was made for.
-        self._hooks: list[Sequence[compat.hooks.Handle]] = []
-        # The gradient when we last looked, and its state then, which holds unless it has changed.
-        self._seen: list[Callable[[], Tensor | None]] = []
-        self._versions: list[int] = []
-        self._known = bytearray()
-
-    @property
-    def is_weighted(self) -> bool:
-        """Whether each replica's gradient counts by its part in the batch."""
-        return not self.loss_is_summed and self.receive is None
+        self._is_reduced = bytearray()  # This holds only while the gradient is as it was `_seen`.
+        self._seen: list[tuple[Callable[[], Tensor | None], int]] = []  # With its version.
+        # The accumulator, whose hooks last only as long as it does; those; and what it is made for.
+        self._hooked: dict[int, tuple[Node, Sequence[compat.hooks.Handle], object]] = {}
 
     # ---- Rows ----
 
-    def add(self, name: str, parameter: Tensor, hook: "HookInstaller") -> int:
+    def add(self, name: str, parameter: Tensor, install: "HookInstaller") -> int:
         row = self.row_of[id(parameter)] = len(self.parameters)
         self.names.append(name)
         self.parameters.append(parameter)
-        self._nodes.append(accumulator(parameter))
-        self._hooks.append(hook(self, row, self._nodes[row]))
-        self._forms.append((parameter.shape, parameter.dtype))
-        self._seen.append(lambda: None)
-        for column in (self.pending, self._known, self._versions):
-            column.append(0)
+        self.pending.append(False)
+        self._is_reduced.append(False)
+        self._seen.append((lambda: None, 0))
+        self._hook(row, install)
         return row
 
-    def rehook(self, row: int, hook: "HookInstaller") -> bool:
+    def rehook(self, row: int, install: "HookInstaller") -> bool:
         """Follow a parameter that was converted or resized in place. Returns whether it was."""
         parameter = self.parameters[row]
-        is_changed = self._forms[row] != (parameter.shape, parameter.dtype)
-        if is_changed or accumulator(parameter) is not self._nodes[row]:
-            compat.hooks.remove_all(self._hooks[row])
-            del self._nodes[row]  # Torch makes a new one only once the old is gone.
-            self._nodes.insert(row, accumulator(parameter))
-            self._hooks[row] = hook(self, row, self._nodes[row])
-            self._forms[row] = parameter.shape, parameter.dtype
+        is_changed = self._hooked[row][2] != (parameter.shape, parameter.dtype)
+        if is_changed or not self.is_hooked(row):
+            # Torch makes a new accumulator only once the old is gone.
+            compat.hooks.remove_all(self._hooked.pop(row)[1])
+            self._hook(row, install)
         return is_changed
+
+    def _hook(self, row: int, install: "HookInstaller") -> None:
+        node = accumulator(parameter := self.parameters[row])
+        self._hooked[row] = node, install(self, row, node), (parameter.shape, parameter.dtype)
+
+    def is_hooked(self, row: int) -> bool:
+        return accumulator(self.parameters[row]) is self._hooked[row][0]
+
+    def unhook(self) -> None:
+        for _, hooks, _ in self._hooked.values():
+            compat.hooks.remove_all(hooks)
 
     def cede(self, row: int, heir: "GradientTable") -> None:
         """Leave a parameter that two models share to the other's table."""
-        if row not in self.ceded:
-            # Only a pending gradient's record moves, since the step keeps its table alive. Any
-            # other table may already have been collected on some replicas.
-            if self.pending[row]:
-                theirs = heir.row_of[id(self.parameters[row])]
-                heir.pending[theirs], self.pending[row] = True, False
-                heir._known[theirs], heir._seen[theirs] = self._known[row], self._seen[row]
-                heir._versions[theirs] = self._versions[row]
-            compat.hooks.remove_all(self._hooks[row])
+        # Only a pending gradient's record moves, since the step keeps its table alive. Any other
+        # table may already have been collected on some replicas.
+        if self.pending[row]:
+            theirs = heir.row_of[id(self.parameters[row])]
+            heir.pending[theirs], heir._seen[theirs] = True, self._seen[row]
+            heir.postponed |= {theirs} if row in self.postponed else set()
+            self.pending[row] = False
+            self.postponed.discard(row)
+        compat.hooks.remove_all(self._hooked[row][1])
         self.ceded[row] = heir
-
-    def unhook(self) -> None:
-        for hooks in self._hooks:
-            compat.hooks.remove_all(hooks)
-
-    def require_hooked(self, rows: Sequence[int]) -> None:
-        for row in rows:
-            if accumulator(self.parameters[row]) is not self._nodes[row]:
-                raise ShoalError(
-                    f"`{self.names[row]}` changed dtype or device, and was used before the model "
-                    "was next called, so its gradient was not averaged. Convert the model first, "
-                    "and then prepare it."
-                )
 
     # ---- Reading states ----
 
     def pending_states(self) -> bytes:
         """Each row's state if it is pending, and otherwise `ABSENT`."""
         states = bytearray(self.pending)
-        for row in compress(range(len(states)), states):
+        for row in compress(count(), states):
             grad = self.parameters[row].grad
             if grad is None:  # `zero_grad` has dropped it.
                 states[row] = self.pending[row] = ABSENT
@@ -146,26 +124,23 @@ class GradientTable:
 
     def states(self, rows: Sequence[int]) -> bytes:
         """The state of each of these rows; any other is given as `ABSENT`."""
-        if PENDING in self._known:
-            self._refuse_edits_of_pending(rows)
+        if self.postponed:
+            self._refuse_edits(self.postponed.intersection(rows))
         states = bytearray(len(self.parameters))
         for row in rows:
-            grad = self.parameters[row].grad
-            if grad is None:
+            if (grad := self.parameters[row].grad) is None:
                 continue
+            seen, version = self._seen[row]
             if self.pending[row]:
                 state = PENDING
-            elif self._known[row] == REDUCED and self._is_as_seen(row, grad):
+            elif self._is_reduced[row] and seen() is grad and version == compat.version(grad):
                 state = REDUCED
             else:
                 state = EDITED
             states[row] = _sparse(state, grad) if grad.is_sparse else state
         return bytes(states)
 
-    def has_pending(self) -> bool:
-        return True in self.pending and any(self.pending_states())
-
-    def lacks_any(self, rows: Sequence[int], states: bytes) -> bool:
+    def lacks_any(self, rows: Iterable[int], states: bytes) -> bool:
         """Whether any of these rows could have a dense gradient, and in `states` has none."""
         return any(
             not ABSENT < states[row] <= STATE_MASK
@@ -174,36 +149,36 @@ class GradientTable:
             for row in rows
         )
 
-    def edited_gradients(self, states: bytes) -> list[Any]:
-        edited = states.translate(_IS_EDITED)
-        return [*map(gradient_of, compress(self.parameters, edited))] if True in edited else []
+    def unseen_rows(self) -> list[int]:
+        """Those whose gradient no hook has seen as it is now. It may have been made by hand."""
+        return [
+            row
+            for row, parameter in enumerate(self.parameters)
+            if parameter.grad is not None and not self.pending[row] and row not in self.ceded
+            if not self._is_as_seen(row, parameter.grad)
+        ]
 
     # ---- The course of a step ----
 
-    def begin_backward(self, shares: Shares, rank: int) -> None:
-        """Make what `.grad` already holds fit to be added to."""
-        if PENDING in self._known:
-            postponed = [row for row, known in enumerate(self._known) if known == PENDING]
-            self._refuse_edits_of_pending(postponed)
-            self.mark_edited(postponed)
-        if not shares.is_even and self.is_weighted and any(shares.parts):
-            # A gradient that no hook has seen may be a local one, made by hand. If it is the
-            # same everywhere, weighting does no harm: the factors' mean is 1.
-            rows = range(len(self.parameters))
-            self.scale([row for row in rows if self._is_unseen(row)], shares.factors[rank])
-
     def postpone(self) -> None:
         """Note the pending gradients, which must not be edited before they are averaged."""
-        self._remember(list(compress(range(len(self.pending)), self.pending)), PENDING)
+        self.postponed = set(compress(count(), self.pending))
+        self._remember(self.postponed, is_reduced=False)
 
-    def select_reached(self, states: Sequence[bytes], is_unanimous: bool) -> Selection:
-        """The rows that have a gradient in any of `states`, made ready to be averaged."""
-        if is_unanimous:
-            return Selection(self, list(compress(range(len(states[0])), states[0])))
-        rows = [row for row, column in enumerate(zip(*states, strict=True)) if any(column)]
-        return self.conform(rows, states)
+    def resume(self) -> None:
+        """Another backward is about to add to the gradients that were postponed."""
+        self._refuse_edits(self.postponed)
+        self.postponed.clear()
 
-    def conform(self, rows: list[int], states: Sequence[bytes]) -> Selection:
+    def weigh(self, rows: Sequence[int], weigh: "Weigher") -> None:
+        """Turn gradients that no hook has seen into contributions."""
+        for row in rows:
+            if (grad := self.parameters[row].grad) is not None:
+                self.parameters[row].grad = weigh(self, row, grad.detach())
+            self.pending[row], self._is_reduced[row] = True, False
+        self.postponed.difference_update(rows)
+
+    def conform(self, rows: list[int], states: Sequence[bytes]) -> None:
         """Give each row a gradient of one layout on all replicas: sparse only if all are alike."""
         for row in rows:
             layouts = {theirs[row] >> STATE_BITS for theirs in states if theirs[row]}
@@ -213,49 +188,37 @@ class GradientTable:
                 parameter.grad = zeros.to_sparse(sparse_dims) if sparse_dims else zeros
             elif parameter.grad.is_sparse and not sparse_dims:
                 parameter.grad = parameter.grad.to_dense()
-        return Selection(self, rows)
-
-    def scale(self, rows: Sequence[int], factor: float) -> None:
-        """Turn gradients that no hook has seen into weighted contributions."""
-        for row in rows:
-            parameter = self.parameters[row]
-            grad = parameter.grad
-            parameter.grad = None if grad is None or factor == 0 else grad.detach() * factor
-            self.pending[row], self._known[row] = True, _UNKNOWN
 
     def mark_reduced(self, rows: Sequence[int]) -> None:
-        self._remember(rows, REDUCED)
+        self._remember(rows, is_reduced=True)
+        self.postponed.difference_update(rows)
 
     def mark_applied(self, rows: Sequence[int], states: bytes) -> None:
         """Unless a backward comes first, the next step treats these gradients as edited."""
-        if True in states.translate(_IS_EDITED):
-            return self._remember(rows, _UNKNOWN)
+        if True in states.translate(IS_EDITED):
+            self._remember(rows, is_reduced=False)
         for row in rows:
-            self.pending[row], self._known[row] = False, _UNKNOWN
+            self.pending[row] = self._is_reduced[row] = False
+        self.postponed.difference_update(rows)
 
     def mark_edited(self, rows: Sequence[int]) -> None:
         for row in rows:
-            self._known[row] = _UNKNOWN
+            self._is_reduced[row] = False
 
-    def _remember(self, rows: Sequence[int], state: int) -> None:
+    def _remember(self, rows: Iterable[int], is_reduced: bool) -> None:
         for row in rows:
-            self._known[row], self.pending[row] = state, state == PENDING
+            self._is_reduced[row] = is_reduced
+            self.pending[row] &= not is_reduced
             if (grad := self.parameters[row].grad) is not None:
-                self._seen[row], self._versions[row] = weakref.ref(grad), compat.version(grad)
+                self._seen[row] = weakref.ref(grad), compat.version(grad)
 
     def _is_as_seen(self, row: int, grad: Tensor) -> bool:
-        return self._seen[row]() is grad and self._versions[row] == compat.version(grad)
+        seen, version = self._seen[row]
+        return seen() is grad and version == compat.version(grad)
 
-    def _is_unseen(self, row: int) -> bool:
-        grad = self.parameters[row].grad
-        if grad is None or self.pending[row] or row in self.ceded:
-            return False
-        return not self._is_as_seen(row, grad)
-
-    def _refuse_edits_of_pending(self, rows: Sequence[int]) -> None:
-        for row in rows:
-            grad = self.parameters[row].grad
-            if self._known[row] != PENDING or grad is None or self._is_as_seen(row, grad):
+    def _refuse_edits(self, rows: Iterable[int]) -> None:
+        for row in sorted(rows):
+            if (grad := self.parameters[row].grad) is None or self._is_as_seen(row, grad):
                 continue
             if (grad.coalesce().values() if grad.is_sparse else grad).any():  # Zeroing is harmless.
                 raise ShoalError(
@@ -265,7 +228,34 @@ class GradientTable:
                 )
 
 
+Rows = dict[GradientTable, list[int]]  # Some rows of some tables, in one order on all replicas.
 HookInstaller = Callable[[GradientTable, int, Node], Sequence[compat.hooks.Handle]]
+Weigher = Callable[[GradientTable, int, Tensor], Tensor | None]
+
+
+def average(group: Group, call: Call, selected: Rows) -> None:
+    """Replace these gradients by their means. Replicas have agreed on which they are."""
+    by_route: dict[Route, list[Any]] = {}
+    for table, rows in selected.items():
+        if rows and group.size > 1:
+            by_route.setdefault(table.route, []).extend(map(table.parameters.__getitem__, rows))
+    for route, parameters in by_route.items():
+        grads = gradients_of(parameters)
+        if route.fuse and group.try_all_reduce_many(call, grads, "mean"):
+            continue
+        # Autograd can hand two parameters views of one tensor, as for `a.view(-1) + b.view(-1)`.
+        dense = [grad for grad in grads if not grad.is_sparse]
+        if len(set(map(compat.storage_id, dense))) < len(dense) and overlap(dense):
+            for parameter in parameters:
+                parameter.grad = parameter.grad.detach().clone()
+            grads = gradients_of(parameters)
+        group.all_reduce_many(call, grads, "mean", route)
+
+
+def overlap(tensors: Iterable[Tensor]) -> bool:
+    """Whether any two of these dense tensors lie on the same memory."""
+    spans = sorted([(each.data_ptr(), each.nbytes) for each in tensors if each.numel()])
+    return any(start + length > following for (start, length), (following, _) in pairwise(spans))
 
 
 def _sparse(state: int, grad: Tensor) -> int:
@@ -296,8 +286,9 @@ def memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
 
 
-def gradient_of(parameter: Tensor) -> Tensor:
-    """Its `.grad`, in a view that is contiguous for a channels-last one too, so needs no copy."""
-    grad: Tensor = parameter.grad  # type: ignore[assignment]
-    is_plain = parameter.is_contiguous() or grad.is_sparse
-    return grad if is_plain else grad.permute(memory_order(parameter))
+def gradients_of(parameters: Iterable[Any]) -> list[Tensor]:
+    """Each `.grad`, in a view that is contiguous for a channels-last one too, so needs no copy."""
+    return [
+        p.grad if p.is_contiguous() or p.grad.is_sparse else p.grad.permute(memory_order(p))
+        for p in parameters
+    ]

@@ -1,6 +1,7 @@
 """An optimizer's hyperparameters, in the forms in which replicas compare them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, final
 
 from torch import Tensor
@@ -9,7 +10,6 @@ from shoal.tensors.digests import digest, digest_text
 from shoal.tensors.host_copy import HostCopy
 
 _PLAIN = frozenset([float, int, bool, str, type(None)])
-_NOT_SETTINGS = ("params", "param_names")
 
 
 @final
@@ -23,10 +23,9 @@ class Hyperparameters:
         self._groups = [
             {name: self._keep(name, value) for name, value in group.items()} for group in groups
         ]
-        self._digest: int | None = None
 
     def _keep(self, name: str, value: Any) -> Any:
-        if name in _NOT_SETTINGS:
+        if name in ("params", "param_names"):
             return len(value)
         if type(value) in _PLAIN:
             return value
@@ -40,11 +39,10 @@ class Hyperparameters:
             return self.copies[-1].tensor
         return value.detach().to("cpu", copy=True)
 
+    @cached_property
     def digest(self) -> int:
-        if self._digest is None:
-            values = [v for group in self._groups for k, v in group.items() if k != "param_names"]
-            self._digest = digest_text(repr(values if self.is_constant else _listed(values)))
-        return self._digest
+        values = [value for group in self._groups for value in group.values()]
+        return digest_text(repr(values if self.is_constant else _listed(values)))
 
     def describe(self) -> dict[str, str]:
         described = {"the number of parameter groups": str(len(self._groups))}

@@ -1,7 +1,6 @@
 """What replicas tell one another at the end of a backward, and before a step."""
 
 import struct
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from shoal.groups.calls import Call, named
@@ -18,7 +17,7 @@ class BackwardMessage(NamedTuple):
     progress: int  # A hash of how far the replica is in its data.
     batch: int  # A hash of the batch that the loss came from, or 0 if that is unknown.
     loss_weights: int  # A hash of what it took each replica to count for.
-    reducer: int  # The reducer's `status()`.
+    reducer: int  # The `status()` of its buckets, if it has any.
     is_ahead: bool  # It has gone on without waiting for the others' messages.
     is_counting: bool  # The backward is only beginning, with an exchange of denominators.
     states: States  # Of the gradients that this backward reached.
@@ -28,10 +27,10 @@ class StepMessage(NamedTuple):
     progress: int
     is_idle: bool  # The replica has no weight in this batch.
     hyperparameters: int  # A digest of the optimizer's.
-    stream: int  # A digest of the random stream that it would draw from, if it may draw.
     edits: int  # A digest of the gradients that the user has set or changed.
+    stream: int  # A digest of the random stream that it would draw from, if it may draw.
     weights_changed: bool  # By something other than this optimizer, since its last step.
-    update_is_stale: bool
+    is_stale: bool  # Something has changed that its update had planned on.
     is_ahead: bool
     states: States  # Of the optimizer's gradients.
 
@@ -60,12 +59,3 @@ def unpack(payload: bytes) -> Message:
         offset += _TABLE_HEADER.size + rows
         states[number] = payload[offset - rows : offset]
     return (StepMessage if is_step else BackwardMessage)._make([*fields, states])
-
-
-def states_by_table(messages: Sequence[BackwardMessage]) -> list[tuple[int, list[bytes]]]:
-    """For each table that any backward reached, in order: its number, and its states in each."""
-    tables: dict[int, list[bytes]] = {}
-    for message in messages:
-        for number, states in message.states.items():
-            tables.setdefault(number, []).append(states)
-    return sorted(tables.items())

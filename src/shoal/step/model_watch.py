@@ -35,7 +35,7 @@ class ModelWatch:
     def has_changed(self) -> bool:
         values = list(chain.from_iterable(map(dict.values, self._dicts)))
         is_same = len(values) == len(self._values) and all(map(is_, values, self._values))
-        return not is_same or self.has_moved()
+        return not is_same or self._describe_memory() != self._memory
 
     def has_moved(self) -> bool:
         return self._describe_memory() != self._memory

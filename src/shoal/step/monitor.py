@@ -10,11 +10,9 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from shoal.data.shares import Shares
 from shoal.groups.calls import named
 from shoal.groups.group import Group
-from shoal.per_replica.loss_weights import LossWeights
-from shoal.step.gradients import GradientTable, Selection
+from shoal.step.gradients import GradientTable, Rows
 
 _WORTH_SLICING = 1 << 17  # Elements, beyond which replicas each square a slice of a gradient.
 _CALL = named("backward(), measuring the gradients")
@@ -70,17 +68,23 @@ class GradientMonitor:
         self.noise_scale = self._noise / self._signal if self._signal else math.inf
 
 
-class Probe:
-    """Measures one replica's gradients for a monitor. Threads of a process share the monitor."""
+@final
+class GradientMeter:
+    """Measures one replica's gradients of one model. Threads of a process share the monitor."""
 
-    def __init__(self, monitor: GradientMonitor, group: Group, reports: bool) -> None:
+    def __init__(
+        self, monitor: GradientMonitor, table: GradientTable, group: Group, reports: bool
+    ) -> None:
+        self.table = weakref.ref(table)
         self.rows = 0.0  # This replica's, since the last step.
         self._monitor = monitor
         self._group = group
         self._reports = reports
         self._steps = 0
         self._has_measured = False  # Once an averaged gradient is mixed into `.grad`, it cannot.
-        self.own_square = 0.0  # Of this replica's gradient, before it is averaged.
+        self._own_square: float | None = (
+            None  # Of this replica's gradient, if it is to be measured.
+        )
         self._observation: tuple[Sequence[float], Sequence[float], float] | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,63 +94,35 @@ class Probe:
         self._steps = state["steps"]
         vars(self._monitor).update({attribute: state[key] for key, attribute in _SAVED.items()})
 
-    @property
-    def is_due(self) -> bool:
-        return not self._has_measured and self._steps % self._monitor.every == 0
+    def before_averaging(self, selected: Rows) -> None:
+        is_due = not self._has_measured and self._steps % self._monitor.every == 0
+        self._own_square = None
+        if is_due and (table := self.table()) and table in selected:
+            self._own_square = squared_norm(table.parameters[row].grad for row in selected[table])
 
-    def measure_mean(self, parameters: Sequence[Tensor], loss_is_summed: bool) -> None:
+    def after_averaging(self, selected: Rows) -> None:
+        if self._own_square is None or (table := self.table()) is None:
+            return
         group, self._has_measured = self._group, True
-        part = squared_norm((parameter.grad for parameter in parameters), group.rank, group.size)
-        payloads = group.all_gather_bytes(
-            _CALL, _MEASUREMENT.pack(self.rows, self.own_square, part)
-        )
+        grads = [table.parameters[row].grad for row in selected[table]]
+        mine = self.rows, self._own_square, squared_norm(grads, group.rank, group.size)
+        payloads = group.all_gather_bytes(_CALL, _MEASUREMENT.pack(*mine))
         rows, squares, parts = zip(*map(_MEASUREMENT.unpack, payloads), strict=True)
         if any(rows) and self._reports:
             # Undo the weighting: `.grad` held `factor * g`; for a summed loss, times all the rows.
-            unit = sum(rows) if loss_is_summed else 1
-            factors = [factor * unit or 1 for factor in Shares(rows).factors]
+            unit = sum(rows) if table.loss_is_summed else 1
+            factors = [own * group.size / sum(rows) * unit or 1 for own in rows]
             own = [square / factor**2 for square, factor in zip(squares, factors, strict=True)]
             self._observation = rows, own, sum(parts) / unit**2
 
-    def on_step(self, is_own_model: bool) -> None:
+    def on_step(self, stepped: Rows) -> None:
         """A backward counts only if this model steps next: a GAN's other one passes through it."""
-        self._steps += is_own_model
+        self._steps += (is_own_model := self.table() in stepped)
         if is_own_model and self._observation is not None:
             rows, own_squares, square = self._observation
             unit = _loss_scale() ** 2
             self._monitor._observe(rows, [own / unit for own in own_squares], square / unit)
         self._has_measured, self.rows, self._observation = False, 0.0, None
-
-
-class Probes:
-    """All of a replica's probes, as the step sees them."""
-
-    def __init__(self) -> None:
-        self._by_table: dict[int, Probe] = {}  # The collector may remove one at any moment.
-
-    def add(self, table: GradientTable, probe: Probe) -> None:
-        self._by_table[table.number] = probe
-        weakref.finalize(table, self._by_table.pop, table.number)
-
-    def count_samples(self, weights: LossWeights) -> None:
-        for probe in self._by_table.copy().values():
-            probe.rows += weights.own_rows()
-
-    def before_reducing(self, to_reduce: Sequence[Selection]) -> list[tuple[Probe, Selection]]:
-        measuring = []
-        for selection in to_reduce:
-            if (probe := self._by_table.get(selection.table.number)) and probe.is_due:
-                probe.own_square = squared_norm(p.grad for p in selection.parameters)
-                measuring.append((probe, selection))
-        return measuring
-
-    def after_reducing(self, measuring: list[tuple[Probe, Selection]]) -> None:
-        for probe, selection in measuring:
-            probe.measure_mean(selection.parameters, selection.table.loss_is_summed)
-
-    def on_step(self, stepped: Sequence[Selection]) -> None:
-        for number, probe in self._by_table.copy().items():
-            probe.on_step(any(table.number == number for table, _ in stepped))
 
 
 def _loss_scale() -> float:

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol, final
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -11,25 +12,31 @@ from shoal import compat
 from shoal.base.refusals import refuse
 from shoal.step.optimizers import TrackedOptimizer
 
-if TYPE_CHECKING:
-    from shoal.step.tracking import Tracker
+
+class Claimant(Protocol):
+    """A replica's `Tracker`."""
+
+    is_on_shares: Callable[[], bool]
+
+    def claim(self, optimizer: Optimizer) -> bool: ...
 
 
+@final
 class OptimizerFinder:
     def __init__(self) -> None:
-        self._trackers = weakref.WeakSet["Tracker"]()
+        self._trackers = weakref.WeakSet[Claimant]()
         self._unrelated = weakref.WeakSet[Optimizer]()  # To the models that are tracked so far.
         self._quiet = weakref.WeakSet[Optimizer]()
         self._hook: compat.hooks.Handle | None = None
         self._lock = threading.RLock()  # Replicas may be threads.
 
-    def add(self, tracker: "Tracker") -> None:
+    def add(self, tracker: Claimant) -> None:
         with self._lock:
             self._trackers.add(tracker)
             self._unrelated.clear()
             self._hook = self._hook or register_optimizer_step_pre_hook(self._before_any_step)
 
-    def discard(self, tracker: "Tracker") -> None:
+    def discard(self, tracker: Claimant) -> None:
         with self._lock:
             self._trackers.discard(tracker)
             if self._hook is not None and not self._trackers:
@@ -46,11 +53,9 @@ class OptimizerFinder:
             return
         with self._lock:
             trackers = list(self._trackers)
-        for tracker in trackers:
-            if tracker.concerns(optimizer):
-                tracker.track_optimizer(optimizer)  # Its own hooks run after the global ones.
-                return
-        if optimizer not in self._quiet and any(each.is_in_distributed_loop for each in trackers):
+        if any(tracker.claim(optimizer) for tracker in trackers):
+            return  # Its own hooks run after the global ones.
+        if optimizer not in self._quiet and any(tracker.is_on_shares() for tracker in trackers):
             refuse(
                 "unprepared_parameters",
                 f"This {type(optimizer).__name__} steps on distributed batches, but none of its "

@@ -8,6 +8,7 @@ from torch import nn
 
 from shoal import compat
 from shoal.step.gradients import GradientTable
+from shoal.step.loop import TrainingLoop
 
 
 class PreparedModel:
@@ -18,19 +19,17 @@ class PreparedModel:
     """
 
     def __init__(
-        self, model: nn.Module, algorithm: str, is_asynchronous: bool, has_optimizer: bool
+        self, model: nn.Module, loop: TrainingLoop, algorithm: Any, has_optimizer: bool
     ) -> None:
         self.model = weakref.ref(model)
-        self.algorithm = algorithm  # Its class's name, which checkpoints store.
-        self.is_asynchronous = is_asynchronous
+        self.loop = loop
+        self.algorithm = type(algorithm).__name__  # Checkpoints store it.
+        self.is_asynchronous: bool = algorithm.asynchronous
         self.is_whole_batch = False  # Whether it came from `distribute`.
         self.options: object = None  # Those that `distribute` was given.
         self._is_given_optimizer = has_optimizer
         self.finish: Callable[[], None] | None = None  # Set while a lazy model awaits its weights.
         self.on_change: list[Callable[[], None]] = []  # Called when its layers have changed.
-        self.guards: list[
-            Callable[[], compat.hooks.Handle]
-        ] = []  # To install at the first empty share.
         self._handles: list[Any] = [compat.hooks.attach(model, self)]
 
     @staticmethod
@@ -51,15 +50,10 @@ class PreparedModel:
     def own(self, handles: Iterable[compat.hooks.Handle]) -> None:
         self._handles += handles
 
-    def expect_empty_shares(self) -> None:
-        while self.guards:
-            self.own([self.guards.pop()()])
-
     def remove(self) -> None:
         """Make the model a plain one again."""
         handles, self._handles, self.finish = self._handles, [], None
         self.on_change.clear()
-        self.guards.clear()
         # An algorithm of the user's may return objects that only have state.
         compat.hooks.remove_all(handle for handle in reversed(handles) if hasattr(handle, "remove"))
 

@@ -1,28 +1,26 @@
-"""One replica: its group, its place in the data, its step, and the models that it has prepared."""
+"""One replica: its group, its step, its per-replica loop, and the models that it has prepared."""
 
 import itertools
 import math
 import numbers
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, cast, final
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from shoal.base.nests import map_tensors
 from shoal.data import randomness
-from shoal.data.progress import DataProgress, Pass
+from shoal.data.progress import Pass
 from shoal.data.shares import Shares
 from shoal.groups.calls import named
 from shoal.groups.group import Group
-from shoal.groups.messages import all_gather_json
 from shoal.groups.reductions import weighted_mean
 from shoal.peers.store import PeerStore
-from shoal.per_replica.audit import Audit
-from shoal.per_replica.dropped_gradients import DroppedGradients
-from shoal.per_replica.loss_weights import LossWeights
+from shoal.per_replica.loop import PerReplicaLoop
+from shoal.per_replica.step_stream import SharedStream
 from shoal.step.prepared import PreparedModel
 from shoal.step.survivors import Survivors
 from shoal.step.synchronous import SynchronousStep
@@ -51,25 +49,19 @@ class Replica:
         self.store = store
         self.group = group
         self.is_first_in_process = is_first_in_process
-        self.is_concurrent = is_concurrent  # Whether other replicas' threads run beside its own.
         self.all_on_gpus = all_on_gpus  # Whether every replica of the job has a CUDA device.
-        self.progress = DataProgress()
-        self.has_had_no_rows = False  # In any batch so far.
-        self.audit = Audit(group, device)
-        self.dropped_gradients = DroppedGradients()
         group.advise = randomness.advice
-        self._gather_counts = partial(all_gather_json, group, named("weigh()"))
-        self.loss_weights = LossWeights(group.rank, group.size, self.progress, self._gather_counts)
+        self.step = SynchronousStep(group, self._stream_for, self._is_on_shares)
+        self.loop = PerReplicaLoop(group, device, self.step, is_concurrent, all_on_gpus)
+        self.loss_weights = self.loop.weights
+        self.dropped_gradients = self.loop.dropped_gradients
+        self.progress = self.loss_weights.progress
         self.survivors = Survivors(group.rank, group.size, store, self.progress)
+        self.models = weakref.WeakSet[PreparedModel]()
+        self.store_names = itertools.count()  # For algorithms that publish in the peer store.
         # What a dataset asks of its consumers.
         self.lost = self.survivors.lost
         self.on_pass_end: Callable[[Pass], None] = self.loss_weights.on_pass_end
-        self.step = SynchronousStep(self)
-        self.models = weakref.WeakSet[PreparedModel]()
-        self.store_names = itertools.count()  # For algorithms that publish in the peer store.
-        # Of the model in use: the one last prepared, called or trained. `weigh`, `mean` and
-        # datasets are given no model, and go by this.
-        self.is_asynchronous = False
 
     def average(self, tensors: Iterable[Tensor], doing: str = "averaging") -> None:
         """Replace each tensor by its mean over all replicas, which must all be `doing` the same."""
@@ -87,12 +79,16 @@ class Replica:
     def has_optimizer(self) -> bool:
         return any(model.has_optimizer for model in self.models)
 
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.loop.is_asynchronous
+
+    @is_asynchronous.setter
+    def is_asynchronous(self, value: bool) -> None:
+        self.loop.is_asynchronous = value
+
     def on_fetch(self, origin: Pass, shares: Shares) -> None:
-        self.loss_weights.on_fetch(origin, shares)
-        if self.loss_weights.has_no_rows:
-            self.has_had_no_rows = True
-            for model in self.models:
-                model.expect_empty_shares()
+        self.loop.on_fetch(origin, shares)
 
     def weigh(self, count: Any) -> float:
         """This replica's part in `strategy.weigh`."""
@@ -105,7 +101,7 @@ class Replica:
         if self.is_asynchronous:
             self.loss_weights.on_weigh(Shares((number,) * self.num_replicas, is_local=True))
             return cast(float, number)
-        parts: list[float] = self._gather_counts(number)
+        parts = self.loss_weights.all_gather(number)
         self.loss_weights.on_weigh(Shares(tuple(parts)))
         return sum(parts)
 
@@ -115,11 +111,6 @@ class Replica:
             return map_tensors(Tensor.detach, value)
         mean = weighted_mean(self.group, value, self.loss_weights.for_mean().parts)
         return self.dropped_gradients.watch_result("mean", value, mean)
-
-    def use(self, model: PreparedModel) -> None:
-        """A model is being prepared or called. A teacher or a frozen encoder decides nothing."""
-        if model.is_asynchronous or (self.is_asynchronous and model.has_optimizer):
-            self.is_asynchronous = model.is_asynchronous
 
     def start_afresh(self) -> None:
         """Forget a step that failed part of the way through."""
@@ -131,3 +122,14 @@ class Replica:
         for model in list(self.models):
             model.remove()
         self.step.close()
+        self.loop.denominators.close()
+
+    def _stream_for(self, optimizer: Optimizer) -> SharedStream | None:
+        """Torch's own optimizers never draw. Concurrent threads cannot take turns at a stream."""
+        is_torch_s = type(optimizer).__module__.startswith("torch.optim.")
+        if is_torch_s or self.num_replicas == 1 or self.loop.is_concurrent:
+            return None
+        return SharedStream(self.device, self.is_first_in_process)
+
+    def _is_on_shares(self) -> bool:
+        return self.num_replicas > 1 and self.progress.in_pass

@@ -4,6 +4,8 @@ Only if the digests differ do the values travel, since a difference in rounding 
 waits for a GPU: its samples are compared at the first exchange by which all replicas have them.
 """
 
+import io
+import json
 import struct
 from collections import deque
 from collections.abc import Iterable
@@ -16,11 +18,10 @@ import xxhash
 from torch import Tensor, nn
 
 from shoal import compat
-from shoal.base.errors import MismatchError, contrast
-from shoal.groups.calls import Call, describe
+from shoal.base.errors import MismatchError
+from shoal.groups.calls import Call
 from shoal.groups.group import Group
-from shoal.groups.messages import all_gather_json
-from shoal.step.comparing import COMPARING, is_comparable, sample_of, who_differs
+from shoal.step.comparing import COMPARING, differing_tensors, is_comparable, sample_of
 from shoal.tensors.digests import bytes_of, memory_of
 from shoal.tensors.host_copy import HostCopy
 
@@ -40,7 +41,6 @@ DIFFERENT_LOSSES = (
 
 _MOST_SAMPLES = 4096  # Between two exchanges.
 _MOST_COPIED_BYTES = 128 << 10  # A larger copy would cost far more than its digest.
-_HEADER = struct.Struct("<QI")  # The number of a replica's first set, and how many it has ready.
 _DIGEST_BYTES = 8
 _NO_DIGEST = bytes(_DIGEST_BYTES)
 _digest = xxhash.xxh3_64_digest
@@ -112,12 +112,6 @@ class Samples:
                     samples.append((subject, plain.dtype, self._take(plain)))
         return samples
 
-    def add_gradient(self, name: str, grad: Tensor) -> None:
-        """Note a parameter's. Not on a GPU, whose kernels need not give the same sums twice."""
-        self.wants_gradient = False
-        if grad.is_cpu:
-            self.add_among((DIFFERENT_LOSSES, f"the gradient of `{name}`"), [grad])
-
     def seal(self) -> None:
         """Mark what the next `exchange` is to send, if that may run later, on another thread."""
 
@@ -171,23 +165,24 @@ class _LateSamples(Samples):
 
     def exchange(self, call: Call, payload: bytes) -> list[bytes]:
         group, sealed = self._group, self._sealed
-        ready, digests = {}, b""
+        ready = {}
         # Checks that were posted earlier may yet compare some of these, and remove them.
         for number, samples, copy in sealed.copy():
             if copy is not None and not copy.is_ready():
                 break
             ready[number] = samples if copy is None else _filled(samples, copy.tensor)
-            digests += _digest(b"".join(map(_values, ready[number])))
-        mine = _HEADER.pack(min(ready, default=0), len(ready)) + digests + payload
-        offers = [*map(_read_offer, group.all_gather_bytes(call, mine))]
+        digests = {n: _digest(b"".join(map(_values, each))).hex() for n, each in ready.items()}
+        everyone = group.all_gather_bytes(call, b"%b\n%b" % (json.dumps(digests).encode(), payload))
+        offers, payloads = zip(*(theirs.split(b"\n", 1) for theirs in everyone), strict=True)
+        by_number = [*map(json.loads, set(offers))]
         while sealed and (number := sealed[0][0]) in ready:
-            found = {theirs.get(number) for theirs, _ in offers}
+            found = {theirs.get(str(number)) for theirs in by_number}
             if None in found:
                 break
             sealed.popleft()
             if len(found) > 1:
                 _require_close(group, ready[number])
-        return [theirs for _, theirs in offers]
+        return [*payloads]
 
     def catch_up(self) -> None:
         if self._sets:
@@ -195,24 +190,10 @@ class _LateSamples(Samples):
             self._group.post(partial(self.exchange, COMPARING, b""), copies)
 
 
-def _read_offer(message: bytes) -> tuple[dict[int, bytes], bytes]:
-    """A replica's digests, by the numbers of their sets; and its payload."""
-    first, count = _HEADER.unpack_from(message)
-    starts = range(_HEADER.size, _HEADER.size + count * _DIGEST_BYTES, _DIGEST_BYTES)
-    digests = [message[start : start + _DIGEST_BYTES] for start in starts]
-    return dict(enumerate(digests, first)), message[starts.stop :]
-
-
 def _filled(samples: list[_Sample], copied: Tensor) -> list[_Sample]:
     """Put in place of each length that many of the bytes that have come from the GPU."""
-    memory, start, filled = memory_of(copied), 0, []
-    for subject, dtype, values in samples:
-        is_length = isinstance(values, int)
-        filled.append(
-            (subject, dtype, bytes(memory[start : start + values]) if is_length else values)
-        )
-        start += values if is_length else 0
-    return filled
+    read = io.BytesIO(memory_of(copied)).read
+    return [(*each[:2], read(each[2])) if isinstance(each[2], int) else each for each in samples]
 
 
 def _as_tensor(values: bytes, dtype: torch.dtype) -> Tensor:
@@ -224,18 +205,10 @@ def _as_tensor(values: bytes, dtype: torch.dtype) -> Tensor:
 
 
 def _require_close(group: Group, samples: list[_Sample]) -> None:
-    tensors = [_as_tensor(values, dtype) for _, dtype, values in samples]
-    facts = [
-        (*subject, describe(dtype, tensor.shape), xxhash.xxh3_64_hexdigest(values))
-        for (subject, dtype, values), tensor in zip(samples, tensors, strict=True)
-    ]
-    everyone = all_gather_json(group, COMPARING, facts)
-    for index in range(max(map(len, everyone))):
-        found = [theirs[index] if index < len(theirs) else None for theirs in everyone]
-        problem, name, *_ = next(filter(None, found))
-        forms = [each[2] if each and each[1] == name else "missing" for each in found]
-        if len(set(forms)) > 1:
-            raise MismatchError(problem.format(f"{name} is {contrast(forms)}"))
-        are_alike = len({each[3] for each in filter(None, found)}) == 1
-        if not are_alike and (who := who_differs(group, tensors[index])):
-            raise MismatchError(problem.format(f"{name} differs between {who}"))
+    tensors = {
+        (index, *subject): _as_tensor(values, dtype)
+        for index, (subject, dtype, values) in enumerate(samples)
+    }
+    for (_, problem, name), who, forms in differing_tensors(group, COMPARING, tensors, Tensor.cpu):
+        finding = f"is {forms}" if forms else f"differs between {who}"
+        raise MismatchError(problem.format(f"{name} {finding}"))

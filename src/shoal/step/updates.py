@@ -1,7 +1,7 @@
 """Updates: the ways to get averaged gradients applied to the weights.
 
 `Update` is the plain one, and also the interface. To add another, subclass it in a file of its own,
-as `host_update.py` does, and return it from `choose_update` in `optimizers.py`.
+as `host/update.py` does, and return it from `choose_update` in `optimizers.py`.
 """
 
 from typing import final

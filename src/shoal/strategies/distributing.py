@@ -22,6 +22,7 @@ from shoal.strategies import preparing, sharded
 from shoal.strategies.devices import keep_on_own_gpu
 from shoal.whole.context import Context
 from shoal.whole.loading.loader import DistributedLoader
+from shoal.whole.loop import WholeBatchLoop
 from shoal.whole.metrics import LocalMetrics
 from shoal.whole.model import DistributedModel
 
@@ -84,7 +85,10 @@ def distribute_model(
     averaging = dataclasses.replace(algorithm, reduction="mean", global_batch_norm=False)
     keep_on_own_gpu(model, replica.device)
     record = preparing.new_record(replica, model, [], averaging)
-    record.is_whole_batch, record.options = True, options
+    loop = WholeBatchLoop(replica.step.samples)
+    record.is_whole_batch, record.options, record.loop = True, options, loop
+    replica.loss_weights.on_whole_batch = loop.on_rows
+    replica.is_asynchronous = False  # Even if an earlier model trained that way.
     preparing.attach(replica, record, model, [], averaging, sharder, then=divide)
 
 

@@ -4,11 +4,10 @@ import itertools
 import statistics
 import time
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, final
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -37,8 +36,12 @@ from shoal.whole.context import Context
 Collective = Callable[[Replica, Any], Any]
 
 
-class LocalReplicas(ABC):
-    """What a strategy's methods, and checkpoints, act on. It owns all that `close` frees."""
+class LocalReplicas:
+    """What a strategy's methods, and checkpoints, act on. It owns all that `close` frees.
+
+    As it stands the process is the replica, so calls go straight to it: no threads, copies or
+    proxies. `ThreadedReplicas` has several.
+    """
 
     def __init__(
         self,
@@ -75,23 +78,28 @@ class LocalReplicas(ABC):
         self._links = Links(workers, self.store, servers)
 
     @property
-    @abstractmethod
     def own(self) -> Replica | None:
         """The replica whose code is running, or None if the code speaks for several."""
+        return self.replicas[0]
 
-    @abstractmethod
     def run(self, work: Work) -> list[Any]:
         """`work(index)` as each replica's own code, for `strategy.run`."""
+        try:
+            return [self.context.run_as(0, work, state.scopes)]
+        except BaseException:
+            self.replicas[0].start_afresh()
+            raise
 
-    @abstractmethod
     def for_each(self, work: Work) -> list[Any]:
         """`work(index)` for each replica that the running code speaks for."""
+        self.context.require_open("its replicas")
+        return [work(0)]
 
-    @abstractmethod
     def collective(self, fn: Collective, value: Any = None) -> Any:
         """`fn(replica, its part of value)` for the same. All get one result, which is returned."""
+        self.context.require_open("its collectives")
+        return fn(self.replicas[0], value if type(value) is Tensor else select(value, 0, 1))
 
-    @abstractmethod
     def prepare(
         self,
         model: nn.Module,
@@ -101,6 +109,10 @@ class LocalReplicas(ABC):
         weights: Any,
     ) -> list[Any]:
         """The model and optimizers as the user is to hold them: themselves, or proxies."""
+        model, optimizers = self.select((model, optimizers), 0)
+        sharder = self._admit(model, optimizers, algorithm, shard, weights)
+        preparing.prepare(self.replicas[0], model, optimizers, algorithm, sharder)
+        return [model, *optimizers]
 
     def copies_of(self, thing: object) -> Copies | None:
         """The copies that `prepare` made of a model or optimizer, given its proxy or any one."""
@@ -159,54 +171,8 @@ class LocalReplicas(ABC):
         self.variables.add(model)
         return sharder
 
-    def _attach(
-        self,
-        index: int,
-        model: nn.Module,
-        optimizers: Sequence[Optimizer],
-        algorithm: Algorithm,
-        sharder: sharded.Sharder | None = None,
-    ) -> None:
-        """The part of `prepare` that each replica does, to its own copy."""
-        preparing.prepare(self.replicas[index], model, optimizers, algorithm, sharder)
-        timeline.training_begins()
 
-
-@final
-class SingleReplica(LocalReplicas):
-    """The process is the replica, so calls go straight to it: no threads, copies or proxies."""
-
-    @property
-    def own(self) -> Replica:
-        return self.replicas[0]
-
-    def run(self, work: Work) -> list[Any]:
-        try:
-            return [self.context.run_as(0, work, state.scopes)]
-        except BaseException:
-            self.own.start_afresh()
-            raise
-
-    def for_each(self, work: Work) -> list[Any]:
-        self.context.require_open("its replicas")
-        return [work(0)]
-
-    def collective(self, fn: Collective, value: Any = None) -> Any:
-        self.context.require_open("its collectives")
-        return fn(self.replicas[0], value if type(value) is Tensor else select(value, 0, 1))
-
-    def prepare(
-        self,
-        model: nn.Module,
-        optimizers: Sequence[Optimizer],
-        algorithm: Algorithm,
-        shard: Any,
-        weights: Any,
-    ) -> list[Any]:
-        model, optimizers = self.select((model, optimizers), 0)
-        sharder = self._admit(model, optimizers, algorithm, shard, weights)
-        self._attach(0, model, optimizers, algorithm, sharder)
-        return [model, *optimizers]
+SingleReplica = LocalReplicas
 
 
 def _bundle(context: WorkerContext, shares: list[Any]) -> Any:

@@ -14,23 +14,25 @@ from torch.optim import Optimizer
 from shoal import compat
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import keep_gradients_local
+from shoal.base import timeline
 from shoal.base.allocator import keep_freed_memory
-from shoal.base.errors import MismatchError, ShoalError, first_difference, warn
+from shoal.base.errors import ShoalError, warn
 from shoal.compat.sharding import require_whole_model
 from shoal.groups.calls import describe, named
-from shoal.groups.group import Group
-from shoal.groups.messages import all_gather_json
 from shoal.per_replica.inputs import watch_inputs
 from shoal.state.optimizers import parameters_of
+from shoal.step.comparing import require_same
 from shoal.step.equalising import copy_from_chief
 from shoal.step.gradients import memory_order
 from shoal.step.prepared import PreparedModel
 from shoal.step.replica import Replica
 from shoal.strategies.devices import move_model
 from shoal.strategies.sharded import Sharder
-from shoal.tensors.digests import digest
+from shoal.tensors.digests import digest_text
 
-_PREPARE = named("prepare()")
+_DIFFERENT_MODELS = (
+    "Replicas built different models: {}. Build the model from the same configuration everywhere."
+)
 _OWN_DDP = (
     "Shoal takes the place of DistributedDataParallel (DDP), so a model cannot have both. Turn "
     "the script's own DDP code off or remove it: the wrapper, and seeds or batches that go by the "
@@ -118,40 +120,38 @@ def prepare(
     if sharder is None:  # Otherwise it may not fit on the device until it is sharded.
         _move(model, optimizers, replica.device)
     record = new_record(replica, model, optimizers, algorithm)
-    record.own(watch_inputs(model, record, replica))
+    watch_inputs(model, record, replica.loop)
     attach(replica, record, model, optimizers, algorithm, sharder)
+    timeline.training_begins()
 
 
 def new_record(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
 ) -> PreparedModel:
-    name = type(algorithm).__name__
-    record = PreparedModel(model, name, algorithm.asynchronous, bool(optimizers))
-    record.on_change.append(_ShardWatch(record.model, replica.num_replicas))
+    record = PreparedModel(model, replica.loop, algorithm, bool(optimizers))
+    _watch_for_shards(record, replica.num_replicas)
     replica.models.add(record)
-    replica.use(record)
+    replica.loop.use(record)
     return record
 
 
-class _ShardWatch:
-    """Tells of a model that is sharded, now or when called. On one replica it still trains."""
+def _watch_for_shards(record: PreparedModel, num_replicas: int) -> None:
+    """Tell of a model that is sharded, now or when called. On one replica it still trains."""
+    reference, has_warned = record.model, False
 
-    def __init__(self, model: Callable[[], nn.Module | None], num_replicas: int) -> None:
-        self._model = model
-        self._num_replicas = num_replicas
-        self._has_warned = False
-        self()
-
-    def __call__(self) -> None:
-        if self._has_warned or (model := self._model()) is None:
-            return
+    def look() -> None:
+        nonlocal has_warned
         try:
-            require_whole_model(model)
+            if not has_warned and (model := reference()) is not None:
+                require_whole_model(model)
         except ShoalError as error:
-            if self._num_replicas > 1:
+            if num_replicas > 1:
                 raise
-            self._has_warned = True
+            has_warned = True
             warn(f"{error} As it is, it runs on one replica only.")
+
+    look()
+    record.on_change.append(look)
 
 
 def attach(
@@ -243,12 +243,12 @@ def _finish_at_first_call(
 def _make_equal(
     replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer], algorithm: Algorithm
 ) -> None:
-    group = replica.group
     tensors = _tensors(model)
     facts = {"the algorithm": repr(algorithm)}
     facts["the list of optimizers"] = str([type(optimizer).__name__ for optimizer in optimizers])
     facts |= {f"`{name}`": _describe(tensor) for name, tensor in tensors.items()}
-    _require_equal(group, facts)
+    facts["the order of its tensors"] = f"#{digest_text(repr([*tensors])):x}"
+    require_same(replica.group, named("prepare()"), facts, _DIFFERENT_MODELS)
     copy_from_chief(replica, model, optimizers)
 
 
@@ -261,13 +261,3 @@ def _describe(tensor: Tensor) -> str:
     if tensor.is_sparse or tensor.is_contiguous():
         return text
     return f"{text} in memory order {memory_order(tensor)}"
-
-
-def _require_equal(group: Group, facts: dict[str, str]) -> None:
-    if len(set(all_gather_json(group, _PREPARE, digest(facts)))) == 1:
-        return
-    difference = first_difference(all_gather_json(group, _PREPARE, facts))
-    raise MismatchError(
-        f"Replicas built different models: {difference or 'the parameters differ in order'}. "
-        "Build the model from the same configuration everywhere."
-    )

@@ -13,7 +13,7 @@ from shoal.replicas.copies import Copies, ModuleCopies, ModuleProxy, OptimizerPr
 from shoal.replicas.replicating import CentralReplicator, Replicator, Trainable
 from shoal.replicas.runner import ReplicaRunner
 from shoal.step.replica import Replica
-from shoal.strategies import sharded
+from shoal.strategies import preparing, sharded
 from shoal.strategies.local import Collective, LocalReplicas
 
 
@@ -80,7 +80,7 @@ class ThreadedReplicas(LocalReplicas):
         def on_replica(index: int) -> list[Any]:
             given = self.select((model, list(optimizers)), index)
             copies, proxies = self.context.merge("prepare()", replicate, given)
-            self._attach(index, copies[index][0], copies[index][1], algorithm)
+            preparing.prepare(self.replicas[index], copies[index][0], copies[index][1], algorithm)
             return list(proxies)
 
         return list(self.for_each(on_replica)[0])

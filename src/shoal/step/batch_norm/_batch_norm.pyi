@@ -1,4 +1,4 @@
-"""BatchNorm's kernel for CPUs. It trusts its caller, `batch_norm_cpu`, for every size and dtype.
+"""BatchNorm's kernel for CPUs. It trusts its caller, `cpu.py`, for every size and dtype.
 
 A `form` describes `x`, `grad` and `out`: their type's number, then rows, channels and plane as in
 kernel/passes.h, and the threads to use. `table` and `sums` are float64, and are what replicas

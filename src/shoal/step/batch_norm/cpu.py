@@ -1,9 +1,9 @@
 """Global BatchNorm on CPUs, through our own kernel: two passes over the batch in each direction.
 
-It exchanges just what `batch_norm_plain` does, so each replica can choose for itself at each call.
+It exchanges just what `plain` does, so each replica can choose for itself at each call.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,11 @@ from torch import Tensor, nn
 from shoal import compat
 from shoal.step.batch_norm.plain import (
     Gradients,
-    Running,
+    Normalising,
     Saved,
     memory_format,
     statistics_dtype,
 )
-
-if TYPE_CHECKING:
-    from shoal.step.batch_norm.layer import GlobalStatistics
 
 try:
     from shoal.step.batch_norm import _batch_norm as kernel
@@ -62,15 +59,9 @@ def _is_in_memory(tensor: Tensor) -> bool:
 
 
 def forward(
-    layer: "GlobalStatistics",
-    x: Tensor,
-    own_count: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running | None,
-    momentum: float,
-    eps: float,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Normalising
 ) -> tuple[Tensor, Tensor, Tensor, int]:
+    layer, own_count, running, momentum, eps = settings
     layout, group, dtype = memory_format(x), layer.group, statistics_dtype(x)
     form, x = _form(x, layout), x.contiguous(memory_format=layout)
     channels = form[2]

@@ -7,7 +7,7 @@ collective: a table of every replica's statistics forward, and two sums a channe
 import time
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,18 +15,9 @@ from torch import Tensor
 from shoal import compat
 from shoal.base.errors import warn
 from shoal.groups.calls import named
-from shoal.step.batch_norm.plain import (
-    Gradients,
-    Running,
-    Saved,
-    by_channel,
-    memory_format,
-    scale_of,
-    statistics_dtype,
-)
-
-if TYPE_CHECKING:
-    from shoal.step.batch_norm.layer import GlobalStatistics
+from shoal.step.batch_norm import plain
+from shoal.step.batch_norm.plain import Gradients, Normalising, Running, Saved, memory_format
+from shoal.tensors.host_copy import HostCopy
 
 # The count of a replica with no values. The kernel that merges statistics divides by the count so
 # far, so a leading 0 gives NaN, and dropping such rows would make the host wait. This is 0 as an
@@ -36,26 +27,18 @@ _LAST_WAIT_SECONDS = 5.0
 
 
 def forward(
-    layer: "GlobalStatistics",
-    x: Tensor,
-    own_count: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running | None,
-    momentum: float,
-    eps: float,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Normalising
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """As `batch_norm_plain.forward`, but the count is a tensor of each replica's."""
+    """As `plain.forward`, but the count is a tensor of each replica's."""
+    layer, own_count, running, momentum, eps = settings
     x, group = x.contiguous(memory_format=memory_format(x)), layer.group
-    row = _own_statistics(x, own_count, eps, statistics_dtype(x))
+    row = _own_statistics(x, own_count, eps, plain.statistics_dtype(x))
     table = row.new_empty(group.size, len(row))
     group.all_gather_into(named(f"the statistics of {layer.name}"), table, row)
     counts = table[:, -1].int()
     # Two values here are two in all. With fewer, only the device knows if there are enough.
     total = None if own_count > 1 else counts.sum()
     mean, invstd = _merge(table, total, running, momentum, eps)
-    if total is not None:
-        layer.totals.add(total)
     if not x.numel():  # No kernel takes an empty tensor.
         return torch.empty_like(x), mean, invstd, counts
     return torch.batch_norm_elemt(x, weight, bias, mean, invstd, eps), mean, invstd, counts
@@ -113,7 +96,7 @@ def backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
                 grad, x, mean, invstd, weight, all_grad, all_centred, ctx.count
             )
         else:
-            grad_x = grad * by_channel(scale_of(invstd, weight), x)
+            grad_x = grad * plain.by_channel(plain.scale_of(invstd, weight), x)
     return grad_x, None if weight is None else sum_centred * invstd, sum_grad
 
 
@@ -130,26 +113,25 @@ class Totals:
             "had 1 on all replicas together. It did not change the running statistics. Pass "
             "`drop_last=True` to the loader, or skip such a batch."
         )
-        self._unread = deque[tuple[Tensor, Any]]()  # A count, and the event of its arrival.
+        self._unread = deque[HostCopy]()
         self._at_end: object = None
 
     def add(self, total: Tensor) -> None:
-        copy = total.to("cpu", non_blocking=True)
-        self._unread.append((copy, torch.cuda.current_stream(total.device).record_event()))
+        self._unread.append(HostCopy(total))
         if self._at_end is None:
             self._at_end = weakref.finalize(self, self._read_rest, self._unread, self._message)
 
     def check(self) -> None:
         """Raise `ValueError` if a count that has arrived is 1."""
-        while self._unread and self._unread[0][1].query():
-            if self._unread.popleft()[0] == 1:
+        while self._unread and self._unread[0].is_ready():
+            if self._unread.popleft().tensor == 1:
                 raise ValueError(self._message)
 
     @staticmethod
-    def _read_rest(unread: deque[tuple[Tensor, Any]], message: str) -> None:
+    def _read_rest(unread: deque[HostCopy], message: str) -> None:
         # Not `synchronize`: after a failure, the device may never get there.
         deadline = time.monotonic() + _LAST_WAIT_SECONDS
-        while unread and not unread[-1][1].query() and time.monotonic() < deadline:
+        while unread and not unread[-1].is_ready() and time.monotonic() < deadline:
             time.sleep(0.001)
-        if any(arrival.query() and total == 1 for total, arrival in unread):
+        if any(total.is_ready() and total.tensor == 1 for total in unread):
             warn(message)

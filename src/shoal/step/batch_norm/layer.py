@@ -2,63 +2,22 @@
 
 A layer's own `forward` still runs, with its bookkeeping and whatever a subclass adds. Only the call
 of `batch_norm` inside it comes to us. That is one autograd function, with one exchange each way.
-Its arithmetic is in `plain`, and in the faster `batch_norm_cpu` and `batch_norm_cuda`.
+Its arithmetic is in `plain`, and in the faster `cpu` and `cuda`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shoal import compat
 from shoal.base.errors import ShoalError
-from shoal.groups.calls import Call, named
-from shoal.per_replica.loss_weights import LossWeights
+from shoal.groups.group import Group
 from shoal.step.batch_norm import cpu, cuda, plain
-from shoal.step.prepared import PreparedModel
-from shoal.step.replica import Replica
-
-
-def use_global_statistics(
-    model: nn.Module, replica: Replica, summed: bool
-) -> list[compat.hooks.Handle]:
-    """For the per-replica loop. Layers that have them already, as shared ones may, are skipped."""
-    handles = []
-    for name, module in model.named_modules():
-        if isinstance(module, compat.BatchNorm) and compat.hooks.attached(module, _Layer) is None:
-            layer = _Layer(module, f"BatchNorm `{name}`", replica, summed, PreparedModel.of(model))
-            handles += [
-                compat.hooks.attach(module, layer),
-                compat.hooks.replace_forward(module, layer.forward),
-            ]
-    return handles
-
-
-class _Layer:
-    def __init__(
-        self,
-        module: compat.BatchNorm,
-        name: str,
-        replica: Replica,
-        summed: bool,
-        record: object,
-    ) -> None:
-        self._module = module
-        self._own_forward = compat.hooks.own_forward(module)
-        self._progress = replica.progress
-        statistics = GlobalStatistics(name, replica, replica.loss_weights, summed)
-        self._forward_together = diverted(module, statistics.normalise)
-        self._record = record  # A layer may outlive its model, and `close` must still find it.
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # Outside a batch loop, evaluation may be one replica's own business.
-        module = self._module
-        if module.training or (module.running_mean is None and self._progress.in_pass):
-            return self._forward_together(*args, **kwargs)
-        return self._own_forward(*args, **kwargs)
+from shoal.step.batch_norm.exchange import LayerExchange
 
 
 def diverted(module: compat.BatchNorm, batch_norm: Callable[..., Tensor]) -> Callable[..., Any]:
@@ -89,60 +48,20 @@ class _DivertBatchNorm(TorchFunctionMode):
         return (self._batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})
 
 
-class GlobalStatistics:
-    """One layer's. Without `weights`, the gradients that arrive are weighted already."""
+class Member(Protocol):
+    """A replica, as a layer sees it."""
 
-    def __init__(
-        self,
-        name: str,
-        replica: Replica,
-        weights: LossWeights | None = None,
-        loss_is_summed: bool = False,
-    ) -> None:
-        self.name = name
-        self.group = replica.group
-        self.weights = weights
-        self.loss_is_summed = loss_is_summed
+    group: Group
+    all_on_gpus: bool
+
+
+class GlobalStatistics(LayerExchange):
+    """One layer's."""
+
+    def __init__(self, name: str, replica: Member) -> None:
+        super().__init__(name, replica.group)
         self.totals = cuda.Totals(name)
-        self.forward_call = named(name)
-        self.backward_call = named(f"the backward of {name}")
-        self.tangent_call = named(f"the tangents of {name}")
         self._all_on_gpus = replica.all_on_gpus  # Their version exchanges other things.
-
-    def own_count(self, x: Tensor) -> int:
-        """How many values a channel this replica adds to the statistics."""
-        is_sitting_out = self.weights is not None and self.weights.is_sitting_out
-        return 0 if is_sitting_out else x.numel() // x.shape[1]
-
-    def add_up(self, tensor: Tensor, call: Call) -> Tensor:
-        """Sum over replicas, in place and unknown to autograd."""
-        if not self.group.try_all_reduce_many(call, [tensor], "sum"):
-            self.group.all_reduce_many(call, [tensor], "sum")
-        return tensor
-
-    @compat.dispatch.outside_vmap
-    def sum(self, tensor: Tensor, call: Call) -> Tensor:
-        """A sum over replicas that can be differentiated any number of times."""
-        total: Tensor = _Sum.apply(tensor, self, call)
-        return total
-
-    def sum_gradients(self, grad: Tensor, call: Call, in_place: bool = False) -> Tensor:
-        """The gradient of a value that every replica's loss depends on, from each one's `grad`."""
-        # Each loss counts by its replica's factor. The exchange of gradients will apply this
-        # replica's to everything upstream, so it is divided out again.
-        factor = self.factor()
-        if factor != 1:
-            grad = grad * factor if factor else torch.zeros_like(grad)
-        total = self.add_up(grad, call) if in_place else self.sum(grad, call)
-        return total if factor in (0, 1) else total / factor
-
-    def factor(self) -> float:
-        """What this replica's loss counts for in the running backward."""
-        # A gradient penalty differentiates a sum of outputs, in which every row counts once.
-        if self.weights is None or (torch.is_grad_enabled() and compat.in_autograd_grad()):
-            return 1.0
-        factor = self.weights.for_backward().factors[self.group.rank]
-        return float(factor > 0) if self.loss_is_summed else factor
 
     def normalise(
         self,
@@ -180,9 +99,9 @@ class GlobalStatistics:
                 self.totals.check()
                 version = cuda
         has_running = running_mean is not None and running_var is not None
-        running = (running_mean, running_var) if has_running else None
-        outputs = _BatchNorm.apply(input, weight, bias, (self, version, running, momentum, eps))
-        return cast(Tensor, outputs[0])
+        running: Any = (running_mean, running_var) if has_running else None
+        settings = plain.Normalising(self, self.own_count(input), running, momentum, eps)
+        return cast(Tensor, _BatchNorm.apply(input, weight, bias, (version, settings))[0])
 
     def _require_fitting(self, x: Tensor, *vectors: Tensor | None) -> None:
         """Refuse, with torch's types of error, what the arithmetic would cast or broadcast."""
@@ -204,14 +123,14 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Any
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, how: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        layer, version, running, momentum, eps = settings
-        own_count = layer.own_count(x)
-        output, mean, invstd, count = version.forward(
-            layer, x, own_count, weight, bias, running, momentum, eps
-        )
-        if version is not cuda and count == 1:  # There, `Totals` tells of it later.
+        version, settings = how
+        layer, own_count = settings.layer, settings.own_count
+        output, mean, invstd, count = version.forward(x, weight, bias, settings)
+        if version is cuda and own_count < 2:
+            layer.totals.add(count.sum())
+        elif version is not cuda and count == 1:
             raise ValueError(f"Expected more than 1 value per channel when training {layer.name}.")
         ctx.layer, ctx.version, ctx.count, ctx.is_counted = layer, version, count, own_count > 0
         ctx.save_for_backward(x, weight, mean, invstd)
@@ -243,19 +162,3 @@ class _BatchNorm(torch.autograd.Function):
             grads = version.backward(ctx, saved, grad)
         _, has_weight, has_bias, _ = ctx.needs_input_grad
         return grads[0], grads[1] if has_weight else None, grads[2] if has_bias else None, None
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, layer: GlobalStatistics, call: Call) -> Tensor:
-        ctx.layer, ctx.call = layer, call
-        return layer.add_up(tensor.clone(memory_format=torch.contiguous_format), call)
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Any:
-        return ctx.layer.sum(tangent, ctx.call)
-
-    @staticmethod
-    @compat.uncompiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.layer.sum_gradients(grad, ctx.call), None, None

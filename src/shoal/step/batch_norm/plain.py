@@ -1,39 +1,41 @@
 """Global BatchNorm in torch's operators: for any device, and for derivatives of any order.
 
-`batch_norm_cpu` and `batch_norm_cuda` have a faster `forward` and `backward` of the same form.
+`cpu` and `cuda` have a faster `forward` and `backward` of the same form.
 Parameters arrive in the dtype of the statistics, which is never a 16-bit one.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shoal import compat
-
-if TYPE_CHECKING:
-    from shoal.step.batch_norm.layer import GlobalStatistics
+from shoal.step.batch_norm.exchange import LayerExchange
 
 Running = tuple[Tensor, Tensor]  # The running mean and variance.
 Saved = tuple[Tensor, Tensor | None, Tensor, Tensor]  # The input, weight, mean and invstd.
 Gradients = tuple[Tensor | None, Tensor | None, Tensor]  # Of the input, weight and bias.
 
 
+class Normalising(NamedTuple):
+    """The settings of one forward."""
+
+    layer: LayerExchange
+    own_count: int
+    running: Running | None
+    momentum: float
+    eps: float
+
+
 def forward(
-    layer: "GlobalStatistics",
-    x: Tensor,
-    own_count: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running | None,
-    momentum: float,
-    eps: float,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Normalising
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     """Normalise `x` by all replicas' statistics, and move the running ones towards them.
 
     Returns the output; each channel's mean and its *invstd*, which is 1 / sqrt(variance + eps);
     and the number of values a channel.
     """
+    layer, own_count, running, momentum, eps = settings
     wide = x.to(statistics_dtype(x))
     count, mean, var = _moments(layer, wide, own_count)
     if running and count > 1:
@@ -46,7 +48,7 @@ def forward(
     return output.to(x.dtype), mean, invstd, count
 
 
-def _moments(layer: "GlobalStatistics", x: Tensor, own_count: int) -> tuple[int, Tensor, Tensor]:
+def _moments(layer: LayerExchange, x: Tensor, own_count: int) -> tuple[int, Tensor, Tensor]:
     """The number of values a channel, and their mean and variance, over all replicas."""
     # A row each, not sums of squares: those cancel badly when the mean dwarfs the spread.
     table = x.new_zeros(layer.group.size, 1 + 2 * x.shape[1], dtype=torch.float64)

@@ -103,15 +103,15 @@ class Region:
             self.view.madvise(mmap.MADV_DONTNEED)
 
 
-class Home(NamedTuple):
+class Allocation(NamedTuple):
     """A tensor's place in a region."""
 
     region: Region
     slot: int
 
     @staticmethod
-    def of(tensor: Tensor) -> "Home | None":
-        home: Home | None = vars(tensor.untyped_storage()).get(_HOME)
+    def of(tensor: Tensor) -> "Allocation | None":
+        home: Allocation | None = vars(tensor.untyped_storage()).get(_HOME)
         is_there = home and tensor.data_ptr() == home.region.address + home.offset
         return home if is_there else None
 
@@ -140,6 +140,9 @@ class Home(NamedTuple):
             return flat.as_strided(like.shape, like.stride()).detach()
 
 
+Home = Allocation
+
+
 def movability() -> Callable[[Tensor], bool]:
     """A test of whether a tensor can be given other memory, and nothing be left on the old."""
     mappings = pages.shared_mappings()
@@ -148,7 +151,7 @@ def movability() -> Callable[[Tensor], bool]:
         storage, address = tensor.untyped_storage(), tensor.data_ptr()
         if not _is_alone(tensor) or storage.is_shared():
             return False
-        if storage.resizable() or Home.of(tensor):
+        if storage.resizable() or Allocation.of(tensor):
             return True
         return not compat.storage.is_borrowed(storage) and not any(address in m for m in mappings)
 
@@ -156,7 +159,7 @@ def movability() -> Callable[[Tensor], bool]:
 
 
 def move_out(tensor: Tensor) -> None:
-    if Home.of(tensor) and _is_alone(tensor):
+    if Allocation.of(tensor) and _is_alone(tensor):
         with torch.inference_mode(False):
             tensor.data = tensor.detach().clone()
 

@@ -1,13 +1,12 @@
 """Cutting parameters into shards, so that each replica of a host has about as much to update."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.step.gradients import memory_order
+from shoal.step.gradients import memory_order, overlap
 
 _OVERHEAD = 8192  # Handling a tensor at all costs about as much as updating this many elements.
 _GRAIN = 1024  # Cuts fall on multiples of this, so each element meets the same vector code.
@@ -46,19 +45,15 @@ class Shard:
         self.group = group
         self.start, self.stop, self.owner = cut
         self._order = None if parameter.is_contiguous() else memory_order(parameter)
-        self._keeps_shape = self._order is None and self.stop - self.start == parameter.numel()
+        self.is_whole = self._order is None and self.stop - self.start == parameter.numel()
         self.weights = self.cut((parameter if shared is None else shared).detach()).detach()
-
-    def gradient(self) -> Tensor | None:
-        grad = self.parameter.grad
-        return grad if grad is None else self.cut(grad.detach() if grad.requires_grad else grad)
 
     def cut(self, tensor: Tensor) -> Tensor:
         """This shard of something shaped like the parameter, contiguous, and a view if it can be.
 
         Scalars belong to every shard.
         """
-        if self._keeps_shape or tensor.ndim == 0:
+        if self.is_whole or tensor.ndim == 0:
             return tensor.contiguous()
         tensor = tensor if self._order is None else tensor.permute(self._order)
         if not tensor.is_contiguous():
@@ -66,6 +61,16 @@ class Shard:
         return tensor.as_strided(
             [self.stop - self.start], [1], tensor.storage_offset() + self.start
         )
+
+
+def gradients(shards: Sequence[Shard]) -> list[Tensor]:
+    """Their parts of their parameters' gradients, which must exist."""
+    parts = []
+    for shard in shards:
+        grad: Any = shard.parameter.grad
+        grad = grad.detach() if grad.requires_grad else grad
+        parts.append(grad.contiguous() if shard.is_whole else shard.cut(grad))
+    return parts
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -89,6 +94,4 @@ def are_apart(parameters: Sequence[Tensor]) -> bool:
     One that is tied, as by `a.data = b.data`, gets both updates in turn. Two owners would each
     overwrite the other's.
     """
-    spans = sorted((p.data_ptr(), p.data_ptr() + p.nbytes) for p in parameters if p.numel())
-    are_distinct = len(set(map(id, parameters))) == len(parameters)
-    return are_distinct and all(stop <= start for (_, stop), (start, _) in pairwise(spans))
+    return len(set(map(id, parameters))) == len(parameters) and not overlap(parameters)

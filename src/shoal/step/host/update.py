@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, final
 
 import torch
@@ -20,8 +21,8 @@ from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError
 from shoal.state.optimizers import parameters_of
 from shoal.step.host.fused_steps import FusedStep, Needs, find_needs, plan_steps
-from shoal.step.host.memory import Home, Region, movability, move_out
-from shoal.step.host.shards import Shard, are_apart, can_be_cut, divide
+from shoal.step.host.memory import Allocation, Region, movability, move_out
+from shoal.step.host.shards import Shard, are_apart, can_be_cut, divide, gradients
 from shoal.step.host.weights import HostWeights
 from shoal.step.updates import Update
 from shoal.tensors.digests import digest
@@ -44,9 +45,9 @@ class HostUpdate(Update):
     The replicas of a host hold the same weights and gradients, so they divide the elements among
     them. Each steps its shards by a fused kernel, or else by a *twin*: a shallow copy of the user's
     optimizer that holds only those. The user's optimizer is untouched, so a step that raises leaves
-    it whole. Weights are written once for all (`host_weights.py`), or else copied to the others.
+    it whole. Weights are written once for all (`weights.py`), or else copied to the others.
 
-    The optimizer's state exists once too, in a region (`host_memory.py`), so `state_dict()` needs
+    The optimizer's state exists once too, in a region (`memory.py`), so `state_dict()` needs
     no collective. After an edit, replicas compare their states and move them to a new region. If
     that would leave something behind on the old memory, they go back to the plain update.
 
@@ -113,11 +114,10 @@ class HostUpdate(Update):
         """Make ready for one step. Gradients are global, and so the same on every replica."""
         if not self._is_on:
             return
-        twin: Any = self.target(optimizer)
+        twin, groups = self._twin or self.target(optimizer), optimizer.param_groups
         twin.__dict__ = vars(optimizer).copy()
-        groups = optimizer.param_groups
-        grads = [parameter.grad for group in groups for parameter in group["params"]]
-        layouts = [None if grad is None else grad.layout for grad in grads]
+        parameters = chain.from_iterable(map(itemgetter("params"), groups))
+        layouts = [None if (grad := each.grad) is None else grad.layout for each in parameters]
         if is_stale or layouts != self._layouts:
             with self._moves.lock:
                 if torch.sparse_coo in layouts or not self._catch_up(optimizer, layouts, is_stale):
@@ -128,12 +128,12 @@ class HostUpdate(Update):
         if (needs := find_needs(optimizer, self._is_alone)) != self._needs:
             rank, self._needs = self._host.rank, needs
             mine = [s for s in self._shards if s.owner == rank and s.parameter.grad is not None]
-            self._fused, self._unfused = plan_steps(optimizer, needs, mine, self._state)
+            self._fused, self._unfused = plan_steps(needs, mine, self._state)
         twin.state, twin.param_groups = self._state, []
         if self._unfused:
             twin.param_groups = [group | {"params": []} for group in groups]
-            for shard in self._unfused:
-                shard.weights.grad = shard.gradient()
+            for shard, grad in zip(self._unfused, gradients(self._unfused), strict=True):
+                shard.weights.grad = grad
                 twin.param_groups[shard.group]["params"].append(shard.weights)
 
     def finish(self, optimizer: Optimizer) -> None:
@@ -144,7 +144,7 @@ class HostUpdate(Update):
             if has_moved := self._moves.count != self._moves_seen:  # By another thread.
                 self._plan_copying()
             for fused in self._fused:
-                fused.step(optimizer.param_groups[fused.group])
+                fused.step(optimizer)
             for shard in self._unfused:
                 shard.weights.grad = None
             flags = self._has_new_state
@@ -167,10 +167,10 @@ class HostUpdate(Update):
 
     def release(self, optimizer: Optimizer) -> None:
         if self._is_on:
-            for tensor in self._held:
-                move_out(tensor)
             self._drop_shards()
-            self._weights.release(self._divided)
+            for tensor in *self._held, *self._divided:
+                move_out(tensor)
+            self._weights = HostWeights(self._host)
             self._is_on, self._twin = False, None
             self._divided, self._updated, self._held = [], [], []
 
@@ -183,11 +183,11 @@ class HostUpdate(Update):
     def _update_those_that_left(self) -> None:
         """A tensor that left its region in the middle of the step took the old values with it."""
         for shard in self._shards:
-            if shard.is_shared and not Home.of(shard.parameter):
+            if shard.is_shared and not Allocation.of(shard.parameter):
                 shard.cut(shard.parameter.data).copy_(shard.weights)
         for slot, tensor in enumerate(self._held):
-            if self._region and not Home.of(tensor):
-                tensor.data.copy_(Home(self._region, slot).for_update(tensor))
+            if self._region and not Allocation.of(tensor):
+                tensor.data.copy_(Allocation(self._region, slot).for_update(tensor))
 
     def _regions(self) -> list[Region]:
         return [*self._weights.regions, *filter(None, [self._region])]
@@ -297,7 +297,7 @@ class HostUpdate(Update):
             with suppress(RegionError):  # Then assemble the state privately, and stop sharing.
                 self._region = Region(host, [like.nbytes for *_, like in entries], _CACHE_LINE)
         region = self._region
-        homes = [Home(region, slot) if region else None for slot in range(len(entries))]
+        homes = [Allocation(region, slot) if region else None for slot in range(len(entries))]
 
         wholes = []
         for (shards, name, like), home in zip(entries, homes, strict=True):

@@ -1,4 +1,4 @@
-"""Weights that exist once a host, in the regions of `host_memory.py`.
+"""Weights that exist once a host, in the regions of `memory.py`.
 
 An edit by hand stays in this replica's own pages, so `p.mul_(0.9)` applies once, however many
 replicas run it. The next step copies it into the region, and drops those pages.
@@ -13,7 +13,7 @@ from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError
-from shoal.step.host.memory import Home, Region, movability, move_out
+from shoal.step.host.memory import Allocation, Region, movability, move_out
 from shoal.step.host.shards import Shard, flat
 
 _SHARING = named("optimizer.step(), sharing the weights")
@@ -33,7 +33,7 @@ class HostWeights:
         self.has_restless = False
         self.regions: list[Region] = []
         self._host = host
-        self._homes: dict[int, Home] = {}  # By the parameter's `id`, as are the edits.
+        self._homes: dict[int, Allocation] = {}  # By the parameter's `id`, as are the edits.
         self._edits: dict[int, tuple[int, int]] = {}  # The step of the latest, and the streak.
 
     def share(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
@@ -42,7 +42,7 @@ class HostWeights:
         Returns the tensor through which to update each, or None for one that stays private.
         """
         for parameter in parameters:
-            if self._homes.get(id(parameter)) not in (None, Home.of(parameter)):
+            if self._homes.get(id(parameter)) not in (None, Allocation.of(parameter)):
                 self._note_edit(parameter)
         self.has_restless, self._homes = False, {}
         mine = [*map(self._describe, parameters, map(movability(), parameters))]
@@ -52,7 +52,7 @@ class HostWeights:
         for parameter, answers in zip(parameters, map(set, columns), strict=True):
             if answers == {_MOVABLE}:
                 movers.append(parameter)
-            elif len(answers) == 1 and None not in answers and (home := Home.of(parameter)):
+            elif len(answers) == 1 and None not in answers and (home := Allocation.of(parameter)):
                 self._homes[id(parameter)] = home
             else:
                 move_out(parameter)
@@ -62,7 +62,7 @@ class HostWeights:
         self.regions = [*dict.fromkeys(home.region for home in homes if home)]
         return [home and home.for_update(p) for home, p in zip(homes, parameters, strict=True)]
 
-    def edited(self) -> dict[int, Home]:
+    def edited(self) -> dict[int, Allocation]:
         """The homes of the parameters that this replica has written to, by their `id`."""
         slots = {region: region.edited_slots() for region in self.regions}
         homes = self._homes.items() if any(slots.values()) else ()
@@ -79,16 +79,11 @@ class HostWeights:
                 home.drop_edits()
                 self._note_edit(shard.parameter)
 
-    def release(self, parameters: Sequence[Tensor]) -> None:
-        self._homes, self.regions = {}, []
-        for parameter in parameters:
-            move_out(parameter)
-
     def _describe(self, parameter: Tensor, can_move: bool) -> str | None:
         """Where it lives, if that is among this host's replicas; or whether it may move there."""
         if self._edits.get(id(parameter), (0, 0))[1] >= _RESTLESS_EDITS:
             return None
-        if (home := Home.of(parameter)) and home.region.host() is self._host:
+        if (home := Allocation.of(parameter)) and home.region.host() is self._host:
             return f"{home.region.name} {home.slot}"
         is_worth_it = parameter.nbytes >= _LEAST_BYTES and parameter.grad is not None
         return _MOVABLE if is_worth_it and can_move else None
@@ -100,7 +95,7 @@ class HostWeights:
         except RegionError:
             return
         for slot, parameter in enumerate(parameters):
-            home = self._homes[id(parameter)] = Home(region, slot)
+            home = self._homes[id(parameter)] = Allocation(region, slot)
             both = home.for_update(parameter), parameter.detach()
             target, source = (flat(each).tensor_split(host.size)[host.rank] for each in both)
             target.copy_(source)

@@ -1,5 +1,5 @@
 /* BatchNorm's arithmetic before and after each exchange; _batch_norm.pyi documents it, and
- * batch_norm_plain.py has the same formulas in torch. Stable ABI, and no link to torch. */
+ * plain.py has the same formulas in torch. Stable ABI, and no link to torch. */
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 

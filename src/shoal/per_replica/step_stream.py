@@ -6,45 +6,18 @@ replicas share, as it would in one process.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, final
+from typing import final
 
 import torch
-from torch.optim import Optimizer
 
 from shoal.data import randomness
 from shoal.state.streams import State, Streams
 
-if TYPE_CHECKING:
-    from shoal.step.replica import Replica
-
-
-def stream_for(optimizer: Optimizer, replica: "Replica") -> "StepStream":
-    """Torch's own optimizers never draw. Concurrent threads cannot take turns at a stream."""
-    is_torch_s = type(optimizer).__module__.startswith("torch.optim.")
-    if is_torch_s or replica.num_replicas == 1 or replica.is_concurrent:
-        return StepStream()
-    return SharedStream(replica.device, replica.is_first_in_process)
-
-
-class StepStream:
-    """Does nothing. A step calls these in order; before a closure, only the last two."""
-
-    def offer(self) -> int:
-        """A digest of the stream that this replica takes to be the shared one."""
-        return 0
-
-    def agree(self, offers: Sequence[int]) -> None:
-        """`offers` are all replicas', the chief's first."""
-
-    def enter(self) -> None:
-        """Put the agreed stream in place of this replica's own."""
-
-    def leave(self) -> None:
-        """Go back. If the step drew, the next will draw other numbers."""
-
 
 @final
-class SharedStream(StepStream):
+class SharedStream:
+    """The step's `StepStream`."""
+
     def __init__(self, device: torch.device, is_first_in_process: bool) -> None:
         self._devices = [device]
         self._streams = Streams.of_process(self._devices)
