@@ -94,6 +94,7 @@ def train(strategy, algorithm):
     ],
     ids=repr,
 )
+@pytest.mark.extra_for(transport="gloo")
 def test_an_algorithm_follows_its_rule(algorithm, transport):
     if transport == "threads":
         results = [train(shoal.MirroredStrategy(cpus(N)), algorithm)]

@@ -153,6 +153,7 @@ def each_of(loops, strategy):
 
 
 @pytest.mark.parametrize("n", [3, 2])
+@pytest.mark.extra_for(n=2)
 def test_means_count_by_their_denominators(n):
     loops = {name: partial(train, loss=loss) for name, loss in LOSSES.items()}
     assert_as_one_process(loops, run(n, partial(each_of, loops)))
