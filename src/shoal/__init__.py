@@ -7,6 +7,7 @@ from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.diloco import DiLoCo
 from shoal.algorithms.local_sgd import LocalSGD
 from shoal.algorithms.pair_averaging import PairAveraging
+from shoal.algorithms.replica import Replica
 from shoal.algorithms.synchronous_averaging import SynchronousAveraging
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.backend import register as _register_backend
@@ -34,7 +35,6 @@ from shoal.replicas.variables import (
     Variable,
 )
 from shoal.step.monitor import GradientMonitor
-from shoal.step.replica import Replica
 from shoal.strategies import devices as _devices
 from shoal.strategies.auto import auto_strategy, distribute, get_strategy
 from shoal.strategies.in_process import (

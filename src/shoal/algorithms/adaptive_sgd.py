@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.equalising import copy_from_chief
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
+from shoal.algorithms.replica import Replica
 from shoal.algorithms.synchronous_averaging import SynchronousAveraging, pull_towards_mean
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base.arguments import require_whole_number
 from shoal.compat.hooks import Handle, remove_all
-from shoal.step.equalising import copy_from_chief
-from shoal.step.replica import Replica
 
 
 @final

@@ -7,8 +7,8 @@ from typing import ClassVar
 from torch import nn
 from torch.optim import Optimizer
 
+from shoal.algorithms.replica import Replica
 from shoal.compat.hooks import Handle
-from shoal.step.replica import Replica
 
 
 class Algorithm(ABC):

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
+from shoal.algorithms.replica import Replica
 from shoal.base.arguments import require_whole_number
 from shoal.compat.hooks import Handle
-from shoal.step.replica import Replica
 
 
 @final

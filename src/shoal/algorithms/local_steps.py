@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal import compat
+from shoal.algorithms.replica import Replica
 from shoal.state.optimizers import parameters_of
 from shoal.step.gradients import accumulator, needs_a_row
 from shoal.step.optimizer_finder import optimizer_finder
 from shoal.step.prepared import PreparedModel
-from shoal.step.replica import Replica
 
 # Gets the number of steps that came before this one, and the optimizer's parameters.
 Action = Callable[[int, list[Tensor]], object]

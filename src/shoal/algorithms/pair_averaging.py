@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 from shoal import compat
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
+from shoal.algorithms.replica import Replica
 from shoal.compat.hooks import Handle
 from shoal.data.randomness import mix
 from shoal.groups.calls import named
 from shoal.state.optimizers import parameters_of
-from shoal.step.replica import Replica
 
 
 @final

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
+from shoal.algorithms.replica import Replica
 from shoal.compat.hooks import Handle
-from shoal.step.replica import Replica
 
 
 @final

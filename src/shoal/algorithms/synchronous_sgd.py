@@ -9,13 +9,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.replica import Replica
 from shoal.compat.hooks import Handle, Undo
 from shoal.groups.group import Route
 from shoal.per_replica.batch_norm import use_global_statistics
 from shoal.step.gradients import GradientTable
 from shoal.step.monitor import GradientMeter, GradientMonitor
 from shoal.step.prepared import PreparedModel
-from shoal.step.replica import Replica
 
 
 @final

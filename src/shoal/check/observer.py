@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from shoal import compat
+from shoal.algorithms.replica import Replica
 from shoal.base.nests import tensors_in
 from shoal.check.chance import Chance
 from shoal.check.comparison import coarsest, precision_of
 from shoal.check.patching import wrap
 from shoal.check.records import Batch, Step
-from shoal.step.replica import Replica
 from shoal.tensors.digests import digest
 from shoal.whole.calls import DividedModule
 

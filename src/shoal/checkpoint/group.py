@@ -8,12 +8,12 @@ from typing import Any, TypeVar, final
 import torch
 from torch import Tensor
 
+from shoal.algorithms.replica import Replica
 from shoal.base.errors import CheckpointError, FolderTakenError
 from shoal.base.nests import map_tensors
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json, broadcast_value
-from shoal.step.replica import Replica
 
 T = TypeVar("T")
 

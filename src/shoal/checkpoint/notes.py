@@ -27,7 +27,7 @@ from shoal import compat
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.files import Record
 from shoal.groups.group import join_payloads, split_payloads
-from shoal.step.host.memory import Home
+from shoal.step.host.memory import Allocation
 from shoal.step.prepared import PreparedModel
 from shoal.tensors.digests import digest, digest_each, feed_memory
 
@@ -55,7 +55,7 @@ class Note:
         self._watched: list[Tensor] = []
         self._compared: list[Tensor] = []  # Those that `Fingerprint.large` is of.
         self._trained: list[Tensor] = []  # The rest of what is watched, unless it has a home.
-        self._homes: list[Home] = []
+        self._homes: list[Allocation] = []
         self._packed = b""
         if frozen := entry.freeze(copies_weights):
             for tensor in frozen.weights:
@@ -177,7 +177,7 @@ class Note:
 
     def _watch_trained(self, tensor: Tensor) -> None:
         self._watched.append(tensor)
-        if home := Home.of(tensor):
+        if home := Allocation.of(tensor):
             self._homes.append(home)
         else:
             self._trained.append(tensor)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from shoal import compat
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import require_optimizers
+from shoal.algorithms.replica import Replica
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base.errors import StallError
 from shoal.base.timeline import timed
@@ -21,7 +22,6 @@ from shoal.compat.hooks import Handle
 from shoal.parameter_server.client import Remote, Servers, by_task, refresh
 from shoal.parameter_server.server import class_name
 from shoal.state.optimizers import parameters_of
-from shoal.step.replica import Replica
 
 
 class OnServers(Algorithm):

@@ -61,7 +61,6 @@ class LossWeights:
         self.has_declined = False  # By `weigh(0)`, for the coming backward.
         self.is_sitting_out = False  # Of the latest forward, whose rows must not count.
         self.input_rows = 0  # Of the first tensor that went into the latest forward.
-        self.on_whole_batch: Callable[[int], object] = int
         self._equal = self.last_backward = Shares((1,) * size)
         self.progress = progress
         self.all_gather = all_gather

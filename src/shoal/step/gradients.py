@@ -50,7 +50,6 @@ class GradientTable:
         self.has_had_a_graph = False  # In `.grad`, as after `backward(create_graph=True)`.
         self.updates = 0  # For a loop that compares the model after some of them.
         self.unweighted_in: int | None = None  # The backward whose gradients need no weighing.
-        self.receive: Any = None
         self.names: list[str] = []
         self.parameters: list[Tensor] = []
         self.row_of: dict[int, int] = {}  # By the parameter's `id`.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from shoal.algorithms.replica import Replica
 from shoal.compat.core import eager
 from shoal.groups import reductions
 from shoal.groups.calls import Op, named
@@ -22,7 +23,6 @@ from shoal.replicas.distributed import (
 )
 from shoal.replicas.tensor_like import resolved
 from shoal.replicas.variables import Variable
-from shoal.step.replica import Replica
 from shoal.strategies.devices import canonical
 from shoal.strategies.local import LocalReplicas
 

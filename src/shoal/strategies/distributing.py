@@ -10,19 +10,18 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from shoal import compat
+from shoal.algorithms.equalising import copy_from_chief
+from shoal.algorithms.replica import Replica
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base.arguments import module_classes, require_whole_number
 from shoal.compat.sharding import is_sharded
 from shoal.data.dataset import DistributedDataset
 from shoal.sharding.model import require_unsharded
-from shoal.step.equalising import copy_from_chief
 from shoal.step.prepared import PreparedModel
-from shoal.step.replica import Replica
 from shoal.strategies import preparing, sharded
 from shoal.strategies.devices import keep_on_own_gpu
 from shoal.whole.context import Context
 from shoal.whole.loading.loader import DistributedLoader
-from shoal.whole.loop import WholeBatchLoop
 from shoal.whole.metrics import LocalMetrics
 from shoal.whole.model import DistributedModel
 
@@ -85,9 +84,7 @@ def distribute_model(
     averaging = dataclasses.replace(algorithm, reduction="mean", global_batch_norm=False)
     keep_on_own_gpu(model, replica.device)
     record = preparing.new_record(replica, model, [], averaging)
-    loop = WholeBatchLoop(replica.step.samples)
-    record.is_whole_batch, record.options, record.loop = True, options, loop
-    replica.loss_weights.on_whole_batch = loop.on_rows
+    record.is_whole_batch, record.options, record.loop = True, options, context.loop
     replica.is_asynchronous = False  # Even if an earlier model trained that way.
     preparing.attach(replica, record, model, [], averaging, sharder, then=divide)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.replica import Replica
 from shoal.base import timeline
 from shoal.data.dataset import Consumers, DistributedDataset
 from shoal.data.source import Readers, Source
@@ -28,7 +29,6 @@ from shoal.replicas.copies import Copies
 from shoal.replicas.distributed import regroup, select
 from shoal.replicas.updates import ModelVariables
 from shoal.state.optimizers import steps
-from shoal.step.replica import Replica
 from shoal.strategies import preparing, sharded
 from shoal.strategies.links import Links
 from shoal.whole.context import Context
@@ -170,9 +170,6 @@ class LocalReplicas:
         sharder = sharded.load(self.workers, self.replicas[0].device, model, weights, sharder)
         self.variables.add(model)
         return sharder
-
-
-SingleReplica = LocalReplicas
 
 
 def _bundle(context: WorkerContext, shares: list[Any]) -> Any:

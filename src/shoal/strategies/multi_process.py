@@ -8,6 +8,7 @@ from typing import Any, final
 from torch import nn
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.equalising import average_model
 from shoal.base.arguments import require_whole_number
 from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
@@ -21,7 +22,6 @@ from shoal.parameter_server.algorithm import (
 )
 from shoal.parameter_server.client import Servers, server_keys, server_place
 from shoal.parameter_server.server import ParameterServer
-from shoal.step.equalising import average_model
 from shoal.strategies.devices import DeviceLike, connect_worker, device_list
 from shoal.strategies.strategy import Strategy
 from shoal.tensors.devices import on_the_host

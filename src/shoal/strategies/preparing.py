@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 
 from shoal import compat
 from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.equalising import copy_from_chief
 from shoal.algorithms.local_steps import keep_gradients_local
+from shoal.algorithms.replica import Replica
 from shoal.base import timeline
 from shoal.base.allocator import keep_freed_memory
 from shoal.base.errors import ShoalError, warn
@@ -22,10 +24,8 @@ from shoal.groups.calls import describe, named
 from shoal.per_replica.inputs import watch_inputs
 from shoal.state.optimizers import parameters_of
 from shoal.step.comparing import require_same
-from shoal.step.equalising import copy_from_chief
 from shoal.step.gradients import memory_order
 from shoal.step.prepared import PreparedModel
-from shoal.step.replica import Replica
 from shoal.strategies.devices import move_model
 from shoal.strategies.sharded import Sharder
 from shoal.tensors.digests import digest_text

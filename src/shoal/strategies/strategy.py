@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.equalising import average_model, require_equal_weights
+from shoal.algorithms.replica import Replica
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
 from shoal.base import duplicate_output, timeline
 from shoal.base.arguments import Classes
@@ -34,12 +36,10 @@ from shoal.replicas.tensor_like import resolved
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import full_state_dict
 from shoal.sharding.weight_files import Weights
-from shoal.step.equalising import average_model, require_equal_weights
-from shoal.step.replica import Replica
 from shoal.strategies import distributing, resizing, seed
 from shoal.strategies.collectives import Collectives
 from shoal.strategies.devices import reduces_on_one_device
-from shoal.strategies.local import SingleReplica
+from shoal.strategies.local import LocalReplicas
 from shoal.strategies.running import Running
 from shoal.strategies.threaded import ThreadedReplicas
 from shoal.whole import files
@@ -87,7 +87,7 @@ class Strategy(Collectives, Running):
         remote = None if servers is None else servers.empty_variable
         self._context = context = WorkerContext(self, workers, threads, devices, central, remote)
         if count == 1:
-            super().__init__(SingleReplica(context, servers, timeout), on_one)
+            super().__init__(LocalReplicas(context, servers, timeout), on_one)
         else:
             runner = ReplicaRunner(context, barriers, concurrent, timeout)
             super().__init__(ThreadedReplicas(context, runner, timeout), on_one)

@@ -7,12 +7,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.algorithms.replica import Replica
 from shoal.groups.connect import alone
 from shoal.replicas.context import Work, WorkerContext
 from shoal.replicas.copies import Copies, ModuleCopies, ModuleProxy, OptimizerProxy
 from shoal.replicas.replicating import CentralReplicator, Replicator, Trainable
 from shoal.replicas.runner import ReplicaRunner
-from shoal.step.replica import Replica
 from shoal.strategies import preparing, sharded
 from shoal.strategies.local import Collective, LocalReplicas
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
+from shoal.algorithms.replica import Replica
 from shoal.base.forks import Creator
 from shoal.compat.sharding import is_sharded
 from shoal.state.streams import State, Streams
-from shoal.step.replica import Replica
+from shoal.whole.loop import WholeBatchLoop
 from shoal.whole.split.communicator import Communicator
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ _ALONE = (
 class Context:
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
+        self.loop = WholeBatchLoop(replica.step.samples)
         self.communicator = Communicator(replica.group, replica.step.samples)
         self.models = weakref.WeakSet["DistributedModel"]()
         self.scope: Scope = "whole batch"

@@ -17,7 +17,7 @@ from shoal.step import comparing
 from shoal.step.batch_norm.layer import GlobalStatistics, diverted
 from shoal.step.gradients import GradientTable
 from shoal.step.model_watch import ModelWatch
-from shoal.whole import agreement, boundary
+from shoal.whole import agreement
 from shoal.whole.calls import DividedModule
 from shoal.whole.context import Context
 from shoal.whole.form import Outside
@@ -74,7 +74,6 @@ class DistributedModel:
         self._forms: set[Hashable] = set()  # That roots have had.
         self._calls = 0
         self._unheard = deque[Handle]()
-        table.receive = partial(boundary.as_plain, reason="a parameter's gradient")
         context.models.add(self)
         self._wrap_modules()
         self._watch = ModelWatch(model)

@@ -80,7 +80,7 @@ class RowWiseCall:
         inside = map_once(self._enter, leaves, self._inputs)
         outside = dict(zip(map(id, inside), leaves, strict=True))  # By what stands for it inside.
         args, kwargs = unflatten(call, iter(inside)) if call else (inside, {})
-        context.replica.loss_weights.on_whole_batch(self._rows)
+        context.loop.on_rows(self._rows)
         context.own_share = self._rows / sum(self._sizes)
         if plan.draw_axes and not self.has_own_stream:
             where = self._draw_axes, self._orders.of_draws, self._sizes, self._communicator.rank

@@ -140,9 +140,6 @@ class Allocation(NamedTuple):
             return flat.as_strided(like.shape, like.stride()).detach()
 
 
-Home = Allocation
-
-
 def movability() -> Callable[[Tensor], bool]:
     """A test of whether a tensor can be given other memory, and nothing be left on the old."""
     mappings = pages.shared_mappings()

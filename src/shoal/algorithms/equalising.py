@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal.algorithms.replica import Replica
 from shoal.base.errors import MismatchError
 from shoal.compat.sharding import is_sharded
 from shoal.groups.calls import named
@@ -14,7 +15,6 @@ from shoal.groups.packing import PACK_BYTES
 from shoal.state.optimizers import parameters_of
 from shoal.step.comparing import differing_tensors
 from shoal.step.prepared import PreparedModel
-from shoal.step.replica import Replica
 from shoal.tensors.buckets import bucketed
 from shoal.tensors.devices import in_float64
 from shoal.tensors.digests import digest

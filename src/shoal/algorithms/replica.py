@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shoal.algorithms.survivors import Survivors
 from shoal.base.nests import map_tensors
 from shoal.data import randomness
 from shoal.data.progress import Pass
@@ -22,7 +23,6 @@ from shoal.peers.store import PeerStore
 from shoal.per_replica.loop import PerReplicaLoop
 from shoal.per_replica.step_stream import SharedStream
 from shoal.step.prepared import PreparedModel
-from shoal.step.survivors import Survivors
 from shoal.step.synchronous import SynchronousStep
 
 
