@@ -13,6 +13,13 @@ from torch import nn
 
 import shoal
 from shoal.compat.tracing import OnlookingMode
+from shoal.whole.arguments import leaves_of
+from shoal.whole.plan import guess_axes
+from shoal.whole.split.storage import order_of, pick_rows
+from shoal.whole.trial import lengths
+from shoal.whole.trial.refusals import DoesNotFit, NotRowWise
+from shoal.whole.trial.runs import Roles, Subject
+from shoal.whole.trial.verdict import judge
 from tests.support.harness import run
 
 ROWS = 11
@@ -133,6 +140,49 @@ def check_all(replicas, cases, afterwards=None, **options):
 
     failures = max(run(replicas, job, **options), key=len)
     assert not failures, "\n".join(failures)
+
+
+def trial(module, *args):
+    """Why a trial along axis 0 would open the module on two replicas, or else "". Needs no job."""
+    leaves, weights, rows = leaves_of(args), set(module.parameters()), len(args[0])
+    roles = Roles(False, weights.__contains__, nn.BatchNorm1d.__instancecheck__)
+
+    def two_rows(leaf, axis):
+        if not torch.is_tensor(leaf):
+            return leaf
+        picked = pick_rows(leaf, axis, [0, rows // 2], order_of(leaf))
+        return picked.requires_grad_(leaf.requires_grad)
+
+    for axes in guess_axes(leaves, args[0], 0):
+        subject = Subject(module, (args, {}), [*map(two_rows, leaves, axes)], axes, roles)
+        try:
+            conditions = judge(subject, 0, rows, is_guess=False).conditions
+        except DoesNotFit as refusal:
+            reason = str(refusal)
+        except NotRowWise as refusal:
+            return str(refusal)
+        else:
+            shares = rows, rows // 2, rows - rows // 2
+            holds = all(lengths.holds(conditions, share, leaves) for share in shares)
+            return "" if holds else lengths.BY_LENGTH
+    return reason
+
+
+def reasons_to_open(case):
+    """What a trial finds before each call of the case's model. None of them may leave a trace."""
+    reasons, outcomes, dtype = [], [], torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        for is_tried in False, True:
+            seed(0)
+            model = case.build()
+            if is_tried:
+                model.register_forward_pre_hook(lambda m, args: reasons.append(trial(m, *args)))
+            outcomes.append(train(model, case._replace(steps=4))[0])
+    finally:
+        torch.set_default_dtype(dtype)
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+    return reasons
 
 
 def verdict(strategy, model, *args, **options):

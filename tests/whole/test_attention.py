@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from shoal.whole import row_wise
+from shoal.whole import boundary
 from tests.support import attention
 from tests.support.harness import case, run
 from tests.support.whole import ROWS, Case, check, seed
@@ -79,7 +79,7 @@ def test_flex_attention_is_divided_unless_it_goes_by_the_rows_number():
         def centred(*qkv, **options):
             return (result := plain(*qkv, **options)) - result.mean()
 
-        row_wise.SMALL = 0  # So a layer's results stay split.
+        boundary.SMALL = 0  # So a layer's results stay split.
         torch.set_grad_enabled(False)  # It has no backward on a CPU.
         warnings.simplefilter("ignore")
         seed(0)

@@ -31,7 +31,7 @@ def test_any_part_of_a_mask_is_torch_s_own(fill):
         for rank, rows in enumerate(expected):
             torch.set_rng_state(start)
             own = torch.empty(rows.shape, dtype=dtype)
-            fill(BERNOULLI, own, draws.Part(axis, sizes, rank, order), chance)
+            fill(BERNOULLI, own, draws.DrawnRows(axis, sizes, rank, order), chance)
             assert torch.equal(own, rows)
             assert torch.equal(torch.get_rng_state(), end)
 
@@ -208,6 +208,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("replicas", [3, 1, 2, 5])
+@pytest.mark.extra_for(replicas=2)
+@pytest.mark.extra_for(replicas=5)
 def test_weights_losses_and_the_next_draw_are_one_process_s(replicas):
     def afterwards(strategy):
         for name, x in ("a VAE", batch()[0]), ("time first", torch.randn(5, ROWS, 6)):

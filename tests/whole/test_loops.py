@@ -240,6 +240,7 @@ LOOPS = {
 @pytest.mark.parametrize("replicas", [2, 1, 5])  # Three run across hosts, below.
 @pytest.mark.parametrize("cases", [LOSSES, LOOPS], ids=["losses", "loops"])
 @pytest.mark.extra_for(replicas=2)
+@pytest.mark.extra_for(replicas=5)
 def test_one_process_s_weights_buffers_and_losses(cases, replicas):
     check_all(replicas, cases)
 

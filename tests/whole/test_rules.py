@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from shoal.compat.dispatch import schema_of
 from shoal.whole.split.communicator import Communicator
-from shoal.whole.split.rules import dispatch, pointwise
+from shoal.whole.split.dispatch import handler_for
+from shoal.whole.split.rules.call import RULES
 from tests.support.harness import run
 from tests.support.splits import check, on_threads, plain, random_sizes, split
 
@@ -376,11 +377,11 @@ def test_random_operators_draw_what_one_process_does():
 def test_no_case_gathers_and_together_they_use_every_rule(monkeypatch):
     used = set()
 
-    def spy(op, args, kwargs):
+    def spy(op):
         used.add(schema_of(op).name.removesuffix("_"))
-        return dispatch.dispatch(op, args, kwargs)
+        return handler_for(op)
 
-    monkeypatch.setattr("shoal.whole.split.tensor.dispatch", spy)
+    monkeypatch.setattr("shoal.whole.split.tensor.handler_for", spy)
     torch.manual_seed(0)
     gathered = {}
     for name, case in CASES.items():
@@ -396,11 +397,10 @@ def test_no_case_gathers_and_together_they_use_every_rule(monkeypatch):
 
     ones = torch.ones(7, 3, 4)
     on_threads(1, lambda c: [fn(split(ones, c, (7,))) for fn in DRAWS.values()])
-    unused = sorted({*dispatch.RULES, *pointwise.RANDOM_RULES} - used)
-    cudas_own = (
-        "_fused_rms_norm|(cudnn|efficient|flash)_attention(_backward)?$"  # In test_attention.py.
-    )
-    assert [name for name in unused if not re.search(cudas_own, name)] == []
+    # `test_attention.py` runs those that only GPUs have.
+    on_gpus = re.compile(r"aten\._(fused_rms_norm|scaled_dot_product_\w+_attention)(_backward)?")
+    unused = sorted(name for name in RULES.keys() - used if not on_gpus.fullmatch(name))
+    assert not unused, unused
 
 
 def test_the_gradient_of_a_sum_over_rows_stays_split():

@@ -1,6 +1,7 @@
 """PyTorch's own sample inputs give the same results and gradients when they are split.
 
-For every operator and more samples: `python -m tests.whole.test_rules_opinfo SAMPLES [WORD...]`.
+CI takes the same 15% of the operators, and `make test-all` all of them.
+For more samples: `python -m tests.whole.test_rules_opinfo SAMPLES [WORD...]`.
 """
 
 import random
@@ -16,6 +17,7 @@ from tests.support.harness import outcomes, unless_failed
 from tests.support.splits import check, expectation, is_dense, random_sizes
 
 DTYPES = (torch.float64, torch.int64, torch.bool, torch.complex128)
+PARTS = 6  # So that each ends well within the harness's deadline.
 LEFT_OUT = (
     *("empty", "new_empty", "linalg.lstsq"),  # Two calls on plain tensors differ.
     *("resize_", "tensor_split"),  # They raise: the second if its *indices* are split.
@@ -90,14 +92,21 @@ def sweep(samples, wanted):
     return compared, failures
 
 
+def _swept(wanted):
+    [(compared, failures)] = unless_failed(outcomes(1, lambda: sweep(2, wanted)))
+    assert not failures
+    return compared
+
+
 @pytest.mark.slow
 def test_a_sample_of_pytorchs_operators_is_right_on_split_tensors():
-    def subset():
-        return sweep(2, lambda name: random.Random(name).random() < 0.15)
+    assert _swept(lambda name: random.Random(name).random() < 0.15) > 300
 
-    [(compared, failures)] = unless_failed(outcomes(1, subset))
-    assert not failures
-    assert compared > 300
+
+@pytest.mark.extra
+@pytest.mark.parametrize("part", range(PARTS))
+def test_all_of_pytorchs_operators_are_right_on_split_tensors(part):
+    assert _swept(lambda name: random.Random(name).randrange(PARTS) == part) > 300
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal import MismatchError, ShoalError
-from shoal.whole.split.tensor import SplitTensor
 from tests.support.splits import check, on_threads, plain, split
 
 SIZES = (3, 0, 2)
@@ -243,10 +242,11 @@ def test_a_write_through_any_chain_of_views_reaches_every_alias(sizes, axis, vie
     check(fn, [torch.randn(shape, dtype=torch.float64, requires_grad=True)], [(axis, sizes)], 1)
 
 
-def test_one_made_of_a_whole_tensor_shares_its_writes_and_is_never_gathered():
+def test_one_given_a_whole_tensor_shares_its_writes_and_is_never_gathered():
     def replica(communicator):
         whole = WHOLE.clone()
-        ours = SplitTensor.of_whole(whole, 0, SIZES, communicator)
+        ours = split(WHOLE * 0, communicator, SIZES)
+        ours.data = whole
         ours[:, 1:].zero_()
         assert ours.tolist() == whole.tolist()
         assert not communicator.gathered

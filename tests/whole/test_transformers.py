@@ -144,4 +144,4 @@ def check_generation(strategy):
 @pytest.mark.slow
 def test_they_train_and_generate_as_in_one_process_with_their_work_divided():
     """In one job, since each process takes seconds to import the library."""
-    check_all(3, MODELS, afterwards=check_generation)
+    check_all(2, MODELS, afterwards=check_generation)

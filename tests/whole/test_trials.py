@@ -23,7 +23,17 @@ from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.harness import run
-from tests.support.whole import ROWS, Case, batch, check, check_all, mlp, plain_loss, verdict
+from tests.support.whole import (
+    ROWS,
+    Case,
+    batch,
+    check,
+    check_all,
+    mlp,
+    plain_loss,
+    reasons_to_open,
+    verdict,
+)
 
 
 class Around(nn.Module):
@@ -535,10 +545,71 @@ CHANGING = {
 KINDS = {"coupled": COUPLED, "stateful": STATEFUL, "row-wise": ROW_WISE, "changing": CHANGING}
 
 
+# What a trial says of each at its last step.
+REASONS = {
+    "combines its rows": [
+        *("mean", "behind a closed gate", "in the gradient only", "a maximum read in Python"),
+        *("a branch on any row", "switched on later", "switch in a configuration"),
+        "switch in a global",
+    ],
+    "works along its rows": ["softmax", "neighbours", "attention behind a closed gate", "capacity"],
+    "pairs its rows": ["similarities"],
+    "goes by where a row stands": ["position"],
+    "slices its rows": ["slice", "slice written to"],
+    "computes with the number of rows": ["number of rows"],
+    "reads its rows' values": ["through NumPy"],
+    "runs other operations on more rows": ["a loop over rows"],
+    "as a switch might": ["switch in a buffer", "switch in a tensor argument"],
+    "a gradient in its forward": ["hook inside"],
+    "has a backward of its own": [
+        *("a backward that is not linear", "a backward that mixes rows", "a clamp in a checkpoint"),
+        *("an injected loss", "a backward that remembers", "a reversible block"),
+    ],
+    "neither an argument nor a parameter": ["outside tensor"],
+    "once for the whole batch": ["one draw for all rows"],
+    "which a trial cannot copy": ["Python's generator", "a generator of its own", "iterator"],
+    "other results beside other rows": ["the first row"],
+    "shuffles its rows": ["shuffled rows"],
+    "writes what it learns": ["despite a bare except", "memoised", "buffer", "max norm"],
+    "changes a list": ["a list that it is given"],
+    "keeps state in": [
+        *("global list", "global counter", "closure", "class variable", "attribute", "queue"),
+        "counter",
+    ],
+    "changes its input": ["its input"],
+    "has a hook": ["quantisation"],
+    "by counts over the batch": ["frequencies"],
+    "sets `.data`": ["data"],
+    "keeps something of its rows": ["instance norm"],
+}
+
+
+@pytest.mark.parametrize("reason", REASONS)
+def test_a_trial_finds_the_reason_to_open_a_module_and_leaves_no_trace(reason):
+    for name in REASONS[reason]:
+        assert reason in reasons_to_open((COUPLED | STATEFUL)[name])[-1], name
+
+
+def test_a_trial_finds_no_reason_to_open_a_row_wise_module():
+    names = [
+        *("an object", "indexed by position", "flattened", "squeezed", "checkpoints inside"),
+        *("an axis as long as the batch", "an argument with a gradient", "spectral norm"),
+    ]
+    for name in names:
+        assert not any(reasons_to_open((ROW_WISE | STATEFUL)[name])), name
+
+
 @pytest.mark.slow
+def test_a_job_acts_on_the_verdicts():
+    """One case for each reason, and all in which more than the verdict matters."""
+    others = {name for _, *names in REASONS.values() for name in names if "switch" not in name}
+    cases = COUPLED | STATEFUL | ROW_WISE | CHANGING
+    check_all(2, {name: case for name, case in cases.items() if name not in others})
+
+
+@pytest.mark.extra
 @pytest.mark.parametrize("replicas", [2, 1, 5])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.extra_for(replicas=2)
 def test_the_result_is_one_process_s_and_the_layers_are_divided(kind, replicas):
     check_all(replicas, KINDS[kind])
 
@@ -573,11 +644,27 @@ BY_LENGTH = {
 
 
 def test_python_that_goes_by_a_length_is_followed():
-    def afterwards(strategy):
-        harmless = centred_if(lambda out: len(out) > 99 or out.shape != (out.numel() // 4, 4))
-        assert verdict(strategy, harmless.build(), batch()[0]) == "divided along axis 0"
+    for name, case in BY_LENGTH.items():
+        assert any(reasons_to_open(case)), name
+    harmless = centred_if(lambda out: len(out) > 99 or out.shape != (out.numel() // 4, 4))
+    assert not any(reasons_to_open(harmless))
 
-    check_all(2, BY_LENGTH, afterwards)
+
+def test_a_job_tries_again_on_lengths_that_no_trial_has_covered():
+    names = (
+        "only the share",
+        "another axis",
+        "a derived axis",
+        "a loop",
+        "segments",
+        "a short batch",
+    )
+    check_all(2, {name: BY_LENGTH[name] for name in names})
+
+
+@pytest.mark.extra
+def test_code_that_goes_by_a_length_gives_one_process_s_result():
+    check_all(2, BY_LENGTH)
 
 
 def test_a_library_is_no_different_from_the_script():

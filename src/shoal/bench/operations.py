@@ -134,7 +134,7 @@ def masks(runner: Runner) -> Results:
 
     def cases() -> Cases:
         for replicas in 2, 8, 16, 64:
-            part = draws.Part(0, (len(own),) * replicas, 1, None)
+            part = draws.DrawnRows(0, (len(own),) * replicas, 1, None)
             ours = partial(draws.fill, torch.ops.aten.bernoulli_.float, own, part, 0.9)
             yield str(replicas), {"Shoal": ours, "torch": partial(own.bernoulli_, 0.9)}
 

@@ -12,16 +12,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from shoal.base.nests import children, rebuild
 from shoal.state import contents
-from shoal.whole.block_masks import is_block_mask
 from shoal.whole.split.tensor import SplitTensor
 
 _CONSTANTS = (*contents.CONSTANTS, type)
 _CODE = (nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)
-_PLAIN_TENSORS = (Tensor, nn.Parameter)
-_TENSORS = frozenset([*_PLAIN_TENSORS, SplitTensor])
+_TENSORS = frozenset([Tensor, nn.Parameter, SplitTensor])
 _MOST_HOLDERS = 512  # In the objects that one call is given.
 
 OPAQUE = "opaque"
+FLEX = "torch.nn.attention.flex_attention"  # Only a script that uses it should pay to import it.
 
 
 def flatten(nest: Any, leaves: list[Any], into_objects: bool = False) -> Hashable:
@@ -58,9 +57,9 @@ def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable,
     return flatten((args, kwargs), leaves), leaves
 
 
-def leaves_of(node: Any) -> list[Any]:
+def leaves_of(node: Any, into_objects: bool = False) -> list[Any]:
     leaves: list[Any] = []
-    flatten(node, leaves)
+    flatten(node, leaves, into_objects)
     return leaves
 
 
@@ -94,10 +93,9 @@ def _holds_tensors(node: Any, depth: int = 6) -> bool:
 def describe_leaf(leaf: Any) -> Hashable:
     """What a plan may rest on in an argument, besides values. `OPAQUE` marks what cannot be cut."""
     kind = type(leaf)
-    if kind is SplitTensor:
-        return leaf.shape, leaf.dtype, describe_attributes(leaf), leaf.split_axis, leaf.split_sizes
-    if kind in _PLAIN_TENSORS and leaf.layout is torch.strided and not leaf.is_nested:
-        return leaf.shape, leaf.dtype, describe_attributes(leaf)
+    if kind in _TENSORS and leaf.layout is torch.strided and not leaf.is_nested:
+        division = kind is SplitTensor and (leaf.split_axis, leaf.split_sizes)
+        return leaf.shape, leaf.dtype, division, describe_attributes(leaf) if vars(leaf) else ()
     if issubclass(kind, _CONSTANTS):
         return id(kind), leaf
     if is_block_mask(kind):
@@ -110,9 +108,21 @@ def describe_leaf(leaf: Any) -> Hashable:
 
 def describe_attributes(tensor: Tensor) -> Hashable:
     """A row-wise module may read those that are constants."""
-    if not (attributes := vars(tensor)):
-        return None
-    return (*[(k, v if isinstance(v, _CONSTANTS) else type(v)) for k, v in attributes.items()],)
+    return (*[(k, v if isinstance(v, _CONSTANTS) else type(v)) for k, v in vars(tensor).items()],)
+
+
+def is_block_mask(kind: type) -> bool:
+    return kind.__name__ == "BlockMask" and kind.__module__ == FLEX
+
+
+def rows_of_mask(mask: Any, start: int, rows: int) -> Any:
+    """Flex attention's mask for these rows of the batch, which the kernel will number from 0."""
+    own, mask_mod = copy.copy(mask), mask.mask_mod
+    for name, value in vars(mask).items():
+        if isinstance(value, Tensor) and len(value) > 1:  # One row's blocks may serve for all.
+            setattr(own, name, value[start : start + rows])
+    own.mask_mod = lambda row, head, query, key: mask_mod(row + start, head, query, key)
+    return own
 
 
 def is_object(leaf: Any) -> bool:

@@ -6,24 +6,27 @@ contribution times `replicas`, and the plain mean over replicas, which the step 
 Each function's backward is built of the others, so they can be differentiated any number of times.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shoal import compat
-from shoal.compat.dispatch import outside_vmap
 from shoal.groups.calls import describe, named
 from shoal.whole.split.communicator import Communicator, Sizes
-from shoal.whole.split.storage import Order, dense_strides, order_of
+from shoal.whole.split.operand import linear
+from shoal.whole.split.storage import Order, copy_in_order, order_of
 from shoal.whole.split.tensor import SplitTensor
 
 # An output of up to this many elements is gathered as it leaves the model: that costs less than a
 # few operations on a split tensor would.
 SMALL = 1 << 15
 
+Observer = Callable[[Tensor], None]  # It is given a gradient, before that goes into the module.
 
-class Layout(NamedTuple):
+
+class RowLayout(NamedTuple):
     """How a tensor's rows are divided among replicas."""
 
     axis: int
@@ -32,51 +35,16 @@ class Layout(NamedTuple):
     order: Order = None  # In memory, as it leaves. A later dropout draws its mask in that order.
 
 
-def enter(tensor: Tensor, layout: Layout) -> Tensor:
+def enter(tensor: Tensor, layout: RowLayout) -> Tensor:
     """This replica's rows of a plain or split tensor."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _enter(tensor, layout)
-    return _own_rows(tensor, layout)
-
-
-def enter_whole(tensor: Tensor, communicator: Communicator) -> Tensor:
-    """A plain tensor that every replica's rows depend on, such as a position bias."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _EnterWhole.apply(tensor, communicator)  # type: ignore[no-any-return]
-    return tensor
-
-
-def leave(local: Tensor, layout: Layout, gathers: bool, observer: Any = None) -> Tensor:
-    """The whole batch's tensor: a plain one if it `gathers`, and otherwise a split one.
-
-    `observer` is called with its gradient, before that goes into the module.
-    """
-    if local.requires_grad and torch.is_grad_enabled():
-        return _leave(local, layout, gathers, observer)
-    return _join(local, layout, gathers)
-
-
-def leave_whole(tensor: Tensor) -> Tensor:
-    """An output that has no rows. Its gradient may be split, and must not go inside so."""
-    return _LeaveWhole.apply(tensor)  # type: ignore[no-any-return]
-
-
-def as_plain(tensor: Tensor, reason: str | None = None) -> Tensor:
-    """A tensor that may be split, as a plain one. Without a `reason` it counts as planned."""
-    if not isinstance(tensor, SplitTensor):
-        return tensor
-    plain: Tensor = _Gather.apply(tensor, reason)
-    vars(plain).update(vars(tensor))
-    return plain
-
-
-def mean_over_replicas(local: Tensor, communicator: Communicator) -> Tensor:
-    """The true gradient of something that all rows depend on, from this replica's."""
-    return _Mean.apply(as_plain(local, "a parameter's gradient"), communicator)  # type: ignore[no-any-return]
-
-
-def _own_rows(tensor: Tensor, layout: Layout) -> Tensor:
     axis, sizes, communicator, _ = layout
+    is_plain = not isinstance(tensor, SplitTensor)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return linear(
+            tensor,
+            lambda whole: enter(whole, layout).detach(),  # Gradients are off in there.
+            lambda grad: leave(grad.to_dense() / communicator.size, layout, is_plain),
+        )
     if isinstance(tensor, SplitTensor):
         if (tensor.split_axis, tensor.split_sizes) == (axis, sizes):
             communicator.use(tensor.plain_operands)
@@ -85,103 +53,71 @@ def _own_rows(tensor: Tensor, layout: Layout) -> Tensor:
     return communicator.own(tensor, axis, sizes)
 
 
-def _join(local: Tensor, layout: Layout, gathers: bool) -> Tensor:
-    axis, sizes, communicator, order = layout
-    if not gathers:
-        return SplitTensor(local.detach(), axis, sizes, communicator, order)
-    return _ordered(communicator.join_output(local, axis, sizes), order)
+def enter_whole(tensor: Tensor, communicator: Communicator) -> Tensor:
+    """A plain tensor that every replica's rows depend on, such as a position bias."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    return linear(tensor, Tensor.detach, partial(mean_over_replicas, communicator=communicator))
 
 
-def _ordered(whole: Tensor, order: Order) -> Tensor:
-    """Not as a view, to which autograd would forbid writing."""
-    if order is None:
-        return whole
-    return whole.new_empty_strided(whole.shape, dense_strides(whole.shape, order)).copy_(whole)
+def leave(local: Tensor, layout: RowLayout, gathers: bool, see: Observer | None = None) -> Tensor:
+    """The whole batch's tensor: a plain one if it `gathers`, and otherwise a split one."""
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        return _join(layout, gathers, local)
+    return linear(local, partial(_join, layout, gathers), partial(gradient_inside, layout, see))
 
 
-class _Enter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
-        ctx.layout, ctx.was_plain = layout, not isinstance(tensor, SplitTensor)
-        return _own_rows(tensor, layout).detach()
-
-    @staticmethod
-    @outside_vmap
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return leave(
-            grad.to_dense() / ctx.layout.communicator.size, ctx.layout, ctx.was_plain
-        ), None
+def gradient_inside(layout: RowLayout, see: Observer | None, grad: Tensor) -> Tensor:
+    """The backward of `leave`."""
+    layout.communicator.samples.wants_gradient = False
+    if see is not None:
+        see(grad)
+    own = enter(grad.to_dense() if grad.is_sparse else grad, layout)
+    # This is `own * replicas`, without the cost of making a tensor of that number.
+    return own.add(own, alpha=layout.communicator.size - 1)
 
 
-class _Leave(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, layout: Layout, gathers: bool, observer: Any) -> Tensor:
-        ctx.layout, ctx.observer = layout, observer
-        return _join(local, layout, gathers)
-
-    @staticmethod
-    @outside_vmap
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        ctx.layout.communicator.samples.wants_gradient = False
-        if ctx.observer is not None:
-            ctx.observer(grad)
-        grad = grad.to_dense() if grad.is_sparse else grad
-        own = enter(grad, ctx.layout)
-        # This is `own * replicas`, without the cost of making a tensor of that number.
-        return own.add(own, alpha=ctx.layout.communicator.size - 1), None, None, None
+def leave_whole(tensor: Tensor) -> Tensor:
+    """An output that has no rows. Its gradient may be split, and must not go inside so."""
+    backward = partial(as_plain, reason="the gradient of an output without rows")
+    return linear(tensor, Tensor.clone, backward)
 
 
-_enter, _leave = compat.applying(_Enter), compat.applying(_Leave)
+def as_plain(tensor: Tensor, reason: str | None = None) -> Tensor:
+    """A tensor that may be split, as a plain one. Without a `reason` it counts as planned."""
+    if not isinstance(tensor, SplitTensor):
+        return tensor
+
+    def gather(split: SplitTensor) -> Tensor:
+        if reason is not None:
+            return split.gather_whole(reason)
+        layout = RowLayout(split.split_axis, split.split_sizes, split.communicator, order_of(split))
+        return _join(layout, True, enter(split, layout))
+
+    plain = linear(tensor, gather, lambda grad: grad)
+    vars(plain).update(vars(tensor))
+    return plain
 
 
-class _EnterWhole(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, communicator: Communicator) -> Tensor:
-        ctx.communicator = communicator
-        return tensor.detach()
+def mean_over_replicas(local: Tensor, communicator: Communicator) -> Tensor:
+    """The true gradient of something that all rows depend on, from this replica's."""
 
-    @staticmethod
-    @outside_vmap
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return mean_over_replicas(grad, ctx.communicator), None
-
-
-class _Mean(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, communicator: Communicator) -> Tensor:
-        ctx.communicator, mean = communicator, local.detach().clone()
+    def forward(local: Tensor) -> Tensor:
+        mean = local.detach().clone()
         call = named(f"averaging a gradient of {describe(mean.dtype, mean.shape, mean.is_sparse)}")
         communicator.group.all_reduce_many(call, [mean], "mean")
         return mean
 
-    @staticmethod
-    @outside_vmap
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        ctx.communicator.samples.wants_gradient = False  # This is a way into a module too.
-        return enter_whole(as_plain(grad, "a second derivative"), ctx.communicator), None
+    def backward(grad: Tensor) -> Tensor:
+        communicator.samples.wants_gradient = False  # This is a way into a module too.
+        return enter_whole(as_plain(grad, "a second derivative"), communicator)
+
+    return linear(as_plain(local, "a parameter's gradient"), forward, backward)
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: SplitTensor, reason: str | None) -> Tensor:
-        if reason is not None:
-            return tensor.gather_whole(reason)
-        tensor.communicator.use(tensor.plain_operands)
-        where = tensor.split_axis, tensor.split_sizes
-        whole = tensor.communicator.join_output(tensor.own_rows(), *where)
-        return _ordered(whole, order_of(tensor))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-class _LeaveWhole(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.clone()
-
-    @staticmethod
-    @outside_vmap
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return as_plain(grad, "the gradient of an output without rows")
+def _join(layout: RowLayout, gathers: bool, local: Tensor) -> Tensor:
+    axis, sizes, communicator, order = layout
+    if not gathers:
+        return SplitTensor(local.detach(), axis, sizes, communicator, order)
+    whole = communicator.join_output(local, axis, sizes)
+    return whole if order is None else copy_in_order(whole, order)  # Autograd would protect a view.

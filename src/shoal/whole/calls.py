@@ -1,8 +1,10 @@
 """One call of one module of a distributed model: on this replica's rows, or opened."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, final
+from itertools import repeat
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor, nn
@@ -12,25 +14,22 @@ from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.data.splitting import share_sizes
 from shoal.whole import boundary
+from shoal.whole.agreement import CallCheck
 from shoal.whole.arguments import describe_leaf, flatten_call, leaves_of
-from shoal.whole.boundary import SMALL
-from shoal.whole.form import Form
+from shoal.whole.context import Context, NamedModule
+from shoal.whole.form import FormWatch, Outside
 from shoal.whole.graphs import ancestors_among
 from shoal.whole.plan import Plan, lead_of
 from shoal.whole.planner import Planner, Verdict, orders_among
+from shoal.whole.report import Report
 from shoal.whole.row_wise import RowWiseCall
 from shoal.whole.split.storage import order_of
 from shoal.whole.split.tensor import SplitTensor
-from shoal.whole.trial.runs import Subject
-from shoal.whole.work import Meter, in_parts
-
-if TYPE_CHECKING:
-    from shoal.whole.model import DistributedModel
+from shoal.whole.trial.runs import Roles
 
 _MOST_REMEMBERED = 256
 
 _TRANSFORMED = Plan("runs under `torch.func` or forward-mode autograd")
-_TOO_LARGE = Plan("refers to too many objects to watch")
 _SPLIT_INSIDE = (
     "A module that runs on this replica's rows has used a split tensor that was not among its "
     "arguments. Pass that tensor to the module as an argument."
@@ -41,6 +40,28 @@ _NOT_COMPILED = (
     "module of its own, which gets the tensors as arguments."
 )
 _RAISED = "earlier, its rows alone raised {} in {}; to skip such batches, test them before the call"
+
+
+class ModelContext(NamedTuple):
+    """What the modules of one distributed model share."""
+
+    context: Context
+    check: CallCheck
+    report: Report
+    on_gradient: Callable[[Tensor], None]  # Sees each that is about to enter a row-wise module.
+    on_change: Callable[[], None]  # For when layers, parameters or hooks have changed.
+    batch_dim: int | None
+    outside: Outside  # What any of the modules has read.
+
+
+class _Key(NamedTuple):
+    """All that a choice rests on."""
+
+    form: Hashable
+    generation: int
+    is_autocasting: bool
+    gradients: Hashable  # Which arguments require one; or False, if none is computed.
+    arguments: tuple[Hashable, ...]  # Their containers, and then each leaf.
 
 
 class _Choice(NamedTuple):
@@ -57,22 +78,27 @@ class _Choice(NamedTuple):
 class DividedModule:
     """Stands in for one module's `forward`. The outermost that is called is the call's *root*."""
 
-    def __init__(self, name: str, module: nn.Module, model: "DistributedModel") -> None:
-        self.name = f"`{name}`" if name else "the model"
-        self.module = module
+    def __init__(
+        self,
+        name: str,
+        module: nn.Module,
+        own_forward: Callable[..., Any],
+        is_vouched: bool,
+        model: ModelContext,
+    ) -> None:
+        self._named = named = NamedModule(f"`{name}`" if name else "the model", module)
         self._model = model
         self._context = context = model.context
-        self._own_forward = model.forward_of(name, module)
-        self._is_vouched = is_vouched = isinstance(module, model.row_wise)
-        self._planner = Planner(self.name, module, context, model.roles, is_vouched, self._learn)
-        self._form: Form | None = None  # Most modules are only ever called inside a row-wise one.
+        self._own_forward = own_forward
+        self._form = FormWatch(module, model.outside, is_vouched, model.on_change)
+        roles = Roles(is_vouched, context.is_averaged, _is_our_batch_norm)
+        self._planner = Planner(named, context, self._form, roles, model.batch_dim, not name)
         self._planned_form: Hashable = None
         self._form_as_root: Hashable = None
-        self._has_parameters = True
         self._choices: dict[Hashable, _Choice] = {}
         self._stays_opened: dict[Hashable, _Choice] = {}  # By the form of the call's root.
         self._was_root: dict[Hashable, bool] = {}  # By the arguments of its calls on whole batches.
-        own_forward, call = self._own_forward, compat.tracing.outside_compiler(self._call)
+        call = compat.tracing.outside_compiler(self._call)
         is_usual = "forward" not in vars(module) and not isinstance(module, compat.BatchNorm)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -84,205 +110,190 @@ class DividedModule:
 
         self.handle = compat.hooks.replace_forward(module, compat.tracing.skip_frame(forward))
 
-    def forget(self) -> None:
-        """Drop all plans, so that every replica makes them again."""
-        self._choices.clear()
-        self._stays_opened.clear()
-        self._planner.forget()
-
     def _call(self, compiler: Any, args: Any, kwargs: Any) -> Any:
-        context, model = self._context, self._model
+        context, check = self._context, self._model.check
         is_root = not context.opened
         if is_root:
             context.compiler = compiler
         if compat.tracing.is_being_transformed() or not context.creator.is_running:
-            return self._undivided(args, kwargs, is_root)
+            if compat.tracing.is_being_traced() or not context.creator.is_running:
+                return self._own_forward(*args, **kwargs)
+            run = partial(self._as_opened, _TRANSFORMED, args, kwargs)
+            return self._model.report.run(run, self._named, _TRANSFORMED) if is_root else run()
 
         containers, leaves = flatten_call(args, kwargs)
         arguments = containers, *map(describe_leaf, leaves)
         has_split_input = SplitTensor in map(type, leaves)
+        # Activation checkpointing runs a forward again, and it must go as it did.
         is_replay = compat.backward_id() != compat.NO_BACKWARD
-        if not is_replay:
-            _remember(self._was_root, arguments, is_root)
-        elif is_root:  # Activation checkpointing runs a forward again, and it must go as it did.
+        if is_replay and is_root:
             if arguments not in self._was_root and not has_split_input:
                 return self._on_own_rows(args, kwargs)
             is_root = self._was_root.get(arguments, False)
+        elif not is_replay and self._was_root.get(arguments) is not is_root:
+            _remember(self._was_root, arguments, is_root)
 
-        choice = self._choose(arguments, (args, kwargs), leaves, is_root, is_replay)
-        if choice is None:
-            return self._own_forward(*args, **kwargs)
-        if choice.row_wise is None:
-            run = partial(self._opened, choice.plan, (args, kwargs), leaves, is_root)
-        else:
-            model.report.plans[self] = choice.plan
-            call, may_gather = containers and (args, kwargs), is_root or not has_split_input
-            run = partial(choice.row_wise.run, self._on_own_rows, call, leaves, may_gather)
-        if context.gathers:
-            return map_tensors(partial(boundary.as_plain, reason="flex attention"), run())
-        if is_replay or model.communicator.is_called:
-            return run()
-        return self._counted(run, choice.plan, leaves)
+        requires_grad = map(getattr, leaves, repeat("requires_grad"), repeat(False))
+        gradients = torch.is_grad_enabled() and (*requires_grad,)
+        rest = compat.tracing.is_autocasting(), gradients, arguments
+        # To open a module is always right. So its form, which may be large, needs no check.
+        place = context.form, check.generation, *rest
+        if is_root or not (choice := self._stays_opened.get(place)):
+            has_changed = self._form.refresh()
+            if not (self._form.has_parameters or has_split_input):  # There is too little to divide.
+                return self._own_forward(*args, **kwargs)
+            if is_root and not is_replay:
+                known = self._choices.get((self._form.key, check.generation, *rest))
+                if (result := self._begin(None if has_changed else known, leaves)) is not None:
+                    return result
+            form = (check.keeps_plans and self._planned_form) or self._form.key
+            key = _Key(form, check.generation, *rest)
+            choice = self._choose(key, (args, kwargs), leaves, is_replay)
+            if choice.plan.reason and not (is_root or is_replay or choice.verdict.is_due):
+                _remember(self._stays_opened, place, choice)
+        self._planned_form = choice.form
+        return self._run(choice, (args, kwargs), leaves, is_root, is_replay)
 
-    def _undivided(self, args: Any, kwargs: Any, is_root: bool) -> Any:
-        """A call under a transform or a tracer, or after the job has ended."""
-        if compat.tracing.is_being_traced() or not self._context.creator.is_running:
-            return self._own_forward(*args, **kwargs)
-        run = partial(self._as_opened, _TRANSFORMED, args, kwargs)
-        return self._counted(run, _TRANSFORMED, []) if is_root else run()
+    def _begin(self, known: _Choice | None, leaves: list[Any]) -> Tensor | None:
+        """Compare a root's call with the other replicas'. Returns its result, if it is *steady*.
 
-    def _counted(self, run: Callable[[], Any], plan: Plan, leaves: list[Any]) -> Any:
-        """Run the outermost call of this model, and charge its work and its gathering to it."""
-        communicator, report = self._model.communicator, self._model.report
-        kind = self, plan.reason, torch.is_grad_enabled()
-        is_sampling = plan.reason and not torch.is_grad_enabled() and self._has_few_rows(leaves)
-        outer = communicator.begin_call()
-        try:
-            if is_sampling or not report.begin_call(kind):  # To sample a few rows is no fault.
-                return run()
-            with Meter(self._context) as meter, in_parts():
-                result = run()
-        finally:
-            communicator.end_call(outer)
-        report.on_measured(self, kind, meter.work)
-        return result
-
-    def _has_few_rows(self, leaves: list[Any]) -> bool:
-        if (lead := lead_of(leaves)) is None:
-            return False
-        axis = self._planner.likely_axis(lead, self._model.batch_dim_for(self, leaves))
-        return lead.shape[axis] < self._model.communicator.size
+        A steady call is one like the last, with one small result. It runs first, and then waits for
+        the others only once, since its rows travel with the comparison. If any replica's call is
+        not steady, the others drop their rows, and all go the usual way.
+        """
+        check, report = self._model.check, self._model.report
+        form = id(self), self._form.key, self._form.of_others()
+        kind = self._named, "", torch.is_grad_enabled()
+        call, own, rows = known and known.row_wise, None, b""
+        if (
+            (known and call and call.may_run_early)
+            and (known.plan is known.verdict.plan and not known.verdict.is_due)
+            and (form in check.forms and not report.will_measure(kind))
+            and not compat.sharding.has_saved_tensor_hooks()  # A checkpoint would count both runs.
+        ):
+            with suppress(Exception):  # It will raise again, once the batches have been compared.
+                own, rows = call.run_early(leaves)
+        elif not check.calls:  # By now it has been moved, if it is going to be.
+            report.say_if_gpus_are_idle()
+        everyones = check.exchange(self._named.name, form, leaves, rows)
+        self._context.form = self._form_as_root = (check.keeps_plans and self._form_as_root) or form
+        if not (everyones and known and call and own is not None):
+            return None
+        self._planner.calls += 1
+        known.verdict.uses += 1
+        report.calls[kind] += 1
+        report.plans[self._named] = known.plan
+        return call.finish_early(own, everyones)
 
     # ---- Choosing ----
 
-    def _current_form(self) -> Hashable:
-        if self._form is None or self._form.refresh():
-            self._model.follow()  # This may wrap new layers, which changes their form.
-            self._form = self._form or Form(self.module)
-            self._form.refresh()
-            self._has_parameters = next(self.module.parameters(), None) is not None
-        return self._form.outline if self._is_vouched else self._form.key
-
-    def _learn(self, subject: Subject) -> None:
-        assert self._form is not None
-        self._form.learn(subject.variables, subject.objects, self._model.outside)
-
-    def _choose(
-        self, arguments: Any, call: Any, leaves: list[Any], is_root: bool, is_replay: bool
-    ) -> _Choice | None:
-        """What is done with this call, or None if there is too little in it to divide."""
-        context, model = self._context, self._model
-        gradients = torch.is_grad_enabled() and (*map(_requires_grad, leaves),)
-        # To open a module is always right. So its form, which may be large, needs no check.
-        if not is_root and (choice := self._stays_opened.get((context.form, gradients, arguments))):
-            self._planned_form = choice.form
-            return choice
-        form = self._current_form()
-        if not self._has_parameters and SplitTensor not in map(type, leaves):
-            return None
-        if is_root and not is_replay:
-            assert self._form is not None
-            all_of_it = id(self), form, self._form.rest_of(model.outside)
-            model.begin_call(self, all_of_it, leaves)
-            kept = model.keeps_plans and self._form_as_root
-            context.form = self._form_as_root = kept or all_of_it
-        form = self._planned_form = (model.keeps_plans and self._planned_form) or form
-        mode = form, compat.tracing.is_autocasting()
-        choice = self._choices.get(key := ((mode, gradients), arguments))
+    def _choose(self, key: _Key, call: Any, leaves: list[Any], is_replay: bool) -> _Choice:
+        choice = self._choices.get(key)
         if (
             choice is None
             or choice.plan is not choice.verdict.plan  # It has been tried again, on other shapes.
             or (choice.verdict.is_due and not is_replay)
             or (choice.orders and choice.orders != orders_among(leaves))
         ):
-            choice = self._choose_anew((key[0], arguments[0]), call, leaves, is_replay)
-            _remember(self._choices, key, choice)
+            any_shapes = key._replace(arguments=key.arguments[:1])
+            verdict, sizes = self._planner.choose(any_shapes, call, leaves, not is_replay)
+            plan, model, row_wise = verdict.plan, self._model, None
+            if not plan.reason:
+                where = sizes, leaves, model.context, model.report, model.on_gradient
+                row_wise = RowWiseCall(self._named.name, self._on_own_rows, plan, *where)
+            orders = orders_among(leaves) if 1 in sizes else None
+            _remember(
+                self._choices, key, choice := _Choice(verdict, plan, row_wise, key.form, orders)
+            )
         if is_replay:
-            self._require_same_draws(choice.plan, self._choices.get(((mode, False), arguments)))
-            return choice
-        self._planner.calls += 1
-        choice.verdict.uses += 1
-        if choice.plan.reason and not (is_root or choice.verdict.is_due):
-            _remember(self._stays_opened, (context.form, gradients, arguments), choice)
+            self._require_same_draws(choice.plan, self._choices.get(key._replace(gradients=False)))
+        else:
+            self._planner.calls += 1
+            choice.verdict.uses += 1
         return choice
-
-    def _choose_anew(self, form: Any, call: Any, leaves: list[Any], is_replay: bool) -> _Choice:
-        batch_dim, verdict = self._model.batch_dim_for(self, leaves), Verdict(_TOO_LARGE)
-        if self._form is not None and self._form.is_complete:
-            verdict = self._planner.choose(form, call, leaves, batch_dim, not is_replay)
-        plan, lead, row_wise, orders = verdict.plan, lead_of(leaves), None, None
-        if lead is not None and not plan.reason:
-            self._model.require_stated_axis(self, plan.axis)
-            sizes = self._planner.sizes(lead, plan.axis)
-            row_wise = RowWiseCall(self.name, verdict, sizes, leaves, self._model)
-            orders = orders_among(leaves) if min(sizes) == 1 else None
-        return _Choice(verdict, plan, row_wise, self._planned_form, orders)
 
     def _require_same_draws(self, replayed: Plan, without_gradients: _Choice | None) -> None:
         """A reentrant checkpoint first runs with no gradients, which may allow another plan."""
         node = compat.running_node()
-        if without_gradients is None or not (node and compat.tracing.custom_function_of(node)):
-            return
-        if without_gradients.plan.has_own_stream and replayed.reason:
+        differs = without_gradients and without_gradients.plan.has_own_stream and replayed.reason
+        if differs and node and compat.tracing.custom_function_of(node):
             raise ShoalError(
-                f"With gradients {self.name} {replayed.reason}, so a reentrant checkpoint would "
-                "give it other random numbers the second time. Pass `use_reentrant=False`."
+                f"With gradients {self._named.name} {replayed.reason}, so a reentrant checkpoint "
+                "would give it other random numbers the second time. Pass `use_reentrant=False`."
             )
 
     # ---- Running ----
 
+    def _run(
+        self, choice: _Choice, call: Any, leaves: list[Any], is_root: bool, is_replay: bool
+    ) -> Any:
+        plan, report, opened = choice.plan, self._model.report, self._context.opened
+        if choice.row_wise is None:
+            run = partial(self._opened, plan, call, leaves, is_root)
+        else:
+            report.plans[self._named] = plan
+            may_gather = is_root or SplitTensor not in map(type, leaves)
+            run = partial(choice.row_wise.run, call, leaves, may_gather)
+        if opened and opened[-1][1].gathers:
+            reason = f"a layer's result in {opened[-1][0].name}"
+            return map_tensors(partial(boundary.as_plain, reason=reason), run())
+        if is_replay or report.is_running:
+            return run()
+        # To sample a few rows is no fault, so it does not count.
+        is_sampling = plan.reason and not torch.is_grad_enabled() and self._planner.is_short(leaves)
+        return report.run(run, self._named, None if is_sampling else plan)
+
     def _on_own_rows(self, args: Any, kwargs: Any) -> Any:
-        context = self._context
-        context.scope, context.communicator.refusal = "own rows", _SPLIT_INSIDE
+        context, shared = self._context, self._context.communicator.shared
+        context.scope, shared.refusal = "own rows", _SPLIT_INSIDE
         compat.tracing.set_compiler(context.compiler)
         try:
             return self._own_forward(*args, **kwargs)
         except Exception as error:
             if type(error).__module__ != "torch.utils.checkpoint":  # It ends a replay by raising.
-                context.replica.group.remark = _RAISED.format(type(error).__name__, self.name)
+                remark = _RAISED.format(type(error).__name__, self._named.name)
+                context.replica.group.remark = remark
             raise
         finally:
             compat.tracing.set_compiler(None)
-            context.scope, context.communicator.refusal = "whole batch", None
+            context.scope, shared.refusal = "whole batch", None
 
     def _as_opened(self, plan: Plan, args: Any, kwargs: Any) -> Any:
         context = self._context
-        self._model.report.on_opened(self, plan)
-        context.opened.append((self, plan.reason))
+        self._model.report.on_opened(self._named, plan)
+        context.opened.append((self._named, plan))
         context.scope = "all opened" if plan.opens_children else "whole batch"
-        outer, context.gathers = context.gathers, plan.gathers
         try:
             return self._own_forward(*args, **kwargs)
         except Exception as error:
             is_compilers = type(error).__module__.startswith("torch._dynamo")
             if is_compilers and "SplitTensor" in str(error) and not hasattr(error, "__notes__"):
-                error.add_note(_NOT_COMPILED.format(self.name, plan.reason))
+                error.add_note(_NOT_COMPILED.format(self._named.name, plan.reason))
             raise
         finally:
-            context.scope, context.gathers = "whole batch", outer
+            context.scope = "whole batch"
             context.opened.pop()
 
     def _opened(self, plan: Plan, call: Any, leaves: list[Any], is_root: bool) -> Any:
-        args, kwargs = call
+        (args, kwargs), (name, module) = call, self._named
         stand_ins: dict[int, SplitTensor] = {}
-        if plan.needs_plain_inputs:
-            reason = f"an argument of {self.name}"
+        if plan.gathers:
+            reason = f"an argument of {name}"
             args, kwargs = map_tensors(partial(boundary.as_plain, reason=reason), call)
         elif is_root and plan.may_split_inputs and SplitTensor not in map(type, leaves):
             stand_ins = self._split_rows([*args, *kwargs.values()], leaves)
             args = [stand_ins.get(id(value), value) for value in args]
-            kwargs = {name: stand_ins.get(id(value), value) for name, value in kwargs.items()}
+            kwargs = {key: stand_ins.get(id(value), value) for key, value in kwargs.items()}
         result = self._as_opened(plan, args, kwargs)
-        for name, buffer in compat.tracing.buffers(self.module).items():
+        for key, buffer in compat.tracing.buffers(module).items():
             if type(buffer) is SplitTensor:
-                setattr(self.module, name, boundary.as_plain(buffer, f"the buffer `{name}`"))
+                setattr(module, key, boundary.as_plain(buffer, f"the buffer `{key}`"))
         if not is_root:
             return result
 
         for original in {id(leaf): leaf for leaf in leaves if id(leaf) in stand_ins}.values():
             if (split := stand_ins[id(original)]).split_memory.is_written:
-                original.copy_(boundary.as_plain(split, f"an argument that {self.name} changes"))
-        assert self._form is not None
+                original.copy_(boundary.as_plain(split, f"an argument that {name} changes"))
         for kept in self._form.newly_kept():  # The chief must be able to save the model alone.
             kept.split_memory.make_whole("what the model keeps")
         return result if plan.opens_children else _with_small_ones_gathered(result)
@@ -292,9 +303,9 @@ class DividedModule:
 
         Tensors in a container are left out: that stays the caller's, as the module may change it.
         """
-        lead, communicator = lead_of(leaves), self._model.communicator
+        lead, communicator = lead_of(leaves), self._model.report.communicator
         assert lead is not None
-        axis = self._model.batch_dim_for(self, leaves) or 0
+        axis = self._planner.stated_axis(lead) or 0
         sizes, found = share_sizes(lead.shape[axis], communicator.size), {}
         for x in values:
             is_data = type(x) is Tensor and x.layout is torch.strided and not x.requires_grad
@@ -313,13 +324,13 @@ def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     memory[key] = value
 
 
-def _requires_grad(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.requires_grad
+def _is_our_batch_norm(layer: Any) -> bool:
+    return isinstance(layer, compat.BatchNorm) and bool(compat.hooks.attached(layer, DividedModule))
 
 
 def _with_small_ones_gathered(result: Any) -> Any:
     leaves = leaves_of(result)
-    small = {id(each) for each in leaves if type(each) is SplitTensor and each.numel() <= SMALL}
+    small = {id(t) for t in leaves if type(t) is SplitTensor and t.numel() <= boundary.SMALL}
     if not small:
         return result
     # A gathered copy would not be on the way of another result's gradient. A loss does not count.

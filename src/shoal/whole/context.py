@@ -3,21 +3,18 @@
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import torch
-from torch import Tensor
-from xxhash import xxh3_64_intdigest
+from torch import Tensor, nn
 
 from shoal.algorithms.replica import Replica
 from shoal.base.forks import Creator
 from shoal.compat.sharding import is_sharded
 from shoal.state.streams import State, Streams
+from shoal.step.gradients import GradientTable
 from shoal.whole.loop import WholeBatchLoop
+from shoal.whole.plan import Plan
 from shoal.whole.split.communicator import Communicator
-
-if TYPE_CHECKING:
-    from shoal.whole.model import DistributedModel
 
 # What the running code has in its tensors.
 Scope = Literal["whole batch", "all opened", "own rows", "trial", "alone"]
@@ -29,16 +26,20 @@ _ALONE = (
 )
 
 
+class NamedModule(NamedTuple):
+    name: str  # As messages give it: "the model" or "`encoder.0`".
+    module: nn.Module
+
+
 class Context:
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
         self.loop = WholeBatchLoop(replica.step.samples)
         self.communicator = Communicator(replica.group, replica.step.samples)
-        self.models = weakref.WeakSet["DistributedModel"]()
+        self.models = weakref.WeakSet[GradientTable]()  # Each distributed one, by its table.
         self.scope: Scope = "whole batch"
         self.own_share = 1.0  # Of the rows, in the scope of its own rows.
-        self.opened: list[tuple[Any, str]] = []  # The opened modules that are running, and why.
-        self.gathers = False  # Whether the innermost of those needs plain results of its layers.
+        self.opened: list[tuple[NamedModule, Plan]] = []  # Those running, the outermost first.
         self.form: Hashable = None  # That of the latest call's root.
         self.compiler: Any = None  # That of the outermost call, if it came from compiled code.
         self.was_alone = False  # Since replicas last compared their models.
@@ -58,28 +59,14 @@ class Context:
             if self._alone_stream is not None and self._alone_stream[0] == shared:
                 streams.set_state(self._alone_stream[1])  # Or it would repeat its draws.
             self.scope, self.was_alone, step.is_paused = "alone", True, True
-            self.communicator.refusal = _ALONE
+            self.communicator.shared.refusal = _ALONE
             try:
                 yield
             finally:
-                self.scope, step.is_paused, self.communicator.refusal = "whole batch", False, None
+                self.scope, step.is_paused = "whole batch", False
+                self.communicator.shared.refusal = None
                 self._alone_stream = shared, streams.get_state()
 
     def is_averaged(self, leaf: Tensor) -> bool:
-        return is_sharded(leaf) or any(id(leaf) in model.table.row_of for model in self.models)
-
-
-@contextmanager
-def own_stream(device: torch.device, rank: int, is_sure: bool) -> Iterator[None]:
-    """Give this replica's rows their own dropout masks, which follow from the shared stream.
-
-    That moves on if the block `is_sure` to draw on some replica, or else if it has drawn here.
-    """
-    streams = Streams.of_torch([device])
-    with streams.set_aside() as shared:
-        streams.seed(xxh3_64_intdigest(b"".join(shared.values())), rank)
-        seeded = None if is_sure else streams.get_state()
-        yield
-        has_drawn = is_sure or streams.get_state() != seeded
-    if has_drawn:
-        torch.rand((), device=device)  # So that the next call's seed is another.
+        """Whether the step averages its gradient."""
+        return is_sharded(leaf) or any(id(leaf) in table.row_of for table in self.models)

@@ -4,7 +4,7 @@ The generator then ends where that process's would, so later shuffles are the sa
 nearly every random tensor by filling an empty one, so only the operators that fill are replaced.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from math import prod
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from shoal import compat
 from shoal.base.errors import ShoalError
@@ -39,7 +40,7 @@ _STATE_BYTES = 5056  # Of the generator whose layout the kernel knows.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
 
 
-class Part(NamedTuple):
+class DrawnRows(NamedTuple):
     """Where a replica's tensor lies in the whole batch's."""
 
     axis: int
@@ -48,14 +49,7 @@ class Part(NamedTuple):
     order: Order  # Of the whole in memory, which is the order of the draws.
 
 
-class Orders(NamedTuple):
-    """How a module's tensors lay in memory in its trial. A share of one row cannot show that."""
-
-    of_draws: Mapping[int, Order] = {}  # By their `ndim`.
-    of_results: tuple[Order, ...] = ()
-
-
-def fill(op: Any, own: Tensor, part: Part, *args: Any, **kwargs: Any) -> Tensor:
+def fill(op: Any, own: Tensor, part: DrawnRows, *args: Any, **kwargs: Any) -> Tensor:
     """Do to `own` what `op(whole, *args, **kwargs)` would do to those rows."""
     is_mask = op is _BERNOULLI and own.is_cpu and kwargs.get("generator") is None
     chance = (*args, kwargs.get("p", 0.5))[0]
@@ -64,7 +58,7 @@ def fill(op: Any, own: Tensor, part: Part, *args: Any, **kwargs: Any) -> Tensor:
     return _fill_plainly(op, own, part, *args, **kwargs)
 
 
-def _fill_plainly(op: Any, own: Tensor, part: Part, *args: Any, **kwargs: Any) -> Tensor:
+def _fill_plainly(op: Any, own: Tensor, part: DrawnRows, *args: Any, **kwargs: Any) -> Tensor:
     """Draw the whole, and keep some rows."""
     shape = _whole_shape(own, part)
     whole = own.new_empty_strided(shape, dense_strides(shape, part.order))
@@ -78,7 +72,7 @@ def _fill_plainly(op: Any, own: Tensor, part: Part, *args: Any, **kwargs: Any) -
     return own.copy_(rows(op(whole, *args, **kwargs)))
 
 
-def _fill_by_skipping(own: Tensor, part: Part, chance: float) -> Tensor:
+def _fill_by_skipping(own: Tensor, part: DrawnRows, chance: float) -> Tensor:
     axis, sizes, rank, order = part
     shape, strides = _whole_shape(own, part), dense_strides(own.shape, order)
     if not prod(shape):
@@ -95,7 +89,7 @@ def _fill_by_skipping(own: Tensor, part: Part, chance: float) -> Tensor:
     return own if out is own else own.copy_(out)
 
 
-def _whole_shape(own: Tensor, part: Part) -> list[int]:
+def _whole_shape(own: Tensor, part: DrawnRows) -> list[int]:
     return [sum(part.sizes) if axis == part.axis else n for axis, n in enumerate(own.shape)]
 
 
@@ -110,7 +104,7 @@ def _kernel_is_right() -> bool:
     """Other releases and builds of torch draw in other ways."""
     if not HAS_KERNEL or len(torch.get_rng_state()) != _STATE_BYTES:
         return False
-    found, part = [], Part(1, (2, 3, 1), 1, None)
+    found, part = [], DrawnRows(1, (2, 3, 1), 1, None)
     for draw in partial(_fill_plainly, _BERNOULLI), _fill_by_skipping:
         with compat.tracing.without_modes(), Streams.of_torch().set_aside():
             torch.default_generator.manual_seed(0)
@@ -121,18 +115,31 @@ def _kernel_is_right() -> bool:
 
 # ---- Inside a row-wise module ----
 
-_running: list[tuple[Mapping[int, int], Mapping[int, Order], Sizes, int]] = []
+_running: list[tuple[dict[int, tuple[int, Order]], Sizes, int]] = []
+
+
+@contextmanager
+def own_stream(device: torch.device, rank: int, is_sure: bool) -> Iterator[None]:
+    """Where draws cannot be one process's: a stream for this replica, seeded by the shared one.
+
+    That moves on if the block `is_sure` to draw on some replica, or else if it has drawn here.
+    """
+    streams = Streams.of_torch([device])
+    with streams.set_aside() as shared:
+        streams.seed(xxh3_64_intdigest(b"".join(shared.values())), rank)
+        seeded = None if is_sure else streams.get_state()
+        yield
+        has_drawn = is_sure or streams.get_state() != seeded
+    if has_drawn:
+        torch.rand((), device=device)  # So that the next call's seed is another.
 
 
 @contextmanager
 def as_one_process(
-    axes: Mapping[int, int], orders: Mapping[int, Order], sizes: Sizes, rank: int
+    draws: Sequence[tuple[int, int, Order]], sizes: Sizes, rank: int
 ) -> Iterator[None]:
-    """Every draw in this block is for this replica's rows.
-
-    By a draw's `ndim`, `axes` has the axis of its rows, and `orders` its order in the trial.
-    """
-    _running.append((axes, orders, sizes, rank))
+    """Every draw in this block is for this replica's rows, and like one of a plan's `draws`."""
+    _running.append(({ndim: (axis, order) for ndim, axis, order in draws}, sizes, rank))
     try:
         with _diversion().entered():
             yield
@@ -151,13 +158,13 @@ def _diversion() -> compat.dispatch.Diversion:
 
 
 def _fill_own_rows(op: Any, own: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    axes, orders, shares, rank = _running[-1]
-    if own.ndim not in axes or own.shape[axes[own.ndim]] % shares[rank]:
+    draws, shares, rank = _running[-1]
+    axis, order = draws.get(own.ndim, (None, None))
+    if axis is None or own.shape[axis] % shares[rank]:
         raise ShoalError(
             f"A module on {shares[rank]} rows drew random numbers of shape {tuple(own.shape)}, "
             "unlike in its trial. Put what turns that on in an attribute of the module."
         )
-    axis = axes[own.ndim]
     sizes = tuple(share * own.shape[axis] // shares[rank] for share in shares)
-    order = orders[own.ndim] if shares[rank] == 1 else order_of(own)
-    return fill(op, own, Part(axis, sizes, rank, order), *args, **kwargs)
+    order = order if shares[rank] == 1 else order_of(own)
+    return fill(op, own, DrawnRows(axis, sizes, rank, order), *args, **kwargs)

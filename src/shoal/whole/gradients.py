@@ -1,7 +1,6 @@
 """Making a parameter's gradient the whole batch's, where the step's mean would come too late."""
 
 from collections import deque
-from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -37,11 +36,15 @@ class EarlyMeans:
         self._hooks.clear()
 
     def follow(self) -> None:
-        self._hook(
-            p
-            for p in self._parameters
-            if self._is_needed_for_all or any(compat.tracing.gradient_hooks(p))
-        )
+        """Hook the parameters that have come to need it."""
+        for parameter in self._parameters:
+            is_needed = self._is_needed_for_all or any(compat.tracing.gradient_hooks(parameter))
+            if is_needed and parameter.requires_grad and id(parameter) not in self._hooks:
+                hook = torch.utils.hooks.unserializable_hook(partial(self._mean, parameter))
+                self._hooks[id(parameter)] = handle = parameter.register_hook(hook)
+                hooks = compat.tracing.gradient_hooks(parameter)[0]
+                for key in [key for key in hooks if key != handle.id]:
+                    hooks[key] = hooks.pop(key)  # Ours runs first. C++ ignores `move_to_end`.
 
     def observe(self, grad: Tensor) -> None:
         """A backward is about to enter a row-wise module. All must have come with this `grad`."""
@@ -55,15 +58,6 @@ class EarlyMeans:
                 self._returning.append(backward_id)
                 self._is_needed_for_all = True
                 self.follow()
-
-    def _hook(self, parameters: Iterable[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.requires_grad and id(parameter) not in self._hooks:
-                hook = torch.utils.hooks.unserializable_hook(partial(self._mean, parameter))
-                self._hooks[id(parameter)] = handle = parameter.register_hook(hook)
-                hooks = compat.tracing.gradient_hooks(parameter)[0]
-                for key in [key for key in hooks if key != handle.id]:
-                    hooks[key] = hooks.pop(key)  # Ours runs first. C++ ignores `move_to_end`.
 
     @compat.uncompiled
     def _mean(self, parameter: Tensor, grad: Tensor | None) -> Tensor | None:

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shoal.whole.split.storage import Order
 from shoal.whole.split.tensor import SplitTensor
 
 Axes = tuple[int | None, ...]  # For each leaf, the axis of its rows, or None if it has none.
 
 NO_TENSOR = -1  # In place of an output's axis.
 _MOST_GUESSES = 8
-
-RESULT_FROM_RESULT = "computes one of its results from another"
 
 
 class Plan(NamedTuple):
@@ -24,16 +23,26 @@ class Plan(NamedTuple):
     inputs: Axes = ()
     outputs: Axes = ()
     least_rows: int = 1  # A module that squeezes its tensors cannot take a share of one row.
-    draw_axes: tuple[Any, ...] = ()  # Pairs: a random tensor's `ndim`, and its rows' axis.
+    # How tensors lay in memory in the trial, which a share of one row cannot show.
+    result_orders: tuple[Order, ...] = ()
+    draws: tuple[tuple[int, int, Order], ...] = ()  # A random tensor's `ndim`, row axis and order.
     has_own_stream: bool = False  # Whether its draws cannot be made to be one process's.
+    has_collectives: bool = False  # BatchNorm's, or those for sharded weights.
     has_dynamic_shapes: bool = False  # Whether shapes inside it depend on the data.
     goes_by_shape: bool = False  # Whether it may act otherwise on longer or shorter axes.
     conditions: tuple[Any, ...] = ()  # On the arguments' lengths. See `trial/lengths.py`.
     is_vouched: bool = False  # By the user. If no trial could run, `outputs` is empty.
-    needs_plain_inputs: bool = False  # Opened, it does what a split tensor cannot.
-    gathers: bool = False  # Opened, it does that to what its layers return, too.
+    gathers: bool = False  # Opened, it needs plain arguments, and plain results of its layers.
     may_split_inputs: bool = False  # Opened, it is known to take a batch along the usual axis.
     opens_children: bool = False  # Opened, so is all inside it.
+
+    def __str__(self) -> str:
+        if self.reason:
+            return f"opened, because it {self.reason}"
+        return f"divided along axis {self.axis}{', as `row_wise` says' if self.is_vouched else ''}"
+
+
+TOO_FEW_ROWS = Plan("was given too few rows to divide")
 
 
 def lead_of(leaves: Sequence[Any]) -> Tensor | None:

@@ -1,13 +1,14 @@
 """Choosing, together with the other replicas, how one module is to be called."""
 
 import json
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from operator import le
 from typing import Any, final
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal import compat
 from shoal.base.errors import ShoalError
@@ -15,24 +16,19 @@ from shoal.data.splitting import share_sizes
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is_object, map_once
-from shoal.whole.context import Context
-from shoal.whole.draws import Orders
-from shoal.whole.plan import RESULT_FROM_RESULT, Axes, Plan, guess_axes, lead_of
+from shoal.whole.context import Context, NamedModule
+from shoal.whole.form import FormWatch
+from shoal.whole.plan import TOO_FEW_ROWS, Axes, Plan, guess_axes, lead_of
+from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.storage import image_order, order_of, pick_rows
 from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial import lengths
 from shoal.whole.trial.refusals import REFUSALS, DoesNotFit, Inconclusive, MixesRows, NotRowWise
 from shoal.whole.trial.runs import Roles, Subject
-from shoal.whole.trial.verdict import judge, require_no_inner_hooks
+from shoal.whole.trial.verdict import inner_hook, judge
 
-TOO_FEW_ROWS = Plan("was given too few rows to divide")
 _ALWAYS_CHANGING = Plan("has attributes or arguments that change too often to try each")
-_NO_ROWS = Plan("was given no tensor with rows")
-_BY_LENGTH = Plan(lengths.BY_LENGTH, may_split_inputs=True)
-# Such a hook is given the gradients of the last operation in the forward, which must not be ours.
-_OLD_HOOK = Plan(
-    "has a hook from `register_backward_hook`", may_split_inputs=True, opens_children=True
-)
+_STRICTER_IF_HIGHER = "least_rows", "has_own_stream", "has_dynamic_shapes", "goes_by_shape"
 
 _FIRST_TRIALS = 16  # A module gets this many, and then one more for every `_CALLS_A_TRIAL`.
 _CALLS_A_TRIAL = 32
@@ -44,11 +40,10 @@ class Verdict:
     """A plan, and what says when to try the module again."""
 
     plan: Plan
-    orders: Orders = field(default_factory=Orders)
+    next_trial: int = _NEVER
+    uses: int = 0
     least: tuple[int, ...] = ()  # Of each of the arguments' lengths that it was tried with.
     most: tuple[int, ...] = ()
-    uses: int = 0
-    next_trial: int = _NEVER
 
     @property
     def is_due(self) -> bool:
@@ -64,117 +59,146 @@ class Verdict:
 
 @final
 class Planner:
-    """`on_evidence` is given the subject of each trial that finds the module row-wise."""
+    """One module's. If that `is_model`, the user's `batch_dim` must fit it."""
 
     def __init__(
         self,
-        name: str,
-        module: nn.Module,
+        module: NamedModule,
         context: Context,
+        form: FormWatch,
         roles: Roles,
-        is_vouched: bool,
-        on_evidence: Callable[[Subject], None],
+        batch_dim: int | None,
+        is_model: bool,
     ) -> None:
         self.calls = 0
-        self._name = name
-        self._module = module
+        self._name, self._module = module
         self._context = context
+        self._form = form
         self._roles = roles
-        self._is_vouched = is_vouched
-        self._on_evidence = on_evidence
+        self._batch_dim = batch_dim
+        self._is_model = is_model
         self._verdicts: dict[Hashable, list[Verdict]] = {}  # Several, if code goes by shapes.
-        self._has_stated_axis = False
         self._trials = 0
         self._untried = _ALWAYS_CHANGING  # The plan once it has had all its trials.
         # Where the rows last were, by the lead's `ndim`. Torch's layers for sequences say so.
-        self._axes = {3: 1} if vars(module).get("batch_first") is False else {}
-
-    def forget(self) -> None:
-        self._verdicts.clear()
+        self._axes = {3: 1} if vars(self._module).get("batch_first") is False else {}
 
     def choose(
-        self, form: Hashable, call: Any, leaves: list[Any], batch_dim: int | None, may_retry: bool
-    ) -> Verdict:
-        """The verdict for this `form` of the module on such arguments, by a trial if need be."""
-        lead, described = lead_of(leaves), list(map(describe_leaf, leaves))
-        if compat.tracing.has_old_backward_hook(self._module):
-            return Verdict(_OLD_HOOK._replace(may_split_inputs=lead is not None))
-        if OPAQUE in described:
-            kind = _kind_of(leaves[described.index(OPAQUE)])
-            return Verdict(Plan(f"takes a {kind}, whose rows cannot be told apart"))
-        if lead is None:
-            return Verdict(_NO_ROWS)
-        first = self.likely_axis(lead, batch_dim)
-        self._has_stated_axis = batch_dim is not None or "batch_first" in vars(self._module)
-        key = form, orders_among(leaves), *(_outline(leaf, lead) for leaf in leaves)
-        fitting = (
-            each
-            for each in self._verdicts.get(key, ())
-            if lengths.holds(each.plan.conditions, lengths.TWICE, leaves)
-        )
-        verdict = next(fitting, None)
-        axis = verdict.plan.axis if verdict and not verdict.plan.reason else first
-        if axis >= lead.ndim or min(self.sizes(lead, axis)) < 1:
-            return Verdict(TOO_FEW_ROWS)
+        self, form: Hashable, call: Any, leaves: list[Any], may_retry: bool
+    ) -> tuple[Verdict, Sizes]:
+        """The verdict for this `form` of the module on such arguments, by a trial if need be.
 
-        if verdict is None:
-            if not self._may_try():
-                return Verdict(self._untried)
-            axes = self._axes_to_try(lead, first)
-            try:
-                plan, orders = self._try(call, leaves, lead, axes, is_stated=batch_dim is not None)
-            except NotRowWise as refusal:
-                if type(refusal) is Inconclusive and not self._is_vouched:
-                    self._untried = _opened(refusal)
-                    return Verdict(self._untried, next_trial=1)
-                is_vouched, orders = self._is_vouched, Orders()
-                plan = (
-                    self._vouched_plan(refusal, leaves, lead, axis)
-                    if is_vouched
-                    else _opened(refusal)
-                )
-            self._verdicts.setdefault(key, []).append(verdict := Verdict(plan, orders))
-            verdict.next_trial = _NEVER if plan.reason or plan.is_vouched else _FIRST_RETRIAL
-        elif may_retry and not verdict.plan.reason and not self._retry(verdict, call, leaves, lead):
-            return Verdict(_ALWAYS_CHANGING)
-        if verdict.plan.reason:
-            return verdict
+        A row-wise one comes with the replicas' shares. Every replica calls this.
+        """
+        lead = lead_of(leaves)
+        if (plan := self._without_trial(leaves, lead)) or lead is None:
+            return Verdict(plan or Plan("was given no tensor with rows")), ()
+        verdict = self._verdict(form, call, leaves, lead, may_retry)
+        if (plan := verdict.plan).reason:
+            return verdict, ()
         verdict.extend(_lengths(leaves))
-        self._axes[lead.ndim] = verdict.plan.axis
-        objection = _objection(verdict.plan, self.sizes(lead, verdict.plan.axis), leaves)
-        return Verdict(objection) if objection else verdict
+        self._axes[lead.ndim], sizes = plan.axis, self._sizes(lead, plan.axis)
+        if min(sizes) < plan.least_rows:
+            return Verdict(TOO_FEW_ROWS), ()
+        untried = {sum(sizes), *sizes} - {1, lengths.FEW}
+        if not all(lengths.holds(plan.conditions, rows, leaves) for rows in untried):
+            return Verdict(Plan(lengths.BY_LENGTH, may_split_inputs=True)), ()
+        if self._is_model and self._batch_dim not in (None, plan.axis):
+            raise ValueError(
+                f"`batch_dim={self._batch_dim}` does not fit: the model fails on a part of that "
+                f"axis. Its rows are along axis {plan.axis}. Say so, or leave `batch_dim` out."
+            )
+        return verdict, sizes
 
-    def likely_axis(self, lead: Tensor, batch_dim: int | None) -> int:
+    def stated_axis(self, lead: Tensor) -> int | None:
+        """The user's `batch_dim`, if it applies."""
+        if self._batch_dim is None or self._batch_dim < lead.ndim:
+            return self._batch_dim
+        if self._is_model:
+            raise ValueError(
+                f"`batch_dim={self._batch_dim}` does not fit the model's first tensor, of shape "
+                f"{tuple(lead.shape)}. Give the axis of its rows, or leave `batch_dim` out."
+            )
+        return None
+
+    def is_short(self, leaves: list[Any]) -> bool:
+        """Whether there are fewer rows than replicas."""
+        lead, replicas = lead_of(leaves), self._context.communicator.size
+        return lead is not None and lead.shape[self._likely_axis(lead)] < replicas
+
+    def _likely_axis(self, lead: Tensor) -> int:
+        stated = self.stated_axis(lead)
         if isinstance(lead, SplitTensor):
             return lead.split_axis
-        return self._axes.get(lead.ndim, 0) if batch_dim is None else batch_dim
+        return self._axes.get(lead.ndim, 0) if stated is None else stated
 
-    def sizes(self, lead: Tensor, axis: int) -> tuple[int, ...]:
+    def _sizes(self, lead: Tensor, axis: int) -> Sizes:
         if isinstance(lead, SplitTensor) and lead.split_axis == axis:
             return lead.split_sizes
         return share_sizes(lead.shape[axis], self._context.communicator.size)
+
+    def _without_trial(self, leaves: list[Any], lead: Tensor | None) -> Plan | None:
+        if not self._form.contents.is_complete:
+            return Plan("refers to too many objects to watch")
+        if compat.tracing.has_old_backward_hook(self._module):
+            # That is given the gradients of the forward's last operation, which must not be ours.
+            reason = "has a hook from `register_backward_hook`"
+            return Plan(reason, may_split_inputs=lead is not None, opens_children=True)
+        for leaf in leaves:
+            if describe_leaf(leaf) is OPAQUE:
+                return Plan(f"takes a {_kind_of(leaf)}, whose rows cannot be told apart")
+        return None
+
+    def _verdict(
+        self, form: Hashable, call: Any, leaves: list[Any], lead: Tensor, may_retry: bool
+    ) -> Verdict:
+        key = form, orders_among(leaves), *(_outline(leaf, lead) for leaf in leaves)
+        known, axis = self._verdicts.get(key, ()), self._likely_axis(lead)
+        fitting = (v for v in known if lengths.holds(v.plan.conditions, lengths.TWICE, leaves))
+        if (verdict := next(fitting, None)) and not verdict.plan.reason:
+            axis = verdict.plan.axis
+        if axis >= lead.ndim or min(self._sizes(lead, axis)) < 1:
+            return Verdict(TOO_FEW_ROWS)
+        if verdict is not None:
+            is_covered = not may_retry or self._retry(verdict, call, leaves, lead)
+            return verdict if is_covered else Verdict(_ALWAYS_CHANGING)
+        if not self._may_try():
+            return Verdict(self._untried)
+        # To change a split tensor's axis costs a gather, so a module with layers of its own is
+        # opened instead. An LSTM that was given rows along time has no other way.
+        is_fixed = isinstance(lead, SplitTensor) and next(self._module.children(), None) is not None
+        others = [a for a in range(min(2, lead.ndim)) if a != axis and min(self._sizes(lead, a))]
+        axes, is_stated = (
+            [axis] if is_fixed else [axis, *others],
+            self.stated_axis(lead) is not None,
+        )
+        try:
+            plan = self._try(call, leaves, lead, axes, is_stated)
+        except NotRowWise as refusal:
+            plan = refusal.plan()
+            if self._roles.is_vouched:
+                plan = self._vouched_plan(leaves, lead, axis) or plan
+            elif type(refusal) is Inconclusive:
+                self._untried = plan
+                return Verdict(plan, next_trial=1)
+        verdict = Verdict(plan, _NEVER if plan.reason or plan.is_vouched else _FIRST_RETRIAL)
+        self._verdicts.setdefault(key, []).append(verdict)
+        return verdict
 
     def _may_try(self) -> bool:
         may_try = self._trials < _FIRST_TRIALS + self.calls // _CALLS_A_TRIAL
         self._trials += may_try
         return may_try
 
-    def _vouched_plan(
-        self, refusal: NotRowWise, leaves: list[Any], lead: Tensor, axis: int
-    ) -> Plan:
+    def _vouched_plan(self, leaves: list[Any], lead: Tensor, axis: int) -> Plan | None:
         """Even a forgiving trial has failed, so the rows are found by their number alone."""
-        try:
-            require_no_inner_hooks(self._module)  # The claim is about the class, and not its hooks.
-        except NotRowWise:
-            return _opened(refusal)
         rows, others = lead.shape[axis], [leaf for leaf in leaves if leaf is not lead]
         is_in_doubt = any(getattr(leaf, "shape", ()).count(rows) > 1 for leaf in others)
-        if is_in_doubt or any(map(is_object, leaves)):
-            return _opened(refusal)
+        # The claim is about the class, and not its hooks.
+        if is_in_doubt or any(map(is_object, leaves)) or inner_hook(self._module):
+            return None
         inputs = next(guess_axes(leaves, lead, axis))
-        return Plan(
-            axis=axis, inputs=inputs, has_own_stream=True, has_dynamic_shapes=True, is_vouched=True
-        )
+        return Plan("", axis, inputs, has_own_stream=True, has_dynamic_shapes=True, is_vouched=True)
 
     def _retry(self, verdict: Verdict, call: Any, leaves: list[Any], lead: Tensor) -> bool:
         """Try again on shapes beyond those tried, and now and then in case a kernel has changed.
@@ -182,17 +206,17 @@ class Planner:
         Returns whether the verdict covers this call.
         """
         plan, is_due = verdict.plan, verdict.is_due
+        is_beyond = plan.goes_by_shape and not verdict.covers(_lengths(leaves))
+        if plan.reason or plan.is_vouched or not (is_due or is_beyond):
+            return True
         if is_due:
             verdict.next_trial += min(7 * verdict.next_trial, 4096)
-        is_beyond = plan.goes_by_shape and not verdict.covers(_lengths(leaves))
-        if plan.is_vouched or not (is_due or is_beyond):
-            return True
         if not self._may_try():
             return not is_beyond
         try:
-            verdict.plan, verdict.orders = self._try(
-                call, leaves, lead, [plan.axis], is_stated=True
-            )
+            verdict.plan = self._try(call, leaves, lead, [plan.axis], is_stated=True)
+            if verdict.plan.outputs != plan.outputs:
+                raise NotRowWise("returns other things for other shapes")
         except Inconclusive:
             return not is_beyond  # By now the optimizer's state has taken the room.
         except NotRowWise as refusal:
@@ -204,22 +228,12 @@ class Planner:
                     "earlier checkpoint."
                 ) from None
             # These rows or shapes give no evidence for it, but none against the earlier steps.
-            verdict.plan, verdict.next_trial = _opened(refusal), _NEVER
-        if not verdict.plan.reason and verdict.plan.outputs != plan.outputs:
-            verdict.plan = Plan("returns other things for other shapes", may_split_inputs=True)
-            verdict.next_trial = _NEVER
+            verdict.plan, verdict.next_trial = refusal.plan(), _NEVER
         return True
-
-    def _axes_to_try(self, lead: Tensor, first: int) -> list[int]:
-        # To change a split tensor's axis costs a gather, so a module with layers of its own is
-        # opened instead. An LSTM that was given rows along time has no other way.
-        is_fixed = isinstance(lead, SplitTensor) and next(self._module.children(), None) is not None
-        others = [] if is_fixed else [a for a in range(min(2, lead.ndim)) if a != first]
-        return [first, *(axis for axis in others if min(self.sizes(lead, axis)) > 0)]
 
     def _try(
         self, call: Any, leaves: list[Any], lead: Tensor, lead_axes: Sequence[int], is_stated: bool
-    ) -> tuple[Plan, Orders]:
+    ) -> Plan:
         """The plan for the first way of cutting the arguments that works. Raises `NotRowWise`.
 
         If the first axis `is_stated` by the user, the others are tried only where it does not fit.
@@ -228,7 +242,7 @@ class Planner:
         for axis in lead_axes:
             for axes in guess_axes(leaves, lead, axis):
                 try:
-                    return self._try_axes(call, leaves, axes, axis, self.sizes(lead, axis))
+                    return self._try_together(call, leaves, lead, axis, axes)
                 except NotRowWise as refusal:
                     if refusal.on_any_axis:
                         raise
@@ -236,28 +250,26 @@ class Planner:
                     if not isinstance(refusal, DoesNotFit):
                         # Its complaint is about the module, and not about a wrong guess.
                         first_refusal = refusal if axis == lead_axes[0] else first_refusal
-                        if not self._is_vouched:
+                        if not self._roles.is_vouched:
                             break
             if is_stated and not isinstance(first_refusal, DoesNotFit):
                 break
         assert first_refusal is not None
         raise first_refusal
 
-    def _try_axes(
-        self, call: Any, leaves: list[Any], axes: Axes, axis: int, sizes: tuple[int, ...]
-    ) -> tuple[Plan, Orders]:
+    def _try_together(
+        self, call: Any, leaves: list[Any], lead: Tensor, axis: int, axes: Axes
+    ) -> Plan:
         """Every replica tries other rows, and a module is row-wise only if all find it so."""
-        context, scope = self._context, self._context.scope
-        with compat.tracing.without_modes():
+        context, scope, sizes = self._context, self._context.scope, self._sizes(lead, axis)
+        with compat.tracing.without_modes(), torch.inference_mode(False):
             few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), leaves, axes)
-        subject = Subject(self._module, call, few, axes, self._roles, self._is_vouched)
-        is_guess = axis != 0 and not (self._has_stated_axis or self._is_vouched)
+        subject = Subject(self._module, call, few, axes, self._roles)
+        is_stated = self.stated_axis(lead) is not None or "batch_first" in vars(self._module)
         mine: dict[str, Any]
         context.scope = "trial"
         try:
-            require_no_inner_hooks(self._module)
-            with compat.tracing.unobserved():
-                plan, orders = judge(subject, axis, sum(sizes), is_guess)
+            plan = judge(subject, axis, sum(sizes), is_guess=axis != 0 and not is_stated)
             mine = plan._asdict()
         except NotRowWise as refusal:
             mine = {"refusal": [type(refusal).__name__, str(refusal), vars(refusal)]}
@@ -267,34 +279,27 @@ class Planner:
         everyone = all_gather_json(context.replica.group, trying, mine)
         for kind, reason, flags in (each["refusal"] for each in everyone if "refusal" in each):
             raise REFUSALS[kind](reason, **flags)
-        plan = _strictest([Plan(**each) for each in everyone])
-        self._on_evidence(subject)
-        return plan, orders
+        if len({json.dumps([each["outputs"], each["draws"]]) for each in everyone}) > 1:
+            raise NotRowWise("returns other things for other rows", on_any_axis=True)
+        self._form.learn(subject.variables, subject.objects)
+        conditions = {json.dumps(one): one for each in everyone for one in each["conditions"]}
+        strictest = {name: max(each[name] for each in everyone) for name in _STRICTER_IF_HIGHER}
+        return plan._replace(conditions=tuple(conditions.values()), **strictest)
 
-    def _two_rows(self, leaf: Any, axis: int | None, sizes: tuple[int, ...]) -> Any:
+    def _two_rows(self, leaf: Any, axis: int | None, sizes: Sizes) -> Any:
         """The first row of this replica's share, and of the next one's."""
         if not isinstance(leaf, Tensor):
             return leaf
-        communicator = self._context.communicator
-        rank, following = communicator.rank, (communicator.rank + 1) % communicator.size
-        source, rows = leaf, [sum(sizes[:rank]), sum(sizes[:following])]
-        with torch.inference_mode(False):
-            if isinstance(leaf, SplitTensor) and (leaf.split_axis, leaf.split_sizes) == (
-                axis,
-                sizes,
-            ):
-                own, ones = leaf.own_rows().narrow(leaf.split_axis, 0, 1), (1,) * len(sizes)
-                source, rows = (
-                    communicator.join(own, leaf.split_axis, ones, "a trial"),
-                    [rank, following],
-                )
-            elif isinstance(leaf, SplitTensor):
-                source = communicator.join(
-                    leaf.own_rows(), leaf.split_axis, leaf.split_sizes, "a trial"
-                )
-            picked = source.detach()
-            if axis is not None:
-                picked = pick_rows(picked, axis, rows, order_of(leaf))
+        communicator, source = self._context.communicator, leaf
+        if isinstance(leaf, SplitTensor):
+            own, shares = leaf.own_rows(), leaf.split_sizes
+            if (leaf.split_axis, shares) == (axis, sizes):  # Only the first rows need travel.
+                own = own.narrow(leaf.split_axis, 0, 1)
+                shares = sizes = (1,) * len(sizes)
+            source = communicator.join(own, leaf.split_axis, shares, "a trial")
+        starts = [0, *accumulate(sizes[:-1]), 0]
+        rows = starts[communicator.rank : communicator.rank + 2]
+        picked = pick_rows(source, axis, rows, order_of(leaf))
         vars(picked).update(vars(leaf))
         return picked.requires_grad_(leaf.requires_grad)
 
@@ -314,42 +319,8 @@ def _kind_of(leaf: Any) -> str:
     return type(leaf).__name__
 
 
-def _strictest(plans: list[Plan]) -> Plan:
-    """What all replicas' trials allow."""
-    first = plans[0]
-    if any((each.outputs, each.draw_axes) != (first.outputs, first.draw_axes) for each in plans):
-        raise NotRowWise("returns other things for other rows", on_any_axis=True)
-    conditions = {json.dumps(each): each for plan in plans for each in plan.conditions}
-    return first._replace(
-        least_rows=max(each.least_rows for each in plans),
-        has_own_stream=any(each.has_own_stream for each in plans),
-        has_dynamic_shapes=any(each.has_dynamic_shapes for each in plans),
-        goes_by_shape=any(each.goes_by_shape for each in plans),
-        conditions=tuple(conditions.values()),
-    )
-
-
 def _lengths(leaves: list[Any]) -> list[int]:
     return [length for leaf in leaves if isinstance(leaf, Tensor) for length in leaf.shape]
-
-
-def _objection(plan: Plan, sizes: tuple[int, ...], leaves: list[Any]) -> Plan | None:
-    """The plan to take instead, if the evidence does not cover shares of these sizes."""
-    if min(sizes) < plan.least_rows:
-        return TOO_FEW_ROWS
-    untried = {sum(sizes), *sizes} - {1, lengths.FEW}
-    return None if all(lengths.holds(plan.conditions, n, leaves) for n in untried) else _BY_LENGTH
-
-
-def _opened(refusal: NotRowWise) -> Plan:
-    takes_rows = not refusal.needs_plain and not isinstance(refusal, DoesNotFit)
-    takes_rows &= str(refusal) != RESULT_FROM_RESULT  # Such results would have to stay split.
-    return Plan(
-        str(refusal),
-        needs_plain_inputs=refusal.needs_plain,
-        gathers=refusal.gathers,
-        may_split_inputs=takes_rows,
-    )
 
 
 def _outline(leaf: Any, lead: Tensor) -> Hashable:

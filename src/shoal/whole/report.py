@@ -2,146 +2,143 @@
 
 import logging
 from collections import Counter
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, final
+from collections.abc import Callable, Hashable
+from typing import Any, final
 
 import torch
 from torch import nn
 
 from shoal.base.errors import warn_on_chief
-from shoal.whole.plan import Plan
-from shoal.whole.planner import TOO_FEW_ROWS
+from shoal.whole.context import Context, NamedModule
+from shoal.whole.plan import TOO_FEW_ROWS, Plan
 from shoal.whole.split.communicator import Communicator
-from shoal.whole.work import Work
-
-if TYPE_CHECKING:
-    from shoal.whole.calls import DividedModule
+from shoal.whole.work import Meter, MultiplyAdds, in_parts
 
 log = logging.getLogger("shoal")
 
 _MUCH = 0.25  # Of the work undivided, or of the split bytes gathered.
 _MUCH_GATHERED_BYTES = 1 << 18  # A call. Less than this costs less than it takes to say so.
 _SETTLING_CALLS = 16  # Before that, a short first batch or one small layer proves nothing.
+_SLOW = "{}. The result is right, but slower than it could be. `strategy.explain(model)` has more."
 
 
 @final
 class Report:
-    """Of each kind of call, the 1st, 2nd, 4th and so on are measured, and stand for the others."""
+    """Of each kind of call, the 1st, 2nd, 4th and so on are measured, and stand for the next."""
 
-    def __init__(self, model: nn.Module, communicator: Communicator) -> None:
+    def __init__(self, model: nn.Module, context: Context) -> None:
+        shared = context.communicator
+        self.communicator = Communicator(shared.group, shared.samples, shared.shared)
         self.split_bytes = 0  # In outputs that were left split.
-        self.plans: dict[DividedModule, Plan] = {}  # The latest.
+        self.plans: dict[NamedModule, Plan] = {}  # The latest.
         self.draws_apart = False  # Whether any replica's draws were not one process's.
+        self.calls: Counter[Hashable] = Counter()  # By their kind.
         self._model = model
-        self._communicator = communicator
-        self._calls: Counter[Hashable] = Counter()  # By their kind.
-        self._latest: dict[Hashable, tuple[Work, int]] = {}  # Each with its call's number.
-        self._earlier = Work()  # Of the calls before those.
+        self._context = context
+        self._measured: list[tuple[Hashable, int, MultiplyAdds]] = []  # With the call's number.
         self._has_warned = False
 
-    def say_if_gpus_are_idle(self, device: torch.device) -> None:
-        places = {parameter.device.type for parameter in self._model.parameters()}
-        if device.type == "cuda" and places == {"cpu"} and self._communicator.rank == 0:
+    @property
+    def is_running(self) -> bool:
+        return self.communicator.shared.called is self.communicator
+
+    def run(self, call: Callable[[], Any], root: NamedModule, plan: Plan | None) -> Any:
+        """Make the model's outermost call, and charge its gathering and its work to the model.
+
+        Without a `plan`, its work does not count.
+        """
+        kind, shared = (
+            (root, plan and plan.reason, torch.is_grad_enabled()),
+            self.communicator.shared,
+        )
+        is_measured = plan is not None and self.will_measure(kind)
+        self.calls[kind] += plan is not None
+        outer, shared.called = shared.called, self.communicator
+        try:
+            if not is_measured:
+                return call()
+            with Meter(self._context) as meter, in_parts():
+                result = call()
+        finally:
+            shared.called = outer
+        self._measured.append((kind, self.calls[kind], meter.work))
+        is_early = self.calls.total() < _SETTLING_CALLS
+        is_telling = not self._has_warned and (root.module is self._model or not is_early)
+        if is_telling and (finding := self._why_slow(root, is_early)):
+            self._has_warned = True
+            warn_on_chief(_SLOW.format(finding), self.communicator.rank)
+        return result
+
+    def will_measure(self, kind: Hashable) -> bool:
+        return not self.calls[kind] & (self.calls[kind] + 1)
+
+    def on_opened(self, module: NamedModule, plan: Plan) -> None:
+        if plan is not TOO_FEW_ROWS or module not in self.plans:
+            self.plans[module] = plan
+
+    def say_if_gpus_are_idle(self) -> None:
+        places, replica = {p.device.type for p in self._model.parameters()}, self._context.replica
+        if replica.device.type == "cuda" and places == {"cpu"} and self.communicator.rank == 0:
             log.warning(
                 "shoal: this %s is on the CPU, and leaves the GPUs idle. To use them, call "
                 "`.cuda()` on it and on each batch.",
                 type(self._model).__name__,
             )
 
-    def on_opened(self, module: "DividedModule", plan: Plan) -> None:
-        if plan is not TOO_FEW_ROWS or module not in self.plans:
-            self.plans[module] = plan
-
-    def begin_call(self, kind: Hashable) -> bool:
-        """Returns whether to measure it."""
-        self._calls[kind] = count = self._calls[kind] + 1
-        return not count & (count - 1)
-
-    def on_measured(self, root: "DividedModule", kind: Hashable, work: Work) -> None:
-        if kind in self._latest:
-            before, number = self._latest[kind]
-            self._earlier.add(before, self._calls[kind] - number)
-        self._latest[kind] = work, self._calls[kind]
-        is_early = self._calls.total() < _SETTLING_CALLS
-        if not self._has_warned and (root.module is self._model or not is_early):
-            self._warn_if_slow(root, is_early)
-
-    def work(self) -> Work:
-        total = Work()
-        total.add(self._earlier, 1)
-        for kind, (work, number) in self._latest.items():
-            total.add(work, self._calls[kind] - number + 1)
+    def work(self) -> MultiplyAdds:
+        total = MultiplyAdds()
+        for kind, number, work in self._measured:
+            total.add(work, times=min(number, self.calls[kind] - number + 1))
         return total
 
     def explain(self) -> str:
         if not self.plans:
             return "The model has not been called yet, so nothing is known of how it divides."
-        work, communicator = self.work(), self._communicator
+        work, gathered = self.work(), self.communicator.gathered
         # A kernel that is given a whole tensor's address cannot be counted.
-        is_wasteful = communicator.gathered and (
-            work.undivided or "data_ptr()" in communicator.gathered
-        )
+        is_wasteful = gathered and (work.undivided or "data_ptr()" in gathered)
         share = min(work.divided_share, 0.99 if is_wasteful else 1)
-        lines = [f"{share:.0%} of the work is divided among {communicator.size} replicas."]
+        lines = [f"{share:.0%} of the work is divided among {self.communicator.size} replicas."]
         if work.whole:
             lines[0] += (
                 f" This one does {work.own / work.whole:.0%} of one process's multiply-adds."
             )
-        repeated: Counter[DividedModule] = Counter()
-        for (module, _), count in work.undivided.items():
-            repeated[module] += count
         order = {module: index for index, module in enumerate(self._model.modules())}
-        for module in sorted(self.plans, key=lambda each: order.get(each.module, len(order))):
-            line = (
-                f"  {module.name} ({type(module.module).__name__}): {_verdict(self.plans[module])}"
-            )
-            if repeated[module] >= max(work.whole / 200, 1):
-                line += f"; it runs whole for {repeated[module] / work.whole:.0%} of the work"
-            elif self.plans[module] is TOO_FEW_ROWS and module.module is not self._model:
+        for named in sorted(self.plans, key=lambda each: order.get(each.module, len(order))):
+            line = f"  {named.name} ({type(named.module).__name__}): {self.plans[named]}"
+            repeated = sum(count for (each, _), count in work.undivided.items() if each == named)
+            if repeated >= max(work.whole / 200, 1):
+                line += f"; it runs whole for {repeated / work.whole:.0%} of the work"
+            elif self.plans[named] is TOO_FEW_ROWS and named.module is not self._model:
                 continue  # Such as a table of positions.
             lines.append(line)
         if self.draws_apart:
             lines.append("Random draws in compiled code or fused kernels are not one process's.")
-        gathered = [f"  {why}: {_size(n)}" for why, n in communicator.gathered.most_common()]
-        lines += ["Gathered in all:", *gathered] if gathered else ["Nothing large was gathered."]
-        if communicator.output_bytes:
-            lines.append(
-                f"Small outputs, which are always gathered: {_size(communicator.output_bytes)}."
-            )
+        lines.append("Gathered in all:" if gathered else "Nothing large was gathered.")
+        lines += [f"  {why}: {_size(nbytes)}" for why, nbytes in gathered.most_common()]
+        if small := self.communicator.output_bytes:
+            lines.append(f"Small outputs, which are always gathered: {_size(small)}.")
         return "\n".join(lines)
 
-    def _warn_if_slow(self, root: "DividedModule", is_early: bool) -> None:
-        work, gathered, calls = self.work(), self._communicator.gathered, self._calls.total()
-        for call in [
-            call for call in work.undivided if is_early and call[1] == TOO_FEW_ROWS.reason
-        ]:
+    def _why_slow(self, root: NamedModule, is_early: bool) -> str | None:
+        work, gathered, calls = self.work(), self.communicator.gathered, self.calls.total()
+        for call in [call for call in work.undivided if is_early and call[1] is TOO_FEW_ROWS]:
             del work.undivided[call]
         if work.divided_share < 1 - _MUCH:
-            (module, reason), _ = work.undivided.most_common(1)[0]
+            (module, plan), _ = work.undivided.most_common(1)[0]
             finding = (
                 f"Only {work.divided_share:.0%} of the work is divided among replicas: "
-                f"{module.name} runs whole on each, because it {reason}"
+                f"{module.name} runs whole on each, because it {plan.reason}"
             )
-            if root is not module and (outer := self.plans.get(root)) and outer.reason:
+            if root != module and (outer := self.plans.get(root)) and outer.reason:
                 finding += f"; {root.name} is opened because it {outer.reason}"
-        elif gathered.total() > max(_MUCH * self.split_bytes, _MUCH_GATHERED_BYTES * calls):
-            finding = (
+            return finding
+        if gathered.total() > max(_MUCH * self.split_bytes, _MUCH_GATHERED_BYTES * calls):
+            return (
                 f"By call {calls} of a {type(self._model).__name__}, every replica has gathered "
                 f"{_size(gathered.total())}, most of all for {gathered.most_common(1)[0][0]}"
             )
-        else:
-            return
-        self._has_warned = True
-        advice = (
-            "The result is right, but slower than it could be. `strategy.explain(model)` has more."
-        )
-        warn_on_chief(f"{finding}. {advice}", self._communicator.rank)
-
-
-def _verdict(plan: Plan) -> str:
-    if plan.reason:
-        return f"opened, because it {plan.reason}"
-    return f"divided along axis {plan.axis}{', as `row_wise` says' if plan.is_vouched else ''}"
+        return None
 
 
 def _size(nbytes: int) -> str:

@@ -1,10 +1,14 @@
-"""A call of a row-wise module: its arguments go in as this replica's rows, and its results out."""
+"""A call of a row-wise module: its arguments go in as this replica's rows, and its results out.
 
-import math
+`_enter` has a case for each kind of argument that can be divided.
+"""
+
+import ctypes
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, final
+from operator import attrgetter, is_
+from typing import Any, final
 
 from torch import Tensor
 
@@ -12,19 +16,19 @@ from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
-from shoal.whole import boundary, draws
-from shoal.whole.arguments import Inventory, flatten, is_object, map_once, unflatten
-from shoal.whole.block_masks import is_block_mask, rows_of_mask
-from shoal.whole.boundary import SMALL, Layout
-from shoal.whole.context import own_stream
-from shoal.whole.plan import NO_TENSOR
-from shoal.whole.planner import Verdict
+from shoal.tensors.digests import memory_of
+from shoal.whole import arguments, boundary, draws
+from shoal.whole.boundary import Observer, RowLayout
+from shoal.whole.context import Context
+from shoal.whole.plan import NO_TENSOR, Plan
+from shoal.whole.report import Report
 from shoal.whole.split.communicator import Sizes
+from shoal.whole.split.operand import linear
 from shoal.whole.split.storage import in_order, order_of
 from shoal.whole.work import in_parts
 
-if TYPE_CHECKING:
-    from shoal.whole.model import DistributedModel
+_MOST_EARLY_BYTES = 4000  # Of a replica's results. Shared memory takes a longer message in parts.
+_describe = attrgetter("shape", "dtype", "device")
 
 _UNFORESEEN = (
     "On this replica's rows, {} returned {}. What a module returns must not depend on the values "
@@ -48,77 +52,120 @@ class RowWiseCall:
     def __init__(
         self,
         name: str,
-        verdict: Verdict,
+        forward: Callable[[Any, Any], Any],
+        plan: Plan,
         sizes: Sizes,
         leaves: list[Any],
-        model: "DistributedModel",
+        context: Context,
+        report: Report,
+        observer: Observer,
     ) -> None:
+        self.may_run_early: bool | None = None  # Until a call has shown its result.
         self._name = name
-        self._plan = plan = verdict.plan
-        self._orders = verdict.orders
-        self._has_one_row = min(sizes) == 1  # On some replica, and all must find one order.
+        self._forward = forward
+        self._plan = plan
         self._sizes = sizes
-        self._model = model
-        self._communicator = communicator = model.communicator
+        self._context = context
+        self._report = report
+        self._observer = observer
+        self._communicator = communicator = report.communicator
         self._rows = sizes[communicator.rank]
-        self._inputs = [a if a is None else Layout(a, sizes, communicator) for a in plan.inputs]
-        self._objects = [index for index, leaf in enumerate(leaves) if is_object(leaf)]
-        self._draw_axes = dict(plan.draw_axes)
-        self._outputs: dict[Hashable, list[Layout | None]] = {}  # The latest, by their shapes.
+        self._has_one_row = 1 in sizes  # On some replica, and all must find one order.
+        self._inputs = [a if a is None else RowLayout(a, sizes, communicator) for a in plan.inputs]
+        self._objects = [index for index, leaf in enumerate(leaves) if arguments.is_object(leaf)]
+        self._outputs: dict[Hashable, list[RowLayout | None]] = {}  # The latest, by their shapes.
 
-    @property
-    def has_own_stream(self) -> bool:
-        """Compiled code draws in a way of its own."""
-        is_compiled = self._model.context.compiler is not None
-        return self._plan.has_own_stream or (is_compiled and bool(self._draw_axes))
-
-    def run(
-        self, forward: Callable[..., Any], call: Any, leaves: list[Any], may_gather: bool
-    ) -> Any:
-        """`call` has the containers of the `leaves`, or is None if they are the arguments."""
-        plan, context = self._plan, self._model.context
-        inside = map_once(self._enter, leaves, self._inputs)
+    def run(self, call: Any, leaves: list[Any], may_gather: bool) -> Any:
+        """`call` has the arguments and the keywords, and `leaves` is all that those contain."""
+        is_flat = not call[1] and len(call[0]) == len(leaves) and all(map(is_, call[0], leaves))
+        inside = arguments.map_once(self._enter, leaves, self._inputs)
         outside = dict(zip(map(id, inside), leaves, strict=True))  # By what stands for it inside.
-        args, kwargs = unflatten(call, iter(inside)) if call else (inside, {})
-        context.loop.on_rows(self._rows)
-        context.own_share = self._rows / sum(self._sizes)
-        if plan.draw_axes and not self.has_own_stream:
-            where = self._draw_axes, self._orders.of_draws, self._sizes, self._communicator.rank
-            with draws.as_one_process(*where), in_parts():
-                result = forward(args, kwargs)
-        elif self.has_own_stream:
-            self._model.report.draws_apart |= bool(plan.outputs)
-            lead = next(leaf for leaf in inside if isinstance(leaf, Tensor))
-            with own_stream(lead.device, self._communicator.rank, is_sure=bool(plan.outputs)):
-                result = forward(args, kwargs)
-        else:
-            result = forward(args, kwargs)
+        args, kwargs = (inside, {}) if is_flat else arguments.unflatten(call, iter(inside))
+        result = self._run(args, kwargs, inside)
 
-        outputs: list[Any] = []
-        flatten(result, outputs, into_objects=True)
+        outputs = arguments.leaves_of(result, into_objects=True)
         slots = self._stored(leaves, len(outputs)) if self._objects else []
         layouts = self._layouts([*outputs, *[slot and slot[0][slot[1]] for slot in slots]])
-        observer = self._model.gradients.observe
-        if slots:
-            stored = []
-            for slot, layout in zip(slots, layouts[len(outputs) :], strict=True):
-                if slot is not None:
-                    container, key = slot
-                    if id(local := container[key]) not in outside:
-                        inside.append(local)  # So that its `id` stays its own.
-                        outside[id(local)] = self._leave(local, layout, False, observer)
-                        if not any(local is output for output in outputs):
-                            stored.append(outside[id(local)])
-                    container[key] = outside[id(local)]
-            observer = partial(_observe_beside, self._name, stored, observer)
+        observer = self._observer
+        stored: list[Tensor] = []
+        for slot, layout in zip(slots, layouts[len(outputs) :], strict=True):
+            if slot is not None:
+                container, key = slot
+                if id(local := container[key]) not in outside:
+                    inside.append(local)  # So that its `id` stays its own.
+                    outside[id(local)] = self._leave(local, layout, False, observer)
+                    if not any(local is output for output in outputs):
+                        stored.append(outside[id(local)])
+                container[key] = outside[id(local)]
+        if stored:
+            observer = partial(self._observe_beside, stored)
         for output, layout in zip(outputs, layouts, strict=False):
             if id(output) not in outside:
                 outside[id(output)] = self._leave(output, layout, may_gather, observer)
-        if isinstance(result, Tensor):
-            return outside[id(result)]
-        return unflatten(result, map(outside.get, map(id, outputs)), into_objects=True)
+        if not isinstance(result, Tensor):
+            return arguments.unflatten(
+                result, map(outside.get, map(id, outputs)), into_objects=True
+            )
+        if self.may_run_early is None and is_flat and not any(x is result for x in inside):
+            self._prepare_early(leaves, result, layouts[0], outside[id(result)])
+        return outside[id(result)]
 
-    def _enter(self, leaf: Any, layout: Layout | None) -> Any:
+    def _run(self, args: Any, kwargs: Any, inside: list[Any]) -> Any:
+        plan, context, rank = self._plan, self._context, self._communicator.rank
+        context.loop.on_rows(self._rows)
+        context.own_share = self._rows / sum(self._sizes)
+        # Compiled code draws in a way of its own.
+        if plan.has_own_stream or (plan.draws and context.compiler is not None):
+            self._report.draws_apart |= bool(plan.outputs)
+            lead = next(leaf for leaf in inside if isinstance(leaf, Tensor))
+            with draws.own_stream(lead.device, rank, is_sure=bool(plan.outputs)):
+                return self._forward(args, kwargs)
+        if plan.draws:
+            with draws.as_one_process(plan.draws, self._sizes, rank), in_parts():
+                return self._forward(args, kwargs)
+        return self._forward(args, kwargs)
+
+    # ---- A steady call, which runs before replicas have compared it ----
+
+    def _prepare_early(
+        self, leaves: list[Any], own: Tensor, layout: RowLayout | None, whole: Tensor
+    ) -> None:
+        """It may if that needs no other replica, leaves no trace, and gives a few plain bytes."""
+        plan = self._plan
+        has_effects = plan.draws or plan.has_own_stream or plan.has_collectives or plan.is_vouched
+        are_plain = all(type(each) is Tensor and each.is_cpu for each in (*leaves, own, whole))
+        are_plain = are_plain and not (own.is_conj() or own.is_neg())
+        self.may_run_early = bool(
+            not (has_effects or plan.has_dynamic_shapes or self._has_one_row)
+            and (are_plain and not self._communicator.group.on_nccl)
+            and (layout and layout.axis == 0 and own.is_contiguous())
+            and 0 < whole.nbytes // len(whole) * max(layout.sizes) <= _MOST_EARLY_BYTES
+        )
+        if self.may_run_early and layout:
+            self._expected, self._whole_shape = _describe(own), whole.shape
+            self._backward = partial(boundary.gradient_inside, layout, self._observer)
+
+    def run_early(self, leaves: list[Any]) -> tuple[Tensor, bytes]:
+        """The result for this replica's rows; and its bytes, unless it is unlike the last."""
+        inside = arguments.map_once(self._enter, leaves, self._inputs)
+        own = self._run(inside, {}, inside)
+        if _describe(own) == self._expected and own.is_contiguous():
+            return own, bytes(memory_of(own))
+        self.may_run_early = None
+        return own, b""
+
+    def finish_early(self, own: Tensor, everyones: bytes) -> Tensor:
+        """The whole batch's result, from all replicas' bytes."""
+        whole = own.new_empty(self._whole_shape)
+        if whole.nbytes != len(everyones):
+            raise ShoalError(_UNFORESEEN.format(self._name, "other things than on the others'"))
+        ctypes.memmove(whole.data_ptr(), everyones, len(everyones))
+        self._communicator.output_bytes += len(everyones)
+        return linear(own, lambda _: whole, self._backward)
+
+    # ---- Arguments and results ----
+
+    def _enter(self, leaf: Any, layout: RowLayout | None) -> Any:
         if layout is not None:
             inside = boundary.enter(leaf, layout)
             if not leaf.is_contiguous() and order_of(inside) != (order := order_of(leaf)):
@@ -126,8 +173,9 @@ class RowWiseCall:
         elif isinstance(leaf, Tensor):
             plain = boundary.as_plain(leaf, f"an argument of {self._name}")
             inside = boundary.enter_whole(plain, self._communicator)
-        elif is_block_mask(type(leaf)):
-            return rows_of_mask(leaf, sum(self._sizes[: self._communicator.rank]), self._rows)
+        elif arguments.is_block_mask(type(leaf)):
+            start = sum(self._sizes[: self._communicator.rank])
+            return arguments.rows_of_mask(leaf, start, self._rows)
         else:
             return leaf
         if vars(leaf) and inside is not leaf:
@@ -137,51 +185,47 @@ class RowWiseCall:
 
     def _stored(self, leaves: list[Any], returned: int) -> list[Any]:
         """Where each tensor in its arguments' objects is; or None, if it was there before."""
-        slots = Inventory([leaves[index] for index in self._objects]).slots
+        slots = arguments.Inventory([leaves[index] for index in self._objects]).slots
         axes = self._plan.outputs[returned:]
         if len(slots) != len(axes):
             raise ShoalError(_UNFORESEEN.format(self._name, "other things than in its trial"))
         return [None if axis == NO_TENSOR else slot for slot, axis in zip(slots, axes, strict=True)]
 
-    def _layouts(self, outputs: list[Any]) -> list[Layout | None]:
-        plan = self._plan
+    def _layouts(self, outputs: list[Any]) -> list[RowLayout | None]:
+        plan, group = self._plan, self._communicator.group
         shapes = tuple([each.shape if isinstance(each, Tensor) else None for each in outputs])
         if shapes in self._outputs and not plan.has_dynamic_shapes:
             return self._outputs[shapes]
-        everyone: Any = None
+        columns: Any = [()] * len(shapes)  # Each result's shape on every replica.
         if plan.has_dynamic_shapes:  # As with `x[mask]`, only each replica knows its own lengths.
-            everyone = all_gather_json(
-                self._communicator.group, named(f"leaving {self._name}"), shapes
-            )
+            everyone = all_gather_json(group, named(f"leaving {self._name}"), shapes)
+            columns = zip(*everyone, strict=True)
         if plan.is_vouched and not plan.outputs:
-            layouts = list(map(self._find_layout, zip(*everyone, strict=True)))
+            layouts = list(map(self._find_layout, columns))
         elif [shape is None for shape in shapes] != [axis == NO_TENSOR for axis in plan.outputs]:
             raise ShoalError(_UNFORESEEN.format(self._name, "other things than in its trial"))
         else:
-            layouts = [
-                None
-                if axis is None or axis == NO_TENSOR
-                else self._layout(axis, shapes[i], everyone and [theirs[i] for theirs in everyone])
-                for i, axis in enumerate(plan.outputs)
-            ]
+            layouts = list(map(self._layout, plan.outputs, shapes, columns))
         if self._has_one_row and not plan.has_dynamic_shapes:
-            pairs = zip_longest(layouts, self._orders.of_results)
+            pairs = zip_longest(layouts, plan.result_orders)
             layouts = [layout and layout._replace(order=order) for layout, order in pairs]
         self._outputs = {shapes: layouts}
         return layouts
 
-    def _layout(self, axis: int, own_shape: Any, everyones: Any) -> Layout:
+    def _layout(self, axis: int | None, own_shape: Any, everyones: Any) -> RowLayout | None:
+        if axis is None or axis == NO_TENSOR:
+            return None
         if everyones:
-            return Layout(axis, tuple(shape[axis] for shape in everyones), self._communicator)
+            return RowLayout(axis, tuple(shape[axis] for shape in everyones), self._communicator)
         a_row, rest = divmod(own_shape[axis], self._rows)
         if rest:
             what = f"{own_shape[axis]} entries for {self._rows} rows"
             raise ShoalError(_UNFORESEEN.format(self._name, what))
-        return Layout(axis, tuple(size * a_row for size in self._sizes), self._communicator)
+        return RowLayout(axis, tuple(size * a_row for size in self._sizes), self._communicator)
 
-    def _find_layout(self, shapes: tuple[Any, ...]) -> Layout | None:
+    def _find_layout(self, shapes: tuple[Any, ...]) -> RowLayout | None:
         """With no trial, the rows are where all replicas' lengths follow their shares."""
-        if not any(shape is not None for shape in shapes):
+        if all(shape is None for shape in shapes):
             return None
         lengths = dict(enumerate(zip(*[shape or () for shape in shapes], strict=False)))
         axes = sorted(lengths, key=lambda axis: axis != self._plan.axis)
@@ -193,26 +237,24 @@ class RowWiseCall:
             raise ShoalError(_NOT_ROWS.format(self._name, self._sizes, shapes))
         return self._layout(found[0], None, shapes)
 
-    def _leave(self, output: Any, layout: Layout | None, may_gather: bool, observer: Any) -> Any:
+    def _leave(self, output: Any, layout: RowLayout | None, may_gather: bool, see: Observer) -> Any:
         if layout is None:
             has_gradient = isinstance(output, Tensor) and output.requires_grad
             return boundary.leave_whole(output) if has_gradient else output
         if not (output.is_contiguous() or self._has_one_row or self._plan.has_dynamic_shapes):
             layout = layout._replace(order=order_of(output))
-        shape = [*output.shape]
-        shape[layout.axis] = sum(layout.sizes)
-        elements = math.prod(shape)
-        gathers = may_gather and elements <= SMALL
+        shape = output.shape
+        elements = (
+            shape[: layout.axis].numel() * sum(layout.sizes) * shape[layout.axis + 1 :].numel()
+        )
+        gathers = may_gather and elements <= boundary.SMALL
         if not gathers:
-            self._model.report.split_bytes += elements * output.itemsize
-        return boundary.leave(output, layout, gathers, observer)
+            self._report.split_bytes += elements * output.itemsize
+        return boundary.leave(output, layout, gathers, see)
 
-
-def _observe_beside(
-    name: str, stored: list[Tensor], observer: Callable[[Tensor], None], grad: Tensor
-) -> None:
-    """The gradient of a module's result does not pass through what it has `stored`, outside."""
-    if any(map(compat.tracing.is_gradient_watched, stored)):
-        raise ShoalError(_WATCHED.format(name))
-    stored.clear()
-    observer(grad)
+    def _observe_beside(self, stored: list[Tensor], grad: Tensor) -> None:
+        """The gradient of the module's result does not pass through what it `stored`, outside."""
+        if any(map(compat.tracing.is_gradient_watched, stored)):
+            raise ShoalError(_WATCHED.format(self._name))
+        stored.clear()
+        self._observer(grad)

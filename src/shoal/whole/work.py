@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, final
+from dataclasses import dataclass, field
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -11,10 +12,8 @@ from torch import Tensor
 from shoal import compat
 from shoal.base.nests import tensors_in
 from shoal.compat.dispatch import schema_of
+from shoal.whole.context import Context
 from shoal.whole.split.tensor import SplitTensor
-
-if TYPE_CHECKING:
-    from shoal.whole.context import Context
 
 _PRODUCTS = frozenset("mm addmm bmm baddbmm addbmm mv addmv dot scaled_mm int_mm".split())  # noqa: SIM905
 # These count one for each element. They are all the work of embeddings and of message passing.
@@ -26,14 +25,13 @@ _COMPOSED = (
 )
 
 
-@final
-class Work:
-    def __init__(self) -> None:
-        self.whole = 0.0  # What one process would do.
-        self.own = 0.0
-        self.undivided: Any = Counter()  # What every replica does, by the opened call.
+@dataclass
+class MultiplyAdds:
+    whole: float = 0.0  # What one process would do.
+    own: float = 0.0
+    undivided: Any = field(default_factory=Counter)  # What every replica does, by the opened call.
 
-    def add(self, other: "Work", times: int) -> None:
+    def add(self, other: "MultiplyAdds", times: int) -> None:
         self.whole += other.whole * times
         self.own += other.own * times
         self.undivided.update({call: count * times for call, count in other.undivided.items()})
@@ -47,9 +45,9 @@ class Work:
 class Meter(compat.tracing.OnlookingMode):
     """Adds what runs inside it to `work`. It slows Python down, so few calls are measured."""
 
-    def __init__(self, context: "Context") -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__()
-        self.work = Work()
+        self.work = MultiplyAdds()
         self._context = context
         self._is_in_rule = False
 

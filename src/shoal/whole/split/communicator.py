@@ -11,25 +11,20 @@ from torch import Tensor
 
 from shoal import compat
 from shoal.base.errors import ShoalError
-from shoal.groups.calls import Op, describe, named
+from shoal.groups.calls import describe, named
 from shoal.groups.group import Group
 from shoal.step.samples import DIFFERENT_LOSSES, Held, Samples, samples_for
 
 Sizes = tuple[int, ...]  # The length of each replica's part, in order.
 
-# Every mismatch quotes its call, so this puts the likely repair in the error.
-ALONE = (
-    "every replica must do this, as each holds only some of the rows. To use a result on one "
-    "replica, compute it before `if strategy.is_chief:`, or call the model there inside "
-    "`with strategy.alone():`"
-)
-
 _SUM_TO_GATHER_BYTES = 64 << 10
 
 
 @dataclass
-class _Shared:
-    refusal: str | None = None
+class SharedState:
+    """What a replica's communicators have in common."""
+
+    refusal: str | None = None  # Why no collective is possible now, if that is so.
     called: "Communicator | None" = None  # That of the model whose forward is running.
 
 
@@ -40,39 +35,15 @@ class Communicator:
     """
 
     def __init__(
-        self, group: Group, samples: Samples | None = None, shared: _Shared | None = None
+        self, group: Group, samples: Samples | None = None, shared: SharedState | None = None
     ) -> None:
         self.group = group
         self.rank = group.rank
         self.size = group.size
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
         self.output_bytes = 0  # Of small outputs, which are gathered as a matter of course.
-        self._shared = shared or _Shared()
+        self.shared = shared or SharedState()
         self.samples = samples or samples_for(group)
-
-    def for_model(self) -> "Communicator":
-        return Communicator(self.group, self.samples, self._shared)
-
-    @property
-    def refusal(self) -> str | None:
-        """Why no collective is possible now, if that is so."""
-        return self._shared.refusal
-
-    @refusal.setter
-    def refusal(self, reason: str | None) -> None:
-        self._shared.refusal = reason
-
-    @property
-    def is_called(self) -> bool:
-        return self._shared.called is self
-
-    def begin_call(self) -> "Communicator | None":
-        """Its model is called. Returns what to give `end_call`."""
-        outer, self._shared.called = self._shared.called, self
-        return outer
-
-    def end_call(self, outer: "Communicator | None") -> None:
-        self._shared.called = outer
 
     def note_operands(self, values: Sequence[Any], operator: str) -> None:
         """What meets a split tensor, such as a loss's labels, must be the same on every replica.
@@ -80,7 +51,7 @@ class Communicator:
         They are held until the result is used: one replica alone may compute what nobody reads.
         A number counts only on the way to a gradient. A metric may well be divided by a time.
         """
-        if self._shared.refusal is None:
+        if self.shared.refusal is None:
             is_learned = compat.backward_id() != compat.NO_BACKWARD
             is_learned |= any(map(getattr, values, repeat("requires_grad"), repeat(False)))
             kinds = (Tensor, float) if is_learned else Tensor
@@ -91,7 +62,7 @@ class Communicator:
 
     def use(self, operands: Held) -> None:
         """Every replica is about to use a result of these, so they are now to be compared."""
-        if operands and self._shared.refusal is None:
+        if operands and self.shared.refusal is None:
             self.samples.release(operands)
 
     def own(self, whole: Tensor, axis: int, sizes: Sizes) -> Tensor:
@@ -102,7 +73,7 @@ class Communicator:
         """The contiguous whole of which `local` is a part, counted against `reason`."""
         self.begin_reading(reason)
         whole = self.join(local, axis, sizes, _reading(reason))
-        (self._shared.called or self).gathered[reason] += whole.nbytes
+        (self.shared.called or self).gathered[reason] += whole.nbytes
         return whole
 
     def join(self, local: Tensor, axis: int, sizes: Sizes, doing: str) -> Tensor:
@@ -132,12 +103,12 @@ class Communicator:
         self.group.all_reduce(whole)
         return whole
 
-    def all_reduce(self, tensor: Tensor, op: Op, reason: str) -> Tensor:
-        """Combine a tensor in place by "sum", "mean", "min" or "max", and return it."""
+    def total(self, part: Tensor, reason: str) -> Tensor:
+        """Sum a tensor over replicas in place, and return it."""
         self.begin_reading(reason)
-        call = named(f"{_reading(reason)}: {op} of {describe(tensor.dtype, tensor.shape)}")
-        self.group.all_reduce_many(call, [tensor], op)
-        return tensor
+        call = named(f"{_reading(reason)}: sum of {describe(part.dtype, part.shape)}")
+        self.group.all_reduce_many(call, [part], "sum")
+        return part
 
     def stack(self, partial: Tensor, sizes: Sizes, reason: str) -> Tensor:
         """The small partial results of the replicas that have rows, along a new first axis."""
@@ -152,8 +123,8 @@ class Communicator:
 
     def begin_reading(self, reason: str) -> None:
         """Before any exchange of rows. In an evaluation it compares what has been noted."""
-        if self._shared.refusal is not None:
-            raise ShoalError(self._shared.refusal)
+        if self.shared.refusal is not None:
+            raise ShoalError(self.shared.refusal)
         self.use(self.samples.held)
         is_evaluating = not torch.is_grad_enabled() and compat.backward_id() == compat.NO_BACKWARD
         if is_evaluating and self.samples.added:  # No backward will follow, and perhaps no call.
@@ -167,4 +138,9 @@ def sizes_within(sizes: Sizes, start: int, stop: int) -> Sizes:
 
 
 def _reading(reason: str) -> str:
-    return f"{reason} of a split tensor ({ALONE})"
+    """Every mismatch quotes its call, so this puts the likely repair in the error."""
+    return (
+        f"{reason} of a split tensor (every replica must do this, as each holds only some of the "
+        "rows. To use a result on one replica, compute it before `if strategy.is_chief:`, or call "
+        "the model there inside `with strategy.alone():`)"
+    )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Placement:
+class Geometry:
     """All about a split tensor but its values.
 
     Whatever makes one remembers it, so its identity is enough for a key, and is quick to hash.
@@ -51,12 +51,12 @@ class Placement:
 @lru_cache(maxsize=4096)
 def filling(
     own_shape: torch.Size, dtype: torch.dtype, axis: int, sizes: Sizes, order: Order, rank: int
-) -> Placement:
-    """The placement of a tensor that fills its storage."""
+) -> Geometry:
+    """The geometry of a tensor that fills its storage."""
     shape = (*own_shape[:axis], sum(sizes), *own_shape[axis + 1 :])
     strides = dense_strides(shape, order)
     rows = Rows(prod(shape) * dtype.itemsize, strides[axis] * dtype.itemsize, sizes, rank)
-    return Placement(dtype, Window(shape, strides, 0), None, axis, sizes, rows)
+    return Geometry(dtype, Window(shape, strides, 0), None, axis, sizes, rows)
 
 
 def order_of(tensor: Tensor) -> Order:
@@ -111,10 +111,17 @@ def in_order(tensor: Tensor, order: Order) -> Tensor:
     return tensor.permute(order).contiguous().permute(_inverse(order))
 
 
-def pick_rows(tensor: Tensor, axis: int, rows: Sequence[int], order: Order) -> Tensor:
-    """A copy of those rows, with the strides that a batch of them would have in that order."""
-    picked = tensor.index_select(axis, torch.tensor(rows, device=tensor.device))
-    return picked.new_empty_strided(picked.shape, dense_strides(picked.shape, order)).copy_(picked)
+def copy_in_order(tensor: Tensor, order: Order) -> Tensor:
+    """A copy that is no view, and has that order even in its axes of length 1."""
+    return tensor.new_empty_strided(tensor.shape, dense_strides(tensor.shape, order)).copy_(tensor)
+
+
+def pick_rows(tensor: Tensor, axis: int | None, rows: Sequence[int], order: Order) -> Tensor:
+    """A detached copy of those rows, laid out as a batch of them would be. With no axis, all."""
+    if axis is None:
+        return tensor.detach()
+    index = torch.tensor(rows, device=tensor.device)
+    return copy_in_order(tensor.detach().index_select(axis, index), order)
 
 
 def gather_in_order(
@@ -130,6 +137,7 @@ def _inverse(order: tuple[int, ...]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
+@dataclass(slots=True, eq=False)
 class Storage:
     """Stands for a dense tensor, of which this replica holds `part`.
 
@@ -137,29 +145,16 @@ class Storage:
     replica, for good. From then on `part` is a view of that, and writes are done by all.
     """
 
-    __slots__ = (
-        *("axis", "communicator", "has_plain_aliases", "is_frozen", "is_laid_out", "is_written"),
-        *("order", "part", "sizes", "whole"),
-    )
-
-    def __init__(
-        self, part: Tensor, axis: int, sizes: Sizes, communicator: Communicator, order: Order = None
-    ) -> None:
-        self.part, self.axis, self.sizes, self.communicator = part, axis, sizes, communicator
-        self.order = order
-        self.whole: Tensor | None = None
-        self.is_laid_out = False
-        self.is_written = False
-        self.is_frozen = False  # A copy stands in for a view of it, and would miss a write.
-        self.has_plain_aliases = False  # Whether `alias` gives plain tensors.
-
-    @classmethod
-    def of_whole(cls, whole: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Self:
-        order = order_of(whole)
-        whole = in_order(whole, order)
-        storage = cls(communicator.own(whole, axis, sizes), axis, sizes, communicator, order)
-        storage.whole, storage.is_laid_out = whole, True
-        return storage
+    part: Tensor
+    axis: int
+    sizes: Sizes
+    communicator: Communicator
+    order: Order = None
+    whole: Tensor | None = None
+    is_laid_out: bool = False
+    is_written: bool = False
+    is_frozen: bool = False  # A copy stands in for a view of it, and would miss a write.
+    has_plain_aliases: bool = False  # Whether `alias` gives plain tensors.
 
     def lay_out(self) -> None:
         """Put `part` in the whole's order. That waits until it matters, as it may cost a copy."""
@@ -177,10 +172,9 @@ class Storage:
         if self.whole is None:
             where = self.axis, self.sizes
             with torch.inference_mode(self.part.is_inference()):
-                self.whole = gather_in_order(
-                    self.part, *where, self.order, self.communicator, reason
-                )
-                self.part, self.is_laid_out = self.communicator.own(self.whole, *where), True
+                whole = gather_in_order(self.part, *where, self.order, self.communicator, reason)
+                self.whole, self.part = whole, self.communicator.own(whole, *where)
+            self.is_laid_out = True
         return self.whole
 
     def note_write(self, reason: str) -> None:

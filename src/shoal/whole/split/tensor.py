@@ -1,6 +1,6 @@
 """A tensor that has the whole batch's shape, and holds this replica's rows.
 
-Operators go to `rules`. This file covers what Python can do to a tensor without any operator.
+Operators go to `dispatch.py`. This file covers what Python can do to a tensor without any operator.
 """
 
 import copy
@@ -12,9 +12,9 @@ from torch import Tensor
 from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.whole.split.communicator import Communicator, Sizes
-from shoal.whole.split.rules.dispatch import dispatch
-from shoal.whole.split.rules.operand import Split
-from shoal.whole.split.storage import Order, Storage
+from shoal.whole.split.dispatch import handler_for
+from shoal.whole.split.operand import Split
+from shoal.whole.split.storage import Order, Storage, in_order, order_of
 
 
 class SplitTensor(Split):
@@ -34,19 +34,10 @@ class SplitTensor(Split):
         return cls.of_storage(Storage(local, axis, sizes, communicator, order))
 
     @classmethod
-    def of_whole(cls, whole: Tensor, axis: int, sizes: Sizes, communicator: Communicator) -> Self:
-        """A plain tensor as a split one, which is never gathered. Autograd does not see this.
-
-        If `whole` is dense, in any order of axes, a write to either is a write to both.
-        """
-        compat.dispatch.before_taking_memory(cls, cls._plain_view)
-        return cls.of_storage(Storage.of_whole(whole.detach(), axis, sizes, communicator))
-
-    @classmethod
     @compat.uncompiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with compat.without_subclasses():  # A kernel sees only the data of a user's subclass.
-            return dispatch(op, args, kwargs or {})
+            return handler_for(op)(args, kwargs or {})
 
     # ---- Reading the values ----
 
@@ -115,12 +106,14 @@ class SplitTensor(Split):
     @data.setter
     def data(self, value: Tensor) -> None:
         if not isinstance(value, Split):
-            if value.ndim <= self.split_axis or value.shape[self.split_axis] != sum(
-                self.split_sizes
-            ):
+            axis, sizes, order = self.split_axis, self.split_sizes, order_of(value)
+            if value.shape[axis : axis + 1] != (sum(sizes),):
                 raise ShoalError(
                     f"A tensor of shape {tuple(self.shape)} that is split among replicas cannot "
                     f"take `.data` of shape {tuple(value.shape)}. Use the new tensor in its place."
                 )
-            value = self.of_whole(value, self.split_axis, self.split_sizes, self.communicator)
+            whole = in_order(value.detach(), order)  # If it is dense, writes go on being shared.
+            where = axis, sizes, self.communicator, order
+            own = self.communicator.own(whole, axis, sizes)
+            value = self.of_storage(Storage(own, *where, whole, is_laid_out=True))
         self.become(value)

@@ -6,8 +6,6 @@ first. So a module that calls one can be row-wise only if its rows are that func
 """
 
 import sys
-import traceback
-from itertools import takewhile
 from typing import Any, final
 
 import torch
@@ -15,11 +13,11 @@ from torch import Tensor
 
 from shoal import compat
 from shoal.state.sandbox import Sandbox
-from shoal.whole.block_masks import FLEX
-from shoal.whole.trial.refusals import NotRowWise, refuse
+from shoal.whole.arguments import FLEX
+from shoal.whole.trial.recorder import is_called_through
+from shoal.whole.trial.refusals import refuse
 
 FLASH, FLASH_FUNCTION = "transformers.modeling_flash_attention_utils", "_flash_attention_forward"
-_BY_ROW = "gives flex attention a mask or a score that goes by the row's number"
 
 
 @final
@@ -77,7 +75,7 @@ class Attention:
         kernel_options: Any = None,
         return_aux: Any = None,
     ) -> Tensor:
-        self.calls_flex |= not _is_in_child()
+        self.calls_flex |= not is_called_through("torch.nn.modules.module")
         if return_lse or return_aux is not None:
             raise refuse("asks flex attention for its statistics")
         # For the head, the query and the key. What the functions make of it joins the result.
@@ -93,7 +91,7 @@ class Attention:
         except Exception:
             is_cut_right = False
         if not is_cut_right:
-            raise NotRowWise(_BY_ROW, on_any_axis=True, needs_plain=True)
+            raise refuse("gives flex attention a mask or a score that goes by the row's number")
         return _mixed(query, key, value, *(term.reshape(1, -1).clamp(0, 0) for term in terms))
 
 
@@ -114,11 +112,6 @@ class _Row:
 
     def __init__(self, like: Tensor) -> None:
         self.new_zeros, self.new_ones = like.new_zeros, like.new_ones
-
-
-def _is_in_child() -> bool:
-    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "torch.nn.modules.module" in takewhile("shoal.whole.trial.runs".__ne__, names)
 
 
 def _restarts(positions: Tensor) -> bool:

@@ -2,26 +2,22 @@
 
 from collections.abc import Sequence
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shoal.whole.draws import FILLERS, FILLS
 from shoal.whole.split.storage import Order, has_gaps, lies_in, order_of
 from shoal.whole.trial.coupling import row_axes_of
+from shoal.whole.trial.lengths import TWICE
 from shoal.whole.trial.recorder import Event, Value
 from shoal.whole.trial.refusals import refuse
 
 _RESHAPING = ("view", "unsafe_view", "reshape_alias")
 
 
-class Draws(NamedTuple):
-    axes: dict[int, int]  # The rows' axis in the drawn tensors, by their `ndim`.
-    orders: dict[int, Order]  # In memory, for each `ndim` whose draws all have one.
-
-
-def find_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> Draws:
-    """What two runs show of a module's draws. The second had this many `rows`.
+def find_draws(few: Sequence[Event], twice: Sequence[Event]) -> list[tuple[int, int, list[Order]]]:
+    """For each `ndim` that a module draws: the rows' axis, and the orders that fit all such draws.
 
     A real call is not watched, so a draw's `ndim` is all that tells it from another. Each row's
     entries must lie together. They do not if a time-first tensor was flattened, where an axis
@@ -36,9 +32,9 @@ def find_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> Draws
         return [(value, axes[0]) for value, axes in pairs if axes]
 
     for small, large in zip(few, twice, strict=True):
-        inputs = with_rows(*([value for _, value in each.inputs] for each in (small, large)))
+        inputs = with_rows(small.inputs, large.inputs)
         for value, axis in with_rows(small.outputs, large.outputs):
-            if value.shape[axis] == rows:
+            if value.shape[axis] == TWICE:
                 count = 1.0
             elif large.name in _RESHAPING and inputs:
                 source, old_axis = inputs[0]
@@ -56,17 +52,16 @@ def find_draws(few: Sequence[Event], twice: Sequence[Event], rows: int) -> Draws
                 if has_gaps(blank):
                     raise refuse("draws at random into a slice")
                 drawn.setdefault(blank.ndim, []).append(blank)
-    orders = {
-        ndim: order
-        for ndim, blanks in drawn.items()
-        for order in dict.fromkeys(map(order_of, blanks))
-        if all(lies_in(blank, order) for blank in blanks)
-    }
-    return Draws(found, orders)
+    return [(ndim, found[ndim], _common_orders(blanks)) for ndim, blanks in drawn.items()]
+
+
+def _common_orders(tensors: list[torch.Tensor]) -> list[Order]:
+    orders = dict.fromkeys(map(order_of, tensors))
+    return [order for order in orders if all(lies_in(tensor, order) for tensor in tensors)]
 
 
 def _require_a_fill(event: Event) -> None:
     """Given a tensor of means, `normal` has a kernel of its own."""
-    is_fill = event.name in FILLS and event.written and event.inputs[0][1] == event.written[0]
+    is_fill = event.name in FILLS and event.written and event.inputs[0][:2] == event.written[0][:2]
     if not is_fill and event.name not in FILLERS:
         raise refuse(f"draws at random with `{event.name}`, which cannot be done for some rows")

@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal.state.contents import CONSTANTS
 from shoal.whole.plan import NO_TENSOR, Axes
 from shoal.whole.trial.refusals import NotRowWise
-from shoal.whole.trial.runs import Run
+from shoal.whole.trial.runs import TrialRun
 
 # How far results may differ by rounding, by the bytes of the narrowest floats that a run used.
 TOLERANCES = {8: 1e-8, 4: 2e-3, 2: 0.25, 1: 0.5}
@@ -19,12 +19,12 @@ _MOST_COMPARED = 1 << 15  # Elements of a row.
 OTHER_RESULTS = "gives a row other results beside other rows"
 
 
-def results_of(run: Run) -> list[Any]:
+def results_of(run: TrialRun) -> list[Any]:
     """A kernel's are compared themselves: a later layer may scale them down, even to zero."""
     return [*run.outputs, *run.recorder.kernel_results]
 
 
-def row_axes(few: Run, twice: Run) -> Axes:
+def row_axes(few: TrialRun, twice: TrialRun) -> Axes:
     """That of each result."""
     if few.structure != twice.structure:
         raise NotRowWise("returns a container with an entry for each row")
@@ -37,7 +37,9 @@ def row_axes(few: Run, twice: Run) -> Axes:
     return tuple(map(axis_of, results_of(few), results_of(twice)))
 
 
-def agree(one: Run, other: Run, axes: Axes, tolerance: float, pairs: Sequence[Any] = ()) -> bool:
+def agree(
+    one: TrialRun, other: TrialRun, axes: Axes, tolerance: float, pairs: Sequence[Any] = ()
+) -> bool:
     """Whether each row of `one` has its results in `other`; or the `pairs` of positions do."""
     ours, theirs = results_of(one), results_of(other)
     if one.structure != other.structure or not len(ours) == len(theirs) == len(axes):

@@ -11,18 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shoal.whole.trial.recorder import (
-    INPUT,
-    ITEM,
-    KEPT,
-    KERNEL,
-    OUTPUT,
-    SLICED,
-    TO_PYTHON,
-    Event,
-    Value,
-    takes_only_the_shape,
-)
+from shoal.whole.trial.recorder import Event, Mark, Value, takes_only_the_shape
 from shoal.whole.trial.refusals import MixesRows, NotRowWise
 
 
@@ -42,13 +31,12 @@ class Taint(NamedTuple):
 
 _CLEAN = Taint(Kind.CONSTANT)
 
-_COMPARING = frozenset([ITEM, "equal", "allclose", "is_nonzero", TO_PYTHON])
+_COMPARING = frozenset([Mark.ITEM, "equal", "allclose", "is_nonzero", Mark.TO_PYTHON])
 # Their `dim` may be a row axis: they only rearrange axes, or pick rows by an index that is judged
 # on its own.
 _HARMLESS_DIM = frozenset(
     "unsqueeze squeeze permute stack index_select index_add index_copy repeat_interleave".split()  # noqa: SIM905
 )
-_INDEX_ARGUMENTS = ("index", "indices")
 # They may make a row axis out of none, since every row gets the same.
 _FILLING = frozenset("expand repeat empty empty_strided zeros ones full cat stack".split())  # noqa: SIM905
 # The arguments that may follow the number of rows, since they only say how large a tensor is.
@@ -62,44 +50,34 @@ def require_uncoupled(few: Sequence[Event], twice: Sequence[Event]) -> None:
     """Raise `NotRowWise` if anything that mixes rows reaches a result, the module or Python."""
     if [event.name for event in few] != [event.name for event in twice]:
         raise NotRowWise("runs other operations on more rows, as a Python loop over them does")
-    analysis = _Analysis()
+    of_view: dict[tuple[Any, ...], Taint] = {}
+    of_storage: dict[int, Taint] = {}  # What writes have added, for all of its views.
+
+    def taint_of(value: Value) -> Taint:
+        return max(of_view.get(value[:2], _CLEAN), of_storage.get(value.storage, _CLEAN))
+
     for small, large in zip(few, twice, strict=True):
-        analysis.step(small, large)
-
-
-class _Analysis:
-    def __init__(self) -> None:
-        self._of_view: dict[tuple[Any, ...], Taint] = {}
-        self._of_storage: dict[int, Taint] = {}  # What writes have added, for all of its views.
-
-    def step(self, small: Event, large: Event) -> None:
         if len(small.inputs) != len(large.inputs) or len(small.outputs) != len(large.outputs):
             raise NotRowWise(f"takes its rows apart, or joins them one by one, in `{large.name}`")
-        axes_in = [
-            row_axes_of(a, b) for (_, a), (_, b) in zip(small.inputs, large.inputs, strict=True)
-        ]
-        axes_out = [row_axes_of(a, b) for a, b in zip(small.outputs, large.outputs, strict=True)]
-        taints = [self._taint(value) for _, value in large.inputs]
-        if large.name == SLICED:
+        axes_in = [*map(row_axes_of, small.inputs, large.inputs)]
+        axes_out = [*map(row_axes_of, small.outputs, large.outputs)]
+        taints = [*map(taint_of, large.inputs)]
+        if large.name == Mark.SLICED:
             if large.settings["dim"] in axes_in[0] and small.settings == large.settings:
                 raise NotRowWise("slices its rows")
-        elif large.name in (OUTPUT, KEPT, *_COMPARING):
+        elif large.name in (Mark.OUTPUT, Mark.KEPT, *_COMPARING):
             _judge_exit(large.name, max(taints), any(axes_in))
         else:
-            if large.name in (INPUT, KERNEL):  # `kernels.py` judges what is inside those.
-                known = max(map(self._taint, large.outputs))
-                taint = max(known, Taint(Kind.ROWS) if any(axes_out) else _CLEAN)
+            if large.name in (Mark.INPUT, Mark.KERNEL):  # `kernels.py` judges what is inside those.
+                taint = max(
+                    Taint(Kind.ROWS) if any(axes_out) else _CLEAN, *map(taint_of, large.outputs)
+                )
             else:
                 taint = _result(small, large, taints, axes_in, axes_out)
             for value in large.outputs:
-                self._of_view[value[:2]] = taint
+                of_view[value[:2]] = taint
             for value in large.written:
-                self._of_storage[value.storage] = max(taint, self._taint(value))
-
-    def _taint(self, value: Value) -> Taint:
-        return max(
-            self._of_view.get(value[:2], _CLEAN), self._of_storage.get(value.storage, _CLEAN)
-        )
+                of_storage[value.storage] = max(taint, taint_of(value))
 
 
 def row_axes_of(small: Value, large: Value) -> list[int]:
@@ -109,21 +87,17 @@ def row_axes_of(small: Value, large: Value) -> list[int]:
 
 
 def _judge_exit(name: str, taint: Taint, has_rows: bool) -> None:
-    if name == KEPT and (taint.kind or has_rows):
+    if name == Mark.KEPT and (taint.kind or has_rows):
         raise NotRowWise("keeps something of its rows", on_any_axis=True)
     if taint.kind > Kind.ROWS:
-        branches = "" if name == OUTPUT else ", and Python code goes by the result"
+        branches = "" if name == Mark.OUTPUT else ", and Python code goes by the result"
         raise MixesRows(f"{taint.cause}{branches}")
-    if name != OUTPUT and taint.kind:
+    if name != Mark.OUTPUT and taint.kind:
         raise NotRowWise("reads its rows' values in Python")
 
 
 def _result(
-    small: Event,
-    large: Event,
-    taints: list[Taint],
-    axes_in: list[list[int]],
-    axes_out: list[list[int]],
+    small: Event, large: Event, taints: list[Taint], axes_in: list[Any], axes_out: list[Any]
 ) -> Taint:
     """What the outputs of one operation depend on."""
     name, has_rows_in, has_rows_out = large.name, any(axes_in), any(axes_out)
@@ -137,13 +111,10 @@ def _result(
         return _CLEAN
 
     # Positions are harmless as an index, as in `x[arange(len(x)), labels]`.
-    taint = max(
-        (
-            Taint(Kind.ROWS) if each.kind is Kind.POSITIONS and key in _INDEX_ARGUMENTS else each
-            for (key, _), each in zip(large.inputs, taints, strict=True)
-        ),
-        default=_CLEAN,
-    )
+    taint = _CLEAN
+    for value, each in zip(large.inputs, taints, strict=True):
+        is_index = each.kind is Kind.POSITIONS and value.argument in ("index", "indices")
+        taint = max(taint, Taint(Kind.ROWS) if is_index else each)
     if name == "nonzero" and taint.kind is Kind.MIXED and not has_rows_in:
         return _CLEAN  # It lists the experts that have rows. Those without would add nothing.
     if taint.kind is Kind.MIXED:
@@ -165,7 +136,7 @@ def _result(
 
 def _axes_worked_along(small: Event, large: Event) -> Sequence[int]:
     """Those of its first tensor along which an operation combines or moves elements."""
-    name, settings, shape = large.name, large.settings, large.inputs[0][1].shape
+    name, settings, shape = large.name, large.settings, large.inputs[0].shape
     rank = len(shape)
     if "scaled_dot_product" in name:
         return range(rank - 2, rank)
@@ -175,12 +146,10 @@ def _axes_worked_along(small: Event, large: Event) -> Sequence[int]:
         return range(rank - len(settings["normalized_shape"]), rank)
     if name in ("convolution", "native_group_norm"):
         return range(1, rank)
-    if (
-        name == "slice"
-        and large.outputs[0].shape == shape
-        and (small.settings["end"] != settings["end"] or (settings["end"] or torch.inf) >= 1 << 62)
-    ):
-        return ()  # All of it, whatever its length.
+    if name == "slice" and large.outputs[0].shape == shape:
+        end = settings["end"]
+        if end != small.settings["end"] or (end or torch.inf) >= 1 << 62:
+            return ()  # All of it, whatever its length.
     dims = settings.get("dim", settings.get("dims", settings.get("dimension")))
     if name in _HARMLESS_DIM or not rank:
         return ()

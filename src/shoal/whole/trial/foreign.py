@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, final
@@ -37,8 +37,7 @@ def stopping_patches() -> Iterator[None]:
 
     An enum's methods count too, as enums are not copied. Other code, such as a signal's handler,
     has nothing to do with the trial. A tensor subclass and an operator's kernel are let through,
-    since torch hands them its work on purpose. So is an import, which must not stop
-    halfway.
+    since torch hands them its work on purpose. So is an import, which must not stop halfway.
     """
     let_through = 0
 
@@ -48,11 +47,8 @@ def stopping_patches() -> Iterator[None]:
             return None
         name = frame.f_code.co_name
         is_import = frame.f_code.co_filename.startswith("<frozen importlib")
-        if (
-            is_import
-            or name == "__torch_dispatch__"
-            or (name == "__torch_function__" and is_foreign(frame))
-        ):
+        is_subclass = name == "__torch_function__" and is_foreign(frame)
+        if is_import or is_subclass or name == "__torch_dispatch__":
             let_through, frame.f_trace_lines = 1, False
             return on_return
         if is_foreign(frame) and any(map(_is_torchs, frame.f_locals.values())):
@@ -92,11 +88,8 @@ class CustomOperators:
         self._changed: set[str] = set()
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors = tensors_in(args)
-        body: Callable[..., Any] | None = (
-            compat.tracing.body_of(op, tensors[0]) if tensors else None
-        )
-        if body is not None:
+        tensors = tensors_in(args) if op.namespace != "aten" else ()
+        if tensors and (body := compat.tracing.body_of(op, tensors[0])) is not None:
             with suppress(Tripped):
                 result = self._sandbox.copy(body)(*args, **kwargs)
                 self._bodies.append(body)
@@ -110,8 +103,7 @@ class CustomOperators:
         self._sandbox.close()
         if not self._changed:
             return variables, bodies
+        steady = [(scope, name) for scope, name in variables if name not in self._changed]
         return [
-            (scope, name)
-            for scope, name in variables
-            if name not in self._changed and contents.is_a(scope.get(name), contents.CONSTANTS)
+            (s, name) for s, name in steady if contents.is_a(s.get(name), contents.CONSTANTS)
         ], []

@@ -6,7 +6,9 @@ same arithmetic, so a row must get the very same bits in both, whatever the othe
 
 import random
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -15,10 +17,10 @@ from torch import Tensor
 from shoal.whole.plan import NO_TENSOR, Axes
 from shoal.whole.trial.comparing import EXACTLY, agree, by_row, is_close, results_of, sample
 from shoal.whole.trial.refusals import Inconclusive, MixesRows, NotRowWise
-from shoal.whole.trial.runs import Run, Subject
+from shoal.whole.trial.runs import Subject, TrialRun
 
 
-def require_independent_rows(subject: Subject, axes: Axes, rows: int) -> Run:
+def require_independent_rows(subject: Subject, axes: Axes, rows: int) -> TrialRun:
     """Returns a run on this many copies of one row."""
     alike = subject.run([0] * rows)
     unlike, ends = subject.run([0, *[1] * (rows - 2), 0]), [(0, 0), (-1, -1)]
@@ -38,13 +40,13 @@ def require_like_rows_at_full_size(subject: Subject, axes: Axes, rows: int) -> N
         raise NotRowWise("has a kernel that may go by where a row stands", on_any_axis=True)
 
 
-def require_unlike_rows(few: Run, axes: Axes) -> None:
+def require_unlike_rows(few: TrialRun, axes: Axes) -> None:
     """On a batch of zeros, no mixing would show."""
     if agree(few, few, axes, EXACTLY, [(0, 1)]):
         raise Inconclusive("has a kernel, and was tried on rows that are alike", on_any_axis=True)
 
 
-def require_draws_for_each_row(alike: Run, axes: Axes, tolerance: float) -> None:
+def require_draws_for_each_row(alike: TrialRun, axes: Axes, tolerance: float) -> None:
     """Each replica draws for itself, so one draw for the whole batch would become several."""
     for result, axis in zip(results_of(alike), axes, strict=True):
         if axis not in (None, NO_TENSOR):
@@ -62,13 +64,11 @@ def require_linear_backward(
     def gradients(rows: Sequence[int], *weights: float) -> list[Tensor]:
         """The parameters' and the inputs', if the loss counts the first rows by these weights."""
         found: dict[int, Tensor] = {}
-        subject.run(rows, backward=partial(_backward, subject, axes, rows, weights, found))
+        subject.run(rows, backward=partial(_backward, axes, rows, weights, found))
         return [found[index] for index in sorted(found)]
 
     def require(these: list[Tensor], those: list[Tensor], tolerance: float) -> None:
-        if len(these) != len(those) or not all(
-            map(partial(is_close, tolerance=tolerance), these, those)
-        ):
+        if len(these) != len(those) or not all(map(is_close, these, those, repeat(tolerance))):
             raise NotRowWise("has a kernel whose backward is not linear, or mixes rows")
 
     first, both = gradients([0, 1], 1), gradients([0, 1], 1, 1)
@@ -87,7 +87,6 @@ def require_linear_backward(
 
 
 def _backward(
-    subject: Subject,
     axes: Axes,
     rows: Sequence[int],
     weights: Sequence[float],
@@ -106,21 +105,12 @@ def _backward(
     for output, axis in zip(outputs, axes, strict=False):
         if axis not in (None, NO_TENSOR) and output.requires_grad:
             parts = by_row(output.detach(), axis, rows)
-            pattern = (
-                torch.arange(parts[0].numel(), device=output.device).sin().view(parts[0].shape)
-            )
-            each = [
-                pattern.roll(i) * (1 + i) * w
-                for i, w in enumerate([*weights, 0, 0, 0][: len(rows)])
-            ]
+            wave = torch.arange(parts[0].numel(), device=output.device).sin().view(parts[0].shape)
+            padded = [*weights, 0, 0, 0][: len(rows)]
+            slope = torch.cat([wave.roll(i) * (1 + i) * w for i, w in enumerate(padded)], axis)
             results.append(output)
-            slopes.append(torch.cat(each, axis).to(output.dtype))
-    hooks = [
-        leaf.register_post_accumulate_grad_hook(partial(take, index, axis))
-        for index, (leaf, axis) in enumerate(leaves)
-    ]
-    try:
+            slopes.append(slope.to(output.dtype))
+    with ExitStack() as hooks:
+        for index, (leaf, axis) in enumerate(leaves):
+            hooks.enter_context(leaf.register_post_accumulate_grad_hook(partial(take, index, axis)))
         torch.autograd.backward(results, slopes)
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -7,6 +7,7 @@ a *formula*, which gives it for any batch. Every decision that the code takes on
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partialmethod
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ Condition = tuple[Formula, Any]  # With the value that it had.
 
 ROWS, SIZE = "rows", "size"
 _UNKNOWN = "unknown"  # The length of something like `x[mask]`.
+_FOLLOWED = ("add", "sub", "mul", "floordiv", "mod")
 FEW, TWICE = 2, 4  # The rows in the first and the second run.
 
 BY_LENGTH = "goes by its number of rows"
@@ -138,6 +140,12 @@ class _Length:
             known.lengths.note(("mod", *formulas), 0)
         return _Rows(known)
 
+    def __int__(self) -> int:
+        return self.pinned()
+
+    def __float__(self) -> float:
+        return float(self.pinned())
+
     def __bool__(self) -> bool:
         return bool(self._compare("ne", 0))
 
@@ -145,18 +153,11 @@ class _Length:
         return self._compute("mul", False, -1)
 
 
-_FOLLOWED = ("add", "sub", "mul", "floordiv", "mod")
-
-
-def _method(call: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
-    return lambda self, other: call(self, *settings, other)
-
-
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(_Length, f"__{_name}__", _method(_Length._compare, _name))
+    setattr(_Length, f"__{_name}__", partialmethod(_Length._compare, _name))
 for _name in (*_FOLLOWED, "truediv", "pow", "lshift", "rshift"):
-    setattr(_Length, f"__{_name}__", _method(_Length._compute, _name, False))
-    setattr(_Length, f"__r{_name}__", _method(_Length._compute, _name, True))
+    setattr(_Length, f"__{_name}__", partialmethod(_Length._compute, _name, False))
+    setattr(_Length, f"__r{_name}__", partialmethod(_Length._compute, _name, True))
 
 
 class _Size(_Length, int):
@@ -166,12 +167,6 @@ class _Size(_Length, int):
         self = super().__new__(cls, known.value)
         self.known = known
         return self
-
-    def __int__(self) -> int:
-        return self.pinned()
-
-    def __float__(self) -> float:
-        return float(self.pinned())
 
 
 class _Rows(_Length, torch.SymInt):
@@ -188,11 +183,8 @@ class _Rows(_Length, torch.SymInt):
         lengths.note(formula, value)
         return value
 
-    __int__ = __index__ = pinned
+    __index__ = pinned
     __hash__: Any = None  # Or a library's cache would keep it, and hand it to the real model.
-
-    def __float__(self) -> float:
-        return float(self.pinned())
 
     def __repr__(self) -> str:
         return repr(self.pinned())

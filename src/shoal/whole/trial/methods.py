@@ -16,7 +16,7 @@ from shoal.state.sandbox import is_sandboxed
 from shoal.state.tripwire import Tripped
 from shoal.whole.trial import lengths
 from shoal.whole.trial.foreign import is_foreign
-from shoal.whole.trial.recorder import KEPT, SLICED, TO_PYTHON, Recorder
+from shoal.whole.trial.recorder import Mark, Recorder
 from shoal.whole.trial.refusals import NotRowWise, refuse
 
 _TENSOR: Any = Tensor
@@ -52,6 +52,7 @@ class Methods(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.has_custom_function = False
+        self.has_batch_norm = False
         self.functions: set[str] = set()  # The names of those that it has called.
         self._recorder = recorder
         self._lengths = read
@@ -72,11 +73,7 @@ class Methods(TorchFunctionMode):
             self._on_call(func, args)
         if func is Tensor.data_ptr:
             recorder.on_address(args[0])
-        elif (
-            func in _RECURRENT
-            and args[0].is_cuda
-            and any(type(each) is float and each for each in args)
-        ):
+        elif func in _RECURRENT and args[0].is_cuda and any(type(a) is float and a for a in args):
             # cuDNN keeps a state for the rate of dropout, which it sets up before any operator.
             args = [0.0 if type(each) is float else each for each in args]
             recorder.has_fused_draws = True
@@ -87,9 +84,9 @@ class Methods(TorchFunctionMode):
         elif func in (Tensor.__getitem__, Tensor.__setitem__):
             self._note_slices(*args[:2])
         result = func(*args, **kwargs)
-        self._lengths.has_loose_ends |= func in _TAKING_APART and _cuts_an_inner_axis(
-            args[0], result
-        )
+        # The number of parts goes by a length. The last axis holds features, whose number is fixed.
+        if func in _TAKING_APART and (not result or result[0].shape[-1:] == args[0].shape[-1:]):
+            self._lengths.has_loose_ends = True
         if not is_copied or is_in_function or func in _READING or func is Tensor.data_ptr:
             return result  # A kernel's launcher needs plain lengths, and `kernels.py` judges it.
         return self._lengths.on_read(result, recorder.has_dynamic_shapes)
@@ -100,13 +97,13 @@ class Methods(TorchFunctionMode):
             for tensor in tensors_in(args):
                 recorder.on_read(tensor)
             if func in _TO_PYTHON:
-                recorder.note(TO_PYTHON, args[0])
+                recorder.note(Mark.TO_PYTHON, args[0])
         elif func in _ON_GRADIENTS:
             raise refuse("hooks, reads or computes a gradient in its forward")
         elif func == _TENSOR.data.__set__ and not recorder.is_made(args[0]):
             if recorder.is_from_rows(args[1]):
-                raise NotRowWise("sets `.data` from its rows", on_any_axis=True, needs_plain=True)
-            recorder.note(KEPT, args[1])
+                raise NotRowWise("sets `.data` from its rows", on_any_axis=True, gathers=True)
+            recorder.note(Mark.KEPT, args[1])
             recorder.written.add(compat.storage_id(args[1]))
 
     def _note_slices(self, tensor: Tensor, index: Any) -> None:
@@ -115,7 +112,7 @@ class Methods(TorchFunctionMode):
             if not isinstance(part, (slice, int)):
                 break
             if isinstance(part, slice) and isinstance(part.stop, int):
-                self._recorder.note(SLICED, tensor, dim=axis, stop=part.stop)
+                self._recorder.note(Mark.SLICED, tensor, dim=axis, stop=part.stop)
 
     def _one_hot(self, *args: Any, **kwargs: Any) -> Any:
         self._recorder.is_checking = True
@@ -130,22 +127,17 @@ class Methods(TorchFunctionMode):
             return F.batch_norm(input, *running, **options)
         if not self._recorder.is_from_rows(input):
             raise NotRowWise("normalises something that has no rows")
+        self.has_batch_norm = True
         weight, bias = options["weight"], options["bias"]
         dtype = input.dtype if weight is None else weight.dtype
         ones = torch.ones(input.shape[1], dtype=dtype, device=input.device)
         return F.batch_norm(input, ones - 1, ones, weight, bias)
 
 
-def _cuts_an_inner_axis(whole: Tensor, parts: tuple[Tensor, ...]) -> bool:
-    """Then their number goes by a length. The last axis holds features, whose number is fixed."""
-    return not parts or parts[0].shape[-1:] == whole.shape[-1:]
-
-
 def _caller(func: Any) -> FrameType:
     """Of `func`. If that is written in Python, it and torch's helper stand in between."""
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") == "torch.overrides" or frame.f_code is getattr(
-        func, "__code__", None
-    ):
+    code = getattr(func, "__code__", None)
+    while frame.f_code is code or frame.f_globals.get("__name__") == "torch.overrides":
         frame = frame.f_back
     return frame  # type: ignore[no-any-return]

@@ -3,6 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Sequence
+from enum import StrEnum
 from functools import cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -29,13 +30,14 @@ class Value(NamedTuple):
     view: tuple[Any, ...]  # With the storage, this identifies it.
     shape: tuple[int, ...]
     dtype: torch.dtype
+    argument: str = ""  # Of an input, the name of the argument that it is, or is in.
 
 
 class Event(NamedTuple):
     """One operation, or one of the things below that happen to a tensor outside any."""
 
     name: str
-    inputs: list[tuple[str, Value]]  # With the name of the argument that each is, or is in.
+    inputs: list[Value]
     outputs: list[Value]
     settings: dict[str, Any] = {}  # noqa: RUF012 - The other arguments.
     written: Sequence[Value] = ()
@@ -43,16 +45,19 @@ class Event(NamedTuple):
     is_aten: bool = True
 
 
-ITEM = "local_scalar_dense"
-INPUT, OUTPUT, KEPT, TO_PYTHON, SLICED = "input", "output", "kept", "to Python", "sliced"
-KERNEL = "from a kernel"
+class Mark(StrEnum):
+    """The names of events that are no computation."""
+
+    INPUT, OUTPUT, KEPT, SLICED = "input", "output", "kept", "sliced"
+    KERNEL = "from a kernel"
+    TO_PYTHON, ITEM = "to Python", "local_scalar_dense"
 
 
 class Recorder(compat.tracing.TorchDispatchMode):
     """Watches one run of a module on `rows`.
 
     `is_private(storage)` says whether one of the module's tensors is the trial's own copy, and is
-    None for memory that is not the module's. `call(op, args, kwargs)` runs a custom operator.
+    None for memory that is not the module's. `call(op, args, kwargs)` runs an operator.
     """
 
     def __init__(
@@ -82,7 +87,7 @@ class Recorder(compat.tracing.TorchDispatchMode):
         self._streams = Streams.of_torch(tensor.device for tensor in rows)
         self._unseen.clear()
         self._made.clear()
-        self.events.append(Event(INPUT, [], [self._value(tensor) for tensor in rows]))
+        self.events.append(Event(Mark.INPUT, [], [self._value(tensor) for tensor in rows]))
 
     def is_from_rows(self, tensor: Tensor) -> bool:
         return self._value(tensor).storage in self._from_rows
@@ -102,7 +107,7 @@ class Recorder(compat.tracing.TorchDispatchMode):
             self._unseen.add(self._value(tensor).storage)
 
     def note(self, kind: str, tensor: Tensor, **settings: Any) -> None:
-        self.events.append(Event(kind, [("self", self._use(tensor))], [], settings))
+        self.events.append(Event(kind, [self._use(tensor)], [], settings))
 
     def _value(self, tensor: Tensor) -> Value:
         if isinstance(tensor, SplitTensor):
@@ -127,15 +132,15 @@ class Recorder(compat.tracing.TorchDispatchMode):
             self._constants.discard(value.storage)
             with compat.tracing.without_modes():
                 self.kernel_results.append(tensor.detach().clone())
-            self.events.append(Event(KERNEL, [], [value], written=[value]))
+            self.events.append(Event(Mark.KERNEL, [], [value], written=[value]))
         return value
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(op, "overloadpacket") or "c10d" in op.namespace:
-            raise NotRowWise(f"uses {op.name()}", on_any_axis=True, needs_plain=True)
+            raise NotRowWise(f"uses {op.name()}", on_any_axis=True, gathers=True)
         kwargs = kwargs or {}
         name, arguments = _schema(op)
-        if self.is_checking and name == ITEM:
+        if self.is_checking and name == Mark.ITEM:
             return op(*args, **kwargs)
         given = {key: default for key, _, default in arguments}
         given |= dict(zip(given, args, strict=False)) | kwargs
@@ -145,11 +150,13 @@ class Recorder(compat.tracing.TorchDispatchMode):
         written = [t for key, is_written, _ in arguments if is_written for t in tensors[key]]
         reads_values = not (op.is_view or takes_only_the_shape(name))
         inputs = [
-            (key, self._use(t) if reads_values and not is_written else self._value(t))
+            (self._use if reads_values and not is_written else self._value)(t)._replace(
+                argument=key
+            )
             for key, is_written, _ in arguments
             for t in tensors[key]
         ]
-        has_rows = any(value.storage in self._from_rows for _, value in inputs)
+        has_rows = any(value.storage in self._from_rows for value in inputs)
         for tensor in written:
             self._before_writing(tensor, has_rows)
         if given.get("scale_grad_by_freq"):
@@ -164,7 +171,7 @@ class Recorder(compat.tracing.TorchDispatchMode):
         for value in changed:
             (self._unseen.discard if is_aten else self._unseen.add)(value.storage)
             if value.storage not in self._made:
-                self.events.append(Event(KEPT, [("self", value)], []))
+                self.events.append(Event(Mark.KEPT, [value], []))
         return result
 
     def _before_writing(self, tensor: Tensor, has_rows: bool) -> None:
@@ -181,32 +188,38 @@ class Recorder(compat.tracing.TorchDispatchMode):
     def _run(
         self, op: Any, name: str, given: dict[str, Any], args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, bool]:
-        """The operation's result, and whether it would draw random numbers for it."""
-        call = _call if op.namespace == "aten" else self._call
-        has_rate = not given.keys().isdisjoint(_DROPOUT_ARGUMENTS)
-        if has_rate or torch.Tag.nondeterministic_seeded in op.tags:
+        """The operation's result, with constants for any draws; and whether it would draw."""
+        rate = next((key for key in _DROPOUT_ARGUMENTS if key in given), None)
+        if rate is None and torch.Tag.nondeterministic_seeded not in op.tags:
+            if name in ("mm", "addmm") and not self.is_from_rows(args[-1]):
+                args = _narrowed(args)
+            return self._call(op, args, kwargs), False
+
+        if not compat.tracing.is_default_generator(given.get("generator")):
+            raise refuse("draws from a generator of its own")
+        calm = given if rate is None else given | {rate: 0.0}
+        is_fused = rate is not None
+        if name == "native_dropout":  # At a rate of 0 its kernel still drops an element at times.
+            rate, calm, is_fused = "p", given | {"train": False}, not args[0].is_cpu
+        if op.overloadpacket.__name__ == "bernoulli_":  # Masks are much of a forward's time.
+            result = given["self"]
+        else:
             with self._streams.set_aside():
-                result, draws = _without_chance(call, op, name, given, len(args), kwargs)
-            is_gpu_dropout = name == "native_dropout" and not args[0].is_cpu
-            self.has_fused_draws |= draws and (is_gpu_dropout or has_rate)
-            self.draws_in_checkpoint |= draws and _is_in_checkpoint()
-            # cuDNN's recurrent layers take a seed in this way.
-            return result, draws and not (
-                op is torch.ops.aten.random_.default and "generator" in kwargs
-            )
-        if name in ("mm", "addmm") and not self.is_from_rows(args[-1]):
-            args = _narrowed(args)
-        return call(op, args, kwargs), False
+                result = self._call(op, [*calm.values()][: len(args)], {k: calm[k] for k in kwargs})
+        for tensor in tensors_in(result) if rate is None else ():
+            middle = 0.5 if tensor.is_floating_point() else given.get("low") or 0
+            tensor.fill_(1 if "bernoulli" in name else middle)
+        draws = rate is None or (bool(given[rate]) and given.get("train") is not False)
+        self.has_fused_draws |= draws and is_fused
+        self.draws_in_checkpoint |= draws and is_called_through("torch.utils.checkpoint")
+        # cuDNN's recurrent layers take a seed in this way.
+        is_seed = op is torch.ops.aten.random_.default and "generator" in kwargs
+        return result, draws and not is_seed
 
     def _on_results(
-        self,
-        op: Any,
-        name: str,
-        inputs: list[tuple[str, Value]],
-        results: list[Tensor],
-        has_rows: bool,
+        self, op: Any, name: str, inputs: list[Value], results: list[Tensor], has_rows: bool
     ) -> list[Value]:
-        old = {value.storage for _, value in inputs if name != "lift_fresh"}
+        old = {value.storage for value in inputs if name != "lift_fresh"}
         outputs = [self._value(tensor) for tensor in results]
         fresh = {v.storage for v in outputs if self._is_private(v.storage) is None} - old
         self._made |= fresh
@@ -214,12 +227,11 @@ class Recorder(compat.tracing.TorchDispatchMode):
             self._unseen -= fresh
         self.elements += sum(math.prod(v.shape) for v in outputs if v.storage in fresh)
         self.has_dynamic_shapes |= name in ("nonzero", "masked_select", "repeat_interleave") or (
-            name == "index" and any(value.dtype is torch.bool for _, value in inputs[1:])
+            name == "index" and any(value.dtype is torch.bool for value in inputs[1:])
         )
         # An operator may hand a weight back untouched, as cuDNN's recurrent ones do.
-        affected = {
-            v.storage for v in outputs if v.storage in self._made or v.storage in self.written
-        }
+        storages = {value.storage for value in outputs}
+        affected = (storages & self._made) | (storages & self.written)
         if has_rows and not takes_only_the_shape(name):
             self._from_rows |= affected
         if takes_only_the_shape(name) or old <= self._constants:
@@ -238,43 +250,10 @@ def _schema(op: Any) -> tuple[str, list[tuple[str, bool, Any]]]:
     return op.overloadpacket.__name__.strip("_"), compat.tracing.arguments_of(op)
 
 
-def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return op(*args, **kwargs)
-
-
-def _without_chance(
-    call: Callable[..., Any],
-    op: Any,
-    name: str,
-    given: dict[str, Any],
-    positional: int,
-    kwargs: dict[str, Any],
-) -> tuple[Any, bool]:
-    """A random operation's result with constants for its draws, and whether it had any."""
-    if not compat.tracing.is_default_generator(given.get("generator")):
-        raise refuse("draws from a generator of its own")
-    rate = next((key for key in _DROPOUT_ARGUMENTS if key in given), None)
-    calm = given if rate is None else given | {rate: 0.0}
-    if name == "native_dropout":  # At a rate of 0 its kernel still drops an element now and then.
-        rate, calm = "p", given | {"train": False}
-    keys = list(given)
-    keywords = {key: calm[key] for key in keys[positional:] if key in kwargs}
-    if op.overloadpacket.__name__ == "bernoulli_":  # To draw a mask is much of a forward's time.
-        result = given["self"]
-    else:
-        result = call(op, [calm[key] for key in keys[:positional]], keywords)
-    if rate is not None:
-        return result, bool(given[rate]) and given.get("train") is not False
-    for tensor in tensors_in(result):
-        middle = 0.5 if tensor.is_floating_point() else given.get("low") or 0
-        tensor.fill_(1 if "bernoulli" in name else middle)
-    return result, True
-
-
-def _is_in_checkpoint() -> bool:
-    """Whether the module has begun an activation checkpoint, and not only been called in one."""
+def is_called_through(package: str) -> bool:
+    """Whether that module's code lies between the trial and this call."""
     names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "torch.utils.checkpoint" in takewhile("shoal.whole.trial.runs".__ne__, names)
+    return package in takewhile("shoal.whole.trial.runs".__ne__, names)
 
 
 def _narrowed(args: Sequence[Any]) -> Sequence[Any]:

@@ -3,26 +3,29 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shoal.whole.plan import Plan
+
+RESULT_FROM_RESULT = "computes one of its results from another"
+
 _raised: list[list["NotRowWise"]] = []
 
 
 class NotRowWise(BaseException):
     """There is no evidence that the module is row-wise. Its `except Exception` lets this pass."""
 
-    def __init__(
-        self,
-        reason: str,
-        *,
-        on_any_axis: bool = False,
-        needs_plain: bool = False,
-        gathers: bool = False,
-    ) -> None:
+    def __init__(self, reason: str, *, on_any_axis: bool = False, gathers: bool = False) -> None:
         super().__init__(reason)
         self.on_any_axis = on_any_axis  # No other way to cut the arguments would do better.
-        self.needs_plain = needs_plain  # It does what a split tensor cannot.
-        self.gathers = gathers  # It does that to what its layers return, too.
+        self.gathers = gathers  # It does what a split tensor cannot.
         if _raised:
             _raised[-1].append(self)
+
+    def plan(self) -> Plan:
+        # With split inputs, a result that another is computed from would have to stay split.
+        takes_rows = not (
+            self.gathers or type(self) is DoesNotFit or str(self) == RESULT_FROM_RESULT
+        )
+        return Plan(str(self), gathers=self.gathers, may_split_inputs=takes_rows)
 
 
 class MixesRows(NotRowWise):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple, final
 
 import torch
@@ -17,18 +17,25 @@ from shoal.state.sandbox import Change, Sandbox, Variable
 from shoal.state.streams import Streams
 from shoal.state.tripwire import Tripped, Tripwire
 from shoal.tensors.digests import digest
-from shoal.whole.arguments import Inventory, flatten, is_object, leaves_of, map_once, unflatten
-from shoal.whole.block_masks import is_block_mask
+from shoal.whole.arguments import (
+    Inventory,
+    flatten,
+    is_block_mask,
+    is_object,
+    leaves_of,
+    map_once,
+    unflatten,
+)
 from shoal.whole.graphs import ancestors_among, nodes_behind
-from shoal.whole.plan import RESULT_FROM_RESULT, Axes
+from shoal.whole.plan import Axes
 from shoal.whole.split.storage import order_of, pick_rows
 from shoal.whole.trial import lengths, trust
 from shoal.whole.trial.attention import Attention, given_mask
 from shoal.whole.trial.foreign import CustomOperators, stopping_patches
 from shoal.whole.trial.lengths import Lengths
 from shoal.whole.trial.methods import Methods, length
-from shoal.whole.trial.recorder import ITEM, KEPT, OUTPUT, Recorder
-from shoal.whole.trial.refusals import DoesNotFit, Inconclusive, binding, refuse
+from shoal.whole.trial.recorder import Mark, Recorder
+from shoal.whole.trial.refusals import RESULT_FROM_RESULT, DoesNotFit, Inconclusive, binding, refuse
 
 _ARGUMENTS = "<arguments>"  # The name of their copy.
 _LARGEST_COPIED_BUFFER = 1 << 20  # Elements. Statistics are small, and masks are not written to.
@@ -37,7 +44,7 @@ _LARGEST_COPIED_BUFFER = 1 << 20  # Elements. Statistics are small, and masks ar
 Backward = Callable[[list[Any], list[tuple[Tensor, int | None]]], None]
 
 
-class Run(NamedTuple):
+class TrialRun(NamedTuple):
     rows: Sequence[int]
     outputs: list[Any]  # Its results, and then what it has stored in its arguments.
     structure: Any
@@ -50,6 +57,7 @@ class Run(NamedTuple):
 class Roles(NamedTuple):
     """What a trial needs to know of the job."""
 
+    is_vouched: bool  # Then only the module's axes are in question, and it may keep state.
     is_averaged: Callable[[Tensor], bool]  # Whether the step averages this leaf's gradient.
     is_ours: Callable[[Any], bool]  # Whether Shoal gives this layer the whole batch's statistics.
 
@@ -59,28 +67,18 @@ class Subject:
     """The module that is on trial. `leaves` have two rows, and `call` has their containers."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        call: Any,
-        leaves: Sequence[Any],
-        axes: Axes,
-        roles: Roles,
-        is_vouched: bool,
+        self, module: nn.Module, call: Any, leaves: Sequence[Any], axes: Axes, roles: Roles
     ) -> None:
+        self.module = module
         self.axes = axes
-        self.is_vouched = is_vouched  # Then only its axes are in question, and it may keep state.
+        self.is_vouched = roles.is_vouched
         self.variables: list[Variable] = []  # With `objects`, all that it reached outside itself.
         self.objects: list[Any] = []
         self.has_kernel = False
         self.is_compiled = False  # Whether any part of it is.
-        # Attention has a path for evaluation, with contiguous results, that it takes in no trial.
-        self.has_fast_path = any(
-            isinstance(each, nn.MultiheadAttention) and not each.training
-            for each in module.modules()
-        )
+        self.has_collectives = False  # Whether the real module would.
         self.dtypes: set[torch.dtype] = set()  # Of all that it has computed.
         self.attention = Attention()
-        self._module = module
         self._call = call
         self._leaves = leaves
         self._roles = roles
@@ -100,37 +98,41 @@ class Subject:
         self._sandbox, self._is_private, self._tensors = None, {}, []
 
     def run(
-        self, rows: Sequence[int], after: Run | None = None, backward: Backward | None = None
-    ) -> Run:
+        self, rows: Sequence[int], after: TrialRun | None = None, backward: Backward | None = None
+    ) -> TrialRun:
         """Call the copy on these of its two rows. Lengths are followed `after` a first run."""
         grad_enabled = torch.is_grad_enabled()
         streams = Streams.of_torch(leaf.device for leaf in self._leaves if isinstance(leaf, Tensor))
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(grad_enabled))
-            stack.enter_context(streams.set_aside())
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad_enabled),
+            streams.set_aside(),
+            warnings.catch_warnings(action="ignore"),
             # Most runs have no backward, so they keep no activations for one.
-            stack.enter_context(saved_tensors_hooks(Tensor.detach if backward else _drop, _unpack))
-            stack.enter_context(self._refusing_errors())
-            stack.enter_context(binding())
+            saved_tensors_hooks(Tensor.detach if backward else lambda _: None, _unpack),
+            self._refusing_errors(),
+            binding(),
+        ):
             run = self._run(rows, after, backward, streams)
         if self._stand_ins:  # Memory is scarce, and the records keep glibc from reusing its holes.
             release_freed_memory()
         return run
 
     def _run(
-        self, rows: Sequence[int], after: Run | None, backward: Backward | None, streams: Streams
-    ) -> Run:
+        self,
+        rows: Sequence[int],
+        after: TrialRun | None,
+        backward: Backward | None,
+        streams: Streams,
+    ) -> TrialRun:
         sandbox = self._sandbox = self._sandbox or self._new_sandbox()
-        module, self.attention.rows = sandbox.copy(self._module), len(rows)
-        picked = map_once(lambda leaf, axis: _pick(leaf, axis, rows), self._leaves, self.axes)
+        module, self.attention.rows = sandbox.copy(self.module), len(rows)
+        picked, cut = self._pick(rows)
         (args, kwargs), objects = self._arguments(sandbox, picked)
         tensors = [leaf for leaf in picked if isinstance(leaf, Tensor)]
-        cut = [leaf for leaf, axis in zip(picked, self.axes, strict=True) if axis is not None]
         recorder = Recorder(cut, tensors, self._is_private.get, self._operators.run)
         read = Lengths(picked, self.axes, after and after.lengths)
-        random_state, attributes = streams.get_state(), list(map(_attributes, tensors))
+        random_state, attributes = streams.get_state(), _attributes(tensors)
         with Methods(recorder, read, self._roles.is_ours) as methods, recorder, stopping_patches():
             try:
                 result = module.forward(*args, **kwargs)
@@ -139,48 +141,44 @@ class Subject:
         if sandbox.tripped:
             raise Tripped(sandbox.tripped)
         self.variables += [(vars(F), name) for name in methods.functions if name in vars(F)]
-        if any(_attributes(each) != old for each, old in zip(tensors, attributes, strict=True)):
+        if _attributes(tensors) != attributes:
             raise refuse("gives its input an attribute")
 
         returned: list[Any] = []
         structure = flatten(result, returned, into_objects=True)
         returned = lengths.pinned(returned)
         stored = Inventory(objects, Tripwire)
-        outputs = [
-            *returned,
-            *(each if type(each) is not Tripwire else None for each in stored.tensors()),
-        ]
+        outputs = returned + [None if type(t) is Tripwire else t for t in stored.tensors()]
         for output in outputs:
             if isinstance(output, Tensor):
                 _note_output(output, recorder, tensors)
         self.has_kernel |= bool(recorder.kernel_results)
-        if recorder.kernel_results and not _are_unchanged(cut, self._leaves, self.axes, rows):
+        if recorder.kernel_results and digest(cut) != digest(self._pick(rows)[1]):
             raise refuse("changes its input in place")
         if any(id(leaf) in stored.holders for leaf in leaves_of(result)):
             raise refuse("returns an object that it is given")
         if not stored.is_complete:
             raise refuse("changes an object that it is given")
         self.is_compiled |= any(map(compat.tracing.is_compiled, sandbox.originals()))
+        self.has_collectives |= methods.has_batch_norm or bool(self._stand_ins)
         self.dtypes.update(value.dtype for event in recorder.events for value in event.outputs)
         has_custom_node = self._inspect_graph(outputs, returned, tensors)
         is_spent = self._judge_changes(sandbox.changes(), stored, recorder)
         if backward is not None:
-            self._run_backward(backward, outputs, picked, recorder)
+            start = len(recorder.events)
+            leaves = [*zip(picked, self.axes, strict=True), *((t, None) for _, t in self._tensors)]
+            with recorder:
+                backward(outputs, [x for x in leaves if getattr(x[0], "requires_grad", False)])
+            if any(event.name == Mark.ITEM for event in recorder.events[start:]):
+                raise refuse("reads a tensor's value in its backward")
             is_spent |= self._judge_changes(sandbox.changes(), stored, recorder)
         if is_spent:
             self.close()  # Each run starts from the real module's state.
         copies = [_without_graph(each) if isinstance(each, Tensor) else each for each in outputs]
         is_custom = has_custom_node or methods.has_custom_function
+        structure = structure, repr(stored.description)
         draws_unseen = streams.get_state() != random_state
-        return Run(
-            rows,
-            copies,
-            (structure, repr(stored.description)),
-            recorder,
-            read,
-            is_custom,
-            draws_unseen,
-        )
+        return TrialRun(rows, copies, structure, recorder, read, is_custom, draws_unseen)
 
     @contextmanager
     def _refusing_errors(self) -> Iterator[None]:
@@ -225,6 +223,18 @@ class Subject:
             self._tensors.append((tensor, twin))
             return twin.requires_grad_(tensor.requires_grad)
 
+    def _pick(self, rows: Sequence[int]) -> tuple[list[Any], list[Tensor]]:
+        """The leaves for these rows, and those of them that have any."""
+
+        def pick(leaf: Any, axis: int | None) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            own = pick_rows(leaf, axis, rows, order_of(leaf))
+            return (own.clone() if own.is_inference() else own).requires_grad_(leaf.requires_grad)
+
+        picked = map_once(pick, self._leaves, self.axes)
+        return picked, [t for t, axis in zip(picked, self.axes, strict=True) if axis is not None]
+
     def _arguments(self, sandbox: Sandbox, picked: list[Any]) -> tuple[Any, list[Any]]:
         """The copy's arguments, and the objects among them."""
         objects = [leaf for leaf in picked if is_object(leaf)]
@@ -255,7 +265,7 @@ class Subject:
                 raise refuse("changes a list or dict that it is given")
             if not contents.is_a(value, Tensor) or recorder.is_from_rows(value):
                 raise refuse(f"keeps state in `{name}`")
-            recorder.note(KEPT, value)
+            recorder.note(Mark.KEPT, value)
         for real, twin in self._tensors:
             storage = twin.layout is torch.strided and compat.storage_id(twin)
             is_compared = self._is_private.get(storage) and storage not in recorder.written
@@ -281,19 +291,6 @@ class Subject:
             raise refuse(RESULT_FROM_RESULT)
         return any(map(compat.tracing.custom_function_of, nodes))
 
-    def _run_backward(
-        self, backward: Backward, outputs: list[Any], picked: list[Any], recorder: Recorder
-    ) -> None:
-        leaves = [
-            *zip(picked, self.axes, strict=True),
-            *((twin, None) for _, twin in self._tensors),
-        ]
-        start = len(recorder.events)
-        with recorder:
-            backward(outputs, [each for each in leaves if getattr(each[0], "requires_grad", False)])
-        if any(event.name == ITEM for event in recorder.events[start:]):
-            raise refuse("reads a tensor's value in its backward")
-
 
 @contextmanager
 def _unwatched() -> Iterator[None]:
@@ -305,12 +302,8 @@ def _without_graph(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _attributes(tensor: Tensor) -> dict[str, int]:
-    return {name: id(value) for name, value in vars(tensor).items()}
-
-
-def _drop(tensor: Tensor) -> None:
-    return None
+def _attributes(tensors: list[Tensor]) -> list[dict[str, int]]:
+    return [{name: id(value) for name, value in vars(tensor).items()} for tensor in tensors]
 
 
 def _unpack(saved: Tensor | None) -> Tensor:
@@ -319,29 +312,13 @@ def _unpack(saved: Tensor | None) -> Tensor:
     return saved
 
 
-def _pick(leaf: Any, axis: int | None, rows: Sequence[int]) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    picked = leaf.detach()
-    if axis is not None:
-        picked = pick_rows(picked, axis, rows, order_of(leaf))
-    return (picked.clone() if picked.is_inference() else picked).requires_grad_(leaf.requires_grad)
-
-
-def _are_unchanged(cut: list[Tensor], leaves: Sequence[Any], axes: Axes, rows: Any) -> bool:
-    again = [
-        _pick(leaf, axis, rows) for leaf, axis in zip(leaves, axes, strict=True) if axis is not None
-    ]
-    return digest(cut) == digest(again)
-
-
 def _note_output(output: Tensor, recorder: Recorder, inputs: list[Tensor]) -> None:
     if output.layout is not torch.strided or output.is_nested:
         raise refuse("returns a sparse or nested tensor")
     is_input = any(output is tensor for tensor in inputs)
     if not is_input and (vars(output) or type(output) not in (Tensor, nn.Parameter)):
         raise refuse("returns a tensor that has attributes, or a class of its own")
-    recorder.note(OUTPUT, output)
+    recorder.note(Mark.OUTPUT, output)
     if output.ndim == 0 and recorder.is_from_rows(output):
         raise refuse("reduces its rows to one number, such as a loss")
     if not is_input and any(compat.shares_memory(tensor, output) for tensor in inputs):

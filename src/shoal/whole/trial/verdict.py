@@ -5,51 +5,52 @@ and `coupling.py` must find no operation that mixes rows.
 """
 
 import gc
-from typing import Any
 
 import torch
 from torch import nn
 
 from shoal import compat
-from shoal.whole.draws import Orders
 from shoal.whole.plan import Axes, Plan
 from shoal.whole.split.storage import order_of
 from shoal.whole.trial import kernels
-from shoal.whole.trial.chance import Draws, find_draws
+from shoal.whole.trial.chance import find_draws
 from shoal.whole.trial.comparing import OTHER_RESULTS, TOLERANCES, agree, row_axes
 from shoal.whole.trial.coupling import require_uncoupled
 from shoal.whole.trial.lengths import TWICE
 from shoal.whole.trial.refusals import DoesNotFit, MixesRows, NotRowWise, refuse
-from shoal.whole.trial.runs import Run, Subject
+from shoal.whole.trial.runs import Subject, TrialRun
 
 _CHEAP_ELEMENTS = 1 << 22  # Kernels in a forward that computes no more are tried at full size.
 
 
-def require_no_inner_hooks(module: nn.Module) -> None:
+def inner_hook(module: nn.Module) -> str | None:
     """A hook must see the whole batch. The module's own run outside its `forward`, and so do."""
     for name, child in list(module.named_modules())[1:]:
         hooks = [hook for each in compat.tracing.call_hooks(child) for hook in each.values()]
         if not all(map(compat.tracing.is_torchs_hook, hooks)):
-            raise refuse(f"has a hook on `{name}`")
+            return f"has a hook on `{name}`"
         if any(compat.tracing.GLOBAL_MODULE_HOOKS):
-            raise refuse("has children, and there is a hook on all modules")
+            return "has children, and there is a hook on all modules"
+    return None
 
 
-def judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> tuple[Plan, Orders]:
+def judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
     """The plan for a row-wise module, whose real batch has `rows`. Raises `NotRowWise`.
 
     If the axis `is_guess`, it may as well be a sequence's.
     """
+    if reason := inner_hook(subject.module):
+        raise refuse(reason)
     was_collecting = gc.isenabled()
     gc.disable()  # The copy's many objects would set off a full collection, longer than the trial.
     try:
-        return _judge(subject, axis, rows, is_guess)
+        with compat.tracing.unobserved():
+            return _judge(subject, axis, rows, is_guess)
     except NotRowWise as refusal:
         # Another axis costs a kernel runs at full size, so only if this one is known to be wrong.
         is_wrong_axis = isinstance(refusal, (DoesNotFit, MixesRows))
         refusal.on_any_axis |= subject.has_kernel and not is_wrong_axis
-        if subject.attention.calls_flex:  # The compiler takes no split tensor.
-            refusal.needs_plain = refusal.gathers = True
+        refusal.gathers |= subject.attention.calls_flex  # The compiler takes no split tensor.
         raise
     finally:
         subject.close()
@@ -57,10 +58,15 @@ def judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> tuple[Plan,
             gc.enable()
 
 
-def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> tuple[Plan, Orders]:
-    few, twice = _first_runs(subject)
+def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
+    for _ in range(2):  # A kernel tunes itself on a new shape, with operations of its own.
+        few = subject.run([0, 1])
+        twice = subject.run([1, 0, 0, 1], None if subject.is_vouched else few)
+        if not subject.has_kernel or len(few.recorder.events) == len(twice.recorder.events):
+            break
     require_uncoupled(few.recorder.events, twice.recorder.events)
-    axes, tolerance = row_axes(few, twice), TOLERANCES[_narrowest(subject)]
+    narrowest = min((each.itemsize for each in subject.dtypes if each.is_floating_point), default=4)
+    axes, tolerance = row_axes(few, twice), TOLERANCES[narrowest]
     if subject.is_vouched:
         tolerance = torch.inf
     elif subject.has_kernel:
@@ -87,55 +93,38 @@ def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> tuple[Plan
         if tolerance != TOLERANCES[4] or not agree(twice, few, axes, tolerance := TOLERANCES[2]):
             raise NotRowWise(OTHER_RESULTS)
         kernels.require_independent_rows(subject, axes, TWICE)
-    draws = any(event.is_random for event in few.recorder.events)
+    is_random = any(event.is_random for event in few.recorder.events)
     has_own_stream = few.draws_unseen or few.recorder.has_fused_draws
-    has_own_stream |= subject.attention.has_dropout or (draws and subject.is_compiled)
-    found = Draws({}, {}) if has_own_stream else _draws(few, twice)
+    has_own_stream |= subject.attention.has_dropout or (is_random and subject.is_compiled)
+    draws = [] if has_own_stream else find_draws(few.recorder.events, twice.recorder.events)
+    if draws and few.recorder.has_dynamic_shapes:
+        raise refuse("draws at random, and picks rows by their values")
+    if not has_own_stream and few.recorder.draws_in_checkpoint:
+        # Nothing would know of the shares when it draws again.
+        raise refuse("draws at random inside an activation checkpoint")
+
     results = tuple(order_of(t) if isinstance(t, torch.Tensor) else None for t in twice.outputs)
-    knows_orders = len(found.orders) == len(found.axes)
-    knows_orders &= not (subject.has_fast_path and any(results))
-    takes_one_row = knows_orders and _takes_one_row(subject, few, axes, tolerance)
-    plan = Plan(
+    # Attention has a path for evaluation, with contiguous results, that it takes in no trial.
+    modules = subject.module.modules()
+    has_fast_path = any(isinstance(m, nn.MultiheadAttention) and not m.training for m in modules)
+    knows_orders = all(orders for *_, orders in draws) and not (has_fast_path and any(results))
+    return Plan(
         axis=axis,
         inputs=subject.axes,
         outputs=axes[: len(few.outputs)],
-        least_rows=1 if takes_one_row else 2,
-        draw_axes=(*found.axes.items(),),
+        least_rows=1 if knows_orders and _takes_one_row(subject, few, axes, tolerance) else 2,
+        result_orders=results,
+        draws=tuple((ndim, where, orders[-1] if orders else None) for ndim, where, orders in draws),
         has_own_stream=has_own_stream,
+        has_collectives=subject.has_collectives,
         has_dynamic_shapes=few.recorder.has_dynamic_shapes,
         goes_by_shape=subject.has_kernel or twice.lengths.has_loose_ends,
         is_vouched=subject.is_vouched,
         conditions=tuple(twice.lengths.conditions),
     )
-    return plan, Orders(found.orders, results)
 
 
-def _first_runs(subject: Subject) -> tuple[Run, Run]:
-    def runs() -> tuple[Run, Run]:
-        return (few := subject.run([0, 1])), subject.run(
-            [1, 0, 0, 1], None if subject.is_vouched else few
-        )
-
-    few, twice = runs()
-    # A kernel tunes itself when it first meets a shape, with operations of its own.
-    is_alike = len(few.recorder.events) == len(twice.recorder.events)
-    return (few, twice) if is_alike or not subject.has_kernel else runs()
-
-
-def _draws(few: Run, twice: Run) -> Draws:
-    found = find_draws(few.recorder.events, twice.recorder.events, TWICE)
-    if found.axes and few.recorder.has_dynamic_shapes:
-        raise refuse("draws at random, and picks rows by their values")
-    if few.recorder.draws_in_checkpoint:  # Nothing would know of the shares when it draws again.
-        raise refuse("draws at random inside an activation checkpoint")
-    return found
-
-
-def _narrowest(subject: Subject) -> Any:
-    return min((dtype.itemsize for dtype in subject.dtypes if dtype.is_floating_point), default=4)
-
-
-def _takes_one_row(subject: Subject, few: Run, axes: Axes, tolerance: float) -> bool:
+def _takes_one_row(subject: Subject, few: TrialRun, axes: Axes, tolerance: float) -> bool:
     """One that squeezes its tensors does not."""
     try:
         return agree(subject.run([0]), few, axes, tolerance)

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from shoal.compat.dispatch import Operator, Schema
 from shoal.whole.split.communicator import Communicator, Sizes
-from shoal.whole.split.rules.gradients import keep_gradient_split
-from shoal.whole.split.rules.operand import Split
-from shoal.whole.split.rules.recipes import Recipe
+from shoal.whole.split.operand import Split
 from shoal.whole.split.storage import Order, Storage, order_of
 
 # It gives the result, or a `Local` if its choice holds for every call with such operands.
-Rule = Callable[["Call"], Any]
+Rule = Callable[["OpCall"], Any]
 
 # Given an argument's name and a tensor in it: the axis to cut, or None to pass it whole.
 Cuts = Callable[[str, Tensor], int | None]
+
+RULES: dict[str, Rule] = {}
 
 _LISTS = (list, tuple)
 
@@ -32,9 +32,15 @@ def require(condition: object) -> None:
         raise Declined
 
 
-def rules_for(rule: Rule, names: str) -> dict[str, Rule]:
-    """A table's entries for some operators of ATen. Each also covers the in-place form."""
-    return {f"aten.{name}": rule for name in names.split()}
+def rule_for(names: str, backward: bool = False) -> Callable[[Rule], Rule]:
+    """Use a rule for these ATen operators, their in-place forms, and perhaps their `backward`."""
+
+    def add(rule: Rule) -> Rule:
+        for suffix in ("", "_backward") if backward else ("",):
+            RULES.update({f"aten.{name}{suffix}": rule for name in names.split()})
+        return rule
+
+    return add
 
 
 def by_name(axes: Mapping[str, int | None]) -> Cuts:
@@ -60,7 +66,7 @@ def map_argument(fn: Callable[[Any], Any], value: Any) -> Any:
     return [*map(fn, value)] if isinstance(value, (list, tuple)) else fn(value)
 
 
-class Call:
+class OpCall:
     """The `lead` is the operand whose division the others follow.
 
     It is the one that is written, or else the largest, so that only smaller ones are gathered.
@@ -90,9 +96,7 @@ class Call:
 
     def follow(self, lead: Tensor | None) -> None:
         """Make another operand the lead."""
-        if (
-            not isinstance(lead, Split) or sum(lead.split_sizes) < 2
-        ):  # A lone row could be broadcast.
+        if not isinstance(lead, Split) or sum(lead.split_sizes) < 2:  # One could be broadcast.
             raise Declined
         self.lead, self.sizes, self.communicator = lead, lead.split_sizes, lead.communicator
 
@@ -131,7 +135,7 @@ class Call:
 
     def run(self, cuts: Cuts, /, **options: Any) -> Any:
         """The operator's own result on this replica's parts. `Local` has the options."""
-        return Local(self, cuts, None, **options).run(self)
+        return Local(self, cuts, None, **options).run([*self.given.values()], self.lead)
 
     def split(self, result: Any, axis: int, order: Order = None) -> Any:
         """The split form of what `run` gave: a tensor, or several that have the same `axis`."""
@@ -152,8 +156,8 @@ class Call:
 
 
 @final
-class Local(Recipe):
-    """Run an operator on this replica's parts, with some arguments replaced by `changes`.
+class Local:
+    """A recipe: run an operator on this replica's parts, with `changes` to some arguments.
 
     Its results are split along `axis`, and have that `order` in memory. Without an axis, its one
     result is summed over replicas.
@@ -166,7 +170,7 @@ class Local(Recipe):
 
     def __init__(
         self,
-        call: Call,
+        call: OpCall,
         cuts: Cuts,
         axis: int | None,
         order: Order = None,
@@ -189,24 +193,21 @@ class Local(Recipe):
                 axes = [call.cut(each, cuts(name, each)) for each in tensors]
                 self._axes.append((position, axes if isinstance(value, _LISTS) else axes[0]))
 
-    def apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = [*args, *kwargs.values()]
         position, index = self._lead
         lead = values[position] if index is None else values[position][index]
         if self._axis is None:
-            keep_gradient_split(lead)
-            return _total(lead, self._run(values, lead), self._schema.name)
+            lead.keep_gradient_split()
+            return _total(lead, self.run(values, lead), self._schema.name)
         if not self._schema.written:
-            return _split_like(lead, self._run(values, lead), self._axis, self._order)
+            return _split_like(lead, self.run(values, lead), self._axis, self._order)
         _begin_write(lead, self._schema)
-        self._run(values, lead)
+        self.run(values, lead)
         return lead
 
-    def run(self, call: Call) -> Any:
-        """The operator's own result, for a rule that has more to do."""
-        return self._run([*call.given.values()], call.lead)
-
-    def _run(self, values: list[Any], lead: Split) -> Any:
+    def run(self, values: list[Any], lead: Split) -> Any:
+        """The operator's own result."""
         sizes, communicator, name = lead.split_sizes, lead.communicator, self._schema.name
         communicator.note_operands(values[self._unread :], name)
         part = self._fitted_part if self._keeps_strides or self._adds_row else _part
@@ -260,4 +261,4 @@ def _total(lead: Split, part: Tensor, reason: str) -> Tensor:
     if not lead.split_sizes[lead.communicator.rank]:
         part.zero_()
     # Strides can depend on a replica's share, and a plain tensor's must not.
-    return lead.communicator.all_reduce(part.contiguous(), "sum", reason)
+    return lead.communicator.total(part.contiguous(), reason)

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from shoal.whole.split.communicator import Sizes
+from shoal.whole.split.operand import Split
 from shoal.whole.split.rules.along import axes_in
-from shoal.whole.split.rules.call import Call, require, rules_for
-from shoal.whole.split.rules.operand import Split
-from shoal.whole.split.storage import Storage, order_of
+from shoal.whole.split.rules.call import OpCall, require, rule_for
+from shoal.whole.split.storage import order_of
 
 aten = torch.ops.aten
 
 Indices = list[Tensor | None]
 
 
-class Selection(NamedTuple):
+class Picked(NamedTuple):
     """This replica's part of `x[indices]`, which is `rows[indices]`."""
 
     rows: Tensor
@@ -30,12 +30,14 @@ class Selection(NamedTuple):
     sizes: Sizes
 
 
-def index(call: Call) -> Any:
+@rule_for("index")
+def index(call: OpCall) -> Any:
     found = _select(call)
     return _split(call, call.op(found.rows, found.indices), found.axis, found.sizes)
 
 
-def index_put(call: Call) -> Any:
+@rule_for("index_put")
+def index_put(call: OpCall) -> Any:
     target, values = call["self"], call["values"]
     if not isinstance(target, Split):
         # The gradient of a table that was looked up: every replica has added to it.
@@ -51,11 +53,13 @@ def index_put(call: Call) -> Any:
     return call.split(result, target.split_axis, order_of(target))
 
 
-def index_select(call: Call) -> Any:
+@rule_for("index_select")
+def index_select(call: OpCall) -> Any:
     return aten.index(call["self"], _as_indices(call)).contiguous()
 
 
-def index_add(call: Call) -> Any:
+@rule_for("index_add")
+def index_add(call: OpCall) -> Any:
     target, source, indices = call["self"], call["source"], _as_indices(call)
     shape = [*target.shape]
     shape[call["dim"]] = len(call["index"])
@@ -64,20 +68,22 @@ def index_add(call: Call) -> Any:
     return put(target, indices, source if call["alpha"] == 1 else source * call["alpha"], True)
 
 
-def _as_indices(call: Call) -> Indices:
+def _as_indices(call: OpCall) -> Indices:
     require(call["index"].ndim == 1 and not _is_mask(call["index"]))
     (dim,) = axes_in(call["dim"], call["self"].ndim)
     return [*[None] * dim, call["index"]]
 
 
-def masked_select(call: Call) -> Any:
+@rule_for("masked_select")
+def masked_select(call: OpCall) -> Any:
     require(call.lead.split_axis == 0 and call.lead.ndim == max(each.ndim for each in call.tensors))
     axis = -call.lead.ndim
     result = call.op(*(_broadcast_part(call, each, axis, call.sizes) for each in call.tensors))
     return _split(call, result, 0, call.communicator.share_counts(len(result), call.schema.name))
 
 
-def masked_scatter(call: Call) -> Any:
+@rule_for("masked_scatter")
+def masked_scatter(call: OpCall) -> Any:
     target, source = call["self"], call["source"]
     call.follow(target if isinstance(target, Split) else call["mask"])
     require(call.lead.split_axis == 0 and call.lead.shape == target.shape)
@@ -90,20 +96,20 @@ def masked_scatter(call: Call) -> Any:
     return call.split(call.op(rows, mask, own), 0)
 
 
-def masked_scatter_backward(call: Call) -> Any:
+@rule_for("masked_scatter_backward")
+def masked_scatter_backward(call: OpCall) -> Any:
     selected = call["grad_output"].masked_select(call["mask"])
     unused = prod(call["sizes"]) - len(selected)
-    return (torch.constant_pad_nd(selected, (0, unused)) if unused else selected).view(
-        call["sizes"]
-    )
+    padded = torch.constant_pad_nd(selected, (0, unused)) if unused else selected
+    return padded.view(call["sizes"])
 
 
-def _split(call: Call, part: Tensor, axis: int, sizes: Sizes) -> Tensor:
-    lead, storage = call.lead, Storage(part, axis % part.ndim, sizes, call.communicator)
-    return lead.of_storage(storage, lead.as_source() if lead is call["self"] else None)
+def _split(call: OpCall, part: Tensor, axis: int, sizes: Sizes) -> Tensor:
+    source = call.lead.as_source() if call.lead is call["self"] else None
+    return call.lead.new_split(part, axis % part.ndim, sizes, source=source)
 
 
-def _select(call: Call) -> Selection:
+def _select(call: OpCall) -> Picked:
     tensor, indices = call["self"], call["indices"]
     starts = [0, *accumulate(each.ndim if _is_mask(each) else 1 for each in indices)]
     used = [i for i, each in enumerate(indices) if each is not None]
@@ -123,12 +129,12 @@ def _select(call: Call) -> Selection:
     else:  # A plain table, looked up by split indices.
         along = call.lead.split_axis - call.lead.ndim
         own = _cut_indices(call, along, call.sizes)
-        return Selection(tensor, own, along - len(after), call.sizes)
+        return Picked(tensor, own, along - len(after), call.sizes)
 
     if axis in others:
         whole = [each if each is None else call.part(each, None) for each in indices]
         place = others.index(axis) - len(others) - (0 if axis in after else index_ndim)
-        return Selection(call.part(tensor, axis), whole, place, call.sizes)
+        return Picked(call.part(tensor, axis), whole, place, call.sizes)
     position = indexed[axis]
     if _is_mask(indices[position]):
         mask = indices[position]
@@ -141,10 +147,10 @@ def _select(call: Call) -> Selection:
             sizes = tuple(int(each.sum()) for each in mask.split(call.sizes))
     else:
         own, along, sizes = _by_row_numbers(call, position)
-    return Selection(call.part(tensor, axis), own, along - len(after), sizes)
+    return Picked(call.part(tensor, axis), own, along - len(after), sizes)
 
 
-def _by_row_numbers(call: Call, position: int) -> tuple[Indices, int, Sizes]:
+def _by_row_numbers(call: OpCall, position: int) -> tuple[Indices, int, Sizes]:
     """As in `x[torch.arange(len(x)), y]`. No row may come after one of a later replica."""
     numbers, total = call["indices"][position], sum(call.sizes)
     require(not isinstance(numbers, Split) and 1 < numbers.numel() == max(numbers.shape))
@@ -160,27 +166,16 @@ def _by_row_numbers(call: Call, position: int) -> tuple[Indices, int, Sizes]:
     return own, along, sizes
 
 
-def _cut_indices(call: Call, axis: int, sizes: Sizes) -> Indices:
+def _cut_indices(call: OpCall, axis: int, sizes: Sizes) -> Indices:
     indices = call["indices"]
     require(not any(map(_is_mask, indices)))
     return [each if each is None else _broadcast_part(call, each, axis, sizes) for each in indices]
 
 
-def _broadcast_part(call: Call, tensor: Tensor, axis: int, sizes: Sizes) -> Tensor:
+def _broadcast_part(call: OpCall, tensor: Tensor, axis: int, sizes: Sizes) -> Tensor:
     has_axis = tensor.ndim >= -axis and tensor.shape[axis] != 1
     return call.part(tensor, axis if has_axis else None, sizes)
 
 
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-RULES = {
-    **rules_for(index, "index"),
-    **rules_for(index_put, "index_put"),
-    **rules_for(index_select, "index_select"),
-    **rules_for(index_add, "index_add"),
-    **rules_for(masked_scatter_backward, "masked_scatter_backward"),
-    **rules_for(masked_select, "masked_select"),
-    **rules_for(masked_scatter, "masked_scatter"),
-}

@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from shoal.whole.split.rules.call import Call, Local, Rule, by_name, require, rules_for
-from shoal.whole.split.rules.operand import Split
+from shoal.whole.split.operand import Split
+from shoal.whole.split.rules.call import Local, OpCall, Rule, by_name, require, rule_for
 from shoal.whole.split.storage import Order, image_order, order_of
 
 
 def product(result: str, **factors: str) -> Rule:
     """For a product whose axes are lettered as in `einsum`, perhaps added to a broadcast `self`."""
 
-    def rule(call: Call) -> Any:
+    def rule(call: OpCall) -> Any:
         lead, has_addend = call.lead, "self" not in factors
         require(all(call[name].ndim == len(letters) for name, letters in factors.items()))
         letters = factors.get(call.lead_name, result[-lead.ndim :])
@@ -33,49 +33,57 @@ def product(result: str, **factors: str) -> Rule:
     return rule
 
 
+rule_for("mm")(product("ij", self="ik", mat2="kj"))
+rule_for("bmm")(product("bij", self="bik", mat2="bkj"))
+rule_for("mv")(product("i", self="ik", vec="k"))
+rule_for("dot")(product("", self="k", tensor="k"))
+rule_for("addmm")(product("ij", mat1="ik", mat2="kj"))
+rule_for("baddbmm")(product("bij", batch1="bik", batch2="bkj"))
+
 _WEIGHTS = ("weight", "bias")
 
 
-def _by_rows(call: Call, axis: int, order: Order = None, **changes: Any) -> Local:
-    """Every tensor but the weights is cut along `axis`."""
+def _by_rows(call: OpCall, axis: int, order: Order = None, **changes: Any) -> Any:
+    """Every tensor but the weights is cut along `axis`, in a layer or in its backward."""
     require(call.lead.split_axis == axis and call.lead_name not in _WEIGHTS)
     cuts = by_name({name: axis for name in call.given if name not in _WEIGHTS})
-    return Local(call, cuts, axis, order, keep_strides=True, **changes)
-
-
-def _with_weights(call: Call, axis: int, order: Order = None, **changes: Any) -> Any:
-    """A layer, or its backward, which gives the gradients of the input and of the weights."""
-    local = _by_rows(call, axis, order, **changes)
-    if "output_mask" not in call.given:
-        return local
+    if "output_mask" not in call.given or "weight" not in call.schema.arguments:
+        return Local(call, cuts, axis, order, keep_strides=True, **changes)
     # Kernels may return gradients that were not asked for, and which do so can hang on shapes.
-    results = zip(local.run(call), call["output_mask"], strict=True)
-    first, *others = (gradient if is_wanted else None for gradient, is_wanted in results)
-    return call.split(first, axis, order), *map(call.total, others)
+    results = zip(call.run(cuts, keep_strides=True, **changes), call["output_mask"], strict=True)
+    first, *of_weights = (gradient if is_wanted else None for gradient, is_wanted in results)
+    return call.split(first, axis, order), *map(call.total, of_weights)
 
 
-def spatial(dims: int) -> Rule:
-    """For an operator on the last `dims` axes, with channels before them, and a batch first."""
+@rule_for(
+    """upsample_nearest1d upsample_linear1d avg_pool2d max_pool2d_with_indices _adaptive_avg_pool2d
+    adaptive_max_pool2d upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d
+    upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d avg_pool3d
+    max_pool3d_with_indices _adaptive_avg_pool3d upsample_nearest3d upsample_trilinear3d""",
+    backward=True,
+)
+@rule_for("pixel_shuffle pixel_unshuffle im2col channel_shuffle")
+def spatial(call: OpCall) -> Any:
+    """With a batch first, then channels, and then as many axes as its name says, or else two."""
+    require(call.lead.ndim == 2 + next((n for n in (1, 3) if f"{n}d" in call.schema.name), 2))
+    shape = call["input_size"]
+    changes = {"input_size": call.own_shape(shape, 0)} if shape else {}
+    return _by_rows(call, 0, image_order(call.tensors, any), **changes)
 
-    def rule(call: Call) -> Any:
-        require(call.lead.ndim == dims + 2)
-        shape = call["input_size"]
-        changes = {"input_size": call.own_shape(shape, 0)} if shape else {}
-        return _by_rows(call, 0, image_order(call.tensors, any), **changes)
 
-    return rule
+@rule_for("convolution", backward=True)
+def convolution(call: OpCall) -> Any:
+    return _by_rows(call, 0, image_order(call.tensors, any))
 
 
-def convolution(call: Call) -> Any:
-    return _with_weights(call, 0, image_order(call.tensors, any))
-
-
-def fold(call: Call) -> Any:
+@rule_for("col2im")
+def fold(call: OpCall) -> Any:
     require(call.lead.ndim == 3)
     return _by_rows(call, 0)
 
 
-def distances(call: Call) -> Any:
+@rule_for("_euclidean_dist")
+def distances(call: OpCall) -> Any:
     """From each row of `x1` to each row of `x2`, in batches of one shape."""
     axis, last = call.lead.split_axis, call.lead.ndim - 1
     require(axis < last and call["x1"].shape[:-2] == call["x2"].shape[:-2])
@@ -84,25 +92,30 @@ def distances(call: Call) -> Any:
     return Local(call, by_name({call.lead_name: axis}), axis + (call.lead_name == "x2"))
 
 
-def layer_norm(call: Call) -> Any:
+@rule_for("native_layer_norm _fused_rms_norm", backward=True)
+def layer_norm(call: OpCall) -> Any:
     require(call.lead.split_axis < call["input"].ndim - len(call["normalized_shape"]))
-    return _with_weights(call, call.lead.split_axis)
-
-
-def group_norm(call: Call) -> Any:
-    return _with_weights(call, 0, image_order(call.tensors, any), N=call.own_length)
-
-
-def embedding(call: Call) -> Any:
     return _by_rows(call, call.lead.split_axis)
 
 
-def embedding_backward(call: Call) -> Any:
+@rule_for("native_group_norm", backward=True)
+def group_norm(call: OpCall) -> Any:
+    return _by_rows(call, 0, image_order(call.tensors, any), N=call.own_length)
+
+
+@rule_for("embedding")
+def embedding(call: OpCall) -> Any:
+    return _by_rows(call, call.lead.split_axis)
+
+
+@rule_for("embedding_dense_backward")
+def embedding_backward(call: OpCall) -> Any:
     require(call.lead.split_axis < call["indices"].ndim and not call["scale_grad_by_freq"])
-    return call.total(_by_rows(call, call.lead.split_axis).run(call))
+    return call.total(call.run(lambda *_: call.lead.split_axis, keep_strides=True))
 
 
-def attention(call: Call) -> Any:
+@rule_for("_scaled_dot_product_flash_attention_for_cpu", backward=True)
+def attention(call: OpCall) -> Any:
     """The fused kernel for CPUs, and its backward. A mask may be shared by the batch."""
     require(call.lead.split_axis == 0 and call.lead.ndim > 2 and not call["dropout_p"])
     ndim = call["query"].ndim
@@ -118,7 +131,10 @@ def attention(call: Call) -> Any:
 _BY_ROW = ("query", "key", "value", "attn_bias", "out", "logsumexp", "grad_out", "grad_out_")
 
 
-def gpu_attention(call: Call) -> Any:
+@rule_for("_scaled_dot_product_flash_attention", backward=True)
+@rule_for("_scaled_dot_product_efficient_attention", backward=True)
+@rule_for("_scaled_dot_product_cudnn_attention", backward=True)
+def gpu_attention(call: OpCall) -> Any:
     """CUDA's three kernels, and their backwards. Their seeds and offsets have no rows."""
     query, is_forward = call["query"], "out" not in call.given
     require(call.lead.split_axis == 0 and query.ndim == 4 and min(call.sizes) > 0)
@@ -135,49 +151,3 @@ def gpu_attention(call: Call) -> Any:
         return (*(call.split(each, 0) for each in results),)
     order = (0, 2, 1, 3) if "efficient" in call.schema.name else order_of(query)
     return call.split(results[0], 0, order), call.split(results[1], 0), *results[2:]
-
-
-def _with_backward(names: str) -> str:
-    return " ".join(f"{name} {name}_backward" for name in names.split())
-
-
-RULES = {
-    **rules_for(product("ij", self="ik", mat2="kj"), "mm"),
-    **rules_for(product("bij", self="bik", mat2="bkj"), "bmm"),
-    **rules_for(product("i", self="ik", vec="k"), "mv"),
-    **rules_for(product("", self="k", tensor="k"), "dot"),
-    **rules_for(product("ij", mat1="ik", mat2="kj"), "addmm"),
-    **rules_for(product("bij", batch1="bik", batch2="bkj"), "baddbmm"),
-    **rules_for(spatial(1), _with_backward("upsample_nearest1d upsample_linear1d")),
-    **rules_for(
-        spatial(2),
-        _with_backward(
-            """avg_pool2d max_pool2d_with_indices _adaptive_avg_pool2d adaptive_max_pool2d
-            upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d
-            _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d"""
-        )
-        + " pixel_shuffle pixel_unshuffle im2col channel_shuffle",
-    ),
-    **rules_for(
-        spatial(3),
-        _with_backward(
-            """avg_pool3d max_pool3d_with_indices _adaptive_avg_pool3d upsample_nearest3d
-            upsample_trilinear3d"""
-        ),
-    ),
-    **rules_for(convolution, _with_backward("convolution")),
-    **rules_for(fold, "col2im"),
-    **rules_for(distances, "_euclidean_dist"),
-    **rules_for(layer_norm, _with_backward("native_layer_norm _fused_rms_norm")),
-    **rules_for(group_norm, _with_backward("native_group_norm")),
-    **rules_for(embedding, "embedding"),
-    **rules_for(embedding_backward, "embedding_dense_backward"),
-    **rules_for(attention, _with_backward("_scaled_dot_product_flash_attention_for_cpu")),
-    **rules_for(
-        gpu_attention,
-        _with_backward(
-            """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
-            _scaled_dot_product_cudnn_attention"""
-        ),
-    ),
-}

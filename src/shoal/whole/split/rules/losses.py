@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
-from shoal.whole.split.rules.call import Call, Cuts, Local, by_name, require, rules_for
+from shoal.whole.split.rules.call import Cuts, Local, OpCall, by_name, require, rule_for
 from shoal.whole.split.rules.pointwise import broadcasting
 
 NONE, MEAN, SUM = range(3)  # The values of `reduction`.
 
 
-def elementwise(call: Call) -> Any:
+@rule_for("mse_loss smooth_l1_loss huber_loss soft_margin_loss")
+@rule_for("binary_cross_entropy binary_cross_entropy_with_logits")
+def elementwise(call: OpCall) -> Any:
     cuts, axis = broadcasting(call)
     losses = call.split(call.run(cuts, reduction=NONE), axis, call.kept_order())
     if call["reduction"] == NONE:
@@ -18,7 +20,9 @@ def elementwise(call: Call) -> Any:
     return losses.mean() if call["reduction"] == MEAN else losses.sum()
 
 
-def elementwise_backward(call: Call) -> Any:
+@rule_for("mse_loss_backward smooth_l1_loss_backward huber_loss_backward")
+@rule_for("soft_margin_loss_backward binary_cross_entropy_backward")
+def elementwise_backward(call: OpCall) -> Any:
     cuts, axis = broadcasting(call)
     require(call["self"].shape == call["target"].shape)
     if call["reduction"] != MEAN:
@@ -26,7 +30,7 @@ def elementwise_backward(call: Call) -> Any:
     return call.split(call.run(cuts, reduction=SUM).div_(call["self"].numel()), axis)
 
 
-def _nll_cuts(call: Call) -> tuple[Cuts, int, int]:
+def _nll_cuts(call: OpCall) -> tuple[Cuts, int, int]:
     """The cuts, and the split axis of the scores and of the targets, which lack the classes."""
     require(call["self"].ndim > 1 and call.lead_name != "weight")
     axis = call.lead.split_axis
@@ -37,7 +41,8 @@ def _nll_cuts(call: Call) -> tuple[Cuts, int, int]:
     return by_name({"self": scores, "target": targets, "grad_output": losses}), scores, targets
 
 
-def nll(call: Call) -> Any:
+@rule_for("nll_loss_forward nll_loss2d_forward")
+def nll(call: OpCall) -> Any:
     """The mean divides by the weight of all replicas' targets that are not ignored."""
     cuts, _, axis = _nll_cuts(call)
     if call["reduction"] == NONE:
@@ -52,22 +57,7 @@ def nll(call: Call) -> Any:
     return loss.to(dtype, copy=True), weight.to(dtype, copy=True)
 
 
-def nll_backward(call: Call) -> Any:
+@rule_for("nll_loss_backward nll_loss2d_backward")
+def nll_backward(call: OpCall) -> Any:
     cuts, axis, _ = _nll_cuts(call)
     return Local(call, cuts, axis)
-
-
-RULES = {
-    **rules_for(
-        elementwise,
-        """mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
-        binary_cross_entropy_with_logits""",
-    ),
-    **rules_for(
-        elementwise_backward,
-        """mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward
-        binary_cross_entropy_backward""",
-    ),
-    **rules_for(nll, "nll_loss_forward nll_loss2d_forward"),
-    **rules_for(nll_backward, "nll_loss_backward nll_loss2d_backward"),
-}

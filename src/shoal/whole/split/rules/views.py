@@ -5,7 +5,7 @@ same blocks, with only its own rows. A view stays split if one of its axes steps
 rows of a block, and every other axis either stays within one such step or jumps by whole blocks.
 """
 
-from typing import Any, final
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,56 +13,52 @@ from torch import Tensor
 from shoal.base.errors import ShoalError
 from shoal.compat.dispatch import Operator, schema_of
 from shoal.whole.split.communicator import sizes_within
-from shoal.whole.split.rules.operand import Split
-from shoal.whole.split.rules.recipes import Recipe
-from shoal.whole.split.storage import Placement, Rows, Window
+from shoal.whole.split.operand import Split
+from shoal.whole.split.storage import Geometry, Rows, Window
 
 aten = torch.ops.aten
 
 
-@final
-class View(Recipe):
-    """An operator's views of its first argument: split ones if they all can be, else plain ones."""
+def _recipe(op: Operator, tensor: Split, found: Any) -> Any:
+    """For an operator's views of its first argument: split ones if they all can be, else plain."""
+    schema, axis = schema_of(op), tensor.split_axis
+    is_slice = op is aten.slice.Tensor and isinstance(found, Geometry)
+    selects_rows = is_slice and found.window.shape[axis] != tensor.shape[axis]
 
-    def __init__(self, op: Operator, tensor: Split, found: Any) -> None:
-        self._op, self._schema, self._found = op, schema_of(op), found
-        is_slice = op is aten.slice.Tensor and isinstance(found, Placement)
-        self._selects_rows = is_slice and found.window.shape[tensor.split_axis] != sum(
-            tensor.split_sizes
-        )
-
-    def apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensor, found = args[0], self._found
+    def make_views(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        base = args[0]
         if found is None:
-            return self._op(tensor.as_whole(self._schema.name), *args[1:], **kwargs)
-        tensor.split_memory.lay_out()
+            return op(base.as_whole(schema.name), *args[1:], **kwargs)
+        base.split_memory.lay_out()
         if isinstance(found, list):
-            return [_realise(tensor, each) for each in found]
-        result = _realise(tensor, found)
-        if self._selects_rows:
-            result.selected_from = tensor.as_source()
-        elif self._schema.changes_shape:
-            tensor.become(result)
-            return tensor
+            return [_realise(base, each) for each in found]
+        result = _realise(base, found)
+        if selects_rows:
+            result.selected_from = base.as_source()
+        elif schema.changes_shape:
+            base.become(result)
+            return base
         return result
+
+    return make_views
 
 
 def alias(tensor: Split) -> Tensor:
     if tensor.split_memory.has_plain_aliases:
         return tensor.as_whole("aten.alias")
-    return tensor.make_view(tensor.placement)
+    return tensor.make_view(tensor.geometry)
 
 
 def view(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A recipe for `op(tensor, *args, **kwargs)`, or else its result."""
     try:
-        return View(op, tensor, _find_placements(op, tensor, args, kwargs))
+        return _recipe(op, tensor, _find_geometries(op, tensor, args, kwargs))
     except RuntimeError:
         if op is not aten.view.default or tensor.is_contiguous():
             raise
     # Strides are our estimate of what one process would have, where this view may be possible.
     twin: Any = tensor.contiguous()
-    copied = view(op, twin, args, kwargs).apply((twin, *args), kwargs)
+    copied = view(op, twin, args, kwargs)((twin, *args), kwargs)
     tensor.split_memory.is_frozen = twin.split_memory.is_frozen = True
     return copied
 
@@ -76,25 +72,25 @@ def change_shape(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dic
         tensor.data = args[0]
         return tensor
     is_supported = name not in ("aten.set_", "aten.resize_", "aten.resize_as_")
-    found = _find_placements(op, tensor, args, kwargs) if is_supported else None
-    if not isinstance(found, Placement):
+    found = _find_geometries(op, tensor, args, kwargs) if is_supported else None
+    if not isinstance(found, Geometry):
         raise ShoalError(
             f"{name} cannot change the shape or memory of a tensor that is split among replicas, "
             f"here one of shape {tuple(tensor.shape)}. Use an operation that returns a new tensor."
         )
-    return View(op, tensor, found)
+    return _recipe(op, tensor, found)
 
 
-def _realise(tensor: Split, found: Placement | Tensor) -> Any:
-    if isinstance(found, Placement):
+def _realise(tensor: Split, found: Geometry | Tensor) -> Any:
+    if isinstance(found, Geometry):
         return tensor.make_view(found)
     with torch.inference_mode(tensor.is_inference()):
         return torch.empty_like(found, device=tensor.device)
 
 
-def _find_placements(op: Operator, tensor: Split, args: Any, kwargs: dict[str, Any]) -> Any:
+def _find_geometries(op: Operator, tensor: Split, args: Any, kwargs: dict[str, Any]) -> Any:
     """Try the view on a tensor without data. The result is None unless all of it can be placed."""
-    dtype, window, rows = tensor.dtype, tensor.placement.window, tensor.placement.rows
+    dtype, window, rows = tensor.dtype, tensor.geometry.window, tensor.geometry.rows
     memory = torch.empty(-(-rows.nbytes // dtype.itemsize), dtype=dtype, device="meta")
     views = op(memory.as_strided(*window), *args, **kwargs)
     if isinstance(views, Tensor):
@@ -103,7 +99,7 @@ def _find_placements(op: Operator, tensor: Split, args: Any, kwargs: dict[str, A
     return None if any(each is None for each in found) else found
 
 
-def _place(view: Tensor, rows: Rows) -> Placement | Tensor | None:
+def _place(view: Tensor, rows: Rows) -> Geometry | Tensor | None:
     """Where this replica's rows of a view lie. An empty view needs no place, and is returned."""
     if not view.numel():
         return view
@@ -132,4 +128,4 @@ def _place(view: Tensor, rows: Rows) -> Placement | Tensor | None:
         tuple(s if s % block else s // block * own_block for s in window.strides),
         blocks_before * own_block + skipped * step + start,
     )
-    return Placement(view.dtype, window, own, axis, sizes, rows)
+    return Geometry(view.dtype, window, own, axis, sizes, rows)

@@ -1,5 +1,7 @@
 """Choosing how an operator runs on split tensors, and running it on whole ones as a last resort."""
 
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from operator import itemgetter
 from typing import Any
@@ -10,41 +12,23 @@ from torch import Tensor
 from shoal.base.errors import ShoalError
 from shoal.compat.dispatch import Operator, Schema, accumulating_leaf, call_as_usual, schema_of
 from shoal.step.samples import Held
-from shoal.whole.split.rules import along, indexing, layers, losses, pointwise, reductions, views
-from shoal.whole.split.rules.call import Call, Declined, Rule, map_argument, tensors_among
-from shoal.whole.split.rules.operand import Split
-from shoal.whole.split.rules.recipes import Handler, remembering
+from shoal.whole.split.operand import Split
+from shoal.whole.split.rules import pointwise, views
+from shoal.whole.split.rules.call import RULES, Declined, OpCall, Rule, map_argument, tensors_among
 
-RULES: dict[str, Rule] = {
-    **pointwise.RULES,
-    **along.RULES,
-    **indexing.RULES,
-    **reductions.RULES,
-    **losses.RULES,
-    **layers.RULES,
-}
+Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 aten = torch.ops.aten
 
 # What autograd makes a leaf's `.grad` with.
 _ACCUMULATING = {"aten.detach", "aten.clone", "aten.new_empty_strided", "aten.add"}
 _MOST_OPERANDS = 128  # A running sum may go unread for a whole epoch. It keeps the latest.
-
-
-def dispatch(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _handler(op)(args, kwargs)
-
-
-def rule_for(schema: Schema) -> Rule | None:
-    name = schema.name.removesuffix("_")
-    if schema.is_random:
-        return pointwise.RANDOM_RULES.get(name) or layers.RULES.get(name)
-    rule = RULES.get(name) or (pointwise.pointwise if schema.is_pointwise else None)
-    return None if schema.has_out and rule is not pointwise.pointwise else rule
+_MOST_REMEMBERED = 2048  # Recipes, for each operator.
+_NUMBERS = frozenset([int, float, bool])
 
 
 @cache
-def _handler(op: Operator) -> Handler:
+def handler_for(op: Operator) -> Handler:
     schema = schema_of(op)
     handler = _choose_handler(op, schema)
     if schema.name not in _ACCUMULATING:
@@ -63,7 +47,7 @@ def _choose_handler(op: Operator, schema: Schema) -> Handler:
     if (decompose := schema.decomposition) is not None:  # It gets here under `inference_mode`.
         return lambda args, kwargs: decompose(*args, **kwargs)
     if op is aten.detach.default:
-        return lambda args, kwargs: args[0].make_view(args[0].placement)
+        return lambda args, kwargs: args[0].make_view(args[0].geometry)
     if op is aten.alias.default:
         return lambda args, kwargs: views.alias(args[0])
     if op is aten.is_same_size.default:
@@ -71,17 +55,52 @@ def _choose_handler(op: Operator, schema: Schema) -> Handler:
     if op is aten.is_pinned.default:  # Its answer must not depend on a replica's share.
         return lambda args, kwargs: False
     if schema.is_view or schema.changes_shape:
-        return remembering(partial(_run_view, op, schema))
-    if op is aten.copy_.default:
-        return partial(_copy, _by_rule(op, schema, RULES["aten.copy"]))
-    rule = rule_for(schema)
-    if rule is None:
+        return _remembering(partial(_run_view, op, schema))
+    rule = RULES.get(schema.name.removesuffix("_"))
+    if rule is None and schema.is_pointwise and not schema.is_random:
+        rule = pointwise.pointwise
+    if rule is None or (schema.has_out and rule is not pointwise.pointwise):
         return partial(_run_whole, op, schema)
-    return _by_rule(op, schema, rule)
+    handler = partial(_handing_on_operands, _remembering(partial(_run_rule, op, schema, rule)))
+    return partial(_copy, handler) if op is aten.copy_.default else handler
 
 
-def _by_rule(op: Operator, schema: Schema, rule: Rule) -> Handler:
-    return partial(_handing_on_operands, remembering(partial(_run_rule, op, schema, rule)))
+def _remembering(decide: Handler) -> Handler:
+    """`decide` gives the operator's result, or a *recipe*: a handler for all calls like this one.
+
+    Calls are alike if their tensors differ only in their values, and the other arguments are equal.
+    A training loop makes such calls at every step. A recipe keeps none of its operands.
+    """
+    known: dict[Hashable, Handler] = {}
+
+    def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        key = _describe((*args, *kwargs, *kwargs.values()) if kwargs else args)
+        if (recipe := known.get(key)) is None:
+            if not callable(recipe := decide(args, kwargs)):
+                return recipe
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+            known[key] = recipe
+        return recipe(args, kwargs)
+
+    return handler
+
+
+def _describe(values: Iterable[Any]) -> Hashable:
+    found: list[Hashable] = []
+    for value in values:
+        if type(value) in _NUMBERS:  # The commonest, and `isinstance` is slow to rule out a tensor.
+            found.append(value)
+        elif isinstance(value, Split):
+            found += value.geometry, value.split_memory.whole is None
+        elif isinstance(value, (list, tuple)):
+            found.append(_describe(value))
+        elif isinstance(value, Tensor):
+            is_strided = value.layout is torch.strided
+            found.append((value.shape, value.stride(), value.dtype) if is_strided else value.layout)
+        else:
+            found.append(value)
+    return tuple(found)
 
 
 def _handing_on_operands(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -124,23 +143,13 @@ def _run_view(op: Operator, schema: Schema, args: tuple[Any, ...], kwargs: dict[
     return _run_whole(op, schema, args, kwargs)
 
 
-def _run_rule(
-    op: Operator, schema: Schema, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    try:
-        return rule(Call(op, schema, dict(zip(schema.arguments, args, strict=False), **kwargs)))
-    except Declined:
-        pass
+def _run_rule(op: Operator, schema: Schema, rule: Rule, args: Any, kwargs: Any) -> Any:
+    with suppress(Declined):
+        return rule(OpCall(op, schema, dict(zip(schema.arguments, args, strict=False), **kwargs)))
     return _run_whole(op, schema, args, kwargs)
 
 
-def _run_whole(
-    op: Operator,
-    schema: Schema,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    reason: str | None = None,
-) -> Any:
+def _run_whole(op: Operator, schema: Schema, args: Any, kwargs: Any, reason: str = "") -> Any:
     """Every replica does all the work. A tensor that is written, or aliased, stays whole."""
     reason = reason or schema.name
     given = dict(zip(schema.arguments, args, strict=False), **kwargs)
