@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shoal import ShoalError
 from shoal.data.progress import DataProgress, Pass
-from shoal.data.shares import Place, Shares
+from shoal.data.shares import BatchId, Shares
 from shoal.per_replica.loss_weights import LossWeights
 
 
@@ -23,7 +23,7 @@ def loop_over(weights, dataset=0):
     origin, numbers = Pass(dataset, 0), itertools.count()
 
     def fetch(*parts):
-        weights.on_fetch(origin, shares := Shares(parts, Place(dataset, 0, next(numbers))))
+        weights.on_fetch(origin, shares := Shares(parts, BatchId(dataset, 0, next(numbers))))
         return shares
 
     fetch.end = lambda: weights.on_pass_end(origin)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shoal import MismatchError
+from shoal import MismatchError, ShoalError
 from tests.support.harness import case, run
 from tests.support.whole import ROWS, Case, batch, check_all, mlp
 
@@ -223,5 +223,23 @@ def test_rounding_unread_memory_and_edits_that_change_nothing_are_no_difference(
             model[2].weight.mul_(1 + 1e-6 * own)
             for _ in range(3):
                 model(batch()[0])
+
+    run(2, job)
+
+
+@pytest.mark.parametrize("from_step", [0, 2])
+def test_a_loss_that_still_gathers_as_under_ddp_is_refused(from_step):
+    def job(strategy):
+        model = strategy.distribute(nn.Linear(6, 3))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(from_step + 1):
+            features = model(torch.ones(ROWS, 6))
+            others = strategy.gather(features) if step == from_step else features
+            loss = (features @ others.T).logsumexp(1).mean()
+            if step < from_step:
+                loss.backward()
+                optimizer.step()
+        with pytest.raises(ShoalError, match=r"`strategy.gather`.*no collective"):
+            loss.backward()
 
     run(2, job)

@@ -12,9 +12,9 @@ from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.local_steps import AroundStep, require_optimizers
 from shoal.algorithms.replica import Replica
 from shoal.compat.hooks import Handle
-from shoal.data.randomness import mix
 from shoal.groups.calls import named
 from shoal.state.optimizers import parameters_of
+from shoal.state.streams import mix
 
 
 @final

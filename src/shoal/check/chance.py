@@ -37,7 +37,7 @@ from shoal.strategies.strategy import Strategy
 from shoal.tensors.digests import digest
 from shoal.whole import draws
 
-Place = Literal["shared", "model", "collation", "loop"]
+Setting = Literal["shared", "model", "collation", "loop"]
 
 # Code that draws alike on every replica even inside a per-replica loop: samplers, streams and the
 # initial weights of a lazy or added layer.
@@ -85,7 +85,7 @@ class Chance:
         """Where they would not come to `draw`, they cannot be made flat."""
         return original(*args) if self._models_draw_alike else nullcontext()
 
-    def place(self) -> Place:
+    def place(self) -> Setting:
         """Where the running code is, by the innermost function that settles it."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:

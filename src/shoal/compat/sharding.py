@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.base.errors import ShoalError
-from shoal.compat.tracing import is_under_torch_func, node_number  # noqa: F401
+from shoal.compat.tracing import is_under_torch_func
 
 _REPAIR = (
     "Give Shoal the plain model, and have it do the sharding: `distribute(model, shard=True)`. Or "

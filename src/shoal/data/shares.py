@@ -20,9 +20,6 @@ class BatchId(NamedTuple):
         return f"batch {self.batch} of epoch {self.epoch} of dataset {self.dataset}{again}"
 
 
-Place = BatchId  # Its former name, until `step/checks.py` uses the new one.
-
-
 class Shares:
     """One weight a replica: its rows of the batch at `place`, or what it gave to `weigh`.
 

@@ -17,8 +17,8 @@ from shoal.groups.messages import all_gather_json
 from shoal.groups.reductions import weighted_mean
 from shoal.per_replica.audit import Audit
 from shoal.per_replica.denominators import Denominators
-from shoal.per_replica.dropped_gradients import DroppedGradients
 from shoal.per_replica.loss_weights import LossWeights
+from shoal.step.dropped_gradients import DroppedGradients
 from shoal.step.gradients import GradientTable, Rows
 from shoal.step.loop import Scene, TrainingLoop
 from shoal.step.prepared import PreparedModel

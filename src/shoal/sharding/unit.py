@@ -157,12 +157,12 @@ def _enter_backward(entered: list[tuple[Traffic, Load, list[Load]]], grads: Any)
 
 def _leads_to(target: Node, outputs: list[Tensor]) -> bool:
     """Whether a backward from the `outputs` reaches `target`, a node that was made before them."""
-    first, seen = compat.sharding.node_number(target), set()
+    first, seen = compat.tracing.node_number(target), set()
     nodes = [each.grad_fn for each in outputs]
     for node in nodes:
         if node is target:
             return True
-        if node is not None and node not in seen and compat.sharding.node_number(node) > first:
+        if node is not None and node not in seen and compat.tracing.node_number(node) > first:
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
     return False

@@ -25,8 +25,8 @@ T = TypeVar("T")
 _DROPPED = (
     "The loss uses the result of `strategy.{}`, through which no gradient flows to other replicas' "
     "rows, so it is not one process's. For a loss that couples rows, such as a contrastive one, "
-    "use `shoal.distribute(model)` in place of `prepare`. If that value is meant as a constant, "
-    "pass `value.detach()`."
+    "use `shoal.distribute(model)` and no collective: its outputs are the whole batch's already. "
+    "If that value is meant as a constant, pass `value.detach()`."
 )
 _ORIGIN = "_shoal_origin"  # A marked tensor's: its owner, and the method, or "" once detached.
 _NO_ORIGIN: tuple[Any, str] = None, ""
