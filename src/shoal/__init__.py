@@ -1,6 +1,5 @@
 """Train a PyTorch model on many cores, GPUs or machines, from your own loop."""
 
-import shoal.launcher.head_start as _head_start  # noqa: F401  # It has to come before torch.
 from shoal import naming
 from shoal.algorithms.adaptive_sgd import AdaptiveSGD
 from shoal.algorithms.algorithm import Algorithm
@@ -48,6 +47,8 @@ from shoal.strategies.multi_process import (
     ParameterServerStrategy,
 )
 from shoal.strategies.strategy import Strategy
+
+__version__ = "0.3.0"
 
 __all__ = [  # noqa: RUF022
     # The one line

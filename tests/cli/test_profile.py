@@ -32,7 +32,9 @@ def test_a_slow_loader_is_named_and_traced(tmp_path):
             optimizer.step()
     """
     folder = tmp_path / "new/profile"
-    result = execute("shoal", "run", "-n", 2, "--profile", folder, script(tmp_path, source))
+    result = execute(
+        "_shoal_command", "run", "-n", 2, "--profile", folder, script(tmp_path, source)
+    )
     assert result.returncode == 0, result.stderr
     assert "The straggler is replica 1" in result.stderr
     assert "mostly in data" in result.stderr

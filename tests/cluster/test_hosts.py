@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import tracemalloc
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 import psutil
 import pytest
@@ -28,7 +29,8 @@ from shoal.cluster.hosts import (
 )
 from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import run_job
-from tests.support.harness import DEADLINE, command, outcomes, script
+from tests.support.harness import DEADLINE, outcomes, script
+from tests.support.launchers import Launcher
 from tests.support.namespaces import two_hosts
 
 HOSTFILE = "# Café cluster\n\na\tslots=2  # fast\n  b:1\nc\n"
@@ -223,7 +225,7 @@ def launchers(path, *places, timeout=20):
         text, rank = places[int(os.environ["RANK"])]
         del os.environ["GLOO_SOCKET_IFNAME"]
         hosts = parse_hosts(text)
-        report = run_job(Plan([str(path)], hosts[rank].slots, timeout, port, hosts, rank))
+        report = run_job(Plan([str(path)], 3, timeout, port, hosts, rank))
         return report and (report.exit_code, str(report))
 
     return outcomes(len(places), launcher)
@@ -237,7 +239,7 @@ def test_workers_get_their_hosts_variables_and_the_store_outlasts_them(tmp_path)
     text = """
         import os, pathlib, time
         names = "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK", "SHOAL_HOST", "GLOO_SOCKET_IFNAME"
-        time.sleep(int(os.environ["GROUP_RANK"]) * 2)
+        time.sleep(int(os.environ["GROUP_RANK"]) * 0.5)
         seen = " ".join(os.environ.get(name, "-") for name in names)
         pathlib.Path(__file__).with_name(os.environ["RANK"]).write_text(seen)
     """
@@ -273,15 +275,15 @@ def train(tmp_path_factory):
     return script(tmp_path_factory.mktemp("job"), TRAIN)
 
 
+def change_by(train):
+    exec(train.read_text(), names := {})
+    return names["change"]
+
+
 @pytest.fixture(scope="module")
 def alone(train):
     """How one process changes the weights."""
-
-    def work():
-        exec(train.read_text(), names := {})
-        return names["change"]
-
-    (change,) = outcomes(1, work)
+    (change,) = outcomes(1, partial(change_by, train))
     assert max(map(abs, change)) > 0.01
     return pytest.approx(change, abs=1e-6)
 
@@ -318,39 +320,43 @@ def test_mpiexec_gives_one_processes_weights(mpiexec, train, alone):
 def test_tf_config_gives_one_processes_weights(train, alone):
     cluster = {"chief": [f"localhost:{free_port()}"], "worker": ["localhost:1"]}
     configs = [{"cluster": cluster, "task": {"type": job, "index": 0}} for job in cluster]
-    commands = [["env", f"TF_CONFIG={json.dumps(c)}", sys.executable, train] for c in configs]
-    assert finish(*commands) == {0: alone, 1: alone}
+    unset = dict.fromkeys(["RANK", "WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"], "")
+    variables = [unset | {"TF_CONFIG": json.dumps(config)} for config in configs]
+    assert outcomes(2, partial(change_by, train), env=variables.__getitem__) == [alone] * 2
 
 
-def on_both(hosts, *words):
+@contextmanager
+def on_both(hosts, folder, *words, second_options=()):
     listed = f"{Host(hosts[0].address, 2)},{Host(hosts[1].address, 1)}"
-    return [[*host.prefix, *command("shoal", "run", "--hosts", listed, *words)] for host in hosts]
+    with ExitStack() as stack:
+        jobs = []
+        for host, options in zip(hosts, [(), second_options], strict=True):
+            job = Launcher(["--hosts", listed, *options, *words], folder / host.name, host)
+            jobs.append(stack.enter_context(closing(job)))
+        yield jobs
 
 
 @pytest.mark.slow
-def test_two_hosts_give_one_processes_weights(train, alone):
+def test_two_hosts_give_one_processes_weights(train, alone, tmp_path):
     with two_hosts() as hosts:
-        first, second = on_both(hosts, train)
-        second[-1:-1] = "--interface", hosts[1].interface
-        assert finish(first, second) == dict.fromkeys(range(3), alone)
+        interface = "--interface", hosts[1].interface
+        with on_both(hosts, tmp_path, train, second_options=interface) as jobs:
+            for job in jobs:
+                job.ends(0)
+    assert changes(jobs[0].output + jobs[1].output) == dict.fromkeys(range(3), alone)
 
 
 @pytest.mark.slow
-def test_cutting_the_link_ends_the_job_and_names_the_lost(train):
-    timeout = 10
-    with (
-        two_hosts() as hosts,
-        started(*on_both(hosts, "--timeout", timeout, train, "forever")) as jobs,
-    ):
+def test_cutting_the_link_ends_the_job_and_names_the_lost(train, tmp_path):
+    with two_hosts() as hosts, on_both(hosts, tmp_path, "--timeout", 4, train, "forever") as jobs:
         for job in jobs:
-            lines = iter(job.stdout.readline, "")  # Older torch has Gloo print lines of its own.
-            assert any(map(changes, lines)), job.stderr.read()
-        workers = [child for job in jobs for child in psutil.Process(job.pid).children()]
+            job.says("=[")
+        workers = [child for job in jobs for child in psutil.Process(job.process.pid).children()]
         hosts[1].ip("link", "set", hosts[1].interface, "down")
-        errors = [job.communicate(timeout=DEADLINE)[1] for job in jobs]
-    assert [job.returncode for job in jobs] == [1, 1]
-    for text, lost in zip(errors, ["replica 2", "replicas 0-1"], strict=True):
+        for job in jobs:
+            job.ends(1)
+    for job, lost in zip(jobs, ["replica 2", "replicas 0-1"], strict=True):
         # Workers or their launcher may notice first. Either must blame the other side, and only it.
         blamed = r"(replicas? [\d-]+) (?:ha(?:s|ve) been missing|failed:\nthe launcher on)"
-        assert set(re.findall(blamed, text.lower())) == {lost}, text
+        assert set(re.findall(blamed, job.output.lower())) == {lost}, job.output
     assert not any(worker.is_running() for worker in workers)

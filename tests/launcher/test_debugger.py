@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.support.harness import script
 from tests.support.terminal import Terminal
 
 pytestmark = pytest.mark.slow
@@ -78,7 +79,8 @@ def test_no_host_times_out_while_the_chief_is_at_the_prompt(on, terminal, tmp_pa
         breakpoint()
     print("sum", strategy.reduce("sum", 1))
     """
-    first, second = on(0, 2, text, streams=terminal.streams), on(1, 2, text)
+    words = [script(tmp_path, text)]
+    first, second = on(0, 2, words, streams=terminal.streams), on(1, 2, words)
     await_prompt(terminal)
     time.sleep(3)
     ask(terminal, "c", "[0] sum 2")

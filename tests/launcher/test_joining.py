@@ -1,14 +1,15 @@
 """What `shoal run` says of a job as it starts, and of a script that never joins one."""
 
-import json
 import os
 import sys
 from contextlib import suppress
 
 import pytest
 
+from shoal.cluster.mailbox import Mailbox
 from shoal.launcher import worker
-from tests.support.harness import execute, outcomes, script, unless_failed
+from tests.support.harness import outcomes, script, unless_failed
+from tests.support.launchers import shoal_run
 
 pytestmark = pytest.mark.slow
 
@@ -27,18 +28,18 @@ shoal.auto_strategy(transport="gloo").close()
 
 def said_by_workers(folder, text, n=2):
     """Each worker's standard error and failure, without the seconds that a launcher takes."""
-    path = script(folder, text)
+    path, mailbox = script(folder, text), Mailbox(folder / "mailbox")
+    mailbox.path.write_bytes(b"")
 
     def work():
-        failure, log = (folder / f"{name}-{os.environ['RANK']}" for name in ("failure", "log"))
-        sys.argv = ["worker.py", str(failure), str(path)]
+        log = folder / f"log-{(rank := int(os.environ['RANK']))}"
+        sys.argv = ["worker.py", str(rank), str(path)]
         with log.open("w") as sys.stderr, open(os.devnull) as sys.stdin, suppress(SystemExit):
             worker.main()
-        return log.read_text() + (
-            json.loads(failure.read_text())["text"] if failure.exists() else ""
-        )
+        return log.read_text() + (mailbox.read("failure", rank) or [""])[-1]
 
-    return unless_failed(outcomes(n, work, env=lambda _: {"SHOAL_RUN": "1"}))
+    variables = {"SHOAL_RUN": "1", "SHOAL_MAILBOX": str(mailbox.path)}
+    return unless_failed(outcomes(n, work, env=lambda _: variables))
 
 
 def test_one_line_says_what_the_job_is(tmp_path):
@@ -50,7 +51,7 @@ def test_one_line_says_what_the_job_is(tmp_path):
 
 @pytest.mark.slow
 def test_a_script_that_trains_without_shoal_fails(tmp_path):
-    done = execute("shoal", "run", "-n", 2, script(tmp_path, TRAINS + "raise SystemExit(0)"))
+    done = shoal_run("-n", 2, script(tmp_path, TRAINS + "raise SystemExit(0)"))
     assert done.returncode == 1
     assert done.stderr.count("Add `model = shoal.distribute(model)`") == 1
 
@@ -67,6 +68,14 @@ def test_a_script_that_trains_without_shoal_fails(tmp_path):
 )
 def test_other_scripts_need_no_shoal(tmp_path, text, n):
     assert not any(said_by_workers(tmp_path, text, n))
+
+
+def test_a_traceback_too_long_for_the_mailbox_is_shown_whole(tmp_path):
+    done = shoal_run(script(tmp_path, "raise KeyError('first' + '\\U0001f41f' * 20_000 + 'last')"))
+    assert done.returncode == 1
+    assert "[0] KeyError: 'first" in done.stderr
+    assert "replica 0 failed" in done.stderr
+    assert done.stderr.endswith("last'\n")
 
 
 def test_input_gets_a_hint(tmp_path):

@@ -17,9 +17,11 @@ import torch
 from nbclient import NotebookClient
 
 import shoal
+from shoal.cli import main
 from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import run_job
 from tests.support.harness import command, execute, script
+from tests.support.launchers import shoal_run
 from tests.support.terminal import on_terminal
 
 ONE_STEP = """
@@ -31,11 +33,6 @@ ONE_STEP = """
 """
 
 
-def start(*words):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command("shoal", "run", *words), text=True, **pipes)
-
-
 def assert_trained(output):
     assert output.count("gradient 2.0") == 2
     assert output.count("shm>") == 2
@@ -45,15 +42,19 @@ def assert_trained(output):
 def test_two_jobs_at_once_by_script_and_by_module(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script(tmp_path, ONE_STEP)
-    jobs = (
-        start("-n", 2, "train.py", "-n", 5, "--help"),
-        start("-n", 2, "-m", "train", "-n", 5, "--help"),
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    words = command("_shoal_command", "run", "-n", 2, "-m", "train", "-n", 5, "--help")
+    with subprocess.Popen(words, **pipes) as by_module:
+        first_line = by_module.stderr.readline()
+        by_script = shoal_run("-n", 2, "train.py", "-n", 5, "--help")
+        output, errors = by_module.communicate()
+    assert (by_module.returncode, by_script.returncode) == (0, 0)
+    assert (
+        first_line + errors == by_script.stderr == "[0] shoal: 2 replicas on cpu, transport shm.\n"
     )
-    for job in jobs:
-        output, errors = job.communicate()
-        assert (job.returncode, errors) == (0, "[0] shoal: 2 replicas on cpu, transport shm.\n")
-        assert_trained(output)
-        assert output.count("['-n', '5', '--help']") == 2
+    for each in (output, by_script.stdout):
+        assert_trained(each)
+        assert each.count("['-n', '5', '--help']") == 2
 
 
 @pytest.mark.slow
@@ -89,7 +90,7 @@ def test_torchrun(tmp_path):
 def test_a_port_that_is_taken_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        result = execute("shoal", "run", "--port", port, script(tmp_path, ""))
+        result = shoal_run("--port", port, script(tmp_path, ""))
     assert result.returncode == 1
     assert result.stderr.startswith(f"shoal: Port {port} is taken")
 
@@ -109,13 +110,18 @@ def test_a_port_that_is_taken_is_named(tmp_path):
     ],
 )
 def test_bad_commands_get_one_line(words, repair, monkeypatch, capsys):
-    from shoal.cli import main
-
     monkeypatch.setattr(sys, "argv", ["shoal", "run", *words])
     with pytest.raises(SystemExit, match="2"):
         main()
     (line,) = capsys.readouterr().err.splitlines()
     assert repair in line
+
+
+def test_the_command_shows_the_version(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["shoal", "--version"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert capsys.readouterr().out == f"shoal {shoal.__version__}\n"
 
 
 def test_output_comes_in_whole_marked_lines(tmp_path, capfd):
@@ -213,8 +219,7 @@ def test_threads_are_divided_among_replicas(monkeypatch, given, threads):
     ids=["raises", "killed", "stopped"],
 )
 @pytest.mark.extra_for(transport="gloo")
-def test_a_failure_gets_one_short_report(tmp_path, monkeypatch, transport, fault, code, phrases):
-    monkeypatch.setenv("SHOAL_TRANSPORT", transport)
+def test_a_failure_gets_one_short_report(tmp_path, transport, fault, code, phrases):
     path = script(
         tmp_path,
         f"""
@@ -227,7 +232,8 @@ def test_a_failure_gets_one_short_report(tmp_path, monkeypatch, transport, fault
         """,
     )
     # A death must be noticed for what it is: this test would not outlast the long timeout.
-    result = execute("shoal", "run", "-n", 2, "--timeout", 5 if "STOP" in fault else 1000, path)
+    timeout = 3 if "STOP" in fault else 1000
+    result = shoal_run("-n", 2, "--timeout", timeout, path, SHOAL_TRANSPORT=transport)
     assert result.returncode == code
     assert all(phrase in result.stderr for phrase in phrases), result.stderr
     assert result.stderr.count("Traceback") <= 1
@@ -235,19 +241,14 @@ def test_a_failure_gets_one_short_report(tmp_path, monkeypatch, transport, fault
 
 
 @pytest.mark.slow
-def test_a_replica_that_exits_before_joining_is_named():
-    def work():
-        if os.environ["RANK"] == "0":
-            shoal.auto_strategy()
-
-    with pytest.raises(shoal.ReplicaLostError, match="Replica 1 exited"):
-        shoal.launch(work, 2)
+def test_a_replica_that_exits_before_joining_is_named(tmp_path):
+    text = "import os, shoal\nos.environ['RANK'] == '0' and shoal.auto_strategy()"
+    assert "ReplicaLostError: Replica 1 exited" in shoal_run("-n", 2, script(tmp_path, text)).stderr
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.extra_for(how=signal.SIGTERM)
-def test_nothing_outlives_the_launcher(tmp_path, how):
+def test_nothing_outlives_the_launcher(tmp_path, start, how):
     path = script(
         tmp_path,
         """
@@ -261,14 +262,16 @@ def test_nothing_outlives_the_launcher(tmp_path, how):
             time.sleep(100 * strategy.replica_id)
         """,
     )
-    with start("-n", 2, path) as job:
-        assert "running" in job.stdout.readline()
-        family = psutil.Process(job.pid).children(recursive=True)
-        assert len(family) >= 6
-        listening = [c for p in (psutil.Process(job.pid), *family) for c in p.net_connections()]
-        assert {c.laddr.ip for c in listening if c.status == "LISTEN"} == {"127.0.0.1"}
-        job.send_signal(how)
-        assert job.wait(10) != 0
+    job = start([path], "-n 2")
+    job.says("running")
+    launcher = psutil.Process(job.process.pid)
+    family = launcher.children(recursive=True)
+    assert len(family) >= 6
+    listening = [c for p in (launcher, *family) for c in p.net_connections()]
+    assert {c.laddr.ip for c in listening if c.status == "LISTEN"} == {"127.0.0.1"}
+    job.send(how)
+    job.process.join(10)
+    assert job.process.exitcode
 
     def alive(process):
         try:
@@ -284,6 +287,7 @@ def test_nothing_outlives_the_launcher(tmp_path, how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("transport", ["auto", "gloo"])
+@pytest.mark.extra_for(transport="gloo")
 def test_a_tiny_dev_shm_and_a_name_that_does_not_resolve(tmp_path, transport):
     if subprocess.run(["unshare", "-mun", "true"], capture_output=True).returncode:
         pytest.skip("needs permission to create namespaces")

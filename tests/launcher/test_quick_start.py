@@ -10,19 +10,22 @@ from contextlib import closing
 
 import pytest
 
-from shoal.launcher import head_start
+import shoal
+from _shoal_command import guess_job
 from shoal.launcher.plan import Plan
+from shoal.launcher.preamble import read_preamble
 from shoal.launcher.supervisor import run_job
-from shoal.launcher.template import CAN_FORK, Start, Template, import_variables, rehearse
-from tests.support.harness import DEADLINE, script
+from shoal.launcher.template import CAN_FORK, Start, Template, import_variables
+from tests.support.chaos import until
+from tests.support.harness import execute, script
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="Workers are forked only on Linux.")
 
 DESCRIBE = """
     import json, multiprocessing, os, random, signal, sys
     import numpy
-    was_loaded = "torch" in sys.modules
     import torch
+    was_loaded = "shoal" in sys.modules
     os.environ["CUDA_VISIBLE_DEVICES"] = "3"  # In time, as long as CUDA has not been touched.
     import shoal
     print(json.dumps({
@@ -58,15 +61,15 @@ def run(template, tmp_path):
 
     def run(text, template=template, is_forked=True, **variables):
         command, variables = [str(script(tmp_path, text)), "-n"], template.variables | variables
+        variables["SHOAL_MAILBOX"] = os.devnull
         with (tmp_path / "log").open("w") as log:
-            arguments = [str(tmp_path / "failure.json"), *command]
-            start = Start(arguments, variables, [log.fileno()] * 2, {}, os.getpgrp())
-            (rehearsal,) = rehearse(command, [variables])
-            assert rehearsal is not None
-            process = template.fork(start, rehearsal, bool) if is_forked else start.afresh()
+            start = Start(["0", *command], variables, [log.fileno()] * 2, {}, os.getpgrp())
+            folders, modules = read_preamble(command)
+            assert modules
+            process = template.fork(start, folders, bool) if is_forked else start.afresh()
         if process is None:
             return None
-        process.wait(DEADLINE)
+        until(lambda: process.poll() is not None)
         return process.poll(), (tmp_path / "log").read_text()
 
     return run
@@ -106,70 +109,100 @@ def test_no_fork_where_torch_would_have_loaded_differently(run, tmp_path):
     ],
 )
 def test_no_fork_after_an_import_that_workers_could_not_share(run, tmp_path, action):
-    script(tmp_path, f"import os, threading, time\n{action}", "torch.py")
-    script(tmp_path, "", "shoal.py")
-    with closing(Template({**os.environ, "PYTHONPATH": str(tmp_path)}, [])) as template:
+    (site := tmp_path / "site").mkdir()
+    script(site, f"import os, threading, time\n{action}", "torch.py")
+    with closing(Template({**os.environ, "PYTHONPATH": str(site)}, [])) as template:
         assert run("import torch", template) is None
 
 
-@pytest.mark.slow
-def test_a_rehearsal_stops_short_of_any_variable_or_effect(tmp_path):
-    changed = ["OMP_NUM_THREADS", "MKL_CBWR", "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF"]
-    suited = {
-        **{f"os.environ['{name}'] = '3'": False for name in changed},
-        "import settings": False,
-        "del os.environ['OMP_NUM_THREADS']": False,
-        "os.environ.setdefault('OMP_NUM_THREADS', '3')": True,
-        "os.environ['RANK'] == '1' and os.putenv('TORCH_LOGS', 'all')": False,
-        "os.environ['RANK'] == '0' and os.putenv('TORCH_LOGS', 'all')": True,
-        "print(open(__file__).read())": True,
-        "open(f'{__file__}.effect', 'w')": False,
-        "os.mkdir(f'{__file__}.effect')": False,
-        "os.system(f'touch {__file__}.effect')": False,
-        "import ctypes; ctypes.CDLL(None).setenv(b'MKL_CBWR', b'AUTO', 1)": False,
-        "raise ValueError": False,
-        "import logging.config": False,
-        "import logging; logging.getLogger('torch').setLevel(10)": False,
-        "import logging; logging.basicConfig(); logging.getLogger(__name__)": True,
-        "import warnings; warnings.simplefilter('error')": False,
-        "import sys; sys.stderr = sys.stdout": False,
-    }
-    script(tmp_path, "import os; os.environ['TORCH_HOME'] = '.'", "settings.py")
-    variables = {"OMP_NUM_THREADS": "1", "RANK": "1", "PATH": os.defpath}
-    for line, is_suited in suited.items():
-        command = [str(script(tmp_path, f"import os\n{line}\nimport torch"))]
-        assert (rehearse(command, [variables]) != [None]) == is_suited, line
+@pytest.mark.parametrize(
+    ("start", "modules"),
+    [
+        ("", ["torch"]),
+        ("'A docstring.'\nimport os.path, numpy as np\nfrom typing import Any\nN = 3", ["torch"]),
+        ("from torch import nn\nimport shoal", ["torch", "shoal"]),
+        ("import torch\ntorch.manual_seed(0)\nimport shoal", ["torch"]),
+        ("import constants", ["torch"]),
+        ("from package.model import Net", ["torch"]),
+        ("import os; os.environ['OMP_NUM_THREADS'] = '3'", []),
+        ("import os; os.sched_setaffinity(0, [0])", []),
+        ("import logging.config; logging.config.dictConfig({'version': 1})", []),
+        ("import sys; sys.stderr = sys.stdout", []),
+        ("N = open(f'{__file__}.effect', 'w')", []),
+        ("if False: pass", []),
+        ("import settings", []),
+        ("import code", []),  # The script's own, not the standard library's.
+        ("from package import settings", []),
+        ("import xxhash", []),
+        ("import no_such_module", []),
+        ("not Python", []),
+    ],
+)
+def test_only_a_script_that_plainly_does_nothing_before_torch_is_forked(tmp_path, start, modules):
+    (tmp_path / "package").mkdir()
+    for name in ("settings.py", "code.py", "package/settings.py"):
+        script(tmp_path, "import os; os.environ['TORCH_HOME'] = '.'", name)
+    for name in ("constants.py", "package/__init__.py", "package/sizes.py"):
+        script(tmp_path, "import constants\nSIZES = (1, 2)", name)
+    script(tmp_path, "from . import sizes\nimport torch\nclass Net: ...", "package/model.py")
+    path = script(tmp_path, f"{start}\nimport torch")
+    assert read_preamble([str(path)]).modules == modules
     assert not list(tmp_path.glob("*.effect"))
 
 
-@pytest.mark.slow
-def test_a_restart_is_forked_unless_the_script_then_sets_a_variable(start):
+@pytest.mark.parametrize(("first", "modules"), [("", ["torch"]), ("print()", [])])
+@pytest.mark.parametrize("file", ["package/train.py", "package/__main__.py"])
+def test_a_module_is_read_after_its_package(tmp_path, monkeypatch, first, modules, file):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "package").mkdir()
+    script(tmp_path, first, "package/__init__.py")
+    script(tmp_path, "import torch", file)
+    module = "package.train" if "train" in file else "package"
+    assert read_preamble(["-m", module]).modules == modules
+
+
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    """For torch and Shoal, which take seconds to import. Each says who imported it."""
+    (site := tmp_path / "site").joinpath("torch").mkdir(parents=True)
+    text = "import os, random as default_generator\nimporter = os.getpid()"
+    for name in ("torch/__init__.py", "torch/_dynamo.py", "shoal.py"):
+        script(site, text, name)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+
+
+@pytest.mark.usefixtures("stand_ins")
+def test_a_restart_is_forked_unless_the_script_then_sets_a_variable(tmp_path, capfd):
     text = """
-    print(f"start {restarts} was forked: {'torch' in sys.modules}, by {os.getppid()}")
-    if restarts == 2:
-        os.environ["OMP_NUM_THREADS"] = "2"
-    import torch
-    print(f"start {restarts} has {torch.get_num_threads()} threads")
-    restarts == 2 or die()
+        import os, pathlib, torch
+        restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        print(torch.importer != os.getpid(), os.getppid())
+        if restarts == 1:
+            path = pathlib.Path(__file__)
+            path.write_text("import os; os.environ['A'] = '1'" + path.read_text())
+        restarts == 2 or os.kill(os.getpid(), 9)
     """
-    launcher = start(text, "-n 1 --max-restarts 2")
-    launcher.ends(
-        0,
-        f"start 0 was forked: True, by {launcher.process.pid}",
-        "start 1 was forked: True",
-        "start 1 has 1 threads",
-        "start 2 was forked: False",
-        f"start 2 has {min(2, os.cpu_count())} threads",
-    )
-    assert launcher.output.count("was forked") == 3
+    assert run_job(Plan([str(script(tmp_path, text))], 1, max_restarts=2)) is None
+    expected = [f"[0] {was_forked} {os.getpid()}" for was_forked in (True, True, False)]
+    assert capfd.readouterr().out.splitlines() == expected
+
+
+@pytest.mark.usefixtures("stand_ins")
+@pytest.mark.parametrize(("first", "was_forked"), [("", True), ("str()", False)])
+def test_a_function_is_forked_as_its_file_would_be(tmp_path, monkeypatch, first, was_forked):
+    text = f"{first}\nimport os, torch\ndef work(): return torch.importer != os.getpid()"
+    path = script(tmp_path, text)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    exec(text, names := {"__file__": str(path), "__name__": "__main__"})
+    assert shoal.launch(names["work"], 1) == [was_forked]
 
 
 @pytest.mark.slow
 def test_what_is_set_up_between_the_imports_of_torch_and_shoal_counts(tmp_path):
     text = """
         import os, sys
-        was_forked = "torch" in sys.modules
         import torch, logging.config
+        was_forked = b"--template" in open("/proc/self/cmdline", "rb").read()
         logging.config.dictConfig({"version": 1})
         os.environ["FSSPEC_MOCK_ENDPOINT"] = "mine"
         import shoal, fsspec.config
@@ -186,13 +219,8 @@ def test_what_is_set_up_between_the_imports_of_torch_and_shoal_counts(tmp_path):
     [("", True), ("os.environ['A'] = '1'", False), ("import logging.config", False)],
 )
 def test_a_restart_finds_shoal_and_the_compiler_loaded_unless_they_need_the_scripts_settings(
-    tmp_path, monkeypatch, setting, is_loaded
+    tmp_path, stand_ins, setting, is_loaded
 ):
-    (tmp_path / "torch").mkdir()  # Stand-ins, since the real ones take seconds to import.
-    script(tmp_path, "import random as default_generator", "torch/__init__.py")
-    script(tmp_path, "", "torch/_dynamo.py")
-    script(tmp_path, "", "shoal.py")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     text = f"""
         import os, sys, time, torch
         {setting}
@@ -206,17 +234,34 @@ def test_a_restart_finds_shoal_and_the_compiler_loaded_unless_they_need_the_scri
     assert run_job(Plan([str(script(tmp_path, text))], 2, max_restarts=1)) is None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("words", "processes"),
+    ("words", "job"),
     [
-        ("train.py -n 5", 1),
-        ("--replicas=3 --ps 1 --max-restarts 2 -m train --help", 4),
+        ("train.py -n 5", (["train.py", "-n", "5"], 1)),
+        ("--replicas=3 --ps 1 --max-restarts 2 -m train --help", (["-m", "train", "--help"], 4)),
         ("-n 2 --hosts a,b train.py", None),
         ("-n two train.py", None),
         ("-n 0 train.py", None),
         ("--help", None),
     ],
 )
-def test_the_head_start_guesses_the_number_of_processes(words, processes):
-    assert head_start.guess_processes(words.split()) == processes
+def test_the_command_guesses_the_job(words, job):
+    assert guess_job(words.split()) == job
+
+
+@pytest.mark.slow
+def test_the_command_starts_the_template_before_it_imports_torch(tmp_path):
+    probe = """
+        import os, sys, _shoal_command
+
+        def audit(event, arguments):
+            if event == "subprocess.Popen":
+                print("--template" in arguments[1], "torch" in sys.modules, flush=True)
+                os._exit(0)
+
+        sys.addaudithook(audit)
+        _shoal_command.main()
+    """
+    script(tmp_path, probe, "probe.py")
+    done = execute("probe", "run", script(tmp_path, "import torch"), cwd=tmp_path)
+    assert done.stdout == "True False\n"

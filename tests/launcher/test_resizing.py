@@ -83,7 +83,7 @@ def test_with_no_restart_left_the_survivors_still_save(tmp_path, start):
 
 
 def test_a_replica_that_hangs_is_not_waited_for_and_undoes_no_request_to_resize(tmp_path, start):
-    options = "-n 2 --max-restarts 1 --timeout 5 --grace 600"
+    options = "-n 2 --max-restarts 1 --timeout 3 --grace 600"
     job = start([script(tmp_path, TRAIN), '{"4": -3}'], options)
     job.ends(0, "Replica 0 has been missing", "saved step 4, the last", "from step 4 on 3")
 
@@ -119,7 +119,7 @@ def test_a_script_with_a_folder_for_each_phase_resumes(tmp_path):
 
     assert run(1, job, {"a": 1, "b": 5, "c": 3}) == [[0, 0, 0]]
     mailbox = Mailbox(file)
-    mailbox.tell_earlier_saves(mailbox.saves([0]))
+    mailbox.write("earlier", mailbox.bequest([0])["earlier"])
     assert list(mailbox.earlier_saves().values()) == [None, 4, 2]
     assert run(1, job, {"a": 1, "b": 5, "c": 3, "d": 1}) == [[0, 4, 2, 0]]
     with pytest.raises(shoal.CheckpointError, match=r"saved step 2 in \S+c before"):

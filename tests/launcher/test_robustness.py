@@ -56,7 +56,7 @@ def test_a_running_job_names_a_launcher_that_it_turns_away(on, tmp_path):
 
 
 def malformed_messages():
-    options = Plan([], 1, hosts=parse_hosts("127.0.0.1,127.0.0.2")).shared_options
+    options = Plan([], 2, hosts=parse_hosts("127.0.0.1,127.0.0.2")).shared_options
     good = asdict(HostStatus(1, "id", options, hears=3, ticket="t", leader=0))
     roster = {"hosts": [1, 7], "tickets": ["t", "u"], "generation": 1, "restarts": 0}
     changes = [{name: wrong} for name in good for wrong in ([[]], 1.5)]

@@ -14,7 +14,8 @@ from shoal.cluster.hosts import Host
 from shoal.launcher.generation import LocalCluster
 from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import run_job
-from tests.support.harness import Died, assert_all_raised, execute, outcomes, script
+from tests.support.harness import Died, assert_all_raised, outcomes, script
+from tests.support.launchers import shoal_run
 
 pytestmark = pytest.mark.slow
 
@@ -112,7 +113,7 @@ def test_every_push_counts_and_all_exit_by_themselves(tmp_path):
         print(model.weight.item(), model.bias.item())
         """,
     )
-    result = execute("shoal", "run", "-n", 2, "--ps", 2, path)
+    result = shoal_run("-n", 2, "--ps", 2, path)
     assert (result.returncode, complaints(result)) == (0, [])
     assert sorted(result.stdout.splitlines()) == [
         "[0] -8.0 -8.0",
@@ -192,14 +193,14 @@ def test_a_replica_that_finishes_early_blocks_nobody_and_keeps_serving(tmp_path)
             time.sleep(0.02)
         print("read", strategy.store.request(1, "parting").item())
     """
-    result = execute("shoal", "run", "-n", 2, "--timeout", 60, script(tmp_path, GOSSIP + ending))
+    result = shoal_run("-n", 2, "--timeout", 60, script(tmp_path, GOSSIP + ending))
     assert (result.returncode, complaints(result), result.stdout) == (0, [], "[0] read 7\n")
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_the_others_train_on_past_a_death(tmp_path, transport):
     words = "-n", 3, "--max-lost", 1, "--timeout", 60, script(tmp_path, GOSSIP + ONE_IS_KILLED)
-    result = execute("shoal", "run", *words, env={"SHOAL_TRANSPORT": transport})
+    result = shoal_run(*words, SHOAL_TRANSPORT=transport)
     assert result.returncode == 0, result.stderr
     for replica in range(2):
         assert f"[{replica}] mean 2.0" in result.stdout
@@ -210,11 +211,11 @@ def test_the_others_train_on_past_a_death(tmp_path, transport):
     assert result.stderr.endswith("shoal: the job finished without replica 2.\n")
 
 
-def test_by_default_a_death_fails_the_job(tmp_path, capfd):
-    report = run_job(Plan([str(script(tmp_path, GOSSIP + ONE_IS_KILLED))], 2, 60))
-    assert report.exit_code == 137
-    assert str(report).startswith("replica 1 was killed by SIGKILL")
-    assert "mean" not in capfd.readouterr().out
+def test_by_default_a_death_fails_the_job(tmp_path):
+    result = shoal_run("-n", 2, "--timeout", 60, script(tmp_path, GOSSIP + ONE_IS_KILLED))
+    assert result.returncode == 137
+    assert complaints(result)[-1].startswith("shoal: replica 1 was killed by SIGKILL")
+    assert "mean" not in result.stdout
 
 
 def test_each_kind_of_loss_is_reported_once(tmp_path, capfd):
@@ -250,6 +251,6 @@ def test_losses_count_over_all_hosts(tmp_path, max_lost, succeeds):
 
     def launcher():
         rank = int(os.environ["RANK"])
-        return run_job(Plan([str(path)], 2, 30, port, hosts, rank, max_lost=max_lost)) is None
+        return run_job(Plan([str(path)], 4, 30, port, hosts, rank, max_lost=max_lost)) is None
 
     assert outcomes(2, launcher) == [succeeds] * 2

@@ -19,6 +19,12 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import shoal
+
 REPLICAS, FEATURES = 2, 8
 DEADLINE = 120
 LOOPS = ("per-replica", "whole-batch")
@@ -39,12 +45,6 @@ def train(folder, settings):
 
     The job does not end until the folder has a file `calm`.
     """
-    import torch
-    from torch import nn
-    from torch.utils.data import DataLoader, TensorDataset
-
-    import shoal
-
     status = os.open(folder / f"status-{os.environ['LOCAL_RANK']}", os.O_WRONLY | os.O_CREAT)
 
     def tell(doing, step=0):
@@ -120,8 +120,6 @@ def status(folder, rank):
 
 def unbroken(folder, replicas, settings):
     """The result of a job that is left in peace."""
-    import torch
-
     from tests.support import harness
 
     folder.mkdir()
@@ -169,12 +167,10 @@ def log(folder):
 
 def survive(folder, kills, seed, **options):
     """Returns each `Kill`."""
-    import torch
-
     chance, settings = random.Random(seed), Settings(epochs=2 + kills, **options)
     expected = unbroken(folder / "unbroken", REPLICAS, settings)
     flags = f"--replicas={REPLICAS}", f"--max-restarts={kills}", "--timeout=60"
-    words = sys.executable, "-m", "shoal", "run", *flags, *worker_words(folder, settings)
+    words = sys.executable, "-m", "_shoal_command", "run", *flags, *worker_words(folder, settings)
     with (folder / "log").open("w") as file:
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         job = subprocess.Popen(words, env=environment, stdout=file, stderr=file)

@@ -9,6 +9,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -30,11 +31,18 @@ import shoal
 ROOT = Path(__file__).parents[2]
 DEADLINE = 150
 
+# What the shell may say of a job or of its network, which no test has asked for.
+_SHELLS_SETTINGS = re.compile(
+    r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)$|TF_CONFIG|SM_HOSTS|PE_HOSTFILE|KUBERNETES_SERVICE_HOST"
+    r"|(GLOO|MASTER|TORCHELASTIC|PET|OMPI_COMM|MV2_COMM|PMIX?|PALS|JSM|FLUX|PBS|LSB|AWS_BATCH)_"
+    r"|SLURM_(?!CONF)|SHOAL_(TIMEOUT|GRACE|TRANSPORT|HOST|SEED|MAX_LOST|TRAIN_ALONE)$"
+)
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"),
-        *("shoal", "pytest", "hypothesis.strategies", "cloudpickle"),
+        *("shoal", "shoal.cli", "pytest", "hypothesis.strategies", "cloudpickle"),
     ]
 )
 
@@ -71,6 +79,8 @@ def _loopback_store():
 
 def start_shared_services():
     """Open now what stays open from its first use on, so that no test is blamed for it."""
+    for name in [*filter(_SHELLS_SETTINGS.match, os.environ)]:  # Before the server inherits them.
+        del os.environ[name]
     forkserver.ensure_running()
     _loopback_store()  # Its event loop keeps a pipe for signals.
 

@@ -1,7 +1,4 @@
-"""How a worker tells `shoal run` that its standard output repeats the chief's from here on.
-
-The message is a marker in the output itself, so it cannot overtake the lines that came before it.
-"""
+"""Dropping a worker's standard output once it repeats the chief's."""
 
 import os
 import sys
@@ -9,7 +6,6 @@ from contextlib import suppress
 
 from shoal.base import environment
 
-MARKER = b"\0shoal: the rest repeats the chief's output\0"
 _STDOUT = 1
 
 
@@ -20,12 +16,10 @@ def identify(descriptor: int) -> str:
 
 
 def announce() -> None:
-    """Write the marker, if standard output is the very pipe that a launcher watches for it.
-
-    So it reaches no other launcher, nor a file to which the script has redirected its output.
-    """
+    """Drop it from here on, if it goes to the very pipe that `shoal run` has named for that."""
     with suppress(OSError, ValueError):  # The script may have closed its output.
         if identify(_STDOUT) == environment.watched_pipe():
             for stream in filter(None, (sys.stdout, sys.__stdout__)):
                 getattr(stream, "flush", lambda: None)()
-            os.write(_STDOUT, MARKER + b"\n")
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), _STDOUT)

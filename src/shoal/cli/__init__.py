@@ -2,11 +2,11 @@
 
 import gc
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from shoal import __version__
 from shoal.base.errors import ShoalError
 from shoal.cli.check import check
 from shoal.cli.doctor import doctor
@@ -30,7 +30,7 @@ def _options(
     show: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
     if show:
-        print("shoal", version("shoal"))
+        print("shoal", __version__)
         raise typer.Exit
 
 

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
 from typing import Annotated
 
 import torch
@@ -13,6 +12,7 @@ import torch.distributed as dist
 import typer
 from torch.cuda import nccl
 
+from shoal import __version__
 from shoal.base import environment
 from shoal.base.errors import ShoalError, StallError, name_replicas
 from shoal.cli.run import HostfileOption, HostRankOption, HostsOption, InterfaceOption, listed_hosts
@@ -52,7 +52,7 @@ def doctor(
     """
     timeout = environment.timeout(timeout)
     name = environment.host() or socket.gethostname()
-    _say("versions", f"shoal {version('shoal')}, torch {torch.__version__}")
+    _say("versions", f"shoal {__version__}, torch {torch.__version__}")
     _say("machine", f"{name}, {usable_cores()} cores, {torch.cuda.device_count()} GPUs")
     _say("kernel", "installed" if HAS_KERNEL else "not installed, so Gloo carries everything")
     if HAS_KERNEL and not cpu.HAS_KERNEL:

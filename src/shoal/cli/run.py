@@ -4,14 +4,15 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
-import typer
+from typer import Argument, Exit, Option
 
-from shoal.base import environment
 from shoal.cli.profile import profiling
 from shoal.cluster.addresses import own_addresses
 from shoal.cluster.allocation import refuse_one_host_of_several
@@ -21,95 +22,78 @@ from shoal.launcher.output import flush, say
 from shoal.launcher.plan import Plan
 from shoal.launcher.supervisor import Interrupted, require_launcher, run_job
 
+ScriptArgument = Annotated[
+    list[str] | None, Argument(metavar="SCRIPT [ARGS]...", help="The script and its own arguments.")
+]
+ModuleOption = Annotated[
+    bool, Option("-m", "--module", help="SCRIPT names a module, as in `python -m`.")
+]
 HostsOption = Annotated[
-    str | None, typer.Option(metavar="A:4,B:4", help="Every host, with its number of replicas.")
+    str | None, Option(metavar="A:4,B:4", help="Every host, with its number of replicas.")
 ]
 HostfileOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The same, as lines of `a slots=4` or `a:4`.")
+    Path | None, Option(metavar="FILE", help="The same, as lines of `a slots=4` or `a:4`.")
 ]
 HostRankOption = Annotated[
     int | None,
-    typer.Option(help="This host's position in the list, from 0. [default: by address or name]"),
+    Option(help="This host's position in the list, from 0. [default: by address or name]"),
 ]
 InterfaceOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The network interface that reaches the others.")
+    str | None, Option(metavar="NAME", help="The network interface that reaches the others.")
 ]
 
 
 def run(
-    command: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="SCRIPT [ARGS]...", help="The script, and its own arguments."),
-    ] = None,
+    command: ScriptArgument = None,
     replicas: Annotated[
         int | None,
-        typer.Option(
-            "-n", "--replicas", help="Processes in the whole job. [default: 1, or one a slot]"
-        ),
+        Option("-n", "--replicas", help="Processes in the whole job. [default: 1, or one a slot]"),
     ] = None,
-    module: Annotated[
-        bool, typer.Option("-m", "--module", help="SCRIPT names a module, as in `python -m`.")
-    ] = False,
+    module: ModuleOption = False,
     ps: Annotated[
-        int,
-        typer.Option(metavar="N", help="Parameter servers to start too, from the same script."),
+        int, Option(metavar="N", help="Parameter servers to start too, from the same script.")
     ] = 0,
     max_lost: Annotated[
         int,
-        typer.Option(
+        Option(
             metavar="K", help="Replicas other than the chief that may die while the rest go on."
         ),
     ] = 0,
     max_restarts: Annotated[
-        int, typer.Option(metavar="K", help="Times that all processes start again after a failure.")
+        int, Option(metavar="K", help="Times that all processes start again after a failure.")
     ] = 0,
     grace: Annotated[
         float | None,
-        typer.Option(
-            metavar="SECONDS",
-            help="How long workers have to save, after SIGTERM or a death. "
-            "[default: SHOAL_GRACE or 30]",
-        ),
+        Option(help="Seconds to save in, after SIGTERM or a death. [default: SHOAL_GRACE or 30]"),
     ] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(
-            help="Seconds that a replica waits for another. [default: SHOAL_TIMEOUT or 1800]"
-        ),
+        Option(help="Seconds that a replica waits for another. [default: SHOAL_TIMEOUT or 1800]"),
     ] = None,
     port: Annotated[
         int,
-        typer.Option(
-            min=0,
-            max=65535,
-            help="Where the job meets; 0 picks a free port, or 29500 with several hosts.",
+        Option(
+            min=0, max=65535, help="Where the job meets; 0 is any, or 29500 with several hosts."
         ),
     ] = 0,
     profile: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Show where the time went, and leave a trace in DIR."),
+        Option(metavar="DIR", help="Show where the time went, and leave a trace in DIR."),
     ] = None,
     all_output: Annotated[
-        bool,
-        typer.Option(
-            "--all-output", help="Show every replica's standard output after `distribute` too."
-        ),
+        bool, Option("--all-output", help="Show every replica's output after `distribute` too.")
     ] = False,
     hosts: HostsOption = None,
     hostfile: HostfileOption = None,
     min_hosts: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", help="Go on while this many of the hosts are there. [default: --max-hosts]"
-        ),
+        int | None, Option(help="Go on while this many hosts are there. [default: --max-hosts]")
     ] = None,
     max_hosts: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Use at most this many of the hosts. [default: all]"),
+        int | None, Option(help="Use at most this many of the hosts. [default: all]")
     ] = None,
     allow_split: Annotated[
         bool,
-        typer.Option(
+        Option(
             "--allow-split",
             help="Let half of the hosts or fewer go on, so a split network may run the job twice.",
         ),
@@ -119,23 +103,21 @@ def run(
 ) -> None:
     """Run a training script on several processes. For several hosts, run the same on each."""
     warnings.showwarning = _show_warning
-    if not command:
-        raise ValueError("Say which script to run: `shoal run -n 2 train.py`.")
-    check_target(command[0], module)
+    words = command_words(command, module, "run")
     if interface is not None:
         own_addresses(interface)  # Raises if there is no such interface.
-    listed = whole = listed_hosts(hosts, hostfile, host_rank)
-    if listed:
-        if replicas is not None and (min_hosts, max_hosts) != (None, None):
-            raise ValueError("Where hosts come and go, each fills its slots. Leave out -n.")
-        listed = fill(listed, replicas)
+    listed = listed_hosts(hosts, hostfile, host_rank)
+    if listed and replicas is not None and (min_hosts, max_hosts) != (None, None):
+        raise ValueError("Where hosts come and go, each fills its slots. Leave out -n.")
+    if replicas is None:
+        replicas = sum(host.slots for host in listed) or 1
+    used = sum(host.slots > 0 for host in listed and fill(listed, replicas))
     plan = Plan(
-        ["-m", *command] if module else command,
-        1 if replicas is None else replicas,
+        words,
+        replicas,
         timeout,
         port,
-        hosts=[host for host in listed if host.slots],
-        slots=[host.slots for host, used in zip(whole, listed, strict=True) if used.slots],
+        hosts=listed[:used],
         interface=interface,
         ps=ps,
         max_lost=max_lost,
@@ -150,24 +132,20 @@ def run(
     )
     if listed:
         rank = find_host_rank(listed, host_rank, interface)
-        if listed[rank].slots == 0:
+        if rank >= used:
             print(f"shoal: -n {replicas} leaves none for {listed[rank].name}.", file=sys.stderr)
             return
-        plan = replace(plan, replicas=listed[rank].slots, host_rank=rank)
+        plan = replace(plan, host_rank=rank)
     else:
         refuse_one_host_of_several(plan.replicas)
-    raise_on_signals()
-    try:
+    with stopped_by_signals():
         with profiling(profile):
             report = run_job(plan)
         if report is not None:
             say(str(report))
             if report.exit_code != STOPPED:  # The cause must reach even a slow reader.
-                flush(environment.timeout(timeout), ["stderr"])
-            raise typer.Exit(report.exit_code)
-    except Interrupted as interruption:
-        say(f"stopped by {interruption.how.name}.")
-        raise typer.Exit(128 + interruption.how) from None
+                flush(plan.timeout_seconds, ["stderr"])
+            raise Exit(report.exit_code)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
@@ -188,19 +166,29 @@ def listed_hosts(hosts: str | None, hostfile: Path | None, host_rank: int | None
     return []
 
 
-def raise_on_signals() -> None:
-    """Have the signals that end a command raise `Interrupted`, so that it can clean up."""
+@contextmanager
+def stopped_by_signals() -> Iterator[None]:
+    """The signals that end a command raise `Interrupted` in it, so that it can clean up."""
+
+    def interrupt(number: int, frame: object) -> NoReturn:
+        raise Interrupted(signal.Signals(number))
+
     require_launcher()
     for how in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):  # `run_job` sees to SIGTERM.
         if how != signal.SIGHUP or signal.getsignal(how) != signal.SIG_IGN:  # Respect `nohup`.
-            signal.signal(how, _interrupt)
+            signal.signal(how, interrupt)
+    try:
+        yield
+    except Interrupted as interruption:
+        say(f"stopped by {interruption.how.name}.")
+        raise Exit(128 + interruption.how) from None
 
 
-def _interrupt(number: int, frame: object) -> NoReturn:
-    raise Interrupted(signal.Signals(number))
-
-
-def check_target(target: str, is_module: bool, verb: str = "run") -> None:
+def command_words(command: list[str] | None, is_module: bool, verb: str) -> list[str]:
+    """What `python` would be given. Raises `ValueError` if there is no such script or module."""
+    if not command:
+        raise ValueError(f"Say which script to {verb}: `shoal {verb} -n 2 train.py`.")
+    target = command[0]
     if is_module:
         sys.path.insert(0, os.getcwd())
         package = target.partition(".")[0]  # Looking deeper would run the user's code here.
@@ -215,3 +203,4 @@ def check_target(target: str, is_module: bool, verb: str = "run") -> None:
             f"There is no script `{target}` (looking from {os.getcwd()}). Check the path, "
             "or add -m to run a module."
         )
+    return ["-m", *command] if is_module else command

@@ -110,13 +110,10 @@ def _route_to(peer: str) -> str | None:
         for family, kind, _, _, to in socket.getaddrinfo(peer, DEFAULT_PORT, 0, socket.SOCK_DGRAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(to)
-                return numeric_host(probe.getsockname())
+                numeric = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+                # This adds the interface that a link-local address needs.
+                return socket.getnameinfo(probe.getsockname(), numeric)[0]
     return None
-
-
-def numeric_host(place: tuple[str, int]) -> str:
-    """The host of a socket's address, with the interface that a link-local one needs."""
-    return socket.getnameinfo(place, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]
 
 
 def shares_loopback(pid: int) -> bool:
@@ -131,6 +128,10 @@ def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     place = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
     return socket.create_server(place, family=family, backlog=4096)
+
+
+def loopback_interface() -> str:
+    return "lo0" if any(name == "lo0" for _, name in socket.if_nameindex()) else "lo"
 
 
 def gloo_interface() -> str:

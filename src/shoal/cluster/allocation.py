@@ -7,13 +7,7 @@ import json
 from collections.abc import Callable
 
 from shoal.base.environment import may_train_alone, number, variable
-from shoal.cluster.schedulers import (
-    BARE_RANKS,
-    first_number,
-    from_rarer_launcher,
-    in_slurm_step,
-    slurm_nodes,
-)
+from shoal.cluster import claims
 from shoal.cluster.text import TooLargeError, read_text
 
 _MEANT = "Or, to let it go on as it is, set SHOAL_TRAIN_ALONE=1."
@@ -24,7 +18,7 @@ _NAME_THIS_HOST = "If one host is meant, say so with `shoal run --hosts localhos
 
 def refuse_idle_slurm_tasks() -> None:
     """Raise if this process, about to train alone, is one of several tasks that Slurm allocated."""
-    name = "SLURM_STEP_NUM_TASKS" if in_slurm_step() else "SLURM_NTASKS"
+    name = "SLURM_STEP_NUM_TASKS" if claims.in_slurm_step() else "SLURM_NTASKS"
     tasks, per_node = number(name, number("SLURM_NTASKS", 1)), variable("SLURM_NTASKS_PER_NODE")
     if tasks > 1:
         _refuse(
@@ -69,13 +63,12 @@ def _refuse(problem: str) -> None:
 
 def _other_processes() -> str:
     """A launcher started several, but has not said enough for them to meet."""
-    if (started := from_rarer_launcher()) and started.size > 1:
+    if (started := claims.from_rarer_launcher()) and started.size > 1:
         return (
-            f"This is process {started.rank} of {started.size} by {started.source}, but nothing "
-            "says where process 0 is, so each would train alone. Set MASTER_ADDR to its host in "
-            f"every process. {_ALONE}"
+            f"This is {started}, but nothing says where process 0 is, so each would train alone. "
+            f"Set MASTER_ADDR to its host in every process. {_ALONE}"
         )
-    for name in filter(variable, BARE_RANKS):
+    for name in filter(variable, claims.BARE_RANKS):
         if variable(name) != "0" or variable("PALS_LOCAL_SIZE") not in ("", "1"):
             return (
                 f"A launcher started several processes ({name} is {variable(name)} here) without "
@@ -114,9 +107,11 @@ def _idle_hosts() -> str:
     if variable("SLURM_JOB_ID") or variable("SLURM_PROCID"):
         # The shell of `salloc` has no SLURM_PROCID, or else a step's id too.
         is_batch = variable("SLURM_PROCID") and not variable("SLURM_STEP_ID")
-        if not is_batch or in_slurm_step() or variable("SLURM_NTASKS") == "1":
+        if not is_batch or claims.in_slurm_step() or variable("SLURM_NTASKS") == "1":
             return ""
-        nodes = first_number("SLURM_JOB_NUM_NODES", "SLURM_NNODES") or len(slurm_nodes())
+        nodes = number("SLURM_JOB_NUM_NODES", number("SLURM_NNODES", 0)) or len(
+            claims.slurm_nodes()
+        )
         found, starter = f"Slurm gave this job {nodes} nodes" if nodes > 1 else "", "srun"
     elif variable("PBS_ENVIRONMENT") == "PBS_INTERACTIVE" or variable("LSB_INTERACTIVE"):
         return ""

@@ -152,6 +152,6 @@ class Deadline:
 
     def _given_up(self) -> dict[int, str]:
         """The launcher knows sooner than any connection that a host has gone silent."""
-        lost = mailbox.lost() if (mailbox := Mailbox.of_launcher()) else set()
+        lost = set(mailbox.read("lost") or ()) if (mailbox := Mailbox.of_launcher()) else set()
         others = (each for rank, each in enumerate(self.members) if rank != self.rank)
         return {replica: "failed" for each in others for replica in lost.intersection(each)}

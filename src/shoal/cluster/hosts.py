@@ -52,11 +52,9 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
     return _collect([(f"{path}, line {n}", line) for n, line in filled], str(path))
 
 
-def fill(hosts: Sequence[Host], replicas: int | None) -> list[Host]:
+def fill(hosts: Sequence[Host], replicas: int) -> list[Host]:
     """The hosts with just `replicas` slots, taken in order. The last may be left with none."""
     slots = sum(host.slots for host in hosts)
-    if replicas is None:
-        return list(hosts)
     if replicas > slots:
         raise ValueError(
             f"{replicas} replicas do not fit in the hosts' {slots} slots. Ask for at most {slots}, "
@@ -131,16 +129,13 @@ def _collect(lines: Sequence[tuple[str, str]], source: str) -> list[Host]:
     entries = 0
     for where, line in lines:
         try:
-            words = _split_list(_tighten(line))
             if len(lines) > 1 and not entries:
                 _refuse_heading(line)
-            _refuse_ports(words)
-            _refuse_doubtful_names(line, words, len(lines) > 1)
-            for host in _parse_words(words):
-                slots[host.name] += host.slots
+            for name, count in _parse_line(line, is_among_others=len(lines) > 1):
+                slots[name] += count
                 entries += 1
-                if slots[host.name] > _MOST_SLOTS:
-                    raise ValueError(f"{host.name} has over {_MOST_SLOTS} slots. Check the count.")
+                if slots[name] > _MOST_SLOTS:
+                    raise ValueError(f"{name} has over {_MOST_SLOTS} slots. Check the count.")
                 if entries > _MOST_NODES:
                     raise ValueError(_TOO_MANY)
         except ValueError as error:
@@ -151,65 +146,22 @@ def _collect(lines: Sequence[tuple[str, str]], source: str) -> list[Host]:
     return [Host(*item) for item in slots.items()]
 
 
-def _refuse_ports(words: Sequence[str]) -> None:
-    for word in words:
-        name, counts = _split_count(word)
-        count = counts.get("slots", "")
-        if re.fullmatch("[0-9]{4,5}", count) and _LOWEST_PORT <= int(count) < 2**16:
-            raise ValueError(
-                f"{brief(word)} gives {name} {int(count):,} slots, but {count} looks like a port. "
-                f"Put the number of replicas after the colon, and the port in --port. If you do "
-                f"mean slots, write `{name} slots={count}`."
-            )
-
-
-def _refuse_heading(line: str) -> None:
-    words = re.findall(r"[^\s,;:_\[\]]+", line.lower())
-    if words and _HEADINGS.issuperset(words):
-        raise ValueError(
-            f"{brief(line.strip())} looks like a header, not a host. If it is one, put # before "
-            f"it. If not, give its slots, as in `{words[0]}:1`."
-        )
-
-
-def _refuse_doubtful_names(line: str, words: Sequence[str], is_among_others: bool) -> None:
-    names = [_split_count(word)[0] for word in words if "=" not in word]
-    for name in names:
-        if re.fullmatch(r"[0-9]++(?:\.[0-9]++)++", name) and not addresses.is_address(name):
-            raise ValueError(f"{brief(name)} looks like a mistyped address. Check it.")
-    if len(names) < 2 or "," in line or names[1].isdecimal():  # A bare count has its own error.
-        return
-    if addresses.is_address(names[0]) != addresses.is_address(names[1]):
-        other = "one host's address and name, as in /etc/hosts, keep only one"
-    elif is_among_others:
-        other = "a header, put # before it; if one host's several names, keep only one"
-    else:
-        return
-    raise ValueError(
-        f"{brief(line.strip())} would be {len(names)} hosts. If it is {other}. If they are "
-        "different hosts, put commas between them."
-    )
-
-
-def _tighten(line: str) -> str:
-    return re.sub(r" ?([=:]) ?", r"\1", " ".join(line.split()))
-
-
-def _parse_words(words: Sequence[str]) -> Iterable[Host]:
+def _parse_line(line: str, is_among_others: bool) -> Iterable[Host]:
     entries: list[tuple[str, dict[str, str]]] = []
-    for word in words:
+    for word in _split_list(re.sub(r" ?([=:]) ?", r"\1", " ".join(line.split()))):
         key, equals, value = word.partition("=")
+        key = key.lower().replace("-", "_")
         if not equals:
             entries.append(_split_count(word))
-            continue
-        key = key.lower().replace("-", "_")
-        if not entries or key not in ("slots", "max_slots") or key in entries[-1][1]:
+        elif entries and key in ("slots", "max_slots") and key not in entries[-1][1]:
+            entries[-1][1][key] = value
+        else:
             raise ValueError(f"{brief(word)} is out of place. Write `node1 slots=4` or `node1:4`.")
-        entries[-1][1][key] = value
+    if len(entries) > 1 and "," not in line:
+        _refuse_doubtful_names(line, [name for name, _ in entries], is_among_others)
     for pattern, counts in entries:
         count = counts.get("slots", counts.get("max_slots", "1"))
-        slots = parse_whole_number("A count of slots", count)
-        if slots == 0:
+        if (slots := parse_whole_number("A count of slots", count)) == 0:
             raise ValueError(f"{brief(pattern)} has 0 slots. Give it some, or leave it out.")
         if pattern.isdecimal():
             raise ValueError(f"{brief(pattern)} is not a host. For slots, write `node1:4`.")
@@ -224,7 +176,36 @@ def _split_count(word: str) -> tuple[str, dict[str, str]]:
     name, count = found.groups() if found else (*word.split(":", 1), None)[:2]
     if not name:
         raise ValueError(f"{brief(word)} lacks a host's name. Write `node1:4`.")
+    if re.fullmatch(r"[0-9]++(?:\.[0-9]++)++", name) and not addresses.is_address(name):
+        raise ValueError(f"{brief(name)} looks like a mistyped address. Check it.")
+    if count and re.fullmatch("[0-9]{4,5}", count) and _LOWEST_PORT <= int(count) < 2**16:
+        raise ValueError(
+            f"{brief(word)} gives {name} {int(count):,} slots, but {count} looks like a port. Put "
+            "the number of replicas after the colon, and the port in --port. If you do mean "
+            f"slots, write `{name} slots={count}`."
+        )
     return name, {} if count is None else {"slots": count}
+
+
+def _refuse_heading(line: str) -> None:
+    words = re.findall(r"[^\s,;:_\[\]]+", line.lower())
+    if words and _HEADINGS.issuperset(words):
+        raise ValueError(
+            f"{brief(line.strip())} looks like a header, not a host. If it is one, put # before "
+            f"it. If not, give its slots, as in `{words[0]}:1`."
+        )
+
+
+def _refuse_doubtful_names(line: str, names: Sequence[str], is_among_others: bool) -> None:
+    """For a line with several names, and no commas between them."""
+    other = "a header, put # before it; if one host's several names, keep only one"
+    if is_mixed := addresses.is_address(names[0]) != addresses.is_address(names[1]):
+        other = "one host's address and name, as in /etc/hosts, keep only one"
+    if (is_mixed or is_among_others) and not names[1].isdecimal():  # A count has its own error.
+        raise ValueError(
+            f"{brief(line.strip())} would be {len(names)} hosts. If it is {other}. If they are "
+            "different hosts, put commas between them."
+        )
 
 
 def _split_list(text: str) -> list[str]:

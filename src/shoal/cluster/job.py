@@ -4,39 +4,18 @@ Each of these sources may claim a `Job` for the process, and `find_job` reconcil
 """
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch.distributed as dist
 
 from shoal.base.environment import launcher_reports_lost, number, variable
-from shoal.cluster import addresses, allocation, schedulers
+from shoal.cluster import addresses, allocation, claims
 from shoal.cluster.addresses import DEFAULT_PORT, LOOPBACK, is_loopback, port_number
-from shoal.cluster.spec import TRAINING_JOBS, ClusterLike, ClusterSpec, Task, TaskLike, find_task
+from shoal.cluster.claims import Job
+from shoal.cluster.spec import TRAINING_JOBS, ClusterLike, ClusterSpec, TaskLike, find_task
 from shoal.cluster.text import parse_json
 
 _DERIVED_PORTS = range(20000, 29400)  # Below torchrun's, and those that the system hands out.
-
-
-@dataclass(frozen=True)
-class Job:
-    source: str = "no launcher, scheduler or cluster"
-    rank: int = 0
-    size: int = 1
-    local_rank: int | None = 0  # Among the processes on its host. None if nothing says.
-    host: str | None = None  # Where the job's store listens. None: unknown, or torch.distributed's.
-    port: int = 0
-    cluster: ClusterSpec | None = None
-    task: Task | None = None
-    run_id: str = ""  # The same in all of the job's processes, and in no other job's.
-    spans_hosts: bool = False  # False also where nothing says.
-
-    def __str__(self) -> str:
-        return f"process {self.rank} of {self.size} by {self.source}"
-
-    @property
-    def trains(self) -> bool:
-        """False on a cluster's `ps` and `evaluator` tasks, each of which is a job of one."""
-        return self.task is None or self.task.type in TRAINING_JOBS
 
 
 def find_job(cluster: ClusterLike | None = None, task: TaskLike | None = None) -> Job:
@@ -52,13 +31,13 @@ def find_job(cluster: ClusterLike | None = None, task: TaskLike | None = None) -
     if dist.is_available() and dist.is_initialized():
         rank, size, source = dist.get_rank(), dist.get_world_size(), "torch.distributed"
         # A scheduler's variables may describe launchers here, so they give no local rank.
-        local_rank = schedulers.first_number("LOCAL_RANK")
+        local_rank = claims.first_number("LOCAL_RANK")
         job = Job(source, rank, size, local_rank, cluster=spec, task=own)
         _require_agreement([job, declared or job])
         return job
 
     launched = _from_torchrun()
-    scheduled = _as_job(schedulers.from_scheduler())
+    scheduled = claims.from_scheduler()
     if scheduled and (launched or declared):
         # A scheduler may start one launcher a host, or one task that then starts the others.
         starts_launchers = launched and scheduled.size == number("GROUP_WORLD_SIZE", 0)
@@ -66,17 +45,17 @@ def find_job(cluster: ClusterLike | None = None, task: TaskLike | None = None) -
         starts_tasks = not launched and spec and scheduled.size == sum(map(len, spec.values()))
         if scheduled.size == 1 or starts_launchers or starts_tasks:
             scheduled = None
-    claims = [claim for claim in (launched, declared, scheduled) if claim]
-    _require_agreement(claims)
+    places = [claim for claim in (launched, declared, scheduled) if claim]
+    _require_agreement(places)
     if not launched and not declared and (not scheduled or scheduled.size == 1):
         allocation.refuse_idle_slurm_tasks()
-    if not claims:
-        rarer = _as_job(schedulers.from_rarer_launcher())
+    if not places:
+        rarer = claims.from_rarer_launcher()
         if not rarer or not (rarer.size == 1 or rarer.host or variable("MASTER_ADDR")):
             allocation.refuse_training_alone()
             return Job()
-        claims = [rarer]
-    first = claims[0]
+        places = [rarer]
+    first = places[0]
     is_torchrun = launched and not launcher_reports_lost()  # `shoal run` looks for itself.
     if is_torchrun and variable("GROUP_WORLD_SIZE") == "1":
         allocation.refuse_one_host_of_several(first.size)
@@ -85,23 +64,19 @@ def find_job(cluster: ClusterLike | None = None, task: TaskLike | None = None) -
     host, port = _meeting_place(first)
     return replace(
         first,
-        local_rank=next((c.local_rank for c in claims if c.local_rank is not None), None),
+        local_rank=next((c.local_rank for c in places if c.local_rank is not None), None),
         host=host,
         port=port,
         cluster=spec,
         task=own,
-        spans_hosts=any(claim.spans_hosts for claim in claims),
+        spans_hosts=any(claim.spans_hosts for claim in places),
     )
 
 
-def _as_job(scheduled: schedulers.Scheduled | None) -> Job | None:
-    return Job(**scheduled._asdict()) if scheduled else None
-
-
-def _require_agreement(claims: list[Job]) -> None:
-    if len({(claim.rank, claim.size) for claim in claims}) > 1:
+def _require_agreement(places: list[Job]) -> None:
+    if len({(claim.rank, claim.size) for claim in places}) > 1:
         raise ValueError(
-            f"The job's settings conflict: this is {', but '.join(map(str, claims))}. Start the "
+            f"The job's settings conflict: this is {', but '.join(map(str, places))}. Start the "
             "job in one way only, or unset the variables that are left over from another."
         )
 
@@ -126,18 +101,18 @@ def _from_torchrun() -> Job | None:
     """torchrun's variables, which `shoal run` and Kubeflow set too."""
     if not variable("RANK") and not variable("WORLD_SIZE"):
         return None
-    name = next(filter(variable, ("RANK", *schedulers.BARE_RANKS)), "RANK")
+    name = next(filter(variable, ("RANK", *claims.BARE_RANKS)), "RANK")
     if (number(name, 0), number("WORLD_SIZE", 0)) != (0, 1):
-        schedulers.require_variables(
-            (name, "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+        claims.require_variables(
+            [name, "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"],
             "Start with `shoal run` or `torchrun`, or unset RANK and WORLD_SIZE to train alone.",
         )
-    rank, size = schedulers.rank_and_size(name, "WORLD_SIZE")
+    rank, size = claims.rank_and_size(name, "WORLD_SIZE")
     allocation.refuse_pod_without_launcher(size)
     # Kubeflow's operator gives no local size, but has a pod for each rank and names the first so.
     is_pod = bool(variable("KUBERNETES_SERVICE_HOST")) and variable("HOSTNAME").endswith("master-0")
     spans_hosts = number("LOCAL_WORLD_SIZE", 1 if is_pod else size) < size
-    local_rank = schedulers.first_number("LOCAL_RANK")
+    local_rank = claims.first_number("LOCAL_RANK")
     return Job(f"{name} and WORLD_SIZE", rank, size, local_rank, spans_hosts=spans_hosts)
 
 

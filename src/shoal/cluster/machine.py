@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 import psutil
 
-from shoal.base import environment
-
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may keep busy, by its affinity and its cgroup's quota."""
@@ -46,6 +44,8 @@ def _cpu_quotas(root: Path) -> list[float]:
 
 def _pid_space() -> str:
     """Equal in two processes if a pid means the same to both, and `SHOAL_HOST` is the same."""
+    from shoal.base import environment  # It loads torch, which `usable_cores` must not wait for.
+
     return f"{_pid_namespace()}/{environment.host()}"
 
 

@@ -7,6 +7,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
@@ -20,7 +21,7 @@ from shoal.cluster import addresses
 from shoal.cluster.addresses import LOOPBACK, is_address, is_loopback
 from shoal.cluster.deadline import Deadline
 from shoal.cluster.job import Job
-from shoal.cluster.secret import REPAIR, SIGNATURE_BYTES, find_secret, sign
+from shoal.cluster.secret import REPAIR, find_secret, sign
 from shoal.cluster.signed_store import SignedStore
 from shoal.cluster.spec import hosts_of
 
@@ -65,9 +66,7 @@ _serve_once = cache(serve_store)
 def job_store(job: Job, timeout: float) -> SignedStore:
     """One strategy's connection to the job's store, with a key that no other has."""
     secret, doing = find_secret(), _START + _loopback_hint(job)
-    plain = (
-        compat.distributed.default_store() if job.host is None else _reach(job, job.host, timeout)
-    )
+    plain = _reach(job, job.host, timeout) if job.host else compat.distributed.default_store()
     name = f"{job.run_id}/{next(_instances)}"
     store = start_session(plain, secret, name, job.rank, job.size, timeout, doing)
     if job.host and not is_loopback(job.host):
@@ -103,10 +102,9 @@ def start_session(
     """
     deadline, own = Deadline(rank, [[r] for r in range(size)], timeout), secrets.token_hex(16)
     store = SignedStore(plain, sign(secret, "store", name))
-    greetings = _Greetings(dist.PrefixStore(f"shoal/greetings/{name}", plain), secret)
     questions = [f"question/{other}" for other in range(size)]
-    with _Wait(store, deadline, doing, greetings) as wait:
-        greetings.give(rank)
+    with _Wait(store, deadline, doing) as wait:
+        wait.greet(dist.PrefixStore(f"shoal/greetings/{name}", plain), secret)
         store.set(questions[rank], own)
         while rank != 0 and not store.check([f"answer/{own}"]):
             wait.pause([f"answer/{own}", *questions[1:]])
@@ -119,37 +117,6 @@ def start_session(
                     store.set(f"answer/{store.get(question).decode()}", session)
             wait.pause(joined)
     return store.within(session)
-
-
-class _Greetings:
-    """Processes with different secrets see none of each other's entries. This says why."""
-
-    def __init__(self, plain: dist.Store, secret: bytes) -> None:
-        self.strangers: dict[int, float] = {}  # With the time at which each was first seen.
-        self._plain = plain
-        self._secret = secret
-
-    def give(self, rank: int) -> None:
-        salt = secrets.token_bytes(16)
-        greeting = sign(self._secret, "greeting", salt) + salt
-        self._plain.set(str(rank), greeting)  # type: ignore[arg-type]
-
-    def look(self, missing: list[int]) -> None:
-        now = time.monotonic()
-        self.strangers = {r: self.strangers.get(r, now) for r in missing if self._is_strange(r)}
-        if any(now > since + _DOUBT_SECONDS for since in self.strangers.values()):
-            raise self.error()
-
-    def error(self) -> MismatchError:
-        who = name_replicas(self.strangers)
-        return MismatchError(f"This process has another secret than {who}. {REPAIR}")
-
-    def _is_strange(self, rank: int) -> bool:
-        if not self._plain.check([str(rank)]):
-            return False
-        greeting = self._plain.get(str(rank))
-        signature, salt = greeting[:SIGNATURE_BYTES], greeting[SIGNATURE_BYTES:]
-        return not hmac.compare_digest(signature, sign(self._secret, "greeting", salt))
 
 
 def _loopback_hint(job: Job) -> str:
@@ -216,19 +183,27 @@ def all_gather_by_store(
 class _Wait:
     """A wait for keys that other processes set, which ends in an error that names the missing."""
 
-    def __init__(
-        self,
-        store: SignedStore,
-        deadline: Deadline,
-        doing: str,
-        greetings: _Greetings | None = None,
-    ) -> None:
-        self._greetings = greetings
+    def __init__(self, store: SignedStore, deadline: Deadline, doing: str) -> None:
         self._store = store
         self._deadline = deadline
         self._doing = doing
         self._start = time.monotonic()
         self._missing: list[int] = []
+        self._is_stranger: Callable[[int], bool] = lambda rank: False
+        self._strangers: dict[int, float] = {}  # With the time at which each was first seen.
+
+    def greet(self, plain: dist.Store, secret: bytes) -> None:
+        """Processes with different secrets see none of each other's entries. This will say why."""
+
+        def greeting(salt: bytes) -> bytes:
+            return salt + sign(secret, "greeting", salt)
+
+        def is_stranger(rank: int) -> bool:
+            given = plain.get(str(rank)) if plain.check([str(rank)]) else greeting(own_salt)
+            return not hmac.compare_digest(given, greeting(given[: len(own_salt)]))
+
+        own_salt, self._is_stranger = secrets.token_bytes(16), is_stranger
+        plain.set(str(self._deadline.rank), greeting(own_salt))  # type: ignore[arg-type]
 
     def pause(self, keys: list[str]) -> None:
         """Sleep a moment, or raise. Process r is to set `keys[r]`."""
@@ -236,18 +211,24 @@ class _Wait:
         if waited > 0.2:
             exited = {rank: "exited" for rank in range(len(keys)) if has_exited(store, rank)}
             self._missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
-            if self._greetings:
-                self._greetings.look(self._missing)
+            strangers = filter(self._is_stranger, self._missing)
+            self._strangers = {rank: self._strangers.get(rank, waited) for rank in strangers}
+            if any(waited > since + _DOUBT_SECONDS for since in self._strangers.values()):
+                raise self._other_secret()
             self._deadline.check(self._doing, waited, self._missing, exited)
         time.sleep(min(0.05, 0.001 + waited / 10))
+
+    def _other_secret(self) -> MismatchError:
+        who = name_replicas(self._strangers)
+        return MismatchError(f"This process has another secret than {who}. {REPAIR}")
 
     def __enter__(self) -> "_Wait":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, dist.DistError):
-            if self._greetings and self._greetings.strangers:
-                raise self._greetings.error() from None
+            if self._strangers:
+                raise self._other_secret() from None
             # The store lives in replica 0, whose own wait may have timed out before ours.
             absent = name_replicas(self._missing)
             when = f"with {absent} still missing" if self._missing else "before all had started"

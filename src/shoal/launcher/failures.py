@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.base.errors import (
-    FolderTakenError,
     MismatchError,
-    NotResumedError,
     ReplicaLostError,
     ShoalError,
     StallError,
@@ -19,37 +17,20 @@ from shoal.launcher.output import say
 STOPPED = preemption.EXIT_CODE  # That of a worker that has saved after SIGTERM.
 
 _OWN_ERRORS = {kind.__name__: kind for kind in (MismatchError, StallError)}
-_WHAT_A_RESTART_WOULD_DO = {
-    FolderTakenError.__name__: "resume another run",
-    NotResumedError.__name__: "lose the same steps",
-}
 
 
 @dataclass(frozen=True)
 class Failure:
     rank: int
     exit_code: int  # Negative for a signal.
+    is_ps: bool = False  # If so, `rank` is the task's index.
     time: float = 0.0
     kind: str = ""  # The class of the exception, if there was one.
     text: str = ""
-    is_ps: bool = False  # If so, `rank` is the task's index.
 
     @property
     def is_consequence(self) -> bool:
         return self.kind == ReplicaLostError.__name__
-
-    @property
-    def is_stall(self) -> bool:
-        return self.kind == StallError.__name__
-
-    @property
-    def is_crash(self) -> bool:
-        """Whether it is more than SIGTERM and its consequences would explain."""
-        return not self.is_consequence and self.exit_code not in (STOPPED, -signal.SIGTERM)
-
-    @property
-    def reason_not_to_restart(self) -> str:
-        return _WHAT_A_RESTART_WOULD_DO.get(self.kind, "")
 
     @property
     def is_fatal(self) -> bool:

@@ -2,8 +2,9 @@
 
 import pickle
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,8 +12,9 @@ import cloudpickle
 
 from shoal.base.errors import ReplicaLostError
 from shoal.cluster.allocation import refuse_one_host_of_several
-from shoal.launcher.memory_file import MemoryFile
+from shoal.launcher.memory_file import memory_file
 from shoal.launcher.plan import Plan
+from shoal.launcher.preamble import Preamble, read_preamble
 
 T = TypeVar("T")
 
@@ -43,25 +45,25 @@ def launch(
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"`args` must be a tuple, not a {type(args).__name__}: `args=(value,)`.")
     # The pickles stay in files that only this user can read or write.
-    results: dict[int, MemoryFile] = {}
     with ExitStack() as files:
+        call = files.enter_context(memory_file())
+        results = defaultdict[int, Path](lambda: files.enter_context(memory_file()))
 
-        def new_result(rank: int) -> list[str]:
-            if rank in results:  # That of an earlier generation.
-                results.pop(rank).close()
-            results[rank] = MemoryFile()
-            return [str(results[rank].path)]
+        def empty_result(rank: int) -> list[str]:
+            results[rank].write_bytes(b"")  # An earlier generation may have left one.
+            return [str(results[rank])]
 
-        @files.callback
-        def close_results() -> None:
-            for file in results.values():
-                file.close()
-
-        call = files.enter_context(closing(MemoryFile()))
-        command = [str(Path(__file__).with_name("function_worker.py")), str(call.path)]
-        plan = Plan(command, n, timeout, ps=ps, max_restarts=max_restarts, arguments_of=new_result)
+        plan = Plan(
+            [str(Path(__file__).with_name("function_worker.py")), str(call)],
+            n,
+            timeout,
+            ps=ps,
+            max_restarts=max_restarts,
+            arguments_of=empty_result,
+            preamble=_preamble_of(fn),
+        )
         refuse_one_host_of_several(n)
-        with call.path.open("wb") as file:
+        with call.open("wb") as file:
             pickle.dump(sys.path, file)
             try:
                 cloudpickle.dump((fn, args), file)
@@ -80,8 +82,14 @@ def launch(
         return [first, *(_result(results, rank)[1] for rank in range(1, size))]
 
 
-def _result(results: dict[int, MemoryFile], rank: int) -> Any:
+def _preamble_of(fn: Callable[..., object]) -> Preamble:
+    """That of the file which defines the function, or the one that a `partial` wraps."""
+    file = getattr(getattr(fn, "func", fn), "__globals__", {}).get("__file__")
+    return Preamble([*map(str, sys.path)], read_preamble([file]).modules if file else [])
+
+
+def _result(results: dict[int, Path], rank: int) -> Any:
     """The job's last size, and what the function returned."""
-    if not (written := results[rank].read()):
+    if not (written := results[rank].read_bytes()):
         raise ReplicaLostError(f"replica {rank} exited before its function returned.")
     return pickle.loads(written)

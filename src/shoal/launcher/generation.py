@@ -1,97 +1,144 @@
-"""One generation of this host's workers and `ps` tasks, and the variables that they start with.
+"""One generation of this host's workers and `ps` tasks, none of which can outlive the launcher.
 
 A generation is the processes that start together. A restart, or a change of hosts, begins another.
 """
 
-import json
 import os
 import signal
-import socket
-import sys
+import subprocess
+import threading
 import time
-from collections.abc import Collection
-from contextlib import ExitStack, closing
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, closing, suppress
 
-from shoal.base import environment
+from shoal.base import duplicate_output
 from shoal.base.errors import name_replicas
-from shoal.cluster.addresses import LOOPBACK, join_address
-from shoal.cluster.mailbox import Mailbox, Saves
+from shoal.cluster.addresses import loopback_interface as loopback_interface
+from shoal.cluster.mailbox import Mailbox
 from shoal.launcher.failures import Failure
-from shoal.launcher.memory_file import MemoryFile
+from shoal.launcher.keyboard import Keyboard, has_terminal
+from shoal.launcher.membership import Placement
+from shoal.launcher.memory_file import memory_file
+from shoal.launcher.output import relay
 from shoal.launcher.plan import Plan
-from shoal.launcher.processes import WorkerProcesses
-from shoal.launcher.starter import Starter
-from shoal.launcher.status_bus import Roster
+from shoal.launcher.preamble import read_preamble
+from shoal.launcher.template import Child, Start, Starter, import_variables
+from shoal.launcher.variables import LocalCluster, job_variables, torchrun_variables
+from shoal.launcher.worker import LATER_MODULES
+from shoal.launcher.worker_debugger import DESCRIPTOR_VARIABLE
 
 _CLEAN_UP_SECONDS = 3.0
+_DYING_SECONDS = 5.0  # For killed processes to be gone, and their last output to be read.
 
-
-class Placement(NamedTuple):
-    """Where this host's workers stand in a generation."""
-
-    roster: Roster
-    ranks: range
-    world_size: int
-    slots: int | None  # The most replicas that these hosts take, if a list says.
-    store_address: str
-    can_debug: bool  # The chief's launcher has a terminal.
-    secret: bytes
+# The keeper leads the workers' process group, which their children inherit. Its input closes when
+# the launcher ends, however that happens, and it then kills the whole group.
+_KEEPER = "trap '' HUP INT QUIT TERM USR1 TTIN TTOU; read -r _; kill -s KILL 0"
 
 
 class Generation:
     def __init__(self, plan: Plan, placement: Placement, starter: Starter) -> None:
         self.placement = placement
-        self.starter = starter
-        self._files = ExitStack()
-        self.workers = WorkerProcesses(starter, self._new_file, all_output=plan.all_output)
-        self._servers = WorkerProcesses(starter, self._new_file, is_ps=True) if plan.ps else None
         self._plan = plan
-        self._cluster = LocalCluster(placement.world_size, plan.ps) if plan.ps else None
-        self._is_stopped = False
-        self._first_seed: int | None = None
-        self._pause_file = self._new_file()
-        self._mailbox = Mailbox(self._new_file().path)
-        self._mailbox.tell_slots(placement.slots)
+        self._starter = starter
+        self._workers: dict[int, Child] = {}  # By rank.
+        self._servers: dict[int, Child] = {}  # By their seats in the mailbox, after the ranks.
+        self._relays: list[threading.Thread] = []
+        self._ending = threading.Event()
+        self._keyboard: Keyboard | None = None
+        self._resources = ExitStack()
+        self._pause_file = self._resources.enter_context(memory_file())
+        self.mailbox = Mailbox(self._resources.enter_context(memory_file()))
+        self._keeper = subprocess.Popen(
+            ["/bin/sh", "-c", _KEEPER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
 
-    def start(self, earlier_saves: Saves, seed: int | None) -> None:
-        self._mailbox.tell_seed(seed)
-        self._first_seed = seed
-        self._mailbox.tell_earlier_saves(earlier_saves)
-        self.starter.expect(len(self.placement.ranks) + self._plan.ps)
-        tasks: list[tuple[WorkerProcesses, int, dict[str, str]]] = []
-        if self._servers is not None:
-            for index in range(self._plan.ps):
-                variables = self._variables("ps", index)
-                for name in self._torchrun_variables(0):  # It has no rank, even if we had one.
-                    variables.pop(name, None)
-                tasks.append((self._servers, index, _as_text(variables)))
-        for rank in self.placement.ranks:
-            variables = self._variables("worker", rank) | self._torchrun_variables(rank)
-            tasks.append((self.workers, rank, _as_text(variables)))
-        self.starter.rehearse({owner.name(rank): texts for owner, rank, texts in tasks})
-        for owner, rank, texts in tasks:
-            more = self._plan.arguments_of(rank) if owner is self.workers else []
-            owner.start(rank, [*self._plan.command, *more], texts)
+    @property
+    def is_debugging(self) -> bool:
+        """Whether the chief is here, and waits at its debugger's prompt."""
+        return self._keyboard is not None and self._keyboard.is_asked
+
+    def start(self, notes: Mapping[str, object]) -> None:
+        """Start the processes, with these notes in their mailbox."""
+        plan, placement = self._plan, self.placement
+        for name, value in {**notes, "slots": placement.slots}.items():
+            self.mailbox.write(name, value)
+        users = import_variables(len(placement.ranks) + plan.ps, plan.profile)
+        self._starter.prepare(plan.command, plan.preamble or read_preamble(plan.command), users)
+        shared = job_variables(plan, placement, users) | {"SHOAL_MAILBOX": self.mailbox.path}
+        if placement.can_debug:
+            shared["SHOAL_PAUSE_FILE"] = self._pause_file
+        if plan.ps:
+            cluster = LocalCluster(placement.world_size, plan.ps)
+            self._resources.enter_context(closing(cluster))
+        for index in range(plan.ps):  # It has no rank, even if the launcher had one.
+            rankless = shared.keys() - torchrun_variables(plan, placement, 0)
+            variables = {name: shared[name] for name in rankless}
+            variables["TF_CONFIG"] = cluster.tf_config("ps", index)
+            seat = placement.world_size + index
+            self._servers[seat] = self._start(seat, f"[ps {index}] ", [], variables)
+        for rank in placement.ranks:
+            variables = shared | torchrun_variables(plan, placement, rank)
+            if plan.ps:
+                variables["TF_CONFIG"] = cluster.tf_config("worker", rank)
+            self._workers[rank] = self._start(
+                rank, f"[{rank}] ", plan.arguments_of(rank), variables
+            )
+
+    def _start(self, seat: int, label: str, more: list[str], variables: dict[str, object]) -> Child:
+        is_chief, keyboard, inherited = seat == 0, None, {}
+        if is_chief and has_terminal():
+            keyboard = self._keyboard = Keyboard()
+            inherited = {DESCRIPTOR_VARIABLE: keyboard.workers_end}
+        stdout, first = relay("stdout", label, is_chief, self._ending, keyboard)
+        stderr, second = relay("stderr", label, is_chief, self._ending)
+        self._relays += first, second
+        may_repeat = 0 < seat < self.placement.world_size and not self._plan.all_output
+        variables["SHOAL_WATCHED_PIPE"] = duplicate_output.identify(stdout) if may_repeat else ""
+        texts = {name: str(value) for name, value in variables.items()}
+        arguments = [str(seat), *self._plan.command, *more]
+        start = Start(arguments, texts, [stdout, stderr], inherited, self._keeper.pid)
+        try:
+            return self._starter.start(start)
+        finally:
+            for descriptor in (stdout, stderr, *inherited.values()):
+                os.close(descriptor)
+
+    def exit_codes(self) -> dict[int, int | None]:
+        return {rank: worker.poll() for rank, worker in self._workers.items()}
 
     def failures(self) -> list[Failure]:
-        return self.workers.failures() + (self._servers.failures() if self._servers else [])
+        """Who has raised or ended badly so far. One that raised may still be on its way out."""
+        found = []
+        for seat, process in (self._workers | self._servers).items():
+            code, raised = process.poll(), self.mailbox.read("failure", seat) or ()
+            if raised or code:
+                is_ps = seat in self._servers
+                index = seat - self.placement.world_size if is_ps else seat
+                found.append(Failure(index, 1 if raised else code or 1, is_ps, *raised))
+        return found
 
-    def next_size(self) -> int:
-        """The replicas that the workers had asked for when they left or died; or 0."""
-        return max((self._mailbox.next_size(f.rank) for f in self.workers.failures()), default=0)
+    def next_size(self, failures: Collection[Failure]) -> int:
+        """The replicas that these workers had asked for when they left or died; or 0."""
+        sizes = (self.mailbox.read("size", each.rank) for each in failures if not each.is_ps)
+        return max(filter(None, sizes), default=0)
 
-    def saves(self) -> Saves:
-        return self._mailbox.saves(self.placement.ranks)
+    def prepare_successors(self) -> None:
+        """Get the template ready for the next generation, if one may come.
 
-    def seed(self) -> int | None:
-        return self._mailbox.seed()
-
-    def wants_another_seed(self) -> bool:
-        return self.seed() != self._first_seed
-
-    def has_checkpointer(self) -> bool:
-        return self._mailbox.has_checkpointer()
+        Torch's compiler is nearly half of a start, since every optimizer imports it. But it and
+        Shoal read variables and make loggers, which a script may set up after its preamble. So the
+        template imports each only once all the workers have done so with nothing changed.
+        """
+        plan, template = self._plan, self._starter.template
+        if not template or not self._workers or template.modules.issuperset(LATER_MODULES):
+            return
+        if plan.max_restarts or plan.is_elastic or self.mailbox.read("checkpointer"):
+            plain = [self.mailbox.read("imports", rank) or () for rank in self._workers]
+            template.preload(*(name for name in plain[0] if all(name in each for each in plain)))
 
     def await_rescue(self, lost: Collection[int], has_stalled: bool) -> str:
         """Let the survivors save their last step, within the grace period. Returns how that went.
@@ -99,11 +146,11 @@ class Generation:
         All have the same step, so once one has saved it, only a write is waited for: the rest may
         hang. If the job `has_stalled`, one has tried, though perhaps on another host.
         """
-        mailbox, grace = self._mailbox, self._plan.grace_seconds
+        mailbox, grace = self.mailbox, self._plan.grace_seconds
         mailbox.tell_lost(lost)
         deadline = time.monotonic() + grace
         while True:
-            codes = self.workers.exit_codes()
+            codes = self.exit_codes()
             reports = {rank: mailbox.rescue(rank) for rank in codes}
             is_settled = has_stalled or any(report.step >= 0 for report in reports.values())
             late = [
@@ -131,107 +178,51 @@ class Generation:
 
     def pause_deadlines(self) -> None:
         """Have this host's processes count their waits from now."""
-        self._pause_file.touch()
+        with suppress(OSError):
+            os.utime(self._pause_file)
+
+    def kill(self, rank: int) -> None:
+        if rank in self._workers:
+            self._workers[rank].send_signal(signal.SIGKILL)
+
+    def signal_workers(self, how: signal.Signals) -> None:
+        self._end(self._workers.values(), how, 0)
 
     def let_servers_finish(self) -> None:
-        if self._servers is not None:
-            self._servers.wait(_CLEAN_UP_SECONDS)  # They leave by themselves, as a rule.
+        _await_exits(self._servers.values(), _CLEAN_UP_SECONDS)  # As a rule they leave unasked.
 
     def stop(self, how: signal.Signals) -> None:
         """Send this signal, allow a moment to clean up, and kill what is left. Acts only once."""
-        if self._is_stopped:
+        if self._keeper.stdin is None or self._keeper.stdin.closed:
             return
-        self._is_stopped = True
-        with ExitStack() as stack:  # Workers first: they may need the servers as they clean up.
-            if self._cluster is not None:
-                stack.callback(self._cluster.close)
-            if self._servers is not None:  # After SIGTERM they would serve out the grace period.
-                ending = signal.SIGKILL if how == signal.SIGTERM else how
-                stack.callback(self._servers.stop, ending, _CLEAN_UP_SECONDS)
-            stack.callback(self.workers.stop, how, _CLEAN_UP_SECONDS)
+        try:  # Workers first: they may need the servers as they clean up.
+            self._end(self._workers.values(), how, _CLEAN_UP_SECONDS)
+            if how != signal.SIGTERM:  # After which servers would serve out the grace period.
+                self._end(self._servers.values(), how, _CLEAN_UP_SECONDS)
+        finally:
+            self._keeper.stdin.close()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._keeper.pid, signal.SIGKILL)
+            everyone = [*self._workers.values(), *self._servers.values(), self._keeper]
+            self._end(everyone, signal.SIGKILL, _DYING_SECONDS)  # In case one has left the group.
+            deadline = time.monotonic() + _DYING_SECONDS
+            for thread in self._relays:
+                thread.join(max(0, deadline - time.monotonic()))
 
     def close(self) -> None:
         """End the processes, and drop the files that they have left."""
-        with self._files:
+        with self._resources:
             self.stop(signal.SIGTERM)
 
-    def _new_file(self) -> MemoryFile:
-        return self._files.enter_context(closing(MemoryFile()))
-
-    def _torchrun_variables(self, rank: int) -> dict[str, object]:
-        roster, ranks, world_size, _, store_address, *_ = self.placement
-        return {
-            "RANK": rank,
-            "WORLD_SIZE": world_size,
-            "LOCAL_RANK": rank - ranks.start,
-            "LOCAL_WORLD_SIZE": len(ranks),
-            "GROUP_RANK": roster.hosts.index(self._plan.host_rank),
-            "GROUP_WORLD_SIZE": len(roster.hosts),
-            "ROLE_NAME": "default",
-            "ROLE_RANK": rank,
-            "ROLE_WORLD_SIZE": world_size,
-            "MASTER_ADDR": store_address,
-            "MASTER_PORT": roster.port,
-            "TORCHELASTIC_RUN_ID": roster.run_id,
-            "TORCHELASTIC_RESTART_COUNT": roster.restarts,
-            "TORCHELASTIC_MAX_RESTARTS": self._plan.max_restarts,
-            "TORCHELASTIC_USE_AGENT_STORE": True,
-        }
-
-    def _variables(self, job: str, index: int) -> dict[str, object]:
-        """The user's variables, over our defaults and under those that describe the job."""
-        plan = self._plan
-        defaults: dict[str, object] = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
-        fixed: dict[str, object] = {
-            "SHOAL_TIMEOUT": environment.timeout(plan.timeout),
-            "SHOAL_GRACE": plan.grace_seconds,
-            "SHOAL_MAILBOX": self._mailbox.path,
-            "SHOAL_GENERATION_KEY": self.placement.roster.key(self.placement.secret).hex(),
-            "SHOAL_RUN": "1" * plan.is_shoal_run,
-            "SHOAL_MAX_LOST": plan.max_lost,
-            "SHOAL_LAUNCHER_REPORTS_LOST": 1,
-        }
-        if self._cluster is not None:
-            fixed["TF_CONFIG"] = self._cluster.tf_config(job, index)
-        if plan.spans_hosts:
-            fixed["SHOAL_HOST"] = plan.hosts[plan.host_rank].name
-        else:  # The secret of the user's file stays out of the environment, which gets logged.
-            fixed["SHOAL_SECRET"] = os.fsdecode(self.placement.secret)
-            defaults["GLOO_SOCKET_IFNAME"] = loopback_interface()  # For the user's process group.
-        if self.placement.can_debug:
-            fixed["SHOAL_PAUSE_FILE"] = self._pause_file.path
-        if plan.interface:
-            fixed["GLOO_SOCKET_IFNAME"] = plan.interface
-            fixed["NCCL_SOCKET_IFNAME"] = f"={plan.interface}"  # Without "=" it is a prefix.
-        return {**defaults, **self.starter.variables, **fixed}
+    def _end(self, processes: Collection[Child], how: signal.Signals, seconds: float) -> None:
+        self._ending.set()
+        for process in processes:
+            process.send_signal(how)
+            process.send_signal(signal.SIGCONT)  # A stopped process handles no other signal.
+        _await_exits(processes, seconds)
 
 
-def _as_text(variables: dict[str, object]) -> dict[str, str]:
-    return {name: str(value) for name, value in variables.items()}
-
-
-class LocalCluster:
-    """The cluster that `--ps` makes up: workers and `ps` tasks on free loopback ports."""
-
-    def __init__(self, workers: int, ps: int) -> None:
-        self._reservations = [socket.socket() for _ in range(workers + ps)]
-        for reservation in self._reservations:
-            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reservation.bind((LOOPBACK, 0))
-        addresses = [join_address(*each.getsockname()) for each in self._reservations]
-        self._jobs = {"worker": addresses[:workers], "ps": addresses[workers:]}
-        # A task takes seconds to start, in which its port could go to another. Only Linux lets it
-        # listen on one that we still hold.
-        if sys.platform != "linux":
-            self.close()
-
-    def tf_config(self, job: str, index: int) -> str:
-        return json.dumps({"cluster": self._jobs, "task": {"type": job, "index": index}})
-
-    def close(self) -> None:
-        for reservation in self._reservations:
-            reservation.close()
-
-
-def loopback_interface() -> str:
-    return "lo0" if any(name == "lo0" for _, name in socket.if_nameindex()) else "lo"
+def _await_exits(processes: Collection[Child], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while None in [process.poll() for process in processes] and time.monotonic() < deadline:
+        time.sleep(0.002)

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch.distributed import Store
 
@@ -20,7 +21,6 @@ from shoal.cluster.hosts import Host, fill, name_hosts, ranks_by_host
 from shoal.cluster.rendezvous import exits, serve_store
 from shoal.cluster.secret import REPAIR, find_secret
 from shoal.launcher.failures import STOPPED, Failure
-from shoal.launcher.generation import Placement
 from shoal.launcher.keyboard import has_terminal
 from shoal.launcher.output import say
 from shoal.launcher.plan import Plan
@@ -29,6 +29,18 @@ from shoal.launcher.vote import MembershipVote
 
 _SILENCE_SECONDS = 5.0  # After which an elastic job goes on without a host.
 _MARGIN_SECONDS = 3.0  # Past the workers' timeout, whose error can say where they waited.
+
+
+class Placement(NamedTuple):
+    """Where this host's workers stand in a generation."""
+
+    roster: Roster
+    ranks: range
+    world_size: int
+    slots: int | None  # The most replicas that these hosts take, if a list says.
+    store_address: str
+    can_debug: bool  # The chief's launcher has a terminal.
+    secret: bytes
 
 
 @dataclass
@@ -58,21 +70,17 @@ class Membership:
 
     def __init__(self, plan: Plan) -> None:
         self.ranks: dict[int, range] = {}  # The replicas of each host of this generation.
-        self._hosts = plan.hosts if plan.spans_hosts else [Host(LOOPBACK, plan.replicas)]
+        self._hosts = [Host(LOOPBACK, plan.replicas)]  # With the replicas that each has at first.
+        if plan.spans_hosts:
+            self._hosts = fill(plan.hosts, plan.replicas)
         self._plan = plan
         self._store: Store | None = None  # Only on the generation's first host.
         self._marked_exited: set[int] = set()
         self._said: set[str] = set()
-        patience = environment.timeout(plan.timeout) + _MARGIN_SECONDS
-        silence = _SILENCE_SECONDS if plan.is_elastic else patience
+        silence = _SILENCE_SECONDS if plan.is_elastic else plan.timeout_seconds + _MARGIN_SECONDS
         names, port = [host.name for host in self._hosts], plan.port or DEFAULT_PORT
-        mine = HostStatus(
-            plan.host_rank,
-            secrets.token_hex(4),
-            plan.shared_options,
-            plan.advised_options,
-            has_terminal(),
-        )
+        options = plan.shared_options, plan.advised_options
+        mine = HostStatus(plan.host_rank, secrets.token_hex(4), *options, has_terminal())
         drawn = secrets.token_hex(32).encode()
         self._secret = find_secret() if plan.spans_hosts else environment.secret() or drawn
         interface = plan.interface or gloo_interface()
@@ -96,18 +104,21 @@ class Membership:
             return None
         statuses, _ = self.bus.read()
         self._warn_of_differences([statuses[host] for host in roster.hosts])
-        address = statuses[roster.hosts[0]].store_address
         afresh = {"exited": [], "failures": [], "next_size": 0, "wants_save": False}
         self.bus.publish(roster=roster, ticket="", is_idle=False, **afresh)
-        hosts, slots = self._fill(roster)
-        ranks = ranks_by_host(hosts)
+        size = roster.size or self._plan.replicas
+        listed = [self._plan.hosts[host] for host in roster.hosts if self._plan.hosts]
+        slots = sum(host.slots for host in listed) or None
+        ranks = ranks_by_host(fill(listed, min(size, slots))) if slots else [range(size)]
         self.ranks = dict(zip(roster.hosts, ranks, strict=True))
         own = self.ranks[self._plan.host_rank]
         if self._plan.is_elastic:
             here = name_replicas(own) if own else "no replica"
             say(f"the job runs on {self.name_hosts(self.ranks)}, with {here} here.")
-        can_debug = statuses[roster.hosts[0]].has_terminal
-        return Placement(roster, own, ranks[-1].stop, slots, address, can_debug, self._secret)
+        first, world_size = statuses[roster.hosts[0]], ranks[-1].stop
+        return Placement(
+            roster, own, world_size, slots, first.store_address, first.has_terminal, self._secret
+        )
 
     def job_status(self) -> JobStatus:
         self._tell_of_strangers()
@@ -155,15 +166,6 @@ class Membership:
     def close(self) -> None:
         self.bus.close()
         self._store = None
-
-    def _fill(self, roster: Roster) -> tuple[list[Host], int | None]:
-        """Its hosts, each with the replicas that it is to run; and the most that they could."""
-        hosts = [self._hosts[host] for host in roster.hosts]
-        if not self._plan.slots:
-            return [hosts[0]._replace(slots=roster.size)] if roster.size else hosts, None
-        whole = [Host(self._hosts[host].name, self._plan.slots[host]) for host in roster.hosts]
-        slots = sum(host.slots for host in whole)
-        return fill(whole, min(roster.size, slots)) if roster.size else hosts, slots
 
     def _require_one_secret(self) -> None:
         """A job that is under way goes on. A newcomer must not start a second beside it."""

@@ -4,45 +4,31 @@ import ctypes
 import os
 import re
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import final
 
 _MFD_CLOEXEC = 1
 
 
-@final
-class MemoryFile:
-    """An empty file in this process's memory. Until it is closed, children can open its `path`.
+@contextmanager
+def memory_file() -> Iterator[Path]:
+    """The path of an empty file in this process's memory, which its children can open too.
 
     Where the system would not let them, as on macOS, it is a temporary file.
     """
-
-    def __init__(self) -> None:
-        self._is_in_memory = False
-        with suppress(OSError, AttributeError):
-            if _children_can_open_descriptors():
-                # Python has this call only if it was built for a recent C library.
-                self._descriptor = ctypes.CDLL(None).memfd_create(b"shoal-launcher", _MFD_CLOEXEC)
-                self._is_in_memory = self._descriptor >= 0
-        if self._is_in_memory:
-            self.path = Path("/proc/self/fd").resolve() / str(self._descriptor)
-        else:
-            self._descriptor, name = tempfile.mkstemp(prefix="shoal-")
-            self.path = Path(name)
-
-    def read(self) -> bytes:
-        with open(self._descriptor, "rb", closefd=False) as file:
-            file.seek(0)
-            return file.read()
-
-    def touch(self) -> None:
-        os.utime(self._descriptor)
-
-    def close(self) -> None:
-        os.close(self._descriptor)
-        if not self._is_in_memory:
-            self.path.unlink(missing_ok=True)
+    descriptor = -1
+    with suppress(OSError, AttributeError):
+        if _children_can_open_descriptors():
+            # Python has this call only if it was built for a recent C library.
+            descriptor = ctypes.CDLL(None).memfd_create(b"shoal-launcher", _MFD_CLOEXEC)
+    if descriptor >= 0:
+        with open(descriptor, "rb"):
+            yield Path("/proc/self/fd").resolve() / str(descriptor)
+    else:
+        with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
+            (path := Path(folder, "file")).touch()
+            yield path
 
 
 def _children_can_open_descriptors() -> bool:

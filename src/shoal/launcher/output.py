@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from shoal.base.duplicate_output import MARKER
 from shoal.launcher.keyboard import Keyboard
 from shoal.launcher.outlet import outlet_of
 from shoal.launcher.worker_debugger import REQUEST
@@ -19,8 +18,7 @@ from shoal.launcher.worker_debugger import REQUEST
 if sys.platform != "win32":
     import termios
 
-STREAMS = ("stdout", "stderr")
-
+_STREAMS = ("stdout", "stderr")
 _LONGEST_LINE = 1 << 20
 _POLL_SECONDS = 0.1
 _MOMENT_SECONDS = 1.0  # In which a reader that is there takes a few lines.
@@ -36,14 +34,13 @@ def relay(
     stream_name: str,
     label: str,
     is_chief: bool,
-    ending: threading.Event | None = None,
+    ending: threading.Event,
     keyboard: Keyboard | None = None,
 ) -> tuple[int, threading.Thread]:
     """A descriptor for a worker to write to, and the thread that copies it until it is closed.
 
     The copy goes to `sys.stdout` or `sys.stderr`. If that is a terminal, the chief gets a
     pseudo-terminal in place of a pipe, so that its progress bar turns itself on and fits the width.
-    Whatever follows the marker of `duplicate_output.py` is dropped.
 
     A slow reader holds the worker up, but only until `ending` is set: it must be able to save.
     The thread answers the debugger's requests from `keyboard`, and closes it at the end.
@@ -57,10 +54,8 @@ def relay(
         termios.tcsetwinsize(theirs, (rows, columns - len(label)))
     else:
         ours, theirs = os.pipe()
-    ending = ending or threading.Event()
-    thread = threading.Thread(
-        target=_copy, args=(ours, stream_name, label, ending, keyboard), daemon=True
-    )
+    arguments = ours, stream_name, label, ending, keyboard
+    thread = threading.Thread(target=_copy, args=arguments, daemon=True)
     thread.start()
     return theirs, thread
 
@@ -72,7 +67,7 @@ def say(message: str) -> None:
 
 
 def flush(
-    seconds: float, names: Sequence[str] = STREAMS, check: Callable[[], None] = lambda: None
+    seconds: float, names: Sequence[str] = _STREAMS, check: Callable[[], None] = lambda: None
 ) -> None:
     """Wait up to so long for these streams' readers to take the rest. `check` may raise."""
     deadline = time.monotonic() + seconds
@@ -93,7 +88,7 @@ def _copy(
     # A pseudo-terminal ends with an error where a pipe gives no bytes.
     with open(descriptor, "rb", buffering=0) as source, suppress(OSError):
         while chunk := source.read(1 << 16):
-            text, marker, _ = (unfinished + chunk).partition(MARKER)
+            text = unfinished + chunk
             text, request, rest = text.partition(REQUEST) if keyboard else (text, b"", b"")
             *lines, unfinished = text.split(b"\n")
             bar = _last_state(unfinished) if b"\r" in unfinished else b""
@@ -102,11 +97,6 @@ def _copy(
             if len(unfinished) > _LONGEST_LINE:
                 lines, unfinished, bar = [*lines, unfinished], b"", b""
             _write(stream_name, label, lines, bar)
-            if marker:
-                _finish(stream_name, label, unfinished)
-                unfinished = b""
-                while source.read(1 << 16):  # A full pipe would block the worker.
-                    pass
             if keyboard and request:
                 _show_prompt(label + _last_state(unfinished).decode(errors="replace"))
                 unfinished, keyboard.is_asked = rest, True
@@ -120,7 +110,7 @@ def _copy(
     if keyboard:
         keyboard.close()
         _forget_prompt()
-    _finish(stream_name, label, unfinished)
+    _write(stream_name, label, [unfinished] if _last_state(unfinished).strip() else [])
     flush(_MOMENT_SECONDS, [stream_name])
 
 
@@ -135,10 +125,6 @@ def _show_prompt(prompt: str) -> None:
 def _forget_prompt() -> None:
     with _lock:
         _bars.pop(_PROMPT, None)
-
-
-def _finish(stream_name: str, label: str, unfinished: bytes) -> None:
-    _write(stream_name, label, [unfinished] if _last_state(unfinished).strip() else [])
 
 
 def _last_state(line: bytes) -> bytes:

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from shoal.base import environment
 from shoal.base.arguments import require_whole_number
-from shoal.cluster.hosts import Host
+from shoal.cluster.hosts import Host, fill
+from shoal.launcher.preamble import Preamble
 
 
 @dataclass(frozen=True)
 class Plan:
     command: Sequence[str]  # A script or `-m module`, with its arguments.
-    replicas: int  # On this host.
+    replicas: int  # In the whole job. They fill the slots of `hosts` in order.
     timeout: float | None = None
     port: int = 0
     hosts: Sequence[Host] = ()  # All of the job's, where it has several; or all that may join it.
@@ -27,13 +28,17 @@ class Plan:
     grace: float | None = None  # Seconds that workers get to save, after SIGTERM or a death.
     profile: Path | None = None  # Where workers leave a record of their time.
     all_output: bool = True  # Otherwise, after `distribute`, only the chief's standard output.
-    slots: Sequence[int] = ()  # Of each of `hosts`, before `-n` left some empty.
     is_shoal_run: bool = False  # Its script is to join the job, and to say so.
     arguments_of: Callable[[int], list[str]] = lambda rank: []  # More, as that worker starts.
+    preamble: Preamble | None = None  # In place of that of the command.
 
     @property
     def spans_hosts(self) -> bool:
         return len(self.hosts) > 1
+
+    @property
+    def timeout_seconds(self) -> float:
+        return environment.timeout(self.timeout)
 
     @property
     def grace_seconds(self) -> float:
@@ -56,7 +61,7 @@ class Plan:
     def shared_options(self) -> dict[str, str]:
         """Launchers that differ in one of these cannot form a job."""
         return {
-            "--hosts": ",".join(map(str, self.hosts)),
+            "--hosts": ",".join(map(str, self.hosts and fill(self.hosts, self.replicas))),
             "--max-lost": str(self.max_lost),
             "--max-restarts": str(self.max_restarts),
             "--min-hosts": str(self.fewest_hosts) if self.is_elastic else "not given",
@@ -66,10 +71,7 @@ class Plan:
     @property
     def advised_options(self) -> dict[str, str]:
         """Launchers that differ in one of these form a job, but are not equally patient."""
-        return {
-            "--timeout": f"{environment.timeout(self.timeout):g}",
-            "--grace": f"{self.grace_seconds:g}",
-        }
+        return {"--timeout": f"{self.timeout_seconds:g}", "--grace": f"{self.grace_seconds:g}"}
 
     def __post_init__(self) -> None:
         if self.replicas == 0:

@@ -9,23 +9,33 @@ import sys
 import threading
 import time
 from contextlib import closing
+from dataclasses import dataclass
 from enum import Enum, auto
 
-from shoal.base import environment
-from shoal.base.errors import ReplicaLostError, ShoalError, name_replicas
+from shoal.base.errors import (
+    FolderTakenError,
+    NotResumedError,
+    ReplicaLostError,
+    ShoalError,
+    StallError,
+    name_replicas,
+)
 from shoal.cluster import preemption
-from shoal.cluster.mailbox import Saves
 from shoal.launcher.failures import STOPPED, Failure, FailureReport, ToleratedFailures
 from shoal.launcher.generation import Generation
 from shoal.launcher.membership import JobStatus, Membership
 from shoal.launcher.output import flush, say
 from shoal.launcher.plan import Plan
-from shoal.launcher.starter import Starter
 from shoal.launcher.status_bus import FAILED, FINISHED
+from shoal.launcher.template import Starter
 
 _POLL_SECONDS = 0.02
 _CAUSE_SECONDS = 1.0  # For the replica that others have lost to show why it left.
 _LAST_OUTPUT_SECONDS = 3.0  # For a reader to take what a failed or stopped job has printed.
+_WHAT_A_RESTART_WOULD_DO = {
+    FolderTakenError.__name__: "resume another run",
+    NotResumedError.__name__: "lose the same steps",
+}
 
 
 class Next(Enum):
@@ -87,7 +97,7 @@ def run_job(plan: Plan) -> FailureReport | None:
         try:
             report = _run_generations(plan, sigterm)
             if report is None:  # A slow reader, such as a pager, is to miss nothing.
-                flush(environment.timeout(plan.timeout), check=sigterm.check)
+                flush(plan.timeout_seconds, check=sigterm.check)
             return report
         finally:
             flush(_LAST_OUTPUT_SECONDS)
@@ -95,23 +105,24 @@ def run_job(plan: Plan) -> FailureReport | None:
 
 def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | None:
     with (
-        closing(Starter(plan, lambda: sigterm.has_come)) as starter,
+        closing(Starter(lambda: sigterm.has_come)) as starter,
         closing(Membership(plan)) as membership,
     ):
-        bus, generation, restarts, seed = membership.bus, None, 0, None
-        saves: Saves = {}
+        bus, generation, restarts, notes = membership.bus, None, 0, dict[str, object]()
         try:
             while placement := membership.join(restarts, sigterm.check):
                 generation = Generation(plan, placement, starter)
-                generation.start(saves, seed)
-                outcome = _Supervisor(plan, membership, generation, sigterm).watch()
+                generation.start(notes)
+                outcome = _Supervisor(
+                    plan, membership, generation, sigterm, notes.get("seed")
+                ).watch()
                 if isinstance(outcome, FailureReport):
                     bus.publish(ending=FAILED)
                     return outcome
                 if outcome is Next.FINISH:
                     return None
                 generation.stop(signal.SIGKILL)  # They have saved what they could.
-                saves, seed = generation.saves(), generation.seed()
+                notes = generation.mailbox.bequest(placement.ranks)
                 generation.close()
                 restarts = placement.roster.restarts + (outcome is Next.RESTART)
             return None  # The job has finished without this host.
@@ -128,27 +139,28 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
                 generation.close()
 
 
+@dataclass
 class _Supervisor:
     """Watches one generation of workers, on all its hosts, and decides how it ends."""
 
-    def __init__(
-        self, plan: Plan, membership: Membership, generation: Generation, sigterm: _DeferredSigterm
-    ) -> None:
-        self._plan = plan
-        self._membership = membership
-        self._generation = generation
-        self._sigterm = sigterm
-        self._tolerated = ToleratedFailures(plan.max_lost)
+    plan: Plan
+    membership: Membership
+    generation: Generation
+    sigterm: _DeferredSigterm
+    seed: object  # That the generation started with.
+
+    def __post_init__(self) -> None:
+        self.tolerated = ToleratedFailures(self.plan.max_lost)
 
     def watch(self) -> Next | FailureReport:
         while True:
-            self._generation.starter.tend(self._generation.has_checkpointer)
+            self.generation.prepare_successors()
             job = self._poll()
             if job.is_finished and not job.failures:
                 return self._finish()
-            if not job.is_stopping and self._tolerated.tolerate(job.failures):
+            if not job.is_stopping and self.tolerated.tolerate(job.failures):
                 for failure in job.failures:  # One that raised may linger, and seem alive.
-                    self._generation.workers.kill(failure.rank)
+                    self.generation.kill(failure.rank)
                 job.failures = []
             if job.failures:
                 job = self._await_cause(job)
@@ -164,18 +176,18 @@ class _Supervisor:
 
     def _poll(self) -> JobStatus:
         """Publish this host's status, and return the job's, less the failures already tolerated."""
-        codes, tolerated = self._generation.workers.exit_codes(), self._tolerated.ranks
-        self._membership.bus.publish(
+        codes, tolerated = self.generation.exit_codes(), self.tolerated.ranks
+        self.membership.bus.publish(
             exited=[rank for rank, code in codes.items() if code == 0 or rank in tolerated],
-            failures=self._generation.failures(),
+            failures=(failures := self.generation.failures()),
             is_idle=None not in codes.values(),
-            next_size=self._generation.next_size(),
-            is_debugging=self._generation.workers.is_debugging,
-            signal=signal.SIGTERM if self._sigterm.has_come else 0,
+            next_size=self.generation.next_size(failures),
+            is_debugging=self.generation.is_debugging,
+            signal=signal.SIGTERM if self.sigterm.has_come else 0,
         )
-        job = self._membership.job_status()
+        job = self.membership.job_status()
         if job.is_debugging:
-            self._generation.pause_deadlines()
+            self.generation.pause_deadlines()
         job.failures = [each for each in job.failures if each.is_ps or each.rank not in tolerated]
         return job
 
@@ -186,7 +198,7 @@ class _Supervisor:
             is_unexplained = all(failure.is_consequence for failure in job.failures)
             is_early = time.monotonic() < start + _CAUSE_SECONDS
             # This wait is short too: a silent host of an elastic job counts as lost in seconds.
-            is_any_silent = self._plan.is_elastic and not self._membership.has_heard_all(start)
+            is_any_silent = self.plan.is_elastic and not self.membership.has_heard_all(start)
             if not (is_unexplained and is_early) and not is_any_silent:
                 return self._poll()
             time.sleep(_POLL_SECONDS)
@@ -195,18 +207,18 @@ class _Supervisor:
 
     def _on_request_to_stop(self, job: JobStatus) -> Next | FailureReport:
         """Let the workers of all hosts save and exit. Then regroup, or end."""
-        name = self._membership.name_hosts
+        name = self.membership.name_hosts
         if job.joining:
             say(f"saving, to go on with {name(job.joining)} too.")
         job = self._await_save(job)
-        self._sigterm.check()
+        self.sigterm.check()
         if job.is_finished:
             return self._finish()
         if job.lost:
             return self._on_lost_hosts(job)
-        if (job.next_size or self._generation.wants_another_seed()) and not job.leaving:
+        if (job.next_size or self.generation.mailbox.seed() != self.seed) and not job.leaving:
             return Next.REGROUP
-        if self._plan.is_elastic and (job.wants_save or job.leaving):
+        if self.plan.is_elastic and (job.wants_save or job.leaving):
             if job.leaving:
                 say(f"{name(job.leaving)} left the job.")
             return Next.REGROUP
@@ -215,53 +227,54 @@ class _Supervisor:
         host, how = min(job.leaving.items())
         code = STOPPED if how == signal.SIGTERM else -how
         remark = f"The launcher on {name([host])} got {signal.Signals(how).name}."
-        return FailureReport([Failure(rank, code) for rank in self._membership.ranks[host]], remark)
+        return FailureReport([Failure(rank, code) for rank in self.membership.ranks[host]], remark)
 
     def _await_save(self, job: JobStatus) -> JobStatus:
         """Give the workers the grace period. Meanwhile the store and the `ps` tasks stay up."""
-        workers, bus = self._generation.workers, self._membership.bus
-        grace = self._plan.grace_seconds
+        bus, grace = self.membership.bus, self.plan.grace_seconds
         deadline = time.monotonic() + grace
         while True:
             if (job.leaving or job.joining or job.wants_save) and not bus.mine.wants_save:
                 bus.publish(wants_save=True)
-                workers.send(signal.SIGTERM)
+                self.generation.signal_workers(signal.SIGTERM)
             time.sleep(_POLL_SECONDS)
             job = self._poll()
             if job.is_idle or job.lost or time.monotonic() > deadline:
                 break
-        late = [rank for rank, code in workers.exit_codes().items() if code is None]
+        late = [rank for rank, code in self.generation.exit_codes().items() if code is None]
         if late and not job.lost:
             say(
                 f"killed {name_replicas(late)}, still running {grace:g} s after SIGTERM. If a step "
                 "and a save take so long, raise --grace."
             )
-        if crashes := [failure for failure in job.failures if failure.is_crash]:
+        causes = [failure for failure in job.failures if not failure.is_consequence]
+        if crashes := [each for each in causes if each.exit_code not in (STOPPED, -signal.SIGTERM)]:
             say(f"as the workers stopped, {FailureReport(crashes)}")
-        self._generation.stop(signal.SIGKILL)
+        self.generation.stop(signal.SIGKILL)
         return job
 
     def _on_lost_hosts(self, job: JobStatus) -> Next | FailureReport:
-        self._sigterm.check()
-        names = self._membership.name_hosts(job.lost)
-        ranks = [rank for host in job.lost for rank in self._membership.ranks[host]]
-        if self._plan.is_elastic:
+        self.sigterm.check()
+        names = self.membership.name_hosts(job.lost)
+        ranks = [rank for host in job.lost for rank in self.membership.ranks[host]]
+        if self.plan.is_elastic:
             say(f"lost {names}.")
-            self._await_rescue(ranks)
-            return Next.REGROUP
         self._await_rescue(ranks)
+        if self.plan.is_elastic:
+            return Next.REGROUP
         text = f"The launcher on {names} is gone or cut off. Check that host and the network."
-        lost = [Failure(rank, 1, time.time(), ReplicaLostError.__name__, text) for rank in ranks]
-        remark = "To go on without a host, add --min-hosts." if self._plan.max_restarts else ""
+        lost = [Failure(r, 1, False, time.time(), ReplicaLostError.__name__, text) for r in ranks]
+        remark = "To go on without a host, add --min-hosts." if self.plan.max_restarts else ""
         return FailureReport(job.failures + lost, remark)
 
     def _on_failures(self, failures: list[Failure]) -> Next | FailureReport:
         lost = [f.rank for f in failures if not (f.is_ps or f.is_consequence)]
-        self._await_rescue(lost, has_stalled=any(failure.is_stall for failure in failures))
-        remark, limit = self._tolerated.explain(failures), self._plan.max_restarts
-        if limit and (reason := max(failure.reason_not_to_restart for failure in failures)):
+        kinds = {failure.kind for failure in failures}
+        self._await_rescue(lost, has_stalled=StallError.__name__ in kinds)
+        remark, limit = self.tolerated.explain(failures), self.plan.max_restarts
+        if limit and (reason := max(_WHAT_A_RESTART_WOULD_DO.get(kind, "") for kind in kinds)):
             return FailureReport(failures, f"A restart would {reason}, so none is made.")
-        if (used := self._generation.placement.roster.restarts) < limit:
+        if (used := self.generation.placement.roster.restarts) < limit:
             say(f"{FailureReport(failures, remark)}\nThis is restart {used + 1} of {limit}.")
             return Next.RESTART
         if limit:
@@ -269,12 +282,12 @@ class _Supervisor:
         return FailureReport(failures, remark)
 
     def _await_rescue(self, lost: list[int], has_stalled: bool = False) -> None:
-        if outcome := self._generation.await_rescue(lost, has_stalled):
+        if outcome := self.generation.await_rescue(lost, has_stalled):
             say(outcome)
 
     def _finish(self) -> Next:
-        self._membership.bus.publish(ending=FINISHED)
-        self._generation.let_servers_finish()
-        if self._tolerated.ranks:
-            say(f"the job finished without {name_replicas(self._tolerated.ranks)}.")
+        self.membership.bus.publish(ending=FINISHED)
+        self.generation.let_servers_finish()
+        if self.tolerated.ranks:
+            say(f"the job finished without {name_replicas(self.tolerated.ranks)}.")
         return Next.FINISH

@@ -1,10 +1,11 @@
 """The template: a process that imports torch once, and from which workers are forked.
 
-A worker is forked only if its rehearsal (`worker_rehearsal.py`) and the template agree that the
-script could not tell the difference. Otherwise, and after any mishap, it is a new interpreter.
-This module imports no torch, so that `head_start.py` can use it.
+A worker is forked only if the script's preamble and the template agree that the script could not
+tell the difference. Otherwise, and after any mishap, it is a new interpreter. This module imports
+no torch, so that the `shoal` command can start a template before it does.
 """
 
+import atexit
 import ctypes
 import json
 import os
@@ -15,23 +16,24 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shoal.cluster.machine import usable_cores
+from shoal.launcher.preamble import Preamble, read_preamble
 
-WORKER = (sys.executable, "-u", "-P", str(Path(__file__).with_name("worker.py")))
 CAN_FORK = sys.platform == "linux"
 
-_REHEARSAL_SECONDS = 10.0
+_WORKER = (sys.executable, "-u", "-P", str(Path(__file__).with_name("worker.py")))
 _IMPORT_SECONDS = 300.0  # A network file system can be very slow.
-_POLL_SECONDS = 0.05
+_POLL_MILLISECONDS = 50
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _LAUNCHERS_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1")
 
 _adoption_lock = threading.Lock()
+_started_early: list["Template"] = []
 
 
 class Start(NamedTuple):
@@ -45,7 +47,7 @@ class Start(NamedTuple):
 
     def afresh(self) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
-            [*WORKER, *self.arguments],
+            [*_WORKER, *self.arguments],
             env=self.variables | {name: str(each) for name, each in self.inherited.items()},
             stdin=subprocess.DEVNULL,
             stdout=self.outputs[0],
@@ -71,49 +73,60 @@ class ForkedProcess:
             self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
         return self._exit_code
 
-    def wait(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while self.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.002)
-
     def send_signal(self, how: int) -> None:
         if self.poll() is None:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, how)
 
-    def kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
+
+Child = subprocess.Popen[bytes] | ForkedProcess
 
 
 def import_variables(processes: int, profile: Path | None = None) -> dict[str, str]:
     """The variables that all of a host's processes share, and that torch and Shoal load under."""
-    threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}
+    threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // max(1, processes)))}
     return {**threads, **os.environ, **({"SHOAL_PROFILE": str(profile)} if profile else {})}
 
 
-def rehearse(command: Sequence[str], variables: Sequence[Mapping[str, str]]) -> list[Any]:
-    """For each process, what the template needs to know of it; or None if it cannot be forked."""
-    with ExitStack() as stack:
-        rehearsals = []
-        for each in variables:
-            process = subprocess.Popen(
-                [*WORKER, "--rehearse", *command],
-                env=each,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                process_group=0,
-            )
-            rehearsals.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        deadline = time.monotonic() + _REHEARSAL_SECONDS
-        return [_report_of(process, deadline) for process in rehearsals]
+def start_early(command: Sequence[str], processes: int) -> None:
+    """Start a template for the job that is likely to come, which a `Starter` then takes over."""
+    if CAN_FORK and (modules := read_preamble(command).modules):
+        _started_early.append(template := Template(import_variables(processes), command))
+        template.preload(*modules)
+        atexit.register(template.close)
 
 
-def _report_of(rehearsal: "subprocess.Popen[bytes]", deadline: float) -> Any:
-    with suppress(subprocess.TimeoutExpired, ValueError):
-        return json.loads(rehearsal.communicate(timeout=max(0.1, deadline - time.monotonic()))[0])
-    return None
+class Starter:
+    """Starts a job's processes, and keeps the template from one generation to the next."""
+
+    def __init__(self, is_stopping: Callable[[], bool]) -> None:
+        self.template: Template | None = None
+        self._is_stopping = is_stopping
+        self._folders: list[str] = []
+
+    def prepare(
+        self, command: Sequence[str], preamble: Preamble, variables: dict[str, str]
+    ) -> None:
+        """Call this before each generation, with the variables that its processes share."""
+        self._folders, is_needed = preamble.folders, CAN_FORK and bool(preamble.modules)
+        if _started_early:
+            self.template = _started_early.pop()
+            if self.template.variables != variables:
+                self.close()
+        if self.template and (self.template.was_killed or not is_needed):
+            self.close()
+        if is_needed:
+            self.template = self.template or Template(variables, command)
+            self.template.preload(*preamble.modules)
+
+    def start(self, start: Start) -> Child:
+        forked = self.template and self.template.fork(start, self._folders, self._is_stopping)
+        return forked or start.afresh()
+
+    def close(self) -> None:
+        if self.template:
+            self.template.close()
+        self.template = None
 
 
 class Template:
@@ -122,10 +135,12 @@ class Template:
     def __init__(self, variables: dict[str, str], title: Sequence[str]) -> None:
         """`title` is for `ps`, which shows a forked worker with the template's command line."""
         self.variables = variables
+        self.modules: set[str] = set()  # That it has been asked to import.
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.settimeout(_IMPORT_SECONDS)
         with theirs:
             self._process = subprocess.Popen(
-                [*WORKER, "--template", str(theirs.fileno()), *title],
+                [*_WORKER, "--template", str(theirs.fileno()), *title],
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -142,31 +157,24 @@ class Template:
 
     def preload(self, *modules: str) -> None:
         """Have it import these, without waiting for that."""
-        with suppress(OSError):
-            self._socket.send(json.dumps({"modules": modules}).encode())
+        for module in modules:
+            if module not in self.modules:
+                self.modules.add(module)
+                with suppress(OSError):
+                    self._socket.send(json.dumps({"module": module}).encode())
 
     def fork(
-        self, start: Start, rehearsal: Any, is_stopping: Callable[[], bool], notes: str = os.devnull
+        self, start: Start, folders: list[str], is_stopping: Callable[[], bool]
     ) -> ForkedProcess | None:
-        """A worker, as a child of this process; or None if it has to start afresh.
-
-        It adds a line to the file `notes` for each module that this could have imported for it.
-        """
+        """A worker, as a child of this process; or None if it has to start afresh."""
         numbers = [getattr(signal, name) for name in _LAUNCHERS_SIGNALS]
-        request = {
-            "arguments": start.arguments,
-            "variables": start.variables,
-            "inherited": list(start.inherited),
-            "group": start.group,
-            "ignores": [(each, signal.getsignal(each) is signal.SIG_IGN) for each in numbers],
-            "rehearsal": {"path": rehearsal["path"], "files": rehearsal["files"]},
-            "notes": notes,
-        }
+        ignores = [(each, signal.getsignal(each) is signal.SIG_IGN) for each in numbers]
+        request = json.dumps(start._asdict() | {"ignores": ignores, "folders": folders})
         descriptors = [*start.outputs, *start.inherited.values()]
         try:
             self._await_imports(is_stopping)
             with _adopting_orphans():
-                socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
+                socket.send_fds(self._socket, [request.encode()], descriptors)
                 pid = json.loads(self._socket.recv(64))
             if pid is not None:  # This raises unless the worker is our child now.
                 os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -182,14 +190,13 @@ class Template:
 
     def _await_imports(self, is_stopping: Callable[[], bool]) -> None:
         """Raises `OSError` if they fail or print: workers are to show that for themselves."""
-        self._socket.settimeout(_IMPORT_SECONDS)
         self._socket.send(b"{}")
         assert self._process.stdout is not None
         output, poller = self._process.stdout.fileno(), select.poll()
         for descriptor in (output, self._socket.fileno()):
             poller.register(descriptor, select.POLLIN)
         deadline = time.monotonic() + _IMPORT_SECONDS
-        while not (ready := dict(poller.poll(1000 * _POLL_SECONDS))):
+        while not (ready := dict(poller.poll(_POLL_MILLISECONDS))):
             if is_stopping() or time.monotonic() > deadline:
                 raise TimeoutError
         if output in ready or not self._socket.recv(64):

@@ -11,7 +11,6 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
 
-from shoal.base import environment
 from shoal.base.errors import MismatchError, ReplicaLostError, StallError
 from shoal.cluster.addresses import DEFAULT_PORT
 from shoal.cluster.deadline import Deadline
@@ -35,8 +34,7 @@ class MembershipVote:
         self._hosts = hosts
         self._bus = bus
         self._serve = serve
-        timeout = environment.timeout(plan.timeout)
-        self._deadline = Deadline(plan.host_rank, ranks_by_host(hosts), timeout)
+        self._deadline = Deadline(plan.host_rank, ranks_by_host(hosts), plan.timeout_seconds)
         self._entered_at = time.monotonic()
         self._enough_at = math.inf
         self._has_warned = False

@@ -1,13 +1,12 @@
 """The worker's side of `breakpoint()`, `pdb.set_trace()` and `pdb.post_mortem()`.
 
 A worker has no standard input. So the chief's debugger asks the launcher for each line, which reads
-it from the terminal. Like `worker.py`, this imports neither Shoal nor torch.
+it from the terminal.
 """
 
 import io
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -31,27 +30,14 @@ class _TypedLines(io.TextIOBase):
         return "" if line == END_OF_INPUT else line.decode(errors="replace")
 
 
-class _Adapter:
-    """An import hook that adapts `pdb` if it is ever imported, which most scripts never do."""
+class Debugger:
+    """Adapts `pdb` to this worker, if it is ever imported."""
 
     def __init__(self) -> None:
         descriptor = os.environ.pop(DESCRIPTOR_VARIABLE, "")
         self._lines = _TypedLines(int(descriptor)) if descriptor else None
         self._is_chief = os.environ.get("RANK") == "0"
         self._passed: set[str] = set()
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name) if name == "pdb" else None
-        if spec is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_adapt(module: ModuleType) -> None:
-                execute(module)
-                self.adapt(module)
-
-            loader.exec_module = execute_and_adapt
-        return spec
 
     def adapt(self, pdb: ModuleType) -> None:
         if not hasattr(pdb, "Pdb"):  # The script has a `pdb.py` of its own.
@@ -91,11 +77,3 @@ class _Adapter:
         if place not in self._passed:
             self._passed.add(place)
             print(f"shoal: the debugger at a breakpoint{place} {what}", file=sys.stderr)
-
-
-def install() -> None:
-    adapter = _Adapter()
-    if "pdb" in sys.modules:
-        adapter.adapt(sys.modules["pdb"])
-    else:
-        sys.meta_path.insert(0, adapter)

@@ -1,6 +1,7 @@
-"""What `srun`, `mpiexec` and their kin tell each process that they start."""
+"""A process's place in a job, and what `srun`, `mpiexec` and their kin claim it to be."""
 
 import os
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import psutil
@@ -8,22 +9,33 @@ import psutil
 from shoal.base.environment import number, variable
 from shoal.cluster.addresses import LOOPBACK
 from shoal.cluster.hosts import expand
+from shoal.cluster.spec import TRAINING_JOBS, ClusterSpec, Task
 
 BARE_RANKS = ("PALS_RANKID", "PMIX_RANK")  # Their launchers may put the job's size in no variable.
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # From here up are the ids of batch scripts and interactive shells.
 
 
-class Scheduled(NamedTuple):
-    """One of the processes that a scheduler started together."""
+@dataclass(frozen=True)
+class Job:
+    source: str = "no launcher, scheduler or cluster"
+    rank: int = 0
+    size: int = 1
+    local_rank: int | None = 0  # Among the processes on its host. None if nothing says.
+    host: str | None = None  # Where the job's store listens. None: unknown, or torch.distributed's.
+    port: int = 0
+    cluster: ClusterSpec | None = None
+    task: Task | None = None
+    run_id: str = ""  # The same in all of the job's processes, and in no other job's.
+    spans_hosts: bool = False  # False also where nothing says.
 
-    source: str
-    rank: int
-    size: int
-    local_rank: int | None
-    host: str | None  # That of process 0, if the scheduler says.
-    spans_hosts: bool  # False also where it does not say.
-    run_id: str
+    def __str__(self) -> str:
+        return f"process {self.rank} of {self.size} by {self.source}"
+
+    @property
+    def trains(self) -> bool:
+        """False on a cluster's `ps` and `evaluator` tasks, each of which is a job of one."""
+        return self.task is None or self.task.type in TRAINING_JOBS
 
 
 class _Launcher(NamedTuple):
@@ -32,17 +44,16 @@ class _Launcher(NamedTuple):
     maker: str
     rank: str
     size: str
-    local_rank: tuple[str, ...]
-    local_size: tuple[str, ...]
-    run_id: tuple[str, ...]
+    local_rank: list[str]
+    local_size: list[str]
+    run_id: list[str]
 
-    def read(self) -> Scheduled:
-        require_variables(
-            (self.rank, self.size), f"Start with `mpiexec`, or unset {self.rank} and {self.size}."
-        )
+    def claim(self, repair: str = "") -> Job:
+        repair = repair or f"Start with `mpiexec`, or unset {self.rank} and {self.size}."
+        require_variables([self.rank, self.size], repair)
         rank, size = rank_and_size(self.rank, self.size)
         local_size = first_number(*self.local_size)
-        return Scheduled(
+        return Job(
             f"{self.maker}'s {self.rank} and {self.size}",
             rank,
             size,
@@ -54,8 +65,8 @@ class _Launcher(NamedTuple):
 
 
 def _prefixed(maker: str, prefix: str, *run_id: str) -> _Launcher:
-    local = (f"{prefix}_LOCAL_RANK",), (f"{prefix}_LOCAL_SIZE",)
-    return _Launcher(maker, f"{prefix}_RANK", f"{prefix}_SIZE", *local, run_id)
+    local = [f"{prefix}_LOCAL_RANK"], [f"{prefix}_LOCAL_SIZE"]
+    return _Launcher(maker, f"{prefix}_RANK", f"{prefix}_SIZE", *local, [*run_id])
 
 
 _OPEN_MPI = _prefixed("Open MPI", "OMPI_COMM_WORLD", "PMIX_NAMESPACE")
@@ -63,44 +74,41 @@ _MPICH = _Launcher(  # Intel MPI, Cray's PALS and Flux speak its protocol too.
     "MPICH",
     "PMI_RANK",
     "PMI_SIZE",
-    ("MPI_LOCALRANKID", "PMI_LOCAL_RANK", "PALS_LOCAL_RANKID", "FLUX_TASK_LOCAL_ID"),
-    ("MPI_LOCALNRANKS", "PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE"),
-    ("PALS_APID", "FLUX_JOB_ID"),
+    ["MPI_LOCALRANKID", "PMI_LOCAL_RANK", "PALS_LOCAL_RANKID", "FLUX_TASK_LOCAL_ID"],
+    ["MPI_LOCALNRANKS", "PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE"],
+    ["PALS_APID", "FLUX_JOB_ID"],
 )
 _RARER = (
     _prefixed("MVAPICH", "MV2_COMM_WORLD"),
     _prefixed("jsrun", "JSM_NAMESPACE", "PMIX_NAMESPACE"),
     _Launcher(
-        "Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", ("FLUX_TASK_LOCAL_ID",), (), ("FLUX_JOB_ID",)
+        "Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", ["FLUX_TASK_LOCAL_ID"], [], ["FLUX_JOB_ID"]
     ),
 )
 
 
-def from_scheduler() -> Scheduled | None:
+def from_scheduler() -> Job | None:
     # `mpiexec` comes first: inside an allocation, Slurm's variables describe only its daemons.
     if variable(_OPEN_MPI.rank) or variable(_OPEN_MPI.size):
-        return _OPEN_MPI.read()
-    return _from_mpich() or _from_srun()
-
-
-def from_rarer_launcher() -> Scheduled | None:
-    """These count only where nothing else describes a job, so they conflict with nothing."""
-    return next(
-        (each.read() for each in _RARER if variable(each.rank) and variable(each.size)), None
-    )
-
-
-def _from_mpich() -> Scheduled | None:
-    if not variable(_MPICH.rank) and not variable(_MPICH.size):
+        return _OPEN_MPI.claim()
+    is_mpich = variable(_MPICH.rank) or variable(_MPICH.size)
+    # `srun --mpi=pmi2` sets PMI_RANK too.
+    if in_slurm_step() and not (is_mpich and variable("MPI_LOCALNRANKS")):
+        return _from_srun()
+    if not is_mpich:
         return None
-    if in_slurm_step() and not variable("MPI_LOCALNRANKS"):  # `srun --mpi=pmi2` sets PMI_RANK.
-        return None
-    found = _MPICH.read()
-    if found.run_id or found.host != LOOPBACK:
-        return found
+    job = _MPICH.claim()
+    if job.run_id or job.host != LOOPBACK:
+        return job
     # No variable tells MPICH's jobs apart, but on one host all ranks descend from one proxy.
     proxies = (p.pid for p in psutil.Process().parents() if "pmi_proxy" in p.name())
-    return found._replace(run_id=str(next(proxies, os.getppid())))
+    return replace(job, run_id=str(next(proxies, os.getppid())))
+
+
+def from_rarer_launcher() -> Job | None:
+    """These count only where nothing else describes a job, so they conflict with nothing."""
+    present = (each for each in _RARER if variable(each.rank) and variable(each.size))
+    return next((each.claim() for each in present), None)
 
 
 def in_slurm_step() -> bool:
@@ -120,19 +128,12 @@ def slurm_nodes() -> list[str]:
         raise ValueError(f"In {name}: {error}") from None
 
 
-def _from_srun() -> Scheduled | None:
-    if not in_slurm_step():
-        return None
+def _from_srun() -> Job:
     # A step may use only part of its allocation.
-    size_name = "SLURM_STEP_NUM_TASKS" if variable("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-    require_variables(("SLURM_PROCID", size_name), "Start with `srun`, or unset Slurm's variables.")
-    rank, size = rank_and_size("SLURM_PROCID", size_name)
-    nodes = slurm_nodes()
-    return Scheduled(
-        f"Slurm's SLURM_PROCID and {size_name}",
-        rank,
-        size,
-        first_number("SLURM_LOCALID"),
+    size = "SLURM_STEP_NUM_TASKS" if variable("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+    srun, nodes = _Launcher("Slurm", "SLURM_PROCID", size, ["SLURM_LOCALID"], [], []), slurm_nodes()
+    return replace(
+        srun.claim("Start with `srun`, or unset Slurm's variables."),
         host=LOOPBACK if len(nodes) == 1 else next(iter(nodes), None),
         spans_hosts=len(nodes) > 1,
         run_id=f"{variable('SLURM_JOB_ID')}.{variable('SLURM_STEP_ID')}",
@@ -144,7 +145,7 @@ def first_number(*names: str) -> int | None:
     return next((number(name, 0) for name in names if variable(name)), None)
 
 
-def require_variables(names: tuple[str, ...], repair: str) -> None:
+def require_variables(names: list[str], repair: str) -> None:
     if unset := [name for name in names if not variable(name)]:
         raise ValueError(
             f"The environment describes only part of a job: it lacks {', '.join(unset)}. {repair}"
