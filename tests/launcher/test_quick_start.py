@@ -188,12 +188,22 @@ def test_a_restart_is_forked_unless_the_script_then_sets_a_variable(tmp_path, ca
 
 
 @pytest.mark.usefixtures("stand_ins")
-@pytest.mark.parametrize(("first", "was_forked"), [("", True), ("str()", False)])
-def test_a_function_is_forked_as_its_file_would_be(tmp_path, monkeypatch, first, was_forked):
-    text = f"{first}\nimport os, torch\ndef work(): return torch.importer != os.getpid()"
-    path = script(tmp_path, text)
+@pytest.mark.parametrize(
+    ("first", "body", "has_file", "was_forked"),
+    [
+        ("", "pass", True, True),
+        ("str()", "pass", True, False),
+        ("str()", "pass", False, True),
+        ("", "import torch", False, False),  # It may set a variable before that.
+    ],
+)
+def test_a_function_is_forked_if_torch_would_load_before_it_anyway(
+    tmp_path, monkeypatch, first, body, has_file, was_forked
+):
+    text = f"{first}\nimport os, torch\ndef work(): {body}; return torch.importer != os.getpid()"
+    names = {"__name__": "__main__"} | ({"__file__": script(tmp_path, text)} if has_file else {})
     monkeypatch.syspath_prepend(tmp_path / "site")
-    exec(text, names := {"__file__": str(path), "__name__": "__main__"})
+    exec(text, names)
     assert shoal.launch(names["work"], 1) == [was_forked]
 
 

@@ -15,7 +15,7 @@ from shoal.cluster.channel import NEXT_TURN, Listener
 from shoal.cluster.hosts import parse_hosts
 from shoal.cluster.secret import find_secret, sign
 from shoal.launcher.plan import Plan
-from shoal.launcher.status_bus import HostStatus
+from shoal.launcher.status import HostStatus
 from tests.support.chaos import until
 
 pytestmark = pytest.mark.slow

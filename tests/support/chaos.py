@@ -11,7 +11,6 @@ import os
 import random
 import re
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -140,7 +139,7 @@ def kill_one(job, folder, chance, dead):
     """Kill a worker at a random moment of a step, and wait until the job has resumed."""
 
     def have_stepped():
-        assert job.poll() is None, "the job has ended"
+        assert job.process.is_alive(), "the job has ended"
         pids, _, doings = zip(*(status(folder, rank) for rank in range(REPLICAS)), strict=True)
         return dead.isdisjoint(pids) and set(doings) - {"starting", "restored"} and pids
 
@@ -165,26 +164,24 @@ def log(folder):
     return (folder / "log").read_text()
 
 
-def survive(folder, kills, seed, **options):
+def survive(folder, kills, seed, is_warm=False, **options):
     """Returns each `Kill`."""
+    from tests.support.launchers import Launcher
+
     chance, settings = random.Random(seed), Settings(epochs=2 + kills, **options)
     expected = unbroken(folder / "unbroken", REPLICAS, settings)
     flags = f"--replicas={REPLICAS}", f"--max-restarts={kills}", "--timeout=60"
-    words = sys.executable, "-m", "_shoal_command", "run", *flags, *worker_words(folder, settings)
-    with (folder / "log").open("w") as file:
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        job = subprocess.Popen(words, env=environment, stdout=file, stderr=file)
+    job = Launcher([*flags, *worker_words(folder, settings)], folder / "log", is_warm=is_warm)
     try:
         dead = {0}
         done = [kill_one(job, folder, chance, dead) for _ in range(kills)]
         (folder / "calm").touch()
-        assert job.wait(DEADLINE) == 0
+        job.ends(0)
     except BaseException as error:
         error.add_note(log(folder)[-3000:])
         raise
     finally:
-        job.kill()
-        job.wait()
+        job.close()
 
     assert log(folder).count("This is restart") == kills
     for rank in range(REPLICAS):

@@ -14,7 +14,7 @@ from shoal.base.errors import ReplicaLostError
 from shoal.cluster.allocation import refuse_one_host_of_several
 from shoal.launcher.memory_file import memory_file
 from shoal.launcher.plan import Plan
-from shoal.launcher.preamble import Preamble, read_preamble
+from shoal.launcher.preamble import AHEAD, Preamble, read_preamble
 
 T = TypeVar("T")
 
@@ -82,10 +82,15 @@ def launch(
         return [first, *(_result(results, rank)[1] for rank in range(1, size))]
 
 
-def _preamble_of(fn: Callable[..., object]) -> Preamble:
-    """That of the file which defines the function, or the one that a `partial` wraps."""
-    file = getattr(getattr(fn, "func", fn), "__globals__", {}).get("__file__")
-    return Preamble([*map(str, sys.path)], read_preamble([file]).modules if file else [])
+def _preamble_of(fn: Any) -> Preamble:
+    """That of the function's file. In a notebook, the globals that unpickling it will import."""
+    fn, modules = getattr(fn, "func", fn), []  # It may be a `partial`.
+    if file := getattr(fn, "__globals__", {}).get("__file__"):
+        modules = read_preamble([file]).modules
+    elif code := getattr(fn, "__code__", None):
+        names = set(code.co_names).intersection(fn.__globals__).difference(code.co_varnames)
+        modules = [name for name in AHEAD if name in names]
+    return Preamble([*map(str, sys.path)], modules)
 
 
 def _result(results: dict[int, Path], rank: int) -> Any:

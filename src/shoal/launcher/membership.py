@@ -24,7 +24,8 @@ from shoal.launcher.failures import STOPPED, Failure
 from shoal.launcher.keyboard import has_terminal
 from shoal.launcher.output import say
 from shoal.launcher.plan import Plan
-from shoal.launcher.status_bus import HostStatus, Roster, StatusBus
+from shoal.launcher.status import HostStatus, Roster
+from shoal.launcher.status_bus import StatusBus
 from shoal.launcher.vote import MembershipVote
 
 _SILENCE_SECONDS = 5.0  # After which an elastic job goes on without a host.
@@ -79,8 +80,8 @@ class Membership:
         self._said: set[str] = set()
         silence = _SILENCE_SECONDS if plan.is_elastic else plan.timeout_seconds + _MARGIN_SECONDS
         names, port = [host.name for host in self._hosts], plan.port or DEFAULT_PORT
-        options = plan.shared_options, plan.advised_options
-        mine = HostStatus(plan.host_rank, secrets.token_hex(4), *options, has_terminal())
+        flags = plan.shared_options, plan.advised_options
+        mine = HostStatus(plan.host_rank, secrets.token_hex(4), *flags, has_terminal())
         drawn = secrets.token_hex(32).encode()
         self._secret = find_secret() if plan.spans_hosts else environment.secret() or drawn
         interface = plan.interface or gloo_interface()

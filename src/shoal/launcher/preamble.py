@@ -15,8 +15,8 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
-_AHEAD = ("torch", "shoal")  # What the template can import for a script.
-_HARMLESS = {*_AHEAD, "numpy", *sys.stdlib_module_names}  # They change nothing for each other.
+AHEAD = ("torch", "shoal")  # What the template can import for a script.
+_HARMLESS = {*AHEAD, "numpy", *sys.stdlib_module_names}  # They change nothing for each other.
 
 
 class Preamble(NamedTuple):
@@ -52,7 +52,7 @@ def read_preamble(command: Sequence[str]) -> Preamble:
 
     with suppress(Exception):  # Whatever cannot be read ends the preamble too.
         follow(f"{command[1]}.__main__") if is_module else read(command[0], None)
-    return Preamble([folder], [name for name in _AHEAD if name in seen])
+    return Preamble([folder], [name for name in AHEAD if name in seen])
 
 
 def _imported_by(statement: ast.stmt, package: str | None) -> list[str]:

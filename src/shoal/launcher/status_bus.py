@@ -1,16 +1,14 @@
 """Each launcher's status, carried to all the others so that none of them is indispensable."""
 
 import errno
-import json
 import math
-import signal
 import socket
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 from shoal.base.errors import ShoalError
 from shoal.cluster.addresses import address_to_serve, resolve
@@ -24,10 +22,7 @@ from shoal.cluster.channel import (
     finish,
 )
 from shoal.cluster.secret import sign
-from shoal.launcher.failures import Failure
-from shoal.launcher.records import rebuild
-
-FINISHED, FAILED = "finished", "failed"
+from shoal.launcher.status import HostStatus
 
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 0.1
@@ -36,90 +31,6 @@ _HEARTBEAT_SECONDS = 0.2
 _LOOKUP_SECONDS = 2.0
 _LINGER_SECONDS = 2.0  # For the last status to get out.
 _LONGEST_STATUS = 64 << 20
-
-
-@dataclass(frozen=True)
-class Roster:
-    """The hosts that run one generation of workers. The first serves that generation's store."""
-
-    hosts: list[int]  # Positions in the job's list, in order.
-    tickets: list[str]  # Each host's `ticket`, by which it knows that this roster is for it.
-    generation: int
-    restarts: int
-    size: int  # The replicas that the script last asked for; or 0.
-    run_id: str
-    port: int
-
-    def key(self, secret: bytes) -> bytes:
-        """No other generation of any job has it, so what is signed with it cannot be reused."""
-        return sign(secret, "generation", self.run_id, self.generation)
-
-
-@dataclass(frozen=True)
-class HostStatus:
-    """A launcher's whole state, never a change to it: only the latest status matters."""
-
-    host: int
-    launcher_id: str  # Random, so that a host that returns is told from its earlier launcher.
-    options: dict[str, str]  # Those that all launchers must share.
-    advised_options: dict[str, str] = field(default_factory=dict)  # And those that they should.
-    has_terminal: bool = False
-    hears: int = 0  # Bit h is set while this launcher hears host h.
-
-    # While it waits for the next generation:
-    ticket: str = ""  # Random, and new for each wait. Empty while its workers run.
-    restarts: int = 0
-    leader: int = -1  # The host that it votes for.
-    store_address: str = ""  # Where it serves the store, if it is the first host of `roster`.
-
-    # Of its latest generation:
-    roster: Roster | None = None
-    exited: list[int] = field(default_factory=list)  # With code 0, or lost under `--max-lost`.
-    failures: list[Failure] = field(default_factory=list)
-    is_idle: bool = False  # None of its workers is left.
-    wants_save: bool = False  # It has sent its workers SIGTERM.
-    next_size: int = 0  # What its workers asked for as they left; or 0.
-    is_debugging: bool = False  # The chief is here, at its debugger's prompt.
-
-    # As it leaves:
-    signal: int = 0
-    ending: str = ""  # FINISHED or FAILED, if the job ends with it.
-
-    def encode(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
-
-    @classmethod
-    def decode(cls, data: bytes) -> Self:
-        """Raises `ValueError` unless it has the form of a status."""
-        try:
-            status: Self = rebuild(cls, json.loads(data))
-        except RecursionError:
-            raise ValueError("It is nested too deeply.") from None
-        return status
-
-    def fits(self, hosts: int) -> bool:
-        """Whether a launcher could have said this, in a job of so many hosts."""
-        listed = self.roster.hosts if self.roster else [self.host]
-        return (
-            self.host in listed
-            and listed == sorted(set(listed) & set(range(hosts)))
-            and (not self.roster or len(self.roster.tickets) == len(listed))
-            and min(self.next_size, self.roster.size if self.roster else 0) >= 0
-            and self.signal in (0, *signal.Signals)
-            and self.ending in ("", FINISHED, FAILED)
-        )
-
-    def contrast(self, other: Self) -> str:
-        """Word how the other's options differ: "--grace is 5 here but 9 on host 1"."""
-        own, theirs = self.options | self.advised_options, other.options | other.advised_options
-        return "; ".join(
-            f"{name} is {value} here but {theirs.get(name)} on host {other.host}"
-            for name, value in own.items()
-            if value != theirs.get(name)
-        )
-
-    def is_in_touch(self, other: Self) -> bool:
-        return bool(self.hears >> other.host & 1 and other.hears >> self.host & 1)
 
 
 class StatusBus:

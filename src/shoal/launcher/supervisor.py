@@ -26,7 +26,7 @@ from shoal.launcher.generation import Generation
 from shoal.launcher.membership import JobStatus, Membership
 from shoal.launcher.output import flush, say
 from shoal.launcher.plan import Plan
-from shoal.launcher.status_bus import FAILED, FINISHED
+from shoal.launcher.status import FAILED, FINISHED
 from shoal.launcher.template import Starter
 
 _POLL_SECONDS = 0.02

@@ -17,7 +17,8 @@ from shoal.cluster.deadline import Deadline
 from shoal.cluster.hosts import Host, name_hosts, ranks_by_host
 from shoal.launcher.output import say
 from shoal.launcher.plan import Plan
-from shoal.launcher.status_bus import FINISHED, HostStatus, Roster, StatusBus
+from shoal.launcher.status import FINISHED, HostStatus, Roster
+from shoal.launcher.status_bus import StatusBus
 
 _POLL_SECONDS = 0.01
 _LISTEN_SECONDS = 1.0  # For a newcomer to hear of a job that is under way.
@@ -144,14 +145,13 @@ class MembershipVote:
             doing = f"the job's start (every host needs a launcher, with --port {port})"
             self._deadline.check(doing, waited, missing, {})
             return
+        most, fewest = plan.most_hosts, plan.fewest_hosts
         if running:
             why = f"the job runs on {name_hosts(self._hosts, running)} without this host"
-            repair = (
-                f"It takes up to {plan.most_hosts}: raise --max-hosts, or --timeout to stand by."
-            )
-        elif len(picked) < plan.fewest_hosts:
+            repair = f"It takes up to {most}: raise --max-hosts, or --timeout to stand by."
+        elif len(picked) < fewest:
             why = (
-                f"the job has {len(picked)} of the {plan.fewest_hosts} hosts that it needs, with "
+                f"the job has {len(picked)} of the {fewest} hosts that it needs, with "
                 f"no word from {name_hosts(self._hosts, missing)}"
             )
             repair = "Unless it is already over, start them, or lower --min-hosts."
