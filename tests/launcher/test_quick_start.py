@@ -161,6 +161,11 @@ def test_a_module_is_read_after_its_package(tmp_path, monkeypatch, first, module
     assert read_preamble(["-m", module]).modules == modules
 
 
+def test_a_pipe_is_not_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert read_preamble([str(tmp_path / "pipe")]).modules == []
+
+
 @pytest.fixture
 def stand_ins(tmp_path, monkeypatch):
     """For torch and Shoal, which take seconds to import. Each says who imported it."""

@@ -64,10 +64,12 @@ class Generation:
     def start(self, notes: Mapping[str, object]) -> None:
         """Start the processes, with these notes in their mailbox."""
         plan, placement = self._plan, self.placement
+        self._first_seed = notes.get("seed")
         for name, value in {**notes, "slots": placement.slots}.items():
             self.mailbox.write(name, value)
         users = import_variables(len(placement.ranks) + plan.ps, plan.profile)
-        self._starter.prepare(plan.command, plan.preamble or read_preamble(plan.command), users)
+        preamble = plan.preamble or read_preamble(plan.command)
+        self._starter.prepare(plan.command, preamble, users)
         shared = job_variables(plan, placement, users) | {"SHOAL_MAILBOX": self.mailbox.path}
         if placement.can_debug:
             shared["SHOAL_PAUSE_FILE"] = self._pause_file
@@ -84,9 +86,8 @@ class Generation:
             variables = shared | torchrun_variables(plan, placement, rank)
             if plan.ps:
                 variables["TF_CONFIG"] = cluster.tf_config("worker", rank)
-            self._workers[rank] = self._start(
-                rank, f"[{rank}] ", plan.arguments_of(rank), variables
-            )
+            more = plan.arguments_of(rank)
+            self._workers[rank] = self._start(rank, f"[{rank}] ", more, variables)
 
     def _start(self, seat: int, label: str, more: list[str], variables: dict[str, object]) -> Child:
         is_chief, keyboard, inherited = seat == 0, None, {}
@@ -125,6 +126,9 @@ class Generation:
         """The replicas that these workers had asked for when they left or died; or 0."""
         sizes = (self.mailbox.read("size", each.rank) for each in failures if not each.is_ps)
         return max(filter(None, sizes), default=0)
+
+    def wants_another_seed(self) -> bool:
+        return self.mailbox.seed() != self._first_seed
 
     def prepare_successors(self) -> None:
         """Get the template ready for the next generation, if one may come.

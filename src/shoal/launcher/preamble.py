@@ -31,6 +31,8 @@ def read_preamble(command: Sequence[str]) -> Preamble:
     seen: set[str] = set()
 
     def read(path: str, package: str | None) -> None:
+        if not os.path.isfile(path):  # Reading a pipe would use up what it holds.
+            raise FileNotFoundError(path)
         for statement in ast.parse(Path(path).read_bytes()).body:
             for name in _imported_by(statement, package):
                 follow(name)

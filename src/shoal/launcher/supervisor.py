@@ -113,9 +113,7 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
             while placement := membership.join(restarts, sigterm.check):
                 generation = Generation(plan, placement, starter)
                 generation.start(notes)
-                outcome = _Supervisor(
-                    plan, membership, generation, sigterm, notes.get("seed")
-                ).watch()
+                outcome = _Supervisor(plan, membership, generation, sigterm).watch()
                 if isinstance(outcome, FailureReport):
                     bus.publish(ending=FAILED)
                     return outcome
@@ -147,7 +145,6 @@ class _Supervisor:
     membership: Membership
     generation: Generation
     sigterm: _DeferredSigterm
-    seed: object  # That the generation started with.
 
     def __post_init__(self) -> None:
         self.tolerated = ToleratedFailures(self.plan.max_lost)
@@ -216,7 +213,7 @@ class _Supervisor:
             return self._finish()
         if job.lost:
             return self._on_lost_hosts(job)
-        if (job.next_size or self.generation.mailbox.seed() != self.seed) and not job.leaving:
+        if (job.next_size or self.generation.wants_another_seed()) and not job.leaving:
             return Next.REGROUP
         if self.plan.is_elastic and (job.wants_save or job.leaving):
             if job.leaving:
