@@ -58,7 +58,7 @@ with open(f"{folder}/{os.environ['RANK']}.json", "w") as file:
 
 def start(folder, words, *, first="", early="", late=""):
     cuda.require()
-    imports = "import sys; is_forked = 'torch' in sys.modules; import torch"
+    imports = "import torch; is_forked = '--template' in open('/proc/self/cmdline').read()"
     added = "model = shoal.distribute(model.cuda())"
     lines = first, imports, SIMULATE, early, BUILD, late, SIMULATE_NCCL, added, TRAIN, REPORT
     variables = {
@@ -92,7 +92,9 @@ ALL = max(GPUS, 2)
 FEW = ALL if cuda.THOROUGH else 2  # Of processes that each import torch.
 COSTLY = pytest.mark.skipif(not cuda.THOROUGH, reason="costly; set ALL_CUDA_TESTS=1")
 NO_FORK = "import os; os.environ['CUDA_MODULE_LOADING'] = 'EAGER'"
-PRELOADED = "import sys; had = 'shoal' in sys.modules; import shoal; assert had"
+PRELOADED = (
+    "import sys, shoal; at = [*sys.modules].index; assert at('shoal') < at('__shoal_worker__')"
+)
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
 
 
