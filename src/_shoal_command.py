@@ -18,7 +18,7 @@ def main() -> None:
     spec: Any = find_spec("shoal")
     package = sys.modules["shoal"] = module_from_spec(spec)
     if sys.argv[1:2] == ["run"] and (guess := guess_job(sys.argv[2:])):
-        from shoal.launcher.template import start_early
+        from shoal.launcher.workers.template import start_early
 
         start_early(*guess)
     spec.loader.exec_module(package)

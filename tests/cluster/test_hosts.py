@@ -27,7 +27,7 @@ from shoal.cluster.hosts import (
     ranks_by_host,
     read_hostfile,
 )
-from shoal.launcher.plan import Plan
+from shoal.launcher.options import LaunchOptions
 from shoal.launcher.supervisor import run_job
 from tests.support.harness import DEADLINE, outcomes, script
 from tests.support.launchers import Launcher
@@ -225,7 +225,7 @@ def launchers(path, *places, timeout=20):
         text, rank = places[int(os.environ["RANK"])]
         del os.environ["GLOO_SOCKET_IFNAME"]
         hosts = parse_hosts(text)
-        report = run_job(Plan([str(path)], 3, timeout, port, hosts, rank))
+        report = run_job(LaunchOptions([str(path)], 3, timeout, port, hosts, rank))
         return report and (report.exit_code, str(report))
 
     return outcomes(len(places), launcher)

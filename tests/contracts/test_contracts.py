@@ -71,7 +71,7 @@ def test_the_doctor_names_what_a_new_torch_has_removed_changed_or_crashes_on(mon
 def test_private_names_are_used_only_where_contracts_look_for_them():
     places = ("compat/", "contracts/", "integrations/transformers", "integrations/lightning")
     places += (
-        "launcher/worker_gpu.py",
+        "launcher/workers/worker_gpu.py",
     )  # It cannot import Shoal, so it repeats `when_cuda_starts`.
     others = {path: tree for path, tree in trees("**/*.py").items() if not path.startswith(places)}
     defined = {path: defined_in(tree) for path, tree in others.items()}

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 import shoal
 from shoal.cli.doctor import doctor
-from shoal.launcher.worker_hints import hint_for
+from shoal.launcher.workers.worker_hints import hint_for
 from tests.support import cuda
 from tests.support.cuda import device
 from tests.support.harness import unless_failed

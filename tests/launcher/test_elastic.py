@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import shoal
-from shoal.launcher.generation import LocalCluster
+from shoal.launcher.workers.variables import LocalCluster
 from shoal.parameter_server.client import server_keys
 from shoal.peers.wire import Client
 from tests.support import chaos

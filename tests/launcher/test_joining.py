@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from shoal.cluster.mailbox import Mailbox
-from shoal.launcher import worker
+from shoal.launcher.workers import worker
 from tests.support.harness import outcomes, script, unless_failed
 from tests.support.launchers import shoal_run
 

@@ -18,7 +18,7 @@ from nbclient import NotebookClient
 
 import shoal
 from shoal.cli import main
-from shoal.launcher.plan import Plan
+from shoal.launcher.options import LaunchOptions
 from shoal.launcher.supervisor import run_job
 from tests.support.harness import command, execute, script
 from tests.support.launchers import shoal_run
@@ -136,7 +136,7 @@ def test_output_comes_in_whole_marked_lines(tmp_path, capfd):
         os.write(2, b"\\xff unfinished")
         """,
     )
-    assert run_job(Plan([str(path)], 3)) is None
+    assert run_job(LaunchOptions([str(path)], 3)) is None
     output, errors = capfd.readouterr()
     assert sorted(output.splitlines()) == [f"[{r}] {r * 9000}" for r in "012" for _ in range(200)]
     assert sorted(errors.splitlines()) == [f"[{r}] \ufffd unfinished" for r in "012"]
@@ -156,7 +156,7 @@ BAR = """
 @pytest.mark.slow
 def test_a_progress_bar_is_one_line_in_a_pipe(tmp_path, capfd):
     (tmp_path / "seen").touch()
-    assert run_job(Plan([str(script(tmp_path, BAR))], 2)) is None
+    assert run_job(LaunchOptions([str(script(tmp_path, BAR))], 2)) is None
     output, errors = capfd.readouterr()
     assert sorted(output.splitlines()) == ["[0] halfway", "[1] halfway"]
     (line,) = errors.splitlines()

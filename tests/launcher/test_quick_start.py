@@ -12,10 +12,10 @@ import pytest
 
 import shoal
 from _shoal_command import guess_job
-from shoal.launcher.plan import Plan
-from shoal.launcher.preamble import read_preamble
+from shoal.launcher.options import LaunchOptions
 from shoal.launcher.supervisor import run_job
-from shoal.launcher.template import CAN_FORK, Start, Template, import_variables
+from shoal.launcher.workers.preamble import read_preamble
+from shoal.launcher.workers.template import CAN_FORK, Start, Template, import_variables
 from tests.support.chaos import until
 from tests.support.harness import execute, script
 
@@ -187,7 +187,7 @@ def test_a_restart_is_forked_unless_the_script_then_sets_a_variable(tmp_path, ca
             path.write_text("import os; os.environ['A'] = '1'" + path.read_text())
         restarts == 2 or os.kill(os.getpid(), 9)
     """
-    assert run_job(Plan([str(script(tmp_path, text))], 1, max_restarts=2)) is None
+    assert run_job(LaunchOptions([str(script(tmp_path, text))], 1, max_restarts=2)) is None
     expected = [f"[0] {was_forked} {os.getpid()}" for was_forked in (True, True, False)]
     assert capfd.readouterr().out.splitlines() == expected
 
@@ -225,7 +225,7 @@ def test_what_is_set_up_between_the_imports_of_torch_and_shoal_counts(tmp_path):
         assert fsspec.config.conf["mock"] == {"endpoint": "mine"}
         assert not logging.getLogger("shoal").disabled
     """
-    assert run_job(Plan([str(script(tmp_path, text))], 1)) is None
+    assert run_job(LaunchOptions([str(script(tmp_path, text))], 1)) is None
 
 
 @pytest.mark.slow
@@ -246,7 +246,7 @@ def test_a_restart_finds_shoal_and_the_compiler_loaded_unless_they_need_the_scri
             sys.exit(1)
         assert ("torch._dynamo" in sys.modules) == ("shoal" in sys.modules) == {is_loaded}
     """
-    assert run_job(Plan([str(script(tmp_path, text))], 2, max_restarts=1)) is None
+    assert run_job(LaunchOptions([str(script(tmp_path, text))], 2, max_restarts=1)) is None
 
 
 @pytest.mark.parametrize(

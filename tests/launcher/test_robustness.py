@@ -14,8 +14,8 @@ import pytest
 from shoal.cluster.channel import NEXT_TURN, Listener
 from shoal.cluster.hosts import parse_hosts
 from shoal.cluster.secret import find_secret, sign
-from shoal.launcher.plan import Plan
-from shoal.launcher.status import HostStatus
+from shoal.launcher.hosts.status import HostStatus
+from shoal.launcher.options import LaunchOptions
 from tests.support.chaos import until
 
 pytestmark = pytest.mark.slow
@@ -56,7 +56,7 @@ def test_a_running_job_names_a_launcher_that_it_turns_away(on, tmp_path):
 
 
 def malformed_messages():
-    options = Plan([], 2, hosts=parse_hosts("127.0.0.1,127.0.0.2")).shared_options
+    options = LaunchOptions([], 2, hosts=parse_hosts("127.0.0.1,127.0.0.2")).shared_options
     good = asdict(HostStatus(1, "id", options, hears=3, ticket="t", leader=0))
     roster = {"hosts": [1, 7], "tickets": ["t", "u"], "generation": 1, "restarts": 0}
     changes = [{name: wrong} for name in good for wrong in ([[]], 1.5)]

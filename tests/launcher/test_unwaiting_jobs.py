@@ -11,9 +11,9 @@ import torch
 
 import shoal
 from shoal.cluster.hosts import Host
-from shoal.launcher.generation import LocalCluster
-from shoal.launcher.plan import Plan
+from shoal.launcher.options import LaunchOptions
 from shoal.launcher.supervisor import run_job
+from shoal.launcher.workers.variables import LocalCluster
 from tests.support.harness import Died, assert_all_raised, outcomes, script
 from tests.support.launchers import shoal_run
 
@@ -74,7 +74,7 @@ def complaints(result):
 
 
 def run_bare(folder, text, replicas, **options):
-    return run_job(Plan([str(script(folder, f"{BARE}    {text}\n"))], replicas, **options))
+    return run_job(LaunchOptions([str(script(folder, f"{BARE}    {text}\n"))], replicas, **options))
 
 
 def prepare_zero(strategy):
@@ -251,6 +251,8 @@ def test_losses_count_over_all_hosts(tmp_path, max_lost, succeeds):
 
     def launcher():
         rank = int(os.environ["RANK"])
-        return run_job(Plan([str(path)], 4, 30, port, hosts, rank, max_lost=max_lost)) is None
+        return (
+            run_job(LaunchOptions([str(path)], 4, 30, port, hosts, rank, max_lost=max_lost)) is None
+        )
 
     assert outcomes(2, launcher) == [succeeds] * 2

@@ -16,7 +16,7 @@ from shoal.cluster import addresses
 from shoal.cluster.addresses import address_to_serve
 from shoal.cluster.rendezvous import serve_store
 from shoal.cluster.spec import ClusterSpec
-from shoal.launcher import status_bus
+from shoal.launcher.hosts import status_bus
 from shoal.parameter_server.client import server_addresses
 from shoal.peers import node, wire
 from tests.support.harness import outcomes, run, unless_failed

@@ -18,7 +18,7 @@ from tempfile import NamedTemporaryFile
 from unittest import mock
 
 from shoal.cli import main
-from shoal.launcher import template, worker
+from shoal.launcher.workers import template, worker
 from tests.support.chaos import until
 from tests.support.harness import DEADLINE
 from tests.support.namespaces import move_to

@@ -18,9 +18,8 @@ import shoal
 from shoal import Algorithm, GradientMonitor, Strategy
 from shoal.bench.runner import Json, Replicas
 from shoal.bench.workloads import OPTIMIZERS, Models, trainee
-from shoal.cluster.addresses import LOOPBACK
+from shoal.cluster.addresses import LOOPBACK, loopback_interface
 from shoal.cluster.rendezvous import serve_store
-from shoal.launcher.generation import loopback_interface
 
 LOOPS = {"Shoal": "the per-replica loop", "whole": "the whole-batch loop"}
 _CHOICES = {

@@ -17,9 +17,8 @@ from typing import TypeVar, cast
 import cloudpickle
 
 from shoal import ShoalError
-from shoal.cluster.addresses import LOOPBACK
+from shoal.cluster.addresses import LOOPBACK, loopback_interface
 from shoal.cluster.machine import usable_cores
-from shoal.launcher.generation import loopback_interface
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from shoal.check.records import Run, read_logs
 from shoal.check.sandbox import enter_sandbox, scratch_folder
 from shoal.check.verdict import Judgement, judge, not_judged
 from shoal.cluster.machine import usable_cores
-from shoal.launcher.plan import Plan
+from shoal.launcher.options import LaunchOptions
 from shoal.launcher.supervisor import Interrupted, run_job
 
 _TAIL_BYTES = 1500
@@ -101,7 +101,7 @@ def _launch(script: UserScript, run: Run, scratch: Path, answers: Connection) ->
     if run.role != "unchanged":  # The order of a set of strings must not differ between runs.
         os.environ.setdefault("PYTHONHASHSEED", "0")
     word = run._replace(is_sandboxed=script.is_sandboxed).as_word()
-    plan = Plan(["-m", "shoal.check.probe", word, *script.command], run.size, grace=0)
+    plan = LaunchOptions(["-m", "shoal.check.probe", word, *script.command], run.size, grace=0)
     with (
         suppress(Interrupted),
         _output(run).open("w", encoding="utf-8", buffering=1) as file,

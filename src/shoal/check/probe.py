@@ -33,7 +33,7 @@ from shoal.checkpoint.checkpointer import Checkpointer
 from shoal.checkpoint.disk import DiskPath
 from shoal.cluster import launched
 from shoal.data import shares
-from shoal.launcher.worker import run_as_main
+from shoal.launcher.workers.worker import run_as_main
 from shoal.strategies import auto, devices
 from shoal.strategies.strategy import Strategy
 from shoal.tensors.digests import digest

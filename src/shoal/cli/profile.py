@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.base.errors import name_replicas
-from shoal.launcher.output import say
+from shoal.launcher.terminal.output import say
 
 _RECORDS = "shoal-replica-*.json"
 _BUSY = ("data", "compute", "saving")

@@ -18,9 +18,9 @@ from shoal.cluster.addresses import own_addresses
 from shoal.cluster.allocation import refuse_one_host_of_several
 from shoal.cluster.hosts import Host, fill, find_host_rank, parse_hosts, read_hostfile
 from shoal.launcher.failures import STOPPED
-from shoal.launcher.output import flush, say
-from shoal.launcher.plan import Plan
+from shoal.launcher.options import LaunchOptions
 from shoal.launcher.supervisor import Interrupted, require_launcher, run_job
+from shoal.launcher.terminal.output import flush, say
 
 ScriptArgument = Annotated[
     list[str] | None, Argument(metavar="SCRIPT [ARGS]...", help="The script and its own arguments.")
@@ -112,7 +112,7 @@ def run(
     if replicas is None:
         replicas = sum(host.slots for host in listed) or 1
     used = sum(host.slots > 0 for host in listed and fill(listed, replicas))
-    plan = Plan(
+    options = LaunchOptions(
         words,
         replicas,
         timeout,
@@ -135,16 +135,16 @@ def run(
         if rank >= used:
             print(f"shoal: -n {replicas} leaves none for {listed[rank].name}.", file=sys.stderr)
             return
-        plan = replace(plan, host_rank=rank)
+        options = replace(options, host_rank=rank)
     else:
-        refuse_one_host_of_several(plan.replicas)
+        refuse_one_host_of_several(options.replicas)
     with stopped_by_signals():
         with profiling(profile):
-            report = run_job(plan)
+            report = run_job(options)
         if report is not None:
             say(str(report))
             if report.exit_code != STOPPED:  # The cause must reach even a slow reader.
-                flush(plan.timeout_seconds, ["stderr"])
+                flush(options.timeout_seconds, ["stderr"])
             raise Exit(report.exit_code)
 
 

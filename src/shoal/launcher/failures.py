@@ -12,7 +12,7 @@ from shoal.base.errors import (
     name_replicas,
 )
 from shoal.cluster import preemption
-from shoal.launcher.output import say
+from shoal.launcher.terminal.output import say
 
 STOPPED = preemption.EXIT_CODE  # That of a worker that has saved after SIGTERM.
 

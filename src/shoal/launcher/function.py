@@ -12,9 +12,9 @@ import cloudpickle
 
 from shoal.base.errors import ReplicaLostError
 from shoal.cluster.allocation import refuse_one_host_of_several
-from shoal.launcher.memory_file import memory_file
-from shoal.launcher.plan import Plan
-from shoal.launcher.preamble import AHEAD, Preamble, read_preamble
+from shoal.launcher.options import LaunchOptions
+from shoal.launcher.workers.memory_file import memory_file
+from shoal.launcher.workers.preamble import AHEAD, Preamble, read_preamble
 
 T = TypeVar("T")
 
@@ -53,8 +53,8 @@ def launch(
             results[rank].write_bytes(b"")  # An earlier generation may have left one.
             return [str(results[rank])]
 
-        plan = Plan(
-            [str(Path(__file__).with_name("function_worker.py")), str(call)],
+        options = LaunchOptions(
+            [str(Path(__file__).parent / "workers/function_worker.py"), str(call)],
             n,
             timeout,
             ps=ps,
@@ -73,7 +73,7 @@ def launch(
                     "Create the strategy, open files and the like inside the function."
                 ) from None
         try:
-            report = run_job(plan)
+            report = run_job(options)
         except Interrupted as interruption:
             raise SystemExit(128 + interruption.how) from None
         if report is not None:

@@ -22,12 +22,12 @@ from shoal.base.errors import (
 )
 from shoal.cluster import preemption
 from shoal.launcher.failures import STOPPED, Failure, FailureReport, ToleratedFailures
-from shoal.launcher.generation import Generation
-from shoal.launcher.membership import JobStatus, Membership
-from shoal.launcher.output import flush, say
-from shoal.launcher.plan import Plan
-from shoal.launcher.status import FAILED, FINISHED
-from shoal.launcher.template import Starter
+from shoal.launcher.hosts.membership import JobStatus, Membership
+from shoal.launcher.hosts.status import FAILED, FINISHED
+from shoal.launcher.options import LaunchOptions
+from shoal.launcher.terminal.output import flush, say
+from shoal.launcher.workers.generation import Generation
+from shoal.launcher.workers.template import Starter
 
 _POLL_SECONDS = 0.02
 _CAUSE_SECONDS = 1.0  # For the replica that others have lost to show why it left.
@@ -87,7 +87,7 @@ def require_launcher() -> None:
         )
 
 
-def run_job(plan: Plan) -> FailureReport | None:
+def run_job(options: LaunchOptions) -> FailureReport | None:
     """Run to the end, and return what went wrong, if anything did. No process is left.
 
     After SIGTERM, raises `Interrupted` once the workers have saved and exited.
@@ -95,25 +95,25 @@ def run_job(plan: Plan) -> FailureReport | None:
     require_launcher()
     with closing(_DeferredSigterm()) as sigterm:
         try:
-            report = _run_generations(plan, sigterm)
+            report = _run_generations(options, sigterm)
             if report is None:  # A slow reader, such as a pager, is to miss nothing.
-                flush(plan.timeout_seconds, check=sigterm.check)
+                flush(options.timeout_seconds, check=sigterm.check)
             return report
         finally:
             flush(_LAST_OUTPUT_SECONDS)
 
 
-def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | None:
+def _run_generations(options: LaunchOptions, sigterm: _DeferredSigterm) -> FailureReport | None:
     with (
         closing(Starter(lambda: sigterm.has_come)) as starter,
-        closing(Membership(plan)) as membership,
+        closing(Membership(options)) as membership,
     ):
         bus, generation, restarts, notes = membership.bus, None, 0, dict[str, object]()
         try:
             while placement := membership.join(restarts, sigterm.check):
-                generation = Generation(plan, placement, starter)
+                generation = Generation(options, placement, starter)
                 generation.start(notes)
-                outcome = _Supervisor(plan, membership, generation, sigterm).watch()
+                outcome = _Supervisor(options, membership, generation, sigterm).watch()
                 if isinstance(outcome, FailureReport):
                     bus.publish(ending=FAILED)
                     return outcome
@@ -129,7 +129,7 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
             bus.publish(signal=how)
             if generation:
                 generation.stop(how)
-            is_needed = generation and not plan.is_elastic
+            is_needed = generation and not options.is_elastic
             bus.publish(is_idle=True, ending=FAILED if is_needed else "")
             raise
         finally:
@@ -141,13 +141,13 @@ def _run_generations(plan: Plan, sigterm: _DeferredSigterm) -> FailureReport | N
 class _Supervisor:
     """Watches one generation of workers, on all its hosts, and decides how it ends."""
 
-    plan: Plan
+    options: LaunchOptions
     membership: Membership
     generation: Generation
     sigterm: _DeferredSigterm
 
     def __post_init__(self) -> None:
-        self.tolerated = ToleratedFailures(self.plan.max_lost)
+        self.tolerated = ToleratedFailures(self.options.max_lost)
 
     def watch(self) -> Next | FailureReport:
         while True:
@@ -195,7 +195,7 @@ class _Supervisor:
             is_unexplained = all(failure.is_consequence for failure in job.failures)
             is_early = time.monotonic() < start + _CAUSE_SECONDS
             # This wait is short too: a silent host of an elastic job counts as lost in seconds.
-            is_any_silent = self.plan.is_elastic and not self.membership.has_heard_all(start)
+            is_any_silent = self.options.is_elastic and not self.membership.has_heard_all(start)
             if not (is_unexplained and is_early) and not is_any_silent:
                 return self._poll()
             time.sleep(_POLL_SECONDS)
@@ -215,7 +215,7 @@ class _Supervisor:
             return self._on_lost_hosts(job)
         if (job.next_size or self.generation.wants_another_seed()) and not job.leaving:
             return Next.REGROUP
-        if self.plan.is_elastic and (job.wants_save or job.leaving):
+        if self.options.is_elastic and (job.wants_save or job.leaving):
             if job.leaving:
                 say(f"{name(job.leaving)} left the job.")
             return Next.REGROUP
@@ -228,7 +228,7 @@ class _Supervisor:
 
     def _await_save(self, job: JobStatus) -> JobStatus:
         """Give the workers the grace period. Meanwhile the store and the `ps` tasks stay up."""
-        bus, grace = self.membership.bus, self.plan.grace_seconds
+        bus, grace = self.membership.bus, self.options.grace_seconds
         deadline = time.monotonic() + grace
         while True:
             if (job.leaving or job.joining or job.wants_save) and not bus.mine.wants_save:
@@ -254,21 +254,21 @@ class _Supervisor:
         self.sigterm.check()
         names = self.membership.name_hosts(job.lost)
         ranks = [rank for host in job.lost for rank in self.membership.ranks[host]]
-        if self.plan.is_elastic:
+        if self.options.is_elastic:
             say(f"lost {names}.")
         self._await_rescue(ranks)
-        if self.plan.is_elastic:
+        if self.options.is_elastic:
             return Next.REGROUP
         text = f"The launcher on {names} is gone or cut off. Check that host and the network."
         lost = [Failure(r, 1, False, time.time(), ReplicaLostError.__name__, text) for r in ranks]
-        remark = "To go on without a host, add --min-hosts." if self.plan.max_restarts else ""
+        remark = "To go on without a host, add --min-hosts." if self.options.max_restarts else ""
         return FailureReport(job.failures + lost, remark)
 
     def _on_failures(self, failures: list[Failure]) -> Next | FailureReport:
         lost = [f.rank for f in failures if not (f.is_ps or f.is_consequence)]
         kinds = {failure.kind for failure in failures}
         self._await_rescue(lost, has_stalled=StallError.__name__ in kinds)
-        remark, limit = self.tolerated.explain(failures), self.plan.max_restarts
+        remark, limit = self.tolerated.explain(failures), self.options.max_restarts
         if limit and (reason := max(_WHAT_A_RESTART_WOULD_DO.get(kind, "") for kind in kinds)):
             return FailureReport(failures, f"A restart would {reason}, so none is made.")
         if (used := self.generation.placement.roster.restarts) < limit:

@@ -25,7 +25,7 @@ from typing import Any
 # The template imports these for later workers, once all have done so with nothing changed.
 LATER_MODULES = ("shoal", "torch._dynamo")
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 _START_UP_SECONDS = 5.0
 _LONGEST_REPORT = 5000  # Characters that fit in a note of the mailbox, however they are escaped.
 

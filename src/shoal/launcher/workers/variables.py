@@ -6,40 +6,44 @@ import socket
 import sys
 
 from shoal.cluster.addresses import LOOPBACK, join_address, loopback_interface
-from shoal.launcher.membership import Placement
-from shoal.launcher.plan import Plan
+from shoal.launcher.hosts.membership import Placement
+from shoal.launcher.options import LaunchOptions
 
 
-def job_variables(plan: Plan, placement: Placement, users: dict[str, str]) -> dict[str, object]:
+def job_variables(
+    options: LaunchOptions, placement: Placement, users: dict[str, str]
+) -> dict[str, object]:
     """The user's variables, over our defaults and under those that describe the job."""
     defaults: dict[str, object] = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     fixed: dict[str, object] = {
-        "SHOAL_TIMEOUT": plan.timeout_seconds,
-        "SHOAL_GRACE": plan.grace_seconds,
+        "SHOAL_TIMEOUT": options.timeout_seconds,
+        "SHOAL_GRACE": options.grace_seconds,
         "SHOAL_GENERATION_KEY": placement.roster.key(placement.secret).hex(),
-        "SHOAL_RUN": "1" * plan.is_shoal_run,
-        "SHOAL_MAX_LOST": plan.max_lost,
+        "SHOAL_RUN": "1" * options.is_shoal_run,
+        "SHOAL_MAX_LOST": options.max_lost,
         "SHOAL_LAUNCHER_REPORTS_LOST": 1,
     }
-    if plan.spans_hosts:
-        fixed["SHOAL_HOST"] = plan.hosts[plan.host_rank].name
+    if options.spans_hosts:
+        fixed["SHOAL_HOST"] = options.hosts[options.host_rank].name
     else:  # The secret of the user's file stays out of the environment, which gets logged.
         fixed["SHOAL_SECRET"] = os.fsdecode(placement.secret)
         defaults["GLOO_SOCKET_IFNAME"] = loopback_interface()  # For the user's process group.
-    if plan.interface:
-        fixed["GLOO_SOCKET_IFNAME"] = plan.interface
-        fixed["NCCL_SOCKET_IFNAME"] = f"={plan.interface}"  # Without "=" it is a prefix.
+    if options.interface:
+        fixed["GLOO_SOCKET_IFNAME"] = options.interface
+        fixed["NCCL_SOCKET_IFNAME"] = f"={options.interface}"  # Without "=" it is a prefix.
     return {**defaults, **users, **fixed}
 
 
-def torchrun_variables(plan: Plan, placement: Placement, rank: int) -> dict[str, object]:
+def torchrun_variables(
+    options: LaunchOptions, placement: Placement, rank: int
+) -> dict[str, object]:
     roster, ranks = placement.roster, placement.ranks
     return {
         "RANK": rank,
         "WORLD_SIZE": placement.world_size,
         "LOCAL_RANK": rank - ranks.start,
         "LOCAL_WORLD_SIZE": len(ranks),
-        "GROUP_RANK": roster.hosts.index(plan.host_rank),
+        "GROUP_RANK": roster.hosts.index(options.host_rank),
         "GROUP_WORLD_SIZE": len(roster.hosts),
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
@@ -48,7 +52,7 @@ def torchrun_variables(plan: Plan, placement: Placement, rank: int) -> dict[str,
         "MASTER_PORT": roster.port,
         "TORCHELASTIC_RUN_ID": roster.run_id,
         "TORCHELASTIC_RESTART_COUNT": roster.restarts,
-        "TORCHELASTIC_MAX_RESTARTS": plan.max_restarts,
+        "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
 

@@ -21,12 +21,12 @@ from shoal.cluster.hosts import Host, fill, name_hosts, ranks_by_host
 from shoal.cluster.rendezvous import exits, serve_store
 from shoal.cluster.secret import REPAIR, find_secret
 from shoal.launcher.failures import STOPPED, Failure
-from shoal.launcher.keyboard import has_terminal
-from shoal.launcher.output import say
-from shoal.launcher.plan import Plan
-from shoal.launcher.status import HostStatus, Roster
-from shoal.launcher.status_bus import StatusBus
-from shoal.launcher.vote import MembershipVote
+from shoal.launcher.hosts.status import HostStatus, Roster
+from shoal.launcher.hosts.status_bus import StatusBus
+from shoal.launcher.hosts.vote import MembershipVote
+from shoal.launcher.options import LaunchOptions
+from shoal.launcher.terminal.keyboard import has_terminal
+from shoal.launcher.terminal.output import say
 
 _SILENCE_SECONDS = 5.0  # After which an elastic job goes on without a host.
 _MARGIN_SECONDS = 3.0  # Past the workers' timeout, whose error can say where they waited.
@@ -69,22 +69,26 @@ class JobStatus:
 class Membership:
     """This launcher's part in a job. A job on one host is a membership of one."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, options: LaunchOptions) -> None:
         self.ranks: dict[int, range] = {}  # The replicas of each host of this generation.
-        self._hosts = [Host(LOOPBACK, plan.replicas)]  # With the replicas that each has at first.
-        if plan.spans_hosts:
-            self._hosts = fill(plan.hosts, plan.replicas)
-        self._plan = plan
+        self._hosts = [
+            Host(LOOPBACK, options.replicas)
+        ]  # With the replicas that each has at first.
+        if options.spans_hosts:
+            self._hosts = fill(options.hosts, options.replicas)
+        self._options = options
         self._store: Store | None = None  # Only on the generation's first host.
         self._marked_exited: set[int] = set()
         self._said: set[str] = set()
-        silence = _SILENCE_SECONDS if plan.is_elastic else plan.timeout_seconds + _MARGIN_SECONDS
-        names, port = [host.name for host in self._hosts], plan.port or DEFAULT_PORT
-        flags = plan.shared_options, plan.advised_options
-        mine = HostStatus(plan.host_rank, secrets.token_hex(4), *flags, has_terminal())
+        silence = (
+            _SILENCE_SECONDS if options.is_elastic else options.timeout_seconds + _MARGIN_SECONDS
+        )
+        names, port = [host.name for host in self._hosts], options.port or DEFAULT_PORT
+        flags = options.shared_options, options.advised_options
+        mine = HostStatus(options.host_rank, secrets.token_hex(4), *flags, has_terminal())
         drawn = secrets.token_hex(32).encode()
-        self._secret = find_secret() if plan.spans_hosts else environment.secret() or drawn
-        interface = plan.interface or gloo_interface()
+        self._secret = find_secret() if options.spans_hosts else environment.secret() or drawn
+        interface = options.interface or gloo_interface()
         self.bus = StatusBus(names, mine, port, silence, self._secret, interface)
 
     def join(self, restarts: int, check: Callable[[], None]) -> Placement | None:
@@ -94,7 +98,7 @@ class Membership:
         `check` is called during the wait, and may raise.
         """
         self._store, self._marked_exited = None, set()
-        vote = MembershipVote(self._plan, self._hosts, self.bus, self._serve_store)
+        vote = MembershipVote(self._options, self._hosts, self.bus, self._serve_store)
 
         def between_polls() -> None:
             check()
@@ -107,13 +111,13 @@ class Membership:
         self._warn_of_differences([statuses[host] for host in roster.hosts])
         afresh = {"exited": [], "failures": [], "next_size": 0, "wants_save": False}
         self.bus.publish(roster=roster, ticket="", is_idle=False, **afresh)
-        size = roster.size or self._plan.replicas
-        listed = [self._plan.hosts[host] for host in roster.hosts if self._plan.hosts]
+        size = roster.size or self._options.replicas
+        listed = [self._options.hosts[host] for host in roster.hosts if self._options.hosts]
         slots = sum(host.slots for host in listed) or None
         ranks = ranks_by_host(fill(listed, min(size, slots))) if slots else [range(size)]
         self.ranks = dict(zip(roster.hosts, ranks, strict=True))
-        own = self.ranks[self._plan.host_rank]
-        if self._plan.is_elastic:
+        own = self.ranks[self._options.host_rank]
+        if self._options.is_elastic:
             here = name_replicas(own) if own else "no replica"
             say(f"the job runs on {self.name_hosts(self.ranks)}, with {here} here.")
         first, world_size = statuses[roster.hosts[0]], ranks[-1].stop
@@ -146,7 +150,7 @@ class Membership:
             else:
                 job.lost.append(host)
         job.is_finished = len(exited) == sum(map(len, self.ranks.values()))
-        if len(roster.hosts) < self._plan.most_hosts:
+        if len(roster.hosts) < self._options.most_hosts:
             members = [statuses[host] for host in roster.hosts]
             outsiders = (statuses[host] for host in sorted(present - self.ranks.keys()))
             job.joining = [each.host for each in outsiders if _can_join(each, members)]
@@ -186,7 +190,7 @@ class Membership:
                 "ignoring a message that is not a launcher's. Check that every host has the same "
                 "version of Shoal, and that nothing else uses --port."
             )
-        goes_on = self._plan.is_elastic or mine.roster is not None
+        goes_on = self._options.is_elastic or mine.roster is not None
         if other and goes_on and self._is_news(other.launcher_id):
             why = mine.contrast(other) or f"it runs as host {mine.host} too"
             say(f"another launcher cannot be in one job with this one: {why}.")
@@ -206,11 +210,11 @@ class Membership:
 
     def _serve_store(self) -> int:
         # With several hosts `--port` is the bus's. After a restart it may not be free again yet.
-        is_first = not self._plan.spans_hosts and self.bus.mine.roster is None
-        address, interface = self.bus.address, self._plan.interface
+        is_first = not self._options.spans_hosts and self.bus.mine.roster is None
+        address, interface = self.bus.address, self._options.interface
         if interface and not is_loopback(address) and address not in own_addresses(interface):
             address = interface_address(interface, address) or address
-        store = self._store = serve_store(address, self._plan.port if is_first else 0)
+        store = self._store = serve_store(address, self._options.port if is_first else 0)
         self.bus.publish(store_address=address)
         return store.port
 

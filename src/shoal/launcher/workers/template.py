@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.cluster.machine import usable_cores
-from shoal.launcher.preamble import Preamble, read_preamble
+from shoal.launcher.workers.preamble import Preamble, read_preamble
 
 CAN_FORK = sys.platform == "linux"
 

@@ -13,19 +13,18 @@ from contextlib import ExitStack, closing, suppress
 
 from shoal.base import duplicate_output
 from shoal.base.errors import name_replicas
-from shoal.cluster.addresses import loopback_interface as loopback_interface
 from shoal.cluster.mailbox import Mailbox
 from shoal.launcher.failures import Failure
-from shoal.launcher.keyboard import Keyboard, has_terminal
-from shoal.launcher.membership import Placement
-from shoal.launcher.memory_file import memory_file
-from shoal.launcher.output import relay
-from shoal.launcher.plan import Plan
-from shoal.launcher.preamble import read_preamble
-from shoal.launcher.template import Child, Start, Starter, import_variables
-from shoal.launcher.variables import LocalCluster, job_variables, torchrun_variables
-from shoal.launcher.worker import LATER_MODULES
-from shoal.launcher.worker_debugger import DESCRIPTOR_VARIABLE
+from shoal.launcher.hosts.membership import Placement
+from shoal.launcher.options import LaunchOptions
+from shoal.launcher.terminal.keyboard import Keyboard, has_terminal
+from shoal.launcher.terminal.output import relay
+from shoal.launcher.workers.memory_file import memory_file
+from shoal.launcher.workers.preamble import read_preamble
+from shoal.launcher.workers.template import Child, Start, Starter, import_variables
+from shoal.launcher.workers.variables import LocalCluster, job_variables, torchrun_variables
+from shoal.launcher.workers.worker import LATER_MODULES
+from shoal.launcher.workers.worker_debugger import DESCRIPTOR_VARIABLE
 
 _CLEAN_UP_SECONDS = 3.0
 _DYING_SECONDS = 5.0  # For killed processes to be gone, and their last output to be read.
@@ -36,9 +35,9 @@ _KEEPER = "trap '' HUP INT QUIT TERM USR1 TTIN TTOU; read -r _; kill -s KILL 0"
 
 
 class Generation:
-    def __init__(self, plan: Plan, placement: Placement, starter: Starter) -> None:
+    def __init__(self, options: LaunchOptions, placement: Placement, starter: Starter) -> None:
         self.placement = placement
-        self._plan = plan
+        self._options = options
         self._starter = starter
         self._workers: dict[int, Child] = {}  # By rank.
         self._servers: dict[int, Child] = {}  # By their seats in the mailbox, after the ranks.
@@ -63,30 +62,30 @@ class Generation:
 
     def start(self, notes: Mapping[str, object]) -> None:
         """Start the processes, with these notes in their mailbox."""
-        plan, placement = self._plan, self.placement
+        options, placement = self._options, self.placement
         self._first_seed = notes.get("seed")
         for name, value in {**notes, "slots": placement.slots}.items():
             self.mailbox.write(name, value)
-        users = import_variables(len(placement.ranks) + plan.ps, plan.profile)
-        preamble = plan.preamble or read_preamble(plan.command)
-        self._starter.prepare(plan.command, preamble, users)
-        shared = job_variables(plan, placement, users) | {"SHOAL_MAILBOX": self.mailbox.path}
+        users = import_variables(len(placement.ranks) + options.ps, options.profile)
+        preamble = options.preamble or read_preamble(options.command)
+        self._starter.prepare(options.command, preamble, users)
+        shared = job_variables(options, placement, users) | {"SHOAL_MAILBOX": self.mailbox.path}
         if placement.can_debug:
             shared["SHOAL_PAUSE_FILE"] = self._pause_file
-        if plan.ps:
-            cluster = LocalCluster(placement.world_size, plan.ps)
+        if options.ps:
+            cluster = LocalCluster(placement.world_size, options.ps)
             self._resources.enter_context(closing(cluster))
-        for index in range(plan.ps):  # It has no rank, even if the launcher had one.
-            rankless = shared.keys() - torchrun_variables(plan, placement, 0)
+        for index in range(options.ps):  # It has no rank, even if the launcher had one.
+            rankless = shared.keys() - torchrun_variables(options, placement, 0)
             variables = {name: shared[name] for name in rankless}
             variables["TF_CONFIG"] = cluster.tf_config("ps", index)
             seat = placement.world_size + index
             self._servers[seat] = self._start(seat, f"[ps {index}] ", [], variables)
         for rank in placement.ranks:
-            variables = shared | torchrun_variables(plan, placement, rank)
-            if plan.ps:
+            variables = shared | torchrun_variables(options, placement, rank)
+            if options.ps:
                 variables["TF_CONFIG"] = cluster.tf_config("worker", rank)
-            more = plan.arguments_of(rank)
+            more = options.arguments_of(rank)
             self._workers[rank] = self._start(rank, f"[{rank}] ", more, variables)
 
     def _start(self, seat: int, label: str, more: list[str], variables: dict[str, object]) -> Child:
@@ -97,10 +96,10 @@ class Generation:
         stdout, first = relay("stdout", label, is_chief, self._ending, keyboard)
         stderr, second = relay("stderr", label, is_chief, self._ending)
         self._relays += first, second
-        may_repeat = 0 < seat < self.placement.world_size and not self._plan.all_output
+        may_repeat = 0 < seat < self.placement.world_size and not self._options.all_output
         variables["SHOAL_WATCHED_PIPE"] = duplicate_output.identify(stdout) if may_repeat else ""
         texts = {name: str(value) for name, value in variables.items()}
-        arguments = [str(seat), *self._plan.command, *more]
+        arguments = [str(seat), *self._options.command, *more]
         start = Start(arguments, texts, [stdout, stderr], inherited, self._keeper.pid)
         try:
             return self._starter.start(start)
@@ -137,10 +136,10 @@ class Generation:
         Shoal read variables and make loggers, which a script may set up after its preamble. So the
         template imports each only once all the workers have done so with nothing changed.
         """
-        plan, template = self._plan, self._starter.template
+        options, template = self._options, self._starter.template
         if not template or not self._workers or template.modules.issuperset(LATER_MODULES):
             return
-        if plan.max_restarts or plan.is_elastic or self.mailbox.read("checkpointer"):
+        if options.max_restarts or options.is_elastic or self.mailbox.read("checkpointer"):
             plain = [self.mailbox.read("imports", rank) or () for rank in self._workers]
             template.preload(*(name for name in plain[0] if all(name in each for each in plain)))
 
@@ -150,7 +149,7 @@ class Generation:
         All have the same step, so once one has saved it, only a write is waited for: the rest may
         hang. If the job `has_stalled`, one has tried, though perhaps on another host.
         """
-        mailbox, grace = self.mailbox, self._plan.grace_seconds
+        mailbox, grace = self.mailbox, self._options.grace_seconds
         mailbox.tell_lost(lost)
         deadline = time.monotonic() + grace
         while True:
@@ -176,7 +175,7 @@ class Generation:
         if best and best.text:
             return best.text
         has_lost_steps = any(report.is_pending or report.is_writing for report in reports.values())
-        if has_lost_steps and not self._plan.spans_hosts:  # Another host's may have saved it.
+        if has_lost_steps and not self._options.spans_hosts:  # Another host's may have saved it.
             return "no replica lived to save the last step, so the job falls back to a checkpoint."
         return ""
 

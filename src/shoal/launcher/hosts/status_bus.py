@@ -22,7 +22,7 @@ from shoal.cluster.channel import (
     finish,
 )
 from shoal.cluster.secret import sign
-from shoal.launcher.status import HostStatus
+from shoal.launcher.hosts.status import HostStatus
 
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 0.1

@@ -5,7 +5,7 @@ import select
 import sys
 from contextlib import suppress
 
-from shoal.launcher.worker_debugger import END_OF_INPUT
+from shoal.launcher.workers.worker_debugger import END_OF_INPUT
 
 
 def has_terminal() -> bool:

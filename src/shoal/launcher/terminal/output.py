@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from shoal.launcher.keyboard import Keyboard
-from shoal.launcher.outlet import outlet_of
-from shoal.launcher.worker_debugger import REQUEST
+from shoal.launcher.terminal.keyboard import Keyboard
+from shoal.launcher.terminal.outlet import outlet_of
+from shoal.launcher.workers.worker_debugger import REQUEST
 
 if sys.platform != "win32":
     import termios

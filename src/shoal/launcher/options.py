@@ -7,11 +7,11 @@ from pathlib import Path
 from shoal.base import environment
 from shoal.base.arguments import require_whole_number
 from shoal.cluster.hosts import Host, fill
-from shoal.launcher.preamble import Preamble
+from shoal.launcher.workers.preamble import Preamble
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchOptions:
     command: Sequence[str]  # A script or `-m module`, with its arguments.
     replicas: int  # In the whole job. They fill the slots of `hosts` in order.
     timeout: float | None = None

@@ -15,10 +15,10 @@ from shoal.base.errors import MismatchError, ReplicaLostError, StallError
 from shoal.cluster.addresses import DEFAULT_PORT
 from shoal.cluster.deadline import Deadline
 from shoal.cluster.hosts import Host, name_hosts, ranks_by_host
-from shoal.launcher.output import say
-from shoal.launcher.plan import Plan
-from shoal.launcher.status import FINISHED, HostStatus, Roster
-from shoal.launcher.status_bus import StatusBus
+from shoal.launcher.hosts.status import FINISHED, HostStatus, Roster
+from shoal.launcher.hosts.status_bus import StatusBus
+from shoal.launcher.options import LaunchOptions
+from shoal.launcher.terminal.output import say
 
 _POLL_SECONDS = 0.01
 _LISTEN_SECONDS = 1.0  # For a newcomer to hear of a job that is under way.
@@ -29,13 +29,17 @@ class MembershipVote:
     """One launcher's wait for one roster. `serve` starts a store here, and returns its port."""
 
     def __init__(
-        self, plan: Plan, hosts: Sequence[Host], bus: StatusBus, serve: Callable[[], int]
+        self,
+        options: LaunchOptions,
+        hosts: Sequence[Host],
+        bus: StatusBus,
+        serve: Callable[[], int],
     ) -> None:
-        self._plan = plan
+        self._options = options
         self._hosts = hosts
         self._bus = bus
         self._serve = serve
-        self._deadline = Deadline(plan.host_rank, ranks_by_host(hosts), plan.timeout_seconds)
+        self._deadline = Deadline(options.host_rank, ranks_by_host(hosts), options.timeout_seconds)
         self._entered_at = time.monotonic()
         self._enough_at = math.inf
         self._has_warned = False
@@ -56,7 +60,7 @@ class MembershipVote:
             staying = [statuses[host] for host in sorted(present) if not statuses[host].signal]
             waiting = [status for status in staying if self._is_waiting(status)]
             running = [status.host for status in staying if not self._is_waiting(status)]
-            picked = self._pick(waiting, statuses[self._plan.host_rank])
+            picked = self._pick(waiting, statuses[self._options.host_rank])
             self._bus.publish(leader=picked[0].host)
             if not running and self._should_start(picked) and self._is_elected(picked):
                 return self._make_roster(picked)
@@ -74,21 +78,21 @@ class MembershipVote:
         for status in sorted(waiting, key=_generation, reverse=True):
             if all(map(status.is_in_touch, [mine, *picked])):
                 picked.append(status)
-        return sorted(picked[: self._plan.most_hosts], key=lambda status: status.host)
+        return sorted(picked[: self._options.most_hosts], key=lambda status: status.host)
 
     def _is_elected(self, picked: Sequence[HostStatus]) -> bool:
-        me = self._plan.host_rank
+        me = self._options.host_rank
         return picked[0].host == me and all(status.leader == me for status in picked[1:])
 
     def _should_start(self, picked: Sequence[HostStatus]) -> bool:
         now = time.monotonic()
-        if len(picked) < self._plan.fewest_hosts:
+        if len(picked) < self._options.fewest_hosts:
             self._enough_at = math.inf
             return False
         self._enough_at = min(self._enough_at, now)
         if len(picked) == len(self._hosts) or any(map(_generation, picked)):
             return True
-        if len(picked) == self._plan.most_hosts:
+        if len(picked) == self._options.most_hosts:
             return now > self._entered_at + _LISTEN_SECONDS
         return now > self._enough_at + _LAST_CALL_SECONDS
 
@@ -126,7 +130,7 @@ class MembershipVote:
                 f"Another launcher already runs as host {mine.host} "
                 f"({self._hosts[mine.host].name}). Give each host its own --host-rank."
             )
-        elif not self._plan.is_elastic or other.roster is not None or other.host <= mine.host:
+        elif not self._options.is_elastic or other.roster is not None or other.host <= mine.host:
             problem = (
                 f"The launchers' options differ: {mine.contrast(other)}. Give the same options "
                 "everywhere, and each job its own --port."
@@ -138,14 +142,14 @@ class MembershipVote:
 
     def _explain_wait(self, picked: Collection[int], running: Collection[int]) -> None:
         """Say what holds this launcher up, and raise when the timeout has passed."""
-        plan, waited = self._plan, time.monotonic() - self._entered_at
+        options, waited = self._options, time.monotonic() - self._entered_at
         missing = [host for host in range(len(self._hosts)) if host not in picked]
-        if not plan.is_elastic and missing:
-            port = plan.port or DEFAULT_PORT
+        if not options.is_elastic and missing:
+            port = options.port or DEFAULT_PORT
             doing = f"the job's start (every host needs a launcher, with --port {port})"
             self._deadline.check(doing, waited, missing, {})
             return
-        most, fewest = plan.most_hosts, plan.fewest_hosts
+        most, fewest = options.most_hosts, options.fewest_hosts
         if running:
             why = f"the job runs on {name_hosts(self._hosts, running)} without this host"
             repair = f"It takes up to {most}: raise --max-hosts, or --timeout to stand by."

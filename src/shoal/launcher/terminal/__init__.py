@@ -1,0 +1,1 @@
+"""The workers' output, and what is typed at the chief's debugger."""
