@@ -87,18 +87,13 @@ def launched_generation() -> tuple[str, str]:
 
 
 def watched_pipe() -> str:
-    """The pipe in which `shoal run` looks for the marker of `duplicate_output.py`, or ""."""
+    """The pipe whose output is to be dropped once it repeats the chief's, or ""."""
     return variable("SHOAL_WATCHED_PIPE")
 
 
 def pause_file() -> str:
     """A file that `shoal run` keeps touching while the chief is in the debugger, or ""."""
     return variable("SHOAL_PAUSE_FILE")
-
-
-def mailbox() -> str:
-    """The file in which `shoal run` and its workers leave each other word, or ""."""
-    return variable("SHOAL_MAILBOX")
 
 
 def profile_folder() -> str:

@@ -26,7 +26,7 @@ SHOAL_RUN = (sys.executable, "-m", "_shoal_command", "run")
 _POLL_SECONDS = 0.01  # Also how precisely an exit is timed.
 _STOP_SECONDS = 60.0
 _CALL = b"""
-import os, pathlib, pickle, sys
+import os, pathlib, pickle, sys, torch
 with open("call", "rb") as file:
     sys.path[:] = pickle.load(file)
     fn = pickle.load(file)
