@@ -7,6 +7,7 @@ import torch
 
 import shoal
 from shoal.groups.calls import named
+from shoal.peers.node import unfinished
 from tests.support.harness import outcomes, run, unless_failed
 from tests.support.models import scalar, step
 from tests.support.servers import on_cluster
@@ -49,7 +50,7 @@ def test_the_store_and_collectives(transport, layout):
                 lambda: group.all_reduce_async(named("a sum"), [x], "sum").wait(),
             )
         strategy.barrier()
-        assert 0 in store.node._directory.unfinished()
+        assert 0 in unfinished(store.node._origin)
         values = [store.request(replica, "x").item() for replica in range(2)]
         strategy.barrier()
         return values

@@ -205,7 +205,7 @@ texts = (
 def test_malformed_messages_are_refused_and_the_server_goes_on(server, text, frames):
     port, request, answer = server
     reply = reply_to(port, text, frames)
-    assert b'"error"' in reply or b'"not yet"' in reply  # Any five items ask the store for a name.
+    assert b'"error"' in reply
     assert wire.Client("127.0.0.1", port, KEY, 10).ask(request) == answer
 
 

@@ -105,7 +105,7 @@ def test_a_reader_keeps_only_so_many_connections():
         strategy.store.save("id", strategy.replica_id)
         ids = [strategy.store.request(r, "id", wait=30) for r in (0, 1, 2) * 2]
         strategy.barrier()
-        return ids, sum(c._channel is not None for c in strategy.store.node._clients.known.values())
+        return ids, sum(c._channel is not None for c in strategy.store.node._own.clients.values())
 
     assert run(3, work) == [([0, 1, 2] * 2, 1)] * 3
 

@@ -3,17 +3,10 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
 
 from shoal.groups.calls import Call
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
-
-
-class _Lease(NamedTuple):
-    name: str
-    holder: weakref.ref[object]
-    release: Callable[[], object]
 
 
 class Leases:
@@ -24,7 +17,7 @@ class Leases:
     """
 
     def __init__(self) -> None:
-        self._leases: list[_Lease] = []
+        self._leases: list[tuple[str, weakref.ref[object], Callable[[], object]]] = []
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -33,19 +26,18 @@ class Leases:
     def add(self, name: str, holder: object, release: Callable[[], object]) -> None:
         """`release` must not refer to `holder`."""
         with self._lock:
-            self._leases.append(_Lease(name, weakref.ref(holder), release))
+            self._leases.append((name, weakref.ref(holder), release))
 
     def cancel(self, name: str) -> None:
         with self._lock:
-            self._leases = [lease for lease in self._leases if lease.name != name]
+            self._leases = [lease for lease in self._leases if lease[0] != name]
 
     def release_unheld(self, group: Group, call: Call) -> None:
         """Every member of `group` calls this, and waits for the others."""
-        with self._lock:
-            leases = self._leases.copy()
-        mine = [lease.name for lease in leases if lease.holder() is not None]
+        leases = self._leases.copy()
+        mine = [name for name, holder, _ in leases if holder() is not None]
         held = set().union(*all_gather_json(group, call, mine))
-        for lease in leases:
-            if lease.name not in held:
-                self.cancel(lease.name)
-                lease.release()
+        for name, _, release in leases:
+            if name not in held:
+                self.cancel(name)
+                release()

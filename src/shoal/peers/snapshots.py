@@ -13,15 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal.peers.arena import Arena, Slot
-from shoal.peers.wire import Refused, from_frames, to_frames
+from shoal.peers.wire import NotYet, Refused, from_frames, to_frames
 
 Part = tuple[int, int] | None  # A slice of a saved list, or else all of the value.
 
 _ALIGNMENT = 64  # Of each tensor, in bytes. The serial number takes up the first block.
-
-
-class NotYet(Refused):
-    """What was asked for may still be saved."""
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:

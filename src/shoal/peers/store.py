@@ -18,8 +18,8 @@ from shoal.groups.calls import describe
 from shoal.groups.group import Group
 from shoal.peers.leases import Leases
 from shoal.peers.node import StoreNode
-from shoal.peers.snapshots import NotYet, Part
-from shoal.peers.wire import Refused, Unreachable
+from shoal.peers.snapshots import Part
+from shoal.peers.wire import NotYet, Refused, Unreachable
 
 
 class OwnerLost(StoreError):
@@ -85,7 +85,7 @@ class PeerStore:
     ) -> Iterator[Any]:
         """The saved value itself, which holds still until the block ends. Do not write to it."""
         version = self._checked(name, version)
-        if replica not in self._worker_of:
+        if (worker := self._worker_of.get(replica)) is None:
             raise ValueError(
                 f"`replica` must be from 0 to {len(self._worker_of) - 1}, not {replica}."
             )
@@ -95,9 +95,7 @@ class PeerStore:
         with ExitStack() as stack:
             while True:
                 try:
-                    value = self.node.find(
-                        stack, self._worker_of[replica], replica, name, version, part
-                    )
+                    value = self.node.find(stack, worker, (replica, name, version), part)
                     break
                 except Refused as error:
                     waited = time.monotonic() - start

@@ -40,6 +40,10 @@ class Refused(Exception):
     """The server answered with an error."""
 
 
+class NotYet(Refused):
+    """The same request may succeed later."""
+
+
 class Unreachable(Exception):
     """The server is gone, or did not answer in time."""
 
@@ -80,20 +84,15 @@ class Server:
     """Answers each request with `handle(request)`, one at a time. No message makes it stop.
 
     It serves the clients that hold `key`, and of those only one job's at a time. A request over
-    `max_bytes` is dropped with its connection.
+    `most` bytes is dropped with its connection.
     """
 
     def __init__(
-        self,
-        handle: Callable[[Any], Any],
-        host: str,
-        port: int,
-        key: bytes,
-        max_bytes: int = MOST_BYTES,
+        self, handle: Callable[[Any], Any], host: str, port: int, key: bytes, most: int = MOST_BYTES
     ) -> None:
         self.last_request = time.monotonic()
         self._handle = handle
-        self._max_bytes = max_bytes
+        self._max_bytes = most
         self._jobs: dict[Channel, bytes] = {}  # Of the clients that it serves.
         try:
             self._listener = Listener(host, port, key, self._talk)
@@ -133,7 +132,7 @@ class Server:
         try:
             return {"result": self._handle(request)}
         except Refused as error:
-            return {"error": str(error)}
+            return {"error": str(error), "not yet": isinstance(error, NotYet)}
         except Exception as error:
             return {"error": f"{type(error).__name__}: {error}"[:2000]}
 
@@ -178,7 +177,7 @@ class Client:
         reply = from_frames(*self._finish(self._channel.receive()))
         self._is_waiting = self.is_starting = False
         if "error" in reply:
-            raise Refused(reply["error"])
+            raise (NotYet if reply.get("not yet") else Refused)(reply["error"])
         return reply["result"]
 
     def close(self) -> None:
