@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, final
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from shoal import compat
@@ -30,38 +30,30 @@ class OnServers(Algorithm):
     def __init__(self, servers: Servers, max_staleness: int | None = None) -> None:
         self.servers = servers
         self.max_staleness = max_staleness
-        self.remotes: weakref.WeakKeyDictionary[nn.Module, dict[Tensor, Remote]]
-        self.remotes = weakref.WeakKeyDictionary()
+        self.remotes = weakref.WeakKeyDictionary[nn.Module, list[Remote]]()
         self._numbers = count()
 
     def attach(
         self, replica: Replica, model: nn.Module, optimizers: Sequence[Optimizer]
     ) -> list[Handle]:
         require_optimizers(self, optimizers)
-        known = {p: remote for each in self.remotes.values() for p, remote in each.items()}
-        new: list[Tensor] = [p for p in model.parameters() if p not in known]
-        known |= dict(zip(new, self.servers.place(p.detach() for p in new), strict=True))
-        self.remotes[model] = {parameter: known[parameter] for parameter in model.parameters()}
+        known = {remote.tensor: remote for each in self.remotes.values() for remote in each}
+        new = self.servers.place(p for p in model.parameters() if p not in known)
+        known |= {remote.tensor: remote for remote in new}
+        self.remotes[model] = [known[parameter] for parameter in model.parameters()]
         handles = [] if self.asynchronous else SynchronousSGD().attach(replica, model, optimizers)
         for optimizer in optimizers:
-            remotes = {parameter: known[parameter] for parameter in parameters_of(optimizer)}
-            counterpart = _RemoteOptimizer(self, replica, remotes, next(self._numbers))
-            handles += counterpart.attach(optimizer)
+            remotes = [known[parameter] for parameter in parameters_of(optimizer)]
+            handles += _RemoteOptimizer(self, replica, remotes, next(self._numbers)).attach(
+                optimizer
+            )
         replica.barrier()
         return [*handles, _CachedWeights(self.servers, replica, self.remotes[model])]
 
     def remotes_of(self, model: nn.Module) -> list[Remote]:
         if model not in self.remotes:
             raise ValueError("This model is not prepared. Pass what `strategy.prepare` returned.")
-        _follow_assignments(self.remotes[model])
-        return list(self.remotes[model].values())
-
-
-def _follow_assignments(remotes: dict[Tensor, Remote]) -> None:
-    """After `parameter.data = value`, a parameter no longer lies in its cache. Put it back."""
-    for parameter, remote in remotes.items():
-        if not parameter.is_sparse and not compat.shares_memory(parameter, remote.cache):
-            parameter.data = remote.cache.copy_(parameter.detach())
+        return self.remotes[model]
 
 
 # Checkpoints store the names of these two classes.
@@ -87,12 +79,7 @@ class _CachedWeights:
 
     servers: Servers
     replica: Replica
-    remote_of: dict[Tensor, Remote]
-
-    @property
-    def remotes(self) -> list[Remote]:
-        _follow_assignments(self.remote_of)
-        return list(self.remote_of.values())
+    remotes: list[Remote]
 
     def remove(self) -> None:
         """It has hooked nothing: checkpoints find it among the handles."""
@@ -112,13 +99,13 @@ class _RemoteOptimizer:
     """Ties a worker's optimizer to its counterparts on the servers."""
 
     def __init__(
-        self, rule: OnServers, replica: Replica, remotes: dict[Tensor, Remote], number: int
+        self, rule: OnServers, replica: Replica, remotes: list[Remote], number: int
     ) -> None:
         self._max_staleness = rule.max_staleness
         self._servers = rule.servers
         self._replica = replica
-        self._remote_of = remotes  # By parameter.
-        self._remotes = list(remotes.values())
+        self._remotes = remotes
+        self._remote_of = {remote.tensor: remote for remote in remotes}
         self._number = number
 
     def attach(self, optimizer: Optimizer) -> list[Handle]:
@@ -130,9 +117,7 @@ class _RemoteOptimizer:
         if optimizer.state:
             self._send_state(optimizer)
         return [
-            compat.hooks.unscale_before_step(
-                optimizer
-            ),  # The servers know nothing of a `GradScaler`.
+            compat.hooks.unscale_before_step(optimizer),  # Servers know nothing of a `GradScaler`.
             optimizer.register_step_pre_hook(self._step),
             optimizer.register_state_dict_pre_hook(self._fetch_state),
             optimizer.register_load_state_dict_post_hook(self._send_state),
@@ -144,7 +129,6 @@ class _RemoteOptimizer:
             raise RuntimeError("With parameter servers, add parameter groups before `prepare`.")
         if any(map(callable, [*args[1:], *kwargs.values()])):
             raise TypeError("A parameter server cannot call a closure. Call it, and then `step()`.")
-        _follow_assignments(self._remote_of)
         if self._servers.is_asynchronous:
             self._push(optimizer)
             self._wait_for_the_slowest()

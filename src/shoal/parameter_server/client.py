@@ -44,18 +44,22 @@ _OVERWRITES = (
 
 @dataclass(eq=False)
 class Remote:
-    """A value on the `ps` task `task`, and the version of it that `cache` holds."""
+    """A value on the `ps` task `task`, and the version of it that the local `tensor` holds."""
 
     key: int
     task: int
-    cache: Tensor
+    tensor: Tensor
     version: int = 0
     refreshes: int = 0
     edited_at: int | None = None  # The `refreshes` before its latest edit.
+    _row_sums: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        self._row_sums: np.ndarray | None = None
         self.note_cache()
+
+    @property
+    def cache(self) -> Tensor:
+        return self.tensor.detach()  # Taken anew, since the user may assign to `.data`.
 
     def note_cache(self, rows: Tensor | None = None) -> None:
         """Take the cache, or these rows, to be what the server holds.
@@ -63,7 +67,7 @@ class Remote:
         Only a checksum shows an edit through `.data`. A table that changes by rows has one for each
         row, since to read it all would cost far more than a sparse step does.
         """
-        self._noted_version = compat.version(self.cache)
+        self._noted_version = compat.version(self.tensor)
         if rows is None:
             self._digest, self._row_sums = digest(self.cache), None
         elif self._row_sums is None:
@@ -73,7 +77,7 @@ class Remote:
 
     def is_edited(self, gradient: Tensor | None = None) -> bool:
         """With a sparse `gradient`, only in its rows. The others can wait until they are used."""
-        if compat.version(self.cache) != self._noted_version:
+        if compat.version(self.tensor) != self._noted_version:
             return True
         if self._row_sums is None:
             return self._digest != digest(self.cache)
