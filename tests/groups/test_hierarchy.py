@@ -41,6 +41,7 @@ def small_buckets(train):
     return with_small_buckets
 
 
+@pytest.mark.extra_for(layout="abab")
 @pytest.mark.parametrize("layout", ["ab", "aab", "abab", "abcbb"])
 def test_the_same_answer_on_any_layout(layout):
     def fit_with(**options):
@@ -55,8 +56,11 @@ def test_the_same_answer_on_any_layout(layout):
 
 
 @pytest.mark.slow
-def test_ordinary_loops_across_hosts():
-    check_loops(3, {name: small_buckets(loop) for name, loop in LOOPS.items()}, **hosts("aba"))
+@pytest.mark.extra_for(layout="aba")
+@pytest.mark.parametrize("layout", ["ab", "aba"])
+def test_ordinary_loops_across_hosts(layout):
+    loops = {name: small_buckets(loop) for name, loop in LOOPS.items()}
+    check_loops(len(layout), loops, **hosts(layout))
 
 
 def test_collectives_across_hosts():
@@ -133,7 +137,7 @@ def record_traffic():
         )
 
     DistributedGroup._run = record(DistributedGroup._run)
-    DistributedGroup._reduce_directly = record(DistributedGroup._reduce_directly)
+    DistributedGroup._combine_directly = record(DistributedGroup._combine_directly)
     return sent
 
 

@@ -3,11 +3,13 @@ import os
 import subprocess
 import sys
 import sysconfig
+from array import array
 
 import pytest
 
 from shoal.groups import _kernel
 from tests.support.harness import ROOT
+from tests.support.kernel_stress import BROADCAST, REDUCE, REDUCE_SCATTER
 
 pytestmark = pytest.mark.slow
 
@@ -38,15 +40,17 @@ def test_the_kernel_is_clean_under_address_and_undefined_behaviour_sanitizers(tm
 
 
 def test_the_kernel_refuses_arguments_that_would_corrupt_memory():
-    region = mmap.mmap(-1, _kernel.region_bytes(2))
+    region, call = mmap.mmap(-1, _kernel.region_bytes(2)), (0, "a test")
     with pytest.raises(ValueError, match="do not fit"):
-        _kernel.Channel(region, 0, 3, 0, print)
-    channel = _kernel.Channel(region, 0, 2, 0, print)
+        _kernel.Channel(region, 0, 3, 0, None)
+    channel = _kernel.Channel(region, 0, 2, 0, None)
     with pytest.raises(ValueError, match="too long"):
-        channel.all_gather(0, bytes(_kernel.PAYLOAD_BYTES + 1))
-    with pytest.raises(ValueError, match="no memory"):
-        channel.reduce(0, 0, 0, 0, 4)
-    with pytest.raises(ValueError, match="no such root"):
-        channel.broadcast(0, 0, 0, 2)
-    with pytest.raises(ValueError, match="no op"):
-        channel.reduce(0, 99, 0)
+        channel.all_gather(call, bytes(_kernel.PAYLOAD_BYTES + 1))
+    for kind, segments, dtype, phrase in [
+        (REDUCE, [0, 4, 0], 0, "no memory"),
+        (BROADCAST, [0, 0, 2], 0, "no such root"),
+        (REDUCE_SCATTER, [8, 4, 0, 8, 4, 0], 0, "as much for each rank"),
+        (REDUCE, [], 99, "no op"),
+    ]:
+        with pytest.raises(ValueError, match=phrase):
+            channel.run(call, kind, array("Q", segments).tobytes(), dtype, 0)

@@ -10,10 +10,12 @@ import random
 import sys
 import time
 import traceback
+from contextlib import suppress
 
 import numpy as np
 
 DTYPES = {0: "f4", 1: "f8", 2: "f2", 3: "bf16", 4: "i1", 5: "i2", 6: "i4", 7: "i8", 8: "u1", 9: "?"}
+REDUCE, REDUCE_SCATTER, BROADCAST = range(3)
 FOLDS = [np.add, np.add, np.minimum, np.maximum]
 
 
@@ -40,44 +42,58 @@ def combined(parts, dtype, op):
     return (total / total.dtype.type(len(parts)) if op == 1 else total).astype(dtype)
 
 
-def member(kernel, region, rank, size, iterations, seed):
-    def on_wait(seconds):
-        assert seconds < 60, "stalled"
-        assert not set(channel.departed()) & set(channel.missing()), "another member failed"
+class Mismatch(Exception):
+    pass
 
-    shared, private = random.Random(seed), random.Random(seed + rank + 1)
-    channel = kernel.Channel(region, rank, size, private.choice([0, 1e-5, 1e-3]), on_wait)
+
+class Owner:
+    def _on_wait(self, call, seconds):
+        assert seconds < 60, "stalled"
+        assert "x" not in self.channel.states(), "another member failed"
+
+    def _mismatch(self, call):
+        raise Mismatch
+
+
+def segments(arrays, roots=None):
+    triples = zip(arrays, roots or [0] * len(arrays), strict=True)
+    return np.array([(a.ctypes.data, a.nbytes, root) for a, root in triples], "u8").tobytes()
+
+
+def member(kernel, region, rank, size, iterations, seed):
+    shared, private, owner = random.Random(seed), random.Random(seed + rank + 1), Owner()
+    spin_ns = private.choice([0, 10**4, 10**6])
+    channel = owner.channel = kernel.Channel(region, rank, size, spin_ns, owner)
     for key in range(iterations):
+        call = key, "a test"
         if private.random() < 0.05:
             time.sleep(private.random() * private.choice([1e-4, 3e-3]))
         code, dtype = shared.choice(list(DTYPES.items()))
         lengths = [int(2 ** shared.uniform(-1, 17.5)) for _ in range(shared.randint(0, 4))]
         seeds = [[(seed, key, i, r) for r in range(size)] for i in range(len(lengths))]
         arrays = [make(each[rank], dtype, n) for each, n in zip(seeds, lengths, strict=True)]
-        pairs = [number for array in arrays for number in (array.ctypes.data, array.nbytes)]
         kind = shared.choice(["reduce", "reduce", "spread", "meet", "mismatch"])
 
         if kind == "reduce":
             op = shared.choice([0, 1, 2, 3] if code < 4 else [0, 2, 3])
-            assert channel.reduce(key, code, op, *pairs)
+            assert channel.run(call, REDUCE, segments(arrays), code, op)
             everyone = [
                 [make(s, dtype, n) for s in each] for each, n in zip(seeds, lengths, strict=True)
             ]
             expected = [combined(parts, dtype, op) for parts in everyone]
         elif kind == "spread":
             roots = [shared.randrange(size) for _ in arrays]
-            triples = [(a.ctypes.data, a.nbytes, r) for a, r in zip(arrays, roots, strict=True)]
-            assert channel.broadcast(key, *(number for triple in triples for number in triple))
+            assert channel.run(call, BROADCAST, segments(arrays, roots))
             expected = [make(s[r], dtype, n) for s, r, n in zip(seeds, roots, lengths, strict=True)]
         else:
             expected = [array.copy() for array in arrays]
             if kind == "meet":
                 notes = [shared.randbytes(int(2 ** shared.uniform(-1, 12))) for _ in range(size)]
-                assert channel.all_gather(key, notes[rank]) == notes
+                assert channel.all_gather(call, notes[rank]) == notes
             else:
-                extra = np.zeros(8, "u1")
-                odd = [extra.ctypes.data, extra.nbytes] * (rank == shared.randrange(size))
-                assert not channel.reduce(key, code, 0, *pairs, *odd)
+                odd = [np.zeros(8, "u1")] * (rank == shared.randrange(size))
+                with suppress(Mismatch):
+                    assert not channel.run(call, REDUCE, segments(arrays + odd), code, 0)
         for array, wanted in zip(arrays, expected, strict=True):
             assert np.array_equal(array, wanted), (kind, dtype, lengths)
 
@@ -94,7 +110,7 @@ def main(folder, iterations, seed="0"):
                     member(_kernel, region, rank, size, int(iterations), int(seed) * 100 + size)
                 except BaseException:
                     traceback.print_exc()
-                    _kernel.Channel(region, rank, size, 0, print).leave()
+                    _kernel.Channel(region, rank, size, 0, None).leave()
                     os._exit(1)
                 os._exit(0)
             children.append(pid)

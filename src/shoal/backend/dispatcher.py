@@ -5,12 +5,11 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, final
+from typing import final
 
-import torch.distributed as dist
 from torch import Tensor
 
-from shoal.backend.work import Finished, Pending
+from shoal.backend.work import Work
 from shoal.groups.background import TaskQueue
 from shoal.groups.group import Group
 
@@ -20,13 +19,6 @@ COUNTER_BYTES = 64  # A cache line for each rank.
 # ordinary jitter of a step. It spins for the first part of that, and then sleeps between polls.
 _GRACE_SECONDS = 0.01
 _POLL_SECONDS = 0.001
-
-
-class Task(NamedTuple):
-    """A collective that is ready to run, and the tensors that it will fill."""
-
-    run: Callable[[], object]
-    outputs: list[Tensor]
 
 
 @final
@@ -44,22 +36,24 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._queue = TaskQueue("shoal-backend")
 
-    def submit(self, task: Task, blocking: bool, prompt: bool = True) -> dist.Work:
+    def submit(
+        self, task: Callable[[], None], outputs: list[Tensor], blocking: bool, prompt: bool = True
+    ) -> Work:
         """Start `task`. It is `prompt` if it waits for nothing but the other ranks' calls."""
         with self._lock:
             self._issued[self.group.rank] += 1
             is_idle = not self._queue.tasks.unfinished_tasks
             if is_idle and (blocking or (prompt and self._all_arrive())):
-                task.run()
-                return Finished(task.outputs)
+                task()
+                return Work(outputs)
             if self._queue.thread is not threading.current_thread():
-                work = Pending(task.outputs)
-                self._queue.submit(partial(work.run, task.run))
+                work = Work(outputs, is_pending=True)
+                self._queue.submit(partial(work.run, task))
                 return work
         # The call comes from a future's callback, as in DDP's communication hooks. It goes ahead
         # of the backlog, as it does on a rank where that future was complete from the start.
-        task.run()
-        return Finished(task.outputs)
+        task()
+        return Work(outputs)
 
     def drain(self) -> None:
         """Wait for the backlog, each task of which has a deadline of its own."""

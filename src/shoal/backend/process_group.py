@@ -10,15 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal import compat
-from shoal.backend.dispatcher import COUNTER_BYTES, Dispatcher, Task
-from shoal.backend.methods import METHODS, Method
-from shoal.backend.reductions import Reduction
-from shoal.backend.tensors import Place
+from shoal.backend.dispatcher import COUNTER_BYTES, Dispatcher
+from shoal.backend.plans import METHODS, Method
 from shoal.backend.work import Work
 from shoal.base import environment
+from shoal.cluster.addresses import LOOPBACK, gloo_interface
 from shoal.cluster.rendezvous import start_session
 from shoal.groups.bootstrap import Bootstrap
-from shoal.groups.connect import choose_transport, own_address
+from shoal.groups.connect import choose_transport
 
 NAME = "shoal"
 
@@ -39,7 +38,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         given = None if timeout == dist.default_pg_timeout else timeout.total_seconds()
         timeout = timedelta(seconds=environment.timeout(given))
-        self._store, self._place = store, Place(rank, size)
+        self._store, self._place = store, (rank, size)
         compat.c10d.keep_alive_in_ddp(Work)
         # A group that is made again, or a job that restarts, gets the store with its old keys.
         # Like any of torch's groups this one needs no secret, but it uses one that the job has.
@@ -47,11 +46,17 @@ class ShoalProcessGroup(dist.ProcessGroup):
         seconds = timeout.total_seconds()
         signed = self._signed = start_session(store, secret, NAME, rank, size, seconds)
         bootstrap = Bootstrap(signed, rank, size, seconds, choose_transport(None))
-        self._shared = _share_memory(bootstrap, size)
+        self._shared: Dispatcher | None = None  # None on all ranks, if Gloo must do it all.
+        transport, counters = bootstrap.transport, COUNTER_BYTES * size
+        may_share = transport == "shm" or (transport == "auto" and not bootstrap.spans_hosts)
+        if may_share and (region := bootstrap.map_memory(counters)[0]):
+            spec = bootstrap.spec([[r] for r in range(size)], "shm")
+            group = bootstrap.shared_group(spec, region)
+            self._shared = Dispatcher(group, memoryview(region)[-counters:])
         self._used_stock = False  # Since the last barrier. It is the same on every rank.
         # Our own base class would hand calls back to us, so they go to a plain twin.
         self._stock: Any = dist.ProcessGroup(signed.unsigned(), rank, size)
-        address = own_address(None, not bootstrap.spans_hosts)
+        address = None if gloo_interface() or bootstrap.spans_hosts else LOOPBACK
         for_nccl = signed.unsigned() if torch.cuda.is_available() else None
         compat.distributed.attach_backends([self._stock, self], signed, address, timeout, for_nccl)
         if self._shared:
@@ -87,7 +92,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
         with compat.c10d.profiler_span("shoal:barrier", []):
             blocking = _is_blocking(opts)
             is_timed = blocking and opts.timeout > timedelta(0)  # Only a wait can keep to that.
-            work = dispatcher.submit(Task(run, []), blocking and not is_timed, earlier is None)
+            work = dispatcher.submit(run, [], blocking and not is_timed, earlier is None)
             if is_timed:
                 work.wait(opts.timeout)
             return work
@@ -121,17 +126,6 @@ class ShoalProcessGroup(dist.ProcessGroup):
         self._shared = None
 
 
-def _share_memory(bootstrap: Bootstrap, size: int) -> Dispatcher | None:
-    """The dispatcher of a shared-memory group; or None, on all ranks, if Gloo must do it all."""
-    if bootstrap.transport == "gloo" or (bootstrap.transport == "auto" and bootstrap.spans_hosts):
-        return None
-    region, _, _ = bootstrap.map_memory(COUNTER_BYTES * size)
-    if region is None:
-        return None
-    group = bootstrap.shared_group(bootstrap.spec([[r] for r in range(size)], "shm"), region)
-    return Dispatcher(group, memoryview(region)[-COUNTER_BYTES * size :])
-
-
 def _is_blocking(options: object) -> bool:
     return not getattr(options, "asyncOp", True)
 
@@ -139,20 +133,19 @@ def _is_blocking(options: object) -> bool:
 def _route(name: str, method: Method | None) -> Callable[..., Any]:
     @compat.eager
     def collective(self: ShoalProcessGroup, *arguments: Any, **keywords: Any) -> Any:
-        if method is None:
-            plan, options = None, keywords.get("opts", arguments[-1] if arguments else None)
-        else:
-            plan, options = method.plan(self._place, arguments, keywords)
+        of = method and method.read(arguments, keywords, *self._place)
+        plan = method.planner(of) if method and of else None
+        options = of.options if of else keywords.get("opts", arguments[-1] if arguments else None)
         if dispatcher := self._shared:
-            if plan is not None and plan.fits_shared_memory:
-                with compat.c10d.profiler_span(f"shoal:{plan.name}", plan.outputs):
-                    task = Task(partial(plan.run, dispatcher.group), plan.outputs)
-                    return dispatcher.submit(task, _is_blocking(options))
+            if of and plan and plan.in_shared_memory:
+                with compat.c10d.profiler_span(f"shoal:{plan.name}", of.outputs):
+                    task = partial(plan.in_shared_memory, dispatcher.group)
+                    return dispatcher.submit(task, of.outputs, _is_blocking(options))
             if _is_blocking(options):
                 dispatcher.drain()
             self._used_stock = True
-        if isinstance(plan, Reduction) and plan.is_widened:
-            return plan.start_widened(self._stock, options)
+        if plan and plan.on_gloo:
+            return plan.on_gloo(self._stock)
         return getattr(self._stock, name)(*arguments, **keywords)
 
     return collective

@@ -1,72 +1,43 @@
-"""The shared-memory kernel. Every collective raises whatever `on_wait` or a signal raises.
+"""The shared-memory kernel. Every collective raises whatever the owner or a signal raises."""
 
-`on_wait` gets the seconds waited so far, or -1 if this rank has left or is a forked child.
-`on_mismatch` must raise.
-"""
-
-from collections.abc import Callable
 from mmap import mmap
 from typing import Any, final
+
+from shoal.groups.calls import Call
 
 PAYLOAD_BYTES: int
 
 def region_bytes(size: int, /) -> int: ...
-def memfd_create(name: str, /) -> int:
-    """As `os.memfd_create`, which not every build of Python has."""
-
-def checksum(*address_and_bytes: int) -> int:
-    """64 bits that depend on the contents and the order of these stretches of memory."""
-
 def configure(
-    dlpack: object,
-    tensor_type: type,
-    parameter_type: type,
-    is_negated: Callable[[Any], bool],
-    mark_changed: Callable[[Any], None],
-    /,
-) -> bool:
-    """Say how to read tensors. False if `dlpack` is no table of DLPack's C functions."""
+    dlpack: object, tensor: type, parameter: type, is_neg: object, mark_changed: object, /
+) -> None:
+    """Say how to read tensors. Unless `dlpack` is DLPack's table of C functions, none is read."""
 
 @final
 class Channel:
-    call: Any  # What is under way, for the callbacks. Only `try_all_reduce` sets it by itself.
+    """It calls its owner's `_on_wait(call, seconds)` during a wait. `_mismatch(call)` must raise,
+    as must `_on_closed(call)`, which is for a rank that has left or is a forked child."""
+
     round: int  # The last that this rank announced.
     waited_ns: int  # In all, for other ranks to arrive.
 
     def __new__(
-        cls,
-        region: mmap,
-        rank: int,
-        size: int,
-        spin_seconds: float,
-        on_wait: Callable[[float], None],
-        on_mismatch: Callable[[], object] = ...,
-        plan: Callable[[Any, Any], tuple[Any, int, int]] = ...,
-        /,
+        cls, region: mmap, rank: int, size: int, spin_ns: int, owner: Any, /
     ) -> Channel: ...
-    def all_gather(self, key: int, payload: bytes, /) -> list[bytes] | None:
+    def all_gather(self, call: Call, payload: bytes, /) -> list[bytes] | None:
         """Every rank's payload, or None if keys differ."""
 
-    def reduce(self, key: int, dtype: int, op: int, /, *address_and_bytes: int) -> bool:
-        """Combine the segments in place; False if keys or segments differ."""
+    def run(self, call: Call, kind: int, segments: bytes, dtype: int = 0, op: int = 0, /) -> bool:
+        """A collective of channel.h, on an array of its `struct segment`."""
 
-    def reduce_scatter(self, key: int, dtype: int, op: int, /, *address_and_bytes: int) -> bool:
-        """Fill the first segment with all ranks' parts for this one, of their second, combined."""
-
-    def broadcast(self, key: int, /, *address_bytes_and_root: int) -> bool:
-        """Copy each segment from its root; False if keys or segments differ."""
-
-    def try_reduce(self, key: int, op: int, tensors: list[Any], /) -> bool:
-        """`reduce`; or False, with nothing sent, unless they are contiguous, alike and apart."""
+    def try_reduce(self, call: Call, tensors: list[Any], op: int, /) -> bool:
+        """All-reduce; or False, with nothing sent, unless they are contiguous, alike and apart."""
 
     def try_all_reduce(self, tensor: Any, op: Any, /) -> bool:
-        """Likewise for one tensor. It asks `plan` for the call, key and op, and remembers them."""
+        """Likewise for one. It asks the owner's `_plan` for the call and op, and remembers them."""
 
-    def missing(self) -> list[int]:
-        """The ranks that have not reached the present round."""
-
-    def departed(self) -> list[int]:
-        """The ranks that have left for good."""
+    def states(self) -> str:
+        """For each rank, "+" if it has reached the present round; else "x" if it left, or "?"."""
 
     def leave(self) -> None:
         """Take part in nothing more, and let go of the region. A forked child tells nobody."""

@@ -10,7 +10,7 @@ _CLOSE_SECONDS = 1.0
 
 
 @final
-class Handle:
+class Completion:
     """The outcome of a collective that may still be running. `then` ends each wait for it."""
 
     def __init__(self, then: Callable[[], object] = tuple) -> None:
@@ -20,11 +20,11 @@ class Handle:
         self._then = then
 
     @classmethod
-    def of(cls, result: Any = None, then: Callable[[], object] = tuple) -> "Handle":
+    def of(cls, result: Any = None, then: Callable[[], object] = tuple) -> "Completion":
         """That of one which needs no more of the host's time."""
-        handle = cls(then)
-        handle.run(lambda: result)
-        return handle
+        completion = cls(then)
+        completion.run(lambda: result)
+        return completion
 
     def run(self, collective: Callable[[], object]) -> None:
         """Run `collective` on this thread, and keep what it raises for `wait`."""
@@ -44,6 +44,9 @@ class Handle:
             raise self.error
         self._then()
         return self.result
+
+
+Handle = Completion  # As other packages know it.
 
 
 @final

@@ -6,6 +6,7 @@ import mmap
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, count, pairwise
+from typing import Any
 
 from shoal.base.errors import MismatchError, ShoalError, contrast, name_replicas
 from shoal.cluster.deadline import Deadline
@@ -13,7 +14,7 @@ from shoal.cluster.machine import Process
 from shoal.cluster.rendezvous import all_gather_by_store
 from shoal.cluster.signed_store import SignedStore
 from shoal.groups.group import Group, GroupSpec
-from shoal.groups.regions import RegionError, share_region
+from shoal.groups.regions import RegionError, new_memory
 
 try:
     from shoal.groups import _kernel
@@ -57,7 +58,7 @@ class Bootstrap:
             raise MismatchError(f"The transport is {contrast(asked)}. Ask for the same everywhere.")
         sharers = claim_gpus(self._all_gather) if claim_gpus and any(gpus) else []
         self.on_gpus = all(gpus) and not sharers  # Each has its own, as NCCL requires.
-        self.is_staged = any(gpus) and not self.on_gpus  # GPU tensors go through the host.
+        self.has_gpus = any(gpus)
         self.processes = [Process(*identity) for identity in identities]
         self._replicas = [range(*ends) for ends in pairwise([0, *accumulate(counts)])]
         hosts: dict[str, list[int]] = {}
@@ -73,7 +74,7 @@ class Bootstrap:
                 "slower than NCCL. For speed, start one process for each GPU."
             )
 
-    def spec(self, parts: Sequence[Sequence[int]], transport: str) -> GroupSpec:
+    def spec(self, parts: Sequence[Sequence[int]], transport: str, **more: Any) -> GroupSpec:
         """A group with one member for each list of ranks: the first, which speaks for the rest."""
         processes = [self.processes[ranks[0]] for ranks in parts]
         return GroupSpec(
@@ -84,6 +85,7 @@ class Bootstrap:
             on_gpus=self.on_gpus,
             processes=processes,
             timeout=self._timeout,
+            **more,
         )
 
     def map_memory(self, extra_bytes: int = 0) -> tuple[mmap.mmap | None, list[list[int]], str]:
@@ -98,11 +100,13 @@ class Bootstrap:
             payloads = self._all_gather(payload)
             return [payloads[rank] for rank in local]
 
-        region, failure = None, ""
+        maps, failure = list[mmap.mmap](), ""
         lacking = [rank for rank in local if not self._has_kernel[rank]]
+        nbytes = 1 if lacking else _kernel.region_bytes(len(local)) + extra_bytes
+        place = all_gather_locally, local.index(self.rank), nbytes
         try:
-            nbytes = 1 if lacking else _kernel.region_bytes(len(local)) + extra_bytes
-            region = share_region(all_gather_locally, local.index(self.rank), nbytes)
+            with new_memory(*place, lambda file: maps.append(mmap.mmap(file, nbytes))):
+                pass
         except RegionError as error:
             failure = str(error)
         if lacking:
@@ -119,7 +123,7 @@ class Bootstrap:
             _warn_once(f"shoal: using Gloo, which is slower, because {why}.")
         parts = [ranks for ranks in self.hosts if not failures[ranks[0]]]
         parts += [[rank] for rank, failed in enumerate(failures) if failed]
-        return None if failure or len(local) == 1 else region, sorted(parts), why
+        return None if failure or len(local) == 1 else maps[0], sorted(parts), why
 
     def shared_group(self, spec: GroupSpec, region: mmap.mmap) -> Group:
         # Across hosts, the network's threads need the cores that spinning would take.

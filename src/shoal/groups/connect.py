@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+import torch.distributed as dist
+
 from shoal.base import environment
 from shoal.cluster.addresses import (
     LOOPBACK,
@@ -12,11 +14,11 @@ from shoal.cluster.addresses import (
     shares_loopback,
 )
 from shoal.cluster.job import Job
-from shoal.cluster.machine import Process
 from shoal.cluster.rendezvous import job_store, seen_from_outside
 from shoal.groups.bootstrap import Bootstrap, ClaimGpus
 from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Group, GroupSpec, Origin
+from shoal.groups.nccl import NcclGroup
 from shoal.groups.nested import NestedGroup
 from shoal.groups.threads import ThreadGroup
 
@@ -54,7 +56,7 @@ def connect(
     )
     origin = Origin(seen_from_outside(job, store), store, bootstrap.processes)
     # NCCL needs no threads for this, and a thread would not know a shared GPU's current stream.
-    overlaps = bootstrap.spans_hosts and not (bootstrap.on_gpus or bootstrap.is_staged)
+    overlaps = bootstrap.spans_hosts and not bootstrap.has_gpus
     lanes = [_build(bootstrap, origin, f"lane {number}") for number in range(2 * overlaps)]
     group = _build(bootstrap, origin, "main", lanes)
     group.barrier()  # Nobody may exit, and take the store along, while others still read it.
@@ -65,54 +67,44 @@ def _build(bootstrap: Bootstrap, origin: Origin, name: str, lanes: Sequence[Grou
     """A group of all the processes. `name` keeps its keys in the store apart from others'."""
     everyone = [[rank] for rank in range(len(bootstrap.processes))]
     local = [[rank] for rank in bootstrap.local_ranks]
-    address = job_address(origin.job, origin.processes)
-    host = listening_address(origin)
-
-    def part(members: Sequence[Sequence[int]], transport: str = "gloo") -> GroupSpec:
-        return bootstrap.spec(members, transport)._replace(is_lenient=name != "main")
+    part = partial(bootstrap.spec, is_lenient=name != "main")
 
     def whole(transport: str, reason: str) -> GroupSpec:
-        return part(everyone, transport)._replace(reason=reason, origin=origin, lanes=lanes)
+        return part(everyone, transport, reason=reason, origin=origin, lanes=lanes)
 
     def distributed(key: str, spec: GroupSpec, is_late: bool = False) -> Group:
-        store = origin.store.within(f"{name}/{key}")
-        return DistributedGroup(spec, store, host, address, is_late)
+        # Gloo locks its connection to the store while it waits for the other members. Groups that
+        # form in training would deadlock on a shared one, as members may form them in any order.
+        store = (origin.store.clone() if is_late else origin.store).within(f"{name}/{key}")
+        kind = NcclGroup if spec.on_gpus and dist.is_nccl_available() else DistributedGroup
+        return kind(spec, store, listening_address(origin), _gloo_address(origin))
 
     if bootstrap.transport == "gloo":
         return distributed("all", whole("gloo", "it was asked for"))
     if bootstrap.on_gpus and bootstrap.transport == "auto":  # NCCL knows the topology best.
         return distributed("all", whole("gloo", "NCCL carries the GPUs' tensors"))
     region, parts, failure = bootstrap.map_memory()
-    if len(parts) == 1:
-        spec = whole("shm" if region else "gloo", "all processes are on one host")
-        return bootstrap.shared_group(spec, region) if region else distributed("all", spec)
+    if region and len(parts) == 1:
+        return bootstrap.shared_group(whole("shm", "all processes are on one host"), region)
     if len(parts) == len(everyone):
         return distributed("all", whole("gloo", failure or "each host has one process"))
 
     inner = bootstrap.shared_group(part(local, "shm"), region) if region else alone(1)
-    outer = distributed("leaders", part(parts)) if inner.rank == 0 else None
+    outer = distributed("leaders", part(parts, "gloo")) if inner.rank == 0 else None
     spec = whole("shm+gloo", f"the processes are on {len(parts)} hosts")
-    make_flat = partial(distributed, "all", part(everyone), is_late=True)
+    make_flat = partial(distributed, "all", part(everyone, "gloo"), is_late=True)
     return NestedGroup(spec, inner, outer, parts, make_flat)
 
 
 def listening_address(origin: Origin) -> str:
     """Where this process listens for the job's others."""
-    address = job_address(origin.job, origin.processes)
-    return address or interface_address(gloo_interface() or None, origin.job.host) or LOOPBACK
+    named = gloo_interface() or None
+    return _gloo_address(origin) or interface_address(named, origin.job.host) or LOOPBACK
 
 
-def job_address(job: Job, processes: Sequence[Process]) -> str | None:
-    """As `own_address`, but a job on one host stays on loopback even if an interface is named."""
-    if all(process.is_visible and shares_loopback(process.pid) for process in processes):
+def _gloo_address(origin: Origin) -> str | None:
+    """None leaves it to torch. One host's job stays on loopback even if an interface is named."""
+    if all(process.is_visible and shares_loopback(process.pid) for process in origin.processes):
         return LOOPBACK
-    return own_address(job, one_machine=False)
-
-
-def own_address(job: Job | None, one_machine: bool) -> str | None:
-    """The address by which the job's other processes reach this one; None leaves it to torch."""
-    if gloo_interface():
-        return None
-    if one_machine:
-        return LOOPBACK
-    return None if job is None or job.host is None else address_towards(job.host)
+    host = origin.job.host
+    return None if gloo_interface() or host is None else address_towards(host)

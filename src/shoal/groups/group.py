@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, NoReturn
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from shoal import compat
 from shoal.base.environment import DEFAULT_TIMEOUT
 from shoal.base.errors import MismatchError, ReplicaLostError, holders
 from shoal.base.forks import Creator
@@ -19,10 +19,10 @@ from shoal.cluster.deadline import Deadline, call_site
 from shoal.cluster.job import Job
 from shoal.cluster.machine import Process
 from shoal.cluster.signed_store import SignedStore
-from shoal.groups.background import Handle, TaskQueue
+from shoal.groups.background import Completion, TaskQueue
 from shoal.groups.calls import Call, Op, all_reduce_call, describe, named
-from shoal.groups.plain import are_plain, as_plain, form_of, write_back
-from shoal.tensors.digests import digest
+from shoal.groups.packing import run_in_place
+from shoal.tensors.digests import checksum, persistent_checksum
 from shoal.tensors.host_copy import HostCopy
 
 # Dtypes that are summed in a wider one: so as to round only once, or because Gloo lacks them.
@@ -32,6 +32,7 @@ WIDER = {
     torch.int16: torch.int32,
     torch.bool: torch.int32,
 }
+_EXTREMES = {"min": torch.minimum, "max": torch.maximum}
 
 
 class Origin(NamedTuple):
@@ -42,7 +43,8 @@ class Origin(NamedTuple):
     processes: Sequence[Process]
 
 
-class GroupSpec(NamedTuple):
+@dataclass(eq=False, repr=False)
+class GroupSpec:
     """Everything about a group that is settled when it forms."""
 
     rank: int
@@ -68,10 +70,7 @@ class Route(NamedTuple):
 
 
 def join_payloads(payloads: Sequence[bytes]) -> bytes:
-    return b"%b\n%b" % (
-        json.dumps([*map(len, payloads)]).encode(),
-        b"".join(payloads),
-    )
+    return b"%b\n%b" % (json.dumps([*map(len, payloads)]).encode(), b"".join(payloads))
 
 
 def split_payloads(joined: bytes) -> list[bytes]:
@@ -86,7 +85,7 @@ def raise_closed() -> NoReturn:
     )
 
 
-class Group(ABC):
+class Group(GroupSpec, ABC):
     """One replica's end of a group.
 
     Every member calls the same collectives in the same order. If they do not, all raise
@@ -94,15 +93,12 @@ class Group(ABC):
     `ReplicaLostError` or `StallError`. Results are bit-identical on all members.
     """
 
+    checksum = staticmethod(checksum)
+    persistent_checksum = staticmethod(persistent_checksum)
+
     def __init__(self, spec: GroupSpec) -> None:
-        self.rank = spec.rank
+        super().__init__(**vars(spec))
         self.size = len(spec.members)
-        self.members = spec.members
-        self.transport = spec.transport
-        self.reason = spec.reason
-        self.spans_hosts = spec.spans_hosts
-        self.on_gpus = spec.on_gpus
-        self.origin = spec.origin
         self.overlaps = bool(spec.lanes)  # Whether `all_reduce_async` runs beside its caller.
         self.on_nccl = False  # If so, that holds for CUDA tensors only, and `post` does not wait.
         self.remark = ""  # Something this member did that could explain a later mismatch.
@@ -111,8 +107,8 @@ class Group(ABC):
         self.before_gpu_call: Callable[[], object] = tuple
         # A fast path for `all_reduce`. It is an attribute so that it can be a C method.
         self.try_all_reduce: Callable[[Any, Any], bool] = lambda tensor, op: False
+        self._reaches: Callable[[Tensor], bool] = lambda tensor: True  # Or it needs the host.
         self._deadline = Deadline(spec.rank, spec.members, spec.timeout)
-        self._is_lenient = spec.is_lenient
         self._is_closed = False
         self._creator = Creator()
         self._lanes = deque((lane, TaskQueue("shoal-lane")) for lane in spec.lanes)
@@ -121,10 +117,6 @@ class Group(ABC):
     def host(self) -> "Group | None":
         """The members, this one among them, that are processes able to share memory."""
         return None
-
-    @property
-    def timeout(self) -> float:
-        return self._deadline.timeout
 
     def rounds(self, is_exact: bool = False) -> int:
         """A count that grows as a process enters a collective, and is the same for all after it.
@@ -140,6 +132,8 @@ class Group(ABC):
         This is not a collective. Members that wait for this one raise `ReplicaLostError`, as do
         this member's later calls, and asynchronous ones that do not end within a moment.
         """
+        if self._is_closed:
+            return
         self._is_closed, self.origin = True, None
         while self._lanes:
             lane, queue = self._lanes.pop()
@@ -151,23 +145,18 @@ class Group(ABC):
     @abstractmethod
     def _disconnect(self) -> None: ...
 
-    # A transport supplies three primitives, which report a mismatch rather than raise it.
-    # Their tensors are contiguous, real and detached. A mismatch is None or False.
+    # A transport supplies three primitives. Their tensors are plain, as `packing` makes them.
 
     @abstractmethod
-    def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None: ...
+    def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
+        """None if members are in different calls. The other primitives raise in that case."""
 
     @abstractmethod
-    def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        """Combine in place. The tensors have one dtype and device."""
-
-    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
-        """As `_reduce`, when all are known to be in this call: a costly check may be skipped."""
-        if not self._reduce(call, tensors, op):
-            self._mismatch(call)
+    def _reduce(self, call: Call, tensors: list[Tensor], op: Op, route: Route | None) -> None:
+        """Combine tensors of one dtype and device in place. With a `route`, no check is needed."""
 
     @abstractmethod
-    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool: ...
+    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> None: ...
 
     def all_gather_bytes(self, call: Call, payload: bytes = b"") -> list[bytes]:
         """Wait for all members, and return each one's payload."""
@@ -176,27 +165,19 @@ class Group(ABC):
             return [payload]
         return self._all_gather_bytes(call, payload) or self._mismatch(call)
 
-    def post(self, check: Callable[[], Any], needs: Sequence[HostCopy] = ()) -> Handle:
+    def post(self, check: Callable[[], Any], needs: Sequence[HostCopy] = ()) -> Completion:
         """Run `check`, which may use collectives on the CPU, once the copies it `needs` are ready.
 
         On NCCL this returns at once, and a failure ends the group: a later call raises it. Checks
         keep their order among the group's calls, so other members may run theirs in a plain call.
         """
-        return Handle.of(check())
+        return Completion.of(check())
 
-    def settle(self) -> None:  # noqa: B027
+    def settle(self) -> None:
         """Wait for the checks that were posted, and for the collectives that GPUs have queued."""
 
     def barrier(self) -> None:
         self.all_gather_bytes(named("barrier()"))
-
-    def checksum(self, tensors: Sequence[Tensor]) -> int:
-        """A digest of tensors' values, for members to compare. It involves no other member."""
-        return digest(tensors)
-
-    def persistent_checksum(self, tensors: Sequence[Tensor]) -> Callable[[], int]:
-        """`checksum`, set up once for contiguous CPU tensors whose memory never moves."""
-        return partial(self.checksum, tensors)
 
     def try_all_reduce_many(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
         """A fast path for `all_reduce_many`.
@@ -232,56 +213,43 @@ class Group(ABC):
         self._require_usable()
         if self.size == 1:
             return
-        if route is not None and not route.fuse and len(tensors) > 1:
-            for tensor in tensors:
-                self.all_reduce_many(call, [tensor], op, route)
-            return
-        combine = partial(Group._reduce_agreed, self) if route is None else self._reduce_agreed
-        route = route or Route()
-        if len(forms := set(map(form_of, tensors))) == 1 and are_plain(forms.pop(), tensors):
-            combine(call, list(tensors), op, route)
-            return compat.mark_changed(tensors)
         kinds: dict[object, list[Tensor]] = {}
-        for tensor in tensors:
-            kinds.setdefault(tensor.is_sparse or (tensor.dtype, tensor.is_cpu), []).append(tensor)
-        sparse = kinds.pop(True, [])
+        for index, tensor in enumerate(tensors):
+            kind = index if route and not route.fuse else (tensor.dtype, tensor.is_cpu)
+            kinds.setdefault("sparse" if tensor.is_sparse else kind, []).append(tensor)
+        sparse = kinds.pop("sparse", [])
         for alike in kinds.values():
-            plain = [as_plain(tensor) for tensor in alike]
-            combine(call, plain, op, route)
-            write_back(alike, plain)
+            run_in_place(lambda plain: self._reduce(call, plain, op, route), alike, self._reaches)
         for tensor in sparse:
             self._reduce_sparse(call, tensor, op)
 
     def all_reduce_async(
         self, call: Call, tensors: Sequence[Tensor], op: Op, route: Route | None = None
-    ) -> Handle:
-        """Start `all_reduce_many`. Leave the tensors alone until the handle's `wait` returns.
+    ) -> Completion:
+        """Start `all_reduce_many`. Leave the tensors alone until its `wait` returns.
 
         With lanes, members' asynchronous calls are matched in their own order, whatever blocking
         calls come between. Elsewhere, and on NCCL too, all calls have one order.
         """
-        handle = Handle()
+        completion = Completion()
         if self._lanes and self._creator.is_running:
             # Lanes take turns: while one's tensors cross the network, the other's are summed
             # within the host.
             lane, queue = self._lanes[0]
             self._lanes.rotate()
             collective = partial(lane.all_reduce_many, call, list(tensors), op, route)
-            queue.submit(partial(handle.run, collective))
+            queue.submit(partial(completion.run, collective))
         else:
-            handle.run(partial(self.all_reduce_many, call, tensors, op, route))
-        return handle
+            completion.run(partial(self.all_reduce_many, call, tensors, op, route))
+        return completion
 
     def broadcast_many(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]) -> None:
         """Broadcast many dense tensors in place and at once, each from its own root."""
         self._require_usable()
-        if self.size == 1:
-            return
-        plain = [as_plain(tensor) for tensor in tensors]
-        if not self._broadcast_many(call, plain, roots):
-            self._mismatch(call)
-        received = [i for i, root in enumerate(roots) if root != self.rank]
-        write_back([tensors[i] for i in received], [plain[i] for i in received])
+        if self.size > 1:
+            received = [root != self.rank for root in roots]
+            broadcast = partial(self._broadcast_many, call, roots=roots)
+            run_in_place(broadcast, tensors, self._reaches, received)
 
     def all_gather_into(self, call: Call, output: Tensor, tensor: Tensor) -> None:
         """Fill the rows of a contiguous `output` with the members' tensors, of one shape."""
@@ -305,18 +273,17 @@ class Group(ABC):
 
     def gather(self, call: Call, tensor: Tensor) -> list[Tensor]:
         """Every member's tensor. Shapes may differ; dtypes may not."""
+        # A sparse tensor's parts are gathered in turn, and its shape travels first like any other.
+        typed = named(f"{call.text}{' (sparse)' * tensor.is_sparse} of {tensor.dtype}")
+        mine = json.dumps([tensor.shape, tensor.is_cuda]).encode()
+        shapes, on_gpus = zip(*map(json.loads, self.all_gather_bytes(typed, mine)), strict=True)
         if tensor.is_sparse:
-            mine = tensor.detach().coalesce()
-            shapes, _ = self._shapes(named(f"{call.text} (sparse)"), mine)
-            indices, values = self.gather(call, mine.indices()), self.gather(call, mine.values())
-            return [
-                torch.sparse_coo_tensor(
-                    *part, device=tensor.device, is_coalesced=True, check_invariants=False
-                )
-                for part in zip(indices, values, shapes, strict=True)
-            ]
-        shapes, device = self._shapes(call, tensor)
-        gathered = [tensor.new_empty(shape, device=device) for shape in shapes]
+            tensor = tensor.detach().coalesce()
+            parts = self.gather(call, tensor.indices()), self.gather(call, tensor.values()), shapes
+            return [*map(partial(_sparse, is_coalesced=True), *parts)]
+        # An idle member's `torch.empty(0)` is a CPU tensor, but it must receive where others send.
+        moves = self.on_nccl and any(on_gpus) and not tensor.is_cuda
+        gathered = [tensor.new_empty(s, device="cuda" if moves else tensor.device) for s in shapes]
         gathered[self.rank].copy_(tensor.detach())
         self.broadcast_many(call, gathered, range(self.size))
         return gathered
@@ -326,17 +293,13 @@ class Group(ABC):
         account = doing + call_site() + (f" ({self.remark})" if self.remark else "")
         # A worker with several replicas sends a text for each, since its peers may have found the
         # mismatch in the `NestedGroup` of all replicas, whose leaders send that.
-        is_nested = self.origin is not None and max(map(len, self.members)) > 1
-        payload = account.encode()
-        payload = join_payloads([payload] * len(self.members[self.rank])) if is_nested else payload
-        payloads = self._all_gather_bytes(named("explaining a mismatch"), payload) or []
-        by_replica = {
-            replica: text.decode()
-            for replicas, theirs in zip(self.members, payloads, strict=False)
-            for replica, text in zip(
-                replicas, split_payloads(theirs) if is_nested else [theirs], strict=False
-            )
-        }
+        is_workers, own = self.origin is not None, account.encode()
+        own = join_payloads([own] * len(self.members[self.rank])) if is_workers else own
+        payloads = self._all_gather_bytes(named("explaining a mismatch"), own) or []
+        by_replica: dict[int, str] = {}
+        for replicas, theirs in zip(self.members, payloads, strict=False):
+            texts = split_payloads(theirs) if is_workers else [theirs]
+            by_replica.update(zip(replicas, map(bytes.decode, texts), strict=False))
         lines = [f"  {who}: {what}" for what, who in holders(by_replica).items()]
         raise MismatchError("\n".join([f"{problem}:", *lines, repair]))
 
@@ -350,7 +313,7 @@ class Group(ABC):
         self, call: Call, waited: float, missing: Sequence[int], departed: dict[int, str]
     ) -> None:
         """Warn or raise about a wait. A lenient group lets the other group time out first."""
-        is_excused = self._is_lenient and waited < 2 * self._deadline.timeout
+        is_excused = self.is_lenient and waited < 2 * self.timeout
         self._deadline.check(call.text, 0.0 if is_excused else waited, missing, departed)
 
     def _mismatch(self, call: Call) -> NoReturn:
@@ -362,38 +325,28 @@ class Group(ABC):
             f"to run a model with BatchNorm on one replica, `model.eval()`.{self.advise()}",
         )
 
-    def _shapes(self, call: Call, tensor: Tensor) -> tuple[list[list[int]], torch.device]:
-        """Each member's, and where all can hold them: `torch.empty(0)` is a CPU tensor."""
-        typed = named(f"{call.text} of {tensor.dtype}")
-        mine = json.dumps([tensor.shape, tensor.is_cuda]).encode()
-        shapes, on_gpus = zip(*map(json.loads, self.all_gather_bytes(typed, mine)), strict=True)
-        moves = self.on_nccl and any(on_gpus) and not tensor.is_cuda
-        return [*shapes], torch.device("cuda") if moves else tensor.device
-
     @torch.no_grad()
     def _reduce_sparse(self, call: Call, tensor: Tensor, op: Op) -> None:
-        parts = self.gather(
-            named(f"{call.text} in {tensor.sparse_dim()} sparse dimensions"), tensor
-        )
+        parts = self.gather(named(f"{call.text} in {tensor.sparse_dim()} sparse axes"), tensor)
         indices = torch.cat([part.indices() for part in parts], 1)
-        values = torch.cat([part.values() for part in parts])
-        total = torch.sparse_coo_tensor(
-            indices, values, tensor.shape, device=tensor.device, check_invariants=False
-        )
+        total = _sparse(indices, torch.cat([part.values() for part in parts]), tensor.shape)
         tensor.copy_(total.coalesce() / self.size if op == "mean" else total.coalesce())
+
+
+def _sparse(indices: Tensor, values: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, [*shape], device=values.device, check_invariants=False, **options
+    )
 
 
 def reduce_in_rank_order(parts: Sequence[Tensor], op: Op, reuse_first: bool = False) -> Tensor:
     """Combine from rank 0 up, rounding 16-bit floats once: what every transport must compute."""
     dtype = parts[0].dtype
-    total = parts[0].to(
-        torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype, copy=not reuse_first
-    )
+    wide = WIDER.get(dtype, dtype) if dtype.is_floating_point else dtype
+    total = parts[0].to(wide, copy=not reuse_first)
     for part in parts[1:]:
-        if op in ("min", "max"):
-            (torch.minimum if op == "min" else torch.maximum)(
-                total, part.to(total.device), out=total
-            )
+        if op in _EXTREMES:
+            _EXTREMES[op](total, part.to(total.device), out=total)
         else:
             total.add_(part.to(total.device))
     return (total.div_(len(parts)) if op == "mean" else total).to(dtype)

@@ -12,7 +12,7 @@ import socket
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import final
@@ -77,28 +77,36 @@ class Mesh:
 
     def all_gather(
         self, key: int, payload: Buffer, on_wait: Callable[[Callable[[], object]], None]
-    ) -> tuple[list[int], list[Buffer]]:
+    ) -> list[tuple[int, Buffer]]:
         """Every member's key and payload, which lasts until the next call.
 
-        Raises `OSError` if a connection breaks.
-        `on_wait` is called whenever nothing has moved for a while, and may raise. It gets a
-        function that says whether anything has arrived since.
+        Raises `OSError` if a connection breaks. `on_wait` is called whenever nothing has moved for
+        a while, and may raise. It gets a function that says whether anything has arrived since.
         """
+        messages = [(key, payload)] * (len(self._peers) + 1)
         header = _HEADER.pack(key, len(payload))
-        transfers = {
-            rank: _Transfer(peer, header, payload, partial(self._inbox, rank))
-            for rank, peer in self._peers.items()
-        }
-        waiting = list(transfers.values())
-        while waiting := [each for each in waiting if not each.advance()]:
+
+        def receive(rank: int, peer: socket.socket) -> Iterator[int]:
+            yield from _fill(peer, room := memoryview(bytearray(_HEADER.size)))
+            their_key, length = _HEADER.unpack(room)
+            yield from _fill(peer, room := self._inbox(rank, length))
+            messages[rank] = their_key, room
+
+        # All transfers move at once, or full buffers would deadlock.
+        transfers = {_send(peer, header, payload): peer for peer in self._peers.values()}
+        transfers |= {receive(rank, peer): peer for rank, peer in self._peers.items()}
+        while True:
+            awaited = defaultdict[socket.socket, int](int)
+            for transfer, peer in transfers.items():
+                if event := next(transfer, 0):
+                    awaited[peer] |= event
+            if not awaited:
+                return messages
             poller = select.poll()
-            for each in waiting:
-                poller.register(each.peer, each.events)
+            for peer, events in awaited.items():
+                poller.register(peer, events)
             if not poller.poll(_POLL_MS):
                 on_wait(partial(poller.poll, 0))
-        ordered = [transfers.get(rank) for rank in range(len(transfers) + 1)]
-        keys = [key if each is None else each.key for each in ordered]
-        return keys, [payload if each is None else each.received for each in ordered]
 
     def _inbox(self, rank: int, length: int) -> memoryview:
         """Memory for a message. It is kept, so the next chunk of a gradient finds it cached."""
@@ -128,41 +136,22 @@ class Mesh:
                     peer.shutdown(socket.SHUT_RDWR)
 
 
-class _Transfer:
-    """One message to a peer and one from it. Both move at once, or full buffers would deadlock."""
+def _send(peer: socket.socket, header: bytes, payload: Buffer) -> Iterator[int]:
+    """Like `_fill`, it yields the event that it must wait for."""
+    first, second = memoryview(header), memoryview(payload)
+    while first or second:
+        try:
+            sent = peer.sendmsg([first, second], (), socket.MSG_NOSIGNAL)
+            first, second = first[sent:], second[max(0, sent - len(first)) :]
+        except BlockingIOError:
+            yield select.POLLOUT
 
-    def __init__(
-        self,
-        peer: socket.socket,
-        header: bytes,
-        payload: Buffer,
-        inbox: Callable[[int], memoryview],
-    ) -> None:
-        self.peer = peer
-        self._inbox = inbox
-        self.key = -1  # Until the peer's header has come.
-        self.received = self._unfilled = memoryview(bytearray(_HEADER.size))
-        self._unsent = [memoryview(part) for part in (header, payload) if len(part)]
 
-    @property
-    def events(self) -> int:
-        return select.POLLOUT * bool(self._unsent) | select.POLLIN * bool(self._unfilled)
-
-    def advance(self) -> bool:
-        """Move what can be moved without waiting. Returns whether both messages are whole."""
-        with suppress(BlockingIOError):
-            while self._unsent:
-                sent = self.peer.sendmsg(self._unsent, (), socket.MSG_NOSIGNAL)
-                while self._unsent and sent >= len(self._unsent[0]):
-                    sent -= len(self._unsent.pop(0))
-                if sent:
-                    self._unsent[0] = self._unsent[0][sent:]
-        with suppress(BlockingIOError):
-            while self._unfilled:
-                if not (count := self.peer.recv_into(self._unfilled)):
-                    raise ConnectionResetError
-                self._unfilled = self._unfilled[count:]
-                if not self._unfilled and self.key < 0:
-                    self.key, length = _HEADER.unpack(self.received)
-                    self.received = self._unfilled = self._inbox(length)
-        return not self.events
+def _fill(peer: socket.socket, room: memoryview) -> Iterator[int]:
+    while room:
+        try:
+            if not (count := peer.recv_into(room)):
+                raise ConnectionResetError
+            room = room[count:]
+        except BlockingIOError:
+            yield select.POLLIN

@@ -27,7 +27,7 @@ class NestedGroup(Group):
         make_flat: Callable[[], Group] | None = None,
     ) -> None:
         super().__init__(spec)
-        self._inner = inner
+        self._inner, self._reaches = inner, inner._reaches
         self._outer = outer
         self._places = {r: (p, i) for p, ranks in enumerate(parts) for i, r in enumerate(ranks)}
         self._part = self._places[self.rank][0]
@@ -73,13 +73,10 @@ class NestedGroup(Group):
         parts = [split_payloads(part) for part in split_payloads(relayed)]
         return [parts[p][i] for _, (p, i) in sorted(self._places.items())] if parts else None
 
-    def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        if self._all_gather_bytes(with_layout(call, tensors), b"") is None:
-            return False
-        self._reduce_agreed(call, tensors, op, Route())
-        return True
-
-    def _reduce_agreed(self, call: Call, tensors: list[Tensor], op: Op, route: Route) -> None:
+    def _reduce(self, call: Call, tensors: list[Tensor], op: Op, route: Route | None) -> None:
+        if route is None:
+            self.all_gather_bytes(with_layout(call, tensors))
+            route = Route()
         if self._make_flat is not None and not route.hierarchical:
             self._flat = self._flat or self._make_flat()
             return self._flat.all_reduce_many(call, tensors, op, route)
@@ -98,9 +95,8 @@ class NestedGroup(Group):
             if result is not tensor:
                 tensor.copy_(result)
 
-    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        if self._all_gather_bytes(with_layout(call, tensors, roots), b"") is None:
-            return False
+    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> None:
+        self.all_gather_bytes(with_layout(call, tensors, roots))
         places = [self._places[root] for root in roots]
         ours = [index for index, (part, _) in enumerate(places) if part == self._part]
         self._inner.broadcast_many(call, [tensors[i] for i in ours], [places[i][1] for i in ours])
@@ -109,12 +105,11 @@ class NestedGroup(Group):
             if outer is not None:
                 outer.broadcast_many(call, tensors, [part for part, _ in places])
             self._inner.broadcast_many(call, theirs, [0] * len(theirs))
-        return True
 
     @contextmanager
     def _between_parts(self) -> Iterator[Group | None]:
         """The leaders' group, if this is a leader. Its own part does not blame it for the wait."""
-        was_lenient, self._inner._is_lenient = self._inner._is_lenient, True
+        was_lenient, self._inner.is_lenient = self._inner.is_lenient, True
         try:
             yield self._outer
         except BaseException:
@@ -122,4 +117,4 @@ class NestedGroup(Group):
                 self._inner.close()  # So that the other processes here stop waiting.
             raise
         finally:
-            self._inner._is_lenient = was_lenient
+            self._inner.is_lenient = was_lenient

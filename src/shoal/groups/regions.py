@@ -1,22 +1,18 @@
 """Memory that several processes map, and that vanishes with the last of them."""
 
+import ctypes
 import json
-import mmap
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+
+_MFD_CLOEXEC = 1
 
 
 class RegionError(OSError):
     """Some process could not map the region. Every process raises this, with the same text."""
-
-
-def share_region(all_gather: Callable[[bytes], list[bytes]], rank: int, nbytes: int) -> mmap.mmap:
-    """Map the same new, zeroed memory in every process."""
-    maps = []
-    with new_memory(all_gather, rank, nbytes, lambda file: maps.append(mmap.mmap(file, nbytes))):
-        return maps[0]
 
 
 @contextmanager
@@ -53,24 +49,18 @@ def create_memory(nbytes: int) -> tuple[int, bytes]:
     """A descriptor of new memory, and the address by which others open it while that is open."""
     # A memfd has no file to leave behind, and is not bound by the size of /dev/shm.
     name = f"shoal-{secrets.token_hex(8)}"
-    descriptor = _memfd_create(name)
+    if sys.platform != "linux":
+        raise OSError("only Linux has `memfd_create`")
+    # A Python that was built for an old C library, as conda-forge's is, lacks `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.posix_fallocate(descriptor, 0, nbytes)  # Fail now, not with a bus error at first touch.
     except OSError:
         os.close(descriptor)
         raise
     return descriptor, json.dumps([os.getpid(), descriptor, name]).encode()
-
-
-def _memfd_create(name: str) -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(name)
-    # A Python that was built for an old C library, as conda-forge's is, lacks the function.
-    try:
-        from shoal.groups._kernel import memfd_create
-    except ImportError:
-        raise OSError("neither this Python nor Shoal's kernel has `memfd_create`") from None
-    return memfd_create(name)
 
 
 def open_memory(address: bytes | str) -> int:

@@ -1,16 +1,21 @@
-"""A group whose members are threads of one process."""
+"""A group whose members are threads of one process.
+
+On CPUs each member does its own part of a collective. On GPUs the first queues everybody's, in a
+few large pieces and with no wait for any GPU: torch orders a copy between GPUs after, and before,
+the other work of both current streams.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any, final
 
+import torch.distributed as dist
 from torch import Tensor
+from torch.cuda import nccl
 
-from shoal.groups import local_gpus
 from shoal.groups.calls import Call, Op, with_layout
-from shoal.groups.group import Group, GroupSpec, reduce_in_rank_order
-from shoal.groups.local_gpus import Members
+from shoal.groups.group import WIDER, Group, GroupSpec, Route, reduce_in_rank_order
+from shoal.groups.packing import pack, plan_packs, unpack
 from shoal.groups.thread_barrier import ThreadBarrier
 from shoal.tensors.cuda_streams import current_streams, on_streams
 
@@ -49,53 +54,71 @@ class ThreadGroup(Group):
     def _all_gather_bytes(self, call: Call, payload: bytes) -> list[bytes] | None:
         return self.all_gather_object(call, payload)
 
-    def _reduce(self, call: Call, tensors: list[Tensor], op: Op) -> bool:
-        def own_part(everyone: Members) -> None:
-            for copies in zip(*everyone, strict=True):
-                if not self._on_one:  # Each member combines its own slice, for all.
-                    _combine([c.view(-1).tensor_split(self.size)[self.rank] for c in copies], op)
-                elif self.rank == 0:
-                    _combine(copies, op)
+    def _reduce(self, call: Call, tensors: list[Tensor], op: Op, route: Route | None) -> None:
+        def own_part(copies: Sequence[Tensor], _: int) -> None:
+            self._combine(copies, op, self.rank)
 
-        on_gpus = partial(local_gpus.reduce, op=op, on_one=self._on_one)
-        return self._together(call, tensors, (), own_part, on_gpus)
+        def on_gpus(parts: Sequence[Sequence[Tensor]], _: int) -> None:
+            flats = [*map(pack, parts)]
+            # NCCL's minimum and maximum may drop a NaN.
+            may_use_nccl = op in ("sum", "mean") and not self._on_one and dist.is_nccl_available()
+            if may_use_nccl and nccl.is_available(flats):
+                flats = [flat.to(WIDER.get(flat.dtype, flat.dtype)) for flat in flats]
+                nccl.all_reduce(flats)  # On each GPU's current stream.
+                flats = [flat.div_(self.size) for flat in flats] if op == "mean" else flats
+            else:
+                for member in range(self.size):
+                    self._combine(flats, op, member)
+            for flat, part in zip(flats, parts, strict=True):
+                unpack(flat, part)
 
-    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> bool:
-        def own_part(everyone: Members) -> None:
-            for index, (tensor, root) in enumerate(zip(tensors, roots, strict=True)):
-                if root != self.rank:
-                    tensor.copy_(reachable(everyone[root][index]).view(tensor.shape))
+        self._together(call, tensors, [0] * len(tensors), own_part, on_gpus)
 
-        on_gpus = partial(local_gpus.broadcast, roots=roots)
-        return self._together(call, tensors, roots, own_part, on_gpus)
+    def _combine(self, copies: Sequence[Tensor], op: Op, member: int) -> None:
+        """That member's part of the arithmetic, on its device: its slice for all, or everything."""
+        if not self._on_one:
+            copies = [copy.view(-1).tensor_split(self.size)[member] for copy in copies]
+        elif member:
+            return
+        first, *others = parts = [*map(reachable, copies)]
+        result = reduce_in_rank_order([first.to(parts[member].device), *others], op, True)
+        for copy in copies:
+            if copy is not result:
+                copy.copy_(result)
+
+    def _broadcast_many(self, call: Call, tensors: list[Tensor], roots: Sequence[int]) -> None:
+        def own_part(copies: Sequence[Tensor], root: int) -> None:
+            if root != self.rank:
+                copies[self.rank].copy_(reachable(copies[root]).view(copies[self.rank].shape))
+
+        def on_gpus(parts: Sequence[Sequence[Tensor]], root: int) -> None:
+            flat = pack(parts[root])
+            for part in (*parts[:root], *parts[root + 1 :]):
+                unpack(flat, part)
+
+        self._together(call, tensors, roots, own_part, on_gpus)
 
     def _together(
         self,
         call: Call,
         tensors: list[Tensor],
         roots: Sequence[int],
-        own_part: Callable[[Members], None],
-        on_gpus: Callable[[Members], None],
-    ) -> bool:
-        """Each member does its `own_part` of a collective; or the first queues all, `on_gpus`."""
+        own_part: Callable[[Sequence[Tensor], int], None],
+        on_gpus: Callable[[Sequence[Sequence[Tensor]], int], None],
+    ) -> None:
+        """Give `own_part` all members' copies of each tensor, or `on_gpus` theirs of each pack."""
         offer = tensors, current_streams(tensor.device for tensor in tensors if tensor.is_cuda)
         offers = self.all_gather_object(with_layout(call, tensors, roots), offer)
-        if offers is None:
-            return False
-        everyone, streams = zip(*offers, strict=True)
+        everyone, streams = zip(*offers or self._mismatch(call), strict=True)
         if not any(streams):
-            own_part(everyone)
+            for *copies, root in zip(*everyone, roots, strict=True):
+                own_part(copies, root)
         elif self.rank == 0:
+            packs = plan_packs(tensors, lambda i: (roots[i], *(own[i].device for own in everyone)))
             with on_streams(chain.from_iterable(streams)):
-                on_gpus(everyone)
-        return self._all_gather_bytes(call, b"") is not None
-
-
-def _combine(copies: Sequence[Tensor], op: Op) -> None:
-    result = reduce_in_rank_order([reachable(copy) for copy in copies], op, reuse_first=True)
-    for copy in copies:
-        if copy is not result:
-            copy.copy_(result)
+                for indices in packs:
+                    on_gpus([[own[i] for i in indices] for own in everyone], roots[indices[0]])
+        self.all_gather_bytes(call)
 
 
 def reachable(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Fast 64-bit digests, by which replicas compare what they hold without sending it."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -36,6 +36,24 @@ def digest(value: Any) -> int:
     state = xxhash.xxh3_64()
     _feed(state, value)
     return state.intdigest()
+
+
+def checksum(tensors: Sequence[Tensor]) -> int:
+    """A digest of values alone, which is quicker than `digest` for many small CPU tensors."""
+    return hash(tuple(map(_checksum, tensors)))
+
+
+def persistent_checksum(tensors: Sequence[Tensor]) -> Callable[[], int]:
+    """`checksum`, set up once for contiguous CPU tensors whose memory never moves."""
+    memories = [*map(memory_of, tensors)]
+    return lambda: hash(tuple(map(xxhash.xxh3_64_intdigest, memories)))
+
+
+def _checksum(tensor: Tensor) -> int:
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return digest(tensor)
+    plain = tensor.resolve_conj().resolve_neg().contiguous()
+    return xxhash.xxh3_64_intdigest(memory_of(plain))
 
 
 def digest_each(tensors: list[Tensor | None]) -> list[int]:
@@ -76,7 +94,9 @@ def _feed(state: xxhash.xxh3_64, value: Any) -> None:
         _feed(state, (sparse.indices(), sparse.values()))
     elif isinstance(value, Tensor):
         state.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        feed_memory(state, _on_host(bytes_of(value if value.is_cuda else value.cpu())))
+        feed_memory(
+            state, _folded(bytes_of(value)).cpu() if value.is_cuda else bytes_of(value.cpu())
+        )
     elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         state.update(value.tobytes())
     elif isinstance(value, (str, bytes, int, float, complex)):
@@ -87,10 +107,6 @@ def _feed(state: xxhash.xxh3_64, value: Any) -> None:
             _feed(state, item)
     else:
         state.update(type(value).__name__.encode())
-
-
-def _on_host(data: Tensor) -> Tensor:
-    return data if data.is_cpu else _folded(data).cpu()
 
 
 def _folded(data: Tensor) -> Tensor:

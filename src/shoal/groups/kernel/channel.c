@@ -40,10 +40,8 @@ struct region {
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
-static struct region *region_of(const struct channel *c) { return (struct region *)c->region; }
-
 static struct buffer *buffer_of(const struct channel *c, int rank, uint64_t round) {
-    return &region_of(c)->buffers[rank][round & 1];
+    return &c->region->buffers[rank][round & 1];
 }
 
 /* Where a rank puts a message that takes a single round. */
@@ -54,21 +52,22 @@ static char *message_of(const struct channel *c, int rank, uint64_t round, size_
 
 size_t region_bytes(int size) { return sizeof(struct region) + sizeof(struct buffer) * 2 * size; }
 
-void channel_leave(struct channel *c) { atomic_store(&region_of(c)->left[c->rank], true); }
-
-bool channel_left(const struct channel *c, int rank) {
-    return atomic_load(&region_of(c)->left[rank]);
-}
+void channel_leave(struct channel *c) { atomic_store(&c->region->left[c->rank], true); }
 
 /* ---- Rounds ---- */
 
-bool channel_arrived(const struct channel *c, int rank) {
+static bool has_arrived(const struct channel *c, int rank) {
     return atomic_load(&buffer_of(c, rank, c->round)->round) == c->round;
+}
+
+char channel_state(const struct channel *c, int rank) {
+    bool has_left = atomic_load(&c->region->left[rank]); /* First: it may arrive and then leave. */
+    return has_arrived(c, rank) ? '+' : has_left ? 'x' : '?';
 }
 
 static bool all_arrived(const struct channel *c) {
     for (int rank = 0; rank < c->size; rank++)
-        if (!channel_arrived(c, rank)) return false;
+        if (!has_arrived(c, rank)) return false;
     return true;
 }
 
@@ -89,14 +88,13 @@ static void relax(void) {
 /* Sleep until the round is complete; false if a signal or the time limit came first.
  * The atomics are sequentially consistent, so either we see the last rank arrive or it sees us. */
 static bool sleep_on_futex(struct channel *c) {
-    struct region *region = region_of(c);
     struct timespec limit = {.tv_nsec = SLEEP_NS};
-    atomic_fetch_add(&region->sleepers, 1);
-    uint32_t seen = atomic_load(&region->generation);
+    atomic_fetch_add(&c->region->sleepers, 1);
+    uint32_t seen = atomic_load(&c->region->generation);
     bool woken = all_arrived(c) ||
-                 !syscall(SYS_futex, &region->generation, FUTEX_WAIT, seen, &limit, NULL, 0) ||
+                 !syscall(SYS_futex, &c->region->generation, FUTEX_WAIT, seen, &limit, NULL, 0) ||
                  errno == EAGAIN;
-    atomic_fetch_sub(&region->sleepers, 1);
+    atomic_fetch_sub(&c->region->sleepers, 1);
     return woken;
 }
 
@@ -130,7 +128,6 @@ static bool await_all(struct channel *c) {
 
 /* Announce what this rank wrote for the next round, and wait until all have. */
 static enum outcome advance(struct channel *c, uint64_t key) {
-    struct region *region = region_of(c);
     struct buffer *mine = buffer_of(c, c->rank, ++c->round);
     mine->key = key;
     atomic_store(&mine->round, c->round);
@@ -138,9 +135,9 @@ static enum outcome advance(struct channel *c, uint64_t key) {
     c->after_announcing = NULL;
     if (!all_arrived(c)) {
         if (!await_all(c)) return ABANDONED;
-    } else if (atomic_load(&region->sleepers)) {
-        atomic_fetch_add(&region->generation, 1);
-        syscall(SYS_futex, &region->generation, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    } else if (atomic_load(&c->region->sleepers)) {
+        atomic_fetch_add(&c->region->generation, 1);
+        syscall(SYS_futex, &c->region->generation, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
     }
     for (int rank = 0; rank < c->size; rank++)
         if (buffer_of(c, rank, c->round)->key != key) return MISMATCH;
@@ -164,11 +161,11 @@ const char *channel_payload(const struct channel *c, int rank, size_t *bytes) {
 struct cursor {
     const struct segment *at, *end;
     size_t offset;
-    int root; /* Segments of other roots are passed over. */
+    size_t root; /* Segments of other roots are passed over. */
 };
 
-static struct cursor cursor_over(const struct segment *segments, size_t count, int root) {
-    return (struct cursor){segments, segments + count, 0, root};
+static struct cursor cursor_over(struct operands of, int root) {
+    return (struct cursor){of.segments, of.segments + of.count, 0, root};
 }
 
 /* Step over the next contiguous stretch, of at most `limit` bytes. Its length is 0 at the end. */
@@ -215,25 +212,17 @@ static size_t reduce_next(const struct channel *c, struct cursor *cursor, const 
     return done;
 }
 
-/* Ranks with different segments would run different numbers of rounds, so the key covers them. */
-static uint64_t key_with_layout(uint64_t key, const struct segment *segments, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        key = hash_combine(key, segments[i].bytes * MAX_RANKS + segments[i].root);
-    return key;
-}
-
 /* ---- Collectives ---- */
 
 /* One round: every rank combines everything. */
-static enum outcome reduce_directly(struct channel *c, uint64_t key, struct cursor cursor,
-                                    size_t bytes, combine_fn *combine) {
-    struct cursor outgoing = cursor;
+static enum outcome reduce_directly(struct channel *c, struct operands of, size_t bytes) {
+    struct cursor outgoing = cursor_over(of, 0), combining = outgoing;
     send(&outgoing, message_of(c, c->rank, c->round + 1, bytes), bytes);
-    enum outcome outcome = advance(c, key);
+    enum outcome outcome = advance(c, of.key);
     if (outcome != DONE) return outcome;
     const char *sources[MAX_RANKS];
     for (int rank = 0; rank < c->size; rank++) sources[rank] = message_of(c, rank, c->round, bytes);
-    reduce_next(c, &cursor, sources, NULL, bytes, combine);
+    reduce_next(c, &combining, sources, NULL, bytes, of.combine);
     return DONE;
 }
 
@@ -245,12 +234,11 @@ static char *cell_of(const struct channel *c, int rank, size_t cell) {
 /* A pipeline over chunks of one cell a rank. Rank r combines cell r of every buffer, and leaves the
  * result in its place, for the buffer's owner to collect a round later. So each cache line goes to
  * another core and back once. Results in a buffer of their own would double that traffic. */
-static enum outcome reduce_in_cells(struct channel *c, uint64_t key, struct cursor cursor,
-                                    size_t bytes, combine_fn *combine) {
+static enum outcome reduce_in_cells(struct channel *c, struct operands of, size_t bytes) {
     size_t size = c->size, me = c->rank;
     size_t cell = smaller(BUFFER_BYTES / size, bytes / size + LINE) / LINE * LINE;
     size_t chunks = (bytes + cell * size - 1) / (cell * size);
-    struct cursor outgoing = cursor, combining = cursor, incoming = cursor;
+    struct cursor outgoing = cursor_over(of, 0), combining = outgoing, incoming = outgoing;
     const char *sources[MAX_RANKS];
 
     for (size_t chunk = 0; chunk <= chunks; chunk++) {
@@ -258,13 +246,13 @@ static enum outcome reduce_in_cells(struct channel *c, uint64_t key, struct curs
             if (rank == me) skip(&outgoing, cell);
             else send(&outgoing, buffer_of(c, me, c->round + 1)->data + rank * cell, cell);
         }
-        enum outcome outcome = advance(c, key);
+        enum outcome outcome = advance(c, of.key);
         if (outcome != DONE) return outcome;
 
         for (size_t rank = 0; rank < size; rank++) sources[rank] = cell_of(c, rank, cell);
         char *result = cell_of(c, (me + 1) % size, cell);
         skip(&combining, me * cell);
-        size_t combined = reduce_next(c, &combining, sources, result, cell, combine);
+        size_t combined = reduce_next(c, &combining, sources, result, cell, of.combine);
         skip(&combining, (size - me - 1) * cell);
         for (size_t next = 2; next < size; next++)
             memcpy(cell_of(c, (me + next) % size, cell), result, combined);
@@ -277,20 +265,16 @@ static enum outcome reduce_in_cells(struct channel *c, uint64_t key, struct curs
     return DONE;
 }
 
-enum outcome channel_reduce(struct channel *c, uint64_t key, const struct segment *segments,
-                            size_t count, combine_fn *combine) {
+enum outcome channel_reduce(struct channel *c, struct operands of) {
     size_t bytes = 0;
-    for (size_t i = 0; i < count; i++) bytes += segments[i].bytes;
-    return (bytes * c->size <= DIRECT_BYTES ? reduce_directly : reduce_in_cells)(
-        c, key_with_layout(key, segments, count), cursor_over(segments, count, 0), bytes, combine);
+    for (size_t i = 0; i < of.count; i++) bytes += of.segments[i].bytes;
+    return (bytes * c->size <= DIRECT_BYTES ? reduce_directly : reduce_in_cells)(c, of, bytes);
 }
 
-enum outcome channel_reduce_scatter(struct channel *c, uint64_t key, const struct segment *segments,
-                                    size_t count, combine_fn *combine) {
-    struct segment output = segments[0], input = segments[1];
+enum outcome channel_reduce_scatter(struct channel *c, struct operands of) {
+    struct segment output = of.segments[0], input = of.segments[1];
     size_t cell = BUFFER_BYTES / c->size / LINE * LINE, done = 0;
     const char *sources[MAX_RANKS];
-    key = ~key_with_layout(key, segments, count);
     do {
         size_t bytes = smaller(cell, output.bytes - done);
         char *outgoing = buffer_of(c, c->rank, c->round + 1)->data;
@@ -298,31 +282,29 @@ enum outcome channel_reduce_scatter(struct channel *c, uint64_t key, const struc
             sources[rank] = input.data + rank * output.bytes + done;
             if (rank != c->rank) memcpy(outgoing + rank * cell, sources[rank], bytes);
         }
-        enum outcome outcome = advance(c, key);
+        enum outcome outcome = advance(c, of.key);
         if (outcome != DONE) return outcome;
         for (int rank = 0; rank < c->size; rank++)
             if (rank != c->rank) sources[rank] = cell_of(c, rank, cell);
-        combine(output.data + done, output.data + done, sources, c->size, bytes);
+        of.combine(output.data + done, output.data + done, sources, c->size, bytes);
     } while ((done += cell) < output.bytes);
     return DONE;
 }
 
-enum outcome channel_broadcast(struct channel *c, uint64_t key, const struct segment *segments,
-                               size_t count) {
+enum outcome channel_broadcast(struct channel *c, struct operands of) {
     struct cursor cursors[MAX_RANKS];
     size_t totals[MAX_RANKS], longest = 0, sent = 0;
     for (int rank = 0; rank < c->size; rank++) {
-        cursors[rank] = cursor_over(segments, count, rank);
+        cursors[rank] = cursor_over(of, rank);
         totals[rank] = 0;
     }
-    for (size_t i = 0; i < count; i++) {
-        size_t total = totals[segments[i].root] += segments[i].bytes;
+    for (size_t i = 0; i < of.count; i++) {
+        size_t total = totals[of.segments[i].root] += of.segments[i].bytes;
         if (total > longest) longest = total;
     }
-    key = key_with_layout(key, segments, count);
     do {
         send(&cursors[c->rank], buffer_of(c, c->rank, c->round + 1)->data, BUFFER_BYTES);
-        enum outcome outcome = advance(c, key);
+        enum outcome outcome = advance(c, of.key);
         if (outcome != DONE) return outcome;
         for (int rank = 0; rank < c->size; rank++)
             if (rank != c->rank)

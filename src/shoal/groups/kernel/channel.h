@@ -14,18 +14,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "combine.h"
-
 enum { MAX_RANKS = 1024 };
 
 enum outcome {
     DONE,
-    MISMATCH,  /* Keys or sizes differ. Every rank sees this, and no data have changed. */
+    MISMATCH,  /* Keys differ. Every rank sees this, and no data have changed. */
     ABANDONED, /* `keep_waiting` gave up. The channel is of no further use. */
 };
 
 struct channel {
-    char *region; /* `region_bytes(size)` bytes, page-aligned and at first zero. */
+    struct region *region; /* `region_bytes(size)` bytes, page-aligned and at first zero. */
     int rank, size;
     int64_t spin_ns; /* How long to poll before sleeping. */
     /* Called some twenty times a second during a wait, and after a signal. */
@@ -40,8 +38,19 @@ struct channel {
 /* A stretch of the caller's memory. `root` matters to `channel_broadcast` alone. */
 struct segment {
     char *data;
-    size_t bytes;
-    int root;
+    size_t bytes, root;
+};
+
+/* Reduce `n >= 2` arrays of `bytes` bytes, first to last, into both `out` and `copy`.
+ * `out` may be one of the sources, and `copy` may be `out`. */
+typedef void combine_fn(void *out, void *copy, const char *const *sources, int n, size_t bytes);
+
+/* What a collective works on. Ranks that give the same key must give segments of the same sizes. */
+struct operands {
+    uint64_t key;
+    const struct segment *segments;
+    size_t count;
+    combine_fn *combine;
 };
 
 /* A step of the hash that keys are made with. */
@@ -52,12 +61,11 @@ static inline uint64_t hash_combine(uint64_t hash, uint64_t value) {
 
 size_t region_bytes(int size);
 
-/* Whether `rank` has reached the round that this rank is in. */
-bool channel_arrived(const struct channel *, int rank);
-
-/* Say that this rank will take part in nothing more; ask whether another has said so. */
+/* Say that this rank will take part in nothing more. */
 void channel_leave(struct channel *);
-bool channel_left(const struct channel *, int rank);
+
+/* '+' if `rank` has reached the round that this rank is in; else 'x' if it has left, or '?'. */
+char channel_state(const struct channel *, int rank);
 
 /* Send up to `PAYLOAD_BYTES`, which all can read with `channel_payload` until their next call. */
 enum { PAYLOAD_BYTES = 4096 };
@@ -65,16 +73,13 @@ enum outcome channel_all_gather(struct channel *, uint64_t key, const char *payl
 const char *channel_payload(const struct channel *, int rank, size_t *bytes);
 
 /* Replace the segments by their combination over all ranks. */
-enum outcome channel_reduce(struct channel *, uint64_t key, const struct segment *, size_t count,
-                            combine_fn *);
+enum outcome channel_reduce(struct channel *, struct operands);
 
 /* The second of two segments has a part for each rank. Fill the first with the combination of all
  * ranks' parts for this one. */
-enum outcome channel_reduce_scatter(struct channel *, uint64_t key, const struct segment *,
-                                    size_t count, combine_fn *);
+enum outcome channel_reduce_scatter(struct channel *, struct operands);
 
 /* Copy each segment from its root to all other ranks. All roots send at once. */
-enum outcome channel_broadcast(struct channel *, uint64_t key, const struct segment *,
-                               size_t count);
+enum outcome channel_broadcast(struct channel *, struct operands);
 
 #endif
