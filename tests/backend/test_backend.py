@@ -236,6 +236,7 @@ def train(backend, sparse=False, hook=None, **options):
     return model.state_dict()
 
 
+@pytest.mark.extra_for(n=3)
 @pytest.mark.parametrize("n", [2, 3])
 @pytest.mark.parametrize(
     "options",

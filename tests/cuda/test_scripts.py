@@ -102,7 +102,7 @@ TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc
 @pytest.mark.parametrize(
     ("launcher", "n", "parts"),
     [
-        ("-m shoal run -n", ALL, {"early": "import shoal"}),
+        pytest.param("-m shoal run -n", ALL, {"early": "import shoal"}, marks=pytest.mark.extra),
         ("-m shoal run -n", 2, {"first": PRELOADED}),
         (TORCHRUN, FEW, {"early": "import shoal"}),
         pytest.param("-m shoal run -n", 2, {"late": "import shoal"}, marks=COSTLY),

@@ -215,10 +215,14 @@ def test_a_member_that_dies_is_named(transport):
 
 
 @pytest.mark.slow
-def test_a_member_that_stalls_is_named(transport):
+def test_a_member_that_stalls_is_named(transport, tmp_path):
     def member(group):
-        time.sleep(3 * (group.rank == 1))
-        group.barrier()
+        while group.rank == 1 and len([*tmp_path.iterdir()]) < 2:
+            time.sleep(0.01)
+        try:
+            return group.rank == 1 or group.barrier()
+        finally:
+            (tmp_path / str(group.rank)).touch()
 
     results = attempt_on_group(transport, 3, member, timeout=1.5)
     assert_all_raised(results[::2], StallError, "Replica 1 has", "replicas 0, 2", "barrier()")

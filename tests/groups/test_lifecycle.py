@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -111,6 +112,14 @@ def resources():
     return process.num_threads(), process.num_fds(), mappings
 
 
+def assert_settles_to(most):
+    """The system still counts a thread for a moment after Python has joined it."""
+    deadline = time.monotonic() + 5
+    while any(map(int.__gt__, now := resources(), most)):
+        assert time.monotonic() < deadline, (now, most)
+        time.sleep(0.01)
+
+
 @pytest.mark.parametrize(
     ("transport", "layout"), [("shm", "aa"), ("gloo", "aa"), ("auto", "ab"), ("auto", "aab")]
 )
@@ -131,7 +140,8 @@ def test_processes_close_and_form_groups_again_and_nothing_leaks(transport, layo
             closed.append(group)
             assert tensor.eq(len(layout)).all()
             if len(closed) > 1:  # The first time, libraries start threads and hooks of their own.
-                assert (resources(), hooks) == before
+                assert_settles_to(before[0])
+                assert hooks == before[1]
         assert not dist.is_initialized()
 
     hosts = {"env": lambda rank: {"SHOAL_HOST": layout[rank]}}

@@ -30,16 +30,20 @@ def scheduled(strategy):
     return everything(model, optimizer)
 
 
-@pytest.mark.parametrize(
-    "train", [scheduled, reloaded, thawed, lambda s: fit(*prepared(s, OPTIMIZERS["sgd"]))]
-)
+TRAININGS = scheduled, reloaded, thawed, lambda s: fit(*prepared(s, OPTIMIZERS["sgd"]))
+
+
 @pytest.mark.parametrize(
     ("workers", "synchronous", "transport"),
     [(4, True, "shm"), (2, True, "gloo"), (1, False, "auto")],
 )
-def test_the_same_answer_as_one_process(train, workers, synchronous, transport):
-    results = on_cluster(workers, train, transport=transport, synchronous=synchronous)
-    assert_same_as_one_process(results, train(Plain()))
+def test_the_same_answer_as_one_process(workers, synchronous, transport):
+    def work(strategy):
+        return [train(strategy) for train in TRAININGS]
+
+    results = on_cluster(workers, work, transport=transport, synchronous=synchronous)
+    for train, *own in zip(TRAININGS, *results, strict=True):
+        assert_same_as_one_process(own, train(Plain()))
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])

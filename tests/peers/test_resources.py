@@ -124,6 +124,7 @@ def test_a_dropped_strategy_serves_a_replica_that_still_has_it():
 
 
 @pytest.mark.slow
+@pytest.mark.extra_for(loop="prepare")  # The loop with PairAveraging also prepares.
 @pytest.mark.parametrize("loop", LOOPS)
 def test_models_trained_in_turn_leave_nothing_behind(loop, tmp_path):
     for usage in run(2, train_in_turn, loop, 16, tmp_path):
