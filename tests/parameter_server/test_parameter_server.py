@@ -131,6 +131,23 @@ def test_asynchronous_workers_may_not_keep_overwriting_one_another():
     on_cluster(2, work)
 
 
+def test_a_table_that_is_assigned_to_data_reaches_the_others_at_the_next_step():
+    def work(strategy):
+        table = nn.Embedding(4, 1, sparse=True)
+        table, optimizer = strategy.prepare(table, optim.SGD(table.parameters(), 0))
+        step(optimizer, table(torch.tensor(strategy.replica_id)).sum())
+        strategy.barrier()
+        if strategy.is_chief:
+            table.weight.data = torch.full((4, 1), 7.0)
+            step(optimizer, table(torch.tensor(0)).sum())
+        strategy.barrier()
+        if not strategy.is_chief:
+            step(optimizer, table(torch.tensor(1)).sum())
+        return table.weight.flatten().tolist()
+
+    assert on_cluster(2, work) == [[7] * 4] * 2
+
+
 def test_staleness_can_be_bounded():
     def work(strategy):
         model = nn.ParameterList([torch.zeros(2)])  # Each worker counts its steps in one element.

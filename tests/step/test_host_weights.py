@@ -18,6 +18,7 @@ import shoal
 from shoal.base import pages
 from shoal.step.host.memory import Allocation
 from shoal.step.host.update import HostUpdate
+from shoal.tensors.digests import checksum
 from tests.support.harness import assert_all_raised, attempt, run
 from tests.support.models import Plain, assert_same_as_one_process, check_loops, everything
 
@@ -381,7 +382,7 @@ def test_default_optimizers_agree_with_their_loops_and_resume_bit_for_bit():
 
 def test_an_edit_of_any_one_element_of_a_gradient_is_noticed():
     def job(strategy):
-        checksum, data = strategy._replica.group.checksum, torch.zeros(1003, dtype=torch.float16)
+        data = torch.zeros(1003, dtype=torch.float16)
         sums = [checksum([data]), checksum([data[:3], data[3:]])]
         for index in range(len(data)):
             data[index] = 1

@@ -22,7 +22,6 @@ from shoal.cluster.signed_store import SignedStore
 from shoal.groups.background import Completion, TaskQueue
 from shoal.groups.calls import Call, Op, all_reduce_call, describe, named
 from shoal.groups.packing import run_in_place
-from shoal.tensors.digests import checksum, persistent_checksum
 from shoal.tensors.host_copy import HostCopy
 
 # Dtypes that are summed in a wider one: so as to round only once, or because Gloo lacks them.
@@ -92,9 +91,6 @@ class Group(GroupSpec, ABC):
     `MismatchError` and nothing changes; if one is gone or late, the others raise
     `ReplicaLostError` or `StallError`. Results are bit-identical on all members.
     """
-
-    checksum = staticmethod(checksum)
-    persistent_checksum = staticmethod(persistent_checksum)
 
     def __init__(self, spec: GroupSpec) -> None:
         super().__init__(**vars(spec))

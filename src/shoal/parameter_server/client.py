@@ -67,7 +67,7 @@ class Remote:
         Only a checksum shows an edit through `.data`. A table that changes by rows has one for each
         row, since to read it all would cost far more than a sparse step does.
         """
-        self._noted_version = compat.version(self.tensor)
+        self._noted_marks = self._marks()
         if rows is None:
             self._digest, self._row_sums = digest(self.cache), None
         elif self._row_sums is None:
@@ -75,9 +75,13 @@ class Remote:
         else:
             self._row_sums[rows.numpy()] = _sum_rows(self.cache[rows])
 
+    def _marks(self) -> tuple[int, int]:
+        """They change at an ordinary edit, and at an assignment to `.data`."""
+        return compat.version(self.tensor), 0 if self.tensor.is_sparse else self.tensor.data_ptr()
+
     def is_edited(self, gradient: Tensor | None = None) -> bool:
         """With a sparse `gradient`, only in its rows. The others can wait until they are used."""
-        if compat.version(self.tensor) != self._noted_version:
+        if self._marks() != self._noted_marks:
             return True
         if self._row_sums is None:
             return self._digest != digest(self.cache)

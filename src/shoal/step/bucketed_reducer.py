@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shoal import compat
 from shoal.base.timeline import timed
-from shoal.groups.background import Handle
+from shoal.groups.background import Completion
 from shoal.groups.calls import Op, named
 from shoal.groups.group import Group, Route
 from shoal.groups.messages import all_gather_json
@@ -192,7 +192,7 @@ class _Bucket:
             (p.shape, _strides(p), at) for p, at in zip(parameters, offsets, strict=True)
         ]
         self.kind = self._length, parameters[0].dtype, route
-        self._transfers: list[Handle] = []
+        self._transfers: list[Completion] = []
         self._allocate()
 
     def _allocate(self) -> None:

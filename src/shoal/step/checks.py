@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shoal.base.errors import MismatchError, ShoalError
-from shoal.groups.background import Handle
+from shoal.groups.background import Completion
 from shoal.groups.calls import Call, named
 from shoal.groups.group import Group
 from shoal.step.bucketed_reducer import is_outdated
@@ -46,7 +46,7 @@ from shoal.step.messages import (
 )
 from shoal.step.optimizers import TrackedOptimizer
 from shoal.step.samples import samples_for
-from shoal.tensors.digests import digest, summarise
+from shoal.tensors.digests import checksum, digest, summarise
 from shoal.tensors.host_copy import HostCopy
 
 _STEPS_BEFORE_GOING_AHEAD = 2
@@ -59,7 +59,7 @@ class Checks:
         self.samples = samples_for(group)  # Their digests ride on the messages.
         self.postponed = 0  # A hash of the batches whose backward ran under `no_sync`.
         self._group = group
-        self._last_step = Handle.of()
+        self._last_step = Completion.of()
 
     def note_postponed(self, scene: Scene) -> None:
         """This backward sends no message, so the next message must vouch for its batch too."""
@@ -312,7 +312,7 @@ def _sample_edit(grad: Tensor, turn: int) -> Tensor:
 def _summarise_edits(grads: list[Tensor], group: Group) -> tuple[list[Any], list[HostCopy]]:
     """Values whose digest stands for that of `grads`, and the copies that must first be ready."""
     on_gpu = [grad for grad in grads if grad.is_cuda and not grad.is_sparse]
-    rest = group.checksum([grad for grad in grads if grad.is_sparse or not grad.is_cuda])
+    rest = checksum([grad for grad in grads if grad.is_sparse or not grad.is_cuda])
     if not on_gpu:
         return [rest], []
     if not group.on_nccl:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from shoal import compat
 from shoal.base.errors import MismatchError, contrast
 from shoal.compat.sharding import is_sharded
-from shoal.groups.background import Handle
+from shoal.groups.background import Completion
 from shoal.groups.calls import describe, named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
@@ -76,7 +76,7 @@ class CallCheck:
         self._context = context
         self._group = context.replica.group
         self._samples = context.replica.step.samples
-        self._unheard = deque[Handle]()
+        self._unheard = deque[Completion]()
 
     def exchange(self, name: str, form: Hashable, leaves: list[Any], results: bytes) -> bytes:
         """Raise `MismatchError` unless all replicas make this call, with this batch and model.
@@ -111,7 +111,7 @@ class CallCheck:
         is_new, (news, results) = news & _IS_NEW, self._compare(name, message, compared)
         self.keeps_plans = bool(news & _IS_AHEAD and is_new)
         if news & _IS_AHEAD:  # Then what some have to tell must wait until all have heard it.
-            self._unheard.append(Handle.of((news, b"")))
+            self._unheard.append(Completion.of((news, b"")))
             return b""
 
         while self._unheard:

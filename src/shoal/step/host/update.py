@@ -25,7 +25,7 @@ from shoal.step.host.memory import Allocation, Region, movability, move_out
 from shoal.step.host.shards import Shard, are_apart, can_be_cut, divide, gradients
 from shoal.step.host.weights import HostWeights
 from shoal.step.updates import Update
-from shoal.tensors.digests import digest
+from shoal.tensors.digests import digest, persistent_checksum
 
 # These treat every element independently. Their subclasses may not.
 _ELEMENTWISE = (
@@ -248,7 +248,7 @@ class HostUpdate(Update):
             [*range(self._host.size), *(shard.owner for shard in private)],
         )
         # Copying would hide a write through `.data` that differs between replicas.
-        self._sum_private = self._host.persistent_checksum(
+        self._sum_private = persistent_checksum(
             [shard.weights for shard in self._shards if not shard.is_shared]
         )
 
