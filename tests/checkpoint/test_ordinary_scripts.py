@@ -447,11 +447,103 @@ def keeps_its_state_in_tensors(job):
         job.save(step + 1)
 
 
+def has_a_default_that_it_replaces(job, mixes=True):
+    step, share, weight, state = job.restore(), 1.0, 0.0, SimpleNamespace(scale=1.0)
+    while step < 14:
+        x, y = job.sample()
+        if mixes: share = np.random.beta(1, 1)  # noqa: E701  # fmt: skip
+        if step >= 3:
+            weight = 0.5 if step < 7 else 0.0
+        state.scale = random.random()
+        job.train(x * share * state.scale, y + weight)
+        job.save(step := step + 1)
+
+
+def replaces_a_default_now_and_then(job):
+    weight = 0.0
+    for step in range(job.restore(), 14):
+        if step % 4 == 1: weight = step / 10  # noqa: E701  # fmt: skip
+        job.train(*(each + weight for each in job.sample()))
+        job.save(step + 1)
+
+
+def uses_a_default_before_it_replaces_it(job):
+    weight = 0.0
+    for step in range(job.restore(), 14):
+        job.set_rate(0.1 + weight)
+        weight = 0.1 / (step + 1)
+        job.train(*job.sample())
+        job.save(step + 1)
+
+
+class Meter:
+    sum = 0.0
+
+    def update(self, value):
+        self.sum += value
+
+
+class Logging:
+    """Its meter's `sum`, its `loss` and `step`, and its log's "lr" only sound as if they steered."""
+
+    def fit(self, job):
+        loader, self.step, self.loss = job.distributed(), job.restore(), 0.0
+        timer, last = Meter(), time.perf_counter()
+        for _ in loader.epochs(3):
+            for index, (x, y) in enumerate(loader):
+                if job.is_stopping():
+                    raise Stopped
+                out = {"loss": (job.model(x) - y).square().sum() / 4}
+                out["loss"].backward()
+                job.step()
+                self.loss, self.step = out["loss"].item(), self.step + 1
+                timer.update(time.perf_counter() - last)
+                if index % 10 == 0:
+                    print(self.step)
+                if time.perf_counter() - last > 1e-6:
+                    logs, last = {}, time.perf_counter()
+                    logs["lr"] = job.optimizer.param_groups[0]["lr"]
+                job.save(self.step)
+
+
+def logs_under_names_that_training_uses(job):
+    Logging().fit(job)
+
+
+def train(job):
+    """`Job` has a method of this name."""
+    rate = 0.1
+    for step in range(job.restore(), 14):
+        rate *= 0.9
+        for _, group in enumerate(job.optimizer.param_groups):
+            group["lr"] = rate
+        job.train(*job.sample())
+        job.save(step + 1)
+
+
+def trains_in_an_else(job):
+    try:
+        start = job.restore()
+    except KeyError:
+        return
+    else:
+        rate = 0.1
+        for step in range(start, 14):
+            job.set_rate(rate := rate * 0.9)
+            job.train(*job.sample())
+            job.save(step + 1)
+
+
 RIGHT = [
+    *(has_a_default_that_it_replaces, logs_under_names_that_training_uses),
     *(helper_that_restarts_the_loader, skips_through_a_list, accumulates_by_its_count),
     *(logs_and_counts, counts_after_saving, seeds_each_epoch, keeps_its_state_in_tensors),
 ]
 REFUSED = {
+    replaces_a_default_now_and_then: "`weight` steers training",
+    uses_a_default_before_it_replaces_it: "`weight` steers training",
+    train: "`rate` steers training",
+    trains_in_an_else: "`rate` steers training",
     trainer_class: "`self.config.rate` steers training",
     plateau_on_the_training_loss: "`count` steers training",
     best_weights_saved_each_epoch: "`best` steers training",

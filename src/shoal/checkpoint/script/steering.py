@@ -2,20 +2,26 @@
 
 A variable *steers* if its value can reach a loss, a hyperparameter, or weights that are loaded. A
 total that is only printed does not. This is a backward slice: it starts at those uses, and goes up
-through the assignments that feed them. It follows calls within one file, and goes by names alone.
-The name of an attribute, or of a dict's key, has a dot in front.
+through the assignments that feed them. It follows calls within one file, and goes by names alone:
+
+- `rate` is a variable, and `step()` a call of a function or method.
+- `args.rate` is an attribute or key of that variable, and `load().rate` one of that call's result.
+- `.rate` is one of any object.
 """
 
 import ast
 import functools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import final
+
+from torch import Tensor
 
 Names = frozenset[str]
 
-_STEERING_CALLS = {".backward", ".step", ".load_state_dict", ".clip_grad_norm_"}
-_HYPERPARAMETERS = {"lr", "momentum", "betas", "weight_decay"}
-_ADDING_CALLS = {".append", ".extend", ".add", ".update", ".insert"}
+_STEERING_CALLS = {"backward()", "step()", "load_state_dict()", "clip_grad_norm_()"}
+_ADDING_CALLS = {"append()", "extend()", "add()", "update()", "insert()"}
+_PASSING_CALLS = {"list()", "iter()", "next()", "zip()", "enumerate()", "reversed()"}
 _NOTHING: Names = frozenset()
 
 
@@ -27,7 +33,10 @@ class Steering:
         at_turn: For each loop, the variables whose values at the start of a turn steer.
         at_end: Likewise, when the loop has run out.
         targets: For each loop, those of its own variables that steer.
-        attributes: Those that steer anywhere.
+        attributes: Those that steer, of objects that outlast a turn or a call.
+        uses: For each line, the names whose present values it steers by.
+        assigns: For each line, what it assigns to, as the source spells it.
+        tests: The lines with an `if`, whose assignments may not happen.
     """
 
     def __init__(self, tree: ast.Module, follows_tests: bool) -> None:
@@ -35,34 +44,48 @@ class Steering:
         self.at_end: dict[ast.AST, Names] = {}
         self.targets: dict[ast.AST, Names] = {}
         self.attributes = _NOTHING
+        self.uses = defaultdict[int, Names](frozenset)
+        self.assigns = defaultdict[int, Names](frozenset)
+        self.tests = {
+            n for each in ast.walk(tree) if type(each) is ast.If for n in _lines(each.test)
+        }
         self._follows_tests = follows_tests
-        self._functions = {f.name: f for f in ast.walk(tree) if isinstance(f, ast.FunctionDef)}
-        self._needs: dict[str, Names] = {}  # What steers as each function is entered.
+        functions = [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)]
+        self._functions = defaultdict[str, list[ast.FunctionDef]](list)
+        for function in functions:
+            self._functions[f"{function.name}()"].append(function)
+        self._getters = {f"{each.name}()" for each in functions if _is_getter(each)}
+        self._groups = self._parameter_groups(tree)
+        self._needs = dict.fromkeys(functions, _NOTHING)  # What steers as each is entered.
         self._used: set[str] = set()  # Every name that has steered, such as a function's.
-        self._returns_steer = False
         known = None
-        while known != (known := (len(self._used), {**self._needs})):
-            for name, function in self._functions.items():
-                self._returns_steer = not self._used.isdisjoint((name, f".{name}"))
-                needs = self._before(function.body, _NOTHING)
-                self._needs[name] = needs | self._needs.get(name, _NOTHING)
+        while known != (known := (len(self._used), self.attributes, {**self._needs})):
+            for function in functions:
+                names = function.name, f".{function.name}", f"{function.name}()"
+                self._returns_steer = not self._used.isdisjoint(names)
+                self._needs[function] |= self._lasting(self._before(function.body, _NOTHING))
             self._before(tree.body, _NOTHING)
 
     def _before(self, block: Sequence[ast.AST], live: Names) -> Names:
         """What steers before the block, if `live` steers after it."""
         for node in reversed(block):
             if isinstance(node, ast.For | ast.While):
-                live = self._before_loop(node, live)
+                live = self._before_loop(node, self._before(node.orelse, live) | live)
             elif isinstance(node, ast.If):
                 decides = self._follows_tests and any(self._feeds(n, live) for n in _parts(node))
                 live = self._before(node.body, live) | self._before(node.orelse, live)
-                live |= self._through_calls(node.test) | (_read(node.test) if decides else _NOTHING)
-            elif isinstance(node, ast.With | ast.Try):
+                live = self._before_statement(node.test, live, steers=decides)
+            elif isinstance(node, ast.With):
                 live = self._before(node.body, live)
+            elif isinstance(node, ast.Try):
+                live = self._before(node.finalbody, live)
+                blocks = [node.body + node.orelse, *(each.body for each in node.handlers)]
+                live = _NOTHING.union(*(self._before(each, live) for each in blocks))
+            elif isinstance(node, ast.Match):
+                live = _NOTHING.union(*(self._before(each.body, live) for each in node.cases))
             elif not isinstance(node, ast.FunctionDef | ast.ClassDef):
-                live = self._before_statement(node, live)
-            self._used |= live
-            self.attributes |= {name for name in live if name[0] == "."}
+                steers = isinstance(node, ast.Return) and self._returns_steer
+                live = self._before_statement(node, live, steers)
         return live
 
     def _before_loop(self, loop: ast.For | ast.While, live: Names) -> Names:
@@ -70,44 +93,85 @@ class Steering:
         needs, earlier = _NOTHING, None
         while earlier != (earlier := needs):
             needs |= self._before(loop.body, live | needs - own)
-        self.at_turn[loop], self.at_end[loop] = (live | needs) - own, live - own
+        self.at_turn[loop], self.at_end[loop] = self._lasting(live | needs) - own, live - own
         self.targets[loop] = needs & own
-        return live | needs - own | (_read(loop.iter) if needs & own else _NOTHING)  # type: ignore[union-attr]
+        live |= needs - own
+        return self._before_statement(loop.iter, live, bool(needs & own)) if own else live  # type: ignore[union-attr]
 
-    def _before_statement(self, node: ast.AST, live: Names) -> Names:
-        needs = self._through_calls(node)
-        if isinstance(node, ast.Return):
-            return needs | (_read(node) if self._returns_steer else _NOTHING)
-        replaced: set[str] = set()
+    def _before_statement(self, node: ast.AST, live: Names, steers: bool) -> Names:
+        """If it `steers` as a whole, so does all that it reads."""
+        needs = self._through_calls(node) | (_read(node) if steers else _NOTHING)
+        sources: dict[str, str] = {}  # For each variable that it replaces, the new value's name.
+        assigned = set()
         for part in _parts(node):
+            replaces = not isinstance(part, ast.AugAssign | ast.Call)
             for target, value in _sets(part):
-                needs |= _read(value) if self._steers(target, live | needs) else _NOTHING
-                replaced |= set() if isinstance(part, ast.AugAssign | ast.Call) else _bound(target)
-        return live - replaced | needs
+                if self._steers(target, live | needs):
+                    needs |= _read(value) | (_NOTHING if replaces else _stored(target))
+                if replaces:
+                    sources |= dict.fromkeys(_bound(target), _name(value))
+                    assigned |= {*_bound(target), ast.unparse(target)}
+        for line in _lines(node):
+            self.uses[line] |= _of_any_object(needs)
+            self.assigns[line] |= assigned
+        parts = (name.partition(".") for name in live - sources.keys())
+        live = needs | {sources.get(owner, owner) + dot + rest for owner, dot, rest in parts}
+        live = frozenset(name for name in live if not self._is_of_new_object(name))
+        self._used |= _of_any_object(live)
+        return live
+
+    def _is_of_new_object(self, name: str) -> bool:
+        """As the `loss` of a model's output is, which has nothing to do with a `self.loss`."""
+        owner, dot, _ = name.partition(".")
+        return bool(dot) and owner.endswith("()") and owner not in self._getters
+
+    def _lasting(self, live: Names) -> Names:
+        """Other code may know these variables' objects by other names."""
+        self.attributes |= {name for name in _of_any_object(live) if name[0] == "."}
+        return live
 
     def _feeds(self, node: ast.AST, live: Names) -> bool:
         return any(self._steers(target, live) for target, _ in _sets(node))
 
     def _steers(self, target: ast.expr, live: Names) -> bool:
-        return bool(_stored(target) & (live | self.attributes)) or _is_hyperparameter(target)
+        stored = _stored(target)
+        is_hyperparameter = stored & self._groups and not _bound(target)
+        return bool(is_hyperparameter or stored & (_of_any_object(live) | self.attributes))
 
     def _through_calls(self, node: ast.AST) -> Names:
         needs: set[str] = set()
         for call in (part for part in _parts(node) if isinstance(part, ast.Call)):
-            name = "".join(_stored(call.func))
-            if name in _STEERING_CALLS:
+            if _name(call) in _STEERING_CALLS:
                 needs |= _read(call)
-            if (function := self._functions.get(name.lstrip("."))) is None:
-                continue
-            inside = self._needs.get(function.name, _NOTHING)
-            parameters, values = [each.arg for each in function.args.args], call.args
-            if isinstance(call.func, ast.Attribute) and parameters[:1] == ["self"]:
-                values = [call.func.value, *values]
-            given = [*zip(parameters, values, strict=False)]
-            given += [(each.arg or "", each.value) for each in call.keywords]
-            needs |= inside - {*parameters}
-            needs.update(*(_read(value) for parameter, value in given if parameter in inside))
+            for function, given in self._callees(call):
+                inside = self._needs[function]
+                needs |= inside - {
+                    each.arg for each in function.args.args + function.args.kwonlyargs
+                }
+                needs.update(*(_read(value) for parameter, value in given if parameter in inside))
         return frozenset(needs)
+
+    def _callees(
+        self, call: ast.Call
+    ) -> Iterator[tuple[ast.FunctionDef, list[tuple[str, ast.expr]]]]:
+        """Each function of the file that it may call, with what it gives to each parameter."""
+        owner = [call.func.value] if isinstance(call.func, ast.Attribute) else []
+        functions = self._functions.get(_name(call), [])
+        for function in [f for f in functions if _is_method(f) == bool(owner)] or functions:
+            values = [*owner, *call.args] if _is_method(function) else call.args
+            given = [*zip((each.arg for each in function.args.args), values, strict=False)]
+            yield function, given + [(each.arg or "", each.value) for each in call.keywords]
+
+    def _parameter_groups(self, tree: ast.Module) -> Names:
+        """The names that an optimizer's `param_groups`, or one of those, goes by."""
+        pairs: list[tuple[Iterable[str], Names]] = []
+        for node in _parts(tree):
+            if isinstance(node, ast.Call):
+                given = [pair for _, arguments in self._callees(node) for pair in arguments]
+                pairs += [({parameter}, _passed_on(value)) for parameter, value in given]
+            else:
+                pairs += [(_stored(target), _passed_on(value)) for target, value in _sets(node)]
+        return _spread(".param_groups", pairs)
 
 
 @functools.lru_cache(maxsize=64)
@@ -117,15 +181,12 @@ def worked_out(tree: ast.Module, loop: ast.For | ast.While) -> Names:
     scope = [tree, *(each for each in functions if loop in ast.walk(each))][-1]
     inside, near = set(ast.walk(loop)), set(ast.walk(scope))
     pairs = [
-        ({name for name in _stored(target) if node in near or name[0] == "."}, _read(value))
-        for node in ast.walk(tree)
+        ({n for n in _stored(target) if node in near or n[0] == "."}, _of_any_object(_read(value)))
+        for node in _parts(tree)
         if node not in inside
         for target, value in _sets(node)
     ]
-    names, count = {".restore"}, 0
-    while count != (count := len(names)):
-        names.update(*(stored for stored, read in pairs if read & names))
-    return frozenset(names)
+    return _spread("restore()", pairs)
 
 
 @functools.lru_cache(maxsize=64)
@@ -141,12 +202,12 @@ def changed_in_place(loop: ast.AST) -> Names:
     targets = [target for node in _parts(loop) for target, _ in _sets(node)]
     calls = [node.func for node in _parts(loop) if isinstance(node, ast.Call)]
     targets += [f.value for f in calls if isinstance(f, ast.Attribute) and f.attr.endswith("_")]
-    return _NOTHING.union(*map(_read, targets), *map(_stored, targets))
+    return _of_any_object(_NOTHING.union(*map(_read, targets), *map(_stored, targets)))
 
 
 def periods(loop: ast.AST, name: str) -> list[ast.expr]:
     """Each `n` in a test such as `if name % n == 0`, where that decides on an optimizer's step."""
-    tests = [n.test for n in ast.walk(loop) if isinstance(n, ast.If) and ".step" in _read(n)]
+    tests = [n.test for n in ast.walk(loop) if isinstance(n, ast.If) and "step()" in _read(n)]
     sums = [n for test in tests for n in ast.walk(test) if isinstance(n, ast.BinOp)]
     return [each.right for each in sums if type(each.op) is ast.Mod and name in _read(each.left)]
 
@@ -155,6 +216,14 @@ def set_before(inner: ast.AST, scope: ast.AST) -> Names:
     """The variables that `scope` assigns in the lines above the loop `inner`."""
     above = (n for n in ast.walk(scope) if getattr(n, "lineno", 0) < inner.lineno)  # type: ignore[attr-defined]
     return _NOTHING.union(*(_stored(target) for node in above for target, _ in _sets(node)))
+
+
+def _spread(first: str, pairs: Sequence[tuple[Iterable[str], Names]]) -> Names:
+    """All that gets its value from `first`. Each pair has what is assigned, and from what."""
+    names, count = {first}, 0
+    while count != (count := len(names)):
+        names.update(*(stored for stored, read in pairs if read & names))
+    return frozenset(names)
 
 
 def _sets(node: ast.AST) -> Iterator[tuple[ast.expr, ast.AST]]:
@@ -169,8 +238,15 @@ def _sets(node: ast.AST) -> Iterator[tuple[ast.expr, ast.AST]]:
         yield node.target, node.value
     elif isinstance(node, ast.For):
         yield node.target, node.iter
-    elif isinstance(node, ast.Call) and _stored(node.func) & _ADDING_CALLS:
-        yield node.func.value, node  # type: ignore[attr-defined]
+    elif _name(node) in _ADDING_CALLS and isinstance(method := node.func, ast.Attribute):  # type: ignore[attr-defined]
+        yield method.value, node
+
+
+def _name(node: ast.AST) -> str:
+    """A variable's or a call's. For anything else it is empty."""
+    if isinstance(node, ast.Call):
+        return f"{getattr(node.func, 'attr', _name(node.func))}()"
+    return "dict()" if isinstance(node, ast.Dict) else getattr(node, "id", "")
 
 
 def _bound(target: ast.AST) -> set[str]:
@@ -178,7 +254,7 @@ def _bound(target: ast.AST) -> set[str]:
     return {each.id for each in names if isinstance(each.ctx, ast.Store)}
 
 
-def _stored(target: ast.expr) -> Names:
+def _stored(target: ast.AST) -> Names:
     if isinstance(target, ast.Tuple | ast.List):
         return _NOTHING.union(*map(_stored, target.elts))
     if isinstance(target, ast.Subscript | ast.Starred):
@@ -186,6 +262,21 @@ def _stored(target: ast.expr) -> Names:
     if isinstance(target, ast.Attribute):
         return frozenset({f".{target.attr}"})
     return frozenset({target.id}) if isinstance(target, ast.Name) else _NOTHING
+
+
+def _passed_on(value: ast.AST) -> Names:
+    """The containers of which it gives the very items, as `zip(a, b)` and `a[0]` do."""
+    if isinstance(value, ast.Call) and _name(value) in _PASSING_CALLS:
+        return _NOTHING.union(*map(_passed_on, value.args))
+    return _NOTHING if isinstance(_key(value), str) else _stored(value)
+
+
+def _key(node: ast.AST) -> object:
+    return (
+        node.slice.value
+        if type(node) is ast.Subscript and type(node.slice) is ast.Constant
+        else None
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -197,12 +288,31 @@ def _parts(node: ast.AST) -> list[ast.AST]:
 
 @functools.lru_cache(maxsize=4096)
 def _read(node: ast.AST) -> Names:
-    parts = [each for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)]
-    keys = [each.slice for each in ast.walk(node) if isinstance(each, ast.Subscript)]
-    texts = {f".{key.value!s}" for key in keys if isinstance(key, ast.Constant)}
-    return _NOTHING.union(texts, *map(_stored, parts)) - _bound(node)
+    called = {part.func for part in _parts(node) if isinstance(part, ast.Call)}
+    names = {_name(part) for part in ast.walk(node) if isinstance(part, ast.Name | ast.Call)}
+    for part in ast.walk(node):
+        # The `sum` in `loss.sum()` is not the one that a meter keeps.
+        if isinstance(part, ast.Attribute) and not (part in called and hasattr(Tensor, part.attr)):
+            names.add(f"{_name(part.value)}.{part.attr}")
+        elif isinstance(part, ast.Subscript) and _key(part) is not None:
+            names.add(f"{_name(part.value)}.{_key(part)}")
+    inner = (_read(part.value) for part in _parts(node) if isinstance(part, ast.NamedExpr))
+    return _NOTHING.union(names - _bound(node), *inner)
 
 
-def _is_hyperparameter(target: ast.expr) -> bool:
-    key = target.slice if isinstance(target, ast.Subscript) else None
-    return isinstance(key, ast.Constant) and key.value in _HYPERPARAMETERS
+@functools.lru_cache(maxsize=4096)
+def _of_any_object(names: Names) -> Names:
+    return frozenset(name[max(0, name.find(".")) :] for name in names)
+
+
+def _lines(node: ast.AST) -> range:
+    return range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
+
+
+def _is_method(function: ast.FunctionDef) -> bool:
+    return any(each.arg in ("self", "cls") for each in function.args.args[:1])
+
+
+def _is_getter(function: ast.FunctionDef) -> bool:
+    results = (each.value for each in ast.walk(function) if isinstance(each, ast.Return))
+    return any(isinstance(each, ast.Attribute | ast.Subscript) for each in results)

@@ -1,7 +1,8 @@
 """The plain values that steer a loop, such as a decaying rate or a batch that was fetched early.
 
 A checkpoint cannot put them back. It notes them, and a resume in which they differ is refused.
-They are compared as the loop begins its first turn, which only tracing can tell.
+They are compared as the loop begins its first turn, which only tracing can tell. One that differs
+is excused if the loop replaces it before using it, as it may a default.
 """
 
 import ast
@@ -76,9 +77,11 @@ class Values:
         self._saved: dict[str, Any] = {}
         self._step = 0  # That was restored.
         self._calls, self._is_at_loop = 0, False
+        self._line = 0  # The latest that the loop has run since the restore.
+        self._loops: Sequence[Loop] = []  # While their lines are followed.
+        self._unused: dict[str, Any] = {}  # The values as the loop began, until it uses them.
         self._traced: list[FrameType] = []
-        self._differing: dict[str, str] = {}
-        self._lost = ""
+        self._lost: dict[str, str] = {}  # The message for each value that differs.
 
     # ---- Saving ----
 
@@ -109,14 +112,14 @@ class Values:
 
     def load(self, state: dict[str, Any]) -> None:
         """After a death or a resize this may be another replica's, whose values may be its own."""
-        self._saved, self._lost = state if state["rank"] == self._rank else {}, ""
+        self._saved, self._lost = state if state["rank"] == self._rank else {}, {}
         self._changed.update(state["values"])
 
     def follow(self, frame: FrameType, step: int) -> None:
         """Call this after a restore. With a debugger attached, nothing is compared."""
         has_any = self._saved.get("values") or self._saved.get("count") is not None
         if has_any and sys.gettrace() is None:
-            self._calls, self._is_at_loop, self._step = 0, False, step
+            self._calls, self._is_at_loop, self._step, self._line = 0, False, step, 0
             for each in callers(frame):
                 each.f_trace = self._on_call(each, "call", None)
             sys.settrace(self._on_call)
@@ -126,19 +129,20 @@ class Values:
             sys.settrace(None)
         while self._traced:
             self._traced.pop().f_trace = None
+        self._loops, self._unused = [], {}
 
     def require_same(self) -> None:
         """Call this before the first step after a restore."""
         self.stop()
-        if self._lost:
-            refuse("lost_state", self._lost, CheckpointError)
+        if self._lost and self._line:
+            refuse("lost_state", next(iter(self._lost.values())), CheckpointError)
 
     @compat.uncompiled
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         self._calls += 1
         if self._calls > _MOST_CALLS and not self._is_at_loop:
             return self.stop()
-        if not self._saved["place"][0].startswith(f"{frame.f_code.co_name}: "):
+        if self._is_at_loop or not self._saved["place"][0].startswith(f"{frame.f_code.co_name}: "):
             return None
         self._traced.append(frame)
         return self._on_line
@@ -148,34 +152,49 @@ class Values:
         if not self._is_at_loop:
             loops = self._origin.loops_around(frame, is_entering=True)
             if event == "line" and loops and _place(loops)[0] == self._saved["place"][0]:
-                self._is_at_loop, self._loop = True, loops[0]
+                self._is_at_loop = True
                 # In the next epoch, the lines above the loop have rightly changed things.
                 self._compare(loops) if _place(loops) == self._saved["place"] else self.stop()
-        elif frame is self._loop.frame and not self._loop.begins_turn(frame.f_lineno):
-            lost, name = self._differing, _counter(self._loop.node)
-            if event != "line" or not self._loop.holds(frame.f_lineno):  # No turn was left.
-                needed = _steering(frame.f_code.co_filename).at_end.get(self._loop.node, ())
-                lost = {name: text for name, text in lost.items() if _root(name) in needed}
-            elif (count := self._saved["count"]) is not None and _is_miscounting(
-                self._loop, count + 1
-            ):
-                lost[name] = _COUNTS_AGAIN.format(name)
-            self._lost = next(iter(lost.values()), "")
+        elif frame is (loop := self._loops[0]).frame and not loop.begins_turn(frame.f_lineno):
+            self._in_loop(loop, event == "line" and loop.holds(frame.f_lineno))
+
+    def _in_loop(self, loop: Loop, is_in_turn: bool) -> None:
+        """A line of the loop is about to run; or the one that follows it."""
+        steering, name = _steering(loop.frame.f_code.co_filename), _counter(loop.node)
+        if self._line:
+            self._excuse_replaced(steering)
+        elif not is_in_turn:  # No turn was left.
+            needed = steering.at_end.get(loop.node, ())
+            self._lost = {name: text for name, text in self._lost.items() if _root(name) in needed}
+        elif (count := self._saved["count"]) is not None and _is_miscounting(loop, count + 1):
+            self._lost[name] = _COUNTS_AGAIN.format(name)
+        self._line = loop.frame.f_lineno
+        for name in [*self._unused]:
+            if name[max(0, name.rfind(".")) :] in steering.uses[self._line]:
+                del self._unused[name]
+        if not (is_in_turn and self._lost.keys() & self._unused):
             self.stop()
 
+    def _excuse_replaced(self, steering: Steering) -> None:
+        for name in self._unused.keys() & steering.assigns[self._line]:
+            is_sure = self._line not in steering.tests
+            if is_sure or _differ(self._unused[name], dict(_values(self._loops)).get(name)):
+                self._lost.pop(name, None)
+
     def _compare(self, loops: Sequence[Loop]) -> None:
-        own, self._differing = _described(dict(_values(loops))), {}
+        self._loops, self._unused = loops, dict(_values(loops))
+        own = _described(self._unused)
         for name, then in self._saved["values"].items():
             now = own.get(name, then)
             are_numbers = isinstance(then, _NUMBERS) and isinstance(now, _NUMBERS)
             is_step = type(now) is int and abs(now - self._step) <= 1  # Counted after `save`.
             if then == now == _CYCLE:
-                self._differing[name] = _CYCLES.format(name)
+                self._lost[name] = _CYCLES.format(name)
             elif are_numbers and (is_step or math.isclose(then, now, rel_tol=1e-6)):
                 continue
             elif _differ(then, now):
                 figures = f": it was {then}, and is {now}" if are_numbers else ""
-                self._differing[name] = _LOST.format(name, figures)
+                self._lost[name] = _LOST.format(name, figures)
 
 
 def for_another_size(state: dict[str, Any]) -> dict[str, Any]:
