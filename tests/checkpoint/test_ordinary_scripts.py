@@ -6,6 +6,7 @@ import random
 import sys
 import time
 from collections import deque
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -534,12 +535,31 @@ def trains_in_an_else(job):
             job.save(step + 1)
 
 
+def skips_through_a_seeded_permutation(job):
+    step = job.restore()
+    for epoch in range(step // BATCHES, 3):
+        own = torch.Generator().manual_seed(epoch)
+        for rows in islice(torch.randperm(ROWS, generator=own).split(4), step % BATCHES, None):
+            job.train(*job.data[rows])
+            job.save(step := step + 1)
+
+
+def skips_through_a_new_permutation(job):
+    step = job.restore()
+    for _ in range(step // BATCHES, 3):
+        for rows in torch.randperm(ROWS).split(4)[step % BATCHES :]:
+            job.train(*job.data[rows])
+            job.save(step := step + 1)
+
+
 RIGHT = [
+    skips_through_a_seeded_permutation,
     *(has_a_default_that_it_replaces, logs_under_names_that_training_uses),
     *(helper_that_restarts_the_loader, skips_through_a_list, accumulates_by_its_count),
     *(logs_and_counts, counts_after_saving, seeds_each_epoch, keeps_its_state_in_tensors),
 ]
 REFUSED = {
+    skips_through_a_new_permutation: "in a new order",
     replaces_a_default_now_and_then: "`weight` steers training",
     uses_a_default_before_it_replaces_it: "`weight` steers training",
     train: "`rate` steers training",

@@ -4,6 +4,8 @@ Nothing can move a `range` or a list forward from outside. So one that starts ag
 """
 
 import ast
+import functools
+import re
 from collections.abc import Sequence
 from typing import Any, final
 
@@ -19,8 +21,11 @@ _REPAIR = (
 )
 _LIST_AGAIN = (
     "The checkpoint was saved in mid-epoch, but `for {} in …` has started again at its first item, "
-    "so it would repeat steps. Take the batches from a `DataLoader`, or save between epochs."
+    "or in a new order, so it would repeat steps. "
+    "Take the batches from a `DataLoader`, or save between epochs."
 )
+
+_GLOBAL_DRAW = re.compile(r"(torch\.randperm|\w+\.random\.permutation)(?!.*generator=)")
 
 # Each loop around a `save`, from the outermost in: its name; and for a `range`, its count and stop.
 # A loop over a whole list has no count, and the list's length as its stop.
@@ -40,7 +45,7 @@ class Counters:
 
     def note(self, loops: Sequence[Loop]) -> None:
         if loops:
-            self.latest = [[loop.name, *self._count(loop)] for loop in reversed(loops)]
+            self.latest = [[loop.name, *self._count(loop, loops)] for loop in reversed(loops)]
 
     def is_in_turn(self, loops: Sequence[Loop]) -> bool:
         """Whether this is inside the loop that `save` was called in."""
@@ -53,7 +58,7 @@ class Counters:
         for name, then, stop in self._restored:
             if then is None:
                 is_saved_in = is_same_epoch and name == self._restored[-1][0] and name in by_name
-                if is_saved_in and stop and _length_of_list(by_name[name]) == stop:
+                if is_saved_in and stop and _length_of_list(by_name[name], loops) == stop:
                     message = _LIST_AGAIN.format(name.partition(": ")[2])
                     refuse("restarted_loop", message, CheckpointError)
                 is_same_epoch = False
@@ -90,14 +95,14 @@ class Counters:
                 return True
         return False
 
-    def _count(self, loop: Loop) -> tuple[int | None, int | None]:
+    def _count(self, loop: Loop, around: Sequence[Loop] = ()) -> tuple[int | None, int | None]:
         node = loop.node
         if node not in self._stops:
             self._stops[node] = [evaluate(bounds[:2][-1], loop) for bounds in _ranges(loop)]
             if not any(isinstance(each, ast.Continue) for each in ast.walk(node)):
                 self._lists.add(node)
         if not self._stops[node]:
-            return None, _length_of_list(loop) if node in self._lists else None
+            return None, _length_of_list(loop, around) if node in self._lists else None
         count = loop.frame.f_locals.get(loop.name.partition(": ")[2])
         return (count, self._stops[node][0]) if type(count) is int else (None, None)
 
@@ -109,19 +114,27 @@ def _ranges(loop: Loop) -> list[list[ast.expr]]:
     return [call.args for call in calls if _is_call_of(call, "range", "trange")]
 
 
-def _length_of_list(loop: Loop) -> int | None:
-    """If the loop takes all of a variable's list or tensor. A slice may be the script's resume.
-
-    A permutation that is drawn in the loop's first line counts as -1.
-    """
+def _length_of_list(loop: Loop, around: Sequence[Loop]) -> int | None:
+    """If the loop takes all of a variable's list or tensor. A slice may be the script's resume."""
     source = loop.node.iter if isinstance(loop.node, ast.For) else None
-    parts = [*ast.walk(source)] if source else []
-    if any(_is_call_of(each, "randperm", "permutation") for each in parts):
-        return None if any(isinstance(each, ast.Slice) for each in parts) else -1
+    if source and _is_drawn_anew(source, *(each.node for each in around)):
+        return -1
     if not isinstance(source, ast.Name):
         return None
     items = loop.frame.f_locals.get(source.id, loop.frame.f_globals.get(source.id))
     return len(items) if isinstance(items, (list, tuple, Tensor)) else None
+
+
+@functools.lru_cache(maxsize=64)
+def _is_drawn_anew(source: ast.expr, *around: ast.AST) -> bool:
+    """Whether it draws a permutation, other than a seeded one of which it skips the first part."""
+    calls = [each for each in ast.walk(source) if isinstance(each, ast.Call)]
+    draws = [each for each in calls if _is_call_of(each, "randperm", "permutation")]
+    skips = any(_is_call_of(each, "islice") and len(each.args) > 2 for each in calls)
+    skips |= any(isinstance(each, ast.Slice) and each.lower for each in ast.walk(source))
+    is_global = any(_GLOBAL_DRAW.match(ast.unparse(each)) for each in draws)
+    is_seeded = not is_global or any("seed" in ast.unparse(each) for each in around)
+    return bool(draws) and not (skips and is_seeded)
 
 
 def _has_fixed_start(loop: Loop) -> bool:
