@@ -1,13 +1,16 @@
 """Scripts as people write them, stopped and resumed. Plain PyTorch gives each step's weights."""
 
+import ast
 import copy
 import itertools
 import random
+import runpy
 import sys
 import time
 from collections import deque
 from itertools import islice
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
 
 import shoal
+from shoal.checkpoint.script import loops
 from tests.support import drawn_scripts
 
 ROWS, BATCHES = 20, 5
@@ -593,3 +597,45 @@ def test_a_right_script_ends_with_the_unbroken_weights(script, stop, strategy, t
 @pytest.mark.parametrize("script", REFUSED)
 def test_a_script_that_would_go_astray_is_refused_before_a_wrong_step(script, strategy, tmp_path):
     assert REFUSED[script] in verdict(script, strategy, tmp_path, 8)
+
+
+class Traced(TensorDataset):
+    def __getitem__(self, index):
+        assert sys.gettrace() is None
+        return super().__getitem__(index)
+
+
+def test_a_loaders_workers_are_not_traced(strategy, tmp_path):
+    def script(job):
+        loader, step = DataLoader(Traced(*job.data.tensors), 4, num_workers=1), job.restore()
+        for _, (x, y) in enumerate(loader):
+            job.train(x, y)
+            job.save(step := step + 1)
+
+    with pytest.raises(Stopped):
+        script(Job(strategy, tmp_path, 3))
+    script(Job(strategy, tmp_path))
+
+
+def test_code_on_the_way_to_the_loop_is_not_examined(strategy, tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("for step in range(3):\n    pass\n")
+    (path := tmp_path / "train.py").write_text(
+        "step = job.restore()\n"
+        "import imported_late\n"
+        "for _ in range(1000):\n"
+        "    pass\n"
+        "for _, (x, y) in enumerate(job.loader):\n"
+        "    job.train(x, y)\n"
+        "    job.save(step := step + 1)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(Stopped):
+        runpy.run_path(str(path), {"job": Job(strategy, tmp_path / "run", 3)})
+    del sys.modules["imported_late"]
+    examined, nesting = [], loops._nesting
+    monkeypatch.setattr(loops, "_nesting", lambda *args: examined.append(args) or nesting(*args))
+    with patch("ast.parse", wraps=ast.parse) as parse:
+        runpy.run_path(str(path), {"job": Job(strategy, tmp_path / "run")})
+    del sys.modules["imported_late"]
+    assert "range(3):\\n    pass" not in str(parse.call_args_list)
+    assert len(examined) < 100

@@ -3,6 +3,8 @@
 import ast
 import functools
 import linecache
+import os
+import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple, final
@@ -62,6 +64,17 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _stop_tracing() -> None:
+    """A forked child, such as a loader's worker, would never reach the line that ends it."""
+    tracer = sys.gettrace()
+    if tracer is getattr or str(getattr(tracer, "__module__", "")).startswith(__package__):
+        sys.settrace(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_tracing)
+
+
 @functools.lru_cache(maxsize=1024)
 def _nesting(
     code: CodeType, line: int, is_inside: bool
@@ -79,14 +92,17 @@ def _nesting(
         if isinstance(parent, ast.Try):
             rest += (*parent.orelse, *parent.finalbody)
         if isinstance(parent, _Node) and block is parent.body:
-            head = parent.target if isinstance(parent, ast.For) else parent.test
-            found.append((parent, f"{code.co_name}: {ast.unparse(head)}", rest))
+            found.append((parent, name_of(parent, code), rest))
         else:
             found.append((None, "", rest))
         parent = block[index]
         if is_inside and isinstance(parent, _Node) and line < parent.body[0].lineno:
             line, is_inside = parent.body[0].lineno, False
     return found[::-1]
+
+
+def name_of(node: _Node, code: CodeType) -> str:
+    return f"{code.co_name}: {ast.unparse(node.target if isinstance(node, ast.For) else node.test)}"
 
 
 def _block_with(parent: ast.AST, line: int) -> tuple[list[ast.stmt], int] | None:

@@ -13,7 +13,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -26,7 +26,7 @@ from shoal.base.refusals import refuse
 from shoal.checkpoint.script import variables
 from shoal.checkpoint.script.changes import fingerprint_tensors
 from shoal.checkpoint.script.counters import evaluate
-from shoal.checkpoint.script.loops import Loop, Origin, callers, parse
+from shoal.checkpoint.script.loops import Loop, Origin, callers, name_of, parse
 from shoal.checkpoint.script.steering import (
     Names,
     Steering,
@@ -80,6 +80,7 @@ class Values:
         self._line = 0  # The latest that the loop has run since the restore.
         self._loops: Sequence[Loop] = []  # While their lines are followed.
         self._unused: dict[str, Any] = {}  # The values as the loop began, until it uses them.
+        self._lines: set[int] = set()  # Where the loop of the checkpoint may be.
         self._traced: list[FrameType] = []
         self._lost: dict[str, str] = {}  # The message for each value that differs.
 
@@ -121,7 +122,7 @@ class Values:
         if has_any and sys.gettrace() is None:
             self._calls, self._is_at_loop, self._step, self._line = 0, False, step, 0
             for each in callers(frame):
-                each.f_trace = self._on_call(each, "call", None)
+                each.f_trace = self._on_call(each, "restore", None)
             sys.settrace(self._on_call)
 
     def stop(self) -> None:
@@ -142,21 +143,27 @@ class Values:
         self._calls += 1
         if self._calls > _MOST_CALLS and not self._is_at_loop:
             return self.stop()
-        if self._is_at_loop or not self._saved["place"][0].startswith(f"{frame.f_code.co_name}: "):
+        place, code = self._saved["place"][0], frame.f_code
+        if self._is_at_loop or not place.startswith(f"{code.co_name}: "):
             return None
+        is_import = frame.f_back and frame.f_back.f_code.co_filename.startswith("<frozen importlib")
+        if (is_import and event == "call") or not (lines := _lines_of(code, place)):
+            return None
+        self._lines |= lines
         self._traced.append(frame)
         return self._on_line
 
     @compat.uncompiled
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
-        if not self._is_at_loop:
+        if not self._is_at_loop and event == "line" and frame.f_lineno in self._lines:
             loops = self._origin.loops_around(frame, is_entering=True)
-            if event == "line" and loops and _place(loops)[0] == self._saved["place"][0]:
+            if loops and _place(loops)[0] == self._saved["place"][0]:
                 self._is_at_loop = True
                 # In the next epoch, the lines above the loop have rightly changed things.
                 self._compare(loops) if _place(loops) == self._saved["place"] else self.stop()
-        elif frame is (loop := self._loops[0]).frame and not loop.begins_turn(frame.f_lineno):
-            self._in_loop(loop, event == "line" and loop.holds(frame.f_lineno))
+        for loop in self._loops[:1]:
+            if frame is loop.frame and not loop.begins_turn(frame.f_lineno):
+                self._in_loop(loop, event == "line" and loop.holds(frame.f_lineno))
 
     def _in_loop(self, loop: Loop, is_in_turn: bool) -> None:
         """A line of the loop is about to run; or the one that follows it."""
@@ -238,6 +245,13 @@ def _header(node: ast.For | ast.While) -> str:
 def _place(loops: Sequence[Loop]) -> list[Any]:
     counts = [each.frame.f_locals.get(each.name.partition(": ")[2]) for each in loops[1:]]
     return [f"{loops[0].name} {_header(loops[0].node)}", *(c for c in counts if type(c) is int)]
+
+
+@functools.lru_cache(maxsize=64)
+def _lines_of(code: CodeType, place: str) -> set[int]:
+    nodes = (n for n in ast.walk(parse(code.co_filename)) if isinstance(n, ast.For | ast.While))
+    loops = (node for node in nodes if f"{name_of(node, code)} {_header(node)}" == place)
+    return {line for node in loops for line in range(node.lineno, (node.end_lineno or 0) + 1)}
 
 
 def _root(name: str) -> str:
