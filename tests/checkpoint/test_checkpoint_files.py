@@ -31,7 +31,7 @@ from shoal.checkpoint.files import Record
 from shoal.checkpoint.parts import Part, Receipts
 from shoal.tensors.digests import digest
 from tests.support.harness import ROOT, Died, assert_all_raised, attempt, execute, run, script
-from tests.support.resumable import Log, build, contents, counting, steps_in, train
+from tests.support.resumable import Log, build, contents, counting, forge, steps_in, train
 from tests.support.strategies import cpus
 
 FILES = ["manifest.json", "model.safetensors", "shoal-state.json", "shoal-state.safetensors"]
@@ -228,14 +228,6 @@ def test_damage_is_reported_and_the_one_before_loads(name, damage, one, tmp_path
     kept, *whole = contents(tmp_path)
     assert kept.startswith("damaged-step-000000003")
     assert whole == ["step-000000001", "step-000000002"]
-
-
-def forge(path, text):
-    """With a checksum that matches."""
-    path.write_bytes(text)
-    manifest = json.loads(path.with_name(FILES[0]).read_text())
-    manifest["files"][path.name] = {"bytes": len(text), "xxh128": xxhash.xxh3_128_hexdigest(text)}
-    path.with_name(FILES[0]).write_text(json.dumps(manifest))
 
 
 BEYOND_LIMITS = {

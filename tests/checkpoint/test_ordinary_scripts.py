@@ -3,6 +3,7 @@
 import ast
 import copy
 import itertools
+import json
 import random
 import runpy
 import sys
@@ -23,6 +24,7 @@ from tqdm import tqdm
 import shoal
 from shoal.checkpoint.script import loops
 from tests.support import drawn_scripts
+from tests.support.resumable import forge
 
 ROWS, BATCHES = 20, 5
 
@@ -639,3 +641,15 @@ def test_code_on_the_way_to_the_loop_is_not_examined(strategy, tmp_path, monkeyp
     del sys.modules["imported_late"]
     assert "range(3):\\n    pass" not in str(parse.call_args_list)
     assert len(examined) < 100
+
+
+def test_a_checkpoint_that_noted_no_values_resumes(strategy, tmp_path):
+    with pytest.raises(Stopped):
+        seeds_each_epoch(Job(strategy, tmp_path, 3))
+    path = tmp_path / "step-000000002/shoal-state.json"
+    state = json.loads(path.read_text())
+    outline = state["replicas"][0]["shoal-script"]
+    outline["dict"] = [pair for pair in outline["dict"] if pair[0] != "values"]
+    forge(path, json.dumps(state).encode())
+    seeds_each_epoch(job := Job(strategy, tmp_path))
+    assert len(job.weights()) == 3 * BATCHES - 2

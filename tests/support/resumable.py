@@ -1,10 +1,12 @@
 """A training script that stops at a given step, and resumes from its folder."""
 
+import json
 import os
 from collections import Counter
 
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import nn, optim
 from torch.utils.data import DataLoader, Dataset
 
@@ -141,3 +143,11 @@ def train(
         "next draw": torch.rand(1),
         "states": [(m.state_dict(), o.state_dict()["state"]) for m, o in copies],
     }, {"resumed at": first, "read": len(samples.read)}
+
+
+def forge(path, text):
+    """Write a checkpoint's file, with a checksum that matches."""
+    path.write_bytes(text)
+    manifest = json.loads(path.with_name("manifest.json").read_text())
+    manifest["files"][path.name] = {"bytes": len(text), "xxh128": xxhash.xxh3_128_hexdigest(text)}
+    path.with_name("manifest.json").write_text(json.dumps(manifest))

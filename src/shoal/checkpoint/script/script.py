@@ -26,7 +26,7 @@ from shoal.checkpoint.script.loaders import Loaders
 from shoal.checkpoint.script.loops import Loop, Origin
 from shoal.checkpoint.script.steering import changed_in_place
 from shoal.checkpoint.script.tail_watch import TailWatch
-from shoal.checkpoint.script.values import Values, for_another_size
+from shoal.checkpoint.script.values import NO_VALUES, Values, for_another_size
 from shoal.compat.hooks import takes_step_hooks
 from shoal.state.optimizers import steps
 from shoal.state.streams import State, Streams
@@ -234,11 +234,11 @@ class _ScriptEntry(Entry):
         script._loaders.load(state["loaders"], script._named_ids())
         script._flags.load(state["flags"])
         script._counters.load(state["loops"])
-        script._values.load(state["values"])
+        script._values.load(state.get("values", NO_VALUES))
         script._found.expect(state["found"])
         script.companions = state["companions"]
 
     def resize(self, states: list[Any], size: int) -> list[Any]:
         if len({fingerprint(state["loaders"]) for state in states}) > 1:
             refuse_differing("The position of a plain loader", len(states))
-        return [states[0] | {"values": for_another_size(states[0]["values"])}] * size
+        return [states[0] | {"values": for_another_size(states[0].get("values", NO_VALUES))}] * size

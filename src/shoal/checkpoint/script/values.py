@@ -56,6 +56,8 @@ _CYCLES = (
 )
 _CYCLE = itertools.cycle.__name__
 
+NO_VALUES: dict[str, Any] = {"rank": None, "values": {}}  # For a checkpoint that noted none.
+
 
 class _Held(NamedTuple):
     """A tensor, which is read only if a checkpoint is written."""
