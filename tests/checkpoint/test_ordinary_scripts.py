@@ -653,3 +653,17 @@ def test_a_checkpoint_that_noted_no_values_resumes(strategy, tmp_path):
     forge(path, json.dumps(state).encode())
     seeds_each_epoch(job := Job(strategy, tmp_path))
     assert len(job.weights()) == 3 * BATCHES - 2
+
+
+def test_only_the_scripts_own_frames_are_searched(strategy, tmp_path):
+    library = {"__name__": "runner"}
+    source = "def run(main, own):\n    main()\n"
+    exec(compile(source, str(tmp_path / "site-packages/runner/core.py"), "exec"), library)
+
+    class Private:
+        def state_dict(self):
+            pytest.fail("A library's variable was read.")
+
+        load_state_dict = state_dict
+
+    library["run"](lambda: seeds_each_epoch(Job(strategy, tmp_path / "run")), Private())

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import sys
 import types
 from collections import deque
@@ -16,6 +17,7 @@ from shoal.state import contents
 from shoal.state.contents import is_a
 
 _MOST_PARTS, _MOST_ITEMS, _DEEPEST = 4096, 64, 3
+_INSTALLED = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
 _CONTAINERS = (dict, list, tuple)
 _NOT_ENTERED = (
     *contents.CONSTANTS,
@@ -54,10 +56,18 @@ def is_none(frame: types.FrameType, name: str) -> bool:
 
 def _variables(frame: types.FrameType) -> Iterator[tuple[str, Any]]:
     """Those of the calls that lead here from the script's start, or from a library that runs it."""
-    own = [*itertools.takewhile(lambda each: not _is_a_librarys(each), callers(frame))]
+    frames = itertools.takewhile(lambda each: not _is_a_librarys(each), callers(frame))
+    # The script itself may be installed, but a test runner or a parser of arguments is not it.
+    own = [each for each in frames if _installed_package(each) in ("", _installed_package(frame))]
     for scope in [*(each.f_locals for each in own), *(each.f_globals for each in own)]:
         # A notebook keeps its earlier results under such names.
         yield from ((name, value) for name, value in [*scope.items()] if name[0] != "_")
+
+
+def _installed_package(frame: types.FrameType) -> str:
+    is_main = frame.f_globals.get("__name__") == "__main__"
+    match = None if is_main else _INSTALLED.search(frame.f_code.co_filename)
+    return match[1] if match else ""
 
 
 def _is_a_librarys(frame: types.FrameType) -> bool:
