@@ -491,7 +491,7 @@ class Meter:
 
 
 class Logging:
-    """Its meter's `sum`, its `loss` and `step`, and its log's "lr" only sound as if they steered."""
+    """Its meter's `sum`, its `loss` and `step`, and its log's "lr" only seem to steer."""
 
     def fit(self, job):
         loader, self.step, self.loss = job.distributed(), job.restore(), 0.0
