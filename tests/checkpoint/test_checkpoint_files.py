@@ -25,10 +25,10 @@ from torch.utils.data import DataLoader
 
 import shoal
 from shoal.base import codec
-from shoal.checkpoint import files
 from shoal.checkpoint.disk import DiskPath
-from shoal.checkpoint.files import Record
-from shoal.checkpoint.parts import Part, Receipts
+from shoal.checkpoint.format import files
+from shoal.checkpoint.format.records import Record
+from shoal.checkpoint.sharded_save import Part, await_receipts
 from shoal.tensors.digests import digest
 from tests.support.harness import ROOT, Died, assert_all_raised, attempt, execute, run, script
 from tests.support.resumable import Log, build, contents, counting, forge, steps_in, train
@@ -276,7 +276,7 @@ def test_a_sharded_save_names_a_full_disk_that_has_no_room_for_the_reason(tmp_pa
     monkeypatch.setattr(DiskPath, "write_bytes", full)
     Part(DiskPath(tmp_path), 1, [], None).finish()
     with pytest.raises(OSError, match=r"replica 1 .*No space left"):
-        Receipts(DiskPath(tmp_path), [1], 10).collect()
+        await_receipts(DiskPath(tmp_path), {1: {}}, 10)
 
 
 def test_if_all_are_damaged_nobody_starts_afresh(one, tmp_path):

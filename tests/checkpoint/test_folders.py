@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch import nn, optim
 
 import shoal
-from shoal.checkpoint import files
-from shoal.checkpoint.reading import OpenCheckpoint
+from shoal.checkpoint.format import files
+from shoal.checkpoint.format.files import OpenCheckpoint
 from tests.support.harness import Died, assert_all_raised, attempt, execute, run, script
 from tests.support.leaks import held
 from tests.support.resumable import contents, counting, go_on, steps_in

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load
 from torch.testing import assert_close
 
-from shoal.checkpoint import layout
-from shoal.checkpoint.rows import Form
+from shoal.checkpoint.format import layout
+from shoal.checkpoint.format.tensor_files import Form
 from shoal.tensors.digests import bytes_of
 
 DTYPES = [torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.float64]

@@ -10,7 +10,8 @@ import time
 import pytest
 
 import shoal
-from shoal.checkpoint import files, lease
+from shoal.checkpoint.format import files
+from shoal.checkpoint.storage import lease
 from tests.support.harness import Died, assert_all_raised, attempt, run
 from tests.support.resumable import counting, go_on, steps_in
 from tests.support.stores import SharedStore

@@ -22,13 +22,14 @@ from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.torch import load, load_file
 
 import shoal
-from shoal.checkpoint import files, lease, object_store
 from shoal.checkpoint.disk import DiskPath
-from shoal.checkpoint.driver import Driver
-from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder, Replay
-from shoal.checkpoint.locating import locate
-from shoal.checkpoint.reading import OpenCheckpoint
+from shoal.checkpoint.format import files
+from shoal.checkpoint.format.files import OpenCheckpoint
+from shoal.checkpoint.format.records import Checkpoint, Record
+from shoal.checkpoint.storage import lease, object_store
+from shoal.checkpoint.storage.driver import Driver
+from shoal.checkpoint.storage.urls import locate
 from shoal.tensors.digests import digest
 from tests.support import buckets, stores
 from tests.support.harness import ROOT, outcomes, run, unless_failed
@@ -109,7 +110,7 @@ def test_safetensors_reads_what_is_streamed(tmp_path):
     dtypes = [torch.bool, torch.bfloat16, torch.float64, torch.float8_e5m2, torch.float4_e2m1fn_x2]
     tensors = {str(dtype): torch.ones(3, 8, dtype=torch.uint8).view(dtype) for dtype in dtypes}
     tensors |= {"none": torch.ones(0, 2), "one": torch.ones(()), "é": torch.eye(3)[:2].t()}
-    files.save_file(tensors, DiskPath(path := tmp_path / "file"))
+    files.save_file(tensors, DiskPath(path := tmp_path / "file"), {})
     from_library = load_file(path)
     assert digest(dict(sorted(from_library.items()))) == digest(dict(sorted(tensors.items())))
 
@@ -242,7 +243,7 @@ def test_a_background_write_and_a_survivor_leave_each_other_alone(due, url):
         return Checkpoint(step, {"model": {"kind": "model"}}, [weights])
 
     chief, survivor = (Folder(locate(url, 60), 2, "job") for _ in range(2))
-    chief.make()
+    chief.path.make_folder()
     survivor.begun = due
     assert survivor.add_first(
         checkpoint(5, 1), lambda: chief.add(checkpoint(due, 2), Replay.REFUSE)

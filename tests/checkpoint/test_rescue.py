@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
-from shoal.checkpoint import rescue
+from shoal.checkpoint.rescue import survivors
 from shoal.cluster.mailbox import Mailbox
 from shoal.step.host.update import HostUpdate
 from tests.support.harness import Died, attempt, run
@@ -41,7 +41,7 @@ class Notebook:
 def train(strategy, folder, death=None, victim=0, loop="prepare", is_large=True, **options):
     """The step that it resumed from, and its final state. The victim dies at the moment `death`."""
     warnings.filterwarnings("ignore", "Only .* of the work is divided")
-    rescue._TINY_BYTES *= not is_large
+    survivors._TINY_BYTES *= not is_large
     torch.manual_seed(0)
     loader = DataLoader(TensorDataset(torch.randn(23, 4), torch.randn(23, 1)), 6, shuffle=True)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
@@ -151,7 +151,7 @@ def test_a_state_that_is_not_whole_is_not_saved_and_the_job_says_so(tmp_path, re
     death, options = TORN[reason]
 
     def job(strategy):
-        rescue.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
+        survivors.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
         train(strategy, tmp_path / "run", death, **options)
 
     assert isinstance(attempt(2, job)[1], shoal.ReplicaLostError)
@@ -207,7 +207,7 @@ def test_survivors_never_save_a_step_that_the_job_should_not_resume_from(tmp_pat
     before_save, steps, phrase = HAZARDS[name]
 
     def job(strategy):
-        rescue.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
+        survivors.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
         model = strategy.prepare(nn.Linear(2, 1))
         objects = {"model": model, "optimizer": torch.optim.SGD([model.weight], 0.1)}
         objects |= {"total": torch.zeros(()), "table": torch.zeros(1 << 19)}
@@ -257,7 +257,7 @@ def test_a_step_that_a_slow_survivor_may_yet_update_is_not_saved(tmp_path):
     (mailbox := tmp_path / "mailbox").touch()
 
     def job(strategy):
-        rescue._TINY_BYTES, os.environ["SHOAL_MAILBOX"] = 0, str(mailbox)
+        survivors._TINY_BYTES, os.environ["SHOAL_MAILBOX"] = 0, str(mailbox)
         model = strategy.prepare(nn.Linear(2, 1))
         optimizer = torch.optim.Adam(model.parameters())
         saver = shoal.Checkpointer(strategy, tmp_path, every=99, model=model, optimizer=optimizer)
@@ -282,7 +282,7 @@ def test_weights_are_copied_only_where_that_is_a_small_part_of_a_step(tmp_path):
         saver = shoal.Checkpointer(strategy, tmp_path, every=99, model=model)
         saver.restore()
         now, is_copied = [0.0], []
-        rescue.time = SimpleNamespace(monotonic=lambda: now[0], thread_time=lambda: 0.0)
+        survivors.time = SimpleNamespace(monotonic=lambda: now[0], thread_time=lambda: 0.0)
         for step, seconds in enumerate([0, 0.002, 1, 0.002], 1):
             now[0] += seconds
             saver.save(step)
@@ -313,8 +313,8 @@ def test_a_write_that_torch_does_not_record_tears_the_step(tmp_path, edit, is_sh
         """Replicas share nothing for a subclass."""
 
     def job(strategy):
-        rescue._COSTLY_STEPS = 99
-        rescue.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
+        survivors._COSTLY_STEPS = 99
+        survivors.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
         model = strategy.prepare(nn.Linear(512, 512))
         optimizer = (torch.optim.Adam if is_shared else Private)(model.parameters())
         objects = {"model": model, "optimizer": optimizer, "table": torch.zeros(64, 8192).T}
@@ -361,7 +361,7 @@ def test_each_replica_resumes_with_its_own_random_streams(tmp_path):
 )
 def test_an_error_that_closes_the_strategy_saves_the_last_step(tmp_path, error, steps):
     def job(strategy):
-        rescue.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
+        survivors.log.warning = lambda text, said: (tmp_path / "said").write_text(said)
         with suppress(type(error)), strategy:
             saver = shoal.Checkpointer(strategy, tmp_path, every=99, total=torch.zeros(()))
             for step in range(saver.restore() + 1, 4):
@@ -403,7 +403,7 @@ def test_a_state_that_is_costly_to_read_is_soon_left_alone(tmp_path):
             return {}
 
     def job(strategy):
-        rescue._COSTLY_FRACTION = 0  # On a busy machine, any step may take long.
+        survivors._COSTLY_FRACTION = 0  # On a busy machine, any step may take long.
         saver = shoal.Checkpointer(strategy, tmp_path, every=99, costly=(costly := Costly()))
         saver.restore()
         for step in range(1, 20):

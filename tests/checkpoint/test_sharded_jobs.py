@@ -13,9 +13,9 @@ from torch import optim
 from torch.testing import assert_close
 
 import shoal
-from shoal.checkpoint import layout, parts, rows
+from shoal.checkpoint import sharded_restore, sharded_save
+from shoal.checkpoint.format import layout
 from shoal.checkpoint.group import CheckpointGroup
-from shoal.checkpoint.reading import OpenCheckpoint
 from tests.support.harness import Died, attempt, case, run
 from tests.support.resumable import Log, contents, steps_in
 from tests.support.sharded_resumable import Run, build, one_process, weights_in
@@ -47,7 +47,7 @@ def alone(folder, **options):
 
 def in_small_pieces():
     """So that tensors span rounds, and lanes have several files."""
-    rows.ROUND_BYTES, layout.FILE_BYTES = 300, 400
+    CheckpointGroup.round_bytes, layout.FILE_BYTES = 300, 400
 
 
 @pytest.mark.slow
@@ -109,10 +109,11 @@ def test_replicas_write_and_read_only_their_part(tmp_path):
             setattr(owner, name, lambda self, *args: note(*args) or method(self, *args))
 
         spy(CheckpointGroup, "exchange", lambda buffers, _: sent.append(sum(map(len, buffers))))
-        spy(parts.Part, "append", lambda _, data: written.append(len(data)))
-        spy(OpenCheckpoint, "read_into", lambda data, *_: read.append(len(data)))
+        spy(sharded_save.Part, "append", lambda _, data: written.append(len(data)))
+        take = sharded_restore._rows
+        sharded_restore._rows = lambda *args: read.append((rows := take(*args)).nbytes) or rows
         saved = Run(strategy, tmp_path).train(1)
-        assert max(sent) <= rows.ROUND_BYTES
+        assert max(sent) <= CheckpointGroup.round_bytes
         sent.clear()
         saved.restore()
         assert not sent
@@ -207,7 +208,9 @@ def test_a_replica_that_is_killed_while_it_writes_loses_no_checkpoint(tmp_path):
         saved.checkpointer.wait()
         go = threading.Event()
         if not strategy.is_chief:
-            parts.Part._sign = lambda *_: go.wait(30) and os.kill(os.getpid(), signal.SIGKILL)
+            sharded_save.Part._sign = lambda *_: (
+                go.wait(30) and os.kill(os.getpid(), signal.SIGKILL)
+            )
         saved.train(2)
         go.set()
         saved.checkpointer.wait()

@@ -11,9 +11,9 @@ import torch
 from torch.testing import assert_close
 
 import shoal
-from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
-from shoal.checkpoint.locating import locate
+from shoal.checkpoint.format.records import Checkpoint, Record
+from shoal.checkpoint.storage.urls import locate
 from tests.support import stores
 from tests.support.harness import DEADLINE, assert_all_raised, attempt, command, run, script
 from tests.support.resumable import counting, train
@@ -106,7 +106,7 @@ def test_one_of_several_survivors_writes(url):
     weights = Record.of({"model": {"0": torch.ones(1_000_000)}})
     checkpoint = Checkpoint(5, {"model": {"kind": "model"}}, [weights])
     folders = [Folder(locate(url, 60), 2, "job") for _ in range(4)]
-    folders[0].make()
+    folders[0].path.make_folder()
     with ThreadPoolExecutor() as pool:
         assert sum(pool.map(lambda folder: folder.add_first(checkpoint), folders)) == 1
     assert stored(url) == named(5)

@@ -31,7 +31,7 @@ class Enclosure(NamedTuple):
     receive: Callable[[list[Any]], None] = lambda everyones: None
 
 
-class Verdict(NamedTuple):
+class Vote(NamedTuple):
     """What one replica wants; and once they have agreed, what any does."""
 
     is_due: bool = False
@@ -53,36 +53,34 @@ class Agreement:
         self._has_news = Handle.of(False)  # On GPUs: whether any replica has had to be heard.
 
     def in_step(
-        self, group: CheckpointGroup, step: int, mine: Verdict, has_failed: bool, extra: Enclosure
-    ) -> Verdict:
+        self, group: CheckpointGroup, step: int, mine: Vote, has_failed: bool, extra: Enclosure
+    ) -> Vote:
         """For replicas that take each step together. A failed background write makes all wait."""
         if self._local.workers.on_nccl and self._is_quiet(group, step, mine.is_due, has_failed):
-            return Verdict()
+            return Vote()
         return exchange(group, step, mine._replace(is_due=mine.is_due or has_failed), extra)
 
-    def at_own_pace(
-        self, group: CheckpointGroup, step: int, mine: Verdict, has_failed: bool
-    ) -> Verdict:
+    def at_own_pace(self, group: CheckpointGroup, step: int, mine: Vote, has_failed: bool) -> Vote:
         """Asynchronous replicas communicate only when a save is due or a stop was requested.
 
         To stop, those that are behind catch up with the one in front, which waits.
         """
         if self._stop_step is not None and step < self._stop_step:
-            return Verdict()
+            return Vote()
         if not (self._is_stop_requested() or mine.is_due or self._stop_step is not None):
-            return Verdict()
+            return Vote()
         if servers := self._local.servers:
             servers.mark_idle()
         while True:
             mine = mine._replace(is_due=mine.is_due or has_failed, is_last=self._notice.is_given)
             steps, *wishes = zip(*group.all_gather([step, *mine], _SAVE).values(), strict=True)
-            verdict = Verdict(*map(any, wishes))
-            if len(set(steps)) == 1 or not verdict.is_last:
+            vote = Vote(*map(any, wishes))
+            if len(set(steps)) == 1 or not vote.is_last:
                 _require_one_step(steps)
-                return verdict
+                return vote
             self._stop_step = max(steps)
             if step < self._stop_step:
-                return Verdict()
+                return Vote()
 
     def _is_quiet(self, group: CheckpointGroup, step: int, is_due: bool, has_failed: bool) -> bool:
         """On GPUs the host does not wait to hear of a signal or a failure. It acts a step later."""
@@ -112,12 +110,12 @@ class Agreement:
         return self._notice.is_given
 
 
-def exchange(group: CheckpointGroup, step: int, mine: Verdict, extra: Enclosure) -> Verdict:
+def exchange(group: CheckpointGroup, step: int, mine: Vote, extra: Enclosure) -> Vote:
     gathered = group.all_gather([step, extra.mine, *mine], _SAVE)
     steps, enclosed, *wishes = zip(*gathered.values(), strict=True)
     _require_one_step(steps)
     extra.receive(list(enclosed))
-    return Verdict(*map(any, wishes))
+    return Vote(*map(any, wishes))
 
 
 def _require_one_step(steps: tuple[int, ...]) -> None:

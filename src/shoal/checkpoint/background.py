@@ -7,7 +7,7 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from shoal.base.allocator import in_huge_pages
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint import lease
-from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
-from shoal.checkpoint.location import Location
+from shoal.checkpoint.format.records import Checkpoint, Record
+from shoal.checkpoint.storage import lease
+from shoal.checkpoint.storage.location import Location
 
 log = logging.getLogger("shoal")
 
@@ -41,28 +41,41 @@ class BackgroundWriter:
     """One write at a time, from one copy of the state, whose memory the next write reuses."""
 
     def __init__(self, folder: Folder, timeout: float) -> None:
-        self._folder = folder
-        self._timeout = timeout
-        self._memory: mmap.mmap | None = None
-        self._rows: mmap.mmap | None = None
+        self._folder, self._timeout = folder, timeout
+        self._memory: dict[str, mmap.mmap] = {}
         self.failure: str | None = None  # Of the latest write.
 
+    def reserve(self, purpose: str, nbytes: int) -> Tensor:
+        """At least so many bytes. The write before must have been waited for."""
+        if len(self._memory.get(purpose, b"")) <= nbytes:  # No mapping can be empty.
+            self._memory.pop(purpose, None)
+            self._memory[purpose] = in_huge_pages(
+                nbytes + nbytes // 64 + 1
+            )  # Spare pages are free.
+        return torch.frombuffer(self._memory[purpose], dtype=torch.uint8)
+
     def copy(self, checkpoint: Checkpoint) -> Checkpoint:
-        """One that training will not change. The write before must have been waited for."""
-        return replace(checkpoint, records=self._copy(checkpoint.records))
+        """One that training will not change."""
+        tensors = [each for record in checkpoint.records for each in record.tensors.values()]
+        sizes = [(each.nbytes // 64 + 1) * 64 for each in tensors]  # So that all are aligned.
+        rooms = iter(self.reserve("states", sum(sizes))[: sum(sizes)].split(sizes))
 
-    def reserve(self, nbytes: int) -> Tensor:
-        """Likewise, room for the files that this process writes of a sharded checkpoint."""
-        if self._rows is None or len(self._rows) < nbytes:
-            self._rows = None
-            self._rows = in_huge_pages(nbytes + 1)  # No mapping can be empty.
-        return torch.frombuffer(self._rows, dtype=torch.uint8)
+        def copy(tensor: Tensor) -> Tensor:
+            room: Tensor = next(rooms).view(tensor.dtype)[: tensor.numel()]
+            return room.view(tensor.shape).copy_(tensor.detach())
 
-    def start(self, write: Callable[[], None]) -> None:
-        # Not a daemon, so the process finishes the write before it exits.
-        thread = threading.Thread(target=self._write, args=[write], name="shoal-checkpoint")
-        _writes[self._folder.path.resolve()] = thread
-        thread.start()
+        records = [
+            Record(outlines, {key: copy(each) for key, each in own.items()})
+            for outlines, own in checkpoint.records
+        ]
+        return replace(checkpoint, records=records)
+
+    def start(self, stages: Sequence[Callable[[], object]]) -> None:
+        if stages:
+            # Not a daemon, so the process finishes the write before it exits.
+            thread = threading.Thread(target=self._write, args=[stages], name="shoal-checkpoint")
+            _writes[self._folder.path.resolve()] = thread
+            thread.start()
 
     def wait(self) -> None:
         """Raise `CheckpointError` if the latest write has failed, or does not end in time."""
@@ -72,40 +85,19 @@ class BackgroundWriter:
             atexit.unregister(_fail_the_job)
             raise CheckpointError(failure)
 
-    def _write(self, write: Callable[[], None]) -> None:
+    def _write(self, stages: Sequence[Callable[[], object]]) -> None:
         try:
-            write()
+            for stage in stages:
+                stage()
         except Exception as error:
             log.error("shoal: %s", error)
             atexit.register(_fail_the_job)  # There may be no later `save` to raise it.
             self.failure = str(error)
 
-    def _copy(self, records: list[Record]) -> list[Record]:
-        needed = sum(
-            _padded_bytes(tensor) for record in records for tensor in record.tensors.values()
-        )
-        if self._memory is None or len(self._memory) < needed:
-            self._memory = None
-            self._memory = in_huge_pages(needed + needed // 64)  # Untouched pages cost nothing.
-        copies, offset = [Record(record.outlines, {}) for record in records], 0
-        for record, copy in zip(records, copies, strict=True):
-            for key, tensor in record.tensors.items():
-                count = max(1, tensor.numel())
-                flat = torch.frombuffer(
-                    self._memory, dtype=tensor.dtype, count=count, offset=offset
-                )
-                copy.tensors[key] = flat[: tensor.numel()].view(tensor.shape).copy_(tensor)
-                offset += _padded_bytes(tensor)
-        return copies
-
 
 def _fail_the_job() -> None:
     sys.stdout.flush()
     os._exit(1)
-
-
-def _padded_bytes(tensor: Tensor) -> int:
-    return (tensor.nbytes // 64 + 1) * 64
 
 
 def _finish() -> None:

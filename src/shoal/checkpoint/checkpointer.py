@@ -5,10 +5,9 @@ import logging
 import math
 import os
 import secrets
-import time
-import weakref
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any, final
 
 from shoal import compat
@@ -16,27 +15,28 @@ from shoal.base.arguments import require_whole_number
 from shoal.base.errors import CheckpointError, MismatchError, contrast
 from shoal.base.refusals import refuse
 from shoal.base.timeline import timed
-from shoal.checkpoint import continuity, restoring, saving, strays
-from shoal.checkpoint.agreement import Agreement, Enclosure, Verdict, exchange
+from shoal.checkpoint import continuity, restore
+from shoal.checkpoint.agreement import Agreement, Enclosure, Vote, exchange
 from shoal.checkpoint.background import BackgroundWriter, await_writes
 from shoal.checkpoint.entries import entries_for
 from shoal.checkpoint.entries.prepared import ModelEntry
 from shoal.checkpoint.folder import Folder
 from shoal.checkpoint.group import CheckpointGroup, SurvivorGroup
-from shoal.checkpoint.locating import locate
-from shoal.checkpoint.ownership import Ownership, folders_in_use
-from shoal.checkpoint.rescue import Rescue
+from shoal.checkpoint.newest import refuse_strays
+from shoal.checkpoint.rescue.survivors import Rescue
+from shoal.checkpoint.roles import Role, folders_in_use
+from shoal.checkpoint.save import Writer
+from shoal.checkpoint.script.loops import Loop
 from shoal.checkpoint.script.script import Script
 from shoal.checkpoint.script.tail import Ending, Tail
 from shoal.checkpoint.script.variables import calling_frame
-from shoal.checkpoint.writer import Writer
+from shoal.checkpoint.storage.urls import locate
 from shoal.cluster import preemption
 from shoal.cluster.mailbox import Mailbox
 from shoal.strategies.strategy import Strategy
 
 log = logging.getLogger("shoal")
 
-_numbers = itertools.count()
 _LONGEST_WAIT = 64  # Calls of `save`, for an optimizer's step. Then its gradients are saved too.
 
 
@@ -76,9 +76,6 @@ class Checkpointer:
         keep = require_whole_number("`keep`", keep, 1)
         self._entries = entries_for(objects, local)
         self._refuse_foreign_shards()
-        self._objects = list(objects.values())
-        self._has_optimizer = any(entry.kind == "optimizer" for entry in self._entries)
-        self._names = {entry.name for entry in self._entries if not entry.is_optional}
         self._everyone = CheckpointGroup(local.workers)
         settings = f"every={every}, background={background}, objects {sorted(objects)}"
         gathered = self._everyone.all_gather([settings, secrets.token_hex(4)], "Checkpointer()")
@@ -87,19 +84,16 @@ class Checkpointer:
             raise MismatchError(f"Replicas made different checkpointers: {found}. Make the same.")
         self._key = f"shoal/checkpoints/{gathered[0][1]}"
         self._folder = Folder(location, keep, gathered[0][1])
-        self._ownership = Ownership(self._folder, objects, self._has_optimizer)
+        self._role = Role(self._folder, objects, self._entries, local)
         timeout = local.store.timeout
         self._background = BackgroundWriter(self._folder, timeout) if background else None
         self._survivors = SurvivorGroup(local.workers, local.replicas[0], self._key)
         self._writer: Writer | None = None  # Until the folder is claimed.
         self._rescue: Rescue | None = None  # Likewise.
-        self._has_saved = False  # Whether `save` has been called, be it due or not.
-        self._restored_at = self._wrote_at = -math.inf
         self._unnoted_step: int | None = None  # Written, but perhaps not yet whole.
         self._notice = preemption.Notice()
         self._paces: set[bool] = set()  # Whether each of its prepared models is asynchronous.
         self._agreement = Agreement(local, self._notice, self._key)
-        self._number = next(_numbers)
         self._next_size: int | None = None  # What `strategy.resize` has asked for.
         self._steps = (-1, -1)  # The last two that `save` was given.
         self._restored_step = 0
@@ -109,8 +103,7 @@ class Checkpointer:
         self._tails_do_work = False  # Whether any replica has seen one do so.
         self._script: Script | None = None
         if any(entry.kind in ("optimizer", "dataset") for entry in self._entries):
-            named = partial(Checkpointer._restored_objects, weakref.proxy(self))
-            self._script = Script(self._entries, local, named)
+            self._script = Script(self._entries, local, self._role.restored_objects)
             self._folder.resumes_training = True
         if mailbox := Mailbox.of_launcher():
             mailbox.tell_of_checkpointer()
@@ -128,15 +121,14 @@ class Checkpointer:
             self._rescue.stand_down()
         self._refuse_foreign_shards()
         self._await_writes(self._everyone, "Checkpointer.restore()")
-        strays.refuse(self._folder, self._names, folders_in_use(), self._everyone)
+        refuse_strays(self._folder, self._role.names, folders_in_use(), self._everyone)
         entries = self._script.before_restore() if self._script else self._entries
-        step, restored = restoring.restore(self._folder, entries, self._everyone)
+        step, restored = restore.restore(self._folder, entries, self._everyone)
         if self._script and step is not None:
             self._script.after_restore(restored, step)
         self._restored_step, self._overdue = step or 0, 0
-        self._restored_at = time.monotonic()
         continuity.note_restored(str(self._folder.path), step)
-        self._ownership.restored(step)
+        self._role.restored(step)
         self._require_companions_in_step()
         return step or 0
 
@@ -154,8 +146,8 @@ class Checkpointer:
         """
         self._require_outside_run()
         step = require_whole_number("`step`", step, 0)
-        script, frame, is_resumable = self._script, calling_frame(), self._may_be_resumed_from
-        self._notice.claim = math.inf if is_resumable else len(self._names)
+        script, frame, is_resumable = self._script, calling_frame(), self._role.may_be_resumed_from
+        self._notice.claim = math.inf if is_resumable else len(self._role.names)
         self._steps, self._saves = (self._steps[1], step), self._saves + 1
         if self._writer is None and not self._is_independent:
             self._claim(is_together=True)
@@ -163,12 +155,12 @@ class Checkpointer:
         loop = loop if is_resumable else None
         keeps_snapshots = is_resumable and self._rescue is not None and self._rescue.is_possible
         waits_for_tail = loop is not None and self._tails_do_work
-        verdict = self._agree(step, bool(force), is_resumable, waits_for_tail)
+        vote = self._agree(step, bool(force), is_resumable, waits_for_tail)
         # Only now: a replica that is lost in a wait before the snapshot would cost this step.
         if script and keeps_snapshots and self._saves.bit_count() == 1:
             script.adopt(self._group, frame)
-        is_leaving = verdict.is_last or verdict.is_resizing
-        is_written, is_final = verdict.is_due or is_leaving, force or is_leaving
+        is_leaving = vote.is_last or vote.is_resizing
+        is_written, is_final = vote.is_due or is_leaving, force or is_leaving
         if self._writer is None:
             self._claim(is_together=is_written)
         if loop and self._tails_do_work:
@@ -180,13 +172,11 @@ class Checkpointer:
         # A snapshot from before the first step would keep the weights from moving to shared memory.
         if self._rescue is not None and (is_final or step == 0):
             self._rescue.stand_down()
-        if script and loop:
+        if loop:
             takes_snapshot = keeps_snapshots and self._tails_do_work and not is_final and step > 0
-            doubt = partial(self._doubt, step, is_written)
-            finish = partial(self._finish, step, is_written, is_final, takes_snapshot)
-            script.tails.begin(frame, loop, is_written, script.watch_for_backward(), doubt, finish)
+            self._follow_tail(frame, loop, step, is_written, takes_snapshot)
         if is_leaving:
-            self._leave(step, verdict)
+            self._leave(step, vote)
 
     def wait(self) -> None:
         """Return once the latest save is on every disk. Raises `CheckpointError` if it failed."""
@@ -212,51 +202,16 @@ class Checkpointer:
         return self._survivors if may_lose else self._everyone
 
     @property
-    def _is_main(self) -> bool:
-        """Whether it outranks all that share an object with it, such as one for the best model."""
-        return len(self._local.checkpointers) == 1 or all(
-            other._rank <= self._rank or not self._shares_objects_with(other)
-            for other in self._local.checkpointers
-        )
-
-    @property
-    def _rank(self) -> tuple[float, ...]:
-        """Among equals, one that only loads a start, or served an earlier phase, comes second."""
-        is_in_use = self._has_restored and self._has_saved
-        return len(self._names), is_in_use, self._restored_at, -self._number
-
-    @property
-    def _has_restored(self) -> bool:
-        return self._restored_at > -math.inf
-
-    @property
     def _is_resumed_from(self) -> bool:
-        return self._has_restored and self._is_main
-
-    @property
-    def _may_be_resumed_from(self) -> bool:
-        """One that can resume no training may be for the best model, which most steps are not."""
-        return (self._has_restored or self._has_optimizer) and self._is_main
-
-    @property
-    def _size_to_save_for(self) -> int | None:
-        return self._next_size if self._next_size and self._is_resumed_from else None
-
-    def _shares_objects_with(self, other: "Checkpointer") -> bool:
-        return not set(map(id, other._objects)).isdisjoint(map(id, self._objects))
-
-    def _restored_objects(self) -> list[Any]:
-        others = [each for each in self._local.checkpointers if each._has_restored]
-        entries = [e for each in (self, *others) for e in each._entries if not e.is_optional]
-        return [*self._objects, *(entry.thing for entry in entries if entry.thing is not None)]
+        return self._role.is_resumed_from
 
     def _require_companions_in_step(self) -> None:
         """Two that save the same steps write one after the other, and a job may die in between."""
-        restored = [each for each in self._local.checkpointers if each._has_restored]
+        restored = [each for each in self._local.checkpointers if each._role.has_restored]
         restored.sort(key=lambda each: -each._restored_step)
         for one, other in itertools.permutations(restored, 2):
             is_pair = one._script and str(other._folder.path) in one._script.companions
-            if is_pair and one._restored_step != other._restored_step and not one._has_saved:
+            if is_pair and one._restored_step != other._restored_step and not one._role.saves:
                 message = (
                     f"{one._folder.path} has resumed from step {one._restored_step}, and "
                     f"{other._folder.path} from step {other._restored_step}. Move the later steps "
@@ -268,11 +223,11 @@ class Checkpointer:
         return [
             str(other._folder.path)
             for other in self._local.checkpointers
-            if other._has_saved and other._is_resumed_from and other._steps[1] in self._steps
-            if not self._shares_objects_with(other)
+            if other._role.saves and other._is_resumed_from and other._steps[1] in self._steps
+            if not self._role.shares_objects_with(other._role)
         ]
 
-    def _agree(self, step: int, force: bool, is_resumable: bool, waits_for_tail: bool) -> Verdict:
+    def _agree(self, step: int, force: bool, is_resumable: bool, waits_for_tail: bool) -> Vote:
         script, notice, group = self._script, self._notice, self._group
         self._overdue += bool(self._overdue or step % self._every == 0)
         wants = self._overdue or notice.is_given or self._next_size
@@ -282,8 +237,8 @@ class Checkpointer:
         only_leaves = (notice.is_given or self._next_size) and step % self._every
         may_be_last = not (script and script.is_in_loop) and not only_leaves
         can_wait = is_mid_step and self._overdue <= _LONGEST_WAIT and not may_be_last
-        is_resizing = bool(self._size_to_save_for) and not can_wait
-        mine = Verdict(
+        is_resizing = bool(self._next_size) and self._is_resumed_from and not can_wait
+        mine = Vote(
             is_due=force or is_resizing or (self._overdue > 0 and not can_wait),
             is_last=notice.is_given and (notice.is_pressing or not can_wait),
             is_resizing=is_resizing,
@@ -292,18 +247,18 @@ class Checkpointer:
         has_failed = self._background is not None and self._background.failure is not None
         with self._snapshot(step, is_resumable, not (is_mid_step or waits_for_tail)) as extra:
             if self._is_independent:
-                verdict = self._agreement.at_own_pace(group, step, mine, has_failed)
+                vote = self._agreement.at_own_pace(group, step, mine, has_failed)
             else:
-                verdict = self._agreement.in_step(group, step, mine, has_failed, extra)
-        self._tails_do_work |= verdict.has_seen_work
-        return verdict
+                vote = self._agreement.in_step(group, step, mine, has_failed, extra)
+        self._tails_do_work |= vote.has_seen_work
+        return vote
 
     def _snapshot(
         self, step: int, is_wanted: bool, is_whole: bool
     ) -> AbstractContextManager[Enclosure]:
         if self._rescue is None or not is_wanted:
             return nullcontext(Enclosure())
-        return self._rescue.taking_snapshot(step, self._has_restored, is_whole)
+        return self._rescue.taking_snapshot(step, self._role.has_restored, is_whole)
 
     # ---- The tail of a step: see `script/tail.py` ----
 
@@ -314,53 +269,55 @@ class Checkpointer:
         if is_written and self._writer is not None and self._writer.commits:
             self._folder.mark_unended(step)
 
-    def _finish(
-        self,
-        step: int,
-        is_written: bool,
-        is_final: bool,
-        takes_snapshot: bool,
-        ending: Ending,
-        has_changed: bool,
+    def _follow_tail(
+        self, frame: FrameType, loop: Loop, step: int, is_written: bool, takes_snapshot: bool
     ) -> None:
-        if ending is Ending.NEXT_TURN and (is_written or takes_snapshot):
-            assert self._script is not None
-            is_whole = takes_snapshot and not self._script.is_accumulating()
-            mine = Verdict(is_due=is_written and has_changed)
-            with self._snapshot(step, takes_snapshot, is_whole) as extra:
-                must_write_again = exchange(self._group, step, mine, extra).is_due
-            if must_write_again:
-                self._write(step)
-                self.wait()
-        if ending is not Ending.RAISED:
-            self._folder.mark_ended(step)
+        script = self._script
+        assert script is not None
+
+        def finish(ending: Ending, has_changed: bool) -> None:
+            if ending is Ending.NEXT_TURN and (is_written or takes_snapshot):
+                is_whole = takes_snapshot and not script.is_accumulating()
+                mine = Vote(is_due=is_written and has_changed)
+                with self._snapshot(step, takes_snapshot, is_whole) as extra:
+                    must_write_again = exchange(self._group, step, mine, extra).is_due
+                if must_write_again:
+                    self._write(step)
+                    self.wait()
+            if ending is not Ending.RAISED:
+                self._folder.mark_ended(step)
+
+        doubt = partial(self._doubt, step, is_written)
+        script.tails.begin(frame, loop, is_written, script.watch_for_backward(), doubt, finish)
 
     # ---- Leaving ----
 
     def _resize_to(self, replicas: int | None) -> None:
         self._next_size, self._last_steps = replicas, []
 
-    def _leave(self, step: int, verdict: Verdict) -> None:
+    def _leave(self, step: int, vote: Vote) -> None:
         """Any others that the job resumes from get the rest of this step to save too."""
         self._last_steps.append(step)
-        savers = [each for each in self._local.checkpointers if each._has_saved or self._saves == 1]
+        savers = [
+            each for each in self._local.checkpointers if each._role.saves or self._saves == 1
+        ]
         others = [each for each in savers if each._is_resumed_from and each is not self]
         is_ready = len(self._last_steps) > 1 or all(step in each._last_steps for each in others)
         # One that was dropped may linger on some replicas only, so all go by the same answer.
         if not any(self._group.all_gather(is_ready, "Checkpointer.save(), leaving").values()):
             return
         if tail := Tail.current():
-            tail.then = partial(self._exit, step, verdict)
+            tail.then = partial(self._exit, step, vote)
         else:
-            self._exit(step, verdict)
+            self._exit(step, vote)
 
-    def _exit(self, step: int, verdict: Verdict) -> None:
-        if self._group.rank == 0 and verdict.is_last:
+    def _exit(self, step: int, vote: Vote) -> None:
+        if self._group.rank == 0 and vote.is_last:
             how = self._notice.signal.name
             log.warning("shoal: saved step %d after %s. Run again to resume.", step, how)
         elif self._group.rank == 0:
             log.warning("shoal: saved step %d, to go on at size %d.", step, self._next_size)
-        if verdict.is_last:
+        if vote.is_last:
             self._notice.exit()
         raise SystemExit(preemption.EXIT_CODE)
 
@@ -368,7 +325,7 @@ class Checkpointer:
 
     def _claim(self, is_together: bool) -> None:
         """Find out now, and not at the first step that is due, whether this job can save here."""
-        self._ownership.begin_saving()
+        self._role.begin_saving()
         if is_together:
             self._refuse_foreign_shards()
             self._await_writes(self._group, "Checkpointer.save()")
@@ -376,15 +333,15 @@ class Checkpointer:
             self._writer = Writer(self._folder, self._background, self._group, timeout)
             lack = self._script.unsaved if self._script else str
             self._rescue = Rescue(self._entries, self._local, self._folder, lack)
-        elif not self._has_saved and self._group.rank == 0:  # It does not wait for the others.
+        elif not self._role.saves and self._group.rank == 0:  # It does not wait for the others.
             self._folder.hold()
-        self._has_saved = True
-        if self._may_be_resumed_from:
+        self._role.saves = True
+        if self._role.may_be_resumed_from:
             continuity.begin_saving(str(self._folder.path), self._everyone.rank)
 
     @timed("saving", "a checkpoint")
     def _write(self, step: int) -> None:
-        group, writer, replay = self._group, self._writer, self._ownership.replay(step)
+        group, writer, replay = self._group, self._writer, self._role.replay(step)
         assert writer is not None
         self.wait()
         for replica in self._local.replicas:
@@ -396,13 +353,8 @@ class Checkpointer:
             self._script.adopt(group, calling_frame())
         self._folder.begun, self._overdue = step, 0
         self._local.for_each(lambda _: None)  # Copies take up what has changed outside `run`.
-        checkpoint, divided = saving.collect(step, self._entries, group, writer.commits)
-        if divided is None:
-            writer.write(checkpoint, replay, group)
-        else:
-            writer.write_sharded(step, checkpoint, divided, replay, group)
-        self._wrote_at = time.monotonic()
-        self._ownership.wrote(step)
+        writer.write(step, self._entries, replay, group)
+        self._role.wrote(step)
         self._unnoted_step = step
         if self._background is None:
             self.wait()

@@ -1,4 +1,4 @@
-"""Checkpoints on a mounted file system, which may lack `rename`, `chmod`, `flock` or `fsync`."""
+"""Checkpoints on a mounted file system, which may lack `rename`, `chmod` or `fsync`."""
 
 import errno
 import os
@@ -12,10 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, final
 
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint.location import Location, NewFile
-
-if sys.platform != "win32":  # There a job is one process, with no peer to watch.
-    import fcntl
+from shoal.checkpoint.storage.location import Location, Write
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
@@ -88,8 +85,10 @@ class DiskPath(Location):
     def write_bytes(self, data: bytes) -> None:
         self.path.write_bytes(data)
 
-    def create(self) -> NewFile:
-        return _DiskFile(self.path.open("wb"))
+    @contextmanager
+    def create(self) -> Iterator[Write]:
+        with self.path.open("wb") as file:
+            yield file.write
 
     def flush(self) -> None:
         # Windows cannot open a folder, and flushes only a file that is open for writing.
@@ -123,21 +122,6 @@ class DiskPath(Location):
         with suppress(OSError):
             self.path.unlink()  # It was a file, or a link.
 
-    @contextmanager
-    def mark_in_use(self) -> Iterator[None]:
-        with self.path.open("ab") as file:  # Network file systems lock only what may be written.
-            with suppress(OSError):
-                _lock(file, shared=False)
-            yield
-
-    def is_in_use(self) -> bool:
-        try:
-            with self.path.open("rb") as file:
-                _lock(file, shared=True)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
-
     def _require_no_dangling_link(self) -> None:
         for each in (self.path, *self.path.parents):
             if os.path.islink(each) and not os.path.exists(each):
@@ -145,25 +129,3 @@ class DiskPath(Location):
                     f"{each} is a link to {each.readlink()}, which does not exist. Mount that "
                     "disk or mend the link; or, to start afresh, make the folder that it names."
                 )
-
-
-def _lock(file: BinaryIO, shared: bool) -> None:
-    """It ends with its process. Raises `BlockingIOError` if another has it."""
-    if sys.platform != "win32":
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-
-
-@final
-class _DiskFile(NewFile):
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-
-    def write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
-
-    def close(self) -> None:
-        self._file.close()
-
-    def discard(self) -> None:
-        with suppress(OSError):
-            self._file.close()

@@ -4,15 +4,16 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Container, Iterable, Set
-from contextlib import ExitStack, suppress
+from contextlib import ContextDecorator, ExitStack, suppress
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 from shoal.base.errors import CheckpointError, FolderTakenError
-from shoal.checkpoint import committing, files
-from shoal.checkpoint.files import Checkpoint
-from shoal.checkpoint.lease import Lease
-from shoal.checkpoint.location import Location, ObjectStoreError
+from shoal.checkpoint.format import atomic, files
+from shoal.checkpoint.format.records import Checkpoint
+from shoal.checkpoint.format.tensor_files import Listing
+from shoal.checkpoint.storage.lease import Lease
+from shoal.checkpoint.storage.location import Location, ObjectStoreError
 
 log = logging.getLogger("shoal")
 
@@ -32,13 +33,36 @@ class Replay(Enum):
     DELETE = auto()
 
 
+@dataclass
+class _Explaining(ContextDecorator):
+    """A `with` block or a decorator, which makes a `CheckpointError` of an `OSError`."""
+
+    what: str
+    repair_on_a_disk: str
+    remark: str = ""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            is_store = isinstance(error, ObjectStoreError)
+            repair = _CHECK_THE_STORE if is_store else self.repair_on_a_disk
+            raise CheckpointError(f"{self.what}: {error}. {repair}{self.remark}") from None
+
+
 def is_own_name(name: str) -> bool:
     """Whether a `Folder` gives this name to a checkpoint, be it current or set aside."""
     return bool(_WHOLE.fullmatch(name)) or name.startswith(("damaged-", "superseded-"))
 
 
 class Folder:
+    """`job` marks the scratch files that this job's processes make there."""
+
     def __init__(self, path: Location, keep: int, job: str) -> None:
+        with suppress(OSError):  # `restore` and `save` report that, on every replica.
+            if (path / files.OUTLINES).exists():
+                raise ValueError(f"{path} is one checkpoint. Give the folder that holds it.")
         self.path = path
         self.damaged: set[str] = set()  # Found so by a restore.
         self.latest: int | None = None  # The step that this job last restored or began to write.
@@ -60,7 +84,7 @@ class Folder:
         # While they are looked at in turn, a writer may finish one and begin to remove another.
         for _ in range(_LOOKS):
             steps = [each for each in self._named() if each[1] not in but]
-            found = next((s for s in steps if not committing.is_unfinished(self.path / s[1])), None)
+            found = next((s for s in steps if not atomic.is_unfinished(self.path / s[1])), None)
             if not steps or found == steps[0] or steps == earlier:
                 break
             earlier = steps
@@ -68,13 +92,7 @@ class Folder:
 
     def has(self, name: str) -> bool:
         """Whether a finished checkpoint has this name. Raises `OSError`."""
-        return not committing.is_unfinished(self.path / name) and (self.path / name).exists()
-
-    def exists(self) -> bool:
-        try:
-            return self.path.exists()
-        except OSError as error:
-            raise self.unreadable(error) from None
+        return not atomic.is_unfinished(self.path / name) and (self.path / name).exists()
 
     def identity(self, name: str) -> str:
         """What processes that see the very same checkpoint have in common."""
@@ -91,67 +109,53 @@ class Folder:
         """Have a restore pass over this step, until `mark_ended`."""
         if step not in self._unended:
             self._unended.add(step)
-            try:
+            with self.saving(step):
                 self.unended_mark(self._final(step).name).write_bytes(b"")
-            except OSError as error:
-                raise self.unsaved(step, error) from None
 
     def mark_ended(self, step: int) -> None:
         if step in self._unended:
             self._unended.remove(step)
-            try:
+            with self.saving(step):
                 self.unended_mark(self._final(step).name).unlink()
-            except OSError as error:
-                raise self.unsaved(step, error) from None
 
     def unended_mark(self, name: str) -> Location:
         return self.path / f"{_UNENDED}{name.removesuffix('.new')}"
-
-    def make(self) -> None:
-        self.path.make_folder()
 
     def hold(self) -> None:
         """Keep other jobs from writing here, until `release`.
 
         Raises `CheckpointError`, also if the steps here are another run's.
         """
-        try:
+        with self.writing():
             self._hold()
             if not self.may_replay:
                 self._require_own(self._newest_sound(), "Nothing was saved")
             self._require_no_fewer_objects()
             self._drop_stale_marks()
-        except OSError as error:
-            raise self.unwritable(error) from None
 
     def release(self) -> None:
         self._lease = None
 
-    def unreadable(self, error: OSError) -> CheckpointError:
-        repair = _repair(error, "Give a folder that this user may read.")
-        return CheckpointError(f"{self.path} cannot be listed: {error}. {repair}")
-
-    def unwritable(self, error: OSError) -> CheckpointError:
-        repair = _repair(error, "Save to a folder that this user may write to.")
-        return CheckpointError(
-            f"{self.path} cannot be written to: {error}. {repair} To start from this one, restore "
-            "with a Checkpointer of its own."
+    def reading(self) -> _Explaining:
+        return _Explaining(
+            f"{self.path} cannot be listed", "Give a folder that this user may read."
         )
 
-    def unsaved(self, step: int, error: OSError) -> CheckpointError:
-        repair = _repair(error, "The folder needs room for one more than it keeps.")
-        return CheckpointError(
-            f"Step {step} could not be saved in {self.path}: {error}. Earlier checkpoints are "
-            f"untouched. {repair}"
-        )
+    def writing(self) -> _Explaining:
+        remark = " To start from this one, restore with a Checkpointer of its own."
+        repair = "Save to a folder that this user may write to."
+        return _Explaining(f"{self.path} cannot be written to", repair, remark)
+
+    def saving(self, step: int) -> _Explaining:
+        what = f"Step {step} could not be saved in {self.path}"
+        repair = "The folder needs room for one more than it keeps."
+        return _Explaining(what, repair, " Earlier checkpoints are untouched.")
 
     def admit(self, step: int, replay: Replay) -> None:
         """Raise `FolderTakenError` if writing this step would mix two runs."""
-        try:
+        with self.saving(step):
             self._hold()
             saved = self._newest_sound()
-        except OSError as error:
-            raise self.unsaved(step, error) from None
         if replay is Replay.REFUSE:
             self._require_own(saved, f"Step {step} was not saved")
             if saved > step:
@@ -162,11 +166,9 @@ class Folder:
 
     def begin(self, step: int) -> Location:
         """An empty folder for an admitted step's files. Raises `CheckpointError`."""
-        try:
+        with self.saving(step):
             self._tidy()
             partial = self._stage(self._vacancy(step))
-        except OSError as error:
-            raise self.unsaved(step, error) from None
         self.latest = max(step, self.latest or 0)  # A write that fails may yet have been committed.
         return partial
 
@@ -180,7 +182,7 @@ class Folder:
         checkpoint: Checkpoint,
         replay: Replay,
         partial: Location | None = None,
-        await_parts: Callable[[], dict[str, Any]] = dict,
+        await_parts: Callable[[], Listing] = dict,
     ) -> None:
         """Write an admitted checkpoint, and only then drop others. Raises `CheckpointError`.
 
@@ -188,7 +190,8 @@ class Folder:
         """
         step = checkpoint.step
         partial = partial or self.begin(step)
-        try:
+        with self.saving(step), ExitStack() as stack:
+            stack.callback(self.abandon, partial)
             manifest = files.write(checkpoint, partial, await_parts)
             self._hold()  # Another job may have taken over meanwhile.
             final = self._final(step)
@@ -196,7 +199,7 @@ class Folder:
             _commit(partial, manifest, new)
             self.latest = step
             if new != final:
-                if not files.are_alike(new, final):
+                if not atomic.are_alike(new, final):
                     self._supersede(final, replay)
                 self._replace_earlier(new)
             self._whole[final.name] = step
@@ -204,10 +207,6 @@ class Folder:
                 for name in [name for name, saved in self._whole.items() if saved > step]:
                     self._supersede(self.path / name, replay)
             self._prune()
-        except OSError as error:
-            raise self.unsaved(step, error) from None
-        finally:
-            self.abandon(partial)
 
     def add_first(
         self,
@@ -246,16 +245,17 @@ class Folder:
                 if prunes:
                     self._whole = {name: saved for saved, name in self._named() if self.has(name)}
                     self._prune()
-        except OSError as error:
+        except OSError:
             with suppress(OSError):
                 if has_written or not is_needed():
                     return has_written
-            raise self.unsaved(step, error) from None
+            with self.saving(step):
+                raise
         return True
 
     def _hold(self) -> None:
         lease = Lease.of(self.path)
-        self.make()
+        self.path.make_folder()
         lease.hold()
         self._lease = lease
 
@@ -304,16 +304,16 @@ class Folder:
             if name.startswith(_PARTIAL) and not name.startswith(self._ours):
                 (self.path / name).delete()
         steps = {name: step for step, name in _steps_among(others)}
-        marked = {n for n in committing.marked(others) if is_own_name(n) or n.startswith(_PARTIAL)}
+        marked = {n for n in atomic.marked(others) if is_own_name(n) or n.startswith(_PARTIAL)}
         for name in steps.keys() | marked:
             if self._claim_on(name) in names:  # This is a background write, and a peer has died.
                 steps.pop(name, None)
-            elif committing.is_unfinished(self.path / name):
+            elif atomic.is_unfinished(self.path / name):
                 steps.pop(name, None)
                 whole.pop(name, None)
-                committing.dismantle(self.path / name)
+                atomic.dismantle(self.path / name)
             elif name in marked:
-                committing.unmark(self.path / name)
+                atomic.unmark(self.path / name)
         whole |= steps
         for name in steps:
             if name.endswith(".new"):
@@ -342,7 +342,7 @@ class Folder:
             if trial.rename(partial := self._scratch()):
                 return partial
             trial.delete()
-        committing.begin(target)
+        atomic.begin(target)
         return target
 
     def _prune(self) -> None:
@@ -360,12 +360,12 @@ class Folder:
 
     def _set_aside(self, path: Location, why: str) -> Location:
         self._whole.pop(path.name, None)
-        committing.move(path, aside := self.path / f"{why}-{path.name}-{secrets.token_hex(2)}")
+        atomic.move(path, aside := self.path / f"{why}-{path.name}-{secrets.token_hex(2)}")
         return aside
 
     def _replace_earlier(self, new: Location) -> None:
         self._remove(final := self.path / new.name.removesuffix(".new"))
-        committing.move(new, final)
+        atomic.move(new, final)
 
     def _remove(self, path: Location) -> None:
         """Half of a checkpoint must not look like a damaged one."""
@@ -374,7 +374,7 @@ class Folder:
             if path.rename(scratch := self._scratch()):
                 scratch.delete()
             else:
-                committing.dismantle(path)
+                atomic.dismantle(path)
 
     def _final(self, step: int) -> Location:
         return self.path / f"step-{step:09d}"
@@ -399,13 +399,9 @@ def _is_hidden(partial: Location) -> bool:
 
 
 def _commit(partial: Location, manifest: bytes, target: Location) -> None:
-    committing.commit(partial, manifest)
+    atomic.commit(partial, manifest)
     if partial != target:
-        committing.move(partial, target)
-
-
-def _repair(error: OSError, on_a_disk: str) -> str:
-    return _CHECK_THE_STORE if isinstance(error, ObjectStoreError) else on_a_disk
+        atomic.move(partial, target)
 
 
 def _tidily(delete: Callable[[], None]) -> None:

@@ -23,6 +23,10 @@ _CALL = named("Checkpointer")
 class CheckpointGroup:
     """Every process calls the same methods in the same order."""
 
+    round_bytes = (
+        16 << 20
+    )  # The most that one `exchange` is given. Nothing larger is ever gathered.
+
     def __init__(self, workers: Group) -> None:
         self.rank = workers.rank
         self.members = workers.members
@@ -50,17 +54,23 @@ class CheckpointGroup:
         """Raise unless every `exchange` has delivered. An aborted one leaves garbage on a GPU."""
         self._workers.settle()
 
-    def run_on_all(self, work: Callable[[], T], call: str) -> T:
-        """`work()`. If it raises `CheckpointError` anywhere, that is raised everywhere."""
-        failure = None
+    def results_of_all(self, work: Callable[[], Any], call: str) -> dict[int, Any]:
+        """Each process's `work()`. If it raises `CheckpointError` anywhere, it does everywhere."""
         try:
-            result = work()
+            mine = [None, work()]
         except CheckpointError as error:
-            failure = [str(error), isinstance(error, FolderTakenError)]
-        if failure := next(filter(None, self.all_gather(failure, call).values()), None):
-            message, is_taken = failure
-            raise (FolderTakenError if is_taken else CheckpointError)(message)
-        return result
+            mine = [str(error), isinstance(error, FolderTakenError)]
+        gathered = self.all_gather(mine, call)
+        for failure, is_taken in gathered.values():
+            if failure is not None:
+                raise (FolderTakenError if is_taken else CheckpointError)(failure)
+        return {rank: result for rank, (_, result) in gathered.items()}
+
+    def run_on_all(self, work: Callable[[], T], call: str) -> T:
+        """Likewise, but the result stays here."""
+        results: list[T] = []
+        self.results_of_all(lambda: results.append(work()), call)
+        return results[0]
 
 
 @final

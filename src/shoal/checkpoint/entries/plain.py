@@ -16,7 +16,7 @@ from shoal.checkpoint.entries.entry import (
     tensor_misfits,
     unshared,
 )
-from shoal.checkpoint.files import Record
+from shoal.checkpoint.format.records import Record
 from shoal.replicas.distributed import Distributed, local_results
 from shoal.replicas.variables import Aggregation, Synchronization
 from shoal.strategies.local import LocalReplicas

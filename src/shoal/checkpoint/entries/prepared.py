@@ -16,7 +16,7 @@ from shoal.base.errors import CheckpointError
 from shoal.base.nests import map_tensors, tensors_in
 from shoal.checkpoint.entries.accumulation import Accumulation
 from shoal.checkpoint.entries.entry import About, Entry, Frozen, tensor_misfits, unshared
-from shoal.checkpoint.files import merged
+from shoal.checkpoint.format.records import merged
 from shoal.compat.sharding import is_shard, require_whole_model, require_whole_tensors
 from shoal.groups.calls import describe
 from shoal.state.optimizers import parameters_of

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from shoal.checkpoint.files import Record
+from shoal.checkpoint.format.records import Record
 from shoal.compat.sharding import is_shard
 from shoal.tensors.digests import digest, digest_each
 

@@ -27,7 +27,7 @@ class Loop(NamedTuple):
 
 
 @final
-class Origin:
+class JobStart:
     """Where a checkpointer was made. Loops around that run whole jobs, so they do not count."""
 
     def __init__(self, frame: FrameType) -> None:

@@ -23,9 +23,9 @@ from shoal.checkpoint.script.counters import Counters
 from shoal.checkpoint.script.flags import Flags
 from shoal.checkpoint.script.found import Found
 from shoal.checkpoint.script.loaders import Loaders
-from shoal.checkpoint.script.loops import Loop, Origin
+from shoal.checkpoint.script.loops import JobStart, Loop
 from shoal.checkpoint.script.steering import changed_in_place
-from shoal.checkpoint.script.tail_watch import TailWatch
+from shoal.checkpoint.script.tail import TailWatch
 from shoal.checkpoint.script.values import NO_VALUES, Values, for_another_size
 from shoal.compat.hooks import takes_step_hooks
 from shoal.state.optimizers import steps
@@ -60,8 +60,8 @@ class Script:
         proxy: Script = weakref.proxy(self)
         self._own = [*entries, _ScriptEntry("shoal-script", proxy, local)]
         self.tails = TailWatch(lambda: fingerprint([each.states_to_note() for each in entries]))
-        self._origin = Origin(frame := variables.calling_frame())
-        self._counters, self._values = Counters(), Values(self._origin, local.workers.rank)
+        self._job_start = JobStart(frame := variables.calling_frame())
+        self._counters, self._values = Counters(), Values(self._job_start, local.workers.rank)
         self._schedules: list[tuple[LRScheduler, int]] = []  # Each one's count, as restored.
         self._found = Found(local, named)
         self._loaders = Loaders(
@@ -149,7 +149,7 @@ class Script:
 
     def on_save(self, frame: FrameType) -> Loop | None:
         """Returns the loop that the call is in, if that has a tail to follow."""
-        loops = self._origin.loops_around(frame)
+        loops = self._job_start.loops_around(frame)
         self._counters.note(loops)
         self._values.note(loops)
         self._restored_streams, self.is_in_loop = None, bool(loops)
@@ -189,7 +189,7 @@ class Script:
         return self._accumulations.get(optimizer) or next(around, None)
 
     def _loops_here(self) -> list[Loop]:
-        return self._origin.loops_around(variables.calling_frame())
+        return self._job_start.loops_around(variables.calling_frame())
 
     def _named_ids(self) -> set[int]:
         return set(map(id, self._named()))

@@ -5,12 +5,14 @@ an evaluation's draws or a scheduler's step. Python has one way to hear of a loo
 is the tracing that debuggers use. It is on only for as long as the tail runs.
 """
 
+import ast
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
 from types import CodeType, FrameType
-from typing import Any, Protocol, final
+from typing import Any, final
 
 from torch import nn
 
@@ -29,16 +31,6 @@ class Ending(Enum):
     RAISED = auto()
 
 
-class Listener(Protocol):
-    def on_line(self, line: Line) -> None:
-        """It is about to run."""
-
-    def on_busy(self) -> None:
-        """The tail has called a model, so it is more than a line of logging."""
-
-    def on_end(self, ending: Ending, lines: set[Line]) -> None: ...
-
-
 @final
 class Tail:
     """All checkpointers that save in one turn share it."""
@@ -46,7 +38,7 @@ class Tail:
     def __init__(self, loop: Loop) -> None:
         self.then: Callable[[], None] | None = None  # To call last, if the loop goes on.
         self._loop = loop
-        self._listeners: list[Listener] = []
+        self._watches: list[TailWatch] = []
         self._lines: set[Line] = set()
         self._has_raised = False
 
@@ -56,26 +48,26 @@ class Tail:
         return tail
 
     @classmethod
-    def follow(cls, frame: FrameType, loop: Loop, listener: Listener) -> None:
+    def follow(cls, frame: FrameType, loop: Loop, watch: "TailWatch") -> None:
         """With a debugger attached, the tail is taken to be empty."""
         tail = cls.current()
         if tail and (tail._loop.node is not loop.node or loop.frame.f_trace != tail._on_event):
             tail._end(Ending.LEFT_LOOP)
             tail = None
         if tail is None and sys.gettrace() is not None:
-            return listener.on_end(Ending.NEXT_TURN, set())
+            return watch.on_end(Ending.NEXT_TURN, set())
         _thread.tail = tail = tail or cls(loop)
-        tail._listeners.append(listener)
+        tail._watches.append(watch)
         for each in callers(frame):
             each.f_trace = tail._on_event
             if each is loop.frame:
                 break
         sys.settrace(tail._on_call)
 
-    def leave(self, listener: Listener) -> None:
-        if listener in self._listeners:
-            self._listeners.remove(listener)
-        if not self._listeners and self.then is None:
+    def leave(self, watch: "TailWatch") -> None:
+        if watch in self._watches:
+            self._watches.remove(watch)
+        if not self._watches and self.then is None:
             self._end(Ending.LEFT_LOOP)
 
     @compat.uncompiled
@@ -84,8 +76,8 @@ class Tail:
             # Only the loop's own lines matter now. A frame has no attribute "call", so for each
             # new one this tracer returns None, and being written in C it costs next to nothing.
             sys.settrace(getattr)
-            for listener in self._listeners:
-                listener.on_busy()
+            for watch in self._watches:
+                watch.on_busy()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         loop, line = self._loop, (frame.f_code, frame.f_lineno)
@@ -97,16 +89,96 @@ class Tail:
             self._end(Ending.NEXT_TURN)
         elif event == "line" and line not in self._lines:
             self._lines.add(line)
-            for listener in self._listeners:
-                listener.on_line(line)
+            for watch in self._watches:
+                watch.on_line(line)
 
     def _end(self, ending: Ending) -> None:
         _thread.tail = None
         if self._loop.frame.f_trace == self._on_event:  # Otherwise a debugger has taken over.
             self._loop.frame.f_trace = None
             sys.settrace(None)
-        listeners, self._listeners = self._listeners, []
-        for listener in listeners:
-            listener.on_end(ending, self._lines)
+        watches, self._watches = self._watches, []
+        for watch in watches:
+            watch.on_end(ending, self._lines)
         if self.then is not None and ending is Ending.NEXT_TURN:
             self.then()
+
+
+@dataclass
+class _Turn:
+    loop: Loop
+    doubt: Callable[[], None]
+    finish: Callable[[Ending, bool], None]
+    has_trained: Callable[[], bool]
+    had_seen_work: bool
+    before: object = None  # A fingerprint of the state, once one is needed.
+
+
+@final
+class TailWatch:
+    """Whether a tail has done anything that one checkpointer's step would have to hold.
+
+    Most tails only log, so a line is examined only when it first runs.
+    """
+
+    def __init__(self, fingerprint: Callable[[], object]) -> None:
+        self.has_seen_work = False  # Whether some tail has called a model or changed the state.
+        self._fingerprint = fingerprint
+        self._harmless: set[Line] = set()
+        self._save_first: set[ast.AST] = set()  # Loops that train after `save`, and not before.
+        self._turn: _Turn | None = None
+
+    def applies_to(self, loop: Loop) -> bool:
+        return bool(loop.rest) and loop.node not in self._save_first
+
+    def begin(
+        self,
+        frame: FrameType,
+        loop: Loop,
+        is_written: bool,
+        has_trained: Callable[[], bool],
+        doubt: Callable[[], None],
+        finish: Callable[[Ending, bool], None],
+    ) -> None:
+        """`doubt` is called once the tail does work. `finish` hears whether the state changed."""
+        self.cancel()
+        self._turn = _Turn(loop, doubt, finish, has_trained, self.has_seen_work)
+        self._turn.before = self._fingerprint() if is_written else None
+        Tail.follow(frame, loop, self)
+
+    def cancel(self, has_trained: bool = False) -> None:
+        """A tail that trains is the next step, in a loop that saves first. A resume repeats it."""
+        if (turn := self._turn) is not None:
+            self._turn = None
+            if has_trained:
+                self._save_first.add(turn.loop.node)
+                self.has_seen_work = turn.had_seen_work
+            if tail := Tail.current():
+                tail.leave(self)
+            turn.finish(Ending.LEFT_LOOP, False)
+
+    def on_line(self, line: Line) -> None:
+        """It is about to run."""
+        if (turn := self._turn) and turn.before is None and not self.has_seen_work:
+            turn.before = None if line in self._harmless else self._fingerprint()
+
+    def on_busy(self) -> None:
+        """The tail has called a model, so it is more than a line of logging."""
+        if self._turn:
+            self.has_seen_work = True
+            self._turn.doubt()
+
+    def on_end(self, ending: Ending, lines: set[Line]) -> None:
+        if (turn := self._turn) is None:
+            return
+        if turn.has_trained():
+            return self.cancel(has_trained=True)
+        self._turn, has_changed = None, False
+        if ending is Ending.LEFT_LOOP:  # What it did on its way out, no resume has to repeat.
+            self.has_seen_work = turn.had_seen_work
+        elif turn.before is not None and (has_changed := turn.before != self._fingerprint()):
+            self.has_seen_work = True
+            turn.doubt()
+        elif turn.before is not None:
+            self._harmless |= lines
+        turn.finish(ending, has_changed)

@@ -26,7 +26,7 @@ from shoal.base.refusals import refuse
 from shoal.checkpoint.script import variables
 from shoal.checkpoint.script.changes import fingerprint_tensors
 from shoal.checkpoint.script.counters import evaluate
-from shoal.checkpoint.script.loops import Loop, Origin, callers, name_of, parse
+from shoal.checkpoint.script.loops import JobStart, Loop, callers, name_of, parse
 from shoal.checkpoint.script.steering import (
     Names,
     Steering,
@@ -70,8 +70,8 @@ class _Held(NamedTuple):
 class Values:
     """One checkpointer's."""
 
-    def __init__(self, origin: Origin, rank: int) -> None:
-        self._origin, self._rank = origin, rank
+    def __init__(self, job_start: JobStart, rank: int) -> None:
+        self._job_start, self._rank = job_start, rank
         self._place: list[Any] = []  # The loop of the latest `save`, and the epochs around it.
         self._latest: dict[str, Any] = {}
         self._changed: set[str] = set()  # By training, and so not by an edit to the script.
@@ -158,7 +158,7 @@ class Values:
     @compat.uncompiled
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         if not self._is_at_loop and event == "line" and frame.f_lineno in self._lines:
-            loops = self._origin.loops_around(frame, is_entering=True)
+            loops = self._job_start.loops_around(frame, is_entering=True)
             if loops and _place(loops)[0] == self._saved["place"][0]:
                 self._is_at_loop = True
                 # In the next epoch, the lines above the loop have rightly changed things.

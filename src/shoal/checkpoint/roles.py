@@ -1,7 +1,10 @@
-"""Whose the steps in a folder are, so that no job deletes another run's.
+"""How the checkpointers of one process bear on each other, and whose the steps in a folder are.
 
-A checkpointer owns a folder's steps if it wrote or restored the newest, which `Folder` checks. This
-module knows the two other ways to come by them:
+Of those that share an object, one is the *main* one: the job resumes from it, so it is the one that
+saves after a signal or a death. Another may be for the best model, which most steps are not.
+
+No job deletes another run's steps. A checkpointer owns a folder's steps if it wrote or restored the
+newest, which `Folder` checks. There are two other ways to come by them:
 
 - It is made after another has finished there, and saves the same model, as in a second phase.
 - It *follows* a *leader*: a checkpointer with another folder, through which the job restored its
@@ -11,7 +14,7 @@ module knows the two other ways to come by them:
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, final
 from weakref import WeakSet
@@ -21,11 +24,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal.base.errors import CheckpointError
+from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.folder import Folder, Replay
-from shoal.checkpoint.location import Location
+from shoal.checkpoint.storage.location import Location
+from shoal.strategies.local import LocalReplicas
 
 _clock = itertools.count(1)
-_living = WeakSet["Ownership"]()
+_living = WeakSet["Role"]()
 _uses: Any = WeakIdKeyDictionary()  # By model and then by folder. They outlast a checkpointer.
 
 
@@ -42,23 +47,67 @@ def folders_in_use() -> set[Location]:
 
 
 @final
-class Ownership:
+class Role:
     """One checkpointer's. Every process tells its own of each restore and write."""
 
-    def __init__(self, folder: Folder, objects: Mapping[str, Any], has_optimizer: bool) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        objects: Mapping[str, Any],
+        entries: Sequence[Entry],
+        local: LocalReplicas,
+    ) -> None:
         folder.objects = set(objects)
-        self._folder, self._has_optimizer = folder, has_optimizer
-        self._objects = list(objects.values())
+        self.names = {entry.name for entry in entries if not entry.is_optional}
+        self.saves = False  # Whether `save` has been called, be it due or not.
+        self._folder, self._local, self._objects = folder, local, list(objects.values())
+        self._things = [e.thing for e in entries if e.name in self.names and e.thing is not None]
+        self._has_optimizer = any(entry.kind == "optimizer" for entry in entries)
         self._made_at = next(_clock)
         self._restored_at = self._wrote_at = 0
         self._start: int | None = None  # Also 0, after a run that died before it wrote.
         self._has_steps = False  # Whether it has written, restored or inherited any.
-        self._saves = False  # Whether `save` has been called, be it due or not.
         _living.add(self)
+
+    # ---- Which one the job resumes from ----
+
+    @property
+    def has_restored(self) -> bool:
+        return self._restored_at > 0
+
+    @property
+    def is_resumed_from(self) -> bool:
+        return self.has_restored and self._is_main()
+
+    @property
+    def may_be_resumed_from(self) -> bool:
+        return (self.has_restored or self._has_optimizer) and self._is_main()
+
+    def shares_objects_with(self, other: "Role") -> bool:
+        return not set(map(id, other._objects)).isdisjoint(map(id, self._objects))
+
+    def restored_objects(self) -> list[Any]:
+        """All that this or another checkpointer of the strategy restores."""
+        others = [each for each in self._others() if each.has_restored]
+        return [*self._objects, *(thing for each in (self, *others) for thing in each._things)]
+
+    def _is_main(self) -> bool:
+        rivals = self._others() if len(_living) > 1 else ()
+        return all(r._rank() <= self._rank() or not self.shares_objects_with(r) for r in rivals)
+
+    def _rank(self) -> tuple[int, ...]:
+        """Among equals, one that only loads a start, or served an earlier phase, comes second."""
+        return len(self.names), self.has_restored and self.saves, self._restored_at, -self._made_at
+
+    def _others(self) -> list["Role"]:
+        return [each for each in _living if each._local is self._local and each is not self]
+
+    # ---- Whose the steps are ----
 
     def restored(self, step: int | None) -> None:
         self._restored_at = next(_clock)
-        self._start = 0 if step is None and self._folder.exists() else step
+        with self._folder.reading():
+            self._start = 0 if step is None and self._folder.path.exists() else step
         if step is not None:
             self._remember(step)
 
@@ -70,10 +119,9 @@ class Ownership:
             use = uses.get(folder.path.resolve())
             if use and use.time < self._made_at and not self._has_steps:
                 folder.latest, folder.own_from, self._has_steps = use.step, use.own_from, True
-        for leader in [] if self._saves else leaders:
+        for leader in [] if self.saves else leaders:
             with suppress(OSError, CheckpointError):  # It shows a restart that a run had begun.
-                leader._folder.make()
-        self._saves = True
+                leader._folder.path.make_folder()
 
     def replay(self, step: int) -> Replay:
         """A job that resumes takes some steps again, which a follower has seen before.
@@ -86,7 +134,7 @@ class Ownership:
             start, recorded = leader._start, self._recorded_by(leader)
             if start is None:
                 continue
-            if start and leader._saves and recorded is not None and recorded <= step:
+            if start and leader.saves and recorded is not None and recorded <= step:
                 replay, own_from = Replay.DELETE, recorded
                 break
             if step >= start or recorded is not None or leader._has_optimizer > self._has_optimizer:
@@ -97,32 +145,31 @@ class Ownership:
 
     def wrote(self, step: int) -> None:
         for leader in self._leaders():
-            if leader._saves or not leader._start:  # Otherwise that folder may be another run's.
+            if leader.saves or not leader._start:  # Otherwise that folder may be another run's.
                 with suppress(OSError):  # Without it, steps are only set aside.
                     self._record_in(leader).write_bytes(b"%d" % self._folder.own_from)
         self._wrote_at = next(_clock)
         self._remember(step)
 
-    def _leaders(self) -> list["Ownership"]:
+    def _leaders(self) -> list["Role"]:
         """Those that have restored some of its objects from another folder, since it last wrote."""
-        own = set(map(id, self._objects))
         return [
             other
             for other in _living
             if other._restored_at > self._wrote_at
             and other._folder.path != self._folder.path
             and other._has_optimizer >= self._has_optimizer
-            and not own.isdisjoint(map(id, other._objects))
+            and self.shares_objects_with(other)
         ]
 
-    def _record_in(self, leader: "Ownership") -> Location:
+    def _record_in(self, leader: "Role") -> Location:
         """Named by the way from one folder to the other, so that the two can move together."""
         theirs, own = str(leader._folder.path), str(self._folder.path)
         with suppress(ValueError):  # They are on two of Windows' drives.
             own = own if "://" in theirs + own else os.path.relpath(own, theirs)
         return leader._folder.path / f".follower-{xxhash.xxh3_64_hexdigest(os.fsencode(own))}"
 
-    def _recorded_by(self, leader: "Ownership") -> int | None:
+    def _recorded_by(self, leader: "Role") -> int | None:
         if self._has_steps:
             return self._folder.own_from
         try:

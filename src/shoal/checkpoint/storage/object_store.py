@@ -5,15 +5,15 @@ import posixpath
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, final
 
 from fsspec.spec import AbstractBufferedFile
 
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint.driver import Driver, T, without_credentials
-from shoal.checkpoint.location import Location, NewFile, ObjectStoreError
+from shoal.checkpoint.storage.driver import Driver, T, without_credentials
+from shoal.checkpoint.storage.location import Location, ObjectStoreError, Write
 
 _BLOCK_BYTES = 32 << 20  # What one request moves, so that no deadline depends on the model.
 _BLOCKS_AT_ONCE = 8  # Of a download. A cloud's store limits the speed of each connection.
@@ -127,8 +127,26 @@ class ObjectPath(Location):
     def write_bytes(self, data: bytes) -> None:
         self._call("pipe_file", data)
 
-    def create(self) -> NewFile:
-        return _Upload(self._call("open", "wb"), self.driver)
+    @contextmanager
+    def create(self) -> Iterator[Write]:
+        def send(block: bytes) -> None:
+            self.driver.call(lambda _: file.write(block))
+
+        def write(data: bytes | memoryview) -> None:
+            for start in range(0, len(data), _BLOCK_BYTES):
+                # A copy, because a call that has timed out may outlive the tensor.
+                send(bytes(data[start : start + _BLOCK_BYTES]))
+
+        file = self._call("open", "wb")
+        try:
+            yield write
+        except BaseException:
+            if isinstance(file, AbstractBufferedFile):
+                file.closed = True  # Or the garbage collector would publish what there is of it.
+                with suppress(OSError):
+                    self.driver.call(lambda _: file.discard(), briefly=True)
+            raise
+        self.driver.call(lambda _: file.close())
 
     def flush(self) -> None:
         """A store has already done so when it acknowledges a write."""
@@ -202,27 +220,3 @@ def _is_forbidden(error: Exception) -> bool:
         or str(error).startswith("Forbidden")
         or getattr(error, "status_code", None) == 403
     )
-
-
-@final
-class _Upload(NewFile):
-    def __init__(self, file: Any, driver: Driver) -> None:
-        self._file = file
-        self._driver = driver
-
-    def write(self, data: bytes | memoryview) -> None:
-        for start in range(0, len(data), _BLOCK_BYTES):
-            # A copy, because a call that has timed out may outlive the tensor.
-            self._send(bytes(data[start : start + _BLOCK_BYTES]))
-
-    def close(self) -> None:
-        self._driver.call(lambda _: self._file.close())
-
-    def discard(self) -> None:
-        if isinstance(self._file, AbstractBufferedFile):
-            self._file.closed = True  # Or the garbage collector would publish what there is of it.
-            with suppress(OSError):
-                self._driver.call(lambda _: self._file.discard(), briefly=True)
-
-    def _send(self, block: bytes) -> None:
-        self._driver.call(lambda _: self._file.write(block))

@@ -22,13 +22,13 @@ from typing import Any, final
 
 from shoal.base.errors import name_replicas
 from shoal.base.forks import Creator
-from shoal.checkpoint import continuity, saving
+from shoal.checkpoint import continuity, save
 from shoal.checkpoint.agreement import Enclosure
 from shoal.checkpoint.background import await_writes
 from shoal.checkpoint.entries import Entry
-from shoal.checkpoint.files import Checkpoint
 from shoal.checkpoint.folder import Folder
-from shoal.checkpoint.notes import Note
+from shoal.checkpoint.format.records import Checkpoint
+from shoal.checkpoint.rescue.notes import Note
 from shoal.cluster.deadline import Loss, rescue_after, rescuers
 from shoal.cluster.mailbox import Mailbox, RescueReport
 from shoal.groups.calls import named
@@ -272,7 +272,7 @@ class Rescue:
                 encoded = snapshot.differing.get(name)
                 states = note.states_of_peer(encoded[rank]) if encoded else note.states
                 columns[name] += [states[index % len(states)] for index in range(len(replicas))]
-        return saving.assemble(snapshot.step, [note.entry for note in snapshot.notes], columns)
+        return save.assemble(snapshot.step, [note.entry for note in snapshot.notes], columns)
 
     @staticmethod
     def _failure(obstacle: str) -> RescueReport:

@@ -1,34 +1,15 @@
 """The little that checkpoints ask of the disk or object store that holds them."""
 
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import BinaryIO, ClassVar, Self
+
+Write = Callable[[bytes | memoryview], object]
 
 
 class ObjectStoreError(OSError):
     """A store has refused or not answered, which says nothing about what it holds."""
-
-
-class NewFile(ABC):
-    """Written once, from front to back. A `with` block closes it, or discards it if it raises."""
-
-    @abstractmethod
-    def write(self, data: bytes | memoryview) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    @abstractmethod
-    def discard(self) -> None:
-        """Give up on it. This never raises."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        return self.discard() if failure else self.close()
 
 
 class Location(ABC):
@@ -108,15 +89,17 @@ class Location(ABC):
     def write_bytes(self, data: bytes) -> None: ...
 
     @abstractmethod
-    def create(self) -> NewFile: ...
+    def create(self) -> AbstractContextManager[Write]:
+        """To write it once, from front to back. If the block raises, the file is given up."""
 
     @abstractmethod
     def flush(self) -> None:
         """Have a closed file, or a folder's names, outlast a power cut."""
 
     def copy_to(self, target: Self) -> None:
-        with self.open() as file, target.create() as copy:
-            shutil.copyfileobj(file, copy, 16 << 20)
+        with self.open() as file, target.create() as write:
+            while block := file.read(16 << 20):
+                write(block)
 
     def rename(self, target: Self) -> bool:
         """In one go. False, with nothing changed, if that is not possible here."""
@@ -129,10 +112,3 @@ class Location(ABC):
     @abstractmethod
     def delete(self) -> None:
         """Delete a file or a whole folder, if it exists. Some of it may stay."""
-
-    def mark_in_use(self) -> AbstractContextManager[object]:
-        """Show other processes, where that is possible, that this file's writer is alive."""
-        return nullcontext()
-
-    def is_in_use(self) -> bool:
-        return False

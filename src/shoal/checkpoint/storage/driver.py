@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import fsspec
 
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint.location import ObjectStoreError
+from shoal.checkpoint.storage.location import ObjectStoreError
 
 T = TypeVar("T")
 

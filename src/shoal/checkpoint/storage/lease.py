@@ -25,7 +25,7 @@ import psutil
 
 from shoal.base import codec, environment
 from shoal.base.errors import FolderTakenError
-from shoal.checkpoint.location import Location
+from shoal.checkpoint.storage.location import Location
 
 log = logging.getLogger("shoal")
 
@@ -37,7 +37,34 @@ _SKEW_SECONDS = 900.0  # No two clocks differ by more, so an older note need not
 _RELEASE_SECONDS = 3.0
 _MOST_BYTES = 1 << 16
 
-Note = dict[str, Any]
+Holder = dict[str, Any]  # What a note says.
+
+
+def this_process() -> Holder:
+    """What another process needs, to find out whether this one `is_running`."""
+    try:  # Containers may share a host's name, and yet not see one another.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        system = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    except (OSError, AttributeError):
+        system = ""
+    started = psutil.Process().create_time()
+    return {"host": socket.gethostname(), "system": system, "pid": os.getpid(), "started": started}
+
+
+def is_running(holder: Holder) -> bool | None:
+    """None if that cannot be told from this host."""
+    own = this_process()
+    if any(holder.get(key, own[key]) != own[key] for key in ("host", "system")):
+        return None
+    try:
+        process = psutil.Process(holder["pid"])
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        return process.create_time() == holder["started"] or None  # Ids are used again.
+    except psutil.NoSuchProcess:
+        return False
+    except (psutil.Error, LookupError, TypeError, ValueError, OverflowError):
+        return None
 
 
 @final
@@ -47,16 +74,8 @@ class Lease:
     def __init__(self, folder: Location) -> None:
         run, generation = environment.launched_generation()
         self._path = folder / NAME
-        self._note: Note = {
-            "token": secrets.token_hex(8),
-            "folder": str(folder),
-            "host": socket.gethostname(),
-            "system": _system(),
-            "pid": os.getpid(),
-            "started": psutil.Process().create_time(),
-            "run": run,
-            "generation": generation,
-        }
+        job = {"folder": str(folder), "run": run, "generation": generation}
+        self._note = {"token": secrets.token_hex(8)} | this_process() | job
         self._release: weakref.finalize[..., Lease] | None = None
 
     @staticmethod
@@ -106,7 +125,7 @@ class Lease:
             time.sleep(0.05 if waited < PATIENCE_SECONDS else RENEWAL_SECONDS / 10)
         return False
 
-    def _lives(self, holder: Note, has_renewed: bool, waited: float) -> bool | None:
+    def _lives(self, holder: Holder, has_renewed: bool, waited: float) -> bool | None:
         """None if it is too early to tell."""
         own = self._note
         if not holder and not has_renewed:
@@ -115,19 +134,11 @@ class Lease:
         is_replaced = holder.get("run") == own["run"] and self._release is None
         if own["run"] and is_replaced and holder.get("generation") != own["generation"]:
             return False
-        if holder and all(holder.get(key, own[key]) == own[key] for key in ("host", "system")):
-            try:
-                process = psutil.Process(holder["pid"])
-                if process.pid == own["pid"] or process.status() == psutil.STATUS_ZOMBIE:
-                    return False
-                # Ids are used again, and a note may have been copied along with its folder.
-                found = process.create_time(), own["folder"]
-                if found == (holder["started"], holder["folder"]):
-                    return True
-            except psutil.NoSuchProcess:
-                return False
-            except (psutil.Error, LookupError, TypeError, ValueError, OverflowError):
-                pass
+        runs = is_running(holder)
+        if runs is False or (runs and holder["pid"] == own["pid"]):
+            return False
+        if runs and holder.get("folder") == own["folder"]:  # Or it was copied with its folder.
+            return True
         renewed = holder.get("renewed")
         # Earlier releases renew nothing, so their silence says nothing.
         if has_renewed or not isinstance(renewed, float):
@@ -144,7 +155,7 @@ def release_all() -> None:
             lease._release()
 
 
-def _keep(path: Location, note: Note, stop: threading.Event) -> None:
+def _keep(path: Location, note: Holder, stop: threading.Event) -> None:
     """Renew the note until `stop`, and then delete it; but never another job's."""
     is_last = False
     while not is_last:
@@ -163,7 +174,7 @@ def _release(thread: threading.Thread, stop: threading.Event) -> None:
             thread.join(_RELEASE_SECONDS)
 
 
-def _read(path: Location) -> Note | None:
+def _read(path: Location) -> Holder | None:
     """Empty if it is half written, or no note at all."""
     try:
         return dict(codec.parse(path.read_bytes(_MOST_BYTES)))
@@ -173,18 +184,9 @@ def _read(path: Location) -> Note | None:
         return {}
 
 
-def _write(path: Location, note: Note) -> None:
+def _write(path: Location, note: Holder) -> None:
     path.write_bytes(json.dumps(note | {"renewed": time.time()}).encode())
 
 
-def _is_same(holder: Note | None, note: Note) -> bool:
+def _is_same(holder: Holder | None, note: Holder) -> bool:
     return holder is not None and holder.get("token") == note["token"]
-
-
-def _system() -> str:
-    """What processes that see one another have in common. Containers may share a host's name."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
-    except (OSError, AttributeError):
-        return ""

@@ -8,8 +8,8 @@ there a folder counts as unfinished only while a marker stands beside it.
 from collections.abc import Iterable
 
 from shoal.base import codec
-from shoal.checkpoint.files import MANIFEST, read_manifest
-from shoal.checkpoint.location import Location
+from shoal.checkpoint.format.files import MANIFEST, read_manifest
+from shoal.checkpoint.storage.location import Location
 
 _MARKER = ".unfinished-"
 
@@ -29,6 +29,14 @@ def is_unfinished(path: Location) -> bool:
 def marked(names: Iterable[str]) -> list[str]:
     """From the names in a folder, those that a marker stands beside, or once did."""
     return [name.removeprefix(_MARKER) for name in names if name.startswith(_MARKER)]
+
+
+def are_alike(first: Location, second: Location) -> bool:
+    """Whether two checkpoints were written with the same bytes."""
+    try:
+        return read_manifest(first) == read_manifest(second)
+    except (OSError, ValueError):
+        return False
 
 
 def begin(path: Location) -> None:

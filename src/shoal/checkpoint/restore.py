@@ -2,20 +2,19 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
 from shoal.base.errors import CheckpointError
-from shoal.checkpoint import finding, scattering
+from shoal.checkpoint import newest, sharded_restore
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.entries.entry import unshared
 from shoal.checkpoint.entries.random import RandomEntry
-from shoal.checkpoint.files import Checkpoint, Record
 from shoal.checkpoint.folder import Folder
+from shoal.checkpoint.format.records import Checkpoint, Record
 from shoal.checkpoint.group import CheckpointGroup
-from shoal.checkpoint.location import Location
+from shoal.checkpoint.storage.location import Location
 from shoal.cluster.mailbox import Mailbox
 from shoal.strategies import seed
 
@@ -32,26 +31,18 @@ def restore(
 
     One process reads the states and sends them round, all but the tensors that are to be sharded.
     """
-    own = {key: shard for entry in entries for key, shard in entry.shards().items()}
-    shards: dict[str, Tensor] = {}
-    with ExitStack() as stack:
-        found = finding.find(folder, group, bool(own), stack)
-        if found is None:
-            return None, ()
-        path, viewers, opened, checkpoint = found
-        reader = viewers[0]
-        step, saved = group.broadcast(checkpoint and (checkpoint.step, [*checkpoint.about]), reader)
-        entries = _in_common(entries, set(saved), group)
-        group.run_on_all(
-            lambda: _require_fit(checkpoint, entries, path) if checkpoint else None, _CALL
-        )
-        _require_same_draws(checkpoint, entries, group, reader)
-        if own:
-            wanted: scattering.Wanted = {}
-            if checkpoint is not None:
-                checkpoint, wanted = scattering.take_out(checkpoint, entries)
-            wanted = group.broadcast(wanted, reader)
-            shards = scattering.RowReader(path, opened, viewers, group).shards(wanted, own)
+    is_sharded = any(entry.shards() for entry in entries)
+    if (found := newest.open_newest(folder, group, is_sharded)) is None:
+        return None, ()
+    path, viewers, mapped = found
+    reader = viewers[0]
+    checkpoint = mapped if group.rank == reader else None
+    step, saved = group.broadcast(checkpoint and (checkpoint.step, [*checkpoint.about]), reader)
+    entries = _in_common(entries, set(saved), group)
+    group.run_on_all(lambda: _require_fit(checkpoint, entries, path) if checkpoint else None, _CALL)
+    _require_same_draws(checkpoint, entries, group, reader)
+    shards = sharded_restore.read_shards(mapped, entries, viewers, group) if is_sharded else {}
+    checkpoint = checkpoint and sharded_restore.without(checkpoint, shards)
     columns = group.run_on_all(
         lambda: _by_replica(checkpoint, entries, group) if checkpoint else {}, _CALL
     )

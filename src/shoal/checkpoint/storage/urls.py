@@ -2,30 +2,24 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
 import fsspec
 
-from shoal.checkpoint import files
 from shoal.checkpoint.disk import DiskPath
-from shoal.checkpoint.driver import without_credentials
-from shoal.checkpoint.location import Location
-from shoal.checkpoint.object_store import ObjectPath
+from shoal.checkpoint.storage.driver import without_credentials
+from shoal.checkpoint.storage.location import Location
+from shoal.checkpoint.storage.object_store import ObjectPath
 
 _ON_DISK = re.compile(r"^(file|local)://(localhost(?=/))?")
 _FLATTENED_URL = re.compile(r"(\w{2,}):/")
 
 
 def locate(folder: str | os.PathLike[str], timeout: float) -> Location:
-    """Raises `ValueError` if it cannot hold checkpoints, or `CheckpointError` for its driver."""
+    """Raises `ValueError` if it is no folder, or `CheckpointError` for its driver."""
     text = _ON_DISK.sub("", os.fspath(folder))
     # With half of the job's patience, those who wait for this process are told the cause.
-    location = _in_store(text, timeout / 2) if "://" in text else _on_disk(text)
-    with suppress(OSError):  # `restore` and `save` report that, on every replica.
-        if files.is_checkpoint(location):
-            raise ValueError(f"{location} is one checkpoint. Give the folder that holds it.")
-    return location
+    return _in_store(text, timeout / 2) if "://" in text else _on_disk(text)
 
 
 def _on_disk(text: str) -> DiskPath:

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shoal.checkpoint import files, tensor_files
-from shoal.checkpoint.rows import Form
+from shoal.checkpoint.format import files, tensor_files
+from shoal.checkpoint.format.tensor_files import Form
 
 FILE_BYTES = 2 << 30  # Only a file with a single tensor is larger.
 
@@ -41,14 +41,18 @@ class Piece(NamedTuple):
 def plan(forms: Mapping[str, Form], weights: Collection[str], lanes: int) -> list[File]:
     """The files for these tensors, by key. A model's `weights` get their own, and an index."""
     by_stem: dict[str, list[tuple[int, dict[str, str]]]] = defaultdict(list)
-    for lane, keys in enumerate(_balanced(forms, lanes)):
-        named: dict[str, dict[str, str]] = defaultdict(dict)
-        for key in keys:
-            owner, _, path = key.partition("/")
-            stem, name = (owner, path) if key in weights else (files.STATE, f"0/{key}")
-            named[stem][key] = name
-        for stem, names in named.items():
-            by_stem[stem] += [(lane, {k: names[k] for k in run}) for run in _bounded(names, forms)]
+    filling: dict[tuple[str, int], dict[str, str]] = {}  # Each lane's last file, by stem.
+    loads, room = [0] * lanes, dict[tuple[str, int], int]()
+    # Each tensor, from the largest down, goes to the lane that has least so far.
+    for key in sorted(forms, key=lambda key: (-forms[key].nbytes, key)):
+        lane, (owner, _, path) = loads.index(min(loads)), key.partition("/")
+        stem, name = (owner, path) if key in weights else (files.STATE, f"0/{key}")
+        if room.get((stem, lane), -1) < forms[key].nbytes:
+            room[stem, lane], filling[stem, lane] = FILE_BYTES, {}
+            by_stem[stem].append((lane, filling[stem, lane]))
+        filling[stem, lane][key] = name
+        room[stem, lane] -= forms[key].nbytes
+        loads[lane] += forms[key].nbytes
 
     planned = []
     for stem, contents in by_stem.items():
@@ -85,26 +89,3 @@ def batches(
                     batch, room = [], quota
     if batch:
         yield batch
-
-
-def _balanced(forms: Mapping[str, Form], lanes: int) -> list[list[str]]:
-    """Each tensor, from the largest down, goes to the lane that has least so far."""
-    keys: list[list[str]] = [[] for _ in range(lanes)]
-    loads = [0] * lanes
-    for key in sorted(forms, key=lambda key: (-forms[key].nbytes, key)):
-        lightest = loads.index(min(loads))
-        keys[lightest].append(key)
-        loads[lightest] += forms[key].nbytes
-    return keys
-
-
-def _bounded(keys: Collection[str], forms: Mapping[str, Form]) -> Iterator[list[str]]:
-    run: list[str] = []
-    nbytes = 0
-    for key in keys:
-        if run and nbytes + forms[key].nbytes > FILE_BYTES:
-            yield run
-            run, nbytes = [], 0
-        run.append(key)
-        nbytes += forms[key].nbytes
-    yield run

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from shoal import compat
 from shoal.checkpoint.entries import Entry
-from shoal.checkpoint.files import Record
+from shoal.checkpoint.format.records import Record
 from shoal.groups.group import join_payloads, split_payloads
 from shoal.step.host.memory import Allocation
 from shoal.step.prepared import PreparedModel

@@ -1,0 +1,1 @@
+"""Being ready, after every step, to save it if a replica dies."""
