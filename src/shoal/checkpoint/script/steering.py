@@ -114,11 +114,12 @@ class Steering:
         for line in _lines(node):
             self.uses[line] |= _of_any_object(needs)
             self.assigns[line] |= assigned
-        parts = (name.partition(".") for name in live - sources.keys())
-        live = needs | {sources.get(owner, owner) + dot + rest for owner, dot, rest in parts}
-        live = frozenset(name for name in live if not self._is_of_new_object(name))
-        self._used |= _of_any_object(live)
-        return live
+        moved = {name for owner in sources for name in live if name.startswith(f"{owner}.")}
+        parts = (name.partition(".") for name in moved)
+        needs |= {f"{sources[owner]}.{attribute}" for owner, _, attribute in parts}
+        needs = frozenset(name for name in needs if not self._is_of_new_object(name))
+        self._used |= _of_any_object(needs)
+        return live.difference(moved, sources) | needs
 
     def _is_of_new_object(self, name: str) -> bool:
         """As the `loss` of a model's output is, which has nothing to do with a `self.loss`."""

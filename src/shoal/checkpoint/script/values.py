@@ -40,6 +40,7 @@ from shoal.state.contents import is_a
 _NUMBERS = (int, float, np.integer, np.floating)
 _MOST_ITEMS, _DEEPEST = 16, 3
 _MOST_CALLS = 1 << 20  # After so many, the script is taken not to be on its way to the loop.
+_IMPORTING = "<frozen importlib._bootstrap>"
 _LOST = (
     "`{}` steers training, and is not what it was when the checkpoint was saved{}. Work it out "
     "from the step that `restore()` returns, or keep it in a tensor or in an object with a "
@@ -77,14 +78,7 @@ class Values:
         self._changed: set[str] = set()  # By training, and so not by an edit to the script.
         self._count: int | None = None  # Of the loop's `enumerate`.
         self._saved: dict[str, Any] = {}
-        self._step = 0  # That was restored.
-        self._calls, self._is_at_loop = 0, False
-        self._line = 0  # The latest that the loop has run since the restore.
-        self._loops: Sequence[Loop] = []  # While their lines are followed.
-        self._unused: dict[str, Any] = {}  # The values as the loop began, until it uses them.
-        self._lines: set[int] = set()  # Where the loop of the checkpoint may be.
-        self._traced: list[FrameType] = []
-        self._lost: dict[str, str] = {}  # The message for each value that differs.
+        self._comparison: _Comparison | None = None  # Since the latest restore.
 
     # ---- Saving ----
 
@@ -115,41 +109,65 @@ class Values:
 
     def load(self, state: dict[str, Any]) -> None:
         """After a death or a resize this may be another replica's, whose values may be its own."""
-        self._saved, self._lost = state if state["rank"] == self._rank else {}, {}
+        self._saved = state if state["rank"] == self._rank else {}
         self._changed.update(state["values"])
 
     def follow(self, frame: FrameType, step: int) -> None:
         """Call this after a restore. With a debugger attached, nothing is compared."""
-        has_any = self._saved.get("values") or self._saved.get("count") is not None
-        if has_any and sys.gettrace() is None:
-            self._calls, self._is_at_loop, self._step, self._line = 0, False, step, 0
-            for each in callers(frame):
-                each.f_trace = self._on_call(each, "restore", None)
-            sys.settrace(self._on_call)
+        saved, self._saved, self._comparison = self._saved, {}, None
+        if (saved.get("values") or saved.get("count") is not None) and sys.gettrace() is None:
+            self._comparison = _Comparison(saved, step, self._job_start, frame)
 
     def stop(self) -> None:
-        if sys.gettrace() == self._on_call:
-            sys.settrace(None)
-        while self._traced:
-            self._traced.pop().f_trace = None
-        self._loops, self._unused = [], {}
+        if self._comparison is not None:
+            self._comparison.stop()
 
     def require_same(self) -> None:
         """Call this before the first step after a restore."""
         self.stop()
-        if self._lost and self._line:
-            refuse("lost_state", next(iter(self._lost.values())), CheckpointError)
+        if self._comparison is not None and (lost := self._comparison.lost()):
+            refuse("lost_state", lost, CheckpointError)
+
+
+@final
+class _Comparison:
+    """It traces the script from a restore to the saved loop, and there while a value is in doubt."""
+
+    def __init__(
+        self, saved: dict[str, Any], step: int, job_start: JobStart, frame: FrameType
+    ) -> None:
+        self._saved, self._step, self._job_start = saved, step, job_start
+        self._calls = 0
+        self._traced: list[FrameType] = []
+        self._lines: set[int] = set()  # Where the saved loop may be.
+        self._loops: Sequence[Loop] = []  # Once it is there.
+        self._line = 0  # The latest that it has come to.
+        self._lost: dict[str, str] = {}  # The message for each value that differs.
+        self._unused: dict[str, Any] = {}  # The values as the loop began, until it uses them.
+        for each in callers(frame):
+            each.f_trace = self._trace(each)
+        sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        if sys.gettrace() == self._on_call:
+            sys.settrace(None)
+        for frame in self._traced:
+            frame.f_trace = None
+        self._traced, self._loops, self._unused = [], [], {}
+
+    def lost(self) -> str:
+        return next(iter(self._lost.values()), "") if self._line else ""
 
     @compat.uncompiled
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         self._calls += 1
-        if self._calls > _MOST_CALLS and not self._is_at_loop:
-            return self.stop()
-        place, code = self._saved["place"][0], frame.f_code
-        if self._is_at_loop or not place.startswith(f"{code.co_name}: "):
+        if self._loops or (frame.f_back and frame.f_back.f_code.co_filename == _IMPORTING):
             return None
-        is_import = frame.f_back and frame.f_back.f_code.co_filename.startswith("<frozen importlib")
-        if (is_import and event == "call") or not (lines := _lines_of(code, place)):
+        return self._trace(frame) if self._calls < _MOST_CALLS else self.stop()
+
+    def _trace(self, frame: FrameType) -> Any:
+        place, code = self._saved["place"][0], frame.f_code
+        if not (place.startswith(f"{code.co_name}: ") and (lines := _lines_of(code, place))):
             return None
         self._lines |= lines
         self._traced.append(frame)
@@ -157,15 +175,14 @@ class Values:
 
     @compat.uncompiled
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
-        if not self._is_at_loop and event == "line" and frame.f_lineno in self._lines:
+        if not self._loops and event == "line" and frame.f_lineno in self._lines:
             loops = self._job_start.loops_around(frame, is_entering=True)
             if loops and _place(loops)[0] == self._saved["place"][0]:
-                self._is_at_loop = True
                 # In the next epoch, the lines above the loop have rightly changed things.
                 self._compare(loops) if _place(loops) == self._saved["place"] else self.stop()
-        for loop in self._loops[:1]:
-            if frame is loop.frame and not loop.begins_turn(frame.f_lineno):
-                self._in_loop(loop, event == "line" and loop.holds(frame.f_lineno))
+        loop = self._loops[0] if self._loops else None
+        if loop and frame is loop.frame and not loop.begins_turn(frame.f_lineno):
+            self._in_loop(loop, event == "line" and loop.holds(frame.f_lineno))
 
     def _in_loop(self, loop: Loop, is_in_turn: bool) -> None:
         """A line of the loop is about to run; or the one that follows it."""
