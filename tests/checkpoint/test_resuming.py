@@ -52,18 +52,20 @@ def assert_resumes_exactly(name, folder, stop, **options):
 
 
 @pytest.mark.parametrize("stop", [3, 4, 5])
+@pytest.mark.extra_for(stop=5)
 def test_a_resumed_run_is_bit_equal(stop, tmp_path):
     resumed = assert_resumes_exactly(2, tmp_path, stop, dropout=0.5)
     assert resumed[0][0]["steps"] == 9
     assert sum(notes["read"] for _, notes in resumed) == 36 - 4 * stop  # It skips without reading.
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_with_loader_workers_and_background_writes(tmp_path):
     assert_resumes_exactly(2, tmp_path, 4, dropout=0.5, workers=2, background=True)
 
 
 @pytest.mark.parametrize("name", [*(n for n in STRATEGIES if n != "processes"), "servers"])
+@pytest.mark.extra_for(name="uneven threads on gloo")
 def test_under_every_strategy(name, tmp_path):
     dropout = 0.0 if name == "concurrent" else 0.5  # Concurrent threads draw in no fixed order.
     adam = partial(optim.NAdam, lr=0.01)

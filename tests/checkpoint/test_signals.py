@@ -51,6 +51,7 @@ slow = pytest.mark.slow
         pytest.param("forkserver", signal.SIGTERM, "whole batch", 1, marks=slow),
     ],
 )
+@pytest.mark.extra_for(method="forkserver")
 def test_loader_workers_serve_until_the_save(method, how, loop, replicas, tmp_path):
     def job(strategy):
         if method == "forkserver":  # This process is itself the child of one, which it cannot use.
@@ -156,6 +157,7 @@ def test_signals_kill_again_once_the_strategy_is_closed(how, tmp_path):
 
 @slow
 @pytest.mark.parametrize("to_all", [True, False])
+@pytest.mark.extra_for(to_all=False)
 def test_sigusr1_has_a_launched_job_save_and_end(to_all, tmp_path):
     source = """
         import itertools, pathlib, time, shoal, torch

@@ -509,7 +509,9 @@ def test_two_that_would_resume_from_different_steps_are_refused(strategy, tmp_pa
 # ---- All of it together ----
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.extra) for n in range(4, 8))]
+)
 def test_a_drawn_script_ends_exactly_or_is_refused_before_a_wrong_step(seed, tmp_path):
     outcome = drawn_scripts.judge(parts := drawn_scripts.draw(seed), tmp_path)
     allowed = ["exact"] if parts.loop in ("epochs", "loader.epoch") else ["exact", "refused"]
