@@ -558,13 +558,52 @@ def skips_through_a_new_permutation(job):
             job.save(step := step + 1)
 
 
+def sets_a_constant_once(job):
+    step = job.restore()
+    weight = 1.0
+    while step < 14:
+        x, y = job.sample()
+        if step == 2:
+            weight = 0.5
+        job.train(x * weight, y)
+        job.save(step := step + 1)
+
+
+def gets_a_key(job):
+    state = {"weight": 1.0}
+    for step in range(job.restore(), 14):
+        job.train(*(each * state.get("weight") for each in job.sample()))
+        state["weight"] *= 0.9
+        job.save(step + 1)
+
+
+class Schedule:
+    def __init__(self):
+        self.latest = 0.0
+
+    def adjust(self, job, step):
+        self.latest = 0.1 / (step + 1)
+        job.set_rate(self.latest)
+
+
+def sets_an_attribute_before_it_uses_it(job):
+    schedule = Schedule()
+    for step in range(job.restore(), 14):
+        schedule.adjust(job, step)
+        job.train(*job.sample())
+        job.save(step + 1)
+
+
 RIGHT = [
+    sets_an_attribute_before_it_uses_it,
     skips_through_a_seeded_permutation,
     *(has_a_default_that_it_replaces, logs_under_names_that_training_uses),
     *(helper_that_restarts_the_loader, skips_through_a_list, accumulates_by_its_count),
     *(logs_and_counts, counts_after_saving, seeds_each_epoch, keeps_its_state_in_tensors),
 ]
 REFUSED = {
+    sets_a_constant_once: "`weight` steers training",
+    gets_a_key: "`state.weight` steers training",
     skips_through_a_new_permutation: "in a new order",
     replaces_a_default_now_and_then: "`weight` steers training",
     uses_a_default_before_it_replaces_it: "`weight` steers training",

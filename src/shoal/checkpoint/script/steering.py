@@ -119,7 +119,7 @@ class Steering:
         needs |= {f"{sources[owner]}.{attribute}" for owner, _, attribute in parts}
         needs = frozenset(name for name in needs if not self._is_of_new_object(name))
         self._used |= _of_any_object(needs)
-        return live.difference(moved, sources) | needs
+        return live.difference(moved, assigned) | needs
 
     def _is_of_new_object(self, name: str) -> bool:
         """As the `loss` of a model's output is, which has nothing to do with a `self.loss`."""
@@ -273,11 +273,9 @@ def _passed_on(value: ast.AST) -> Names:
 
 
 def _key(node: ast.AST) -> object:
-    return (
-        node.slice.value
-        if type(node) is ast.Subscript and type(node.slice) is ast.Constant
-        else None
-    )
+    """The constant in `table["key"]` or `table.get("key")`."""
+    keys = node.args[:1] if _name(node) == "get()" else [getattr(node, "slice", None)]  # type: ignore[attr-defined]
+    return next((each.value for each in keys if isinstance(each, ast.Constant)), None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -295,8 +293,9 @@ def _read(node: ast.AST) -> Names:
         # The `sum` in `loss.sum()` is not the one that a meter keeps.
         if isinstance(part, ast.Attribute) and not (part in called and hasattr(Tensor, part.attr)):
             names.add(f"{_name(part.value)}.{part.attr}")
-        elif isinstance(part, ast.Subscript) and _key(part) is not None:
-            names.add(f"{_name(part.value)}.{_key(part)}")
+        elif (key := _key(part)) is not None:
+            table = getattr(getattr(part, "func", part), "value", part)
+            names.add(f"{_name(table)}.{key}")
     inner = (_read(part.value) for part in _parts(node) if isinstance(part, ast.NamedExpr))
     return _NOTHING.union(names - _bound(node), *inner)
 

@@ -131,7 +131,7 @@ class Values:
 
 @final
 class _Comparison:
-    """It traces the script from a restore to the saved loop, and there while a value is in doubt."""
+    """It traces the script from a restore to the saved loop, and on while a value is in doubt."""
 
     def __init__(
         self, saved: dict[str, Any], step: int, job_start: JobStart, frame: FrameType
@@ -208,7 +208,9 @@ class _Comparison:
                 self._lost.pop(name, None)
 
     def _compare(self, loops: Sequence[Loop]) -> None:
-        self._loops, self._unused = loops, dict(_values(loops))
+        # The loop's `rest` is now its whole body, and what that resets may yet be used first.
+        self._loops = [each._replace(rest=()) for each in loops]
+        self._unused = dict(_values(self._loops))
         own = _described(self._unused)
         for name, then in self._saved["values"].items():
             now = own.get(name, then)
