@@ -25,10 +25,10 @@ from torch.utils.data import DataLoader
 
 import shoal
 from shoal.base import codec
-from shoal.checkpoint.disk import DiskPath
 from shoal.checkpoint.format import files
 from shoal.checkpoint.format.records import Record
 from shoal.checkpoint.sharded_save import Part, await_receipts
+from shoal.checkpoint.storage.disk import DiskPath
 from shoal.tensors.digests import digest
 from tests.support.harness import ROOT, Died, assert_all_raised, attempt, execute, run, script
 from tests.support.resumable import Log, build, contents, counting, forge, steps_in, train

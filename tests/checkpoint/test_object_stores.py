@@ -22,12 +22,12 @@ from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.torch import load, load_file
 
 import shoal
-from shoal.checkpoint.disk import DiskPath
 from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.format import files
 from shoal.checkpoint.format.files import OpenCheckpoint
 from shoal.checkpoint.format.records import Checkpoint, Record
 from shoal.checkpoint.storage import lease, object_store
+from shoal.checkpoint.storage.disk import DiskPath
 from shoal.checkpoint.storage.driver import Driver
 from shoal.checkpoint.storage.urls import locate
 from shoal.tensors.digests import digest

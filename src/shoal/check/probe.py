@@ -30,7 +30,7 @@ from shoal.check.sandbox import move_across_overlays
 from shoal.check.steps import HandSteps, OptimizerSteps
 from shoal.checkpoint import checkpointer
 from shoal.checkpoint.checkpointer import Checkpointer
-from shoal.checkpoint.disk import DiskPath
+from shoal.checkpoint.storage.disk import DiskPath
 from shoal.cluster import launched
 from shoal.data import shares
 from shoal.launcher.workers.worker import run_as_main

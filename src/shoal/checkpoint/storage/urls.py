@@ -6,7 +6,7 @@ from pathlib import Path
 
 import fsspec
 
-from shoal.checkpoint.disk import DiskPath
+from shoal.checkpoint.storage.disk import DiskPath
 from shoal.checkpoint.storage.driver import without_credentials
 from shoal.checkpoint.storage.location import Location
 from shoal.checkpoint.storage.object_store import ObjectPath
