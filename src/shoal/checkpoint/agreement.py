@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, final
 from shoal.base.errors import MismatchError, contrast
 from shoal.checkpoint.group import CheckpointGroup
 from shoal.cluster.preemption import Notice
-from shoal.groups.background import Handle
+from shoal.groups.background import Completion
 from shoal.strategies.local import LocalReplicas
 
 _SAVE = "Checkpointer.save()"
@@ -50,7 +50,7 @@ class Agreement:
         self._key = key
         self._stop_step: int | None = None
         self._polled_at = 0.0
-        self._has_news = Handle.of(False)  # On GPUs: whether any replica has had to be heard.
+        self._has_news = Completion.of(False)  # On GPUs: whether any replica has had to be heard.
 
     def in_step(
         self, group: CheckpointGroup, step: int, mine: Vote, has_failed: bool, extra: Enclosure

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from shoal.state.streams import State, Streams, digest_state, seed_all, seed_device
-from shoal.state.streams import refreshed as refreshed
 from shoal.tensors.digests import digest
 
 # The states that open passes will put back, outermost first. Like the streams, it is per process.

@@ -46,9 +46,6 @@ class Completion:
         return self.result
 
 
-Handle = Completion  # As other packages know it.
-
-
 @final
 class TaskQueue:
     """Runs tasks in order, on a thread that starts with the first. Tasks must not raise.

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from shoal.checkpoint.entries.entry import About, Entry, Frozen
 from shoal.data import randomness
 from shoal.groups.group import join_payloads, split_payloads
-from shoal.state.streams import State, Streams
+from shoal.state.streams import State, Streams, refreshed
 from shoal.strategies import seed
 from shoal.strategies.local import LocalReplicas
 from shoal.tensors.devices import has_generator
@@ -53,7 +53,7 @@ class RandomEntry(Entry):
         """In a per-replica loop these go to the others after every step, so that must be quick."""
         if (shared := randomness.get_shared_state()) is not self._shared:  # Once an epoch.
             self._shared, self._packed_shared = shared, _pack(shared) if shared else b""
-        own = self._own = randomness.refreshed(self._own, self._streams)
+        own = self._own = refreshed(self._own, self._streams)
         packed = join_payloads([_pack(own), self._packed_shared])
         states = partial(self._states_of, own, shared)
         return Frozen(states, xxh3_64_intdigest(packed), len(packed), packed=packed)

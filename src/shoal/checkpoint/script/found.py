@@ -30,9 +30,8 @@ from shoal.checkpoint.script import loaders, variables
 from shoal.checkpoint.script.changes import fingerprint, fingerprint_tensors
 from shoal.compat.sharding import is_shard
 from shoal.data.carried import outline
-from shoal.data.streams import named_parts
 from shoal.state import contents
-from shoal.state.contents import is_a
+from shoal.state.contents import is_a, named_parts
 from shoal.state.optimizers import parameters_of
 from shoal.state.streams import GENERATORS, state_of
 from shoal.strategies.local import LocalReplicas
