@@ -23,6 +23,8 @@ class DiLoCo(Algorithm):
     last round is the gradient of an outer Nesterov SGD, from whose result all go on.
 
     It keeps two more copies of the weights.
+
+    With `outer_lr=1` and `outer_momentum=0` it is `LocalSGD`.
     """
 
     sync_every: int

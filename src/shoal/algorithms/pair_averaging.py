@@ -23,6 +23,9 @@ class PairAveraging(Algorithm):
     """Each step: `w ← (w + w_peer) / 2`, with the latest weights of a peer picked uniformly; apply
     the replica's own gradient; publish `w`. Only `prepare` waits for the others.
 
+    If no peer is alive, it skips the averaging. A process that finishes early serves its weights
+    until all have. The peer store holds twice the model for it.
+
     Args:
         fuse: Whether the weights come in one request, or in one each.
     """

@@ -73,6 +73,7 @@ class Replica:
         self.group.broadcast_many(named("broadcasting"), listed, [root] * len(listed))
 
     def barrier(self) -> None:
+        """Wait until every replica has arrived."""
         self.group.barrier()
 
     @property

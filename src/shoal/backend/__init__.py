@@ -1,4 +1,8 @@
-"""Shoal's collectives under existing DDP code: `torch.distributed.init_process_group("shoal")`."""
+"""Shoal's collectives under existing DDP code: `torch.distributed.init_process_group("shoal")`.
+
+Integer reductions that Gloo refuses are done in int64, and AVG divides towards zero. uint64 cannot
+be reduced. A group's timeout, if left at torch's default, is `SHOAL_TIMEOUT`.
+"""
 
 import torch.distributed as dist
 

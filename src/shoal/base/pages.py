@@ -1,6 +1,7 @@
 """What Linux can tell of this process's pages, and do with them."""
 
 import ctypes
+import io
 import mmap
 import os
 from pathlib import Path
@@ -14,11 +15,9 @@ _MAP_FIXED = 0x10
 
 def copied_pages(address: int, nbytes: int) -> np.ndarray:
     """Which pages of a copy-on-write mapping were written to, counting from 0. Raises `OSError`."""
-    descriptor = os.open("/proc/self/pagemap", os.O_RDONLY)
-    try:
-        entries = os.pread(descriptor, nbytes // mmap.PAGESIZE * 8, address // mmap.PAGESIZE * 8)
-    finally:
-        os.close(descriptor)
+    length, start = nbytes // mmap.PAGESIZE * 8, address // mmap.PAGESIZE * 8
+    with io.FileIO("/proc/self/pagemap") as file:  # `open` is watched, and would take longer.
+        entries = os.pread(file.fileno(), length, start)
     flags = np.frombuffer(entries, np.uint64) >> 61
     return np.flatnonzero((flags == _PRESENT) | (flags == _SWAPPED))
 

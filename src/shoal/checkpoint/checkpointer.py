@@ -48,6 +48,12 @@ class Checkpointer:
     checkpoint also holds each replica's random state and each model's algorithm's state; and,
     given an optimizer or a loader, whatever else of the script's it finds that training changes.
 
+    A state may hold tensors, NumPy arrays, numbers, strings, bytes and containers. A subclass, such
+    as a `defaultdict`, comes back as its built-in base. Give a URL as a string, since `Path` drops
+    a slash. A failed background write is raised by the next `save`, or else the process fails at
+    exit. A checkpointer with no optimizer saves after a death only if it has called `restore`.
+    Under an asynchronous algorithm, replicas wait for one another at each step that is due.
+
     Args:
         folder: A path or an fsspec URL. Hosts need not share it. From the first `save` until this
             is dropped or the strategy is closed, no other job can save there.
@@ -143,6 +149,9 @@ class Checkpointer:
 
         Raises `CheckpointError` if a write fails; and at the first call, due or not, if the folder
         is unwritable, another job saves there, or it holds another run's steps.
+
+        If code after it in the loop changes any state, the step is written again when that turn
+        ends.
         """
         self._require_outside_run()
         step = require_whole_number("`step`", step, 0)

@@ -28,6 +28,10 @@ def check(
     """See whether a script trains on several processes as it does on one.
 
     Exits with 0 if it does, 1 if it does not, and 2 if that could not be judged.
+
+    In the sandbox, system folders are read-only, as is what another user owns outside the working
+    folder. A folder that is mounted on demand must be mounted first. TMPDIR needs twice the size of
+    the trained weights for each step.
     """
     require_whole_number("The number of replicas to compare with one", replicas, 2)
     require_whole_number("--steps", steps, 1)

@@ -49,6 +49,9 @@ def doctor(
 
     Start it as you would the script: `srun shoal doctor`, `shoal run -n 2 -m shoal doctor`.
     With --hosts or --hostfile it only shows where `shoal run` would put the replicas.
+
+    Exits with 1 if a replica does not answer, NCCL fails or a contract is broken, and with 2 if the
+    settings are wrong.
     """
     timeout = environment.timeout(timeout)
     name = environment.host() or socket.gethostname()

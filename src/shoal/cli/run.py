@@ -78,7 +78,7 @@ def run(
     ] = 0,
     profile: Annotated[
         Path | None,
-        Option(metavar="DIR", help="Show where the time went, and leave a trace in DIR."),
+        Option(metavar="DIR", help="Show where the time went since the last start, with a trace."),
     ] = None,
     all_output: Annotated[
         bool, Option("--all-output", help="Show every replica's output after `distribute` too.")

@@ -56,7 +56,10 @@ class ClusterSpec(Mapping[str, tuple[str, ...]]):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "ClusterSpec":
-        """Read a JSON file that holds the jobs, or a whole `TF_CONFIG`."""
+        """Read a JSON file that holds the jobs, or a whole `TF_CONFIG`.
+
+        Comments and trailing commas are allowed, as in `TF_CONFIG`.
+        """
         content = parse_json(read_text(path), str(path))
         try:
             return cls(content.get("cluster", content))
@@ -69,6 +72,7 @@ class ClusterSpec(Mapping[str, tuple[str, ...]]):
         return [Task(job, i) for job in TRAINING_JOBS for i in range(len(self.get(job, ())))]
 
     def as_dict(self) -> dict[str, list[str]]:
+        """The jobs as a plain dict, for JSON."""
         return {name: list(addresses) for name, addresses in self.items()}
 
     def __getitem__(self, job: str) -> tuple[str, ...]:

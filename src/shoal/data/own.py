@@ -24,7 +24,13 @@ from shoal.state.streams import seed_all
 @final
 @dataclass(frozen=True)
 class InputContext:
-    """Tells an input function which part of the data to build. Each worker has one pipeline."""
+    """Tells an input function which part of the data to build. Each worker has one pipeline.
+
+    Attributes:
+        num_input_pipelines: How many workers there are.
+        input_pipeline_id: This worker's number.
+        num_replicas_in_sync: How many replicas they hold in all.
+    """
 
     num_input_pipelines: int = 1
     input_pipeline_id: int = 0

@@ -45,7 +45,10 @@ class PeerStore:
 
     @timed("exchange", "publishing to peers")
     def save(self, name: str, tensor: Any, version: int | None = None) -> None:
-        """Keep a snapshot of a tensor, or of a container of them. With no `version`, overwrite."""
+        """Keep a snapshot of a tensor, or of a container of them. With no `version`, overwrite.
+
+        A save with no version is kept beside those that have one. A forked child may not call this.
+        """
         version = self._checked(name, version)
         if self.keep < 1:
             raise ValueError(f"`store.keep` must be at least 1, not {self.keep}.")

@@ -29,6 +29,8 @@ class GradientMonitor:
     step has had two shares with rows. Only the first exchange of a step is measured, so
     accumulate under `no_sync`.
 
+    A `GradScaler`'s factor is divided out.
+
     Args:
         decay: Of the moving averages whose ratio is the noise scale.
         every: Measure one step in this many. It costs up to two passes over the gradients.

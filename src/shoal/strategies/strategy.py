@@ -263,6 +263,10 @@ class Strategy(Collectives, Running):
         replica in the process they are the objects that were passed in, with hooks that copies and
         pickles leave out. With several they are proxies for the running replica's copy.
         `algorithm` defaults to `SynchronousSGD()`. See `distribute` for `shard` and `weights`.
+
+        An optimizer that draws random numbers gets a stream that all replicas share, except on
+        concurrent threads. Under central storage, first run a batch through a model with lazy
+        layers.
         """
         algorithm = self._choose_algorithm(algorithm)
         prepared = self._local.prepare(model, optimizers, algorithm, shard, weights)

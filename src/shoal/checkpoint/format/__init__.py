@@ -1,1 +1,1 @@
-"""What a checkpoint's files hold, and how they are written and read. See docs/checkpoints.md."""
+"""Writing and reading a checkpoint's files, as specified in docs/checkpoint-formats.md."""
