@@ -5,9 +5,7 @@ import io
 import json
 import logging
 import os
-import socket
 import time
-from itertools import chain
 
 import pytest
 import torch
@@ -21,6 +19,7 @@ from shoal.cluster.hosts import expand
 from shoal.cluster.job import find_job
 from shoal.cluster.text import parse_json
 from tests.support.harness import assert_all_raised, outcomes
+from tests.support.ports import free_port
 
 TWO = {"worker": ["a:1", "b:1"]}
 TORCHRUN = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "m", "MASTER_PORT": 7}
@@ -55,13 +54,7 @@ def given_variables(monkeypatch):
 
 
 def local_cluster(**counts):
-    listeners = {
-        job: [socket.create_server(("127.0.0.1", 0)) for _ in range(n)] for job, n in counts.items()
-    }
-    cluster = {job: [f"localhost:{s.getsockname()[1]}" for s in listeners[job]] for job in counts}
-    for listener in chain(*listeners.values()):
-        listener.close()
-    return cluster
+    return {job: [f"localhost:{free_port()}" for _ in range(n)] for job, n in counts.items()}
 
 
 def as_tasks(cluster, tasks, fn, **options):

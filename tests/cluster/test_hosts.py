@@ -32,6 +32,7 @@ from shoal.launcher.supervisor import run_job
 from tests.support.harness import DEADLINE, outcomes, script
 from tests.support.launchers import Launcher
 from tests.support.namespaces import two_hosts
+from tests.support.ports import free_port
 
 HOSTFILE = "# Café cluster\n\na\tslots=2  # fast\n  b:1\nc\n"
 TRAIN = """
@@ -210,11 +211,6 @@ def test_bad_options_get_one_line(words, phrase, monkeypatch, capsys):
         main()
     (line,) = capsys.readouterr().err.splitlines()
     assert phrase in line
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def launchers(path, *places, timeout=20):

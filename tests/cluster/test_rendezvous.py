@@ -10,6 +10,7 @@ import torch.distributed as dist
 import shoal
 from tests.support.harness import assert_all_raised, outcomes
 from tests.support.namespaces import move_to, two_hosts
+from tests.support.ports import free_port
 
 BY_HAND = {"TORCHELASTIC_USE_AGENT_STORE": ""}
 
@@ -61,8 +62,7 @@ def test_the_first_host_may_call_itself_localhost(sign):
 
 @pytest.mark.parametrize("rank", "01")
 def test_a_lonely_process_on_loopback_names_the_address_as_a_suspect(rank):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     variables = BY_HAND | {"RANK": rank, "WORLD_SIZE": "2", "MASTER_PORT": str(port)}
     results = outcomes(1, shoal.auto_strategy, env=lambda _: variables, timeout=0.3)
     assert_all_raised(results, shoal.StallError, "MASTER_ADDR is 127.0.0.1, which is loopback")

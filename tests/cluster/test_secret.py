@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from shoal.cluster.secret import find_secret
 from shoal.cluster.signed_store import SignedStore
 from tests.support.harness import assert_all_raised, outcomes, unless_failed
 from tests.support.namespaces import move_to, two_hosts
+from tests.support.ports import free_port
 
 
 @pytest.fixture
@@ -142,8 +142,7 @@ def test_hosts_share_a_home_listen_on_one_address_and_form_their_own_group(tmp_p
 
 @pytest.mark.parametrize("difference", ["cluster", "secret"])
 def test_a_parameter_server_refuses_another_job_that_comes_first(tmp_path, difference):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        server = f"127.0.0.1:{probe.getsockname()[1]}"
+    server = f"127.0.0.1:{free_port()}"
 
     def as_task(kind, is_other=False):
         worker = f"127.0.0.1:{2 if is_other and difference == 'cluster' else 1}"

@@ -1,11 +1,10 @@
 """Launchers that are forked, on scripts that import no torch, so that a job starts in a moment."""
 
-import socket
-
 import pytest
 
 from tests.support.harness import script
 from tests.support.launchers import Launcher
+from tests.support.ports import free_port
 
 # Like a script with a Checkpointer, this takes SIGTERM as a request to save, which takes a while.
 PRELUDE = """
@@ -47,8 +46,7 @@ def start(tmp_path):
 @pytest.fixture
 def on(start):
     """Starts the launcher of one of `count` hosts, all of them on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def on(rank, count, text, options="", streams=None, **variables):
         hosts = ",".join(f"127.0.0.{number + 1}" for number in range(count))

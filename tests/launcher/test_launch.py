@@ -22,6 +22,7 @@ from shoal.launcher.options import LaunchOptions
 from shoal.launcher.supervisor import run_job
 from tests.support.harness import command, execute, script
 from tests.support.launchers import shoal_run
+from tests.support.ports import free_port
 from tests.support.terminal import on_terminal
 
 ONE_STEP = """
@@ -78,8 +79,7 @@ def test_torchrun(tmp_path):
     exec(textwrap.dedent(training), alone)
     expected, path = alone["model"].weight.detach(), script(tmp_path, ONE_STEP + training)
     assert not torch.allclose(expected, alone["initial"])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     options = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port
     assert_trained(execute("torch.distributed.run", *options, path).stdout)
     for replica in range(2):

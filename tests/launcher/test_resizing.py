@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 import shoal
 from shoal.cluster.mailbox import Mailbox
 from tests.support.harness import run, script
+from tests.support.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -66,8 +66,7 @@ def test_two_then_three_then_one_replica_equal_one_process_and_use_no_restart(tm
 
 def test_hosts_empty_and_fill_up_to_their_slots(tmp_path, start):
     words = [script(tmp_path, TRAIN), '{"2": 1, "4": 4, "6": 3}']
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     options = f"-n 2 --hosts 127.0.0.1:1,127.0.0.2:2 --port {port} --host-rank"
     first, second = (start(words, f"{options} {rank}") for rank in range(2))
     refusal = "cannot resize to 4: its hosts have 3 slots"

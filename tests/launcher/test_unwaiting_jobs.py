@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import time
 
 import pytest
@@ -16,6 +15,7 @@ from shoal.launcher.supervisor import run_job
 from shoal.launcher.workers.variables import LocalCluster
 from tests.support.harness import Died, assert_all_raised, outcomes, script
 from tests.support.launchers import shoal_run
+from tests.support.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -246,8 +246,7 @@ def test_what_max_lost_does_not_cover(tmp_path, fault, phrase):
 def test_losses_count_over_all_hosts(tmp_path, max_lost, succeeds):
     path = script(tmp_path, BARE + "    die() if me in '13' else time.sleep(1.5)")
     hosts = [Host("127.0.0.1", 2), Host("127.0.0.2", 2)]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def launcher():
         rank = int(os.environ["RANK"])

@@ -4,10 +4,9 @@ import io
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack, chdir, redirect_stdout
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ import typer
 import shoal
 from shoal.cli import app
 from tests.support.harness import ROOT, outcomes, unless_failed
+from tests.support.ports import free_port
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / f"{page}.md" for page in ("README", "CONTRIBUTING", "CHANGELOG")]
@@ -145,9 +145,7 @@ def test_the_launched_example_runs(monkeypatch):
 
 
 def test_the_parameter_server_example_runs():
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        addresses = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
     cluster = {"worker": addresses[:2], "ps": addresses[2:]}
 
     def task():

@@ -2,20 +2,15 @@
 
 import json
 import os
-import socket
-from contextlib import ExitStack
 
 import shoal
 from tests.support.harness import outcomes
+from tests.support.ports import free_port
 
 
 def on_cluster(workers, fn, ps=2, transport="auto", before=lambda: None, **options):
     """What `fn(strategy)` returned on each worker. Every ps task must exit with code 0."""
-    with ExitStack() as stack:
-        probes = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers + ps)
-        ]
-        addresses = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(workers + ps)]
     cluster = {"worker": addresses[:workers], "ps": addresses[workers:]}
 
     def task():
