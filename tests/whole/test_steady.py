@@ -73,6 +73,53 @@ def test_training_is_one_process_s_whatever_interrupts_it():
     run(2, job)
 
 
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return super().forward(x) / self.calls.add_(1)
+
+
+class CountingAnew(Counting):
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return F.linear(x, self.weight, self.bias) / self.calls
+
+
+def spectral():
+    return nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16))
+
+
+@pytest.mark.parametrize("layer", [Counting, CountingAnew, spectral])
+def test_a_module_that_updates_its_buffers_runs_once_a_call(layer):
+    def job(strategy):
+        def changed_on_one(model, step):
+            model.note = strategy.is_chief and step >= 5
+            return plain_loss(model)
+
+        check(strategy, Case(lambda: mlp(layer()), changed_on_one, steps=7))
+
+    run(2, job)
+
+
+def test_an_error_from_a_signal_s_handler_is_not_lost():
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code is nn.Tanh.forward.__code__:
+            raise TimeoutError  # Python then removes this function, so it happens only once.
+
+    def job(strategy):
+        x = batch()[0]
+        model = warmed(strategy, mlp(), x)
+        sys.setprofile(interrupt)
+        with pytest.raises(TimeoutError):
+            model(x)
+        model(x)
+
+    run(2, job)
+
+
 def test_a_difference_is_found_before_a_result_or_an_error_of_the_module_s():
     def job(strategy):
         rows, own = torch.arange(4), strategy.replica_id

@@ -1,7 +1,6 @@
 """One call of one module of a distributed model: on this replica's rows, or opened."""
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple, final
@@ -62,6 +61,9 @@ class _Key(NamedTuple):
     is_autocasting: bool
     gradients: Hashable  # Which arguments require one; or False, if none is computed.
     arguments: tuple[Hashable, ...]  # Their containers, and then each leaf.
+
+
+_Given = tuple[bool, Hashable, tuple[Hashable, ...]]  # The last three of those, from the caller.
 
 
 class _Choice(NamedTuple):
@@ -135,60 +137,68 @@ class DividedModule:
 
         requires_grad = map(getattr, leaves, repeat("requires_grad"), repeat(False))
         gradients = torch.is_grad_enabled() and (*requires_grad,)
-        rest = compat.tracing.is_autocasting(), gradients, arguments
+        given, call = (compat.tracing.is_autocasting(), gradients, arguments), (args, kwargs)
         # To open a module is always right. So its form, which may be large, needs no check.
-        place = context.form, check.generation, *rest
-        if is_root or not (choice := self._stays_opened.get(place)):
-            has_changed = self._form.refresh()
-            if not (self._form.has_parameters or has_split_input):  # There is too little to divide.
-                return self._own_forward(*args, **kwargs)
-            if is_root and not is_replay:
-                known = self._choices.get((self._form.key, check.generation, *rest))
-                if (result := self._begin(None if has_changed else known, leaves)) is not None:
-                    return result
-            form = (check.keeps_plans and self._planned_form) or self._form.key
-            key = _Key(form, check.generation, *rest)
-            choice = self._choose(key, (args, kwargs), leaves, is_replay)
-            if choice.plan.reason and not (is_root or is_replay or choice.verdict.is_due):
-                _remember(self._stays_opened, place, choice)
-        self._planned_form = choice.form
-        return self._run(choice, (args, kwargs), leaves, is_root, is_replay)
+        place = context.form, check.generation, given
+        if not is_root and (choice := self._stays_opened.get(place)):
+            self._planned_form = choice.form
+            return self._run(choice, call, leaves, is_root, is_replay)
 
-    def _begin(self, known: _Choice | None, leaves: list[Any]) -> Tensor | None:
-        """Compare a root's call with the other replicas'. Returns its result, if it is *steady*.
+        has_changed = self._form.refresh()
+        if not (self._form.has_parameters or has_split_input):  # There is too little to divide.
+            return self._own_forward(*args, **kwargs)
+        if is_root and not is_replay:
+            return self._compare_and_run(given, call, leaves, has_changed)
+        choice = self._choose(given, call, leaves, is_replay)
+        if choice.plan.reason and not (is_root or is_replay or choice.verdict.is_due):
+            _remember(self._stays_opened, place, choice)
+        return self._run(choice, call, leaves, is_root, is_replay)
 
-        A steady call is one like the last, with one small result. It runs first, and then waits for
-        the others only once, since its rows travel with the comparison. If any replica's call is
-        not steady, the others drop their rows, and all go the usual way.
+    def _compare_and_run(self, given: _Given, call: Any, leaves: list[Any], is_new: bool) -> Any:
+        """A root's call, which must be the same on every replica.
+
+        A *steady* call is one like the last, with one small result and no other effect. It runs
+        first, and then waits for the others only once, since its rows travel with the comparison.
+        If any replica's call is not steady, the others drop their rows, and all go the usual way.
         """
         check, report = self._model.check, self._model.report
         form = id(self), self._form.key, self._form.of_others()
         kind = self._named, "", torch.is_grad_enabled()
-        call, own, rows = known and known.row_wise, None, b""
+        known = None if is_new else self._choices.get((self._form.key, check.generation, *given))
+        early, own, rows, failure = known and known.row_wise, None, b"", None
         if (
-            (known and call and call.may_run_early)
+            (known and early and early.may_run_early)
             and (known.plan is known.verdict.plan and not known.verdict.is_due)
             and (form in check.forms and not report.will_measure(kind))
             and not compat.sharding.has_saved_tensor_hooks()  # A checkpoint would count both runs.
         ):
-            with suppress(Exception):  # It will raise again, once the batches have been compared.
-                own, rows = call.run_early(leaves)
+            try:
+                own, rows = early.run_early(leaves)
+            except Exception as error:  # Its cause may be that the batches differ.
+                failure = error.with_traceback(None)
         elif not check.calls:  # By now it has been moved, if it is going to be.
             report.say_if_gpus_are_idle()
         everyones = check.exchange(self._named.name, form, leaves, rows)
         self._context.form = self._form_as_root = (check.keeps_plans and self._form_as_root) or form
-        if not (everyones and known and call and own is not None):
-            return None
-        self._planner.calls += 1
-        known.verdict.uses += 1
-        report.calls[kind] += 1
-        report.plans[self._named] = known.plan
-        return call.finish_early(own, everyones)
+        if everyones and known and early and own is not None:
+            self._planner.calls += 1
+            known.verdict.uses += 1
+            report.calls[kind] += 1
+            report.plans[self._named] = known.plan
+            return early.finish_early(own, everyones)
+
+        choice = self._choose(given, call, leaves, is_replay=False)
+        result = self._run(choice, call, leaves, is_root=True, is_replay=False)
+        if failure is not None:  # It has not come again, so it was from a signal's handler, say.
+            raise failure
+        return result
 
     # ---- Choosing ----
 
-    def _choose(self, key: _Key, call: Any, leaves: list[Any], is_replay: bool) -> _Choice:
-        choice = self._choices.get(key)
+    def _choose(self, given: _Given, call: Any, leaves: list[Any], is_replay: bool) -> _Choice:
+        check = self._model.check
+        self._planned_form = (check.keeps_plans and self._planned_form) or self._form.key
+        choice = self._choices.get(key := _Key(self._planned_form, check.generation, *given))
         if (
             choice is None
             or choice.plan is not choice.verdict.plan  # It has been tried again, on other shapes.

@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     result_orders: tuple[Order, ...] = ()
     draws: tuple[tuple[int, int, Order], ...] = ()  # A random tensor's `ndim`, row axis and order.
     has_own_stream: bool = False  # Whether its draws cannot be made to be one process's.
-    has_collectives: bool = False  # BatchNorm's, or those for sharded weights.
+    has_effects: bool = False  # It updates a buffer, or communicates, as BatchNorm does.
     has_dynamic_shapes: bool = False  # Whether shapes inside it depend on the data.
     goes_by_shape: bool = False  # Whether it may act otherwise on longer or shorter axes.
     conditions: tuple[Any, ...] = ()  # On the arguments' lengths. See `trial/lengths.py`.

@@ -132,7 +132,7 @@ class RowWiseCall:
     ) -> None:
         """It may if that needs no other replica, leaves no trace, and gives a few plain bytes."""
         plan = self._plan
-        has_effects = plan.draws or plan.has_own_stream or plan.has_collectives or plan.is_vouched
+        has_effects = plan.draws or plan.has_own_stream or plan.has_effects or plan.is_vouched
         are_plain = all(type(each) is Tensor and each.is_cpu for each in (*leaves, own, whole))
         are_plain = are_plain and not (own.is_conj() or own.is_neg())
         self.may_run_early = bool(
@@ -149,7 +149,7 @@ class RowWiseCall:
         """The result for this replica's rows; and its bytes, unless it is unlike the last."""
         inside = arguments.map_once(self._enter, leaves, self._inputs)
         own = self._run(inside, {}, inside)
-        if _describe(own) == self._expected and own.is_contiguous():
+        if type(own) is Tensor and _describe(own) == self._expected and own.is_contiguous():
             return own, bytes(memory_of(own))
         self.may_run_early = None
         return own, b""

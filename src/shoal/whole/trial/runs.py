@@ -76,7 +76,7 @@ class Subject:
         self.objects: list[Any] = []
         self.has_kernel = False
         self.is_compiled = False  # Whether any part of it is.
-        self.has_collectives = False  # Whether the real module would.
+        self.has_effects = False  # Whether the real module would change itself, or communicate.
         self.dtypes: set[torch.dtype] = set()  # Of all that it has computed.
         self.attention = Attention()
         self._call = call
@@ -160,7 +160,6 @@ class Subject:
         if not stored.is_complete:
             raise refuse("changes an object that it is given")
         self.is_compiled |= any(map(compat.tracing.is_compiled, sandbox.originals()))
-        self.has_collectives |= methods.has_batch_norm or bool(self._stand_ins)
         self.dtypes.update(value.dtype for event in recorder.events for value in event.outputs)
         has_custom_node = self._inspect_graph(outputs, returned, tensors)
         is_spent = self._judge_changes(sandbox.changes(), stored, recorder)
@@ -172,6 +171,7 @@ class Subject:
             if any(event.name == Mark.ITEM for event in recorder.events[start:]):
                 raise refuse("reads a tensor's value in its backward")
             is_spent |= self._judge_changes(sandbox.changes(), stored, recorder)
+        self.has_effects |= is_spent or methods.has_batch_norm or bool(self._stand_ins)
         if is_spent:
             self.close()  # Each run starts from the real module's state.
         copies = [_without_graph(each) if isinstance(each, Tensor) else each for each in outputs]

@@ -116,7 +116,7 @@ def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
         result_orders=results,
         draws=tuple((ndim, where, orders[-1] if orders else None) for ndim, where, orders in draws),
         has_own_stream=has_own_stream,
-        has_collectives=subject.has_collectives,
+        has_effects=subject.has_effects,
         has_dynamic_shapes=few.recorder.has_dynamic_shapes,
         goes_by_shape=subject.has_kernel or twice.lengths.has_loose_ends,
         is_vouched=subject.is_vouched,
