@@ -13,9 +13,11 @@ from shoal.base.errors import MismatchError, contrast, holders
 from shoal.groups.calls import Call, describe, named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
-from shoal.tensors.digests import digest, digest_text
+from shoal.tensors.digests import digest_each, digest_text
 
 Key = TypeVar("Key", str, tuple[Any, ...])  # It travels as JSON.
+# An error's text, with a place for the finding; and the name of the value that is compared.
+Subject = tuple[str, str]
 
 COMPARING = named("comparing what differs")
 
@@ -23,6 +25,7 @@ _WHOLE = 1 << 18  # Tensors of up to so many elements are compared in full, in u
 _WHOLE_FLOATS_ON_GPU = 1 << 15  # There a step is quicker, and a sample must travel to the host.
 _SAMPLE_ON_GPU = 1024  # Elements of a larger tensor, at even intervals.
 _INTERVAL_ON_CPU = 255  # So the sample has something of every row that is longer than this.
+_PIECE = 1 << 22  # Elements that travel at a time, to see how far tensors differ.
 _SUMS = 1021  # A prime, so that the columns do not line up with a layer's.
 
 
@@ -49,31 +52,53 @@ def differing_tensors(
     group: Group,
     call: Call,
     tensors: Mapping[Key, Tensor],
-    summarise: Callable[[Tensor], Tensor] | None = None,
+    read: Callable[[Tensor], Tensor] = Tensor.detach,
 ) -> Iterator[tuple[Key, str, str | None]]:
-    """Each tensor that differs: its key, who differs, and their dtypes and shapes if those do.
+    """Each tensor that differs in any bit of what `read` gives.
 
-    Any bit counts; or, given `summarise`, only a difference in its result that is beyond rounding.
+    Yields its key, who differs, and their dtypes and shapes if those do.
     """
-    facts = {key: f"{describe(t.dtype, t.shape)}#{digest(t)}" for key, t in tensors.items()}
+    digests = digest_each([*map(read, tensors.values())])
+    facts = {
+        key: f"{describe(tensor.dtype, tensor.shape)}#{digest}"
+        for (key, tensor), digest in zip(tensors.items(), digests, strict=True)
+    }
     for key, versions in differences(group, call, facts).items():
         forms = [each.partition("#")[0] for each in versions]
-        if len(set(forms)) > 1:
-            yield key, _name_camps(versions), contrast(forms)
-        elif summarise is None:
-            yield key, _name_camps(versions), None
-        elif who := who_differs(group, summarise(tensors[key])):
-            yield key, who, None
+        yield key, _name_camps(versions), contrast(forms) if len(set(forms)) > 1 else None
 
 
-def who_differs(group: Group, summary: Tensor) -> str | None:
-    """Such as "replica 0 and replicas 1-2"; None if all agree.
+def require_close(
+    group: Group,
+    tensors: Mapping[tuple[Any, ...], Tensor],
+    read: Callable[[Tensor], Tensor] = Tensor.detach,
+) -> list[tuple[Any, ...]]:
+    """Raise `MismatchError` unless what `read` gives of each tensor is the same, to rounding.
+
+    Each key begins with a `Subject`. Returns the keys of those that differ by rounding.
+    """
+    rounded = []
+    for key, _, forms in differing_tensors(group, COMPARING, tensors, read):
+        problem, name = key[:2]
+        if forms:
+            raise MismatchError(problem.format(f"{name} is {forms}"))
+        if who := who_differs(group, read(tensors[key])):
+            raise MismatchError(problem.format(f"{name} differs between {who}"))
+        rounded.append(key)
+    return rounded
+
+
+def who_differs(group: Group, tensor: Tensor) -> str | None:
+    """Such as "replica 0 and replicas 1-2"; None if all agree. All give one shape and dtype.
 
     Hosts of different kinds may round differently, and that is no difference.
     """
-    everyone = group.gather(COMPARING, summary.cpu())
-    camps = [next(i for i, one in enumerate(everyone) if _is_close(one, each)) for each in everyone]
-    return _name_camps(camps) if any(camps) else None
+    for piece in tensor.detach().to_dense().reshape(-1).split(_PIECE):
+        pieces = group.gather(COMPARING, piece.cpu())
+        camps = [next(i for i, one in enumerate(pieces) if _is_close(one, each)) for each in pieces]
+        if any(camps):
+            return _name_camps(camps)
+    return None
 
 
 def _name_camps(values: list[Any]) -> str:

@@ -8,7 +8,13 @@ from torch import Tensor, nn
 
 from shoal import compat
 from shoal.groups.group import Group
-from shoal.step.comparing import COMPARING, column_sums, differing_tensors, is_comparable
+from shoal.step.comparing import (
+    COMPARING,
+    column_sums,
+    differing_tensors,
+    is_comparable,
+    who_differs,
+)
 from shoal.step.gradients import GradientTable
 
 _USE_DISTRIBUTE = "use `shoal.distribute(model)`, under which it sees the whole batch"
@@ -22,8 +28,9 @@ def find_drift(group: Group, table: GradientTable) -> str | None:
             buffers = compat.hooks.persistent_buffers(module)
             state |= {f"{prefix}.{name}".lstrip("."): buffer for name, buffer in buffers}
     tensors = {name: tensor for name, tensor in state.items() if is_comparable(tensor)}
-    for name, who, forms in differing_tensors(group, COMPARING, tensors, column_sums):
-        if not forms:  # A buffer whose shape depends on the replica's rows is only a cache.
+    for name, _, forms in differing_tensors(group, COMPARING, tensors):
+        # A buffer whose shape depends on the replica's rows is only a cache.
+        if not forms and (who := who_differs(group, column_sums(tensors[name]))):
             return (
                 f"Replicas have drifted apart: `{name}` differs between {who}, so the result is "
                 f"not one process's. {explain_drift(group, table, tensors[name])}"

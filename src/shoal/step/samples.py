@@ -18,15 +18,12 @@ import xxhash
 from torch import Tensor, nn
 
 from shoal import compat
-from shoal.base.errors import MismatchError
 from shoal.groups.calls import Call
 from shoal.groups.group import Group
-from shoal.step.comparing import COMPARING, differing_tensors, is_comparable, sample_of
+from shoal.step.comparing import COMPARING, Subject, is_comparable, require_close, sample_of
 from shoal.tensors.digests import bytes_of, memory_of
 from shoal.tensors.host_copy import HostCopy
 
-# The error's text, with a place for the finding; and the value's name.
-Subject = tuple[str, str]
 # Its values are bytes, or a `_Digest`, or are still in a GPU's tensor.
 _Sample = tuple[Subject, torch.dtype, Any]
 # Samples that count only once a result is used. Each list, under its `id`, is emptied then.
@@ -127,7 +124,7 @@ class Samples:
         if _NO_DIGEST in digests:  # Someone has not come so far.
             self.added = samples
         elif len(digests) > 1:
-            _require_close(self._group, samples)
+            require_close(self._group, _as_tensors(samples))
         return [theirs[_DIGEST_BYTES:] for theirs in everyone]
 
     def compare(self, call: Call) -> None:
@@ -181,7 +178,7 @@ class _LateSamples(Samples):
                 break
             sealed.popleft()
             if len(found) > 1:
-                _require_close(group, ready[number])
+                require_close(group, _as_tensors(ready[number]))
         return [*payloads]
 
     def catch_up(self) -> None:
@@ -196,19 +193,14 @@ def _filled(samples: list[_Sample], copied: Tensor) -> list[_Sample]:
     return [(*each[:2], read(each[2])) if isinstance(each[2], int) else each for each in samples]
 
 
-def _as_tensor(values: bytes, dtype: torch.dtype) -> Tensor:
+def _as_tensors(samples: list[_Sample]) -> dict[tuple[Any, ...], Tensor]:
+    """By their subjects, and their places in the list."""
+    return {(*each[0], index): _as_tensor(*each[1:]) for index, each in enumerate(samples)}
+
+
+def _as_tensor(dtype: torch.dtype, values: bytes) -> Tensor:
     if isinstance(values, _Digest):
         return values.tensor.flatten()
     if not values:
         return torch.empty(0, device="cpu")
     return torch.frombuffer(bytearray(values), dtype=dtype)
-
-
-def _require_close(group: Group, samples: list[_Sample]) -> None:
-    tensors = {
-        (index, *subject): _as_tensor(values, dtype)
-        for index, (subject, dtype, values) in enumerate(samples)
-    }
-    for (_, problem, name), who, forms in differing_tensors(group, COMPARING, tensors, Tensor.cpu):
-        finding = f"is {forms}" if forms else f"differs between {who}"
-        raise MismatchError(problem.format(f"{name} {finding}"))

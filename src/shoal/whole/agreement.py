@@ -5,7 +5,7 @@ in rounding is no fault.
 """
 
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from functools import partial, reduce
 from itertools import chain, compress
 from operator import attrgetter, itemgetter, ne, or_
@@ -16,15 +16,12 @@ import xxhash
 from torch import Tensor, nn
 
 from shoal import compat
-from shoal.base.errors import MismatchError, contrast
 from shoal.compat.sharding import is_sharded
 from shoal.groups.background import Completion
-from shoal.groups.calls import describe, named
-from shoal.groups.group import Group
-from shoal.groups.messages import all_gather_json
-from shoal.step.comparing import COMPARING, is_comparable, is_due, sample_of, who_differs
+from shoal.groups.calls import named
+from shoal.step.comparing import Subject, is_comparable, is_due, require_close, sample_of
 from shoal.step.gradients import GradientTable
-from shoal.tensors.digests import digest, digest_each, memory_of
+from shoal.tensors.digests import digest, memory_of
 from shoal.whole.context import Context
 
 _CALL = named("calling a distributed model (to do so on one replica, use `with strategy.alone():`)")
@@ -52,7 +49,6 @@ _MOST_FORMS = 4096
 _WHOLE_BYTES = 2048  # Of a larger weight, each call reads only a few spots.
 _SPOTS, _SPOT_BYTES = 4, 64
 _ON_GPU_EACH_CALL = 8
-_PIECE = 1 << 22  # Elements that travel at a time, to see how far tensors differ.
 # Edited tensors are read in full once in so many calls on average, and so often in a row. Otherwise
 # a moving average, which is edited at every step, would be costly.
 _CALLS_A_READING, _READINGS_IN_A_ROW = 64, 8
@@ -132,41 +128,16 @@ class CallCheck:
         messages, news = self._samples.exchange(_CALL, message), message[0]
         if len({*map(_head, messages)}) > 1:
             if len({*map(_batch, messages)}) > 1:
-                given = {f"tensor {i} given to {name}": each for i, each in enumerate(compared)}
-                _require_close(self._group, given, _DIFFERENT_BATCHES, self.calls)
+                given = {
+                    (_DIFFERENT_BATCHES, f"tensor {index} given to {name}"): tensor
+                    for index, tensor in enumerate(compared)
+                }
+                require_close(self._group, given, partial(sample_of, turn=self.calls))
             news = reduce(or_, [each[0] for each in messages])
             news |= _OTHER_FORM * (len({each[0] & _IS_NEW for each in messages}) > 1)
             news |= _OTHER_WEIGHTS * (len({*map(_weights, messages)}) > 1)
         results = [*map(_results, messages)]
         return news, b"".join(results) if all(results) else b""
-
-
-def _require_close(
-    group: Group, tensors: Mapping[str, Tensor], problem: str, turn: int | None
-) -> list[str]:
-    """Raise `MismatchError` with `problem`, filled in, unless all replicas agree to rounding.
-
-    It reads this `turn`'s samples, or for None everything. Returns the names of what was rounded.
-    """
-    values = {
-        name: t.detach() if turn is None else sample_of(t, turn) for name, t in tensors.items()
-    }
-    forms = [describe(tensor.dtype, tensor.shape) for tensor in tensors.values()]
-    facts = dict(
-        zip(tensors, zip(forms, digest_each([*values.values()]), strict=True), strict=True)
-    )
-    everyone, rounded = all_gather_json(group, COMPARING, facts), []
-    for name in {name: None for theirs in everyone for name in theirs}:
-        found, digests = zip(*[each.get(name, ("missing", 0)) for each in everyone], strict=True)
-        if len(set(found)) > 1:
-            raise MismatchError(problem.format(f"{name} is {contrast(found)}"))
-        if len(set(digests)) > 1:
-            rounded.append(name)
-    for name in rounded:
-        for piece in values[name].reshape(-1).split(_PIECE):
-            if who := who_differs(group, piece):
-                raise MismatchError(problem.format(f"{name} differs between {who}"))
-    return rounded
 
 
 @final
@@ -182,7 +153,7 @@ class _WeightWatch:
         self._model = model
         self._replica = context.replica
         self._has_buffers = has_buffers
-        self._rounded: set[str] = set()  # These differ by rounding, so digests say nothing of them.
+        self._rounded: set[Subject] = set()  # They differ by rounding, so digests say nothing.
         self._calls = 0
         self._paid_until = 0  # The call by which the readings so far will have been afforded.
         self._tensors: list[Tensor] = []  # On the CPU: first those that are not trained.
@@ -193,11 +164,10 @@ class _WeightWatch:
         if self.is_stale or self._memory != self._where():
             self._look()
         self._calls += 1
-        for turn in range(min(_ON_GPU_EACH_CALL, len(self._on_gpu))):
-            name, tensor = self._on_gpu[
-                (self._calls * _ON_GPU_EACH_CALL + turn) % len(self._on_gpu)
-            ]
-            self._replica.step.samples.add((_DIFFERENT_MODELS, name), tensor.detach())
+        on_gpu = self._on_gpu
+        for turn in range(min(_ON_GPU_EACH_CALL, len(on_gpu))):
+            subject, tensor = on_gpu[(self._calls * _ON_GPU_EACH_CALL + turn) % len(on_gpu)]
+            self._replica.step.samples.add(subject, tensor.detach())
         watched, seed = self._untrained if is_training else self._tensors, 0
         if (versions := [*map(compat.version, watched)]) != self._versions[: len(watched)]:
             seed = self._read([*compress(watched, map(ne, versions, self._versions))])
@@ -206,33 +176,33 @@ class _WeightWatch:
 
     def require_same(self, in_full: bool) -> None:
         """Raise `MismatchError` unless all agree to rounding. Every replica calls this."""
-        group, turn = self._replica.group, None if in_full else 0
-        rounded = _require_close(group, self._state(), _DIFFERENT_MODELS, turn)
+        read = Tensor.detach if in_full else sample_of
+        rounded = require_close(self._replica.group, self._state(), read)
         if in_full:
             self._rounded.update(rounded)
             self.is_stale = True
 
-    def _state(self) -> dict[str, Tensor]:
+    def _state(self) -> dict[Subject, Tensor]:
         model = self._model
         tensors = [*model.named_parameters(), *(model.named_buffers() if self._has_buffers else ())]
         return {
-            f"`{name}`": tensor
+            (_DIFFERENT_MODELS, f"`{name}`"): tensor
             for name, tensor in tensors
             if tensor.layout is torch.strided and not (tensor.is_meta or is_sharded(tensor))
         }
 
     def _look(self) -> None:
         state = {
-            name: tensor
-            for name, tensor in self._state().items()
-            if name not in self._rounded and is_comparable(tensor)
+            subject: tensor
+            for subject, tensor in self._state().items()
+            if subject not in self._rounded and is_comparable(tensor)
             if not tensor.is_inference() and tensor.untyped_storage().nbytes()
         }
         known = dict(zip(map(id, self._tensors), self._versions, strict=True))
         tensors = sorted((t for t in state.values() if t.is_cpu), key=attrgetter("requires_grad"))
         self._versions = [known.get(id(tensor), -1) for tensor in tensors]
         self._tensors, self._untrained = tensors, [t for t in tensors if not t.requires_grad]
-        self._on_gpu = [(name, tensor) for name, tensor in state.items() if tensor.is_cuda]
+        self._on_gpu = [(subject, tensor) for subject, tensor in state.items() if tensor.is_cuda]
         self._buffers = compat.tracing.buffer_slots(self._model) if self._has_buffers else []
         # The spots are bare addresses, which hold only while `_memory` does.
         self._spots = [spot for tensor in tensors for spot in _spots_of(tensor)]
