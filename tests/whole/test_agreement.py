@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shoal import MismatchError, ShoalError
+from shoal import MismatchError, ShoalError, allow
 from tests.support.harness import case, run
 from tests.support.whole import ROWS, Case, batch, check_all, mlp
 
@@ -223,6 +223,28 @@ def test_rounding_unread_memory_and_edits_that_change_nothing_are_no_difference(
             model[2].weight.mul_(1 + 1e-6 * own)
             for _ in range(3):
                 model(batch()[0])
+
+    run(2, job)
+
+
+def test_noise_in_a_gradient_that_differs_between_replicas_is_refused():
+    def job(strategy):
+        model = strategy.distribute(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(edit):
+            optimizer.zero_grad()
+            model(torch.ones(ROWS, 6)).sum().backward()
+            edit(model[2].bias.grad)
+            optimizer.step()
+
+        step(lambda grad: grad.mul_(1 + 1e-6 * strategy.replica_id))  # This is only rounding.
+        torch.manual_seed(strategy.replica_id)
+        with pytest.raises(ShoalError, match=r"gradient of `2.bias`.*local_gradients"):
+            step(lambda grad: grad.add_(torch.randn(4)))
+        allow("local_gradients")
+        step(lambda grad: grad.add_(torch.randn(4)))
+        strategy.check_replicas(model)
 
     run(2, job)
 

@@ -4,18 +4,28 @@ from typing import final
 
 from torch import Tensor
 
+from shoal.base.refusals import is_allowed, refuse
+from shoal.groups.group import Group
+from shoal.step.comparing import COMPARING, differing_tensors, who_differs
 from shoal.step.dropped_gradients import DroppedGradients
-from shoal.step.gradients import GradientTable
+from shoal.step.gradients import GradientTable, Rows
 from shoal.step.loop import Scene, TrainingLoop
 from shoal.step.samples import DIFFERENT_LOSSES, Samples
 from shoal.whole.boundary import as_plain
+
+_EDITED = (
+    "The gradient of `{}` was set or changed by hand, and now differs between {}. Their mean is "
+    "not one process's gradient: noise in it would shrink. Change gradients in the same way on "
+    "every replica, and seed any generator alike."
+)
 
 
 @final
 class WholeBatchLoop(TrainingLoop):
     """Gradients need no weights: each was scaled as it entered a row-wise module."""
 
-    def __init__(self, samples: Samples, dropped_gradients: DroppedGradients) -> None:
+    def __init__(self, group: Group, samples: Samples, dropped_gradients: DroppedGradients) -> None:
+        self._group = group
         self._samples = samples
         self._dropped_gradients = dropped_gradients
 
@@ -34,6 +44,17 @@ class WholeBatchLoop(TrainingLoop):
                 subject = DIFFERENT_LOSSES, f"the gradient of `{table.names[row]}`"
                 self._samples.add_among(subject, [grad])
         return grad if type(grad) is Tensor else as_plain(grad, "a parameter's gradient")
+
+    def weigh_by_hand(self, rows: Rows, are_different: bool) -> bool:
+        """They are averaged, which is right only if they differ by rounding."""
+        if are_different and not is_allowed("local_gradients"):
+            for table in rows:
+                grads = {(table.names[row], row): table.parameters[row].grad for row in rows[table]}
+                present = {key: grad for key, grad in grads.items() if grad is not None}
+                for key, who, forms in differing_tensors(self._group, COMPARING, present):
+                    if forms or who_differs(self._group, present[key]):
+                        refuse("local_gradients", _EDITED.format(key[0], who))
+        return True
 
     def after_step(self) -> None:
         self._dropped_gradients.begin_step()
