@@ -66,7 +66,7 @@ def keep_gradients_local(
     handles: list[compat.hooks.Handle] = [screen]
     if (record := PreparedModel.of(model)) is not None:
         record.on_change.append(screen.follow)
-    after_step = compat.eager(lambda *_: replica.loss_weights.on_step())
+    after_step = compat.eager(lambda *_: replica.loop.weights.on_step())
     for optimizer in optimizers:
         optimizer_finder.expect(optimizer)
         handles.append(optimizer.register_step_post_hook(after_step))
@@ -96,5 +96,5 @@ class _Screen:
 @compat.uncompiled
 def _screen(replica: Replica, is_asynchronous: bool, gradients: object) -> tuple[None] | None:
     replica.progress.is_accumulating, replica.is_asynchronous = True, is_asynchronous
-    weights = replica.loss_weights
+    weights = replica.loop.weights
     return (None,) if weights.is_sitting_out or weights.is_idle else None

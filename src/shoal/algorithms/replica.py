@@ -1,24 +1,20 @@
 """One replica: its group, its step, its per-replica loop, and the models that it has prepared."""
 
 import itertools
-import math
-import numbers
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, cast, final
+from typing import final
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from shoal.algorithms.survivors import Survivors
-from shoal.base.nests import map_tensors
 from shoal.data import randomness
 from shoal.data.progress import Pass
 from shoal.data.shares import Shares
 from shoal.groups.calls import named
 from shoal.groups.group import Group
-from shoal.groups.reductions import weighted_mean
 from shoal.peers.store import PeerStore
 from shoal.per_replica.loop import PerReplicaLoop
 from shoal.per_replica.step_stream import SharedStream
@@ -53,15 +49,13 @@ class Replica:
         group.advise = randomness.advice
         self.step = SynchronousStep(group, self._stream_for, self._is_on_shares)
         self.loop = PerReplicaLoop(group, device, self.step, is_concurrent, all_on_gpus)
-        self.loss_weights = self.loop.weights
-        self.dropped_gradients = self.loop.dropped_gradients
-        self.progress = self.loss_weights.progress
+        self.progress = self.loop.weights.progress
         self.survivors = Survivors(group.rank, group.size, store, self.progress)
         self.models = weakref.WeakSet[PreparedModel]()
         self.store_names = itertools.count()  # For algorithms that publish in the peer store.
         # What a dataset asks of its consumers.
         self.lost = self.survivors.lost
-        self.on_pass_end: Callable[[Pass], None] = self.loss_weights.on_pass_end
+        self.on_pass_end: Callable[[Pass], None] = self.loop.weights.on_pass_end
 
     def average(self, tensors: Iterable[Tensor], doing: str = "averaging") -> None:
         """Replace each tensor by its mean over all replicas, which must all be `doing` the same."""
@@ -91,31 +85,9 @@ class Replica:
     def on_fetch(self, origin: Pass, shares: Shares) -> None:
         self.loop.on_fetch(origin, shares)
 
-    def weigh(self, count: Any) -> float:
-        """This replica's part in `strategy.weigh`."""
-        number = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
-        if not isinstance(number, numbers.Real):
-            raise TypeError(f"`weigh` takes one number, such as `mask.sum()`, not {count!r}.")
-        if not 0 <= float(number) < math.inf:
-            raise ValueError(f"`weigh` takes a finite count that is 0 or more, not {number}.")
-        number = int(number) if isinstance(number, numbers.Integral) else float(number)
-        if self.is_asynchronous:
-            self.loss_weights.on_weigh(Shares((number,) * self.num_replicas, is_local=True))
-            return cast(float, number)
-        parts = self.loss_weights.all_gather(number)
-        self.loss_weights.on_weigh(Shares(tuple(parts)))
-        return sum(parts)
-
-    def mean(self, value: Any) -> Any:
-        """This replica's part in `strategy.mean`."""
-        if self.is_asynchronous:
-            return map_tensors(Tensor.detach, value)
-        mean = weighted_mean(self.group, value, self.loss_weights.for_mean().parts)
-        return self.dropped_gradients.watch_result("mean", value, mean)
-
     def start_afresh(self) -> None:
         """Forget a step that failed part of the way through."""
-        self.loss_weights.reset()
+        self.loop.weights.reset()
         self.step.reset()
 
     def close(self) -> None:

@@ -79,4 +79,4 @@ class SynchronousSGD(Algorithm):
     def _share_statistics(self, replica: Replica, model: nn.Module) -> list[Handle]:
         if not self.global_batch_norm or replica.num_replicas == 1:
             return []
-        return use_global_statistics(model, replica, replica.loss_weights, self.reduction == "sum")
+        return use_global_statistics(model, replica, replica.loop.weights, self.reduction == "sum")

@@ -1,13 +1,16 @@
 """The per-replica loop's part in the step: weighing each replica's loss, and auditing the loop."""
 
+import math
+import numbers
 import weakref
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, final
+from typing import Any, cast, final
 
 import torch
 from torch import Tensor
 
+from shoal.base.nests import map_tensors
 from shoal.compat.hooks import Handle, Undo
 from shoal.data.progress import DataProgress, Pass
 from shoal.data.shares import Shares
@@ -18,7 +21,6 @@ from shoal.groups.reductions import weighted_mean
 from shoal.per_replica.audit import Audit
 from shoal.per_replica.denominators import Denominators
 from shoal.per_replica.loss_weights import LossWeights
-from shoal.step.dropped_gradients import DroppedGradients
 from shoal.step.gradients import GradientTable, Rows
 from shoal.step.loop import Scene, TrainingLoop
 from shoal.step.prepared import PreparedModel
@@ -50,7 +52,6 @@ class PerReplicaLoop(TrainingLoop):
         gather_counts = partial(all_gather_json, group, named("weigh()"))
         self.weights = weights = LossWeights(group.rank, group.size, DataProgress(), gather_counts)
         self.audit = Audit(group, device)
-        self.dropped_gradients = DroppedGradients()
         self.denominators = Denominators(group, device, all_on_gpus, step, weights, self.audit)
         self._shares = weights.last_backward  # Those by which gradients are being weighed.
         self._has_had_no_rows = False  # In any batch so far.
@@ -69,7 +70,7 @@ class PerReplicaLoop(TrainingLoop):
         model.own([Undo(self._guards[model].clear)])
         if self._has_had_no_rows:
             self._install_guards()
-        self.dropped_gradients.begin_step()
+        self.step.dropped_gradients.begin_step()
         self.denominators.watch()
 
     def on_fetch(self, origin: Pass, shares: Shares) -> None:
@@ -82,6 +83,30 @@ class PerReplicaLoop(TrainingLoop):
         for model, guards in list(self._guards.items()):
             while guards:
                 model.own([guards.pop()()])
+
+    # ---- The strategy's methods ----
+
+    def state_count(self, count: Any) -> float:
+        """This replica's part in `strategy.weigh`."""
+        number = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
+        if not isinstance(number, numbers.Real):
+            raise TypeError(f"`weigh` takes one number, such as `mask.sum()`, not {count!r}.")
+        if not 0 <= float(number) < math.inf:
+            raise ValueError(f"`weigh` takes a finite count that is 0 or more, not {number}.")
+        number = int(number) if isinstance(number, numbers.Integral) else float(number)
+        if self.is_asynchronous:
+            self.weights.on_weigh(Shares((number,) * self.group.size, is_local=True))
+            return cast(float, number)
+        parts = self.weights.all_gather(number)
+        self.weights.on_weigh(Shares(tuple(parts)))
+        return sum(parts)
+
+    def mean(self, value: Any) -> Any:
+        """This replica's part in `strategy.mean`."""
+        if self.is_asynchronous:
+            return map_tensors(Tensor.detach, value)
+        mean = weighted_mean(self.group, value, self.weights.for_mean().parts)
+        return self.step.dropped_gradients.watch_result("mean", value, mean)
 
     # ---- loss.backward() ----
 
@@ -159,7 +184,6 @@ class PerReplicaLoop(TrainingLoop):
 
     def after_step(self) -> None:
         self.weights.on_step()  # The optimizer may have differentiated the model itself.
-        self.dropped_gradients.begin_step()
         self.audit.streams = None
 
     def _own(self, tables: Collection[GradientTable]) -> list[GradientTable]:

@@ -33,6 +33,7 @@ from shoal.compat.hooks import Handle
 from shoal.groups.group import Group
 from shoal.step.bucketed_reducer import BucketedReducer
 from shoal.step.checks import Checks
+from shoal.step.dropped_gradients import DroppedGradients
 from shoal.step.gradients import GradientTable, Rows, average
 from shoal.step.loop import Scene, TrainingLoop
 from shoal.step.messages import BACKWARD, STEP, BackwardMessage, Message, StepMessage
@@ -63,6 +64,7 @@ class SynchronousStep:
         self.tracker = Tracker(group, self._hook_parameter, self._hook_optimizer, is_on_shares)
         self.checks = Checks(group)
         self.samples = self.checks.samples
+        self.dropped_gradients = DroppedGradients()
         self.meters: list[GradientMeter] = []
         self._group = group
         self._stream_for = stream_for
@@ -338,4 +340,5 @@ class SynchronousStep:
             tracked.stream.leave()
         tracked.update.finish(optimizer)
         tracked.loop.after_step()
+        self.dropped_gradients.begin_step()
         tracked.weights = tracked.mark_weights()  # So that the next step notices a change by hand.

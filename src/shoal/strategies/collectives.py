@@ -101,7 +101,7 @@ class Collectives:
     def _all_reduce(self, tensor: Tensor, op: Op) -> None:
         self._local.context.require_open("`all_reduce`")
         if isinstance(tensor, Tensor) and (replica := self._local.own) is not None:
-            replica.dropped_gradients.watch_in_place(tensor, op)
+            replica.step.dropped_gradients.watch_in_place(tensor, op)
             return replica.group.all_reduce(tensor, op)
         self._require_own_values("all_reduce", tensor)
         if not isinstance(tensor, PerReplica):
@@ -146,8 +146,9 @@ class Collectives:
         )
 
     def _watched(self, method: str, given: Any, result: Any) -> Any:
-        own = self._local.own
-        return result if own is None else own.dropped_gradients.watch_result(method, given, result)
+        if (own := self._local.own) is None:
+            return result
+        return own.step.dropped_gradients.watch_result(method, given, result)
 
     def _require_own_values(self, method: str, value: object) -> None:
         if self._local.own is None and not isinstance(value, (PerReplica, CommonNumber)):

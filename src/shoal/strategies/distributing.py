@@ -86,7 +86,7 @@ def distribute_model(
     record = preparing.new_record(replica, model, [], averaging)
     record.is_whole_batch, record.options, record.loop = True, options, context.loop
     replica.is_asynchronous = False  # Even if an earlier model trained that way.
-    replica.dropped_gradients.begin_step()
+    replica.step.dropped_gradients.begin_step()
     preparing.attach(replica, record, model, [], averaging, sharder, then=divide)
 
 

@@ -338,7 +338,7 @@ class Strategy(Collectives, Running):
         asynchronous algorithm this returns the replica's own count.
         """
         self._require_own_values("weigh", count)
-        return cast(float, self._local.collective(Replica.weigh, count))
+        return cast(float, self._local.collective(lambda own, n: own.loop.state_count(n), count))
 
     @eager
     def mean(self, value: T) -> T:
@@ -346,7 +346,7 @@ class Strategy(Collectives, Running):
 
         Replicas count by their rows, or by `weigh`. The result is detached, and the same on all.
         """
-        return cast(T, self._local.collective(lambda own, v: own.mean(resolved(v)), value))
+        return cast(T, self._local.collective(lambda own, v: own.loop.mean(resolved(v)), value))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -34,7 +34,7 @@ class NamedModule(NamedTuple):
 class Context:
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
-        self.loop = WholeBatchLoop(replica.group, replica.step.samples, replica.dropped_gradients)
+        self.loop = WholeBatchLoop(replica.group, replica.step.samples)
         self.communicator = Communicator(replica.group, replica.step.samples)
         self.models = weakref.WeakSet[GradientTable]()  # Each distributed one, by its table.
         self.scope: Scope = "whole batch"

@@ -7,7 +7,6 @@ from torch import Tensor
 from shoal.base.refusals import is_allowed, refuse
 from shoal.groups.group import Group
 from shoal.step.comparing import COMPARING, differing_tensors, who_differs
-from shoal.step.dropped_gradients import DroppedGradients
 from shoal.step.gradients import GradientTable, Rows
 from shoal.step.loop import Scene, TrainingLoop
 from shoal.step.samples import DIFFERENT_LOSSES, Samples
@@ -24,10 +23,9 @@ _EDITED = (
 class WholeBatchLoop(TrainingLoop):
     """Gradients need no weights: each was scaled as it entered a row-wise module."""
 
-    def __init__(self, group: Group, samples: Samples, dropped_gradients: DroppedGradients) -> None:
+    def __init__(self, group: Group, samples: Samples) -> None:
         self._group = group
         self._samples = samples
-        self._dropped_gradients = dropped_gradients
 
     def on_rows(self, rows: int) -> None:
         """A module is about to run on this replica's `rows` of a batch."""
@@ -55,6 +53,3 @@ class WholeBatchLoop(TrainingLoop):
                     if forms or who_differs(self._group, present[key]):
                         refuse("local_gradients", _EDITED.format(key[0], who))
         return True
-
-    def after_step(self) -> None:
-        self._dropped_gradients.begin_step()
