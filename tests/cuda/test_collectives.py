@@ -82,6 +82,7 @@ def test_a_model_on_the_cpu_is_copied_by_nccl():
         assert sum(call.nbytes for call in counts.nccl) >= 4 * 72
         torch.manual_seed(0)
         torch.testing.assert_close(model.weight.cpu(), torch.nn.Linear(8, 8).weight)
+        strategy.close()  # The chief's broadcast may still be queued, and no exit handler will run.
 
     cuda.run(2, job)
 
