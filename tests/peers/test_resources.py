@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import shoal
-from shoal.bench.many_models import LOOPS, train_in_turn
+from shoal.bench.soaking import LOOPS, train_in_turn
 from tests.support import harness
 from tests.support.harness import outcomes, run, unless_failed
 from tests.support.models import scalar, step
