@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from shoal.base.errors import warn_on_chief
 from shoal.base.nests import map_tensors
 from shoal.integrations.extras import needs_extra
-from shoal.integrations.models import distribute_once, is_sharded, moves_whole
-from shoal.integrations.whole_state import load_optimizer_state
+from shoal.integrations.models import distribute_once, is_sharded, load_optimizer_state, moves_whole
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import gathered_on_chief
 from shoal.state.streams import Streams
@@ -32,7 +31,7 @@ from shoal.whole.model import PART_OF_THE_SCRIPT
 with needs_extra("lightning"):
     from lightning.fabric.plugins.environments import LightningEnvironment
     from lightning.fabric.utilities.seed import pl_worker_init_function
-    from lightning.pytorch import Callback, LightningModule
+    from lightning.pytorch import LightningModule
     from lightning.pytorch.strategies import SingleDeviceStrategy
     from lightning.pytorch.utilities import rank_zero_only
     from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -61,12 +60,7 @@ class ShoalStrategy(SingleDeviceStrategy):
 
     strategy_name = "shoal"
 
-    def __init__(
-        self,
-        *,
-        shard: Shard = False,
-        batch_dim: int | None = None,
-    ) -> None:
+    def __init__(self, *, shard: Shard = False, batch_dim: int | None = None) -> None:
         self._shoal = shoal = get_strategy()
         super().__init__(shoal.device)
         self._shard = False if shard is None else shard
@@ -165,10 +159,6 @@ class ShoalStrategy(SingleDeviceStrategy):
         assert self.lightning_module is not None
         return self.lightning_module
 
-    @property
-    def _is_sharded(self) -> bool:
-        return is_sharded(self._module)
-
     def model_to_device(self) -> None:
         if moves_whole(self._shoal, self._module, self._shard):
             super().model_to_device()
@@ -209,15 +199,14 @@ class ShoalStrategy(SingleDeviceStrategy):
 
     def _may_postpone(self) -> bool:
         """Whether gradients are only accumulating, with no hook to look at them meanwhile."""
-        module, trainer = self._module, self._module.trainer
+        module = self._module
+        trainer: Any = module.trainer  # Its `callbacks` are public, but it does not declare them.
         return (
             module.automatic_optimization
             and trainer.fit_loop._should_accumulate()
-            and not self._is_sharded  # Each replica would have to hold whole gradients.
+            and not is_sharded(module)  # Each replica would have to hold whole gradients.
             and not is_overridden("backward", module)
-            and not any(
-                is_overridden("on_after_backward", each) for each in (module, *_callbacks(trainer))
-            )
+            and not any(is_overridden("on_after_backward", x) for x in (module, *trainer.callbacks))
         )
 
     def _exchange_postponed(self) -> None:
@@ -237,11 +226,6 @@ class ShoalStrategy(SingleDeviceStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             load_optimizer_state(optimizer, state)
-
-
-def _callbacks(trainer: Any) -> list[Callback]:
-    """The attribute is public, but `Trainer` does not declare it."""
-    return list(trainer.callbacks)
 
 
 def _several(count: int, noun: str) -> str:

@@ -1,11 +1,18 @@
-"""Distributing a trainer's model, which the user or an earlier trainer may have distributed."""
+"""What the trainers share: distributing a model, unless that was done, and resuming it sharded."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from shoal.base.errors import warn_on_chief
-from shoal.compat.sharding import is_shard
+from shoal.base.nests import map_tensors
+from shoal.compat.sharding import is_shard, laid_out_like
 from shoal.sharding.blocks import Shard
 from shoal.sharding.weights import require_values
+from shoal.state.optimizers import parameters_of
 from shoal.step.prepared import PreparedModel
 from shoal.strategies.strategy import Strategy
 
@@ -42,3 +49,17 @@ def distribute_once(
             "Pass `shard` where the model is first distributed, or give `Trainer` a deep copy.",
             strategy.replica_id,
         )
+
+
+def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    """`optimizer.load_state_dict`. A trainer's checkpoint is whole; each replica keeps its rows."""
+    parameters = list(parameters_of(optimizer))
+    state = dict(state)
+    if any(map(is_shard, parameters)):
+        keys = [key for group in state["param_groups"] for key in group["params"]]
+        owners = dict(zip(keys, parameters, strict=False))  # Torch reports unequal lengths.
+        state["state"] = {
+            key: map_tensors(partial(laid_out_like, owners.get(key)), entry)
+            for key, entry in state["state"].items()
+        }
+    optimizer.load_state_dict(state)

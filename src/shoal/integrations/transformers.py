@@ -13,9 +13,8 @@ from torch import nn
 
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
-from shoal.integrations import whole_state
 from shoal.integrations.extras import needs_extra
-from shoal.integrations.models import distribute_once, is_sharded, moves_whole
+from shoal.integrations.models import distribute_once, is_sharded, load_optimizer_state, moves_whole
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import gathered_on_chief
 from shoal.strategies.auto import get_strategy
@@ -164,7 +163,7 @@ class Trainer(transformers.Trainer):
         optimizer, scheduler = Path(checkpoint, OPTIMIZER_NAME), Path(checkpoint, SCHEDULER_NAME)
         if optimizer.is_file() and scheduler.is_file():  # Under `save_only_model` neither is.
             state = torch.load(optimizer, "cpu", weights_only=True, mmap=True)
-            whole_state.load_optimizer_state(self.optimizer, state)
+            load_optimizer_state(self.optimizer, state)
             self.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
