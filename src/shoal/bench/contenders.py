@@ -86,7 +86,9 @@ class Setup:
         self.rule, colon, steps = self.algorithm.partition(":")
         self.servers, self.on_gpus = int(self.rule in ("ps", "ps-sync")), self.device == "cuda"
         self.hosts = 2 if self.link and self.hosts == 1 else self.hosts
-        self.monitor_every = self.monitor_every or (GradientMonitor().every if self.monitor else 0)
+        self.monitor_every = self.monitor_every or (
+            GradientMonitor().every if self.monitor else None
+        )
         self.is_plain = not (self.monitor_every or self.straggler)
         for option, choices in _CHOICES.items():
             given = self.rule if option == "algorithm" else getattr(self, option)

@@ -39,7 +39,9 @@ def train(setup: Setup) -> Results:
     report.notes = [
         note for name in results for note in _details(setup, name, results[name], steps)
     ]
-    report.figures = asdict(setup) | {"ddp_backend": setup.ddp_backend, "models": results}
+    settings = asdict(setup) | asdict(runner) | {"ddp_backend": setup.ddp_backend}
+    del settings["as_json"]
+    report.figures = settings | {"models": results}
     return report
 
 
