@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 import shoal
 from shoal.check.probe import Probe
@@ -99,6 +99,11 @@ def noisy_loss(model, x, y):
     x = x + torch.randn(len(x), 6) + torch.tensor(np.random.randn(*x.shape)).float()
     x = 0.7 * x + 0.3 * x[torch.randperm(len(x))] * random.random()
     return F.cross_entropy(F.dropout(model(x), 0.2), y)
+
+
+def noisy_collate(items):
+    x, y = default_collate(items)
+    return x * random.random() + torch.randn_like(x), y
 
 
 def bfloat16_loss(model, x, y):
@@ -197,7 +202,9 @@ def by_hand(update, loss=mean_loss):
 
 CHANCY = {"loss": noisy_loss, "build": Chancy, "data": Augmented}
 RIGHT = {
-    "chance, by shares": partial(train, "shares", **CHANCY, num_workers=1),
+    "chance, by shares": partial(
+        train, "shares", **CHANCY, num_workers=1, collate_fn=noisy_collate
+    ),
     "chance, whole": partial(train, "whole", **CHANCY | {"data": AugmentedAlike}),
     "contrastive, whole": partial(train, "whole", contrastive_loss),
     "bfloat16, by shares": partial(train, "shares", bfloat16_loss),
