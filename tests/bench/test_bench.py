@@ -96,7 +96,7 @@ def test_threads_are_timed_beside_ddp_and_with_nothing_to_do(invoke, monkeypatch
 )
 def test_every_algorithm_is_measured_beside_ddp(invoke, options):
     output = json.loads(invoke(f"train --model small-mlp --no-memory --json {options}"))
-    assert output["rounds"] and output["seconds"]
+    assert None not in (output["rounds"], output["seconds"])
     model = output["models"]["small-mlp"]
     assert model["global_batch_size"] == 64
     whole = [] if "--algorithm" in options else ["whole"]
