@@ -204,6 +204,29 @@ def test_across_hosts_too():
     torch.testing.assert_close(results[0], train(Plain(), "whole"), rtol=1e-9, atol=1e-9)
 
 
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        dtypes = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64
+        self.weights = nn.ParameterList(
+            torch.arange(3 * rows).view(rows, 3).to(dtype) for rows, dtype in enumerate(dtypes, 1)
+        )
+
+    def forward(self, scale):
+        return [weight * scale for weight in self.weights]
+
+
+def test_a_unit_of_several_dtypes_crosses_hosts_and_float16_does_not_overflow():
+    def job(strategy):
+        model, expected = strategy.prepare(Mixed(), shard=True), Mixed()(1)
+        torch.testing.assert_close(model(1), expected, rtol=0, atol=0)
+        sum(each.real.double().sum() for each in model(1 << 15)).backward()
+        for weight in model.weights:
+            assert weight.grad.full_tensor().eq(1 << 15).all()
+
+    run(3, job, env=lambda rank: {"SHOAL_HOST": f"host-{rank // 2}"})
+
+
 def test_a_replica_holds_only_its_rows_and_the_work_is_divided():
     def job(strategy):
         model, data = build(strategy, "whole")
