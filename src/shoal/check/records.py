@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
+from shoal.base import codec
 from shoal.check.comparison import Difference
 from shoal.tensors.devices import on_the_host
 from shoal.tensors.digests import digest
@@ -135,32 +137,24 @@ class TensorStore:
         return Recording(*json.loads(path.read_text())) if path.exists() else None
 
     def load(self, key: int) -> Tensor:
-        with on_the_host():
-            parts = load_file(self._path(key))
-        values = torch.view_as_complex(parts["complex"]) if "complex" in parts else parts["real"]
-        if "indices" not in parts:
-            return values
-        shape = parts["shape"].tolist()
-        return torch.sparse_coo_tensor(
-            parts["indices"], values, shape, device="cpu", check_invariants=True
-        )
+        with on_the_host(), safe_open(self._path(key), framework="pt") as file:
+            tensor: Tensor = codec.decode(json.loads(file.metadata()["outline"]), file.get_tensor)
+        return tensor
 
     def _add(self, tensor: Tensor) -> int:
-        key = digest(tensor)
+        key, parts = digest(tensor), dict[str, Tensor]()
         if self._path(key).exists():
             return key
-        parts, values = {}, tensor.detach()
-        if values.layout is not torch.strided:
-            sparse = values.to_sparse().coalesce()
-            parts = {"indices": sparse.indices(), "shape": torch.tensor(sparse.shape, device="cpu")}
-            values = sparse.values()
-        if values.is_complex():
-            parts["complex"] = torch.view_as_real(values.resolve_conj())
-        else:
-            parts["real"] = values
-        if shutil.disk_usage(self._folder).free < values.nbytes + _SPARE_BYTES:
-            raise OSError(f"the disk of {self._folder.parent} is nearly full")
-        save_file({name: part.cpu().contiguous() for name, part in parts.items()}, self._path(key))
+
+        def keep(part: Tensor, name: str) -> str:
+            if shutil.disk_usage(self._folder).free < part.nbytes + _SPARE_BYTES:
+                raise OSError(f"the disk of {self._folder.parent} is nearly full")
+            parts[name] = part.resolve_conj().cpu().contiguous()
+            return name
+
+        storable = tensor if tensor.layout is torch.strided else tensor.to_sparse()
+        outline = codec.encode(storable, "tensor", keep, "cannot be recorded.")
+        save_file(parts, self._path(key), {"outline": json.dumps(outline)})
         return key
 
     def _path(self, key: int) -> Path:
