@@ -124,6 +124,8 @@ def test_no_fork_after_an_import_that_workers_could_not_share(run, tmp_path, act
         ("import torch\ntorch.manual_seed(0)\nimport shoal", ["torch"]),
         ("import constants", ["torch"]),
         ("from package.model import Net", ["torch"]),
+        ("from tqdm import tqdm\nfrom constants import *", ["torch"]),
+        ("from package import *", []),
         ("import os; os.environ['OMP_NUM_THREADS'] = '3'", []),
         ("import os; os.sched_setaffinity(0, [0])", []),
         ("import logging.config; logging.config.dictConfig({'version': 1})", []),
@@ -161,6 +163,11 @@ def test_a_module_is_read_after_its_package(tmp_path, monkeypatch, first, module
     assert read_preamble(["-m", module]).modules == modules
 
 
+def test_reading_a_script_warns_of_nothing_in_it(tmp_path, recwarn):
+    assert read_preamble([str(script(tmp_path, "import torch\n'\\d'"))]).modules == ["torch"]
+    assert not recwarn
+
+
 def test_a_pipe_is_not_read(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert read_preamble([str(tmp_path / "pipe")]).modules == []
@@ -194,19 +201,19 @@ def test_a_restart_is_forked_unless_the_script_then_sets_a_variable(tmp_path, ca
 
 @pytest.mark.usefixtures("stand_ins")
 @pytest.mark.parametrize(
-    ("first", "body", "has_file", "was_forked"),
+    ("module", "first", "body", "was_forked"),
     [
-        ("", "pass", True, True),
-        ("str()", "pass", True, False),
-        ("str()", "pass", False, True),
-        ("", "import torch", False, False),  # It may set a variable before that.
+        ("library", "", "pass", True),
+        ("library", "str()", "pass", False),
+        ("__main__", "str()", "pass", True),  # Workers do not run the script.
+        ("__main__", "str()", "import torch", False),  # It may set a variable before that.
     ],
 )
 def test_a_function_is_forked_if_torch_would_load_before_it_anyway(
-    tmp_path, monkeypatch, first, body, has_file, was_forked
+    tmp_path, monkeypatch, module, first, body, was_forked
 ):
     text = f"{first}\nimport os, torch\ndef work(): {body}; return torch.importer != os.getpid()"
-    names = {"__name__": "__main__"} | ({"__file__": script(tmp_path, text)} if has_file else {})
+    names = {"__name__": module, "__file__": script(tmp_path, text)}
     monkeypatch.syspath_prepend(tmp_path / "site")
     exec(text, names)
     assert shoal.launch(names["work"], 1) == [was_forked]

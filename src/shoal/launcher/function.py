@@ -83,12 +83,15 @@ def launch(
 
 
 def _preamble_of(fn: Any) -> Preamble:
-    """That of the function's file. In a notebook, the globals that unpickling it will import."""
-    fn, modules = getattr(fn, "func", fn), []  # It may be a `partial`.
-    if file := getattr(fn, "__globals__", {}).get("__file__"):
-        modules = read_preamble([file]).modules
-    elif code := getattr(fn, "__code__", None):
-        names = set(code.co_names).intersection(fn.__globals__).difference(code.co_varnames)
+    """That of the function's file; or else the globals that unpickling it will import.
+
+    A function of a script or notebook is sent whole, so workers never run what precedes it.
+    """
+    fn = getattr(fn, "func", fn)  # It may be a `partial`.
+    scope = getattr(fn, "__globals__", {})
+    modules = read_preamble([file]).modules if (file := scope.get("__file__")) else []
+    if not modules and scope.get("__name__") == "__main__":
+        names = set(fn.__code__.co_names).intersection(scope).difference(fn.__code__.co_varnames)
         modules = [name for name in AHEAD if name in names]
     return Preamble([*map(str, sys.path)], modules)
 

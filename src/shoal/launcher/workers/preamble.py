@@ -8,6 +8,7 @@ start as plainly does nothing: imports, docstrings and constants. Whatever else 
 import ast
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import PathFinder
@@ -16,7 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 AHEAD = ("torch", "shoal")  # What the template can import for a script.
-_HARMLESS = {*AHEAD, "numpy", *sys.stdlib_module_names}  # They change nothing for each other.
+# They change nothing for each other, in whichever order they load.
+_HARMLESS = {*AHEAD, "numpy", "tqdm", "typing_extensions", "yaml", *sys.stdlib_module_names}
 
 
 class Preamble(NamedTuple):
@@ -50,9 +52,12 @@ def read_preamble(command: Sequence[str]) -> Preamble:
                 seen.add(spec.name)
                 read(spec.origin, spec.parent)  # Compiled code does not parse.
             inside = list(spec.submodule_search_locations or ()) if parts else []
+            if inside and parts == ["*"]:
+                raise ValueError("That imports whichever modules the package lists.")
             spec = PathFinder.find_spec(f"{spec.name}.{parts.pop(0)}", inside) if inside else None
 
-    with suppress(Exception):  # Whatever cannot be read ends the preamble too.
+    # Whatever cannot be read ends the preamble too. Workers show the parser's warnings themselves.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
         follow(f"{command[1]}.__main__") if is_module else read(command[0], None)
     return Preamble([folder], [name for name in AHEAD if name in seen])
 
