@@ -1,7 +1,6 @@
 """`shoal doctor`."""
 
 import socket
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +20,7 @@ from shoal.cluster.hosts import Host, find_host_rank, ranks_by_host
 from shoal.cluster.job import Job, find_job
 from shoal.cluster.machine import usable_cores
 from shoal.contracts import BROKEN, HOLDS, run_contracts
+from shoal.groups.background import Completion, returns_within
 from shoal.groups.bootstrap import HAS_KERNEL
 from shoal.groups.connect import choose_transport
 from shoal.groups.group import Group
@@ -127,23 +127,13 @@ def _call_others(job: Job, timeout: float) -> None:
 def _try_nccl(count_gpus: Callable[[], float], expected: int, timeout: float) -> None:
     """It runs on another thread, since NCCL's first call cannot be interrupted if it hangs."""
     name = f"NCCL {'.'.join(map(str, nccl.version()))}"
-    outcomes: list[float | Exception] = []
-
-    def attempt() -> None:
-        try:
-            outcomes.append(count_gpus())
-        except Exception as error:
-            outcomes.append(error)
-
-    thread = threading.Thread(target=attempt, name="shoal-doctor", daemon=True)
-    thread.start()
-    thread.join(timeout)
-    if not outcomes:
+    attempt = Completion()
+    if not returns_within(timeout, partial(attempt.run, count_gpus), "shoal-doctor"):
         raise StallError(f"{name} has not ended an all-reduce after {timeout:g} s. {_NCCL_ADVICE}")
-    if outcomes[0] != expected:
+    if attempt.result != expected:
         raise ShoalError(
-            f"{name} failed to add up a 1 from each of {expected} GPUs, and gave: {outcomes[0]}\n"
-            + _NCCL_ADVICE
+            f"{name} failed to add up a 1 from each of {expected} GPUs, and gave: "
+            f"{attempt.error or attempt.result}\n{_NCCL_ADVICE}"
         )
     _say("nccl", f"{name} adds up rightly over {expected} GPU(s)")
 

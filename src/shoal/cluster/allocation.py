@@ -109,9 +109,8 @@ def _idle_hosts() -> str:
         is_batch = variable("SLURM_PROCID") and not variable("SLURM_STEP_ID")
         if not is_batch or claims.in_slurm_step() or variable("SLURM_NTASKS") == "1":
             return ""
-        nodes = number("SLURM_JOB_NUM_NODES", number("SLURM_NNODES", 0)) or len(
-            claims.slurm_nodes()
-        )
+        nodes = claims.first_number("SLURM_JOB_NUM_NODES", "SLURM_NNODES")
+        nodes = nodes or len(claims.slurm_nodes())
         found, starter = f"Slurm gave this job {nodes} nodes" if nodes > 1 else "", "srun"
     elif variable("PBS_ENVIRONMENT") == "PBS_INTERACTIVE" or variable("LSB_INTERACTIVE"):
         return ""

@@ -130,38 +130,45 @@ class Channel:
             raise BadMessage(f"frames of {sum(sizes)} bytes are over the limit of {most}")
         frames = [*map(allocate, sizes)]  # Apart, so that keeping a small one keeps no large one.
         for frame in frames:
-            yield from self._fill(frame)
+            yield from fill(self.socket, frame)
         return text, frames
 
     def _read(self, nbytes: int) -> Steps[bytes]:
-        yield from self._fill(room := allocate(nbytes))
+        yield from fill(self.socket, room := allocate(nbytes))
         return bytes(room)
 
-    def _fill(self, room: memoryview) -> Steps[None]:
-        while room:
-            try:
-                if not (received := self.socket.recv_into(room)):
-                    raise ConnectionResetError("it has hung up")
-                room = room[received:]
-            except (BlockingIOError, TimeoutError) as error:
-                _raise_if_broken(error)
-                yield selectors.EVENT_READ
-
     def _write(self, parts: Sequence[Any]) -> Steps[None]:
-        unsent, is_borrowed = [memoryview(part) for part in parts if len(part)], not self._is_caller
-        while unsent:
-            try:
-                sent = self.socket.sendmsg(unsent[:_MOST_VIEWS], (), socket.MSG_NOSIGNAL)
-            except (BlockingIOError, TimeoutError) as error:
-                _raise_if_broken(error)
-                if is_borrowed:  # While this waits, other callers' requests may change the frames.
-                    unsent, is_borrowed = [memoryview(b"".join(unsent))], False
-                yield selectors.EVENT_WRITE
-                continue
-            while unsent and sent >= len(unsent[0]):
-                sent -= len(unsent.pop(0))
-            if sent:
-                unsent[0] = unsent[0][sent:]
+        # While a listener waits, other callers' requests may change the frames.
+        return write(self.socket, parts, may_change=not self._is_caller)
+
+
+def fill(connection: socket.socket, room: memoryview) -> Steps[None]:
+    while room:
+        try:
+            if not (received := connection.recv_into(room)):
+                raise ConnectionResetError("it has hung up")
+            room = room[received:]
+        except (BlockingIOError, TimeoutError) as error:
+            _raise_if_broken(error)
+            yield selectors.EVENT_READ
+
+
+def write(connection: socket.socket, parts: Sequence[Any], may_change: bool = False) -> Steps[None]:
+    """Send buffers of bytes. If they `may_change` during a wait, what is left is copied first."""
+    unsent = [memoryview(part) for part in parts if len(part)]
+    while unsent:
+        try:
+            sent = connection.sendmsg(unsent[:_MOST_VIEWS], (), socket.MSG_NOSIGNAL)
+        except (BlockingIOError, TimeoutError) as error:
+            _raise_if_broken(error)
+            if may_change:
+                unsent, may_change = [memoryview(b"".join(unsent))], False
+            yield selectors.EVENT_WRITE
+            continue
+        while unsent and sent >= len(unsent[0]):
+            sent -= len(unsent.pop(0))
+        if sent:
+            unsent[0] = unsent[0][sent:]
 
 
 def _raise_if_broken(error: OSError) -> None:

@@ -46,6 +46,18 @@ class Completion:
         return self.result
 
 
+def returns_within(seconds: float, task: Callable[[], object], name: str) -> bool:
+    """Run `task`, which cannot be interrupted, on a thread that is left behind if it takes long."""
+    thread = threading.Thread(target=task, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is shutting down.
+        task()
+        return True
+    thread.join(seconds)
+    return not thread.is_alive()
+
+
 @final
 class TaskQueue:
     """Runs tasks in order, on a thread that starts with the first. Tasks must not raise.

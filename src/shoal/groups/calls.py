@@ -11,8 +11,9 @@ from shoal.tensors.digests import digest_text
 
 Op = Literal["sum", "mean", "min", "max"]
 
-_INTEGRAL = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.bool)
 _FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_INTEGRAL = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.bool)
+REAL_DTYPES = _FLOATING + _INTEGRAL  # In the order in which kernel/combine.h numbers them.
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 
 
@@ -37,7 +38,7 @@ def all_reduce_call(op: Op, dtype: torch.dtype, shape: torch.Size, sparse: bool 
     """Name an all-reduce, or raise if there is no such thing."""
     if op not in get_args(Op):
         raise ValueError(f"Unknown op {op!r}. Use 'sum', 'mean', 'min' or 'max'.")
-    if dtype not in _INTEGRAL + _FLOATING + _COMPLEX:
+    if dtype not in REAL_DTYPES + _COMPLEX:
         raise TypeError(f"Tensors of {dtype} cannot be combined. Convert them to float32 or int64.")
     if op == "mean" and dtype in _INTEGRAL:
         raise TypeError(f"A mean does not fit in {dtype}. Pass `tensor.float()`, or use 'sum'.")

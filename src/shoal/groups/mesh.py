@@ -12,12 +12,13 @@ import socket
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from selectors import EVENT_READ
 from typing import final
 
-from shoal.cluster.channel import HAND_OVER, Channel, Listener, Steps, allocate, finish
+from shoal.cluster.channel import HAND_OVER, Channel, Listener, Steps, allocate, fill, finish, write
 from shoal.cluster.secret import sign
 
 _HEADER = struct.Struct("<QQ")  # The call's key, and the payload's length.
@@ -86,20 +87,20 @@ class Mesh:
         messages = [(key, payload)] * (len(self._peers) + 1)
         header = _HEADER.pack(key, len(payload))
 
-        def receive(rank: int, peer: socket.socket) -> Iterator[int]:
-            yield from _fill(peer, room := memoryview(bytearray(_HEADER.size)))
+        def receive(rank: int, peer: socket.socket) -> Steps[None]:
+            yield from fill(peer, room := memoryview(bytearray(_HEADER.size)))
             their_key, length = _HEADER.unpack(room)
-            yield from _fill(peer, room := self._inbox(rank, length))
+            yield from fill(peer, room := self._inbox(rank, length))
             messages[rank] = their_key, room
 
         # All transfers move at once, or full buffers would deadlock.
-        transfers = {_send(peer, header, payload): peer for peer in self._peers.values()}
+        transfers = {write(peer, [header, payload]): peer for peer in self._peers.values()}
         transfers |= {receive(rank, peer): peer for rank, peer in self._peers.items()}
         while True:
             awaited = defaultdict[socket.socket, int](int)
             for transfer, peer in transfers.items():
                 if event := next(transfer, 0):
-                    awaited[peer] |= event
+                    awaited[peer] |= select.POLLIN if event == EVENT_READ else select.POLLOUT
             if not awaited:
                 return messages
             poller = select.poll()
@@ -134,24 +135,3 @@ class Mesh:
             with suppress(OSError), peer:
                 if hangs_up:
                     peer.shutdown(socket.SHUT_RDWR)
-
-
-def _send(peer: socket.socket, header: bytes, payload: Buffer) -> Iterator[int]:
-    """Like `_fill`, it yields the event that it must wait for."""
-    first, second = memoryview(header), memoryview(payload)
-    while first or second:
-        try:
-            sent = peer.sendmsg([first, second], (), socket.MSG_NOSIGNAL)
-            first, second = first[sent:], second[max(0, sent - len(first)) :]
-        except BlockingIOError:
-            yield select.POLLOUT
-
-
-def _fill(peer: socket.socket, room: memoryview) -> Iterator[int]:
-    while room:
-        try:
-            if not (count := peer.recv_into(room)):
-                raise ConnectionResetError
-            room = room[count:]
-        except BlockingIOError:
-            yield select.POLLIN

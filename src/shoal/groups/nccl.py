@@ -33,7 +33,7 @@ from shoal.base.errors import ReplicaLostError
 from shoal.base.timeline import timed
 from shoal.cluster.deadline import call_site, speaking_for
 from shoal.cluster.signed_store import SignedStore
-from shoal.groups.background import Completion
+from shoal.groups.background import Completion, returns_within
 from shoal.groups.calls import Call, Op, named, with_layout
 from shoal.groups.distributed import CHECK_IN_SECONDS, DistributedGroup, never_destroy
 from shoal.groups.group import GroupSpec, Route
@@ -357,7 +357,7 @@ class NcclGroup(DistributedGroup):
         except Exception as error:
             with self._lock:
                 is_first, self._failure = self._failure is None, self._failure or error
-            if is_first and not _returns_soon(self._abort):
+            if is_first and not returns_within(_LEAVE_SECONDS, self._abort, "shoal-leaving-nccl"):
                 traceback.print_exception(error)
                 print(_STUCK, file=sys.stderr, flush=True)
                 os._exit(1)
@@ -387,20 +387,9 @@ class NcclGroup(DistributedGroup):
             return never_destroy(self._nccl)
         if self._failure is None:  # Otherwise it has been aborted.
             # `shutdown` waits for unfinished collectives, and for the host's other members.
-            _returns_soon(self._abort if self._forget_finished() else self._nccl.shutdown)
+            leave = self._abort if self._forget_finished() else self._nccl.shutdown
+            returns_within(_LEAVE_SECONDS, leave, "shoal-leaving-nccl")
         if threading.current_thread() is not self._checker:
             self._posted.put(None)
             self._checker.join(_LEAVE_SECONDS + 1)
             self._nccl = None
-
-
-def _returns_soon(leave: Callable[[], None]) -> bool:
-    """Run `leave` on a thread of its own, which is left behind if it takes long."""
-    thread = threading.Thread(target=leave, name="shoal-leaving-nccl", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # The interpreter is shutting down.
-        leave()
-        return True
-    thread.join(_LEAVE_SECONDS)
-    return not thread.is_alive()

@@ -47,20 +47,24 @@ def new_memory(
 
 def create_memory(nbytes: int) -> tuple[int, bytes]:
     """A descriptor of new memory, and the address by which others open it while that is open."""
-    # A memfd has no file to leave behind, and is not bound by the size of /dev/shm.
-    name = f"shoal-{secrets.token_hex(8)}"
-    if sys.platform != "linux":
-        raise OSError("only Linux has `memfd_create`")
-    # A Python that was built for an old C library, as conda-forge's is, lacks `os.memfd_create`.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    descriptor = create_memfd(name := f"shoal-{secrets.token_hex(8)}")
     try:
         os.posix_fallocate(descriptor, 0, nbytes)  # Fail now, not with a bus error at first touch.
     except OSError:
         os.close(descriptor)
         raise
     return descriptor, json.dumps([os.getpid(), descriptor, name]).encode()
+
+
+def create_memfd(name: str) -> int:
+    """An empty file in memory. It leaves nothing behind, and is not bound by /dev/shm's size."""
+    if sys.platform != "linux":
+        raise OSError("only Linux has `memfd_create`")
+    # A Python that was built for an old C library, as conda-forge's is, lacks `os.memfd_create`.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def open_memory(address: bytes | str) -> int:

@@ -8,22 +8,19 @@ from itertools import chain, repeat
 from operator import attrgetter
 from typing import NoReturn, final, get_args
 
-import torch
 from torch import Tensor, nn
 
 from shoal import compat
 from shoal.base import timeline
 from shoal.cluster.machine import usable_cores
 from shoal.groups import _kernel
-from shoal.groups.calls import Call, Op, all_reduce_call
+from shoal.groups.calls import REAL_DTYPES, Call, Op, all_reduce_call
 from shoal.groups.group import Group, GroupSpec, Route, raise_closed
 
 # Numbered as in kernel/.
 _REDUCE, _REDUCE_SCATTER, _BROADCAST = range(3)
 _OPS = {op: code for code, op in enumerate(get_args(Op))}
-_FLOATING = torch.float32, torch.float64, torch.float16, torch.bfloat16
-_INTEGRAL = torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.bool
-_DTYPES = {dtype: code for code, dtype in enumerate(_FLOATING + _INTEGRAL)}
+_DTYPES = {dtype: code for code, dtype in enumerate(REAL_DTYPES)}
 
 # Waking from sleep costs tens of microseconds, so a replica with a core to itself polls through the
 # ordinary jitter of a step. One that shares a core sleeps at once, to let the latecomer run.

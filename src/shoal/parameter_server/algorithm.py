@@ -44,9 +44,8 @@ class OnServers(Algorithm):
         handles = [] if self.asynchronous else SynchronousSGD().attach(replica, model, optimizers)
         for optimizer in optimizers:
             remotes = [known[parameter] for parameter in parameters_of(optimizer)]
-            handles += _RemoteOptimizer(self, replica, remotes, next(self._numbers)).attach(
-                optimizer
-            )
+            counterpart = _RemoteOptimizer(self, replica, remotes, next(self._numbers))
+            handles += counterpart.attach(optimizer)
         replica.barrier()
         return [*handles, _CachedWeights(self.servers, replica, self.remotes[model])]
 

@@ -160,9 +160,8 @@ class Servers:
         `gradients` are those that it is about to push. It `is_racing` if others may have pushed
         since it last pulled.
         """
-        if edited := [
-            r for r, grad in itertools.zip_longest(remotes, gradients) if r.is_edited(grad)
-        ]:
+        pairs = itertools.zip_longest(remotes, gradients)
+        if edited := [remote for remote, gradient in pairs if remote.is_edited(gradient)]:
             for remote in edited:
                 remote.edited_at, last = remote.refreshes, remote.edited_at
                 if is_racing and last == remote.refreshes - 1:

@@ -102,11 +102,8 @@ class StoreNode:
         with self._starting:
             if self._server is not None or self._origin is None:
                 return
-            store, rank, host = (
-                self._origin.store,
-                self._workers.rank,
-                listening_address(self._origin),
-            )
+            store, rank = self._origin.store, self._workers.rank
+            host = listening_address(self._origin)
             self._server = Server(self.answer, host, 0, sign(store.key, rank), _MAX_REQUEST_BYTES)
             serve = partial(self._server.serve, until=lambda: self._server is None)
             self._thread = threading.Thread(target=serve, name="shoal-store", daemon=True)

@@ -94,9 +94,8 @@ def _feed(state: xxhash.xxh3_64, value: Any) -> None:
         _feed(state, (sparse.indices(), sparse.values()))
     elif isinstance(value, Tensor):
         state.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        feed_memory(
-            state, _folded(bytes_of(value)).cpu() if value.is_cuda else bytes_of(value.cpu())
-        )
+        data = _folded(bytes_of(value)).cpu() if value.is_cuda else bytes_of(value.cpu())
+        feed_memory(state, data)
     elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         state.update(value.tobytes())
     elif isinstance(value, (str, bytes, int, float, complex)):

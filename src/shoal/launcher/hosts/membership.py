@@ -71,11 +71,8 @@ class Membership:
 
     def __init__(self, options: LaunchOptions) -> None:
         self.ranks: dict[int, range] = {}  # The replicas of each host of this generation.
-        self._hosts = [
-            Host(LOOPBACK, options.replicas)
-        ]  # With the replicas that each has at first.
-        if options.spans_hosts:
-            self._hosts = fill(options.hosts, options.replicas)
+        listed = options.hosts if options.spans_hosts else [Host(LOOPBACK, options.replicas)]
+        self._hosts = fill(listed, options.replicas)  # With the replicas that each has at first.
         self._options = options
         self._store: Store | None = None  # Only on the generation's first host.
         self._marked_exited: set[int] = set()

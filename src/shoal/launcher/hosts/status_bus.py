@@ -71,9 +71,7 @@ class StatusBus:
             self._open(names[host])
             self._thread.start()
         for other in self._names:  # A thread for each: a name server, or a host, may be slow.
-            threading.Thread(
-                target=self._follow, args=[other], name="shoal-host", daemon=True
-            ).start()
+            threading.Thread(None, self._follow, "shoal-host", [other], daemon=True).start()
 
     def publish(self, **changes: Any) -> None:
         self.mine = replace(self.mine, **changes)

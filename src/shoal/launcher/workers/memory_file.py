@@ -1,6 +1,5 @@
 """Files that a launcher shares with its workers, out of reach of a full disk and of cleaners."""
 
-import ctypes
 import os
 import re
 import tempfile
@@ -8,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_MFD_CLOEXEC = 1
+from shoal.groups.regions import create_memfd
 
 
 @contextmanager
@@ -20,8 +19,7 @@ def memory_file() -> Iterator[Path]:
     descriptor = -1
     with suppress(OSError, AttributeError):
         if _children_can_open_descriptors():
-            # Python has this call only if it was built for a recent C library.
-            descriptor = ctypes.CDLL(None).memfd_create(b"shoal-launcher", _MFD_CLOEXEC)
+            descriptor = create_memfd("shoal-launcher")
     if descriptor >= 0:
         with open(descriptor, "rb"):
             yield Path("/proc/self/fd").resolve() / str(descriptor)
