@@ -275,6 +275,18 @@ def test_closing_does_not_wait_for_the_others_to_close(tmp_path):
     cuda.run(2, job)
 
 
+@cuda.only_simulated
+def test_a_round_after_closing_does_not_wait_for_checks_that_nobody_will_make():
+    def job(strategy):
+        workers = strategy._local.workers
+        for _ in range(2):  # The second is compared only later.
+            workers.all_reduce(torch.ones(1, device="cuda"))
+        workers.close()
+        workers.raise_mismatch("anything", "A problem", "A repair.")
+
+    assert_all_raised(cuda.attempt(2, job), shoal.ReplicaLostError)
+
+
 def test_a_signal_to_one_replica_has_all_save_a_step_later(tmp_path):
     def job(strategy):
         loop = Loop(strategy, tmp_path)

@@ -78,7 +78,7 @@ class DistributedGroup(Group):
         return group
 
     def rounds(self, is_exact: bool = False) -> int:
-        if is_exact and not self._is_closed:
+        if is_exact:
             self._await_checks()
         return self._round
 

@@ -245,7 +245,9 @@ class NcclGroup(DistributedGroup):
         return completion
 
     def _await_checks(self) -> None:
-        """Each ends by the group's deadline."""
+        """Each ends by the group's deadline. Once that is closed, no thread would make them."""
+        if self._is_closed:
+            return
         if threading.current_thread() is not self._checker:
             self._post_claims()
             self._latest.wait()
