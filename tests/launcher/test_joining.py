@@ -78,6 +78,13 @@ def test_a_traceback_too_long_for_the_mailbox_is_shown_whole(tmp_path):
     assert done.stderr.endswith("last'\n")
 
 
+def test_a_note_that_is_too_long_leaves_the_last_one(tmp_path):
+    (mailbox := Mailbox(tmp_path / "mailbox")).path.touch()
+    assert mailbox.write("failure", "short")
+    assert not mailbox.write("failure", "long" * 20_000)
+    assert mailbox.read("failure") == "short"
+
+
 def test_input_gets_a_hint(tmp_path):
     assert "Pass the value as an argument" in said_by_workers(tmp_path, "input()", n=1)[0]
 

@@ -49,11 +49,12 @@ class Mailbox(NamedTuple):
         return Mailbox(Path(path)) if path else None
 
     def write(self, name: str, value: object, seat: int = 0) -> bool:
-        """Replace a note. False if the value is too long, or the file is gone."""
+        """Replace a note. False, with nothing changed, if it is too long or the file is gone."""
         text = json.dumps(value).encode()
         note = b"%08x%s\n" % (zlib.crc32(text), text)
-        with suppress(OSError), open(self.path, "r+b", buffering=0) as file:
-            return os.pwrite(file.fileno(), note[:_NOTE_BYTES], _offset(name, seat)) == len(note)
+        if len(note) <= _NOTE_BYTES:
+            with suppress(OSError), open(self.path, "r+b", buffering=0) as file:
+                return os.pwrite(file.fileno(), note, _offset(name, seat)) == len(note)
         return False
 
     def read(self, name: str, seat: int = 0) -> Any:
