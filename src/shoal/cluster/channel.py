@@ -155,20 +155,20 @@ def fill(connection: socket.socket, room: memoryview) -> Steps[None]:
 
 def write(connection: socket.socket, parts: Sequence[Any], may_change: bool = False) -> Steps[None]:
     """Send buffers of bytes. If they `may_change` during a wait, what is left is copied first."""
-    unsent = [memoryview(part) for part in parts if len(part)]
+    unsent = [*filter(len, parts)]
     while unsent:
         try:
             sent = connection.sendmsg(unsent[:_MOST_VIEWS], (), socket.MSG_NOSIGNAL)
         except (BlockingIOError, TimeoutError) as error:
             _raise_if_broken(error)
             if may_change:
-                unsent, may_change = [memoryview(b"".join(unsent))], False
+                unsent, may_change = [b"".join(unsent)], False
             yield selectors.EVENT_WRITE
             continue
         while unsent and sent >= len(unsent[0]):
             sent -= len(unsent.pop(0))
         if sent:
-            unsent[0] = unsent[0][sent:]
+            unsent[0] = memoryview(unsent[0])[sent:]
 
 
 def _raise_if_broken(error: OSError) -> None:
