@@ -17,9 +17,9 @@ from shoal.whole.arguments import leaves_of
 from shoal.whole.plan import guess_axes
 from shoal.whole.split.storage import order_of, pick_rows
 from shoal.whole.trial import lengths
+from shoal.whole.trial.evidence import judge
 from shoal.whole.trial.refusals import DoesNotFit, NotRowWise
 from shoal.whole.trial.runs import Roles, Subject
-from shoal.whole.trial.verdict import judge
 from tests.support.harness import run
 
 ROWS = 11

@@ -40,8 +40,6 @@ log = logging.getLogger("shoal")
 
 _site = ContextVar[str | None]("site", default=None)
 
-choose_timeout = environment.timeout
-
 
 class Loss(NamedTuple):
     """Why the job cannot go on: a wait has failed, or this replica has."""

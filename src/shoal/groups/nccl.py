@@ -37,7 +37,7 @@ from shoal.groups.background import Completion, returns_within
 from shoal.groups.calls import Call, Op, named, with_layout
 from shoal.groups.distributed import CHECK_IN_SECONDS, DistributedGroup, never_destroy
 from shoal.groups.group import GroupSpec, Route
-from shoal.groups.packing import as_plain, pack, unpack
+from shoal.groups.packing import for_transport, pack, unpack
 from shoal.tensors.digests import bytes_of
 from shoal.tensors.host_copy import HostCopy
 
@@ -119,7 +119,7 @@ class NcclGroup(DistributedGroup):
         if route is None or op != "mean" or not tensors[0].is_cuda:
             return super().all_reduce_async(call, tensors, op, route)
         self._require_usable()
-        flat = pack(parts := [*map(as_plain, tensors)])
+        flat = pack(parts := [*map(for_transport, tensors)])
         # As in DDP. NCCL's own mean cannot be taken inside an NVSwitch, and so is slower there.
         sent = flat.div_(self.size).to(self._on_the_wire(flat, route))
         self._buckets_sent += 1

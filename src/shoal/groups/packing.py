@@ -15,7 +15,7 @@ from shoal.tensors.buckets import bucketed
 PACK_BYTES = 25 << 20  # As DDP's buckets. It bounds the memory that packing takes.
 
 
-def as_plain(tensor: Tensor) -> Tensor:
+def for_transport(tensor: Tensor) -> Tensor:
     """The tensor itself, or a view of it, wherever that is possible."""
     if tensor.layout != torch.strided:
         raise TypeError(f"Tensors in {tensor.layout} are not supported. Use `.to_sparse_coo()`.")
@@ -36,7 +36,7 @@ def run_in_place(
 
     What the transport cannot reach goes through the host, as on a GPU that NCCL cannot serve.
     """
-    plain, written = [*map(as_plain, tensors)], written or [True] * len(tensors)
+    plain, written = [*map(for_transport, tensors)], written or [True] * len(tensors)
     if all(map(reaches, plain)):
         collective(plain)
     else:  # Each copy waits for the GPU, so they are few and large.

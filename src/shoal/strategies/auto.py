@@ -5,8 +5,8 @@ from typing import TypeVar, cast
 import torch
 
 from shoal.algorithms.algorithm import Algorithm
+from shoal.base import environment
 from shoal.base.arguments import Classes
-from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
 from shoal.groups.connect import choose_transport
 from shoal.replicas.context import latest_worker
@@ -29,7 +29,7 @@ def auto_strategy(*, transport: str | None = None, timeout: float | None = None)
     `ParameterServerStrategy`, and its evaluator is on its own.
     The arguments are those of `MultiWorkerMirroredStrategy`.
     """
-    transport, timeout = choose_transport(transport), choose_timeout(timeout)
+    transport, timeout = choose_transport(transport), environment.timeout(timeout)
     job = find_job()
     if job.cluster and "ps" in job.cluster and job.task and job.task.type != "evaluator":
         return ParameterServerStrategy(transport=transport, timeout=timeout)

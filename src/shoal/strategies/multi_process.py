@@ -9,8 +9,8 @@ from torch import nn
 
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.equalising import average_model
+from shoal.base import environment
 from shoal.base.arguments import require_whole_number
-from shoal.cluster.deadline import choose_timeout
 from shoal.cluster.job import find_job
 from shoal.cluster.spec import ClusterLike, Task, TaskLike
 from shoal.groups.calls import named
@@ -61,7 +61,7 @@ class MultiWorkerMirroredStrategy(Strategy):
                 "needs no 'ps' task, so start none."
             )
         self.cluster, self.task = job.cluster, job.task
-        timeout = choose_timeout(timeout)
+        timeout = environment.timeout(timeout)
         chosen, workers = connect_worker(job, devices, choose_transport(transport), timeout)
         super().__init__(chosen, workers, concurrent=concurrent, timeout=timeout)
 
@@ -102,7 +102,7 @@ class ParameterServerStrategy(Strategy):
             raise ValueError(f"Unknown placement {placement!r}. Use 'round_robin' or 'by_size'.")
         if max_staleness is not None:
             require_whole_number("`max_staleness`", max_staleness, 0)
-        job, timeout = find_job(cluster, task), choose_timeout(timeout)
+        job, timeout = find_job(cluster, task), environment.timeout(timeout)
         if not job.cluster or "ps" not in job.cluster or not job.cluster.workers or not job.task:
             raise ValueError(
                 f"This strategy needs a cluster with workers and a 'ps' job, not {job.cluster}. "

@@ -15,11 +15,11 @@ from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.equalising import average_model, require_equal_weights
 from shoal.algorithms.replica import Replica
 from shoal.algorithms.synchronous_sgd import SynchronousSGD
-from shoal.base import duplicate_output, timeline
+from shoal.base import duplicate_output, environment, timeline
 from shoal.base.arguments import Classes
 from shoal.base.errors import name_replicas
 from shoal.cluster import launched
-from shoal.cluster.deadline import choose_timeout, rescue_after
+from shoal.cluster.deadline import rescue_after
 from shoal.compat.core import eager
 from shoal.data.dataset import DistributedDataset, source_for
 from shoal.data.own import InputContext, OwnSource
@@ -79,7 +79,7 @@ class Strategy(Collectives, Running):
         cross_device_ops: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        count, timeout = len(devices), choose_timeout(timeout)
+        count, timeout = len(devices), environment.timeout(timeout)
         workers = workers or alone(count)
         on_one = reduces_on_one_device(devices, concurrent, cross_device_ops)
         barriers: list[ThreadBarrier] = []

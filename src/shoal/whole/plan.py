@@ -16,7 +16,7 @@ _MOST_GUESSES = 8
 
 
 class Plan(NamedTuple):
-    """A trial's verdict. The module is row-wise unless there is a `reason` to open it."""
+    """What a trial has found. The module is row-wise unless there is a `reason` to open it."""
 
     reason: str = ""  # It completes "opened, because it ...".
     axis: int = 0  # Of the first argument that has rows.

@@ -23,9 +23,9 @@ from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.storage import image_order, order_of, pick_rows
 from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial import lengths
+from shoal.whole.trial.evidence import inner_hook, judge
 from shoal.whole.trial.refusals import REFUSALS, DoesNotFit, Inconclusive, MixesRows, NotRowWise
 from shoal.whole.trial.runs import Roles, Subject
-from shoal.whole.trial.verdict import inner_hook, judge
 
 _ALWAYS_CHANGING = Plan("has attributes or arguments that change too often to try each")
 _STRICTER_IF_HIGHER = "least_rows", "has_own_stream", "has_dynamic_shapes", "goes_by_shape"
