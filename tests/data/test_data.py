@@ -429,6 +429,13 @@ def test_datasets_of_different_lengths_are_an_error():
     assert_all_raised(results, MismatchError, "100 on replica 0", "99 on replica 1")
 
 
+def test_samplers_of_different_lengths_are_an_error():
+    def job(strategy):
+        strategy.distribute_dataset(DataLoader(range(9), 2, sampler=range(9 - strategy.replica_id)))
+
+    assert_all_raised(attempt(2, job), MismatchError, "number of batches")
+
+
 def test_a_restored_dataset_yields_the_remainder():
     cases = list(itertools.product([range(10), Stream(range(10), shuffle=True)], [1, 3]))
 

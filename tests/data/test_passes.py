@@ -281,15 +281,15 @@ def test_a_whole_batch_that_is_looked_at_comes_again_unless_it_is_trained_on(
 
 
 @pytest.mark.parametrize("method", ["distribute", "distribute_dataset"])
-def test_a_state_that_is_loaded_in_a_pass_takes_over_and_closing_leaves_the_pass(strategy, method):
+def test_a_state_that_is_loaded_in_a_pass_takes_over_and_closing_ends_only_shares(strategy, method):
     loader = getattr(strategy, method)(DataLoader(ROWS, 4))
     next(batches := iter(loader))
     state = loader.state_dict()
     assert next(batches)[0] == 4
     loader.load_state_dict(state)
     assert next(batches)[0] == 4
-    batches.close()
-    assert (list(batches), loader.epoch) == ([], 0)
+    batches.close()  # As `yield from` does, and a plain loader's iterator goes on after that.
+    assert bool(list(batches)) == (method == "distribute")
 
 
 def test_a_pass_that_is_left_while_workers_persist_saves_what_its_sampler_drew(strategy):

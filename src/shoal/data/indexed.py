@@ -55,6 +55,8 @@ class IndexedSource(Source):
         return {"number of rows": length_of(self.loader.dataset)}  # It skips samples, not batches.
 
     def agree(self, workers: Group) -> int:
+        # Asynchronous replicas compare no indices, so this is all that checks a custom sampler.
+        facts = self._facts | {"number of batches": self.length()}
         if sampler_class(self.loader) is SequentialSampler:
             seed = digest(torch.get_rng_state())
         else:
@@ -63,7 +65,7 @@ class IndexedSource(Source):
             device = "cpu" if generator is None else generator.device
             seed = int(torch.randint(2**62, (), generator=generator, device=device))
         self.take_new_seed()  # So far, none is new.
-        seed = compare_loaders(workers, named("distribute_dataset()"), self._facts, seed)
+        seed = compare_loaders(workers, named("distribute_dataset()"), facts, seed)
         self._compare_items(workers)
         return seed
 

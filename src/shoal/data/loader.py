@@ -223,9 +223,8 @@ class Loader(ABC):
             is_spent = start.batches == self._length()
             answers = [watcher.on_resuming(self, is_spent) for watcher in listening()]
             if any(answers):
-                deque(
-                    self._read(Cursor(start, start, 0)), maxlen=0
-                )  # A sampler may draw as it ends.
+                # A sampler may draw as it ends.
+                deque(self._read(Cursor(start, start, 0)), maxlen=0)
                 start, self._restored = start.next_epoch(), None
         return start
 
@@ -242,7 +241,7 @@ class Loader(ABC):
 
 @final
 class PassIterator:
-    """The loop's iterator. Closing or dropping it leaves the pass."""
+    """The loop's iterator. Dropping it leaves the pass."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
@@ -266,7 +265,7 @@ class PassIterator:
         if self._cursor is None:
             raise StopIteration
         if loader._is_due:  # A state was loaded meanwhile, so go on from that.
-            self.close()
+            self._leave()
             self._cursor, self._batches = loader._begin()
         if loader._open is not self._cursor:  # Another pass, as for an evaluation, came between.
             loader._open = self._cursor
@@ -275,12 +274,17 @@ class PassIterator:
         except BaseException as error:
             # Like the plain loader's, a pass goes on after a batch that raised, if it can.
             if isinstance(error, StopIteration) or isinstance(self._batches, Generator):
-                self.close(has_run_out=isinstance(error, StopIteration))
+                self._leave(has_run_out=isinstance(error, StopIteration))
             raise
         loader._fetched, loader._taker = loader._fetched + 1, threading.get_ident()
         return batch
 
-    def close(self, has_run_out: bool = False) -> None:
+    def close(self) -> None:
+        """`yield from` calls this too, so a pass that mimics the plain loader's ignores it."""
+        if isinstance(self._batches, Generator):
+            self._leave()
+
+    def _leave(self, has_run_out: bool = False) -> None:
         cursor, self._cursor = self._cursor, None
         if isinstance(self._batches, Generator):
             self._batches.close()
@@ -288,4 +292,4 @@ class PassIterator:
         if cursor is not None and cursor is self._loader._open:
             self._loader._end(cursor, has_run_out)
 
-    __del__ = close
+    __del__ = _leave
