@@ -49,9 +49,7 @@ class BackgroundWriter:
         """At least so many bytes. The write before must have been waited for."""
         if len(self._memory.get(purpose, b"")) <= nbytes:  # No mapping can be empty.
             self._memory.pop(purpose, None)
-            self._memory[purpose] = in_huge_pages(
-                nbytes + nbytes // 64 + 1
-            )  # Spare pages are free.
+            self._memory[purpose] = in_huge_pages(nbytes * 65 // 64 + 1)  # Spare pages are free.
         return torch.frombuffer(self._memory[purpose], dtype=torch.uint8)
 
     def copy(self, checkpoint: Checkpoint) -> Checkpoint:

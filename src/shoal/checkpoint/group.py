@@ -23,9 +23,7 @@ _CALL = named("Checkpointer")
 class CheckpointGroup:
     """Every process calls the same methods in the same order."""
 
-    round_bytes = (
-        16 << 20
-    )  # The most that one `exchange` is given. Nothing larger is ever gathered.
+    round_bytes = 16 << 20  # The most that one `exchange` is given, or that is ever gathered.
 
     def __init__(self, workers: Group) -> None:
         self.rank = workers.rank

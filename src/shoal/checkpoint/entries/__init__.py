@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 from shoal import compat
 from shoal.checkpoint.entries.entry import Entry
 from shoal.checkpoint.entries.plain import (
-    DatasetEntry,
     GeneratorEntry,
     LoaderEntry,
     ObjectEntry,
@@ -22,15 +21,13 @@ from shoal.checkpoint.entries.prepared import (
     OptimizerEntry,
 )
 from shoal.checkpoint.entries.random import RandomEntry
-from shoal.data.dataset import DistributedDataset
+from shoal.data.loader import Loader
 from shoal.replicas.variables import Variable
 from shoal.strategies.local import LocalReplicas
-from shoal.whole.loading.loader import DistributedLoader
 
 _KINDS: list[tuple[type, type[Entry]]] = [
     (Variable, VariableEntry),
-    (DistributedDataset, DatasetEntry),
-    (DistributedLoader, LoaderEntry),
+    (Loader, LoaderEntry),
     (Tensor, TensorEntry),
     (Generator, GeneratorEntry),
 ]

@@ -17,6 +17,7 @@ from shoal.checkpoint.entries.entry import (
     unshared,
 )
 from shoal.checkpoint.format.records import Record
+from shoal.data.dataset import DistributedDataset
 from shoal.replicas.distributed import Distributed, local_results
 from shoal.replicas.variables import Aggregation, Synchronization
 from shoal.strategies.local import LocalReplicas
@@ -51,7 +52,8 @@ class VariableEntry(Entry):
         return [torch.stack(states).mean(0) if how is Aggregation.MEAN else states[0]] * size
 
 
-class _Position(Entry):
+@final
+class LoaderEntry(Entry):
     """A place in the data. It is the same on every replica, and its `state_dict` is a copy."""
 
     kind = "dataset"
@@ -60,55 +62,46 @@ class _Position(Entry):
         return [self.thing.state_dict()] * self.local.count
 
     def freeze(self, copies_weights: bool) -> Frozen:
-        return Frozen(self.states().copy)
-
-    def form(self) -> object:
-        return self.about()
+        """With data of its own, each worker also has its own sampler's state."""
+        states = self.states()
+        own = states[0]["carried"] if self._is_own else None
+        return Frozen(states.copy, hash(frozenset(own.items())) if own else 0)
 
     def load(self, states: Sequence[Any]) -> None:
         self.thing.load_state_dict(states[0])
 
-
-@final
-class DatasetEntry(_Position):
-    def about(self) -> About:
-        return {"sizes": self.thing._source.sizes_behind_position()}
-
-    def freeze(self, copies_weights: bool) -> Frozen:
-        """With data of its own, each worker also has its own sampler's state."""
-        states = self.states()
-        own = states[0]["carried"] if self.thing._source.is_own else None
-        return Frozen(states.copy, hash(frozenset(own.items())) if own else 0)
-
-    def misfits(self, about: About, state: Any) -> Iterator[str]:
-        if "batches" not in state:
-            yield "it came from `distribute` in the checkpoint, and from `distribute_dataset` here"
-        elif state["batches"]:
-            yield from _size_misfits(about, self.about())
-        elif state.get("carried") and self.thing._source.is_own:
-            then, now = (each["sizes"].get("number of workers") for each in (about, self.about()))
-            if then != now:
-                yield f"each of {then} workers saved its own loader's state, and there are {now}"
-
-
-@final
-class LoaderEntry(_Position):
-    """What `distribute(loader)` returned. Its position does not depend on the replicas' number."""
-
     def about(self) -> About:
         return {"sizes": self.thing.sizes_behind_position()}
 
+    def form(self) -> object:
+        return self.about()
+
     def misfits(self, about: About, state: Any) -> Iterator[str]:
-        if "order" not in state:
-            yield "it came from `distribute_dataset` in the checkpoint, and from `distribute` here"
-        elif state["order"] is not None:
-            yield from _size_misfits(about, self.about())
+        makers, sizes = ["`distribute`", "`distribute_dataset`"], self.about()["sizes"]
+        if (was_whole := "order" in state) == isinstance(self.thing, DistributedDataset):
+            then, now = makers if was_whole else makers[::-1]
+            yield f"it came from {then} in the checkpoint, and from {now} here"
+        elif is_mid_pass(state):
+            yield from (f"it was {each}" for each in size_misfits(about["sizes"], sizes))
+        elif state.get("carried") and self._is_own:
+            then, now = (each.get("number of workers") for each in (about["sizes"], sizes))
+            if then != now:
+                yield f"each of {then} workers saved its own loader's state, and there are {now}"
+
+    @property
+    def _is_own(self) -> bool:
+        return isinstance(self.thing, DistributedDataset) and self.thing._source.is_own
 
 
-def _size_misfits(saved: About, own: About) -> Iterator[str]:
-    for name, size in own["sizes"].items():
-        if (then := saved["sizes"].get(name, size)) != size:
-            yield f"it was saved in mid-epoch, when the {name} was {then} and not {size}"
+def is_mid_pass(state: Any) -> bool:
+    """For the state of a loader of either kind."""
+    return bool(state.get("order") or state.get("batches"))
+
+
+def size_misfits(saved: dict[str, Any], own: dict[str, Any]) -> Iterator[str]:
+    for name, size in own.items():
+        if (then := saved.get(name, size)) != size:
+            yield f"saved in mid-epoch, when the {name} was {then} and not {size}"
 
 
 class _Own(Entry):
