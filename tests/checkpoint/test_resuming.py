@@ -33,7 +33,8 @@ def under(name, fn, *args, **options):
         return on_cluster(2, lambda strategy: fn(strategy, *args, **options), synchronous=True)
     processes, create = (name, shoal.auto_strategy) if isinstance(name, int) else STRATEGIES[name]
     if processes == 0:
-        return [fn(create(), *args, **options)]
+        with create() as strategy:
+            return [fn(strategy, *args, **options)]
     results = outcomes(processes, lambda: fn(create(), *args, **options))
     for result in results:
         if isinstance(result, Exception):
