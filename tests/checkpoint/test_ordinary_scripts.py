@@ -24,7 +24,7 @@ from tqdm import tqdm
 import shoal
 from shoal.checkpoint.script import loops
 from tests.support import drawn_scripts
-from tests.support.resumable import forge
+from tests.support.resumable import forge, log_and_set_rate
 
 ROWS, BATCHES = 20, 5
 
@@ -594,7 +594,130 @@ def sets_an_attribute_before_it_uses_it(job):
         job.save(step + 1)
 
 
+def saves_between_two_steps(job):
+    critic = nn.Linear(1, 1).double()
+    critics = optim.Adam(critic.parameters(), 0.1)
+
+    def take_turn(x, y, step):
+        critics.zero_grad(), critic(y).square().mean().backward(), critics.step()
+        job.save(step)
+        job.train(x, critic(y).detach())
+
+    for step in range(job.restore(), 14):
+        take_turn(*job.sample(), step + 1)
+
+
+def saves_first(job):
+    for step in range(job.restore(), 14):
+        if step == 0:
+            job.optimizer.step()  # With no gradients, it changes nothing.
+        job.save(step)
+        job.train(*job.sample())
+
+
+def saves_one_short(job):
+    for step in range(job.restore(), 14):
+        job.train(*job.sample())
+        job.save(step)
+
+
+def fetches_ahead_in_a_generator(job):
+    def ahead(batches):
+        held = next(batches)
+        for batch in batches:
+            yield held
+            held = batch
+        yield held
+
+    loader, step = job.distributed(), job.restore()
+    for _ in loader.epochs(3):
+        for x, y in ahead(iter(loader)):
+            job.train(x, y)
+            job.save(step := step + 1)
+
+
+def steers_through_another_file(job):
+    rate = 0.1
+    for step in range(job.restore(), 14):
+        rate *= 0.9
+        log_and_set_rate(job.optimizer, rate, step)
+        job.train(*job.sample())
+        job.save(step + 1)
+
+
+def logs_through_another_file(job):
+    seen = 0
+    for step in range(job.restore(), 14):
+        seen += 4
+        log_and_set_rate(job.optimizer, 0.1 / (step + 1), seen)
+        job.train(*job.sample())
+        job.save(step + 1)
+
+
+def decays_at_the_top_of_an_epoch(job):
+    step, noise = job.restore(), 1.0
+    for _ in range(step // BATCHES, 4):
+        noise *= 0.5
+        for x, y in job.loader:
+            job.train(x + noise, y)
+            job.save(step := step + 1)
+
+
+def lowers_the_rate_at_the_top_of_an_epoch(job):
+    loader, step = job.distributed(), job.restore()
+    for _ in loader.epochs(3):
+        for group in job.optimizer.param_groups:
+            group["lr"] *= 0.9
+        for x, y in loader:
+            job.train(x, y)
+            job.save(step := step + 1)
+
+
+def skips_bad_batches(job):
+    loader, step = job.distributed(), job.restore()
+    for _ in loader.epochs(5):
+        for x, y in loader:
+            score = y.mean()
+            if score > 0.3:
+                continue
+            job.train(x, y)
+            job.save(step := step + 1)
+
+
+def saves_an_epoch_short(job):
+    for epoch in range(job.restore(), 3):
+        for x, y in job.loader:
+            job.train(x, y)
+        job.save(epoch)
+
+
+def switches_at_the_top_of_an_epoch(job):
+    step, noise = job.restore(), 1.0
+    for epoch in range(step // BATCHES, 4):
+        if epoch == 1:
+            noise = 0.5
+        for x, y in job.loader:
+            job.train(x + noise, y)
+            job.save(step := step + 1)
+
+
+def works_out_each_epochs_values(job):
+    step, noise, weight = job.restore(), 1.0, 1.0
+    for epoch in range(step // BATCHES, 4):
+        if epoch >= 1:
+            noise = 1 / (epoch + 1)
+        scale = 1.0
+        scale *= 0.5**epoch
+        for _, (x, y) in enumerate(job.loader):
+            if step >= 3:
+                weight = 0.5
+            job.train(x * scale + noise, y * weight)
+            job.save(step := step + 1)
+
+
 RIGHT = [
+    *(saves_between_two_steps, saves_first, logs_through_another_file),
+    *(works_out_each_epochs_values, skips_bad_batches),
     sets_an_attribute_before_it_uses_it,
     skips_through_a_seeded_permutation,
     *(has_a_default_that_it_replaces, logs_under_names_that_training_uses),
@@ -602,6 +725,11 @@ RIGHT = [
     *(logs_and_counts, counts_after_saving, seeds_each_epoch, keeps_its_state_in_tensors),
 ]
 REFUSED = {
+    saves_an_epoch_short: "Write `save(epoch + 1)`",
+    lowers_the_rate_at_the_top_of_an_epoch: "Step it after the batch loop",
+    saves_one_short: "Write `save(step + 1)`",
+    fetches_ahead_in_a_generator: "had fetched some ahead",
+    steers_through_another_file: "`rate` steers training",
     sets_a_constant_once: "`weight` steers training",
     gets_a_key: "`state.weight` steers training",
     skips_through_a_new_permutation: "in a new order",
@@ -638,6 +766,11 @@ def test_a_right_script_ends_with_the_unbroken_weights(script, stop, strategy, t
 @pytest.mark.parametrize("script", REFUSED)
 def test_a_script_that_would_go_astray_is_refused_before_a_wrong_step(script, strategy, tmp_path):
     assert REFUSED[script] in verdict(script, strategy, tmp_path, 8)
+
+
+@pytest.mark.parametrize("script", [decays_at_the_top_of_an_epoch, switches_at_the_top_of_an_epoch])
+def test_a_value_that_the_next_epoch_would_lack_is_refused(script, strategy, tmp_path):
+    assert "`noise` steers training" in verdict(script, strategy, tmp_path, 2 * BATCHES + 1)
 
 
 class Traced(TensorDataset):

@@ -221,6 +221,25 @@ def test_survivors_never_save_a_step_that_the_job_should_not_resume_from(tmp_pat
     assert steps_in(tmp_path) == steps
 
 
+@pytest.mark.parametrize(("last", "is_finished"), [(1, False), (2, True), (4, True), (8, True)])
+def test_looking_for_unnamed_objects_costs_no_step(tmp_path, last, is_finished):
+    def job(strategy):
+        model = strategy.prepare(nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        saver = shoal.Checkpointer(strategy, tmp_path, every=99, model=model, optimizer=optimizer)
+        for step in range(1, 10):
+            step > last and die(strategy)
+            model(torch.rand(1, 2) + strategy.replica_id).sum().backward()
+            optimizer.step(), optimizer.zero_grad(), schedule.step()
+            step == last and is_finished and die(strategy)
+            saver.save(step)
+
+    assert isinstance(attempt(2, job)[0], shoal.ReplicaLostError)
+    assert steps_in(tmp_path) == [last]
+    assert "found-schedule" in next(tmp_path.glob("step-*/shoal-state.json")).read_text()
+
+
 @pytest.mark.parametrize("has_optimizer", [True, False])
 def test_a_rescue_never_displaces_the_best_model(tmp_path, has_optimizer):
     def job(strategy):

@@ -151,3 +151,9 @@ def forge(path, text):
     manifest = json.loads(path.with_name("manifest.json").read_text())
     manifest["files"][path.name] = {"bytes": len(text), "xxh128": xxhash.xxh3_128_hexdigest(text)}
     path.with_name("manifest.json").write_text(json.dumps(manifest))
+
+
+def log_and_set_rate(optimizer, rate, note):
+    print(note)
+    for group in optimizer.param_groups:
+        group["lr"] = rate

@@ -160,14 +160,15 @@ class Checkpointer:
         self._steps, self._saves = (self._steps[1], step), self._saves + 1
         if self._writer is None and not self._is_independent:
             self._claim(is_together=True)
-        loop = script.on_save(frame) if script else None
+        loop = script.on_save(frame, step) if script else None
         loop = loop if is_resumable else None
         keeps_snapshots = is_resumable and self._rescue is not None and self._rescue.is_possible
         waits_for_tail = loop is not None and self._tails_do_work
         vote = self._agree(step, bool(force), is_resumable, waits_for_tail)
         # Only now: a replica that is lost in a wait before the snapshot would cost this step.
-        if script and keeps_snapshots and self._saves.bit_count() == 1:
-            script.adopt(self._group, frame)
+        is_time_to_look = keeps_snapshots and self._saves.bit_count() == 1
+        if script and is_time_to_look and script.adopt(self._group, frame) and not waits_for_tail:
+            self._agree_again(step, Vote(), takes_snapshot=True)  # The first lacks what was found.
         is_leaving = vote.is_last or vote.is_resizing
         is_written, is_final = vote.is_due or is_leaving, force or is_leaving
         if self._writer is None:
@@ -262,6 +263,11 @@ class Checkpointer:
         self._tails_do_work |= vote.has_seen_work
         return vote
 
+    def _agree_again(self, step: int, mine: Vote, takes_snapshot: bool) -> Vote:
+        is_whole = takes_snapshot and not (self._script and self._script.is_accumulating())
+        with self._snapshot(step, takes_snapshot, is_whole) as extra:
+            return exchange(self._group, step, mine, extra)
+
     def _snapshot(
         self, step: int, is_wanted: bool, is_whole: bool
     ) -> AbstractContextManager[Enclosure]:
@@ -286,11 +292,8 @@ class Checkpointer:
 
         def finish(ending: Ending, has_changed: bool) -> None:
             if ending is Ending.NEXT_TURN and (is_written or takes_snapshot):
-                is_whole = takes_snapshot and not script.is_accumulating()
                 mine = Vote(is_due=is_written and has_changed)
-                with self._snapshot(step, takes_snapshot, is_whole) as extra:
-                    must_write_again = exchange(self._group, step, mine, extra).is_due
-                if must_write_again:
+                if self._agree_again(step, mine, takes_snapshot).is_due:
                     self._write(step)
                     self.wait()
             if ending is not Ending.RAISED:

@@ -74,6 +74,7 @@ class Rescue:
         self._are_alike = False  # Whether replicas held the same states at the last exchange.
         self._have_differed = False  # In more than their random streams, at any exchange.
         self._may_prune = False
+        self._contested_step: int | None = None  # The last at which it took over from another.
         self._copying_seconds: float | None = None  # For the weights. Unknown until a snapshot.
         self._costly_steps, self._costliest = 0, ""
         self._ended_at = time.monotonic()
@@ -97,8 +98,8 @@ class Rescue:
         Unless the step `is_whole`, as it is not in mid-accumulation, the last snapshot is kept.
         """
         self._may_prune = is_resumed_from  # Otherwise its steps may have been chosen, as the best.
-        has_rival = bool(rescuers) and self not in rescuers
         if self not in rescuers:
+            self._contested_step = step if rescuers else None
             rescuers.clear()
             rescuers.add(self)
             self._tell(self._failure(self._obstacle) if self._obstacle else RescueReport(True))
@@ -106,7 +107,7 @@ class Rescue:
             yield Enclosure()
             return
         snapshot = self._take(step)
-        if has_rival:
+        if step == self._contested_step:
             snapshot.obstacle = "another checkpointer saves other objects in between"
         fingerprints = [number for note in snapshot.notes for number in note.fingerprint]
         small_bytes = [note.small_bytes for note in snapshot.notes]

@@ -24,6 +24,11 @@ _LIST_AGAIN = (
     "or in a new order, so it would repeat steps. "
     "Take the batches from a `DataLoader`, or save between epochs."
 )
+_ONE_SHORT = (
+    "`save({0})` came after that turn's training, but the loop has started again at `{0}` = {1}, "
+    "so it would repeat that turn. Write `save({0} + 1)`, the number that are done; and to go on "
+    "from this checkpoint, start one later."
+)
 
 _GLOBAL_DRAW = re.compile(r"(torch\.randperm|\w+\.random\.permutation)(?!.*generator=)")
 
@@ -36,16 +41,21 @@ Counts = list[list[Any]]
 class Counters:
     def __init__(self) -> None:
         self.latest: Counts = []  # At the latest `save` that was inside a loop.
+        self.is_one_short = False  # Whether that was given the loop's count, of a turn now done.
         self._restored: Counts = []
+        self._was_one_short = False
         self._stops: dict[ast.AST, Any] = {}  # As first seen, since their variables may move on.
         self._lists: set[ast.AST] = set()  # Loops that cannot skip the items of a list themselves.
 
-    def load(self, counts: Counts) -> None:
+    def load(self, counts: Counts, is_one_short: bool) -> None:
         self.latest = self._restored = counts
+        self.is_one_short = self._was_one_short = is_one_short
 
-    def note(self, loops: Sequence[Loop]) -> None:
+    def note(self, loops: Sequence[Loop], done: int | None) -> None:
+        """`done` is the step that is being saved, if this turn has trained."""
         if loops:
             self.latest = [[loop.name, *self._count(loop, loops)] for loop in reversed(loops)]
+        self.is_one_short = bool(loops) and done is not None and done == self.latest[-1][1]
 
     def is_in_turn(self, loops: Sequence[Loop]) -> bool:
         """Whether this is inside the loop that `save` was called in."""
@@ -74,6 +84,9 @@ class Counters:
                     f"loop has started again at {count}, so it would repeat steps. {_REPAIR}"
                 )
                 return refuse("restarted_loop", message, CheckpointError)
+            if name == self._restored[-1][0] and self._was_one_short:
+                message = _ONE_SHORT.format(name.partition(": ")[2], count)
+                refuse("restarted_loop", message, CheckpointError)
             is_same_epoch = True
 
     def has_passed_its_epoch(self, loops: Sequence[Loop]) -> bool:

@@ -151,8 +151,8 @@ class Found:
             if is_lost:
                 refuse("lost_state", _NOT_RESTORED.format(name), CheckpointError)
 
-    def adopt(self, group: CheckpointGroup) -> None:
-        """Begin to save what has changed. Every process calls this."""
+    def adopt(self, group: CheckpointGroup) -> bool:
+        """Begin to save what has changed. Every process calls this, and learns if anything has."""
         for name, watch in [*self._watches.items()]:
             if (thing := watch.thing()) is None or self._is_covered(thing):
                 del self._watches[name]
@@ -167,6 +167,7 @@ class Found:
                 watch.entries = watch.entries or self._entries_of(name, thing)
             else:
                 refuse("lost_state", _UNFOLLOWED.format(name), CheckpointError)
+        return any(theirs for _, theirs in everyone)
 
     def unsaved(self) -> str:
         """The name of something that a snapshot lacks, if there is any."""

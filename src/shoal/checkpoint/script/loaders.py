@@ -15,7 +15,9 @@ from shoal import compat
 from shoal.base import forks
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
-from shoal.checkpoint.script.loops import callers
+from shoal.checkpoint.entries.plain import is_mid_pass, size_misfits
+from shoal.checkpoint.script.loops import Loop, callers
+from shoal.checkpoint.script.steering import filters_its_items
 from shoal.cluster.loader_workers import outlast_signals
 from shoal.data.carried import outline
 from shoal.data.dataset import DistributedDataset
@@ -28,8 +30,9 @@ from shoal.data.replay import Order, ReplayingLoader
 KINDS = (DataLoader, Loader)
 
 _SKIPPED_TWICE = (
-    "The loader went on from the saved position, and the script then skipped batches as well. "
-    "Delete the code that skips them, and count accumulated batches without `enumerate`."
+    "The loader went on from the saved position, and the script then skipped batches as well, or "
+    "had fetched some ahead that it never trained on. Delete the code that skips them, fetch ahead "
+    "only with `num_workers`, and count accumulated batches without `enumerate`."
 )
 _WORKERS_DRAW = (
     "A plain loader cannot resume if its workers persist and its dataset draws random numbers. "
@@ -41,7 +44,8 @@ _WORKERS_DRAW = (
 class _Known:
     key: str  # The same in another run.
     lasts: bool | None  # False if the loop makes it anew each time. None if that is not known.
-    most_fetched: int = 0  # For one step.
+    most_fetched: int = 0  # For one step; and for one in the middle of a pass, once one is seen.
+    is_steady: bool = False  # Whether one has been.
     fetched: int = 0  # By the last step.
     is_resuming: bool = False
 
@@ -50,8 +54,8 @@ class _Known:
 class Loaders:
     """One checkpointer's. `on_resuming` is asked by each loader that takes up a pass."""
 
-    def __init__(self, is_in_loop: Callable[[], bool], on_resuming: Callable[..., bool]) -> None:
-        self._is_in_loop, self._on_resuming = is_in_loop, on_resuming
+    def __init__(self, loops: Callable[[], list[Loop]], on_resuming: Callable[..., bool]) -> None:
+        self._loops, self._on_resuming = loops, on_resuming
         self._known = weakref.WeakKeyDictionary[Loader, _Known]()
         self._numbers = Counter[str]()
         self._unclaimed: list[dict[str, Any]] = []
@@ -75,7 +79,7 @@ class Loaders:
                 self._add(_Plain.of(each), lasts=True)
 
     def meet(self, loader: Loader, is_new: bool) -> None:
-        self._add(loader, lasts=not self._is_in_loop() if is_new else None)
+        self._add(loader, lasts=not self._loops() if is_new else None)
 
     def on_resuming(self, loader: Loader, is_spent: bool) -> bool:
         known = self._known[loader]
@@ -86,19 +90,25 @@ class Loaders:
         for loader, known in self._known.items():
             fetched, known.fetched = loader._fetched - known.fetched, loader._fetched
             is_resuming, known.is_resuming = known.is_resuming, False
-            if is_resuming and 0 < known.most_fetched < fetched:
+            has_skipped = is_resuming and 0 < known.most_fetched < fetched
+            if has_skipped and not any(filters_its_items(each.node) for each in self._loops()[:1]):
                 refuse("restarted_loop", _SKIPPED_TWICE, CheckpointError)
-            known.most_fetched = max(known.most_fetched, fetched)
+            # Code that fetches ahead takes more for a pass's first step, and again on a resume.
+            cursor = loader._open
+            is_inside = cursor and 0 < fetched < cursor.position.batches - cursor.start.batches
+            if is_inside and not known.is_steady and loader._position().batches != loader._length():
+                known.is_steady, known.most_fetched = True, fetched
+            elif is_inside or not known.is_steady:
+                known.most_fetched = max(known.most_fetched, fetched)
 
     def states(self, named: Container[int]) -> list[dict[str, Any]]:
         """Of those that the script does not make afresh as they are."""
         saved = []
         for loader, known in self._known.items():
             if id(loader) not in named and (state := loader._state(ends_left_pass=True)):
-                is_mid_pass = bool(state.get("order") or state.get("batches"))
                 lasts = state["epoch"] > 1 if known.lasts is None else known.lasts
-                if is_mid_pass or lasts:
-                    sizes = _sizes(loader) if is_mid_pass else {}
+                if is_mid_pass(state) or lasts:
+                    sizes = _sizes(loader) if is_mid_pass(state) else {}
                     facts = {"key": known.key, "sizes": sizes, "most_fetched": known.most_fetched}
                     saved.append(facts | {"state": state})
         return saved + self._unclaimed
@@ -127,13 +137,9 @@ class Loaders:
         if known.key not in keys:
             return
         saved = self._unclaimed.pop(keys.index(known.key))
-        for name, size in _sizes(loader).items():
-            if (then := saved["sizes"].get(name, size)) != size:
-                message = (
-                    f"A loader was saved in mid-epoch, when the {name} was {then} and not {size}. "
-                    "Build it as it was until that epoch has ended."
-                )
-                return refuse("lost_state", message, CheckpointError)
+        for misfit in size_misfits(saved["sizes"], _sizes(loader)):
+            message = f"A loader was {misfit}. Build it as it was until that epoch has ended."
+            return refuse("lost_state", message, CheckpointError)
         known.most_fetched = saved["most_fetched"]
         loader.load_state_dict(saved["state"])
 

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import linecache
 import os
 import sys
@@ -24,6 +25,11 @@ class Loop(NamedTuple):
 
     def holds(self, line: int) -> bool:
         return self.node.lineno <= line <= (self.node.body[-1].end_lineno or 0)
+
+    def way_to(self, frame: FrameType) -> list[int]:
+        """The lines of the calls from the loop down to `frame`. Those of one turn sort in order."""
+        inside = itertools.takewhile(lambda each: each is not self.frame, callers(frame))
+        return [each.f_lineno for each in (*inside, self.frame)][::-1]
 
 
 @final

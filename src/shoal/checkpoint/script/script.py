@@ -1,5 +1,6 @@
 """All the state that a checkpointer finds by itself, as entries beside those that were named."""
 
+import ast
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,7 +27,12 @@ from shoal.checkpoint.script.loaders import Loaders
 from shoal.checkpoint.script.loops import JobStart, Loop
 from shoal.checkpoint.script.steering import changed_in_place
 from shoal.checkpoint.script.tail import TailWatch
-from shoal.checkpoint.script.values import NO_VALUES, Values, for_another_size
+from shoal.checkpoint.script.values import (
+    NO_VALUES,
+    Values,
+    for_another_size,
+    has_updated_hyperparameters,
+)
 from shoal.compat.hooks import takes_step_hooks
 from shoal.state.optimizers import steps
 from shoal.state.streams import State, Streams
@@ -36,8 +42,8 @@ from shoal.tensors.digests import digest
 
 _PASS_BYTES = 40_000  # About what the record of a pass takes.
 _STEPPED_AT_THE_TOP = (
-    "The checkpoint was saved in mid-epoch, and a scheduler has been stepped since `restore()`, so "
-    "it would be a step ahead. Step it after the batch loop, and not before."
+    "The checkpoint was saved in mid-epoch, and a scheduler or a rate has been stepped since "
+    "`restore()`, so it would be a step ahead. Step it after the batch loop, and not before."
 )
 
 
@@ -63,11 +69,14 @@ class Script:
         self._job_start = JobStart(frame := variables.calling_frame())
         self._counters, self._values = Counters(), Values(self._job_start, local.workers.rank)
         self._schedules: list[tuple[LRScheduler, int]] = []  # Each one's count, as restored.
+        self._restored_settings = 0
         self._found = Found(local, named)
-        self._loaders = Loaders(
-            lambda: bool(proxy._loops_here()), partial(Script._on_resuming, proxy)
-        )
+        self._loaders = Loaders(lambda: proxy._loops_here(), partial(Script._on_resuming, proxy))
         self._accumulations: dict[Optimizer, Accumulation] = {}
+        self._stepped = weakref.WeakSet[Optimizer]()
+        # For each loop, the id of the first optimizer to step in it, and where in a turn it did.
+        self._first_steps: dict[ast.AST, tuple[int, list[int]]] = {}
+        self._opener: int | None = None  # That id, if the step comes before the latest `save`.
         self._thread = threading.get_ident()
         self._has_stepped = False  # Since this was made, or the last restore.
         self._must_go_on = False  # Whether the loop has yet to show that it does, after a restore.
@@ -96,10 +105,11 @@ class Script:
     def after_restore(self, restored: Sequence[Entry], step: int) -> None:
         self._found.note_restored(restored)
         self._update_entries()
-        self._has_stepped, self._must_go_on = False, step > 0
+        self._has_stepped, self._must_go_on = False, step > 0 or self._counters.is_one_short
         self._restored_streams = self._streams.get_state()
         things = [entry.thing for entry in restored]
         self._schedules = [(s, s.last_epoch) for s in things if isinstance(s, LRScheduler)]
+        self._restored_settings = self._digest_settings()
         self._values.follow(variables.calling_frame(), step)
 
     def _start(self, frame: FrameType) -> None:
@@ -111,9 +121,12 @@ class Script:
 
     def _on_resuming(self, is_spent: bool, draws_as_plain: bool) -> bool:
         loops, streams = self._loops_here(), self._restored_streams
+        has_passed = is_spent and self._must_go_on and self._counters.has_passed_its_epoch(loops)
         if self._must_go_on and not self._counters.is_in_turn(loops):
             self._counters.require_onward(loops)
-            if not is_spent and any(each.last_epoch > then for each, then in self._schedules):
+            is_ahead = not is_spent and any(s.last_epoch > then for s, then in self._schedules)
+            is_changed = not has_passed and self._digest_settings() != self._restored_settings
+            if is_ahead or (is_changed and any(map(has_updated_hyperparameters, loops))):
                 refuse("restarted_loop", _STEPPED_AT_THE_TOP, CheckpointError)
         # Nothing drew between the save and the next batch. But since the restore the script has
         # run its earlier lines again, which may evaluate, or look at a batch.
@@ -121,13 +134,22 @@ class Script:
             self._streams.set_state(streams)
         if is_spent:
             self._restored_streams = None
-        return is_spent and self._must_go_on and self._counters.has_passed_its_epoch(loops)
+        return has_passed
+
+    def _digest_settings(self) -> int:
+        groups = (group for optimizer in self._accumulations for group in optimizer.param_groups)
+        return digest([group | {"params": None} for group in groups])
 
     # ---- In each step ----
 
     def before_step(self, optimizer: Optimizer) -> None:
         if threading.get_ident() != self._thread:
             return
+        if optimizer not in self._stepped:
+            self._stepped.add(optimizer)
+            for loop in self._loops_here():
+                way = loop.way_to(variables.calling_frame())
+                self._first_steps.setdefault(loop.node, (id(optimizer), way))
         if not self._has_stepped:
             self._has_stepped, self._restored_streams = True, None
             self._found.look(variables.calling_frame())
@@ -145,12 +167,14 @@ class Script:
     def after_step(self, optimizer: Optimizer) -> None:
         if accumulation := self._accumulation_of(optimizer):
             accumulation.on_step()
-            self.tails.cancel(has_trained=True)
+            if self._opener in (None, id(optimizer)):  # Another's, as in a GAN, ends this turn.
+                self.tails.cancel(has_trained=True)
 
-    def on_save(self, frame: FrameType) -> Loop | None:
+    def on_save(self, frame: FrameType, step: int) -> Loop | None:
         """Returns the loop that the call is in, if that has a tail to follow."""
         loops = self._job_start.loops_around(frame)
-        self._counters.note(loops)
+        self._opener = self._opener_of(loops[0], frame) if loops else None
+        self._counters.note(loops, step if self._opener else None)
         self._values.note(loops)
         self._restored_streams, self.is_in_loop = None, bool(loops)
         for accumulation in self._accumulations.values():
@@ -162,15 +186,16 @@ class Script:
         return any(each.is_under_way() for each in self._accumulations.values())
 
     def watch_for_backward(self) -> Callable[[], bool]:
-        """A test of whether one has reached an optimizer since now."""
-        marks = [(each, each.marks()) for each in self._accumulations.values()]
+        """A test of whether one has begun the next step since now, in a loop that saves first."""
+        marks = [(a, a.marks()) for a in self._accumulations.values() if not self._opener]
         return lambda: any(a.marks() != then and a.has_fresh_gradients() for a, then in marks)
 
-    def adopt(self, group: CheckpointGroup, frame: FrameType) -> None:
-        """Add entries for what training has changed. Every process calls this."""
+    def adopt(self, group: CheckpointGroup, frame: FrameType) -> bool:
+        """Add entries for what training has changed, and say whether it has. All call this."""
         self._found.look(frame)
-        self._found.adopt(group)
+        has_found = self._found.adopt(group)
         self._update_entries()
+        return has_found
 
     def unsaved(self) -> str:
         """Why a snapshot would not do, if there is a reason."""
@@ -187,6 +212,11 @@ class Script:
         wrappers = (a for own, a in self._accumulations.items() if not takes_step_hooks(own))
         around = (a for a in wrappers if a.optimizer.param_groups is optimizer.param_groups)
         return self._accumulations.get(optimizer) or next(around, None)
+
+    def _opener_of(self, loop: Loop, frame: FrameType) -> int | None:
+        opener, way = self._first_steps.get(loop.node, (None, []))
+        is_before = way < loop.way_to(frame) and loop.node not in self.tails.save_first
+        return opener if is_before else None
 
     def _loops_here(self) -> list[Loop]:
         return self._job_start.loops_around(variables.calling_frame())
@@ -207,8 +237,8 @@ class _ScriptEntry(Entry):
     def freeze(self, copies_weights: bool) -> Frozen:
         script = self.thing
         loaders, flags = script._loaders.states(script._named_ids()), script._flags.changed()
-        state = {"loaders": loaders, "flags": flags, "loops": script._counters.latest}
-        state |= {"companions": script.companions}
+        state: About = {"loaders": loaders, "flags": flags, "loops": script._counters.latest}
+        state |= {"companions": script.companions, "is_one_short": script._counters.is_one_short}
         orders = [each["state"].get("order") or {} for each in loaders]
         marks = [(o.get("taken"), o.get("last_digest"), o and o["start"]["torch"]) for o in orders]
         own, values = [each["state"].get("carried") for each in loaders], script._values.freeze()
@@ -233,7 +263,7 @@ class _ScriptEntry(Entry):
         script, state = self.thing, states[0]
         script._loaders.load(state["loaders"], script._named_ids())
         script._flags.load(state["flags"])
-        script._counters.load(state["loops"])
+        script._counters.load(state["loops"], state.get("is_one_short", False))
         script._values.load(state.get("values", NO_VALUES))
         script._found.expect(state["found"])
         script.companions = state["companions"]

@@ -2,7 +2,7 @@
 
 A variable *steers* if its value can reach a loss, a hyperparameter, or weights that are loaded. A
 total that is only printed does not. This is a backward slice: it starts at those uses, and goes up
-through the assignments that feed them. It follows calls within one file, and goes by names alone:
+through the assignments that feed them. It follows calls, and goes by names alone:
 
 - `rate` is a variable, and `step()` a call of a function or method.
 - `args.rate` is an attribute or key of that variable, and `load().rate` one of that call's result.
@@ -13,7 +13,7 @@ import ast
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import final
+from typing import Self, final
 
 from torch import Tensor
 
@@ -29,17 +29,20 @@ _NOTHING: Names = frozenset()
 class Steering:
     """One file's. With `follows_tests`, so does an `if` that decides what such a variable gets.
 
+    An argument steers too, if it does so in a function of that name in one of the `imported` files.
+
     Attributes:
         at_turn: For each loop, the variables whose values at the start of a turn steer.
         at_end: Likewise, when the loop has run out.
         targets: For each loop, those of its own variables that steer.
         attributes: Those that steer, of objects that outlast a turn or a call.
+        groups: The names that an optimizer's `param_groups`, or one of those, goes by.
         uses: For each line, the names whose present values it steers by.
         assigns: For each line, what it assigns to, as the source spells it.
         tests: The lines with an `if`, whose assignments may not happen.
     """
 
-    def __init__(self, tree: ast.Module, follows_tests: bool) -> None:
+    def __init__(self, tree: ast.Module, follows_tests: bool, imported: Iterable[Self]) -> None:
         self.at_turn: dict[ast.AST, Names] = {}
         self.at_end: dict[ast.AST, Names] = {}
         self.targets: dict[ast.AST, Names] = {}
@@ -55,8 +58,12 @@ class Steering:
         for function in functions:
             self._functions[f"{function.name}()"].append(function)
         self._getters = {f"{each.name}()" for each in functions if _is_getter(each)}
-        self._groups = self._parameter_groups(tree)
+        self.groups = self._parameter_groups(tree)
         self._needs = dict.fromkeys(functions, _NOTHING)  # What steers as each is entered.
+        for function, needs in (pair for each in imported for pair in each._needs.items()):
+            if given := {n for n in needs if n.partition(".")[0] in _parameters(function)}:
+                self._functions[f"{function.name}()"].append(function)
+                self._needs[function] = frozenset(given)
         self._used: set[str] = set()  # Every name that has steered, such as a function's.
         known = None
         while known != (known := (len(self._used), self.attributes, {**self._needs})):
@@ -136,7 +143,7 @@ class Steering:
 
     def _steers(self, target: ast.expr, live: Names) -> bool:
         stored = _stored(target)
-        is_hyperparameter = stored & self._groups and not _bound(target)
+        is_hyperparameter = stored & self.groups and not _bound(target)
         return bool(is_hyperparameter or stored & (_of_any_object(live) | self.attributes))
 
     def _through_calls(self, node: ast.AST) -> Names:
@@ -146,16 +153,14 @@ class Steering:
                 needs |= _read(call)
             for function, given in self._callees(call):
                 inside = self._needs[function]
-                needs |= inside - {
-                    each.arg for each in function.args.args + function.args.kwonlyargs
-                }
+                needs |= inside - _parameters(function)
                 needs.update(*(_read(value) for parameter, value in given if parameter in inside))
         return frozenset(needs)
 
     def _callees(
         self, call: ast.Call
     ) -> Iterator[tuple[ast.FunctionDef, list[tuple[str, ast.expr]]]]:
-        """Each function of the file that it may call, with what it gives to each parameter."""
+        """Each function that it may call, with what it gives to each parameter."""
         owner = [call.func.value] if isinstance(call.func, ast.Attribute) else []
         functions = self._functions.get(_name(call), [])
         for function in [f for f in functions if _is_method(f) == bool(owner)] or functions:
@@ -164,7 +169,6 @@ class Steering:
             yield function, given + [(each.arg or "", each.value) for each in call.keywords]
 
     def _parameter_groups(self, tree: ast.Module) -> Names:
-        """The names that an optimizer's `param_groups`, or one of those, goes by."""
         pairs: list[tuple[Iterable[str], Names]] = []
         for node in _parts(tree):
             if isinstance(node, ast.Call):
@@ -217,6 +221,29 @@ def set_before(inner: ast.AST, scope: ast.AST) -> Names:
     """The variables that `scope` assigns in the lines above the loop `inner`."""
     above = (n for n in ast.walk(scope) if getattr(n, "lineno", 0) < inner.lineno)  # type: ignore[attr-defined]
     return _NOTHING.union(*(_stored(target) for node in above for target, _ in _sets(node)))
+
+
+def updated_in(code: ast.AST) -> Names:
+    """The variables whose new values it makes from their old ones, as in `rate *= 0.9`."""
+    names = _NOTHING
+    for node in _parts(code):
+        for target, value in _sets(node):
+            own = _stored(target)
+            names |= own if type(node) is ast.AugAssign else own & _of_any_object(_read(value))
+    return names
+
+
+def filters_its_items(loop: ast.For | ast.While) -> bool:
+    """Whether it skips items, and only for what they hold, as in `if loss.isnan(): continue`."""
+    if not isinstance(loop, ast.For) or _read(loop.iter) & {"range()", "trange()", "count()"}:
+        return False
+    is_counted = "enumerate()" in _read(loop.iter)
+    items = getattr(loop.target, "elts", [])[1:] if is_counted else [loop.target]
+    pairs = [(_stored(t) - updated_in(loop), _read(v)) for n in _parts(loop) for t, v in _sets(n)]
+    derived = {name for item in items for own in _stored(item) for name in _spread(own, pairs)}
+    ifs = (each for each in ast.walk(loop) if isinstance(each, ast.If))
+    tests = [each.test for each in ifs if ast.Continue in map(type, each.body + each.orelse)]
+    return bool(tests) and all(_read(test) & derived for test in tests)
 
 
 def _spread(first: str, pairs: Sequence[tuple[Iterable[str], Names]]) -> Names:
@@ -307,6 +334,10 @@ def _of_any_object(names: Names) -> Names:
 
 def _lines(node: ast.AST) -> range:
     return range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
+
+
+def _parameters(function: ast.FunctionDef) -> set[str]:
+    return {each.arg for each in function.args.args + function.args.kwonlyargs}
 
 
 def _is_method(function: ast.FunctionDef) -> bool:

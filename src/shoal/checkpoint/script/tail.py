@@ -125,11 +125,11 @@ class TailWatch:
         self.has_seen_work = False  # Whether some tail has called a model or changed the state.
         self._fingerprint = fingerprint
         self._harmless: set[Line] = set()
-        self._save_first: set[ast.AST] = set()  # Loops that train after `save`, and not before.
+        self.save_first: set[ast.AST] = set()  # Loops that train after `save`, and not before.
         self._turn: _Turn | None = None
 
     def applies_to(self, loop: Loop) -> bool:
-        return bool(loop.rest) and loop.node not in self._save_first
+        return bool(loop.rest) and loop.node not in self.save_first
 
     def begin(
         self,
@@ -151,7 +151,7 @@ class TailWatch:
         if (turn := self._turn) is not None:
             self._turn = None
             if has_trained:
-                self._save_first.add(turn.loop.node)
+                self.save_first.add(turn.loop.node)
                 self.has_seen_work = turn.had_seen_work
             if tail := Tail.current():
                 tail.leave(self)

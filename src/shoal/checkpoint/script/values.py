@@ -33,6 +33,7 @@ from shoal.checkpoint.script.steering import (
     periods,
     reset_in,
     set_before,
+    updated_in,
     worked_out,
 )
 from shoal.state.contents import is_a
@@ -56,6 +57,7 @@ _CYCLES = (
     "generator that does `while True: yield from loader`."
 )
 _CYCLE = itertools.cycle.__name__
+_imported: dict[str, tuple[str, ...]] = {}  # By file. Each `save` would otherwise look again.
 
 NO_VALUES: dict[str, Any] = {"rank": None, "values": {}}  # For a checkpoint that noted none.
 
@@ -74,6 +76,7 @@ class Values:
     def __init__(self, job_start: JobStart, rank: int) -> None:
         self._job_start, self._rank = job_start, rank
         self._place: list[Any] = []  # The loop of the latest `save`, and the epochs around it.
+        self._outer = ""  # The loop around that one.
         self._latest: dict[str, Any] = {}
         self._changed: set[str] = set()  # By training, and so not by an edit to the script.
         self._count: int | None = None  # Of the loop's `enumerate`.
@@ -96,14 +99,17 @@ class Values:
             self._changed.update(values.keys() & _set_each_epoch(*(each.node for each in loops)))
             self._changed.update(name for name, value in values.items() if value == _CYCLE)
             self._place, self._latest = _place(loops), values
+            self._outer = _title(loops[1]) if loops[1:] else ""
             name = _counter(loops[0].node)
             self._count = loops[0].frame.f_locals.get(name) if name else None
 
     def freeze(self) -> Callable[[], dict[str, Any]]:
         """What gives the state as it is now, even if called later."""
         changed = {name: value for name, value in self._latest.items() if name in self._changed}
-        state = {"place": self._place, "count": self._count if type(self._count) is int else None}
-        return lambda: state | {"rank": self._rank, "values": _described(changed)}
+        count = self._count if type(self._count) is int else None
+        state: dict[str, Any] = {"place": self._place, "count": count}
+        state |= {"outer": self._outer, "rank": self._rank}
+        return lambda: state | {"values": _described(changed)}
 
     # ---- Resuming ----
 
@@ -137,6 +143,8 @@ class _Comparison:
         self, saved: dict[str, Any], step: int, job_start: JobStart, frame: FrameType
     ) -> None:
         self._saved, self._step, self._job_start = saved, step, job_start
+        self._count = saved["count"]
+        self._before_epochs: dict[str, Any] | None = None  # The values as the outer loop began.
         self._calls = 0
         self._traced: list[FrameType] = []
         self._lines: set[int] = set()  # Where the saved loop may be.
@@ -166,8 +174,9 @@ class _Comparison:
         return self._trace(frame) if self._calls < _MOST_CALLS else self.stop()
 
     def _trace(self, frame: FrameType) -> Any:
-        place, code = self._saved["place"][0], frame.f_code
-        if not (place.startswith(f"{code.co_name}: ") and (lines := _lines_of(code, place))):
+        titles, code = (self._saved["place"][0], self._saved.get("outer", "")), frame.f_code
+        is_named = any(each.startswith(f"{code.co_name}: ") for each in titles)
+        if not (is_named and (lines := _lines_of(code, titles))):
             return None
         self._lines |= lines
         self._traced.append(frame)
@@ -177,26 +186,30 @@ class _Comparison:
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         if not self._loops and event == "line" and frame.f_lineno in self._lines:
             loops = self._job_start.loops_around(frame, is_entering=True)
-            if loops and _place(loops)[0] == self._saved["place"][0]:
-                # In the next epoch, the lines above the loop have rightly changed things.
-                self._compare(loops) if _place(loops) == self._saved["place"] else self.stop()
+            # The loop's `rest` is now its whole body, and what that resets may yet be used first.
+            loops = [each._replace(rest=()) for each in loops]
+            title = _title(loops[0]) if loops else None
+            if title == self._saved["place"][0]:
+                self._compare(loops)
+            elif title == self._saved.get("outer", "") and self._before_epochs is None:
+                self._before_epochs = _described(dict(_values(loops)))
         loop = self._loops[0] if self._loops else None
         if loop and frame is loop.frame and not loop.begins_turn(frame.f_lineno):
             self._in_loop(loop, event == "line" and loop.holds(frame.f_lineno))
 
     def _in_loop(self, loop: Loop, is_in_turn: bool) -> None:
         """A line of the loop is about to run; or the one that follows it."""
-        steering, name = _steering(loop.frame.f_code.co_filename), _counter(loop.node)
+        steering, name = _steering(loop.frame), _counter(loop.node)
         if self._line:
             self._excuse_replaced(steering)
         elif not is_in_turn:  # No turn was left.
             needed = steering.at_end.get(loop.node, ())
             self._lost = {name: text for name, text in self._lost.items() if _root(name) in needed}
-        elif (count := self._saved["count"]) is not None and _is_miscounting(loop, count + 1):
+        elif self._count is not None and _is_miscounting(loop, self._count + 1):
             self._lost[name] = _COUNTS_AGAIN.format(name)
         self._line = loop.frame.f_lineno
         for name in [*self._unused]:
-            if name[max(0, name.rfind(".")) :] in steering.uses[self._line]:
+            if _last_part(name) in steering.uses[self._line]:
                 del self._unused[name]
         if not (is_in_turn and self._lost.keys() & self._unused):
             self.stop()
@@ -208,10 +221,10 @@ class _Comparison:
                 self._lost.pop(name, None)
 
     def _compare(self, loops: Sequence[Loop]) -> None:
-        # The loop's `rest` is now its whole body, and what that resets may yet be used first.
-        self._loops = [each._replace(rest=()) for each in loops]
-        self._unused = dict(_values(self._loops))
+        self._loops, self._unused = loops, dict(_values(loops))
         own = _described(self._unused)
+        if _place(loops) != self._saved["place"]:
+            own, self._count = self._carried_over(own, loops), None
         for name, then in self._saved["values"].items():
             now = own.get(name, then)
             are_numbers = isinstance(then, _NUMBERS) and isinstance(now, _NUMBERS)
@@ -224,6 +237,21 @@ class _Comparison:
                 figures = f": it was {then}, and is {now}" if are_numbers else ""
                 self._lost[name] = _LOST.format(name, figures)
 
+    def _carried_over(self, own: dict[str, Any], loops: Sequence[Loop]) -> dict[str, Any]:
+        """What a later epoch took from the one before, without what it has rightly set afresh."""
+        updated = updated_in(loops[1].node) if loops[1:] else ()
+        return {
+            name: value
+            for name, value in (self._before_epochs or {}).items()
+            if _last_part(name) in updated or not _differ(value, own.get(name))
+        }
+
+
+def has_updated_hyperparameters(loop: Loop) -> bool:
+    """Whether this turn has passed a line such as `group["lr"] *= 0.9`."""
+    above = (each for each in loop.node.body if (each.end_lineno or 0) < loop.frame.f_lineno)
+    return any(updated_in(each) & _steering(loop.frame).groups for each in above)
+
 
 def for_another_size(state: dict[str, Any]) -> dict[str, Any]:
     """Tensors and lists may be a replica's own part of the data."""
@@ -231,9 +259,16 @@ def for_another_size(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"values": {name: each for name, each in values if isinstance(each, _NUMBERS)}}
 
 
+def _steering(frame: FrameType, follows_tests: bool = True) -> Steering:
+    if (filename := frame.f_code.co_filename) not in _imported:
+        _imported[filename] = tuple(variables.imported_files(frame))
+    return _steering_in(filename, follows_tests, *_imported[filename])
+
+
 @functools.lru_cache(maxsize=64)
-def _steering(filename: str, follows_tests: bool = True) -> Steering:
-    return Steering(parse(filename), follows_tests)
+def _steering_in(filename: str, follows_tests: bool, *imported: str) -> Steering:
+    others = [_steering_in(each, follows_tests) for each in imported]
+    return Steering(parse(filename), follows_tests, others)
 
 
 @functools.lru_cache(maxsize=64)
@@ -248,7 +283,7 @@ def _is_miscounting(loop: Loop, expected: int) -> bool:
     """Whether the count matters, and is wrong. For `i % 4 == 0` it may be off by four."""
     name = _counter(loop.node)
     gap = expected - loop.frame.f_locals.get(name, expected)
-    if name in _steering(loop.frame.f_code.co_filename, False).targets.get(loop.node, ()):
+    if name in _steering(loop.frame, False).targets.get(loop.node, ()):
         return bool(gap)
     return any(gap % (evaluate(each, loop) or 1) for each in periods(loop.node, name))
 
@@ -263,15 +298,19 @@ def _header(node: ast.For | ast.While) -> str:
     return ast.unparse(node.iter) if isinstance(node, ast.For) else ""
 
 
+def _title(loop: Loop) -> str:
+    return f"{loop.name} {_header(loop.node)}"
+
+
 def _place(loops: Sequence[Loop]) -> list[Any]:
     counts = [each.frame.f_locals.get(each.name.partition(": ")[2]) for each in loops[1:]]
-    return [f"{loops[0].name} {_header(loops[0].node)}", *(c for c in counts if type(c) is int)]
+    return [_title(loops[0]), *(c for c in counts if type(c) is int)]
 
 
 @functools.lru_cache(maxsize=64)
-def _lines_of(code: CodeType, place: str) -> set[int]:
+def _lines_of(code: CodeType, titles: tuple[str, ...]) -> set[int]:
     nodes = (n for n in ast.walk(parse(code.co_filename)) if isinstance(n, ast.For | ast.While))
-    loops = (node for node in nodes if f"{name_of(node, code)} {_header(node)}" == place)
+    loops = (node for node in nodes if f"{name_of(node, code)} {_header(node)}" in titles)
     return {line for node in loops for line in range(node.lineno, (node.end_lineno or 0) + 1)}
 
 
@@ -279,10 +318,14 @@ def _root(name: str) -> str:
     return name.partition(".")[0]
 
 
+def _last_part(name: str) -> str:
+    return name[max(0, name.rfind(".")) :]
+
+
 def _values(loops: Sequence[Loop]) -> Iterator[tuple[str, Any]]:
     frames = {each.frame: each for each in reversed(loops)}  # The innermost loop of each.
     for frame, loop in frames.items():
-        steering, own = _steering(frame.f_code.co_filename), frame.f_locals
+        steering, own = _steering(frame), frame.f_locals
         exempt = worked_out(parse(frame.f_code.co_filename), loop.node)
         exempt |= reset_in(loop.rest)
         for name in steering.at_turn.get(loop.node, frozenset()) - exempt:

@@ -54,6 +54,16 @@ def is_none(frame: types.FrameType, name: str) -> bool:
     return next((value is None for own, value in _variables(frame) if own == name), False)
 
 
+def imported_files(frame: types.FrameType) -> list[str]:
+    """The user's other files, from which the code's globals have a function, class or module."""
+    kinds = types.FunctionType, type, types.ModuleType
+    names = {contents.origin(each) for each in [*frame.f_globals.values()] if is_a(each, kinds)}
+    modules = [sys.modules.get(name) for name in sorted(names) if not _is_library(name)]
+    files = [str(contents.namespace(each).get("__file__")) for each in modules]
+    own = frame.f_code.co_filename
+    return [f for f in files if f.endswith(".py") and f != own and not _INSTALLED.search(f)]
+
+
 def _variables(frame: types.FrameType) -> Iterator[tuple[str, Any]]:
     """Those of the calls that lead here from the script's start, or from a library that runs it."""
     frames = itertools.takewhile(lambda each: not _is_a_librarys(each), callers(frame))
