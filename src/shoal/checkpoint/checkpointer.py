@@ -183,8 +183,8 @@ class Checkpointer:
         if self._rescue is not None and (is_final or step == 0):
             self._rescue.stand_down()
         if loop:
-            takes_snapshot = keeps_snapshots and self._tails_do_work and not is_final and step > 0
-            self._follow_tail(frame, loop, step, is_written, takes_snapshot)
+            is_noted = keeps_snapshots and not is_final and step > 0
+            self._follow_tail(frame, loop, step, is_written, is_noted)
         if is_leaving:
             self._leave(step, vote)
 
@@ -285,9 +285,9 @@ class Checkpointer:
             self._folder.mark_unended(step)
 
     def _follow_tail(
-        self, frame: FrameType, loop: Loop, step: int, is_written: bool, takes_snapshot: bool
+        self, frame: FrameType, loop: Loop, step: int, is_written: bool, is_noted: bool
     ) -> None:
-        script = self._script
+        script, takes_snapshot = self._script, is_noted and self._tails_do_work
         assert script is not None
 
         def finish(ending: Ending, has_changed: bool) -> None:
@@ -300,7 +300,8 @@ class Checkpointer:
                 self._folder.mark_ended(step)
 
         doubt = partial(self._doubt, step, is_written)
-        script.tails.begin(frame, loop, is_written, script.watch_for_backward(), doubt, finish)
+        has_trained = script.watch_for_backward()
+        script.tails.begin(frame, loop, is_written, is_noted, has_trained, doubt, finish)
 
     # ---- Leaving ----
 

@@ -174,6 +174,12 @@ class Found:
         owed = (name for name, watch in self._watches.items() if self._is_owed(watch))
         return self._rebound or next(owed, "")
 
+    def fingerprint_with(self, entries: Sequence[Entry]) -> list[int | None]:
+        """Of what is saved, and of what is only watched, since it has not changed so far."""
+        unsaved = [watch.thing() for watch in self._watches.values() if not watch.entries]
+        saved = fingerprint([each.states_to_note() for each in entries])
+        return [saved, *(self._fingerprint(each) for each in unsaved if each is not None)]
+
     def summary(self) -> dict[str, list[Any]]:
         watches = [(name, self._watches[name]) for name in self.names]
         return {name: [self._fingerprint(w.thing()), w.is_early] for name, w in watches}

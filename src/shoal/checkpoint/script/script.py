@@ -65,7 +65,7 @@ class Script:
         # Its parts refer to it weakly, so that a dropped checkpointer lets go of the model at once.
         proxy: Script = weakref.proxy(self)
         self._own = [*entries, _ScriptEntry("shoal-script", proxy, local)]
-        self.tails = TailWatch(lambda: fingerprint([each.states_to_note() for each in entries]))
+        self.tails = TailWatch(lambda: proxy._found.fingerprint_with(entries))
         self._job_start = JobStart(frame := variables.calling_frame())
         self._counters, self._values = Counters(), Values(self._job_start, local.workers.rank)
         self._schedules: list[tuple[LRScheduler, int]] = []  # Each one's count, as restored.

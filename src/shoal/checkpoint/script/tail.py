@@ -6,11 +6,13 @@ is the tracing that debuggers use. It is on only for as long as the tail runs.
 """
 
 import ast
+import dis
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, final
 
@@ -111,6 +113,7 @@ class _Turn:
     finish: Callable[[Ending, bool], None]
     has_trained: Callable[[], bool]
     had_seen_work: bool
+    is_noted: bool  # Whether survivors could write this step.
     before: object = None  # A fingerprint of the state, once one is needed.
 
 
@@ -118,7 +121,8 @@ class _Turn:
 class TailWatch:
     """Whether a tail has done anything that one checkpointer's step would have to hold.
 
-    Most tails only log, so a line is examined only when it first runs.
+    A line that has changed nothing so far may do so later, as a moving average does after a
+    warm-up. So it is examined at every step that may be written; at others, only when it is new.
     """
 
     def __init__(self, fingerprint: Callable[[], object]) -> None:
@@ -136,13 +140,14 @@ class TailWatch:
         frame: FrameType,
         loop: Loop,
         is_written: bool,
+        is_noted: bool,
         has_trained: Callable[[], bool],
         doubt: Callable[[], None],
         finish: Callable[[Ending, bool], None],
     ) -> None:
         """`doubt` is called once the tail does work. `finish` hears whether the state changed."""
         self.cancel()
-        self._turn = _Turn(loop, doubt, finish, has_trained, self.has_seen_work)
+        self._turn = _Turn(loop, doubt, finish, has_trained, self.has_seen_work, is_noted)
         self._turn.before = self._fingerprint() if is_written else None
         Tail.follow(frame, loop, self)
 
@@ -160,7 +165,8 @@ class TailWatch:
     def on_line(self, line: Line) -> None:
         """It is about to run."""
         if (turn := self._turn) and turn.before is None and not self.has_seen_work:
-            turn.before = None if line in self._harmless else self._fingerprint()
+            is_trusted = line in self._harmless and not turn.is_noted
+            turn.before = None if is_trusted or _only_reads(*line) else self._fingerprint()
 
     def on_busy(self) -> None:
         """The tail has called a model, so it is more than a line of logging."""
@@ -182,3 +188,14 @@ class TailWatch:
         elif turn.before is not None:
             self._harmless |= lines
         turn.finish(ending, has_changed)
+
+
+@lru_cache(4096)
+def _only_reads(code: CodeType, line: int) -> bool:
+    """Whether a line is like `if step % 100 == 0:`, with no call and no write to an object."""
+    return not any(
+        each.opname.startswith(("CALL", "FOR_ITER", "STORE_ATTR", "STORE_S", "DELETE"))
+        or (each.opname == "BINARY_OP" and each.argrepr.endswith("="))
+        for each in dis.get_instructions(code)
+        if each.positions and each.positions.lineno == line
+    )
