@@ -62,6 +62,9 @@ class Role:
         self.saves = False  # Whether `save` has been called, be it due or not.
         self._folder, self._local, self._objects = folder, local, list(objects.values())
         self._things = [e.thing for e in entries if e.name in self.names and e.thing is not None]
+        models = [each for each in self._objects if isinstance(each, nn.Module)]
+        parts = [part for model in models for part in model.modules() if [*part.parameters(False)]]
+        self._ids = {*map(id, self._objects + parts)}
         self._has_optimizer = any(entry.kind == "optimizer" for entry in entries)
         self._made_at = next(_clock)
         self._restored_at = self._wrote_at = 0
@@ -84,7 +87,8 @@ class Role:
         return (self.has_restored or self._has_optimizer) and self._is_main()
 
     def shares_objects_with(self, other: "Role") -> bool:
-        return not set(map(id, other._objects)).isdisjoint(map(id, self._objects))
+        """A model and a part of it count as one."""
+        return not self._ids.isdisjoint(other._ids)
 
     def restored_objects(self) -> list[Any]:
         """All that this or another checkpointer of the strategy restores."""
