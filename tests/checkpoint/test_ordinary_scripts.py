@@ -741,9 +741,9 @@ REFUSED = {
     plateau_on_the_training_loss: "`count` steers training",
     best_weights_saved_each_epoch: "`best` steers training",
     fetches_the_next_batch_early: "`rate` steers training",
-    enumerates_to_accumulate: "without `enumerate`",
-    trains_a_critic_more_often: "`enumerate` has started it again",
-    enumerates_for_the_step: "`enumerate` has started it again",
+    enumerates_to_accumulate: "has started it again",
+    trains_a_critic_more_often: "has started it again",
+    enumerates_for_the_step: "has started it again",
     works_at_the_top_of_an_epoch: "Step it after the batch loop",
     shuffles_by_hand: "`order` steers training",
     counts_epochs_in_a_while: "it was 2, and is 1",
@@ -771,6 +771,108 @@ def test_a_script_that_would_go_astray_is_refused_before_a_wrong_step(script, st
 @pytest.mark.parametrize("script", [decays_at_the_top_of_an_epoch, switches_at_the_top_of_an_epoch])
 def test_a_value_that_the_next_epoch_would_lack_is_refused(script, strategy, tmp_path):
     assert "`noise` steers training" in verdict(script, strategy, tmp_path, 2 * BATCHES + 1)
+
+
+WRAPPED = """
+from itertools import count, cycle, islice
+
+def forever(loader):
+    while True:
+        yield from loader
+
+loader, other = job.distributed(), type(job.loader)(job.data, 10, shuffle=True)
+step, debug, limit, endless = job.restore(), False, None, forever(other)
+for epoch in loader.epochs(3):
+    {above}
+    for {head}:
+        {before}
+        job.backward(*batch)
+        if {steps}:
+            job.step()
+        step += 1
+        {after}
+        if {steps}:
+            job.save(step)
+        {last}
+"""
+COUNTED = "i, batch in enumerate(loader)"
+LONG, AGAIN, CYCLE = "would run long", "has started it again", "while True: yield from"
+ENDED = "before the loop was cut short"
+STOPS = 3, 4, 5, 6, 8  # At and around the ends of short and whole epochs.
+WRAPPINGS = [
+    (LONG, {"head": "batch in islice(loader, 3)"}),
+    (LONG, {"head": "_, batch in zip(range(3), loader)"}),
+    (LONG, {"above": "some = enumerate(islice(loader, 0, 3))", "head": "_, batch in some"}),
+    (AGAIN, {"before": "if i == 3: break"}),
+    (AGAIN, {"before": "if i > 2: continue"}),
+    (AGAIN, {"head": "batch, i in zip(loader, count())", "after": "if i >= 2: break"}),
+    (AGAIN, {"steps": "(i + 1) % 2 == 0 or i + 1 == len(job.loader)"}),
+    (AGAIN, {"before": "is_last = i == 4", "steps": "i % 2 or is_last"}),
+    (CYCLE, {"head": "batch in cycle(loader)", "after": "if step % 12 == 0: break"}),
+    (CYCLE, {"head": "_, batch in zip(loader, cycle(other))"}),
+    (ENDED, {"before": "if step == 3 * epoch + 3: break"}),
+    (ENDED, {"head": "batch in islice(loader, 3 * epoch + 3 - step)"}),
+    (ENDED, {"last": "if step % 3 == 0: break"}),
+    (ENDED, {"last": "if i == 3: break", "steps": "i == 3"}),
+    (AGAIN, {"head": "i, batch in enumerate(loader, 1)", "before": "if i > 4: break"}),
+    # The repairs that those name.
+    ("exact", {"after": "if step % 3 == 0: break"}),
+    ("exact", {"head": "i, batch in enumerate(loader, step % 5)", "steps": "i % 2 or i == 4"}),
+    ("exact", {"head": "_, batch in zip(loader, endless)"}),
+    # Counts and limits that change nothing.
+    ("exact", {"head": "batch in islice(loader, limit)"}),
+    ("exact", {"head": "_, batch in zip(range(5), loader)"}),
+    ("exact", {"head": "batch in islice(loader, 13 - step)"}),
+    ("exact", {"before": "if i == 5 or i == limit or (debug and i == 1): break"}),
+    ("exact", {"before": "if step >= 8: break"}),
+    ("exact", {"last": "if i % 2: continue"}),
+    ("exact", {"above": "cycle = iter", "head": "batch in cycle(loader)"}),
+    ("exact", {"head": "batch, _ in zip(loader, cycle([0] * 5))"}),
+]
+
+
+@pytest.mark.parametrize(("expected", "parts"), WRAPPINGS, ids=str)
+def test_what_wraps_a_loader_is_exact_or_refused_at_each_stop(expected, parts, strategy, tmp_path):
+    parts = dict.fromkeys(["above", "before", "after", "last"], "") | parts
+    path = tmp_path / "train.py"
+    path.write_text(WRAPPED.format_map({"head": COUNTED, "steps": True} | parts))
+
+    def script(job):
+        try:
+            runpy.run_path(str(path), {"job": job})
+        finally:
+            del job.save  # The script's globals linger, and the checkpointer must not.
+
+    verdicts = {verdict(script, strategy, tmp_path / str(stop), stop) for stop in STOPS}
+    assert all(expected in each for each in verdicts - {"exact"}), verdicts
+    assert any(expected in each for each in verdicts)
+
+
+def test_a_cycle_that_would_end_the_job_is_refused(strategy, tmp_path):
+    def script(job):
+        step = job.restore()
+        for x, y in itertools.cycle(job.loader):
+            job.train(x, y)
+            job.save(step := step + 1)
+            if step == 14:
+                break
+
+    assert CYCLE in verdict(script, strategy, tmp_path, BATCHES + 1)
+
+
+def test_a_limit_far_ahead_is_refused(strategy, tmp_path):
+    def script(job):
+        loader, step = DataLoader(range(10**5)), job.restore()
+        for index, _ in enumerate(loader):
+            if index == 50_000:
+                break
+            job.train(*job.sample())
+            job.save(step := step + 1)
+
+    with pytest.raises(Stopped):
+        script(Job(strategy, tmp_path, 3))
+    with pytest.raises(shoal.CheckpointError, match=AGAIN):
+        script(Job(strategy, tmp_path, 2))
 
 
 class Traced(TensorDataset):

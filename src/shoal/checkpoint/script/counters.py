@@ -6,7 +6,9 @@ Nothing can move a `range` or a list forward from outside. So one that starts ag
 import ast
 import functools
 import re
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from types import CodeType
 from typing import Any, final
 
 from torch import Tensor
@@ -30,6 +32,7 @@ _ONE_SHORT = (
     "from this checkpoint, start one later."
 )
 
+_PURE = "len", "int", "min", "max"
 _GLOBAL_DRAW = re.compile(r"(torch\.randperm|\w+\.random\.permutation)(?!.*generator=)")
 
 # Each loop around a `save`, from the outermost in: its name; and for a `range`, its count and stop.
@@ -111,7 +114,7 @@ class Counters:
     def _count(self, loop: Loop, around: Sequence[Loop] = ()) -> tuple[int | None, int | None]:
         node = loop.node
         if node not in self._stops:
-            self._stops[node] = [evaluate(bounds[:2][-1], loop) for bounds in _ranges(loop)]
+            self._stops[node] = [_stop(bounds, loop) for bounds in _ranges(loop)]
             if not any(isinstance(each, ast.Continue) for each in ast.walk(node)):
                 self._lists.add(node)
         if not self._stops[node]:
@@ -124,7 +127,7 @@ def _ranges(loop: Loop) -> list[list[ast.expr]]:
     """The arguments of each `range` in its first line, which may be inside a progress bar."""
     parts = ast.walk(loop.node.iter) if isinstance(loop.node, ast.For) else ()
     calls = [each for each in parts if isinstance(each, ast.Call) and each.args]
-    return [call.args for call in calls if _is_call_of(call, "range", "trange")]
+    return [call.args for call in calls if is_call_of(call, "range", "trange")]
 
 
 def _length_of_list(loop: Loop, around: Sequence[Loop]) -> int | None:
@@ -142,8 +145,8 @@ def _length_of_list(loop: Loop, around: Sequence[Loop]) -> int | None:
 def _is_drawn_anew(source: ast.expr, *around: ast.AST) -> bool:
     """Whether it draws a permutation, other than a seeded one of which it skips the first part."""
     calls = [each for each in ast.walk(source) if isinstance(each, ast.Call)]
-    draws = [each for each in calls if _is_call_of(each, "randperm", "permutation")]
-    skips = any(_is_call_of(each, "islice") and len(each.args) > 2 for each in calls)
+    draws = [each for each in calls if is_call_of(each, "randperm", "permutation")]
+    skips = any(is_call_of(each, "islice") and len(each.args) > 2 for each in calls)
     skips |= any(isinstance(each, ast.Slice) and each.lower for each in ast.walk(source))
     is_global = any(_GLOBAL_DRAW.match(ast.unparse(each)) for each in draws)
     is_seeded = not is_global or any("seed" in ast.unparse(each) for each in around)
@@ -155,21 +158,32 @@ def _has_fixed_start(loop: Loop) -> bool:
     return len(bounds) == 1 or isinstance(bounds[0], ast.Constant)
 
 
-def evaluate(expression: ast.expr, loop: Loop) -> int | None:
-    """None if working it out again might have an effect."""
-    parts = ast.walk(expression)
-    if any(isinstance(p, (ast.Call, ast.NamedExpr)) and not _is_call_of(p, "len") for p in parts):
-        return None
-    code = compile(ast.Expression(expression), "<range>", "eval")
+def _stop(bounds: list[ast.expr], loop: Loop) -> int | None:
     try:
-        return int(eval(code, loop.frame.f_globals, loop.frame.f_locals))
-    except Exception:  # Its variables have changed since the loop began.
+        return int(evaluate(bounds[:2][-1], loop))
+    except (TypeError, ValueError):
         return None
+
+
+def evaluate(expression: ast.expr, loop: Loop, given: Mapping[str, Any] = {}) -> Any:
+    """`...` if working it out again fails, or might have an effect."""
+    try:
+        code = _compiled(expression)
+        return eval(code, loop.frame.f_globals, ChainMap({**given}, loop.frame.f_locals))
+    except Exception:  # Its variables have changed since the loop began.
+        return ...
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(expression: ast.expr) -> CodeType:
+    calls = (each for each in ast.walk(expression) if isinstance(each, ast.Call | ast.NamedExpr))
+    is_pure = all(ast.unparse(getattr(each, "func", each)) in _PURE for each in calls)
+    return compile(ast.unparse(expression) if is_pure else "...", "<loop>", "eval")
 
 
 def _only_prints(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and _is_call_of(statement.value, "print")
+    return isinstance(statement, ast.Expr) and is_call_of(statement.value, "print")
 
 
-def _is_call_of(node: ast.AST, *names: str) -> bool:
+def is_call_of(node: ast.AST, *names: str) -> bool:
     return isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in names

@@ -134,6 +134,8 @@ class Script:
             self._streams.set_state(streams)
         if is_spent:
             self._restored_streams = None
+        else:
+            self._values.on_mid_pass()
         return has_passed
 
     def _digest_settings(self) -> int:

@@ -10,10 +10,11 @@ through the assignments that feed them. It follows calls, and goes by names alon
 """
 
 import ast
+import copy
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self, final
+from typing import Any, Self, final
 
 from torch import Tensor
 
@@ -210,11 +211,48 @@ def changed_in_place(loop: ast.AST) -> Names:
     return _of_any_object(_NOTHING.union(*map(_read, targets), *map(_stored, targets)))
 
 
-def periods(loop: ast.AST, name: str) -> list[ast.expr]:
-    """Each `n` in a test such as `if name % n == 0`, where that decides on an optimizer's step."""
-    tests = [n.test for n in ast.walk(loop) if isinstance(n, ast.If) and "step()" in _read(n)]
-    sums = [n for test in tests for n in ast.walk(test) if isinstance(n, ast.BinOp)]
-    return [each.right for each in sums if type(each.op) is ast.Mod and name in _read(each.left)]
+@functools.lru_cache(maxsize=4096)
+def names_in(code: ast.AST) -> Names:
+    """The variables, attributes and calls that it reads."""
+    return _of_any_object(_read(code))
+
+
+def assigned_in(code: ast.AST) -> Names:
+    return _NOTHING.union(*(_stored(target) for n in _parts(code) for target, _ in _sets(n)))
+
+
+def conditions(loop: ast.For | ast.While) -> Iterator[tuple[ast.AST, ast.expr]]:
+    """Each part that trains, skips training or leaves the loop, with the test for reaching it.
+
+    A variable that the loop sets in one place, as in `is_last = i == 9`, is written out.
+    """
+    training = [n for n in _parts(loop) if _name(n) in ("step()", "backward()")]
+    last = max((each.lineno for each in training), default=0)  # type: ignore[attr-defined]
+    sets = [(_name(t), value) for n in _parts(loop) if n is not loop for t, value in _sets(n)]
+    counts, updated = Counter(name for name, _ in sets), updated_in(loop)
+    values = {name: value for name, value in sets if counts[name] == 1 and name not in updated}
+
+    class WriteOut(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> Any:
+            if (value := values.pop(node.id, None)) is None:
+                return node
+            result, values[node.id] = self.visit(copy.deepcopy(value)), value
+            return result
+
+    def within(node: ast.AST, tests: list[ast.expr], is_own: bool) -> Iterator[Any]:
+        skips = isinstance(node, ast.Continue) and node.lineno < last
+        leaves = is_own and (skips or isinstance(node, ast.Break))
+        if leaves or isinstance(node, ast.Return) or node in training:
+            yield node, WriteOut().visit(copy.deepcopy(ast.BoolOp(ast.And(), tests)))
+        is_own &= node is loop or not isinstance(node, ast.For | ast.While)
+        for part in ast.iter_child_nodes(node):
+            if isinstance(node, ast.If) and part is not node.test:
+                test = node.test if part in node.body else ast.UnaryOp(ast.Not(), node.test)
+                yield from within(part, [*tests, test], is_own)
+            elif not isinstance(part, ast.FunctionDef):
+                yield from within(part, tests, is_own)
+
+    return within(loop, [], True)
 
 
 def set_before(inner: ast.AST, scope: ast.AST) -> Names:

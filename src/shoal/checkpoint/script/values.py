@@ -23,14 +23,12 @@ from torch import Tensor
 from shoal import compat
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
-from shoal.checkpoint.script import variables
+from shoal.checkpoint.script import iterators, variables
 from shoal.checkpoint.script.changes import fingerprint_tensors
-from shoal.checkpoint.script.counters import evaluate
 from shoal.checkpoint.script.loops import JobStart, Loop, callers, name_of, parse
 from shoal.checkpoint.script.steering import (
     Names,
     Steering,
-    periods,
     reset_in,
     set_before,
     updated_in,
@@ -47,14 +45,6 @@ _LOST = (
     "from the step that `restore()` returns, or keep it in a tensor or in an object with a "
     "`state_dict`, made before `restore()`. Fetch a batch in the turn that uses it, and seed what "
     "is drawn at the top of an epoch by that epoch's number."
-)
-_COUNTS_AGAIN = (
-    "`{}` steers training, but `enumerate` has started it again in mid-epoch. Count on from the "
-    "step that `restore()` returns."
-)
-_CYCLES = (
-    "`{}` is an `itertools.cycle`, which repeats what it first got, and so cannot resume. Use a "
-    "generator that does `while True: yield from loader`."
 )
 _CYCLE = itertools.cycle.__name__
 _imported: dict[str, tuple[str, ...]] = {}  # By file. Each `save` would otherwise look again.
@@ -80,6 +70,7 @@ class Values:
         self._latest: dict[str, Any] = {}
         self._changed: set[str] = set()  # By training, and so not by an edit to the script.
         self._count: int | None = None  # Of the loop's `enumerate`.
+        self._needs_a_look = False  # Whether it counts, repeats or cuts short its items.
         self._saved: dict[str, Any] = {}
         self._comparison: _Comparison | None = None  # Since the latest restore.
 
@@ -100,7 +91,10 @@ class Values:
             self._changed.update(name for name, value in values.items() if value == _CYCLE)
             self._place, self._latest = _place(loops), values
             self._outer = _title(loops[1]) if loops[1:] else ""
-            name = _counter(loops[0].node)
+            self._needs_a_look = iterators.needs_a_look(
+                loops[0].node, loops[0].frame.f_code.co_filename
+            )
+            name = iterators.counter(loops[0])
             self._count = loops[0].frame.f_locals.get(name) if name else None
 
     def freeze(self) -> Callable[[], dict[str, Any]]:
@@ -108,7 +102,7 @@ class Values:
         changed = {name: value for name, value in self._latest.items() if name in self._changed}
         count = self._count if type(self._count) is int else None
         state: dict[str, Any] = {"place": self._place, "count": count}
-        state |= {"outer": self._outer, "rank": self._rank}
+        state |= {"outer": self._outer, "rank": self._rank, "needs_a_look": self._needs_a_look}
         return lambda: state | {"values": _described(changed)}
 
     # ---- Resuming ----
@@ -121,8 +115,14 @@ class Values:
     def follow(self, frame: FrameType, step: int) -> None:
         """Call this after a restore. With a debugger attached, nothing is compared."""
         saved, self._saved, self._comparison = self._saved, {}, None
-        if (saved.get("values") or saved.get("count") is not None) and sys.gettrace() is None:
+        has_any = saved.get("values") or saved.get("needs_a_look") or saved.get("count") is not None
+        if has_any and sys.gettrace() is None:
             self._comparison = _Comparison(saved, step, self._job_start, frame)
+
+    def on_mid_pass(self) -> None:
+        """A loader has taken up a pass that has batches left."""
+        if self._comparison is not None:
+            self._comparison.is_mid_pass = True
 
     def stop(self) -> None:
         if self._comparison is not None:
@@ -143,7 +143,8 @@ class _Comparison:
         self, saved: dict[str, Any], step: int, job_start: JobStart, frame: FrameType
     ) -> None:
         self._saved, self._step, self._job_start = saved, step, job_start
-        self._count = saved["count"]
+        self.is_mid_pass = False  # Whether a loader has gone on in one.
+        self._is_same_epoch = False
         self._before_epochs: dict[str, Any] | None = None  # The values as the outer loop began.
         self._calls = 0
         self._traced: list[FrameType] = []
@@ -194,25 +195,41 @@ class _Comparison:
             elif title == self._saved.get("outer", "") and self._before_epochs is None:
                 self._before_epochs = _described(dict(_values(loops)))
         loop = self._loops[0] if self._loops else None
-        if loop and frame is loop.frame and not loop.begins_turn(frame.f_lineno):
+        has_left = event == "return"  # From the loop's first line, if nothing follows the loop.
+        if loop and frame is loop.frame and (has_left or not loop.begins_turn(frame.f_lineno)):
             self._in_loop(loop, event == "line" and loop.holds(frame.f_lineno))
 
     def _in_loop(self, loop: Loop, is_in_turn: bool) -> None:
         """A line of the loop is about to run; or the one that follows it."""
-        steering, name = _steering(loop.frame), _counter(loop.node)
+        steering = _steering(loop.frame)
         if self._line:
             self._excuse_replaced(steering)
-        elif not is_in_turn:  # No turn was left.
-            needed = steering.at_end.get(loop.node, ())
-            self._lost = {name: text for name, text in self._lost.items() if _root(name) in needed}
-        elif self._count is not None and _is_miscounting(loop, self._count + 1):
-            self._lost[name] = _COUNTS_AGAIN.format(name)
+        else:
+            if not is_in_turn:  # No turn was left.
+                needed = steering.at_end.get(loop.node, ())
+                self._lost = {n: text for n, text in self._lost.items() if _root(n) in needed}
+                if iterators.is_empty_cycle(loop):  # No step may follow, to be refused.
+                    self.stop()
+                    return refuse("lost_state", iterators.cycled(loop), CheckpointError)
+            if message := self._forgotten(loop, is_in_turn):
+                self._lost[loop.name] = message
         self._line = loop.frame.f_lineno
         for name in [*self._unused]:
             if _last_part(name) in steering.uses[self._line]:
                 del self._unused[name]
         if not (is_in_turn and self._lost.keys() & self._unused):
             self.stop()
+
+    def _forgotten(self, loop: Loop, is_in_turn: bool) -> str:
+        """The refusal, if what wraps the loop's items has started again to ill effect."""
+        if not self.is_mid_pass and _can_skip(loop):
+            return ""
+        count, message = self._saved["count"], iterators.cycled(loop)
+        if is_in_turn and (self.is_mid_pass or self._is_same_epoch):
+            message = message or iterators.capped(loop) or _miscounted(loop, count)
+        if self.is_mid_pass and self._loops[1:]:
+            message = message or iterators.ended(loop, self._loops[1], count)
+        return message
 
     def _excuse_replaced(self, steering: Steering) -> None:
         for name in self._unused.keys() & steering.assigns[self._line]:
@@ -223,14 +240,15 @@ class _Comparison:
     def _compare(self, loops: Sequence[Loop]) -> None:
         self._loops, self._unused = loops, dict(_values(loops))
         own = _described(self._unused)
-        if _place(loops) != self._saved["place"]:
-            own, self._count = self._carried_over(own, loops), None
+        self._is_same_epoch = _place(loops) == self._saved["place"]
+        if not self._is_same_epoch:
+            own = self._carried_over(own, loops)
         for name, then in self._saved["values"].items():
             now = own.get(name, then)
             are_numbers = isinstance(then, _NUMBERS) and isinstance(now, _NUMBERS)
             is_step = type(now) is int and abs(now - self._step) <= 1  # Counted after `save`.
             if then == now == _CYCLE:
-                self._lost[name] = _CYCLES.format(name)
+                self._lost[name] = iterators.CYCLES.format(name)
             elif are_numbers and (is_step or math.isclose(then, now, rel_tol=1e-6)):
                 continue
             elif _differ(then, now):
@@ -271,21 +289,19 @@ def _steering_in(filename: str, follows_tests: bool, *imported: str) -> Steering
     return Steering(parse(filename), follows_tests, others)
 
 
-@functools.lru_cache(maxsize=64)
-def _counter(node: ast.For | ast.While) -> str:
-    """The name that `enumerate` counts in, unless the loop can skip items by itself."""
-    if "enumerate(" not in _header(node) or any(type(n) is ast.Continue for n in ast.walk(node)):
+def _can_skip(loop: Loop) -> bool:
+    return any(type(each) is ast.Continue for each in ast.walk(loop.node))
+
+
+def _miscounted(loop: Loop, saved: int | None) -> str:
+    """The refusal, if the count is wrong and that matters. For `i % 4` it may be off by four."""
+    name = iterators.counter(loop)
+    count = loop.frame.f_locals.get(name)
+    if saved is None or type(count) is not int or not (gap := saved + 1 - count):
         return ""
-    return ast.unparse(getattr(node.target, "elts", [node])[0])  # type: ignore[union-attr]
-
-
-def _is_miscounting(loop: Loop, expected: int) -> bool:
-    """Whether the count matters, and is wrong. For `i % 4 == 0` it may be off by four."""
-    name = _counter(loop.node)
-    gap = expected - loop.frame.f_locals.get(name, expected)
-    if name in _steering(loop.frame, False).targets.get(loop.node, ()):
-        return bool(gap)
-    return any(gap % (evaluate(each, loop) or 1) for each in periods(loop.node, name))
+    steers = name in _steering(loop.frame, False).targets.get(loop.node, ())
+    is_wrong = steers or iterators.decides_otherwise(loop, count, gap)
+    return iterators.COUNTS_AGAIN.format(name) if is_wrong else ""
 
 
 @functools.lru_cache(maxsize=64)
