@@ -72,6 +72,7 @@ class Script:
         self._restored_settings = 0
         self._found = Found(local, named)
         self._loaders = Loaders(lambda: proxy._loops_here(), partial(Script._on_resuming, proxy))
+        weakref.finalize(self, self._loaders.close)  # Or it could outlast the proxy, in a cycle.
         self._accumulations: dict[Optimizer, Accumulation] = {}
         self._stepped = weakref.WeakSet[Optimizer]()
         # For each loop, the id of the first optimizer to step in it, and where in a turn it did.
