@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from shoal import compat
-from shoal.algorithms.replica import Replica
 from shoal.base.nests import tensors_in
 from shoal.check.chance import Chance
 from shoal.check.comparison import coarsest, precision_of
 from shoal.check.patching import wrap
 from shoal.check.records import Batch, Step
+from shoal.per_replica.loop import PerReplicaLoop
 from shoal.tensors.digests import digest
 from shoal.whole.calls import DividedModule
 
@@ -81,7 +81,7 @@ class Observer(compat.tracing.TorchDispatchMode):
     def install(self) -> None:
         self._chance.install()
         wrap(nn.Module, "__call__", self._on_call)
-        wrap(Replica, "weigh", self._on_weigh)
+        wrap(PerReplicaLoop, "state_count", self._on_weigh)
         self.__enter__()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -109,9 +109,9 @@ class Observer(compat.tracing.TorchDispatchMode):
         if isinstance(count, (int, float)) or (_is_plain(count) and not count.requires_grad):
             self.step.denominators.append(float(abs(count)))
 
-    def _on_weigh(self, original: Callable[..., float], replica: Replica, count: Any) -> float:
+    def _on_weigh(self, original: Callable[..., float], loop: PerReplicaLoop, count: Any) -> float:
         self.step.is_weighed = True
-        return original(replica, count)
+        return original(loop, count)
 
     def _on_call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         is_divided = compat.hooks.attached(module, DividedModule) is not None  # It counts its work.
