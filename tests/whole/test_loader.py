@@ -285,10 +285,25 @@ def test_a_row_that_raises_stops_every_replica_at_that_batch_and_they_can_go_on(
         for workers in (0, 1):
             batches = iter(strategy.distribute(DataLoader(Rows(fragile), 6, num_workers=workers)))
             next(batches)
-            kind = OSError if strategy.replica_id == 1 else shoal.ShoalError
-            with pytest.raises(kind, match=r"9\.jpg is truncated"):
+            with pytest.raises(OSError, match=r"9\.jpg is truncated"):
                 next(batches)
             assert torch.cat(list(batches)).tolist() == list(range(12, LENGTH))
+
+    run(2, job)
+
+
+def test_a_row_that_fails_on_one_replica_only_is_reported_by_the_others():
+    def job(strategy):
+        replica = strategy.replica_id
+
+        def fragile(index):
+            if (index, replica) == (9, 1):
+                raise OSError("no such disk")
+            return index
+
+        kind = OSError if strategy.replica_id == 1 else shoal.ShoalError
+        with pytest.raises(kind, match="no such disk"):
+            list(strategy.distribute(DataLoader(Rows(fragile), 6)))
 
     run(2, job)
 

@@ -106,7 +106,6 @@ class DistributedDataset(Loader):
     _LATER_KEYS: ClassVar = {"cut_short", "mark", "was_peeked", "carried", "epochs"}
 
     _begun: ClassVar[int] = 0  # The passes, over any dataset, that have begun.
-    _run_out: ClassVar[int] = 0  # And those that have run out.
 
     def __init__(self, source: Source, consumers: Consumers, number: int) -> None:
         position = Position(seed=source.agree(consumers.workers))
@@ -114,7 +113,7 @@ class DistributedDataset(Loader):
         self._source = source
         self._consumers = consumers
         self._number = number
-        self._begun_then = self._run_out_then = 0  # When the latest pass began.
+        self._begun_then = 0  # When the latest pass began.
         self._peeked_at: int | None = None  # The updates, if the loop may yet train on a peek.
         self._announce(is_new=True)
 
@@ -147,9 +146,7 @@ class DistributedDataset(Loader):
         return self._updates() == cursor.updates and (is_brief or trains)
 
     def _is_look(self, cursor: Cursor, restored: Restored) -> bool:
-        # When one iterator in a `zip` runs out, the others are left for good.
-        is_zipped = self._run_out_then != self._run_out
-        return self._is_unused(cursor) and restored.updates == cursor.updates and not is_zipped
+        return self._is_unused(cursor) and restored.updates == cursor.updates
 
     def _is_look_used(self, restored: Restored) -> bool:
         """A loop that begins a pass for each step is never saved in the middle of one."""
@@ -180,7 +177,7 @@ class DistributedDataset(Loader):
 
     def _read(self, cursor: Cursor) -> Iterator[Any]:
         DistributedDataset._begun += 1
-        self._begun_then, self._run_out_then, self._peeked_at = self._begun, self._run_out, None
+        self._begun_then, self._peeked_at = self._begun, None
         return self._batches(cursor)
 
     def _batches(self, cursor: Cursor) -> Iterator[Any]:
@@ -205,7 +202,6 @@ class DistributedDataset(Loader):
                 # A step compares the attempt behind its shuffle, but an evaluation has only this.
                 if (source.may_differ or source.is_shuffled) and not source.is_independent:
                     self._exchange(place(), None)
-                DistributedDataset._run_out += 1
         finally:
             workers.remark = ""  # Until the pass turns out to have been left early.
             for replica, each in zip(replicas, passes, strict=True):

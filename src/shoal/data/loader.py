@@ -1,12 +1,16 @@
 """The engine of every loader: passes that begin, end or are left, and a position that resumes."""
 
+import gc
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
+from traceback import walk_stack
+from types import GeneratorType
 from typing import Any, ClassVar, Protocol, Self, final
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from shoal.base.timeline import timed
 from shoal.data.carried import Carried
@@ -27,8 +31,12 @@ class LoaderWatcher(Protocol):
     def on_resuming(self, loader: "Loader", is_spent: bool) -> bool:
         """A restored pass is taken up. If it has no batch left, this may say to begin the next."""
 
+    def is_looping(self, cursor: Cursor, is_in_use: bool) -> bool:
+        """Whether the script is in that pass's `for` loop; or, if it `is_in_use`, in training's."""
+
 
 watchers = WeakSet[LoaderWatcher]()
+_restored_in_mid_pass = WeakSet["Loader"]()
 
 
 def listening() -> list[LoaderWatcher]:
@@ -42,6 +50,27 @@ class Restored:
     state: dict[str, Any]
     updates: int  # How much the loop had trained by then, or by the latest look.
     looks: int = 0
+    ended: "EndedLoop | None" = None  # If one ended before this was taken up.
+
+
+@final
+class EndedLoop:
+    """A batch loop that was restored at its last step, and so has ended without a turn.
+
+    It never started a generator such as the one in `zip(loader, forever(other))`. The saved pass
+    over `other` goes on in the next epoch only if that generator does.
+    """
+
+    def __init__(self) -> None:
+        found = (each for each in gc.get_objects() if type(each) is GeneratorType)
+        self._waiting = [(ref(g), g.gi_code) for g in found if not g.gi_running and g.gi_frame]
+
+    def is_caller_made_anew(self) -> bool:
+        lasting = {generator.gi_frame for each, _ in self._waiting if (generator := each())}
+        dropped = {code for each, code in self._waiting if each() is None}
+        frames = [frame for frame, _ in walk_stack(sys._getframe())]
+        outermost_first = (f for f in reversed(frames) if f in lasting or f.f_code in dropped)
+        return next((frame not in lasting for frame in outermost_first), False)
 
 
 class Loader(ABC):
@@ -60,6 +89,7 @@ class Loader(ABC):
         self._epochs = EpochLoop()
         self._open: Cursor | None = None  # The latest pass, until it ends or is left.
         self._left_at = position  # If there is none.
+        self._outer: Cursor | None = None  # One still held, in which others have come and gone.
         self._restored: Restored | None = None
         self._is_due = False  # Whether a state was loaded that no pass has taken up.
         self._fetched = 0  # Batches, in this process.
@@ -90,6 +120,8 @@ class Loader(ABC):
         self._epochs.go_to(state.get("epochs"), state["epoch"])
         self._go_to(state := {"carried": {}, **state})
         self._restored = Restored(state, self._updates())
+        if self._left_at.is_mid_pass:
+            _restored_in_mid_pass.add(self)
 
     def sizes_behind_position(self) -> dict[str, int | None]:
         """What must be the same, if a place in an epoch is to mean the same."""
@@ -171,6 +203,8 @@ class Loader(ABC):
         if awaited := self._awaited():
             return dict(awaited.state)
         position, is_in_pass = self._position(), self._open is not None or self._is_due
+        if outer := self._interrupted():
+            position, is_in_pass = outer.position, True
         ends_left_pass |= self._epochs.has_left_its_pass(is_in_pass)
         if position.is_mid_pass and ends_left_pass and not is_in_pass:
             position = position.next_attempt()
@@ -180,7 +214,17 @@ class Loader(ABC):
             "epochs": self._epochs.place(is_in_pass),
         }
 
+    def _interrupted(self) -> Cursor | None:
+        """The pass that the loop is in, if later ones were only for an evaluation or a look."""
+        outer = self._outer
+        if outer is None or (self._open and self._open.updates != self._updates()):
+            return None
+        # An iterator that was only peeked at may be held for ever. A step is up to three updates.
+        is_in_use = outer.position.batches > 1 or 0 < self._updates() - outer.updates <= 3
+        return outer if any(each.is_looping(outer, is_in_use) for each in listening()) else None
+
     def _go_to(self, state: Mapping[str, Any]) -> None:
+        self._outer = None
         self._left_at, self._open, self._is_due = self._load(state), None, True
         if self._left_at.has_begun:  # Before the first batch, there is nothing to carry.
             self._carried.load_state_dict(state["carried"], self._left_at.is_mid_pass)
@@ -201,8 +245,11 @@ class Loader(ABC):
     @timed("data", "starting a pass")
     def _begin(self) -> tuple[Cursor, Iterator[Any]]:
         self._announce()
-        if self._open:  # Its iterator is still held somewhere.
-            self._end(self._open, has_run_out=False)
+        if held := self._open:  # Its iterator is still held somewhere.
+            if any(each.is_looping(held, is_in_use=False) for each in listening()):
+                self._restored = None  # It is no look, though it may not have been trained on yet.
+            self._end(held, has_run_out=False)
+            self._outer = self._outer or held
         if awaited := self._awaited():
             self._go_to(awaited.state)
         start = self._position()
@@ -211,7 +258,8 @@ class Loader(ABC):
         else:
             start, self._restored = start.next_attempt() if start.is_mid_pass else start, None
         self._epochs.note_pass()
-        cursor = Cursor(start, start, self._updates())
+        lines = {id(frame): line for frame, line in walk_stack(sys._getframe())}
+        cursor = Cursor(start, start, self._updates(), lines)
         batches = self._read(cursor)
         self._open, self._is_due = cursor, False
         return cursor, batches
@@ -226,6 +274,9 @@ class Loader(ABC):
                 # A sampler may draw as it ends.
                 deque(self._read(Cursor(start, start, 0)), maxlen=0)
                 start, self._restored = start.next_epoch(), None
+            elif self._restored and (loop := self._restored.ended) and loop.is_caller_made_anew():
+                start = start.next_epoch() if is_spent else start.next_attempt()
+                self._restored = None
         return start
 
     def _end(self, cursor: Cursor, has_run_out: bool) -> None:
@@ -234,9 +285,22 @@ class Loader(ABC):
             restored.looks, restored.updates = restored.looks + 1, cursor.updates
         else:
             self._restored = None
+        if cursor.updates != self._updates():
+            self._outer = None
+        elif restored and has_run_out and 0 < cursor.start.batches == cursor.position.batches:
+            self._end_restored_loop()
         # `zip` and `islice` may take the last batch without asking for another.
         is_complete = has_run_out or cursor.position.batches == self._length()
         self._left_at = cursor.position.next_epoch() if is_complete else self._after_leaving(cursor)
+
+    @staticmethod
+    def _end_restored_loop() -> None:
+        """A pass that is left with the loop, as the longer one in a `zip` is, was not a look."""
+        for other in _restored_in_mid_pass:
+            if other._open:
+                other._restored = None
+            elif other._restored and other._is_due and not other._restored.ended:
+                other._restored.ended = EndedLoop()
 
 
 @final
@@ -268,7 +332,7 @@ class PassIterator:
             self._leave()
             self._cursor, self._batches = loader._begin()
         if loader._open is not self._cursor:  # Another pass, as for an evaluation, came between.
-            loader._open = self._cursor
+            loader._open, loader._outer = self._cursor, None
         try:
             batch = next(self._batches)
         except BaseException as error:
@@ -289,6 +353,8 @@ class PassIterator:
         if isinstance(self._batches, Generator):
             self._batches.close()
         self._batches = iter(())  # Let go of the sampler or stream, and its workers and files.
+        if cursor is self._loader._outer:
+            self._loader._outer = None
         if cursor is not None and cursor is self._loader._open:
             self._loader._end(cursor, has_run_out)
 

@@ -1,7 +1,7 @@
 """How far a loop has got in a loader. Checkpoints store this, so its fields keep their meaning."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, final
 
 from shoal.base.arguments import require_whole_number
@@ -58,13 +58,14 @@ class Position(NamedTuple):
         )
 
 
-@dataclass
+@dataclass(eq=False)
 class Cursor:
     """One pass: where it began, and where it is."""
 
     start: Position
     position: Position
     updates: int  # How much the loop had trained when it began.
+    lines: dict[int, int] = field(default_factory=dict)  # Of the calls that began it, by frame.
 
 
 @final

@@ -1,5 +1,6 @@
 """The positions of the loaders that a checkpointer was not given, plain ones included."""
 
+import ast
 import functools
 import sys
 import threading
@@ -59,6 +60,9 @@ class Loaders:
         self._known = weakref.WeakKeyDictionary[Loader, _Known]()
         self._numbers = Counter[str]()
         self._unclaimed: list[dict[str, Any]] = []
+        self._training: set[ast.AST] = set()  # The innermost loops around steps.
+        self._has_met = True  # Any loader, since the last step.
+        self._has_spent = False  # Whether one was restored at its end, since the last step.
         self._thread, self._creator = threading.get_ident(), forks.Creator()
         _follow_plain_loaders()
         watchers.add(self)
@@ -79,18 +83,32 @@ class Loaders:
                 self._add(_Plain.of(each), lasts=True)
 
     def meet(self, loader: Loader, is_new: bool) -> None:
+        self._has_met = True
         self._add(loader, lasts=not self._loops() if is_new else None)
 
     def on_resuming(self, loader: Loader, is_spent: bool) -> bool:
         known = self._known[loader]
-        known.fetched, known.is_resuming = loader._fetched, not is_spent
+        known.fetched, known.is_resuming = loader._fetched, True
+        self._has_spent |= is_spent
         return self._on_resuming(is_spent, isinstance(loader, ReplayingLoader))
 
+    def is_looping(self, cursor: Cursor, is_in_use: bool) -> bool:
+        return any(
+            loop.begins_turn(cursor.lines.get(id(loop.frame), 0))
+            or (is_in_use and loop.node in self._training)
+            for loop in self._loops()
+        )
+
     def before_step(self) -> None:
+        if self._has_met:
+            self._has_met = False
+            self._training.update(loop.node for loop in self._loops()[:1])
+        # At an epoch's end, a `zip` drops a batch of the loaders before the one that runs out.
+        has_spent, self._has_spent = self._has_spent, False
         for loader, known in self._known.items():
             fetched, known.fetched = loader._fetched - known.fetched, loader._fetched
-            is_resuming, known.is_resuming = known.is_resuming, False
-            has_skipped = is_resuming and 0 < known.most_fetched < fetched
+            is_resuming, known.is_resuming = known.is_resuming and not has_spent, False
+            has_skipped = is_resuming and 0 < known.most_fetched < fetched and not loader._outer
             if has_skipped and not any(filters_its_items(each.node) for each in self._loops()[:1]):
                 refuse("restarted_loop", _SKIPPED_TWICE, CheckpointError)
             # Code that fetches ahead takes more for a pass's first step, and again on a resume.

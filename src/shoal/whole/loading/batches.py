@@ -43,6 +43,7 @@ _OTHER_THREAD = (
     "another thread takes its batches, and only the thread that distributed it can exchange rows. "
     "To load ahead, give the loader `num_workers` in place of the thread"
 )
+_WORKER_FAILED = "RuntimeError: DataLoader "  # It died or timed out, as this process might.
 
 
 @final
@@ -142,12 +143,24 @@ class Batches(Iterator[Any]):
         if len(camps := holders([place for place, _ in told])) > 1:
             raise MismatchError(_DIFFERENT_INDICES.format(number, " and ".join(camps.values())))
         everyone = [Share(*theirs) for _, theirs in told]
-        for replica, theirs in enumerate(everyone):
-            if theirs.error and not share.error:
-                raise LoadingError(
-                    f"Replica {replica} could not load batch {number}. {theirs.error}"
-                )
+        errors = ((replica, each.error) for replica, each in enumerate(everyone) if each.error)
+        replica, error = next(errors, (0, None))
+        if error and error != share.error:
+            self._fail_alike(ticket, error)
+            if not share.error:
+                raise LoadingError(f"Replica {replica} could not load batch {number}. {error}")
         return everyone
+
+    def _fail_alike(self, ticket: Ticket, theirs: str) -> None:
+        """Raise the dataset's own exception, if the rows fail here as on another replica."""
+        if ticket.is_whole or theirs.startswith(_WORKER_FAILED):
+            return
+        try:
+            self._reader.collate(ticket, self._reader.load(ticket))
+        except Exception as error:
+            # Another kind may only mean that this process is not set up as a worker is.
+            if type(error).__name__ == theirs.partition(":")[0]:
+                raise
 
     def _load_again(self, ticket: Ticket, share: Share, first: int) -> Any:
         """State has shown for the first time, on replica `first` and perhaps on later ones."""
