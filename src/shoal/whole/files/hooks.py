@@ -35,6 +35,8 @@ _os_open = os.open
 
 
 def _open(files: Files, real: Function, file: Any, mode: Any = "r", *args: Any, **kw: Any) -> Any:
+    if mode in ("rb", "r") and type(file) is str and files.is_latest_data.fullmatch(file):
+        return real(file, mode, *args, **kw)
     if "r" in mode and not ("+" in mode and _rewrites(mode, sys._getframe(1))):
         if isinstance(file, (str, os.PathLike)) and kind_of(str(file)) in files.data:
             return real(file, mode, *args, **kw)

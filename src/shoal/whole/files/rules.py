@@ -1,6 +1,7 @@
 """Who makes a change to a file, and when a file may be read."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -36,6 +37,7 @@ _BEYOND_REACH = (
     "Several replicas have written {path} through {writer}, which Shoal cannot make happen once. "
     "Write it under `if shoal.get_strategy().is_chief:`."
 )
+_NO_PATH = re.compile("(?!)")
 
 
 def kind_of(path: str) -> tuple[str, str]:
@@ -79,6 +81,7 @@ class _ReadPaths:
 class Files:
     def __init__(self, context: Context, journal: Journal) -> None:
         self.data: set[tuple[str, str]] = set()  # Kinds that are read at once, as they are spelt.
+        self.is_latest_data = _NO_PATH  # Matches the latest of those, sooner than `kind_of` tells.
         self._context, self._journal, self._rank = context, journal, journal.rank
         self._script, self._thread = threading.get_ident(), _Thread()
         self._unchanged = defaultdict[tuple[str, str], set[str]](set)  # What was read, by kind.
@@ -319,12 +322,14 @@ class Files:
     def _count_read(self, given: str, path: str) -> None:
         (read := self._unchanged[kind_of(path)]).add(path)
         if len(read) >= (_WRITTEN_DATA_FILES if kind_of(path) in self._written else _DATA_FILES):
-            self.data.add(kind_of(given))
+            self.data.add(kind := kind_of(given))
+            if all(kind):
+                self.is_latest_data = re.compile(r"{}/[^/]*\.{}".format(*map(re.escape, kind)))
 
     def _note_change(self, writer: int, entry: JournalEntry) -> None:
         self._written.add(kind_of(entry.path))
         if len(self._unchanged.pop(kind_of(entry.path), ())) >= _DATA_FILES:
-            self.data.clear()
+            self.data, self.is_latest_data = set(), _NO_PATH
         if writer != self._rank and self._by_threads.get(entry.key) == entry.path:
             self._clash = entry.path if writer in self._journal.neighbours else self._clash
         if writer == 0 != self._rank and not entry.errno:
