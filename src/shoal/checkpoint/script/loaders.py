@@ -99,7 +99,8 @@ class Loaders:
             for loop in self._loops()
         )
 
-    def before_step(self) -> None:
+    def before_step(self, is_only_optimizer: bool) -> None:
+        """Between the steps of several optimizers, the number of batches may vary."""
         if self._has_met:
             self._has_met = False
             self._training.update(loop.node for loop in self._loops()[:1])
@@ -112,7 +113,7 @@ class Loaders:
             if has_skipped and not any(filters_its_items(each.node) for each in self._loops()[:1]):
                 refuse("restarted_loop", _SKIPPED_TWICE, CheckpointError)
             # Code that fetches ahead takes more for a pass's first step, and again on a resume.
-            cursor = loader._open
+            cursor = loader._open if is_only_optimizer else None
             is_inside = cursor and 0 < fetched < cursor.position.batches - cursor.start.batches
             if is_inside and not known.is_steady and loader._position().batches != loader._length():
                 known.is_steady, known.most_fetched = True, fetched

@@ -165,7 +165,7 @@ class Script:
             self._counters.require_onward(self._loops_here())
             self._found.require_restored()
             self._values.require_same()
-        self._loaders.before_step()
+        self._loaders.before_step(is_only_optimizer=len(self._stepped) == 1)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if accumulation := self._accumulation_of(optimizer):
