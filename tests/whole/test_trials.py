@@ -595,6 +595,8 @@ def test_a_trial_finds_no_reason_to_open_a_row_wise_module():
         *("an object", "indexed by position", "flattened", "squeezed", "checkpoints inside"),
         *("an axis as long as the batch", "an argument with a gradient", "spectral norm"),
     ]
+    if torch.__version__ < "2.13":  # An older checkpoint has an autograd function, so it is opened.
+        names.remove("checkpoints inside")
     for name in names:
         assert not any(reasons_to_open((ROW_WISE | STATEFUL)[name])), name
 
