@@ -1,10 +1,10 @@
 """`python -m shoal.contracts [NAME...]` prints a line for each contract, or for those named."""
 
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from unittest import SkipTest
 
 from shoal.contracts import BROKEN, HOLDS, SKIPPED, of_libraries, of_torch
@@ -12,8 +12,7 @@ from shoal.contracts import BROKEN, HOLDS, SKIPPED, of_libraries, of_torch
 
 def _outcome(contract: Callable[[], None]) -> str:
     try:
-        with redirect_stdout(sys.stderr):
-            contract()
+        contract()
     except SkipTest as skip:
         return f"{SKIPPED}: {skip}"
     except Exception as error:
@@ -23,12 +22,14 @@ def _outcome(contract: Callable[[], None]) -> str:
 
 
 def main(*names: str) -> None:
+    report = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Libraries print too, some of them from C++.
     for module in (of_torch, of_libraries):
         for name, value in list(vars(module).items()):
             is_own = inspect.isfunction(value) and value.__module__ == module.__name__
             if is_own and not name.startswith("_") and (name in names or not names):
-                print(name, end="\t", flush=True)
-                print(_outcome(value), flush=True)
+                print(name, end="\t", file=report, flush=True)
+                print(_outcome(value), file=report, flush=True)
 
 
 if __name__ == "__main__":
