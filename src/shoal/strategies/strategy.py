@@ -204,7 +204,8 @@ class Strategy(Collectives, Running):
         duplicate_output.announce()
         files.watch(whole)
         if not isinstance(thing, nn.Module):
-            has_options = batch_dim is not None or any([algorithm, shard, weights, row_wise])
+            options = batch_dim, algorithm, shard, weights, row_wise
+            has_options = options != (None, None, False, None, ())
             return cast(T, distributing.distribute_loader(whole, thing, has_options))
         distributing.distribute_model(whole, thing, batch_dim, algorithm, shard, weights, row_wise)
         timeline.training_begins()
