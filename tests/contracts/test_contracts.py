@@ -83,11 +83,8 @@ def test_private_names_are_used_only_where_contracts_look_for_them():
 
 
 def test_a_contract_reaches_every_function_that_borrows():
-    reached, borrowers, calls = (
-        mentioned_in(trees("contracts/*.py")["contracts/of_torch.py"]),
-        [],
-        {},
-    )
+    reached = set().union(*map(mentioned_in, trees("contracts/of_torch/*.py").values()))
+    borrowers, calls = [], {}
     for path, tree in trees("compat/*.py").items():
         for node in tree.body:
             if isinstance(node, (ast.FunctionDef, ast.ClassDef)):

@@ -1,6 +1,6 @@
 """Checks that each private behaviour which Shoal borrows from another library still holds.
 
-A *contract* is a public function of `of_torch.py` or `of_libraries.py`, which raises if it is
+A *contract* is a public function of `of_torch/*.py` or `of_libraries.py`, which raises if it is
 broken. `shoal doctor` and the tests both run them through `run_contracts`.
 """
 

@@ -7,7 +7,11 @@ import traceback
 from collections.abc import Callable
 from unittest import SkipTest
 
-from shoal.contracts import BROKEN, HOLDS, SKIPPED, of_libraries, of_torch
+from shoal.contracts import BROKEN, HOLDS, SKIPPED, of_libraries
+from shoal.contracts.of_torch import autograd, dispatcher, distributed, imports, memory, modules
+
+# Autograd's first contract needs a process that has not yet run a backward.
+_FAMILIES = imports, autograd, memory, dispatcher, modules, distributed, of_libraries
 
 
 def _outcome(contract: Callable[[], None]) -> str:
@@ -24,7 +28,7 @@ def _outcome(contract: Callable[[], None]) -> str:
 def main(*names: str) -> None:
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Libraries print too, some of them from C++.
-    for module in (of_torch, of_libraries):
+    for module in _FAMILIES:
         for name, value in list(vars(module).items()):
             is_own = inspect.isfunction(value) and value.__module__ == module.__name__
             if is_own and not name.startswith("_") and (name in names or not names):

@@ -1,0 +1,1 @@
+"""Torch's contracts. Between them they run each function of `compat/*.py` that borrows."""
