@@ -6,7 +6,7 @@ a command of it, starts its jobs, times the contenders in turns, and prints and 
 
 import typer
 
-from shoal.bench import saving, sharding, soaking, steps, whole_jobs  # noqa: F401 - Commands.
+from shoal.bench import language, saving, sharding, soaking, steps, whole_jobs  # noqa: F401
 from shoal.bench.operations import collectives, has_mpi
 from shoal.bench.runner import Plot, PlotFile, app, measure_and_draw
 from shoal.bench.training import train

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,18 @@ def mlp(widths: Sequence[int]) -> nn.Module:
 def tabular() -> nn.Module:
     blocks = [(nn.Linear(n, 512), nn.BatchNorm1d(512), nn.ReLU()) for n in (100, 512, 512)]
     return nn.Sequential(*chain(*blocks), nn.Linear(512, 10))
+
+
+class Recommender(nn.Module):
+    """A table for each field of a row, and an MLP on what they give. Gradients are dense."""
+
+    def __init__(self, fields: int, entries: int, width: int = 32) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(entries, width) for _ in range(fields))
+        self.head = mlp((fields * width, 256, 128, 2))
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.head(torch.cat([table(ids[:, i]) for i, table in enumerate(self.tables)], 1))
 
 
 class _Residual(nn.Linear):

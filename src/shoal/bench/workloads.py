@@ -74,6 +74,11 @@ def _mlp(*widths: int) -> ModelAndBatch:
     return _with_rows(models.mlp(widths), ROWS_A_REPLICA, widths[0])
 
 
+def _recommender(fields: int = 4, entries: int = 100_000, rows: int = 256) -> ModelAndBatch:
+    ids = torch.randint(entries, (rows, fields))
+    return models.Recommender(fields, entries), ids, torch.randint(2, (rows,))
+
+
 def _with_tokens(model: nn.Module) -> ModelAndBatch:
     return model, *tokens(4)
 
@@ -94,6 +99,7 @@ WORKLOADS = {
         lambda: _with_rows(models.tabular(), 128, 100), "adam", may_fuse=False, clips=True
     ),
     "resnet50": Workload(lambda: _with_rows(models.resnet50(), 2, 3, 224, 224, classes=1000)),
+    "recommender": Workload(_recommender),  # 12.9 million parameters, of which a step uses 1%.
 }
 SIMPLE = ("small-mlp", "wide-mlp", "transformer")  # With no BatchNorm and no clipping.
 STANDARD = (*SIMPLE, "resnet", "llama", "tabular")
