@@ -49,8 +49,10 @@ class Multiplications(OnlookingMode):
         if any(kind is not torch.Tensor and kind is not nn.Parameter for kind in types):
             return NotImplemented  # A split tensor comes back here with its own rows.
         result, name = op(*args, **kwargs or {}), op.overloadpacket.__name__
-        if name in ("mm", "addmm", "bmm"):
+        if name in ("mm", "addmm", "addmm_", "bmm"):
             self.count += result.numel() * args[-1].shape[-2]
+        elif name == "_grouped_mm":
+            self.count += args[0].numel() * args[1].shape[-1]
         elif name == "linear":  # It arrives whole in inference mode.
             self.count += result.numel() * args[0].shape[-1]
         elif name == "convolution":

@@ -6,28 +6,14 @@ coupling that a few rows do not show, such as an expert's capacity, and rounding
 """
 
 from collections.abc import Sequence
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shoal.whole.trial.recorder import Event, Mark, Value, takes_only_the_shape
 from shoal.whole.trial.refusals import MixesRows, NotRowWise
-
-
-class Kind(IntEnum):
-    """What a tensor's values depend on. An operation's result is the highest of its inputs'."""
-
-    CONSTANT = 0
-    ROWS = 1  # Each row on its own inputs.
-    POSITIONS = 2  # On where a row stands in the batch, as in `arange(len(x))`.
-    MIXED = 3  # On other rows, or on how many there are.
-
-
-class Taint(NamedTuple):
-    kind: Kind
-    cause: str = ""
-
+from shoal.whole.trial.sorting import SORTS, Sorts
+from shoal.whole.trial.taints import Kind, Operand, Taint
 
 _CLEAN = Taint(Kind.CONSTANT)
 
@@ -52,6 +38,7 @@ def require_uncoupled(few: Sequence[Event], twice: Sequence[Event]) -> None:
         raise NotRowWise("runs other operations on more rows, as a Python loop over them does")
     of_view: dict[tuple[Any, ...], Taint] = {}
     of_storage: dict[int, Taint] = {}  # What writes have added, for all of its views.
+    sorts = Sorts()
 
     def taint_of(value: Value) -> Taint:
         return max(of_view.get(value[:2], _CLEAN), of_storage.get(value.storage, _CLEAN))
@@ -66,6 +53,8 @@ def require_uncoupled(few: Sequence[Event], twice: Sequence[Event]) -> None:
             if large.settings["dim"] in axes_in[0] and small.settings == large.settings:
                 raise NotRowWise("slices its rows")
         elif large.name in (Mark.OUTPUT, Mark.KEPT, *_COMPARING):
+            if any(map(sorts.is_sorted, large.inputs)):
+                taints.append(Taint(Kind.MIXED, SORTS))
             _judge_exit(large.name, max(taints), any(axes_in))
         else:
             if large.name in (Mark.INPUT, Mark.KERNEL):  # `kernels.py` judges what is inside those.
@@ -74,10 +63,12 @@ def require_uncoupled(few: Sequence[Event], twice: Sequence[Event]) -> None:
                 )
             else:
                 taint = _result(small, large, taints, axes_in, axes_out)
-            for value in large.outputs:
-                of_view[value[:2]] = taint
+            operands = [*map(Operand, large.inputs, taints, axes_in)]
+            results = sorts.follow(large, operands, axes_out, taint)
+            for value, result in zip(large.outputs, results, strict=True):
+                of_view[value[:2]] = result
             for value in large.written:
-                of_storage[value.storage] = max(taint, taint_of(value))
+                of_storage[value.storage] = max(*results or [taint], taint_of(value))
 
 
 def row_axes_of(small: Value, large: Value) -> list[int]:
@@ -107,11 +98,11 @@ def _result(
         ours, theirs = small.settings.get(key), large.settings[key]
         if isinstance(theirs, (int, float, complex, list)) and repr(ours) != repr(theirs):
             return Taint(Kind.MIXED, f"computes with the number of rows, in `{name}`")
+    taint = Taint(Kind.ROWS) if large.is_random else _CLEAN  # Each row has draws of its own.
     if takes_only_the_shape(name):
-        return _CLEAN
+        return taint
 
     # Positions are harmless as an index, as in `x[arange(len(x)), labels]`.
-    taint = _CLEAN
     for value, each in zip(large.inputs, taints, strict=True):
         is_index = each.kind is Kind.POSITIONS and value.argument in ("index", "indices")
         taint = max(taint, Taint(Kind.ROWS) if is_index else each)

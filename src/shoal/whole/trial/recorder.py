@@ -43,6 +43,7 @@ class Event(NamedTuple):
     written: Sequence[Value] = ()
     is_random: bool = False
     is_aten: bool = True
+    is_pointwise: bool = False
 
 
 class Mark(StrEnum):
@@ -167,7 +168,8 @@ class Recorder(compat.tracing.TorchDispatchMode):
         changed = [self._value(tensor) for tensor in written]
         settings = {key: value for key, value in given.items() if not tensors[key]}
         is_aten = op.namespace == "aten"
-        self.events.append(Event(name, inputs, outputs, settings, changed, is_random, is_aten))
+        traits = is_random, is_aten, torch.Tag.pointwise in op.tags
+        self.events.append(Event(name, inputs, outputs, settings, changed, *traits))
         for value in changed:
             (self._unseen.discard if is_aten else self._unseen.add)(value.storage)
             if value.storage not in self._made:
