@@ -44,7 +44,7 @@ def test_the_order_of_any_strides_is_the_one_that_torch_draws_in():
 
 
 def test_the_kernel_is_in_use():
-    assert draws._kernel_is_right() or not draws.HAS_KERNEL
+    assert draws.kernel_is_right() or not draws.HAS_KERNEL
 
 
 class Around(nn.Linear):

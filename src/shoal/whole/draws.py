@@ -4,8 +4,8 @@ The generator then ends where that process's would, so later shuffles are the sa
 nearly every random tensor by filling an empty one, so only the operators that fill are replaced.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ def fill(op: Any, own: Tensor, part: DrawnRows, *args: Any, **kwargs: Any) -> Te
     """Do to `own` what `op(whole, *args, **kwargs)` would do to those rows."""
     is_mask = op is _BERNOULLI and own.is_cpu and kwargs.get("generator") is None
     chance = (*args, kwargs.get("p", 0.5))[0]
-    if is_mask and 0 <= chance <= 1 and not own.is_complex() and _kernel_is_right():
+    if is_mask and 0 <= chance <= 1 and not own.is_complex() and kernel_is_right():
         return _fill_by_skipping(own, part, chance)
     return _fill_plainly(op, own, part, *args, **kwargs)
 
@@ -89,6 +89,14 @@ def _fill_by_skipping(own: Tensor, part: DrawnRows, chance: float) -> Tensor:
     return own if out is own else own.copy_(out)
 
 
+def skip(fractions: int, generator: torch.Generator) -> None:
+    """Move a CPU's generator past so many draws of a double. It needs `kernel_is_right()`."""
+    if fractions:
+        state = generator.get_state()
+        _twister.bernoulli(state.data_ptr(), 0, (1, fractions, 0, 0), 0.0, 0, 1)
+        generator.set_state(state)
+
+
 def _whole_shape(own: Tensor, part: DrawnRows) -> list[int]:
     return [sum(part.sizes) if axis == part.axis else n for axis, n in enumerate(own.shape)]
 
@@ -100,7 +108,7 @@ def _one(dtype: torch.dtype) -> int:
 
 
 @cache
-def _kernel_is_right() -> bool:
+def kernel_is_right() -> bool:
     """Other releases and builds of torch draw in other ways."""
     if not HAS_KERNEL or len(torch.get_rng_state()) != _STATE_BYTES:
         return False
@@ -115,7 +123,7 @@ def _kernel_is_right() -> bool:
 
 # ---- Inside a row-wise module ----
 
-_running: list[tuple[dict[int, tuple[int, Order]], Sizes, int]] = []
+_handlers: list[Callable[..., Tensor]] = []  # The innermost last.
 
 
 @contextmanager
@@ -135,16 +143,22 @@ def own_stream(device: torch.device, rank: int, is_sure: bool) -> Iterator[None]
 
 
 @contextmanager
-def as_one_process(
-    draws: Sequence[tuple[int, int, Order]], sizes: Sizes, rank: int
-) -> Iterator[None]:
-    """Every draw in this block is for this replica's rows, and like one of a plan's `draws`."""
-    _running.append(({ndim: (axis, order) for ndim, axis, order in draws}, sizes, rank))
+def diverted(handler: Callable[..., Tensor]) -> Iterator[None]:
+    """In this block, `handler(op, tensor, *args, **kwargs)` does every random fill."""
+    _handlers.append(handler)
     try:
         with _diversion().entered():
             yield
     finally:
-        _running.pop()
+        _handlers.pop()
+
+
+def as_one_process(
+    draws: Sequence[tuple[int, int, Order]], sizes: Sizes, rank: int
+) -> AbstractContextManager[None]:
+    """Every draw in this block is for this replica's rows, and like one of a plan's `draws`."""
+    by_ndim = {ndim: (axis, order) for ndim, axis, order in draws}
+    return diverted(partial(_fill_own_rows, by_ndim, sizes, rank))
 
 
 @cache
@@ -154,11 +168,21 @@ def _diversion() -> compat.dispatch.Diversion:
         return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
 
     fills = overloads(f"{name}_" for name in FILLS)
-    return compat.dispatch.Diversion(fills, overloads(FILLERS), _fill_own_rows)
+    return compat.dispatch.Diversion(
+        fills, overloads(FILLERS), lambda *args, **kwargs: _handlers[-1](*args, **kwargs)
+    )
 
 
-def _fill_own_rows(op: Any, own: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    draws, shares, rank = _running[-1]
+def _fill_own_rows(
+    draws: dict[int, tuple[int, Order]],
+    shares: Sizes,
+    rank: int,
+    op: Any,
+    own: Tensor,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
     axis, order = draws.get(own.ndim, (None, None))
     if axis is None or own.shape[axis] % shares[rank]:
         raise ShoalError(
