@@ -10,6 +10,7 @@ from typing import Any
 from unittest import SkipTest, mock
 
 from shoal import compat
+from shoal.compat import masks
 from shoal.contracts import names
 from shoal.whole.trial import attention
 
@@ -61,6 +62,12 @@ def flash_attention_takes_what_its_stand_in_does() -> None:
     *ours, _ = inspect.signature(attention.Attention().flash).parameters
     assert theirs[: len(ours)] == ours
     assert "cu_seq_lens_k" in theirs
+
+
+def masks_have_their_shortcuts() -> None:
+    module = _load(masks.MODULE, "transformers")
+    for name in masks.SHORTCUTS:
+        assert inspect.signature(getattr(module, name)).return_annotation is bool
 
 
 def adapters_name_their_parts() -> None:

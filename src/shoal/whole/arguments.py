@@ -1,47 +1,42 @@
 """Taking a module's arguments and results apart into leaves, and putting them together again."""
 
 import copy
-import enum
-import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, final
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from shoal.base.nests import children, rebuild
 from shoal.state import contents
+from shoal.whole.holdings import CODE, CONSTANTS, TENSORS, Holdings, is_plain_class
 from shoal.whole.split.tensor import SplitTensor
-
-_CONSTANTS = (*contents.CONSTANTS, type)
-_CODE = (nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)
-_TENSORS = frozenset([Tensor, nn.Parameter, SplitTensor])
-_MOST_HOLDERS = 512  # In the objects that one call is given.
 
 OPAQUE = "opaque"
 FLEX = "torch.nn.attention.flex_attention"  # Only a script that uses it should pay to import it.
 
 
-def flatten(nest: Any, leaves: list[Any], into_objects: bool = False) -> Hashable:
+def flatten(nest: Any, leaves: list[Any], given: Container[int] | None = None) -> Hashable:
     """Append the leaves of `nest`, and return a description of the containers around them.
 
-    `into_objects` also looks in the attributes of objects that hold tensors, such as a cache.
+    For a result, pass the `id`s of the objects that the call was `given`. Those are leaves, and any
+    other object that holds tensors, such as a new cache, is a container.
     """
-    items = _items(nest, into_objects)
+    items = _items(nest, given)
     if items is None:
         leaves.append(nest)
         return None
     keys = tuple(nest) if isinstance(nest, Mapping) else ()
-    return type(nest).__qualname__, keys, *[flatten(item, leaves, into_objects) for item in items]
+    return type(nest).__qualname__, keys, *[flatten(item, leaves, given) for item in items]
 
 
-def unflatten(like: Any, leaves: Iterator[Any], into_objects: bool = False) -> Any:
+def unflatten(like: Any, leaves: Iterator[Any], given: Container[int] | None = None) -> Any:
     """New containers like those of `like`, around other leaves."""
-    items = _items(like, into_objects)
+    items = _items(like, given)
     if items is None:
         return next(leaves)
-    filled = [unflatten(item, leaves, into_objects) for item in items]
+    filled = [unflatten(item, leaves, given) for item in items]
     if children(like) is not None:
         return rebuild(like, filled)
     twin = copy.copy(like)
@@ -50,16 +45,19 @@ def unflatten(like: Any, leaves: Iterator[Any], into_objects: bool = False) -> A
 
 
 def flatten_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
-    """`flatten`, with a short cut for the usual call, which has only tensors by position."""
-    if not kwargs and _TENSORS.issuperset(map(type, args)):
+    """`flatten`. If there are objects among the leaves, one more at the end has what they hold."""
+    if not kwargs and TENSORS.issuperset(map(type, args)):  # The usual call.
         return None, list(args)
     leaves: list[Any] = []
-    return flatten((args, kwargs), leaves), leaves
+    containers = flatten((args, kwargs), leaves)
+    if objects := [*filter(is_object, leaves)]:
+        leaves.append(Holdings(objects))
+    return containers, leaves
 
 
-def leaves_of(node: Any, into_objects: bool = False) -> list[Any]:
+def leaves_of(node: Any, given: Container[int] | None = None) -> list[Any]:
     leaves: list[Any] = []
-    flatten(node, leaves, into_objects)
+    flatten(node, leaves, given)
     return leaves
 
 
@@ -72,11 +70,13 @@ def map_once(fn: Callable[[Any, Any], Any], leaves: Sequence[Any], how: Sequence
     return [done[key] for key in keys]
 
 
-def _items(node: Any, into_objects: bool) -> Any:
+def _items(node: Any, given: Container[int] | None) -> Any:
     if node is None or isinstance(node, (Tensor, int, PackedSequence)):
         return None  # The rows of a packed batch are interleaved.
+    if given and id(node) in given:
+        return None
     items = children(node)
-    if items is None and into_objects and _holds_tensors(node):
+    if items is None and given is not None and _holds_tensors(node):
         return list(vars(node).values())
     return items
 
@@ -85,7 +85,7 @@ def _holds_tensors(node: Any, depth: int = 6) -> bool:
     if isinstance(node, Tensor):
         return True
     items = children(node)
-    if items is None and hasattr(node, "__dict__") and not isinstance(node, _CODE):
+    if items is None and hasattr(node, "__dict__") and not isinstance(node, CODE):
         items = list(vars(node).values())
     return depth > 0 and any(_holds_tensors(item, depth - 1) for item in items or ())
 
@@ -93,22 +93,23 @@ def _holds_tensors(node: Any, depth: int = 6) -> bool:
 def describe_leaf(leaf: Any) -> Hashable:
     """What a plan may rest on in an argument, besides values. `OPAQUE` marks what cannot be cut."""
     kind = type(leaf)
-    if kind in _TENSORS and leaf.layout is torch.strided and not leaf.is_nested:
+    if kind in TENSORS and leaf.layout is torch.strided and not leaf.is_nested:
         division = kind is SplitTensor and (leaf.split_axis, leaf.split_sizes)
         return leaf.shape, leaf.dtype, division, describe_attributes(leaf) if vars(leaf) else ()
-    if issubclass(kind, _CONSTANTS):
+    if issubclass(kind, CONSTANTS):
         return id(kind), leaf
-    if is_block_mask(kind):
-        return kind.__name__
-    if is_object(leaf) and (found := Inventory([leaf])).is_complete:
-        # Without gradients, it is likely a cache that is to be read, and a trial would be in vain.
-        return OPAQUE if found.slots and not torch.is_grad_enabled() else found.description
-    return OPAQUE
+    if kind is Holdings:
+        return (
+            (leaf.structure, leaf.shapes)
+            if leaf.is_complete and None not in leaf.shapes
+            else OPAQUE
+        )
+    return kind.__name__ if is_block_mask(kind) or _is_object_class(kind) else OPAQUE
 
 
 def describe_attributes(tensor: Tensor) -> Hashable:
     """A row-wise module may read those that are constants."""
-    return (*[(k, v if isinstance(v, _CONSTANTS) else type(v)) for k, v in vars(tensor).items()],)
+    return (*[(k, v if isinstance(v, CONSTANTS) else type(v)) for k, v in vars(tensor).items()],)
 
 
 def is_block_mask(kind: type) -> bool:
@@ -127,52 +128,9 @@ def rows_of_mask(mask: Any, start: int, rows: int) -> Any:
 
 def is_object(leaf: Any) -> bool:
     """Whether all its state is in its `__dict__`."""
-    return _is_plain_class(type(leaf))
+    return _is_object_class(type(leaf))
 
 
 @contents.by_class
-def _is_plain_class(kind: type) -> bool:
-    is_plain = contents.native_base(kind) in (object, types.SimpleNamespace) and kind.__dictoffset__
-    return bool(is_plain) and not (
-        issubclass(kind, (*_CODE, *_CONSTANTS)) or contents.slots_of(kind) or is_block_mask(kind)
-    )
-
-
-@final
-class Inventory:
-    """What some objects hold. A row-wise module may store tensors in them, as in a cache.
-
-    Instances of `stand_in` count as tensors.
-    """
-
-    def __init__(self, objects: Iterable[Any], stand_in: type = Tensor) -> None:
-        self.slots: list[tuple[Any, Any]] = []  # The dict or list that has each tensor, and where.
-        self.holders: dict[int, Any] = {}
-        self.is_complete = True  # Otherwise something in them cannot be described.
-        self._tensors = Tensor, stand_in
-        self.description = (*map(self._describe, objects),)
-
-    def tensors(self) -> list[Any]:
-        return [container[key] for container, key in self.slots]
-
-    def _describe(self, node: Any) -> Hashable:
-        kind = type(node)
-        is_container = kind is list or kind is dict
-        if kind is tuple and all(issubclass(type(item), _CONSTANTS) for item in node):
-            return node  # type: ignore[no-any-return]
-        is_new = id(node) not in self.holders and len(self.holders) < _MOST_HOLDERS
-        if not (is_new and (is_container or _is_plain_class(kind))):
-            self.is_complete = False
-            return None
-        self.holders[id(node)] = node
-        container = node if is_container else vars(node)
-        described: list[Any] = [kind]
-        for key, value in enumerate(node) if kind is list else container.items():
-            if issubclass(type(value), _CONSTANTS):
-                described.append((key, value))
-            elif issubclass(type(value), self._tensors):
-                self.slots.append((container, key))
-                described.append(key)
-            else:
-                described.append((key, self._describe(value)))
-        return (*described,)
+def _is_object_class(kind: type) -> bool:
+    return is_plain_class(kind) and not is_block_mask(kind) and kind is not Holdings

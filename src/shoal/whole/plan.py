@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shoal.whole.holdings import held_in
 from shoal.whole.split.storage import Order
 from shoal.whole.split.tensor import SplitTensor
 
 Axes = tuple[int | None, ...]  # For each leaf, the axis of its rows, or None if it has none.
 
 NO_TENSOR = -1  # In place of an output's axis.
+UNUSED = -2  # In place of the axis of a tensor in an object, if the module leaves it alone.
 _MOST_GUESSES = 8
 
 
@@ -20,8 +22,8 @@ class Plan(NamedTuple):
 
     reason: str = ""  # It completes "opened, because it ...".
     axis: int = 0  # Of the first argument that has rows.
-    inputs: Axes = ()
-    outputs: Axes = ()
+    inputs: Axes = ()  # Of the leaves, and then of what objects among them hold. See `holdings.py`.
+    outputs: Axes = ()  # Of the results, and then of what those objects hold afterwards.
     least_rows: int = 1  # A module that squeezes its tensors cannot take a share of one row.
     # How tensors lay in memory in the trial, which a share of one row cannot show.
     result_orders: tuple[Order, ...] = ()
@@ -30,6 +32,7 @@ class Plan(NamedTuple):
     has_effects: bool = False  # It updates a buffer, or communicates, as BatchNorm does.
     has_dynamic_shapes: bool = False  # Whether shapes inside it depend on the data.
     goes_by_shape: bool = False  # Whether it may act otherwise on longer or shorter axes.
+    loose_ends: str = ""  # The uses of lengths that make it so.
     conditions: tuple[Any, ...] = ()  # On the arguments' lengths. See `trial/lengths.py`.
     is_vouched: bool = False  # By the user. If no trial could run, `outputs` is empty.
     gathers: bool = False  # Opened, it needs plain arguments, and plain results of its layers.
@@ -69,4 +72,5 @@ def guess_axes(leaves: Sequence[Any], lead: Tensor, axis: int) -> Iterator[Axes]
     options = [choices(leaf) if isinstance(leaf, Tensor) else [None] for leaf in leaves]
     ranks = itertools.islice(itertools.product(*(range(len(each)) for each in options)), 4096)
     for chosen in sorted(ranks, key=lambda rank: sum(map(bool, rank)))[:_MOST_GUESSES]:
-        yield tuple(each[index] for each, index in zip(options, chosen, strict=True))
+        axes = tuple(each[index] for each, index in zip(options, chosen, strict=True))
+        yield from (axes + held for held in held_in(leaves).guess_axes(rows, axis))

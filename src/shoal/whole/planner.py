@@ -3,7 +3,7 @@
 import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import le
 from typing import Any, final
 
@@ -17,7 +17,9 @@ from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is_object, map_once
 from shoal.whole.context import Context, NamedModule
+from shoal.whole.counts import Counts
 from shoal.whole.form import FormWatch
+from shoal.whole.holdings import Holdings, with_held
 from shoal.whole.plan import TOO_FEW_ROWS, Axes, Plan, guess_axes, lead_of
 from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.storage import image_order, order_of, pick_rows
@@ -28,7 +30,13 @@ from shoal.whole.trial.refusals import REFUSALS, DoesNotFit, Inconclusive, Mixes
 from shoal.whole.trial.runs import Roles, Subject
 
 _ALWAYS_CHANGING = Plan("has attributes or arguments that change too often to try each")
-_STRICTER_IF_HIGHER = "least_rows", "has_own_stream", "has_dynamic_shapes", "goes_by_shape"
+_STRICTER_IF_HIGHER = (
+    "least_rows",
+    "has_own_stream",
+    "has_dynamic_shapes",
+    "goes_by_shape",
+    "loose_ends",
+)
 
 _FIRST_TRIALS = 16  # A module gets this many, and then one more for every `_CALLS_A_TRIAL`.
 _CALLS_A_TRIAL = 32
@@ -56,6 +64,12 @@ class Verdict:
         self.least = (*map(min, self.least or lengths, lengths),)
         self.most = (*map(max, self.most or lengths, lengths),)
 
+    def allow_growth(self, lengths: Sequence[int]) -> None:
+        """Those that have grown may double before the next trial. A cache grows at every call."""
+        self.most = tuple(
+            2 * new if new > old else old for old, new in zip(self.most, lengths, strict=False)
+        )
+
 
 @final
 class Planner:
@@ -78,6 +92,7 @@ class Planner:
         self._batch_dim = batch_dim
         self._is_model = is_model
         self._verdicts: dict[Hashable, list[Verdict]] = {}  # Several, if code goes by shapes.
+        self._counts = Counts()
         self._trials = 0
         self._untried = _ALWAYS_CHANGING  # The plan once it has had all its trials.
         # Where the rows last were, by the lead's `ndim`. Torch's layers for sequences say so.
@@ -96,12 +111,13 @@ class Planner:
         verdict = self._verdict(form, call, leaves, lead, may_retry)
         if (plan := verdict.plan).reason:
             return verdict, ()
-        verdict.extend(_lengths(leaves))
+        if plan.goes_by_shape:
+            verdict.extend(_lengths(leaves))
         self._axes[lead.ndim], sizes = plan.axis, self._sizes(lead, plan.axis)
         if min(sizes) < plan.least_rows:
             return Verdict(TOO_FEW_ROWS), ()
-        untried = {sum(sizes), *sizes} - {1, lengths.FEW}
-        if not all(lengths.holds(plan.conditions, rows, leaves) for rows in untried):
+        untried, values = {sum(sizes), *sizes} - {1, lengths.FEW}, with_held(leaves)
+        if not all(lengths.holds(plan.conditions, rows, values) for rows in untried):
             return Verdict(Plan(lengths.BY_LENGTH, may_split_inputs=True)), ()
         if self._is_model and self._batch_dim not in (None, plan.axis):
             raise ValueError(
@@ -152,9 +168,10 @@ class Planner:
     def _verdict(
         self, form: Hashable, call: Any, leaves: list[Any], lead: Tensor, may_retry: bool
     ) -> Verdict:
-        key = form, orders_among(leaves), *(_outline(leaf, lead) for leaf in leaves)
+        integers = self._counts.outline(values := with_held(leaves))
+        key = form, integers, orders_among(leaves), *(_outline(leaf, lead) for leaf in leaves)
         known, axis = self._verdicts.get(key, ()), self._likely_axis(lead)
-        fitting = (v for v in known if lengths.holds(v.plan.conditions, lengths.TWICE, leaves))
+        fitting = (v for v in known if lengths.holds(v.plan.conditions, lengths.TWICE, values))
         if (verdict := next(fitting, None)) and not verdict.plan.reason:
             axis = verdict.plan.axis
         if axis >= lead.ndim or min(self._sizes(lead, axis)) < 1:
@@ -175,6 +192,10 @@ class Planner:
         try:
             plan = self._try(call, leaves, lead, axes, is_stated)
         except NotRowWise as refusal:
+            if type(refusal) is DoesNotFit and self._counts.give_up(
+                values
+            ):  # As a dict's key, say.
+                return self._verdict(form, call, leaves, lead, may_retry)
             plan = refusal.plan()
             if self._roles.is_vouched:
                 plan = self._vouched_plan(leaves, lead, axis) or plan
@@ -217,6 +238,8 @@ class Planner:
             verdict.plan = self._try(call, leaves, lead, [plan.axis], is_stated=True)
             if verdict.plan.outputs != plan.outputs:
                 raise NotRowWise("returns other things for other shapes")
+            if verdict.plan.loose_ends == plan.loose_ends and not torch.is_grad_enabled():
+                verdict.allow_growth(_lengths(leaves))
         except Inconclusive:
             return not is_beyond  # By now the optimizer's state has taken the room.
         except NotRowWise as refusal:
@@ -262,9 +285,10 @@ class Planner:
     ) -> Plan:
         """Every replica tries other rows, and a module is row-wise only if all find it so."""
         context, scope, sizes = self._context, self._context.scope, self._sizes(lead, axis)
+        values = with_held(leaves)
         with compat.tracing.without_modes(), torch.inference_mode(False):
-            few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), leaves, axes)
-        subject = Subject(self._module, call, few, axes, self._roles)
+            few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), values, axes)
+        subject = Subject(self._module, call, few, axes, self._roles, self._counts.among(values))
         is_stated = self.stated_axis(lead) is not None or "batch_first" in vars(self._module)
         mine: dict[str, Any]
         context.scope = "trial"
@@ -279,7 +303,10 @@ class Planner:
         everyone = all_gather_json(context.replica.group, trying, mine)
         for kind, reason, flags in (each["refusal"] for each in everyone if "refusal" in each):
             raise REFUSALS[kind](reason, **flags)
-        if len({json.dumps([each["outputs"], each["draws"]]) for each in everyone}) > 1:
+        if (
+            len({json.dumps([each["inputs"], each["outputs"], each["draws"]]) for each in everyone})
+            > 1
+        ):
             raise NotRowWise("returns other things for other rows", on_any_axis=True)
         self._form.learn(subject.variables, subject.objects)
         conditions = {json.dumps(one): one for each in everyone for one in each["conditions"]}
@@ -314,21 +341,28 @@ def orders_among(leaves: list[Any]) -> Hashable:
 
 
 def _kind_of(leaf: Any) -> str:
+    if type(leaf) is Holdings:
+        return " or ".join(dict.fromkeys(map(_kind_of, leaf.objects)))
     if isinstance(leaf, Tensor) and (leaf.is_nested or leaf.layout is not torch.strided):
         return "nested tensor" if leaf.is_nested else "sparse tensor"
     return type(leaf).__name__
 
 
 def _lengths(leaves: list[Any]) -> list[int]:
-    return [length for leaf in leaves if isinstance(leaf, Tensor) for length in leaf.shape]
+    values = with_held(leaves)
+    shapes = [each.shape for each in values if isinstance(each, Tensor)]
+    return [*chain(*shapes), *(each for each in values if type(each) is int)]
 
 
-def _outline(leaf: Any, lead: Tensor) -> Hashable:
+def _outline(leaf: Any, lead: Tensor, is_held: bool = False) -> Hashable:
     """What a plan rests on: not a shape, but which of its axes are as long as the lead's."""
+    if type(leaf) is Holdings:
+        return leaf.outline(lambda each: (_outline(each, lead, True), orders_among([each])))
     if not isinstance(leaf, Tensor):
-        return describe_leaf(leaf)
+        return int if type(leaf) is int else describe_leaf(leaf)  # `Counts` has an integer's.
     axis = leaf.split_axis if isinstance(leaf, SplitTensor) else None
     sizes = [*lead.shape[:2], lead.shape[lead.split_axis if isinstance(lead, SplitTensor) else 0]]
-    matches = [] if leaf is lead else [size == n for size in leaf.shape for n in sizes]
+    candidates = [leaf.shape[axis]] if is_held and axis is not None else leaf.shape
+    matches = [] if leaf is lead else [size == n for size in candidates for n in sizes]
     matches += [size == 1 for size in leaf.shape]  # Such an axis is squeezed or broadcast.
     return leaf.ndim, leaf.dtype, leaf.requires_grad, describe_attributes(leaf), axis, *matches

@@ -10,6 +10,7 @@ from itertools import zip_longest
 from operator import attrgetter, is_
 from typing import Any, final
 
+import torch
 from torch import Tensor
 
 from shoal import compat
@@ -20,7 +21,8 @@ from shoal.tensors.digests import memory_of
 from shoal.whole import arguments, boundary, draws
 from shoal.whole.boundary import Observer, RowLayout
 from shoal.whole.context import Context
-from shoal.whole.plan import NO_TENSOR, Plan
+from shoal.whole.holdings import Holdings, held_in, with_held
+from shoal.whole.plan import NO_TENSOR, UNUSED, Plan
 from shoal.whole.report import Report
 from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.operand import linear
@@ -71,41 +73,43 @@ class RowWiseCall:
         self._communicator = communicator = report.communicator
         self._rows = sizes[communicator.rank]
         self._has_one_row = 1 in sizes  # On some replica, and all must find one order.
-        self._inputs = [a if a is None else RowLayout(a, sizes, communicator) for a in plan.inputs]
-        self._objects = [index for index, leaf in enumerate(leaves) if arguments.is_object(leaf)]
+        layouts = {a: RowLayout(a, sizes, communicator) for a in set(plan.inputs) if a is not None}
+        self._inputs = [None if axis is None else layouts[axis] for axis in plan.inputs]
         self._outputs: dict[Hashable, list[RowLayout | None]] = {}  # The latest, by their shapes.
 
     def run(self, call: Any, leaves: list[Any], may_gather: bool) -> Any:
         """`call` has the arguments and the keywords, and `leaves` is all that those contain."""
         is_flat = not call[1] and len(call[0]) == len(leaves) and all(map(is_, call[0], leaves))
-        inside = arguments.map_once(self._enter, leaves, self._inputs)
-        outside = dict(zip(map(id, inside), leaves, strict=True))  # By what stands for it inside.
+        held, values = held_in(leaves), with_held(leaves)
+        inside = arguments.map_once(self._enter, values, self._inputs)
+        outside = dict(zip(map(id, inside), values, strict=True))  # By what stands for it inside.
         args, kwargs = (inside, {}) if is_flat else arguments.unflatten(call, iter(inside))
-        result = self._run(args, kwargs, inside)
+        held.fill(inside[len(leaves) :])
+        try:
+            result = self._run(args, kwargs, inside)
+        except BaseException:
+            held.fill(held.values)
+            raise
 
-        outputs = arguments.leaves_of(result, into_objects=True)
-        slots = self._stored(leaves, len(outputs)) if self._objects else []
-        layouts = self._layouts([*outputs, *[slot and slot[0][slot[1]] for slot in slots]])
-        observer = self._observer
-        stored: list[Tensor] = []
-        for slot, layout in zip(slots, layouts[len(outputs) :], strict=True):
-            if slot is not None:
-                container, key = slot
-                if id(local := container[key]) not in outside:
-                    inside.append(local)  # So that its `id` stays its own.
-                    outside[id(local)] = self._leave(local, layout, False, observer)
-                    if not any(local is output for output in outputs):
-                        stored.append(outside[id(local)])
-                container[key] = outside[id(local)]
-        if stored:
-            observer = partial(self._observe_beside, stored)
+        after = Holdings(held.objects) if held.objects else held
+        outputs = arguments.leaves_of(result, after.holders)
+        stored = [None if id(each) in outside else each for each in after.values]
+        layouts, observer = self._layouts([*outputs, *stored]), self._observer
+        kept: list[Tensor] = []  # What it has stored, and not returned.
+        for own, layout in zip(stored, layouts[len(outputs) :], strict=True):
+            if isinstance(own, Tensor) and id(own) not in outside:
+                outside[id(own)] = self._leave(own, layout, False, observer)
+                if own.requires_grad and not any(own is output for output in outputs):
+                    kept.append(outside[id(own)])
+        self._communicator.is_decoding |= bool(stored) and not torch.is_grad_enabled()
+        after.fill(map(outside.get, map(id, after.values), after.values))
+        if kept:
+            observer = partial(self._observe_beside, kept)
         for output, layout in zip(outputs, layouts, strict=False):
             if id(output) not in outside:
                 outside[id(output)] = self._leave(output, layout, may_gather, observer)
         if not isinstance(result, Tensor):
-            return arguments.unflatten(
-                result, map(outside.get, map(id, outputs)), into_objects=True
-            )
+            return arguments.unflatten(result, map(outside.get, map(id, outputs)), after.holders)
         if self.may_run_early is None and is_flat and not any(x is result for x in inside):
             self._prepare_early(leaves, result, layouts[0], outside[id(result)])
         return outside[id(result)]
@@ -167,6 +171,8 @@ class RowWiseCall:
 
     def _enter(self, leaf: Any, layout: RowLayout | None) -> Any:
         if layout is not None:
+            if layout.axis == UNUSED:
+                return leaf
             inside = boundary.enter(leaf, layout)
             if not leaf.is_contiguous() and order_of(inside) != (order := order_of(leaf)):
                 inside = in_order(inside, order)  # That of overlapping windows goes by lengths.
@@ -182,14 +188,6 @@ class RowWiseCall:
             inside = inside.view_as(inside)  # It may be what the split tensor itself holds.
             vars(inside).update(vars(leaf))
         return inside
-
-    def _stored(self, leaves: list[Any], returned: int) -> list[Any]:
-        """Where each tensor in its arguments' objects is; or None, if it was there before."""
-        slots = arguments.Inventory([leaves[index] for index in self._objects]).slots
-        axes = self._plan.outputs[returned:]
-        if len(slots) != len(axes):
-            raise ShoalError(_UNFORESEEN.format(self._name, "other things than in its trial"))
-        return [None if axis == NO_TENSOR else slot for slot, axis in zip(slots, axes, strict=True)]
 
     def _layouts(self, outputs: list[Any]) -> list[RowLayout | None]:
         plan, group = self._plan, self._communicator.group

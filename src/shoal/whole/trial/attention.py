@@ -3,6 +3,9 @@
 Transformers packs a padded batch into one sequence for flash attention, and `flex_attention` runs
 through the compiler. In a trial each is replaced by a few operators that mix all axes but the
 first. So a module that calls one can be row-wise only if its rows are that function's batch.
+
+Transformers also looks at the whole batch's padding, to leave out a mask that would hide nothing.
+Either way a row gets the same result, so a trial takes the way with the mask.
 """
 
 import sys
@@ -12,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shoal import compat
+from shoal.compat import masks
 from shoal.state.sandbox import Sandbox
 from shoal.whole.arguments import FLEX
 from shoal.whole.trial.recorder import is_called_through
@@ -31,7 +35,10 @@ class Attention:
         self._has_positions_by_row = False
 
     def put_into(self, sandbox: Sandbox) -> None:
+        # With gradients the layers are tried one by one, as their activations take much memory.
+        shortcuts = () if torch.is_grad_enabled() else masks.SHORTCUTS
         for module, name, stand_in in (
+            *((masks.MODULE, name, lambda *_, **__: False) for name in shortcuts),
             (FLASH, FLASH_FUNCTION, self.flash),
             (FLEX, "flex_attention", self._flex),
             (FLEX, "create_block_mask", _create_block_mask),

@@ -110,7 +110,7 @@ def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
     knows_orders = all(orders for *_, orders in draws) and not (has_fast_path and any(results))
     return Plan(
         axis=axis,
-        inputs=subject.axes,
+        inputs=subject.used_axes(),
         outputs=axes[: len(few.outputs)],
         least_rows=1 if knows_orders and _takes_one_row(subject, few, axes, tolerance) else 2,
         result_orders=results,
@@ -118,7 +118,8 @@ def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
         has_own_stream=has_own_stream,
         has_effects=subject.has_effects,
         has_dynamic_shapes=few.recorder.has_dynamic_shapes,
-        goes_by_shape=subject.has_kernel or twice.lengths.has_loose_ends,
+        goes_by_shape=subject.has_kernel or bool(twice.lengths.loose_ends),
+        loose_ends=", ".join(sorted(twice.lengths.loose_ends)),
         is_vouched=subject.is_vouched,
         conditions=tuple(twice.lengths.conditions),
     )

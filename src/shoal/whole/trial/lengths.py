@@ -2,7 +2,8 @@
 
 A trial has only a few rows. In its second run each length that the module's code reads comes with
 a *formula*, which gives it for any batch. Every decision that the code takes on one is noted as a
-*condition*, and the verdict holds only for batches that meet them all.
+*condition*, and the verdict holds only for batches that meet them all. An integer argument that
+changes between calls, a *count*, is followed in the same way.
 """
 
 import operator
@@ -15,11 +16,12 @@ from torch import Tensor
 
 from shoal.whole.trial.refusals import NotRowWise
 
-# A number, `ROWS`, `(SIZE, argument, axis)`, or a function of `operator` by name with two formulas.
+# A number, `ROWS`, `(SIZE, argument, axis)`, `(COUNT, argument, 0)`, or a function of `operator` by
+# name with two formulas.
 Formula = Any
 Condition = tuple[Formula, Any]  # With the value that it had.
 
-ROWS, SIZE = "rows", "size"
+ROWS, SIZE, COUNT = "rows", "size", "count"
 _UNKNOWN = "unknown"  # The length of something like `x[mask]`.
 _FOLLOWED = ("add", "sub", "mul", "floordiv", "mod")
 FEW, TWICE = 2, 4  # The rows in the first and the second run.
@@ -41,6 +43,8 @@ def _evaluate(formula: Formula, rows: int, leaves: Sequence[Any]) -> Any:
     name, left, right = formula
     if name == SIZE:
         return leaves[left].shape[right]
+    if name == COUNT:
+        return leaves[left]
     return getattr(operator, name)(_evaluate(left, rows, leaves), _evaluate(right, rows, leaves))
 
 
@@ -51,8 +55,7 @@ class Lengths:
         self, leaves: Sequence[Any], axes: Sequence[int | None], earlier: "Lengths | None"
     ) -> None:
         self.conditions: set[Condition] = set()
-        # Whether code did something with another length that no condition describes.
-        self.has_loose_ends = False
+        self.loose_ends: set[str] = set()  # What code did with lengths that no condition describes.
         self._read: list[int] = []
         self._earlier = None if earlier is None else iter(earlier._read)
         self._sizes: dict[int, Formula] = {}  # The arguments' other lengths.
@@ -60,6 +63,10 @@ class Lengths:
             for axis, size in enumerate(leaf.shape if isinstance(leaf, Tensor) else ()):
                 if axis != row_axis and size > 1:
                     self._sizes.setdefault(size, (SIZE, index, axis))
+
+    def count(self, index: int, value: int) -> Any:
+        """What to give the code for the count that is this argument."""
+        return value if self._earlier is None else _Count(Known(value, (COUNT, index, 0), self))
 
     def on_read(self, result: Any, is_dynamic: bool) -> Any:
         """What to give the code for the `result` of a call such as `x.size()`.
@@ -108,7 +115,7 @@ class _Length:
 
     def pinned(self) -> int:
         """The plain number, for a use that cannot be followed."""
-        self.known.lengths.has_loose_ends = True
+        self.known.lengths.loose_ends.add(f"used {self.known.value}")
         return self.known.value
 
     def _compare(self, name: str, other: Any) -> Any:
@@ -118,7 +125,7 @@ class _Length:
         theirs, their_formula = _value_and_formula(other)
         # The formula of a `_Size` is a guess. Whether a length is 1 is part of a plan's key.
         if type(self) is _Size and name not in ("eq", "ne") and theirs > 1:
-            lengths.has_loose_ends = True
+            lengths.loose_ends.add(f"compared {formula} with {their_formula}")
         outcome = bool(getattr(operator, name)(value, theirs))
         lengths.note((name, formula, their_formula), outcome)
         return outcome
@@ -131,8 +138,10 @@ class _Length:
             return apply(*(self.pinned(), pinned(other))[::order])
         values, formulas = zip(*map(_value_and_formula, (self, other)[::order]), strict=True)
         known = Known(apply(*values), (name, *formulas), self.known.lengths)
-        if _Rows not in (type(self), type(other)):
-            return _Size(known)
+        if _Rows not in (kinds := (type(self), type(other))):
+            return _Count(known) if _Count in kinds else _Size(known)
+        for count in (each for each in (self, other) if type(each) is _Count):
+            count.pinned()  # The result is taken for a length, whose uses are not all seen.
         # `n // 16` and `n % 2` are the same in both runs, so no operation would show their effect.
         if name == "mod" or (name == "floordiv" and values[0] % values[1]):
             return _Rows(known).pinned()
@@ -194,6 +203,13 @@ class _Rows(_Length, torch.SymInt):
         return int  # For `isinstance`.
 
 
+class _Count(_Rows):
+    """It may be an axis or a switch as well as a length, so every use of it must be seen."""
+
+
+INTEGERS = _Size, _Rows, _Count
+
+
 def _value_and_formula(number: Any) -> tuple[Any, Formula]:
     return number.known[:2] if isinstance(number, _Length) else (number + 0, float(number))
 
@@ -211,6 +227,11 @@ def counting(*bounds: Any) -> range:
 def plain(value: Any) -> Any:
     """`value` with plain numbers, for an operator. The record shows what that does with them."""
     return _map(lambda length: length.known.value, value)
+
+
+def pinning_counts(value: Any) -> Any:
+    """`plain`, for an operator that might take a count as the number of an axis."""
+    return _map(lambda n: n.pinned() if type(n) is _Count else n.known.value, value)
 
 
 def _map(fn: Callable[[_Length], int], value: Any) -> Any:

@@ -34,7 +34,13 @@ _ON_GRADIENTS = {
     *(_TENSOR.grad.__get__, _TENSOR.grad.__set__, _TENSOR.grad_fn.__get__),
     *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
 }
+_NO_LENGTHS = {*_READING, Tensor.data_ptr, Tensor.dim, _TENSOR.ndim.__get__}
 _FROM_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+# To these a number can only be a length, a position or a term.
+_COUNTING = {
+    *(torch.arange, torch.zeros, torch.ones, torch.full, torch.tril, torch.triu, F.pad),
+    *(Tensor.add, Tensor.sub, Tensor.expand, Tensor.tril, Tensor.triu, Tensor.__getitem__),
+}
 _TAKING_APART = {Tensor.unbind, torch.unbind, Tensor.split, torch.split}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
@@ -54,6 +60,7 @@ class Methods(TorchFunctionMode):
         self.has_custom_function = False
         self.has_batch_norm = False
         self.functions: set[str] = set()  # The names of those that it has called.
+        self.used: set[int] = set()  # The `id`s of the tensors that it has given to them.
         self._recorder = recorder
         self._lengths = read
         self._is_ours = is_ours
@@ -66,8 +73,10 @@ class Methods(TorchFunctionMode):
         self.functions.add(getattr(func, "__name__", ""))
         is_in_function = compat.tracing.is_in_autograd_function()
         self.has_custom_function |= is_in_function
-        convert = lengths.pinned if func in _FROM_NUMBERS else lengths.plain
+        convert = lengths.plain if func in _COUNTING else lengths.pinning_counts
+        convert = lengths.pinned if func in _FROM_NUMBERS else convert
         args, kwargs = convert(args), convert(kwargs or {})
+        self.used.update(map(id, tensors_in((args, kwargs))))
 
         if is_copied:  # Torch's own layers read only what cannot mix rows, such as a causal mask.
             self._on_call(func, args)
@@ -86,8 +95,8 @@ class Methods(TorchFunctionMode):
         result = func(*args, **kwargs)
         # The number of parts goes by a length. The last axis holds features, whose number is fixed.
         if func in _TAKING_APART and (not result or result[0].shape[-1:] == args[0].shape[-1:]):
-            self._lengths.has_loose_ends = True
-        if not is_copied or is_in_function or func in _READING or func is Tensor.data_ptr:
+            self._lengths.loose_ends.add(f"made {len(result)} parts")
+        if not is_copied or is_in_function or func in _NO_LENGTHS:
             return result  # A kernel's launcher needs plain lengths, and `kernels.py` judges it.
         return self._lengths.on_read(result, recorder.has_dynamic_shapes)
 
@@ -111,8 +120,8 @@ class Methods(TorchFunctionMode):
         for axis, part in enumerate(index if isinstance(index, tuple) else (index,)):
             if not isinstance(part, (slice, int)):
                 break
-            if isinstance(part, slice) and isinstance(part.stop, int):
-                self._recorder.note(Mark.SLICED, tensor, dim=axis, stop=part.stop)
+            if isinstance(part, slice) and int in (type(part.stop), type(part.start or None)):
+                self._recorder.note(Mark.SLICED, tensor, dim=axis, part=part)
 
     def _one_hot(self, *args: Any, **kwargs: Any) -> Any:
         self._recorder.is_checking = True

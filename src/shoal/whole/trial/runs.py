@@ -1,9 +1,9 @@
 """Running a copy of a module on a few rows, and refusing what it does besides returning tensors."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,19 +15,12 @@ from shoal.base.allocator import release_freed_memory
 from shoal.state import contents
 from shoal.state.sandbox import Change, Sandbox, Variable
 from shoal.state.streams import Streams
-from shoal.state.tripwire import Tripped, Tripwire
+from shoal.state.tripwire import Tripped
 from shoal.tensors.digests import digest
-from shoal.whole.arguments import (
-    Inventory,
-    flatten,
-    is_block_mask,
-    is_object,
-    leaves_of,
-    map_once,
-    unflatten,
-)
+from shoal.whole.arguments import flatten, is_block_mask, map_once, unflatten
 from shoal.whole.graphs import ancestors_among, nodes_behind
-from shoal.whole.plan import Axes
+from shoal.whole.holdings import NOTHING_HELD, Holdings
+from shoal.whole.plan import UNUSED, Axes
 from shoal.whole.split.storage import order_of, pick_rows
 from shoal.whole.trial import lengths, trust
 from shoal.whole.trial.attention import Attention, given_mask
@@ -62,12 +55,20 @@ class Roles(NamedTuple):
     is_ours: Callable[[Any], bool]  # Whether Shoal gives this layer the whole batch's statistics.
 
 
-@final
 class Subject:
-    """The module that is on trial. `leaves` have two rows, and `call` has their containers."""
+    """The module that is on trial. `leaves` have two rows, and `call` has their containers.
+
+    They end with what its objects hold. `counts` are the positions of integers that are followed.
+    """
 
     def __init__(
-        self, module: nn.Module, call: Any, leaves: Sequence[Any], axes: Axes, roles: Roles
+        self,
+        module: nn.Module,
+        call: Any,
+        leaves: Sequence[Any],
+        axes: Axes,
+        roles: Roles,
+        counts: Sequence[int] = (),
     ) -> None:
         self.module = module
         self.axes = axes
@@ -81,12 +82,21 @@ class Subject:
         self.attention = Attention()
         self._call = call
         self._leaves = leaves
+        self._held = next((leaf for leaf in leaves if type(leaf) is Holdings), NOTHING_HELD)
+        self._first_held = len(leaves) - len(self._held.values)
+        self._unused = set(range(self._first_held, len(leaves)))
+        self._counts = counts
         self._roles = roles
         self._sandbox: Sandbox | None = None
         self._operators = CustomOperators()
         self._is_private: dict[int, bool] = {}  # By the storages of the copy's tensors.
         self._tensors: list[tuple[Tensor, Tensor]] = []  # Each original with its copy.
         self._stand_ins: dict[Any, Tensor] = {}
+
+    def used_axes(self) -> Axes:
+        """A layer is given the cache of all layers, and only its own part need be cut."""
+        unused = () if self.has_kernel else self._unused  # Nothing shows what a kernel is given.
+        return tuple(UNUSED if index in unused else axis for index, axis in enumerate(self.axes))
 
     def close(self) -> None:
         if (sandbox := self._sandbox) is not None:
@@ -128,10 +138,13 @@ class Subject:
         sandbox = self._sandbox = self._sandbox or self._new_sandbox()
         module, self.attention.rows = sandbox.copy(self.module), len(rows)
         picked, cut = self._pick(rows)
+        read = Lengths(picked, self.axes, after and after.lengths)
+        for index in self._counts:
+            picked[index] = read.count(index, picked[index])
         (args, kwargs), objects = self._arguments(sandbox, picked)
+        given = Holdings(objects, lengths.INTEGERS)
         tensors = [leaf for leaf in picked if isinstance(leaf, Tensor)]
         recorder = Recorder(cut, tensors, self._is_private.get, self._operators.run)
-        read = Lengths(picked, self.axes, after and after.lengths)
         random_state, attributes = streams.get_state(), _attributes(tensors)
         with Methods(recorder, read, self._roles.is_ours) as methods, recorder, stopping_patches():
             try:
@@ -145,24 +158,27 @@ class Subject:
             raise refuse("gives its input an attribute")
 
         returned: list[Any] = []
-        structure = flatten(result, returned, into_objects=True)
-        returned = lengths.pinned(returned)
-        stored = Inventory(objects, Tripwire)
-        outputs = returned + [None if type(t) is Tripwire else t for t in stored.tensors()]
+        stored = Holdings(objects, lengths.INTEGERS)
+        structure = flatten(result, returned, stored.holders)
+        used = methods.used.union(map(id, returned))
+        self._unused -= {index for index, leaf in enumerate(picked) if id(leaf) in used}
+        # Each run has its own copies of the objects, so one that is returned goes by its number.
+        returned = [stored.holders.get(id(each), each) for each in lengths.pinned(returned)]
+        old = set(map(id, tensors))
+        outputs = returned + [None if id(v) in old else lengths.plain(v) for v in stored.values]
         for output in outputs:
             if isinstance(output, Tensor):
-                _note_output(output, recorder, tensors)
+                self._note_output(output, recorder, tensors)
         self.has_kernel |= bool(recorder.kernel_results)
         if recorder.kernel_results and digest(cut) != digest(self._pick(rows)[1]):
             raise refuse("changes its input in place")
-        if any(id(leaf) in stored.holders for leaf in leaves_of(result)):
-            raise refuse("returns an object that it is given")
         if not stored.is_complete:
             raise refuse("changes an object that it is given")
         self.is_compiled |= any(map(compat.tracing.is_compiled, sandbox.originals()))
         self.dtypes.update(value.dtype for event in recorder.events for value in event.outputs)
         has_custom_node = self._inspect_graph(outputs, returned, tensors)
-        is_spent = self._judge_changes(sandbox.changes(), stored, recorder)
+        holders = given.holders | stored.holders
+        is_spent = self._judge_changes(sandbox.changes(), holders, recorder)
         if backward is not None:
             start = len(recorder.events)
             leaves = [*zip(picked, self.axes, strict=True), *((t, None) for _, t in self._tensors)]
@@ -170,13 +186,13 @@ class Subject:
                 backward(outputs, [x for x in leaves if getattr(x[0], "requires_grad", False)])
             if any(event.name == Mark.ITEM for event in recorder.events[start:]):
                 raise refuse("reads a tensor's value in its backward")
-            is_spent |= self._judge_changes(sandbox.changes(), stored, recorder)
+            is_spent |= self._judge_changes(sandbox.changes(), holders, recorder)
         self.has_effects |= is_spent or methods.has_batch_norm or bool(self._stand_ins)
         if is_spent:
             self.close()  # Each run starts from the real module's state.
         copies = [_without_graph(each) if isinstance(each, Tensor) else each for each in outputs]
         is_custom = has_custom_node or methods.has_custom_function
-        structure = structure, repr(stored.description)
+        structure = structure, repr(stored.structure)
         draws_unseen = streams.get_state() != random_state
         return TrialRun(rows, copies, structure, recorder, read, is_custom, draws_unseen)
 
@@ -197,7 +213,7 @@ class Subject:
 
     def _new_sandbox(self) -> Sandbox:
         stand_in = (lambda *_: trust.Inert()) if self.is_vouched else trust.stand_in
-        sandbox = Sandbox(trust.access, self._copy_tensor, _unwatched, stand_in)
+        sandbox = Sandbox(trust.access, self._copy_tensor, unwatched, stand_in)
         sandbox.put(len, length)
         sandbox.put(range, lengths.counting)
         self.attention.put_into(sandbox)
@@ -205,7 +221,7 @@ class Subject:
 
     def _copy_tensor(self, tensor: Tensor) -> Tensor:
         """Weights and large buffers share the original's memory, and may not be written to."""
-        with _unwatched(), compat.without_subclasses():
+        with unwatched(), compat.without_subclasses():
             is_weight = isinstance(tensor, nn.Parameter)
             is_private = not is_weight and tensor.numel() <= _LARGEST_COPIED_BUFFER
             if compat.sharding.is_shard(tensor):
@@ -237,29 +253,47 @@ class Subject:
 
     def _arguments(self, sandbox: Sandbox, picked: list[Any]) -> tuple[Any, list[Any]]:
         """The copy's arguments, and the objects among them."""
-        objects = [leaf for leaf in picked if is_object(leaf)]
-        given = Inventory(objects)
-        self.objects += map(type, given.holders.values())
-        for tensor in given.tensors():  # Nothing says where their rows are.
-            if tensor.ndim:
-                sandbox.put(tensor, sandbox.tripwire(type(objects[0]).__name__))
+        held = self._held
+        self.objects += [each for each in held.structure if isinstance(each, type)]
         for leaf, real in zip(picked, self._leaves, strict=True):
             if is_block_mask(type(leaf)):
                 sandbox.put(leaf, given_mask(type(leaf)))
+            elif type(leaf) in lengths.INTEGERS:
+                sandbox.put(leaf, leaf)
             elif isinstance(leaf, Tensor):
                 sandbox.put(leaf, leaf)
                 for name, value in vars(real).items():
                     is_constant = contents.is_a(value, contents.CONSTANTS)
                     vars(leaf)[name] = value if is_constant else sandbox.tripwire(f"x.{name}")
-        return sandbox.copy_apart((unflatten(self._call, iter(picked)), objects), _ARGUMENTS)  # type: ignore[no-any-return]
+        call = unflatten(self._call, iter(picked))
+        held.fill(picked[self._first_held :])
+        try:
+            return sandbox.copy_apart((call, held.objects), _ARGUMENTS)  # type: ignore[no-any-return]
+        finally:
+            held.fill(held.values)
 
     # ---- What it did ----
 
-    def _judge_changes(self, changes: list[Change], stored: Inventory, recorder: Recorder) -> bool:
+    def _note_output(self, output: Tensor, recorder: Recorder, inputs: list[Tensor]) -> None:
+        if output.layout is not torch.strided or output.is_nested:
+            raise refuse("returns a sparse or nested tensor")
+        is_input = any(output is tensor for tensor in inputs)
+        if not is_input and (vars(output) or type(output) not in (Tensor, nn.Parameter)):
+            raise refuse("returns a tensor that has attributes, or a class of its own")
+        recorder.note(Mark.OUTPUT, output)
+        if output.ndim == 0 and recorder.is_from_rows(output):
+            raise refuse("reduces its rows to one number, such as a loss")
+        if not is_input and any(compat.shares_memory(tensor, output) for tensor in inputs):
+            # Autograd would not know that a write to the result changes the input too.
+            raise refuse("returns a view of its input")
+
+    def _judge_changes(
+        self, changes: list[Change], holders: Container[int], recorder: Recorder
+    ) -> bool:
         """It may cache a tensor that has nothing of the rows. Returns whether it has changed."""
         if self.is_vouched:
             return True
-        changes = [change for change in changes if id(change.holder) not in stored.holders]
+        changes = [change for change in changes if id(change.holder) not in holders]
         for name, _, value in changes:
             if name.startswith(_ARGUMENTS):  # The real call is given new lists and dicts.
                 raise refuse("changes a list or dict that it is given")
@@ -293,7 +327,7 @@ class Subject:
 
 
 @contextmanager
-def _unwatched() -> Iterator[None]:
+def unwatched() -> Iterator[None]:
     with compat.tracing.without_modes(), compat.tracing.without_function_modes():
         yield
 
@@ -310,17 +344,3 @@ def _unpack(saved: Tensor | None) -> Tensor:
     if saved is None:
         raise refuse("differentiates inside its forward")
     return saved
-
-
-def _note_output(output: Tensor, recorder: Recorder, inputs: list[Tensor]) -> None:
-    if output.layout is not torch.strided or output.is_nested:
-        raise refuse("returns a sparse or nested tensor")
-    is_input = any(output is tensor for tensor in inputs)
-    if not is_input and (vars(output) or type(output) not in (Tensor, nn.Parameter)):
-        raise refuse("returns a tensor that has attributes, or a class of its own")
-    recorder.note(Mark.OUTPUT, output)
-    if output.ndim == 0 and recorder.is_from_rows(output):
-        raise refuse("reduces its rows to one number, such as a loss")
-    if not is_input and any(compat.shares_memory(tensor, output) for tensor in inputs):
-        # Autograd would not know that a write to the result changes the input too.
-        raise refuse("returns a view of its input")
