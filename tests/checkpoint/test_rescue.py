@@ -305,7 +305,9 @@ def test_weights_are_copied_only_where_that_is_a_small_part_of_a_step(tmp_path):
         for step, seconds in enumerate([0, 0.002, 1, 0.002], 1):
             now[0] += seconds
             saver.save(step)
-            is_copied.append(all(note.is_all_copied for note in saver._rescue._snapshots[0].notes))
+            is_copied.append(
+                all(note.is_all_copied for note in saver._saver.rescue._snapshots[0].notes)
+            )
         return is_copied
 
     assert run(2, job)[0][1:] == [False, True, False]

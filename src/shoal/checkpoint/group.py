@@ -11,9 +11,12 @@ from torch import Tensor
 from shoal.algorithms.replica import Replica
 from shoal.base.errors import CheckpointError, FolderTakenError
 from shoal.base.nests import map_tensors
+from shoal.checkpoint.entries import Entry
+from shoal.checkpoint.entries.prepared import ModelEntry
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json, broadcast_value
+from shoal.strategies.local import LocalReplicas
 
 T = TypeVar("T")
 
@@ -109,3 +112,29 @@ class SurvivorGroup(CheckpointGroup):
             with self._survivors.tolerating(owner):
                 return store.request(owner, name, version, wait=store.timeout)
         return None
+
+
+@final
+class Team:
+    """Which group one checkpointer saves with. `key` is its own, in the job's stores."""
+
+    def __init__(self, local: LocalReplicas, entries: Sequence[Entry], key: str) -> None:
+        self.local, self.key = local, key
+        self.everyone = CheckpointGroup(local.workers)
+        self._survivors = SurvivorGroup(local.workers, local.replicas[0], key)
+        self._entries = entries
+        self._paces: set[bool] = set()  # Whether each of its prepared models is asynchronous.
+
+    @property
+    def is_independent(self) -> bool:
+        """Whether replicas go at their own pace: by its models, or failing those the one in use."""
+        if not self._paces:
+            models = [entry for entry in self._entries if isinstance(entry, ModelEntry)]
+            self._paces = {r.is_asynchronous for m in models for r in m.records(0).values()}
+        paces = self._paces or {self.local.replicas[0].is_asynchronous}
+        return any(paces) and len(self.everyone.members) > 1
+
+    @property
+    def group(self) -> CheckpointGroup:
+        may_lose = self.is_independent and self.local.replicas[0].survivors.max_lost
+        return self._survivors if may_lose else self.everyone

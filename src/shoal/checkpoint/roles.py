@@ -14,7 +14,7 @@ newest, which `Folder` checks. There are two other ways to come by them:
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, final
 from weakref import WeakSet
@@ -24,6 +24,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal.base.errors import CheckpointError
+from shoal.base.refusals import refuse
 from shoal.checkpoint.entries import Entry
 from shoal.checkpoint.folder import Folder, Replay
 from shoal.checkpoint.storage.location import Location
@@ -60,6 +61,10 @@ class Role:
         folder.objects = set(objects)
         self.names = {entry.name for entry in entries if not entry.is_optional}
         self.saves = False  # Whether `save` has been called, be it due or not.
+        self.calls = 0  # Of `save`.
+        self.last_steps: list[int] = []  # Those that it has written so that the job can leave.
+        self._steps = (-1, -1)  # The last two that `save` was given.
+        self._companions: Container[str] = ()  # As the restored checkpoint lists them.
         self._folder, self._local, self._objects = folder, local, list(objects.values())
         self._things = [e.thing for e in entries if e.name in self.names and e.thing is not None]
         models = [each for each in self._objects if isinstance(each, nn.Module)]
@@ -92,19 +97,47 @@ class Role:
 
     def restored_objects(self) -> list[Any]:
         """All that this or another checkpointer of the strategy restores."""
-        others = [each for each in self._others() if each.has_restored]
+        others = [each for each in self.others() if each.has_restored]
         return [*self._objects, *(thing for each in (self, *others) for thing in each._things)]
 
     def _is_main(self) -> bool:
-        rivals = self._others() if len(_living) > 1 else ()
+        rivals = self.others() if len(_living) > 1 else ()
         return all(r._rank() <= self._rank() or not self.shares_objects_with(r) for r in rivals)
 
     def _rank(self) -> tuple[int, ...]:
         """Among equals, one that only loads a start, or served an earlier phase, comes second."""
         return len(self.names), self.has_restored and self.saves, self._restored_at, -self._made_at
 
-    def _others(self) -> list["Role"]:
+    def others(self) -> list["Role"]:
         return [each for each in _living if each._local is self._local and each is not self]
+
+    # ---- Companions: those that save other objects at the same steps ----
+
+    def on_save(self, step: int) -> None:
+        self._steps, self.calls = (self._steps[1], step), self.calls + 1
+
+    def companions(self) -> list[str]:
+        """Their folders."""
+        return [
+            str(other._folder.path)
+            for other in self.others()
+            if other.saves and other.is_resumed_from and other._steps[1] in self._steps
+            if not self.shares_objects_with(other)
+        ]
+
+    def require_companions_in_step(self, saved: Container[str]) -> None:
+        """They write one after the other, and a job may die in between. Call after a restore."""
+        self._companions = saved
+        starts = [(each._start or 0, each) for each in (self, *self.others()) if each.has_restored]
+        starts.sort(key=lambda pair: -pair[0])
+        for (step, one), (other_step, other) in itertools.permutations(starts, 2):
+            if str(other._folder.path) in one._companions and step != other_step and not one.saves:
+                message = (
+                    f"{one._folder.path} has resumed from step {step}, and {other._folder.path} "
+                    f"from step {other_step}. Move the later steps out of their folder. To keep "
+                    "this from happening, give one Checkpointer all."
+                )
+                refuse("lost_state", message, CheckpointError)
 
     # ---- Whose the steps are ----
 

@@ -1,5 +1,6 @@
 """What a checkpoint has an entry for: how each kind is read, checked, resized and loaded."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Generator, Tensor, nn
@@ -61,3 +62,8 @@ def entries_of(name: str, thing: Any, local: LocalReplicas) -> list[Entry]:
 def in_loading_order(entries: list[Entry]) -> list[Entry]:
     """It is the same in every process."""
     return sorted(entries, key=lambda e: ([*_FIRST, e.kind].index(e.kind), e.name))
+
+
+def refuse_foreign_shards(entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        entry.refuse_foreign_shards()
