@@ -79,11 +79,10 @@ def test_a_model_on_the_cpu_is_copied_by_nccl():
         model = torch.nn.Linear(8, 8)
         with cuda.counted() as counts:
             strategy.distribute(model)
-        strategy.close()  # As an exit would, it waits for what the chief has only queued.
+        strategy.close()  # The counts must include what the chief has only queued.
         assert sum(call.nbytes for call in counts.nccl) >= 4 * 72
         torch.manual_seed(0)
         torch.testing.assert_close(model.weight.cpu(), torch.nn.Linear(8, 8).weight)
-        strategy.close()  # The chief's broadcast may still be queued, and no exit handler will run.
 
     cuda.run(2, job)
 

@@ -75,16 +75,26 @@ def outcomes(n, fn, *, gpus=None, hosts=None, env=None, **options):
         prefer_own_gpu()  # As the launcher does in a worker that it forks.
         if library:
             simulate(library)
-        result = fn()
-        torch.cuda.set_sync_debug_mode("default")
-        return map_tensors(lambda tensor: tensor.detach().cpu(), result)
+        return _on_the_cpu(fn())
 
     return harness.outcomes(n, call, env=environment, **options)
 
 
+def _on_the_cpu(result):
+    torch.cuda.set_sync_debug_mode("default")
+    return map_tensors(lambda tensor: tensor.detach().cpu(), result)
+
+
 def attempt(n, fn, *args, **options):
     """What `fn(strategy, *args)` returned or raised on each replica."""
-    return outcomes(n, lambda: fn(shoal.auto_strategy(), *args), **options)
+
+    def job():
+        # These processes run no exit handlers. Closing waits, as those would, for the collectives
+        # that a replica has only queued, and that the others still need.
+        with shoal.auto_strategy() as strategy:
+            return _on_the_cpu(fn(strategy, *args))
+
+    return outcomes(n, job, **options)
 
 
 def run(n, fn, *args, **options):
