@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, count
+from itertools import chain, cycle
 from typing import Annotated, Any
 
 import torch
@@ -23,12 +23,14 @@ Width = Annotated[int, Option(min=8, help="Of a Llama with 4 layers. A multiple 
 
 _ROWS_A_REPLICA = 8
 _BATCHES_SORTED_TOGETHER = 50  # By `group_by_length`. Each is one replica's.
-_TURNS_A_PASS = 5
+# A turn takes every fifth batch from one of these on, so that even a few turns over sorted batches
+# are a fair sample of their lengths.
+_FIRST_BATCHES = (2, 1, 3, 0, 4)
 _PROMPTS = 32
 _SEARCHES = {"greedy": {}, "sampled": {"do_sample": True}, "beam": {"num_beams": 4}}
 
 
-@benchmark(replicas=2, rounds=_TURNS_A_PASS)
+@benchmark(replicas=2, rounds=5)
 def text(
     runner: Runner,
     sigma: Annotated[list[float], Option(min=0, help="Of the lengths' logarithm.")] = [0.8, 0.5, 0],  # noqa: B006
@@ -51,11 +53,10 @@ def _time_text(strategy: Strategy, sigmas: list[float], width: int, rounds: int)
         rows = [torch.randint(1, _vocabulary(width), (int(n),)) for n in lengths.clamp(max=400)]
         orders = {"Shoal": rows, "DDP": rows, "grouped": sorted(rows, key=len, reverse=True)}
         batches = torch.arange(len(rows)).split(_ROWS_A_REPLICA * strategy.num_replicas)
-        turns = {who: count() for who in orders}
+        turns = {who: cycle(_FIRST_BATCHES) for who in orders}
 
         def turn(who: str) -> float:
-            """Every few batches, so that the sorted ones are a fair sample of their lengths."""
-            chosen = chain(*batches[next(turns[who]) % _TURNS_A_PASS :: _TURNS_A_PASS])
+            chosen = chain(*batches[next(turns[who]) :: len(_FIRST_BATCHES)])
             return (ours if who == "Shoal" else stock)([orders[who][index] for index in chosen])
 
         for trainer in ours, stock:
