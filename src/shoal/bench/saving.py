@@ -158,9 +158,9 @@ def _time_saves(strategy: Strategy, workload: str, steps: int) -> Iterator[tuple
         with TemporaryDirectory(prefix="shoal-bench-") as folder:
             checkpointer = Checkpointer(strategy, folder, every=steps + 1, **objects, data=batches)
             checkpointer.save(0)
-            rescue = checkpointer._rescue  # The first save made it.
+            rescue = checkpointer._saver.rescue  # The first save made it.
             for step, (x, y) in enumerate(batches, 1):
-                checkpointer._rescue = rescue if step % 2 else None
+                checkpointer._saver.rescue = rescue if step % 2 else None
                 began = time.process_time()
                 own(x, y.flatten())
                 schedule.step()

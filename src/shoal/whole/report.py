@@ -133,7 +133,8 @@ class Report:
             if root != module and (outer := self.plans.get(root)) and outer.reason:
                 finding += f"; {root.name} is opened because it {outer.reason}"
             return finding
-        if gathered.total() > max(_MUCH * self.split_bytes, _MUCH_GATHERED_BYTES * calls):
+        split_bytes = self.split_bytes + self.communicator.spread_bytes
+        if gathered.total() > max(_MUCH * split_bytes, _MUCH_GATHERED_BYTES * calls):
             return (
                 f"By call {calls} of a {type(self._model).__name__}, every replica has gathered "
                 f"{_size(gathered.total())}, most of all for {gathered.most_common(1)[0][0]}"
