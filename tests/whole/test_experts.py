@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.support.splits import check
 from tests.support.whole import ROWS, Case, check_all, seed, trial
 
 EXPERTS, CHOSEN, WIDTH, LENGTH = 4, 2, 8, 3
@@ -153,18 +154,36 @@ def test_a_recurrent_layer_may_sort_its_rows_by_any_score():
     assert not trial(Sorted(6, 4), torch.randn(ROWS, 6))
 
 
-def mixture(share=1.05, **stages):
+@pytest.mark.parametrize("sizes", [(4, 3), (5, 0, 2), (1, 1, 2, 1, 2)])
+def test_opened_they_gather_only_what_goes_in_and_comes_out(sizes):
+    def fn(x, up, down):
+        ids, order = x.detach()[:, :EXPERTS].topk(CHOSEN).indices.flatten().sort(stable=True)
+        ends = ids.bincount(minlength=EXPERTS).cumsum(0, dtype=torch.int32)
+        y = F.grouped_mm(x[order // CHOSEN], up, offs=ends).tanh()
+        y = F.grouped_mm(y, down.mT, offs=ends) * (places_in_group(ids) < 3)[:, None]
+        return x.index_add(0, order // CHOSEN, y), x.detach().histc(3, -1, 1)
+
+    seed(0)
+    shapes = (7, WIDTH), *[(EXPERTS, WIDTH, 4 * WIDTH)] * 2
+    inputs = [(torch.randn(shape) / 3).requires_grad_() for shape in shapes]
+    gathered = check(fn, inputs, [(0, sizes), None, None], order=1)
+    assert gathered.keys() == {"aten.sort", "aten.index"}
+
+
+def mixture(**stages):
     def build():
         allow_float64()
         return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(), Mixture(**stages))
 
-    return Case(build, lambda model, _: model(tokens()).sin().mean(), share, steps=2)
+    return Case(build, lambda model, _: model(tokens()).sin().mean(), steps=2)
 
 
 @pytest.mark.extra_for(replicas=5)
 @pytest.mark.parametrize("replicas", [3, 5])
 def test_they_train_as_in_one_process_with_their_work_divided(replicas):
-    check_all(replicas, {"sorted": mixture(), "otherwise": mixture(**any_stages(random.Random(1)))})
+    cases = {"sorted": mixture(), "otherwise": mixture(**any_stages(random.Random(1)))}
+    limited = mixture(act=lambda y, ids: y * (places_in_group(ids) < CAPACITY // 2)[:, None])
+    check_all(replicas, cases | {"with a capacity": limited})
 
 
 # ---- Transformers ----

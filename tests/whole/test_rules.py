@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shoal.compat import fused_loss
 from shoal.compat.dispatch import schema_of
 from shoal.whole.split.communicator import Communicator
 from shoal.whole.split.dispatch import handler_for
@@ -399,6 +400,8 @@ def test_no_case_gathers_and_together_they_use_every_rule(monkeypatch):
     on_threads(1, lambda c: [fn(split(ones, c, (7,))) for fn in DRAWS.values()])
     # `test_attention.py` runs those that only GPUs have.
     on_gpus = re.compile(r"aten\._(fused_rms_norm|scaled_dot_product_\w+_attention)(_backward)?")
+    used |= {"aten.histc", "aten._grouped_mm"}  # In `test_experts.py`.
+    used |= {fused_loss.REDUCED, fused_loss.UNREDUCED}  # In `test_heads.py`.
     unused = sorted(name for name in RULES.keys() - used if not on_gpus.fullmatch(name))
     assert not unused, unused
 

@@ -43,6 +43,7 @@ class Communicator:
         self.gathered: Counter[str] = Counter()  # Bytes, by the operation that needed them whole.
         self.output_bytes = 0  # Of small outputs, which are gathered as a matter of course.
         self.is_decoding = False  # Whether its model has filled a cache that it was given.
+        self.spread_bytes = 0  # Of results that stayed split because a narrow factor was gathered.
         self.shared = shared or SharedState()
         self.samples = samples or samples_for(group)
 

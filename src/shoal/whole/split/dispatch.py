@@ -13,7 +13,7 @@ from shoal.base.errors import ShoalError
 from shoal.compat.dispatch import Operator, Schema, accumulating_leaf, call_as_usual, schema_of
 from shoal.step.samples import Held
 from shoal.whole.split.operand import Split
-from shoal.whole.split.rules import pointwise, views
+from shoal.whole.split.rules import pointwise, products, views
 from shoal.whole.split.rules.call import RULES, Declined, OpCall, Rule, map_argument, tensors_among
 
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -56,12 +56,15 @@ def _choose_handler(op: Operator, schema: Schema) -> Handler:
         return lambda args, kwargs: False
     if schema.is_view or schema.changes_shape:
         return _remembering(partial(_run_view, op, schema))
-    rule = RULES.get(schema.name.removesuffix("_"))
+    rule = RULES.get(name := schema.name.removesuffix("_"))
     if rule is None and schema.is_pointwise and not schema.is_random:
         rule = pointwise.pointwise
     if rule is None or (schema.has_out and rule is not pointwise.pointwise):
-        return partial(_run_whole, op, schema)
-    handler = partial(_handing_on_operands, _remembering(partial(_run_rule, op, schema, rule)))
+        handler: Handler = partial(_run_whole, op, schema)
+    else:
+        handler = partial(_handing_on_operands, _remembering(partial(_run_rule, op, schema, rule)))
+    if schema.written and name in products.WRITING:
+        return partial(_write_product, schema, handler)
     return partial(_copy, handler) if op is aten.copy_.default else handler
 
 
@@ -132,6 +135,13 @@ def _copy(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         if isinstance(each, Split) and each.is_contiguous()
     ]
     return args[0] if len(spans) == 2 and spans[0] == spans[1] else handler(args, kwargs)
+
+
+def _write_product(schema: Schema, otherwise: Handler, args: Any, kwargs: Any) -> Any:
+    with suppress(Declined):
+        given = dict(zip(schema.arguments, args, strict=False), **kwargs)
+        return products.write_product(schema, given)
+    return otherwise(args, kwargs)
 
 
 def _run_view(op: Operator, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from shoal import compat
 from shoal.compat.dispatch import make_wrapper, replace_wrapper
 from shoal.step.samples import Held
-from shoal.whole.split import storage
+from shoal.whole.split import folds, storage
 from shoal.whole.split.communicator import Communicator, Sizes
 from shoal.whole.split.storage import Geometry, Order, Storage, look_through
 
@@ -57,6 +57,23 @@ class Split(Tensor):
         self.selected_from, self.plain_operands = source, {}
         return self
 
+    @classmethod
+    def of_part(
+        cls,
+        part: Tensor,
+        axis: int,
+        sizes: Sizes,
+        communicator: Communicator,
+        order: Order,
+        source: RowSource | None,
+        fold_count: int,
+    ) -> Self:
+        """A tensor in memory of its own, of which this replica holds `part`."""
+        if fold_count == 1:
+            return cls.of_storage(Storage(part, axis, sizes, communicator, order), source)
+        memory, geometry = folds.store(part, axis, sizes, communicator, order, fold_count)
+        return cls.of_storage(memory, source, geometry)
+
     def new_split(
         self,
         part: Tensor,
@@ -88,14 +105,25 @@ class Split(Tensor):
 
     @compat.uncompiled
     def own_rows(self) -> Tensor:
-        """This replica's part, as it is now. Autograd does not see this."""
+        """This replica's run of rows, as it is now. Autograd does not see this.
+
+        If they lie in folds it is a copy, for which every replica must call this.
+        """
+        if self.geometry.folds == 1:
+            return self.held_rows()
+        whole = self.for_reading("the rows of a flattened time-first tensor")
+        return self.communicator.own(whole, self.split_axis, self.split_sizes)
+
+    @compat.uncompiled
+    def held_rows(self) -> Tensor:
+        """`own_rows`, for a use to which it makes no difference which rows they are."""
         memory, geometry = self.split_memory, self.geometry
         if geometry.own is None:
             return memory.part
         if memory.whole is None:
             return look_through(memory.part, geometry.dtype, geometry.own)
         whole = look_through(memory.whole, geometry.dtype, geometry.window)
-        return self.communicator.own(whole, self.split_axis, self.split_sizes)
+        return folds.held(whole, geometry.axis, geometry.sizes, geometry.folds, self.communicator)
 
     @compat.uncompiled
     def gather_whole(self, reason: str) -> Tensor:
@@ -103,8 +131,10 @@ class Split(Tensor):
         if self.split_memory.whole is not None:
             return self.as_whole(reason).clone()
         self.communicator.use(self.plain_operands)
-        where = self.split_axis, self.split_sizes, storage.order_of(self)
-        return storage.gather_in_order(self.own_rows(), *where, self.communicator, reason)
+        where = self.split_axis, self.split_sizes, storage.order_of(self), self.communicator
+        if self.geometry.folds > 1:
+            return folds.gather(self.held_rows(), *where, self.geometry.folds, reason)
+        return storage.gather_in_order(self.held_rows(), *where, reason)
 
     @compat.uncompiled
     def as_whole(self, reason: str) -> Tensor:
@@ -131,20 +161,17 @@ class Split(Tensor):
         if not (torch.is_grad_enabled() and self.grad_fn is not None):
             return
         # The hook must not hold the tensor, and with it its memory, until the backward.
-        cls, communicator, (_, axis, sizes, source) = (
-            type(self),
-            self.communicator,
-            self.as_source(),
-        )
+        cls, communicator, fold_count = type(self), self.communicator, self.geometry.folds
+        _, axis, sizes, source = self.as_source()
 
         def own_rows(whole: Tensor) -> Tensor:
             communicator.note_operands([whole], "a reduction's backward")
             communicator.use(communicator.samples.held)
-            part = communicator.own(whole.detach(), axis, sizes)
+            part = folds.held(whole.detach(), axis, sizes, fold_count, communicator)
             # A write must not reach the plain tensor. An expanded part is copied when laid out.
             is_expanded = whole.stride(axis) == 0 and sizes[communicator.rank] > 1
             part = part if is_expanded else part.clone()
-            return cls.of_storage(Storage(part, axis, sizes, communicator), source)
+            return cls.of_part(part, axis, sizes, communicator, None, source, fold_count)
 
         self.register_hook(partial(_divide, own_rows))
 

@@ -46,17 +46,26 @@ class Geometry:
     axis: int
     sizes: Sizes
     rows: Rows
+    folds: int = 1  # See `folds.py`.
 
 
 @lru_cache(maxsize=4096)
 def filling(
-    own_shape: torch.Size, dtype: torch.dtype, axis: int, sizes: Sizes, order: Order, rank: int
+    own_shape: torch.Size,
+    dtype: torch.dtype,
+    axis: int,
+    sizes: Sizes,
+    order: Order,
+    rank: int,
+    folds: int = 1,
 ) -> Geometry:
     """The geometry of a tensor that fills its storage."""
     shape = (*own_shape[:axis], sum(sizes), *own_shape[axis + 1 :])
     strides = dense_strides(shape, order)
-    rows = Rows(prod(shape) * dtype.itemsize, strides[axis] * dtype.itemsize, sizes, rank)
-    return Geometry(dtype, Window(shape, strides, 0), None, axis, sizes, rows)
+    in_a_fold = tuple(size // folds for size in sizes)
+    rows = Rows(prod(shape) * dtype.itemsize, strides[axis] * dtype.itemsize, in_a_fold, rank)
+    own = Window((*own_shape,), dense_strides(own_shape, order), 0) if folds > 1 else None
+    return Geometry(dtype, Window(shape, strides, 0), own, axis, sizes, rows, folds)
 
 
 def order_of(tensor: Tensor) -> Order:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from shoal.compat.dispatch import Operator, Schema
+from shoal.whole.split import folds
 from shoal.whole.split.communicator import Communicator, Sizes
 from shoal.whole.split.operand import Split
-from shoal.whole.split.storage import Order, Storage, order_of
+from shoal.whole.split.storage import Order, order_of
 
 # It gives the result, or a `Local` if its choice holds for every call with such operands.
 Rule = Callable[["OpCall"], Any]
@@ -33,11 +34,15 @@ def require(condition: object) -> None:
 
 
 def rule_for(names: str, backward: bool = False) -> Callable[[Rule], Rule]:
-    """Use a rule for these ATen operators, their in-place forms, and perhaps their `backward`."""
+    """Use a rule for these operators, their in-place forms, and perhaps their `backward`.
+
+    They are ATen's, unless their names say otherwise.
+    """
+    operators = [name if "." in name else f"aten.{name}" for name in names.split()]
 
     def add(rule: Rule) -> Rule:
         for suffix in ("", "_backward") if backward else ("",):
-            RULES.update({f"aten.{name}{suffix}": rule for name in names.split()})
+            RULES.update({name + suffix: rule for name in operators})
         return rule
 
     return add
@@ -128,10 +133,11 @@ class OpCall:
         return axis % tensor.ndim
 
     def part(self, tensor: Tensor, axis: int | None, sizes: Sizes = ()) -> Tensor:
-        """This replica's part of an operand along `axis`, or all of it for None."""
+        """This replica's run of an operand along `axis`, or all of it for None."""
+        require(self.lead.geometry.folds == 1)  # Whoever asks may go by where that run starts.
         axis = self.cut(tensor, axis, sizes)
         self.communicator.note_operands([tensor], self.schema.name)
-        return _part(tensor, axis, sizes or self.sizes, self.communicator, self.schema.name)
+        return _part(tensor, axis, sizes or self.sizes, 1, self.communicator, self.schema.name)
 
     def run(self, cuts: Cuts, /, **options: Any) -> Any:
         """The operator's own result on this replica's parts. `Local` has the options."""
@@ -208,16 +214,16 @@ class Local:
 
     def run(self, values: list[Any], lead: Split) -> Any:
         """The operator's own result."""
-        sizes, communicator, name = lead.split_sizes, lead.communicator, self._schema.name
+        communicator = lead.communicator
+        where = lead.split_sizes, lead.geometry.folds, communicator, (name := self._schema.name)
         communicator.note_operands(values[self._unread :], name)
         part = self._fitted_part if self._keeps_strides or self._adds_row else _part
         for position, axis in self._axes:
             if isinstance(axis, list):
                 communicator.note_operands(values[position], name)
-                where = map(repeat, (sizes, communicator, name))
-                values[position] = [*map(part, values[position], axis, *where)]
+                values[position] = [*map(part, values[position], axis, *map(repeat, where))]
             else:
-                values[position] = part(values[position], axis, sizes, communicator, name)
+                values[position] = part(values[position], axis, *where)
         if self._names is None:
             return self._schema.run(*values)
         return self._schema.run(**dict(zip(self._names, values, strict=True)) | self._changes)
@@ -237,14 +243,20 @@ def _begin_write(tensor: Split, schema: Schema) -> None:
 
 
 def _part(
-    tensor: Tensor, axis: int | None, sizes: Sizes, communicator: Communicator, reason: str
+    tensor: Tensor,
+    axis: int | None,
+    sizes: Sizes,
+    fold_count: int,
+    communicator: Communicator,
+    reason: str,
 ) -> Tensor:
     if isinstance(tensor, Split):
-        is_in_place = tensor.split_axis == axis and tensor.split_sizes == sizes
+        has = tensor.geometry
+        is_in_place = has.axis == axis and has.sizes == sizes and has.folds == fold_count
         if is_in_place and tensor.communicator.group is communicator.group:
-            return tensor.own_rows()
+            return tensor.held_rows()
         tensor = tensor.for_reading(reason)
-    return tensor if axis is None else communicator.own(tensor, axis, sizes)
+    return tensor if axis is None else folds.held(tensor, axis, sizes, fold_count, communicator)
 
 
 def _split_like(lead: Split, result: Any, axis: int, order: Order) -> Any:
@@ -253,8 +265,8 @@ def _split_like(lead: Split, result: Any, axis: int, order: Order) -> Any:
     sizes, communicator, ndim = lead.split_sizes, lead.communicator, result.ndim
     part = result if sizes[communicator.rank] else result.narrow(axis, 0, 0)
     order = order if order and len(order) == ndim else None
-    storage = Storage(part, axis % ndim, sizes, communicator, order)
-    return lead.of_storage(storage, lead.selected_from)
+    where = axis % ndim, sizes, communicator, order
+    return lead.of_part(part, *where, lead.selected_from, lead.geometry.folds)
 
 
 def _total(lead: Split, part: Tensor, reason: str) -> Tensor:

@@ -1,6 +1,7 @@
 """Indexing by tensors. A selection of rows stays split if it keeps the rows in their order.
 
-Each replica then holds what was selected from its own rows, so the shares may be very uneven.
+Each replica then holds what was selected from its own rows, so the shares may be very uneven. Rows
+in any other order, as after a sort, are gathered first, and what is picked is divided anew.
 """
 
 from itertools import accumulate
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shoal.data.splitting import share_sizes
 from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.operand import Split
 from shoal.whole.split.rules.along import axes_in
@@ -24,7 +26,7 @@ Indices = list[Tensor | None]
 class Picked(NamedTuple):
     """This replica's part of `x[indices]`, which is `rows[indices]`."""
 
-    rows: Tensor
+    rows: Tensor | None  # None for all of `x`, since any row may be picked here.
     indices: Indices
     axis: int  # The result's split axis, counted from its last, as broadcasting does.
     sizes: Sizes
@@ -33,21 +35,25 @@ class Picked(NamedTuple):
 @rule_for("index")
 def index(call: OpCall) -> Any:
     found = _select(call)
-    return _split(call, call.op(found.rows, found.indices), found.axis, found.sizes)
+    rows = call["self"] if found.rows is None else found.rows
+    rows = call.part(rows, None) if isinstance(rows, Split) else rows
+    return _split(call, call.op(rows, found.indices), found.axis, found.sizes)
 
 
 @rule_for("index_put")
 def index_put(call: OpCall) -> Any:
     target, values = call["self"], call["values"]
     if not isinstance(target, Split):
-        # The gradient of a table that was looked up: every replica has added to it.
         require(call["accumulate"] and not any(map(_is_mask, call["indices"])))
         call.follow(next((each for each in call["indices"] if isinstance(each, Split)), None))
     found = _select(call)
+    require(found.rows is not None or call["accumulate"])
     values = _broadcast_part(call, values, found.axis, found.sizes)
-    if not isinstance(target, Split):
-        added = aten.index_put_(torch.zeros_like(target), found.indices, values, True)
-        return target + call.total(added)
+    if found.rows is None:  # As for the gradient of a table: every replica may add to any row.
+        added = torch.zeros(target.shape, dtype=target.dtype, device=target.device)
+        aten.index_put_(added, found.indices, values, True)
+        total = call.communicator.total(added, call.schema.name)
+        return target.add_(total) if call.schema.written else target + total
     changes = {"self": found.rows, "indices": found.indices, "values": values}
     result = call.op(**call.given | changes)
     return call.split(result, target.split_axis, order_of(target))
@@ -129,7 +135,7 @@ def _select(call: OpCall) -> Picked:
     else:  # A plain table, looked up by split indices.
         along = call.lead.split_axis - call.lead.ndim
         own = _cut_indices(call, along, call.sizes)
-        return Picked(tensor, own, along - len(after), call.sizes)
+        return Picked(None, own, along - len(after), call.sizes)
 
     if axis in others:
         whole = [each if each is None else call.part(each, None) for each in indices]
@@ -145,25 +151,28 @@ def _select(call: OpCall) -> Picked:
             sizes = call.communicator.share_counts(int(part.sum()), call.schema.name)
         else:
             sizes = tuple(int(each.sum()) for each in mask.split(call.sizes))
-    else:
-        own, along, sizes = _by_row_numbers(call, position)
-    return Picked(call.part(tensor, axis), own, along - len(after), sizes)
+        return Picked(call.part(tensor, axis), own, along - len(after), sizes)
+    found = _by_row_numbers(call, position)
+    return found._replace(axis=found.axis - len(after))
 
 
-def _by_row_numbers(call: OpCall, position: int) -> tuple[Indices, int, Sizes]:
-    """As in `x[torch.arange(len(x)), y]`. No row may come after one of a later replica."""
+def _by_row_numbers(call: OpCall, position: int) -> Picked:
+    """As in `x[torch.arange(len(x)), y]`. Its axis is counted among those of the indices."""
     numbers, total = call["indices"][position], sum(call.sizes)
     require(not isinstance(numbers, Split) and 1 < numbers.numel() == max(numbers.shape))
     require(bool(((numbers >= -total) & (numbers < total)).all()))
     numbers = numbers % total
     ends = numbers.new_tensor([*accumulate(call.sizes)])
     owners = torch.bucketize(numbers.flatten().contiguous(), ends, right=True)
-    require(bool((owners.diff() >= 0).all()))
-    sizes = tuple(owners.bincount(minlength=len(ends)).tolist())
     along = numbers.shape.index(numbers.numel()) - numbers.ndim
+    if (owners.diff() < 0).any():  # A row comes after one of a later replica.
+        require(numbers.numel() >= total)  # A few rows are hardly worth dividing.
+        sizes = share_sizes(numbers.numel(), len(ends))
+        return Picked(None, _cut_indices(call, along, sizes), along, sizes)
+    sizes = tuple(owners.bincount(minlength=len(ends)).tolist())
     own = _cut_indices(call, along, sizes)
     own[position] = call.part(numbers, along, sizes) - sum(call.sizes[: call.communicator.rank])
-    return own, along, sizes
+    return Picked(call.part(call.lead, call.lead.split_axis), own, along, sizes)
 
 
 def _cut_indices(call: OpCall, axis: int, sizes: Sizes) -> Indices:

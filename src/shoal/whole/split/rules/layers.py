@@ -1,44 +1,12 @@
-"""Matrix products and the layers of a network. A weight's gradient is summed over replicas."""
+"""The layers of a network. A weight's gradient is summed over replicas."""
 
 from typing import Any
 
 from torch import Tensor
 
 from shoal.whole.split.operand import Split
-from shoal.whole.split.rules.call import Local, OpCall, Rule, by_name, require, rule_for
+from shoal.whole.split.rules.call import Local, OpCall, by_name, require, rule_for
 from shoal.whole.split.storage import Order, image_order, order_of
-
-
-def product(result: str, **factors: str) -> Rule:
-    """For a product whose axes are lettered as in `einsum`, perhaps added to a broadcast `self`."""
-
-    def rule(call: OpCall) -> Any:
-        lead, has_addend = call.lead, "self" not in factors
-        require(all(call[name].ndim == len(letters) for name, letters in factors.items()))
-        letters = factors.get(call.lead_name, result[-lead.ndim :])
-        require(len(letters) == lead.ndim)
-        letter = letters[lead.split_axis]
-        axes = {name: each.index(letter) for name, each in factors.items() if letter in each}
-        if letter not in result:
-            if not has_addend:
-                return Local(call, by_name(axes), None)
-            require(lead.is_floating_point())  # For integers, `beta` is rounded.
-            total = call.total(call.run(by_name(axes), self=lead.own_rows().new_zeros(()), beta=0))
-            return total.add(call["self"], alpha=call["beta"]) if call["beta"] else total
-        axis = result.index(letter) - len(result)
-        if has_addend and call["self"].ndim >= -axis and call["self"].shape[axis] != 1:
-            axes["self"] = axis
-        return Local(call, by_name(axes), axis)
-
-    return rule
-
-
-rule_for("mm")(product("ij", self="ik", mat2="kj"))
-rule_for("bmm")(product("bij", self="bik", mat2="bkj"))
-rule_for("mv")(product("i", self="ik", vec="k"))
-rule_for("dot")(product("", self="k", tensor="k"))
-rule_for("addmm")(product("ij", mat1="ik", mat2="kj"))
-rule_for("baddbmm")(product("bij", batch1="bik", batch2="bkj"))
 
 _WEIGHTS = ("weight", "bias")
 

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from shoal.compat import fused_loss
 from shoal.whole.split.rules.call import Cuts, Local, OpCall, by_name, require, rule_for
 from shoal.whole.split.rules.pointwise import broadcasting
 
 NONE, MEAN, SUM = range(3)  # The values of `reduction`.
+_FUSED_ROWS = {"input": 0, "target": 0}
 
 
 @rule_for("mse_loss smooth_l1_loss huber_loss soft_margin_loss")
@@ -61,3 +63,31 @@ def nll(call: OpCall) -> Any:
 def nll_backward(call: OpCall) -> Any:
     cuts, axis, _ = _nll_cuts(call)
     return Local(call, cuts, axis)
+
+
+@rule_for(fused_loss.UNREDUCED)
+def fused_losses(call: OpCall) -> Any:
+    """`linear_cross_entropy` in chunks, with a loss for each row."""
+    require(call.lead_name in _FUSED_ROWS and call.lead.split_axis == 0)
+    return Local(call, by_name(_FUSED_ROWS), 0)
+
+
+@rule_for(fused_loss.REDUCED)
+def fused_total(call: OpCall) -> Any:
+    """It also gives the gradients of the input, the weight and the bias, or else empty tensors."""
+    require(call.lead_name in _FUSED_ROWS and call.lead.split_axis == 0)
+    changes, scale = {}, None
+    if call["reduction"] == "mean":
+        # The classes' weights take the division, since a sum may overflow where a mean would not.
+        hidden, target, weight = call["input"], call["target"], call["weight"]
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        ones = torch.ones(len(call["linear_weight"]), dtype=dtype, device=hidden.device)
+        weight = ones if weight is None else ones * call.part(weight, None)
+        is_counted = target != call["ignore_index"]
+        count = (weight[target * is_counted] * is_counted).sum()
+        changes = {"reduction": "sum", "weight": weight / count}
+        scale = count / count  # The mean of nothing is NaN.
+    results = call.run(by_name(_FUSED_ROWS), **changes)
+    loss, of_input, *of_weights = (x if scale is None else x.mul_(scale) for x in results)
+    of_input = call.split(of_input, 0) if of_input.numel() else of_input
+    return call.total(loss), of_input, *(call.total(x) if x.numel() else x for x in of_weights)

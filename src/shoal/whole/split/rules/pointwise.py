@@ -6,6 +6,7 @@ import torch
 
 from shoal.base.nests import map_tensors
 from shoal.whole import draws
+from shoal.whole.split import folds
 from shoal.whole.split.rules.call import Cuts, Local, OpCall, by_name, require, rule_for
 from shoal.whole.split.storage import dense_strides, has_gaps, order_of
 
@@ -72,7 +73,7 @@ def new(call: OpCall) -> Any:
     if source is not None and source.shape == tuple(shape) and "stride" not in call.given:
         own = [*shape]
         own[source.axis] = source.sizes[call.communicator.rank]
-        part = call.op(**call.given | {"self": lead.own_rows(), "size": own})
+        part = call.op(**call.given | {"self": lead.held_rows(), "size": own})
         return lead.new_split(part, source.axis, source.sizes, source=source.source)
     axes = [axis for axis, length in enumerate(shape) if length == sum(call.sizes)]
     order = None
@@ -80,12 +81,12 @@ def new(call: OpCall) -> Any:
         order = order_of(torch.empty_strided(shape, call["stride"], device="meta"))
         axes = axes if dense_strides(shape, order) == tuple(call["stride"]) else []
     if not axes or 0 in shape:
-        return call.op(**call.given | {"self": lead.own_rows()})
+        return call.op(**call.given | {"self": lead.held_rows()})
     axis = lead.split_axis if lead.split_axis in axes else axes[0]
     changes: dict[str, Any] = {"size": call.own_shape(shape, axis)}
     if "stride" in call.given:
         changes["stride"] = dense_strides(changes["size"], order)
-    return call.split(call.op(**call.given | changes | {"self": lead.own_rows()}), axis, order)
+    return call.split(call.op(**call.given | changes | {"self": lead.held_rows()}), axis, order)
 
 
 def _require_dense(call: OpCall) -> None:
@@ -103,6 +104,10 @@ def random(call: OpCall) -> Any:
     lead, communicator = call.lead, call.communicator
     require(len(call.tensors) == 1)
     order = order_of(lead)
+    if call.schema.written and lead.geometry.folds > 1:
+        unfolded = folds.unfolded(lead, lead.split_axis, lead.geometry.folds)
+        call.op(**call.given | {call.lead_name: unfolded})
+        return lead
     if call.schema.written:
         require(not has_gaps(torch.empty_strided(lead.shape, lead.stride(), device="meta")))
         part = draws.DrawnRows(lead.split_axis, lead.split_sizes, communicator.rank, order)

@@ -67,7 +67,7 @@ def _sum(call: OpCall, dims: list[int]) -> Any:
 def _mean(call: OpCall, dims: list[int]) -> Any:
     dtype = call["dtype"] or call.lead.dtype
     require(dtype.is_floating_point or dtype.is_complex)
-    total = call.total(call.lead.own_rows().sum(dims, dtype=_wide(dtype)))
+    total = call.total(call.lead.held_rows().sum(dims, dtype=_wide(dtype)))
     return (total / _count(call, dims)).to(dtype)
 
 
@@ -91,11 +91,17 @@ def _variance(call: OpCall, dims: list[int]) -> Any:
     name, dtype, count = call.schema.name, call.lead.dtype, _count(call, dims)
     freedom = count - (1 if call["correction"] is None else call["correction"])
     require(dtype.is_floating_point and freedom > 0)
-    rows = call.lead.own_rows().to(_wide(dtype))
+    rows = call.lead.held_rows().to(_wide(dtype))
     mean = call.total(rows.sum(dims, keepdim=True)) / count
     variance = call.total((rows - mean).square_().sum(dims)) / freedom
     spread = (variance.sqrt() if "std" in name else variance).to(dtype)
     return (spread, mean.to(dtype)) if name.endswith("mean") else spread
+
+
+@rule_for("histc")
+def histogram(call: OpCall) -> Any:
+    require(call["min"] != call["max"])  # Or each replica would take its bins from its own rows.
+    return Local(call, lambda *_: call.lead.split_axis, None)
 
 
 @reduction("max min argmax argmin")

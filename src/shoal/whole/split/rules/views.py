@@ -3,6 +3,7 @@
 In memory a tensor is a run of blocks, each of which has all the rows. A replica's part has the
 same blocks, with only its own rows. A view stays split if one of its axes steps through several
 rows of a block, and every other axis either stays within one such step or jumps by whole blocks.
+If that one axis runs on through several whole blocks, those are its folds.
 """
 
 from typing import Any
@@ -13,29 +14,31 @@ from torch import Tensor
 from shoal.base.errors import ShoalError
 from shoal.compat.dispatch import Operator, schema_of
 from shoal.whole.split.communicator import sizes_within
-from shoal.whole.split.operand import Split
+from shoal.whole.split.operand import RowSource, Split
 from shoal.whole.split.storage import Geometry, Rows, Window
 
 aten = torch.ops.aten
+
+_SLICING = aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default
 
 
 def _recipe(op: Operator, tensor: Split, found: Any) -> Any:
     """For an operator's views of its first argument: split ones if they all can be, else plain."""
     schema, axis = schema_of(op), tensor.split_axis
-    is_slice = op is aten.slice.Tensor and isinstance(found, Geometry)
-    selects_rows = is_slice and found.window.shape[axis] != tensor.shape[axis]
+    first = found[0] if isinstance(found, list) and found else found
+    is_slice = op in _SLICING and isinstance(first, Geometry)
+    selects_rows = is_slice and first.window.shape[axis] != tensor.shape[axis]
 
     def make_views(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         base = args[0]
         if found is None:
             return op(base.as_whole(schema.name), *args[1:], **kwargs)
         base.split_memory.lay_out()
+        source = base.as_source() if selects_rows else None
         if isinstance(found, list):
-            return [_realise(base, each) for each in found]
-        result = _realise(base, found)
-        if selects_rows:
-            result.selected_from = base.as_source()
-        elif schema.changes_shape:
+            return [_realise(base, each, source) for each in found]
+        result = _realise(base, found, source)
+        if schema.changes_shape:
             base.become(result)
             return base
         return result
@@ -81,9 +84,11 @@ def change_shape(op: Operator, tensor: Split, args: tuple[Any, ...], kwargs: dic
     return _recipe(op, tensor, found)
 
 
-def _realise(tensor: Split, found: Geometry | Tensor) -> Any:
+def _realise(tensor: Split, found: Geometry | Tensor, source: RowSource | None) -> Any:
     if isinstance(found, Geometry):
-        return tensor.make_view(found)
+        view = tensor.make_view(found)
+        view.selected_from = source or view.selected_from
+        return view
     with torch.inference_mode(tensor.is_inference()):
         return torch.empty_like(found, device=tensor.device)
 
@@ -119,13 +124,14 @@ def _place(view: Tensor, rows: Rows) -> Geometry | Tensor | None:
     if start + reach >= step or any(size * row % step for size in rows.sizes):
         return None
     held = tuple(size * row // step for size in rows.sizes)  # In steps, as `first` is.
-    if length * step <= row or first + length > sum(held):
+    folds = 1 if first or length % sum(held) else length // sum(held)
+    if length * step <= row or first + length > sum(held) * folds:
         return None
-    sizes = sizes_within(held, first, first + length)
+    sizes = tuple(size * folds for size in sizes_within(held, first, first + length))
     skipped = sizes_within(held, 0, first)[rows.rank]
     own = Window(
         tuple(sizes[rows.rank] if i == axis else n for i, (n, _) in steps),
         tuple(s if s % block else s // block * own_block for s in window.strides),
         blocks_before * own_block + skipped * step + start,
     )
-    return Geometry(view.dtype, window, own, axis, sizes, rows)
+    return Geometry(view.dtype, window, own, axis, sizes, rows, folds)
