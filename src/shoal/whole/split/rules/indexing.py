@@ -166,8 +166,11 @@ def _by_row_numbers(call: OpCall, position: int) -> Picked:
     owners = torch.bucketize(numbers.flatten().contiguous(), ends, right=True)
     along = numbers.shape.index(numbers.numel()) - numbers.ndim
     if (owners.diff() < 0).any():  # A row comes after one of a later replica.
-        require(numbers.numel() >= total)  # A few rows are hardly worth dividing.
-        sizes = share_sizes(numbers.numel(), len(ends))
+        times, rest = divmod(numbers.numel(), total)
+        require(times)  # A few rows are hardly worth dividing.
+        # Shares like the source's still fit it once the entries have been put back in order.
+        alike = tuple(size * times for size in call.sizes)
+        sizes = share_sizes(numbers.numel(), len(ends)) if rest else alike
         return Picked(None, _cut_indices(call, along, sizes), along, sizes)
     sizes = tuple(owners.bincount(minlength=len(ends)).tolist())
     own = _cut_indices(call, along, sizes)
