@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.texts import architecture
 from tests.support.whole import ROWS, Case, check_all, seed
 
 WORDS, LENGTH = 400, 9  # Enough for the logits to stay split.
@@ -21,23 +22,6 @@ SEQ2SEQ = {"vocab_size": WORDS, "d_model": 16, "decoder_start_token_id": 1, "pad
     for side in ("encoder", "decoder")
     for name, value in {"layers": 1, "attention_heads": 2, "ffn_dim": 24}.items()
 }
-
-
-def architecture(name, **settings):
-    """What builds that class, with every dropout on. Only the replicas import the library."""
-
-    def build():
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        kind = getattr(transformers, name)
-        config = kind.config_class(**settings)
-        for key, value in vars(config).items():
-            if "drop" in key and type(value) is float:
-                setattr(config, key, 0.1)
-        return kind(config)
-
-    return build
 
 
 def text():

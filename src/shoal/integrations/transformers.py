@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal import compat
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
 from shoal.integrations.extras import needs_extra
@@ -18,6 +19,7 @@ from shoal.integrations.models import distribute_once, is_sharded, load_optimize
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import gathered_on_chief
 from shoal.strategies.auto import get_strategy
+from shoal.whole.model import DistributedModel
 
 with needs_extra("transformers", "accelerate", "transformers"):
     import accelerate  # noqa: F401  # Transformers would only miss it later.
@@ -51,15 +53,19 @@ class Trainer(transformers.Trainer):
     the same metrics and predictions, and only the chief logs and writes.
 
     Args:
-        shard: Divide weights, gradients and optimizer state too, as `shoal.distribute` does. The
-            other arguments are stock.
+        shard: Divide weights, gradients and optimizer state too, as `shoal.distribute` does.
+        skip_padding: Leave out padding, and logits without a label, whenever only the loss leaves
+            the model and that changes nothing. The other arguments are stock.
     """
 
     model: Any  # These three are None only until the stock code has made them.
     optimizer: Any
     lr_scheduler: Any
 
-    def __init__(self, *args: Any, shard: Shard = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, shard: Shard = False, skip_padding: bool = True, **kwargs: Any
+    ) -> None:
+        self._skip_padding, self._wants_outputs = skip_padding, True
         self._strategy, self._shard = get_strategy(), False if shard is None else shard
         super().__init__(*args, **kwargs)
         self._distribute(self.model)
@@ -108,6 +114,37 @@ class Trainer(transformers.Trainer):
                 "each would choose its own trials. Search on one, or launch a job for each trial."
             )
         return super().hyperparameter_search(*args, **kwargs)
+
+    # ---- Computing the loss ----
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        stock: Any = partial(
+            super().compute_loss, model, inputs, num_items_in_batch=num_items_in_batch
+        )
+        distributed = compat.hooks.attached(self.model, DistributedModel)
+        is_read = self.compute_loss_func or self.label_smoother
+        is_returned = return_outputs and self._wants_outputs
+        if is_read or is_returned or not self._skip_padding or distributed is None:
+            return stock(return_outputs=return_outputs)
+        loss = distributed.loss_only.compute(inputs, stock)
+        return (loss, {}) if return_outputs else loss
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The stock code asks `compute_loss` for outputs, even if it is going to drop them."""
+        is_stock = type(self).compute_loss is Trainer.compute_loss
+        self._wants_outputs = not (prediction_loss_only and is_stock)
+        try:
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        finally:
+            self._wants_outputs = True
 
     # ---- Saving ----
 

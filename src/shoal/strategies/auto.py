@@ -60,6 +60,7 @@ def distribute(
     shard: Shard = False,
     weights: Weights | None = None,
     row_wise: Classes = (),
+    skip_padding: bool = False,
 ) -> T:
     """`get_strategy().distribute(...)`: the one line that divides a model's work among replicas."""
     return get_strategy().distribute(
@@ -69,4 +70,5 @@ def distribute(
         shard=shard,
         weights=weights,
         row_wise=row_wise,
+        skip_padding=skip_padding,
     )

@@ -39,6 +39,7 @@ def distribute_model(
     shard: Any,
     weights: Any,
     row_wise: Any,
+    skip_padding: Any,
 ) -> None:
     replica = context.replica
     algorithm = SynchronousSGD() if algorithm is None else algorithm
@@ -50,7 +51,9 @@ def distribute_model(
     if batch_dim is not None:
         batch_dim = require_whole_number("`batch_dim`", batch_dim, 0)
     row_wise = _read_row_wise(model, row_wise)
-    options = batch_dim, repr(algorithm), shard, row_wise
+    if not isinstance(skip_padding, bool):
+        raise TypeError(f"`skip_padding` is True or False, not {skip_padding!r:.80}.")
+    options = batch_dim, repr(algorithm), shard, row_wise, skip_padding
     if (earlier := PreparedModel.of(model)) is not None and earlier.is_whole_batch:
         # As when a notebook's cell is run again.
         is_same = earlier in replica.models and earlier.options == options and weights is None
@@ -66,7 +69,7 @@ def distribute_model(
     preparing.check_arguments(replica, model, [], algorithm)
     sharder = sharded.plan(context, model, algorithm, shard)
     sharder = sharded.load(replica.group, replica.device, model, weights, sharder)
-    if replica.num_replicas == 1:
+    if replica.num_replicas == 1 and not skip_padding:
         record = preparing.new_record(replica, model, [], algorithm)
         record.is_whole_batch, record.options = True, options
         return
@@ -74,10 +77,8 @@ def distribute_model(
     def divide(record: PreparedModel) -> None:
         assert record.gradients is not None
         plain = compat.uncompiled_module(model)
-        use_global = algorithm.global_batch_norm
-        record.own(
-            [DistributedModel(plain, record.gradients, context, batch_dim, use_global, row_wise)]
-        )
+        settings = batch_dim, algorithm.global_batch_norm, row_wise, skip_padding
+        record.own([DistributedModel(plain, record.gradients, context, *settings)])
         record.own([LocalMetrics()])
 
     # The loss is the whole batch's however it is reduced, and BatchNorm is the model's business.
@@ -123,9 +124,9 @@ def distribute_loader(context: Context, loader: Any, has_options: bool) -> Distr
         )
     if has_options:
         raise ValueError(
-            "`batch_dim`, `algorithm`, `shard`, `weights` and `row_wise` are a model's options, "
-            "and this is a loader. Give them to `distribute(model, ...)`, and none to "
-            "`distribute(loader)`."
+            "`batch_dim`, `algorithm`, `shard`, `weights`, `row_wise` and `skip_padding` are a "
+            "model's options, and this is a loader. Give them to `distribute(model, ...)`, and "
+            "none to `distribute(loader)`."
         )
     samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
     samplers += [getattr(sampler, "sampler", None) for sampler in samplers]
@@ -152,7 +153,9 @@ def _may_hold_batches(thing: Any) -> bool:
 def explain(model: Any, num_replicas: int) -> str:
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     found = (compat.hooks.attached(module, DistributedModel) for module in modules)
-    if reports := [each.report.explain() for each in found if each is not None]:
+    if reports := [
+        each.report.explain() + each.padding.explain() for each in found if each is not None
+    ]:
         return "\n\n".join(reports)
     records = [record for record in map(PreparedModel.of, modules) if record is not None]
     if records and num_replicas == 1:

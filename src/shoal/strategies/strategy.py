@@ -178,6 +178,7 @@ class Strategy(Collectives, Running):
         shard: Shard = False,
         weights: Weights | None = None,
         row_wise: Classes = (),
+        skip_padding: bool = False,
     ) -> T:
         """Divide a model's work among the replicas, while each runs the one-process script.
 
@@ -199,15 +200,18 @@ class Strategy(Collectives, Running):
                 they do not fit, all raise `CheckpointError`, and the model is left as it was.
             row_wise: Classes of modules that treat each row by itself. They are divided on your
                 word, unless they have a hook inside. `shoal check` tests the claim.
+            skip_padding: Whether to leave out the positions that an `attention_mask` hides at the
+                ends of rows, and give replicas equal numbers of tokens. Their outputs are zeros,
+                and a gradient that reaches one is an error.
         """
         whole = self._whole("distribute")
         duplicate_output.announce()
         files.watch(whole)
+        options = batch_dim, algorithm, shard, weights, row_wise, skip_padding
         if not isinstance(thing, nn.Module):
-            options = batch_dim, algorithm, shard, weights, row_wise
-            has_options = options != (None, None, False, None, ())
+            has_options = options != (None, None, False, None, (), False)
             return cast(T, distributing.distribute_loader(whole, thing, has_options))
-        distributing.distribute_model(whole, thing, batch_dim, algorithm, shard, weights, row_wise)
+        distributing.distribute_model(whole, thing, *options)
         timeline.training_begins()
         return thing
 

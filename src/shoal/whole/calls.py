@@ -18,6 +18,8 @@ from shoal.whole.arguments import describe_leaf, flatten_call, leaves_of
 from shoal.whole.context import Context, NamedModule
 from shoal.whole.form import FormWatch, Outside
 from shoal.whole.graphs import ancestors_among
+from shoal.whole.padding.call import Site
+from shoal.whole.padding.skipping import Padding, Skipper
 from shoal.whole.plan import Plan, lead_of
 from shoal.whole.planner import Planner, Verdict, orders_among
 from shoal.whole.report import Report
@@ -51,6 +53,7 @@ class ModelContext(NamedTuple):
     on_change: Callable[[], None]  # For when layers, parameters or hooks have changed.
     batch_dim: int | None
     outside: Outside  # What any of the modules has read.
+    padding: Padding
 
 
 class _Key(NamedTuple):
@@ -95,6 +98,8 @@ class DividedModule:
         self._form = FormWatch(module, model.outside, is_vouched, model.on_change)
         roles = Roles(is_vouched, context.is_averaged, _is_our_batch_norm)
         self._planner = Planner(named, context, self._form, roles, model.batch_dim, not name)
+        site = Site(named.name, self._on_own_rows, context, model.report, model.on_gradient)
+        self._skipper = Skipper(module, site, self._form, roles, model.padding)
         self._planned_form: Hashable = None
         self._form_as_root: Hashable = None
         self._choices: dict[Hashable, _Choice] = {}
@@ -167,7 +172,7 @@ class DividedModule:
         known = None if is_new else self._choices.get((self._form.key, check.generation, *given))
         early, own, rows, failure = known and known.row_wise, None, b"", None
         if (
-            (known and early and early.may_run_early)
+            (known and early and early.may_run_early and not self._model.padding.skipping.logits)
             and (known.plan is known.verdict.plan and not known.verdict.is_due)
             and (form in check.forms and not report.will_measure(kind))
             and not compat.sharding.has_saved_tensor_hooks()  # A checkpoint would count both runs.
@@ -237,13 +242,15 @@ class DividedModule:
     def _run(
         self, choice: _Choice, call: Any, leaves: list[Any], is_root: bool, is_replay: bool
     ) -> Any:
-        plan, report, opened = choice.plan, self._model.report, self._context.opened
-        if choice.row_wise is None:
+        report, opened = self._model.report, self._context.opened
+        shortcut = self._skipper.choose(choice.plan, call, leaves, is_replay)
+        plan, divided = shortcut or (choice.plan, choice.row_wise)
+        if divided is None:
             run = partial(self._opened, plan, call, leaves, is_root)
         else:
             report.plans[self._named] = plan
             may_gather = is_root or SplitTensor not in map(type, leaves)
-            run = partial(choice.row_wise.run, call, leaves, may_gather)
+            run = partial(divided.run, call, leaves, may_gather)
         if opened and opened[-1][1].gathers:
             reason = f"a layer's result in {opened[-1][0].name}"
             return map_tensors(partial(boundary.as_plain, reason=reason), run())

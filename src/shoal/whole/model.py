@@ -15,6 +15,8 @@ from shoal.whole.agreement import CallCheck
 from shoal.whole.calls import DividedModule, ModelContext
 from shoal.whole.context import Context
 from shoal.whole.gradients import EarlyMeans
+from shoal.whole.padding.loss_only import LossOnly
+from shoal.whole.padding.skipping import Padding
 from shoal.whole.report import Report
 
 # Classes of modules that hold a trainer, whose state changes at every step and is too much to
@@ -31,6 +33,7 @@ class DistributedModel:
         batch_dim: int | None,
         global_batch_norm: bool,
         row_wise: tuple[type[nn.Module], ...],
+        skip_padding: bool,
     ) -> None:
         self.table = table
         self.context = context
@@ -40,8 +43,11 @@ class DistributedModel:
         self._global_batch_norm = global_batch_norm
         self._gradients = EarlyMeans(context, table.parameters)
         self._check = CallCheck(model, table, context, global_batch_norm)
+        self.padding = Padding(model, skip_padding)
+        self.loss_only = LossOnly(self.padding, context)
         self._shared = ModelContext(
-            context, self._check, self.report, self._gradients.observe, self.follow, batch_dim, {}
+            *(context, self._check, self.report, self._gradients.observe, self.follow),
+            *(batch_dim, {}, self.padding),
         )
         self._handles = [compat.hooks.attach(model, self), self._gradients]
         context.models.add(table)
@@ -59,6 +65,7 @@ class DistributedModel:
             self.context.replica.step.tracker.follow_model(self.table)
             self._wrap_modules()
             self._watch.look(self._model)
+            self.padding.forget_layers()
         self._gradients.follow()
         self._check.weights.is_stale = True
 

@@ -1,0 +1,225 @@
+"""Gathering the evidence that a module's padding is inert.
+
+The module must be row-wise. Then a row must get the same results when it is cut as when it is
+padded, and when its padding holds other tokens. An axis that the cut shortens has positions.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple, final
+
+import torch
+from torch import Tensor, nn
+
+from shoal import compat
+from shoal.whole.boundary import as_plain
+from shoal.whole.padding.batch import PaddedBatch, Sequences, Windows, cut
+from shoal.whole.plan import NO_TENSOR, Plan
+from shoal.whole.split.storage import order_of, pick_rows
+from shoal.whole.trial.comparing import TOLERANCES, is_close
+from shoal.whole.trial.evidence import judge
+from shoal.whole.trial.recorder import Event, Mark, takes_only_the_shape
+from shoal.whole.trial.refusals import Inconclusive, refuse
+from shoal.whole.trial.runs import Roles, Subject, TrialRun, unwatched
+
+_NOT_INERT = "gives a row other results without its padding"
+
+
+class Inertness(NamedTuple):
+    """What the trial of one row has found."""
+
+    plan: Plan
+    outputs: list[Sequences]
+    draws: list[Sequences]  # In the order of drawing. Axes are counted as in `apart_from_rows`.
+    goes_by_width: bool  # Whether other widths need a trial of their own.
+
+
+def try_row(
+    module: nn.Module, roles: Roles, given: PaddedBatch, batch: PaddedBatch, row: int
+) -> tuple[Inertness, list[Subject]]:
+    """Whether cutting this `row` of `batch` gives what the call that was `given` does.
+
+    Every replica calls this. Raises `NotRowWise`.
+    """
+    windows = batch.windows([row])
+    rows = [row, max(set(range(batch.rows)) - {row}, key=batch.lengths().__getitem__)]
+    padded, numbered = _two_rows(given, rows), _two_rows(batch, rows)
+    shortened = [
+        cut(leaf, sequences, windows).clone() if sequences else leaf
+        for leaf, sequences in zip(numbered, batch.sequences, strict=True)
+    ]
+    variants = (
+        (given, padded),
+        (given, [*_other_padding(given, padded, windows)]),
+        (batch, shortened),
+    )
+    subjects = [_Masked(module, each, leaves, roles) for each, leaves in variants]
+    plan = judge(subjects[0], 0, batch.rows, is_guess=False)
+    if plan.least_rows > 1 or plan.has_effects:
+        raise refuse("cannot be called on one row after another")
+    whole, other, short = (subject.run_first_row() for subject in subjects)
+    if whole.structure != short.structure:
+        raise refuse(_NOT_INERT)
+
+    find = _Finder(batch, windows)
+    outputs = [*map(find.in_result, whole.outputs, short.outputs, plan.outputs)]
+    floats = [each.itemsize for each in subjects[0].dtypes if each.is_floating_point]
+    tolerance = TOLERANCES[min(floats, default=4)]
+    for index, sequences in enumerate(outputs):
+        if plan.outputs[index] != NO_TENSOR:
+            expected, beside_others = (
+                cut(r.outputs[index], sequences, windows) for r in (whole, other)
+            )
+            # With the same shapes the same kernels run, so far less than rounding may differ.
+            is_same = is_close(beside_others, expected, max(tolerance**3, 1e-12))
+            if not (is_same and is_close(short.outputs[index], expected, tolerance)):
+                raise refuse(_NOT_INERT)
+
+    axes = {ndim: axis for ndim, axis, _ in plan.draws} | {0: 0}
+    drawn = [[] if plan.has_own_stream else _drawn_shapes(run, axes) for run in (whole, short)]
+    if len(drawn[0]) != len(drawn[1]):
+        raise refuse(_NOT_INERT)
+    reads = any(event.name == Mark.ITEM for event in whole.recorder.events)
+    goes_by_width = plan.goes_by_shape or reads or "mod" in repr(plan.conditions)
+    return Inertness(plan, outputs, [*map(find.in_shapes, *drawn)], goes_by_width), [*subjects]
+
+
+def apart_from_rows(shape: Sequence[int], axis: int, rows: int) -> tuple[int, ...]:
+    """With the rows on an axis of their own. They may have been flattened with the positions."""
+    return (*shape[:axis], rows, shape[axis] // rows, *shape[axis + 1 :]) if shape else ()
+
+
+def _two_rows(batch: PaddedBatch, rows: list[int]) -> list[Any]:
+    def pick(leaf: Any, axis: int | None) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        picked = pick_rows(as_plain(leaf.detach()), axis, rows, order_of(leaf))
+        return picked.requires_grad_(leaf.requires_grad)
+
+    return [*map(pick, batch.leaves, batch.row_axes)]
+
+
+def _other_padding(batch: PaddedBatch, leaves: list[Any], windows: Windows) -> Iterator[Any]:
+    """The leaves, with a token from the middle of the first row in place of its padding."""
+    for index, (leaf, sequences) in enumerate(zip(leaves, batch.sequences, strict=True)):
+        if index in batch.masks or batch.row_axes[index] is None or not sequences:
+            yield leaf
+            continue
+        window, other = windows[sequences[1]], leaf.detach().clone()
+        other[0] = leaf.detach()[0, (window.start + window.stop) // 2]
+        other[0, window] = leaf.detach()[0, window]
+        yield other.requires_grad_(leaf.requires_grad)
+
+
+def _drawn_shapes(run: TrialRun, axes: dict[int, int]) -> list[tuple[int, ...]]:
+    draws = [event for event in run.recorder.events if event.is_random or event.name == _CERTAIN]
+    if any(len(event.inputs) > 1 or "p" in [v.argument for v in event.inputs] for event in draws):
+        raise refuse("draws at random with a tensor of chances")
+    shapes = [event.outputs[0].shape for event in draws]
+    return [apart_from_rows(shape, axes[len(shape)], 1) for shape in shapes]
+
+
+@final
+class _Finder:
+    """Tells which mask an axis belongs to, by its lengths before and after the cut."""
+
+    def __init__(self, batch: PaddedBatch, windows: Windows) -> None:
+        pairs = zip(batch.spans, windows, strict=True)
+        self._lengths = [(spans.width, window.stop - window.start) for spans, window in pairs]
+
+    def in_shapes(self, padded: Sequence[int], short: Sequence[int]) -> Sequences:
+        changed = {
+            a: pair for a, pair in enumerate(zip(padded, short, strict=False)) if len({*pair}) > 1
+        }
+        if len(padded) != len(short) or not all(pair in self._lengths for pair in changed.values()):
+            raise refuse("pools or regroups its positions")
+        if any(self._lengths.count(pair) > 1 for pair in changed.values()):
+            raise Inconclusive("has two masks that cannot be told apart in this batch")
+        return {axis: self._lengths.index(pair) for axis, pair in changed.items()}
+
+    def in_result(self, padded: Any, short: Any, row_axis: int | None) -> Sequences:
+        if row_axis is None or row_axis == NO_TENSOR:
+            is_object = hasattr(padded, "__dict__") and not isinstance(padded, Tensor)
+            if getattr(padded, "requires_grad", False) or not (
+                is_object or repr(padded) == repr(short)
+            ):
+                raise refuse("returns something of the whole batch, as a sliding cache does")
+            return {}
+        if padded.shape[row_axis] != 1:
+            raise refuse("returns its positions flattened with its rows")
+        return self.in_shapes(padded.shape, short.shape)
+
+
+# ---- A trial that allows for the habits of text models ----
+
+_CERTAIN = "a draw that decides nothing"
+
+
+@final
+class _Masked(Subject):
+    def __init__(
+        self, module: nn.Module, batch: PaddedBatch, leaves: list[Any], roles: Roles
+    ) -> None:
+        super().__init__(module, batch.call, leaves, batch.row_axes, roles)
+        with_rows = [index for index, axis in enumerate(batch.row_axes) if axis is not None]
+        self._is_mask = [index in batch.masks for index in with_rows]
+
+    def run_first_row(self) -> TrialRun:
+        try:
+            return self.run([0])
+        finally:
+            self.close()
+
+    def run(self, *args: Any, **kwargs: Any) -> TrialRun:
+        run = super().run(*args, **kwargs)
+        events = run.recorder.events
+        events[:] = _with_certain_draws([*_without_tests_for_padding(events, self._is_mask)])
+        return run
+
+    def _copy_tensor(self, tensor: Tensor) -> Tensor:
+        """An adapter or a gate that starts at zero would hide what it does to the padding later."""
+        twin = super()._copy_tensor(tensor)
+        with unwatched():
+            if twin.requires_grad and type(twin) is nn.Parameter and not twin.flatten()[:64].any():
+                twin.data = torch.arange(twin.numel()).sin().div(50).view(twin.shape).to(twin)
+                self._is_private[compat.storage_id(twin)] = False
+        return twin
+
+    def _inspect_graph(self, outputs: list[Any], returned: list[Any], inputs: list[Tensor]) -> bool:
+        """A pooled result may come from the hidden states. The real call sees to their hooks."""
+        return super()._inspect_graph(outputs, [], inputs)
+
+
+def _without_tests_for_padding(events: list[Event], is_mask: list[bool]) -> Iterator[Event]:
+    """`if mask.all():` reads the whole batch, to take a short cut. The trial goes both ways."""
+    inputs = [value.storage for value in events[0].outputs]
+    of_masks = {storage for storage, flag in zip(inputs, is_mask, strict=True) if flag}
+    of_others, sums, tests = set(inputs) - of_masks, dict[int, int](), set[int]()
+    for event in events:
+        sources = {value.storage for value in event.inputs if not takes_only_the_shape(event.name)}
+        results = {value.storage for value in (*event.outputs, *event.written)}
+        if sources & of_others or event.name == Mark.KERNEL:
+            of_others |= results
+        elif sources & of_masks:
+            of_masks |= results
+            first = event.inputs[0]
+            if event.name == Mark.ITEM and first.storage in tests:
+                continue
+            if event.name == "sum":
+                sums |= dict.fromkeys(results, prod(first.shape))
+            is_count = event.name == "eq" and event.settings.get("other") == sums.get(
+                first.storage, -1
+            )
+            tests = tests | results if event.name == "all" or is_count else tests - results
+        yield event
+
+
+def _with_certain_draws(events: list[Event]) -> list[Event]:
+    """LayerDrop draws one number for the whole batch. At a rate of 0 it decides nothing."""
+    for index, event in enumerate(events):
+        if event.name == "rand" and not event.outputs[0].shape:
+            storage = event.outputs[0].storage
+            uses = [use for use in events if any(value.storage == storage for value in use.inputs)]
+            if all(use.name == "lt" and use.settings.get("other") == 0 for use in uses):
+                events[index] = event._replace(name=_CERTAIN, is_random=False)
+    return events
