@@ -1,4 +1,4 @@
-"""A steady call waits for the other replicas once, and is checked as well as any other."""
+"""A call that is like the last is short, and is checked as well as any other."""
 
 import copy
 import sys
@@ -23,7 +23,7 @@ def warmed(strategy, model, x):
     return model
 
 
-def test_it_makes_one_exchange_and_few_python_calls():
+def test_it_makes_two_exchanges_and_few_python_calls():
     def job(strategy):
         plain, (x, _), group, files = mlp(), batch(), strategy._replica.group, []
         model = warmed(strategy, copy.deepcopy(plain), x)
@@ -36,8 +36,8 @@ def test_it_makes_one_exchange_and_few_python_calls():
         return exchanges, sum("/shoal/whole/" in name for name in files)
 
     for exchanges, calls in run(3, job):
-        assert exchanges == 1
-        assert calls <= 32
+        assert exchanges == 2  # To compare, and to gather the result.
+        assert calls <= 60
 
 
 def test_training_is_one_process_s_whatever_interrupts_it():
@@ -67,7 +67,7 @@ def test_training_is_one_process_s_whatever_interrupts_it():
         for loss in changed_on_one, in_a_checkpoint, with_a_new_weight, with_saliency, in_turns:
             with case(loss.__name__):
                 check(strategy, Case(mlp, loss, share=None, steps=12))
-        for layer in nn.Dropout, lambda: nn.BatchNorm1d(16):  # To run these twice would show.
+        for layer in nn.Dropout, lambda: nn.BatchNorm1d(16):
             check(strategy, Case(lambda layer=layer: mlp(layer()), changed_on_one, steps=7))
 
     run(2, job)
@@ -100,22 +100,6 @@ def test_a_module_that_updates_its_buffers_runs_once_a_call(layer):
             return plain_loss(model)
 
         check(strategy, Case(lambda: mlp(layer()), changed_on_one, steps=7))
-
-    run(2, job)
-
-
-def test_an_error_from_a_signal_s_handler_is_not_lost():
-    def interrupt(frame, event, _):
-        if event == "call" and frame.f_code is nn.Tanh.forward.__code__:
-            raise TimeoutError  # Python then removes this function, so it happens only once.
-
-    def job(strategy):
-        x = batch()[0]
-        model = warmed(strategy, mlp(), x)
-        sys.setprofile(interrupt)
-        with pytest.raises(TimeoutError):
-            model(x)
-        model(x)
 
     run(2, job)
 

@@ -37,9 +37,8 @@ _DIFFERENT_MODELS = (
     "nothing."
 )
 
-# A message is a byte of news, the fingerprints of the weights and the batch, and perhaps results.
+# A message is a byte of news, and the fingerprints of the weights and of the batch.
 _weights, _batch = itemgetter(slice(1, 9)), itemgetter(slice(9, 17))
-_head, _results = itemgetter(slice(17)), itemgetter(slice(17, None))
 _IS_NEW, _WAS_ALONE, _IS_AHEAD = 1, 2, 4  # News. The first is of the model's form.
 _OTHER_FORM, _OTHER_WEIGHTS = 8, 16  # Nobody sends these: they come of comparing messages.
 _LASTING = _OTHER_FORM | _WAS_ALONE | _OTHER_WEIGHTS  # What still matters when it is heard late.
@@ -74,11 +73,8 @@ class CallCheck:
         self._samples = context.replica.step.samples
         self._unheard = deque[Completion]()
 
-    def exchange(self, name: str, form: Hashable, leaves: list[Any], results: bytes) -> bytes:
-        """Raise `MismatchError` unless all replicas make this call, with this batch and model.
-
-        Each may send along the `results` of its rows. Returns them joined if all have, else b"".
-        """
+    def exchange(self, name: str, form: Hashable, leaves: list[Any]) -> None:
+        """Raise `MismatchError` unless all replicas make this call, with this batch and model."""
         context, samples = self._context, self._samples
         samples.turn = self.calls = self.calls + 1
         is_thorough = is_due(self.calls)
@@ -97,21 +93,21 @@ class CallCheck:
 
         news = _IS_NEW * (form not in self.forms) | _WAS_ALONE * context.was_alone
         if len(self._unheard) == _CALLS_AHEAD:
-            news |= self._unheard.popleft().wait()[0] & _LASTING
+            news |= self._unheard.popleft().wait() & _LASTING
         is_ahead = self._group.on_nccl and not (news or compared or is_thorough)
-        message = b"%c%b%b%b" % (news | _IS_AHEAD * is_ahead, weights, batch, results)
+        message = b"%c%b%b" % (news | _IS_AHEAD * is_ahead, weights, batch)
         if is_ahead:
             self._unheard.append(self._group.post(partial(self._compare, name, message, [])))
             self.keeps_plans = False
-            return b""
-        is_new, (news, results) = news & _IS_NEW, self._compare(name, message, compared)
+            return
+        is_new, news = news & _IS_NEW, self._compare(name, message, compared)
         self.keeps_plans = bool(news & _IS_AHEAD and is_new)
         if news & _IS_AHEAD:  # Then what some have to tell must wait until all have heard it.
-            self._unheard.append(Completion.of((news, b"")))
-            return b""
+            self._unheard.append(Completion.of(news))
+            return
 
         while self._unheard:
-            news |= self._unheard.pop().wait()[0] & _LASTING
+            news |= self._unheard.pop().wait() & _LASTING
         if news & _OTHER_FORM:  # It has changed on some replicas only. All must try it again.
             self.generation += 1
         if news & _OTHER_FORM or len(self.forms) > _MOST_FORMS:
@@ -121,12 +117,11 @@ class CallCheck:
         if is_thorough or news & (_WAS_ALONE | _OTHER_WEIGHTS):
             context.was_alone = False
             self.weights.require_same(in_full=bool(news & _OTHER_WEIGHTS))
-        return results
 
-    def _compare(self, name: str, message: bytes, compared: list[Tensor]) -> tuple[int, bytes]:
-        """Returns the news of all replicas together, and their results."""
+    def _compare(self, name: str, message: bytes, compared: list[Tensor]) -> int:
+        """Returns the news of all replicas together."""
         messages, news = self._samples.exchange(_CALL, message), message[0]
-        if len({*map(_head, messages)}) > 1:
+        if messages.count(message) < len(messages):
             if len({*map(_batch, messages)}) > 1:
                 given = {
                     (_DIFFERENT_BATCHES, f"tensor {index} given to {name}"): tensor
@@ -136,8 +131,7 @@ class CallCheck:
             news = reduce(or_, [each[0] for each in messages])
             news |= _OTHER_FORM * (len({each[0] & _IS_NEW for each in messages}) > 1)
             news |= _OTHER_WEIGHTS * (len({*map(_weights, messages)}) > 1)
-        results = [*map(_results, messages)]
-        return news, b"".join(results) if all(results) else b""
+        return news
 
 
 @final

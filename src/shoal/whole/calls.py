@@ -149,54 +149,23 @@ class DividedModule:
             self._planned_form = choice.form
             return self._run(choice, call, leaves, is_root, is_replay)
 
-        has_changed = self._form.refresh()
+        self._form.refresh()
         if not (self._form.has_parameters or has_split_input):  # There is too little to divide.
             return self._own_forward(*args, **kwargs)
         if is_root and not is_replay:
-            return self._compare_and_run(given, call, leaves, has_changed)
+            self._compare(leaves)
         choice = self._choose(given, call, leaves, is_replay)
         if choice.plan.reason and not (is_root or is_replay or choice.verdict.is_due):
             _remember(self._stays_opened, place, choice)
         return self._run(choice, call, leaves, is_root, is_replay)
 
-    def _compare_and_run(self, given: _Given, call: Any, leaves: list[Any], is_new: bool) -> Any:
-        """A root's call, which must be the same on every replica.
-
-        A *steady* call is one like the last, with one small result and no other effect. It runs
-        first, and then waits for the others only once, since its rows travel with the comparison.
-        If any replica's call is not steady, the others drop their rows, and all go the usual way.
-        """
-        check, report = self._model.check, self._model.report
-        form = id(self), self._form.key, self._form.of_others()
-        kind = self._named, "", torch.is_grad_enabled()
-        known = None if is_new else self._choices.get((self._form.key, check.generation, *given))
-        early, own, rows, failure = known and known.row_wise, None, b"", None
-        if (
-            (known and early and early.may_run_early and not self._model.padding.skipping.logits)
-            and (known.plan is known.verdict.plan and not known.verdict.is_due)
-            and (form in check.forms and not report.will_measure(kind))
-            and not compat.sharding.has_saved_tensor_hooks()  # A checkpoint would count both runs.
-        ):
-            try:
-                own, rows = early.run_early(leaves)
-            except Exception as error:  # Its cause may be that the batches differ.
-                failure = error.with_traceback(None)
-        elif not check.calls:  # By now it has been moved, if it is going to be.
-            report.say_if_gpus_are_idle()
-        everyones = check.exchange(self._named.name, form, leaves, rows)
+    def _compare(self, leaves: list[Any]) -> None:
+        """A root's call must be the same on every replica."""
+        check, form = self._model.check, (id(self), self._form.key, self._form.of_others())
+        if not check.calls:  # By now it has been moved, if it is going to be.
+            self._model.report.say_if_gpus_are_idle()
+        check.exchange(self._named.name, form, leaves)
         self._context.form = self._form_as_root = (check.keeps_plans and self._form_as_root) or form
-        if everyones and known and early and own is not None:
-            self._planner.calls += 1
-            known.verdict.uses += 1
-            report.calls[kind] += 1
-            report.plans[self._named] = known.plan
-            return early.finish_early(own, everyones)
-
-        choice = self._choose(given, call, leaves, is_replay=False)
-        result = self._run(choice, call, leaves, is_root=True, is_replay=False)
-        if failure is not None:  # It has not come again, so it was from a signal's handler, say.
-            raise failure
-        return result
 
     # ---- Choosing ----
 

@@ -38,8 +38,8 @@ class FormWatch:
         self._outside: Outside = {}
         self._is_touched = False
 
-    def refresh(self) -> bool:
-        """Bring `key` up to date. Returns whether layers, parameters or hooks have changed."""
+    def refresh(self) -> None:
+        """Bring `key` up to date."""
         has_changed = self.key is None
         if not has_changed:
             is_touched, self._is_touched = self.contents.refresh() or self._is_touched, False
@@ -50,7 +50,6 @@ class FormWatch:
             self._look()
         rest = () if self._is_vouched else (self.contents.key, _differences(self._outside))
         self.key = self._outline, *rest
-        return has_changed
 
     def learn(self, variables: Sequence[Variable], objects: Sequence[Any]) -> None:
         """A trial has read these."""
