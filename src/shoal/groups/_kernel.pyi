@@ -8,6 +8,9 @@ from shoal.groups.calls import Call
 PAYLOAD_BYTES: int
 
 def region_bytes(size: int, /) -> int: ...
+def flag_nonzero_rows(memory: memoryview, flags: memoryview, /) -> None:
+    """`memory` has a row for each of the cleared `flags`. Set those whose row has a bit set."""
+
 def configure(
     dlpack: object, tensor: type, parameter: type, is_neg: object, mark_changed: object, /
 ) -> None:

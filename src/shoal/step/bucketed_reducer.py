@@ -125,20 +125,18 @@ class BucketedReducer:
             for table, rows in selected.items()
             for parameter in map(table.parameters.__getitem__, rows)
             if not parameter.grad.is_sparse  # type: ignore[union-attr]
+            if id(parameter) not in table.mostly_zero  # Most of it need not travel at all.
             if (parameter.is_cuda if self._group.on_nccl else parameter.is_cpu)
         ]
-        wanted = set() if must_resend else {id(parameter) for parameter, _ in dense}
+        ids = [id(parameter) for parameter, _ in dense]
+        wanted = set() if must_resend else set(ids)
         done = self._receive(max(status % _CALLS for status in statuses) // 2, wanted)
-        rest = {
-            table: [row for row in rows if id(table.parameters[row]) not in done]
-            for table, rows in selected.items()
-        }
-        average(self._group, BACKWARD, rest)
+        average(self._group, BACKWARD, selected, done)
         self._had_gradients.clear()
 
         calls, ready = max(statuses) // _CALLS, self._ready
         self._begin_backward()
-        reached = [(t.number, *rows) for t, rows in selected.items()] + [(len(dense), calls)]
+        reached = [(t.number, *rows) for t, rows in selected.items()] + [(calls, *ids)]
         self._is_on &= not (must_resend and reached == self._expected)
         if not self._is_on or reached != self._expected:
             self._buckets, self._is_steady = [], False

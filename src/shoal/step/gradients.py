@@ -5,7 +5,7 @@ notes each gradient's identity and version counter, and finds edits by looking a
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import compress, count, pairwise
 from operator import attrgetter
 from typing import Any, final
@@ -17,8 +17,9 @@ from torch.autograd.graph import Node, get_gradient_edge
 from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.compat.sharding import is_sharded
-from shoal.groups.calls import Call
+from shoal.groups.calls import Call, named
 from shoal.groups.group import Group, Route
+from shoal.groups.zero_rows import is_worth_a_look, looks_mostly_zero, reduce_nonzero_rows
 
 # A gradient's state takes one byte: one of these, and above it the number of sparse dimensions.
 ABSENT = 0  # `.grad` is None.
@@ -28,6 +29,9 @@ EDITED = 3  # Set or changed by the user: it may be the whole batch's, or local 
 STATE_BITS = 2
 STATE_MASK = (1 << STATE_BITS) - 1
 IS_EDITED = bytes(state & STATE_MASK == EDITED for state in range(256))  # For `bytes.translate`.
+
+_LOOKING = named("finding the gradients that are mostly zeros")
+_LOOK_EVERY = 101  # Averagings. A prime, so that it does not fall in step with a script's cycle.
 
 
 @final
@@ -57,6 +61,10 @@ class GradientTable:
         self.postponed: set[int] = set()  # Pending under `no_sync`, when edits are errors.
         # Rows whose parameter a later model shares, and that model's table, which tracks it now.
         self.ceded: dict[int, GradientTable] = {}
+        # The `id`s of parameters, such as embeddings, whose gradient was lately mostly zeros. This
+        # is the same on all replicas. It picks how a gradient travels, and never changes its mean.
+        self.mostly_zero: set[int] = set()
+        self._averagings = 0
         self._is_reduced = bytearray()  # This holds only while the gradient is as it was `_seen`.
         self._seen: list[tuple[Callable[[], Tensor | None], int]] = []  # With its version.
         # The accumulator, whose hooks last only as long as it does; those; and what it is made for.
@@ -188,6 +196,19 @@ class GradientTable:
             elif parameter.grad.is_sparse and not sparse_dims:
                 parameter.grad = parameter.grad.to_dense()
 
+    def look_for_zeros(self, group: Group, rows: Sequence[int]) -> None:
+        """Now and then, renew `mostly_zero`. Every replica has just averaged these gradients."""
+        self._averagings += 1
+        if self._averagings > 2 and self._averagings % _LOOK_EVERY:
+            return
+        parameters: list[Any] = [self.parameters[row] for row in rows]
+        if large := [each for each in parameters if is_worth_a_look(group, each)]:
+            # The means are equal, but a replica on another kind of device may judge otherwise.
+            mine = bytes(looks_mostly_zero(group, each.grad) for each in large)
+            verdicts = map(all, zip(*group.all_gather_bytes(_LOOKING, mine), strict=True))
+            self.mostly_zero -= {*map(id, parameters)}
+            self.mostly_zero |= {*map(id, compress(large, verdicts))}
+
     def mark_reduced(self, rows: Sequence[int]) -> None:
         self._remember(rows, is_reduced=True)
         self.postponed.difference_update(rows)
@@ -232,23 +253,38 @@ HookInstaller = Callable[[GradientTable, int, Node], Sequence[compat.hooks.Handl
 Weigher = Callable[[GradientTable, int, Tensor], Tensor | None]
 
 
-def average(group: Group, call: Call, selected: Rows) -> None:
-    """Replace these gradients by their means. Replicas have agreed on which they are."""
-    by_route: dict[Route, list[Any]] = {}
+def average(group: Group, call: Call, selected: Rows, done: Container[int] = ()) -> None:
+    """Replace these gradients by their means. Replicas have agreed on which they are.
+
+    `done` has the `id`s of any parameters among them whose gradients are the means already.
+    """
+    selected = {table: rows for table, rows in selected.items() if rows and group.size > 1}
+    by_route: dict[Route, list[Tensor]] = {}
+    mostly_zero: set[int] = set()
     for table, rows in selected.items():
-        if rows and group.size > 1:
-            by_route.setdefault(table.route, []).extend(map(table.parameters.__getitem__, rows))
+        by_route.setdefault(table.route, []).extend(map(table.parameters.__getitem__, rows))
+        mostly_zero |= table.mostly_zero
     for route, parameters in by_route.items():
+        if rest := [each for each in parameters if id(each) not in done] if done else parameters:
+            _average(group, call, rest, route, mostly_zero)
+    for table, rows in selected.items():
+        table.look_for_zeros(group, rows)
+
+
+def _average(
+    group: Group, call: Call, parameters: list[Any], route: Route, mostly_zero: set[int]
+) -> None:
+    grads = gradients_of(parameters)
+    if not mostly_zero and route.fuse and group.try_all_reduce_many(call, grads, "mean"):
+        return
+    # Autograd can hand two parameters views of one tensor, as for `a.view(-1) + b.view(-1)`.
+    dense = [grad for grad in grads if not grad.is_sparse]
+    if len(set(map(compat.storage_id, dense))) < len(dense) and overlap(dense):
+        for parameter in parameters:
+            parameter.grad = parameter.grad.detach().clone()
         grads = gradients_of(parameters)
-        if route.fuse and group.try_all_reduce_many(call, grads, "mean"):
-            continue
-        # Autograd can hand two parameters views of one tensor, as for `a.view(-1) + b.view(-1)`.
-        dense = [grad for grad in grads if not grad.is_sparse]
-        if len(set(map(compat.storage_id, dense))) < len(dense) and overlap(dense):
-            for parameter in parameters:
-                parameter.grad = parameter.grad.detach().clone()
-            grads = gradients_of(parameters)
-        group.all_reduce_many(call, grads, "mean", route)
+    places = [place for place, each in enumerate(parameters) if id(each) in mostly_zero]
+    reduce_nonzero_rows(group, call, grads, "mean", places, route)
 
 
 def overlap(tensors: Iterable[Tensor]) -> bool:

@@ -8,7 +8,7 @@
 #include "combine.h"
 #include "tensors.h"
 
-enum { PLANS = 64 };
+enum { PLANS = 64, STRETCH_BYTES = 512 };
 enum collective { REDUCE, REDUCE_SCATTER, BROADCAST }; /* shared.py numbers these the same way. */
 
 static unsigned forks; /* Rises in each forked child, so that a channel can tell it was forked. */
@@ -241,6 +241,29 @@ static PyObject *module_region_bytes(PyObject *Py_UNUSED(module), PyObject *args
     return PyArg_ParseTuple(args, "i", &size) ? PyLong_FromSize_t(region_bytes(size)) : NULL;
 }
 
+/* The first byte is zero, and each equals the next. The C library's `memcmp` is vectorised. */
+static bool is_zero(const char *data, size_t bytes) {
+    return !data[0] && !memcmp(data, data + 1, bytes - 1);
+}
+
+static PyObject *flag_nonzero_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer memory, flags;
+    if (!PyArg_ParseTuple(args, "y*w*", &memory, &flags)) return NULL;
+    const char *data = memory.buf;
+    size_t rows = flags.len, width = rows ? memory.len / rows : 0;
+    Py_BEGIN_ALLOW_THREADS
+    /* Narrow rows are first tested several at a time, since a call costs more than their bytes. */
+    for (size_t row = 0, end; width && row < rows; row = end) {
+        end = row + STRETCH_BYTES / width + 1 < rows ? row + STRETCH_BYTES / width + 1 : rows;
+        if (is_zero(data + row * width, (end - row) * width)) continue;
+        for (; row < end; row++) ((bool *)flags.buf)[row] = !is_zero(data + row * width, width);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&memory);
+    PyBuffer_Release(&flags);
+    Py_RETURN_NONE;
+}
+
 #define METHOD(name, flags) {#name, (PyCFunction)(void (*)(void))Channel_##name, flags, NULL}
 
 static PyMethodDef methods[] = {
@@ -267,6 +290,7 @@ static PyType_Spec spec = {
 
 static PyMethodDef functions[] = {
     {"region_bytes", module_region_bytes, METH_VARARGS, NULL},
+    {"flag_nonzero_rows", flag_nonzero_rows, METH_VARARGS, NULL},
     {"configure", configure, METH_VARARGS, NULL},
     {0},
 };
