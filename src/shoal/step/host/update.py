@@ -20,7 +20,7 @@ from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError
 from shoal.state.optimizers import parameters_of
-from shoal.step.host.fused_steps import FusedStep, Needs, find_needs, plan_steps
+from shoal.step.host.fused_steps import FusedStep, Needs, find_needs, plan_steps, twin_of
 from shoal.step.host.memory import Allocation, Region, movability, move_out
 from shoal.step.host.shards import Shard, are_apart, can_be_cut, divide, gradients
 from shoal.step.host.weights import HostWeights
@@ -105,9 +105,7 @@ class HostUpdate(Update):
 
     def target(self, optimizer: Optimizer) -> Optimizer:
         """What the step is to run on. `begin` decides what it holds."""
-        if self._twin is None:
-            self._twin = object.__new__(type(optimizer))
-            self._twin.__dict__ = dict(vars(optimizer))
+        self._twin = self._twin or twin_of(optimizer)
         return self._twin if self._is_on else optimizer
 
     def begin(self, optimizer: Optimizer, is_stale: bool) -> None:
