@@ -1,6 +1,7 @@
 """The private torch names needed to watch a module run, and to step outside the compiler."""
 
 import inspect
+import re
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -176,8 +177,14 @@ CALL_HOOKS = frozenset(k for k in vars(nn.Module()) if k.startswith(("_forward_"
 
 
 def is_torchs_hook(hook: object) -> bool:
-    """Those for weight norm and pruning, which look only at weights."""
-    return type(hook).__module__.startswith("torch.nn.utils")
+    """Whether it sees nothing of the batch.
+
+    Those for weight norm and pruning look only at weights. The one that Transformers and PEFT add
+    for activation checkpointing only makes the embeddings require a gradient.
+    """
+    name = f"{getattr(hook, '__module__', '')} {getattr(hook, '__name__', '')}"
+    is_for_checkpoints = re.fullmatch(r"(transformers|peft)\.\S+ make_inputs_require_grads?", name)
+    return bool(is_for_checkpoints) or type(hook).__module__.startswith("torch.nn.utils")
 
 
 def call_hooks(module: nn.Module) -> list[dict[int, Any]]:

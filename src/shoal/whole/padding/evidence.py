@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shoal import compat
 from shoal.whole.boundary import as_plain
+from shoal.whole.graphs import nodes_behind
 from shoal.whole.padding.batch import PaddedBatch, Sequences, Windows, cut
 from shoal.whole.plan import NO_TENSOR, Plan
 from shoal.whole.split.storage import order_of, pick_rows
@@ -186,8 +187,13 @@ class _Masked(Subject):
         return twin
 
     def _inspect_graph(self, outputs: list[Any], returned: list[Any], inputs: list[Tensor]) -> bool:
-        """A pooled result may come from the hidden states. The real call sees to their hooks."""
-        return super()._inspect_graph(outputs, [], inputs)
+        """A pooled result may come from the hidden states: the real call sees to their hooks. And
+        frozen embeddings may be made to require a gradient, which nobody outside can then read."""
+        results = [each for each in outputs if isinstance(each, Tensor)]
+        known = {*map(id, results), *(id(twin) for _, twin in self._tensors)}
+        leaves = [node.variable for node in nodes_behind(results, 0) if hasattr(node, "variable")]
+        inner = [leaf for leaf in leaves if id(leaf) not in known]
+        return super()._inspect_graph(outputs, [], inputs + inner)
 
 
 def _without_tests_for_padding(events: list[Event], is_mask: list[bool]) -> Iterator[Event]:
