@@ -23,6 +23,7 @@ kernels = [
     extension("groups", "_kernel"),
     # The first two let sums and square roots be vectorised. The last shortens the build.
     extension("step.batch_norm", "_batch_norm", "-fopenmp-simd", "-fno-math-errno", "-g0"),
+    extension("state", "_addresses", "-g0"),
     extension("whole", "_twister", "-g0"),
     extension("whole.files", "_lookout", "-g0"),
 ]

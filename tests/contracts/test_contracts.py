@@ -20,7 +20,7 @@ PYTHONS_OWN = {
     *("_exit", "_getframe", "_current_frames", "_register_atexit", "_run_module_as_main"),
     *("_replace", "_asdict", "_fields", "_make", "_CacheInfo", "_SimpleCData"),
 }
-MADE_OTHERWISE = {"_kernel", "_twister", "_lookout", "_for_each"}
+MADE_OTHERWISE = {"_kernel", "_twister", "_lookout", "_addresses", "_for_each"}
 # Their contracts read the names from these files, and look for each in the library.
 CHECKED_BY_NAME = ("fsdp.py", "sharding.py", "distributed.py", "pretrained.py")
 

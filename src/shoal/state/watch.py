@@ -17,6 +17,14 @@ from shoal.state import contents
 from shoal.state.contents import MISSING, Access, Policy, is_a
 from shoal.state.sandbox import Variable
 
+try:
+    from shoal.state._addresses import held_by
+except ImportError:
+
+    def held_by(holders: list[Any], /) -> object:
+        return object()  # It equals no other, so every object is looked at.
+
+
 MOST_OBJECTS = 1 << 18
 
 
@@ -36,10 +44,18 @@ class Watch:
         self._scopes = [scope for scope, _ in variables]
         self._names = [name for _, name in variables]
         self.seen: list[Any] = []  # All that the objects held when it last looked.
+        self._guarded: object = None  # The `_guard` under which all was found as it was `seen`.
         self._walk()
 
     def refresh(self) -> bool:
         """Bring `key` up to date. Returns whether anything was touched, if only to no effect."""
+        if (guard := self._guard()) == self._guarded:
+            return False
+        is_touched = self._compare()
+        self._guarded = None if is_touched else guard  # By now there may be other holders.
+        return is_touched
+
+    def _compare(self) -> bool:
         values, seen = self._values(), self.seen
         if len(values) != len(seen) or (self._measures and self._measure() != self._measures):
             self._walk()
@@ -54,6 +70,14 @@ class Watch:
         else:
             self._walk()
         return True
+
+    def _guard(self) -> Any:
+        """It changes whenever `_values` or `_measure` would, and takes a fraction of their time."""
+        if not (self._names or self._proxies or self._readers):
+            return held_by(self._holders)
+        variables = map(dict.get, self._scopes, self._names, repeat(MISSING))
+        others = [*variables, *chain.from_iterable(self._proxies)]
+        return held_by(self._holders), held_by([others]), *map(call, self._readers)
 
     def _values(self) -> list[Any]:
         """What each object holds, in one list. The collector knows that, and is quick to say."""
@@ -70,6 +94,7 @@ class Watch:
     def _walk(self) -> None:
         self._holders: list[Any] = []
         self._mappings: list[Any] = []  # The collector leaves out keys that are strings.
+        self._proxies: list[Any] = []  # Those of them that are no dicts.
         self._sized: list[Any] = []  # Or an item could move from one list to the next unseen.
         self._readers: list[Any] = []
         self._access: dict[int, tuple[Any, Access]] = {}
@@ -108,6 +133,8 @@ class Watch:
         if base in contents.MAPPINGS:
             self._mappings.append(base.keys(value))
             held += base.keys(value)
+            if base is types.MappingProxyType:
+                self._proxies.append(value)
         elif base is type(value) and base in contents.COLLECTIONS:
             self._sized.append(value)
         if type(value).__dictoffset__ or base is local:
