@@ -13,6 +13,7 @@ from shoal.compat.sharding import is_shard
 from shoal.groups.group import Group
 from shoal.state.optimizers import parameters_of
 from shoal.step.gradients import Rows
+from shoal.step.host.lone_update import LoneUpdate
 from shoal.step.host.update import HostUpdate
 from shoal.step.hyperparameters import Hyperparameters
 from shoal.step.loop import TrainingLoop
@@ -24,6 +25,8 @@ def choose_update(group: Group, optimizer: Optimizer) -> Update:
         return ShardedUpdate()
     if group.host and HostUpdate.suits(optimizer):
         return HostUpdate(group.host, is_alone=group.host.size == group.size)
+    if group.lanes and group.transport == "gloo" and HostUpdate.suits(optimizer):
+        return LoneUpdate(group)  # Hosts have no GPUs, and no replicas share memory.
     return Update()
 
 
