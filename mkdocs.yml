@@ -52,6 +52,7 @@ nav:
       - clusters.md
       - elastic.md
       - sharding.md
+      - text.md
       - transformers.md
       - lightning.md
       - migrating.md
