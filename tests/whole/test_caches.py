@@ -226,19 +226,21 @@ def test_samples_are_one_process_s_and_so_are_their_errors():
         def split(whole):
             return SplitTensor(communicator.own(whole, 0, sizes), 0, sizes, communicator)
 
-        for skips in sampling._skipping_is_right(torch.float32), False:
+        for skips in sampling._racing_is_right(torch.float32), False:
             for count, replaces, generator in (1, 0, None), (4, 0, torch.Generator()), (4, 1, None):
                 found = []
                 for prepare in torch.clone, split:
                     torch.manual_seed(0), generator and generator.manual_seed(1)
                     chances = prepare(torch.rand(6, 700))
-                    with mock.patch.object(sampling, "_skipping_is_right", return_value=skips):
+                    with mock.patch.object(sampling, "_racing_is_right", return_value=skips):
                         tokens = chances.multinomial(count, bool(replaces), generator=generator)
                     found.append((tokens, torch.rand(3, generator=generator)))
                 torch.testing.assert_close(*found)
         assert communicator.gathered.total() == 2 * 6 * (1 + 4 + 4) * 8
+        state = torch.get_rng_state()
         with pytest.raises(RuntimeError, match="probability tensor"):
             split(torch.arange(-1.0, 11).view(6, 2)).multinomial(1)
+        assert torch.equal(torch.get_rng_state(), state)
 
     run(3, job)
-    assert sampling._skipping_is_right(torch.float32) or not sampling.draws.HAS_KERNEL
+    assert sampling._racing_is_right(torch.float32) or not sampling.draws.HAS_KERNEL

@@ -5,4 +5,5 @@ def bernoulli(
 
     `part` is the number of blocks, and of the elements before, in and after the part in each. An
     element has `width` bytes, which are those of `one` with this `chance`, and otherwise zero.
+    If `one` is 0, the elements are the draws themselves: doubles from 0 to 1.
     """

@@ -89,12 +89,12 @@ def _fill_by_skipping(own: Tensor, part: DrawnRows, chance: float) -> Tensor:
     return own if out is own else own.copy_(out)
 
 
-def skip(fractions: int, generator: torch.Generator) -> None:
-    """Move a CPU's generator past so many draws of a double. It needs `kernel_is_right()`."""
-    if fractions:
-        state = generator.get_state()
-        _twister.bernoulli(state.data_ptr(), 0, (1, fractions, 0, 0), 0.0, 0, 1)
-        generator.set_state(state)
+def fractions(shape: torch.Size, before: int, after: int, generator: torch.Generator) -> Tensor:
+    """Uniform doubles, between so many that are skipped. Only if `kernel_is_right()`."""
+    out, state = torch.empty(shape, dtype=torch.float64, device="cpu"), generator.get_state()
+    _twister.bernoulli(state.data_ptr(), out.data_ptr(), (1, before, out.numel(), after), 0, 0, 8)
+    generator.set_state(state)
+    return out
 
 
 def _whole_shape(own: Tensor, part: DrawnRows) -> list[int]:

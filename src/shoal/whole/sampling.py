@@ -1,6 +1,7 @@
-"""`multinomial` on this replica's rows, with the very tokens that one process would draw."""
+"""Choosing tokens for this replica's rows: the very ones that one process would choose."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,56 +10,61 @@ from shoal import compat
 from shoal.whole import draws
 
 
-def sample(
-    own: Tensor,
-    before: int,
-    after: int,
-    count: int,
-    replaces: bool,
-    generator: torch.Generator | None,
-) -> Tensor:
-    """`own` has the chances of the rows that come between so many others `before` and `after`."""
-    if own.is_cpu and _skipping_is_right(own.dtype):
-        return _by_skipping(
-            own, before, after, count, replaces, generator or torch.default_generator
+class Sampling(NamedTuple):
+    """A call of `multinomial`, for rows that come between so many others `before` and `after`."""
+
+    before: int
+    after: int
+    samples: int
+    replaces: bool
+    generator: torch.Generator | None
+
+    def draw(self, chances: Tensor) -> Tensor:
+        """On a CPU, invalid chances give -1."""
+        if chances.is_cpu and not (chances.min() >= 0 and _are_positive(chances.amax(1))):
+            return chances.new_full((len(chances), self.samples), -1, dtype=torch.long)
+        is_race = self.samples == 1 or not self.replaces
+        is_fast = is_race and chances.is_cpu and _racing_is_right(chances.dtype)
+        return self.by_racing(chances) if is_fast else self.plainly(chances)
+
+    def plainly(self, chances: Tensor) -> Tensor:
+        """The draws do not depend on the chances, so ones stand in for the other rows."""
+        whole = torch.constant_pad_nd(chances, (0, 0, self.before, self.after), 1)
+        tokens = whole.multinomial(self.samples, self.replaces, generator=self.generator)
+        return tokens.narrow(0, self.before, len(chances))
+
+    def by_racing(self, chances: Tensor) -> Tensor:
+        """As in torch, each token waits an exponential time over its chance, and the first win."""
+        skipped = self.before * chances.shape[1], self.after * chances.shape[1]
+        uniform = draws.fractions(
+            chances.shape, *skipped, self.generator or torch.default_generator
         )
-    return _plainly(own, before, after, count, replaces, generator)
+        speeds = chances / uniform.neg_().log1p_().to(chances.dtype).neg_()
+        return best(speeds)[:, None] if self.samples == 1 else speeds.topk(self.samples).indices
 
 
-def _plainly(
-    own: Tensor,
-    before: int,
-    after: int,
-    count: int,
-    replaces: bool,
-    generator: torch.Generator | None,
-) -> Tensor:
-    """The draws do not depend on the chances, so ones stand in for the other rows."""
-    whole = torch.constant_pad_nd(own, (0, 0, before, after), 1)
-    return whole.multinomial(count, replaces, generator=generator).narrow(0, before, len(own))
+def best(scores: Tensor) -> Tensor:
+    """`scores.argmax(1)`. NumPy's is ten times as fast, and treats ties and NaN in the same way."""
+    if scores.is_cpu and scores.dtype in (torch.float32, torch.float64):
+        return torch.from_numpy(scores.numpy(force=True).argmax(1))
+    return scores.argmax(1)
 
 
-def _by_skipping(
-    own: Tensor, before: int, after: int, count: int, replaces: bool, generator: torch.Generator
-) -> Tensor:
-    # Torch draws a number for each sample; or else one for each category, and the best of them win.
-    a_row = count if replaces and count > 1 else own.shape[1]
-    draws.skip(before * a_row, generator)
-    tokens = own.multinomial(count, replaces, generator=generator)
-    draws.skip(after * a_row, generator)
-    return tokens
+def _are_positive(values: Tensor) -> bool:
+    return bool(values.min() > 0 and values.max() < torch.inf)
 
 
 @cache
-def _skipping_is_right(dtype: torch.dtype) -> bool:
+def _racing_is_right(dtype: torch.dtype) -> bool:
     """Other releases and builds of torch draw in other ways."""
 
-    def agrees(count: int, replaces: bool) -> bool:
-        found, chances = [], torch.ones(3, 99, dtype=dtype, device="cpu")
-        for draw in _plainly, _by_skipping:
+    def agrees(samples: int) -> bool:
+        found, chances = [], torch.arange(297, device="cpu").view(3, 99).to(dtype)
+        for draw in Sampling.plainly, Sampling.by_racing:
             generator = torch.Generator().manual_seed(0)
-            found.append((draw(chances, 2, 1, count, replaces, generator), generator.get_state()))
+            tokens = draw(Sampling(2, 1, samples, False, generator), chances)
+            found.append((tokens, generator.get_state()))
         return all(map(torch.equal, *found))
 
     with compat.tracing.without_modes():
-        return draws.kernel_is_right() and all(map(agrees, (1, 1, 3, 3), (False, True) * 2))
+        return draws.kernel_is_right() and agrees(1) and agrees(9)

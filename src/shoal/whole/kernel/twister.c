@@ -1,4 +1,4 @@
-/* One replica's rows of the dropout mask that torch would draw for the whole batch.
+/* One replica's rows of the dropout mask, or the fractions, that torch would draw for the whole batch.
  *
  * On a CPU, torch takes two words of its Mersenne Twister for each element, in order. The other
  * replicas' words need only be passed over, which costs far less than to use them.
@@ -70,13 +70,15 @@ INLINE void take(struct twister *twister, int64_t count, uint32_t *restrict out)
     }
 }
 
-/* Two words make a fraction of 53 bits. An element is `one` if that is below `limit`, or else 0. */
-#define WRITE(type)                                                                     \
+/* Two words make a `fraction` of 53 bits, and that makes an element. */
+#define WRITE(type, element)                                                            \
     for (int64_t i = 0; i < count; i++) {                                               \
         int64_t fraction = (int64_t)(words[2 * i] & 0x1fffff) << 32 | words[2 * i + 1]; \
-        ((type *)out)[i] = fraction < limit ? (type)one : 0;                            \
+        ((type *)out)[i] = (type)(element);                                             \
     }
+#define MASK(type) WRITE(type, fraction < limit ? one : 0)
 
+/* A mask's element is `one` if its fraction is below `limit`. With no `one`, write the fractions. */
 FOR_EACH_CPU static void fill(struct twister *twister, struct part part, int64_t limit,
                               uint64_t one, int width, char *out) {
     uint32_t words[2 * CHUNK];
@@ -85,11 +87,12 @@ FOR_EACH_CPU static void fill(struct twister *twister, struct part part, int64_t
         for (int64_t rest = part.own; rest > 0; rest -= CHUNK) {
             int64_t count = rest < CHUNK ? rest : CHUNK;
             take(twister, 2 * count, words);
-            switch (width) {
-                case 1: WRITE(uint8_t) break;
-                case 2: WRITE(uint16_t) break;
-                case 4: WRITE(uint32_t) break;
-                default: WRITE(uint64_t)
+            switch (one ? width : 0) {
+                case 0: WRITE(double, fraction * 0x1p-53) break;
+                case 1: MASK(uint8_t) break;
+                case 2: MASK(uint16_t) break;
+                case 4: MASK(uint32_t) break;
+                default: MASK(uint64_t)
             }
             out += count * width;
         }

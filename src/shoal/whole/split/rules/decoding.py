@@ -8,33 +8,43 @@ they stay split, as one replica alone may compute what nobody reads.
 from bisect import bisect_right
 from functools import lru_cache, partial
 from itertools import accumulate
-from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.base.nests import map_leaves
+from shoal.base.nests import map_tensors
 from shoal.whole import sampling
 from shoal.whole.split.communicator import Sizes
+from shoal.whole.split.operand import Split
 from shoal.whole.split.rules import along, indexing, reductions  # noqa: F401 - Their rules first.
-from shoal.whole.split.rules.call import RULES, Local, OpCall, Rule, require, rule_for
+from shoal.whole.split.rules.call import RULES, Declined, Local, OpCall, Rule, require, rule_for
 
 _MOST_CHOICES = 32  # For a row. A beam search keeps two candidates for each beam.
 
 
 def _choosing(rule: Rule, call: OpCall) -> Any:
-    found = rule(call)
-    is_choice = call.lead.ndim == 2 and (call["k"] or 1) <= _MOST_CHOICES
-    if not (is_choice and isinstance(found, Local)):
+    found, name = rule(call), call.schema.name
+    if call.lead.ndim != 2 or call.schema.written or not isinstance(found, Local):
         return found
-    name = call.schema.name
+
+    is_greedy = name == "aten.argmax" and not (call.lead.split_axis or call["keepdim"])
+
+    def exchanged(result: Tensor) -> Tensor:
+        if isinstance(result, Split) and result.numel() <= _MOST_CHOICES * sum(result.split_sizes):
+            return result.gather_whole(name)
+        return result
 
     def recipe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = found(args, kwargs)
-        if torch.is_grad_enabled() or not args[0].communicator.is_decoding:
-            return result
-        return map_leaves(methodcaller("gather_whole", name), result)
+        scores = args[0]
+        is_decoding = isinstance(scores, Split) and scores.communicator.is_decoding
+        if not is_decoding or torch.is_grad_enabled():
+            return found(args, kwargs)
+        if is_greedy:
+            return scores.communicator.gather(
+                sampling.best(scores.own_rows()), 0, scores.split_sizes, name
+            )
+        return map_tensors(exchanged, found(args, kwargs))
 
     return recipe
 
@@ -43,18 +53,15 @@ def _choosing(rule: Rule, call: OpCall) -> Any:
 def multinomial(call: OpCall) -> Any:
     chances, sizes, communicator = call.lead, call.sizes, call.communicator
     require(chances.ndim == 2 and chances.split_axis == 0 and chances.is_contiguous())
-    require(min(sizes) > 0)
-    own, count = chances.own_rows().contiguous(), call["num_samples"]
+    require(min(sizes) > 0 and 0 < call["num_samples"] <= chances.shape[1])
+    require(chances.is_floating_point())
     others = sum(sizes[: communicator.rank]), sum(sizes[communicator.rank + 1 :])
-    try:
-        tokens = sampling.sample(own, *others, count, call["replacement"], call["generator"])
-    except RuntimeError:
-        if not own.is_cpu:
-            raise
-        tokens = own.new_full((len(own), max(count, 1)), -1, dtype=torch.long)
-    tokens = communicator.gather(tokens, 0, sizes, call.schema.name)
-    # If some rows' chances were invalid, every replica must raise torch's own error.
-    require(not tokens.is_cpu or tokens.min() >= 0)
+    how = sampling.Sampling(*others, call["num_samples"], call["replacement"], call["generator"])
+    state = (generator := how.generator or torch.default_generator).get_state()
+    tokens = communicator.gather(how.draw(chances.own_rows()), 0, sizes, call.schema.name)
+    if tokens.is_cpu and tokens.min() < 0:  # Then every replica must raise torch's own error.
+        generator.set_state(state)
+        raise Declined
     return tokens
 
 
@@ -69,10 +76,12 @@ def _reordering(rule: Rule, call: OpCall) -> Any:
     if not (
         (tensor is call.lead and tensor.split_axis == axis and not torch.is_grad_enabled())
         and all(each is None for each in skipped)
-        and (type(numbers) is Tensor and numbers.dtype in (torch.int32, torch.int64))
+        and (numbers is not None and numbers.dtype in (torch.int32, torch.int64))
         and numbers.shape == (total,)
     ):
         return rule(call)
+    if isinstance(numbers, Split):  # It is gathered once, for all of a cache's tensors.
+        numbers = numbers.as_whole(call.schema.name)
     order = (*call.part(numbers, None).tolist(),)
     require(min(order) >= 0 and max(order) < total)
     sent, counts, picks = _moves(order, call.sizes, communicator.rank, tensor.device)
@@ -99,7 +108,7 @@ def _moves(
     return as_tensor(sent), counts, as_tensor([places[order[place]] for place in own])
 
 
-for _name in "argmax", "topk":
+for _name in "argmax", "max", "topk", "gather":
     rule_for(_name)(partial(_choosing, RULES[f"aten.{_name}"]))
 for _name in "index", "index_select":
     rule_for(_name)(partial(_reordering, RULES[f"aten.{_name}"]))
