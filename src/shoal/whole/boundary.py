@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shoal.groups.calls import describe, named
+from shoal.groups.zero_rows import all_reduce_gradient
 from shoal.whole.split.communicator import Communicator, Sizes
 from shoal.whole.split.operand import linear
 from shoal.whole.split.storage import Order, copy_in_order, order_of
@@ -105,7 +106,7 @@ def mean_over_replicas(local: Tensor, communicator: Communicator) -> Tensor:
     def forward(local: Tensor) -> Tensor:
         mean = local.detach().clone()
         call = named(f"averaging a gradient of {describe(mean.dtype, mean.shape, mean.is_sparse)}")
-        communicator.group.all_reduce_many(call, [mean], "mean")
+        all_reduce_gradient(communicator.group, call, mean, "mean")
         return mean
 
     def backward(grad: Tensor) -> Tensor:
