@@ -538,8 +538,8 @@ CHANGING = {
     "layers added later": Case(mlp, grown),
     "conversions": Case(mlp, converted),
     "outputs written to": Case(mlp, written_to),
-    "packed sequences": Case(Packed, of_sequences, share=None, warning="`gru` runs whole"),
-    "lists of pictures": Case(Pictures, of_pictures, share=None, warning="`look` runs whole"),
+    "packed sequences": Case(Packed, of_sequences, share=1.3),
+    "lists of pictures": Case(Pictures, of_pictures, share=1.3),
     "graphs": Case(Graph, of_a_graph),
 }
 KINDS = {"coupled": COUPLED, "stateful": STATEFUL, "row-wise": ROW_WISE, "changing": CHANGING}

@@ -116,16 +116,6 @@ def is_block_mask(kind: type) -> bool:
     return kind.__name__ == "BlockMask" and kind.__module__ == FLEX
 
 
-def rows_of_mask(mask: Any, start: int, rows: int) -> Any:
-    """Flex attention's mask for these rows of the batch, which the kernel will number from 0."""
-    own, mask_mod = copy.copy(mask), mask.mask_mod
-    for name, value in vars(mask).items():
-        if isinstance(value, Tensor) and len(value) > 1:  # One row's blocks may serve for all.
-            setattr(own, name, value[start : start + rows])
-    own.mask_mod = lambda row, head, query, key: mask_mod(row + start, head, query, key)
-    return own
-
-
 def is_object(leaf: Any) -> bool:
     """Whether all its state is in its `__dict__`."""
     return _is_object_class(type(leaf))

@@ -22,6 +22,7 @@ from shoal.whole.padding.call import Site
 from shoal.whole.padding.skipping import Padding, Skipper
 from shoal.whole.plan import Plan, lead_of
 from shoal.whole.planner import Planner, Verdict, orders_among
+from shoal.whole.ragged_planner import RaggedPlanner
 from shoal.whole.report import Report
 from shoal.whole.row_wise import RowWiseCall
 from shoal.whole.split.storage import order_of
@@ -100,6 +101,7 @@ class DividedModule:
         self._planner = Planner(named, context, self._form, roles, model.batch_dim, not name)
         site = Site(named.name, self._on_own_rows, context, model.report, model.on_gradient)
         self._skipper = Skipper(module, site, self._form, roles, model.padding)
+        self._ragged = RaggedPlanner(module, site, self._form, roles)
         self._planned_form: Hashable = None
         self._form_as_root: Hashable = None
         self._choices: dict[Hashable, _Choice] = {}
@@ -145,7 +147,7 @@ class DividedModule:
         given, call = (compat.tracing.is_autocasting(), gradients, arguments), (args, kwargs)
         # To open a module is always right. So its form, which may be large, needs no check.
         place = context.form, check.generation, given
-        if not is_root and (choice := self._stays_opened.get(place)):
+        if not (is_root or self._ragged.is_in_use) and (choice := self._stays_opened.get(place)):
             self._planned_form = choice.form
             return self._run(choice, call, leaves, is_root, is_replay)
 
@@ -166,6 +168,7 @@ class DividedModule:
             self._model.report.say_if_gpus_are_idle()
         check.exchange(self._named.name, form, leaves)
         self._context.form = self._form_as_root = (check.keeps_plans and self._form_as_root) or form
+        self._context.batches.clear()
 
     # ---- Choosing ----
 
@@ -213,12 +216,17 @@ class DividedModule:
     ) -> Any:
         report, opened = self._model.report, self._context.opened
         shortcut = self._skipper.choose(choice.plan, call, leaves, is_replay)
-        plan, divided = shortcut or (choice.plan, choice.row_wise)
+        is_settled = shortcut or choice.row_wise or choice.plan.opens_children
+        ragged = not is_settled and self._ragged.choose(
+            choice.form, call, leaves, is_root, is_replay
+        )
+        plan, divided = shortcut or ragged or (choice.plan, choice.row_wise)
         if divided is None:
             run = partial(self._opened, plan, call, leaves, is_root)
         else:
             report.plans[self._named] = plan
-            may_gather = is_root or SplitTensor not in map(type, leaves)
+            # Tokens stay split between layers, as nothing else would tell the next how to cut them.
+            may_gather = is_root or not (SplitTensor in map(type, leaves) or plan.returns_entries)
             run = partial(divided.run, call, leaves, may_gather)
         if opened and opened[-1][1].gathers:
             reason = f"a layer's result in {opened[-1][0].name}"

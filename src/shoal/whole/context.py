@@ -42,6 +42,7 @@ class Context:
         self.opened: list[tuple[NamedModule, Plan]] = []  # Those running, the outermost first.
         self.form: Hashable = None  # That of the latest call's root.
         self.compiler: Any = None  # That of the outermost call, if it came from compiled code.
+        self.batches: dict[Hashable, Any] = {}  # The ragged ones that have been read in that call.
         self.was_alone = False  # Since replicas last compared their models.
         self.creator = Creator()
         self.files = ExitStack()  # Closing it ends the watch on files.

@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from shoal.whole.divisions.division import Division
 from shoal.whole.holdings import held_in
 from shoal.whole.split.storage import Order
 from shoal.whole.split.tensor import SplitTensor
 
 Axes = tuple[int | None, ...]  # For each leaf, the axis of its rows, or None if it has none.
+Divisions = tuple[Division | None, ...]
+_T = TypeVar("_T")
 
 NO_TENSOR = -1  # In place of an output's axis.
 UNUSED = -2  # In place of the axis of a tensor in an object, if the module leaves it alone.
@@ -38,10 +41,21 @@ class Plan(NamedTuple):
     gathers: bool = False  # Opened, it needs plain arguments, and plain results of its layers.
     may_split_inputs: bool = False  # Opened, it is known to take a batch along the usual axis.
     opens_children: bool = False  # Opened, so is all inside it.
+    # On a ragged batch, these take the places of `inputs`, `outputs` and `draws`.
+    divisions: Divisions = ()
+    results: Divisions = ()
+    ragged_draws: tuple[tuple[tuple[int, ...], int], ...] = ()  # In turn: axes, and their level.
+
+    @property
+    def returns_entries(self) -> bool:
+        """Whether any result is of tokens, nodes or the like, and not of rows."""
+        return bool(self.results) and any(getattr(each, "level", 0) for each in self.results)
 
     def __str__(self) -> str:
         if self.reason:
             return f"opened, because it {self.reason}"
+        if marks := [each.between for each in self.divisions if each and each.between]:
+            return f"divided between {marks[0]}"
         return f"divided along axis {self.axis}{', as `row_wise` says' if self.is_vouched else ''}"
 
 
@@ -70,7 +84,12 @@ def guess_axes(leaves: Sequence[Any], lead: Tensor, axis: int) -> Iterator[Axes]
         return [*sorted(fitting, key=lambda a: a != preferred), None]
 
     options = [choices(leaf) if isinstance(leaf, Tensor) else [None] for leaf in leaves]
+    for axes in likeliest(options):
+        yield from (axes + held for held in held_in(leaves).guess_axes(rows, axis))
+
+
+def likeliest(options: Sequence[Sequence[_T]]) -> Iterator[tuple[_T, ...]]:
+    """A few ways to take one of each. Those that pass over the fewest first options come first."""
     ranks = itertools.islice(itertools.product(*(range(len(each)) for each in options)), 4096)
     for chosen in sorted(ranks, key=lambda rank: sum(map(bool, rank)))[:_MOST_GUESSES]:
-        axes = tuple(each[index] for each, index in zip(options, chosen, strict=True))
-        yield from (axes + held for held in held_in(leaves).guess_axes(rows, axis))
+        yield tuple(each[index] for each, index in zip(options, chosen, strict=True))

@@ -1,8 +1,8 @@
 """Choosing, together with the other replicas, how one module is to be called."""
 
-import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain
 from operator import le
 from typing import Any, final
@@ -13,8 +13,6 @@ from torch import Tensor
 from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.data.splitting import share_sizes
-from shoal.groups.calls import named
-from shoal.groups.messages import all_gather_json
 from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is_object, map_once
 from shoal.whole.context import Context, NamedModule
 from shoal.whole.counts import Counts
@@ -26,17 +24,11 @@ from shoal.whole.split.storage import image_order, order_of, pick_rows
 from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial import lengths
 from shoal.whole.trial.evidence import inner_hook, judge
-from shoal.whole.trial.refusals import REFUSALS, DoesNotFit, Inconclusive, MixesRows, NotRowWise
+from shoal.whole.trial.refusals import DoesNotFit, Inconclusive, MixesRows, NotRowWise
 from shoal.whole.trial.runs import Roles, Subject
+from shoal.whole.trial.together import try_together
 
 _ALWAYS_CHANGING = Plan("has attributes or arguments that change too often to try each")
-_STRICTER_IF_HIGHER = (
-    "least_rows",
-    "has_own_stream",
-    "has_dynamic_shapes",
-    "goes_by_shape",
-    "loose_ends",
-)
 
 _FIRST_TRIALS = 16  # A module gets this many, and then one more for every `_CALLS_A_TRIAL`.
 _CALLS_A_TRIAL = 32
@@ -284,34 +276,17 @@ class Planner:
         self, call: Any, leaves: list[Any], lead: Tensor, axis: int, axes: Axes
     ) -> Plan:
         """Every replica tries other rows, and a module is row-wise only if all find it so."""
-        context, scope, sizes = self._context, self._context.scope, self._sizes(lead, axis)
-        values = with_held(leaves)
+        sizes, values = self._sizes(lead, axis), with_held(leaves)
         with compat.tracing.without_modes(), torch.inference_mode(False):
             few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), values, axes)
         subject = Subject(self._module, call, few, axes, self._roles, self._counts.among(values))
         is_stated = self.stated_axis(lead) is not None or "batch_first" in vars(self._module)
-        mine: dict[str, Any]
-        context.scope = "trial"
-        try:
-            plan = judge(subject, axis, sum(sizes), is_guess=axis != 0 and not is_stated)
-            mine = plan._asdict()
-        except NotRowWise as refusal:
-            mine = {"refusal": [type(refusal).__name__, str(refusal), vars(refusal)]}
-        finally:
-            context.scope = scope
-        trying = named(f"trying whether {self._name} is row-wise, as when it has changed")
-        everyone = all_gather_json(context.replica.group, trying, mine)
-        for kind, reason, flags in (each["refusal"] for each in everyone if "refusal" in each):
-            raise REFUSALS[kind](reason, **flags)
-        if (
-            len({json.dumps([each["inputs"], each["outputs"], each["draws"]]) for each in everyone})
-            > 1
-        ):
-            raise NotRowWise("returns other things for other rows", on_any_axis=True)
+        is_guess = axis != 0 and not is_stated
+        plan = try_together(
+            self._context, self._name, partial(judge, subject, axis, sum(sizes), is_guess)
+        )
         self._form.learn(subject.variables, subject.objects)
-        conditions = {json.dumps(one): one for each in everyone for one in each["conditions"]}
-        strictest = {name: max(each[name] for each in everyone) for name in _STRICTER_IF_HIGHER}
-        return plan._replace(conditions=tuple(conditions.values()), **strictest)
+        return plan
 
     def _two_rows(self, leaf: Any, axis: int | None, sizes: Sizes) -> Any:
         """The first row of this replica's share, and of the next one's."""
@@ -327,6 +302,7 @@ class Planner:
         starts = [0, *accumulate(sizes[:-1]), 0]
         rows = starts[communicator.rank : communicator.rank + 2]
         picked = pick_rows(source, axis, rows, order_of(leaf))
+        picked = picked.clone() if picked.is_inference() and leaf.requires_grad else picked
         vars(picked).update(vars(leaf))
         return picked.requires_grad_(leaf.requires_grad)
 

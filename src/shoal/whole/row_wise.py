@@ -1,38 +1,38 @@
 """A call of a row-wise module: its arguments go in as this replica's rows, and its results out.
 
-`_enter` has a case for each kind of argument that can be divided.
+Each argument is cut by its division. Here the batch's rows are alike; see also `ragged_call.py`.
 """
 
-import ctypes
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import zip_longest
-from operator import attrgetter, is_
-from typing import Any, final
+from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal import compat
 from shoal.base.errors import ShoalError
+from shoal.base.nests import tensors_in
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
-from shoal.tensors.digests import memory_of
 from shoal.whole import arguments, boundary, draws
 from shoal.whole.boundary import Observer, RowLayout
 from shoal.whole.context import Context
+from shoal.whole.divisions.batch import Batch, level_of_rows
+from shoal.whole.divisions.division import Axis, Division
+from shoal.whole.divisions.flex import FlexMask
+from shoal.whole.divisions.share import Share
 from shoal.whole.holdings import Holdings, held_in, with_held
 from shoal.whole.plan import NO_TENSOR, UNUSED, Plan
 from shoal.whole.report import Report
 from shoal.whole.split.communicator import Sizes
-from shoal.whole.split.operand import linear
-from shoal.whole.split.storage import in_order, order_of
+from shoal.whole.split.storage import order_of
 from shoal.whole.work import in_parts
 
-_MOST_EARLY_BYTES = 4000  # Of a replica's results. Shared memory takes a longer message in parts.
-_describe = attrgetter("shape", "dtype", "device")
-
-_UNFORESEEN = (
+UNFORESEEN = (
     "On this replica's rows, {} returned {}. What a module returns must not depend on the values "
     "in its batch. Return the same tensors every time, each with the same number of entries a row."
 )
@@ -47,7 +47,6 @@ _WATCHED = (
 )
 
 
-@final
 class RowWiseCall:
     """How arguments of these very shapes are divided, by a plan that says they can be."""
 
@@ -61,8 +60,8 @@ class RowWiseCall:
         context: Context,
         report: Report,
         observer: Observer,
+        batch: Batch = (),
     ) -> None:
-        self.may_run_early: bool | None = None  # Until a call has shown its result.
         self._name = name
         self._forward = forward
         self._plan = plan
@@ -73,8 +72,9 @@ class RowWiseCall:
         self._communicator = communicator = report.communicator
         self._rows = sizes[communicator.rank]
         self._has_one_row = 1 in sizes  # On some replica, and all must find one order.
-        layouts = {a: RowLayout(a, sizes, communicator) for a in set(plan.inputs) if a is not None}
-        self._inputs = [None if axis is None else layouts[axis] for axis in plan.inputs]
+        self._share = Share(batch or [level_of_rows(sum(sizes))], sizes, communicator)
+        along = {a: a if a in (None, UNUSED) else Axis(a) for a in set(plan.inputs)}
+        self._inputs = [*map(along.get, plan.inputs)]
         self._outputs: dict[Hashable, list[RowLayout | None]] = {}  # The latest, by their shapes.
 
     def run(self, call: Any, leaves: list[Any], may_gather: bool) -> Any:
@@ -110,80 +110,39 @@ class RowWiseCall:
                 outside[id(output)] = self._leave(output, layout, may_gather, observer)
         if not isinstance(result, Tensor):
             return arguments.unflatten(result, map(outside.get, map(id, outputs)), after.holders)
-        if self.may_run_early is None and is_flat and not any(x is result for x in inside):
-            self._prepare_early(leaves, result, layouts[0], outside[id(result)])
         return outside[id(result)]
 
     def _run(self, args: Any, kwargs: Any, inside: list[Any]) -> Any:
         plan, context, rank = self._plan, self._context, self._communicator.rank
         context.loop.on_rows(self._rows)
-        context.own_share = self._rows / sum(self._sizes)
+        context.own_share = self._share.fraction
+        has_draws = plan.draws or plan.ragged_draws
         # Compiled code draws in a way of its own.
-        if plan.has_own_stream or (plan.draws and context.compiler is not None):
-            self._report.draws_apart |= bool(plan.outputs)
-            lead = next(leaf for leaf in inside if isinstance(leaf, Tensor))
-            with draws.own_stream(lead.device, rank, is_sure=bool(plan.outputs)):
+        if plan.has_own_stream or (has_draws and context.compiler is not None):
+            self._report.draws_apart |= (is_sure := bool(plan.outputs or plan.results))
+            with draws.own_stream(tensors_in(inside)[0].device, rank, is_sure):
                 return self._forward(args, kwargs)
-        if plan.draws:
-            with draws.as_one_process(plan.draws, self._sizes, rank), in_parts():
+        if has_draws:
+            with self._drawing(), in_parts():
                 return self._forward(args, kwargs)
         return self._forward(args, kwargs)
 
-    # ---- A steady call, which runs before replicas have compared it ----
-
-    def _prepare_early(
-        self, leaves: list[Any], own: Tensor, layout: RowLayout | None, whole: Tensor
-    ) -> None:
-        """It may if that needs no other replica, leaves no trace, and gives a few plain bytes."""
-        plan = self._plan
-        has_effects = plan.draws or plan.has_own_stream or plan.has_effects or plan.is_vouched
-        are_plain = all(type(each) is Tensor and each.is_cpu for each in (*leaves, own, whole))
-        are_plain = are_plain and not (own.is_conj() or own.is_neg())
-        self.may_run_early = bool(
-            not (has_effects or plan.has_dynamic_shapes or self._has_one_row)
-            and (are_plain and not self._communicator.group.on_nccl)
-            and (layout and layout.axis == 0 and own.is_contiguous())
-            and 0 < whole.nbytes // len(whole) * max(layout.sizes) <= _MOST_EARLY_BYTES
-        )
-        if self.may_run_early and layout:
-            self._expected, self._whole_shape = _describe(own), whole.shape
-            self._backward = partial(boundary.gradient_inside, layout, self._observer)
-
-    def run_early(self, leaves: list[Any]) -> tuple[Tensor, bytes]:
-        """The result for this replica's rows; and its bytes, unless it is unlike the last."""
-        inside = arguments.map_once(self._enter, leaves, self._inputs)
-        own = self._run(inside, {}, inside)
-        if type(own) is Tensor and _describe(own) == self._expected and own.is_contiguous():
-            return own, bytes(memory_of(own))
-        self.may_run_early = None
-        return own, b""
-
-    def finish_early(self, own: Tensor, everyones: bytes) -> Tensor:
-        """The whole batch's result, from all replicas' bytes."""
-        whole = own.new_empty(self._whole_shape)
-        if whole.nbytes != len(everyones):
-            raise ShoalError(_UNFORESEEN.format(self._name, "other things than on the others'"))
-        ctypes.memmove(whole.data_ptr(), everyones, len(everyones))
-        self._communicator.output_bytes += len(everyones)
-        return linear(own, lambda _: whole, self._backward)
+    def _drawing(self) -> AbstractContextManager[None]:
+        return draws.as_one_process(self._plan.draws, self._sizes, self._communicator.rank)
 
     # ---- Arguments and results ----
 
-    def _enter(self, leaf: Any, layout: RowLayout | None) -> Any:
-        if layout is not None:
-            if layout.axis == UNUSED:
-                return leaf
-            inside = boundary.enter(leaf, layout)
-            if not leaf.is_contiguous() and order_of(inside) != (order := order_of(leaf)):
-                inside = in_order(inside, order)  # That of overlapping windows goes by lengths.
-        elif isinstance(leaf, Tensor):
+    def _enter(self, leaf: Any, division: Division | int | None) -> Any:
+        if isinstance(division, int):  # It is `UNUSED`.
+            return leaf
+        if not isinstance(leaf, Tensor):
+            division = FlexMask() if arguments.is_block_mask(type(leaf)) else division
+            return leaf if division is None else division.take(leaf, self._share)
+        if division is None:
             plain = boundary.as_plain(leaf, f"an argument of {self._name}")
             inside = boundary.enter_whole(plain, self._communicator)
-        elif arguments.is_block_mask(type(leaf)):
-            start = sum(self._sizes[: self._communicator.rank])
-            return arguments.rows_of_mask(leaf, start, self._rows)
         else:
-            return leaf
+            inside = division.take(leaf, self._share)
         if vars(leaf) and inside is not leaf:
             inside = inside.view_as(inside)  # It may be what the split tensor itself holds.
             vars(inside).update(vars(leaf))
@@ -201,7 +160,7 @@ class RowWiseCall:
         if plan.is_vouched and not plan.outputs:
             layouts = list(map(self._find_layout, columns))
         elif [shape is None for shape in shapes] != [axis == NO_TENSOR for axis in plan.outputs]:
-            raise ShoalError(_UNFORESEEN.format(self._name, "other things than in its trial"))
+            raise ShoalError(UNFORESEEN.format(self._name, "other things than in its trial"))
         else:
             layouts = list(map(self._layout, plan.outputs, shapes, columns))
         if self._has_one_row and not plan.has_dynamic_shapes:
@@ -218,7 +177,7 @@ class RowWiseCall:
         a_row, rest = divmod(own_shape[axis], self._rows)
         if rest:
             what = f"{own_shape[axis]} entries for {self._rows} rows"
-            raise ShoalError(_UNFORESEEN.format(self._name, what))
+            raise ShoalError(UNFORESEEN.format(self._name, what))
         return RowLayout(axis, tuple(size * a_row for size in self._sizes), self._communicator)
 
     def _find_layout(self, shapes: tuple[Any, ...]) -> RowLayout | None:

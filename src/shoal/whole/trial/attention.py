@@ -32,6 +32,7 @@ class Attention:
         self.rows = 0  # Of the run that is under way.
         self.has_dropout = False
         self.calls_flex = False  # In its own `forward`, and not only in a child's.
+        self.documents: list[Tensor] = []  # The arguments that mark them, in a packed row.
         self._has_positions_by_row = False
 
     def put_into(self, sandbox: Sandbox) -> None:
@@ -59,6 +60,18 @@ class Attention:
         position_ids: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
+        offsets = [options.get(f"cu_seq_lens_{side}") for side in "qk"]
+        marks = [each for each in (position_ids, *offsets) if each is not None]
+        if self.documents and attention_mask is None and len(query_states) == 1:
+            has_offsets = all(options.get(f"max_length_{side}") is not None for side in "qk")
+            is_marked = position_ids is not None or (has_offsets and len(marks) == 2)
+            if is_marked and {*map(id, marks)} <= {*map(id, self.documents)}:
+                # It keeps documents apart, which is as if each token were a row by itself.
+                self.has_dropout |= dropout > 0
+                states = query_states, key_states, value_states
+                return (
+                    _mixed(*(each.transpose(0, 1) for each in states)).transpose(0, 1).contiguous()
+                )
         if any(options.get(name) is not None for name in ("cu_seq_lens_k", "block_table")):
             raise refuse("gives flash attention offsets into the whole batch")
         if attention_mask is None and position_ids is not None:

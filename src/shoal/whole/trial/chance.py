@@ -45,7 +45,7 @@ def find_draws(few: Sequence[Event], twice: Sequence[Event]) -> list[tuple[int, 
                 count = max((folds.get(each[:2], inf) for each in alike), default=inf)
             folds[value[:2]] = count
             if large.is_random:
-                _require_a_fill(large)
+                require_a_fill(large)
                 if count != 1 or found.setdefault(len(value.shape), axis) != axis:
                     raise refuse("draws at random for rows that lie in several ways")
                 blank = torch.empty_strided(*value.view[1:], device="meta")
@@ -60,7 +60,7 @@ def _common_orders(tensors: list[torch.Tensor]) -> list[Order]:
     return [order for order in orders if all(lies_in(tensor, order) for tensor in tensors)]
 
 
-def _require_a_fill(event: Event) -> None:
+def require_a_fill(event: Event) -> None:
     """Given a tensor of means, `normal` has a kernel of its own."""
     is_fill = event.name in FILLS and event.written and event.inputs[0][:2] == event.written[0][:2]
     if not is_fill and event.name not in FILLERS:

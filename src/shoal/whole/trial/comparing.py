@@ -51,10 +51,15 @@ def agree(
             return _is_same_constant(mine, their)
         if axis is None:
             return is_close(mine, their, tolerance)
-        left, right = by_row(mine, axis, one.rows), by_row(their, axis, other.rows)
+        left, right = _parts(mine, axis, one), _parts(their, axis, other)
         return all(is_close(left[i], right[j], tolerance) for i, j in pairs)
 
     return all(map(is_same, ours, theirs, axes))
+
+
+def _parts(tensor: Any, axis: int, run: TrialRun) -> Sequence[Tensor]:
+    counts = run.sample and isinstance(tensor, Tensor) and run.sample.counts_along(tensor, axis)
+    return tensor.split(counts, axis) if counts else by_row(tensor, axis, run.rows)
 
 
 def by_row(tensor: Any, axis: int, rows: Sequence[int]) -> Sequence[Tensor]:

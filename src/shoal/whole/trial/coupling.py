@@ -34,8 +34,7 @@ _SIZES = frozenset(
 
 def require_uncoupled(few: Sequence[Event], twice: Sequence[Event]) -> None:
     """Raise `NotRowWise` if anything that mixes rows reaches a result, the module or Python."""
-    if [event.name for event in few] != [event.name for event in twice]:
-        raise NotRowWise("runs other operations on more rows, as a Python loop over them does")
+    require_same_operations(few, twice)
     of_view: dict[tuple[Any, ...], Taint] = {}
     of_storage: dict[int, Taint] = {}  # What writes have added, for all of its views.
     sorts = Sorts()
@@ -44,8 +43,6 @@ def require_uncoupled(few: Sequence[Event], twice: Sequence[Event]) -> None:
         return max(of_view.get(value[:2], _CLEAN), of_storage.get(value.storage, _CLEAN))
 
     for small, large in zip(few, twice, strict=True):
-        if len(small.inputs) != len(large.inputs) or len(small.outputs) != len(large.outputs):
-            raise NotRowWise(f"takes its rows apart, or joins them one by one, in `{large.name}`")
         axes_in = [*map(row_axes_of, small.inputs, large.inputs)]
         axes_out = [*map(row_axes_of, small.outputs, large.outputs)]
         taints = [*map(taint_of, large.inputs)]
@@ -69,6 +66,14 @@ def require_uncoupled(few: Sequence[Event], twice: Sequence[Event]) -> None:
                 of_view[value[:2]] = result
             for value in large.written:
                 of_storage[value.storage] = max(*results or [taint], taint_of(value))
+
+
+def require_same_operations(few: Sequence[Event], more: Sequence[Event]) -> None:
+    if [event.name for event in few] != [event.name for event in more]:
+        raise NotRowWise("runs other operations on more rows, as a Python loop over them does")
+    for small, large in zip(few, more, strict=True):
+        if len(small.inputs) != len(large.inputs) or len(small.outputs) != len(large.outputs):
+            raise NotRowWise(f"takes its rows apart, or joins them one by one, in `{large.name}`")
 
 
 def row_axes_of(small: Value, large: Value) -> list[int]:
@@ -104,7 +109,7 @@ def _result(
 
     # Positions are harmless as an index, as in `x[arange(len(x)), labels]`.
     for value, each in zip(large.inputs, taints, strict=True):
-        is_index = each.kind is Kind.POSITIONS and value.argument in ("index", "indices")
+        is_index = each.kind is Kind.POSITIONS and value.argument in ("index", "indices", "offsets")
         taint = max(taint, Taint(Kind.ROWS) if is_index else each)
     if name == "nonzero" and taint.kind is Kind.MIXED and not has_rows_in:
         return _CLEAN  # It lists the experts that have rows. Those without would add nothing.

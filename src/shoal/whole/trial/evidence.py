@@ -5,6 +5,8 @@ and `coupling.py` must find no operation that mixes rows.
 """
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -39,13 +41,19 @@ def judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
 
     If the axis `is_guess`, it may as well be a sequence's.
     """
+    with judging(subject):
+        return _judge(subject, axis, rows, is_guess)
+
+
+@contextmanager
+def judging(subject: Subject) -> Iterator[None]:
     if reason := inner_hook(subject.module):
         raise refuse(reason)
     was_collecting = gc.isenabled()
     gc.disable()  # The copy's many objects would set off a full collection, longer than the trial.
     try:
         with compat.tracing.unobserved():
-            return _judge(subject, axis, rows, is_guess)
+            yield
     except NotRowWise as refusal:
         # Another axis costs a kernel runs at full size, so only if this one is known to be wrong.
         is_wrong_axis = isinstance(refusal, (DoesNotFit, MixesRows))
@@ -112,7 +120,7 @@ def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
         axis=axis,
         inputs=subject.used_axes(),
         outputs=axes[: len(few.outputs)],
-        least_rows=1 if knows_orders and _takes_one_row(subject, few, axes, tolerance) else 2,
+        least_rows=1 if knows_orders and takes_one_row(subject, few, axes, tolerance) else 2,
         result_orders=results,
         draws=tuple((ndim, where, orders[-1] if orders else None) for ndim, where, orders in draws),
         has_own_stream=has_own_stream,
@@ -125,7 +133,7 @@ def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
     )
 
 
-def _takes_one_row(subject: Subject, few: TrialRun, axes: Axes, tolerance: float) -> bool:
+def takes_one_row(subject: Subject, few: TrialRun, axes: Axes, tolerance: float) -> bool:
     """One that squeezes its tensors does not."""
     try:
         return agree(subject.run([0]), few, axes, tolerance)

@@ -22,7 +22,7 @@ Formula = Any
 Condition = tuple[Formula, Any]  # With the value that it had.
 
 ROWS, SIZE, COUNT = "rows", "size", "count"
-_UNKNOWN = "unknown"  # The length of something like `x[mask]`.
+UNKNOWN = "unknown"  # The length of something like `x[mask]`.
 _FOLLOWED = ("add", "sub", "mul", "floordiv", "mod")
 FEW, TWICE = 2, 4  # The rows in the first and the second run.
 
@@ -83,12 +83,15 @@ class Lengths:
         if (before := next(self._earlier, None)) is None:
             raise NotRowWise(BY_LENGTH)
         if is_dynamic and (result != before or not result):
-            return _Rows(Known(result, _UNKNOWN, self))
+            return _Rows(Known(result, UNKNOWN, self))
         if result == before:  # If an argument has this length too, it is taken to be that one.
             return _Size(Known(result, self._sizes.get(result, result), self))
-        a_row = (result - before) // (TWICE - FEW)
-        formula = "add", self._times(ROWS, a_row), result - a_row * TWICE
-        return _Rows(Known(result, formula, self))
+        return _Rows(Known(result, self.formula_of(before, result), self))
+
+    def formula_of(self, before: int, now: int) -> Formula:
+        """For a length that has grown since the earlier run."""
+        a_row = (now - before) // (TWICE - FEW)
+        return "add", self._times(ROWS, a_row), now - a_row * TWICE
 
     def _times(self, formula: Formula, factor: int) -> Formula:
         for size, each in self._sizes.items():
@@ -97,7 +100,7 @@ class Lengths:
         return "mul", formula, factor
 
     def note(self, formula: Formula, value: Any) -> None:
-        if _UNKNOWN in repr(formula):
+        if UNKNOWN in repr(formula):
             raise NotRowWise("goes by how many of its rows a mask picks")
         self.conditions.add((formula, value))
 
@@ -124,7 +127,12 @@ class _Length:
             return NotImplemented
         theirs, their_formula = _value_and_formula(other)
         # The formula of a `_Size` is a guess. Whether a length is 1 is part of a plan's key.
-        if type(self) is _Size and name not in ("eq", "ne") and theirs > 1:
+        if (
+            type(self) is _Size
+            and name not in ("eq", "ne")
+            and theirs > 1
+            and formula != their_formula
+        ):
             lengths.loose_ends.add(f"compared {formula} with {their_formula}")
         outcome = bool(getattr(operator, name)(value, theirs))
         lengths.note((name, formula, their_formula), outcome)

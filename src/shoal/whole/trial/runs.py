@@ -18,12 +18,14 @@ from shoal.state.streams import Streams
 from shoal.state.tripwire import Tripped
 from shoal.tensors.digests import digest
 from shoal.whole.arguments import flatten, is_block_mask, map_once, unflatten
+from shoal.whole.divisions.sample import Sample
 from shoal.whole.graphs import ancestors_among, nodes_behind
 from shoal.whole.holdings import NOTHING_HELD, Holdings
 from shoal.whole.plan import UNUSED, Axes
 from shoal.whole.split.storage import order_of, pick_rows
 from shoal.whole.trial import lengths, trust
 from shoal.whole.trial.attention import Attention, given_mask
+from shoal.whole.trial.bounds import require_in_bounds
 from shoal.whole.trial.foreign import CustomOperators, stopping_patches
 from shoal.whole.trial.lengths import Lengths
 from shoal.whole.trial.methods import Methods, length
@@ -45,6 +47,7 @@ class TrialRun(NamedTuple):
     lengths: Lengths
     has_custom_backward: bool
     draws_unseen: bool  # Whether a kernel drew random numbers that no operator declared.
+    sample: Sample | None = None  # If its rows have unlike sizes.
 
 
 class Roles(NamedTuple):
@@ -138,17 +141,15 @@ class Subject:
         sandbox = self._sandbox = self._sandbox or self._new_sandbox()
         module, self.attention.rows = sandbox.copy(self.module), len(rows)
         picked, cut = self._pick(rows)
-        read = Lengths(picked, self.axes, after and after.lengths)
-        for index in self._counts:
-            picked[index] = read.count(index, picked[index])
+        read = self._follow_lengths(picked, after)
         (args, kwargs), objects = self._arguments(sandbox, picked)
         given = Holdings(objects, lengths.INTEGERS)
         tensors = [leaf for leaf in picked if isinstance(leaf, Tensor)]
-        recorder = Recorder(cut, tensors, self._is_private.get, self._operators.run)
+        recorder = Recorder(cut, tensors, self._is_private.get, self._operate)
         random_state, attributes = streams.get_state(), _attributes(tensors)
         with Methods(recorder, read, self._roles.is_ours) as methods, recorder, stopping_patches():
             try:
-                result = module.forward(*args, **kwargs)
+                result = self._forward(module, args, kwargs)
             finally:
                 self.has_kernel |= bool(recorder.kernel_results)
         if sandbox.tripped:
@@ -195,6 +196,19 @@ class Subject:
         structure = structure, repr(stored.structure)
         draws_unseen = streams.get_state() != random_state
         return TrialRun(rows, copies, structure, recorder, read, is_custom, draws_unseen)
+
+    def _follow_lengths(self, picked: list[Any], after: TrialRun | None) -> Lengths:
+        read = Lengths(picked, self.axes, after and after.lengths)
+        for index in self._counts:
+            picked[index] = read.count(index, picked[index])
+        return read
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return module.forward(*args, **kwargs)
+
+    def _operate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        require_in_bounds(op, args)
+        return self._operators.run(op, args, kwargs)
 
     @contextmanager
     def _refusing_errors(self) -> Iterator[None]:
