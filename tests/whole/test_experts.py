@@ -1,35 +1,21 @@
 """Mixtures of experts that sort their tokens by expert, compute, and put them back."""
 
 import random
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.support.experts import allow_float64
 from tests.support.splits import check
 from tests.support.whole import ROWS, Case, check_all, seed, trial
 
 EXPERTS, CHOSEN, WIDTH, LENGTH = 4, 2, 8, 3
 CAPACITY = 20  # More than a trial's rows can fill, and less than a batch's do.
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="no `grouped_mm` for CPUs")
-
-
-@cache
-def allow_float64():
-    """Torch's kernel refuses float64. This one replaces it, so call this only in a replica."""
-
-    def grouped_mm(left, right, offs, bias=None, out_dtype=None):
-        cuts = offs[:-1].long()
-        if right.ndim == 3:
-            return torch.cat([*map(torch.mm, left.tensor_split(cuts), right)])
-        return torch.stack([*map(torch.mm, left.tensor_split(cuts, 1), right.tensor_split(cuts))])
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("_grouped_mm", grouped_mm, "CPU")
-    return library
+pytestmark = pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="torch is too old")
 
 
 def inverse_by_writing(order):
@@ -145,7 +131,7 @@ def test_whatever_goes_by_a_place_in_the_sort_is_opened():
         assert "its rows" in reason or "where a row stands" in reason, (number, reason)
 
 
-def test_a_recurrent_layer_may_sort_its_rows_by_any_score():
+def test_a_layer_may_sort_its_rows_by_any_score():
     class Sorted(nn.Linear):
         def forward(self, x):
             order = x[:, 0].argsort(descending=True)

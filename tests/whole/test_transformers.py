@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.experts import allow_float64
 from tests.support.texts import architecture
 from tests.support.whole import ROWS, Case, check_all, seed
 
@@ -57,6 +58,10 @@ def case(inputs, name, share=1.1, tolerance=1e-9, **settings):
     return Case(build, lambda model, _: model(**inputs()).loss, share, tolerance, steps=3)
 
 
+def with_grouped_experts(case):
+    return case._replace(build=lambda: (allow_float64(), case.build())[1])
+
+
 IN_FLOAT32 = 1e-5  # These compute their norms, routing or loss in float32, whatever their weights.
 MODELS = {
     "GPT-2": case(
@@ -66,6 +71,9 @@ MODELS = {
     "Gemma": case(text, "Gemma2ForCausalLM", 1.1, IN_FLOAT32, head_dim=8, **DECODER),
     "Mamba": case(text, "MambaForCausalLM", 1.1, IN_FLOAT32, state_size=4, **TEXT),
     "Mixtral": case(text, "MixtralForCausalLM", 1.3, IN_FLOAT32, num_local_experts=4, **EXPERTS),
+    "OLMoE": with_grouped_experts(
+        case(text, "OlmoeForCausalLM", 1.1, IN_FLOAT32, num_experts=12, **TEXT)
+    ),
     "BERT": case(text, "BertForMaskedLM", **TEXT),
     "RoBERTa": case(labelled_text, "RobertaForSequenceClassification", **TEXT),
     "T5": case(

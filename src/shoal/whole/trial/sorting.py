@@ -104,7 +104,8 @@ class Sorts:
             dtype = event.outputs[0].dtype
             is_exact = dtype == inputs[0].value.dtype or (name == "to_copy" and dtype.itemsize >= 4)
             return facts[0] if is_exact else None
-        # With equal bounds, `histc` takes its ranges from the data.
+        # With equal bounds, `histc` takes its ranges from the data. It leaves out keys below its
+        # first, which would shift every group, but no expert has a negative number.
         is_count = name == "bincount" or (
             name == "histc" and settings["min"] == 0 < settings["max"]
         )
