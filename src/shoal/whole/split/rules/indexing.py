@@ -170,7 +170,7 @@ def _by_row_numbers(call: OpCall, position: int) -> Picked:
         require(times)  # A few rows are hardly worth dividing.
         # Shares like the source's still fit it once the entries have been put back in order.
         alike = tuple(size * times for size in call.sizes)
-        sizes = share_sizes(numbers.numel(), len(ends)) if rest else alike
+        sizes = share_sizes(numbers.numel(), len(ends)) if rest or 0 in alike else alike
         return Picked(None, _cut_indices(call, along, sizes), along, sizes)
     sizes = tuple(owners.bincount(minlength=len(ends)).tolist())
     own = _cut_indices(call, along, sizes)
