@@ -13,6 +13,7 @@ from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.groups.calls import describe, named
 from shoal.groups.group import Group
+from shoal.groups.zero_rows import all_reduce_gradient
 from shoal.step.samples import DIFFERENT_LOSSES, Held, Samples, samples_for
 
 Sizes = tuple[int, ...]  # The length of each replica's part, in order.
@@ -109,7 +110,7 @@ class Communicator:
         """Sum a tensor over replicas in place, and return it."""
         self.begin_reading(reason)
         call = named(f"{_reading(reason)}: sum of {describe(part.dtype, part.shape)}")
-        self.group.all_reduce_many(call, [part], "sum")
+        all_reduce_gradient(self.group, call, part, "sum")
         return part
 
     def stack(self, partial: Tensor, sizes: Sizes, reason: str) -> Tensor:
