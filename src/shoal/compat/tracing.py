@@ -1,8 +1,8 @@
 """The private torch names needed to watch a module run, and to step outside the compiler."""
 
 import inspect
-import re
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

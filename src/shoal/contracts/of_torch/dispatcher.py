@@ -1,14 +1,18 @@
 """The dispatcher and the compiler."""
 
+import importlib
 import inspect
 from functools import partial
+from operator import attrgetter
 from typing import Any
+from unittest import SkipTest
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from shoal import compat
+from shoal.compat import fused_loss
 from shoal.contracts.samples import new_leaf, ones
 
 _aten = torch.ops.aten
@@ -100,3 +104,12 @@ def the_compiler_can_be_kept_out() -> None:
     compiled: Any = torch.compile(layer := nn.Linear(1, 1), backend="eager")
     assert compat.uncompiled_module(compiled) is layer
     assert [*map(compat.plain_key, compiled.state_dict())] == ["weight", "bias"]
+
+
+def the_fused_loss_has_its_operators() -> None:
+    if not hasattr(nn.functional, "linear_cross_entropy"):
+        raise SkipTest("this torch has no fused loss")
+    importlib.import_module("torch.nn.modules.linear_cross_entropy")
+    for name in fused_loss.REDUCED, fused_loss.UNREDUCED:
+        schema = compat.dispatch.schema_of(attrgetter(name)(torch.ops).default)
+        assert {"input", "linear_weight", "target", "weight", "ignore_index"} <= {*schema.arguments}
