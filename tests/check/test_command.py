@@ -1,11 +1,14 @@
 """`shoal check` itself. `test_verdicts.py` has the many cases, which cost less there."""
 
+import contextlib
+
 import pytest
 from typer.testing import CliRunner
 
 from shoal.check import jobs
 from shoal.cli import app
 from tests.support.harness import execute, script
+from tests.support.launchers import shoal_run
 from tests.support.sandboxes import can_sandbox, in_child
 
 ENDLESS = """
@@ -32,11 +35,15 @@ ENDLESS = """
     """
 
 
-def check(folder, *words):
+def check(folder, *words, is_warm=False):
     (folder / "tmp").mkdir()
     env = {"TMPDIR": str(folder / "tmp"), "PYTHONDONTWRITEBYTECODE": "1"}
     words = words if can_sandbox() else ("--no-sandbox", *words)
-    done = execute("shoal", "check", "-n", 2, *words, cwd=folder, env=env)
+    if is_warm:
+        with contextlib.chdir(folder):
+            done = shoal_run("-n", 2, *words, command="check", **env)
+    else:
+        done = execute("shoal", "check", "-n", 2, *words, cwd=folder, env=env)
     assert sorted(path.name for path in folder.iterdir()) == ["tmp", "train.py"]
     assert not list((folder / "tmp").glob("shoal-*"))
     return done.returncode, " ".join(done.stdout.split())
@@ -67,7 +74,7 @@ def test_every_run_starts_from_the_users_files_and_leaves_them(tmp_path):
         os.remove(__file__)
     model.weight.data -= model.weight.grad
     """
-    code, said = check(tmp_path, script(tmp_path, text))
+    code, said = check(tmp_path, script(tmp_path, text), is_warm=True)
     assert code == 0, said
 
 
@@ -104,7 +111,8 @@ def test_a_failing_script_exits_with_2_and_its_traceback(tmp_path):
 
 @pytest.mark.slow
 def test_a_script_that_hangs_meets_the_deadline(tmp_path):
-    code, said = check(tmp_path, "--timeout", 1, script(tmp_path, "import time; time.sleep(999)"))
+    path = script(tmp_path, "import time; time.sleep(999)")
+    code, said = check(tmp_path, "--timeout", 1, path, is_warm=True)
     assert code == 2, said
     assert "0 of 4 optimizer steps after 1 s" in said
 

@@ -16,7 +16,8 @@ from torch import nn, optim
 import shoal
 from shoal.checkpoint.format import files
 from shoal.checkpoint.format.files import OpenCheckpoint
-from tests.support.harness import Died, assert_all_raised, attempt, execute, run, script
+from tests.support.harness import Died, assert_all_raised, attempt, run, script
+from tests.support.launchers import shoal_run
 from tests.support.leaks import held
 from tests.support.resumable import contents, counting, go_on, steps_in
 
@@ -205,14 +206,14 @@ def test_a_second_job_may_restore_but_not_save(one, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_refused_job_is_not_restarted(one, tmp_path):
+def test_a_refused_job_is_not_restarted(one, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     holder = counting(one, tmp_path / "run", [1])
     source = """
         import shoal, torch
         shoal.Checkpointer(shoal.auto_strategy(), "run", t=torch.ones(1)).save(2)
     """
-    words = "run", "-n", 1, "--max-restarts", 2, script(tmp_path, source)
-    result = execute("shoal", *words, cwd=tmp_path)
+    result = shoal_run("-n", 1, "--max-restarts", 2, script(tmp_path, source))
     assert (result.returncode, result.stderr.count("Another job")) == (1, 1)
     assert "This is restart" not in result.stderr
     del holder

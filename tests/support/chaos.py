@@ -101,10 +101,11 @@ def worker_words(folder, settings):
 
 
 def until(condition):
-    deadline = time.monotonic() + DEADLINE
+    start = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.001)
+        waited = time.monotonic() - start
+        assert waited < DEADLINE, "waited in vain"
+        time.sleep(min(0.001 + waited / 20, 0.02))  # A long wait must leave the cores to the job.
     return found
 
 

@@ -43,6 +43,10 @@ _context.set_forkserver_preload(
     [
         *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"),
         *("shoal", "shoal.cli", "pytest", "hypothesis.strategies", "cloudpickle"),
+        # Nearly every job would import these as it goes. Any that is absent is passed over.
+        *("sqlite3", "tokenizers", "safetensors.numpy", "encodings.idna", "numpy.ctypeslib"),
+        *("torch.profiler._cupti_monitor", "torch._subclasses.schema_check_mode"),
+        "shoal.sharding.traffic",
     ]
 )
 
@@ -151,6 +155,11 @@ def case(name):
     except BaseException as error:
         error.add_note(f"In the case {name!r}.")
         raise
+
+
+def hide_torchmetrics():
+    """Beside a process group, `distribute` would spend two seconds on importing it."""
+    sys.modules["torchmetrics"] = None
 
 
 def assert_all_raised(results, kind, *phrases):

@@ -1,4 +1,4 @@
-"""`shoal run` in a fraction of a second.
+"""`shoal run` and `shoal check` in a fraction of a second.
 
 The launcher is forked from the tests' server, and so is its template. Neither imports torch again,
 so a test that is about those imports, or about a variable that they read, uses `execute`.
@@ -14,8 +14,11 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from tempfile import NamedTemporaryFile
 from unittest import mock
+
+import torch
 
 from shoal.cli import main
 from shoal.launcher.workers import template, worker
@@ -25,7 +28,7 @@ from tests.support.namespaces import move_to
 
 
 class _WarmTemplate(template.Template):
-    def __init__(self):
+    def __init__(self, *_):
         self.variables, self.modules = mock.ANY, set()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         output, writing = os.pipe()
@@ -49,6 +52,9 @@ def _be_template(descriptor, output):
     code = 0
     try:
         os.setpgid(0, 0)
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))  # As its import would have.
+        for finalizer in weakref.finalize._registry:  # They would remove the launcher's folders.
+            finalizer.atexit = False
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for number, stream in enumerate([sys.stdout, sys.stderr], 1):
             os.dup2(output, number)
@@ -69,26 +75,30 @@ def _be_template(descriptor, output):
         os._exit(code if isinstance(code, int) else 1)
 
 
-def _launch(words, log, host, streams, variables, is_warm):
+def _launch(command, words, log, host, streams, variables, is_warm):
     gc.freeze()
     os.environ.update({"OMP_NUM_THREADS": "1"} | variables)
     if host is not None:
         move_to(host)
     for descriptor, path in ({0: os.devnull, 1: log, 2: log} | streams).items():
         os.dup2(os.open(path, os.O_RDWR | os.O_NOCTTY | os.O_APPEND), descriptor)
-    if is_warm and template.CAN_FORK:
+    if is_warm and command == "check":  # Each run has its own launcher, inside the sandbox.
+        template.Template = _WarmTemplate
+    elif is_warm and template.CAN_FORK:
         template._started_early.append(_WarmTemplate())
-    sys.argv = ["shoal", "run", *map(str, words)]
+    sys.argv = ["shoal", command, *map(str, words)]
     main()
 
 
 class Launcher:
     """Its output goes to `log`, but for the descriptors to which `streams` gives other paths."""
 
-    def __init__(self, words, log, host=None, streams=None, is_warm=True, **variables):
+    def __init__(
+        self, words, log, host=None, streams=None, is_warm=True, command="run", **variables
+    ):
         self._log = log
         open(log, "w").close()
-        arguments = words, log, host, streams or {}, variables, is_warm
+        arguments = command, words, log, host, streams or {}, variables, is_warm
         context = multiprocessing.get_context("forkserver")
         self.process = context.Process(target=_launch, args=arguments)
         self.process.start()
@@ -117,7 +127,7 @@ class Launcher:
 
 
 def shoal_run(*words, **variables):
-    """Run `shoal run words...` to its end. A `ShoalWarning` fails the test."""
+    """Run `shoal run words...`, or another `command`, to its end. A `ShoalWarning` fails it."""
     with NamedTemporaryFile("r") as output, NamedTemporaryFile("r") as errors:
         launcher = Launcher(words, errors.name, streams={1: output.name}, **variables)
         try:
