@@ -224,7 +224,8 @@ RIGHT = {
 @pytest.mark.extra_for(case="contrastive, whole")
 @pytest.mark.parametrize("case", RIGHT)
 def test_a_right_script_agrees_and_is_divided(case, tmp_path):
-    code, said = check(tmp_path, RIGHT[case])
+    size = 3 if "chance" in case else 2  # Draws are hardest to follow in uneven shares.
+    code, said = check(tmp_path, RIGHT[case], size)
     assert code == 0, said
     assert "100% of the work is divided" in said
     assert f"to {'bfloat16' if 'bfloat16' in case else 'float32'} rounding" in said

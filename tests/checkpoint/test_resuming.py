@@ -86,6 +86,7 @@ def test_under_every_strategy(name, tmp_path):
     ],
     ids=repr,
 )
+@pytest.mark.extra_for(name=2)  # An algorithm never asks whether its replica is a process.
 def test_under_every_algorithm_that_is_repeatable(algorithm, name, tmp_path):
     options = {"dropout": 0.5, "norm": True, "rows": 30, "batch_size": 10}
     assert_resumes_exactly(name, tmp_path, 4, algorithm=algorithm, **options)

@@ -510,7 +510,7 @@ def test_two_that_would_resume_from_different_steps_are_refused(strategy, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), 300, 361, *(pytest.param(n, marks=pytest.mark.extra) for n in range(4, 8))]
+    "seed", [0, 1, 300, 361, *(pytest.param(n, marks=pytest.mark.extra) for n in range(2, 8))]
 )
 def test_a_drawn_script_ends_exactly_or_is_refused_before_a_wrong_step(seed, tmp_path):
     outcome = drawn_scripts.judge(parts := drawn_scripts.draw(seed), tmp_path)

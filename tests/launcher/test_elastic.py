@@ -45,8 +45,9 @@ def test_a_job_needs_no_temporary_folder(tmp_path):
 
 
 @pytest.mark.parametrize("loop", chaos.LOOPS)
+@pytest.mark.extra_for(loop="per-replica")
 def test_killed_workers_leave_no_trace_in_the_result_and_cost_no_checkpoint(tmp_path, loop):
-    kills = chaos.survive(tmp_path, kills=3, seed=0, loop=loop, is_warm=loop == "per-replica")
+    kills = chaos.survive(tmp_path, kills=3, seed=0, loop=loop, is_warm=loop == "whole-batch")
     assert [kill.steps_lost <= 1 for kill in kills] == [True] * 3
     assert chaos.log(tmp_path).count("the last that was finished") == 3
 

@@ -39,7 +39,7 @@ def assert_trained(output):
     assert output.count("shm>") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_two_jobs_at_once_by_script_and_by_module(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script(tmp_path, ONE_STEP)
@@ -58,7 +58,7 @@ def test_two_jobs_at_once_by_script_and_by_module(tmp_path, monkeypatch):
         assert each.count("['-n', '5', '--help']") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.extra  # tests/cuda/test_scripts.py starts a job with it too.
 def test_torchrun(tmp_path):
     training = """
     torch.manual_seed(0)

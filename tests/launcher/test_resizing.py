@@ -96,6 +96,7 @@ def test_a_replica_that_hangs_is_not_waited_for_and_undoes_no_request_to_resize(
     ],
     ids=["resized", "died", "in-memory"],
 )
+@pytest.mark.extra_for(sizes='{"3": -1}')
 def test_a_job_that_forgets_its_folder_stops_for_good(tmp_path, start, folder, sizes, phrase):
     text = TRAIN.replace('pathlib.Path(__file__).with_name("run")', folder)
     job = start([script(tmp_path, text), sizes], "-n 2 --max-restarts 5")

@@ -30,6 +30,8 @@ pytestmark = pytest.mark.slow
         ("--max-lost 1", "--max-lost is"),
     ],
 )
+@pytest.mark.extra_for(option="--min-hosts 2")
+@pytest.mark.extra_for(option="--max-lost 1")
 def test_all_launchers_name_an_option_that_keeps_them_apart(on, option, phrase):
     first = on(0, 2, "work()")
     until(lambda: listens(on.port))
