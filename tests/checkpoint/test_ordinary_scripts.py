@@ -757,8 +757,9 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("stop", [2, 6, 12])
+@pytest.mark.parametrize("stop", [12, 6, 2])
 @pytest.mark.parametrize("script", RIGHT)
+@pytest.mark.extra_for(stop=2)  # The same place in an epoch as 12.
 def test_a_right_script_ends_with_the_unbroken_weights(script, stop, strategy, tmp_path):
     assert verdict(script, strategy, tmp_path, stop) == "exact"
 
