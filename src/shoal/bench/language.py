@@ -27,7 +27,7 @@ _BATCHES_SORTED_TOGETHER = 50  # By `group_by_length`. Each is one replica's.
 # are a fair sample of their lengths.
 _FIRST_BATCHES = (2, 1, 3, 0, 4)
 _PROMPTS = 32
-_SEARCHES = {"greedy": {}, "sampled": {"do_sample": True}, "beam": {"num_beams": 4}}
+_SEARCHES: dict[str, Any] = {"greedy": {}, "sampled": {"do_sample": True}, "beam": {"num_beams": 4}}
 
 
 @benchmark(replicas=2, rounds=5)
@@ -152,7 +152,7 @@ def generate(
         own = prompts.tensor_split(strategy.num_replicas)[strategy.replica_id]
         for name in search:
             options = {"max_new_tokens": tokens, "min_new_tokens": tokens, **_SEARCHES[name]}
-            calls = {"Shoal": partial[object](ours.generate, prompts, **options)}
+            calls: Any = {"Shoal": partial(ours.generate, prompts, **options)}
             calls["parts"] = partial(_aside, plain.generate, own, **options)
             yield name, calls | {"one": Solo(_aside, plain.generate, prompts, **options)}
 
