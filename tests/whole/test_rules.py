@@ -226,6 +226,7 @@ CASES = {
     "padded volumes": Case("bcdhw", padded((1, 0) * 3), "bc", 1),
     "patches": Case("bchw", lambda x: F.fold(F.unfold(x, 2).tanh(), x.shape[2:], 2), order=1),
     "shuffled channels": Case("b4hw", lambda x: F.channel_shuffle(x, 2), order=1),
+    "warped volume": Case("bcthw bthw3", partial(F.grid_sample, align_corners=False), order=1),
     "convolution": Case("bchw oc22 o", F.conv2d),
     "group norm": Case("b4hw 4 4", lambda x, w, b: F.group_norm(x, 2, w, b)),
     # Opened models
@@ -402,6 +403,8 @@ def test_no_case_gathers_and_together_they_use_every_rule(monkeypatch):
     on_gpus = re.compile(r"aten\._(fused_rms_norm|scaled_dot_product_\w+_attention)(_backward)?")
     used |= {"aten.histc", "aten._grouped_mm"}  # In `test_experts.py`.
     used |= {fused_loss.REDUCED, fused_loss.UNREDUCED}  # In `test_heads.py`.
+    elsewhere = "bincount _ctc_loss _ctc_loss_backward native_batch_norm native_batch_norm_backward"
+    used |= {f"aten.{name}" for name in elsewhere.split()}  # In `test_channels.py`.
     unused = sorted(name for name in RULES.keys() - used if not on_gpus.fullmatch(name))
     assert not unused, unused
 

@@ -7,4 +7,13 @@ A rule decides only by what all replicas know alike: whole shapes, `sizes`, plai
 results of collectives. So they all take one path through it, whatever their own share.
 """
 
-from shoal.whole.split.rules import along, decoding, indexing, layers, losses, products, reductions  # noqa: F401
+from shoal.whole.split.rules import (  # noqa: F401
+    along,
+    channels,
+    decoding,
+    indexing,
+    layers,
+    losses,
+    products,
+    reductions,
+)

@@ -78,6 +78,10 @@ class OpCall:
     """
 
     def __init__(self, op: Operator, schema: Schema, given: dict[str, Any]) -> None:
+        if "running_mean" in schema.written and (
+            given["running_mean"] is None or not given.get("training", given.get("train", True))
+        ):
+            schema = schema._replace(written=())  # BatchNorm has no statistics to update.
         self.op, self.schema, self.given = op, schema, given
         self.tensors: list[Tensor] = []
         largest = 0

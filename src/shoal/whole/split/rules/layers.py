@@ -8,10 +8,10 @@ from shoal.whole.split.operand import Split
 from shoal.whole.split.rules.call import Local, OpCall, by_name, require, rule_for
 from shoal.whole.split.storage import Order, image_order, order_of
 
-_WEIGHTS = ("weight", "bias")
+_WEIGHTS = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd")
 
 
-def _by_rows(call: OpCall, axis: int, order: Order = None, **changes: Any) -> Any:
+def by_rows(call: OpCall, axis: int, order: Order = None, **changes: Any) -> Any:
     """Every tensor but the weights is cut along `axis`, in a layer or in its backward."""
     require(call.lead.split_axis == axis and call.lead_name not in _WEIGHTS)
     cuts = by_name({name: axis for name in call.given if name not in _WEIGHTS})
@@ -27,7 +27,8 @@ def _by_rows(call: OpCall, axis: int, order: Order = None, **changes: Any) -> An
     """upsample_nearest1d upsample_linear1d avg_pool2d max_pool2d_with_indices _adaptive_avg_pool2d
     adaptive_max_pool2d upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d
     upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d avg_pool3d
-    max_pool3d_with_indices _adaptive_avg_pool3d upsample_nearest3d upsample_trilinear3d""",
+    max_pool3d_with_indices _adaptive_avg_pool3d upsample_nearest3d upsample_trilinear3d
+    grid_sampler_3d""",
     backward=True,
 )
 @rule_for("pixel_shuffle pixel_unshuffle im2col channel_shuffle")
@@ -36,18 +37,13 @@ def spatial(call: OpCall) -> Any:
     require(call.lead.ndim == 2 + next((n for n in (1, 3) if f"{n}d" in call.schema.name), 2))
     shape = call["input_size"]
     changes = {"input_size": call.own_shape(shape, 0)} if shape else {}
-    return _by_rows(call, 0, image_order(call.tensors, any), **changes)
-
-
-@rule_for("convolution", backward=True)
-def convolution(call: OpCall) -> Any:
-    return _by_rows(call, 0, image_order(call.tensors, any))
+    return by_rows(call, 0, image_order(call.tensors, any), **changes)
 
 
 @rule_for("col2im")
 def fold(call: OpCall) -> Any:
     require(call.lead.ndim == 3)
-    return _by_rows(call, 0)
+    return by_rows(call, 0)
 
 
 @rule_for("_euclidean_dist")
@@ -63,17 +59,17 @@ def distances(call: OpCall) -> Any:
 @rule_for("native_layer_norm _fused_rms_norm", backward=True)
 def layer_norm(call: OpCall) -> Any:
     require(call.lead.split_axis < call["input"].ndim - len(call["normalized_shape"]))
-    return _by_rows(call, call.lead.split_axis)
+    return by_rows(call, call.lead.split_axis)
 
 
 @rule_for("native_group_norm", backward=True)
 def group_norm(call: OpCall) -> Any:
-    return _by_rows(call, 0, image_order(call.tensors, any), N=call.own_length)
+    return by_rows(call, 0, image_order(call.tensors, any), N=call.own_length)
 
 
 @rule_for("embedding")
 def embedding(call: OpCall) -> Any:
-    return _by_rows(call, call.lead.split_axis)
+    return by_rows(call, call.lead.split_axis)
 
 
 @rule_for("embedding_dense_backward")

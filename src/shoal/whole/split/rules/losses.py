@@ -65,6 +65,48 @@ def nll_backward(call: OpCall) -> Any:
     return Local(call, cuts, axis)
 
 
+def _own_utterances(call: OpCall) -> tuple[dict[str, Any], int, int]:
+    """CTC's arguments for this replica's rows; and the states of their paths, and of all rows'."""
+    call.follow(scores := call["log_probs"])
+    require(scores.ndim == 3 and scores.split_axis == 1 and min(call.sizes) > 0)
+    frames, labels = (
+        each if isinstance(each, list) else call.part(each, None).flatten().tolist()
+        for each in (call["input_lengths"], call["target_lengths"])
+    )
+    targets, start = call.part(call["targets"], None), sum(call.sizes[: call.communicator.rank])
+    stop = start + call.own_length
+    # Whatever torch refuses must be refused on every replica.
+    require(len(frames) == len(labels) == scores.shape[1] and min(frames + labels) >= 0)
+    require(max(frames) <= len(scores))
+    if targets.ndim == 1:  # All rows' labels, end to end.
+        require(len(targets) == sum(labels))
+        targets = targets[sum(labels[:start]) : sum(labels[:stop])]
+    else:
+        require(
+            targets.ndim == 2 and len(targets) == len(labels) and max(labels) <= targets.shape[1]
+        )
+        targets = targets[start:stop]
+    own = call.given | {"log_probs": call.part(scores, 1), "targets": targets}
+    own |= {"input_lengths": frames[start:stop], "target_lengths": labels[start:stop]}
+    return own, 2 * max(labels[start:stop]) + 1, 2 * max(labels) + 1
+
+
+@rule_for("_ctc_loss")
+def ctc(call: OpCall) -> Any:
+    """Its second result, for the backward, has room for the longest row's states."""
+    own, states, most_states = _own_utterances(call)
+    losses, paths = call.op.overloadpacket.default(**own)
+    return call.split((losses, torch.constant_pad_nd(paths, (0, most_states - states))), 0)
+
+
+@rule_for("_ctc_loss_backward")
+def ctc_backward(call: OpCall) -> Any:
+    own, states, _ = _own_utterances(call)
+    own |= {name: call.part(call[name], 0) for name in ("grad", "neg_log_likelihood")}
+    own["log_alpha"] = call.part(call["log_alpha"], 0)[..., :states].contiguous()
+    return call.split(call.op.overloadpacket.default(**own), 1)
+
+
 @rule_for(fused_loss.UNREDUCED)
 def fused_losses(call: OpCall) -> Any:
     """`linear_cross_entropy` in chunks, with a loss for each row."""

@@ -79,6 +79,17 @@ def _twice(call: OpCall, dims: list[int]) -> Any:
     return getattr(torch, kin.get(name, name))(_stacked(call, own), 0).to(own.dtype)
 
 
+@rule_for("bincount")
+def _histogram(call: OpCall) -> Any:
+    """As for a confusion matrix. Replicas first agree on the number of bins."""
+    values = call["self"]
+    require(call.lead_name == "self" and values.ndim == 1 and call["weights"] is None)
+    require(not values.is_floating_point() and values.dtype is not torch.bool)
+    least, most = int(values.min()), int(values.max())
+    require(least >= 0 and call["minlength"] >= 0)
+    return call.total(call.run(lambda *_: 0, minlength=max(most + 1, call["minlength"])))
+
+
 @reduction("linalg_vector_norm")
 def _norm(call: OpCall, dims: list[int]) -> Any:
     norms = _stacked(call, _own_result(call))
