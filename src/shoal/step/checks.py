@@ -60,6 +60,7 @@ class Checks:
         self.postponed = 0  # A hash of the batches whose backward ran under `no_sync`.
         self._group = group
         self._last_step = Completion.of()
+        self._packed: dict[Call, tuple[Message, bytes]] = {}  # The latest, which is often the next.
 
     def note_postponed(self, scene: Scene) -> None:
         """This backward sends no message, so the next message must vouch for its batch too."""
@@ -256,7 +257,9 @@ class Checks:
         """The *distinct* messages of all replicas, in the same order on each."""
         if self._group.size == 1:
             return [message]
-        payloads = self.samples.exchange(call, payload := pack(message))
+        if (packed := self._packed.get(call)) is None or packed[0] != message:
+            packed = self._packed[call] = message, pack(message)
+        payloads = self.samples.exchange(call, payload := packed[1])
         if payloads.count(payload) == len(payloads):
             return [message]
         messages = [unpack(other) for other in dict.fromkeys(payloads)]

@@ -43,4 +43,4 @@ class ModelWatch:
     def _describe_memory(self) -> list[int]:
         """Lengths too, since `p.data = p.data[:n]` keeps the storage."""
         parameters = self._parameters
-        return [*map(compat.storage_id, parameters), *map(torch.numel, parameters)]
+        return [*map(compat.storage_id, parameters), *map(torch.Tensor.numel, parameters)]
