@@ -142,7 +142,10 @@ class Channel:
         return write(self.socket, parts, may_change=not self._is_caller)
 
 
-def fill(connection: socket.socket, room: memoryview) -> Steps[None]:
+def fill(
+    connection: socket.socket, room: memoryview, on_wait: Callable[[int], object] = int
+) -> Steps[None]:
+    """Before each wait, `on_wait` is told how many bytes are still to come."""
     while room:
         try:
             if not (received := connection.recv_into(room)):
@@ -150,6 +153,7 @@ def fill(connection: socket.socket, room: memoryview) -> Steps[None]:
             room = room[received:]
         except (BlockingIOError, TimeoutError) as error:
             _raise_if_broken(error)
+            on_wait(len(room))
             yield selectors.EVENT_READ
 
 

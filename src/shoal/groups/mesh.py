@@ -24,6 +24,7 @@ from shoal.cluster.secret import sign
 _HEADER = struct.Struct("<QQ")  # The call's key, and the payload's length.
 _POLL_MS = 250
 _MOST_KEPT = 4 << 20
+_MOST_AWAITED = 512 << 10
 _HUNG_UP = getattr(select, "POLLRDHUP", 0)  # Linux reports it even behind unread data.
 
 Buffer = bytes | bytearray | memoryview
@@ -88,9 +89,10 @@ class Mesh:
         header = _HEADER.pack(key, len(payload))
 
         def receive(rank: int, peer: socket.socket) -> Steps[None]:
-            yield from fill(peer, room := memoryview(bytearray(_HEADER.size)))
+            wake_for = partial(_wake_for, peer)
+            yield from fill(peer, room := memoryview(bytearray(_HEADER.size)), wake_for)
             their_key, length = _HEADER.unpack(room)
-            yield from fill(peer, room := self._inbox(rank, length))
+            yield from fill(peer, room := self._inbox(rank, length), wake_for)
             messages[rank] = their_key, room
 
         # All transfers move at once, or full buffers would deadlock.
@@ -135,3 +137,11 @@ class Mesh:
             with suppress(OSError), peer:
                 if hangs_up:
                     peer.shutdown(socket.SHUT_RDWR)
+
+
+def _wake_for(peer: socket.socket, nbytes: int) -> None:
+    """Wake only once these have arrived, or many have: on a fast link, waking costs more than
+    reading a packet does. More than a part of the system's buffer might never arrive."""
+    with suppress(OSError):
+        most = min(peer.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 4, _MOST_AWAITED)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(nbytes, most))
