@@ -40,7 +40,9 @@ class NestedGroup(Group):
         """All of a job's replicas, from the group of this worker's threads and that of workers."""
         replicas = [[replica] for member in workers.members for replica in member]
         rank = workers.members[workers.rank][threads.rank]
-        spec = GroupSpec(rank, replicas, f"threads+{workers.transport}")
+        spec = GroupSpec(
+            rank, replicas, f"threads+{workers.transport}", spans_hosts=workers.spans_hosts
+        )
         return cls(spec, threads, None if threads.rank else workers, workers.members)
 
     @property

@@ -32,16 +32,15 @@ _SAMPLED_ROWS = 128
 
 def is_worth_a_look(group: Group, tensor: Tensor) -> bool:
     """Whether skipping rows could pay. This is the same on all members, and reads no values."""
-    if group.on_nccl and not group.spans_hosts:
-        return False  # One host's GPUs swap a tensor about as fast as the host could list its rows.
+    if not group.spans_hosts:
+        return False  # Within a host, a tensor is summed about as fast as its rows are found.
     least = LEAST_BYTES_ON_NCCL if group.on_nccl else LEAST_BYTES
     return not tensor.is_sparse and tensor.nbytes >= least
 
 
-def looks_mostly_zero(group: Group, tensor: Tensor) -> bool:
+def looks_mostly_zero(tensor: Tensor) -> bool:
     """Whether, by a sample of a mean, averaging the next one without its zero rows would pay."""
-    is_readable = tensor.is_cpu or (tensor.is_cuda and group.spans_hosts)
-    if tensor.is_sparse or not (is_readable and tensor.is_contiguous()):
+    if tensor.is_sparse or not (tensor.is_contiguous() and (tensor.is_cpu or tensor.is_cuda)):
         return False
     # An odd interval does not fall in step with a layout, such as that of attention's heads.
     sample = tensor.detach()[:: len(tensor) // _SAMPLED_ROWS | 1]

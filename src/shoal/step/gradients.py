@@ -204,7 +204,7 @@ class GradientTable:
         parameters: list[Any] = [self.parameters[row] for row in rows]
         if large := [each for each in parameters if is_worth_a_look(group, each)]:
             # The means are equal, but a replica on another kind of device may judge otherwise.
-            mine = bytes(looks_mostly_zero(group, each.grad) for each in large)
+            mine = bytes(looks_mostly_zero(each.grad) for each in large)
             verdicts = map(all, zip(*group.all_gather_bytes(_LOOKING, mine), strict=True))
             self.mostly_zero -= {*map(id, parameters)}
             self.mostly_zero |= {*map(id, compress(large, verdicts))}
