@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -125,6 +126,16 @@ def of_graphs(model, step, has_count=False, crosses=False):
     if crosses and step > 1:
         edges[:, 0] = torch.tensor([0, len(x) - 1])
     return model(x, edges, graph, *[int(graph[-1]) + 1] * has_count), x
+
+
+class OfObject(Network):
+    def forward(self, data):
+        return super().forward(data.x, data.edges, data.graph)
+
+
+def of_an_object(model, step):
+    x, edges, graph = graphs(lengths())
+    return model(SimpleNamespace(x=x, edges=edges, graph=graph)), x
 
 
 class OnEdges(nn.Module):
@@ -273,6 +284,7 @@ DIVIDED = {
     "stacked offsets": Ragged(Recommender, partial(of_clicks, is_stacked=True), "offsets"),
     "graphs": Ragged(Network, of_graphs, "graphs"),
     "counted graphs": Ragged(Network, partial(of_graphs, has_count=True), "graphs"),
+    "an object": Ragged(OfObject, of_an_object, "graphs"),
     "edges": Ragged(OnEdges, of_edges, "graphs"),
     "loops": Ragged(Looped, of_graphs, "graphs"),
     "documents": Ragged(Reader, of_documents, "documents"),

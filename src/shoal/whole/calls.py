@@ -216,7 +216,9 @@ class DividedModule:
     ) -> Any:
         report, opened = self._model.report, self._context.opened
         shortcut = self._skipper.choose(choice.plan, call, leaves, is_replay)
-        is_settled = shortcut or choice.row_wise or choice.plan.opens_children
+        # A plain axis may cut one tensor of a list, and leave the others and their results whole.
+        is_divided = choice.row_wise and None not in choice.plan.outputs
+        is_settled = shortcut or is_divided or choice.plan.opens_children
         ragged = not is_settled and self._ragged.choose(
             choice.form, call, leaves, is_root, is_replay
         )
