@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
-from shoal.whole.divisions.batch import Part, shares_by_work
+from shoal.whole.divisions.batch import RowRange, shares_by_work
 from shoal.whole.divisions.guessing import guess_divisions, measure, of_bags, of_lead
 from shoal.whole.divisions.sequences import Packed
 from tests.support.ragged import Ragged, check_all, documents, graphs, lengths
@@ -335,6 +335,15 @@ def test_sharded_models():
     check_all(2, ONE_OF_EACH, shard=True)
 
 
+@pytest.mark.extra
+def test_compiled_models():
+    def compiled():
+        (model := Looped()).compile(backend="eager")
+        return model
+
+    check_all(2, {"loops": Ragged(compiled, of_graphs, "graphs")})
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_any_range_of_rows_is_a_batch_of_those_rows(seed):
     torch.manual_seed(seed), random.seed(seed)
@@ -342,7 +351,7 @@ def test_any_range_of_rows_is_a_batch_of_those_rows(seed):
     start, stop = sorted(random.sample(range(len(sizes) + 1), 2))
 
     def taken(divisions, leaves):
-        part = Part(measure(divisions, leaves), range(start, stop))
+        part = RowRange(measure(divisions, leaves), range(start, stop))
         return [each.take(leaf, part) for each, leaf in zip(divisions, leaves, strict=True)]
 
     steps = [torch.randn(size, 2) for size in sizes]

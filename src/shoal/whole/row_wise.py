@@ -24,7 +24,7 @@ from shoal.whole.context import Context
 from shoal.whole.divisions.batch import Batch, level_of_rows
 from shoal.whole.divisions.division import Axis, Division
 from shoal.whole.divisions.flex import FlexMask
-from shoal.whole.divisions.share import Share
+from shoal.whole.divisions.share import OwnRows
 from shoal.whole.holdings import Holdings, held_in, with_held
 from shoal.whole.plan import NO_TENSOR, UNUSED, Plan
 from shoal.whole.report import Report
@@ -72,7 +72,7 @@ class RowWiseCall:
         self._communicator = communicator = report.communicator
         self._rows = sizes[communicator.rank]
         self._has_one_row = 1 in sizes  # On some replica, and all must find one order.
-        self._share = Share(batch or [level_of_rows(sum(sizes))], sizes, communicator)
+        self._share = OwnRows(batch or [level_of_rows(sum(sizes))], sizes, communicator)
         along = {a: a if a in (None, UNUSED) else Axis(a) for a in set(plan.inputs)}
         self._inputs = [*map(along.get, plan.inputs)]
         self._outputs: dict[Hashable, list[RowLayout | None]] = {}  # The latest, by their shapes.

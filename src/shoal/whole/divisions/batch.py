@@ -38,8 +38,9 @@ class Level:
 
     @cached_property
     def owners(self) -> Numbers:
-        in_order = self._owners is None
-        return np.arange(len(self.counts)).repeat(self.counts) if in_order else self._owners  # type: ignore[return-value]
+        if self._owners is not None:
+            return self._owners
+        return np.arange(len(self.counts)).repeat(self.counts)
 
     def places(self) -> Numbers:
         """Each entry's number within its row, if they lie together."""
@@ -81,7 +82,7 @@ def beside(like: Tensor, numbers: Numbers, dtype: torch.dtype = torch.int64) -> 
     return torch.from_numpy(numbers).to(like.device, dtype, non_blocking=True)
 
 
-class Part:
+class RowRange:
     """Any range of a batch's rows. Gradients pass through what it cuts."""
 
     def __init__(self, batch: Batch, rows: range) -> None:

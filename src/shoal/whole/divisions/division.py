@@ -7,7 +7,7 @@ from typing import Any, final
 
 from torch import Tensor
 
-from shoal.whole.divisions.batch import Level, Numbers, Part
+from shoal.whole.divisions.batch import Level, Numbers, RowRange
 from shoal.whole.divisions.sample import Sample
 from shoal.whole.split.tensor import SplitTensor
 
@@ -47,10 +47,10 @@ class Division(ABC):
         return ()
 
     @abstractmethod
-    def take(self, whole: Any, part: Part) -> Any:
+    def take(self, whole: Any, part: RowRange) -> Any:
         """What the argument would be in a batch of only those rows."""
 
-    def join(self, own: Any, part: Part, glue: Glue) -> Any:
+    def join(self, own: Any, part: RowRange, glue: Glue) -> Any:
         """The whole batch's result, from the part's."""
         raise NotImplementedError(f"No trial finds {self} among the results.")
 
@@ -84,10 +84,10 @@ class Axis(Division):
     def axes(self) -> tuple[int, ...]:
         return (self.axis,)
 
-    def take(self, whole: Any, part: Part) -> Any:
+    def take(self, whole: Any, part: RowRange) -> Any:
         return part.cut(whole, self.axis, self.level)
 
-    def join(self, own: Any, part: Part, glue: Glue) -> Any:
+    def join(self, own: Any, part: RowRange, glue: Glue) -> Any:
         return glue(own, self.axis, self.level)
 
     def stand_in(self, whole: Any, sample: Sample) -> Any:
@@ -104,7 +104,7 @@ class Total(Division):
 
     level: int
 
-    def take(self, whole: Any, part: Part) -> Any:
+    def take(self, whole: Any, part: RowRange) -> Any:
         return part.batch[self.level].count(part.rows)
 
     def stand_in(self, whole: Any, sample: Sample) -> Any:
@@ -119,5 +119,5 @@ class Total(Division):
 class Unread(Division):
     """An integer that the module only hands on to flash attention, as the longest row's length."""
 
-    def take(self, whole: Any, part: Part) -> Any:
+    def take(self, whole: Any, part: RowRange) -> Any:
         return whole

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.whole.divisions.batch import Level, Part, beside
+from shoal.whole.divisions.batch import Level, RowRange, beside
 from shoal.whole.divisions.division import Axis, Division, on_host, require
 from shoal.whole.divisions.sample import Sample
 
@@ -47,7 +47,7 @@ class Blocks(Division):
     axes = -2, -1
     between = "documents"
 
-    def take(self, whole: Any, part: Part) -> Any:
+    def take(self, whole: Any, part: RowRange) -> Any:
         queries = part.cut(whole, whole.ndim - 2, self.level)
         return part.cut(queries, whole.ndim - 1, self.level).contiguous()  # Kernels align it.
 

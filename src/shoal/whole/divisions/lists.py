@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shoal.base.nests import children, rebuild
 from shoal.whole.boundary import as_plain
-from shoal.whole.divisions.batch import Level, Part, beside
+from shoal.whole.divisions.batch import Level, RowRange, beside
 from shoal.whole.divisions.division import Division, Glue, on_host, require
 from shoal.whole.divisions.sample import Sample
 from shoal.whole.split.storage import pick_rows
@@ -53,7 +53,7 @@ class Items(Division):
     level: int
     between = "the tensors of a list"
 
-    def take(self, whole: Any, part: Part) -> Any:
+    def take(self, whole: Any, part: RowRange) -> Any:
         own = whole.items[part.rows.start : part.rows.stop]
         if not (own[0].requires_grad and torch.is_grad_enabled()):
             return own
@@ -62,7 +62,7 @@ class Items(Division):
             part.cut(_flattened(whole.items), 0, self.level), [x.shape for x in own]
         )
 
-    def join(self, own: Any, part: Part, glue: Glue) -> Any:
+    def join(self, own: Any, part: RowRange, glue: Glue) -> Any:
         shapes = np.array([item.shape for item in own.items], dtype=np.int64)
         everyones = on_host(glue(beside(own.items[0], shapes), 0, 0)).tolist()
         return _unflattened(as_plain(glue(_flattened(own.items), 0, None)), everyones)

@@ -6,7 +6,7 @@ from typing import Any, final
 
 import numpy as np
 
-from shoal.whole.divisions.batch import Level, Numbers, Part, beside
+from shoal.whole.divisions.batch import Level, Numbers, RowRange, beside
 from shoal.whole.divisions.division import Axis, Division, on_host, require
 from shoal.whole.divisions.sample import Sample
 
@@ -21,12 +21,12 @@ class Offsets(Division):
     axes = (-1,)
     between = "offsets"
 
-    def take(self, whole: Any, part: Part) -> Any:
+    def take(self, whole: Any, part: RowRange) -> Any:
         rows = slice(part.rows.start, part.rows.stop + 1)
         return self._like(whole, [part.batch[n].starts[rows] - part.first(n) for n in self.of])
 
     def stand_in(self, whole: Any, sample: Sample) -> Any:
-        return self.take(whole, Part(sample.batch, range(len(sample.rows))))
+        return self.take(whole, RowRange(sample.batch, range(len(sample.rows))))
 
     def levels(
         self, whole: Any, totals: Mapping[int, int], known: Mapping[int, Level]
@@ -55,7 +55,7 @@ class Pointers(Axis):
     target: int = 0
     between = "graphs"
 
-    def take(self, whole: Any, part: Part) -> Any:
+    def take(self, whole: Any, part: RowRange) -> Any:
         return part.cut(whole, self.axis, self.level) - part.first(self.target)
 
     def stand_in(self, whole: Any, sample: Sample) -> Any:

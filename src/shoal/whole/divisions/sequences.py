@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from shoal.whole.divisions.batch import Level, Numbers, Part, beside
+from shoal.whole.divisions.batch import Level, Numbers, RowRange, beside
 from shoal.whole.divisions.division import Division, Glue, on_host, require
 
 
@@ -21,13 +21,13 @@ class Packed(Division):
     level: int
     between = "sequences"
 
-    def take(self, whole: Any, part: Part) -> Any:
+    def take(self, whole: Any, part: RowRange) -> Any:
         steps, rows = part.batch[self.level], part.rows
         owners = steps.owners[steps.entries(rows)] - rows.start
         data = part.cut(whole.data, 0, self.level)
         return _packed(data, steps.counts[rows.start : rows.stop], owners, whole)
 
-    def join(self, own: Any, part: Part, glue: Glue) -> Any:
+    def join(self, own: Any, part: RowRange, glue: Glue) -> Any:
         steps = part.batch[self.level]
         return _packed(glue(own.data, 0, self.level), steps.counts, steps.owners, own)
 

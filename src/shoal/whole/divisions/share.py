@@ -1,4 +1,4 @@
-"""A replica's part of a batch: what it cuts has its gradient gathered, and so on."""
+"""A replica's own rows of a batch. They are cut at the edge of a row-wise module."""
 
 from typing import Any, final
 
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from shoal.whole import boundary, draws
 from shoal.whole.boundary import RowLayout
-from shoal.whole.divisions.batch import Batch, Part, beside, ranges_of
+from shoal.whole.divisions.batch import Batch, RowRange, beside, ranges_of
 from shoal.whole.split.communicator import Communicator, Sizes
 from shoal.whole.split.storage import in_order, order_of
 
 
 @final
-class Share(Part):
+class OwnRows(RowRange):
     """Replicas have `sizes` rows, in order. Every replica makes the same calls."""
 
     def __init__(self, batch: Batch, sizes: Sizes, communicator: Communicator) -> None:
@@ -53,5 +53,5 @@ class Share(Part):
         drawn = torch.empty(shape, dtype=own.dtype, device=own.device)
         draws.fill(op, drawn, where, *args, **kwargs)
         for axis in later:
-            drawn = Part.cut(self, drawn, axis, level)
+            drawn = RowRange.cut(self, drawn, axis, level)
         return own.copy_(drawn)

@@ -59,14 +59,14 @@ _COMPARABLE = *_POINTING, _Holds.LABELS
 _RENUMBERED = *_COMPARABLE, _Holds.LAST, _Holds.OFFSETS
 
 
-class _Known(NamedTuple):
+class _Meaning(NamedTuple):
     holds: _Holds | None = None
     of: Any = None  # The level that it points into, or its `Offsets`.
 
 
 class _Input(NamedTuple):
     value: Value
-    known: _Known
+    known: _Meaning
     levels: dict[int, int | None]
 
 
@@ -96,7 +96,7 @@ class Structure:
         records: list[list[Event]] = [[], []]
         for small, large in zip(few, twice, strict=True):
             inputs = [
-                _Input(b, self._known.get(b.storage, _Known()), levels_of(a, b, self._totals))
+                _Input(b, self._known.get(b.storage, _Meaning()), levels_of(a, b, self._totals))
                 for a, b in zip(small.inputs, large.inputs, strict=True)
             ]
             pairs = zip(small.outputs, large.outputs, strict=True)
@@ -117,12 +117,14 @@ class Structure:
 
     def _follow(
         self, event: Event, inputs: list[_Input], outputs: list[dict[int, int | None]]
-    ) -> tuple[_Known, str | None]:
+    ) -> tuple[_Meaning, str | None]:
         """What its results hold, and the setting that `coupling.py` need not mind."""
         name, settings = event.name if event.is_aten else "", event.settings
-        first = inputs[0] if inputs else _Input(event.outputs[0], _Known(), {}) if outputs else None
+        first = (
+            inputs[0] if inputs else _Input(event.outputs[0], _Meaning(), {}) if outputs else None
+        )
         if first is None or takes_only_the_shape(name):
-            return _Known(), None
+            return _Meaning(), None
         holds, level = first.known.holds, next(iter(outputs[0].values()), None) if outputs else None
         is_along_rows = isinstance(dim := settings.get("dim"), int) and all(
             dim % max(len(each.value.shape), 1) in each.levels for each in inputs
@@ -133,27 +135,27 @@ class Structure:
 
         if name == "arange" and level is not None and settings.get("start", 0) == 0:
             _require(settings.get("step", 1) == 1, event)
-            return _Known(_Holds.POINTERS, level), "arange"
+            return _Meaning(_Holds.POINTERS, level), "arange"
         if holds is _Holds.OWNERS and outputs == [{}]:
             is_last = name == "max" or (name == "select" and settings["index"] == -1)
             _require(is_last and None not in first.levels.values(), event)
-            return _Known(_Holds.LAST), None
+            return _Meaning(_Holds.LAST), None
         if holds is _Holds.LAST and (is_shifted or name == Mark.ITEM):
             self.tells_rows_to_python |= name == Mark.ITEM
             return first.known, None
         if holds is _Holds.POSITIONS and name == "eq" and settings.get("other") == 0:
-            return _Known(_Holds.STARTS), None
+            return _Meaning(_Holds.STARTS), None
         if holds is _Holds.STARTS and name == "cumsum" and is_along_rows:
-            return _Known(_Holds.LABELS), "dim"
+            return _Meaning(_Holds.LABELS), "dim"
         if holds is _Holds.LABELS and is_shifted:
             return first.known, None
         if holds in _COMPARABLE and name in _COMPARING and are_alike and len(inputs) == 2:
-            return _Known(None if holds is _Holds.POINTERS else _Holds.MASKED), None
+            return _Meaning(None if holds is _Holds.POINTERS else _Holds.MASKED), None
         if holds in _POINTING and name == "bincount":
             _require(level == first.known.of, event)
             _require(settings["minlength"] or holds is _Holds.OWNERS, event)
             _require_no_numbers(event, inputs[1:])
-            return _Known(), "minlength"
+            return _Meaning(), "minlength"
         if name in _INDEXING:
             return _index(event, inputs, outputs), "dim"
         if name.startswith("embedding_bag") and inputs[2].known.holds is _Holds.OFFSETS:
@@ -163,13 +165,13 @@ class Structure:
         if name == "cat" and is_along_rows:  # As when loops are added to the edges.
             is_kept = are_alike and holds is _Holds.POINTERS
             _require_no_numbers(event, [] if is_kept else inputs)
-            return first.known if is_kept else _Known(), "dim"
+            return first.known if is_kept else _Meaning(), "dim"
         if any(set(each.levels.values()) - {0} for each in inputs):
             _require(_keeps_entries(event, first, outputs), event)
         if name in _MOVING and are_alike:
             return first.known, None
         _require_no_numbers(event, inputs)
-        return _Known(), None
+        return _Meaning(), None
 
 
 def _keeps_entries(event: Event, first: _Input, outputs: list[dict[int, int | None]]) -> bool:
@@ -181,15 +183,15 @@ def _keeps_entries(event: Event, first: _Input, outputs: list[dict[int, int | No
     return is_known or event.is_pointwise or event.is_random or not outputs
 
 
-def _known_of(division: Division) -> _Known:
+def _known_of(division: Division) -> _Meaning:
     if isinstance(division, Pointers):
-        return _Known(_Holds.POINTERS if division.target else _Holds.OWNERS, division.target)
+        return _Meaning(_Holds.POINTERS if division.target else _Holds.OWNERS, division.target)
     if isinstance(division, Offsets):
-        return _Known(_Holds.OFFSETS, division)
-    return _Known({Positions: _Holds.POSITIONS, Blocks: _Holds.MASKED}.get(type(division)))
+        return _Meaning(_Holds.OFFSETS, division)
+    return _Meaning({Positions: _Holds.POSITIONS, Blocks: _Holds.MASKED}.get(type(division)))
 
 
-def _index(event: Event, inputs: list[_Input], outputs: list[dict[int, int | None]]) -> _Known:
+def _index(event: Event, inputs: list[_Input], outputs: list[dict[int, int | None]]) -> _Meaning:
     """An axis of entries may be indexed only by pointers into their level."""
     (table, index, *rest), dim = inputs, event.settings.get("dim")
     axes = {*table.levels} if dim is None else {dim % max(len(table.value.shape), 1)}
@@ -199,18 +201,18 @@ def _index(event: Event, inputs: list[_Input], outputs: list[dict[int, int | Non
         _require(not (has_rows and axes & {*table.levels}), event)
         _require(all(len(levels) < 2 for levels in outputs), event)
         _require_no_numbers(event, inputs)
-        return _Known()
+        return _Meaning()
     _require(len(axes) == 1 and table.levels == dict.fromkeys(axes, index.known.of), event)
     entries = [*index.levels.values()]
     _require(len(entries) == len(outputs[0]) == 1, event)
     _require(all([*each.levels.values()] in ([], entries) for each in rest), event)
     if event.name in _PICKING and table.known.holds in _POINTING:
-        return _Known(_Holds.POINTERS, table.known.of)
+        return _Meaning(_Holds.POINTERS, table.known.of)
     _require_no_numbers(event, [table])
-    return _Known()
+    return _Meaning()
 
 
-def _sum_bags(event: Event, inputs: list[_Input]) -> _Known:
+def _sum_bags(event: Event, inputs: list[_Input]) -> _Meaning:
     table, ids, offsets, *weights = inputs
     (start, (length,), _), division = offsets.value.view, offsets.known.of
     are_theirs = ids.levels == {0: division.of[start // length]}
@@ -218,12 +220,12 @@ def _sum_bags(event: Event, inputs: list[_Input]) -> _Known:
         raise DoesNotFit("reads its offsets in another way")
     _require(not table.levels, event)
     _require_no_numbers(event, [ids, *weights])
-    return _Known()
+    return _Meaning()
 
 
 def _on_pairs(
     event: Event, inputs: list[_Input], outputs: list[dict[int, int | None]], is_closed: bool
-) -> _Known:
+) -> _Meaning:
     """What is computed for pairs of entries leaves only as an average, by masked weights."""
     name, pairs = event.name, [each for each in inputs if len(each.levels) > 1]
     held = {each.known.holds for each in pairs}
@@ -247,8 +249,8 @@ def _on_pairs(
         raise MixesRows(f"lets entries of different rows meet, in `{name}`")
     keeps_zeros = name in ("mul", "native_dropout") or (name in _MOVING and len(held) == 1)
     if name in SOFTMAXES or (keeps_zeros and _Holds.WEIGHTS in held):
-        return _Known(_Holds.WEIGHTS)
-    return _Known(_Holds.MASKED if is_kept and _Holds.MASKED in held else None)
+        return _Meaning(_Holds.WEIGHTS)
+    return _Meaning(_Holds.MASKED if is_kept and _Holds.MASKED in held else None)
 
 
 def _require(condition: Any, event: Event) -> None:
