@@ -137,7 +137,9 @@ def _axes_worked_along(small: Event, large: Event) -> Sequence[int]:
     if "scaled_dot_product" in name:
         return range(rank - 2, rank)
     if "batch_norm" in name:
-        return range(rank) if settings.get("training", "no_training" not in name) else ()
+        # `instance_norm` folds the rows into the channels, each of which has its own statistics.
+        is_training = settings.get("training", "no_training" not in name)
+        return (0, *range(2, rank)) if is_training else ()
     if "normalized_shape" in settings:
         return range(rank - len(settings["normalized_shape"]), rank)
     if name in ("convolution", "native_group_norm"):
