@@ -3,6 +3,7 @@
 import random
 import re
 import warnings
+import weakref
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shoal.whole import planner, sampling
+from shoal.whole.row_wise import RowWiseCall
 from shoal.whole.split.communicator import Communicator
 from shoal.whole.split.tensor import SplitTensor
 from tests.support.harness import case, run
@@ -215,6 +217,25 @@ def test_a_call_that_raises_leaves_the_whole_batch_in_the_cache():
         with pytest.raises(IndexError):
             model(tokens * WORDS, cache, 0)
         assert cache.layers[0][0].shape == (6, 5, WIDTH)
+
+    run(2, job)
+
+
+def test_a_layer_s_old_keys_are_freed_before_the_call_ends():
+    @torch.no_grad()
+    def job(strategy):
+        _, model = pair(strategy, Decoder)
+        tokens, cache, alive = torch.ones(6, 1, dtype=torch.long), Cache(), []
+        for _ in range(4):
+            model(tokens, cache, 0)
+        old, run_forward = weakref.ref(cache.layers[0][0].own_rows()), RowWiseCall._run
+
+        def spy(*args):
+            return run_forward(*args), alive.append(old() is not None)
+
+        with mock.patch.object(RowWiseCall, "_run", lambda *args: spy(*args)[0]):
+            model(tokens, cache, 0)
+        assert alive == [False]
 
     run(2, job)
 

@@ -8,6 +8,7 @@ module has stored is left split, so a cache never travels.
 import enum
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, final
 
@@ -77,6 +78,17 @@ class Holdings:
         """Put these in the places of its own `values`."""
         for (container, key), value in zip(self._slots, values, strict=True):
             container[key] = value
+
+    def restore(self, as_whole: Callable[[int, Tensor], Tensor]) -> None:
+        """Put the whole batch's tensors back after a call that has raised.
+
+        Where `values` has been set to None, to free memory, that is `as_whole(position, tensor)`.
+        """
+        for position, (container, key) in enumerate(self._slots):
+            with suppress(LookupError):  # The call has removed it.
+                if isinstance(now := container[key], Tensor):
+                    old = self.values[position]
+                    container[key] = as_whole(position, now) if old is None else old
 
     @cached_property
     def shapes(self) -> tuple[Hashable, ...]:

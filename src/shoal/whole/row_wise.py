@@ -80,15 +80,18 @@ class RowWiseCall:
     def run(self, call: Any, leaves: list[Any], may_gather: bool) -> Any:
         """`call` has the arguments and the keywords, and `leaves` is all that those contain."""
         is_flat = not call[1] and len(call[0]) == len(leaves) and all(map(is_, call[0], leaves))
-        held, values = held_in(leaves), with_held(leaves)
-        inside = arguments.map_once(self._enter, values, self._inputs)
-        outside = dict(zip(map(id, inside), values, strict=True))  # By what stands for it inside.
+        held, first = held_in(leaves), len(leaves)
+        inside = arguments.map_once(self._enter, with_held(leaves), self._inputs)
         args, kwargs = (inside, {}) if is_flat else arguments.unflatten(call, iter(inside))
-        held.fill(inside[len(leaves) :])
+        held.fill(inside[first:])
+        for position in self._plan.replaced:  # Or a cache would take twice its memory.
+            inside[first + position] = held.values[position] = None
+        # What each stands for, by its `id`.
+        outside = dict(zip(map(id, inside), with_held(leaves), strict=True))
         try:
             result = self._run(args, kwargs, inside)
         except BaseException:
-            held.fill(held.values)
+            held.restore(lambda position, own: self._as_whole(first + position, own))
             raise
 
         after = Holdings(held.objects) if held.objects else held
@@ -208,6 +211,11 @@ class RowWiseCall:
         if not gathers:
             self._report.split_bytes += elements * output.itemsize
         return boundary.leave(output, layout, gathers, see)
+
+    def _as_whole(self, index: int, own: Tensor) -> Any:
+        """The split tensor for rows that are like those of this input."""
+        layout = RowLayout(self._plan.inputs[index] or 0, self._sizes, self._communicator)
+        return self._leave(own, layout, False, self._observer)
 
     def _observe_beside(self, stored: list[Tensor], grad: Tensor) -> None:
         """The gradient of the module's result does not pass through what it `stored`, outside."""

@@ -88,6 +88,7 @@ class Subject:
         self._held = next((leaf for leaf in leaves if type(leaf) is Holdings), NOTHING_HELD)
         self._first_held = len(leaves) - len(self._held.values)
         self._unused = set(range(self._first_held, len(leaves)))
+        self._dropped = set(self._unused)
         self._counts = counts
         self._roles = roles
         self._sandbox: Sandbox | None = None
@@ -100,6 +101,11 @@ class Subject:
         """A layer is given the cache of all layers, and only its own part need be cut."""
         unused = () if self.has_kernel else self._unused  # Nothing shows what a kernel is given.
         return tuple(UNUSED if index in unused else axis for index, axis in enumerate(self.axes))
+
+    def replaced(self) -> tuple[int, ...]:
+        """The positions of the held tensors with rows that are gone from the objects afterwards."""
+        axes = self.used_axes()
+        return tuple(i - self._first_held for i in self._dropped if axes[i] not in (None, UNUSED))
 
     def close(self) -> None:
         if (sandbox := self._sandbox) is not None:
@@ -163,6 +169,8 @@ class Subject:
         structure = flatten(result, returned, stored.holders)
         used = methods.used.union(map(id, returned))
         self._unused -= {index for index, leaf in enumerate(picked) if id(leaf) in used}
+        kept = set(map(id, (*returned, *stored.values)))
+        self._dropped -= {index for index, leaf in enumerate(picked) if id(leaf) in kept}
         # Each run has its own copies of the objects, so one that is returned goes by its number.
         returned = [stored.holders.get(id(each), each) for each in lengths.pinned(returned)]
         old = set(map(id, tensors))
