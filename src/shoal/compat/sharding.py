@@ -21,6 +21,14 @@ _REPAIR = (
 )
 _GATHERED = "_shoal_gathered"
 _MARKS = {_GATHERED: True, "_is_param": True}  # By the second, it counts as an `nn.Parameter`.
+_PROPERTIES = """shape ndim dtype device layout nbytes is_cpu is_cuda is_meta is_sparse
+    requires_grad grad _version _backward_hooks _post_accumulate_grad_hooks"""
+
+# What `__torch_function__` may be given that runs no operator, and so needs no values.
+DESCRIBING = frozenset(
+    [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
+    + [Tensor.grad.__set__, Tensor.size, Tensor.numel, torch.numel, torch.is_complex]  # type: ignore[union-attr]
+)
 
 
 def is_shard(tensor: object) -> bool:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from shoal import compat
-from shoal.base.allocator import release_freed_memory
+from shoal.base.allocator import keep_freed_memory, release_freed_memory
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.sharding.blocks import Layout
 from shoal.sharding.memory import Home, Memory
 from shoal.sharding.tensor import shard_in_place
 from shoal.step.prepared import PreparedModel
+from shoal.step.updates import TRIM_BYTES
 from shoal.whole.context import Context
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ class ShardedModel:
             if not tensor.is_meta and tensor.device.type != device.type:
                 tensor.data = tensor.data.to(device)
         release_freed_memory()
+        if device.type == "cpu" and sum(each.nbytes for each in model.parameters()) < TRIM_BYTES:
+            keep_freed_memory(0)
         for module, needed in layout.needs.items():
             if needed and compat.uncompiled_module(module) is module:
                 own_units = [units[each] for each in needed]

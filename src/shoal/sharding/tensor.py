@@ -93,6 +93,9 @@ class ShardedTensor(Tensor):
         Only running `func` tells whether it reads any values, as `size` and `register_hook` do not.
         """
         kwargs = kwargs or {}
+        if func in compat.sharding.DESCRIBING:  # A step asks each parameter some twenty of these.
+            with compat.without_subclasses():
+                return func(*args, **kwargs)
         if func in _RUN_BACKWARD:
             return compat.sharding.call_past_override(func, types, args, kwargs)
         with compat.without_subclasses():

@@ -13,9 +13,7 @@ from shoal.compat.fsdp import Exchanges, Gathering
 from shoal.groups.calls import named
 from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter
 from shoal.sharding.memory import Home, Memory, clock
-
-# Of whole gradients, between two trims. After each, the next block faults its pages in anew.
-_TRIM_BYTES = 48 << 20
+from shoal.step.updates import TRIM_BYTES
 
 
 class Load(NamedTuple):
@@ -139,7 +137,7 @@ class Traffic:
             self._untrimmed += sum(
                 each.shape.numel() * each.dtype.itemsize for each in load.memories
             )
-            if self._untrimmed >= _TRIM_BYTES:
+            if self._untrimmed >= TRIM_BYTES:
                 self._untrimmed = 0
                 release_freed_memory()
 

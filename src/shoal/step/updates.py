@@ -12,6 +12,10 @@ from shoal.base.allocator import release_freed_memory
 from shoal.compat.sharding import laid_out_like
 from shoal.state.optimizers import parameters_of
 
+# So many bytes of sharded weights are worth giving freed memory back to the system for. That also
+# gives back the activations' pages, and to fault those in anew can double a step's time.
+TRIM_BYTES = 48 << 20
+
 
 class Update:
     """Every replica runs the user's optimizer on all of the weights.
@@ -62,5 +66,5 @@ class ShardedUpdate(Update):
 
     def finish(self, optimizer: Optimizer) -> None:
         # Gathered weights come and go, and glibc would keep more than the shards take.
-        if any(parameter.is_cpu for parameter in parameters_of(optimizer)):
+        if sum(each.nbytes for each in parameters_of(optimizer) if each.is_cpu) >= TRIM_BYTES:
             release_freed_memory()
