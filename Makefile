@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-all quick lint docs bench gpu gpu-wheels test-lowest test-xla test-slurm test-ray test-s3
+.PHONY: demo test test-all quick lint docs bench bench-wide gpu gpu-wheels test-lowest test-xla test-slurm test-ray test-s3
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
@@ -35,6 +35,10 @@ bench: .venv/dev
 	$(BIN)/shoal bench start
 	$(BIN)/shoal bench epoch
 	$(BIN)/shoal bench threads
+
+# Many models, through each way to call Shoal. `python -m benchmarks --help` has the options.
+bench-wide: .venv/dev
+	$(BIN)/python -m benchmarks
 
 # This one uses PYTHON as it is, with its own torch, and needs no network. See CONTRIBUTING.md.
 OUT ?= build/gpu

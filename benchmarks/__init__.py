@@ -1,0 +1,1 @@
+"""Models that Shoal was not built around, timed through each way that users call it."""
