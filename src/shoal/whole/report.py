@@ -36,7 +36,7 @@ class Report:
         self._model = model
         self._context = context
         self._measured: list[tuple[Hashable, int, MultiplyAdds]] = []  # With the call's number.
-        self._has_warned = False
+        self._has_warned = self.communicator.size == 1  # One replica has nobody to divide with.
 
     @property
     def is_running(self) -> bool:

@@ -18,7 +18,7 @@ from shoal.data.splitting import share_of, share_sizes
 from shoal.data.workers import Ticket, Workers
 from shoal.groups.messages import all_gather_json
 from shoal.tensors.digests import digest
-from shoal.whole.loading.division import FETCHING, Division
+from shoal.whole.loading.division import FETCHING, DividedLoading
 from shoal.whole.loading.packing import UnknownClass
 from shoal.whole.loading.reader import SAMPLES, UNCOLLATED, WHOLE, Share, map_columns, stays_split
 from shoal.whole.split.tensor import SplitTensor
@@ -54,7 +54,9 @@ class Batches(Iterator[Any]):
     and exchanges nothing. Other passes over the loader stay divided.
     """
 
-    def __init__(self, order: Order, cursor: Cursor, workers: Workers, division: Division) -> None:
+    def __init__(
+        self, order: Order, cursor: Cursor, workers: Workers, division: DividedLoading
+    ) -> None:
         streams, plain = order.draws.start, workers.plain
         seed = digest([streams.get(".generator", streams["torch"]), cursor.start.passes]) >> 1
         self._cursor, self._seed = cursor, seed

@@ -44,7 +44,7 @@ _STATE_DIVIDED = (
 
 
 @final
-class Division:
+class DividedLoading:
     def __init__(self, plain: Any, context: Context) -> None:
         self.context = context
         self.is_indexed = is_stock(plain) and is_map_style(plain)

@@ -14,7 +14,7 @@ from shoal.data.workers import Workers
 from shoal.state.streams import State
 from shoal.whole.context import Context
 from shoal.whole.loading.batches import Batches
-from shoal.whole.loading.division import Division
+from shoal.whole.loading.division import DividedLoading
 from shoal.whole.loading.reader import Reader
 
 
@@ -28,7 +28,7 @@ class DistributedLoader(ReplayingLoader):
     def __init__(self, plain: Iterable[Any], context: Context) -> None:
         super().__init__(lambda: plain)
         self._context = context
-        self._division = Division(plain, context)
+        self._division = DividedLoading(plain, context)
         self._workers: Workers | None = None
         self._announce(is_new=True)
 
