@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support.splits import check, on_threads, split
-from tests.support.whole import ROWS, Case, check_all
+from tests.support.whole import ROWS, Case, check_all, trial
 
 draw = partial(torch.randn, dtype=torch.float64, requires_grad=True)
 
@@ -105,6 +105,12 @@ def test_a_histogram_gathers_nothing(sizes, bins):
 def normalised(**options):
     layers = nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4, **options), nn.Dropout(), nn.Conv2d(4, 2, 3)
     return nn.Sequential(*layers)
+
+
+def test_instance_norm_is_row_wise_unless_it_keeps_statistics():
+    images = torch.randn(ROWS, 2, 6, 6)
+    assert trial(normalised(affine=True), images) == ""
+    assert trial(normalised(track_running_stats=True), images)
 
 
 class Modulated(nn.Module):
