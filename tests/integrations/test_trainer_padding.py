@@ -4,6 +4,8 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 from tests.support.harness import case, run
@@ -49,6 +51,21 @@ def bart():
     model = architecture("BartForConditionalGeneration", **BART)()
     model.model.encoder.layerdrop = model.model.decoder.layerdrop = 0.0
     return model
+
+
+class Pooler(nn.Module):
+    """It takes the mean over the padding too, if `is_careless(input_ids)`."""
+
+    def __init__(self, is_careless, scale=1.0):
+        super().__init__()
+        self.encoder = architecture("BertModel", dropout=0.0, **TEXT)()
+        self.weight = nn.Parameter(torch.randn(16, 2) * scale)
+        self.is_careless = is_careless
+
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.encoder(input_ids, attention_mask).last_hidden_state
+        pooled = hidden.mean(1) if self.is_careless(input_ids) else hidden[:, 0]
+        return {"loss": F.cross_entropy(pooled @ self.weight, labels)}
 
 
 def labelled_padding():
@@ -102,6 +119,8 @@ FURTHER = {
     "BART": (bart, translations, 0.3, {}),
     "a router's loss": (architecture("MixtralForCausalLM", **DECODER, **routed), padded, 0.7, {}),
     "a model with state": (with_counter, padded, 0.6, {}),
+    "a head that starts at zero": (partial(Pooler, torch.is_tensor, 0.0), classes, 0.6, {}),
+    "a loss that differs among batches": (partial(Pooler, lambda x: x.sum() % 2), classes, 1, {}),
     "adapters": (partial(with_adapters, llama), padded, 0.25, {}),
     "checkpointing": (calm_llama, padded, 0.25, {"gradient_checkpointing": True}),
     "adapters and checkpointing": (

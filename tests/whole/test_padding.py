@@ -1,6 +1,7 @@
 """`skip_padding`, beside plain PyTorch on the padded batch."""
 
 import copy
+import pickle
 from functools import partial
 
 import numpy as np
@@ -59,6 +60,27 @@ class Smoothing(nn.Conv1d):
         return super().forward(x.mT).mT
 
 
+class InBlocks(nn.Embedding):
+    """A position attends to those in its own block, as in chunked attention."""
+
+    def forward(self, input_ids, attention_mask):
+        blocks = torch.arange(input_ids.shape[1]) // 32
+        x = super().forward(input_ids) * attention_mask[..., None]
+        return (blocks[:, None] == blocks).to(x) @ x
+
+
+def in_blocks():
+    model = Tagger()
+    model.encoder = InBlocks(WORDS, 8)
+    return model
+
+
+def with_patched_head():
+    model = Tagger()
+    model.head.forward = lambda x: F.linear(x, model.head.weight) * 2
+    return model
+
+
 def over_all_positions(x):
     return x.mean(1, keepdim=True) * 1e-3
 
@@ -84,6 +106,7 @@ LOSSES = {
     "classes second": lambda x, y: F.cross_entropy(x.mT, y),
     "edited": lambda x, y: (lambda half: usual(half, y) + usual(x.mul_(2), y))(x / 2),
     "used twice": lambda x, y: usual(x, y) + x[y >= 0].square().mean(),
+    "partly constant": lambda x, y: usual(torch.no_grad()(x.div)(2), y) + usual(x, y),
 }
 
 
@@ -140,11 +163,36 @@ def check_what_a_script_sees(strategy):
     torch.optim.SGD(model.parameters(), 1.0).step()  # They are still those of the old weights.
     torch.testing.assert_close(logits[shown], expected[shown])
 
+    with torch.no_grad():
+        for read in lambda x: x, np.asarray, lambda x: pickle.loads(pickle.dumps(x)):
+            values = torch.as_tensor(read(model(**inputs)), dtype=torch.float32)
+            torch.testing.assert_close(values[shown], model(**inputs)[shown].float())
+
+    usual(logits := model(**inputs), labels)
+    with pytest.raises(shoal.ShoalError, match="computed without these logits"):
+        logits.retain_grad()
     with pytest.raises(shoal.ShoalError, match=r"Give it `logits\.clone\(\)`"):
         checkpoint(usual, model(**inputs), labels, use_reentrant=True)
     model.encoder.requires_grad_(False)
     with pytest.raises(shoal.ShoalError, match="reached a position that `attention_mask` hides"):
         usual(model(**inputs), inputs["input_ids"]).backward()
+
+
+def check_unusual_scripts(strategy):
+    def noted_by_the_chief(model, step):
+        if strategy.is_chief:
+            model.encoder.saved_at = step
+        return tagging()(model, step)
+
+    def in_a_checkpoint(model, step):
+        inputs, start = padded(), torch.ones((), requires_grad=True)
+        labels = inputs.pop("labels")
+        return usual(checkpoint(lambda _: model(**inputs), start, use_reentrant=True), labels)
+
+    compare(strategy, Tagger, noted_by_the_chief, steps=2)
+    compare(strategy, Tagger, in_a_checkpoint, steps=2)
+    compare(strategy, with_patched_head, tagging(), steps=2)
+    compare(strategy, in_blocks, tagging(side="left"))
 
 
 def everything(strategy):
@@ -158,6 +206,11 @@ def everything(strategy):
 )
 def test_skipping_padding_gives_one_processs_result_with_less_work(replicas):
     run(replicas, everything)
+
+
+@pytest.mark.extra
+def test_it_does_so_under_unusual_scripts():
+    run(2, check_unusual_scripts)
 
 
 @pytest.mark.parametrize("kept", [0, 300 * WORDS, 1 << 28])

@@ -104,11 +104,15 @@ class PaddedBatch:
         return self._containers, self.row_axes, *described
 
     def cut_rows(self) -> dict[bytes, int]:
-        """Of each kind of row that has padding, the shortest."""
+        """The rows to try, by kind. Of each kind of row that has padding, that is the shortest."""
         kinds = np.concatenate([spans.kinds() for spans in self.spans], 1)
         lengths, width = self.lengths(), sum(spans.width for spans in self.spans)
         longest_first = np.argsort(-lengths, kind="stable").tolist()
-        return {kinds[row].tobytes(): row for row in longest_first if lengths[row] < width}
+        found = {kinds[row].tobytes(): row for row in longest_first if lengths[row] < width}
+        # A cut on the left moves a row among any blocks of positions, which only a long row shows.
+        for row in [row for row in longest_first if any(x.starts[row] for x in self.spans)][:1]:
+            found[b"moved, of %d bits" % int(lengths[row]).bit_length()] = row
+        return found
 
     def lengths(self) -> np.ndarray:
         return np.sum([spans.stops - spans.starts for spans in self.spans], 0)  # type: ignore[no-any-return]

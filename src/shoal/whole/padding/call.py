@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, final
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal import compat
 from shoal.base.errors import ShoalError
@@ -51,11 +52,21 @@ class Site(NamedTuple):
     observer: Observer
 
 
+@dataclass
+class Course:
+    """What has happened in a call of the model since it first skipped any padding."""
+
+    cut: set[tuple[nn.Module, bool]] = field(default_factory=set)  # With whether on the left.
+    called: set[nn.Module] = field(default_factory=set)
+    first_node: int = 0  # Of autograd's graph, by its number.
+
+
 class Filling(NamedTuple):
     """What becomes of the positions that are skipped."""
 
-    is_noise: bool = False  # In place of zeros, to see whether anything depends on them.
-    is_trained: bool = False  # Whether they must notice a gradient, even from a frozen module.
+    is_noise: bool  # In place of zeros, to see whether anything depends on them.
+    is_trained: bool  # Whether they must notice a gradient, even from a frozen module.
+    course: Course
 
 
 class _Piece(NamedTuple):
@@ -112,6 +123,8 @@ class PiecewiseCall:
             if id(parts[0]) not in outside:
                 beside = [] if id(parts[0]) in ancestors else watched
                 outside[id(parts[0])] = self._leave(index, parts, may_gather, beside)
+        course = self._filling.course
+        course.first_node = course.first_node or compat.tracing.next_node_number()
         watched += [outside[key] for key in ancestors]
         return unflatten(results[0], map(outside.get, map(id, columns[0])), given=())
 

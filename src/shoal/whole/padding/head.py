@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
 from numbers import Real
-from typing import Any, NoReturn, Self, final
+from typing import Any, Self, final
 
 import torch
 import torch.nn.functional as F
@@ -38,16 +38,22 @@ _ELEMENTWISE = {
     *(Tensor.contiguous, Tensor.float, Tensor.double, Tensor.tanh, torch.tanh),
     *(Tensor.mul, Tensor.div, Tensor.__mul__, Tensor.__rmul__, Tensor.__truediv__),
 }
+_WATCHING = {Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad, torch.autograd.backward}
+
+_UNSEEN = (
+    "With `skip_padding`, logits are computed only when they are used, which an `autograd.Function`"
+    " or `torch.tensor` hides. Give it `logits.clone()`, or pass `skip_padding=False`."
+)
+_BYPASSED = (
+    "With `skip_padding`, a loss has been computed without these logits, so they get no gradient "
+    "from it. Call `logits.retain_grad()` before the loss, or pass `skip_padding=False`."
+)
 
 Step = Callable[[Tensor], Tensor]
 
 
 class UnseenUse(ShoalError):
-    def __init__(self) -> None:
-        super().__init__(
-            "With `skip_padding`, logits are computed only when they are used, which an "
-            "`autograd.Function` hides. Give it `logits.clone()`, or pass `skip_padding=False`."
-        )
+    """Code that Shoal cannot follow has taken `Logits` for a tensor that needs no gradient."""
 
 
 @final
@@ -56,6 +62,8 @@ class HeadCall:
 
     def __init__(self, site: Site, layer: nn.Linear, may_be_kept: bool) -> None:
         self.is_computed = False
+        self.has_graph = torch.is_grad_enabled()
+        self.is_bypassed = False  # Whether a gradient will go round the logits.
         self.unused: list[weakref.ref[Logits]] = []
         self._site = site
         self._weights = [layer.weight, layer.bias]
@@ -87,6 +95,7 @@ class HeadCall:
         communicator, sizes = self._layout.communicator, self._layout.sizes
         communicator.note_operands([labels], "cross_entropy")
         communicator.use(communicator.samples.held)
+        self.is_bypassed = self.has_graph
         own = self._own.flatten(0, -2)
         a_row = self._own.shape[1:-1].numel()
         positions = logits.positions.flatten().to(own.device)
@@ -155,9 +164,10 @@ class Logits(Tensor):
     def compute(self) -> None:
         self.value = self.make()
 
-    def computed(self) -> Tensor:
-        if compat.tracing.is_in_autograd_function() and not torch.is_inference_mode_enabled():
-            raise UnseenUse  # It has taken these for a tensor that needs no gradient.
+    def computed(self, is_unseen: bool = False) -> Tensor:
+        is_unseen |= _is_in_autograd_function()
+        if is_unseen and self.head.has_graph:
+            raise UnseenUse(_UNSEEN)
         self.head.compute()
         assert self.value is not None
         return self.value
@@ -171,16 +181,38 @@ class Logits(Tensor):
                 with compat.without_subclasses():
                     return func(*args, **kwargs)
             follow = _cross_entropy if func is F.cross_entropy else partial(_follow, func)
-            if (result := follow(*args, **kwargs)) is not None:
+            is_same_mode = self.head.has_graph == torch.is_grad_enabled()
+            if is_same_mode and (result := follow(*args, **kwargs)) is not None:
                 return result
-        args, kwargs = map_tensors(lambda t: t.computed() if type(t) is cls else t, (args, kwargs))
+        convert = _watched if func in _WATCHING else cls.computed
+        args, kwargs = map_tensors(lambda t: convert(t) if type(t) is cls else t, (args, kwargs))
+        if getattr(Tensor, name := getattr(func, "__name__", ""), None) is func:
+            func = getattr(type(args[0]), name, func)  # A split tensor has its own `numpy`.
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> NoReturn:
-        raise UnseenUse
+    ) -> Any:
+        args, kwargs = map_tensors(
+            lambda t: t.computed(is_unseen=True) if type(t) is cls else t, (args, kwargs or {})
+        )
+        return op(*args, **kwargs)
+
+
+def can_be_put_off() -> bool:
+    """A checkpoint may end before the loss, and its results must then be real tensors."""
+    return not (compat.sharding.has_saved_tensor_hooks() or _is_in_autograd_function())
+
+
+def _is_in_autograd_function() -> bool:
+    return compat.tracing.is_in_autograd_function() and not torch.is_inference_mode_enabled()
+
+
+def _watched(logits: Logits) -> Tensor:
+    if logits.head.is_bypassed:
+        raise ShoalError(_BYPASSED)
+    return logits.computed()
 
 
 def _follow(func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Logits | None:

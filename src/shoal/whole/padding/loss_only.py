@@ -1,11 +1,14 @@
 """Skipping padding unasked, for a trainer that takes nothing from a model but its loss.
 
 Nobody can then tell, unless the loss depends on a skipped position. Labels say where they need one.
-For all else, the first padded batch is run twice, with noise and with zeros in those positions.
+For all else there is a *probe*: a batch is run again with noise in those positions, for the zeros.
+Each call that takes a new course from the skipped positions to the loss is probed.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, final
 
 import torch
@@ -17,7 +20,9 @@ from shoal.groups.messages import all_gather_json
 from shoal.state.streams import Streams
 from shoal.whole.arguments import flatten_call
 from shoal.whole.context import Context
+from shoal.whole.graphs import nodes_behind
 from shoal.whole.padding.batch import MASK
+from shoal.whole.padding.call import Course
 from shoal.whole.padding.head import UnseenUse
 from shoal.whole.padding.skipping import Padding, Skipping
 from shoal.whole.split.storage import pick_rows
@@ -27,7 +32,19 @@ from shoal.whole.trial.runs import Roles, Subject
 
 _IGNORED = -100
 _ATTEMPTS = 2  # A model may note something in its first call, such as what kind of loss it has.
+_MOST_PROBES = 64
+_EVERYTHING = Skipping(padding=True, logits=True, is_all_dropped=True)
 _TRYING = named("trying whether the loss depends on padding")
+
+
+@dataclass
+class _Findings:
+    """About calls with the same arguments, in one of the model's modes."""
+
+    allowed: Skipping | None = None  # Until the model is known to keep state, or not to.
+    attempts: int = 0
+    probes: int = 0
+    harmless: set[Hashable] = field(default_factory=set)  # Courses that a probe has passed.
 
 
 @final
@@ -36,29 +53,47 @@ class LossOnly:
         self._padding = padding
         self._context = context
         self._roles = Roles(False, context.is_averaged, lambda _: False)
-        self._allowed: dict[Hashable, Skipping] = {}
-        self._attempts: dict[Hashable, int] = {}
+        self._findings = defaultdict[Hashable, _Findings](_Findings)
 
     def compute(self, inputs: Mapping[str, Any], loss: Callable[[], Tensor]) -> Tensor:
         """Returns `loss()`, which calls `model(**inputs)`. Every replica calls this."""
-        padding, model = self._padding, self._padding.model
+        model, needed = self._padding.model, _needed_by_labels(inputs)
         masks = [x for name, x in inputs.items() if name.endswith(MASK) and torch.is_tensor(x)]
-        everything = Skipping(True, True, is_all_dropped=True, needed=_needed_by_labels(inputs))
-        if padding.is_asked:
-            return self._run(everything, loss)
+        if self._padding.is_asked:
+            return self._run(replace(_EVERYTHING, needed=needed), loss)
         if inner_hook(model) or any(compat.tracing.call_hooks(model)) or not masks:
             return self._run(Skipping(), loss)
-        key = model.training, torch.is_grad_enabled(), *inputs, all(mask.all() for mask in masks)
-        if (allowed := self._allowed.get(key)) is not None:
-            return self._run(replace(allowed, needed=everything.needed), loss)
+        findings = self._findings[model.training, torch.is_grad_enabled(), *inputs]
+        why_not_twice = partial(self._why_not_twice, inputs, len(masks[0]))
+        if findings.allowed is None:
+            findings.attempts += 1
+            if not (reason := why_not_twice()):
+                findings.allowed = _EVERYTHING
+            elif findings.attempts == _ATTEMPTS:
+                findings.allowed, self._padding.reasons["the model"] = Skipping(), reason
 
-        if reason := self._why_not_twice(inputs, len(masks[0])):
-            self._attempts[key] = self._attempts.get(key, 0) + 1
-            if self._attempts[key] == _ATTEMPTS:
-                self._allowed[key], padding.reasons["the model"] = Skipping(), reason
-            return self._run(Skipping(), loss)
-        self._allowed[key] = allowed = self._probe(everything, loss)
-        return self._run(allowed, loss)
+        skipping = replace(findings.allowed or Skipping(), needed=needed)
+        streams = Streams.of_process([self._context.replica.device])
+        start, course = streams.get_state(), Course()
+        try:
+            result = self._run(replace(skipping, course=course), loss)
+            if not course.cut or self._everywhere(
+                (taken := self._describe(course, result)) in findings.harmless
+            ):
+                return result
+            if reason := why_not_twice():  # It has begun to keep state.
+                findings.allowed, self._padding.reasons["the model"] = Skipping(), reason
+                return result
+            result = result.detach()  # This frees its activations.
+            streams.set_state(start)
+            noisy = self._run(replace(skipping, is_probe=True), loss).detach()
+            is_harmless = self._judge(findings, course, torch.equal(result, noisy))
+            findings.harmless |= {taken} if is_harmless else set()
+            skipping = replace(skipping, padding=is_harmless)
+        except UnseenUse:
+            findings.allowed = skipping = Skipping()
+        streams.set_state(start)
+        return self._run(skipping, loss)
 
     def _run(self, skipping: Skipping, loss: Callable[[], Tensor]) -> Tensor:
         padding, usual = self._padding, self._padding.skipping
@@ -68,25 +103,38 @@ class LossOnly:
         finally:
             padding.skipping = usual
 
-    def _probe(self, everything: Skipping, loss: Callable[[], Tensor]) -> Skipping:
-        """What may be skipped."""
-        streams, found = Streams.of_process([self._context.replica.device]), []
-        try:
-            for is_probe in True, False:
-                with streams.set_aside():
-                    found.append(self._run(replace(everything, is_probe=is_probe), loss).detach())
-        except UnseenUse:
-            return Skipping()
-        if all(all_gather_json(self._context.replica.group, _TRYING, torch.equal(*found))):
-            return everything
-        self._padding.reasons["the model"] = "has a loss that depends on it"
-        return replace(everything, padding=False)
+    def _describe(self, course: Course, loss: Tensor) -> Hashable:
+        """All that shows of how the loss was made from the skipped modules' results."""
+        operations = frozenset(node.name() for node in nodes_behind([loss], course.first_node))
+        return self._context.form, frozenset(course.cut), frozenset(course.called), operations
+
+    def _judge(self, findings: _Findings, course: Course, is_same: bool) -> bool:
+        """Whether a probe has shown that the loss is independent of the skipped positions."""
+        findings.probes += 1
+        is_same = self._everywhere(is_same)
+        if not is_same or findings.probes > _MOST_PROBES:
+            findings.allowed = replace(_EVERYTHING, padding=False)
+            reason = "changes too often to try" if is_same else "has a loss that depends on it"
+            self._padding.reasons["the model"] = reason
+            return False
+        # A weight that starts at zero hides what it multiplies, until it has been trained.
+        inside = {id(weight) for module, _ in course.cut for weight in module.parameters()}
+        return self._everywhere(
+            all(
+                weight.any()
+                for name, weight in self._padding.model.named_parameters()
+                if weight.requires_grad and id(weight) not in inside and not name.endswith("bias")
+            )
+        )
+
+    def _everywhere(self, is_so: bool) -> bool:
+        return all(all_gather_json(self._context.replica.group, _TRYING, is_so))
 
     def _why_not_twice(self, inputs: Mapping[str, Any], rows: int) -> str | None:
         """Only a model that keeps no state can be run an extra time."""
         context, scope, reason = self._context, self._context.scope, None
         _, leaves = flatten_call((), dict(inputs))
-        axes = tuple(0 if getattr(x, "shape", ())[:1] == (rows,) else None for x in leaves)
+        axes = tuple(0 if torch.is_tensor(x) and x.shape[:1] == (rows,) else None for x in leaves)
         two = [
             x if a is None else pick_rows(x, a, [0, rows - 1], None)
             for x, a in zip(leaves, axes, strict=True)

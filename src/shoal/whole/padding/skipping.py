@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, count
 from typing import Any, NamedTuple, final
 
 import torch
@@ -15,9 +15,9 @@ from shoal.groups.messages import all_gather_json
 from shoal.whole.arguments import OPAQUE, describe_leaf, is_block_mask, is_object
 from shoal.whole.form import FormWatch
 from shoal.whole.padding.batch import MASK, PaddedBatch, parameters_of
-from shoal.whole.padding.call import Filling, PiecewiseCall, Site
+from shoal.whole.padding.call import Course, Filling, PiecewiseCall, Site
 from shoal.whole.padding.evidence import Inertness, try_row
-from shoal.whole.padding.head import HeadCall
+from shoal.whole.padding.head import HeadCall, can_be_put_off
 from shoal.whole.plan import Plan
 from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial import lengths
@@ -25,6 +25,7 @@ from shoal.whole.trial.refusals import Inconclusive, NotRowWise
 from shoal.whole.trial.runs import Roles
 
 _FIRST_TRIALS, _CALLS_A_TRIAL = 24, 16  # A module gets that many, and then one in so many calls.
+_MOST_VERDICTS = 64
 
 _HOLDER = Plan("holds a layer that skips padding")
 
@@ -53,6 +54,7 @@ class Skipping:
         Tensor, ...
     ] = ()  # Positions to compute, even if a mask of that shape hides them.
     is_probe: bool = False  # Whether skipped positions get noise, and not zeros.
+    course: Course | None = None  # For the call to fill in.
 
 
 class _Parts(NamedTuple):
@@ -104,6 +106,7 @@ class Padding:
 class _Verdict:
     """What is known of one form of a module, on one outline of arguments."""
 
+    number: int  # It has the same one on every replica.
     kinds: dict[bytes, Inertness | str] = field(default_factory=dict)  # By kind of row; or why not.
     widest: int = 0
     shortest: float = torch.inf
@@ -121,7 +124,9 @@ class Skipper:
         self._form = form
         self._roles = roles
         self._padding = padding
+        self._is_stock = "forward" not in vars(module)  # Shoal has not yet put its own there.
         self._verdicts: dict[Hashable, _Verdict] = {}
+        self._numbers = count()
         self._calls = self._trials = 0
 
     def choose(self, usual: Plan, call: Any, leaves: list[Any], is_replay: bool) -> Shortcut | None:
@@ -130,6 +135,8 @@ class Skipper:
         if not skipping.logits or self._site.context.compiler is not None:
             return None
         module, parts = self._module, self._padding.parts
+        if skipping.course is not None and skipping.course.cut:
+            skipping.course.called.add(module)
         if module in parts.heads:
             return None if usual.reason else self._head(usual, leaves, skipping)
         holds_head = module in parts.with_head
@@ -147,7 +154,7 @@ class Skipper:
         is_seen = any(hooks) or any(compat.tracing.GLOBAL_MODULE_HOOKS)
         if not is_text or hidden.split_axis or is_seen or self._padding.parts.is_sharded:
             return None
-        if compat.sharding.has_saved_tensor_hooks():  # A checkpoint may end before the loss.
+        if not (can_be_put_off() and self._is_stock):
             return None
         head = HeadCall(self._site, layer, may_be_kept=not skipping.is_all_dropped)
         return _WhereUsed(*usual), head
@@ -167,7 +174,10 @@ class Skipper:
             if isinstance(found, Inertness):
                 self._padding.reasons.pop(self._site.name, None)
                 is_trained = any(each.requires_grad for each in self._padding.model.parameters())
-                filling = Filling(skipping.is_probe, is_trained and torch.is_grad_enabled())
+                is_trained &= torch.is_grad_enabled()
+                course = skipping.course or Course()
+                course.cut.add((self._module, any(spans.starts.any() for spans in batch.spans)))
+                filling = Filling(skipping.is_probe, is_trained, course)
                 pieces = PiecewiseCall(
                     self._site, batch, found, filling, self._padding.parts.is_sharded
                 )
@@ -180,8 +190,7 @@ class Skipper:
     ) -> Inertness | str:
         """What holds for all the kinds of row in this batch, or why they cannot be cut."""
         modes = torch.is_grad_enabled(), compat.tracing.is_autocasting()
-        key = self._form.key, *modes, given.outline(), batch is given
-        verdict = self._verdicts.setdefault(key, _Verdict())
+        verdict = self._verdict((self._form.key, *modes, given.outline(), batch is given))
         width, shortest = sum(spans.width for spans in batch.spans), batch.lengths().min()
         is_beyond = width > verdict.widest or shortest < verdict.shortest
         for kind, row in sorted(kinds.items(), key=lambda each: batch.lengths()[each[1]]):
@@ -204,6 +213,19 @@ class Skipper:
             min(verdict.shortest, shortest),
         )
         return _merged([verdict.kinds[kind] for kind in kinds], given)
+
+    def _verdict(self, key: Hashable) -> _Verdict:
+        """The form may have changed on one replica only, as when the chief saves a model."""
+        verdict = self._verdicts.pop(key, None)
+        recalling = named(f"recalling whether the padding of {self._site.name} is inert")
+        group = self._site.context.replica.group
+        numbers = {*group.all_gather_bytes(recalling, b"%d" % (verdict.number if verdict else -1))}
+        if verdict is None or len(numbers) > 1:
+            verdict = _Verdict(next(self._numbers))
+        if len(self._verdicts) == _MOST_VERDICTS:
+            del self._verdicts[next(iter(self._verdicts))]
+        self._verdicts[key] = verdict
+        return verdict
 
     def _try(self, given: PaddedBatch, batch: PaddedBatch, row: int) -> Inertness | str:
         """Padding is inert only if all replicas find it so."""
