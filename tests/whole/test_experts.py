@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support.experts import allow_float64
+from tests.support.harness import run
 from tests.support.splits import check
 from tests.support.whole import ROWS, Case, check_all, seed, trial
+from tests.support.whole import check as check_training
 
 EXPERTS, CHOSEN, WIDTH, LENGTH = 4, 2, 8, 3
 CAPACITY = 20  # More than a trial's rows can fill, and less than a batch's do.
@@ -219,3 +221,18 @@ def test_so_do_the_library_models_with_and_without_a_loss_for_balance(implementa
         for on in (False, True)
     }
     check_all(2, cases)
+
+
+@pytest.mark.extra
+def test_experts_stay_row_wise_on_a_batch_that_the_library_sums_in_chunks():
+    def job(strategy):
+        from transformers.integrations import moe
+
+        moe._weighted_sum.__defaults__ = (1 << 10,)  # Bytes, in place of 256 MiB.
+        case = Case(partial(language_model, "Qwen3Moe"), text_loss, 1.1, 1e-5, steps=2)
+        check_training(strategy, case)
+        model = strategy.distribute(case.build())
+        text_loss(model, 1)
+        return strategy.explain(model)
+
+    assert "Experts): opened" not in run(2, job)[0]

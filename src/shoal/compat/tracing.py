@@ -176,7 +176,7 @@ def arguments_of(op: Any) -> list[tuple[str, bool, Any]]:
 CALL_HOOKS = frozenset(k for k in vars(nn.Module()) if k.startswith(("_forward_", "_backward_")))
 
 
-def is_torchs_hook(hook: object) -> bool:
+def is_blind_hook(hook: object) -> bool:
     """Whether it sees nothing of the batch.
 
     Those for weight norm and pruning look only at weights. The one that Transformers and PEFT add

@@ -9,8 +9,10 @@ from importlib.util import find_spec
 from typing import Any
 from unittest import SkipTest, mock
 
+import torch
+
 from shoal import compat
-from shoal.compat import masks
+from shoal.compat import shortcuts
 from shoal.contracts import names
 from shoal.whole.trial import attention
 
@@ -65,9 +67,16 @@ def flash_attention_takes_what_its_stand_in_does() -> None:
 
 
 def masks_have_their_shortcuts() -> None:
-    module = _load(masks.MODULE, "transformers")
-    for name in masks.SHORTCUTS:
+    module = _load(shortcuts.MASKS, "transformers")
+    for name in shortcuts.MASK_TESTS:
         assert inspect.signature(getattr(module, name)).return_annotation is bool
+
+
+def experts_are_summed_as_their_stand_in_does() -> None:
+    module = _load(shortcuts.EXPERTS, "transformers")
+    real = getattr(module, shortcuts.WEIGHTED_SUM, shortcuts.weighted_sum)  # Older ones have none.
+    results, weights = torch.randn(5, 2, 3), torch.rand(5, 2)
+    torch.testing.assert_close(real(results, weights), shortcuts.weighted_sum(results, weights))
 
 
 def adapters_name_their_parts() -> None:

@@ -216,12 +216,12 @@ class Sandbox:
                 add(twin, key, item) if base in contents.MAPPINGS else add(twin, item)
 
     def _fill_hooks(self, module: nn.Module, own: dict[str, Any], name: str) -> None:
-        """Torch's own, for weight norm and pruning, are copied. A user's must see the real call."""
+        """One that sees nothing of the batch is copied. Any other must see the real call."""
         own |= {key: vars(module)[key] for key in compat.hooks.MODULE_HOOKS if key in vars(module)}
         for key in compat.tracing.CALL_HOOKS & own.keys():
             own[key] = hooks = OrderedDict(own[key]) if own[key] else OrderedDict()
             for number, hook in hooks.items():
-                is_copied = compat.tracing.is_torchs_hook(hook) or type(hook) is bool
+                is_copied = compat.tracing.is_blind_hook(hook) or type(hook) is bool
                 hooks[number] = self.copy(hook) if is_copied else self.tripwire(_join(name, key))
             self._noted.append((name, hooks, [*hooks.items()]))
 

@@ -4,8 +4,8 @@ Transformers packs a padded batch into one sequence for flash attention, and `fl
 through the compiler. In a trial each is replaced by a few operators that mix all axes but the
 first. So a module that calls one can be row-wise only if its rows are that function's batch.
 
-Transformers also looks at the whole batch's padding, to leave out a mask that would hide nothing.
-Either way a row gets the same result, so a trial takes the way with the mask.
+Transformers also takes short cuts by the whole batch, as to leave out a mask that would hide
+nothing. Either way a row gets the same result, so a trial takes the plain way.
 """
 
 import sys
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shoal import compat
-from shoal.compat import masks
+from shoal.compat import shortcuts
 from shoal.state.sandbox import Sandbox
 from shoal.whole.arguments import FLEX
 from shoal.whole.trial.recorder import is_called_through
@@ -37,9 +37,10 @@ class Attention:
 
     def put_into(self, sandbox: Sandbox) -> None:
         # With gradients the layers are tried one by one, as their activations take much memory.
-        shortcuts = () if torch.is_grad_enabled() else masks.SHORTCUTS
+        tests = () if torch.is_grad_enabled() else shortcuts.MASK_TESTS
         for module, name, stand_in in (
-            *((masks.MODULE, name, lambda *_, **__: False) for name in shortcuts),
+            *((shortcuts.MASKS, name, lambda *_, **__: False) for name in tests),
+            (shortcuts.EXPERTS, shortcuts.WEIGHTED_SUM, shortcuts.weighted_sum),
             (FLASH, FLASH_FUNCTION, self.flash),
             (FLEX, "flex_attention", self._flex),
             (FLEX, "create_block_mask", _create_block_mask),

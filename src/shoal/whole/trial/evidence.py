@@ -29,7 +29,7 @@ def inner_hook(module: nn.Module) -> str | None:
     """A hook must see the whole batch. The module's own run outside its `forward`, and so do."""
     for name, child in list(module.named_modules())[1:]:
         hooks = [hook for each in compat.tracing.call_hooks(child) for hook in each.values()]
-        if not all(map(compat.tracing.is_torchs_hook, hooks)):
+        if not all(map(compat.tracing.is_blind_hook, hooks)):
             return f"has a hook on `{name}`"
         if any(compat.tracing.GLOBAL_MODULE_HOOKS):
             return "has children, and there is a hook on all modules"
