@@ -103,6 +103,7 @@ def gathered(strategy, model):
 
 
 @pytest.mark.slow
+@pytest.mark.extra_for(is_opened=True)
 @pytest.mark.parametrize("is_opened", [False, True])
 def test_only_the_choices_travel_and_a_growing_cache_needs_few_trials(is_opened):
     @torch.no_grad()
