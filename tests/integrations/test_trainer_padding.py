@@ -127,6 +127,8 @@ FURTHER = {
         partial(with_adapters, calm_llama),
         *(padded, 0.25, {"gradient_checkpointing": True}),
     ),
+    "mixed precision": (llama, padded, 0.25, {"bf16": True}),
+    "mixed precision and state": (with_counter, padded, 0.6, {"bf16": True}),
     "smoothed labels": (llama, padded, 0.6, {"label_smoothing_factor": 0.1}),
     "sharded": (llama, padded, 0.5, {"shard": True}),
 }

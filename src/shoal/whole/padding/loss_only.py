@@ -17,6 +17,7 @@ from torch import Tensor
 from shoal import compat
 from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
+from shoal.state.sandbox import Change
 from shoal.state.streams import Streams
 from shoal.whole.arguments import flatten_call
 from shoal.whole.context import Context
@@ -159,6 +160,11 @@ class _AnyResult(Subject):
 
     def _note_output(self, *_: Any) -> None:
         pass
+
+    def _judge_changes(self, changes: list[Change], *rest: Any) -> bool:
+        """With mixed precision, Accelerate wraps the model in an `autocast`, which makes notes."""
+        changes = [each for each in changes if not isinstance(each.holder, torch.autocast)]
+        return super()._judge_changes(changes, *rest)
 
     def _inspect_graph(self, *_: Any) -> bool:
         return False
