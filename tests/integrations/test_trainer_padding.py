@@ -130,7 +130,7 @@ FURTHER = {
     "mixed precision": (llama, padded, 0.25, {"bf16": True}),
     "mixed precision and state": (with_counter, padded, 0.6, {"bf16": True}),
     "smoothed labels": (llama, padded, 0.6, {"label_smoothing_factor": 0.1}),
-    "sharded": (llama, padded, 0.5, {"shard": True}),
+    "sharded": (llama, padded, 0.45, {"shard": True}),
 }
 
 
@@ -193,3 +193,30 @@ def test_it_trains_and_evaluates_as_the_stock_one_with_less_work():
 @served
 def test_it_does_so_with_other_models_and_settings(name):
     check({name: FURTHER[name]})
+
+
+class Blend(Pooler):
+    """Only rows of the second class read their padding, and by the same operations."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.encoder(input_ids, attention_mask).last_hidden_state
+        pooled = hidden[:, 0] + hidden.mean(1) * labels[:, None]
+        return {"loss": F.cross_entropy(pooled @ self.weight, labels)}
+
+
+@pytest.mark.extra
+@served
+def test_an_evaluation_whose_later_batches_read_the_padding_is_right():
+    import transformers
+
+    from shoal.integrations.transformers import Trainer
+
+    def evaluate(strategy, kind):
+        seed(0)
+        batch = padded(2 * ROWS) | {"labels": torch.arange(2 * ROWS) // ROWS}
+        rows = [{key: x[row] for key, x in batch.items()} for row in range(2 * ROWS)]
+        size = ROWS // strategy.num_replicas
+        arguments = transformers.TrainingArguments("out", per_device_eval_batch_size=size)
+        return kind(Blend(None).double(), arguments).evaluate(rows)["eval_loss"]
+
+    assert run(2, evaluate, Trainer) == pytest.approx(run(1, evaluate, transformers.Trainer) * 2)

@@ -14,9 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shoal
+from shoal.whole.divisions.batch import Level, level_of_rows, shares_by_work
 from shoal.whole.padding import token_losses
 from shoal.whole.padding.batch import Spans
-from shoal.whole.padding.pieces import equal_work, pieces_of
+from shoal.whole.padding.pieces import pieces_of
 from tests.support.harness import run
 from tests.support.texts import WORDS, compare, padded
 from tests.support.whole import seed
@@ -234,7 +235,8 @@ def test_losses_in_chunks_have_the_plain_first_and_second_derivatives(monkeypatc
 @given(st.lists(st.integers(2, 300), min_size=5, max_size=40), st.integers(1, 5))
 def test_each_row_is_computed_once_and_shares_are_within_a_row_of_equal(lengths, replicas):
     lengths = np.array(lengths)
-    shares = np.split(np.arange(len(lengths)), np.cumsum(equal_work(lengths, replicas))[:-1])
+    sizes = shares_by_work([level_of_rows(len(lengths)), Level(lengths)], replicas, least=1)
+    shares = np.split(np.arange(len(lengths)), np.cumsum(sizes)[:-1])
     assert len(shares) == replicas
     assert all(0 < lengths[x].sum() <= lengths.sum() / replicas + 2 * lengths.max() for x in shares)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, final
+from typing import Any, Literal, NamedTuple, final
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from shoal.whole import boundary, draws
 from shoal.whole.arguments import leaves_of, map_once, unflatten
 from shoal.whole.boundary import Observer, RowLayout
 from shoal.whole.context import Context
+from shoal.whole.divisions.batch import Level, beside, level_of_rows, shares_by_work
 from shoal.whole.graphs import ancestors_among
 from shoal.whole.padding import pieces
 from shoal.whole.padding.batch import PaddedBatch, Sequences, Windows, cut, widen
@@ -42,6 +43,10 @@ _UNFORESEEN = (
 )
 
 
+# For skipped positions. The last two show whether anything depends on those.
+Filler = Literal["zeros", "noise", "nan"]
+
+
 class Site(NamedTuple):
     """A module of a distributed model."""
 
@@ -64,7 +69,7 @@ class Course:
 class Filling(NamedTuple):
     """What becomes of the positions that are skipped."""
 
-    is_noise: bool  # In place of zeros, to see whether anything depends on them.
+    filler: Filler
     is_trained: bool  # Whether they must notice a gradient, even from a frozen module.
     course: Course
 
@@ -86,18 +91,20 @@ class PiecewiseCall:
         self._found = found
         self._filling = filling
         self._communicator = communicator = site.report.communicator
-        self._device = device = batch.leaves[batch.masks[0]].device
+        mask = batch.leaves[batch.masks[0]]
+        self._device = device = mask.device
         a_call: float = pieces.CALL_ON_CPU if device.type == "cpu" else pieces.CALL_ON_GPU
         lengths, unmasked = batch.lengths(), _unmasked_tokens(batch)
         if is_sharded:
             self._sizes, a_call = share_sizes(batch.rows, communicator.size), np.inf
         else:
-            self._sizes = pieces.equal_work(lengths + unmasked, communicator.size)
+            levels = level_of_rows(batch.rows), Level(lengths + unmasked)
+            self._sizes = shares_by_work(levels, communicator.size, least=1)
         start = sum(self._sizes[: communicator.rank])
         self._own = own = slice(start, start + self._sizes[communicator.rank])
         groups = pieces.pieces_of(start + np.argsort(-lengths[own]), batch.spans, a_call)
         self._pieces = [
-            _Piece(torch.tensor(rows).sub(start).to(device), batch.windows(rows)) for rows in groups
+            _Piece(beside(mask, np.array(rows) - start), batch.windows(rows)) for rows in groups
         ]
         self._places = torch.cat([piece.rows for piece in self._pieces]).argsort()
 
@@ -158,8 +165,9 @@ class PiecewiseCall:
         """A piece is as wide as its longest row, so it has computed some skipped positions too."""
         shape = [size if a in (row_axis, axis) else 1 for a, size in enumerate(own.shape)]
         skipped = (skipped if row_axis < axis else skipped.T).reshape(shape).to(own.device)
-        filler: Any = own.new_zeros(())
-        if self._filling.is_noise:
+        is_nan = self._filling.filler == "nan" and own.is_floating_point()
+        filler = own.new_full((), torch.nan if is_nan else 0)
+        if self._filling.filler == "noise":
             noise = torch.arange(own.numel(), device=own.device).sin() * 3
             filler = noise.view(own.shape).to(own.dtype)
         if self._filling.is_trained and own.is_floating_point() and not own.requires_grad:

@@ -182,7 +182,13 @@ class _Masked(Subject):
         twin = super()._copy_tensor(tensor)
         with unwatched():
             if twin.requires_grad and type(twin) is nn.Parameter and not twin.flatten()[:64].any():
-                twin.data = torch.arange(twin.numel()).sin().div(50).view(twin.shape).to(twin)
+                twin.data = (
+                    torch.arange(twin.numel(), device=twin.device)
+                    .sin()
+                    .div(50)
+                    .view(twin.shape)
+                    .to(twin)
+                )
                 self._is_private[compat.storage_id(twin)] = False
         return twin
 

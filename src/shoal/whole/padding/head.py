@@ -79,7 +79,9 @@ class HeadCall:
         with torch.no_grad():  # Autocast chooses the type.
             self._dtype = dtype = F.linear(self._own[:0], self._weights[0][:0]).dtype
         shape = *hidden.shape[:-1], len(self._weights[0])
-        positions = torch.arange(hidden.shape[:-1].numel()).view(*shape[:-1], 1)
+        positions = torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(
+            *shape[:-1], 1
+        )
         blank = torch.empty(shape, dtype=dtype, device="meta")
         return Logits(self, blank, hidden.device, _as_now(hidden.device, self._all), positions, ())
 
@@ -98,7 +100,7 @@ class HeadCall:
         self.is_bypassed = self.has_graph
         own = self._own.flatten(0, -2)
         a_row = self._own.shape[1:-1].numel()
-        positions = logits.positions.flatten().to(own.device)
+        positions = logits.positions.flatten()
         places = positions - sum(sizes[: communicator.rank]) * a_row
         chosen = (has_label & (places >= 0) & (places < len(own))).nonzero()[:, 0]
 

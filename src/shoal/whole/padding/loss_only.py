@@ -23,7 +23,7 @@ from shoal.whole.arguments import flatten_call
 from shoal.whole.context import Context
 from shoal.whole.graphs import nodes_behind
 from shoal.whole.padding.batch import MASK
-from shoal.whole.padding.call import Course
+from shoal.whole.padding.call import Course, Filler
 from shoal.whole.padding.head import UnseenUse
 from shoal.whole.padding.skipping import Padding, Skipping
 from shoal.whole.split.storage import pick_rows
@@ -77,17 +77,22 @@ class LossOnly:
         streams = Streams.of_process([self._context.replica.device])
         start, course = streams.get_state(), Course()
         try:
-            result = self._run(replace(skipping, course=course), loss)
-            if not course.cut or self._everywhere(
-                (taken := self._describe(course, result)) in findings.harmless
-            ):
+            # Without gradients, no backward would notice a loss that has read a skipped position.
+            filler: Filler = "zeros" if torch.is_grad_enabled() else "nan"
+            result = self._run(replace(skipping, course=course, filler=filler), loss)
+            if not course.cut:
+                return result
+            taken = self._describe(course, result)
+            is_spoilt = filler == "nan" and result.isnan().any()
+            if self._everywhere(taken in findings.harmless and not is_spoilt):
                 return result
             if reason := why_not_twice():  # It has begun to keep state.
                 findings.allowed, self._padding.reasons["the model"] = Skipping(), reason
-                return result
+                if not is_spoilt:
+                    return result
             result = result.detach()  # This frees its activations.
             streams.set_state(start)
-            noisy = self._run(replace(skipping, is_probe=True), loss).detach()
+            noisy = self._run(replace(skipping, filler="noise"), loss).detach()
             is_harmless = self._judge(findings, course, torch.equal(result, noisy))
             findings.harmless |= {taken} if is_harmless else set()
             skipping = replace(skipping, padding=is_harmless)

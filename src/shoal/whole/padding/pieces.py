@@ -1,25 +1,12 @@
-"""Choosing who computes which rows of a padded batch, and which of them go together."""
-
-from itertools import pairwise
+"""Choosing which of a replica's rows go through a module together."""
 
 import numpy as np
 
 from shoal.whole.padding.batch import Spans
-from shoal.whole.split.communicator import Sizes
 
 # What one more call of a model costs, in tokens. A CPU reads all the weights again and adds to all
 # their gradients. A GPU must also have enough work for each kernel to hide its launch.
 CALL_ON_CPU, CALL_ON_GPU = 48, 2048
-
-
-def equal_work(costs: np.ndarray, replicas: int) -> Sizes:
-    """Shares of consecutive rows, each with at least one, whose costs are about equal."""
-    before, bounds = np.concatenate([[0], costs.cumsum()]), [0]
-    for remaining in range(replicas, 1, -1):
-        goal = before[bounds[-1]] + (before[-1] - before[bounds[-1]]) / remaining
-        nearest = int(np.abs(before - goal).argmin())
-        bounds.append(min(max(nearest, bounds[-1] + 1), len(costs) - remaining + 1))
-    return tuple(stop - start for start, stop in pairwise([*bounds, len(costs)]))
 
 
 def pieces_of(rows: np.ndarray, spans: list[Spans], a_call: float) -> list[list[int]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import count
 from typing import Any, NamedTuple, final
 
 import torch
@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from shoal import compat
 from shoal.compat.sharding import is_sharded
 from shoal.groups.calls import named
-from shoal.groups.messages import all_gather_json
 from shoal.whole.arguments import OPAQUE, describe_leaf, is_block_mask, is_object
 from shoal.whole.form import FormWatch
 from shoal.whole.padding.batch import MASK, PaddedBatch, parameters_of
-from shoal.whole.padding.call import Course, Filling, PiecewiseCall, Site
+from shoal.whole.padding.call import Course, Filler, Filling, PiecewiseCall, Site
 from shoal.whole.padding.evidence import Inertness, try_row
 from shoal.whole.padding.head import HeadCall, can_be_put_off
 from shoal.whole.plan import Plan
@@ -23,6 +22,7 @@ from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial import lengths
 from shoal.whole.trial.refusals import Inconclusive, NotRowWise
 from shoal.whole.trial.runs import Roles
+from shoal.whole.trial.together import try_together
 
 _FIRST_TRIALS, _CALLS_A_TRIAL = 24, 16  # A module gets that many, and then one in so many calls.
 _MOST_VERDICTS = 64
@@ -50,10 +50,8 @@ class Skipping:
     padding: bool = False
     logits: bool = False
     is_all_dropped: bool = False  # Whether nothing but the loss outlives the call.
-    needed: tuple[
-        Tensor, ...
-    ] = ()  # Positions to compute, even if a mask of that shape hides them.
-    is_probe: bool = False  # Whether skipped positions get noise, and not zeros.
+    needed: tuple[Tensor, ...] = ()  # Positions to compute, even if their mask hides them.
+    filler: Filler = "zeros"
     course: Course | None = None  # For the call to fill in.
 
 
@@ -177,7 +175,7 @@ class Skipper:
                 is_trained &= torch.is_grad_enabled()
                 course = skipping.course or Course()
                 course.cut.add((self._module, any(spans.starts.any() for spans in batch.spans)))
-                filling = Filling(skipping.is_probe, is_trained, course)
+                filling = Filling(skipping.filler, is_trained, course)
                 pieces = PiecewiseCall(
                     self._site, batch, found, filling, self._padding.parts.is_sharded
                 )
@@ -229,28 +227,22 @@ class Skipper:
 
     def _try(self, given: PaddedBatch, batch: PaddedBatch, row: int) -> Inertness | str:
         """Padding is inert only if all replicas find it so."""
-        context, scope, refusal = self._site.context, self._site.context.scope, None
-        context.scope = "trial"
-        try:
+        trials = []
+
+        def judge() -> Plan:
             with compat.tracing.without_modes():
-                found, subjects = try_row(self._module, self._roles, given, batch, row)
-        except NotRowWise as error:
-            refusal = type(error) is Inconclusive, str(error)
-        finally:
-            context.scope = scope
-        trying = named(f"trying whether the padding of {self._site.name} is inert")
-        for is_open, reason in filter(
-            None, all_gather_json(context.replica.group, trying, refusal)
-        ):
-            if is_open:
-                raise Inconclusive(reason)
-            return str(reason)
-        self._form.learn(
-            *(
-                [*chain(*each)]
-                for each in zip(*((s.variables, s.objects) for s in subjects), strict=True)
-            )
-        )
+                trials.append(try_row(self._module, self._roles, given, batch, row))
+            return trials[0][0].plan
+
+        try:
+            try_together(self._site.context, self._site.name, judge)
+        except Inconclusive:
+            raise
+        except NotRowWise as refusal:
+            return str(refusal)
+        ((found, subjects),) = trials
+        for subject in subjects:
+            self._form.learn(subject.variables, subject.objects)
         return found
 
 
