@@ -183,7 +183,7 @@ def _judge_lists(subject: RaggedSubject, few: TrialRun, many_rows: list[int]) ->
         items.append(subject.items)
     records, recipes = [], dict[int, Any]()
     for run, given in zip(runs, items, strict=True):
-        record, exits = without_loops(run, given, subject.has_effects)
+        record, exits = without_loops(run, given, subject.has_effects or subject.is_sharded)
         if any(recipes.setdefault(row, x) != x for row, x in zip(run.rows, exits, strict=True)):
             raise NotRowWise("treats a tensor of a list by its place, or by the others' shapes")
         records.append(record)

@@ -81,6 +81,7 @@ class Subject:
         self.has_kernel = False
         self.is_compiled = False  # Whether any part of it is.
         self.has_effects = False  # Whether the real module would change itself, or communicate.
+        self.is_sharded = False  # Whether the real module would gather weights.
         self.dtypes: set[torch.dtype] = set()  # Of all that it has computed.
         self.attention = Attention()
         self._call = call
@@ -196,7 +197,8 @@ class Subject:
             if any(event.name == Mark.ITEM for event in recorder.events[start:]):
                 raise refuse("reads a tensor's value in its backward")
             is_spent |= self._judge_changes(sandbox.changes(), holders, recorder)
-        self.has_effects |= is_spent or methods.has_batch_norm or bool(self._stand_ins)
+        self.has_effects |= is_spent or methods.has_batch_norm
+        self.is_sharded |= bool(self._stand_ins)
         if is_spent:
             self.close()  # Each run starts from the real module's state.
         copies = [_without_graph(each) if isinstance(each, Tensor) else each for each in outputs]
