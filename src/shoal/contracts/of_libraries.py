@@ -75,7 +75,7 @@ def masks_have_their_shortcuts() -> None:
 def experts_are_summed_as_their_stand_in_does() -> None:
     module = _load(shortcuts.EXPERTS, "transformers")
     real = getattr(module, shortcuts.WEIGHTED_SUM, shortcuts.weighted_sum)  # Older ones have none.
-    results, weights = torch.randn(5, 2, 3), torch.rand(5, 2)
+    results, weights = torch.randn(5, 2, 3, device="cpu"), torch.rand(5, 2, device="cpu")
     torch.testing.assert_close(real(results, weights), shortcuts.weighted_sum(results, weights))
 
 
