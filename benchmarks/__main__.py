@@ -12,7 +12,7 @@ from typing import Annotated
 import torch.distributed as dist
 from typer import Option
 
-from benchmarks.contenders import Contender
+from benchmarks.contenders import WARM_CALLS, Contender
 from benchmarks.tasks import TASKS
 from shoal.bench import timing
 from shoal.bench.report import Comparisons, Results
@@ -34,7 +34,6 @@ _CONTENDERS = {
     "sharding": ("sharded", "DDP", "one"),
 }
 _LOADED_BATCHES = 3
-_WARM_CALLS = 18  # Shoal tries each module at first, and again after 16 calls. Then it seldom does.
 
 
 @benchmark(replicas=2, rounds=5, seconds=0.15)
@@ -69,7 +68,7 @@ def _measure(strategy, runner, way, tasks):
         else:
             run = contender.evaluate if way == "evaluation" else contender.train
         if who in ("whole", "sharded"):
-            for _ in range(0, _WARM_CALLS, _LOADED_BATCHES if way == "loader" else 1):
+            for _ in range(0, WARM_CALLS, _LOADED_BATCHES if way == "loader" else 1):
                 run()
         return timing.Solo(run) if who == "one" else run
 

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from benchmarks.tasks import TASKS
 from shoal.bench.contenders import tuned_ddp
 
+WARM_CALLS = 18  # Shoal tries each module at first, and again after 16 calls. Then it seldom does.
 _SEE_ALL_ROWS = ("whole", "sharded", "one")
 
 

@@ -9,7 +9,7 @@ import lightning
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from benchmarks.contenders import build, optimizer_of
+from benchmarks.contenders import WARM_CALLS, build, optimizer_of
 from shoal.bench.language import trainers
 from shoal.bench.timing import take_turns
 from shoal.integrations.lightning import ShoalStrategy
@@ -47,6 +47,8 @@ def under_lightning(strategy, name, rounds):
         trainer.fit(modules[who], DataLoader(rows, task.rows // devices, collate_fn=task.collate))
         return modules[who].step_seconds
 
+    for _ in range(0, WARM_CALLS, _WARM_STEPS + _STEPS):
+        turn("Shoal")
     return take_turns(ways, rounds, turn)
 
 
