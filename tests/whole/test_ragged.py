@@ -332,7 +332,8 @@ def test_more_replicas_than_rows():
 
 @pytest.mark.extra
 def test_sharded_models():
-    check_all(2, ONE_OF_EACH, shard=True)
+    opened = {"pictures": DIVIDED["pictures"]._replace(between=None)}
+    check_all(2, ONE_OF_EACH | opened, shard=True)
 
 
 @pytest.mark.extra

@@ -96,7 +96,10 @@ class RowWiseCall:
 
         after = Holdings(held.objects) if held.objects else held
         outputs = arguments.leaves_of(result, after.holders)
-        stored = [None if id(each) in outside else each for each in after.values]
+        stored = [  # What a trial has seen it leave alone may not have been cut.
+            None if axis == NO_TENSOR and id(each) in outside else each
+            for each, axis in zip_longest(after.values, self._plan.outputs[len(outputs) :])
+        ]
         layouts, observer = self._layouts([*outputs, *stored]), self._observer
         kept: list[Tensor] = []  # What it has stored, and not returned.
         for own, layout in zip(stored, layouts[len(outputs) :], strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from math import prod
 from typing import Any, final
 
@@ -63,8 +64,10 @@ class Items(Division):
         )
 
     def join(self, own: Any, part: RowRange, glue: Glue) -> Any:
-        shapes = np.array([item.shape for item in own.items], dtype=np.int64)
-        everyones = on_host(glue(beside(own.items[0], shapes), 0, 0)).tolist()
+        # Each shape comes after its number of axes, which a `squeeze` may have made unlike.
+        shapes = np.array([n for item in own.items for n in (item.ndim, *item.shape)])
+        numbers = iter(on_host(glue(beside(own.items[0], shapes), 0, None)).tolist())
+        everyones = [[*islice(numbers, ndim)] for ndim in numbers]
         return _unflattened(as_plain(glue(_flattened(own.items), 0, None)), everyones)
 
     def stand_in(self, whole: Any, sample: Sample) -> Any:

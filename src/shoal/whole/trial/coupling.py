@@ -142,6 +142,8 @@ def _axes_worked_along(small: Event, large: Event) -> Sequence[int]:
         return (0, *range(2, rank)) if is_training else ()
     if "normalized_shape" in settings:
         return range(rank - len(settings["normalized_shape"]), rank)
+    if "diagonal" in settings:  # As for `tril`, which may leave a few rows as they are.
+        return range(rank - 2, rank)
     if name in ("convolution", "native_group_norm"):
         return range(1, rank)
     if name == "slice" and large.outputs[0].shape == shape:

@@ -56,6 +56,7 @@ class Lengths:
     ) -> None:
         self.conditions: set[Condition] = set()
         self.loose_ends: set[str] = set()  # What code did with lengths that no condition describes.
+        self.checks: set[str] = set()  # Comparisons such as assertions make, which seldom switch.
         self._read: list[int] = []
         self._earlier = None if earlier is None else iter(earlier._read)
         self._sizes: dict[int, Formula] = {}  # The arguments' other lengths.
@@ -127,13 +128,11 @@ class _Length:
             return NotImplemented
         theirs, their_formula = _value_and_formula(other)
         # The formula of a `_Size` is a guess. Whether a length is 1 is part of a plan's key.
-        if (
-            type(self) is _Size
-            and name not in ("eq", "ne")
-            and theirs > 1
-            and formula != their_formula
-        ):
-            lengths.loose_ends.add(f"compared {formula} with {their_formula}")
+        # By `repr`, a length that happens to be 9 differs from the code's own 9, which is a float.
+        if type(self) is _Size and repr(formula) != repr(their_formula):
+            is_bound = name not in ("eq", "ne") and theirs > 1
+            noted = lengths.loose_ends if is_bound else lengths.checks
+            noted.add(f"compared {formula} with {their_formula}")
         outcome = bool(getattr(operator, name)(value, theirs))
         lengths.note((name, formula, their_formula), outcome)
         return outcome

@@ -111,9 +111,13 @@ class RaggedSubject(Subject):
         if op.overloadpacket.__name__.strip("_") in SOFTMAXES:
             scores, owners = args[0], beside(args[0], self.sample.batch[1].owners)
             is_square = scores.shape[-2:] == (len(owners),) * 2
-            between_rows = is_square and scores[..., owners[:, None] != owners]
-            self.are_closed.append(is_square and bool((between_rows < _CLOSED).all()))
+            self.are_closed.append(is_square and _is_closed(scores < _CLOSED, owners))
         return super()._operate(op, args, kwargs)
+
+
+def _is_closed(is_hidden: Tensor, owners: Tensor) -> bool:
+    between_rows = is_hidden[..., owners[:, None] != owners]
+    return bool(between_rows.all() and not is_hidden.diagonal(0, -2, -1).any())
 
 
 class _Lengths(lengths.Lengths):
@@ -136,7 +140,7 @@ def judge_ragged(subject: RaggedSubject, most_rows: int) -> Plan:
             raise refuse("has a kernel or a backward of its own")
         if few.recorder.has_dynamic_shapes:
             raise refuse("picks entries by their values")
-        many_rows = _TWICE * max(most_rows // len(_TWICE), 1)
+        many_rows = _TWICE * max(most_rows // len(_TWICE), 1) + [0]  # An odd number, too.
         records, runs = (_judge_lists if subject.has_lists else _judge)(subject, few, many_rows)
         twice, totals = runs[0], [(total, 2 * total) for total in sample.totals]
 
@@ -177,13 +181,15 @@ def _judge(subject: RaggedSubject, few: TrialRun, many_rows: list[int]) -> _Evid
 
 def _judge_lists(subject: RaggedSubject, few: TrialRun, many_rows: list[int]) -> _Evidence:
     """Python knows each tensor's place in the list, so it must treat it alike in every place."""
+    if subject.is_sharded:  # Replicas have unlike numbers of tensors, but must gather together.
+        raise refuse("would gather its weights for each tensor of a list")
     runs, items = [few], [subject.items]
     for rows in _TWICE, many_rows, [0], [1]:  # The last finds code that goes by a tensor's shape.
         runs.append(subject.run(rows, runs[-1] if rows == [1] else None))
         items.append(subject.items)
     records, recipes = [], dict[int, Any]()
     for run, given in zip(runs, items, strict=True):
-        record, exits = without_loops(run, given, subject.has_effects or subject.is_sharded)
+        record, exits = without_loops(run, given, subject.has_effects)
         if any(recipes.setdefault(row, x) != x for row, x in zip(run.rows, exits, strict=True)):
             raise NotRowWise("treats a tensor of a list by its place, or by the others' shapes")
         records.append(record)

@@ -170,11 +170,14 @@ class Subject:
         structure = flatten(result, returned, stored.holders)
         used = methods.used.union(map(id, returned))
         self._unused -= {index for index, leaf in enumerate(picked) if id(leaf) in used}
+        if any(isinstance(each, Tensor) and id(each) in used for each in given.values):
+            read.loose_ends |= read.checks  # A growing cache passes through every length.
         kept = set(map(id, (*returned, *stored.values)))
         self._dropped -= {index for index, leaf in enumerate(picked) if id(leaf) in kept}
         # Each run has its own copies of the objects, so one that is returned goes by its number.
         returned = [stored.holders.get(id(each), each) for each in lengths.pinned(returned)]
-        old = set(map(id, tensors))
+        # One that it has used may be stored as a copy in the real call, as by `contiguous()`.
+        old = set(map(id, tensors)) - used
         outputs = returned + [None if id(v) in old else lengths.plain(v) for v in stored.values]
         for output in outputs:
             if isinstance(output, Tensor):

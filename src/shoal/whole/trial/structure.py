@@ -27,7 +27,8 @@ _PICKING = frozenset(["index", "index_select", "gather"])
 _INDEXING = _PICKING.union(
     "index_put index_add index_copy index_reduce scatter scatter_add scatter_reduce".split()  # noqa: SIM905
 )
-_COMPARING = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+_ORDERING = frozenset(["lt", "le", "gt", "ge"])
+_COMPARING = _ORDERING | {"eq", "ne"}
 _PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm"])
 _PAIR_BY_PAIR = _MOVING.union("tril triu ones zeros full masked_fill native_dropout".split())  # noqa: SIM905
 _ENTRY_BY_ENTRY = (_MOVING | _PRODUCTS).union(
@@ -80,7 +81,8 @@ def levels_of(small: Value, large: Value, totals: Totals) -> dict[int, int | Non
 class Structure:
     """`marks` has the larger run's arguments, by storage.
 
-    `are_closed` says for each softmax whether its scores were very low between rows.
+    `are_closed` says for each softmax whether its scores were very low between rows, and not for
+    an entry with itself. One that may see nothing would average over the whole batch.
     """
 
     def __init__(
@@ -161,7 +163,7 @@ class Structure:
         if name.startswith("embedding_bag") and inputs[2].known.holds is _Holds.OFFSETS:
             return _sum_bags(event, inputs), None
         if any(len(levels) > 1 for levels in (*outputs, *(each.levels for each in inputs))):
-            return _on_pairs(event, inputs, outputs, is_closed), "dim" if is_closed else None
+            return _on_pairs(event, inputs, outputs, is_closed), "dim" if is_closed else "diagonal"
         if name == "cat" and is_along_rows:  # As when loops are added to the edges.
             is_kept = are_alike and holds is _Holds.POINTERS
             _require_no_numbers(event, [] if is_kept else inputs)
@@ -240,11 +242,12 @@ def _on_pairs(
     elif name in SOFTMAXES:
         is_safe = is_closed and held == {_Holds.MASKED}
     else:
-        # A second mask, as for padding, could hide all of a token's document from it. If scores
-        # are then equally low everywhere, its softmax spreads over the other documents.
+        # A second mask, as for padding or by a threshold, could hide all of a token's document from
+        # it. If scores are then equally low everywhere, its softmax spreads over the others.
         others = {each.known.holds for each in inputs if len(each.levels) == 1}
         is_safe = is_kept and others <= {_Holds.POSITIONS}
         is_safe &= event.is_pointwise or event.is_random or name in _PAIR_BY_PAIR
+        is_safe &= not (name in _ORDERING and pairs and pairs[0].value.dtype.is_floating_point)
     if not (is_safe and all(grid[0] and grid == grid[:1] * 2 for grid in grids)):
         raise MixesRows(f"lets entries of different rows meet, in `{name}`")
     keeps_zeros = name in ("mul", "native_dropout") or (name in _MOVING and len(held) == 1)

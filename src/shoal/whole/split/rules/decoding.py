@@ -89,7 +89,8 @@ def _reordering(rule: Rule, call: OpCall) -> Any:
     if any(counts):
         arrived = communicator.gather(rows.index_select(axis, sent), axis, counts, call.schema.name)
         rows = torch.cat([rows, arrived], axis)
-    return tensor.new_split(rows.index_select(axis, picks), axis, call.sizes)
+    layout = call["indices"] and indexing.order_picked(tensor, call["indices"])
+    return tensor.new_split(rows.index_select(axis, picks), axis, call.sizes, layout)
 
 
 @lru_cache(maxsize=1)  # All of a cache's tensors get one order.

@@ -16,7 +16,7 @@ from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.operand import Split
 from shoal.whole.split.rules.along import axes_in
 from shoal.whole.split.rules.call import OpCall, require, rule_for
-from shoal.whole.split.storage import order_of
+from shoal.whole.split.storage import Order, dense_strides, order_of
 
 aten = torch.ops.aten
 
@@ -37,7 +37,24 @@ def index(call: OpCall) -> Any:
     found = _select(call)
     rows = call["self"] if found.rows is None else found.rows
     rows = call.part(rows, None) if isinstance(rows, Split) else rows
-    return _split(call, call.op(rows, found.indices), found.axis, found.sizes)
+    order = order_picked(call["self"], call["indices"])
+    return _split(call, call.op(rows, found.indices), found.axis, found.sizes, order)
+
+
+def order_picked(tensor: Tensor, indices: Indices) -> Order:
+    """How `tensor[indices]` lies in memory, which a later dropout goes by. A miniature shows it."""
+    if (order := order_of(tensor)) in (None, (*range(tensor.ndim),)):
+        return None
+
+    def miniature(each: Tensor, order: Order) -> Tensor:
+        shape = [min(length, 2) for length in each.shape]
+        made = torch.empty_strided(
+            shape, dense_strides(shape, order), dtype=each.dtype, device="cpu"
+        )
+        return made.fill_(_is_mask(each))
+
+    small = [each if each is None else miniature(each, order_of(each)) for each in indices]
+    return order_of(aten.index(miniature(tensor, order), small))
 
 
 @rule_for("index_put")
@@ -110,9 +127,9 @@ def masked_scatter_backward(call: OpCall) -> Any:
     return padded.view(call["sizes"])
 
 
-def _split(call: OpCall, part: Tensor, axis: int, sizes: Sizes) -> Tensor:
+def _split(call: OpCall, part: Tensor, axis: int, sizes: Sizes, order: Order = None) -> Tensor:
     source = call.lead.as_source() if call.lead is call["self"] else None
-    return call.lead.new_split(part, axis % part.ndim, sizes, source=source)
+    return call.lead.new_split(part, axis % part.ndim, sizes, order, source)
 
 
 def _select(call: OpCall) -> Picked:
