@@ -261,6 +261,19 @@ def test_a_guarded_write_waits_for_no_busy_replica_and_outlasts_torchs_barrier(t
     run(2, job, timeout=20)
 
 
+def test_a_replicas_own_file_outlasts_another_strategys_barrier(tmp_path):
+    def job(strategy):
+        other = shoal.MultiWorkerMirroredStrategy(["cpu"])
+        start(strategy, tmp_path)
+        if not strategy.is_chief:
+            Path("own").write_text("")
+        other.barrier()
+        other.close()
+
+    run(2, job, timeout=20)
+    assert [path.name for path in tmp_path.rglob("own")] == ["own"]
+
+
 def test_a_folder_with_the_time_in_its_name_is_the_chiefs(tmp_path):
     def job(strategy):
         _, step = start(strategy, tmp_path)

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -34,7 +35,7 @@ _THREAD_LAG_SECONDS, _THREAD_SECONDS = 2.0, 30.0
 _PARKED_SECONDS = 1.0
 _MOST_POLLS = 8
 _LONGEST_MESSAGE = 1 << 30  # One may hold all that a program has printed.
-_TORCH_COLLECTIVES = "torch.distributed.distributed_c10d"
+_COLLECTIVES = "torch.distributed.distributed_c10d", "shoal.groups."
 
 
 class JournalEntry(NamedTuple):
@@ -270,11 +271,12 @@ class Journal:
                 self.disks.setdefault(os.stat(fields[0]).st_dev, fields[1])
 
     def _parked_for(self) -> float:
-        """How long the script has been over, or in one of torch's collectives, which no round
-        counts."""
+        """How long the script has been over, or in a collective that no round counts: one of
+        torch's, or another strategy's."""
         frame = sys._current_frames().get(self._script.ident or 0)
-        is_in_torch = frame and frame.f_globals.get("__name__") == _TORCH_COLLECTIVES
-        if self._script.is_alive() and not is_in_torch:
+        stack = traceback.walk_stack(frame) if frame else ()
+        modules = (str(each.f_globals.get("__name__")) for each, _ in stack)
+        if self._script.is_alive() and not any(name.startswith(_COLLECTIVES) for name in modules):
             self._parked_at = None
             return 0.0
         now, progress = time.monotonic(), self._counts[self.rank] + self.group.rounds()
