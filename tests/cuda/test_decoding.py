@@ -42,3 +42,23 @@ def test_the_tokens_and_the_next_draw_are_one_process_s():
         assert result == (*expected[:2], "SplitTensor")
 
     cuda.run(2, job)
+
+
+@cuda.only_simulated
+@pytest.mark.extra
+def test_beams_are_read_once_for_all_of_a_cache_and_again_after_an_edit():
+    @torch.no_grad()
+    def job(strategy):
+        model = strategy.distribute(Decoder().cuda())
+        cache = SimpleNamespace(keys=torch.zeros(ROWS, 2, 8, device="cuda"))
+        model(torch.arange(ROWS).cuda()[:, None], cache)
+        whole, beams = torch.tensor(cache.keys.tolist()), torch.tensor([1, 1, 0, 3, 6, 4, 4]).cuda()
+        cache.keys.index_select(0, beams)
+        with cuda.counted() as counts:
+            again = cache.keys.index_select(0, beams)
+        assert counts.syncs == []
+        assert again.tolist() == whole[beams.cpu()].tolist()
+        beams.copy_(beams.flip(0))
+        assert cache.keys.index_select(0, beams).tolist() == whole[beams.cpu()].tolist()
+
+    cuda.run(2, job)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal import compat
 from shoal.base.nests import map_tensors
 from shoal.whole import sampling
 from shoal.whole.split.communicator import Sizes
@@ -80,9 +81,7 @@ def _reordering(rule: Rule, call: OpCall) -> Any:
         and numbers.shape == (total,)
     ):
         return rule(call)
-    if isinstance(numbers, Split):  # It is gathered once, for all of a cache's tensors.
-        numbers = numbers.as_whole(call.schema.name)
-    order = (*call.part(numbers, None).tolist(),)
+    order = _read_order(call, numbers)
     require(min(order) >= 0 and max(order) < total)
     sent, counts, picks = _moves(order, call.sizes, communicator.rank, tensor.device)
     rows = tensor.own_rows()
@@ -91,6 +90,21 @@ def _reordering(rule: Rule, call: OpCall) -> Any:
         rows = torch.cat([rows, arrived], axis)
     layout = call["indices"] and indexing.order_picked(tensor, call["indices"])
     return tensor.new_split(rows.index_select(axis, picks), axis, call.sizes, layout)
+
+
+def _read_order(call: OpCall, numbers: Tensor) -> tuple[int, ...]:
+    """Split `numbers` are gathered, and a GPU's waited for, once for all of a cache's tensors."""
+    communicator, name = call.communicator, call.schema.name
+    plain = call.part(numbers.as_whole(name) if isinstance(numbers, Split) else numbers, None)
+    if numbers.is_cpu or numbers.is_inference() or not communicator.is_decoding:
+        return (*plain.tolist(),)
+    # Torch does not count a custom kernel's edits, so a reading lasts only until the next call.
+    now = compat.version(numbers), communicator.samples.turn
+    source, when, order = communicator.beams
+    if source is not numbers or when != now:
+        order = (*plain.tolist(),)
+        communicator.beams = numbers, now, order
+    return order
 
 
 @lru_cache(maxsize=1)  # All of a cache's tensors get one order.
