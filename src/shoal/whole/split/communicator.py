@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, compress, pairwise, repeat
-from math import prod
 from typing import Any
 
 import torch
@@ -16,12 +15,10 @@ from shoal.groups.calls import describe, named
 from shoal.groups.group import Group
 from shoal.groups.zero_rows import all_reduce_gradient
 from shoal.step.samples import DIFFERENT_LOSSES, Held, Samples, samples_for
-from shoal.tensors.digests import bytes_of, memory_of
 
 Sizes = tuple[int, ...]  # The length of each replica's part, in order.
 
 _SUM_TO_GATHER_BYTES = 64 << 10
-_MESSAGE_BYTES = 4 << 10  # A tensor of up to this size may travel as part of a message.
 
 
 @dataclass
@@ -79,23 +76,10 @@ class Communicator:
 
     def gather(self, local: Tensor, axis: int, sizes: Sizes, reason: str) -> Tensor:
         """The contiguous whole of which `local` is a part, counted against `reason`."""
-        shape = sum(sizes), *local.shape[1:]
-        is_short = axis == 0 and 0 < prod(shape) * local.itemsize <= _MESSAGE_BYTES
-        if is_short and local.is_cpu and not self.group.on_nccl and self._release_samples():
-            whole = self._join_beside_samples(local, shape, _reading(reason))
-        else:
-            self.begin_reading(reason)
-            whole = self.join(local, axis, sizes, _reading(reason))
+        self.begin_reading(reason)
+        whole = self.join(local, axis, sizes, _reading(reason))
         (self.shared.called or self).gathered[reason] += whole.nbytes
         return whole
-
-    def _join_beside_samples(self, local: Tensor, shape: tuple[int, ...], doing: str) -> Tensor:
-        """One message has both the rows and the samples' digest, so a token costs one exchange."""
-        own = bytes_of(local)
-        call = named(f"{doing}: {describe(local.dtype, shape)}")
-        joined = bytearray().join(self.samples.exchange(call, memory_of(own).tobytes()))
-        # A tensor in a buffer's memory could never be resized.
-        return torch.frombuffer(joined, dtype=local.dtype).view(shape).clone()
 
     def join(self, local: Tensor, axis: int, sizes: Sizes, doing: str) -> Tensor:
         """`gather`, for what was meant to be whole and so is not counted."""
@@ -144,16 +128,12 @@ class Communicator:
 
     def begin_reading(self, reason: str) -> None:
         """Before any exchange of rows. In an evaluation it compares what has been noted."""
-        if self._release_samples():
-            self.samples.compare(named(_reading(reason)))
-
-    def _release_samples(self) -> bool:
-        """Returns whether to compare them now, as no backward will follow, and perhaps no call."""
         if self.shared.refusal is not None:
             raise ShoalError(self.shared.refusal)
         self.use(self.samples.held)
         is_evaluating = not torch.is_grad_enabled() and compat.backward_id() == compat.NO_BACKWARD
-        return is_evaluating and bool(self.samples.added)
+        if is_evaluating and self.samples.added:  # No backward will follow, and perhaps no call.
+            self.samples.compare(named(_reading(reason)))
 
 
 def sizes_within(sizes: Sizes, start: int, stop: int) -> Sizes:
