@@ -63,6 +63,30 @@ def test_a_cache_may_reach_a_length_at_which_the_code_does_something_else():
     run(2, job)
 
 
+def viewing(layer, x, cache):
+    cache.first = (y := layer(x))[:, :2]
+    return y
+
+
+def squeezing(layer, x, skipped):
+    return layer(x)[:, skipped:].squeeze(1).softmax(-2)
+
+
+def test_a_stored_view_follows_its_result_and_a_count_may_squeeze_an_axis():
+    @torch.no_grad()
+    def results(prepare):
+        seed(0)
+        cache, model = SimpleNamespace(), prepare(Using(squeezing))
+        prepare(Using(viewing))(torch.randn(7, 6), cache).mul_(2)
+        return [cache.first + 0, *(model(torch.randn(7, 6, 6), skipped) for skipped in range(2, 6))]
+
+    def job(strategy):
+        warnings.simplefilter("ignore")
+        torch.testing.assert_close(results(strategy.distribute), results(lambda model: model))
+
+    run(2, job)
+
+
 def test_a_triangle_goes_along_rows_even_where_it_leaves_a_few_as_they_are():
     assert "along its rows" in trial(Using(lambda layer, x: layer(x).triu(-6)), torch.randn(9, 6))
 

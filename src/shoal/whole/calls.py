@@ -18,6 +18,7 @@ from shoal.whole.arguments import describe_leaf, flatten_call, leaves_of
 from shoal.whole.context import Context, NamedModule
 from shoal.whole.form import FormWatch, Outside
 from shoal.whole.graphs import ancestors_among
+from shoal.whole.holdings import Holdings, held_in
 from shoal.whole.padding.call import Site
 from shoal.whole.padding.skipping import Padding, Skipper
 from shoal.whole.plan import Plan, lead_of
@@ -290,9 +291,11 @@ class DividedModule:
         for original in {id(leaf): leaf for leaf in leaves if id(leaf) in stand_ins}.values():
             if (split := stand_ins[id(original)]).split_memory.is_written:
                 original.copy_(boundary.as_plain(split, f"an argument that {name} changes"))
-        for kept in self._form.newly_kept():  # The chief must be able to save the model alone.
-            kept.split_memory.make_whole("what the model keeps")
-        return result if plan.opens_children else _with_small_ones_gathered(result)
+        kept: list[Any] = self._form.newly_kept()
+        for each in kept:  # The chief must be able to save the model alone.
+            each.split_memory.make_whole("what the model keeps")
+        kept += Holdings(held_in(leaves).objects).values
+        return result if plan.opens_children else _with_small_ones_gathered(result, kept)
 
     def _split_rows(self, values: list[Any], leaves: list[Any]) -> dict[int, SplitTensor]:
         """Split copies of its data, by `id`, so that an opened module's own work is divided too.
@@ -324,9 +327,11 @@ def _is_our_batch_norm(layer: Any) -> bool:
     return isinstance(layer, compat.BatchNorm) and bool(compat.hooks.attached(layer, DividedModule))
 
 
-def _with_small_ones_gathered(result: Any) -> Any:
-    leaves = leaves_of(result)
-    small = {id(t) for t in leaves if type(t) is SplitTensor and t.numel() <= boundary.SMALL}
+def _with_small_ones_gathered(result: Any, kept: list[Any]) -> Any:
+    """One whose memory is also `kept` stays as it is, so that a write to it reaches both."""
+    leaves, shared = leaves_of(result), {t.split_memory for t in kept if type(t) is SplitTensor}
+    splits = [t for t in leaves if type(t) is SplitTensor and t.split_memory not in shared]
+    small = {id(t) for t in splits if t.numel() <= boundary.SMALL}
     if not small:
         return result
     # A gathered copy would not be on the way of another result's gradient. A loss does not count.

@@ -57,6 +57,7 @@ class Lengths:
         self.conditions: set[Condition] = set()
         self.loose_ends: set[str] = set()  # What code did with lengths that no condition describes.
         self.checks: set[str] = set()  # Comparisons such as assertions make, which seldom switch.
+        self.counts: list[Any] = []
         self._read: list[int] = []
         self._earlier = None if earlier is None else iter(earlier._read)
         self._sizes: dict[int, Formula] = {}  # The arguments' other lengths.
@@ -67,7 +68,10 @@ class Lengths:
 
     def count(self, index: int, value: int) -> Any:
         """What to give the code for the count that is this argument."""
-        return value if self._earlier is None else _Count(Known(value, (COUNT, index, 0), self))
+        if self._earlier is None:
+            return value
+        self.counts.append(count := _Count(Known(value, (COUNT, index, 0), self)))
+        return count
 
     def on_read(self, result: Any, is_dynamic: bool) -> Any:
         """What to give the code for the `result` of a call such as `x.size()`.

@@ -42,6 +42,7 @@ _COUNTING = {
     *(Tensor.add, Tensor.sub, Tensor.expand, Tensor.tril, Tensor.triu, Tensor.__getitem__),
 }
 _TAKING_APART = {Tensor.unbind, torch.unbind, Tensor.split, torch.split}
+_SQUEEZING = {Tensor.squeeze, torch.squeeze}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
@@ -93,6 +94,8 @@ class Methods(TorchFunctionMode):
         elif func in (Tensor.__getitem__, Tensor.__setitem__):
             self._note_slices(*args[:2])
         result = func(*args, **kwargs)
+        if func in _SQUEEZING and (len(args) + len(kwargs) == 1 or result.ndim == args[0].ndim):
+            lengths.pinned(self._lengths.counts)  # With another count, an axis may shrink to 1.
         # The number of parts goes by a length. The last axis holds features, whose number is fixed.
         if func in _TAKING_APART and (not result or result[0].shape[-1:] == args[0].shape[-1:]):
             self._lengths.loose_ends.add(f"made {len(result)} parts")

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shoal import compat
 from shoal.base.allocator import release_freed_memory
+from shoal.base.nests import tensors_in
 from shoal.state import contents
 from shoal.state.sandbox import Change, Sandbox, Variable
 from shoal.state.streams import Streams
@@ -182,6 +184,9 @@ class Subject:
         for output in outputs:
             if isinstance(output, Tensor):
                 self._note_output(output, recorder, tensors)
+        pairs = product(tensors_in(returned), tensors_in(outputs[len(returned) :]))
+        if any(result is not held and compat.shares_memory(result, held) for result, held in pairs):
+            raise refuse("stores a view of its result")  # Outside, they would be two tensors.
         self.has_kernel |= bool(recorder.kernel_results)
         if recorder.kernel_results and digest(cut) != digest(self._pick(rows)[1]):
             raise refuse("changes its input in place")
