@@ -65,10 +65,10 @@ def leave(local: Tensor, layout: RowLayout, gathers: bool, see: Observer | None 
     """The whole batch's tensor: a plain one if it `gathers`, and otherwise a split one."""
     if not (local.requires_grad and torch.is_grad_enabled()):
         return _join(layout, gathers, local)
-    return linear(local, partial(_join, layout, gathers), partial(gradient_inside, layout, see))
+    return linear(local, partial(_join, layout, gathers), partial(_gradient_inside, layout, see))
 
 
-def gradient_inside(layout: RowLayout, see: Observer | None, grad: Tensor) -> Tensor:
+def _gradient_inside(layout: RowLayout, see: Observer | None, grad: Tensor) -> Tensor:
     """The backward of `leave`."""
     layout.communicator.samples.wants_gradient = False
     if see is not None:

@@ -51,7 +51,7 @@ class Report:
             (root, plan and plan.reason, torch.is_grad_enabled()),
             self.communicator.shared,
         )
-        is_measured = plan is not None and self.will_measure(kind)
+        is_measured = plan is not None and self._is_due(kind)
         self.calls[kind] += plan is not None
         outer, shared.called = shared.called, self.communicator
         try:
@@ -69,7 +69,8 @@ class Report:
             warn_on_chief(_SLOW.format(finding), self.communicator.rank)
         return result
 
-    def will_measure(self, kind: Hashable) -> bool:
+    def _is_due(self, kind: Hashable) -> bool:
+        """Whether this is call 1, 2, 4, 8 and so on of its kind."""
         return not self.calls[kind] & (self.calls[kind] + 1)
 
     def on_opened(self, module: NamedModule, plan: Plan) -> None:
