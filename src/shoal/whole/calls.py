@@ -19,13 +19,13 @@ from shoal.whole.context import Context, NamedModule
 from shoal.whole.form import FormWatch, Outside
 from shoal.whole.graphs import ancestors_among
 from shoal.whole.holdings import Holdings, held_in
-from shoal.whole.padding.call import Site
 from shoal.whole.padding.skipping import Padding, Skipper
 from shoal.whole.plan import Plan, lead_of
 from shoal.whole.planner import Planner, Verdict, orders_among
 from shoal.whole.ragged_planner import RaggedPlanner
 from shoal.whole.report import Report
 from shoal.whole.row_wise import RowWiseCall
+from shoal.whole.site import Site
 from shoal.whole.split.storage import order_of
 from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial.runs import Roles

@@ -24,9 +24,9 @@ from shoal.whole.divisions.lists import Listed, listed
 from shoal.whole.divisions.sequences import Packed
 from shoal.whole.form import FormWatch
 from shoal.whole.holdings import CONSTANTS, TENSORS
-from shoal.whole.padding.call import Site
 from shoal.whole.plan import Divisions, Plan
 from shoal.whole.ragged_call import RaggedCall
+from shoal.whole.site import Site
 from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.storage import order_of
 from shoal.whole.split.tensor import SplitTensor

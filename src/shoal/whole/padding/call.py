@@ -16,15 +16,14 @@ from shoal.data.splitting import share_sizes
 from shoal.groups.calls import named
 from shoal.whole import boundary, draws
 from shoal.whole.arguments import leaves_of, map_once, unflatten
-from shoal.whole.boundary import Observer, RowLayout
-from shoal.whole.context import Context
+from shoal.whole.boundary import RowLayout
 from shoal.whole.divisions.batch import Level, beside, level_of_rows, shares_by_work
 from shoal.whole.graphs import ancestors_among
 from shoal.whole.padding import pieces
 from shoal.whole.padding.batch import PaddedBatch, Sequences, Windows, cut, widen
 from shoal.whole.padding.evidence import Inertness, apart_from_rows
 from shoal.whole.plan import NO_TENSOR
-from shoal.whole.report import Report
+from shoal.whole.site import Site
 from shoal.whole.split.operand import linear
 from shoal.whole.split.storage import copy_in_order, order_of
 from shoal.whole.work import in_parts
@@ -45,16 +44,6 @@ _UNFORESEEN = (
 
 # For skipped positions. The last two show whether anything depends on those.
 Filler = Literal["zeros", "noise", "nan"]
-
-
-class Site(NamedTuple):
-    """A module of a distributed model."""
-
-    name: str
-    forward: Callable[[Any, Any], Any]  # On this replica's rows, given arguments and keywords.
-    context: Context
-    report: Report
-    observer: Observer
 
 
 @dataclass

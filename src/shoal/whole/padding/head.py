@@ -20,8 +20,8 @@ from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.whole import boundary
 from shoal.whole.boundary import RowLayout
-from shoal.whole.padding.call import Site
 from shoal.whole.padding.token_losses import token_losses
+from shoal.whole.site import Site
 from shoal.whole.split.tensor import SplitTensor
 
 _TENSOR: Any = Tensor

@@ -14,10 +14,11 @@ from shoal.groups.calls import named
 from shoal.whole.arguments import OPAQUE, describe_leaf, is_block_mask, is_object
 from shoal.whole.form import FormWatch
 from shoal.whole.padding.batch import MASK, PaddedBatch, parameters_of
-from shoal.whole.padding.call import Course, Filler, Filling, PiecewiseCall, Site
+from shoal.whole.padding.call import Course, Filler, Filling, PiecewiseCall
 from shoal.whole.padding.evidence import Inertness, try_row
 from shoal.whole.padding.head import HeadCall, can_be_put_off
 from shoal.whole.plan import Plan
+from shoal.whole.site import Site
 from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial import lengths
 from shoal.whole.trial.refusals import Inconclusive, NotRowWise
