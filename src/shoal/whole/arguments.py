@@ -99,11 +99,8 @@ def describe_leaf(leaf: Any) -> Hashable:
     if issubclass(kind, CONSTANTS):
         return id(kind), leaf
     if kind is Holdings:
-        return (
-            (leaf.structure, leaf.shapes)
-            if leaf.is_complete and None not in leaf.shapes
-            else OPAQUE
-        )
+        can_be_cut = leaf.is_complete and None not in leaf.shapes
+        return (leaf.structure, leaf.shapes) if can_be_cut else OPAQUE
     return kind.__name__ if is_block_mask(kind) or _is_object_class(kind) else OPAQUE
 
 

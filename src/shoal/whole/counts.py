@@ -21,10 +21,8 @@ class Counts:
         found: list[Hashable] = []
         for index, leaf in enumerate(leaves):
             if type(leaf) is int:
-                if (
-                    self._settings.setdefault(place := (len(leaves), index), leaf) == leaf
-                    or not self._are_followed
-                ):
+                place = len(leaves), index
+                if self._settings.setdefault(place, leaf) == leaf or not self._are_followed:
                     found.append(leaf)
                 else:  # Torch skips some operations for 0 and 1, so a trial would not see them.
                     self._settings[place] = None

@@ -111,9 +111,8 @@ class Holdings:
 
         yield (first := (*map(likeliest, self.values),))
         is_split = [type(value) is SplitTensor for value in self.values]
-        if (
-            second := tuple(a if s else None for a, s in zip(first, is_split, strict=True))
-        ) != first:
+        second = tuple(a if s else None for a, s in zip(first, is_split, strict=True))
+        if second != first:
             yield second
 
 

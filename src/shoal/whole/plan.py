@@ -27,9 +27,7 @@ class Plan(NamedTuple):
     axis: int = 0  # Of the first argument that has rows.
     inputs: Axes = ()  # Of the leaves, and then of what objects among them hold. See `holdings.py`.
     outputs: Axes = ()  # Of the results, and then of what those objects hold afterwards.
-    replaced: tuple[
-        int, ...
-    ] = ()  # The positions, among what those held, of tensors that it drops.
+    replaced: tuple[int, ...] = ()  # Among what those held, the positions of tensors it drops.
     least_rows: int = 1  # A module that squeezes its tensors cannot take a share of one row.
     # How tensors lay in memory in the trial, which a share of one row cannot show.
     result_orders: tuple[Order, ...] = ()

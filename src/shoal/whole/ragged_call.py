@@ -33,11 +33,12 @@ class RaggedCall(RowWiseCall):
             raise ShoalError(UNFORESEEN.format(self._name, "other things than in its trial"))
         glue = partial(self._glue, may_gather)
         for own, division in zip(outputs, plan.results, strict=True):
-            if id(own) not in outside:
-                whole = division and division.join(own, self._share, glue)
-                outside[id(own)] = (
-                    whole if division else self._leave(own, None, False, self._observer)
-                )
+            if id(own) in outside:
+                continue
+            if division is None:
+                outside[id(own)] = self._leave(own, None, False, self._observer)
+            else:
+                outside[id(own)] = division.join(own, self._share, glue)
         return arguments.unflatten(result, map(outside.get, map(id, outputs)), ())
 
     def _glue(self, may_gather: bool, own: Tensor, axis: int, level: int | None) -> Tensor:
@@ -47,9 +48,8 @@ class RaggedCall(RowWiseCall):
             raise ShoalError(UNFORESEEN.format(self._name, "other things than in its trial"))
         whole = self._leave(own, RowLayout(axis, sizes, communicator), may_gather, self._observer)
         if level and share.batch[level].is_interleaved:
-            return boundary.as_plain(whole).index_select(
-                axis, share.by_replica(own, level).argsort()
-            )
+            places = share.by_replica(own, level).argsort()
+            return boundary.as_plain(whole).index_select(axis, places)
         return whole  # type: ignore[no-any-return]
 
     def _drawing(self) -> AbstractContextManager[None]:

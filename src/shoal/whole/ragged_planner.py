@@ -111,14 +111,8 @@ class RaggedPlanner:
     ) -> Plan | type[NotRowWise]:
         most_rows = 1 << batch[0].total.bit_length()
         modes = compat.tracing.is_autocasting(), torch.is_grad_enabled()
-        key = (
-            form,
-            modes,
-            flatten(call, []),
-            divisions,
-            most_rows,
-            *map(_outline, leaves, divisions),
-        )
+        outlines = map(_outline, leaves, divisions)
+        key = form, modes, flatten(call, []), divisions, most_rows, *outlines
         if key not in self._outcomes:
             if len(self._outcomes) >= _FIRST_TRIALS + self._calls.total() // _CALLS_A_TRIAL:
                 return NotRowWise
@@ -153,14 +147,7 @@ class RaggedPlanner:
         weights = [weight for direction in layer.all_weights for weight in direction]
         if any(w.requires_grad and not self._roles.is_averaged(w) for w in weights):
             return None
-        divisions = tuple(
-            Packed(1)
-            if type(x) is PackedSequence
-            else Axis(1)
-            if getattr(x, "ndim", 0) == 3
-            else None
-            for x in leaves
-        )
+        divisions = tuple(map(_division_in_recurrence, leaves))
         draws = layer.training and layer.dropout > 0 and layer.num_layers > 1
         plan = Plan(
             divisions=divisions,
@@ -183,6 +170,12 @@ class RaggedPlanner:
             if min(totals[1:]) < 2 or not lengths.holds(plan.conditions, totals[0], totals):
                 return None
         return sizes
+
+
+def _division_in_recurrence(leaf: Any) -> Division | None:
+    if type(leaf) is PackedSequence:
+        return Packed(1)
+    return Axis(1) if getattr(leaf, "ndim", 0) == 3 else None  # A state is (layers, rows, width).
 
 
 def _is_simple(leaf: Any) -> bool:

@@ -36,9 +36,8 @@ class Sampling(NamedTuple):
     def by_racing(self, chances: Tensor) -> Tensor:
         """As in torch, each token waits an exponential time over its chance, and the first win."""
         skipped = self.before * chances.shape[1], self.after * chances.shape[1]
-        uniform = draws.fractions(
-            chances.shape, *skipped, self.generator or torch.default_generator
-        )
+        generator = self.generator or torch.default_generator
+        uniform = draws.fractions(chances.shape, *skipped, generator)
         speeds = chances / uniform.neg_().log1p_().to(chances.dtype).neg_()
         return best(speeds)[:, None] if self.samples == 1 else speeds.topk(self.samples).indices
 

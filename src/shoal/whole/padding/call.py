@@ -117,8 +117,8 @@ class PiecewiseCall:
         outside: dict[int, Any] = {}
         for index, parts in enumerate(zip(*columns, strict=True)):
             if id(parts[0]) not in outside:
-                beside = [] if id(parts[0]) in ancestors else watched
-                outside[id(parts[0])] = self._leave(index, parts, may_gather, beside)
+                to_watch = [] if id(parts[0]) in ancestors else watched
+                outside[id(parts[0])] = self._leave(index, parts, may_gather, to_watch)
         course = self._filling.course
         course.first_node = course.first_node or compat.tracing.next_node_number()
         watched += [outside[key] for key in ancestors]

@@ -129,9 +129,8 @@ class _Finder:
         self._lengths = [(spans.width, window.stop - window.start) for spans, window in pairs]
 
     def in_shapes(self, padded: Sequence[int], short: Sequence[int]) -> Sequences:
-        changed = {
-            a: pair for a, pair in enumerate(zip(padded, short, strict=False)) if len({*pair}) > 1
-        }
+        pairs = enumerate(zip(padded, short, strict=False))
+        changed = {axis: (before, after) for axis, (before, after) in pairs if before != after}
         if len(padded) != len(short) or not all(pair in self._lengths for pair in changed.values()):
             raise refuse("pools or regroups its positions")
         if any(self._lengths.count(pair) > 1 for pair in changed.values()):
@@ -141,9 +140,8 @@ class _Finder:
     def in_result(self, padded: Any, short: Any, row_axis: int | None) -> Sequences:
         if row_axis is None or row_axis == NO_TENSOR:
             is_object = hasattr(padded, "__dict__") and not isinstance(padded, Tensor)
-            if getattr(padded, "requires_grad", False) or not (
-                is_object or repr(padded) == repr(short)
-            ):
+            is_alike = is_object or repr(padded) == repr(short)
+            if getattr(padded, "requires_grad", False) or not is_alike:
                 raise refuse("returns something of the whole batch, as a sliding cache does")
             return {}
         if padded.shape[row_axis] != 1:
@@ -182,13 +180,8 @@ class _Masked(Subject):
         twin = super()._copy_tensor(tensor)
         with unwatched():
             if twin.requires_grad and type(twin) is nn.Parameter and not twin.flatten()[:64].any():
-                twin.data = (
-                    torch.arange(twin.numel(), device=twin.device)
-                    .sin()
-                    .div(50)
-                    .view(twin.shape)
-                    .to(twin)
-                )
+                noise = torch.arange(twin.numel(), device=twin.device).sin() / 50
+                twin.data = noise.view(twin.shape).to(twin)
                 self._is_private[compat.storage_id(twin)] = False
         return twin
 
@@ -219,9 +212,8 @@ def _without_tests_for_padding(events: list[Event], is_mask: list[bool]) -> Iter
                 continue
             if event.name == "sum":
                 sums |= dict.fromkeys(results, prod(first.shape))
-            is_count = event.name == "eq" and event.settings.get("other") == sums.get(
-                first.storage, -1
-            )
+            full_count = sums.get(first.storage, -1)
+            is_count = event.name == "eq" and event.settings.get("other") == full_count
             tests = tests | results if event.name == "all" or is_count else tests - results
         yield event
 

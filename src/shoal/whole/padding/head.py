@@ -25,11 +25,9 @@ from shoal.whole.site import Site
 from shoal.whole.split.tensor import SplitTensor
 
 _TENSOR: Any = Tensor
+_PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "is_nested"
 _DESCRIBING = {
-    *(
-        getattr(_TENSOR, name).__get__
-        for name in ["shape", "ndim", "dtype", "device", "layout", "is_nested"]
-    ),
+    *(getattr(_TENSOR, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
 }
 _REARRANGING = {Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten}
@@ -79,9 +77,8 @@ class HeadCall:
         with torch.no_grad():  # Autocast chooses the type.
             self._dtype = dtype = F.linear(self._own[:0], self._weights[0][:0]).dtype
         shape = *hidden.shape[:-1], len(self._weights[0])
-        positions = torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(
-            *shape[:-1], 1
-        )
+        positions = torch.arange(hidden.shape[:-1].numel(), device=hidden.device)
+        positions = positions.view(*shape[:-1], 1)
         blank = torch.empty(shape, dtype=dtype, device="meta")
         return Logits(self, blank, hidden.device, _as_now(hidden.device, self._all), positions, ())
 

@@ -207,10 +207,8 @@ class Skipper:
             if isinstance(found, str):
                 return found
             is_beyond = False  # The shortest row has covered the others' widths.
-        verdict.widest, verdict.shortest = (
-            max(verdict.widest, width),
-            min(verdict.shortest, shortest),
-        )
+        verdict.widest = max(verdict.widest, width)
+        verdict.shortest = min(verdict.shortest, shortest)
         return _merged([verdict.kinds[kind] for kind in kinds], given)
 
     def _verdict(self, key: Hashable) -> _Verdict:

@@ -32,9 +32,8 @@ class _TokenLosses(torch.autograd.Function):
         *tensors, ctx.loss, has_graph = inputs
         hidden, weight, bias, labels = tensors
         ctx.save_for_backward(*tensors)
-        most = max(
-            (_CHUNK_ON_CPU if weight.is_cpu else _CHUNK_ON_GPU) // len(weight), _LEAST_TOKENS
-        )
+        chunk_logits = _CHUNK_ON_CPU if weight.is_cpu else _CHUNK_ON_GPU
+        most = max(chunk_logits // len(weight), _LEAST_TOKENS)
         ctx.chunks, ctx.kept = max(-(-len(hidden) // most), 1), {}
         losses, room = [], MOST_KEPT * (has_graph and any(ctx.needs_input_grad))
         for index, (rows, wanted) in enumerate(_in_chunks(ctx.chunks, hidden, labels)):

@@ -23,9 +23,7 @@ WRITING = {
 
 _UNEVEN = 1.25  # The largest share of a chunk, as a multiple of an even one.
 _WIDENING = 4  # A product this many times as large as its factor repays moving that factor.
-_GROUPS_ALIGNMENT = (
-    16  # Bytes. `grouped_mm` pads its result's rows to this, and needs that padding.
-)
+_GROUPS_ALIGNMENT = 16  # Bytes. `grouped_mm` pads its result's rows to this, and needs them so.
 
 
 def product(result: str, **factors: str) -> Rule:

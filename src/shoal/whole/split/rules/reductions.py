@@ -80,7 +80,7 @@ def _twice(call: OpCall, dims: list[int]) -> Any:
 
 
 @rule_for("bincount")
-def _histogram(call: OpCall) -> Any:
+def bincount(call: OpCall) -> Any:
     """As for a confusion matrix. Replicas first agree on the number of bins."""
     values = call["self"]
     require(call.lead_name == "self" and values.ndim == 1 and call["weights"] is None)
@@ -110,7 +110,7 @@ def _variance(call: OpCall, dims: list[int]) -> Any:
 
 
 @rule_for("histc")
-def histogram(call: OpCall) -> Any:
+def histc(call: OpCall) -> Any:
     require(call["min"] != call["max"])  # Or each replica would take its bins from its own rows.
     return Local(call, lambda *_: call.lead.split_axis, None)
 
