@@ -141,3 +141,12 @@ def test_every_step_resumes(tmp_path, way, loop):
         with case(f"step {step}"):
             rest = {later: each for later, each in unbroken.items() if later > step}
             assert rows(tmp_path / str(step), saves=False) == rest
+
+
+def test_a_pass_that_outlives_its_strategy_leaves_later_draws_alone():
+    with shoal.OneDeviceStrategy("cpu") as strategy:
+        batches = iter(strategy.distribute_dataset(DataLoader(range(6), 2)))
+        next(batches)
+    torch.manual_seed(0)
+    del batches  # As the collector might, at any time.
+    assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(0))

@@ -192,7 +192,7 @@ class DistributedDataset(Loader):
             return BatchId(self._number, start.epoch, cursor.position.batches, attempt)
 
         try:
-            with randomness.set_aside([replica.device for replica in replicas]):
+            with randomness.set_aside([replica.device for replica in replicas], workers):
                 # The user, or a strategy's scope, may have made a GPU the default.
                 for batch in each_within(on_the_host, source.read(start)):
                     shares = self._agree_on_shares(batch, place(), shares)

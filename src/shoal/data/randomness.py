@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,8 +11,16 @@ import torch
 from shoal.state.streams import State, Streams, digest_state, seed_all, seed_device
 from shoal.tensors.digests import digest
 
-# The states that open passes will put back, outermost first. Like the streams, it is per process.
-_suspended: list[list[State]] = []
+
+@dataclass(eq=False)
+class _Suspension:
+    state: State  # To be put back.
+    devices: Sequence[torch.device]
+    owner: object
+
+
+# Those of open passes, outermost first. Like the streams, it is per process.
+_suspended: list[_Suspension] = []
 # What the next pass is to put back, after a restore into mid-epoch. Seeding by hand voids it.
 _resumed: dict[int, State] = {}
 
@@ -33,13 +42,13 @@ def branch(state: State, devices: Sequence[torch.device], key: int) -> State:
 
 def get_shared_state() -> State | None:
     """The state that the end of the batch loop will put back; None outside one."""
-    return _suspended[0][0] if _suspended else _awaiting_a_pass()
+    return _suspended[0].state if _suspended else _awaiting_a_pass()
 
 
 def set_shared_state(state: State, devices: Sequence[torch.device]) -> None:
     """Outside a batch loop, the shared streams are the live ones."""
     if _suspended:
-        _suspended[0][0] = state
+        _suspended[0].state = state
     elif _awaiting_a_pass():
         _resumed[torch.initial_seed()] = state
     else:
@@ -63,7 +72,7 @@ def resume(state: State, shared: State | None, devices: Sequence[torch.device]) 
     Streams.of_process(devices).set_state(state)
     _resumed.clear()
     if _suspended:
-        _suspended[0][0] = shared or state
+        _suspended[0].state = shared or state
     elif shared is not None:
         _resumed[torch.initial_seed()] = shared
 
@@ -73,17 +82,29 @@ def _awaiting_a_pass() -> State | None:
 
 
 @contextmanager
-def set_aside(devices: Sequence[torch.device]) -> Iterator[None]:
+def set_aside(devices: Sequence[torch.device], owner: object = None) -> Iterator[None]:
     """Put the streams back as they were, once this and every use that began later have ended."""
-    mine = [_awaiting_a_pass() or Streams.of_process(devices).get_state()]
+    mine = _Suspension(
+        _awaiting_a_pass() or Streams.of_process(devices).get_state(), devices, owner
+    )
     _resumed.clear()
     _suspended.append(mine)
     try:
         yield
     finally:
-        depth = next(i for i, entry in enumerate(_suspended) if entry is mine)
-        del _suspended[depth]
-        if depth < len(_suspended):  # Two loaders in a `zip` end in the order that they began.
-            _suspended[depth][0] = mine[0]
-        else:
-            Streams.of_process(devices).set_state(mine[0])
+        if mine in _suspended:
+            _end(mine)
+
+
+def end_all_of(owner: object) -> None:
+    """Or a pass that was left open would end when it is collected, in the middle of other work."""
+    for each in [each for each in _suspended if each.owner is owner]:
+        _end(each)
+
+
+def _end(suspension: _Suspension) -> None:
+    del _suspended[depth := _suspended.index(suspension)]
+    if depth < len(_suspended):  # Two loaders in a `zip` end in the order that they began.
+        _suspended[depth].state = suspension.state
+    else:
+        Streams.of_process(suspension.devices).set_state(suspension.state)

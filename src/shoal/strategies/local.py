@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.replica import Replica
 from shoal.base import timeline
+from shoal.data import randomness
 from shoal.data.dataset import Consumers, DistributedDataset
 from shoal.data.source import Readers, Source
 from shoal.groups.calls import named
@@ -155,6 +156,7 @@ class LocalReplicas:
             if not has_failed:
                 self.workers.settle()
             stack.callback(steps.stop)
+            stack.callback(randomness.end_all_of, self.workers)
             for checkpointer in self.checkpointers:
                 stack.callback(checkpointer._close)
 
