@@ -147,6 +147,6 @@ def test_a_pass_that_outlives_its_strategy_leaves_later_draws_alone():
     with shoal.OneDeviceStrategy("cpu") as strategy:
         batches = iter(strategy.distribute_dataset(DataLoader(range(6), 2)))
         next(batches)
-    torch.manual_seed(0)
+    torch.manual_seed(7)
     del batches  # As the collector might, at any time.
-    assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(0))
+    assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(7))
