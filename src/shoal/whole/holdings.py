@@ -2,7 +2,7 @@
 
 A row-wise module is given the very objects, so that what it does to them lasts. For the length of
 the call they hold this replica's rows, and afterwards the whole batch's tensors again. What the
-module has stored is left split, so a cache never travels.
+module has stored is left split, so a cache is never gathered.
 """
 
 import enum

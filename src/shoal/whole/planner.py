@@ -26,12 +26,10 @@ from shoal.whole.trial import lengths
 from shoal.whole.trial.evidence import inner_hook, judge
 from shoal.whole.trial.refusals import DoesNotFit, Inconclusive, MixesRows, NotRowWise
 from shoal.whole.trial.runs import Roles, Subject
-from shoal.whole.trial.together import try_together
+from shoal.whole.trial.together import can_afford, try_together
 
 _ALWAYS_CHANGING = Plan("has attributes or arguments that change too often to try each")
 
-_FIRST_TRIALS = 16  # A module gets this many, and then one more for every `_CALLS_A_TRIAL`.
-_CALLS_A_TRIAL = 32
 _FIRST_RETRIAL, _NEVER = 16, 1 << 62  # In uses of a verdict.
 
 
@@ -184,9 +182,8 @@ class Planner:
         try:
             plan = self._try(call, leaves, lead, axes, is_stated)
         except NotRowWise as refusal:
-            if type(refusal) is DoesNotFit and self._counts.give_up(
-                values
-            ):  # As a dict's key, say.
+            # A followed integer fails where a plain one would not, as when it is a dict's key.
+            if type(refusal) is DoesNotFit and self._counts.give_up(values):
                 return self._verdict(form, call, leaves, lead, may_retry)
             plan = refusal.plan()
             if self._roles.is_vouched:
@@ -199,7 +196,7 @@ class Planner:
         return verdict
 
     def _may_try(self) -> bool:
-        may_try = self._trials < _FIRST_TRIALS + self.calls // _CALLS_A_TRIAL
+        may_try = can_afford(self._trials, self.calls)
         self._trials += may_try
         return may_try
 

@@ -34,12 +34,11 @@ from shoal.whole.trial import lengths
 from shoal.whole.trial.ragged import RaggedSubject, judge_ragged
 from shoal.whole.trial.refusals import DoesNotFit, NotRowWise
 from shoal.whole.trial.runs import Roles
-from shoal.whole.trial.together import try_together
+from shoal.whole.trial.together import can_afford, try_together
 
 log = logging.getLogger("shoal")
 
 _RECURRENT: dict[Any, int] = {nn.LSTM.forward: 2, nn.GRU.forward: 1, nn.RNN.forward: 1}  # States.
-_FIRST_TRIALS, _CALLS_A_TRIAL = 16, 32
 
 
 @final
@@ -114,7 +113,7 @@ class RaggedPlanner:
         outlines = map(_outline, leaves, divisions)
         key = form, modes, flatten(call, []), divisions, most_rows, *outlines
         if key not in self._outcomes:
-            if len(self._outcomes) >= _FIRST_TRIALS + self._calls.total() // _CALLS_A_TRIAL:
+            if not can_afford(len(self._outcomes), self._calls.total()):
                 return NotRowWise
             self._outcomes[key] = self._try(call, leaves, divisions, len(batch), most_rows)
         return self._outcomes[key]

@@ -77,7 +77,7 @@ def shares_by_work(batch: Batch, replicas: int, least: int) -> Sizes:
     return tuple(stop - start for start, stop in pairwise([*ends, rows]))
 
 
-def beside(like: Tensor, numbers: Numbers, dtype: torch.dtype = torch.int64) -> Tensor:
+def on_device_of(like: Tensor, numbers: Numbers, dtype: torch.dtype = torch.int64) -> Tensor:
     """A tensor on the device of `like`. The host does not wait for that device."""
     return torch.from_numpy(numbers).to(like.device, dtype, non_blocking=True)
 
@@ -97,5 +97,5 @@ class RowRange:
         """These rows' entries, in the order that they have in `whole`."""
         found = self.batch[level]
         if found.is_interleaved:
-            return whole.index_select(axis, beside(whole, found.entries(self.rows)))
+            return whole.index_select(axis, on_device_of(whole, found.entries(self.rows)))
         return whole.narrow(axis, self.first(level), found.count(self.rows))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.whole.divisions.batch import Level, RowRange, beside
+from shoal.whole.divisions.batch import Level, RowRange, on_device_of
 from shoal.whole.divisions.division import Axis, Division, on_host, require
 from shoal.whole.divisions.sample import Sample
 
@@ -22,7 +22,7 @@ class Positions(Axis):
 
     def stand_in(self, whole: Any, sample: Sample) -> Any:
         like = sample.cut(whole, self.axis, self.level)
-        return like.copy_(beside(whole, sample.batch[self.level].places()).view_as(like))
+        return like.copy_(on_device_of(whole, sample.batch[self.level].places()).view_as(like))
 
     def levels(
         self, whole: Any, totals: Mapping[int, int], known: Mapping[int, Level]
@@ -52,7 +52,7 @@ class Blocks(Division):
         return part.cut(queries, whole.ndim - 1, self.level).contiguous()  # Kernels align it.
 
     def stand_in(self, whole: Any, sample: Sample) -> Any:
-        owners = beside(whole, sample.batch[self.level].owners)
+        owners = on_device_of(whole, sample.batch[self.level].owners)
         mask = whole.new_full((*whole.shape[:-2], len(owners), len(owners)), self.hidden)
         return mask.masked_fill_(owners[:, None] == owners, self.seen)
 

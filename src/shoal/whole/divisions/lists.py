@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal.base.nests import children, rebuild
 from shoal.whole.boundary import as_plain
-from shoal.whole.divisions.batch import Level, RowRange, beside
+from shoal.whole.divisions.batch import Level, RowRange, on_device_of
 from shoal.whole.divisions.division import Division, Glue, on_host, require
 from shoal.whole.divisions.sample import Sample
 from shoal.whole.split.storage import pick_rows
@@ -39,11 +39,8 @@ def listed(nest: Any) -> Any:
         return Listed(nest)
     items = children(nest)
     found = [*map(listed, items or ())]
-    return (
-        nest
-        if all(a is b for a, b in zip(found, items or (), strict=True))
-        else rebuild(nest, found)
-    )
+    is_unchanged = all(new is old for new, old in zip(found, items or (), strict=True))
+    return nest if is_unchanged else rebuild(nest, found)
 
 
 @final
@@ -66,7 +63,7 @@ class Items(Division):
     def join(self, own: Any, part: RowRange, glue: Glue) -> Any:
         # Each shape comes after its number of axes, which a `squeeze` may have made unlike.
         shapes = np.array([n for item in own.items for n in (item.ndim, *item.shape)])
-        numbers = iter(on_host(glue(beside(own.items[0], shapes), 0, None)).tolist())
+        numbers = iter(on_host(glue(on_device_of(own.items[0], shapes), 0, None)).tolist())
         everyones = [[*islice(numbers, ndim)] for ndim in numbers]
         return _unflattened(as_plain(glue(_flattened(own.items), 0, None)), everyones)
 

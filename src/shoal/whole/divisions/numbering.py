@@ -6,7 +6,7 @@ from typing import Any, final
 
 import numpy as np
 
-from shoal.whole.divisions.batch import Level, Numbers, RowRange, beside
+from shoal.whole.divisions.batch import Level, Numbers, RowRange, on_device_of
 from shoal.whole.divisions.division import Axis, Division, on_host, require
 from shoal.whole.divisions.sample import Sample
 
@@ -41,7 +41,7 @@ class Offsets(Division):
 
     def _like(self, whole: Any, bounds: list[Numbers]) -> Any:
         starts = np.stack([each if self.has_last else each[:-1] for each in bounds])
-        return beside(whole, starts.reshape(*whole.shape[:-1], -1), whole.dtype)
+        return on_device_of(whole, starts.reshape(*whole.shape[:-1], -1), whole.dtype)
 
 
 @final
@@ -64,7 +64,7 @@ class Pointers(Axis):
         columns = like.movedim(self.axis, -1)
         places = own.places() + np.arange(columns.shape[:-1].numel())[:, None]
         numbers = target.starts[own.owners] + places % target.counts[own.owners]
-        columns.copy_(beside(whole, numbers.reshape(columns.shape)))
+        columns.copy_(on_device_of(whole, numbers.reshape(columns.shape)))
         return like
 
     def levels(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from shoal.whole.divisions.batch import Level, Numbers, RowRange, beside
+from shoal.whole.divisions.batch import Level, Numbers, RowRange, on_device_of
 from shoal.whole.divisions.division import Division, Glue, on_host, require
 
 
@@ -52,5 +52,5 @@ def _packed(data: Tensor, lengths: Numbers, owners: Numbers, like: Any) -> Packe
     order = owners[: len(lengths)]  # Every sequence has a first step.
     indices = () if like.sorted_indices is None else (order, order.argsort())
     return PackedSequence(
-        data, torch.from_numpy(still_running), *(beside(data, each) for each in indices)
+        data, torch.from_numpy(still_running), *(on_device_of(data, each) for each in indices)
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal.whole import boundary, draws
 from shoal.whole.boundary import RowLayout
-from shoal.whole.divisions.batch import Batch, RowRange, beside, ranges_of
+from shoal.whole.divisions.batch import Batch, RowRange, on_device_of, ranges_of
 from shoal.whole.split.communicator import Communicator, Sizes
 from shoal.whole.split.storage import in_order, order_of
 
@@ -21,9 +21,8 @@ class OwnRows(RowRange):
         self.everyones = ranges = ranges_of(sizes)
         super().__init__(batch, ranges[communicator.rank])
         self.sizes = [sizes, *(tuple(map(level.count, ranges)) for level in batch[1:])]  # By level.
-        self.fraction = sum(each[communicator.rank] for each in self.sizes) / sum(
-            map(sum, self.sizes)
-        )
+        own = sum(each[communicator.rank] for each in self.sizes)
+        self.fraction = own / sum(map(sum, self.sizes))
         self._communicator = communicator
 
     def cut(self, whole: Tensor, axis: int, level: int) -> Tensor:
@@ -37,7 +36,7 @@ class OwnRows(RowRange):
 
     def by_replica(self, like: Tensor, level: int) -> Tensor:
         """The entries of the first replica's rows, then of the second's, and so on."""
-        return beside(like, np.concatenate([*map(self.batch[level].entries, self.everyones)]))
+        return on_device_of(like, np.concatenate([*map(self.batch[level].entries, self.everyones)]))
 
     def fill(
         self, axes: tuple[int, ...], level: int, op: Any, own: Tensor, *args: Any, **kwargs: Any

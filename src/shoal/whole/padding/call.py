@@ -17,7 +17,7 @@ from shoal.groups.calls import named
 from shoal.whole import boundary, draws
 from shoal.whole.arguments import leaves_of, map_once, unflatten
 from shoal.whole.boundary import RowLayout
-from shoal.whole.divisions.batch import Level, beside, level_of_rows, shares_by_work
+from shoal.whole.divisions.batch import Level, level_of_rows, on_device_of, shares_by_work
 from shoal.whole.graphs import ancestors_among
 from shoal.whole.padding import pieces
 from shoal.whole.padding.batch import PaddedBatch, Sequences, Windows, cut, widen
@@ -93,7 +93,8 @@ class PiecewiseCall:
         self._own = own = slice(start, start + self._sizes[communicator.rank])
         groups = pieces.pieces_of(start + np.argsort(-lengths[own]), batch.spans, a_call)
         self._pieces = [
-            _Piece(beside(mask, np.array(rows) - start), batch.windows(rows)) for rows in groups
+            _Piece(on_device_of(mask, np.array(rows) - start), batch.windows(rows))
+            for rows in groups
         ]
         self._places = torch.cat([piece.rows for piece in self._pieces]).argsort()
 

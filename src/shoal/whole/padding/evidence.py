@@ -64,8 +64,7 @@ def try_row(
 
     find = _Finder(batch, windows)
     outputs = [*map(find.in_result, whole.outputs, short.outputs, plan.outputs)]
-    floats = [each.itemsize for each in subjects[0].dtypes if each.is_floating_point]
-    tolerance = TOLERANCES[min(floats, default=4)]
+    tolerance = TOLERANCES[subjects[0].float_bytes]
     for index, sequences in enumerate(outputs):
         if plan.outputs[index] != NO_TENSOR:
             expected, beside_others = (

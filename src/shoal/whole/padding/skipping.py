@@ -23,9 +23,8 @@ from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial import lengths
 from shoal.whole.trial.refusals import Inconclusive, NotRowWise
 from shoal.whole.trial.runs import Roles
-from shoal.whole.trial.together import try_together
+from shoal.whole.trial.together import can_afford, try_together
 
-_FIRST_TRIALS, _CALLS_A_TRIAL = 24, 16  # A module gets that many, and then one in so many calls.
 _MOST_VERDICTS = 64
 
 _HOLDER = Plan("holds a layer that skips padding")
@@ -197,7 +196,7 @@ class Skipper:
             if found is None or (
                 is_beyond and isinstance(found, Inertness) and found.goes_by_width
             ):
-                if self._trials >= _FIRST_TRIALS + self._calls // _CALLS_A_TRIAL and not is_replay:
+                if not (can_afford(self._trials, self._calls) or is_replay):
                     return "has arguments that change too often to try each"
                 self._trials += 1
                 try:

@@ -10,10 +10,8 @@ from shoal.whole.draws import FILLERS, FILLS
 from shoal.whole.split.storage import Order, has_gaps, lies_in, order_of
 from shoal.whole.trial.coupling import row_axes_of
 from shoal.whole.trial.lengths import TWICE
-from shoal.whole.trial.recorder import Event, Value
+from shoal.whole.trial.recorder import RESHAPING, Event, Value
 from shoal.whole.trial.refusals import refuse
-
-_RESHAPING = ("view", "unsafe_view", "reshape_alias")
 
 
 def find_draws(few: Sequence[Event], twice: Sequence[Event]) -> list[tuple[int, int, list[Order]]]:
@@ -36,7 +34,7 @@ def find_draws(few: Sequence[Event], twice: Sequence[Event]) -> list[tuple[int, 
         for value, axis in with_rows(small.outputs, large.outputs):
             if value.shape[axis] == TWICE:
                 count = 1.0
-            elif large.name in _RESHAPING and inputs:
+            elif large.name in RESHAPING and inputs:
                 source, old_axis = inputs[0]
                 outer = prod(source.shape[:old_axis]) / max(prod(value.shape[:axis]), 1)
                 count = folds.get(source[:2], inf) * outer

@@ -73,8 +73,7 @@ def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
         if not subject.has_kernel or len(few.recorder.events) == len(twice.recorder.events):
             break
     require_uncoupled(few.recorder.events, twice.recorder.events)
-    narrowest = min((each.itemsize for each in subject.dtypes if each.is_floating_point), default=4)
-    axes, tolerance = row_axes(few, twice), TOLERANCES[narrowest]
+    axes, tolerance = row_axes(few, twice), TOLERANCES[subject.float_bytes]
     if subject.is_vouched:
         tolerance = torch.inf
     elif subject.has_kernel:

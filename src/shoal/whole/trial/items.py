@@ -21,20 +21,16 @@ def without_loops(
     events, rows = run.recorder.events, len(run.rows)
     owners, recipes = dict(items), dict.fromkeys(items, 0)
     given = [value for value in events[0].outputs if value.storage not in items]
-    batched, others = (
-        {value.storage for value in given},
-        [Event(Mark.INPUT, [], [x]) for x in given],
-    )
+    batched = {value.storage for value in given}
+    others = [Event(Mark.INPUT, [], [value]) for value in given]
     exits: list[list[Hashable]] = [[] for _ in range(rows)]
 
     def recipe(value: Value) -> Hashable:
         return recipes.get(value.storage, value.storage), value.view
 
     for event in events[1:]:
-        whose, read = (
-            [owners.get(x.storage) for x in event.inputs],
-            {x.storage for x in event.inputs},
-        )
+        whose = [owners.get(x.storage) for x in event.inputs]
+        read = {x.storage for x in event.inputs}
         made = {x.storage for x in event.outputs} - read | {x.storage for x in event.written}
         own = set(whose) - {None}
         if event.name in ("stack", "cat") and whose == [*range(rows)]:

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from shoal import compat
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.whole.arguments import leaves_of, map_once
-from shoal.whole.divisions.batch import beside
+from shoal.whole.divisions.batch import on_device_of
 from shoal.whole.divisions.division import Axis, Division, Total
 from shoal.whole.divisions.documents import Positions
 from shoal.whole.divisions.lists import Items, Listed, listed
@@ -109,7 +109,7 @@ class RaggedSubject(Subject):
 
     def _operate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.overloadpacket.__name__.strip("_") in SOFTMAXES:
-            scores, owners = args[0], beside(args[0], self.sample.batch[1].owners)
+            scores, owners = args[0], on_device_of(args[0], self.sample.batch[1].owners)
             is_square = scores.shape[-2:] == (len(owners),) * 2
             self.are_closed.append(is_square and _is_closed(scores < _CLOSED, owners))
         return super()._operate(op, args, kwargs)
@@ -146,7 +146,7 @@ def judge_ragged(subject: RaggedSubject, most_rows: int) -> Plan:
 
         axes, division_of = row_axes(few, twice), partial(_division_of, totals)
         results = tuple(map(division_of, few.outputs, twice.outputs, axes, subject.are_lists))
-        narrowest = min((x.itemsize for x in subject.dtypes if x.is_floating_point), default=4)
+        narrowest = subject.float_bytes
         # Float32 kernels may round to TF32 on a GPU, which is as coarse as float16.
         is_on_cpu = all(each.is_cpu for each in tensors_in(few.outputs))
         tolerance = TOLERANCES[2 if narrowest == 4 and not is_on_cpu else narrowest]

@@ -18,6 +18,8 @@ from shoal.state.streams import Streams
 from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial.refusals import NotRowWise, refuse
 
+RESHAPING = frozenset(["view", "unsafe_view", "reshape_alias"])  # As events name them.
+
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")  # Of fused attention and recurrent kernels.
 _NARROW_WIDTH = 32
 _WORTH_NARROWING = 1 << 17  # Elements of a weight matrix.

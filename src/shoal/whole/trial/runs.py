@@ -100,6 +100,11 @@ class Subject:
         self._tensors: list[tuple[Tensor, Tensor]] = []  # Each original with its copy.
         self._stand_ins: dict[Any, Tensor] = {}
 
+    @property
+    def float_bytes(self) -> int:
+        """Of the narrowest floats that it has computed."""
+        return min((each.itemsize for each in self.dtypes if each.is_floating_point), default=4)
+
     def used_axes(self) -> Axes:
         """A layer is given the cache of all layers, and only its own part need be cut."""
         unused = () if self.has_kernel else self._unused  # Nothing shows what a kernel is given.

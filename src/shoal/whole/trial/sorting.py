@@ -17,13 +17,12 @@ from enum import Enum, auto
 from math import prod
 from typing import NamedTuple, final
 
-from shoal.whole.trial.recorder import Event, Value, takes_only_the_shape
+from shoal.whole.trial.recorder import RESHAPING, Event, Value, takes_only_the_shape
 from shoal.whole.trial.taints import Kind, Operand, Taint
 
 SORTS = "works along its rows, in `sort`"
 
-_RESHAPING = frozenset(["view", "unsafe_view", "reshape_alias"])
-_COPYING = _RESHAPING | {"alias", "detach", "clone", "to_copy"}
+_COPYING = RESHAPING | {"alias", "detach", "clone", "to_copy"}
 _PICKING = frozenset(["index", "index_select", "gather", "embedding"])
 _PUTTING = frozenset(["index_put", "index_copy", "index_add", "scatter", "scatter_add"])
 # Like pointwise operators and those that name their axes, these hide no work along the rows.
@@ -215,7 +214,7 @@ def _keeps_entries(event: Event, first: Operand, axes_out: list[list[int]]) -> b
     a replica make one process's draws for them, as it does not know their places there.
     """
     name, settings = event.name, event.settings
-    if name in _RESHAPING:
+    if name in RESHAPING:
         (before,), (after,) = first.row_axes, axes_out[0]
         old, new = first.value.shape, event.outputs[0].shape
         return (prod(old[:before]), old[before]) == (prod(new[:after]), new[after])

@@ -15,11 +15,10 @@ from shoal.whole.divisions.division import Division
 from shoal.whole.divisions.documents import Blocks, Positions
 from shoal.whole.divisions.numbering import Offsets, Pointers
 from shoal.whole.trial.coupling import row_axes_of
-from shoal.whole.trial.recorder import Event, Mark, Value, takes_only_the_shape
+from shoal.whole.trial.recorder import RESHAPING, Event, Mark, Value, takes_only_the_shape
 from shoal.whole.trial.refusals import DoesNotFit, MixesRows
 
-_RESHAPING = frozenset(["view", "unsafe_view", "reshape_alias"])
-_MOVING = _RESHAPING.union(
+_MOVING = RESHAPING.union(
     """alias detach clone to_copy expand repeat unsqueeze squeeze t transpose permute select slice
     unbind split flip cat stack""".split()  # noqa: SIM905
 )
@@ -178,7 +177,7 @@ class Structure:
 
 def _keeps_entries(event: Event, first: _Input, outputs: list[dict[int, int | None]]) -> bool:
     """Whether any work along the entries would show. Pooling, for one, does not name its axes."""
-    if event.name in _RESHAPING and None not in (*first.levels.values(), *outputs[0].values()):
+    if event.name in RESHAPING and None not in (*first.levels.values(), *outputs[0].values()):
         old, new = first.value.shape, event.outputs[0].shape
         return [prod(old[:a]) for a in first.levels] == [prod(new[:a]) for a in outputs[0]]
     is_known = event.is_aten and (event.name in _ENTRY_BY_ENTRY or "dim" in event.settings)
