@@ -19,11 +19,8 @@ from shoal.state.sandbox import Variable
 
 try:
     from shoal.state._addresses import held_by
-except ImportError:
-
-    def held_by(holders: list[Any], /) -> object:
-        return object()  # It equals no other, so every object is looked at.
-
+except ImportError:  # A digest that equals no other has every object looked at.
+    held_by = lambda _: object()  # noqa: E731
 
 MOST_OBJECTS = 1 << 18
 
