@@ -220,7 +220,7 @@ def test_losses_in_chunks_have_the_plain_first_and_second_derivatives(monkeypatc
     monkeypatch.setattr(token_losses, "MOST_KEPT", kept)
     seed(0)
     operands = [torch.randn(s).double().requires_grad_() for s in ((700, 8), (WORDS, 8), WORDS)]
-    labels, loss = torch.randint(WORDS, (700,)), partial(F.cross_entropy, reduction="none")
+    labels, loss = torch.randint(WORDS, (700,)), token_losses.plain_loss
 
     def derivatives(losses):
         first = torch.autograd.grad(losses.square().sum(), operands, retain_graph=True)

@@ -20,7 +20,7 @@ from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
 from shoal.whole import boundary
 from shoal.whole.boundary import RowLayout
-from shoal.whole.padding.token_losses import token_losses
+from shoal.whole.padding.token_losses import plain_loss, token_losses
 from shoal.whole.site import Site
 from shoal.whole.split.tensor import SplitTensor
 
@@ -103,13 +103,17 @@ class HeadCall:
 
         steps, autocast = logits.steps, _autocast_as_now(own.device)
 
+        is_plain = not (steps or any(options.values())) and self._dtype.itemsize >= 4
+
         def loss(scores: Tensor, labels: Tensor) -> Tensor:
             with autocast():
                 scores = reduce(lambda scores, step: step(scores), steps, scores)
                 return F.cross_entropy(scores, labels, reduction="none", **options)
 
         with self._counted(own.index_select(0, places[chosen])) as (hidden, weight, bias):
-            found = token_losses(hidden, weight, bias, labels[chosen], loss)
+            found = token_losses(
+                hidden, weight, bias, labels[chosen], plain_loss if is_plain else loss
+            )
         losses = found.new_zeros(len(own)).index_copy(0, places[chosen], found)
         layout = self._layout._replace(sizes=tuple(size * a_row for size in sizes))
         return boundary.leave(losses, layout, True, self._site.observer)[positions]

@@ -19,6 +19,10 @@ MOST_KEPT = 1 << 28  # Gradients of logits, until the backward. Any more are com
 Loss = Callable[[Tensor, Tensor], Tensor]  # For each token, from its logits and its label.
 
 
+def plain_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits, labels, reduction="none")
+
+
 def token_losses(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss: Loss
 ) -> Tensor:
@@ -73,6 +77,12 @@ def _in_chunks(count: int, *tensors: Tensor) -> Any:
 def _with_slopes(loss: Loss, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its gradient with respect to that token's logits."""
     has_graph = logits.requires_grad
+    if loss is plain_loss and not has_graph:  # In half the passes over memory that autograd takes.
+        slopes = logits.log_softmax(1)
+        losses = F.nll_loss(slopes, labels, reduction="none")
+        return losses, slopes.exp_().scatter_add_(
+            1, labels[:, None], -slopes.new_ones(len(labels), 1)
+        )
     with torch.enable_grad():
         losses = loss(logits.requires_grad_(), labels)
         (slopes,) = torch.autograd.grad(losses.sum(), logits, create_graph=has_graph)
