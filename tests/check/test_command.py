@@ -1,6 +1,8 @@
 """`shoal check` itself. `test_verdicts.py` has the many cases, which cost less there."""
 
 import contextlib
+import tempfile
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -36,16 +38,17 @@ ENDLESS = """
 
 
 def check(folder, *words, is_warm=False):
-    (folder / "tmp").mkdir()
-    env = {"TMPDIR": str(folder / "tmp"), "PYTHONDONTWRITEBYTECODE": "1"}
     words = words if can_sandbox() else ("--no-sandbox", *words)
-    if is_warm:
-        with contextlib.chdir(folder):
-            done = shoal_run("-n", 2, *words, command="check", **env)
-    else:
-        done = execute("shoal", "check", "-n", 2, *words, cwd=folder, env=env)
-    assert sorted(path.name for path in folder.iterdir()) == ["tmp", "train.py"]
-    assert not list((folder / "tmp").glob("shoal-*"))
+    # A loader's workers put a socket in there, and under `folder` its path could be too long.
+    with tempfile.TemporaryDirectory() as temporary:
+        env = {"TMPDIR": temporary, "PYTHONDONTWRITEBYTECODE": "1"}
+        if is_warm:
+            with contextlib.chdir(folder):
+                done = shoal_run("-n", 2, *words, command="check", **env)
+        else:
+            done = execute("shoal", "check", "-n", 2, *words, cwd=folder, env=env)
+        assert not list(Path(temporary).glob("shoal-*"))
+    assert [path.name for path in folder.iterdir()] == ["train.py"]
     return done.returncode, " ".join(done.stdout.split())
 
 
