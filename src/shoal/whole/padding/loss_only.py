@@ -7,6 +7,7 @@ Each call that takes a new course from the skipped positions to the loss is prob
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, final
@@ -26,10 +27,12 @@ from shoal.whole.padding.batch import MASK
 from shoal.whole.padding.call import Course, Filler
 from shoal.whole.padding.head import UnseenUse
 from shoal.whole.padding.skipping import Padding, Skipping
+from shoal.whole.plan import Plan
 from shoal.whole.split.storage import pick_rows
 from shoal.whole.trial.evidence import inner_hook
 from shoal.whole.trial.refusals import NotRowWise
 from shoal.whole.trial.runs import Roles, Subject
+from shoal.whole.trial.together import try_together
 
 _IGNORED = -100
 _ATTEMPTS = 2  # A model may note something in its first call, such as what kind of loss it has.
@@ -138,7 +141,6 @@ class LossOnly:
 
     def _why_not_twice(self, inputs: Mapping[str, Any], rows: int) -> str | None:
         """Only a model that keeps no state can be run an extra time."""
-        context, scope, reason = self._context, self._context.scope, None
         _, leaves = flatten_call((), dict(inputs))
         axes = tuple(0 if torch.is_tensor(x) and x.shape[:1] == (rows,) else None for x in leaves)
         two = [
@@ -146,17 +148,19 @@ class LossOnly:
             for x, a in zip(leaves, axes, strict=True)
         ]
         subject = _AnyResult(self._padding.model, ((), dict(inputs)), two, axes, self._roles)
-        context.scope = "trial"
-        try:
-            with compat.tracing.without_modes(), compat.tracing.unobserved():
+
+        def judge() -> Plan:
+            with closing(subject), compat.tracing.without_modes(), compat.tracing.unobserved():
                 subject.run([0, 1])
-            reason = "keeps state" if subject.has_effects else None
+            if subject.has_effects:
+                raise NotRowWise("keeps state")
+            return Plan()
+
+        try:
+            try_together(self._context, "the model", judge)
         except NotRowWise as refusal:
-            reason = str(refusal)
-        finally:
-            context.scope = scope
-            subject.close()
-        return next(filter(None, all_gather_json(context.replica.group, _TRYING, reason)), None)
+            return str(refusal)
+        return None
 
 
 @final
