@@ -47,13 +47,6 @@ class FusedStep:
         kernel(self._weights, grads, self._state, settings)
 
 
-def twin_of(optimizer: Optimizer) -> Any:
-    """A shallow copy, which can be given other parameters to step."""
-    twin = object.__new__(type(optimizer))
-    twin.__dict__ = vars(optimizer).copy()
-    return twin
-
-
 def find_needs(optimizer: Optimizer, by_default: bool) -> Needs:
     """Ask at every step. A `GradScaler`, for one, adds arguments that only the optimizer knows."""
     kind = type(optimizer)

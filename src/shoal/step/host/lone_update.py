@@ -11,16 +11,16 @@ from shoal import compat
 from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_equal
-from shoal.step.host.fused_steps import FusedStep, find_needs, plan_steps, twin_of
+from shoal.step.host.fused_steps import FusedStep, find_needs, plan_steps
 from shoal.step.host.shards import Shard, are_apart, can_be_cut
-from shoal.step.updates import Update
+from shoal.step.host.twin import TwinUpdate
 
 _COMPARING = named("optimizer.step(), comparing processors")
 _LEAST_ELEMENTS = 1 << 15  # The loop steps fewer in the time that it takes to plan a kernel's call.
 
 
 @final
-class LoneUpdate(Update):
+class LoneUpdate(TwinUpdate):
     """It has nobody to divide the work with, but steps large parameters by a fused kernel.
 
     A twin steps the rest. A kernel may round otherwise than the optimizer's loop, so the choice
@@ -34,10 +34,6 @@ class LoneUpdate(Update):
         self._twin: Any = None
         self._fused: list[FusedStep] = []
         self._changed: list[Tensor] = []
-
-    def target(self, optimizer: Optimizer) -> Optimizer:
-        self._twin = self._twin or twin_of(optimizer)
-        return self._twin if self._is_on else optimizer
 
     def begin(self, optimizer: Optimizer, is_stale: bool) -> None:
         if not self._is_on:

@@ -20,11 +20,11 @@ from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError
 from shoal.state.optimizers import parameters_of
-from shoal.step.host.fused_steps import FusedStep, Needs, find_needs, plan_steps, twin_of
+from shoal.step.host.fused_steps import FusedStep, Needs, find_needs, plan_steps
 from shoal.step.host.memory import Allocation, Region, movability, move_out
 from shoal.step.host.shards import Shard, are_apart, can_be_cut, divide, gradients
+from shoal.step.host.twin import TwinUpdate
 from shoal.step.host.weights import HostWeights
-from shoal.step.updates import Update
 from shoal.tensors.digests import digest, persistent_checksum
 
 # These treat every element independently. Their subclasses may not.
@@ -39,7 +39,7 @@ _CACHE_LINE = 64
 
 
 @final
-class HostUpdate(Update):
+class HostUpdate(TwinUpdate):
     """Does each update once a host, rather than once a replica.
 
     The replicas of a host hold the same weights and gradients, so they divide the elements among
@@ -102,11 +102,6 @@ class HostUpdate(Update):
                 return True
             self._faults_and_forks = counts
         return False
-
-    def target(self, optimizer: Optimizer) -> Optimizer:
-        """What the step is to run on. `begin` decides what it holds."""
-        self._twin = self._twin or twin_of(optimizer)
-        return self._twin if self._is_on else optimizer
 
     def begin(self, optimizer: Optimizer, is_stale: bool) -> None:
         """Make ready for one step. Gradients are global, and so the same on every replica."""
