@@ -44,46 +44,37 @@ def compare(strategy: Strategy, contenders: Contenders, rounds: int, seconds: fl
     """Give each contender `rounds` turns of about `seconds`. The slowest replica's time counts."""
 
     def time_calls(name: str, count: int, untimed: int = 0) -> float:
-        call = contenders[name]
-        timer = _time_alone if isinstance(call, Solo) else _time_together
-        elapsed = torch.tensor(timer(strategy, call, count, untimed), dtype=torch.float64)
-        return strategy.all_reduce(elapsed, "max").item() / count
+        turn = partial(_time_calls, strategy, contenders[name], count, untimed)
+        elapsed = on_all_cores(strategy, turn) if isinstance(contenders[name], Solo) else turn()
+        return strategy.all_reduce(torch.tensor(elapsed, dtype=torch.float64), "max").item() / count
 
     counts = {}
     for name in contenders:
-        time_calls(name, 3)
-        counts[name] = 1
-        for fraction in (0.1, 1):  # The first estimate doubles as a warm-up.
-            counts[name] = math.ceil(fraction * seconds / time_calls(name, counts[name]))
-    # The untimed call refills the caches.
-    return take_turns(contenders, rounds, lambda name: time_calls(name, counts[name], untimed=1))
+        few = math.ceil(0.1 * seconds / time_calls(name, 1, untimed=2))  # Also a warm-up.
+        counts[name] = math.ceil(seconds / time_calls(name, few))
+    # An untimed call refills the caches. One that is as long as a turn gains too little from that.
+    return take_turns(contenders, rounds, lambda it: time_calls(it, counts[it], counts[it] > 1))
 
 
-def _time_together(
-    strategy: Strategy, call: Callable[[], object], count: int, untimed: int
-) -> float:
+def _time_calls(strategy: Strategy, call: Callable[[], object], count: int, untimed: int) -> float:
     for _ in range(untimed):
         call()
-    start = _start_together(strategy)
+    start = _when_idle(strategy) if isinstance(call, Solo) else _start_together(strategy)
     for _ in range(count):
         call()
     return _when_idle(strategy) - start
 
 
-def _time_alone(strategy: Strategy, call: Callable[[], object], count: int, untimed: int) -> float:
+def on_all_cores(strategy: Strategy, turn: Callable[[], float]) -> float:
+    """The chief's `turn()`. The others get 0 at once, and fall asleep in their next collective."""
     own_threads = torch.get_num_threads()
     all_threads = min(strategy.reduce("sum", own_threads), usable_cores())
     if not strategy.is_chief:
-        return 0  # It falls asleep in the next collective.
+        return 0
     time.sleep(_SETTLE_SECONDS)
     # This overrides OMP_NUM_THREADS. It also drops oneDNN's kernels, which one call builds again.
     torch.set_num_threads(all_threads)
-    for _ in range(1 + untimed):
-        call()
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    elapsed = time.perf_counter() - start
+    elapsed = turn()
     torch.set_num_threads(own_threads)
     _wait_for_threads_to_sleep()
     return elapsed
