@@ -39,6 +39,7 @@ bench: .venv/dev
 # Many models, through each way to call Shoal. `python -m benchmarks --help` has the options.
 bench-wide: .venv/dev
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.results
 
 # This one uses PYTHON as it is, with its own torch, and needs no network. See CONTRIBUTING.md.
 OUT ?= build/gpu

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from benchmarks import models
@@ -24,6 +23,23 @@ class Task:
     rows: int  # In the whole batch.
     make_row: Callable[[], Any]
     collate: Callable[[list[Any]], dict[str, Tensor]] = default_collate
+    prompt: Callable[[list[Any]], dict[str, Tensor]] | None = None  # From rows, for `generate`.
+
+    @property
+    def parameters(self):
+        return sum(each.numel() for model in self.losses for each in model.parameters())
+
+    @property
+    def is_large(self):
+        return self.parameters > 20e6
+
+    @property
+    def warm_steps(self):
+        """Shoal tries each module at first, and again after 16 calls. Then it seldom does.
+
+        A large model is timed between the two, since its steps take a second each.
+        """
+        return 1 if self.is_large else 18
 
 
 def task(build):
@@ -31,11 +47,11 @@ def task(build):
     return build
 
 
-def _label(classes, *shape):
+def label(classes, *shape):
     return torch.randint(1, classes, shape)
 
 
-def _image(side):
+def picture(side):
     return torch.rand(3, side, side)
 
 
@@ -44,7 +60,7 @@ def lstm():
     def loss(model, words):
         return F.cross_entropy(model(words[:, :-1]).flatten(0, 1), words[:, 1:].flatten())
 
-    return Task({models.WordModel(5000, 200): loss}, 32, lambda: {"words": _label(5000, 36)})
+    return Task({models.WordModel(5000, 200): loss}, 32, lambda: {"words": label(5000, 36)})
 
 
 @task
@@ -64,7 +80,7 @@ def unet(norm=nn.BatchNorm2d):
         return F.cross_entropy(scores, mask) + 1 - dice.mean()
 
     model = models.UNet((16, 32, 64), classes=8, norm=norm)
-    return Task({model: loss}, 8, lambda: {"image": _image(96), "mask": _label(8, 96, 96)})
+    return Task({model: loss}, 8, lambda: {"image": picture(96), "mask": label(8, 96, 96)})
 
 
 @task
@@ -86,7 +102,7 @@ def gan():
         return judged(judge(maker(torch.randn(len(image), 64, 1, 1))), 1)
 
     judge, maker = models.discriminator((32, 64, 128)), models.generator(64, (128, 64, 32))
-    return Task({judge: telling_apart, maker: fooling}, 64, lambda: {"image": _image(32)})
+    return Task({judge: telling_apart, maker: fooling}, 64, lambda: {"image": picture(32)})
 
 
 def _matching(left, right):
@@ -100,7 +116,7 @@ def towers():
         return _matching(*model(user, item))
 
     model = models.TwoTowers(50_000, 20_000, 64)
-    return Task({model: loss}, 1024, lambda: {"user": _label(50_000), "item": _label(20_000)})
+    return Task({model: loss}, 1024, lambda: {"user": label(50_000), "item": label(20_000)})
 
 
 @task
@@ -109,7 +125,7 @@ def contrastive():
         return _matching(*F.normalize(model(torch.cat([view, other]))).chunk(2))
 
     model = models.image_encoder((32, 64, 128, 256))
-    return Task({model: loss}, 128, lambda: {"view": _image(32), "other": _image(32)})
+    return Task({model: loss}, 128, lambda: {"view": picture(32), "other": picture(32)})
 
 
 @task
@@ -121,7 +137,7 @@ def diffusion():
         noisy = kept[steps].sqrt() * image + (1 - kept[steps]).sqrt() * noise
         return F.mse_loss(model(noisy, steps), noise)
 
-    return Task({models.Denoiser(32): loss}, 16, lambda: {"image": _image(32)})
+    return Task({models.Denoiser(32): loss}, 16, lambda: {"image": picture(32)})
 
 
 @task
@@ -161,66 +177,6 @@ def ctc():
         return F.ctc_loss(chances, letters, *lengths)
 
     def utterance():
-        return {"spectrum": torch.randn(80, 200), "letters": _label(32, 25)}
+        return {"spectrum": torch.randn(80, 200), "letters": label(32, 25)}
 
     return Task({models.Listener(80, 128, 32): loss}, 16, utterance)
-
-
-# ---- From Transformers, whose models compute their own losses ----
-
-_SIZES = {"hidden_size": 192, "num_hidden_layers": 4, "num_attention_heads": 4}
-
-
-def _with_own_loss(kind, **sizes):
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    model = getattr(transformers, kind)
-    return {model(model.config_class(**sizes)): lambda model, **batch: model(**batch).loss}
-
-
-def _sentence():
-    return _label(8000, int(min(10 + torch.empty(()).log_normal_(3.4, 0.5), 128)))
-
-
-def _padded(sentences):
-    tokens = pad_sequence(sentences, batch_first=True)
-    return {"input_ids": tokens, "attention_mask": (tokens > 0).long()}
-
-
-@task
-def vit():
-    sizes = _SIZES | {"intermediate_size": 768, "image_size": 64, "patch_size": 8, "num_labels": 10}
-    losses = _with_own_loss("ViTForImageClassification", **sizes)
-    return Task(losses, 16, lambda: {"pixel_values": _image(64), "labels": _label(10)})
-
-
-@task
-def bert():
-    def collate(rows):
-        return _padded(rows) | {"labels": torch.stack([row[0] % 2 for row in rows])}
-
-    sizes = _SIZES | {"intermediate_size": 768, "vocab_size": 8000}
-    return Task(_with_own_loss("BertForSequenceClassification", **sizes), 16, _sentence, collate)
-
-
-@task
-def gpt2():
-    def collate(rows):
-        batch = _padded(rows)
-        return batch | {"labels": batch["input_ids"].where(batch["input_ids"] > 0, -100)}
-
-    sizes = _SIZES | {"vocab_size": 8000, "bos_token_id": 0, "eos_token_id": 0}
-    return Task(_with_own_loss("GPT2LMHeadModel", **sizes), 8, _sentence, collate)
-
-
-@task
-def whisper():
-    def utterance():
-        return {"input_features": torch.randn(80, 300), "labels": _label(4000, 24)}
-
-    parts = {"layers": 2, "attention_heads": 4, "ffn_dim": 768}
-    sizes = {f"{side}_{part}": n for side in ("encoder", "decoder") for part, n in parts.items()}
-    sizes |= {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
-    sizes |= {"d_model": 192, "vocab_size": 4000, "max_source_positions": 150}
-    return Task(_with_own_loss("WhisperForConditionalGeneration", **sizes), 8, utterance)

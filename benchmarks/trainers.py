@@ -1,72 +1,122 @@
-"""A task under Transformers' and Lightning's trainers: with Shoal, and with tuned DDP."""
+"""A task under Transformers' and Lightning's trainers: with Shoal, tuned DDP, and one process.
+
+A trainer owns its loop, so a turn is a short run. It takes rows, and gives the seconds of a step.
+"""
 
 import logging
+import math
 import time
 import warnings
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import lightning
+import torch
+import transformers
 from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks.contenders import WARM_CALLS, build, optimizer_of
-from shoal.bench.language import trainers
-from shoal.bench.timing import take_turns
+from benchmarks.contenders import optimizer_of, rows_of
+from shoal.bench.language import TimedTrainer, trainers
+from shoal.bench.timing import on_all_cores, take_turns
 from shoal.integrations.lightning import ShoalStrategy
+from shoal.integrations.transformers_process import adopt_arguments
 
-_STEPS = 4  # That are timed in a turn.
-_WARM_STEPS = 2  # Each `fit` makes a new optimizer, and a new DDP.
+_SETTLING_STEPS = 3  # DDP makes its buckets again in the third.
+# What the one process has in place of a strategy.
+_ALONE = SimpleNamespace(num_replicas=1, replica_id=0, device="cpu", barrier=lambda: None)
 
 
-def under_transformers(strategy, name, rounds):
+def under_transformers(strategy, task, runner):
     def model():
-        return next(iter(build(name).losses))
+        ((model, loss),) = deepcopy(task).losses.items()
+        has_loss = isinstance(model, transformers.PreTrainedModel)
+        return model if has_loss else _WithLoss(model, loss)
 
-    task = build(name)
-    rows = [task.make_row() for _ in range(_STEPS * task.rows)]
-    both = trainers(strategy, model, task.collate, task.rows // strategy.num_replicas)
-    turns = dict(zip(("Shoal", "DDP"), both, strict=True))
-    take_turns(turns, 1, lambda who: turns[who](rows))  # A warm-up.
-    return take_turns(turns, rounds, lambda who: turns[who](rows))
+    ours, stock = trainers(strategy, model, task.collate, task.rows // strategy.num_replicas)
+    arguments = replace(stock._trainer.args, per_device_train_batch_size=task.rows)
+    adopt_arguments(arguments, _ALONE)  # They would take the launcher's variables for DDP's.
+    plain = transformers.Trainer(model(), arguments, task.collate)
+    plain.remove_callback(transformers.PrinterCallback)
+    one = TimedTrainer(_ALONE, plain)
+
+    turns = {"Shoal": ours, "DDP": stock, "one": one}
+    for who in "DDP", "one":
+        _take(strategy, turns, rows_of(task, _SETTLING_STEPS * task.rows), who)
+    return _race(strategy, task, runner, turns)
 
 
-def under_lightning(strategy, name, rounds):
+def under_lightning(strategy, task, runner):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
-    tuned = {"gradient_as_bucket_view": True, "static_graph": True, "broadcast_buffers": False}
-    ways = {"Shoal": ShoalStrategy, "DDP": partial(DDPStrategy, **tuned)}
-    modules = {who: _Module(strategy, build(name)) for who in ways}
-    task = build(name)
-    rows = [task.make_row() for _ in range((_WARM_STEPS + _STEPS) * task.rows)]
 
-    def turn(who):
-        devices = strategy.num_replicas if who == "DDP" else 1
+    def fit(module, make_strategy, devices, rows):
         trainer = lightning.Trainer(
-            accelerator="cpu", devices=devices, strategy=ways[who](), max_epochs=1, barebones=True
+            accelerator="cpu",
+            devices=devices,
+            strategy=make_strategy(),
+            max_epochs=1,
+            barebones=True,
         )
-        trainer.fit(modules[who], DataLoader(rows, task.rows // devices, collate_fn=task.collate))
-        return modules[who].step_seconds
+        # Each `fit` makes a new optimizer, and a new DDP.
+        rows = rows[: task.rows] * _SETTLING_STEPS + rows
+        trainer.fit(module, DataLoader(rows, task.rows // devices, collate_fn=task.collate))
+        return module.step_seconds
 
-    for _ in range(0, WARM_CALLS, _WARM_STEPS + _STEPS):
-        turn("Shoal")
-    return take_turns(ways, rounds, turn)
+    tuned = {"gradient_as_bucket_view": True, "static_graph": True, "broadcast_buffers": False}
+    ddp = partial(DDPStrategy, **tuned)
+    turns = {
+        "Shoal": partial(fit, _Module(strategy, task), ShoalStrategy, 1),
+        "DDP": partial(fit, _Module(strategy, task), ddp, strategy.num_replicas),
+        "one": partial(fit, _Module(_ALONE, task), lambda: "auto", 1),
+    }
+    return _race(strategy, task, runner, turns)
+
+
+def _race(strategy, task, runner, turns):
+    seconds = _take(strategy, turns, rows_of(task, task.warm_steps * task.rows), "Shoal")
+    steps = max(2 if task.is_large else 4, math.ceil(runner.seconds / seconds))
+    rows = rows_of(task, steps * task.rows)
+    return take_turns(turns, runner.rounds, partial(_take, strategy, turns, rows))
+
+
+def _take(strategy, turns, rows, who):
+    torch.manual_seed(0)  # DDP and the one process leave it differently on each replica.
+    turn = partial(turns[who], rows)
+    return strategy.broadcast(on_all_cores(strategy, turn) if who == "one" else turn())
+
+
+class _WithLoss(nn.Module):
+    """Transformers' trainer takes any model that gives its loss."""
+
+    def __init__(self, model, loss):
+        super().__init__()
+        self.model, self._loss = model, loss
+        self.accepts_loss_kwargs = False
+
+    def forward(self, **batch):
+        return {"loss": self._loss(self.model, **batch)}
 
 
 class _Module(lightning.LightningModule):
     def __init__(self, strategy, task):
         super().__init__()
         self._barrier = strategy.barrier
-        ((self.model, self._loss),) = task.losses.items()
+        ((self.model, self._loss),) = deepcopy(task).losses.items()
 
     def configure_optimizers(self):
         return optimizer_of(self.model)
 
     def training_step(self, batch, index):
-        if index == _WARM_STEPS:
+        if index == _SETTLING_STEPS:
             self._barrier()
             self._start = time.perf_counter()
         return self._loss(self.model, **batch)
 
     def on_train_epoch_end(self):
         self._barrier()
-        self.step_seconds = (time.perf_counter() - self._start) / _STEPS
+        steps = self.trainer.global_step - _SETTLING_STEPS
+        self.step_seconds = (time.perf_counter() - self._start) / steps
