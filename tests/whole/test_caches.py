@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shoal.whole import planner, sampling
+from shoal.whole import sampling
+from shoal.whole.planning import rows as by_rows
 from shoal.whole.row_wise import RowWiseCall
 from shoal.whole.split.communicator import Communicator
 from shoal.whole.split.tensor import SplitTensor
@@ -109,9 +110,9 @@ def test_only_the_choices_travel_and_a_growing_cache_needs_few_trials(is_opened)
     @torch.no_grad()
     def job(strategy):
         plain, model = pair(strategy, partial(Decoder, is_opened))
-        outcomes, judge = [], mock.Mock(wraps=planner.judge)
+        outcomes, judge = [], mock.Mock(wraps=by_rows.judge)
         for choose in greedy, sampled, partial(by_beams, 3):
-            with mock.patch.object(planner, "judge", judge):
+            with mock.patch.object(by_rows, "judge", judge):
                 expected, all_work = decode(plain, choose, 12, 20)
                 result, own_work = decode(model, choose, 12, 20)
             outcomes.append((result, expected))

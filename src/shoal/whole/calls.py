@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal import compat
-from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors
-from shoal.data.splitting import share_sizes
 from shoal.whole import boundary
 from shoal.whole.agreement import CallCheck
 from shoal.whole.arguments import describe_leaf, flatten_call, leaves_of
@@ -19,18 +17,17 @@ from shoal.whole.context import Context, NamedModule
 from shoal.whole.form import FormWatch, Outside
 from shoal.whole.graphs import ancestors_among
 from shoal.whole.holdings import Holdings, held_in
-from shoal.whole.padding.skipping import Padding, Skipper
+from shoal.whole.padding.skipping import Padding, Skipping
 from shoal.whole.plan import Plan, lead_of
-from shoal.whole.planner import Planner, Verdict, orders_among
-from shoal.whole.ragged_planner import RaggedPlanner
+from shoal.whole.planning.padded import PaddedWay
+from shoal.whole.planning.ragged import RaggedWay
+from shoal.whole.planning.rows import Decision, RowsWay
+from shoal.whole.planning.verdicts import Verdicts
 from shoal.whole.report import Report
-from shoal.whole.row_wise import RowWiseCall
-from shoal.whole.site import Site
+from shoal.whole.site import Choice, Request, Site, remember
 from shoal.whole.split.storage import order_of
 from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial.runs import Roles
-
-_MOST_REMEMBERED = 256
 
 _TRANSFORMED = Plan("runs under `torch.func` or forward-mode autograd")
 _SPLIT_INSIDE = (
@@ -58,29 +55,6 @@ class ModelContext(NamedTuple):
     padding: Padding
 
 
-class _Key(NamedTuple):
-    """All that a choice rests on."""
-
-    form: Hashable
-    generation: int
-    is_autocasting: bool
-    gradients: Hashable  # Which arguments require one; or False, if none is computed.
-    arguments: tuple[Hashable, ...]  # Their containers, and then each leaf.
-
-
-_Given = tuple[bool, Hashable, tuple[Hashable, ...]]  # The last three of those, from the caller.
-
-
-class _Choice(NamedTuple):
-    """What is done with arguments of these very shapes."""
-
-    verdict: Verdict
-    plan: Plan
-    row_wise: RowWiseCall | None
-    form: Hashable  # The module's, when it was made.
-    orders: Hashable  # Its arguments', if a share has one row, and so goes by the trial's.
-
-
 @final
 class DividedModule:
     """Stands in for one module's `forward`. The outermost that is called is the call's *root*."""
@@ -99,14 +73,15 @@ class DividedModule:
         self._own_forward = own_forward
         self._form = FormWatch(module, model.outside, is_vouched, model.on_change)
         roles = Roles(is_vouched, context.is_averaged, _is_our_batch_norm)
-        self._planner = Planner(named, context, self._form, roles, model.batch_dim, not name)
-        site = Site(named.name, self._on_own_rows, context, model.report, model.on_gradient)
-        self._skipper = Skipper(module, site, self._form, roles, model.padding)
-        self._ragged = RaggedPlanner(module, site, self._form, roles)
+        self._site = site = Site(
+            *(named.name, module, self._on_own_rows, self._form, roles),
+            *(Verdicts(named.name, context, self._form), context, model.report, model.on_gradient),
+        )
+        self._rows = RowsWay(site, model.batch_dim, is_model=not name)
+        self._ragged, self._padded = RaggedWay(site), PaddedWay(site, model.padding)
         self._planned_form: Hashable = None
         self._form_as_root: Hashable = None
-        self._choices: dict[Hashable, _Choice] = {}
-        self._stays_opened: dict[Hashable, _Choice] = {}  # By the form of the call's root.
+        self._stays_opened: dict[Hashable, Decision] = {}  # By the form of the call's root.
         self._was_root: dict[Hashable, bool] = {}  # By the arguments of its calls on whole batches.
         call = compat.tracing.outside_compiler(self._call)
         is_usual = "forward" not in vars(module) and not isinstance(module, compat.BatchNorm)
@@ -134,33 +109,34 @@ class DividedModule:
         containers, leaves = flatten_call(args, kwargs)
         arguments = containers, *map(describe_leaf, leaves)
         has_split_input = SplitTensor in map(type, leaves)
-        # Activation checkpointing runs a forward again, and it must go as it did.
         is_replay = compat.backward_id() != compat.NO_BACKWARD
         if is_replay and is_root:
             if arguments not in self._was_root and not has_split_input:
                 return self._on_own_rows(args, kwargs)
             is_root = self._was_root.get(arguments, False)
         elif not is_replay and self._was_root.get(arguments) is not is_root:
-            _remember(self._was_root, arguments, is_root)
+            remember(self._was_root, arguments, is_root)
 
         requires_grad = map(getattr, leaves, repeat("requires_grad"), repeat(False))
         gradients = torch.is_grad_enabled() and (*requires_grad,)
-        given, call = (compat.tracing.is_autocasting(), gradients, arguments), (args, kwargs)
+        modes, padding = (compat.tracing.is_autocasting(), gradients), self._model.padding
+        skipping = padding.in_backward if is_replay else padding.skipping
         # To open a module is always right. So its form, which may be large, needs no check.
-        place = context.form, check.generation, given
-        if not (is_root or self._ragged.is_in_use) and (choice := self._stays_opened.get(place)):
-            self._planned_form = choice.form
-            return self._run(choice, call, leaves, is_root, is_replay)
-
-        self._form.refresh()
-        if not (self._form.has_parameters or has_split_input):  # There is too little to divide.
-            return self._own_forward(*args, **kwargs)
-        if is_root and not is_replay:
-            self._compare(leaves)
-        choice = self._choose(given, call, leaves, is_replay)
-        if choice.plan.reason and not (is_root or is_replay or choice.verdict.is_due):
-            _remember(self._stays_opened, place, choice)
-        return self._run(choice, call, leaves, is_root, is_replay)
+        place = context.form, check.generation, modes, arguments
+        may_divide = is_root or skipping.logits or self._ragged.is_in_use
+        if opened := None if may_divide else self._stays_opened.get(place):
+            self._planned_form = opened.form
+        else:
+            self._form.refresh()
+            if not (self._form.has_parameters or has_split_input):  # Too little to divide.
+                return self._own_forward(*args, **kwargs)
+            if is_root and not is_replay:
+                self._compare(leaves)
+            self._planned_form = (check.keeps_plans and self._planned_form) or self._form.key
+        self._site.verdicts.calls += not is_replay
+        basis = self._planned_form, check.generation, *modes
+        request = Request((args, kwargs), leaves, arguments, basis, is_root, is_replay)
+        return self._run(request, *self._choose(request, skipping, place, opened))
 
     def _compare(self, leaves: list[Any]) -> None:
         """A root's call must be the same on every replica."""
@@ -171,73 +147,44 @@ class DividedModule:
         self._context.form = self._form_as_root = (check.keeps_plans and self._form_as_root) or form
         self._context.batches.clear()
 
-    # ---- Choosing ----
-
-    def _choose(self, given: _Given, call: Any, leaves: list[Any], is_replay: bool) -> _Choice:
-        check = self._model.check
-        self._planned_form = (check.keeps_plans and self._planned_form) or self._form.key
-        choice = self._choices.get(key := _Key(self._planned_form, check.generation, *given))
-        if (
-            choice is None
-            or choice.plan is not choice.verdict.plan  # It has been tried again, on other shapes.
-            or (choice.verdict.is_due and not is_replay)
-            or (choice.orders and choice.orders != orders_among(leaves))
-        ):
-            any_shapes = key._replace(arguments=key.arguments[:1])
-            verdict, sizes = self._planner.choose(any_shapes, call, leaves, not is_replay)
-            plan, model, row_wise = verdict.plan, self._model, None
-            if not plan.reason:
-                where = sizes, leaves, model.context, model.report, model.on_gradient
-                row_wise = RowWiseCall(self._named.name, self._on_own_rows, plan, *where)
-            orders = orders_among(leaves) if 1 in sizes else None
-            _remember(
-                self._choices, key, choice := _Choice(verdict, plan, row_wise, key.form, orders)
-            )
-        if is_replay:
-            self._require_same_draws(choice.plan, self._choices.get(key._replace(gradients=False)))
-        else:
-            self._planner.calls += 1
-            choice.verdict.uses += 1
-        return choice
-
-    def _require_same_draws(self, replayed: Plan, without_gradients: _Choice | None) -> None:
-        """A reentrant checkpoint first runs with no gradients, which may allow another plan."""
-        node = compat.running_node()
-        differs = without_gradients and without_gradients.plan.has_own_stream and replayed.reason
-        if differs and node and compat.tracing.custom_function_of(node):
-            raise ShoalError(
-                f"With gradients {self._named.name} {replayed.reason}, so a reentrant checkpoint "
-                "would give it other random numbers the second time. Pass `use_reentrant=False`."
-            )
+    def _choose(
+        self, request: Request, skipping: Skipping, place: Hashable, opened: Decision | None
+    ) -> Choice:
+        """Ask each way in turn. Every replica calls this, and comes to the same choice."""
+        skips = skipping.logits and self._context.compiler is None
+        if skips and (choice := self._padded.choose(request, skipping)):
+            return choice
+        verdict, plan, row_wise, _, _ = decision = opened or self._rows.choose(request)
+        if row_wise is None:
+            is_lasting = verdict.uses < verdict.next_trial
+            if is_lasting and not (opened or request.is_root or request.is_replay):
+                remember(self._stays_opened, place, decision)
+        elif skips and (choice := self._padded.instead_of(plan, request, skipping)):
+            return choice
+        usual = plan, row_wise and partial(row_wise.run, request.call, request.leaves)
+        # A plain axis may cut one tensor of a list, and leave the others and their results whole.
+        is_settled = (row_wise and None not in plan.outputs) or plan.opens_children
+        return usual if is_settled else self._ragged.choose(request, usual)
 
     # ---- Running ----
 
-    def _run(
-        self, choice: _Choice, call: Any, leaves: list[Any], is_root: bool, is_replay: bool
-    ) -> Any:
+    def _run(self, request: Request, plan: Plan, divided: Callable[[bool], Any] | None) -> Any:
+        call, leaves, _, _, is_root, is_replay = request
         report, opened = self._model.report, self._context.opened
-        shortcut = self._skipper.choose(choice.plan, call, leaves, is_replay)
-        # A plain axis may cut one tensor of a list, and leave the others and their results whole.
-        is_divided = choice.row_wise and None not in choice.plan.outputs
-        is_settled = shortcut or is_divided or choice.plan.opens_children
-        ragged = not is_settled and self._ragged.choose(
-            choice.form, call, leaves, is_root, is_replay
-        )
-        plan, divided = shortcut or ragged or (choice.plan, choice.row_wise)
         if divided is None:
             run = partial(self._opened, plan, call, leaves, is_root)
         else:
             report.plans[self._named] = plan
             # Tokens stay split between layers, as nothing else would tell the next how to cut them.
             may_gather = is_root or not (SplitTensor in map(type, leaves) or plan.returns_entries)
-            run = partial(divided.run, call, leaves, may_gather)
+            run = partial(divided, may_gather)
         if opened and opened[-1][1].gathers:
             reason = f"a layer's result in {opened[-1][0].name}"
             return map_tensors(partial(boundary.as_plain, reason=reason), run())
         if is_replay or report.is_running:
             return run()
         # To sample a few rows is no fault, so it does not count.
-        is_sampling = plan.reason and not torch.is_grad_enabled() and self._planner.is_short(leaves)
+        is_sampling = plan.reason and not torch.is_grad_enabled() and self._rows.is_short(leaves)
         return report.run(run, self._named, None if is_sampling else plan)
 
     def _on_own_rows(self, args: Any, kwargs: Any) -> Any:
@@ -304,8 +251,8 @@ class DividedModule:
         """
         lead, communicator = lead_of(leaves), self._model.report.communicator
         assert lead is not None
-        axis = self._planner.stated_axis(lead) or 0
-        sizes, found = share_sizes(lead.shape[axis], communicator.size), {}
+        axis = self._rows.stated_axis(lead) or 0
+        sizes, found = self._site.shares(lead.shape[axis]), {}
         for x in values:
             is_data = type(x) is Tensor and x.layout is torch.strided and not x.requires_grad
             # Rules cannot follow the order of an image that is both contiguous and channels-last.
@@ -315,12 +262,6 @@ class DividedModule:
                 found[id(x)] = SplitTensor(own, axis, sizes, communicator, order_of(x))
                 found[id(x)].__dict__ = vars(x)
         return found
-
-
-def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(memory) > _MOST_REMEMBERED:
-        del memory[next(iter(memory))]
-    memory[key] = value
 
 
 def _is_our_batch_norm(layer: Any) -> bool:

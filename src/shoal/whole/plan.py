@@ -46,6 +46,10 @@ class Plan(NamedTuple):
     divisions: Divisions = ()
     results: Divisions = ()
     ragged_draws: tuple[tuple[tuple[int, ...], int], ...] = ()  # In turn: axes, and their level.
+    # On a padded batch, for each result and each draw: which axes have which mask's positions.
+    result_positions: tuple[dict[int, int], ...] = ()
+    drawn_positions: tuple[dict[int, int], ...] = ()
+    manner: str = ""  # It completes "divided ...", where that is not simply along an axis.
 
     @property
     def returns_entries(self) -> bool:
@@ -55,8 +59,8 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         if self.reason:
             return f"opened, because it {self.reason}"
-        if marks := [each.between for each in self.divisions if each and each.between]:
-            return f"divided between {marks[0]}"
+        if self.manner:
+            return f"divided{self.manner}"
         return f"divided along axis {self.axis}{', as `row_wise` says' if self.is_vouched else ''}"
 
 

@@ -1,14 +1,14 @@
 """A call of a row-wise module: its arguments go in as this replica's rows, and its results out.
 
-Each argument is cut by its division. Here the batch's rows are alike; see also `ragged_call.py`.
+Each argument is taken by its division, the module runs once or in pieces, and results are joined.
 """
 
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import zip_longest
+from itertools import cycle, zip_longest
 from operator import is_
-from typing import Any
+from typing import Any, Protocol, final
 
 import torch
 from torch import Tensor
@@ -20,19 +20,19 @@ from shoal.groups.calls import named
 from shoal.groups.messages import all_gather_json
 from shoal.whole import arguments, boundary, draws
 from shoal.whole.boundary import Observer, RowLayout
-from shoal.whole.context import Context
 from shoal.whole.divisions.batch import Batch, level_of_rows
 from shoal.whole.divisions.division import Axis, Division
 from shoal.whole.divisions.flex import FlexMask
+from shoal.whole.divisions.lists import Items, listed
 from shoal.whole.divisions.share import OwnRows
 from shoal.whole.holdings import Holdings, held_in, with_held
 from shoal.whole.plan import NO_TENSOR, UNUSED, Plan
-from shoal.whole.report import Report
+from shoal.whole.site import Site
 from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.storage import order_of
 from shoal.whole.work import in_parts
 
-UNFORESEEN = (
+_UNFORESEEN = (
     "On this replica's rows, {} returned {}. What a module returns must not depend on the values "
     "in its batch. Return the same tensors every time, each with the same number of entries a row."
 )
@@ -42,66 +42,70 @@ _NOT_ROWS = (
 )
 _WATCHED = (
     "A gradient was asked for with respect to a tensor that {} stored in an argument, such as a "
-    "cache. It would lack what flows through that module itself. Register any forward hook on a "
-    "layer inside the module, which opens it."
+    "cache, or computed another result from. It would lack what flows through that module itself. "
+    "Register any forward hook on a layer inside the module, which opens it."
 )
 
+_Joining = RowLayout | Division | None  # How a result belongs to the rows.
 
+
+class Pieces(Protocol):
+    """A way to run a replica's rows a few at a time, with the draws of one process."""
+
+    fraction: float  # Of one process's work.
+
+    def run(self, call: Any, inside: list[Any]) -> tuple[Any, list[Tensor]]:
+        """The result for all of them, and those of its tensors that others were computed from."""
+
+
+@final
 class RowWiseCall:
-    """How arguments of these very shapes are divided, by a plan that says they can be."""
+    """How arguments of these very shapes are divided, or of these values if a `batch` is ragged."""
 
     def __init__(
-        self,
-        name: str,
-        forward: Callable[[Any, Any], Any],
-        plan: Plan,
-        sizes: Sizes,
-        leaves: list[Any],
-        context: Context,
-        report: Report,
-        observer: Observer,
-        batch: Batch = (),
+        self, site: Site, plan: Plan, sizes: Sizes, batch: Batch = (), pieces: Pieces | None = None
     ) -> None:
-        self._name = name
-        self._forward = forward
+        self._name, self._forward = site.name, site.forward
+        self._context, self._report, self._observer = site.context, site.report, site.observer
         self._plan = plan
         self._sizes = sizes
-        self._context = context
-        self._report = report
-        self._observer = observer
-        self._communicator = communicator = report.communicator
+        self._pieces = pieces
+        self._communicator = communicator = site.report.communicator
         self._rows = sizes[communicator.rank]
-        self._has_one_row = 1 in sizes  # On some replica, and all must find one order.
+        # A share of one row, or joined pieces, cannot show how the whole would lie in memory.
+        self._has_trials_orders = 1 in sizes or pieces is not None
         self._share = OwnRows(batch or [level_of_rows(sum(sizes))], sizes, communicator)
         along = {a: a if a in (None, UNUSED) else Axis(a) for a in set(plan.inputs)}
-        self._inputs = [*map(along.get, plan.inputs)]
-        self._outputs: dict[Hashable, list[RowLayout | None]] = {}  # The latest, by their shapes.
+        self._inputs = plan.divisions or [*map(along.get, plan.inputs)]
+        self._has_lists = Items in map(type, plan.divisions)
+        self._outputs: dict[Hashable, Sequence[_Joining]] = {}  # The latest, by their shapes.
 
     def run(self, call: Any, leaves: list[Any], may_gather: bool) -> Any:
         """`call` has the arguments and the keywords, and `leaves` is all that those contain."""
-        is_flat = not call[1] and len(call[0]) == len(leaves) and all(map(is_, call[0], leaves))
         held, first = held_in(leaves), len(leaves)
         inside = arguments.map_once(self._enter, with_held(leaves), self._inputs)
-        args, kwargs = (inside, {}) if is_flat else arguments.unflatten(call, iter(inside))
         held.fill(inside[first:])
         for position in self._plan.replaced:  # Or a cache would take twice its memory.
             inside[first + position] = held.values[position] = None
-        # What each stands for, by its `id`.
+        # What each stands for, by its `id`. Of ragged arguments, only a tensor stays as it was.
         outside = dict(zip(map(id, inside), with_held(leaves), strict=True))
+        if self._plan.divisions:
+            outside = {id(each): outside[id(each)] for each in inside if type(each) is Tensor}
         try:
-            result = self._run(args, kwargs, inside)
+            result, sources = self._run(call, leaves, inside)
         except BaseException:
             held.restore(lambda position, own: self._as_whole(first + position, own))
             raise
 
         after = Holdings(held.objects) if held.objects else held
+        result = listed(result) if self._has_lists else result
         outputs = arguments.leaves_of(result, after.holders)
         stored = [  # What a trial has seen it leave alone may not have been cut.
             None if axis == NO_TENSOR and id(each) in outside else each
             for each, axis in zip_longest(after.values, self._plan.outputs[len(outputs) :])
         ]
         layouts, observer = self._layouts([*outputs, *stored]), self._observer
-        kept: list[Tensor] = []  # What it has stored, and not returned.
+        kept: list[Tensor] = []  # The gradients of its results do not pass through these.
         for own, layout in zip(stored, layouts[len(outputs) :], strict=True):
             if isinstance(own, Tensor) and id(own) not in outside:
                 outside[id(own)] = self._leave(own, layout, False, observer)
@@ -109,6 +113,10 @@ class RowWiseCall:
                     kept.append(outside[id(own)])
         self._communicator.is_decoding |= bool(stored) and not torch.is_grad_enabled()
         after.fill(map(outside.get, map(id, after.values), after.values))
+        for own, layout in zip(outputs, layouts, strict=False) if sources else ():
+            if id(own) not in outside and any(own is source for source in sources):
+                outside[id(own)] = self._leave(own, layout, may_gather, observer)
+                kept.append(outside[id(own)])
         if kept:
             observer = partial(self._observe_beside, kept)
         for output, layout in zip(outputs, layouts, strict=False):
@@ -118,23 +126,40 @@ class RowWiseCall:
             return arguments.unflatten(result, map(outside.get, map(id, outputs)), after.holders)
         return outside[id(result)]
 
-    def _run(self, args: Any, kwargs: Any, inside: list[Any]) -> Any:
-        plan, context, rank = self._plan, self._context, self._communicator.rank
+    def _run(self, call: Any, leaves: list[Any], inside: list[Any]) -> tuple[Any, Sequence[Tensor]]:
+        plan, context, pieces = self._plan, self._context, self._pieces
         context.loop.on_rows(self._rows)
-        context.own_share = self._share.fraction
-        has_draws = plan.draws or plan.ragged_draws
-        # Compiled code draws in a way of its own.
-        if plan.has_own_stream or (has_draws and context.compiler is not None):
-            self._report.draws_apart |= (is_sure := bool(plan.outputs or plan.results))
-            with draws.own_stream(tensors_in(inside)[0].device, rank, is_sure):
-                return self._forward(args, kwargs)
-        if has_draws:
-            with self._drawing(), in_parts():
-                return self._forward(args, kwargs)
-        return self._forward(args, kwargs)
+        context.own_share = (pieces or self._share).fraction
+        is_flat = not call[1] and len(call[0]) == len(leaves) and all(map(is_, call[0], leaves))
+        has_draws = plan.draws or plan.ragged_draws or plan.has_own_stream
+        if is_flat and not (has_draws or pieces):  # The usual call.
+            return self._forward(inside, {}), ()
+        with self._drawing(inside) if has_draws else nullcontext():
+            if pieces:
+                return pieces.run(call, inside)
+            return self._forward(*arguments.unflatten(call, iter(inside))), ()
 
-    def _drawing(self) -> AbstractContextManager[None]:
-        return draws.as_one_process(self._plan.draws, self._sizes, self._communicator.rank)
+    @contextmanager
+    def _drawing(self, inside: list[Any]) -> Iterator[None]:
+        plan, rank = self._plan, self._communicator.rank
+        drawing: AbstractContextManager[None] = nullcontext()  # Pieces see to their own.
+        # Compiled code draws in a way of its own.
+        if is_apart := plan.has_own_stream or self._context.compiler is not None:
+            self._report.draws_apart |= (is_sure := bool(plan.outputs or plan.results))
+            drawing = draws.own_stream(tensors_in(inside)[0].device, rank, is_sure)
+        elif plan.ragged_draws:
+            drawing = draws.diverted(partial(self._fill, cycle(plan.ragged_draws)))
+        elif not self._pieces:
+            drawing = draws.as_one_process(plan.draws, self._sizes, rank)
+        with drawing, nullcontext() if is_apart else in_parts():
+            yield
+
+    def _fill(self, planned: Iterator[Any], op: Any, own: Tensor, *args: Any, **kwargs: Any) -> Any:
+        axes, level = next(planned)
+        length = self._share.sizes[level][self._communicator.rank]
+        if any(own.shape[axis : axis + 1] != (length,) for axis in axes):
+            raise ShoalError(_UNFORESEEN.format(self._name, "from other draws than in its trial"))
+        return self._share.fill(axes, level, op, own, *args, **kwargs)
 
     # ---- Arguments and results ----
 
@@ -154,8 +179,11 @@ class RowWiseCall:
             vars(inside).update(vars(leaf))
         return inside
 
-    def _layouts(self, outputs: list[Any]) -> list[RowLayout | None]:
+    def _layouts(self, outputs: list[Any]) -> Sequence[_Joining]:
         plan, group = self._plan, self._communicator.group
+        if plan.divisions:
+            self._require(len(outputs) == len(plan.results))
+            return plan.results
         shapes = tuple([each.shape if isinstance(each, Tensor) else None for each in outputs])
         if shapes in self._outputs and not plan.has_dynamic_shapes:
             return self._outputs[shapes]
@@ -165,15 +193,18 @@ class RowWiseCall:
             columns = zip(*everyone, strict=True)
         if plan.is_vouched and not plan.outputs:
             layouts = list(map(self._find_layout, columns))
-        elif [shape is None for shape in shapes] != [axis == NO_TENSOR for axis in plan.outputs]:
-            raise ShoalError(UNFORESEEN.format(self._name, "other things than in its trial"))
         else:
+            self._require([x is None for x in shapes] == [a == NO_TENSOR for a in plan.outputs])
             layouts = list(map(self._layout, plan.outputs, shapes, columns))
-        if self._has_one_row and not plan.has_dynamic_shapes:
+        if self._has_trials_orders and not plan.has_dynamic_shapes:
             pairs = zip_longest(layouts, plan.result_orders)
             layouts = [layout and layout._replace(order=order) for layout, order in pairs]
         self._outputs = {shapes: layouts}
         return layouts
+
+    def _require(self, is_as_in_trial: bool) -> None:
+        if not is_as_in_trial:
+            raise ShoalError(_UNFORESEEN.format(self._name, "other things than in its trial"))
 
     def _layout(self, axis: int | None, own_shape: Any, everyones: Any) -> RowLayout | None:
         if axis is None or axis == NO_TENSOR:
@@ -183,7 +214,7 @@ class RowWiseCall:
         a_row, rest = divmod(own_shape[axis], self._rows)
         if rest:
             what = f"{own_shape[axis]} entries for {self._rows} rows"
-            raise ShoalError(UNFORESEEN.format(self._name, what))
+            raise ShoalError(_UNFORESEEN.format(self._name, what))
         return RowLayout(axis, tuple(size * a_row for size in self._sizes), self._communicator)
 
     def _find_layout(self, shapes: tuple[Any, ...]) -> RowLayout | None:
@@ -200,11 +231,13 @@ class RowWiseCall:
             raise ShoalError(_NOT_ROWS.format(self._name, self._sizes, shapes))
         return self._layout(found[0], None, shapes)
 
-    def _leave(self, output: Any, layout: RowLayout | None, may_gather: bool, see: Observer) -> Any:
+    def _leave(self, output: Any, layout: _Joining, may_gather: bool, see: Observer) -> Any:
         if layout is None:
             has_gradient = isinstance(output, Tensor) and output.requires_grad
             return boundary.leave_whole(output) if has_gradient else output
-        if not (output.is_contiguous() or self._has_one_row or self._plan.has_dynamic_shapes):
+        if not isinstance(layout, RowLayout):
+            return layout.join(output, self._share, partial(self._glue, may_gather))
+        if not (output.is_contiguous() or self._has_trials_orders or self._plan.has_dynamic_shapes):
             layout = layout._replace(order=order_of(output))
         shape = output.shape
         elements = (
@@ -214,6 +247,16 @@ class RowWiseCall:
         if not gathers:
             self._report.split_bytes += elements * output.itemsize
         return boundary.leave(output, layout, gathers, see)
+
+    def _glue(self, may_gather: bool, own: Tensor, axis: int, level: int | None) -> Tensor:
+        share, communicator, length = self._share, self._communicator, own.shape[axis]
+        sizes = communicator.share_counts(length, "a list") if level is None else share.sizes[level]
+        self._require(length == sizes[communicator.rank])
+        whole = self._leave(own, RowLayout(axis, sizes, communicator), may_gather, self._observer)
+        if level and share.batch[level].is_interleaved:
+            places = share.by_replica(own, level).argsort()
+            return boundary.as_plain(whole).index_select(axis, places)
+        return whole  # type: ignore[no-any-return]
 
     def _as_whole(self, index: int, own: Tensor) -> Any:
         """The split tensor for rows that are like those of this input."""

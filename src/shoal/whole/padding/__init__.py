@@ -2,6 +2,6 @@
 
 A module that takes an attention mask is run on *pieces*: rows of like length, cut to the longest of
 them. `batch.py` finds the padding, `pieces.py` chooses the pieces, `evidence.py` tries whether that
-changes any result, and `call.py` runs them. `head.py` computes logits only where there is a label.
-`skipping.py` says which module does which, and `loss_only.py` when a trainer may do so unasked.
+changes any result, and `piecewise.py` runs them. `head.py` computes only logits that have a label.
+`skipping.py` says which module can do which, and `loss_only.py` when a trainer may do so unasked.
 """

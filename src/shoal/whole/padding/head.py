@@ -68,8 +68,7 @@ class HeadCall:
         if may_be_kept:  # An optimizer may have stepped by the time that someone reads the logits.
             self._weights = map_tensors(Tensor.clone, self._weights)
 
-    def run(self, call: Any, leaves: list[Any], may_gather: bool) -> Tensor:
-        hidden: SplitTensor = leaves[0]
+    def run(self, hidden: SplitTensor) -> Tensor:
         self._layout = RowLayout(0, hidden.split_sizes, self._site.report.communicator)
         self._own = boundary.enter(hidden, self._layout).clone()
         self._elements = hidden.numel()

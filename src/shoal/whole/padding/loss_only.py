@@ -24,9 +24,8 @@ from shoal.whole.arguments import flatten_call
 from shoal.whole.context import Context
 from shoal.whole.graphs import nodes_behind
 from shoal.whole.padding.batch import MASK
-from shoal.whole.padding.call import Course, Filler
 from shoal.whole.padding.head import UnseenUse
-from shoal.whole.padding.skipping import Padding, Skipping
+from shoal.whole.padding.skipping import Course, Filler, Padding, Skipping
 from shoal.whole.plan import Plan
 from shoal.whole.split.storage import pick_rows
 from shoal.whole.trial.evidence import inner_hook
@@ -82,7 +81,7 @@ class LossOnly:
         try:
             # Without gradients, no backward would notice a loss that has read a skipped position.
             filler: Filler = "zeros" if torch.is_grad_enabled() else "nan"
-            result = self._run(replace(skipping, course=course, filler=filler), loss)
+            result = self._run(replace(skipping, filler=filler), loss, course)
             if not course.cut:
                 return result
             taken = self._describe(course, result)
@@ -104,9 +103,11 @@ class LossOnly:
         streams.set_state(start)
         return self._run(skipping, loss)
 
-    def _run(self, skipping: Skipping, loss: Callable[[], Tensor]) -> Tensor:
+    def _run(
+        self, skipping: Skipping, loss: Callable[[], Tensor], course: Course | None = None
+    ) -> Tensor:
         padding, usual = self._padding, self._padding.skipping
-        padding.skipping = padding.in_backward = skipping
+        padding.skipping = padding.in_backward = replace(skipping, course=course or Course())
         try:
             return loss()
         finally:

@@ -1,108 +1,94 @@
-"""Choosing, together with the other replicas, how one module is to be called."""
+"""Dividing a batch whose rows are alike, and lie along an axis of its tensors."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
-from operator import le
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
 
 from shoal import compat
 from shoal.base.errors import ShoalError
-from shoal.data.splitting import share_sizes
 from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is_object, map_once
-from shoal.whole.context import Context, NamedModule
 from shoal.whole.counts import Counts
-from shoal.whole.form import FormWatch
 from shoal.whole.holdings import Holdings, with_held
 from shoal.whole.plan import TOO_FEW_ROWS, Axes, Plan, guess_axes, lead_of
+from shoal.whole.planning.verdicts import Verdict
+from shoal.whole.row_wise import RowWiseCall
+from shoal.whole.site import Request, Site, remember
 from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.storage import image_order, order_of, pick_rows
 from shoal.whole.split.tensor import SplitTensor
 from shoal.whole.trial import lengths
 from shoal.whole.trial.evidence import inner_hook, judge
-from shoal.whole.trial.refusals import DoesNotFit, Inconclusive, MixesRows, NotRowWise
-from shoal.whole.trial.runs import Roles, Subject
-from shoal.whole.trial.together import can_afford, try_together
-
-_ALWAYS_CHANGING = Plan("has attributes or arguments that change too often to try each")
-
-_FIRST_RETRIAL, _NEVER = 16, 1 << 62  # In uses of a verdict.
+from shoal.whole.trial.refusals import DoesNotFit, NotRowWise
+from shoal.whole.trial.runs import Subject
 
 
-@dataclass
-class Verdict:
-    """A plan, and what says when to try the module again."""
+class Decision(NamedTuple):
+    """What is done with arguments of these very shapes."""
 
+    verdict: Verdict
     plan: Plan
-    next_trial: int = _NEVER
-    uses: int = 0
-    least: tuple[int, ...] = ()  # Of each of the arguments' lengths that it was tried with.
-    most: tuple[int, ...] = ()
-
-    @property
-    def is_due(self) -> bool:
-        return self.uses >= self.next_trial
-
-    def covers(self, lengths: Sequence[int]) -> bool:
-        return all(map(le, self.least, lengths)) and all(map(le, lengths, self.most))
-
-    def extend(self, lengths: Sequence[int]) -> None:
-        self.least = (*map(min, self.least or lengths, lengths),)
-        self.most = (*map(max, self.most or lengths, lengths),)
-
-    def allow_growth(self, lengths: Sequence[int]) -> None:
-        """Those that have grown may double before the next trial. A cache grows at every call."""
-        self.most = tuple(
-            2 * new if new > old else old for old, new in zip(self.most, lengths, strict=False)
-        )
+    row_wise: RowWiseCall | None
+    form: Hashable  # The module's, when it was made.
+    orders: Hashable  # Its arguments', if a share has one row, and so goes by the trial's.
 
 
 @final
-class Planner:
+class RowsWay:
     """One module's. If that `is_model`, the user's `batch_dim` must fit it."""
 
-    def __init__(
-        self,
-        module: NamedModule,
-        context: Context,
-        form: FormWatch,
-        roles: Roles,
-        batch_dim: int | None,
-        is_model: bool,
-    ) -> None:
-        self.calls = 0
-        self._name, self._module = module
-        self._context = context
-        self._form = form
-        self._roles = roles
+    def __init__(self, site: Site, batch_dim: int | None, is_model: bool) -> None:
+        self._site = site
+        self._module = site.module
         self._batch_dim = batch_dim
         self._is_model = is_model
-        self._verdicts: dict[Hashable, list[Verdict]] = {}  # Several, if code goes by shapes.
+        self._decisions: dict[Hashable, Decision] = {}
         self._counts = Counts()
-        self._trials = 0
-        self._untried = _ALWAYS_CHANGING  # The plan once it has had all its trials.
         # Where the rows last were, by the lead's `ndim`. Torch's layers for sequences say so.
         self._axes = {3: 1} if vars(self._module).get("batch_first") is False else {}
 
-    def choose(
-        self, form: Hashable, call: Any, leaves: list[Any], may_retry: bool
-    ) -> tuple[Verdict, Sizes]:
-        """The verdict for this `form` of the module on such arguments, by a trial if need be.
+    def choose(self, request: Request) -> Decision:
+        """This way always has an answer, which may be to open the module."""
+        _, leaves, arguments, basis, _, is_replay = request
+        known = self._decisions.get((basis, arguments))
+        if (
+            known is None
+            or known.plan is not known.verdict.plan  # It has been tried again, on other shapes.
+            or (known.verdict.uses >= known.verdict.next_trial and not is_replay)
+            or (known.orders and known.orders != orders_among(leaves))
+        ):
+            verdict, sizes = self._decide(request)
+            row_wise = RowWiseCall(self._site, verdict.plan, sizes) if sizes else None
+            orders = orders_among(leaves) if 1 in sizes else None
+            known = Decision(verdict, verdict.plan, row_wise, basis[0], orders)
+            remember(self._decisions, (basis, arguments), known)
+        elif not is_replay:
+            known.verdict.uses += 1
+        if is_replay and known.plan.reason:
+            self._require_same_draws(known.plan, ((*basis[:-1], False), arguments))
+        return known
 
-        A row-wise one comes with the replicas' shares. Every replica calls this.
-        """
+    def _require_same_draws(self, replayed: Plan, without_gradients: Hashable) -> None:
+        """A reentrant checkpoint first runs with no gradients, which may allow another plan."""
+        first, node = self._decisions.get(without_gradients), compat.running_node()
+        if first and first.plan.has_own_stream and node and compat.tracing.custom_function_of(node):
+            raise ShoalError(
+                f"With gradients {self._site.name} {replayed.reason}, so a reentrant checkpoint "
+                "would give it other random numbers the second time. Pass `use_reentrant=False`."
+            )
+
+    def _decide(self, request: Request) -> tuple[Verdict, Sizes]:
+        """A row-wise verdict comes with the replicas' shares."""
+        leaves = request.leaves
         lead = lead_of(leaves)
         if (plan := self._without_trial(leaves, lead)) or lead is None:
             return Verdict(plan or Plan("was given no tensor with rows")), ()
-        verdict = self._verdict(form, call, leaves, lead, may_retry)
+        verdict = self._verdict(request, lead)
         if (plan := verdict.plan).reason:
             return verdict, ()
-        if plan.goes_by_shape:
-            verdict.extend(_lengths(leaves))
         self._axes[lead.ndim], sizes = plan.axis, self._sizes(lead, plan.axis)
         if min(sizes) < plan.least_rows:
             return Verdict(TOO_FEW_ROWS), ()
@@ -129,7 +115,7 @@ class Planner:
 
     def is_short(self, leaves: list[Any]) -> bool:
         """Whether there are fewer rows than replicas."""
-        lead, replicas = lead_of(leaves), self._context.communicator.size
+        lead, replicas = lead_of(leaves), self._site.context.communicator.size
         return lead is not None and lead.shape[self._likely_axis(lead)] < replicas
 
     def _likely_axis(self, lead: Tensor) -> int:
@@ -141,10 +127,10 @@ class Planner:
     def _sizes(self, lead: Tensor, axis: int) -> Sizes:
         if isinstance(lead, SplitTensor) and lead.split_axis == axis:
             return lead.split_sizes
-        return share_sizes(lead.shape[axis], self._context.communicator.size)
+        return self._site.shares(lead.shape[axis])
 
     def _without_trial(self, leaves: list[Any], lead: Tensor | None) -> Plan | None:
-        if not self._form.contents.is_complete:
+        if not self._site.form.contents.is_complete:
             return Plan("refers to too many objects to watch")
         if compat.tracing.has_old_backward_hook(self._module):
             # That is given the gradients of the forward's last operation, which must not be ours.
@@ -155,50 +141,43 @@ class Planner:
                 return Plan(f"takes a {_kind_of(leaf)}, whose rows cannot be told apart")
         return None
 
-    def _verdict(
-        self, form: Hashable, call: Any, leaves: list[Any], lead: Tensor, may_retry: bool
-    ) -> Verdict:
+    def _verdict(self, request: Request, lead: Tensor) -> Verdict:
+        leaves, verdicts = request.leaves, self._site.verdicts
         integers = self._counts.outline(values := with_held(leaves))
-        key = form, integers, orders_among(leaves), *(_outline(leaf, lead) for leaf in leaves)
-        known, axis = self._verdicts.get(key, ()), self._likely_axis(lead)
-        fitting = (v for v in known if lengths.holds(v.plan.conditions, lengths.TWICE, values))
-        if (verdict := next(fitting, None)) and not verdict.plan.reason:
-            axis = verdict.plan.axis
+        outlines = [_outline(leaf, lead) for leaf in leaves]
+        key = "rows", request.basis, request.arguments[0], integers, orders_among(leaves), *outlines
+        known = verdicts.recall(key, values)
+        axis = known.plan.axis if known and not known.plan.reason else self._likely_axis(lead)
         if axis >= lead.ndim or min(self._sizes(lead, axis)) < 1:
             return Verdict(TOO_FEW_ROWS)
-        if verdict is not None:
-            is_covered = not may_retry or self._retry(verdict, call, leaves, lead)
-            return verdict if is_covered else Verdict(_ALWAYS_CHANGING)
-        if not self._may_try():
-            return Verdict(self._untried)
+        given = request.call, leaves, lead, axis
+        trial = partial(self._retry, known, *given) if known else partial(self._first_trial, *given)
+        verdict = verdicts.settle(key, known, trial, request.is_replay, partial(_extent, leaves))
+        # A followed integer fails where a plain one would not, as when it is a dict's key.
+        if verdict.is_misfit and self._counts.give_up(values):
+            return self._verdict(request, lead)
+        return verdict
+
+    def _first_trial(self, call: Any, leaves: list[Any], lead: Tensor, axis: int) -> Plan:
         # To change a split tensor's axis costs a gather, so a module with layers of its own is
         # opened instead. An LSTM that was given rows along time has no other way.
         is_fixed = isinstance(lead, SplitTensor) and next(self._module.children(), None) is not None
         others = [a for a in range(min(2, lead.ndim)) if a != axis and min(self._sizes(lead, a))]
-        axes, is_stated = (
-            [axis] if is_fixed else [axis, *others],
-            self.stated_axis(lead) is not None,
-        )
+        axes = [axis] if is_fixed else [axis, *others]
         try:
-            plan = self._try(call, leaves, lead, axes, is_stated)
+            return self._try(call, leaves, lead, axes, self.stated_axis(lead) is not None)
         except NotRowWise as refusal:
-            # A followed integer fails where a plain one would not, as when it is a dict's key.
-            if type(refusal) is DoesNotFit and self._counts.give_up(values):
-                return self._verdict(form, call, leaves, lead, may_retry)
-            plan = refusal.plan()
-            if self._roles.is_vouched:
-                plan = self._vouched_plan(leaves, lead, axis) or plan
-            elif type(refusal) is Inconclusive:
-                self._untried = plan
-                return Verdict(plan, next_trial=1)
-        verdict = Verdict(plan, _NEVER if plan.reason or plan.is_vouched else _FIRST_RETRIAL)
-        self._verdicts.setdefault(key, []).append(verdict)
-        return verdict
+            may_be_a_count = type(refusal) is DoesNotFit and self._counts.among(with_held(leaves))
+            is_vouched = self._site.roles.is_vouched and not may_be_a_count
+            if is_vouched and (plan := self._vouched_plan(leaves, lead, axis)):
+                return plan
+            raise
 
-    def _may_try(self) -> bool:
-        may_try = can_afford(self._trials, self.calls)
-        self._trials += may_try
-        return may_try
+    def _retry(self, known: Verdict, call: Any, leaves: list[Any], lead: Tensor, axis: int) -> Plan:
+        plan = self._try(call, leaves, lead, [axis], is_stated=True)
+        if plan.loose_ends == known.plan.loose_ends and not torch.is_grad_enabled():
+            known.allow_growth(_extent(leaves)[1])
+        return plan
 
     def _vouched_plan(self, leaves: list[Any], lead: Tensor, axis: int) -> Plan | None:
         """Even a forgiving trial has failed, so the rows are found by their number alone."""
@@ -209,39 +188,6 @@ class Planner:
             return None
         inputs = next(guess_axes(leaves, lead, axis))
         return Plan("", axis, inputs, has_own_stream=True, has_dynamic_shapes=True, is_vouched=True)
-
-    def _retry(self, verdict: Verdict, call: Any, leaves: list[Any], lead: Tensor) -> bool:
-        """Try again on shapes beyond those tried, and now and then in case a kernel has changed.
-
-        Returns whether the verdict covers this call.
-        """
-        plan, is_due = verdict.plan, verdict.is_due
-        is_beyond = plan.goes_by_shape and not verdict.covers(_lengths(leaves))
-        if plan.reason or plan.is_vouched or not (is_due or is_beyond):
-            return True
-        if is_due:
-            verdict.next_trial += min(7 * verdict.next_trial, 4096)
-        if not self._may_try():
-            return not is_beyond
-        try:
-            verdict.plan = self._try(call, leaves, lead, [plan.axis], is_stated=True)
-            if verdict.plan.outputs != plan.outputs:
-                raise NotRowWise("returns other things for other shapes")
-            if verdict.plan.loose_ends == plan.loose_ends and not torch.is_grad_enabled():
-                verdict.allow_growth(_lengths(leaves))
-        except Inconclusive:
-            return not is_beyond  # By now the optimizer's state has taken the room.
-        except NotRowWise as refusal:
-            if type(refusal) is MixesRows and not (is_beyond or plan.has_dynamic_shapes):
-                raise ShoalError(
-                    f"Shoal has divided {self._name} among replicas, but now finds that it "
-                    f"{refusal}. So recent steps may not have been one process's. Put what turns "
-                    "this on in an attribute or an argument of the module, and resume from an "
-                    "earlier checkpoint."
-                ) from None
-            # These rows or shapes give no evidence for it, but none against the earlier steps.
-            verdict.plan, verdict.next_trial = refusal.plan(), _NEVER
-        return True
 
     def _try(
         self, call: Any, leaves: list[Any], lead: Tensor, lead_axes: Sequence[int], is_stated: bool
@@ -262,7 +208,7 @@ class Planner:
                     if not isinstance(refusal, DoesNotFit):
                         # Its complaint is about the module, and not about a wrong guess.
                         first_refusal = refusal if axis == lead_axes[0] else first_refusal
-                        if not self._roles.is_vouched:
+                        if not self._site.roles.is_vouched:
                             break
             if is_stated and not isinstance(first_refusal, DoesNotFit):
                 break
@@ -276,20 +222,19 @@ class Planner:
         sizes, values = self._sizes(lead, axis), with_held(leaves)
         with compat.tracing.without_modes(), torch.inference_mode(False):
             few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), values, axes)
-        subject = Subject(self._module, call, few, axes, self._roles, self._counts.among(values))
+        subject = Subject(
+            self._module, call, few, axes, self._site.roles, self._counts.among(values)
+        )
         is_stated = self.stated_axis(lead) is not None or "batch_first" in vars(self._module)
         is_guess = axis != 0 and not is_stated
-        plan = try_together(
-            self._context, self._name, partial(judge, subject, axis, sum(sizes), is_guess)
-        )
-        self._form.learn(subject.variables, subject.objects)
-        return plan
+        trial = partial(judge, subject, axis, sum(sizes), is_guess)
+        return self._site.verdicts.agree(trial, [subject])
 
     def _two_rows(self, leaf: Any, axis: int | None, sizes: Sizes) -> Any:
         """The first row of this replica's share, and of the next one's."""
         if not isinstance(leaf, Tensor):
             return leaf
-        communicator, source = self._context.communicator, leaf
+        communicator, source = self._site.context.communicator, leaf
         if isinstance(leaf, SplitTensor):
             own, shares = leaf.own_rows(), leaf.split_sizes
             if (leaf.split_axis, shares) == (axis, sizes):  # Only the first rows need travel.
@@ -321,10 +266,11 @@ def _kind_of(leaf: Any) -> str:
     return type(leaf).__name__
 
 
-def _lengths(leaves: list[Any]) -> list[int]:
+def _extent(leaves: list[Any]) -> tuple[list[int], list[int]]:
     values = with_held(leaves)
     shapes = [each.shape for each in values if isinstance(each, Tensor)]
-    return [*chain(*shapes), *(each for each in values if type(each) is int)]
+    found = [*chain(*shapes), *(each for each in values if type(each) is int)]
+    return found, found
 
 
 def _outline(leaf: Any, lead: Tensor, is_held: bool = False) -> Hashable:
