@@ -4,7 +4,6 @@ Each argument is taken by its division, the module runs once or in pieces, and r
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import cycle, zip_longest
 from operator import is_
@@ -53,9 +52,10 @@ class Pieces(Protocol):
     """A way to run a replica's rows a few at a time, with the draws of one process."""
 
     fraction: float  # Of one process's work.
+    sources: list[Tensor]  # Those of the results that others were computed from.
 
-    def run(self, call: Any, inside: list[Any]) -> tuple[Any, list[Tensor]]:
-        """The result for all of them, and those of its tensors that others were computed from."""
+    def run(self, call: Any, inside: list[Any]) -> Any:
+        """The result for all of them. `inside` has their part of each of the call's leaves."""
 
 
 @final
@@ -92,7 +92,7 @@ class RowWiseCall:
         if self._plan.divisions:
             outside = {id(each): outside[id(each)] for each in inside if type(each) is Tensor}
         try:
-            result, sources = self._run(call, leaves, inside)
+            result = self._run(call, leaves, inside)
         except BaseException:
             held.restore(lambda position, own: self._as_whole(first + position, own))
             raise
@@ -113,10 +113,10 @@ class RowWiseCall:
                     kept.append(outside[id(own)])
         self._communicator.is_decoding |= bool(stored) and not torch.is_grad_enabled()
         after.fill(map(outside.get, map(id, after.values), after.values))
-        for own, layout in zip(outputs, layouts, strict=False) if sources else ():
-            if id(own) not in outside and any(own is source for source in sources):
-                outside[id(own)] = self._leave(own, layout, may_gather, observer)
-                kept.append(outside[id(own)])
+        for own in self._pieces.sources if self._pieces else ():
+            layout = layouts[[*map(id, outputs)].index(id(own))]
+            outside[id(own)] = self._leave(own, layout, may_gather, observer)
+            kept.append(outside[id(own)])
         if kept:
             observer = partial(self._observe_beside, kept)
         for output, layout in zip(outputs, layouts, strict=False):
@@ -126,33 +126,30 @@ class RowWiseCall:
             return arguments.unflatten(result, map(outside.get, map(id, outputs)), after.holders)
         return outside[id(result)]
 
-    def _run(self, call: Any, leaves: list[Any], inside: list[Any]) -> tuple[Any, Sequence[Tensor]]:
-        plan, context, pieces = self._plan, self._context, self._pieces
+    def _run(self, call: Any, leaves: list[Any], inside: list[Any]) -> Any:
+        plan, context, rank = self._plan, self._context, self._communicator.rank
         context.loop.on_rows(self._rows)
-        context.own_share = (pieces or self._share).fraction
-        is_flat = not call[1] and len(call[0]) == len(leaves) and all(map(is_, call[0], leaves))
-        has_draws = plan.draws or plan.ragged_draws or plan.has_own_stream
-        if is_flat and not (has_draws or pieces):  # The usual call.
-            return self._forward(inside, {}), ()
-        with self._drawing(inside) if has_draws else nullcontext():
-            if pieces:
-                return pieces.run(call, inside)
-            return self._forward(*arguments.unflatten(call, iter(inside))), ()
-
-    @contextmanager
-    def _drawing(self, inside: list[Any]) -> Iterator[None]:
-        plan, rank = self._plan, self._communicator.rank
-        drawing: AbstractContextManager[None] = nullcontext()  # Pieces see to their own.
+        context.own_share = (self._pieces or self._share).fraction
+        if self._pieces:
+            run: Any = partial(self._pieces.run, call, inside)
+        elif not call[1] and len(call[0]) == len(leaves) and all(map(is_, call[0], leaves)):
+            run = partial(self._forward, inside, {})
+        else:
+            run = partial(self._forward, *arguments.unflatten(call, iter(inside)))
+        has_draws = plan.draws or plan.ragged_draws
         # Compiled code draws in a way of its own.
-        if is_apart := plan.has_own_stream or self._context.compiler is not None:
+        if plan.has_own_stream or (has_draws and context.compiler is not None):
             self._report.draws_apart |= (is_sure := bool(plan.outputs or plan.results))
-            drawing = draws.own_stream(tensors_in(inside)[0].device, rank, is_sure)
-        elif plan.ragged_draws:
-            drawing = draws.diverted(partial(self._fill, cycle(plan.ragged_draws)))
-        elif not self._pieces:
+            with draws.own_stream(tensors_in(inside)[0].device, rank, is_sure):
+                return run()
+        if self._pieces or not has_draws:
+            return run()
+        if plan.ragged_draws:
+            drawing: Any = draws.diverted(partial(self._fill, cycle(plan.ragged_draws)))
+        else:
             drawing = draws.as_one_process(plan.draws, self._sizes, rank)
-        with drawing, nullcontext() if is_apart else in_parts():
-            yield
+        with drawing, in_parts():
+            return run()
 
     def _fill(self, planned: Iterator[Any], op: Any, own: Tensor, *args: Any, **kwargs: Any) -> Any:
         axes, level = next(planned)

@@ -8,7 +8,7 @@ from typing import Any, final
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal import compat
 from shoal.base.errors import ShoalError
@@ -28,6 +28,8 @@ from shoal.whole.split.communicator import Sizes
 from shoal.whole.split.operand import linear
 from shoal.whole.split.storage import order_of
 from shoal.whole.work import in_parts
+
+_LARGE_TABLE = 1 << 18  # In elements.
 
 _REACHED = (
     "A gradient has reached a position that `attention_mask` hides, which {} did not compute. "
@@ -73,15 +75,17 @@ class Piecewise:
         tokens = sum(len(p.rows) * (w.stop - w.start) for p in self._pieces for w in p.windows)
         self.fraction = tokens / (batch.rows * sum(spans.width for spans in batch.spans))
 
-    def run(self, call: Any, inside: list[Any]) -> tuple[Any, list[Tensor]]:
+    def run(self, call: Any, inside: list[Any]) -> Any:
         batch, plan, results = self._batch, self._plan, []
         divisions = [*map(Padded, batch.row_axes, batch.sequences)]
         drawn = [deque[Tensor]() for _ in self._pieces]
-        for number, piece in enumerate(self._pieces):
-            taken = [each.take(x, piece) for each, x in zip(divisions, inside, strict=True)]
-            has_draws = plan.drawn_positions and not plan.has_own_stream
-            with self._drawing(number, drawn) if has_draws else nullcontext():
-                results.append(self._site.forward(*unflatten(call, iter(taken))))
+        has_draws = plan.drawn_positions and not plan.has_own_stream
+        with _sparse_tables(self._site.module) if len(self._pieces) > 1 else nullcontext():
+            for number, piece in enumerate(self._pieces):
+                taken = (each.take(x, piece) for each, x in zip(divisions, inside, strict=True))
+                args, kwargs = unflatten(call, taken)
+                with self._drawing(number, drawn) if has_draws else nullcontext():
+                    results.append(self._site.forward(args, kwargs))
 
         columns = [leaves_of(result, given=()) for result in results]
         firsts, joined = columns[0], dict[int, Any]()
@@ -91,8 +95,8 @@ class Piecewise:
         course = self._skipping.course
         course.first_node = course.first_node or compat.tracing.next_node_number()
         ancestors = ancestors_among([each for each in firsts if isinstance(each, Tensor)])
-        result = unflatten(results[0], map(joined.get, map(id, firsts)), given=())
-        return result, [joined[id(each)] for each in ancestors]
+        self.sources: list[Tensor] = [joined[id(each)] for each in ancestors]
+        return unflatten(results[0], map(joined.get, map(id, firsts)), given=())
 
     # ---- Results ----
 
@@ -161,6 +165,22 @@ class Piecewise:
         where = draws.DrawnRows(axis, sizes, rank, order if rows == 1 else order_of(first))
         own, division = draws.fill(op, own, where, *args, **kwargs), Padded(axis, sequences)
         return [division.take(own.view(shape), p).flatten(axis, axis + 1) for p in self._pieces]
+
+
+@contextmanager
+def _sparse_tables(module: nn.Module) -> Iterator[None]:
+    """Each piece would make a gradient as large as an embedding's table. In this block they make
+    sparse ones, whose sum is made dense once. On a GPU, that would have the host wait."""
+    plain = [each for each in module.modules() if type(each) is nn.Embedding and not each.sparse]
+    tables = [x for x in plain if x.weight.is_cpu and x.weight.numel() >= _LARGE_TABLE]
+    for table in tables:  # An attribute hides the parameter of that name.
+        vars(table).update(sparse=True, weight=linear(table.weight, Tensor.detach, Tensor.to_dense))
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.sparse = False
+            del vars(table)["weight"]
 
 
 def _require_no_gradient(site: Site, skipped: Tensor, grad: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What a call of a model may leave out, and which of its modules can do so."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, final
 
 from torch import Tensor, nn
@@ -51,28 +52,23 @@ class Padding:
         self.in_backward = self.skipping  # A checkpoint's second run must go as its first did.
         self.reasons: dict[str, str] = {}  # Why modules compute their padding after all.
         self.model = model
-        self._parts: _Parts | None = None
 
     def forget_layers(self) -> None:
-        self._parts = None
+        vars(self).pop("parts", None)
 
-    @property
-    def parts(self) -> "_Parts":
-        if self._parts is None:
-            modules = list(self.model.modules())
-            words = {each.num_embeddings for each in modules if isinstance(each, nn.Embedding)}
-            linear: list[Any] = [each for each in modules if type(each) is nn.Linear]
-            heads = {
-                x for x in linear if x.out_features in words and x.out_features > x.in_features
-            }
-            masked = set(filter(_takes_mask, modules))
-            with_head, with_masked = (
-                {each for each in modules if not found.isdisjoint([*each.modules()][1:])}
-                for found in (heads, masked)
-            )
-            is_split = any(map(is_sharded, self.model.parameters()))
-            self._parts = _Parts(heads, masked, with_head, with_masked, is_split)
-        return self._parts
+    @cached_property
+    def parts(self) -> _Parts:
+        modules = list(self.model.modules())
+        words = {each.num_embeddings for each in modules if isinstance(each, nn.Embedding)}
+        linear: list[Any] = [each for each in modules if type(each) is nn.Linear]
+        heads = {x for x in linear if x.out_features in words and x.out_features > x.in_features}
+        masked = set(filter(_takes_mask, modules))
+        with_head, with_masked = (
+            {each for each in modules if not found.isdisjoint([*each.modules()][1:])}
+            for found in (heads, masked)
+        )
+        is_split = any(map(is_sharded, self.model.parameters()))
+        return _Parts(heads, masked, with_head, with_masked, is_split)
 
     def explain(self) -> str:
         return "".join(f"\nPadding is computed, as {n} {why}." for n, why in self.reasons.items())
