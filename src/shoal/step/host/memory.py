@@ -146,7 +146,7 @@ def movability() -> Callable[[Tensor], bool]:
 
     def can_move(tensor: Tensor) -> bool:
         storage, address = tensor.untyped_storage(), tensor.data_ptr()
-        if not _is_alone(tensor) or storage.is_shared():
+        if not is_alone(tensor) or storage.is_shared():
             return False
         if storage.resizable() or Allocation.of(tensor):
             return True
@@ -156,12 +156,12 @@ def movability() -> Callable[[Tensor], bool]:
 
 
 def move_out(tensor: Tensor) -> None:
-    if Allocation.of(tensor) and _is_alone(tensor):
+    if Allocation.of(tensor) and is_alone(tensor):
         with torch.inference_mode(False):
             tensor.data = tensor.detach().clone()
 
 
-def _is_alone(tensor: Tensor) -> bool:
+def is_alone(tensor: Tensor) -> bool:
     """Another tensor on the same memory, as in a kept `state_dict()`, would be left behind."""
     return compat.storage_users(tensor) == 1
 

@@ -4,6 +4,7 @@ An edit by hand stays in this replica's own pages, so `p.mul_(0.9)` applies once
 replicas run it. The next step copies it into the region, and drops those pages.
 """
 
+import gc
 import mmap
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from shoal.groups.calls import named
 from shoal.groups.group import Group
 from shoal.groups.messages import all_gather_json
 from shoal.groups.regions import RegionError
-from shoal.step.host.memory import Allocation, Region, movability, move_out
+from shoal.step.host.memory import Allocation, Region, is_alone, movability, move_out
 from shoal.step.host.shards import Shard, flat
 
 _SHARING = named("optimizer.step(), sharing the weights")
@@ -45,6 +46,8 @@ class HostWeights:
             if self._homes.get(id(parameter)) not in (None, Allocation.of(parameter)):
                 self._note_edit(parameter)
         self.has_restless, self._homes = False, {}
+        if not self.steps and not all(map(is_alone, parameters)):
+            gc.collect()  # What else lies on that memory may be garbage, as a trial's copy is.
         mine = [*map(self._describe, parameters, map(movability(), parameters))]
         columns = zip(*all_gather_json(self._host, _SHARING, mine), strict=True)
 
