@@ -1,5 +1,6 @@
 """Matrix products. One that sums over rows, as a weight's gradient does, sums over replicas."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -48,7 +49,9 @@ def product(result: str, **factors: str) -> Rule:
         axis = result.index(letter) - len(result)
         if has_addend and call["self"].ndim >= -axis and call["self"].shape[axis] != 1:
             axes["self"] = axis
-        return Local(call, by_name(axes), axis)
+        recipe = Local(call, by_name(axes), axis)
+        gathers = any(isinstance(call[name], Split) for name in factors if name not in axes)
+        return partial(_spreading, recipe) if gathers else recipe
 
     return rule
 
@@ -59,6 +62,13 @@ rule_for("mv")(product("i", self="ik", vec="k"))
 rule_for("dot")(product("", self="k", tensor="k"))
 rule_for("addmm")(product("ij", mat1="ik", mat2="kj"))
 rule_for("baddbmm")(product("bij", batch1="bik", batch2="bkj"))
+
+
+def _spreading(recipe: Local, args: Any, kwargs: Any) -> Any:
+    """To compare all pairs of rows, one side must be gathered. That keeps the result divided."""
+    result = recipe(args, kwargs)
+    result.communicator.spread_bytes += result.nbytes
+    return result
 
 
 def _is_uneven_chunk(tensor: Split) -> bool:
