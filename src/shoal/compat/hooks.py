@@ -56,9 +56,12 @@ def replace_forward(
     module: nn.Module, forward: Callable[..., Any], **methods: Callable[..., Any]
 ) -> Handle:
     """Have `module`, but no copy or pickle of it, run `forward` and `methods` for its own."""
+    return replace_methods(module, forward=forward, **methods)
+
+
+def replace_methods(module: nn.Module, **methods: Callable[..., Any]) -> Handle:
     attributes = vars(module)
     added = methods | {
-        "forward": forward,
         "__getstate__": lambda: _without_overrides(type(module).__getstate__(module)),
         "__prepare_scriptable__": lambda: _scriptable_twin(module),
     }

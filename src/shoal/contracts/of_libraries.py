@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ from unittest import SkipTest, mock
 import torch
 
 from shoal import compat
-from shoal.compat import shortcuts
+from shoal.compat import generation, shortcuts
 from shoal.contracts import names
 from shoal.whole.trial import attention
 
@@ -77,6 +78,19 @@ def experts_are_summed_as_their_stand_in_does() -> None:
     real = getattr(module, shortcuts.WEIGHTED_SUM, shortcuts.weighted_sum)  # Older ones have none.
     results, weights = torch.randn(5, 2, 3, device="cpu"), torch.rand(5, 2, device="cpu")
     torch.testing.assert_close(real(results, weights), shortcuts.weighted_sum(results, weights))
+
+
+def finished_texts_are_padded_as_foreseen() -> None:
+    kind = _load("transformers").GPT2LMHeadModel
+    model = kind(kind.config_class(vocab_size=9, n_embd=2, n_layer=1, n_head=1)).eval()
+    names.require_in_source(["_reorder_cache"], "transformers/generation/utils.py")
+    # The first prompt ends at once, and the second never does.
+    bias = {"sequence_bias": [[[3, 1], 99.0], [[4, 4], 99.0]], "max_new_tokens": 2}
+    for beams, pad in itertools.product((1, 2), (None, 0, 2)):
+        given = {"inputs": torch.tensor([[3, 3], [4, 4]], device="cpu"), "num_beams": beams}
+        given |= {"pad_token_id": pad, "eos_token_id": 1}
+        search: Any = generation.read_search(model, given)
+        assert model.generate(**given, **bias)[0].tolist() == [3, 3, 1, search.filler]
 
 
 def adapters_name_their_parts() -> None:

@@ -33,6 +33,7 @@ class Report:
         self.plans: dict[NamedModule, Plan] = {}  # The latest.
         self.draws_apart = False  # Whether any replica's draws were not one process's.
         self.calls: Counter[Hashable] = Counter()  # By their kind.
+        self.listed: list[tuple[NamedModule, Plan | None]] | None = None  # Calls, if wanted.
         self._model = model
         self._context = context
         self._measured: list[tuple[Hashable, int, MultiplyAdds]] = []  # With the call's number.
@@ -53,6 +54,8 @@ class Report:
         )
         is_measured = plan is not None and self._is_due(kind)
         self.calls[kind] += plan is not None
+        if self.listed is not None:
+            self.listed.append((root, plan))
         outer, shared.called = shared.called, self.communicator
         try:
             if not is_measured:

@@ -1,0 +1,64 @@
+"""Which calls of Transformers' `generate` treat each prompt by itself, and how they pad results."""
+
+import inspect
+import sys
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# Under these settings no prompt affects another's tokens. Those for sampling are idle without it.
+_BY_PROMPT = """
+    max_length max_new_tokens min_length min_new_tokens use_cache transformers_version
+    num_beams num_return_sequences early_stopping length_penalty renormalize_logits
+    repetition_penalty no_repeat_ngram_size bad_words_ids suppress_tokens begin_suppress_tokens
+    bos_token_id eos_token_id pad_token_id decoder_start_token_id forced_bos_token_id
+    forced_eos_token_id temperature top_k top_p min_p""".split()  # noqa: SIM905
+
+
+class Search(NamedTuple):
+    """A greedy or beam search."""
+
+    prompts: dict[str, Tensor]  # The arguments that have a row for each prompt.
+    length: int  # Of a prompt, in elements.
+    beams: int
+    filler: int  # The token that follows a finished text.
+    padding: Tensor  # Where the prompts have any. If none has, the model is given no mask.
+    kind: Hashable  # What else decides the arguments of the model's `forward`.
+
+
+def has_stock_generate(model: nn.Module) -> bool:
+    """Whether neither `generate` nor any method that it is made of has been overridden."""
+    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ())
+    if not isinstance(model, mixin) or hasattr(model, "_reorder_cache"):
+        return False
+    methods = {name: each for name, each in vars(mixin).items() if inspect.isfunction(each)}
+    is_patched = methods.keys() & vars(model).keys() - {"generate"}
+    return not is_patched and all(getattr(type(model), k) is v for k, v in methods.items())
+
+
+def read_search(model: Any, arguments: dict[str, Any]) -> Search | None:
+    """None unless every argument of `generate` is known to leave the prompts independent."""
+    configs = filter(None, [model.generation_config, arguments.get("generation_config")])
+    settings = {k: v for c in configs for k, v in vars(c).items() if v is not None and k[0] != "_"}
+    settings |= arguments | {"generation_config": None}
+    settings = {k: v for k, v in settings.items() if v is not None}
+    names = "inputs", model.main_input_name, "inputs_embeds", "attention_mask", "token_type_ids"
+    prompts = {name: settings.pop(name) for name in names if name in settings}
+    if not (
+        all(key in _BY_PROMPT or value is False for key, value in settings.items())
+        and all(type(each) is Tensor and each.ndim > 1 for each in prompts.values())
+        and len({*map(len, prompts.values())}) == 1
+        and has_stock_generate(model)
+    ):
+        return None
+    ends = torch.as_tensor(settings.get("eos_token_id", [])).flatten().tolist()
+    beams, pad = settings.get("num_beams", 1), settings.get("pad_token_id")
+    # A beam search takes a `pad_token_id` of 0 for a missing one.
+    filler = pad if pad is not None and (pad or beams == 1) else [*ends, 0][0]
+    lead = next(iter(prompts.values()))
+    is_inferred = pad is not None and pad not in ends and not lead.is_floating_point()
+    mask = prompts.get("attention_mask", lead != pad if is_inferred else torch.ones(len(lead)))
+    kind = beams, settings.get("use_cache"), *[(k, t.dtype, t.ndim) for k, t in prompts.items()]
+    return Search(prompts, lead.shape[1:].numel(), beams, int(filler), mask != 1, kind)
