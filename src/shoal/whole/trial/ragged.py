@@ -15,7 +15,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from shoal import compat
 from shoal.base.nests import map_leaves, tensors_in
 from shoal.whole.arguments import leaves_of, map_once
-from shoal.whole.divisions.batch import on_device_of
 from shoal.whole.divisions.division import Axis, Division, Total
 from shoal.whole.divisions.documents import Positions
 from shoal.whole.divisions.lists import Items, Listed, listed
@@ -32,10 +31,9 @@ from shoal.whole.trial.items import without_loops
 from shoal.whole.trial.recorder import Event
 from shoal.whole.trial.refusals import NotRowWise, refuse
 from shoal.whole.trial.runs import Roles, Subject, TrialRun
-from shoal.whole.trial.structure import SOFTMAXES, Structure, Totals, levels_of
+from shoal.whole.trial.structure import Structure, Totals, levels_of
 
 _TWICE = [1, 0, 0, 1]
-_CLOSED = -5e3  # A score to which softmax gives a weight of exactly 0, even in float64.
 
 # The events on `ab` and on `baab`, and the runs after the first.
 _Evidence = tuple[list[list[Event]], list[TrialRun]]
@@ -65,7 +63,6 @@ class RaggedSubject(Subject):
     def _pick(self, rows: Sequence[int]) -> tuple[list[Any], list[Tensor]]:
         assert self._sandbox is not None
         self.sample = sample = Sample(self.levels, rows)
-        self.are_closed: list[bool] = []
 
         def stand_in(leaf: Any, division: Division | None) -> Any:
             own = leaf if division is None else division.stand_in(leaf, sample)
@@ -106,18 +103,6 @@ class RaggedSubject(Subject):
             raise refuse("returns a view of its input")
         _require_in_order(leaf.items)
         return torch.stack([item.abs().float().sum() for item in leaf.items])
-
-    def _operate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op.overloadpacket.__name__.strip("_") in SOFTMAXES:
-            scores, owners = args[0], on_device_of(args[0], self.sample.batch[1].owners)
-            is_square = scores.shape[-2:] == (len(owners),) * 2
-            self.are_closed.append(is_square and _is_closed(scores < _CLOSED, owners))
-        return super()._operate(op, args, kwargs)
-
-
-def _is_closed(is_hidden: Tensor, owners: Tensor) -> bool:
-    between_rows = is_hidden[..., owners[:, None] != owners]
-    return bool(between_rows.all() and not is_hidden.diagonal(0, -2, -1).any())
 
 
 class _Lengths(lengths.Lengths):
@@ -172,7 +157,7 @@ def _judge(subject: RaggedSubject, few: TrialRun, many_rows: list[int]) -> _Evid
         runs.append(run := subject.run(rows, None if runs else few))
         require_same_operations(few.recorder.events, run.recorder.events)
         totals = [*zip(small.totals, subject.sample.totals, strict=True)]
-        structure = Structure(subject.marks, totals, subject.are_closed)
+        structure = Structure(subject.marks, totals)
         require_uncoupled(*structure.rewritten(few.recorder.events, run.recorder.events))
         if not structure.tells_rows_to_python:  # As `int(graph.max())` does, which is not followed.
             break

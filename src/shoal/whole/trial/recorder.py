@@ -110,7 +110,8 @@ class Recorder(compat.tracing.TorchDispatchMode):
             self._unseen.add(self._value(tensor).storage)
 
     def note(self, kind: str, tensor: Tensor, **settings: Any) -> None:
-        self.events.append(Event(kind, [self._use(tensor)], [], settings))
+        value = self._value(tensor) if kind == Mark.SLICED else self._use(tensor)
+        self.events.append(Event(kind, [value], [], settings))
 
     def _value(self, tensor: Tensor) -> Value:
         if isinstance(tensor, SplitTensor):
@@ -169,6 +170,8 @@ class Recorder(compat.tracing.TorchDispatchMode):
         outputs = self._on_results(op, name, inputs, tensors_in(result), has_rows)
         changed = [self._value(tensor) for tensor in written]
         settings = {key: value for key, value in given.items() if not tensors[key]}
+        if name == "lift_fresh" and not result.ndim:  # As `torch.tensor(-1e9)` gives.
+            settings["item"] = result.item()
         is_aten = op.namespace == "aten"
         traits = is_random, is_aten, torch.Tag.pointwise in op.tags
         self.events.append(Event(name, inputs, outputs, settings, changed, *traits))

@@ -15,6 +15,7 @@ from shoal.whole.divisions.division import Division
 from shoal.whole.divisions.documents import Blocks, Positions
 from shoal.whole.divisions.numbering import Offsets, Pointers
 from shoal.whole.trial.coupling import row_axes_of
+from shoal.whole.trial.pairs import Pairs, after, anything
 from shoal.whole.trial.recorder import RESHAPING, Event, Mark, Value, takes_only_the_shape
 from shoal.whole.trial.refusals import DoesNotFit, MixesRows
 
@@ -26,16 +27,15 @@ _PICKING = frozenset(["index", "index_select", "gather"])
 _INDEXING = _PICKING.union(
     "index_put index_add index_copy index_reduce scatter scatter_add scatter_reduce".split()  # noqa: SIM905
 )
-_ORDERING = frozenset(["lt", "le", "gt", "ge"])
-_COMPARING = _ORDERING | {"eq", "ne"}
+_COMPARING = frozenset(["lt", "le", "gt", "ge", "eq", "ne"])
 _PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm"])
-_PAIR_BY_PAIR = _MOVING.union("tril triu ones zeros full masked_fill native_dropout".split())  # noqa: SIM905
+_PAIR_BY_PAIR = (_MOVING - {"flip"}) | {"tril", "triu", "masked_fill", "native_dropout"}
 _ENTRY_BY_ENTRY = (_MOVING | _PRODUCTS).union(
     """copy fill zero masked_fill floor_divide gelu leaky_relu prelu_kernel log_sigmoid_forward mv
     embedding convolution native_layer_norm fused_rms_norm native_batch_norm cudnn_batch_norm
     view_as_complex view_as_real""".split()  # noqa: SIM905
 )
-SOFTMAXES = frozenset(["softmax", "safe_softmax"])
+_SOFTMAXES = frozenset(["softmax", "safe_softmax"])
 
 
 Totals = Sequence[tuple[int, int]]  # Each level's entries in a smaller run and in a larger.
@@ -50,8 +50,7 @@ class _Holds(Enum):
     # The rest are the same in any batch that has the row, so code may compute with them.
     POSITIONS = auto()
     STARTS = auto()  # True for each row's first entry.
-    MASKED = auto()  # Something for each pair of entries, which goes by whether they share a row.
-    WEIGHTS = auto()  # The same, and 0 unless they do.
+    VALUES = auto()  # A constant, or something for each pair of entries.
 
 
 _POINTING = _Holds.POINTERS, _Holds.OWNERS
@@ -61,7 +60,7 @@ _RENUMBERED = *_COMPARABLE, _Holds.LAST, _Holds.OFFSETS
 
 class _Meaning(NamedTuple):
     holds: _Holds | None = None
-    of: Any = None  # The level that it points into, or its `Offsets`.
+    of: Any = None  # The level that it points into, its `Offsets` or `Pairs`, or labels' shift.
 
 
 class _Input(NamedTuple):
@@ -78,19 +77,13 @@ def levels_of(small: Value, large: Value, totals: Totals) -> dict[int, int | Non
 
 @final
 class Structure:
-    """`marks` has the larger run's arguments, by storage.
+    """`marks` has the larger run's arguments, by storage."""
 
-    `are_closed` says for each softmax whether its scores were very low between rows, and not for
-    an entry with itself. One that may see nothing would average over the whole batch.
-    """
-
-    def __init__(
-        self, marks: dict[int, Division], totals: Totals, are_closed: Sequence[bool]
-    ) -> None:
+    def __init__(self, marks: dict[int, Division], totals: Totals) -> None:
         self.tells_rows_to_python = False
         self._known = {storage: _known_of(division) for storage, division in marks.items()}
         self._totals = totals
-        self._are_closed = iter(are_closed)
+        self._elements: dict[int, int] = {}  # By storage.
 
     def rewritten(self, few: Sequence[Event], twice: Sequence[Event]) -> list[list[Event]]:
         """Both records, which have the same operations. Raises `NotRowWise`."""
@@ -104,7 +97,12 @@ class Structure:
             outputs = [levels_of(a, b, self._totals) for a, b in pairs]
             if large.name not in (Mark.INPUT, Mark.SLICED):
                 known, excused = self._follow(large, inputs, outputs)
-                self._known |= {v.storage: known for v in (*large.outputs, *large.written)}
+                for value in (*large.outputs, *large.written):
+                    elements = self._elements.setdefault(value.storage, prod(value.shape))
+                    is_part = large.written and prod(value.shape) < elements
+                    _require(not (is_part and known.holds), large)  # The rest holds other things.
+                    self._known[value.storage] = known
+                _require(small.settings.get("diagonal") == large.settings.get("diagonal"), large)
                 if known.holds is _Holds.LAST:
                     continue
                 small, large = (_without(excused, event) for event in (small, large))
@@ -124,13 +122,14 @@ class Structure:
         first = (
             inputs[0] if inputs else _Input(event.outputs[0], _Meaning(), {}) if outputs else None
         )
+        if (constant := _constant(event)) is not None:
+            return _Meaning(_Holds.VALUES, Pairs({constant}, {constant})), None
         if first is None or takes_only_the_shape(name):
             return _Meaning(), None
         holds, level = first.known.holds, next(iter(outputs[0].values()), None) if outputs else None
         is_along_rows = isinstance(dim := settings.get("dim"), int) and all(
             dim % max(len(each.value.shape), 1) in each.levels for each in inputs
         )
-        is_closed = name in SOFTMAXES and next(self._are_closed)
         are_alike = all(each.known == first.known for each in inputs)
         is_shifted = name in ("add", "sub", "to_copy") and len(inputs) == 1
 
@@ -149,9 +148,9 @@ class Structure:
         if holds is _Holds.STARTS and name == "cumsum" and is_along_rows:
             return _Meaning(_Holds.LABELS), "dim"
         if holds is _Holds.LABELS and is_shifted:
-            return first.known, None
+            return first.known if name == "to_copy" else _Meaning(holds, id(event)), None
         if holds in _COMPARABLE and name in _COMPARING and are_alike and len(inputs) == 2:
-            return _Meaning(None if holds is _Holds.POINTERS else _Holds.MASKED), None
+            return _Meaning(_Holds.VALUES, after(event, _operands(event, inputs))), None
         if holds in _POINTING and name == "bincount":
             _require(level == first.known.of, event)
             _require(settings["minlength"] or holds is _Holds.OWNERS, event)
@@ -162,7 +161,7 @@ class Structure:
         if name.startswith("embedding_bag") and inputs[2].known.holds is _Holds.OFFSETS:
             return _sum_bags(event, inputs), None
         if any(len(levels) > 1 for levels in (*outputs, *(each.levels for each in inputs))):
-            return _on_pairs(event, inputs, outputs, is_closed), "dim" if is_closed else "diagonal"
+            return _on_pairs(event, inputs, outputs), "dim" if name in _SOFTMAXES else "diagonal"
         if name == "cat" and is_along_rows:  # As when loops are added to the edges.
             is_kept = are_alike and holds is _Holds.POINTERS
             _require_no_numbers(event, [] if is_kept else inputs)
@@ -189,7 +188,16 @@ def _known_of(division: Division) -> _Meaning:
         return _Meaning(_Holds.POINTERS if division.target else _Holds.OWNERS, division.target)
     if isinstance(division, Offsets):
         return _Meaning(_Holds.OFFSETS, division)
-    return _Meaning({Positions: _Holds.POSITIONS, Blocks: _Holds.MASKED}.get(type(division)))
+    if isinstance(division, Blocks):
+        return _Meaning(_Holds.VALUES, Pairs({division.hidden}, {division.seen}))
+    return _Meaning(_Holds.POSITIONS if type(division) is Positions else None)
+
+
+def _constant(event: Event) -> float | None:
+    """The number that it fills a new tensor with."""
+    name = event.name.removeprefix("new_").removesuffix("_like")
+    key = {"full": "fill_value", "scalar_tensor": "s", "lift_fresh": "item"}.get(name, "")
+    return {"zeros": 0, "ones": 1}.get(name, event.settings.get(key))
 
 
 def _index(event: Event, inputs: list[_Input], outputs: list[dict[int, int | None]]) -> _Meaning:
@@ -224,35 +232,47 @@ def _sum_bags(event: Event, inputs: list[_Input]) -> _Meaning:
     return _Meaning()
 
 
-def _on_pairs(
-    event: Event, inputs: list[_Input], outputs: list[dict[int, int | None]], is_closed: bool
-) -> _Meaning:
-    """What is computed for pairs of entries leaves only as an average, by masked weights."""
-    name, pairs = event.name, [each for each in inputs if len(each.levels) > 1]
-    held = {each.known.holds for each in pairs}
-    grids = [[*each.values()] for each in (*outputs, *(x.levels for x in pairs)) if len(each) > 1]
+def _on_pairs(event: Event, inputs: list[_Input], outputs: list[dict[int, int | None]]) -> _Meaning:
+    """What is computed for pairs of entries leaves only in a sum that weighs other rows by 0."""
+    name, operands = event.name, _operands(event, inputs)
+    grids = [[*each.values()] for each in (*outputs, *(x.levels for x in inputs)) if len(each) > 1]
     is_kept = bool(outputs) and all(len(levels) > 1 for levels in outputs)
     if name in _MOVING and len(inputs) == 1 and inputs[0].known.holds in _RENUMBERED:
         return inputs[0].known
     _require_no_numbers(event, inputs)
     if name in _PRODUCTS:
-        factors = [each.known.holds for each in inputs[-2:] if len(each.levels) > 1]
-        is_safe = factors == ([] if is_kept else [_Holds.WEIGHTS])
-    elif name in SOFTMAXES:
-        is_safe = is_closed and held == {_Holds.MASKED}
+        factors = [operands[i].between for i in (-2, -1) if len(inputs[i].levels) > 1]
+        is_safe = factors == ([] if is_kept else [{0}])
+    elif name in _SOFTMAXES:
+        is_along = event.settings["dim"] % len(inputs[0].value.shape) in inputs[0].levels
+        is_safe = is_along and operands[0].hides_other_rows()
     else:
-        # A second mask, as for padding or by a threshold, could hide all of a token's document from
-        # it. If scores are then equally low everywhere, its softmax spreads over the others.
-        others = {each.known.holds for each in inputs if len(each.levels) == 1}
-        is_safe = is_kept and others <= {_Holds.POSITIONS}
-        is_safe &= event.is_pointwise or event.is_random or name in _PAIR_BY_PAIR
-        is_safe &= not (name in _ORDERING and pairs and pairs[0].value.dtype.is_floating_point)
+        is_safe = is_kept and (event.is_pointwise or event.is_random or name in _PAIR_BY_PAIR)
     if not (is_safe and all(grid[0] and grid == grid[:1] * 2 for grid in grids)):
         raise MixesRows(f"lets entries of different rows meet, in `{name}`")
-    keeps_zeros = name in ("mul", "native_dropout") or (name in _MOVING and len(held) == 1)
-    if name in SOFTMAXES or (keeps_zeros and _Holds.WEIGHTS in held):
-        return _Meaning(_Holds.WEIGHTS)
-    return _Meaning(_Holds.MASKED if is_kept and _Holds.MASKED in held else None)
+    if name in _MOVING and name != "to_copy":
+        return _Meaning(_Holds.VALUES, Pairs(*map(set.union, *operands)))
+    held = Pairs({0}, {None}) if name in _SOFTMAXES else after(event, operands)
+    return _Meaning(_Holds.VALUES, held) if is_kept else _Meaning()
+
+
+def _operands(event: Event, inputs: list[_Input]) -> list[Pairs]:
+    """Of a vector that is compared with its own transpose, only the difference matters."""
+    if event.name in (*_COMPARING, "sub") and len(inputs) == 2:
+        (one, known, _), (other, other_known, _) = inputs
+        axes = [[a - len(v.shape) for a in levels if v.view[2][a]] for v, _, levels in inputs]
+        are_labels = known == other_known and known.holds in (_Holds.OWNERS, _Holds.LABELS)
+        is_same = (one.storage, one.view[0]) == (other.storage, other.view[0])
+        if len(axes[0]) == len(axes[1]) == 1 and axes[0] != axes[1] and (are_labels or is_same):
+            return [Pairs({0}, {0}), Pairs({-1, 1} if are_labels else {None}, {0})]
+    return [*map(_possible, inputs)]
+
+
+def _possible(given: _Input) -> Pairs:
+    if given.known.holds is _Holds.VALUES:
+        return given.known.of  # type: ignore[no-any-return]
+    may_hide = given.levels and given.value.dtype.is_floating_point  # As a bias for padding does.
+    return Pairs({None, -1e4}, {None, -1e4}) if may_hide else anything(given.value.dtype)
 
 
 def _require(condition: Any, event: Event) -> None:
