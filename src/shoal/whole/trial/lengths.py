@@ -237,7 +237,8 @@ def counting(*bounds: Any) -> range:
 
 def plain(value: Any) -> Any:
     """`value` with plain numbers, for an operator. The record shows what that does with them."""
-    return _map(lambda length: length.known.value, value)
+    # Except with a count of 0: a pad or a slice by that does nothing, so its axis goes unnoticed.
+    return _map(lambda length: length.known.value or pinning_counts(length), value)
 
 
 def pinning_counts(value: Any) -> Any:

@@ -120,9 +120,11 @@ class Methods(TorchFunctionMode):
 
     def _note_slices(self, tensor: Tensor, index: Any) -> None:
         """On a few rows `x[:16]` is all of `x`, and torch skips the operation."""
-        for axis, part in enumerate(index if isinstance(index, tuple) else (index,)):
-            if not isinstance(part, (slice, int)):
-                break
+        parts = [x for x in (index if isinstance(index, tuple) else (index,)) if x is not None]
+        spans = [x.ndim if getattr(x, "dtype", None) is torch.bool else 1 for x in parts]
+        for place, part in enumerate(parts):
+            is_from_end = any(each is ... for each in parts[:place])
+            axis = tensor.ndim - sum(spans[place:]) if is_from_end else sum(spans[:place])
             if isinstance(part, slice) and int in (type(part.stop), type(part.start or None)):
                 self._recorder.note(Mark.SLICED, tensor, dim=axis, part=part)
 
