@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal import compat
+from shoal.base.nests import map_leaves, tensors_in
 from shoal.whole.boundary import as_plain
 from shoal.whole.graphs import nodes_behind
 from shoal.whole.padding.batch import PaddedBatch, Sequences, Windows, cut
@@ -45,42 +46,46 @@ def try_row(
     windows = batch.windows([row])
     rows = [row, max(set(range(batch.rows)) - {row}, key=batch.lengths().__getitem__)]
     padded, numbered = _two_rows(given, rows), _two_rows(batch, rows)
-    shortened = [
-        cut(leaf, sequences, windows).clone() if sequences else leaf
-        for leaf, sequences in zip(numbered, batch.sequences, strict=True)
-    ]
-    variants = (
-        (given, padded),
-        (given, [*_other_padding(given, padded, windows)]),
-        (batch, shortened),
-    )
-    subjects = [_Masked(module, each, leaves, roles) for each, leaves in variants]
-    plan = judge(subjects[0], 0, batch.rows, is_guess=False)
+    subjects = [judged := _Masked(module, given, padded, roles)]
+    plan = judge(judged, 0, batch.rows, is_guess=False)
     if plan.least_rows > 1 or plan.has_effects:
         raise refuse("cannot be called on one row after another")
-    whole, other, short = (subject.run_first_row() for subject in subjects)
-    if whole.structure != short.structure:
-        raise refuse(_NOT_INERT)
+    widths = [spans.width for spans in batch.spans]
+    goes_by_width = plan.goes_by_shape or "mod" in repr(plan.conditions)
+    goes_by_width |= any(_may_single_out(event, widths) for event in judged.events)
+    # Rounding to 16 bits would hide a slight effect. A kernel must meet float32's bound as it is.
+    kind = _InFloat32 if judged.float_bytes == 2 and not judged.has_kernel else _Masked
+    tolerance = TOLERANCES[max(judged.float_bytes, 4)]
+    # With the same shapes the same kernels run, so far less may differ. Experts' shapes do change.
+    is_routed = plan.has_dynamic_shapes or any(x.name == "grouped_mm" for x in judged.events)
+    bounds = tolerance, max(tolerance ** (1.5 if is_routed else 3), 1e-12)
 
-    find = _Finder(batch, windows)
-    outputs = [*map(find.in_result, whole.outputs, short.outputs, plan.outputs)]
-    tolerance = TOLERANCES[subjects[0].float_bytes]
-    for index, sequences in enumerate(outputs):
-        if plan.outputs[index] != NO_TENSOR:
-            expected, beside_others = (
-                cut(r.outputs[index], sequences, windows) for r in (whole, other)
-            )
-            # With the same shapes the same kernels run, so far less than rounding may differ.
-            is_same = is_close(beside_others, expected, max(tolerance**3, 1e-12))
-            if not (is_same and is_close(short.outputs[index], expected, tolerance)):
-                raise refuse(_NOT_INERT)
-
-    axes = {ndim: axis for ndim, axis, _ in plan.draws} | {0: 0}
-    drawn = [[] if plan.has_own_stream else _drawn_shapes(run, axes) for run in (whole, short)]
+    tried = [windows]
+    if (halved := [*map(_halved, windows, widths)]) != windows:
+        tried.append(halved)
+    if goes_by_width:  # Only a long row has all the positions that might read the padding.
+        ends = zip(windows, widths, strict=True)
+        tried.append([slice(min(w.start, 1), max(w.stop, width - 1)) for w, width in ends])
+    for shown in tried:
+        leaves = _filled(given, padded, windows, shown)
+        pairs = zip(_filled(batch, numbered, windows, shown), batch.sequences, strict=True)
+        shortened = [cut(x, sequences, shown).clone() if sequences else x for x, sequences in pairs]
+        variants = (given, leaves), (batch, shortened), (given, _filled(given, leaves, shown))
+        subjects += [kind(module, call, each, roles) for call, each in variants]
+        whole, short, other = (subject.run_first_row() for subject in subjects[-3:])
+        if whole.structure != short.structure:
+            raise refuse(_NOT_INERT)
+        if shown is windows:
+            find = _Finder(batch, windows)
+            outputs = [*map(find.in_result, whole.outputs, short.outputs, plan.outputs)]
+            drawn = [[] if plan.has_own_stream else _drawn_shapes(x, plan) for x in (whole, short)]
+        for index, sequences in enumerate(outputs):
+            if plan.outputs[index] != NO_TENSOR:
+                expected, beside = (cut(r.outputs[index], sequences, shown) for r in (whole, other))
+                if not all(map(is_close, (short.outputs[index], beside), [expected] * 2, bounds)):
+                    raise refuse(_NOT_INERT)
     if len(drawn[0]) != len(drawn[1]):
         raise refuse(_NOT_INERT)
-    reads = any(event.name == Mark.ITEM for event in whole.recorder.events)
-    goes_by_width = plan.goes_by_shape or reads or "mod" in repr(plan.conditions)
     return Inertness(plan, outputs, [*map(find.in_shapes, *drawn)], goes_by_width), [*subjects]
 
 
@@ -99,19 +104,41 @@ def _two_rows(batch: PaddedBatch, rows: list[int]) -> list[Any]:
     return [*map(pick, batch.leaves, batch.row_axes)]
 
 
-def _other_padding(batch: PaddedBatch, leaves: list[Any], windows: Windows) -> Iterator[Any]:
-    """The leaves, with a token from the middle of the first row in place of its padding."""
+def _filled(batch: PaddedBatch, leaves: list[Any], row: Windows, shown: Windows = ()) -> list[Any]:
+    """A token from the first `row` replaces its padding; or the row becomes what is `shown`."""
+    filled = [*leaves]
     for index, (leaf, sequences) in enumerate(zip(leaves, batch.sequences, strict=True)):
-        if index in batch.masks or batch.row_axes[index] is None or not sequences:
-            yield leaf
-            continue
-        window, other = windows[sequences[1]], leaf.detach().clone()
-        other[0] = leaf.detach()[0, (window.start + window.stop) // 2]
-        other[0, window] = leaf.detach()[0, window]
-        yield other.requires_grad_(leaf.requires_grad)
+        if (shown or index not in batch.masks) and batch.row_axes[index] == 0 and sequences:
+            window, old, other = row[sequences[1]], leaf.detach()[0], leaf.detach().clone()
+            token = 1 if index in batch.masks else old[(window.start + window.stop) // 2]
+            other[0, shown[sequences[1]] if shown else slice(None)] = token
+            other[0, window] = old[window]
+            if index in batch.masks:
+                other[0, : shown[sequences[1]].start] = other[0, shown[sequences[1]].stop :] = 0
+            filled[index] = other.requires_grad_(leaf.requires_grad)
+    return filled
 
 
-def _drawn_shapes(run: TrialRun, axes: dict[int, int]) -> list[tuple[int, ...]]:
+def _halved(window: slice, width: int) -> slice:
+    """A little padding has too slight an effect to be seen, and later rows may have more."""
+    start, stop, middle = window.start, window.stop, (window.start + window.stop) // 2
+    if not 0.75 * width < stop - start < width:
+        return window
+    return slice(start, middle + 1) if stop < width else slice(middle - 1, stop)
+
+
+def _may_single_out(event: Event, widths: list[int]) -> bool:
+    """Whether it may act otherwise on some positions, as `distance > 100` and `x[:, ::64]` do."""
+    is_on_masks = not all(value.dtype.is_floating_point for value in event.outputs)
+    keys = event.settings if is_on_masks else ("diagonal", "step")
+    numbers = [event.settings.get(key) for key in keys if not key.startswith("dim")]
+    numbers += [n for value in event.inputs if value.dtype is torch.bool for n in value.shape]
+    sizes = {abs(n) for n in numbers if isinstance(n, (int, float))} - {*widths}
+    return event.name == Mark.ITEM or any(1 < size < 1 << 31 for size in sizes)
+
+
+def _drawn_shapes(run: TrialRun, plan: Plan) -> list[tuple[int, ...]]:
+    axes = {ndim: axis for ndim, axis, _ in plan.draws} | {0: 0}
     draws = [event for event in run.recorder.events if event.is_random or event.name == _CERTAIN]
     if any(len(event.inputs) > 1 or "p" in [v.argument for v in event.inputs] for event in draws):
         raise refuse("draws at random with a tensor of chances")
@@ -153,7 +180,6 @@ class _Finder:
 _CERTAIN = "a draw that decides nothing"
 
 
-@final
 class _Masked(Subject):
     def __init__(
         self, module: nn.Module, batch: PaddedBatch, leaves: list[Any], roles: Roles
@@ -170,7 +196,7 @@ class _Masked(Subject):
 
     def run(self, *args: Any, **kwargs: Any) -> TrialRun:
         run = super().run(*args, **kwargs)
-        events = run.recorder.events
+        self.events = events = run.recorder.events  # A trial ends with a run on one row.
         events[:] = _with_certain_draws([*_without_tests_for_padding(events, self._is_mask)])
         return run
 
@@ -192,6 +218,27 @@ class _Masked(Subject):
         leaves = [node.variable for node in nodes_behind(results, 0) if hasattr(node, "variable")]
         inner = [leaf for leaf in leaves if id(leaf) not in known]
         return super()._inspect_graph(outputs, [], inputs + inner)
+
+
+@final
+class _InFloat32(_Masked):
+    """Each operator gets copies of its own, so the weights are never all held twice."""
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        with torch.autocast(tensors_in((args, kwargs))[0].device.type, enabled=False):
+            return super()._forward(module, args, kwargs)
+
+    def _operate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (op.is_view or op is torch.ops.aten.embedding.default):  # Those take whole weights.
+            args, kwargs = map_leaves(_widen, (args, kwargs))
+        result = super()._operate(op, args, kwargs)
+        return result if op.is_view else map_leaves(_widen, result)
+
+
+def _widen(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.to(_widen(leaf.dtype))
+    return torch.float32 if leaf is torch.bfloat16 or leaf is torch.float16 else leaf
 
 
 def _without_tests_for_padding(events: list[Event], is_mask: list[bool]) -> Iterator[Event]:
