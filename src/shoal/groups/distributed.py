@@ -25,6 +25,7 @@ from shoal.groups.group import WIDER, Group, GroupSpec, Route, raise_closed, red
 from shoal.groups.mesh import Buffer, Mesh
 from shoal.groups.missing_ranks import MissingRanks
 from shoal.groups.packing import pack, plan_packs, unpack
+from shoal.tensors.buckets import bucketed
 from shoal.tensors.digests import bytes_of, memory_of
 
 CHECK_IN_SECONDS = 2.0  # How long the survivors of a broken connection get to check in.
@@ -33,6 +34,7 @@ CHECK_IN_SECONDS = 2.0  # How long the survivors of a broken connection get to c
 # while it sends little more than the ring would. For two members it sends the same.
 _DIRECT_BYTES = 4 << 20
 _DIRECT_EXTRA_BYTES = 64 << 10
+_PIECE_BYTES = 2 << 20  # Of a stream. It is added up while it is still in the cache.
 _POLL = timedelta(seconds=0.25)
 _REDUCE_OPS = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 _UNREACHABLE = (
@@ -177,15 +179,35 @@ class DistributedGroup(Group):
             parts.reverse()  # Addition commutes, so the result can be made in place.
         return reduce_in_rank_order(parts, op, reuse_first=True)
 
+    @timed("exchange")
+    def mean_of_two(self, call: Call, output: Tensor, tensors: Sequence[Tensor]) -> None:
+        """In a group of two, fill `output` with the means of flat `tensors`, laid end to end.
+
+        They are only read, so they are sent from where they lie and without a pause, while the
+        other's arrive straight in `output`. That spares two of an all-reduce's passes over memory.
+        """
+        most = _PIECE_BYTES // output.itemsize
+        pieces = [each for t in tensors for each in (t.split(most) if t.numel() > most else [t])]
+
+        def rooms() -> Iterator[memoryview]:
+            start = 0
+            for mine in bucketed(pieces, most, nbytes=Tensor.numel, overfill=False):
+                theirs = output[start : (start := start + sum(map(Tensor.numel, mine)))]
+                yield memory_of(theirs, is_writable=True)
+                theirs.add_(pack(mine)).mul_(0.5)
+
+        if not self._exchange(with_layout(call, [output]), b"", [*map(memory_of, pieces)], rooms()):
+            self._mismatch(call)
+
     # ---- Rounds, and waiting for them ----
 
-    def _exchange(self, call: Call, payload: Buffer) -> list[Buffer] | None:
+    def _exchange(self, call: Call, payload: Buffer, *stream: Any) -> list[Buffer] | None:
         """Every member's payload, until the next round; None if they are in different calls."""
         with self._in_round():
             on_wait = partial(self._on_wait, call, time.monotonic())
             try:
                 keys, payloads = zip(
-                    *self._mesh.all_gather(call.key, payload, on_wait), strict=True
+                    *self._mesh.all_gather(call.key, payload, on_wait, *stream), strict=True
                 )
             except (OSError, ValueError):  # Another thread may have closed the sockets.
                 self._raise_lost(call)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
+from operator import methodcaller
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -227,16 +228,18 @@ class Group(GroupSpec, ABC):
         With lanes, members' asynchronous calls are matched in their own order, whatever blocking
         calls come between. Elsewhere, and on NCCL too, all calls have one order.
         """
+        # Lanes take turns: one's tensors cross the network while a host sums the other's.
+        self._lanes.rotate()
+        return self.on_lane(methodcaller("all_reduce_many", call, list(tensors), op, route))
+
+    def on_lane(self, collective: Callable[[Any], object]) -> Completion:
+        """Start `collective(lane)` on the current lane's thread; without lanes, run it here."""
         completion = Completion()
         if self._lanes and self._creator.is_running:
-            # Lanes take turns: while one's tensors cross the network, the other's are summed
-            # within the host.
             lane, queue = self._lanes[0]
-            self._lanes.rotate()
-            collective = partial(lane.all_reduce_many, call, list(tensors), op, route)
-            queue.submit(partial(completion.run, collective))
+            queue.submit(partial(completion.run, partial(collective, lane)))
         else:
-            completion.run(partial(self.all_reduce_many, call, tensors, op, route))
+            completion.run(partial(collective, self))
         return completion
 
     def broadcast_many(self, call: Call, tensors: Sequence[Tensor], roots: Sequence[int]) -> None:

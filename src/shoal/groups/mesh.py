@@ -12,9 +12,10 @@ import socket
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from itertools import chain
 from selectors import EVENT_READ
 from typing import final
 
@@ -78,25 +79,35 @@ class Mesh:
         yield HAND_OVER
 
     def all_gather(
-        self, key: int, payload: Buffer, on_wait: Callable[[Callable[[], object]], None]
+        self,
+        key: int,
+        payload: Buffer,
+        on_wait: Callable[[Callable[[], object]], None],
+        more: Sequence[Buffer] = (),
+        rooms: Iterable[memoryview] = (),
     ) -> list[tuple[int, Buffer]]:
         """Every member's key and payload, which lasts until the next call.
 
         Raises `OSError` if a connection breaks. `on_wait` is called whenever nothing has moved for
         a while, and may raise. It gets a function that says whether anything has arrived since.
+
+        Two members may each send as much `more`. It fills the other's `rooms`, of which the next
+        is asked for only once the last is full.
         """
         messages = [(key, payload)] * (len(self._peers) + 1)
-        header = _HEADER.pack(key, len(payload))
+        header = _HEADER.pack(key, len(payload) + sum(map(len, more)))
 
         def receive(rank: int, peer: socket.socket) -> Steps[None]:
             wake_for = partial(_wake_for, peer)
             yield from fill(peer, room := memoryview(bytearray(_HEADER.size)), wake_for)
             their_key, length = _HEADER.unpack(room)
-            yield from fill(peer, room := self._inbox(rank, length), wake_for)
-            messages[rank] = their_key, room
+            length, further = (len(payload), rooms) if room == header else (length, ())
+            messages[rank] = their_key, (room := self._inbox(rank, length))
+            for each in chain([room], further):
+                yield from fill(peer, each, wake_for)
 
         # All transfers move at once, or full buffers would deadlock.
-        transfers = {write(peer, [header, payload]): peer for peer in self._peers.values()}
+        transfers = {write(peer, [header, payload, *more]): peer for peer in self._peers.values()}
         transfers |= {receive(rank, peer): peer for rank, peer in self._peers.items()}
         while True:
             awaited = defaultdict[socket.socket, int](int)

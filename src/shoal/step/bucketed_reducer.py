@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
+from operator import methodcaller
 from typing import Any, final
 
 import torch
@@ -12,8 +13,10 @@ from shoal import compat
 from shoal.base.timeline import timed
 from shoal.groups.background import Completion
 from shoal.groups.calls import Op, named
+from shoal.groups.distributed import DistributedGroup
 from shoal.groups.group import Group, Route
 from shoal.groups.messages import all_gather_json
+from shoal.groups.packing import for_transport
 from shoal.step.gradients import Rows, average, memory_order
 from shoal.step.messages import BACKWARD
 from shoal.tensors.buckets import bucketed
@@ -37,7 +40,8 @@ class BucketedReducer:
     Which parameters a backward will reach is not known until it ends, so this assumes that it
     reaches the same as the last two did. Their gradients are copied into buckets, which leave in a
     fixed order, are averaged in place, and then become `.grad`. Until then `.grad` is untouched, so
-    where the assumption fails the buckets are dropped, and `average` does the work.
+    where the assumption fails the buckets are dropped, and `average` does the work. Between
+    two processes nothing is copied: gradients leave from `.grad`, and their means fill the buckets.
 
     On NCCL all collectives must have one order, and a backward may have others, such as
     BatchNorm's. So each bucket has a *turn*: it leaves after that many of those, and before the
@@ -65,7 +69,8 @@ class BucketedReducer:
         self._calls = 0  # Other collectives on NCCL.
         self._ready: dict[int, int] = {}  # For each parameter's `id`, the calls that came before.
         self._sent = 0  # Buckets.
-        self._lacking: list[tuple[Tensor, Tensor | None, int]] = []  # Sent as they were, unready.
+        # Gradients that were sent unready, or are being read in place, and so must not change.
+        self._watched: list[tuple[Tensor, Tensor | None, int]] = []
         self._is_outdated = False  # A gradient changed after its copy was sent.
 
     def on_reached(self, parameters: Sequence[Tensor]) -> None:
@@ -89,9 +94,7 @@ class BucketedReducer:
     def on_gpu_call(self) -> None:
         """In this backward, every replica is about to queue another collective on NCCL."""
         with self._lock:
-            while bucket := self._next_in_turn():
-                unready = [p for p in bucket.parameters if id(p) not in self._ready]
-                self._lacking += [(p, p.grad, _version(p.grad)) for p in unready]
+            while self._next_in_turn():
                 with torch.cuda.stream(self._stream):  # FSDP calls from streams of its own.
                     self._send_next()
             self._calls += 1
@@ -109,12 +112,12 @@ class BucketedReducer:
 
     def status(self) -> int:
         """What the other replicas' reducers need to know of this one when the backward ends."""
-        is_late = any(p.grad is not was or _version(was) != then for p, was, then in self._lacking)
+        is_late = any(p.grad is not was or _version(was) != then for p, was, then in self._watched)
         return self._calls * _CALLS + self._offered() * 2 + (self._is_outdated or is_late)
 
     def is_as_planned(self) -> bool:
         """Whether it would do the same, whatever the others' statuses, unless one is outdated."""
-        is_complete = self._offered() == len(self._buckets) and not self._lacking
+        is_complete = self._offered() == len(self._buckets) and not self._watched
         return self._is_steady and is_complete and not self._is_outdated
 
     def after_backward(self, selected: Rows, statuses: Sequence[int]) -> None:
@@ -141,7 +144,7 @@ class BucketedReducer:
         if not self._is_on or reached != self._expected:
             self._buckets, self._is_steady = [], False
         elif not self._is_steady:
-            self._buckets = _plan(dense[::-1], self._group.on_nccl)  # Last layers are ready first.
+            self._buckets = _plan(dense[::-1], self._group)  # Last layers are ready first.
             self._is_steady = True
             if self._group.on_nccl and self._buckets:
                 self._prepare_nccl(ready)
@@ -164,7 +167,10 @@ class BucketedReducer:
                 bucket.receive(set(), set())
 
     def _send_next(self) -> None:
-        self._buckets[self._sent].send(self._group)
+        bucket = self._buckets[self._sent]
+        at_risk = [p for p in bucket.parameters if bucket.is_in_place or id(p) not in self._ready]
+        self._watched += [(p, p.grad, _version(p.grad)) for p in at_risk]
+        bucket.send(self._group)
         self._sent += 1
 
     @timed("exchange", "the last buckets")
@@ -180,7 +186,7 @@ class BucketedReducer:
 
 
 class _Bucket:
-    def __init__(self, parameters: list[Tensor], route: Route) -> None:
+    def __init__(self, parameters: list[Tensor], route: Route, group: Group) -> None:
         self.ids = set(map(id, parameters))
         self.turn = 0
         self.parameters = parameters
@@ -190,6 +196,9 @@ class _Bucket:
             (p.shape, _strides(p), at) for p, at in zip(parameters, offsets, strict=True)
         ]
         self.kind = self._length, parameters[0].dtype, route
+        is_pair = type(group) is DistributedGroup and group.size == 2
+        is_wide = parameters[0].dtype in (torch.float32, torch.float64)
+        self.is_in_place = is_pair and is_wide and not route.compress  # It reads `.grad` itself.
         self._transfers: list[Completion] = []
         self._allocate()
 
@@ -206,9 +215,14 @@ class _Bucket:
             self._allocate()  # An earlier gradient is still in use, and keeps the old memory.
         grads = [parameter.grad for parameter in self.parameters]
         dense = [
-            part.zero_() if grad is None else grad.to_dense()
+            part.new_zeros(()).expand_as(part) if grad is None else grad.to_dense()
             for part, grad in zip(self._parts, grads, strict=True)
         ]
+        if self.is_in_place:
+            flats = [*map(_flat_like, self._parts, dense)]
+            mean = methodcaller("mean_of_two", BACKWARD, self._flat, flats)
+            self._transfers = [group.on_lane(mean)]
+            return
         # Dividing while copying saves a pass over memory, and by a power of two changes no bit.
         divides = self._flat.is_cpu and self._flat.itemsize > 2 and group.size.bit_count() == 1
         if divides:
@@ -238,6 +252,12 @@ class _Bucket:
             compat.copy_each(targets, sources)
 
 
+def _flat_like(part: Tensor, grad: Tensor) -> Tensor:
+    """`grad`'s elements, with `part`'s order and dtype. It is a view, unless they differ."""
+    grad = grad if part.is_contiguous() else grad.permute(memory_order(part))
+    return for_transport(grad.to(part.dtype)).view(-1)
+
+
 def _version(grad: Tensor | None) -> int:
     return 0 if grad is None else compat.version(grad)
 
@@ -249,7 +269,7 @@ def _strides(parameter: Tensor) -> tuple[int, ...]:
     return torch.empty_permuted(parameter.shape, memory_order(parameter), device="meta").stride()
 
 
-def _plan(dense: list[tuple[Tensor, Route]], on_gpus: bool) -> list[_Bucket]:
+def _plan(dense: list[tuple[Tensor, Route]], group: Group) -> list[_Bucket]:
     def cut(items: list[tuple[Tensor, Route]], size: int) -> list[list[tuple[Tensor, Route]]]:
         return [
             *bucketed(
@@ -261,8 +281,8 @@ def _plan(dense: list[tuple[Tensor, Route]], on_gpus: bool) -> list[_Bucket]:
         ]
 
     buckets = cut(dense, BUCKET_BYTES)
-    if on_gpus and buckets:
+    if group.on_nccl and buckets:
         buckets[1:] = cut(dense[len(buckets[0]) :], GPU_BUCKET_BYTES)
     elif buckets and sum(parameter.nbytes for parameter, _ in buckets[-1]) <= BUCKET_BYTES:
         del buckets[-1]  # Nothing overlaps with the last, and handing it to a thread takes time.
-    return [_Bucket([parameter for parameter, _ in items], items[0][1]) for items in buckets]
+    return [_Bucket([parameter for parameter, _ in items], items[0][1], group) for items in buckets]

@@ -18,7 +18,7 @@ _FOLD_WIDTH = 4093  # A prime, so that the columns do not line up with a layer's
 
 _JOINED_BYTES = 32 << 20
 
-_READ_ONLY = 0x100
+_READ_ONLY, _WRITABLE = 0x100, 0x200
 _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -76,12 +76,12 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
 
 
-def memory_of(tensor: Tensor) -> memoryview:
+def memory_of(tensor: Tensor, is_writable: bool = False) -> memoryview:
     """A contiguous CPU tensor's bytes. After `numpy()`, it could never be resized again."""
     nbytes = tensor.nbytes
     if not nbytes or compat.is_zero_tensor(tensor):
         return memoryview(bytes(nbytes))
-    return _memory_view(tensor.data_ptr(), nbytes, _READ_ONLY)  # type: ignore[no-any-return]
+    return _memory_view(tensor.data_ptr(), nbytes, _WRITABLE if is_writable else _READ_ONLY)  # type: ignore[no-any-return]
 
 
 def feed_memory(state: xxhash.xxh3_64, tensor: Tensor) -> None:
