@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from shoal.sharding import tensor
-from shoal.step import updates
+from shoal.step import sharded_update
 from tests.support.harness import run
 
 
@@ -16,7 +16,9 @@ def test_a_step_gives_memory_back_only_for_a_large_model():
         optimizer, counts = torch.optim.SGD(model.parameters(), 0.1), []
         for least_bytes in model.weight.nbytes + 1, model.weight.nbytes:
             release = mock.Mock()
-            with mock.patch.multiple(updates, TRIM_BYTES=least_bytes, release_freed_memory=release):
+            with mock.patch.multiple(
+                sharded_update, TRIM_BYTES=least_bytes, release_freed_memory=release
+            ):
                 model(torch.ones(4, 8)).sum().backward()
                 optimizer.step()
             counts.append(release.call_count)

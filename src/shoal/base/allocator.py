@@ -60,7 +60,8 @@ def in_huge_pages(nbytes: int, is_inherited: bool = False) -> mmap.mmap:
 class Workspace:
     """Memory that is handed out again once no tensor lies in it. Fresh pages must be cleared."""
 
-    def __init__(self) -> None:
+    def __init__(self, least_bytes: int = _LEAST_MAPPED) -> None:
+        self.least_bytes = least_bytes  # Less is taken from the heap.
         self._memory: mmap.mmap | None = None
 
     def take(self, nbytes: int) -> mmap.mmap:
@@ -78,10 +79,11 @@ def transient(
     In glibc's heap, longer-lived tensors would settle in the hole that they leave, the next ones
     would not fit there, and the heap would grow.
     """
+    room = room or Workspace()
     spans = [-(-length * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for length, dtype in wanted]
-    if device.type != "cpu" or sum(spans) < _LEAST_MAPPED:
+    if device.type != "cpu" or sum(spans) < room.least_bytes:
         return [torch.empty(length, dtype=dtype, device=device) for length, dtype in wanted]
-    memory = (room or Workspace()).take(sum(spans))
+    memory = room.take(sum(spans))
     return [
         torch.frombuffer(memory, dtype=dtype, count=length, offset=offset)
         for (length, dtype), offset in zip(wanted, accumulate(spans, initial=0), strict=False)

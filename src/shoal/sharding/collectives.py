@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from shoal import compat
 from shoal.base.allocator import Workspace, transient
 from shoal.groups.calls import named
 from shoal.groups.group import Group
@@ -21,7 +22,7 @@ class _Collective:
 
     doing: str
 
-    def __init__(self, unit: str, group: Group, workspace: Workspace | None) -> None:
+    def __init__(self, unit: str, group: Group, workspace: Workspace) -> None:
         self._call = named(f"{self.doing} of {unit} {SAME_PATH}")
         self._group = group
         self._workspace = workspace
@@ -43,14 +44,10 @@ class AllGather(_Collective):
         wanted = [(each.shape.numel(), each.dtype) for each in memories]
         flats = transient(wanted, memories[0].device, self._workspace)
         wholes = [flat.view(each.shape) for flat, each in zip(flats, memories, strict=True)]
-        parts, roots = [], []
-        for whole, memory in zip(wholes, memories, strict=True):
-            memory.home.own(whole).copy_(memory.rows())
-            for root, part in enumerate(whole.split(memory.home.sizes(len(whole)))):
-                if len(part):
-                    parts.append(part)
-                    roots.append(root)
-        self._group.broadcast_many(self._call, parts, roots)
+        group, sizes = self._group, memories[0].home.sizes
+        parts = [part for whole in wholes for part in whole.split_with_sizes(sizes(whole.shape[0]))]
+        compat.copy_each(parts[group.rank :: group.size], [each.rows() for each in memories])
+        group.broadcast_many(self._call, parts, [*range(group.size)] * len(wholes))
         return wholes
 
 
@@ -64,7 +61,7 @@ class ReduceScatter(_Collective):
         numel = math.prod(size)
         if numel * self._group.size == self._input_numel:
             self._input_numel = 0
-            return transient([(numel, dtype)], device)[0]
+            return transient([(numel, dtype)], device, Workspace(self._workspace.least_bytes))[0]
         self._input_numel = numel
         return super().allocate(size, dtype=dtype, device=device)
 

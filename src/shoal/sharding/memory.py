@@ -62,7 +62,7 @@ class Home:
         return tuple(min(each, max(length - rank * each, 0)) for rank in range(size))
 
     def own(self, whole: Tensor) -> Tensor:
-        return self.context.communicator.own(whole, 0, self.sizes(len(whole)))
+        return self.context.communicator.own(whole, 0, self.sizes(whole.shape[0]))
 
     def cut(self, whole: Tensor, device: torch.device | None = None) -> "Memory":
         """A copy of this replica's rows. Those of a meta tensor have no values yet."""

@@ -15,7 +15,7 @@ from shoal.sharding.blocks import Layout
 from shoal.sharding.memory import Home, Memory
 from shoal.sharding.tensor import shard_in_place
 from shoal.step.prepared import PreparedModel
-from shoal.step.updates import TRIM_BYTES
+from shoal.step.sharded_update import TRIM_BYTES
 from shoal.whole.context import Context
 
 if TYPE_CHECKING:
@@ -50,7 +50,8 @@ class ShardedModel:
         self._context = context
         self._is_whole_batch = record.is_whole_batch
         self._home = Home(context, record)
-        self._traffic = Traffic(self._home, device)
+        is_small = sum(each.nbytes for each in model.parameters()) < TRIM_BYTES
+        self._traffic = Traffic(self._home, device, is_small)
         self._earlier: list[Load] = []  # The units that the running call has been through.
         names = {module: f"`{compat.plain_key(path)}`" for path, module in model.named_modules()}
         names[model] = "the model"
@@ -66,7 +67,7 @@ class ShardedModel:
             if not tensor.is_meta and tensor.device.type != device.type:
                 tensor.data = tensor.data.to(device)
         release_freed_memory()
-        if device.type == "cpu" and sum(each.nbytes for each in model.parameters()) < TRIM_BYTES:
+        if device.type == "cpu" and is_small:
             keep_freed_memory(0)
         for module, needed in layout.needs.items():
             if needed and compat.uncompiled_module(module) is module:

@@ -119,8 +119,6 @@ def _view(op: Operator, schema: Schema, given: Given) -> Any:
         return shard
     require(is_shard(shard))
     memory = shard.shard_memory
-    if op is torch.ops.aten.detach.default:
-        return shard.view_through(shard)
     if schema.name in ("aten.set_", "aten.resize_", "aten.resize_as_"):
         raise ShoalError(f"{schema.name} cannot move a sharded tensor. Assign to its `.data`.")
     require(not tensors_among(others))
@@ -139,11 +137,11 @@ def _view(op: Operator, schema: Schema, given: Given) -> Any:
 
 def _lead(operands: Sequence[Any], written: Sequence[Any]) -> Any:
     """The shard whose rows all `operands` can be cut to; None if there is none among them."""
-    tensors = tensors_among(operands)
+    tensors: list[Any] = tensors_among(operands)
     if not (shards := [*filter(is_shard, tensors)]):
         return None
     lead = shards[0]
-    require(all(_is_in_rows(each) and each.shape == lead.shape for each in shards))
+    require(all(each.is_in_rows and each.shape == lead.shape for each in shards))
     require(all(map(is_shard, written)))
     for tensor in tensors:
         if tensor.ndim and not is_shard(tensor):
@@ -151,10 +149,6 @@ def _lead(operands: Sequence[Any], written: Sequence[Any]) -> Any:
             require(written and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__)
             require(tensor.layout is torch.strided)
     return lead
-
-
-def _is_in_rows(shard: Any) -> bool:
-    return bool(shard.fills_memory and not shard.shard_memory.is_lent)
 
 
 def _rows(lead: Any, value: Any) -> Any:
@@ -214,7 +208,7 @@ def _one_at_a_time(op: Operator, schema: Schema, given: Given) -> Any:
 
 def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     shards = [*filter(is_shard, tensors)]
-    require(shards and order > 0 and all(map(_is_in_rows, shards)))
+    require(shards and order > 0 and all(each.is_in_rows for each in shards))
     require(all(each.is_floating_point() and each.numel() for each in shards))
     norm = partial(torch.linalg.vector_norm, ord=order)
     partials = []
@@ -247,7 +241,7 @@ def _norm(op: Operator, schema: Schema, given: Given) -> Any:
 def _unscale(op: Operator, schema: Schema, given: Given) -> None:
     """`GradScaler` must skip a step on every replica, if any has found an infinity."""
     shards = [*filter(is_shard, given["self"])]
-    require(all(map(_is_in_rows, shards)))
+    require(all(each.is_in_rows for each in shards))
     _call(op, schema, given | {"self": [_rows(None, each) for each in given["self"]]})
     found = given["found_inf"]
     found.copy_(shards[0].shard_memory.home.stack(found, "unscaling").amax(0))

@@ -58,6 +58,11 @@ class ShardedTensor(Tensor):
         is_alike = self.shape == memory.shape and self.dtype == memory.dtype
         return is_alike and self.is_contiguous()
 
+    @property
+    def is_in_rows(self) -> bool:
+        """Whether an elementwise operator can work on this replica's rows alone."""
+        return self.fills_memory and not self.shard_memory.is_lent
+
     def view_through(self, like: Tensor) -> "ShardedTensor":
         """A tensor that lies in the same memory as `like` does in its own."""
         with torch.inference_mode(self.is_inference()):  # A view is like its base.
@@ -114,6 +119,8 @@ class ShardedTensor(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         schema, kwargs, stops = compat.dispatch.schema_of(op), kwargs or {}, _running.stops
         with compat.without_subclasses():
+            if op is torch.ops.aten.detach.default and not stops:  # Each gradient comes by here.
+                return args[0].view_through(args[0])
             if schema.decomposition is not None:  # It gets here under `inference_mode`.
                 return schema.decomposition(*args, **kwargs)
             if stops and stops(schema, dict(zip(schema.arguments, args, strict=False), **kwargs)):

@@ -13,7 +13,7 @@ from shoal.compat.fsdp import Exchanges, Gathering
 from shoal.groups.calls import named
 from shoal.sharding.collectives import SAME_PATH, AllGather, ReduceScatter
 from shoal.sharding.memory import Home, Memory, clock
-from shoal.step.updates import TRIM_BYTES
+from shoal.step.sharded_update import TRIM_BYTES
 
 
 class Load(NamedTuple):
@@ -31,11 +31,12 @@ class Load(NamedTuple):
 class Traffic:
     """Every replica makes the same calls, or all raise `MismatchError`."""
 
-    def __init__(self, home: Home, device: torch.device) -> None:
+    def __init__(self, home: Home, device: torch.device, is_small: bool) -> None:
         self.home, self.device = home, device
         self._group = home.group
         self._exchanges = Exchanges(self._group.rank, self._group.size, device)
-        self._workspace = Workspace() if device.type == "cpu" else None
+        # A small model's heap is never trimmed, so its pages are warm, where fresh ones are not.
+        self._workspace = Workspace(TRIM_BYTES) if is_small else Workspace()
         self._waited_at = -1
         self._untrimmed = 0
         self._backward_id = compat.NO_BACKWARD
@@ -55,7 +56,7 @@ class Traffic:
 
     def prefetch(self, load: Load) -> None:
         """On the CPU nothing overlaps, so this would only take memory."""
-        if self._workspace is None and load not in self._held and load not in self._coming:
+        if self.device.type != "cpu" and load not in self._held and load not in self._coming:
             self._drop_coming()
             self._coming[load] = self._begin(load)
 
@@ -127,9 +128,9 @@ class Traffic:
         name = f"{load.name} after {writes} writes, which every replica must make alike"
         return AllGather(name, self._group, self._room_for(load))
 
-    def _room_for(self, load: Load) -> Workspace | None:
+    def _room_for(self, load: Load) -> Workspace:
         """The root may be far larger than a block, and travels too seldom to keep room for."""
-        return self._workspace if load.inside else None
+        return self._workspace if load.inside else Workspace(self._workspace.least_bytes)
 
     def _trim_heap(self, load: Load) -> None:
         """Gradients pile up as activations go, whose pages glibc would keep until the step."""

@@ -17,12 +17,13 @@ from shoal.step.host.lone_update import LoneUpdate
 from shoal.step.host.update import HostUpdate
 from shoal.step.hyperparameters import Hyperparameters
 from shoal.step.loop import TrainingLoop
-from shoal.step.updates import ShardedUpdate, Update
+from shoal.step.sharded_update import ShardedUpdate
+from shoal.step.updates import Update
 
 
 def choose_update(group: Group, optimizer: Optimizer) -> Update:
     if any(map(is_shard, parameters_of(optimizer))):
-        return ShardedUpdate()
+        return ShardedUpdate(is_elementwise=HostUpdate.suits(optimizer))
     if group.host and HostUpdate.suits(optimizer):
         return HostUpdate(group.host, is_alone=group.host.size == group.size)
     if group.lanes and group.transport == "gloo" and HostUpdate.suits(optimizer):

@@ -4,17 +4,7 @@
 as `host/update.py` does, and return it from `choose_update` in `optimizers.py`.
 """
 
-from typing import final
-
 from torch.optim import Optimizer
-
-from shoal.base.allocator import release_freed_memory
-from shoal.compat.sharding import laid_out_like
-from shoal.state.optimizers import parameters_of
-
-# So many bytes of sharded weights are worth giving freed memory back to the system for. That also
-# gives back the activations' pages, and to fault those in anew can double a step's time.
-TRIM_BYTES = 48 << 20
 
 
 class Update:
@@ -49,22 +39,3 @@ class Update:
 
     def release(self, optimizer: Optimizer) -> None:
         """Leave the optimizer whole and on its own, with no help from other replicas."""
-
-
-@final
-class ShardedUpdate(Update):
-    """For a sharded model. Its work is divided already, and its memory is scarce."""
-
-    def begin(self, optimizer: Optimizer, is_stale: bool) -> None:
-        """Whole state, as from before sharding or from a file, would be right but take memory.
-
-        Only torch's own optimizers are known to hold theirs nowhere else.
-        """
-        if type(optimizer).__module__.startswith("torch.optim."):
-            for parameter, state in optimizer.state.items():
-                state.update({name: laid_out_like(parameter, each) for name, each in state.items()})
-
-    def finish(self, optimizer: Optimizer) -> None:
-        # Gathered weights come and go, and glibc would keep more than the shards take.
-        if sum(each.nbytes for each in parameters_of(optimizer) if each.is_cpu) >= TRIM_BYTES:
-            release_freed_memory()
