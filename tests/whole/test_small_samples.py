@@ -241,7 +241,7 @@ def inertness(module):
 def test_16_bits_hide_no_slight_effect_of_the_width(autocasts):
     dtype = torch.float32 if autocasts else torch.bfloat16
     with torch.autocast("cpu", enabled=autocasts):
-        assert not inertness(Reading().to(dtype)).goes_by_width
+        assert not inertness(Reading().to(dtype)).goes_by_shape
         for mix in SLIGHT.values():
             with pytest.raises(NotRowWise, match="other results without its padding"):
                 inertness(Reading(mix=mix).to(dtype))

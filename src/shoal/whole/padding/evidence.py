@@ -6,7 +6,7 @@ padded, and when its padding holds other tokens. An axis that the cut shortens h
 
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
@@ -27,18 +27,9 @@ from shoal.whole.trial.runs import Roles, Subject, TrialRun, unwatched
 _NOT_INERT = "gives a row other results without its padding"
 
 
-class Inertness(NamedTuple):
-    """What the trial of one row has found."""
-
-    plan: Plan
-    outputs: list[Sequences]
-    draws: list[Sequences]  # In the order of drawing. Axes are counted as in `apart_from_rows`.
-    goes_by_width: bool  # Whether other widths need a trial of their own.
-
-
 def try_row(
     module: nn.Module, roles: Roles, given: PaddedBatch, batch: PaddedBatch, row: int
-) -> tuple[Inertness, list[Subject]]:
+) -> tuple[Plan, list[Subject]]:
     """Whether cutting this `row` of `batch` gives what the call that was `given` does.
 
     Every replica calls this. Raises `NotRowWise`.
@@ -86,7 +77,9 @@ def try_row(
                     raise refuse(_NOT_INERT)
     if len(drawn[0]) != len(drawn[1]):
         raise refuse(_NOT_INERT)
-    return Inertness(plan, outputs, [*map(find.in_shapes, *drawn)], goes_by_width), [*subjects]
+    draws = (*map(find.in_shapes, *drawn),)  # Their axes are counted as in `apart_from_rows`.
+    plan = plan._replace(result_positions=(*outputs,), drawn_positions=draws)
+    return plan._replace(goes_by_shape=goes_by_width), [*subjects]
 
 
 def apart_from_rows(shape: Sequence[int], axis: int, rows: int) -> tuple[int, ...]:

@@ -81,10 +81,9 @@ class PaddedWay:
         for kind, row in sorted(kinds.items(), key=lambda each: sizes[each[1]]):
             key, trial = ("padded", outline, kind), partial(self._try, given, batch, row)
             # The shortest row covers the others' widths. A replay must skip what the first run did.
-            options = None if plans else lambda: extent, is_replay
-            plans.append(
-                verdicts.settle(key, verdicts.recall(key), trial, is_replay, *options).plan
-            )
+            known, widths = verdicts.recall(key), None if plans else lambda: extent
+            verdict = verdicts.settle(key, known, trial, is_replay, widths, is_free=is_replay)
+            plans.append(verdict.plan)
             if plans[-1].reason:
                 return plans[-1]
 
@@ -105,12 +104,8 @@ class PaddedWay:
 
         def judge() -> Plan:
             with compat.tracing.without_modes():
-                found, subjects[:] = try_row(site.module, site.roles, given, batch, row)
-            return found.plan._replace(
-                result_positions=(*found.outputs,),
-                drawn_positions=(*found.draws,),
-                goes_by_shape=found.goes_by_width,
-            )
+                plan, subjects[:] = try_row(site.module, site.roles, given, batch, row)
+            return plan
 
         return site.verdicts.agree(judge, subjects)
 

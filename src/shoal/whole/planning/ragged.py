@@ -103,10 +103,8 @@ class RaggedWay:
     ) -> Verdict:
         most_rows, verdicts = 1 << batch[0].total.bit_length(), self._site.verdicts
         # A list counts as one argument, however many of its tensors require a gradient.
-        basis, outlines = (
-            (*request.basis[:-1], torch.is_grad_enabled()),
-            map(_outline, leaves, divisions),
-        )
+        basis = *request.basis[:-1], torch.is_grad_enabled()
+        outlines = map(_outline, leaves, divisions)
         key = "ragged", basis, flatten(call, []), divisions, most_rows, *outlines
 
         def trial() -> Plan:

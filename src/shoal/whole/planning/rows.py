@@ -82,8 +82,7 @@ class RowsWay:
 
     def _decide(self, request: Request) -> tuple[Verdict, Sizes]:
         """A row-wise verdict comes with the replicas' shares."""
-        leaves = request.leaves
-        lead = lead_of(leaves)
+        lead = lead_of(leaves := request.leaves)
         if (plan := self._without_trial(leaves, lead)) or lead is None:
             return Verdict(plan or Plan("was given no tensor with rows")), ()
         verdict = self._verdict(request, lead)
@@ -222,9 +221,8 @@ class RowsWay:
         sizes, values = self._sizes(lead, axis), with_held(leaves)
         with compat.tracing.without_modes(), torch.inference_mode(False):
             few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), values, axes)
-        subject = Subject(
-            self._module, call, few, axes, self._site.roles, self._counts.among(values)
-        )
+        counts = self._counts.among(values)
+        subject = Subject(self._module, call, few, axes, self._site.roles, counts)
         is_stated = self.stated_axis(lead) is not None or "batch_first" in vars(self._module)
         is_guess = axis != 0 and not is_stated
         trial = partial(judge, subject, axis, sum(sizes), is_guess)

@@ -13,7 +13,7 @@ from shoal.whole.plan import Plan
 from shoal.whole.trial import lengths
 from shoal.whole.trial.refusals import DoesNotFit, Inconclusive, MixesRows, NotRowWise
 from shoal.whole.trial.runs import Subject
-from shoal.whole.trial.together import can_afford, try_together
+from shoal.whole.trial.together import try_together
 
 Key = tuple[Hashable, ...]  # The name of a way to divide, and then all that a verdict rests on.
 Extent = Callable[[], tuple[Sequence[int], Sequence[int]]]  # A call's least and greatest lengths.
@@ -24,6 +24,7 @@ _MIXES_NOW = (
     "been one process's. Put what turns this on in an attribute or an argument of the module, and "
     "resume from an earlier checkpoint."
 )
+_FIRST_TRIALS, _CALLS_A_TRIAL = 16, 32
 _FIRST_RETRIAL, _NEVER = 16, 1 << 62  # In uses of a verdict.
 
 
@@ -81,15 +82,18 @@ class Verdicts:
         extent: Extent | None = None,
         is_free: bool = False,
     ) -> Verdict:
-        """The verdict for this call, given the one that was recalled. It holds the `trial` if there
-        was none, on lengths beyond those tried, and now and then in case a kernel has changed."""
+        """The verdict for this call, given the one that was recalled.
+
+        The `trial` is held if there was none, on lengths beyond those tried, and now and then in
+        case a kernel has changed. Unless it `is_free`, the way must have a trial left.
+        """
         is_beyond = verdict is None
         if verdict and extent and verdict.plan.goes_by_shape and not verdict.plan.is_vouched:
             is_beyond = not verdict.covers(*extent())
         if is_due := verdict is not None and verdict.uses >= verdict.next_trial and not is_replay:
             verdict.next_trial += min(7 * verdict.next_trial, 4096)
-        way = key[0]
-        if (is_beyond or is_due) and (is_free or can_afford(self._trials[way], self.calls)):
+        way, budget = key[0], _FIRST_TRIALS + self.calls // _CALLS_A_TRIAL
+        if (is_beyond or is_due) and (is_free or self._trials[way] < budget):
             self._trials[way] += 1
             try:
                 verdict = self._try(key, verdict, trial, is_beyond)

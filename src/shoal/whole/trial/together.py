@@ -1,4 +1,4 @@
-"""Holding a trial on every replica, with one outcome; and how many a module may have."""
+"""Holding a trial on every replica, with one outcome."""
 
 import json
 from collections.abc import Callable
@@ -9,14 +9,8 @@ from shoal.whole.context import Context
 from shoal.whole.plan import Plan
 from shoal.whole.trial.refusals import REFUSALS, NotRowWise
 
-_FIRST_TRIALS, _CALLS_A_TRIAL = 16, 32
 _SAME_FOR_ALL = "inputs", "outputs", "draws", "results", "ragged_draws"
 _STRICTER_IF_HIGHER = "least_rows has_own_stream has_dynamic_shapes goes_by_shape loose_ends"
-
-
-def can_afford(trials: int, calls: int) -> bool:
-    """Whether a module that has had so many `trials` in so many `calls` may have another."""
-    return trials < _FIRST_TRIALS + calls // _CALLS_A_TRIAL
 
 
 def try_together(context: Context, name: str, judge: Callable[[], Plan]) -> Plan:
