@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shoal import compat
+from shoal.compat.generation import has_stock_generate
 from shoal.compat.sharding import require_whole_model
 from shoal.step.batch_norm.layer import GlobalStatistics, diverted
 from shoal.step.gradients import GradientTable
@@ -14,6 +15,7 @@ from shoal.step.model_watch import ModelWatch
 from shoal.whole.agreement import CallCheck
 from shoal.whole.calls import DividedModule, ModelContext
 from shoal.whole.context import Context
+from shoal.whole.generation import DividedGenerate
 from shoal.whole.gradients import EarlyMeans
 from shoal.whole.padding.loss_only import LossOnly
 from shoal.whole.padding.skipping import Padding
@@ -82,6 +84,8 @@ class DistributedModel:
                 forward = self._forward_of(name, module)
                 divided = DividedModule(name, module, forward, is_vouched, self._shared)
                 self._handles += [divided.handle, compat.hooks.attach(module, divided)]
+                if has_stock_generate(module) and "generate" not in vars(module):
+                    self._handles.append(DividedGenerate(module, self._shared).handle)
 
     def _forward_of(self, name: str, module: nn.Module) -> Callable[..., Any]:
         """A module's own forward. BatchNorm's must know that it may have only some of the rows."""
