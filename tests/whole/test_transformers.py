@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.experts import allow_float64
+from tests.support.searches import random_searches
 from tests.support.texts import architecture
 from tests.support.whole import ROWS, Case, check_all, seed
 
@@ -131,6 +132,7 @@ def check_generation(strategy):
         if strategy.is_chief:
             with strategy.alone():
                 assert torch.equal(generated(models[1], 4), generated(models[0], 4))
+    assert random_searches(strategy, "LlamaForCausalLM", rows=4, count=5)
 
 
 @pytest.mark.slow
