@@ -8,18 +8,22 @@ import dataclasses
 import json
 from collections import OrderedDict, UserDict
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shoal import compat
 from shoal.base import codec
+from shoal.step.comparing import is_comparable
 from shoal.tensors.digests import bytes_of
 
 _IN_JSON = {type(None), bool, int, float, str}
 _IN_CODEC = {*_IN_JSON, list, tuple, set, frozenset, dict, OrderedDict, bytes, complex}
 _IN_CODEC |= {Tensor, np.ndarray, torch.Size, torch.dtype, torch.device}
+_MOST_JOINED_BYTES = 16 << 10  # To copy a larger tensor once more costs more than to describe it.
 
 
 class CannotTravel(Exception):
@@ -65,12 +69,14 @@ class Packer:
         kind = type(value)
         if kind is list and _IN_JSON.issuperset(map(type, value)):
             return value  # Such as tokens, which would take long one by one.
+        if kind is list and (together := _as_one(value)):
+            return {"custom": encode(together)}
         if kind is Tensor and (value.requires_grad or not value.is_cpu):
             raise CannotTravel("a tensor that is on a GPU or requires a gradient")
         if kind in _IN_CODEC:
             return None
         if kind is np.str_:
-            return {"custom": encode(("text", str(value)))}
+            return {"custom": encode(("text", (str(value),)))}
         if isinstance(value, np.generic):  # To the codec, a float64 is a Python float.
             return {"scalar": encode(torch.from_numpy(np.array(value)))}
         name, contents = f"{kind.__module__}.{kind.__qualname__}", _contents(value)
@@ -78,8 +84,8 @@ class Packer:
         return {"custom": encode((name, contents))}
 
     def _build(self, name: str, contents: Any) -> Any:
-        if name == "text":
-            return np.str_(contents)
+        if name in _BUILDERS:
+            return _BUILDERS[name](*contents)
         if (kind := self._classes.get(name)) is None:
             raise UnknownClass(name)
         if issubclass(kind, tuple):
@@ -88,6 +94,46 @@ class Packer:
         for attribute, value in contents.items():
             object.__setattr__(instance, attribute, value)  # It may be frozen.
         return instance
+
+
+def _as_one(items: list[Any]) -> tuple[str, tuple[Any, ...]] | None:
+    """Like samples as columns, or small tensors joined: a builder's name, and its arguments.
+
+    Each value in an outline costs several microseconds on every replica, whatever its size.
+    """
+    first, kind = items[0], type(items[0])
+    if len(items) < 2 or {*map(type, items)} != {kind}:
+        return None
+    if kind is tuple and first and {*map(len, items)} == {len(first)}:
+        return "tuples", (*map(list, zip(*items, strict=True)),)
+    # Keys of other kinds can be equal though they differ, as do 1 and True.
+    if kind is dict and {type(key) for each in items for key in each} == {str}:
+        is_alike = len({*map(tuple, items)}) == 1
+        return ("dicts", ([*first], [(*each.values(),) for each in items])) if is_alike else None
+    if kind is Tensor and all(each.dtype is first.dtype and _can_join(each) for each in items):
+        return "tensors", (compat.flatten_all(items), json.dumps([each.shape for each in items]))
+    return None
+
+
+def _can_join(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and is_comparable(tensor)
+    is_plain = is_dense and tensor.is_cpu and not tensor.requires_grad
+    return is_plain and tensor.nbytes <= _MOST_JOINED_BYTES
+
+
+def _cut_up(joined: Tensor, text: str) -> list[Tensor]:
+    """Each has memory of its own, as a sample's tensor would."""
+    shapes = json.loads(text)
+    parts: Any = torch.ops.aten.split_with_sizes_copy(joined, [*map(prod, shapes)])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "text": np.str_,
+    "tuples": lambda *columns: [*zip(*columns, strict=True)],
+    "dicts": lambda keys, rows: [dict(zip(keys, row, strict=True)) for row in rows],
+    "tensors": _cut_up,
+}
 
 
 def _contents(value: Any) -> Any:
