@@ -23,7 +23,7 @@ def wide(
     way: Annotated[list[str], Option(help=f"One of {', '.join(WAYS)}.")] = [*WAYS],  # noqa: B006
     task: Annotated[list[str] | None, Option(help=f"One of {', '.join(TASKS)}.")] = None,
     rounds: Annotated[int, Option(min=1, help="Turns for each; at most 3 on a large model.")] = 5,
-    seconds: Annotated[float, Option(min=0.001, help="The least length of a turn.")] = 0.15,
+    seconds: Annotated[float, Option(min=0.001, help="The least length of a turn.")] = 0.1,
     file: Annotated[Path, Option(help="Results are appended to it.")] = results.DEFAULT_FILE,
     resume: Annotated[bool, Option(help="Leave out what the file has already.")] = False,
 ):

@@ -22,11 +22,13 @@ _second_strategy = cache(on_cpus)
 @dataclass(frozen=True)
 class Way:
     race: Callable[..., timing.Samples]  # Of a strategy, a task and a runner.
-    tasks: str
+    tasks: str  # Their names, with spaces between.
     hosts: int = 1
 
 
 def _calls(work, *names):
+    """A race between these contenders, at the `work` that a method of `Contender` gives."""
+
     def race(strategy, task, runner):
         calls = {}
         for who in names:
@@ -50,11 +52,13 @@ def _under(library, *args):
 
 _ALL = (
     "lstm forecast unet unet_instance gan towers contrastive diffusion vae graph ctc "
-    "vit bert gpt2 whisper t5 mixtral resnet_26m t5_60m gpt2_124m"
+    "vit bert gpt2 whisper t5 mixtral resnet_26m gpt2_124m"
 )
 WAYS = {
     "loops": Way(_calls(Contender.training, "whole", "per-replica", "DDP", "one"), _ALL),
-    "evaluation": Way(_calls(Contender.evaluation, "whole", "parts", "one"), f"{_ALL} bert_110m"),
+    "evaluation": Way(
+        _calls(Contender.evaluation, "whole", "parts", "one"), f"{_ALL} t5_60m bert_110m"
+    ),
     "loader": Way(
         _calls(Contender.loading, "whole", "DDP", "one"),
         "lstm unet gan towers contrastive graph ctc bert resnet_26m t5_60m",

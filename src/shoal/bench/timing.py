@@ -50,8 +50,10 @@ def compare(strategy: Strategy, contenders: Contenders, rounds: int, seconds: fl
 
     counts = {}
     for name in contenders:
-        few = math.ceil(0.1 * seconds / time_calls(name, 1, untimed=2))  # Also a warm-up.
-        counts[name] = math.ceil(seconds / time_calls(name, few))
+        call_seconds = time_calls(name, 1, untimed=2)
+        if call_seconds < 2 * seconds:  # A better estimate could change the count.
+            call_seconds = time_calls(name, math.ceil(0.1 * seconds / call_seconds))
+        counts[name] = math.ceil(seconds / call_seconds)
     # An untimed call refills the caches. One that is as long as a turn gains too little from that.
     return take_turns(contenders, rounds, lambda it: time_calls(it, counts[it], counts[it] > 1))
 
