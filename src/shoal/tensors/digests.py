@@ -102,6 +102,8 @@ def _feed(state: xxhash.xxh3_64, value: Any) -> None:
         state.update(ascii(value).encode())
     elif (items := children(value)) is not None:
         state.update(b"[%d" % len(items))
+        if type(value) is list and {*map(type, value)} == {int}:  # Such as a batch's indices.
+            return state.update("".join(map(str, value)).encode())
         for item in (*value, *items) if isinstance(value, Mapping) else items:
             _feed(state, item)
     else:
