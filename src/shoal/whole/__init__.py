@@ -5,6 +5,6 @@ of which each replica holds some rows. A module that treats its rows independent
 and runs on this replica's rows alone. Any other is *opened*: its own code sees the whole batch,
 and its children get their turn.
 
-Follow a call from `calls.py`: `agreement.py` compares replicas, `planner.py` chooses a plan by a
+Follow a call from `calls.py`: `agreement.py` compares replicas, `planning/` chooses a plan by a
 `trial/`, and `row_wise.py` takes the rows in and the results out.
 """
