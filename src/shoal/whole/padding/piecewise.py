@@ -74,6 +74,7 @@ class Piecewise:
         self._places = on_device_of(mask, longest_first.argsort())
         tokens = sum(len(p.rows) * (w.stop - w.start) for p in self._pieces for w in p.windows)
         self.fraction = tokens / (batch.rows * sum(spans.width for spans in batch.spans))
+        self.sources: list[Tensor] = []
 
     def run(self, call: Any, inside: list[Any]) -> Any:
         batch, plan, results = self._batch, self._plan, []
@@ -95,7 +96,7 @@ class Piecewise:
         course = self._skipping.course
         course.first_node = course.first_node or compat.tracing.next_node_number()
         ancestors = ancestors_among([each for each in firsts if isinstance(each, Tensor)])
-        self.sources: list[Tensor] = [joined[id(each)] for each in ancestors]
+        self.sources = [joined[id(each)] for each in ancestors]
         return unflatten(results[0], map(joined.get, map(id, firsts)), given=())
 
     # ---- Results ----
@@ -170,9 +171,8 @@ class Piecewise:
 @contextmanager
 def _sparse_tables(module: nn.Module) -> Iterator[None]:
     """Each piece would make a gradient as large as an embedding's table. In this block they make
-    sparse ones, whose sum is made dense once. On a GPU, that would have the host wait."""
-    plain = [each for each in module.modules() if type(each) is nn.Embedding and not each.sparse]
-    tables = [x for x in plain if x.weight.is_cpu and x.weight.numel() >= _LARGE_TABLE]
+    sparse ones, whose sum is made dense once."""
+    tables: list[Any] = [*filter(_may_be_sparse, module.modules())]
     for table in tables:  # An attribute hides the parameter of that name.
         vars(table).update(sparse=True, weight=linear(table.weight, Tensor.detach, Tensor.to_dense))
     try:
@@ -181,6 +181,16 @@ def _sparse_tables(module: nn.Module) -> Iterator[None]:
         for table in tables:
             table.sparse = False
             del vars(table)["weight"]
+
+
+def _may_be_sparse(layer: nn.Module) -> bool:
+    """Torch cannot add sparse tensors in float16, and on a GPU it would have the host wait."""
+    if type(layer) is not nn.Embedding or layer.sparse or layer.scale_grad_by_freq:
+        return False
+    table = layer.weight
+    is_trained_parameter = "weight" not in vars(layer) and table.requires_grad
+    can_be_added = table.is_cpu and table.dtype is not torch.float16
+    return is_trained_parameter and can_be_added and table.numel() >= _LARGE_TABLE
 
 
 def _require_no_gradient(site: Site, skipped: Tensor, grad: Tensor) -> Tensor:
