@@ -74,8 +74,15 @@ class DividedModule:
         self._form = FormWatch(module, model.outside, is_vouched, model.on_change)
         roles = Roles(is_vouched, context.is_averaged, _is_our_batch_norm)
         self._site = site = Site(
-            *(named.name, module, self._on_own_rows, self._form, roles),
-            *(Verdicts(named.name, context, self._form), context, model.report, model.on_gradient),
+            name=named.name,
+            module=module,
+            forward=self._on_own_rows,
+            form=self._form,
+            roles=roles,
+            verdicts=Verdicts(named.name, context, self._form),
+            context=context,
+            report=model.report,
+            observer=model.on_gradient,
         )
         self._rows = RowsWay(site, model.batch_dim, is_model=not name)
         self._ragged, self._padded = RaggedWay(site), PaddedWay(site, model.padding)

@@ -47,7 +47,7 @@ class PaddedWay:
             plan = self._plan(request, given, batch, kinds)
             if not plan.reason:
                 reasons.pop(self._site.name, None)
-                return plan, self._divide(plan, batch, skipping)
+                return self._divide(plan, batch, skipping)
             reasons[self._site.name] = plan.reason
         return None
 
@@ -67,9 +67,8 @@ class PaddedWay:
         if not (can_be_put_off() and self._is_stock):
             return None
         head = HeadCall(self._site, layer, may_be_kept=not skipping.is_all_dropped)
-        return usual._replace(manner=", and computed only where it is used"), lambda _: head.run(
-            hidden
-        )
+        plan = usual._replace(manner=", and computed only where it is used")
+        return plan, lambda _: head.run(hidden)
 
     def _plan(
         self, request: Request, given: PaddedBatch, batch: PaddedBatch, kinds: dict[bytes, int]
@@ -80,8 +79,9 @@ class PaddedWay:
         extent = [sizes.min()], [sum(spans.width for spans in batch.spans)]
         for kind, row in sorted(kinds.items(), key=lambda each: sizes[each[1]]):
             key, trial = ("padded", outline, kind), partial(self._try, given, batch, row)
-            # The shortest row covers the others' widths. A replay must skip what the first run did.
+            # Only the shortest row, which comes first, is tried again on lengths that are new.
             known, widths = verdicts.recall(key), None if plans else lambda: extent
+            # A reentrant checkpoint first has gradients in its replay, which must skip alike.
             verdict = verdicts.settle(key, known, trial, is_replay, widths, is_free=is_replay)
             plans.append(verdict.plan)
             if plans[-1].reason:
@@ -109,14 +109,15 @@ class PaddedWay:
 
         return site.verdicts.agree(judge, subjects)
 
-    def _divide(self, plan: Plan, batch: PaddedBatch, skipping: Skipping) -> Any:
+    def _divide(self, plan: Plan, batch: PaddedBatch, skipping: Skipping) -> Choice:
         site, is_sharded = self._site, self._padding.parts.is_sharded
         work = [] if is_sharded else [Level(batch.lengths() + _unmasked_tokens(batch))]
         sizes = site.shares(batch.rows, work)
         is_trained = any(each.requires_grad for each in self._padding.model.parameters())
         skipping.course.cut.add((site.module, any(spans.starts.any() for spans in batch.spans)))
         pieces = Piecewise(site, plan, batch, sizes, skipping, is_trained, is_sharded)
-        return partial(RowWiseCall(site, plan, sizes, pieces=pieces).run, batch.call, batch.leaves)
+        call = RowWiseCall(site, plan, sizes, pieces=pieces)
+        return plan, partial(call.run, batch.call, batch.leaves)
 
 
 def _union(findings: list[Any]) -> tuple[dict[int, int], ...]:

@@ -55,7 +55,10 @@ class Verdict:
 
 @final
 class Verdicts:
-    """Every replica makes the same calls. Each way has its own budget, so none starves another."""
+    """One module's. Trials are collective, so every replica must ask for the same verdicts.
+
+    Each way has its own budget of trials, so that none starves another.
+    """
 
     def __init__(self, name: str, context: Context, form: FormWatch) -> None:
         self.calls = 0  # The module's, which earn it more trials.
