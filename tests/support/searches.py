@@ -25,7 +25,7 @@ MODELS = {
     "T5ForConditionalGeneration": SIZES | T5,
     "BartForConditionalGeneration": SIZES | BART | {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8},
 }
-ENDLESS = {"max_new_tokens": 4, "min_new_tokens": 4, "pad_token_id": 0}
+ENDLESS = {"max_new_tokens": 5, "min_new_tokens": 5, "pad_token_id": 0}
 
 
 def twins(strategy, name="LlamaForCausalLM", **settings):

@@ -54,7 +54,7 @@ def test_a_search_without_evidence_goes_token_by_token():
         assert second_is_apart()
         assert not is_apart(plain, model, **prompts(4, width=9), **ENDLESS)
         assert is_apart(plain, model, **prompts(4, width=7), **ENDLESS)
-        longer = {"max_new_tokens": 30, "min_new_tokens": 30}
+        longer = {"max_new_tokens": 9, "min_new_tokens": 9}
         assert [is_apart(plain, model, **batch, **longer) for _ in "ab"] == [False, True]
         assert not second_is_apart(do_sample=True)
         assert not second_is_apart(logits_processor=[centred])

@@ -22,6 +22,7 @@ class Search(NamedTuple):
 
     prompts: dict[str, Tensor]  # The arguments that have a row for each prompt.
     length: int  # Of a prompt, in elements.
+    limit: int  # Of a text's length.
     beams: int
     filler: int  # The token that follows a finished text.
     padding: Tensor  # Where the prompts have any. If none has, the model is given no mask.
@@ -44,7 +45,7 @@ def read_search(model: Any, arguments: dict[str, Any]) -> Search | None:
     settings = {k: v for c in configs for k, v in vars(c).items() if v is not None and k[0] != "_"}
     settings |= arguments | {"generation_config": None}
     settings = {k: v for k, v in settings.items() if v is not None}
-    names = "inputs", model.main_input_name, "inputs_embeds", "attention_mask", "token_type_ids"
+    names = "inputs", model.main_input_name, "attention_mask", "token_type_ids"
     prompts = {name: settings.pop(name) for name in names if name in settings}
     if not (
         all(key in _BY_PROMPT or value is False for key, value in settings.items())
@@ -61,4 +62,6 @@ def read_search(model: Any, arguments: dict[str, Any]) -> Search | None:
     is_inferred = pad is not None and pad not in ends and not lead.is_floating_point()
     mask = prompts.get("attention_mask", lead != pad if is_inferred else torch.ones(len(lead)))
     kind = beams, settings.get("use_cache"), *[(k, t.dtype, t.ndim) for k, t in prompts.items()]
-    return Search(prompts, lead.shape[1:].numel(), beams, int(filler), mask != 1, kind)
+    start, added = 1 if model.config.is_encoder_decoder else lead.shape[1], "max_new_tokens"
+    limit = start + settings[added] if added in settings else settings.get("max_length", start + 20)
+    return Search(prompts, lead.shape[1:].numel(), limit, beams, int(filler), mask != 1, kind)

@@ -29,7 +29,10 @@ _FAILED, _RUNNING = -1, 0  # A replica that has finished gives the width of its 
 class _Tried(NamedTuple):
     least: int  # Of the prompts' lengths.
     most: int
-    widest: int  # Of the texts.
+    widest: int  # Of the texts. Beyond it the model's code may take another branch.
+
+    def covers(self, search: Search) -> bool:
+        return self.least <= search.length <= self.most and search.limit <= self.widest
 
 
 @final
@@ -52,12 +55,11 @@ class DividedGenerate:
         search = None if args else read_search(module, kwargs)
         key = search and self._key(search)
         tried = self._evidence.get(key)
-        is_ready = bool(search and tried and tried.least <= search.length <= tried.most)
+        is_ready = bool(search and tried and tried.covers(search))
         # Replicas may differ in this, as when only the chief has a streamer.
         if all(self._meet(is_ready)) and search and tried:
             self._model.check.exchange("`generate`", (id(self), key), [*search.prompts.values()])
-            # As between the trials of a module, a cache may double.
-            texts = self._apart(partial(generate, **kwargs), search, 2 * tried.widest)
+            texts = self._apart(partial(generate, **kwargs), search, tried.widest)
             if texts is not None:
                 return texts
         run = partial(generate, *args, **kwargs)
