@@ -102,6 +102,19 @@ def test_a_replica_s_error_and_unlike_prompts_are_reported():
 
 
 @pytest.mark.extra
+def test_unlike_settings_are_reported():
+    def job(strategy):
+        plain, model = twins(strategy)
+        batch = prompts(4)
+        assert [is_apart(plain, model, **batch, **ENDLESS) for _ in "ab"] == [False, True]
+        with pytest.raises(MismatchError):  # noqa: PT012
+            model.generate(**batch, **ENDLESS | {"max_new_tokens": 4 + strategy.replica_id})
+            strategy.any(False)  # The replica that finishes first learns of it here.
+
+    run(2, job)
+
+
+@pytest.mark.extra
 def test_adapters_between_steps_of_training():
     def job(strategy):
         import peft

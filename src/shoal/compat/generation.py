@@ -27,6 +27,7 @@ class Search(NamedTuple):
     filler: int  # The token that follows a finished text.
     padding: Tensor  # Where the prompts have any. If none has, the model is given no mask.
     kind: Hashable  # What else decides the arguments of the model's `forward`.
+    settings: str  # All but the prompts, for replicas to compare.
 
 
 def has_stock_generate(model: nn.Module) -> bool:
@@ -64,4 +65,5 @@ def read_search(model: Any, arguments: dict[str, Any]) -> Search | None:
     kind = beams, settings.get("use_cache"), *[(k, t.dtype, t.ndim) for k, t in prompts.items()]
     start, added = 1 if model.config.is_encoder_decoder else lead.shape[1], "max_new_tokens"
     limit = start + settings[added] if added in settings else settings.get("max_length", start + 20)
-    return Search(prompts, lead.shape[1:].numel(), limit, beams, int(filler), mask != 1, kind)
+    text = repr({k: v.tolist() if type(v) is Tensor else v for k, v in sorted(settings.items())})
+    return Search(prompts, lead.shape[1:].numel(), limit, beams, int(filler), mask != 1, kind, text)

@@ -55,9 +55,9 @@ class DividedGenerate:
         search = None if args else read_search(module, kwargs)
         key = search and self._key(search)
         tried = self._evidence.get(key)
-        is_ready = bool(search and tried and tried.covers(search))
-        # Replicas may differ in this, as when only the chief has a streamer.
-        if all(self._meet(is_ready)) and search and tried:
+        offer = search.settings if search and tried and tried.covers(search) else None
+        # Replicas may differ in this, as when only the chief has a streamer, or other settings.
+        if len({*self._meet(offer)}) == 1 and offer and search and tried:
             self._model.check.exchange("`generate`", (id(self), key), [*search.prompts.values()])
             texts = self._apart(partial(generate, **kwargs), search, tried.widest)
             if texts is not None:
@@ -125,7 +125,7 @@ class DividedGenerate:
         a_prompt = len(texts) // sizes[communicator.rank]
         return communicator.join(texts, 0, tuple(a_prompt * n for n in sizes), "joining texts")
 
-    def _meet(self, state: int) -> list[int]:
+    def _meet(self, state: Any) -> list[Any]:
         return all_gather_json(self._context.replica.group, _GENERATING, state)
 
 
