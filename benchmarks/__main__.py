@@ -2,8 +2,9 @@
 
 DDP has bucket views and a static graph, and all have fused AdamW. DDP computes something else
 where rows meet: on CPUs its BatchNorm sees only a replica's rows, and so do its Dice and
-contrastive losses. "parts" are processes that each take their own rows, and never add up their
-results. "one" is one process with all the rows and cores. Two hosts are joined by loopback.
+contrastive losses, which on two replicas score half as many pairs. "parts" are processes that each
+take their own rows, and never add up their results. Both pad only their own rows. "one" is one
+process with all the rows and cores. Two hosts are joined by loopback.
 """
 
 from functools import partial

@@ -52,12 +52,12 @@ def _under(library, *args):
 
 _ALL = (
     "lstm forecast unet unet_instance gan towers contrastive diffusion vae graph ctc "
-    "vit bert gpt2 whisper t5 mixtral resnet_26m gpt2_124m"
+    "vit bert gpt2 whisper t5 mixtral resnet_26m t5_60m"
 )
 WAYS = {
     "loops": Way(_calls(Contender.training, "whole", "per-replica", "DDP", "one"), _ALL),
     "evaluation": Way(
-        _calls(Contender.evaluation, "whole", "parts", "one"), f"{_ALL} t5_60m bert_110m"
+        _calls(Contender.evaluation, "whole", "parts", "one"), f"{_ALL} bert_110m gpt2_124m"
     ),
     "loader": Way(
         _calls(Contender.loading, "whole", "DDP", "one"),
