@@ -26,7 +26,7 @@ from shoal.bench import jobs, operations, steps, timing, training, whole_jobs, w
 from shoal.bench.contenders import Contender, Setup
 from shoal.bench.report import Comparisons, duration
 from shoal.bench.runner import Runner
-from tests.support.harness import ROOT, case, hide_torchmetrics, outcomes, run
+from tests.support.harness import ROOT, case, outcomes, run
 from tests.support.namespaces import two_hosts
 from tests.support.servers import on_cluster
 
@@ -180,7 +180,6 @@ def test_every_contender_takes_plain_pytorchs_step():
         return [each[0].weight.detach() - start for each in (model, plain)]
 
     def check(strategy):
-        hide_torchmetrics()
         torch.distributed.init_process_group("gloo")
         steps = ("small-mlp", "adam"), ("tabular", "sgd")
         for step, who in itertools.product(steps, ("Shoal", "whole", "DDP", "limit", "one")):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn, optim
 
 import shoal
-from tests.support.harness import hide_torchmetrics, run
+from tests.support.harness import run
 from tests.support.resumable import Log
 
 
@@ -30,7 +30,6 @@ def shard(how, model, mesh):
 @pytest.mark.slow
 def test_a_sharded_model_is_refused_everywhere(tmp_path):
     def job(strategy):
-        hide_torchmetrics()
         dist.init_process_group("gloo")
         mesh, missed = dist.device_mesh.init_device_mesh("cpu", (2,)), []
         new = lambda: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))  # noqa: E731
@@ -75,7 +74,6 @@ def test_a_sharded_model_is_refused_everywhere(tmp_path):
 @pytest.mark.parametrize("is_first", [True, False])
 def test_on_one_replica_it_trains_with_one_warning(is_first):
     def job(strategy):
-        hide_torchmetrics()
         dist.init_process_group("gloo")
         mesh, model = dist.device_mesh.init_device_mesh("cpu", (1,)), nn.Linear(2, 2)
         calls = [lambda: shard("the root", model, mesh), lambda: strategy.prepare(model)]

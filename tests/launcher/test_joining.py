@@ -8,7 +8,7 @@ import pytest
 
 from shoal.cluster.mailbox import Mailbox
 from shoal.launcher.workers import worker
-from tests.support.harness import hide_torchmetrics, outcomes, script, unless_failed
+from tests.support.harness import outcomes, script, unless_failed
 from tests.support.launchers import shoal_run
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,6 @@ def said_by_workers(folder, text, n=2):
     mailbox.path.write_bytes(b"")
 
     def work():
-        hide_torchmetrics()
         log = folder / f"log-{(rank := int(os.environ['RANK']))}"
         sys.argv = ["worker.py", str(rank), str(path)]
         with log.open("w") as sys.stderr, open(os.devnull) as sys.stdin, suppress(SystemExit):

@@ -157,11 +157,6 @@ def case(name):
         raise
 
 
-def hide_torchmetrics():
-    """Beside a process group, `distribute` would spend two seconds on importing it."""
-    sys.modules["torchmetrics"] = None
-
-
 def assert_all_raised(results, kind, *phrases):
     for result in results:
         assert isinstance(result, kind), repr(result)

@@ -13,15 +13,12 @@ import io
 import itertools
 import mmap
 import operator
-import os
 import re
-import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from importlib import metadata
 from typing import Any, Self, final
 
 import numpy as np
@@ -31,6 +28,7 @@ from torch.utils.data import Dataset
 from xxhash import xxh3_64_intdigest
 
 from shoal import compat
+from shoal.base.packages import is_library
 from shoal.state import contents
 from shoal.state.contents import MOST_SETTINGS, Access, globals_used, is_a, named_parts
 from shoal.state.sandbox import Sandbox
@@ -55,23 +53,8 @@ _IN_PLACE = re.compile(
 )
 
 
-@cache
-def _is_library(package: str) -> bool:
-    """Whether an installed distribution lists it. One that is installed as editable does not."""
-    if package in sys.stdlib_module_names or package in ("torch", "numpy", "shoal"):
-        return True
-    if package in ("__main__", "__mp_main__"):
-        return False
-    # A folder of the user's may have the name of an installed package, such as `datasets`.
-    module = sys.modules.get(package)
-    found = getattr(module, "__path__", None) or [getattr(module, "__file__", None) or ""]
-    beside = metadata.distributions(path=[os.path.dirname(each) for each in found])
-    records = ("\n" + (each.read_text("RECORD") or "") for each in beside)
-    return any(f"\n{package}/" in files or f"\n{package}.py," in files for files in records)
-
-
 def is_from_library(value: Any) -> bool:
-    return _is_library(contents.origin(value).partition(".")[0])
+    return is_library(contents.origin(value).partition(".")[0])
 
 
 def access(value: Any) -> Access:

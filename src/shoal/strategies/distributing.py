@@ -22,7 +22,6 @@ from shoal.strategies import preparing, sharded
 from shoal.strategies.devices import keep_on_own_gpu
 from shoal.whole.context import Context
 from shoal.whole.loading.loader import DistributedLoader
-from shoal.whole.metrics import LocalMetrics
 from shoal.whole.model import DistributedModel
 
 _ALREADY_DISTRIBUTED = (
@@ -79,7 +78,6 @@ def distribute_model(
         plain = compat.uncompiled_module(model)
         settings = batch_dim, algorithm.global_batch_norm, row_wise, skip_padding
         record.own([DistributedModel(plain, record.gradients, context, *settings)])
-        record.own([LocalMetrics()])
 
     # The loss is the whole batch's however it is reduced, and BatchNorm is the model's business.
     averaging = dataclasses.replace(algorithm, reduction="mean", global_batch_norm=False)

@@ -153,6 +153,7 @@ class LocalReplicas:
                 stack.callback(replica.close)
             if self.whole is not None:
                 stack.push(self.whole.files)
+                stack.push(self.whole.patches)
             if not has_failed:
                 self.workers.settle()
             stack.callback(steps.stop)

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, cast, overload
 import torch
 from torch import Tensor, nn
 
+from shoal import libraries
 from shoal.algorithms.algorithm import Algorithm
 from shoal.algorithms.equalising import average_model, require_equal_weights
 from shoal.algorithms.replica import Replica
@@ -207,6 +208,7 @@ class Strategy(Collectives, Running):
         whole = self._whole("distribute")
         duplicate_output.announce()
         files.watch(whole)
+        libraries.show_one_process(whole)
         options = batch_dim, algorithm, shard, weights, row_wise, skip_padding
         if not isinstance(thing, nn.Module):
             has_options = options != (None, None, False, None, (), False)

@@ -47,6 +47,8 @@ class Context:
         self.creator = Creator()
         self.files = ExitStack()  # Closing it ends the watch on files.
         self.watches_files = False
+        self.patches = ExitStack()  # Closing it shows other libraries the job again.
+        self.shows_one_process = False
         self._alone_stream: tuple[State, State] | None = None
 
     @contextmanager

@@ -1,0 +1,84 @@
+"""Hiding the launcher's variables and torch's default process group, from libraries alone.
+
+The answer depends on who asks. The script and torch are told the truth, so the script's own
+`init_process_group`, its collectives and its `log-{RANK}.txt` all keep working.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from traceback import walk_stack
+from typing import Any
+
+import torch.distributed as dist
+
+from shoal.base.packages import is_library
+
+_PLACE_IN_JOB = re.compile(
+    r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|SLURM_(PROCID|LOCALID|NTASKS)"
+    r"|(OMPI_COMM_WORLD|MV2_COMM_WORLD|PMI)_(LOCAL_)?(RANK|SIZE)"
+)
+# These start or join processes themselves. Shown none, Lightning would start a job in each replica.
+_LAUNCHERS = {"torch", "shoal", "lightning", "lightning_fabric", "pytorch_lightning", "ray"}
+# These are libraries even if they are installed as editable, as a user's own project is.
+_KNOWN = {"accelerate", "sentence_transformers", "torchmetrics", "transformers", "trl"}
+
+_scripts: list[set[str]] = []  # For each block that hides the job, the packages that run it.
+_real_is_initialized = dist.is_initialized
+
+
+@contextmanager
+def hiding_the_job() -> Iterator[None]:
+    """The script is all that is not installed, and the packages of the caller and of `__main__`."""
+    script = {_caller(beyond="shoal"), _package_of(vars(sys.modules["__main__"]))} - _KNOWN
+    if not _scripts:
+        os.environ.__class__, dist.is_initialized = _Environment, _is_initialized
+    _scripts.append(script)
+    try:
+        yield
+    finally:
+        _scripts.remove(script)
+        if not _scripts:
+            os.environ.__class__, dist.is_initialized = _RealEnvironment, _real_is_initialized
+
+
+def _is_initialized() -> bool:
+    return _real_is_initialized() and not _is_asked_by_a_library()
+
+
+_RealEnvironment: Any = type(os.environ)
+
+
+class _Environment(_RealEnvironment):  # type: ignore[misc]
+    """`get`, `in`, `copy` and `os.getenv` all come down to these two methods."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if _PLACE_IN_JOB.fullmatch(name) and _is_asked_by_a_library():
+            raise KeyError(name)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        names = [*super().__iter__()]
+        return (name for name in names if name in self)
+
+
+def _is_asked_by_a_library() -> bool:
+    package = _caller()
+    if not _scripts or package in _LAUNCHERS or package in _scripts[-1]:
+        return False
+    return package in _KNOWN or is_library(package)
+
+
+def _caller(beyond: str = "") -> str:
+    """The package of the innermost code that is neither this module's nor Python's own."""
+    modules = (frame.f_globals for frame, _ in walk_stack(sys._getframe()))
+    packages = (_package_of(module) for module in modules if module is not globals())
+    others = (each for each in packages if each != beyond and each not in sys.stdlib_module_names)
+    return next(others, "__main__")
+
+
+def _package_of(module: dict[str, Any]) -> str:
+    return str(module.get("__package__") or module.get("__name__")).partition(".")[0]
