@@ -27,6 +27,7 @@ random.seed(0), np.random.seed(0), torch.manual_seed(0)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
 os.environ["SHOAL_SECRET"] = secrets.token_hex(16)  # Or jobs would make a file in the user's home.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A job's idle threads must not spin on busy cores.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL and the Hub report their use by default.
 paths = [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
