@@ -1,6 +1,7 @@
 """A sharded model: whichever of its modules is called, the units that it needs are gathered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, final
 
@@ -53,6 +54,7 @@ class ShardedModel:
         is_small = sum(each.nbytes for each in model.parameters()) < TRIM_BYTES
         self._traffic = Traffic(self._home, device, is_small)
         self._earlier: list[Load] = []  # The units that the running call has been through.
+        self.is_whole = False  # For a while, by `whole_on_chief`.
         names = {module: f"`{compat.plain_key(path)}`" for path, module in model.named_modules()}
         names[model] = "the model"
         units: dict[nn.Module, Unit] = {}
@@ -82,7 +84,7 @@ class ShardedModel:
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             for unit in units:
-                if not unit.is_in_modules:
+                if not (unit.is_in_modules or self.is_whole):
                     return call(args, kwargs)
             return fn(*args, **kwargs)
 
@@ -167,6 +169,34 @@ def gathered_on_chief(nest: Any, is_chief: bool, copies_all: bool = False) -> An
     for group in {key.home.group for key in done if isinstance(key, Memory)}:
         group.settle()  # On GPUs the others would go ahead, and perhaps exit.
     return gathered
+
+
+@contextmanager
+def whole_on_chief(model: nn.Module, is_chief: bool) -> Iterator[None]:
+    """In this block the chief's `model` holds whole copies of its tensors, on the CPU.
+
+    So code that knows nothing of shards can save it, or call it under `alone`. Every replica enters
+    the block. What is written to the copies is lost.
+    """
+    parameters, buffers = [*model.parameters()], [*model.buffers()]
+    wholes = gathered_on_chief([*parameters, *buffers], is_chief, copies_all=True)
+    with ExitStack() as undo:
+        if is_chief:
+            copies = dict(zip(map(id, [*parameters, *buffers]), wholes, strict=True))
+            for each in parameters:
+                copies[id(each)] = nn.Parameter(copies[id(each)], each.requires_grad)
+                vars(copies[id(each)]).update(vars(each))
+            for module, name, own in compat.sharding.places_of(model, parameters):
+                compat.sharding.swap_parameter(module, name, own, copies[id(own)])
+                undo.callback(compat.sharding.swap_parameter, module, name, copies[id(own)], own)
+            for module in model.modules():
+                for name, own in [*module.named_buffers(recurse=False, remove_duplicate=False)]:
+                    setattr(module, name, copies[id(own)])
+                    undo.callback(setattr, module, name, own)
+                if sharded := compat.hooks.attached(module, ShardedModel):
+                    sharded.is_whole = True
+                    undo.callback(setattr, sharded, "is_whole", False)
+        yield
 
 
 def full_state_dict(model: nn.Module, is_chief: bool) -> dict[str, Any]:
