@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, final
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal import compat
 from shoal.groups.calls import named
@@ -58,16 +58,22 @@ class LossOnly:
         self._roles = Roles(False, context.is_averaged, lambda _: False)
         self._findings = defaultdict[Hashable, _Findings](_Findings)
 
-    def compute(self, inputs: Mapping[str, Any], loss: Callable[[], Tensor]) -> Tensor:
-        """Returns `loss()`, which calls `model(**inputs)`. Every replica calls this."""
+    def compute(
+        self, inputs: Mapping[str, Any], loss: Callable[[], Tensor], caller: nn.Module | None = None
+    ) -> Tensor:
+        """Returns `loss()`, which calls `caller(**inputs)`. Every replica calls this.
+
+        The `caller` is the model, or a module that holds it.
+        """
         model, needed = self._padding.model, _needed_by_labels(inputs)
+        caller = model if caller is None else caller
         masks = [x for name, x in inputs.items() if name.endswith(MASK) and torch.is_tensor(x)]
         if self._padding.is_asked:
             return self._run(replace(_EVERYTHING, needed=needed), loss)
         if inner_hook(model) or any(compat.tracing.call_hooks(model)) or not masks:
             return self._run(Skipping(), loss)
-        findings = self._findings[model.training, torch.is_grad_enabled(), *inputs]
-        why_not_twice = partial(self._why_not_twice, inputs, len(masks[0]))
+        findings = self._findings[caller, model.training, torch.is_grad_enabled(), *inputs]
+        why_not_twice = partial(self._why_not_twice, caller, inputs, len(masks[0]))
         if findings.allowed is None:
             findings.attempts += 1
             if not (reason := why_not_twice()):
@@ -95,7 +101,7 @@ class LossOnly:
             result = result.detach()  # This frees its activations.
             streams.set_state(start)
             noisy = self._run(replace(skipping, filler="noise"), loss).detach()
-            is_harmless = self._judge(findings, course, torch.equal(result, noisy))
+            is_harmless = self._judge(caller, findings, course, torch.equal(result, noisy))
             findings.harmless |= {taken} if is_harmless else set()
             skipping = replace(skipping, padding=is_harmless)
         except UnseenUse:
@@ -118,7 +124,7 @@ class LossOnly:
         operations = frozenset(node.name() for node in nodes_behind([loss], course.first_node))
         return self._context.form, frozenset(course.cut), frozenset(course.called), operations
 
-    def _judge(self, findings: _Findings, course: Course, is_same: bool) -> bool:
+    def _judge(self, caller: nn.Module, findings: _Findings, course: Course, is_same: bool) -> bool:
         """Whether a probe has shown that the loss is independent of the skipped positions."""
         findings.probes += 1
         is_same = self._everywhere(is_same)
@@ -132,7 +138,7 @@ class LossOnly:
         return self._everywhere(
             all(
                 weight.any()
-                for name, weight in self._padding.model.named_parameters()
+                for name, weight in caller.named_parameters()
                 if weight.requires_grad and id(weight) not in inside and not name.endswith("bias")
             )
         )
@@ -140,7 +146,7 @@ class LossOnly:
     def _everywhere(self, is_so: bool) -> bool:
         return all(all_gather_json(self._context.replica.group, _TRYING, is_so))
 
-    def _why_not_twice(self, inputs: Mapping[str, Any], rows: int) -> str | None:
+    def _why_not_twice(self, caller: nn.Module, inputs: Mapping[str, Any], rows: int) -> str | None:
         """Only a model that keeps no state can be run an extra time."""
         _, leaves = flatten_call((), dict(inputs))
         axes = tuple(0 if torch.is_tensor(x) and x.shape[:1] == (rows,) else None for x in leaves)
@@ -148,7 +154,7 @@ class LossOnly:
             x if a is None else pick_rows(x, a, [0, rows - 1], None)
             for x, a in zip(leaves, axes, strict=True)
         ]
-        subject = _AnyResult(self._padding.model, ((), dict(inputs)), two, axes, self._roles)
+        subject = _AnyResult(caller, ((), dict(inputs)), two, axes, self._roles)
 
         def judge() -> Plan:
             with closing(subject), compat.tracing.without_modes(), compat.tracing.unobserved():
