@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import re
+import signal
 import tomllib
 import warnings
 from contextlib import chdir, redirect_stdout
@@ -16,9 +17,16 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from safetensors.torch import save_model
 
 import shoal
@@ -143,6 +151,38 @@ def average_and_save(strategy, path):
 def check_averaging(folder):
     (expected,) = on(1, average_and_save, alone, folder / "alone.ckpt")
     assert_close(on(2, average_and_save, sharded, folder / "sharded.ckpt"), [expected] * 2)
+
+
+def train_until_sigterm(strategy, folder, hook, has_group=False):
+    """Only the last replica has the signal."""
+    if has_group:
+        dist.init_process_group("gloo")
+    model, handled = build(), []
+    signal.signal(signal.SIGTERM, handler := lambda *_: handled.append(True))
+
+    def send(trainer, *_):
+        if trainer.global_rank == trainer.world_size - 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    callbacks = [LambdaCallback(**{hook: send}), OnExceptionCheckpoint(folder)]
+    options = {"callbacks": callbacks, "enable_checkpointing": True, "num_sanity_val_steps": 0}
+    trainer = trainer_for(strategy, default_root_dir=folder, **options)
+    with pytest.raises(SIGTERMException):
+        trainer.fit(model, loader(41), loader(41))
+    assert handled == [True]
+    assert signal.getsignal(signal.SIGTERM) is handler
+    saved = torch.load(folder / "on_exception.ckpt")
+    return saved["global_step"], saved["state_dict"]
+
+
+def check_sigterm(folder):
+    for hook, n, strategy, has_group in [
+        ("on_train_batch_start", 3, sharded, False),
+        ("on_validation_batch_start", 2, ShoalStrategy, True),
+    ]:
+        (expected,) = on(1, train_until_sigterm, alone, folder / "alone" / hook, hook)
+        results = on(n, train_until_sigterm, strategy, folder / hook, hook, has_group)
+        assert_close(results, [expected] * n)
 
 
 # ---- Ranks ----

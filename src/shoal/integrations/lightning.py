@@ -5,7 +5,9 @@ strategy for a single device, which reduces nothing and injects no sampler, and 
 """
 
 import os
+import signal
 import socket
+import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -67,6 +69,8 @@ class ShoalStrategy(SingleDeviceStrategy):
         self._batch_dim = batch_dim
         self._has_postponed = False  # Whether gradients await their exchange.
         self._has_skipped = False
+        self._has_sigterm = False  # Whether this replica is holding one back.
+        self._lightnings_handler: Any = None
 
         self.global_rank = rank_zero_only.rank = shoal.replica_id  # type: ignore[attr-defined]
         name = torch.tensor([digest_text(socket.gethostname()) >> 1], device="cpu")
@@ -152,6 +156,29 @@ class ShoalStrategy(SingleDeviceStrategy):
             dataloader.worker_init_fn = partial(pl_worker_init_function, rank=0)
         return dataloader
 
+    # ---- SIGTERM. Lightning stops after the batch in which its handler has run ----
+
+    def _agree_on_sigterm(self) -> None:
+        """Hold the signal back, and run Lightning's handler on all replicas once any has had it.
+
+        Otherwise one would stop a batch before the others. The handler also runs the script's own,
+        and Lightning puts that back when it ends.
+        """
+        if self._shoal.num_replicas == 1 or threading.current_thread() != threading.main_thread():
+            return
+        if signal.getsignal(signal.SIGTERM) != self._note_sigterm:
+            self._lightnings_handler = signal.signal(signal.SIGTERM, self._note_sigterm)
+        has_run = self._module.trainer.received_sigterm  # The signal may have come before ours.
+        if self._shoal.any(self._has_sigterm or has_run):
+            self._has_sigterm = False
+            if not has_run:
+                self._lightnings_handler(signal.SIGTERM, None)
+
+    def _note_sigterm(self, *_: object) -> None:
+        self._has_sigterm = True
+
+    on_train_start = on_train_end = _agree_on_sigterm
+
     # ---- The model ----
 
     @property
@@ -183,10 +210,19 @@ class ShoalStrategy(SingleDeviceStrategy):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         output = super().training_step(*args, **kwargs)
+        self._agree_on_sigterm()
         if output is None and self._module.automatic_optimization:
             self._exchange_postponed()
             self._has_skipped = True
         return output
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._agree_on_sigterm()
+        return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._agree_on_sigterm()
+        return super().test_step(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         """Predictions are plain tensors, so that the chief can save them by itself."""
