@@ -32,6 +32,7 @@ from safetensors.torch import save_model
 import shoal
 from shoal.compat.sharding import is_shard
 from shoal.integrations.lightning import ShoalStrategy
+from shoal.whole.model import PART_OF_THE_SCRIPT
 from tests.integrations import lightning_modules as modules
 from tests.integrations.lightning_modules import LanguageModel, loader, pad
 from tests.support.harness import ROOT, case, outcomes, unless_failed
@@ -246,6 +247,47 @@ def check_hosts(folder):
         assert not strategy.reduce_boolean_decision(rank != 1)
 
     on(3, job)
+
+
+# ---- Lightning's own classes, with a model that the script has distributed ----
+
+
+def use_stock_trainer(model):
+    options = {"logger": CSVLogger("."), "max_epochs": 2, "precision": "64-true"}
+    trainer = L.Trainer(callbacks=[ModelCheckpoint(monitor="loss")], **options, **CLIPPED)
+    with redirect_stdout(io.StringIO()):
+        trainer.fit(model, loader(21, shuffle=True), loader(20))
+        return trainer.validate(dataloaders=loader(20), ckpt_path="best")
+
+
+def use_fabric(model):
+    fabric, network = L.Fabric(precision="64-true"), model.network
+    network, optimizer = fabric.setup(network, torch.optim.SGD(network.parameters(), 0.1))
+    for tokens in fabric.setup_dataloaders(loader(21, shuffle=True)):
+        fabric.backward(loss := network(tokens).square().mean())
+        optimizer.step()
+    fabric.save("last.ckpt", {"network": network})
+    return fabric.all_reduce(loss.detach(), reduce_op="sum")
+
+
+def check_stock(folder):
+    def job(use, distributes):
+        PART_OF_THE_SCRIPT.clear()  # Such a script has not imported Shoal's strategy.
+        rank_zero_only.rank = int(os.environ["RANK"])  # As when it imports Lightning.
+        os.chdir(folder / use.__name__ / str(distributes))
+        model = build()
+        if distributes:
+            dist.init_process_group("gloo")  # torchmetrics must not add up its counts over this.
+            shoal.distribute(model)
+        return use(model), weights_of(model), files_in(Path())
+
+    for use in use_stock_trainer, use_fabric:
+        for distributes in False, True:
+            (folder / use.__name__ / str(distributes)).mkdir(parents=True)
+        ((*expected, expected_files),) = on(1, job, use, False)
+        for *results, files in on(2, job, use, True):
+            assert_close(results, expected)
+            assert files == expected_files
 
 
 # ---- The interface ----

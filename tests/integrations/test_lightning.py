@@ -10,7 +10,8 @@ from tests.support.served import served
 
 
 @pytest.mark.parametrize(
-    "subject", ["training", "resuming", "averaging", "sigterm", "ranks", "hosts", "interface"]
+    "subject",
+    ["training", "resuming", "averaging", "sigterm", "ranks", "hosts", "stock", "interface"],
 )
 @served
 def test_the_trainer_does_what_it_does_in_one_process(subject):

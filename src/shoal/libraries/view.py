@@ -37,6 +37,8 @@ def hiding_the_job() -> Iterator[None]:
         os.environ.__class__, dist.is_initialized = _Environment, _is_initialized
     _scripts.append(script)
     try:
+        if ignite := sys.modules.get("ignite.distributed"):
+            ignite.sync()  # It remembers any process group that it found before now.
         yield
     finally:
         _scripts.remove(script)
