@@ -8,7 +8,7 @@ Each function's backward is built of the others, so they can be differentiated a
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,10 +41,11 @@ def enter(tensor: Tensor, layout: RowLayout) -> Tensor:
     axis, sizes, communicator, _ = layout
     is_plain = not isinstance(tensor, SplitTensor)
     if tensor.requires_grad and torch.is_grad_enabled():
+        source = getattr(tensor, "selected_from", None)
         return linear(
             tensor,
             lambda whole: enter(whole, layout).detach(),  # Gradients are off in there.
-            lambda grad: leave(grad.to_dense() / communicator.size, layout, is_plain),
+            partial(_gradient_outside, layout, is_plain, source),
         )
     if isinstance(tensor, SplitTensor):
         if (tensor.split_axis, tensor.split_sizes) == (axis, sizes):
@@ -52,6 +53,14 @@ def enter(tensor: Tensor, layout: RowLayout) -> Tensor:
             return tensor.own_rows()
         tensor = tensor.gather_whole("a change of axis")
     return communicator.own(tensor, axis, sizes)
+
+
+def _gradient_outside(layout: RowLayout, is_plain: bool, source: Any, grad: Tensor) -> Tensor:
+    """The backward of `enter`. That of `x[mask]` stays split only if it knows how `x` was."""
+    whole = leave(grad.to_dense() / layout.communicator.size, layout, is_plain)
+    if isinstance(whole, SplitTensor):
+        whole.selected_from = source
+    return whole
 
 
 def enter_whole(tensor: Tensor, communicator: Communicator) -> Tensor:

@@ -160,14 +160,14 @@ def _select(call: OpCall) -> Picked:
         return Picked(call.part(tensor, axis), whole, place, call.sizes)
     position = indexed[axis]
     if _is_mask(indices[position]):
-        mask = indices[position]
-        require(len(used) == 1 and starts[position] == axis)
+        mask, dim = indices[position], axis - starts[position]
+        require(len(used) == 1 and prod(mask.shape[:dim]) == 1)  # As with one packed row.
         own, along = [*indices], -1
-        own[position] = part = call.part(mask, 0)
+        own[position] = part = call.part(mask, dim)
         if isinstance(mask, Split):
             sizes = call.communicator.share_counts(int(part.sum()), call.schema.name)
         else:
-            sizes = tuple(int(each.sum()) for each in mask.split(call.sizes))
+            sizes = tuple(int(each.sum()) for each in mask.split(call.sizes, dim))
         return Picked(call.part(tensor, axis), own, along - len(after), sizes)
     found = _by_row_numbers(call, position)
     return found._replace(axis=found.axis - len(after))
