@@ -15,6 +15,7 @@ Kind = Literal[
     "local_gradients",
     "overwritten_updates",
     "own_draws",
+    "repeated_rollouts",
     "same_rows",
     "stock_trainer",
     "unprepared_parameters",

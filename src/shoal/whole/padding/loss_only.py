@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,8 @@ from shoal.whole.trial.evidence import inner_hook
 from shoal.whole.trial.refusals import NotRowWise
 from shoal.whole.trial.runs import Roles, Subject
 from shoal.whole.trial.together import try_together
+
+T = TypeVar("T")
 
 _IGNORED = -100
 _ATTEMPTS = 2  # A model may note something in its first call, such as what kind of loss it has.
@@ -70,7 +72,7 @@ class LossOnly:
         masks = [x for name, x in inputs.items() if name.endswith(MASK) and torch.is_tensor(x)]
         if self._padding.is_asked:
             return self._run(replace(_EVERYTHING, needed=needed), loss)
-        if inner_hook(model) or any(compat.tracing.call_hooks(model)) or not masks:
+        if _has_hooks(model) or not masks:
             return self._run(Skipping(), loss)
         findings = self._findings[caller, model.training, torch.is_grad_enabled(), *inputs]
         why_not_twice = partial(self._why_not_twice, caller, inputs, len(masks[0]))
@@ -109,11 +111,16 @@ class LossOnly:
         streams.set_state(start)
         return self._run(skipping, loss)
 
-    def _run(
-        self, skipping: Skipping, loss: Callable[[], Tensor], course: Course | None = None
-    ) -> Tensor:
+    def at_labels(self, inputs: Mapping[str, Any], call: Callable[[], T]) -> T:
+        """Returns `call()`, which is known to read only positions with a label: no probe is due."""
+        skipping = replace(_EVERYTHING, needed=_needed_by_labels(inputs))
+        return call() if _has_hooks(self._padding.model) else self._run(skipping, call)
+
+    def _run(self, skipping: Skipping, loss: Callable[[], T], course: Course | None = None) -> T:
         padding, usual = self._padding, self._padding.skipping
-        padding.skipping = padding.in_backward = replace(skipping, course=course or Course())
+        padding.skipping = replace(skipping, course=course or Course())
+        if torch.is_grad_enabled():  # A call without gradients may come before this one's backward.
+            padding.in_backward = padding.skipping
         try:
             return loss()
         finally:
@@ -184,6 +191,11 @@ class _AnyResult(Subject):
 
     def _inspect_graph(self, *_: Any) -> bool:
         return False
+
+
+def _has_hooks(model: nn.Module) -> bool:
+    """They would see the skipped positions."""
+    return bool(inner_hook(model)) or any(compat.tracing.call_hooks(model))
 
 
 def _needed_by_labels(inputs: Mapping[str, Any]) -> tuple[Tensor, ...]:
