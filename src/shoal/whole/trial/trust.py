@@ -27,8 +27,8 @@ _TRUSTED = """
     torch triton einops numpy packaging builtins abc bisect cmath collections contextlib
     contextvars copy ctypes dataclasses decimal enum fractions functools heapq inspect itertools
     math numbers operator re string struct types typing typing_extensions"""
-# Its cache is a global, which a trial would fill.
-_COPIED = "torch.nn.utils.parametrize shoal.bench"
+# The first has a global cache, which a trial would fill. The last has the class of `os.environ`.
+_COPIED = "torch.nn.utils.parametrize shoal.bench shoal.libraries.view"
 # These act on the world outside, or on state that the whole process shares.
 _HIDDEN = """
     shoal logging numpy.random torch.random torch.cuda.random torch.hub
