@@ -16,6 +16,7 @@ import lightning
 import torch
 import transformers
 from lightning.pytorch.strategies import DDPStrategy
+from shoal.integrations.transformers_process import adopt_arguments
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -23,7 +24,6 @@ from benchmarks.contenders import optimizer_of, rows_of
 from shoal.bench.language import TimedTrainer, trainers
 from shoal.bench.timing import on_all_cores, take_turns
 from shoal.integrations.lightning import ShoalStrategy
-from shoal.integrations.transformers_process import adopt_arguments
 
 _SETTLING_STEPS = 3  # DDP makes its buckets again in the third.
 # What the one process has in place of a strategy.

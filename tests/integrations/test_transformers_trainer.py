@@ -257,7 +257,8 @@ def test_only_the_chief_logs_and_writes():
     chief, other = on(2, work)
     assert "grad_norm" in chief
     assert other == ""
-    assert [path.name for path in Path().iterdir()] == ["replica-0"]
+    # All ask for this file, which is written once if they name the same folder.
+    assert {path.name for path in Path("replica-1").rglob("*.*")} <= {"rng_state.pth"}
     assert json.loads(Path("replica-0/trainer_state.json").read_text())["global_step"] == 2
     assert b"shoal" not in Path("replica-0/training_args.bin").read_bytes()
 
@@ -317,7 +318,7 @@ def test_a_missing_extra_is_named():
         importlib.import_module("shoal.integrations.transformers")
 
     results = harness.outcomes(1, work)
-    harness.assert_all_raised(results, ImportError, "`pip install accelerate transformers`")
+    harness.assert_all_raised(results, ImportError, "`accelerate` is not installed")
 
 
 @served

@@ -52,7 +52,11 @@ def distribute_once(
 
 
 def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    """`optimizer.load_state_dict`. A trainer's checkpoint is whole; each replica keeps its rows."""
+    optimizer.load_state_dict(own_optimizer_state(optimizer, state))
+
+
+def own_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[str, Any]:
+    """A trainer's checkpoint is whole. Of a sharded model's, each replica keeps its rows."""
     parameters = list(parameters_of(optimizer))
     state = dict(state)
     if any(map(is_shard, parameters)):
@@ -62,4 +66,4 @@ def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None
             key: map_tensors(partial(laid_out_like, owners.get(key)), entry)
             for key, entry in state["state"].items()
         }
-    optimizer.load_state_dict(state)
+    return state

@@ -1,48 +1,41 @@
 """Hugging Face's `Trainer`, on the whole-batch loop.
 
-Every replica runs the stock one-process loop on a distributed model. What is left to do here is to
-let only the chief write, and to pass a sharded model's state through whole state dicts.
+Every replica runs the stock one-process loop on distributed models. What is left to do here is to
+let only the chief write, and to pass a sharded model's state through whole state dicts. No private
+method is overridden, since one that Transformers renamed would simply never be called.
 """
 
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
+from torch.utils.serialization import config as serialization
 
-from shoal import compat
+from shoal import compat, libraries
 from shoal.base.errors import CheckpointError
 from shoal.base.refusals import refuse
+from shoal.compat.trainer import require_private_names
 from shoal.integrations.extras import needs_extra
-from shoal.integrations.models import distribute_once, is_sharded, load_optimizer_state, moves_whole
+from shoal.integrations.models import distribute_once, is_sharded, moves_whole, own_optimizer_state
 from shoal.sharding.blocks import Shard
-from shoal.sharding.model import gathered_on_chief
+from shoal.sharding.model import gathered_on_chief, whole_on_chief
+from shoal.step.prepared import PreparedModel
 from shoal.strategies.auto import get_strategy
+from shoal.strategies.devices import move_model
 from shoal.whole.model import DistributedModel
 
-with needs_extra("transformers", "accelerate", "transformers"):
-    import accelerate  # noqa: F401  # Transformers would only miss it later.
+with needs_extra("transformers"):
     import transformers
-    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+    from transformers.trainer import TRAINER_STATE_NAME
+    from transformers.trainer_utils import get_last_checkpoint
 
-from shoal.integrations.transformers_process import adopt_accelerator, adopt_arguments
+    from shoal.integrations.transformers_arguments import adopt_accelerator, adopting
 
 __all__ = ["Trainer"]
 
-_SHARD_INSTEAD = "Leave it out, and to divide the weights use `Trainer(..., shard=True)`."
-_REFUSED = {
-    "deepspeed": f"DeepSpeed would take Shoal's place. {_SHARD_INSTEAD}",
-    "fsdp": f"Accelerate's FSDP would take Shoal's place. {_SHARD_INSTEAD}",
-    "parallelism_config": f"Accelerate's device mesh would take Shoal's place. {_SHARD_INSTEAD}",
-    "auto_find_batch_size": (
-        "One replica could run out of memory, and start again, without the others. Leave it out, "
-        "and lower `per_device_train_batch_size` yourself."
-    ),
-    "enable_jit_checkpoint": (
-        "Replicas would notice SIGTERM at different steps. Leave it out, and set `save_steps`."
-    ),
-}
+require_private_names()
 
 
 class Trainer(transformers.Trainer):
@@ -50,7 +43,8 @@ class Trainer(transformers.Trainer):
 
     The whole batch is `per_device_train_batch_size` times the replicas, and likewise in evaluation.
     Results are those of one process with that batch. Every replica makes the same calls and gets
-    the same metrics and predictions, and only the chief logs and writes.
+    the same metrics and predictions, and only the chief logs and writes. For another trainer
+    class, inherit from both, with this one first.
 
     Args:
         shard: Divide weights, gradients and optimizer state too, as `shoal.distribute` does.
@@ -58,38 +52,69 @@ class Trainer(transformers.Trainer):
             the model and that changes nothing. The other arguments are stock.
     """
 
-    model: Any  # These three are None only until the stock code has made them.
+    model: Any  # These two are None only until the stock code has made them.
     optimizer: Any
-    lr_scheduler: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for earlier in cls.mro()[: cls.mro().index(Trainer)]:
+            is_foreign = issubclass(earlier, transformers.Trainer) and Trainer not in earlier.mro()
+            if is_foreign and "__init__" in vars(earlier):
+                raise TypeError(
+                    f"`{earlier.__name__}` would be set up for one replica's batch. Put Shoal's "
+                    f"class first: `class {cls.__name__}(Trainer, {earlier.__name__})`."
+                )
 
     def __init__(
         self, *args: Any, shard: Shard = False, skip_padding: bool = True, **kwargs: Any
     ) -> None:
         self._skip_padding, self._wants_outputs = skip_padding, True
         self._strategy, self._shard = get_strategy(), False if shard is None else shard
-        super().__init__(*args, **kwargs)
+        self._while_resuming = ExitStack()
+        libraries.show_one_process(self._strategy._whole("Trainer"))
+        with adopting([*args, *kwargs.values()], self._strategy):
+            super().__init__(*args, **kwargs)
+        self._rows = self.args.train_batch_size  # The stock code, too, reads this only once.
         self._distribute(self.model)
+        self.add_callback(_Checkpoints(self))
 
     # ---- Setting up ----
 
     def create_accelerator_and_postprocess(self) -> None:
-        for name, reason in _REFUSED.items() if self._strategy.num_replicas > 1 else ():
-            if getattr(self.args, name, None):
-                raise ValueError(f"`{name}` cannot be used with Shoal's `Trainer`. {reason}")
-        adopt_arguments(self.args, self._strategy)
-        super().create_accelerator_and_postprocess()
-        adopt_accelerator(self.accelerator, self._strategy)
+        """Whatever a trainer is about to use goes through the accelerator, even in `__init__`."""
+        with adopting([self.args], self._strategy):  # A subclass may have made a copy.
+            super().create_accelerator_and_postprocess()
+        accelerator = self.accelerator
+        adopt_accelerator(accelerator, self._strategy)
+        vars(accelerator).update(
+            prepare_model=partial(self._prepare_model, accelerator.prepare_model),
+            prepare_data_loader=partial(self._prepare_loader, accelerator.prepare_data_loader),
+            prepare_optimizer=partial(self._prepare_optimizer, accelerator.prepare_optimizer),
+        )
 
-    def call_model_init(self, trial: Any = None) -> Any:
-        model = super().call_model_init(trial)
-        if getattr(self, "is_in_train", False):  # Each `train()` starts from a new model.
-            self._move_model_to_device(model, self.args.device)
-            self._distribute(model)
-        return model
+    def _prepare_model(self, stock: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self._distribute_if_new()
+        if PreparedModel.of(model) is None and model not in self.model.modules():
+            # The trained model's classes of blocks need not be a teacher's or a reward model's.
+            shard = is_sharded(self.model)
+            if moves_whole(self._strategy, model, shard) and not hasattr(model, "hf_device_map"):
+                move_model(model, self.args.device)
+            distribute_once(self._strategy, model, shard)
+        return stock(model, *args, **kwargs)
 
-    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        if moves_whole(self._strategy, model, self._shard):
-            super()._move_model_to_device(model, device)
+    def _prepare_loader(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        self._distribute_if_new()
+        return stock(*args, **kwargs)
+
+    def _prepare_optimizer(self, stock: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_sharded(self.model) and compat.hooks.takes_step_hooks(optimizer):  # It is no wrapper.
+            optimizer.register_load_state_dict_pre_hook(own_optimizer_state)
+        return stock(optimizer, *args, **kwargs)
+
+    def _distribute_if_new(self) -> None:
+        """A subclass's `__init__` may run the model, and `model_init` makes one in each `train`."""
+        if PreparedModel.of(self.model) is None:
+            self._distribute(self.model)
 
     def _distribute(self, model: Any) -> None:
         device, shards = self._strategy.device, self._shard is not False or is_sharded(model)
@@ -100,12 +125,19 @@ class Trainer(transformers.Trainer):
             )
         distribute_once(self._strategy, model, self._shard)
 
-    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        loader = super()._get_dataloader(*args, **kwargs)
-        seed_worker = loader.worker_init_fn
-        if isinstance(seed_worker, partial) and "rank" in seed_worker.keywords:
-            seed_worker.keywords["rank"] = 0  # All replicas' workers must draw the same batches.
-        return loader
+    @property
+    def place_model_on_device(self) -> bool:
+        model = self.model if isinstance(self.model, nn.Module) else nn.Module()  # By `model_init`.
+        return self._may_place_model and moves_whole(self._strategy, model, self._shard)
+
+    @place_model_on_device.setter
+    def place_model_on_device(self, may: bool) -> None:
+        self._may_place_model = may
+
+    def is_world_process_zero(self) -> bool:
+        return self._strategy.is_chief
+
+    is_local_process_zero = is_world_process_zero  # So no other host's first process logs.
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         if self._strategy.num_replicas > 1:
@@ -130,7 +162,9 @@ class Trainer(transformers.Trainer):
         distributed = compat.hooks.attached(self.model, DistributedModel)
         is_read = self.compute_loss_func or self.label_smoother
         is_returned = return_outputs and self._wants_outputs
-        if is_read or is_returned or not self._skip_padding or distributed is None:
+        # A probe computes the loss again, and another trainer's `compute_loss` may keep metrics.
+        is_stock = stock.func.__func__ is transformers.Trainer.compute_loss
+        if is_read or is_returned or not (is_stock and self._skip_padding and distributed):
             return stock(return_outputs=return_outputs)
         loss = distributed.loss_only.compute(inputs, stock)
         return (loss, {}) if return_outputs else loss
@@ -146,79 +180,81 @@ class Trainer(transformers.Trainer):
         finally:
             self._wants_outputs = True
 
-    # ---- Saving ----
+    # ---- Saving and resuming ----
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """The chief writes the model. If that is sharded, every replica must call this."""
         if not is_sharded(self.model):
             return super().save_model(output_dir, _internal_call)
-        weights = self._strategy.full_state_dict(self.model)
-        if self.args.should_save:
-            self._save(output_dir, state_dict=weights)
-        self._strategy.barrier()
+        strategy = self._strategy
+        with whole_on_chief(self.model, strategy.is_chief), strategy.alone():
+            if strategy.is_chief:
+                super().save_model(output_dir, _internal_call=True)  # A push would save again.
+        # Writing a model card may have run the model in eval mode. This also waits for the files.
+        if strategy.broadcast(self.model.training) != self.model.training:
+            self.model.train(not self.model.training)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+        elif _internal_call and output_dir and self.optimizer and not self.args.save_only_model:
+            self._gather_optimizer_state()
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        super()._save_checkpoint(*args, **kwargs)
-        # The others may have looked for the folder before it was there. This also waits for it.
-        best = self.state.best_model_checkpoint
-        self.state.best_model_checkpoint = self._strategy.broadcast(best)
+    def _gather_optimizer_state(self) -> None:
+        """This is a checkpoint, so the chief is about to ask for the state, by itself."""
+        optimizer = self.optimizer
+        vars(optimizer).pop("state_dict", None)  # The last checkpoint may have failed.
+        whole = gathered_on_chief(optimizer.state_dict(), self._strategy.is_chief)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if not is_sharded(self.model):
-            return super()._save_optimizer_and_scheduler(output_dir)
-        state = gathered_on_chief(self.optimizer.state_dict(), self._strategy.is_chief)
-        if self.args.should_save:
-            torch.save(state, Path(output_dir, OPTIMIZER_NAME))
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+        def give_once() -> Any:  # Torch's hooks cannot remove themselves while they run.
+            del optimizer.state_dict
+            return whole
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        if self.args.should_save:  # Replicas share their streams, so one file serves any number.
-            super()._save_rng_state(output_dir)
+        if self._strategy.is_chief:
+            optimizer.state_dict = give_once
 
-    # ---- Loading ----
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._require_seen_by_all(resume_from_checkpoint)
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _load_best_model(self) -> None:
-        self._require_seen_by_all(self.state.best_model_checkpoint)
-        super()._load_best_model()
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folder = resume_from_checkpoint
+        if folder is True:
+            has_run = Path(self.args.output_dir or "").is_dir()
+            latest = get_last_checkpoint(self.args.output_dir) if has_run else None
+            folder = self._strategy.broadcast(latest)
+        with self._while_resuming:
+            if folder:
+                self._require_seen_by_all(folder)
+            if folder and is_sharded(self.model):  # Or each would read the whole optimizer state.
+                self._while_resuming.enter_context(serialization.patch({"load.mmap": True}))
+            return super().train(folder or resume_from_checkpoint, *args, **kwargs)
 
     def _require_seen_by_all(self, folder: Any) -> None:
-        if not self._strategy.consensus(Path(folder).is_dir()):
+        is_seen = Path(folder, TRAINER_STATE_NAME).is_file()
+        if self._strategy.any(is_seen) and not self._strategy.consensus(is_seen):
             raise CheckpointError(
                 f"Only some replicas can see the checkpoint {folder}. The chief writes checkpoints "
                 "and all read them, so put `output_dir` on a file system that all hosts share."
             )
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not is_sharded(self.model):
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        optimizer, scheduler = Path(checkpoint, OPTIMIZER_NAME), Path(checkpoint, SCHEDULER_NAME)
-        if optimizer.is_file() and scheduler.is_file():  # Under `save_only_model` neither is.
-            state = torch.load(optimizer, "cpu", weights_only=True, mmap=True)
-            load_optimizer_state(self.optimizer, state)
-            self.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
-        # The stock code warns unless the per-device batch equals the checkpoint's whole one.
-        rows, per_device = self._train_batch_size, self.args.per_device_train_batch_size
-        self.args.per_device_train_batch_size = rows
-        try:
-            position = super()._init_training_state(*args, **kwargs)
-        finally:
-            self.args.per_device_train_batch_size = per_device
-        before, self.state.train_batch_size = self.state.train_batch_size, rows
-        if before not in (None, rows):
+class _Checkpoints(transformers.TrainerCallback):
+    """What follows the loading or saving of a checkpoint."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._trainer._while_resuming.close()
+        before, rows = state.train_batch_size, self._trainer._rows
+        if before not in (None, rows) and not args.auto_find_batch_size:
             refuse(
                 "changed_batch",
                 f"The checkpoint was trained on batches of {before} rows, and this run has {rows}. "
-                f"`Trainer` counts steps, so step {self.state.global_step} is now another place in "
+                f"`Trainer` counts steps, so step {state.global_step} is now another place in "
                 "the data and in the schedule. To carry on as before, make "
                 f"`per_device_train_batch_size` times the replicas {before}.",
                 CheckpointError,
             )
-        return position
+            state.train_batch_size = rows
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # The others may have looked for the folder before it was there. This also waits for it.
+        state.best_model_checkpoint = self._trainer._strategy.broadcast(state.best_model_checkpoint)
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            self._trainer._require_seen_by_all(state.best_model_checkpoint)
