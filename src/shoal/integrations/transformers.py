@@ -19,6 +19,7 @@ from shoal.base.refusals import refuse
 from shoal.compat.trainer import require_private_names
 from shoal.integrations.extras import needs_extra
 from shoal.integrations.models import distribute_once, is_sharded, moves_whole, own_optimizer_state
+from shoal.integrations.trl_setup import adapting_trl
 from shoal.sharding.blocks import Shard
 from shoal.sharding.model import gathered_on_chief, whole_on_chief
 from shoal.step.prepared import PreparedModel
@@ -72,7 +73,8 @@ class Trainer(transformers.Trainer):
         self._strategy, self._shard = get_strategy(), False if shard is None else shard
         self._while_resuming = ExitStack()
         libraries.show_one_process(self._strategy._whole("Trainer"))
-        with adopting([*args, *kwargs.values()], self._strategy):
+        given, replicas = [*args, *kwargs.values()], self._strategy.num_replicas
+        with adapting_trl(self, replicas, skip_padding, given), adopting(given, self._strategy):
             super().__init__(*args, **kwargs)
         self._rows = self.args.train_batch_size  # The stock code, too, reads this only once.
         self._distribute(self.model)

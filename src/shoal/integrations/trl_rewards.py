@@ -2,6 +2,7 @@
 
 A reward function may compare all the completions, keep state or draw at random, and nobody can tell
 by looking. So the chief calls it, just as one process would, unless it is vouched for `by_group`.
+TRL's own need no such word, as they score each completion by itself.
 """
 
 import asyncio
@@ -84,7 +85,8 @@ class RewardFunctions:
         rows = slice(groups.start * size, groups.stop * size)
         part = {name: each[rows] if type(each) is list else each for name, each in given.items()}
         for index, function in self._functions.items():
-            is_divided = isinstance(function, by_group)
+            is_trls = str(getattr(function, "__module__", "")).startswith("trl.rewards")
+            is_divided = is_trls or isinstance(function, by_group)
             if part["prompts"] if is_divided else rank == 0:
                 shares[index] = _call(function, part if is_divided else given, is_chief=rank == 0)
         for_loop = asyncio.run_coroutine_threadsafe
