@@ -11,11 +11,7 @@ with needs_extra("trl"):
     import trl
 
 from shoal.integrations.transformers import Trainer
-
-__all__ = [
-    *("DPOTrainer", "DistillationTrainer", "GRPOTrainer", "KTOTrainer", "RLOOTrainer"),
-    *("RewardTrainer", "SFTTrainer", "by_group"),
-]
+from shoal.integrations.trl_rewards import by_group as by_group
 
 require_private_name()
 
