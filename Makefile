@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-all quick lint docs bench bench-wide gpu gpu-wheels test-lowest test-xla test-slurm test-ray test-s3
+.PHONY: demo test test-all quick lint docs bench bench-wide gpu gpu-wheels test-lowest test-xla test-slurm test-ray test-s3 test-libraries
 
 demo: .venv/examples
 	$(BIN)/shoal run -n 2 examples/digits.py
@@ -80,6 +80,20 @@ test-slurm test-ray: test-%: .venv/dev
 # Likewise for an S3 server. This also needs micromamba.
 test-s3: .venv/dev
 	$(BIN)/python tools/s3.py
+
+# fastai, Ignite, skorch and Stable-Baselines3, each with the one line and without it.
+test-libraries: .venv-libraries/ready
+	.venv-libraries/bin/python -m pytest tests/third_party/one_line.py
+
+# This environment also sees what is in .venv, so it needs no torch of its own. fastai would
+# bring torchvision, and so another torch, which only `fastai.vision` needs.
+PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
+.venv-libraries/ready: tests/third_party/requirements.txt .venv/dev
+	$(BIN)/python -m venv $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c "$(PACKAGES)")')" > "$$($(@D)/bin/python -c "$(PACKAGES)")/dev.pth"
+	$(@D)/bin/pip install --quiet -r $<
+	$(@D)/bin/pip install --quiet --no-deps fastai==2.8.12
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
