@@ -1,15 +1,44 @@
 """What other libraries are shown in the whole-batch loop: one process, with the whole batch.
 
 A library that finds `RANK` or a process group acts as it would under DDP. It takes a part of the
-rows, or adds up results that are the whole batch's already. `view.py` hides both from it.
+rows, or adds up results that are the whole batch's already. `view.py` hides both from it, and
+`accelerate.py` answers for Accelerate, which keeps a state of its own.
 """
 
-from shoal.libraries import view
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import wrapt
+
+from shoal.libraries import accelerate, view
+from shoal.whole import files
 from shoal.whole.context import Context
 
 
 def show_one_process(context: Context) -> None:
-    """Begin, unless that has been done. It lasts until the strategy is closed."""
+    """Begin, unless that has been done. Every replica calls this. It lasts until `close`."""
     if context.replica.num_replicas > 1 and not context.shows_one_process:
+        accelerate.require_unused(context)
+        files.watch(context)
         context.shows_one_process = True
-        context.patches.enter_context(view.hiding_the_job())
+        _begin(context)
+
+
+@contextmanager
+def showing_the_job(context: Context) -> Iterator[None]:
+    """Lift it for a while, as to run a library's own DDP beside Shoal."""
+    context.patches.close()
+    try:
+        yield
+    finally:
+        if context.shows_one_process:
+            _begin(context)
+
+
+def _begin(context: Context) -> None:
+    context.patches.enter_context(view.hiding_the_job())
+    waiting = [context]  # The hook runs now or at the import, and cannot be taken back.
+    context.patches.callback(waiting.clear)
+    wrapt.register_post_import_hook(
+        lambda module: [accelerate.adopt(module, each) for each in waiting], "accelerate"
+    )

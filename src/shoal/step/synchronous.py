@@ -18,7 +18,8 @@ A new way to apply gradients goes in `updates.py`.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import compress, count
 from typing import Any, cast, final
@@ -83,6 +84,14 @@ class SynchronousStep:
     def reset(self) -> None:
         """Forget a step that failed part of the way through."""
         self._backward_id, self.checks.postponed = None, 0
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self.no_sync_depth += 1
+        try:
+            yield
+        finally:
+            self.no_sync_depth -= 1
 
     def close(self) -> None:
         self._group.before_gpu_call = tuple

@@ -36,7 +36,9 @@ _DIFFERENT_MODELS = (
 _OWN_DDP = (
     "Shoal takes the place of DistributedDataParallel (DDP), so a model cannot have both. Turn "
     "the script's own DDP code off or remove it: the wrapper, and seeds or batches that go by the "
-    "rank. RANK and WORLD_SIZE may have switched it on, also in a library such as Accelerate."
+    "rank. RANK and WORLD_SIZE may have switched it on, also in a library. Under Accelerate, call "
+    "`shoal.distribute(model)` before `accelerator.prepare`. Under Lightning, give the Trainer "
+    "`strategy=ShoalStrategy()` from `shoal.integrations.lightning`, or give Fabric one device."
 )
 
 _ddp_wrappers = weakref.WeakSet[DistributedDataParallel]()

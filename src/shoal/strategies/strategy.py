@@ -4,7 +4,7 @@ import builtins
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self, TypeVar, cast, overload
 
@@ -360,14 +360,10 @@ class Strategy(Collectives, Running):
         """Postpone the exchange of gradients while they accumulate. The result is the same."""
         self._context.require_open("`no_sync`")
         own = self._local.own
-        replicas = self._local.replicas if own is None else [own]
-        for replica in replicas:
-            replica.step.no_sync_depth += 1
-        try:
+        with ExitStack() as stack:
+            for replica in self._local.replicas if own is None else [own]:
+                stack.enter_context(replica.step.no_sync())
             yield
-        finally:
-            for replica in replicas:
-                replica.step.no_sync_depth -= 1
 
     # ---- The job's size ----
 

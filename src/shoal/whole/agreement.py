@@ -19,6 +19,7 @@ from shoal import compat
 from shoal.compat.sharding import is_sharded
 from shoal.groups.background import Completion
 from shoal.groups.calls import named
+from shoal.state.streams import GLOBAL
 from shoal.step.comparing import Subject, is_comparable, is_due, require_close, sample_of
 from shoal.step.gradients import GradientTable
 from shoal.tensors.digests import digest, memory_of
@@ -29,7 +30,9 @@ _DIFFERENT_BATCHES = (
     "Replicas have different batches: {}. Under `distribute` every replica runs the same script on "
     "the whole batch. Seed before anything random, or call `shoal.get_strategy()` first; sort what "
     "comes from `glob`, `listdir` or a set; and use no `DistributedSampler` or "
-    "`distribute_dataset`. To call the model on one replica only, use `with strategy.alone():`."
+    "`distribute_dataset`. To call the model on one replica only, use `with strategy.alone():`. "
+    "If code under `if accelerator.is_main_process:` draws random numbers or reads a loader, call "
+    "`accelerator.wait_for_everyone()` right after it."
 )
 _DIFFERENT_MODELS = (
     "Replicas' models have drifted apart: {}. Change parameters and buffers in the same way on "
@@ -37,11 +40,12 @@ _DIFFERENT_MODELS = (
     "nothing."
 )
 
-# A message is a byte of news, and the fingerprints of the weights and of the batch.
-_weights, _batch = itemgetter(slice(1, 9)), itemgetter(slice(9, 17))
+# A message is a byte of news, and the fingerprints of the weights and of the batch. In a script
+# whose chief may have drawn by itself, that of torch's generator follows.
+_weights, _batch, _stream = map(itemgetter, (slice(1, 9), slice(9, 17), slice(17, None)))
 _IS_NEW, _WAS_ALONE, _IS_AHEAD = 1, 2, 4  # News. The first is of the model's form.
-_OTHER_FORM, _OTHER_WEIGHTS = 8, 16  # Nobody sends these: they come of comparing messages.
-_LASTING = _OTHER_FORM | _WAS_ALONE | _OTHER_WEIGHTS  # What still matters when it is heard late.
+_OTHER_FORM, _OTHER_WEIGHTS, _OTHER_STREAM = 8, 16, 32  # These come of comparing messages.
+_LASTING = _OTHER_FORM | _WAS_ALONE | _OTHER_WEIGHTS | _OTHER_STREAM  # It matters if heard late.
 _CALLS_AHEAD = 4
 _MOST_FORMS = 4096
 
@@ -96,6 +100,8 @@ class CallCheck:
             news |= self._unheard.popleft().wait() & _LASTING
         is_ahead = self._group.on_nccl and not (news or compared or is_thorough)
         message = b"%c%b%b" % (news | _IS_AHEAD * is_ahead, weights, batch)
+        if context.has_guards:
+            message += xxhash.xxh3_64_digest(GLOBAL["torch"].get())
         if is_ahead:
             self._unheard.append(self._group.post(partial(self._compare, name, message, [])))
             self.keeps_plans = False
@@ -113,6 +119,8 @@ class CallCheck:
         if news & _OTHER_FORM or len(self.forms) > _MOST_FORMS:
             self.forms.clear()
         self.forms.add(form)
+        if news & _OTHER_STREAM:  # The batch was the same all the same, but dropout would not be.
+            context.take_chiefs_streams(_CALL)
         context.replica.step.tracker.share_new_parameters()
         if is_thorough or news & (_WAS_ALONE | _OTHER_WEIGHTS):
             context.was_alone = False
@@ -131,6 +139,7 @@ class CallCheck:
             news = reduce(or_, [each[0] for each in messages])
             news |= _OTHER_FORM * (len({each[0] & _IS_NEW for each in messages}) > 1)
             news |= _OTHER_WEIGHTS * (len({*map(_weights, messages)}) > 1)
+            news |= _OTHER_STREAM * (len({*map(_stream, messages)} - {b""}) > 1)
         return news
 
 

@@ -112,6 +112,8 @@ class DividedModule:
                 return self._own_forward(*args, **kwargs)
             run = partial(self._as_opened, _TRANSFORMED, args, kwargs)
             return self._model.report.run(run, self._named, _TRANSFORMED) if is_root else run()
+        if is_root and not torch.is_grad_enabled() and context.is_apart():
+            return context.run_apart(self._own_forward, args, kwargs)
 
         containers, leaves = flatten_call(args, kwargs)
         arguments = containers, *map(describe_leaf, leaves)

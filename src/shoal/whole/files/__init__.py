@@ -19,11 +19,10 @@ _latest = ExitStack()
 def watch(context: Context) -> None:
     """Begin, unless that has been done. Every replica calls this. It lasts until `close`."""
     group = context.replica.group
-    if group.size > 1 and not context.watches_files:
+    if group.size > 1 and context.journal is None:
         _latest.close()  # A process has one `open`, so the latest strategy takes it over.
         _latest.push(context.files)
-        journal = Journal(group)
-        context.watches_files = True
+        journal = context.journal = Journal(group)
         context.files.callback(journal.close)
         files = Files(context, journal)
         files.adopt_open_files()

@@ -73,6 +73,7 @@ class Journal:
         self._own_folders: set[str] = set()  # Where a thread has waited for the writer in vain.
         self._counts = Counter[int]()  # Of entries and holds, by their writer.
         self._holds: dict[int, str] = {}  # The change with which each writer waits for readers.
+        self._sites = defaultdict[int, set[int]](set)  # Those that each replica has come to.
         self._starved: list[int] | None = None
         self._parked_at: tuple[int, float] | None = None
         self._deadline = Deadline(group.rank, group.members, group.timeout)
@@ -150,6 +151,17 @@ class Journal:
                 return entries[wanted.key][0]
         self._own_folders.add(folder)
         return None
+
+    def is_common(self, site: int) -> bool:
+        """Whether all replicas come to this place in the script. Only the chief waits to know."""
+        if self.rank and site not in self._sites[self.rank]:
+            self._sites[self.rank].add(site)
+            self._send([0], "site", site)
+        if self.rank or all(site in self._sites[rank] for rank in self._peers):
+            return True
+        here = JournalEntry(f"{site} meet", self.group.rounds(is_exact=True), "a distributed model")
+        self.await_readers(self._peers, here)
+        return all(site in self._sites[rank] for rank in self._peers)
 
     def await_readers(self, readers: Collection[int], change: JournalEntry) -> None:
         """Wait until each has caught up with this writer, or has left the round."""
@@ -258,6 +270,8 @@ class Journal:
         elif kind == "holding":
             self._counts[rank] += 1
             self._holds[rank] = fields[0]
+        elif kind == "site":
+            self._sites[rank].add(fields[0])
         elif kind == "where":
             self._send([rank], "here", self.group.rounds(), self._starved, self._parked_for())
         elif kind == "here":
