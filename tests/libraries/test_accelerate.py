@@ -136,7 +136,7 @@ def test_a_script_gives_its_one_process_run(replicas, options):
 
 def shuffled(folder, line, seed):
     """Guards, waits, files and calls in a random order, each on a line of its own."""
-    from accelerate import Accelerator
+    from accelerate import Accelerator, utils
 
     accelerator = Accelerator(cpu=True)
     torch.manual_seed(0)
@@ -150,7 +150,7 @@ def shuffled(folder, line, seed):
         with log.open("a") as file:
             file.write("x")
 
-    names = locals() | {"torch": torch}
+    names = locals() | {"torch": torch, "utils": utils}
     guard, wait = "if accelerator.is_main_process:", "accelerator.wait_for_everyone()"
     pieces = [
         "optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()",

@@ -5,14 +5,21 @@ rows, or adds up results that are the whole batch's already. `view.py` hides bot
 `accelerate.py` answers for Accelerate, which keeps a state of its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import wrapt
 
-from shoal.libraries import accelerate, view
+from shoal.libraries import accelerate, transformers, view
 from shoal.whole import files
 from shoal.whole.context import Context
+
+_ADOPTERS: dict[str, Callable[[Any, Context], None]] = {
+    "accelerate": accelerate.adopt,
+    "transformers.training_args": transformers.adopt_arguments,
+    "transformers.trainer": transformers.adopt_trainer,
+}
 
 
 def show_one_process(context: Context) -> None:
@@ -37,8 +44,12 @@ def showing_the_job(context: Context) -> Iterator[None]:
 
 def _begin(context: Context) -> None:
     context.patches.enter_context(view.hiding_the_job())
-    waiting = [context]  # The hook runs now or at the import, and cannot be taken back.
+    waiting = [context]  # A hook runs now or at the import, and cannot be taken back.
     context.patches.callback(waiting.clear)
-    wrapt.register_post_import_hook(
-        lambda module: [accelerate.adopt(module, each) for each in waiting], "accelerate"
-    )
+
+    def adopt(module: Any) -> None:
+        for each in waiting:
+            _ADOPTERS[module.__name__](module, each)
+
+    for name in _ADOPTERS:
+        wrapt.register_post_import_hook(adopt, name)
