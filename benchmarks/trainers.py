@@ -16,18 +16,19 @@ import lightning
 import torch
 import transformers
 from lightning.pytorch.strategies import DDPStrategy
-from shoal.integrations.transformers_process import adopt_arguments
 from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks.contenders import optimizer_of, rows_of
 from shoal.bench.language import TimedTrainer, trainers
 from shoal.bench.timing import on_all_cores, take_turns
+from shoal.compat.trainer import use_one_device
 from shoal.integrations.lightning import ShoalStrategy
+from shoal.libraries import showing_the_job
 
 _SETTLING_STEPS = 3  # DDP makes its buckets again in the third.
 # What the one process has in place of a strategy.
-_ALONE = SimpleNamespace(num_replicas=1, replica_id=0, device="cpu", barrier=lambda: None)
+_ALONE = SimpleNamespace(barrier=lambda: None)
 
 
 def under_transformers(strategy, task, runner):
@@ -37,12 +38,13 @@ def under_transformers(strategy, task, runner):
         return model if has_loss else _WithLoss(model, loss)
 
     ours, stock = trainers(strategy, model, task.collate, task.rows // strategy.num_replicas)
-    arguments = replace(stock._trainer.args, per_device_train_batch_size=task.rows)
-    adopt_arguments(arguments, _ALONE)  # They would take the launcher's variables for DDP's.
-    plain = transformers.Trainer(model(), arguments, task.collate)
-    plain.remove_callback(transformers.PrinterCallback)
-    one = TimedTrainer(_ALONE, plain)
 
+    def alone():
+        arguments = replace(stock.trainer.args, per_device_train_batch_size=task.rows)
+        use_one_device(arguments, torch.device("cpu"))  # They took the launcher's job for DDP's.
+        return transformers.Trainer(model(), arguments, task.collate)
+
+    one = TimedTrainer(_ALONE, alone, partial(showing_the_job, strategy._whole("one")))
     turns = {"Shoal": ours, "DDP": stock, "one": one}
     for who in "DDP", "one":
         _take(strategy, turns, rows_of(task, _SETTLING_STEPS * task.rows), who)

@@ -3,7 +3,8 @@
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain, cycle
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ from shoal import Strategy
 from shoal.bench.report import Comparisons, Results
 from shoal.bench.runner import Cases, Runner, benchmark
 from shoal.bench.timing import Samples, Solo, take_turns
+from shoal.libraries import showing_the_job
 
 Width = Annotated[int, Option(min=8, help="Of a Llama with 4 layers. A multiple of 8.")]
 
@@ -82,7 +84,7 @@ def trainers(
 
     from shoal.integrations.transformers import Trainer
 
-    def make(kind: Any) -> TimedTrainer:
+    def make(kind: Any) -> Any:
         quiet: Any = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
         arguments = transformers.TrainingArguments(
             tempfile.gettempdir(),  # Nothing is saved.
@@ -96,42 +98,56 @@ def trainers(
             **quiet,
         )
         trainer = kind(build(), arguments, collate)
-        trainer.remove_callback(transformers.PrinterCallback)
         vars(trainer.accelerator.ddp_handler).update(
             gradient_as_bucket_view=True, static_graph=True
         )
-        return TimedTrainer(strategy, trainer)
+        return trainer
 
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-    return [make(Trainer), make(transformers.Trainer)]
+    return side_by_side(strategy, partial(make, Trainer), partial(make, transformers.Trainer))
+
+
+def side_by_side(
+    strategy: Strategy, make_ours: Callable[[], Any], make_stock: Callable[[], Any]
+) -> list["TimedTrainer"]:
+    """Any two trainers, one Shoal's and one on DDP. Each function makes its own arguments."""
+    unhidden = partial(showing_the_job, strategy._whole("side_by_side"))
+    return [TimedTrainer(strategy, make_ours), TimedTrainer(strategy, make_stock, unhidden)]
 
 
 class TimedTrainer:
     """A call trains on some rows, in their order, and gives the seconds that a step took.
 
-    Setting up a `train()` does not count. Make this before another trainer's arguments.
+    Setting up a `train()` does not count. The trainer is made, and runs, inside `view()`.
     """
 
-    def __init__(self, strategy: Strategy, trainer: Any) -> None:
-        from transformers import TrainerCallback
+    def __init__(
+        self, strategy: Strategy, make: Callable[[], Any], view: Any = nullcontext
+    ) -> None:
+        from transformers import PrinterCallback, TrainerCallback
 
         def note_time(*_: Any, **__: Any) -> None:
             strategy.barrier()
             self._times.append(time.perf_counter())
 
-        self._trainer, self._times = trainer, list[float]()
+        with view():
+            self.trainer = trainer = make()
+        self._view, self._times = view, list[float]()
+        trainer.remove_callback(PrinterCallback)
         trainer.add_callback(clock := TrainerCallback())
         vars(clock).update(on_epoch_begin=note_time, on_epoch_end=note_time)
         # Accelerate keeps one state for the process, and the two trainers disagree on it.
         states = trainer.args.distributed_state, trainer.accelerator.state
         self._states = [(vars(state), vars(state).copy()) for state in states]
 
-    def __call__(self, rows: Sequence[Any]) -> float:
-        for shared, own in self._states:
-            shared.clear()
-            shared.update(own)
-        self._trainer.train_dataset = rows
-        steps: int = self._trainer.train().global_step
+    def __call__(self, rows: Any = None) -> float:
+        if rows is not None:
+            self.trainer.train_dataset = rows
+        with self._view():
+            for shared, own in self._states:
+                shared.clear()
+                shared.update(own)
+            steps: int = self.trainer.train().global_step
         return (self._times[-1] - self._times[-2]) / steps
 
 
