@@ -5,7 +5,7 @@ let only the chief write, and to pass a sharded model's state through whole stat
 method is overridden, since one that Transformers renamed would simply never be called.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -186,18 +186,22 @@ class Trainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """The chief writes the model. If that is sharded, every replica must call this."""
-        if not is_sharded(self.model):
-            return super().save_model(output_dir, _internal_call)
-        strategy = self._strategy
-        with whole_on_chief(self.model, strategy.is_chief), strategy.alone():
+        strategy, shards = self._strategy, is_sharded(self.model)
+        whole = whole_on_chief(self.model, strategy.is_chief) if shards else nullcontext()
+        with whole, strategy.alone():  # Writing a model card may run the model.
             if strategy.is_chief:
                 super().save_model(output_dir, _internal_call=True)  # A push would save again.
-        # Writing a model card may have run the model in eval mode. This also waits for the files.
-        if strategy.broadcast(self.model.training) != self.model.training:
-            self.model.train(not self.model.training)
+        if shards:
+            strategy.barrier()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-        elif _internal_call and output_dir and self.optimizer and not self.args.save_only_model:
+        if (
+            shards
+            and _internal_call
+            and output_dir
+            and self.optimizer
+            and not self.args.save_only_model
+        ):
             self._gather_optimizer_state()
 
     def _gather_optimizer_state(self) -> None:
@@ -256,7 +260,12 @@ class _Checkpoints(transformers.TrainerCallback):
             state.train_batch_size = rows
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # The others may have looked for the folder before it was there. This also waits for it.
-        state.best_model_checkpoint = self._trainer._strategy.broadcast(state.best_model_checkpoint)
-        if args.load_best_model_at_end and state.best_model_checkpoint:
-            self._trainer._require_seen_by_all(state.best_model_checkpoint)
+        # The others may have looked for the folder before it was there, and a model card may have
+        # left the chief's model in eval mode. This also waits for the files.
+        trainer, model = self._trainer, self._trainer.model
+        best, training = trainer._strategy.broadcast((state.best_model_checkpoint, model.training))
+        state.best_model_checkpoint = best
+        if model.training != training:
+            model.train(training)
+        if args.load_best_model_at_end and best:
+            trainer._require_seen_by_all(best)
