@@ -32,7 +32,7 @@ with needs_extra("transformers"):
     from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_utils import get_last_checkpoint
 
-    from shoal.integrations.transformers_arguments import adopt_accelerator, adopting
+    from shoal.integrations.transformers_arguments import adopting
 
 __all__ = ["Trainer"]
 
@@ -87,7 +87,6 @@ class Trainer(transformers.Trainer):
         with adopting([self.args], self._strategy):  # A subclass may have made a copy.
             super().create_accelerator_and_postprocess()
         accelerator = self.accelerator
-        adopt_accelerator(accelerator, self._strategy)
         vars(accelerator).update(
             prepare_model=partial(self._prepare_model, accelerator.prepare_model),
             prepare_data_loader=partial(self._prepare_loader, accelerator.prepare_data_loader),

@@ -7,20 +7,17 @@ module's import on, what it was given is noted, and Shoal's trainer *adopts* the
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 
-from torch import nn
+from accelerate import PartialState
 from transformers import TrainingArguments
 
-from shoal.base.nests import map_tensors
 from shoal.cluster.job import find_job
 from shoal.compat.trainer import use_one_device
 from shoal.data import shares
-from shoal.integrations.models import is_sharded
 from shoal.strategies.strategy import Strategy
-from shoal.whole.boundary import as_plain
 
 Settings = dict[str, Any]
 _Number = int | float | None
@@ -216,47 +213,4 @@ class _ReplicaArguments:
     should_log = should_save
 
     def main_process_first(self, local: bool = True, desc: str = "work") -> Any:
-        return _chief_first(self._strategy)
-
-
-class _ReplicaAccelerator:
-    _strategy: Strategy
-
-    @property
-    def is_main_process(self) -> bool:
-        return self._strategy.is_chief
-
-    is_local_main_process = is_main_process
-
-    def print(self, *values: object, **options: Any) -> None:
-        self._strategy.print(*values, **options)
-
-    def wait_for_everyone(self) -> None:
-        self._strategy.barrier()
-
-    def main_process_first(self) -> AbstractContextManager[None]:
-        return _chief_first(self._strategy)
-
-    local_main_process_first = main_process_first
-
-    def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
-        # Postponing a sharded model's exchange would keep whole gradients on every replica.
-        return nullcontext() if is_sharded(model) else self._strategy.no_sync()
-
-    def gather(self, tensor: Any) -> Any:
-        """Every replica has the whole batch already, though a large output may still be split."""
-        return map_tensors(as_plain, tensor)
-
-
-@contextmanager
-def _chief_first(strategy: Strategy) -> Iterator[None]:
-    if not strategy.is_chief:
-        strategy.barrier()
-    yield
-    if strategy.is_chief:
-        strategy.barrier()
-
-
-def adopt_accelerator(accelerator: Any, strategy: Strategy) -> None:
-    accelerator.__class__ = type("Accelerator", (_ReplicaAccelerator, type(accelerator)), {})
-    vars(accelerator).update(_strategy=strategy)
+        return PartialState().main_process_first()
