@@ -48,5 +48,5 @@ def on_own_tokens(
 
     report.plans[named] = _BY_TOKENS
     results = run() if report.is_running else report.run(run, named, _BY_TOKENS)
-    leave = partial(boundary.leave, layout=layout, gathers=True, see=model._gradients.observe)
+    leave = partial(boundary.leave, layout=layout, gathers=True, see=model.on_gradient)
     return map_tensors(leave, results)

@@ -44,11 +44,12 @@ class DistributedModel:
         self._model = model
         self._global_batch_norm = global_batch_norm
         self._gradients = EarlyMeans(context, table.parameters)
+        self.on_gradient = self._gradients.observe  # For any other way into its own rows.
         self._check = CallCheck(model, table, context, global_batch_norm)
         self.padding = Padding(model, skip_padding)
         self.loss_only = LossOnly(self.padding, context)
         self._shared = ModelContext(
-            *(context, self._check, self.report, self._gradients.observe, self.follow),
+            *(context, self._check, self.report, self.on_gradient, self.follow),
             *(batch_dim, {}, self.padding),
         )
         self._handles = [compat.hooks.attach(model, self), self._gradients]
