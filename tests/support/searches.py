@@ -25,6 +25,14 @@ MODELS = {
     "T5ForConditionalGeneration": SIZES | T5,
     "BartForConditionalGeneration": SIZES | BART | {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8},
 }
+TWO_LAYERS = DECODER | {"num_hidden_layers": 2}
+MAMBA = {"vocab_size": WORDS, "hidden_size": 16, "num_hidden_layers": 1, "initializer_range": 0.5}
+JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4}
+RECURRENT = {
+    "MambaForCausalLM": MAMBA,
+    "JambaForCausalLM": TWO_LAYERS | JAMBA,
+    "Lfm2ForCausalLM": TWO_LAYERS | {"layer_types": ["conv", "full_attention"]},
+}
 ENDLESS = {"max_new_tokens": 5, "min_new_tokens": 5, "pad_token_id": 0}
 
 
@@ -36,7 +44,7 @@ def twins(strategy, name="LlamaForCausalLM", **settings):
     warnings.simplefilter("ignore", UserWarning)
     seed(0)
     kind = getattr(transformers, name)
-    plain = kind(kind.config_class(**MODELS[name] | settings)).eval()
+    plain = kind(kind.config_class(**(MODELS | RECURRENT)[name] | settings)).eval()
     return plain, strategy.distribute(copy.deepcopy(plain))
 
 

@@ -69,6 +69,11 @@ def uncompiled_function(value: Any) -> Any:
     return value
 
 
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """All but the hint that `mark_static_address` leaves for the compiler, as on a cache."""
+    return {k: v for k, v in vars(tensor).items() if k != "_dynamo_static_input_type"}
+
+
 def is_compiled(value: Any) -> bool:
     """Whether it is a function that `torch.compile` returned."""
     return uncompiled_function(value) is not value and not hasattr(value, "_torchdynamo_disable")

@@ -6,6 +6,7 @@ the same kind, made token by token, in which every call of the model was row-wis
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple, final
 
 from torch import Tensor, nn
@@ -30,9 +31,12 @@ class _Tried(NamedTuple):
     least: int  # Of the prompts' lengths.
     most: int
     widest: int  # Of the texts. Beyond it the model's code may take another branch.
+    is_growing: bool = True  # Whether the latest search made a wider text than any before.
 
     def covers(self, search: Search) -> bool:
-        return self.least <= search.length <= self.most and search.limit <= self.widest
+        """Texts often end before their limit. To count on that wastes a search if one does not."""
+        is_likely_to_fit = search.limit <= self.widest or not self.is_growing
+        return self.least <= search.length <= self.most and is_likely_to_fit
 
 
 @final
@@ -90,27 +94,29 @@ class DividedGenerate:
             self._evidence[key] = None
         # An encoder and the prompt take two calls, in which there is no cache to read.
         elif len(calls) > 2 and (old := self._evidence.get(key, _Tried(length, length, 0))):
-            widest = max(old.widest, texts.shape[1])
-            self._evidence[key] = _Tried(min(old.least, length), max(old.most, length), widest)
+            # A beam search goes on beyond the texts that it returns.
+            width = search.start + sum(root.module is self._module for root, _ in calls)
+            lengths = min(old.least, length), max(old.most, length)
+            self._evidence[key] = _Tried(*lengths, max(old.widest, width), width > old.widest)
         return texts
 
     def _apart(self, generate: Any, search: Search, widest: int) -> Tensor | None:
         """All the texts; or None if any replica raised, or had a text outgrow the evidence."""
-        context, communicator, state = self._context, self._context.communicator, _RUNNING
+        context, communicator = self._context, self._context.communicator
+        widths = count(search.start + 1)
 
-        def should_stop(texts: Tensor, *_: Any) -> bool:
-            nonlocal state
-            is_due = texts.shape[1] % _TOKENS_A_MEETING == 0
-            if texts.shape[1] > widest or (is_due and _FAILED in self._meet(_RUNNING)):
-                state = _FAILED
-            return state == _FAILED
+        def before_token(*_: Any) -> None:
+            is_due = (width := next(widths)) % _TOKENS_A_MEETING == 0
+            if width > widest or (is_due and _FAILED in self._meet(_RUNNING)):
+                raise RuntimeError("The search must start again, token by token.")
 
         sizes = share_sizes(len(search.padding), communicator.size)
         own = {name: communicator.own(each, 0, sizes) for name, each in search.prompts.items()}
         context.scope = "own rows"
         try:
-            texts = generate(**own, stopping_criteria=[should_stop])
-            state = state or texts.shape[1]
+            with self._module.register_forward_pre_hook(before_token):
+                texts = generate(**own)
+            state = texts.shape[1]
         except ShoalError:
             raise
         except Exception:  # Nothing has changed. Token by token, it will arise again.

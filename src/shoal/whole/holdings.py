@@ -2,7 +2,7 @@
 
 A row-wise module is given the very objects, so that what it does to them lasts. For the length of
 the call they hold this replica's rows, and afterwards the whole batch's tensors again. What the
-module has stored is left split, so a cache is never gathered.
+module has stored is left split, so a cache is never gathered, and may be written to in place.
 """
 
 import enum
@@ -12,8 +12,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, final
 
-from torch import Tensor, nn, strided
+from torch import Tensor, is_grad_enabled, nn, strided
 
+from shoal import compat
 from shoal.state import contents
 from shoal.whole.split.tensor import SplitTensor
 
@@ -97,8 +98,8 @@ class Holdings:
 
     def outline(self, of_tensor: Callable[[Tensor], Hashable]) -> Hashable:
         """The structure, with `of_tensor` of each. A cache's are alike, so that is seldom asked."""
-        distinct = dict(zip(self.shapes, self.values, strict=True))
-        outlines = {key: of_tensor(each) for key, each in distinct.items() if type(each) is not int}
+        distinct = dict(zip(self.shapes, self.values, strict=True)).items()
+        outlines = {k: (of_tensor(v), is_writable(v)) for k, v in distinct if type(v) is not int}
         return self.structure, *map(outlines.get, self.shapes)
 
     def guess_axes(self, rows: int, axis: int) -> Iterator[tuple[int | None, ...]]:
@@ -129,13 +130,23 @@ def with_held(leaves: Sequence[Any]) -> list[Any]:
     return [*leaves, *held_in(leaves).values]
 
 
+def is_writable(value: Any, axis: int | None = 0) -> bool:
+    """Whether a row-wise module may change in place what is held, if its rows are along `axis`.
+
+    Replicas all make the same write to a tensor without rows, and each writes its own rows of a
+    split one. If it also had the others' rows, as after `x[0]`, those would go stale.
+    """
+    is_apart = type(value) is SplitTensor and value.split_memory.whole is None
+    return (type(value) is Tensor if axis is None else is_apart) and not is_grad_enabled()
+
+
 def _describe(value: Any) -> Hashable:
     if type(value) is int:
         return value
-    if vars(value):
+    if vars(value) and compat.tracing.attributes_of(value):
         return None
     if type(value) is SplitTensor:
-        return value.geometry, value.requires_grad
+        return value.geometry, value.requires_grad, is_writable(value)
     is_dense = value.layout is strided and not value.is_nested
     return (value.shape, value.stride(), value.dtype, value.requires_grad) if is_dense else None
 

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     inputs: Axes = ()  # Of the leaves, and then of what objects among them hold. See `holdings.py`.
     outputs: Axes = ()  # Of the results, and then of what those objects hold afterwards.
     replaced: tuple[int, ...] = ()  # Among what those held, the positions of tensors it drops.
+    written: tuple[int, ...] = ()  # Among the `inputs`, those with rows that it changes in place.
     least_rows: int = 1  # A module that squeezes its tensors cannot take a share of one row.
     # How tensors lay in memory in the trial, which a share of one row cannot show.
     result_orders: tuple[Order, ...] = ()

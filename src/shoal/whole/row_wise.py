@@ -97,6 +97,8 @@ class RowWiseCall:
             held.restore(lambda position, own: self._as_whole(first + position, own))
             raise
 
+        for index in self._plan.written:  # Unless its rows were copied, this moves no data.
+            held.values[index - first].copy_(self._as_whole(index, inside[index]))
         after = Holdings(held.objects) if held.objects else held
         result = listed(result) if self._has_lists else result
         outputs = arguments.leaves_of(result, after.holders)

@@ -101,6 +101,8 @@ def the_compiler_can_be_kept_out() -> None:
         assert torch.compile(fn, backend="eager")(ones()).tolist() == [1, 1], keep_out.__name__
     assert compat.tracing.is_compiled(torch.compile(ones, backend="eager"))
     assert not compat.tracing.is_compiled(torch.compiler.disable(ones))
+    torch._dynamo.mark_static_address(marked := ones())
+    assert not compat.tracing.attributes_of(marked)
     compiled: Any = torch.compile(layer := nn.Linear(1, 1), backend="eager")
     assert compat.uncompiled_module(compiled) is layer
     assert [*map(compat.plain_key, compiled.state_dict())] == ["weight", "bias"]

@@ -12,7 +12,7 @@ from shoal import compat
 from shoal.base.errors import ShoalError
 from shoal.whole.arguments import OPAQUE, describe_attributes, describe_leaf, is_object, map_once
 from shoal.whole.counts import Counts
-from shoal.whole.holdings import Holdings, with_held
+from shoal.whole.holdings import Holdings, is_writable, with_held
 from shoal.whole.plan import TOO_FEW_ROWS, Axes, Plan, guess_axes, lead_of
 from shoal.whole.planning.verdicts import Verdict
 from shoal.whole.row_wise import RowWiseCall
@@ -222,7 +222,8 @@ class RowsWay:
         with compat.tracing.without_modes(), torch.inference_mode(False):
             few = map_once(lambda leaf, axis: self._two_rows(leaf, axis, sizes), values, axes)
         counts = self._counts.among(values)
-        subject = Subject(self._module, call, few, axes, self._site.roles, counts)
+        writable = [i for i in range(len(leaves), len(values)) if is_writable(values[i], axes[i])]
+        subject = Subject(self._module, call, few, axes, self._site.roles, counts, writable)
         is_stated = self.stated_axis(lead) is not None or "batch_first" in vars(self._module)
         is_guess = axis != 0 and not is_stated
         trial = partial(judge, subject, axis, sum(sizes), is_guess)

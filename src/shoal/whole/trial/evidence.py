@@ -119,6 +119,7 @@ def _judge(subject: Subject, axis: int, rows: int, is_guess: bool) -> Plan:
         axis=axis,
         inputs=subject.used_axes(),
         replaced=subject.replaced(),
+        written=tuple(sorted(subject.written)),
         outputs=axes[: len(few.outputs)],
         least_rows=1 if knows_orders and takes_one_row(subject, few, axes, tolerance) else 2,
         result_orders=results,

@@ -21,6 +21,7 @@ from shoal.whole.trial.refusals import NotRowWise, refuse
 RESHAPING = frozenset(["view", "unsafe_view", "reshape_alias"])  # As events name them.
 
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")  # Of fused attention and recurrent kernels.
+_IN_PLACE = "changes its input in place"
 _NARROW_WIDTH = 32
 _WORTH_NARROWING = 1 << 17  # Elements of a weight matrix.
 
@@ -74,6 +75,8 @@ class Recorder(compat.tracing.TorchDispatchMode):
         self.events: list[Event] = []
         self.kernel_results: list[Tensor] = []  # What code has written that no operator shows.
         self.written: set[int] = set()  # The module's storages that operators have changed.
+        self.writable: dict[int, int] = {}  # By storage, the positions of inputs that may change.
+        self.changed: set[int] = set()  # Those of them that have.
         self.has_fused_draws = False  # Such as attention's dropout on a GPU.
         self.draws_in_checkpoint = False
         self.has_dynamic_shapes = False
@@ -177,15 +180,21 @@ class Recorder(compat.tracing.TorchDispatchMode):
         self.events.append(Event(name, inputs, outputs, settings, changed, *traits))
         for value in changed:
             (self._unseen.discard if is_aten else self._unseen.add)(value.storage)
-            if value.storage not in self._made:
+            if value.storage in self.writable:
+                if value[:2] not in [each[:2] for each in inputs]:  # As by `t_` or `resize_`.
+                    raise refuse(_IN_PLACE)
+                self.events.append(Event(Mark.OUTPUT, [value], []))
+            elif value.storage not in self._made:
                 self.events.append(Event(Mark.KEPT, [value], []))
         return result
 
     def _before_writing(self, tensor: Tensor, has_rows: bool) -> None:
         storage = self._value(tensor).storage
-        if storage in self._inputs:
-            raise refuse("changes its input in place")
-        if storage not in self._made:
+        if storage in self.writable and (storage in self._from_rows or not has_rows):
+            self.changed.add(self.writable[storage])
+        elif storage in self._inputs:
+            raise refuse(_IN_PLACE)
+        elif storage not in self._made:
             if has_rows:
                 raise refuse("writes what it learns from the rows into a parameter or buffer")
             if not self._is_private(storage):

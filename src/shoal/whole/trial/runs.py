@@ -14,6 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from shoal import compat
 from shoal.base.allocator import release_freed_memory
 from shoal.base.nests import tensors_in
+from shoal.compat.tracing import attributes_of
 from shoal.state import contents
 from shoal.state.sandbox import Change, Sandbox, Variable
 from shoal.state.streams import Streams
@@ -63,7 +64,8 @@ class Roles(NamedTuple):
 class Subject:
     """The module that is on trial. `leaves` have two rows, and `call` has their containers.
 
-    They end with what its objects hold. `counts` are the positions of integers that are followed.
+    They end with what its objects hold. `counts` are the positions of integers that are followed,
+    and `writable` those of the tensors that it may change in place.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Subject:
         axes: Axes,
         roles: Roles,
         counts: Sequence[int] = (),
+        writable: Sequence[int] = (),
     ) -> None:
         self.module = module
         self.axes = axes
@@ -85,6 +88,7 @@ class Subject:
         self.has_effects = False  # Whether the real module would change itself, or communicate.
         self.is_sharded = False  # Whether the real module would gather weights.
         self.dtypes: set[torch.dtype] = set()  # Of all that it has computed.
+        self.written: set[int] = set()  # Those of the `writable` with rows that it has changed.
         self.attention = Attention()
         self._call = call
         self._leaves = leaves
@@ -92,7 +96,7 @@ class Subject:
         self._first_held = len(leaves) - len(self._held.values)
         self._unused = set(range(self._first_held, len(leaves)))
         self._dropped = set(self._unused)
-        self._counts = counts
+        self._counts, self._writable = counts, writable
         self._roles = roles
         self._sandbox: Sandbox | None = None
         self._operators = CustomOperators()
@@ -112,8 +116,8 @@ class Subject:
 
     def replaced(self) -> tuple[int, ...]:
         """The positions of the held tensors with rows that are gone from the objects afterwards."""
-        axes = self.used_axes()
-        return tuple(i - self._first_held for i in self._dropped if axes[i] not in (None, UNUSED))
+        axes, dropped = self.used_axes(), self._dropped - self.written
+        return tuple(i - self._first_held for i in dropped if axes[i] not in (None, UNUSED))
 
     def close(self) -> None:
         if (sandbox := self._sandbox) is not None:
@@ -160,6 +164,7 @@ class Subject:
         given = Holdings(objects, lengths.INTEGERS)
         tensors = [leaf for leaf in picked if isinstance(leaf, Tensor)]
         recorder = Recorder(cut, tensors, self._is_private.get, self._operate)
+        recorder.writable = {compat.storage_id(picked[index]): index for index in self._writable}
         random_state, attributes = streams.get_state(), _attributes(tensors)
         with Methods(recorder, read, self._roles.is_ours) as methods, recorder, stopping_patches():
             try:
@@ -171,6 +176,7 @@ class Subject:
         self.variables += [(vars(F), name) for name in methods.functions if name in vars(F)]
         if _attributes(tensors) != attributes:
             raise refuse("gives its input an attribute")
+        self.written |= {index for index in recorder.changed if self.axes[index] is not None}
 
         returned: list[Any] = []
         stored = Holdings(objects, lengths.INTEGERS)
@@ -283,8 +289,10 @@ class Subject:
             if not isinstance(leaf, Tensor):
                 return leaf
             own = pick_rows(leaf, axis, rows, order_of(leaf))
-            return (own.clone() if own.is_inference() else own).requires_grad_(leaf.requires_grad)
+            must_copy = own.is_inference() or (axis is None and id(leaf) in writable)
+            return (own.clone() if must_copy else own).requires_grad_(leaf.requires_grad)
 
+        writable = {id(self._leaves[index]) for index in self._writable}
         picked = map_once(pick, self._leaves, self.axes)
         return picked, [t for t, axis in zip(picked, self.axes, strict=True) if axis is not None]
 
@@ -315,7 +323,7 @@ class Subject:
         if output.layout is not torch.strided or output.is_nested:
             raise refuse("returns a sparse or nested tensor")
         is_input = any(output is tensor for tensor in inputs)
-        if not is_input and (vars(output) or type(output) not in (Tensor, nn.Parameter)):
+        if not is_input and (attributes_of(output) or type(output) not in (Tensor, nn.Parameter)):
             raise refuse("returns a tensor that has attributes, or a class of its own")
         recorder.note(Mark.OUTPUT, output)
         if output.ndim == 0 and recorder.is_from_rows(output):
@@ -374,7 +382,7 @@ def _without_graph(tensor: Tensor) -> Tensor:
 
 
 def _attributes(tensors: list[Tensor]) -> list[dict[str, int]]:
-    return [{name: id(value) for name, value in vars(tensor).items()} for tensor in tensors]
+    return [{name: id(value) for name, value in attributes_of(each).items()} for each in tensors]
 
 
 def _unpack(saved: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from shoal.whole.context import Context
 from shoal.whole.plan import Plan
 from shoal.whole.trial.refusals import REFUSALS, NotRowWise
 
-_SAME_FOR_ALL = "inputs", "outputs", "draws", "results", "ragged_draws"
+_SAME_FOR_ALL = "inputs", "outputs", "written", "draws", "results", "ragged_draws"
 _STRICTER_IF_HIGHER = "least_rows has_own_stream has_dynamic_shapes goes_by_shape loose_ends"
 
 
