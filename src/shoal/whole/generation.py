@@ -54,6 +54,8 @@ class DividedGenerate:
         generate = partial(type(module).generate, module)
         if context.scope != "whole batch" or context.opened or not context.creator.is_running:
             return generate(*args, **kwargs)
+        if context.is_apart():
+            return context.run_apart(generate, args, kwargs)
         if len(args) == 1 and "inputs" not in kwargs:
             kwargs["inputs"], args = args[0], ()
         search = None if args else read_search(module, kwargs)
