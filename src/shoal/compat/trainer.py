@@ -13,7 +13,7 @@ SET_UP_DEVICES = "_setup_devices"  # A cached property, which gives the device.
 
 def require_private_names() -> None:
     """Python would let this file set a name that nothing reads any more."""
-    from accelerate.state import AcceleratorState, PartialState
+    from accelerate import PartialState, state
     from transformers import Trainer, TrainingArguments
 
     counter: Any = TrainingArguments.n_gpu
@@ -22,7 +22,7 @@ def require_private_names() -> None:
         "_n_gpu": "_n_gpu" in counter.fget.__code__.co_names,
         "_internal_call": "_internal_call" in inspect.signature(Trainer.save_model).parameters,
         "_shared_state": hasattr(PartialState, "_shared_state"),
-        "_reset_state": hasattr(AcceleratorState, "_reset_state"),
+        "_reset_state": hasattr(state.AcceleratorState, "_reset_state"),
     }
     if absent := [name for name, is_present in present.items() if not is_present]:
         raise ShoalError(
@@ -51,11 +51,11 @@ def use_one_device(args: Any, device: torch.device) -> None:
 
 def setting_up(device: torch.device) -> Any:
     """A stand-in for `SET_UP_DEVICES`, by which one process takes GPU 0 and counts all others."""
-    from accelerate.state import AcceleratorState
+    from accelerate import state
 
     def set_up(args: Any) -> Any:
         if not args.accelerator_config.pop("use_configured_state", False):
-            AcceleratorState._reset_state(reset_partial_state=True)  # As the stock code does.
+            state.AcceleratorState._reset_state(reset_partial_state=True)  # As the stock code does.
         use_one_device(args, device)
         return args.device
 

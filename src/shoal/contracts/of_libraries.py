@@ -106,10 +106,11 @@ def adapters_name_their_parts() -> None:
 
 def the_trainer_calls_its_hooks() -> None:
     trainer = _load("shoal.integrations.transformers", "transformers", "accelerate").Trainer
-    used = names.borrowed_by("integrations/transformers*.py")
+    used = names.borrowed_by("compat/trainer.py")
     names.require_in_source(used, "transformers/train*.py", "accelerate/state.py")
     rows = [{"input_ids": [1, 2], "labels": [1, 2]}] * 2
-    with tempfile.TemporaryDirectory() as folder, _all_called(trainer, used & set(vars(trainer))):
+    hooks = "_prepare_model _prepare_loader _prepare_optimizer save_model is_world_process_zero"
+    with tempfile.TemporaryDirectory() as folder, _all_called(trainer, hooks.split()):
         for epochs in (1, 2):
             args = _load("transformers").TrainingArguments(
                 folder,

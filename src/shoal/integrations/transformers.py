@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.utils.serialization import config as serialization
+from torch.utils.serialization import config
 
 from shoal import compat, libraries
 from shoal.base.errors import CheckpointError
@@ -226,7 +226,8 @@ class Trainer(transformers.Trainer):
             if folder:
                 self._require_seen_by_all(folder)
             if folder and is_sharded(self.model):  # Or each would read the whole optimizer state.
-                self._while_resuming.enter_context(serialization.patch({"load.mmap": True}))
+                self._while_resuming.callback(setattr, config.load, "mmap", config.load.mmap)
+                config.load.mmap = True
             return super().train(folder or resume_from_checkpoint, *args, **kwargs)
 
     def _require_seen_by_all(self, folder: Any) -> None:
