@@ -69,7 +69,12 @@ def test_the_doctor_names_what_a_new_torch_has_removed_changed_or_crashes_on(mon
 
 
 def test_private_names_are_used_only_where_contracts_look_for_them():
-    places = ("compat/", "contracts/", "integrations/transformers", "integrations/lightning")
+    places = (
+        "compat/",
+        "contracts/",
+        "integrations/transformers_arguments",
+        "integrations/lightning",
+    )
     places += (
         "launcher/workers/worker_gpu.py",
     )  # It cannot import Shoal, so it repeats `when_cuda_starts`.
