@@ -1,14 +1,13 @@
-"""The one private name of TRL that Shoal uses."""
+"""The private names of TRL that Shoal uses."""
 
-import importlib
+from shoal.compat.borrowing import Missing, borrow
 
 # Where this function of a device says so, a fused head computes only the tokens that have a label.
 LEAVES_OUT_UNLABELLED = "_use_triton"
+PRECOMPUTE = "_precompute_ref_logps"  # A method that takes a data set, and returns another.
 
 
-def require_private_name() -> None:
-    if not hasattr(importlib.import_module("trl.trainer.utils"), LEAVES_OUT_UNLABELLED):
-        raise ImportError(
-            f"Shoal needs `{LEAVES_OUT_UNLABELLED}`, which this version of TRL lacks. In a clone "
-            'of Shoal, `pip install ".[trl]"` installs one that it was tested with.'
-        )
+def require_private_names() -> None:
+    for name in f"trl.trainer.utils:{LEAVES_OUT_UNLABELLED}", f"trl:DPOTrainer.{PRECOMPUTE}":
+        if isinstance(borrow(name), Missing):
+            raise ImportError(f'Shoal needs `{name}`. Run `pip install "trl==1.21.*"`.')

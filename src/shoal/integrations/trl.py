@@ -4,7 +4,7 @@ Each takes TRL's arguments, and `shard` and `skip_padding` as `Trainer` does. Fo
 trainers, inherit from both in the same way.
 """
 
-from shoal.compat.trl import require_private_name
+from shoal.compat.trl import require_private_names
 from shoal.integrations.extras import needs_extra
 
 with needs_extra("trl"):
@@ -13,7 +13,7 @@ with needs_extra("trl"):
 from shoal.integrations.transformers import Trainer
 from shoal.integrations.trl_rewards import by_group as by_group
 
-require_private_name()
+require_private_names()
 
 
 class SFTTrainer(Trainer, trl.SFTTrainer):

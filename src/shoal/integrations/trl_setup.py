@@ -3,14 +3,14 @@
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
 
 from shoal import compat
 from shoal.base.refusals import refuse
-from shoal.compat.trl import LEAVES_OUT_UNLABELLED
+from shoal.compat.trl import LEAVES_OUT_UNLABELLED, PRECOMPUTE
 from shoal.integrations.trl_rewards import RewardFunctions
 from shoal.whole.boundary import as_plain
 from shoal.whole.fused_head import on_own_tokens
@@ -32,6 +32,8 @@ def adapting_trl(trainer: Any, replicas: int, skips: bool, given: list[Any]) -> 
                 f"`{name}` cannot be used on several replicas, as each would generate all the "
                 "completions. Leave it out: Shoal divides `generate` by prompt."
             )
+    if modules and hasattr(trainer, PRECOMPUTE):
+        setattr(trainer, PRECOMPUTE, partial(_precompute, trainer, getattr(trainer, PRECOMPUTE)))
     hooks = {"create_model_from_path": _load, "add_fused_lm_head": partial(_fuse, trainer, skips)}
     with ExitStack() as stack:
         for module, name in [
@@ -56,6 +58,13 @@ def adapting_trl(trainer: Any, replicas: int, skips: bool, given: list[Any]) -> 
 def _load(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Shown one process, TRL would spread each replica's model over all the GPUs."""
     return load(*args, **kwargs | {"device_map": None})
+
+
+def _precompute(trainer: Any, stock: Callable[..., Any], rows: Any, *args: Any) -> Any:
+    """The chief writes a file for all. But rows in memory have a folder in each process."""
+    all_write = mock.patch.object(type(trainer.accelerator), "is_main_process", True)
+    with nullcontext() if getattr(rows, "cache_files", None) else all_write:
+        return stock(rows, *args)
 
 
 def _fuse(trainer: Any, skips: bool, fuse: Callable[..., None], model: Any, **options: Any) -> None:
