@@ -87,6 +87,39 @@ def test_fine_tuning_a_language_model_equals_one_process():
     torch.testing.assert_close(two, one, rtol=0, atol=1e-7)  # The loss is taken in float32.
 
 
+@pytest.mark.extra
+@served
+def test_tuning_a_chat_model_with_lora_equals_one_process():
+    from safetensors.torch import load_file
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    example = runpy.run_path(ROOT / "examples/finetune_lora.py")
+    known = ["$", "_", *sorted(set(re.findall(r"\w+", str([*example["conversations"]()]))))]
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(known)}, "_"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="$", pad_token="$")
+    tokenizer.chat_template = "{% for each in messages %}{{ each.content }} {% endfor %}"
+    tokenizer.save_pretrained("tiny")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(known), num_hidden_layers=1, eos_token_id=0, **sizes)
+    LlamaForCausalLM(config).save_pretrained("tiny")
+
+    def tune(strategy, output):
+        rows = 10 // strategy.num_replicas
+        sys.argv = ["", "--model=tiny", "--epochs=1", f"--batch-size={rows}", f"--output={output}"]
+        with redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(ROOT / "examples/finetune_lora.py", run_name="__main__")
+        return re.findall(r"What is .*", printed.getvalue())
+
+    (answers,) = run(1, tune, "one")
+    assert len(answers) == 8
+    assert run(2, tune, "two") == [answers] * 2
+    one, two = (load_file(f"{name}/adapter_model.safetensors") for name in ("one", "two"))
+    assert all(weight.any() for weight in one.values())  # Half of them start as zeros.
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "words", [("characters.py", "--steps=3"), ("contrastive.py", "--epochs=2")]
 )
