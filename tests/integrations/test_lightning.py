@@ -24,4 +24,4 @@ def test_a_missing_extra_is_named():
         importlib.import_module("shoal.integrations.lightning")
 
     results = harness.outcomes(1, work)
-    harness.assert_all_raised(results, ImportError, "`pip install lightning`")
+    harness.assert_all_raised(results, ImportError, "`lightning` is not installed")
