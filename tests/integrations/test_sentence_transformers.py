@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support.harness import run
+from tests.support.harness import execute, run, script
 from tests.support.served import served
 
 USUAL = "evaluators and checkpoints"
@@ -103,3 +103,23 @@ def test_a_script_encodes_and_saves_the_model_itself(who):
         assert type(embeddings) is torch.Tensor
         assert_close(embeddings, jobs.load("final").encode(sentences, convert_to_tensor=True))
     assert "# tensor([[1.0000" in Path("final/README.md").read_text()
+
+
+SCRIPT = """
+import shoal
+from tests.integrations import encoder_jobs as jobs
+
+strategy = shoal.get_strategy()
+if strategy.is_chief:
+    jobs.save_models()
+strategy.barrier()
+jobs.trainer_for(strategy, "ours", "{}").train()
+"""
+
+
+@pytest.mark.extra
+def test_the_check_agrees(tmp_path):
+    path, root = script(tmp_path, SCRIPT.format(SEVERAL)), Path(__file__).parents[2]
+    paths = {"PYTHONPATH": f"{root}:{root / 'src'}"}
+    done = execute("shoal", "check", "-n", 2, path, cwd=tmp_path, env=paths)
+    assert "Same: over" in done.stdout, done.stdout + done.stderr
