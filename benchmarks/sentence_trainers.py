@@ -8,6 +8,7 @@ own rows. "DDP" gathers its negatives across devices, and so has Shoal's loss; "
 
 import os
 import tempfile
+import warnings
 from functools import partial
 from itertools import count
 from typing import Annotated
@@ -27,9 +28,9 @@ _WORDS = 30_522
 
 def main(
     sigma: Annotated[list[float], Option(min=0, help="Of the lengths' logarithm.")] = [0.6, 0],  # noqa: B006
-    rows: Annotated[int, Option(min=1, help="Pairs for each replica.")] = 16,
-    rounds: Annotated[int, Option(min=1, help="Turns for each, on new rows every time.")] = 5,
-    steps: Annotated[int, Option(min=1, help="In a turn.")] = 2,
+    rows: Annotated[int, Option(min=1, help="Pairs for each replica.")] = 8,
+    rounds: Annotated[int, Option(min=1, help="Turns for each, on new rows every time.")] = 7,
+    steps: Annotated[int, Option(min=1, help="In a turn.")] = 1,
 ):
     """Time a step on two replicas."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -43,10 +44,11 @@ def _time_all(strategy, sigmas, rows, rounds, steps):
 
     from shoal.integrations import sentence_transformers as ours
 
-    dist.init_process_group("gloo")
+    warnings.simplefilter("ignore", FutureWarning)  # Of what the libraries ask of torch.
     torch.set_flush_denormal(True)
     with tempfile.TemporaryDirectory() as folder:
         _save_bert(folder)
+        dist.init_process_group("gloo")  # From now on only its first process would save.
         makers = [partial(_trainer, module, folder, rows) for module in (ours, stock)]
         shoal, ddp = side_by_side(strategy, *makers)
 
@@ -78,7 +80,7 @@ def _trainer(module, folder, rows):
         False
     )  # It is unused, and DDP would wait for it.
     arguments = stock.SentenceTransformerTrainingArguments(
-        folder,
+        tempfile.gettempdir(),  # Nothing is saved.
         **{"per_device_train_batch_size": rows, "num_train_epochs": 1, "use_cpu": True},
         **{"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True},
         ddp_find_unused_parameters=False,
