@@ -21,6 +21,10 @@ def look():
     found = os.getenv("RANK"), "WORLD_SIZE" in os.environ, os.environ.copy().get("SLURM_PROCID")
     return *found, dist.is_initialized(), "MASTER_ADDR" in dict(os.environ)
 
+def pose_as_chief():
+    os.environ.setdefault("RANK", "0")
+    return dict(os.environ)["RANK"], os.environ.pop("RANK"), os.getenv("RANK")
+
 def main():
     shoal.distribute(torch.nn.Linear(2, 2))
     return look()
@@ -67,6 +71,14 @@ def test_only_the_script_sees_the_job_and_its_own_group_works(package, group_com
 def test_an_installed_package_that_calls_distribute_is_the_script(package):
     seen = unless_failed(outcomes(2, lambda: package("installed").main()))
     assert [each[:2] for each in seen] == [("0", True), ("1", True)]
+
+
+def test_what_a_library_sets_is_its_own(package):
+    def work(strategy):
+        strategy.distribute(torch.nn.Linear(2, 2))
+        return package("installed").pose_as_chief(), os.environ["RANK"]
+
+    assert run(2, work) == [(("0", "0", None), rank) for rank in "01"]
 
 
 def test_the_per_replica_loop_hides_nothing(package):

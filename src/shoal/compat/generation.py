@@ -54,7 +54,10 @@ def has_stock_generate(model: nn.Module) -> bool:
 
 @cache
 def _only_hands_on(method: Any) -> bool:
-    """Whether its source only picks among its arguments. To pick by a batch's truth would raise."""
+    """Whether its source only passes arguments on, and so cannot mix one prompt with another.
+
+    It may branch, but not on a batch's values: a tensor of several rows raises in an `if`.
+    """
     try:
         code = inspect.unwrap(method, stop=lambda f: f.__globals__["__name__"] != _RENAMES).__code__
         function: Any = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]

@@ -26,12 +26,17 @@ _LAUNCHERS = {"torch", "shoal", "lightning", "lightning_fabric", "pytorch_lightn
 _KNOWN = {"accelerate", "sentence_transformers", "torchmetrics", "transformers", "trl"}
 
 _scripts: list[set[str]] = []  # For each block that hides the job, the packages that run it.
+# A library that finds no `RANK` may set it to 0. It must read that back, and the script must not.
+_set_by_libraries: dict[str, str] = {}
 _real_is_initialized = dist.is_initialized
 
 
 @contextmanager
 def hiding_the_job() -> Iterator[None]:
-    """The script is all that is not installed, and the packages of the caller and of `__main__`."""
+    """In this block, installed packages see no job.
+
+    Those of the caller and of `__main__` count as the script, even if they are installed.
+    """
     script = {_caller(beyond="shoal"), _package_of(vars(sys.modules["__main__"]))} - _KNOWN
     if not _scripts:
         os.environ.__class__, dist.is_initialized = _Environment, _is_initialized
@@ -44,6 +49,7 @@ def hiding_the_job() -> Iterator[None]:
         _scripts.remove(script)
         if not _scripts:
             os.environ.__class__, dist.is_initialized = _RealEnvironment, _real_is_initialized
+            _set_by_libraries.clear()
 
 
 def _is_initialized() -> bool:
@@ -54,17 +60,30 @@ _RealEnvironment: Any = type(os.environ)
 
 
 class _Environment(_RealEnvironment):  # type: ignore[misc]
-    """`get`, `in`, `copy` and `os.getenv` all come down to these two methods."""
+    """`get`, `in`, `copy`, `setdefault` and `os.getenv` all come down to these methods."""
 
     def __getitem__(self, name: str) -> Any:
-        value = super().__getitem__(name)
-        if _PLACE_IN_JOB.fullmatch(name) and _is_asked_by_a_library():
-            raise KeyError(name)
-        return value
+        return _set_by_libraries[name] if _is_hidden(name) else super().__getitem__(name)
+
+    def __setitem__(self, name: str, value: str) -> None:
+        if _is_hidden(name):
+            _set_by_libraries[name] = value
+        else:
+            super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        if _is_hidden(name):
+            del _set_by_libraries[name]
+        else:
+            super().__delitem__(name)
 
     def __iter__(self) -> Iterator[str]:
-        names = [*super().__iter__()]
+        names = dict.fromkeys([*super().__iter__(), *_set_by_libraries])
         return (name for name in names if name in self)
+
+
+def _is_hidden(name: object) -> bool:
+    return bool(_PLACE_IN_JOB.fullmatch(str(name))) and _is_asked_by_a_library()
 
 
 def _is_asked_by_a_library() -> bool:

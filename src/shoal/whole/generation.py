@@ -34,7 +34,10 @@ class _Tried(NamedTuple):
     is_growing: bool = True  # Whether the latest search made a wider text than any before.
 
     def covers(self, search: Search) -> bool:
-        """Texts often end before their limit. To count on that wastes a search if one does not."""
+        """Whether replicas should search apart. If a text outgrows `widest`, they start again.
+
+        Texts often end before their limit, so that is risked once they have stopped growing.
+        """
         is_likely_to_fit = search.limit <= self.widest or not self.is_growing
         return self.least <= search.length <= self.most and is_likely_to_fit
 
