@@ -111,8 +111,9 @@ def side_by_side(
     strategy: Strategy, make_ours: Callable[[], Any], make_stock: Callable[[], Any]
 ) -> list["TimedTrainer"]:
     """Any two trainers, one Shoal's and one on DDP. Each function makes its own arguments."""
-    unhidden = partial(showing_the_job, strategy._whole("side_by_side"))
-    return [TimedTrainer(strategy, make_ours), TimedTrainer(strategy, make_stock, unhidden)]
+    ours, context = TimedTrainer(strategy, make_ours), strategy._whole("side_by_side")
+    context.files.close()  # A replica could wait at a path for one that is in DDP's barrier.
+    return [ours, TimedTrainer(strategy, make_stock, partial(showing_the_job, context))]
 
 
 class TimedTrainer:
