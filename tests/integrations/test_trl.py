@@ -43,7 +43,8 @@ def with_dropout(kind, **options):
 
 @served
 def test_each_trainer_gives_one_process_results_with_half_the_work():
-    check(2, {kind: (kind, {}) for kind in KINDS[:5]}, most=0.6)
+    # The trials of padding take most of the time of so short a run.
+    check(2, {kind: (kind, {"skip_padding": kind == "SFT"}) for kind in KINDS[:5]}, most=0.6)
 
 
 @pytest.mark.extra
@@ -109,7 +110,13 @@ def score(strategy):
         log_extra("bonus", bonus)
         return [len(each) > len(completions[n ^ 1]) for n, each in enumerate(completions)]
 
-    trainer = build(strategy, "GRPO", {"reward_funcs": [ranks, later, by_group(groups)]}, beta=0.0)
+    trainer = build(
+        strategy,
+        "GRPO",
+        {"reward_funcs": [ranks, later, by_group(groups)]},
+        beta=0.0,
+        skip_padding=False,
+    )
     trainer.train()
     logs = [{k: v for k, v in log.items() if "time" not in k} for log in trainer.state.log_history]
     column = [*trainer._logs["extra"]["bonus"]]

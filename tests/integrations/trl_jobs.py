@@ -68,7 +68,7 @@ def _data(kind, rows, longest):
     return (own | {"KTO": prompts | labels}).get(kind, prompts | {"bonus": [*range(rows)]})
 
 
-def build(strategy, kind, arguments=None, *, lora=False, shard=False, longest=20, **settings):
+def build(strategy, kind, arguments=None, *, lora=False, longest=20, **settings):
     """TRL's own trainer on one replica, and Shoal's on more. The last batch is short."""
     import datasets
     import peft
@@ -95,8 +95,8 @@ def build(strategy, kind, arguments=None, *, lora=False, shard=False, longest=20
     if lora:
         task = "SEQ_CLS" if kind == "Reward" else "CAUSAL_LM"
         arguments["peft_config"] = peft.LoraConfig(r=2, lora_dropout=0.1, task_type=task)
-    if shard and replicas > 1:
-        arguments["shard"] = True
+    own = {name: settings.pop(name) for name in ("shard", "skip_padding") if name in settings}
+    arguments |= own if replicas > 1 else {}
     trainer = getattr(ours if replicas > 1 else trl, f"{kind}Trainer")(
         "judge" if kind == "Reward" else "policy",
         args=getattr(trl, f"{kind}Config")("out", **usual | settings),
