@@ -54,7 +54,7 @@ def setting_up(device: torch.device) -> Any:
     from accelerate import state
 
     def set_up(args: Any) -> Any:
-        if not args.accelerator_config.pop("use_configured_state", False):
+        if not (args.accelerator_config or {}).pop("use_configured_state", False):
             state.AcceleratorState._reset_state(reset_partial_state=True)  # As the stock code does.
         use_one_device(args, device)
         return args.device

@@ -78,7 +78,7 @@ class Trainer(transformers.Trainer):
             super().__init__(*args, **kwargs)
         self._rows = self.args.train_batch_size  # The stock code, too, reads this only once.
         self._distribute(self.model)
-        self.add_callback(_Checkpoints(self))
+        self.callback_handler.callbacks.insert(0, _Checkpoints(self))  # Others may read its files.
 
     # ---- Setting up ----
 
