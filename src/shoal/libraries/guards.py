@@ -26,17 +26,17 @@ class Guards:
         self.context.has_guards = True
         return self.group.rank == 0
 
-    def is_apart(self) -> bool:
-        """Whether the other replicas will not join this one here."""
+    def is_apart(self, is_for_all: bool = False) -> bool:
+        """Whether the others will not join this replica here. `is_for_all` rules a guard out."""
         context = self.context
         if self._takes_turns or context.scope != "whole batch" or not context.creator.is_running:
             return True
-        may_be_guarded = self.group.rank or context.has_guards
-        return bool(may_be_guarded) and not context.journal.is_common(_site())
+        must_ask = not is_for_all and (self.group.rank > 0 or context.has_guards)
+        return must_ask and not context.journal.is_common(_site())
 
     def wait(self, is_for_all: bool = False) -> None:
         """A barrier, after which the chief's draws count for all. Under a guard there is none."""
-        if (is_for_all and not self._takes_turns) or not self.is_apart():
+        if not self.is_apart(is_for_all):
             self.context.take_chiefs_streams(_WAITING)
 
     @contextmanager
