@@ -119,7 +119,7 @@ def diffusion(folder, line, is_first=False, precision="no", shard=False):
         (2, {}),
         (3, {"is_first": True}),
         (2, {"shard": True}),
-        (2, {"precision": "bf16", "tolerance": 0.03}),
+        pytest.param(2, {"precision": "bf16", "tolerance": 0.03}, marks=pytest.mark.extra),
         pytest.param(5, {}, marks=pytest.mark.extra),
     ],
 )
@@ -173,10 +173,35 @@ def shuffled(folder, line, seed):
     return (both, weights_of(model)), chiefs
 
 
-@pytest.mark.parametrize(("replicas", "seed"), [(3, 0), (2, 1)])
+@pytest.mark.parametrize(
+    ("replicas", "seed"), [(3, 0), pytest.param(2, 1, marks=pytest.mark.extra)]
+)
 @served
 def test_guards_may_come_in_any_order(replicas, seed):
     compare(replicas, shuffled, seed=seed)
+
+
+def generates(folder, line):
+    from accelerate import Accelerator
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    accelerator = Accelerator(cpu=True)
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, eos_token_id=0)
+    model, prompts = line(GPT2LMHeadModel(config).eval()), torch.randint(1, 20, (4, 3))
+    both, chiefs = [], []
+    for _ in range(2):
+        if accelerator.is_main_process:
+            chiefs.append(model.generate(prompts, max_new_tokens=3, do_sample=True).tolist())
+        accelerator.wait_for_everyone()
+        both.append(model.generate(prompts, max_new_tokens=3, do_sample=True).tolist())
+    return both, chiefs
+
+
+@pytest.mark.extra
+@served
+def test_the_chief_may_generate_under_a_guard():
+    compare(2, generates)
 
 
 def distributed(shard=False):
