@@ -90,6 +90,7 @@ def test_a_library_sees_the_whole_batch_however_the_arguments_came_about():
             return Config("run", per_device_train_batch_size=rows, use_cpu=use_cpu, **options)
 
         args, dropping, edited = config(group=6), config(dataloader_drop_last=True), config()
+        copied = dataclasses.replace(config(), seed=1)
         assert args.world_size == (3 if use_cpu else 1)  # As a stock trainer needs them.
         assert args.per_device_train_batch_size == 2
         edited.rollouts, edited.per_device_train_batch_size = 5, 4
@@ -100,6 +101,10 @@ def test_a_library_sees_the_whole_batch_however_the_arguments_came_about():
         assert Mine(Regression()).seen == (24, 24, False)
         split = config(accelerator_config={"split_batches": True})
         assert Mine(Regression(), split).seen == (2, 2, False)
+        assert Mine(Regression(), dataclasses.replace(config(dataloader_drop_last=True))).seen[2]
+        if use_cpu:
+            with pytest.raises(ValueError, match="Build the arguments anew"):
+                Mine(Regression(), copied)
         with pytest.raises(ValueError, match="6 rollouts"):
             config(group=4)
         assert b"shoal" not in pickle.dumps(args)

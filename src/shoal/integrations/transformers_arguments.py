@@ -6,9 +6,13 @@ module's import on, what it was given is noted, and Shoal's trainer *adopts* the
 `__post_init__` again, as one process.
 """
 
+import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
 
 from accelerate import PartialState
@@ -40,6 +44,10 @@ _TOO_EARLY = (
     "This `{}` was built before Shoal's trainer was imported, so Shoal cannot tell your settings "
     "from those that it derived for one replica's batch. Move the import of `shoal.integrations` "
     "to the top of the script. If the arguments came from a file, build them anew."
+)
+_COPIED = (
+    "`dataclasses.replace` has copied the `dataloader_drop_last=True` that `{}` chose for DDP, so "
+    "Shoal cannot tell whether you want a short last batch dropped. Build the arguments anew."
 )
 
 _adopters: list[Strategy] = []  # One for each trainer whose `__init__` is running.
@@ -77,6 +85,8 @@ def _derive_again(args: Any, strategy: Strategy, factor: int) -> None:
         if factor > 1 or args.world_size > 1:
             raise ValueError(_TOO_EARLY.format(type(args).__name__))
         return
+    if args._copies_forced_drop:
+        raise ValueError(_COPIED.format(type(args).__name__))
     twin = object.__new__(type(args))
     vars(twin).update(args._given | _whole_sizes(args._given, factor), _given=args._given)
     use_one_device(twin, strategy.device)
@@ -99,6 +109,7 @@ def _noting(post_init: Callable[..., None]) -> Callable[..., None]:
             return post_init(args, *init_only)
         given = _per_device(vars(args))
         vars(args).update(given, _given=given, _init_only=init_only)
+        args._copies_forced_drop = args.dataloader_drop_last and _replaces_forced_drop()
         try:
             post_init(args, *init_only)
         except ValueError:
@@ -114,6 +125,19 @@ def _noting(post_init: Callable[..., None]) -> Callable[..., None]:
             _adopt(args, _adopters[-1])
 
     return noted
+
+
+def _replaces_forced_drop() -> bool:
+    """Whether `dataclasses.replace` is copying arguments that drop rows without being asked to."""
+    frames = (frame for frame, _ in islice(walk_stack(sys._getframe()), 6))
+    copying = (frame for frame in frames if frame.f_globals is vars(dataclasses))
+    return any(
+        old._copies_forced_drop
+        or (old.dataloader_drop_last and not old._given["dataloader_drop_last"])
+        for frame in copying
+        for old in frame.f_locals.values()
+        if isinstance(old, TrainingArguments) and "_given" in vars(old)
+    )
 
 
 def _note_construction(kind: Any) -> None:
