@@ -42,18 +42,18 @@ def main(
     if unknown := {*trainer} - {*KINDS}:
         raise typer.BadParameter(f"Unknown trainer {unknown.pop()!r}. `--help` lists them.")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    cases = Runner(2, rounds).job(_time_all, trainer, rounds, steps, width)
+    cases = {kind: Runner(2, rounds).job(_job, kind, rounds, steps, width) for kind in trainer}
     title = f"A step of TRL's trainers on 2 replicas, {_SEQUENCES_A_REPLICA} sequences each"
     Comparisons(title, "trainer", cases).show(False)
 
 
-def _time_all(strategy, kinds, rounds, steps, width):
+def _job(strategy, kind, rounds, steps, width):
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
     torch.set_flush_denormal(True)
     with tempfile.TemporaryDirectory() as folder:
         _save_llama(folder, width)
         dist.init_process_group("gloo")  # Only now, or Transformers would save on the chief alone.
-        return {kind: _time(strategy, kind, folder, rounds, steps) for kind in kinds}
+        return _time(strategy, kind, folder, rounds, steps)
 
 
 def _time(strategy, kind, folder, rounds, steps):

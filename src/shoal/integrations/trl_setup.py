@@ -34,7 +34,10 @@ def adapting_trl(trainer: Any, replicas: int, skips: bool, given: list[Any]) -> 
             )
     if modules and hasattr(trainer, PRECOMPUTE):
         setattr(trainer, PRECOMPUTE, partial(_precompute, trainer, getattr(trainer, PRECOMPUTE)))
-    hooks = {"create_model_from_path": _load, "add_fused_lm_head": partial(_fuse, trainer, skips)}
+    hooks: Any = {
+        "create_model_from_path": _load,
+        "add_fused_lm_head": partial(_fuse, trainer, skips),
+    }
     with ExitStack() as stack:
         for module, name in [
             (each, name) for each in modules for name in hooks.keys() & vars(each)
