@@ -113,7 +113,7 @@ strategy = shoal.get_strategy()
 if strategy.is_chief:
     jobs.save_models()
 strategy.barrier()
-jobs.trainer_for(strategy, "ours", "{}").train()
+jobs.trainer_for(strategy, "ours", "{}", per_device_train_batch_size=6).train()
 """
 
 

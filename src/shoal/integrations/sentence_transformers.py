@@ -47,7 +47,7 @@ def _card_to_dict(card: Any) -> Any:
         return _stock_to_dict(card)
 
 
-BaseModelCardData.to_dict = _card_to_dict
+BaseModelCardData.to_dict = _card_to_dict  # type: ignore[method-assign, assignment]
 
 
 class _LossOfBatch(nn.Module):
@@ -58,7 +58,7 @@ class _LossOfBatch(nn.Module):
         self.loss = loss
 
     def forward(self, **batch: Any) -> Any:
-        return self.loss(*BaseTrainer.collect_features(None, batch))
+        return self.loss(*BaseTrainer.collect_features(None, batch))  # type: ignore[arg-type]
 
 
 class _EncoderTrainer(Trainer, BaseTrainer):
@@ -94,7 +94,8 @@ class _EncoderTrainer(Trainer, BaseTrainer):
             self.accum_loss_components = deepcopy(sums)
             return usual(model, {**inputs}, return_outputs, num_items_in_batch)
 
-        loss = self.loss.get(inputs.get("dataset_name")) if type(self.loss) is dict else self.loss
+        name = inputs.get("dataset_name", "")
+        loss = self.loss.get(name) if isinstance(self.loss, dict) else self.loss
         distributed = compat.hooks.attached(self.model, DistributedModel)
         # Without gradients skipped positions are NaN, which a mean's mask of zeros does not hide.
         may_skip = self._skip_padding and torch.is_grad_enabled() and not return_outputs
