@@ -159,6 +159,8 @@ def shuffled(folder, line, seed):
         "note(); both.append(len(log.read_text()))",
         f"{guard} chiefs.append(infer())",  # Its dropout draws, as one process's would.
         f"{guard} torch.rand(3)",
+        f"{guard} model.eval()\nboth.append(infer())",  # One process goes on without dropout.
+        f"{guard} model[1].train()\nboth.append(infer())",
         f"{guard} chiefs.append(infer())\n{wait}\nx.copy_(torch.randn(7, 6))",
         f"{guard} {wait}\nelse: {wait}",
         f"{guard}\n with accelerator.main_process_first(): chiefs.append(infer())",

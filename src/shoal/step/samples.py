@@ -33,7 +33,9 @@ DIFFERENT_LOSSES = (
     "Replicas computed different losses from the same outputs: {}. Their targets, rewards or "
     "something else in the loss differ. Seed before anything random, sort what comes from `glob`, "
     "`listdir` or a set, and do not let the loss depend on `replica_id`. If a value cannot be made "
-    "the same, such as a judge's score, take the chief's: `value = strategy.broadcast(value)`."
+    "the same, such as a judge's score, take the chief's: `value = strategy.broadcast(value)`. "
+    "Leave out any `all_gather` of outputs, as they are the whole batch's already. After drawing "
+    "under `if accelerator.is_main_process:`, call `accelerator.wait_for_everyone()`."
 )
 
 _MOST_SAMPLES = 4096  # Between two exchanges.

@@ -32,7 +32,8 @@ _DIFFERENT_BATCHES = (
     "comes from `glob`, `listdir` or a set; and use no `DistributedSampler` or "
     "`distribute_dataset`. To call the model on one replica only, use `with strategy.alone():`. "
     "If code under `if accelerator.is_main_process:` draws random numbers or reads a loader, call "
-    "`accelerator.wait_for_everyone()` right after it."
+    "`accelerator.wait_for_everyone()` right after it. Call `set_seed(device_specific=True)` only "
+    "after `distribute`."
 )
 _DIFFERENT_MODELS = (
     "Replicas' models have drifted apart: {}. Change parameters and buffers in the same way on "
@@ -40,12 +41,12 @@ _DIFFERENT_MODELS = (
     "nothing."
 )
 
-# A message is a byte of news, and the fingerprints of the weights and of the batch. In a script
-# whose chief may have drawn by itself, that of torch's generator follows.
-_weights, _batch, _stream = map(itemgetter, (slice(1, 9), slice(9, 17), slice(17, None)))
+# A message is a byte of news, and the fingerprints of the weights, the batch and the modes.
+# In a script whose chief may have drawn by itself, that of torch's generator follows.
+_weights, _batch, _modes, _stream = (itemgetter(slice(at, at + 8)) for at in (1, 9, 17, 25))
 _IS_NEW, _WAS_ALONE, _IS_AHEAD = 1, 2, 4  # News. The first is of the model's form.
-_OTHER_FORM, _OTHER_WEIGHTS, _OTHER_STREAM = 8, 16, 32  # These come of comparing messages.
-_LASTING = _OTHER_FORM | _WAS_ALONE | _OTHER_WEIGHTS | _OTHER_STREAM  # It matters if heard late.
+_OTHER_FORM, _OTHER_WEIGHTS, _OTHER_STREAM, _OTHER_MODES = 8, 16, 32, 64  # Of comparing messages.
+_LASTING = ~(_IS_NEW | _IS_AHEAD)  # It matters if heard late.
 _CALLS_AHEAD = 4
 _MOST_FORMS = 4096
 
@@ -68,17 +69,21 @@ class CallCheck:
     ) -> None:
         self.weights = _WeightWatch(model, context, has_buffers)
         self.calls = 0
-        self.forms: set[Hashable] = set()  # That roots have had.
+        self.forms: dict[Hashable, bytes] = {}  # That roots have had, with a digest of the modes.
         self.generation = 0  # Plans of an earlier one are void.
         self.keeps_plans = False  # For this call, as the others have gone on and can join no trial.
+        self._model = model
         self._table = table
         self._context = context
         self._group = context.replica.group
         self._samples = context.replica.step.samples
         self._unheard = deque[Completion]()
 
-    def exchange(self, name: str, form: Hashable, leaves: list[Any]) -> None:
-        """Raise `MismatchError` unless all replicas make this call, with this batch and model."""
+    def exchange(self, name: str, form: Hashable, leaves: list[Any]) -> bool:
+        """Raise `MismatchError` unless all replicas make this call, with this batch and model.
+
+        Returns whether `form` still holds. If not, all have just taken the chief's modes.
+        """
         context, samples = self._context, self._samples
         samples.turn = self.calls = self.calls + 1
         is_thorough = is_due(self.calls)
@@ -99,18 +104,19 @@ class CallCheck:
         if len(self._unheard) == _CALLS_AHEAD:
             news |= self._unheard.popleft().wait() & _LASTING
         is_ahead = self._group.on_nccl and not (news or compared or is_thorough)
-        message = b"%c%b%b" % (news | _IS_AHEAD * is_ahead, weights, batch)
+        modes = self.forms.get(form) or xxhash.xxh3_64_digest(self._modes())
+        message = b"%c%b%b%b" % (news | _IS_AHEAD * is_ahead, weights, batch, modes)
         if context.has_guards:
             message += xxhash.xxh3_64_digest(GLOBAL["torch"].get())
         if is_ahead:
             self._unheard.append(self._group.post(partial(self._compare, name, message, [])))
             self.keeps_plans = False
-            return
+            return True
         is_new, news = news & _IS_NEW, self._compare(name, message, compared)
         self.keeps_plans = bool(news & _IS_AHEAD and is_new)
         if news & _IS_AHEAD:  # Then what some have to tell must wait until all have heard it.
             self._unheard.append(Completion.of(news))
-            return
+            return True
 
         while self._unheard:
             news |= self._unheard.pop().wait() & _LASTING
@@ -118,13 +124,22 @@ class CallCheck:
             self.generation += 1
         if news & _OTHER_FORM or len(self.forms) > _MOST_FORMS:
             self.forms.clear()
-        self.forms.add(form)
+        self.forms[form] = modes
+        if news & _OTHER_MODES:  # The chief has called `eval()` under a guard, and left it so.
+            chiefs = self._group.all_gather_bytes(_CALL, self._modes())[0]
+            for module, is_training in zip(self._model.modules(), chiefs, strict=True):
+                module.training = bool(is_training)
+            self.forms.clear()
         if news & _OTHER_STREAM:  # The batch was the same all the same, but dropout would not be.
             context.take_chiefs_streams(_CALL)
         context.replica.step.tracker.share_new_parameters()
         if is_thorough or news & (_WAS_ALONE | _OTHER_WEIGHTS):
             context.was_alone = False
             self.weights.require_same(in_full=bool(news & _OTHER_WEIGHTS))
+        return not news & _OTHER_MODES
+
+    def _modes(self) -> bytes:
+        return bytes(module.training for module in self._model.modules())
 
     def _compare(self, name: str, message: bytes, compared: list[Tensor]) -> int:
         """Returns the news of all replicas together."""
@@ -139,6 +154,7 @@ class CallCheck:
             news = reduce(or_, [each[0] for each in messages])
             news |= _OTHER_FORM * (len({each[0] & _IS_NEW for each in messages}) > 1)
             news |= _OTHER_WEIGHTS * (len({*map(_weights, messages)}) > 1)
+            news |= _OTHER_MODES * (len({*map(_modes, messages)}) > 1)
             news |= _OTHER_STREAM * (len({*map(_stream, messages)} - {b""}) > 1)
         return news
 

@@ -152,7 +152,9 @@ class DividedModule:
         check, form = self._model.check, (id(self), self._form.key, self._form.of_others())
         if not check.calls:  # By now it has been moved, if it is going to be.
             self._model.report.say_if_gpus_are_idle()
-        check.exchange(self._named.name, form, leaves)
+        if not check.exchange(self._named.name, form, leaves):
+            self._form.refresh()
+            return self._compare(leaves)
         self._context.form = self._form_as_root = (check.keeps_plans and self._form_as_root) or form
         self._context.batches.clear()
 
