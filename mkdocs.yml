@@ -55,6 +55,7 @@ nav:
       - text.md
       - transformers.md
       - lightning.md
+      - libraries.md
       - migrating.md
       - faults.md
   - Concepts:
