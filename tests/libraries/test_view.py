@@ -16,6 +16,10 @@ import os
 import torch
 import torch.distributed as dist
 import shoal
+from torch.distributed import is_initialized
+
+def scale(x):
+    return x * 2 if is_initialized() or dist.is_initialized() else x
 
 def look():
     found = os.getenv("RANK"), "WORLD_SIZE" in os.environ, os.environ.copy().get("SLURM_PROCID")
@@ -79,6 +83,17 @@ def test_what_a_library_sets_is_its_own(package):
         return package("installed").pose_as_chief(), os.environ["RANK"]
 
     assert run(2, work) == [(("0", "0", None), rank) for rank in "01"]
+
+
+def test_a_library_finds_no_group_by_an_imported_name_or_when_compiled(package):
+    def work():
+        scale = package("installed").scale
+        dist.init_process_group("gloo")
+        shoal.distribute(torch.nn.Linear(2, 2))
+        compiled = torch.compile(scale, backend="eager", fullgraph=True)
+        return [each(torch.ones(())).item() for each in (scale, compiled)]
+
+    assert unless_failed(outcomes(2, work)) == [[1, 1], [1, 1]]
 
 
 def test_the_per_replica_loop_hides_nothing(package):

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from traceback import walk_stack
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from shoal.base.packages import is_library
@@ -28,7 +29,11 @@ _KNOWN = {"accelerate", "sentence_transformers", "torchmetrics", "transformers",
 _scripts: list[set[str]] = []  # For each block that hides the job, the packages that run it.
 # A library that finds no `RANK` may set it to 0. It must read that back, and the script must not.
 _set_by_libraries: dict[str, str] = {}
-_real_is_initialized = dist.is_initialized
+# `is_initialized` reads `WORLD` of this class. To replace the function would miss a library that
+# has imported it by name, and `torch.compile` would no longer know it.
+_Groups: Any = type(dist.GroupMember)
+_real_world = _Groups.WORLD
+_IS_INITIALIZED = dist.is_initialized.__code__
 
 
 @contextmanager
@@ -39,7 +44,7 @@ def hiding_the_job() -> Iterator[None]:
     """
     script = {_caller(beyond="shoal"), _package_of(vars(sys.modules["__main__"]))} - _KNOWN
     if not _scripts:
-        os.environ.__class__, dist.is_initialized = _Environment, _is_initialized
+        os.environ.__class__, _Groups.WORLD = _Environment, _real_world.getter(_world)
     _scripts.append(script)
     try:
         if ignite := sys.modules.get("ignite.distributed"):
@@ -48,12 +53,19 @@ def hiding_the_job() -> Iterator[None]:
     finally:
         _scripts.remove(script)
         if not _scripts:
-            os.environ.__class__, dist.is_initialized = _RealEnvironment, _real_is_initialized
+            os.environ.__class__, _Groups.WORLD = _RealEnvironment, _real_world
             _set_by_libraries.clear()
 
 
-def _is_initialized() -> bool:
-    return _real_is_initialized() and not _is_asked_by_a_library()
+def _world(kind: type) -> Any:
+    group = _real_world.fget(kind)
+    if group is None or sys._getframe(1).f_code is not _IS_INITIALIZED:
+        return group
+    # The compiler asks in the name of a model's code, which may be a library's. Collectives that
+    # it compiles ask for themselves.
+    is_collective = sys._getframe(2).f_globals.get("__package__") == dist.__name__
+    is_compiler = torch.compiler.is_compiling() and not is_collective
+    return None if is_compiler or _is_asked_by_a_library() else group
 
 
 _RealEnvironment: Any = type(os.environ)
@@ -95,7 +107,8 @@ def _is_asked_by_a_library() -> bool:
 
 def _caller(beyond: str = "") -> str:
     """The package of the innermost code that is neither this module's nor Python's own."""
-    modules = (frame.f_globals for frame, _ in walk_stack(sys._getframe()))
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    modules = (frame.f_globals for frame in frames if frame.f_code is not _IS_INITIALIZED)
     packages = (_package_of(module) for module in modules if module is not globals())
     others = (each for each in packages if each != beyond and each not in sys.stdlib_module_names)
     return next(others, "__main__")
