@@ -27,8 +27,8 @@ _TRUSTED = """
     torch triton einops numpy packaging builtins abc bisect cmath collections contextlib
     contextvars copy ctypes dataclasses decimal enum fractions functools heapq inspect itertools
     math numbers operator re string struct types typing typing_extensions"""
-# The first has a global cache, which a trial would fill. The view has the class of `os.environ`,
-# and the others define modules that are tried.
+# `parametrize` has a global cache, which a trial would fill. `view` defines the class that
+# `os.environ` has in the whole-batch loop. The other two define modules that are tried.
 _COPIED = """
     torch.nn.utils.parametrize shoal.bench shoal.libraries.view
     shoal.integrations.sentence_transformers"""
@@ -60,8 +60,6 @@ def access(value: Any) -> Access:
     if type(value) in _COMMON:
         return Access.COPY if _is_small(value) else Access.HIDE
     if contents.is_immutable(value) or value is torch.default_generator:  # The recorder sees to it.
-        return Access.SHARE
-    if value is torch.distributed.is_initialized:  # It may be the view's.
         return Access.SHARE
     if is_a(value, types.ModuleType):
         return Access.COPY
