@@ -72,7 +72,7 @@ class Trainer(transformers.Trainer):
         self._skip_padding, self._wants_outputs = skip_padding, True
         self._strategy, self._shard = get_strategy(), False if shard is None else shard
         self._while_resuming = ExitStack()
-        libraries.show_one_process(self._strategy._whole("Trainer"))
+        libraries.show_one_process(self._strategy._whole("Trainer"), is_for_trainer=True)
         given, replicas = [*args, *kwargs.values()], self._strategy.num_replicas
         with adapting_trl(self, replicas, skip_padding, given), adopting(given, self._strategy):
             super().__init__(*args, **kwargs)

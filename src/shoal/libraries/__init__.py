@@ -6,7 +6,7 @@ rows, or adds up results that are the whole batch's already. `view.py` hides bot
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import wrapt
@@ -20,12 +20,19 @@ _ADOPTERS: dict[str, Callable[[Any, Context], None]] = {
     "transformers.training_args": transformers.adopt_arguments,
     "transformers.trainer": transformers.adopt_trainer,
 }
+_latest = ExitStack()
 
 
-def show_one_process(context: Context) -> None:
-    """Begin, unless that has been done. Every replica calls this. It lasts until `close`."""
+def show_one_process(context: Context, is_for_trainer: bool = False) -> None:
+    """Begin, unless that has been done. Every replica calls this. It lasts until `close`.
+
+    A trainer's batch is given for each device, so its script is right to have counted the replicas.
+    """
     if context.replica.num_replicas > 1 and not context.shows_one_process:
-        accelerate.require_unused(context)
+        if is_for_trainer:
+            context.has_guards = True  # Its arguments may have said who the chief is.
+        else:
+            accelerate.require_unused(context)
         files.watch(context)
         context.shows_one_process = True
         _begin(context)
@@ -43,6 +50,8 @@ def showing_the_job(context: Context) -> Iterator[None]:
 
 
 def _begin(context: Context) -> None:
+    _latest.close()  # A process has one Accelerate, so the latest strategy takes it over.
+    _latest.push(context.patches)
     context.patches.enter_context(view.hiding_the_job())
     waiting = [context]  # A hook runs now or at the import, and cannot be taken back.
     context.patches.callback(waiting.clear)
