@@ -4,6 +4,7 @@ import os
 import random
 import re
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -244,7 +245,8 @@ def comes_too_late():
         assert accelerator.num_processes == 2
         shoal.distribute(network())
 
-    accelerator = Accelerator(cpu=True)
+    accelerator, options = Accelerator(cpu=True), Namespace(num_processes=4)
+    assert options.num_processes == 4  # This one is not Accelerate's.
     loader = accelerator.prepare(DataLoader(range(8)))
     with refused("a loader"):
         shoal.distribute(network())

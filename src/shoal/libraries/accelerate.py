@@ -10,7 +10,9 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import pairwise
 from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -55,11 +57,22 @@ def require_unused(context: Context) -> None:
     if any(issubclass(kind, prepared) for kind in {*map(type, gc.get_objects())}):
         raise ShoalError(_TOO_LATE.format(count, "`prepare` has set a loader or scheduler to that"))
     for frame, _ in walk_stack(sys._getframe()):  # Scripts scale their rates and schedules by it.
-        for each in () if _is_librarys(frame.f_globals) else dis.get_instructions(frame.f_code):
-            is_read = each.opname == "LOAD_ATTR" and each.argval == "num_processes"
-            if is_read and each.positions and each.offset < frame.f_lasti:
-                place = f"{frame.f_code.co_filename}:{each.positions.lineno}"
-                raise ShoalError(_TOO_LATE.format(count, f"{place} reads `num_processes`"))
+        if not _is_librarys(frame.f_globals) and (line := _line_that_read_the_count(frame)):
+            place = f"{frame.f_code.co_filename}:{line}"
+            raise ShoalError(_TOO_LATE.format(count, f"{place} reads `num_processes`"))
+
+
+def _line_that_read_the_count(frame: FrameType) -> int | None:
+    """A variable that holds something else, such as parsed arguments, has a count of its own."""
+    variables = frame.f_globals | frame.f_locals
+    for owner, each in pairwise(dis.get_instructions(frame.f_code)):
+        is_read = each.opname == "LOAD_ATTR" and each.argval == "num_processes"
+        if is_read and each.positions and each.offset < frame.f_lasti:
+            is_known = owner.opname != "LOAD_ATTR" and owner.argval in variables
+            kinds = type(variables.get(owner.argval)).__mro__
+            if not is_known or any(kind.__module__.startswith("accelerate.") for kind in kinds):
+                return each.positions.lineno
+    return None
 
 
 def adopt(accelerate: Any, context: Context) -> None:
@@ -121,6 +134,10 @@ def _wait(guards: Guards, real: Function, *_: Any) -> None:
     guards.wait(is_for_all=not _is_librarys(sys._getframe(1).f_globals))
 
 
+def _chief_first(guards: Guards, real: Function, *_: Any) -> Any:
+    return guards.chief_first()
+
+
 def _no_sync(guards: Guards, real: Function, accelerator: Any, model: nn.Module) -> Any:
     # Postponing a sharded model's exchange would keep whole gradients on every replica.
     is_sharded = any(map(is_shard, model.parameters()))
@@ -163,6 +180,14 @@ def _whole(guards: Guards, state: Any) -> Any:
     return state if guards.is_chief() else {}
 
 
+def _get_state_dict(guards: Guards, real: Function, *args: Any, **kwargs: Any) -> Any:
+    return _whole(guards, real(*args, **kwargs))
+
+
+def _save(guards: Guards, real: Function, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    return real(_whole(guards, obj), *args, **kwargs)
+
+
 def _load_state(guards: Guards, real: Function, *args: Any, **kwargs: Any) -> None:
     real(*args, **kwargs)
     guards.wait()  # The file has a stream for each GPU, and only the chief's was in use.
@@ -172,15 +197,12 @@ _HOOKS: dict[Function, str] = {
     _prepare: "Accelerator.prepare",
     _on_chief: "PartialState.on_main_process PartialState.on_local_main_process",
     _wait: "Accelerator.wait_for_everyone PartialState.wait_for_everyone utils.wait_for_everyone",
-    lambda guards, *_: guards.chief_first(): "PartialState.main_process_first "
-    "PartialState.local_main_process_first",
+    _chief_first: "PartialState.main_process_first PartialState.local_main_process_first",
     _no_sync: "Accelerator.no_sync",
     _gather: "utils.gather utils.reduce",
     _broadcast: "utils.broadcast utils.broadcast_object_list",
     _check_trigger: "Accelerator.check_trigger",
-    lambda guards, real, *args, **kw: _whole(
-        guards, real(*args, **kw)
-    ): "Accelerator.get_state_dict",
-    lambda guards, real, obj, *args, **kw: real(_whole(guards, obj), *args, **kw): "utils.save",
+    _get_state_dict: "Accelerator.get_state_dict",
+    _save: "utils.save",
     _load_state: "Accelerator.load_state",
 }
