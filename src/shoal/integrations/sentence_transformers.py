@@ -67,18 +67,22 @@ class _EncoderTrainer(Trainer, BaseTrainer):
         super()._distribute(model)
         losses = self.loss.values() if isinstance(self.loss, dict) else [self.loss]
         self._callers = {loss: _LossOfBatch(loss) for loss in losses}
-        if (distributed := compat.hooks.attached(model, DistributedModel)) is None:
-            return  # There is only one replica.
-        held, is_taken = nn.ModuleList(losses), distributed.context.is_averaged
+        held = nn.ModuleList(losses)
         for part in held.modules():  # The batch is whole, so this would only bring a warning.
             if getattr(part, "gather_across_devices", False):
                 vars(part).update(gather_across_devices=False)
         for other in _models_in(held):
-            if not any(map(is_taken, other.parameters())):  # Or it is the model, or is tied to it.
+            if self._taken().isdisjoint(other.parameters()):  # Or it is the model, or tied to it.
                 distribute_once(self._strategy, other, is_sharded(model))
         # Weights such as a classifier's meet the whole batch, and need only be kept alike.
-        if rest := [weight for weight in held.parameters() if not is_taken(weight)]:
+        taken = self._taken()
+        if rest := [weight for weight in held.parameters() if weight not in taken]:
             self._other_weights = self._strategy.distribute(nn.ParameterList(rest))
+
+    def _taken(self) -> set[nn.Parameter]:
+        """The weights that are distributed already."""
+        models = [record.model() for record in self._strategy._whole("Trainer").replica.models]
+        return {weight for each in models if each is not None for weight in each.parameters()}
 
     def compute_loss(
         self,
