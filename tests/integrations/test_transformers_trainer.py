@@ -172,7 +172,7 @@ def test_three_replicas_train_and_evaluate_as_one_process_does():
 def test_a_process_group_that_the_arguments_started_changes_nothing():
     def work():
         result = fit(3, "ours", use_cpu=True)
-        assert dist.is_initialized()
+        assert dist.group.WORLD is not None
         return result
 
     assert_as_stock(on(3, work, env=launched(3)), *on(1, lambda: fit(0, "stock")))
@@ -331,6 +331,6 @@ def test_torchmetrics_counts_each_row_once_though_a_process_group_is_open():
 
     def work():
         metrics = trainer_on(2, "ours", extra={"compute_metrics": count}).evaluate()
-        return dist.is_initialized(), metrics["eval_rows"]
+        return dist.group.WORLD is not None, metrics["eval_rows"]
 
     assert on(2, work, env=launched(2)) == [(True, ROWS)] * 2

@@ -3,12 +3,15 @@
 import importlib
 import os
 import sys
+from types import ModuleType
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import shoal
+from shoal.libraries import view
 from tests.support.harness import outcomes, run, unless_failed
 
 SOURCE = """
@@ -94,6 +97,22 @@ def test_a_library_finds_no_group_by_an_imported_name_or_when_compiled(package):
         return [each(torch.ones(())).item() for each in (scale, compiled)]
 
     assert unless_failed(outcomes(2, work)) == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_the_script_sees_no_group_that_accelerate_opened(is_own, tmp_path):
+    def work():
+        sys.modules["accelerate"] = main = ModuleType("__main__")
+        main.__file__ = str(tmp_path / "train.py")
+        dist.init_process_group("gloo")
+        with mock.patch.dict(sys.modules, {"__main__": main}):
+            for name in [name for name in sys.modules if name.startswith(("tests", "conftest"))]:
+                del sys.modules[name]  # They would count as the script's source.
+            with view.hiding_the_job():
+                return dist.is_initialized(), dist.get_world_size()
+
+    (tmp_path / "train.py").write_text("dist.init_process_group()" if is_own else "Accelerator()")
+    assert unless_failed(outcomes(2, work)) == [(is_own, 2)] * 2
 
 
 def test_the_per_replica_loop_hides_nothing(package):

@@ -1,14 +1,16 @@
 """Hiding the launcher's variables and torch's default process group, from libraries alone.
 
 The answer depends on who asks. The script and torch are told the truth, so the script's own
-`init_process_group`, its collectives and its `log-{RANK}.txt` all keep working.
+`init_process_group`, its collectives and its `log-{RANK}.txt` all keep working. But a group that
+Accelerate has opened would not exist in one process, so it is hidden from the script too.
 """
 
+import inspect
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from traceback import walk_stack
 from typing import Any
 
@@ -25,7 +27,9 @@ _PLACE_IN_JOB = re.compile(
 _LAUNCHERS = {"torch", "shoal", "lightning", "lightning_fabric", "pytorch_lightning", "ray"}
 # These are libraries even if they are installed as editable, as a user's own project is.
 _KNOWN = {"accelerate", "sentence_transformers", "torchmetrics", "transformers", "trl"}
+_OPENS_A_GROUP = re.compile("init_process_group|init_device_mesh")
 
+_accelerates_groups: list[Any] = []
 _scripts: list[set[str]] = []  # For each block that hides the job, the packages that run it.
 # A library that finds no `RANK` may set it to 0. It must read that back, and the script must not.
 _set_by_libraries: dict[str, str] = {}
@@ -46,6 +50,8 @@ def hiding_the_job() -> Iterator[None]:
     if not _scripts:
         os.environ.__class__, _Groups.WORLD = _Environment, _real_world.getter(_world)
     _scripts.append(script)
+    if "accelerate" in sys.modules and dist.is_initialized() and not _may_open_a_group(script):
+        _accelerates_groups.append(dist.group.WORLD)
     try:
         if ignite := sys.modules.get("ignite.distributed"):
             ignite.sync()  # It remembers any process group that it found before now.
@@ -55,6 +61,22 @@ def hiding_the_job() -> Iterator[None]:
         if not _scripts:
             os.environ.__class__, _Groups.WORLD = _RealEnvironment, _real_world
             _set_by_libraries.clear()
+            _accelerates_groups.clear()
+
+
+def _may_open_a_group(script: set[str]) -> bool:
+    """Whether the script's source names a function that does. A notebook's cannot be read."""
+    for name, module in [*sys.modules.items()]:
+        package = name.partition(".")[0]
+        if package in _KNOWN | _LAUNCHERS or package in sys.stdlib_module_names:
+            continue
+        path = str(inspect.getattr_static(module, "__file__", ""))  # A module may be lazy.
+        # `is_library` is too slow to ask of every package.
+        if path.endswith(".py") and (package in script or "-packages" not in path):
+            with suppress(OSError):
+                if _OPENS_A_GROUP.search(inspect.getsource(module)):
+                    return True
+    return not hasattr(sys.modules["__main__"], "__file__")
 
 
 def _world(kind: type) -> Any:
@@ -65,7 +87,8 @@ def _world(kind: type) -> Any:
     # it compiles ask for themselves.
     is_collective = sys._getframe(2).f_globals.get("__package__") == dist.__name__
     is_compiler = torch.compiler.is_compiling() and not is_collective
-    return None if is_compiler or _is_asked_by_a_library() else group
+    is_unasked_for = group in _accelerates_groups and _caller() not in _LAUNCHERS
+    return None if is_compiler or is_unasked_for or _is_asked_by_a_library() else group
 
 
 _RealEnvironment: Any = type(os.environ)
