@@ -11,7 +11,6 @@ import math
 import os
 import tempfile
 import warnings
-from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from typing import Annotated
@@ -66,7 +65,6 @@ def _time(strategy, kind, folder, rounds, steps):
     rows = _rows(kind, (rounds + 1) * steps * a_step)
 
     def make(module):
-        strategy.barrier()
         options = {"reward_funcs": _length} if kind == "GRPO" else {}
         options |= {"args": getattr(trl, f"{kind}Config")(folder, **_settings(kind))}
         trainer = getattr(module, f"{kind}Trainer")(folder, train_dataset=rows, **options)
@@ -75,19 +73,15 @@ def _time(strategy, kind, folder, rounds, steps):
         )
         return trainer
 
-    # Or a replica would wait at a file for one that waits in DDP's barrier.
-    apart = strategy.alone()
-    pair = side_by_side(strategy, partial(make, ours), apart(partial(make, trl)))
+    pair = side_by_side(strategy, partial(make, ours), partial(make, trl))
     timed = dict(zip(["Shoal", "DDP"], pair, strict=True))
     prepared = {who: each.trainer.train_dataset for who, each in timed.items()}
     starts = {who: count(0, steps * a_step) for who in timed}
 
     def turn(who):
         start = next(starts[who])
-        strategy.barrier()  # One may still wait at a file of the last turn's.
-        with strategy.alone() if who == "DDP" else nullcontext():
-            transformers.set_seed(start + strategy.replica_id * (who == "DDP"))
-            return timed[who](prepared[who].select(range(start, start + steps * a_step)))
+        transformers.set_seed(start + strategy.replica_id * (who == "DDP"))
+        return timed[who](prepared[who].select(range(start, start + steps * a_step)))
 
     take_turns(timed, 1, turn)  # Shoal holds its trials, and DDP makes its buckets again.
     return take_turns(timed, rounds, turn)

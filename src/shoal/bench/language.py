@@ -3,8 +3,8 @@
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, cycle
 from typing import Annotated, Any
@@ -111,9 +111,14 @@ def side_by_side(
     strategy: Strategy, make_ours: Callable[[], Any], make_stock: Callable[[], Any]
 ) -> list["TimedTrainer"]:
     """Any two trainers, one Shoal's and one on DDP. Each function makes its own arguments."""
-    ours, context = TimedTrainer(strategy, make_ours), strategy._whole("side_by_side")
-    context.files.close()  # A replica could wait at a path for one that is in DDP's barrier.
-    return [ours, TimedTrainer(strategy, make_stock, partial(showing_the_job, context))]
+
+    @contextmanager
+    def on_ddp() -> Iterator[None]:
+        strategy.barrier()  # No replica may wait at a file for one that is in DDP's collectives.
+        with strategy.alone(), showing_the_job(strategy._whole("side_by_side")):
+            yield
+
+    return [TimedTrainer(strategy, make_ours), TimedTrainer(strategy, make_stock, on_ddp)]
 
 
 class TimedTrainer:
