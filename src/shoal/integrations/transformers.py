@@ -91,7 +91,12 @@ class Trainer(transformers.Trainer):
             prepare_model=partial(self._prepare_model, accelerator.prepare_model),
             prepare_data_loader=partial(self._prepare_loader, accelerator.prepare_data_loader),
             prepare_optimizer=partial(self._prepare_optimizer, accelerator.prepare_optimizer),
+            no_sync=self._no_sync,
         )
+
+    def _no_sync(self, model: nn.Module) -> Any:
+        # Postponing a sharded model's exchange would keep whole gradients on every replica.
+        return nullcontext() if is_sharded(model) else self._strategy.no_sync()
 
     def _prepare_model(self, stock: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         self._distribute_if_new()

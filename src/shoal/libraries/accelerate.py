@@ -9,13 +9,10 @@ import gc
 import os
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from itertools import pairwise
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
-
-from torch import nn
 
 from shoal.base.errors import ShoalError
 from shoal.base.nests import map_tensors, tensors_in
@@ -138,12 +135,6 @@ def _chief_first(guards: Guards, real: Function, *_: Any) -> Any:
     return guards.chief_first()
 
 
-def _no_sync(guards: Guards, real: Function, accelerator: Any, model: nn.Module) -> Any:
-    # Postponing a sharded model's exchange would keep whole gradients on every replica.
-    is_sharded = any(map(is_shard, model.parameters()))
-    return nullcontext() if is_sharded else guards.context.replica.step.no_sync()
-
-
 def _gather(guards: Guards, real: Function, *args: Any, **kwargs: Any) -> Any:
     """Every replica has the whole batch already, though a large output may still be split."""
     return map_tensors(as_plain, real(*args, **kwargs))
@@ -193,12 +184,13 @@ def _load_state(guards: Guards, real: Function, *args: Any, **kwargs: Any) -> No
     guards.wait()  # The file has a stream for each GPU, and only the chief's was in use.
 
 
+# Each hook, and what it stands in for. `no_sync` is left to do nothing, as in one process: a script
+# may read gradients while they accumulate, and would get only one replica's part.
 _HOOKS: dict[Function, str] = {
     _prepare: "Accelerator.prepare",
     _on_chief: "PartialState.on_main_process PartialState.on_local_main_process",
     _wait: "Accelerator.wait_for_everyone PartialState.wait_for_everyone utils.wait_for_everyone",
     _chief_first: "PartialState.main_process_first PartialState.local_main_process_first",
-    _no_sync: "Accelerator.no_sync",
     _gather: "utils.gather utils.reduce",
     _broadcast: "utils.broadcast utils.broadcast_object_list",
     _check_trigger: "Accelerator.check_trigger",

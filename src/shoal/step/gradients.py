@@ -244,7 +244,7 @@ class GradientTable:
                 raise ShoalError(
                     f"The gradient of `{self.names[row]}` was clipped or changed while it was only "
                     "this replica's. Run the last backward before a step outside "
-                    "`strategy.no_sync()`. Under Accelerate, clip `if accelerator.sync_gradients:`."
+                    "`strategy.no_sync()`."
                 )
 
 
