@@ -27,6 +27,7 @@ Settings = dict[str, Any]
 _Number = int | float | None
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
+_DROP = "dataloader_drop_last"
 _SHARD_INSTEAD = "Leave it out, and to divide the weights use `Trainer(..., shard=True)`."
 _REFUSED = {
     "deepspeed": f"DeepSpeed would take Shoal's place. {_SHARD_INSTEAD}",
@@ -131,12 +132,12 @@ def _replaces_forced_drop() -> bool:
     """Whether `dataclasses.replace` is copying arguments that drop rows without being asked to."""
     frames = (frame for frame, _ in islice(walk_stack(sys._getframe()), 6))
     copying = (frame for frame in frames if frame.f_globals is vars(dataclasses))
+    values = (value for frame in copying for value in frame.f_locals.values())
+    originals = (vars(each) for each in values if isinstance(each, TrainingArguments))
     return any(
-        old._copies_forced_drop
-        or (old.dataloader_drop_last and not old._given["dataloader_drop_last"])
-        for frame in copying
-        for old in frame.f_locals.values()
-        if isinstance(old, TrainingArguments) and "_given" in vars(old)
+        old["_copies_forced_drop"] or old[_DROP] > old["_given"][_DROP]
+        for old in originals
+        if "_given" in old
     )
 
 
