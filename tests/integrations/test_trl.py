@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 import shoal
 from shoal.base.errors import ShoalError
 from tests.integrations.trl_jobs import build, fit, odd_words, save_models
-from tests.support.harness import case, run
+from tests.support.harness import ROOT, case, execute, run, script
 from tests.support.served import served
 
 KINDS = "SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation"
@@ -78,6 +79,27 @@ FURTHER = {
 @served
 def test_it_does_so_with_other_settings(name):
     check(2, {name: FURTHER[name]}, width=256)  # So wide that hidden states stay split.
+
+
+SCRIPT = """
+from types import SimpleNamespace
+
+from tests.integrations.trl_jobs import build
+
+build(SimpleNamespace(num_replicas={}), "{}").train()  # The run on one process is given the same.
+"""
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("kind", KINDS[:5])
+@pytest.mark.parametrize("replicas", [2, 3])
+@served
+def test_the_check_agrees(kind, replicas):
+    save_models()
+    path = script(Path.cwd(), SCRIPT.format(replicas, kind))
+    paths = {"PYTHONPATH": f"{ROOT}:{ROOT / 'src'}"}
+    done = execute("shoal", "check", "-n", replicas, "--steps", 3, path, env=paths)
+    assert "Same: over" in done.stdout, done.stdout + done.stderr
 
 
 # ---- Rewards ----
