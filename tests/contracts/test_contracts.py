@@ -23,6 +23,7 @@ PYTHONS_OWN = {
 MADE_OTHERWISE = {"_kernel", "_twister", "_lookout", "_addresses", "_for_each"}
 # Their contracts read the names from these files, and look for each in the library.
 CHECKED_BY_NAME = ("fsdp.py", "sharding.py", "distributed.py", "pretrained.py", "trainer.py")
+CHECKED_BY_NAME += ("generation.py",)
 
 
 @functools.cache

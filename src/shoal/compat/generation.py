@@ -92,13 +92,14 @@ def read_search(model: Any, arguments: dict[str, Any]) -> Search | None:
         and has_stock_generate(model)
     ):
         return None
-    ends = torch.as_tensor(settings.get("eos_token_id", [])).flatten().tolist()
+    ends = torch.as_tensor(settings.get("eos_token_id", []), device="cpu").flatten().tolist()
     beams, pad = settings.get("num_beams", 1), settings.get("pad_token_id")
     # A beam search takes a `pad_token_id` of 0 for a missing one.
     filler = pad if pad is not None and (pad or beams == 1) else [*ends, 0][0]
     length = (lead := next(iter(prompts.values()))).shape[1:].numel()
     is_inferred = pad is not None and pad not in ends and not lead.is_floating_point()
-    mask = prompts.get("attention_mask", lead != pad if is_inferred else torch.ones(len(lead)))
+    inferred = lead != pad if is_inferred else torch.ones(len(lead), device="cpu")
+    mask = prompts.get("attention_mask", inferred)
     kind = beams, settings.get("use_cache"), *[(k, t.dtype, t.ndim) for k, t in prompts.items()]
     start, added = 1 if model.config.is_encoder_decoder else lead.shape[1], "max_new_tokens"
     limit = start + settings[added] if added in settings else settings.get("max_length", start + 20)

@@ -83,7 +83,8 @@ def experts_are_summed_as_their_stand_in_does() -> None:
 def finished_texts_are_padded_as_foreseen() -> None:
     kind = _load("transformers").GPT2LMHeadModel
     model = kind(kind.config_class(vocab_size=9, n_embd=2, n_layer=1, n_head=1)).eval()
-    names.require_in_source(["_reorder_cache"], "transformers/generation/utils.py")
+    used = names.borrowed_by("compat/generation.py")
+    names.require_in_source(used, "transformers/generation/utils.py")
     # The first prompt ends at once, and the second never does.
     bias = {"sequence_bias": [[[3, 1], 99.0], [[4, 4], 99.0]], "max_new_tokens": 2}
     for beams, pad in itertools.product((1, 2), (None, 0, 2)):
