@@ -27,7 +27,7 @@ _PLACE_IN_JOB = re.compile(
 _LAUNCHERS = {"torch", "shoal", "lightning", "lightning_fabric", "pytorch_lightning", "ray"}
 # These are libraries even if they are installed as editable, as a user's own project is.
 _KNOWN = {"accelerate", "sentence_transformers", "torchmetrics", "transformers", "trl"}
-_OPENS_A_GROUP = re.compile("init_process_group|init_device_mesh")
+_OPENS_A_GROUP = re.compile(b"init_process_group|init_device_mesh")
 
 _accelerates_groups: list[Any] = []
 _scripts: list[set[str]] = []  # For each block that hides the job, the packages that run it.
@@ -73,8 +73,8 @@ def _may_open_a_group(script: set[str]) -> bool:
         path = str(inspect.getattr_static(module, "__file__", ""))  # A module may be lazy.
         # `is_library` is too slow to ask of every package.
         if path.endswith(".py") and (package in script or "-packages" not in path):
-            with suppress(OSError):
-                if _OPENS_A_GROUP.search(inspect.getsource(module)):
+            with suppress(OSError), open(path, "rb") as source:
+                if _OPENS_A_GROUP.search(source.read()):
                     return True
     return not hasattr(sys.modules["__main__"], "__file__")
 
